@@ -1,0 +1,146 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <rapt/error.hpp>
+#include <rapt/tensor.hpp>
+
+namespace rapt {
+
+/// The order of the sequence and head axes in q, k, v, the output and their gradients.
+enum class Layout : std::uint8_t { bshd, bhsd };
+
+/// A query at key position c sees keys c - left to c + right. An unset side is open.
+struct Window {
+  std::optional<std::int64_t> left{};
+  std::optional<std::int64_t> right{};
+};
+
+/// Where this problem starts inside a larger, sharded one. It shifts the dropout pattern, so that
+/// the shards together drop what the whole would. `row` and `column` are multiples of 16.
+struct Origin {
+  std::int64_t sequence = 0;
+  std::int64_t head = 0;
+  std::int64_t row = 0;
+  std::int64_t column = 0;
+};
+
+/// A boolean mask after `pack_mask`.
+struct PackedMask {
+  Buffer buffer{};
+  Extents shape{};  ///< Of the mask that was packed.
+};
+
+/// The tensors that attention reads. "..." stands for one or two batch axes.
+struct AttentionInputs {
+  View q;  ///< (..., Sq, H, D), or (T, H, D) with `cu_seqlens_q`.
+  View k;  ///< (..., Sk, Hk, D), or (T, Hk, D) with `cu_seqlens_k`. Hk divides H.
+  View v;  ///< As k, with a head size Dv of its own.
+
+  std::optional<View> mask{};               ///< Boolean (..., H, Sq, Sk), any axis 1. True attends.
+  std::optional<PackedMask> packed_mask{};  ///< In place of `mask`.
+  std::optional<View> bias{};               ///< Any float type, shaped like a mask.
+  std::optional<View> second_bias{};        ///< Only beside `bias`.
+  std::optional<View> alibi_slopes{};       ///< Any float type, (H) or (..., H).
+  std::optional<View> sinks{};              ///< Any float type, (H).
+  std::optional<View> dropout_key{};        ///< One int64. Needed when `dropout_p` is not 0.
+
+  // int32 or int64. They stay on the device.
+  std::optional<View> cu_seqlens_q{};  ///< (n + 1) offsets of the packed queries.
+  std::optional<View> cu_seqlens_k{};  ///< (n + 1) offsets of the packed keys.
+  std::optional<View> seqlens_q{};     ///< (...) or (n): the queries in use.
+  std::optional<View> seqlens_k{};     ///< (...) or (n): the keys in use.
+  std::optional<View> q_offsets{};     ///< (...) or (n): `q_offset` for each sequence.
+};
+
+struct AttentionOptions {
+  Device device{};
+  Layout layout = Layout::bshd;
+  bool causal = false;
+  Window window{};
+  /// Query i sits at key position i + q_offset. Unset: used keys minus used queries.
+  std::optional<std::int64_t> q_offset{};
+  std::optional<double> scale{};  ///< Unset: 1 / sqrt(D).
+  std::optional<double> softcap{};
+  double dropout_p = 0;
+  /// The same bits on every run, and for a sequence whatever else is in its batch.
+  bool deterministic = false;
+  /// Forward fills `saved`, and the backward kernels are chosen and compiled too.
+  bool training = false;
+  bool bias_gradient = false;         ///< Backward computes `dbias`.
+  bool second_bias_gradient = false;  ///< Backward computes `dsecond_bias`.
+  Origin origin{};
+};
+
+/// What forward writes and backward reads.
+struct AttentionOutputs {
+  View out;                   ///< Shaped like q, with head size Dv.
+  std::optional<View> lse{};  ///< float32 (..., H, Sq), or (H, T) for packed queries.
+  /// `saved_bytes()` of memory, when training. Backward without it works from `lse`, which lets it
+  /// take results that were merged over several blocks of keys.
+  Buffer saved{};
+};
+
+/// The gradients that backward reads (`dout`, `dlse`) and writes (the rest). Each has the shape
+/// and type of the tensor it belongs to.
+struct AttentionGradients {
+  View dout;
+  std::optional<View> dlse{};
+  View dq;
+  View dk;
+  View dv;
+  std::optional<View> dbias{};
+  std::optional<View> dsecond_bias{};
+  std::optional<View> dsinks{};
+};
+
+/// Attention for one set of shapes, types and options.
+///
+/// Making a plan validates, chooses kernels and compiles them. A plan is immutable, cheap to copy
+/// and safe to share between threads. Running it never allocates device memory or synchronises.
+class RAPT_API AttentionPlan {
+ public:
+  /// Reads only the shapes and types of `inputs`; their data may be null.
+  AttentionPlan(const AttentionInputs& inputs, const AttentionOptions& options);
+
+  [[nodiscard]] Extents out_shape() const;
+  [[nodiscard]] Extents lse_shape() const;
+  [[nodiscard]] std::size_t saved_bytes() const;
+
+  /// The workspace that contiguous tensors need.
+  [[nodiscard]] std::size_t forward_workspace_bytes() const;
+  [[nodiscard]] std::size_t backward_workspace_bytes() const;
+
+  /// The workspace that these views need. It is larger when one has to be copied first: on a GPU,
+  /// when its rows are not contiguous or not aligned to 16 bytes.
+  [[nodiscard]] std::size_t forward_workspace_bytes(const AttentionInputs& inputs,
+                                                    const AttentionOutputs& outputs) const;
+  [[nodiscard]] std::size_t backward_workspace_bytes(const AttentionInputs& inputs,
+                                                     const AttentionOutputs& outputs,
+                                                     const AttentionGradients& gradients) const;
+
+  /// Which kernels run, and why.
+  [[nodiscard]] std::string explain() const;
+
+  void forward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+               const Context& context = {}) const;
+  void backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                const AttentionGradients& gradients, const Context& context = {}) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+/// The size of the buffer that `pack_mask` fills for a mask of this shape.
+RAPT_API std::size_t packed_mask_bytes(const Extents& shape);
+
+/// Turns a boolean mask into the form the kernels read, once for any number of calls on `device`.
+RAPT_API PackedMask pack_mask(const View& mask, Buffer buffer, Device device,
+                              const Context& context = {});
+
+}  // namespace rapt

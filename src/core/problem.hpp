@@ -1,0 +1,99 @@
+// A validated attention call, as the back ends see it.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include <rapt/tensor.hpp>
+
+#include "rules/bit_block.hpp"
+#include "rules/dropout.hpp"
+#include "rules/score.hpp"
+#include "rules/sequence.hpp"
+
+namespace rapt {
+
+/// One side of the problem: the queries, or the keys and values.
+struct Side {
+  int rows = 0;  ///< In all if packed, else for each sequence.
+  bool packed = false;
+  bool has_used_lengths = false;
+};
+
+struct BiasSpec {
+  Shape shape;
+  Scalar type = Scalar::float32;
+  bool gradient = false;
+};
+
+/// Shapes, types and options: all that a plan may depend on. It holds no pointer and no stride.
+struct Problem {
+  Device device;
+  Scalar type = Scalar::float32;
+  int outer = 1;  ///< The batch axes. Packed sequences count along the inner one.
+  int inner = 1;
+  int heads = 1;
+  int kv_heads = 1;
+  int head_dim = 0;
+  int value_dim = 0;
+  Side q;
+  Side k;
+
+  Band band;
+  bool has_q_offsets = false;
+  ScoreRule score;
+  std::optional<DropoutRule> dropout;
+  std::optional<Shape> mask;
+  bool mask_is_packed = false;
+  std::array<std::optional<BiasSpec>, 2> bias;
+  bool has_alibi = false;
+  bool has_sinks = false;
+
+  bool deterministic = false;
+  bool training = false;
+
+  [[nodiscard]] int sequences() const { return outer * inner; }
+  [[nodiscard]] int group() const { return heads / kv_heads; }
+  /// Whether lengths or offsets have to be read from the device.
+  [[nodiscard]] bool ragged() const {
+    return q.packed || k.packed || q.has_used_lengths || k.has_used_lengths || has_q_offsets;
+  }
+  /// The extents of a tensor whose rows are those of `side`.
+  [[nodiscard]] Shape shape_on(const Side& side, int head_count, int columns) const {
+    return {side.packed ? 1 : outer, side.packed ? 1 : inner, head_count, side.rows, columns};
+  }
+};
+
+/// The tensors of one forward call, checked against its `Problem`.
+///
+/// Row r of a sequence is row `q_start + r` of q, out and lse, and `k_start + r` of k and v. The
+/// mask and the biases are indexed by r itself.
+struct Operands {
+  BatchLayout batch;
+  Strided q;
+  Strided k;
+  Strided v;
+  Strided mask;        ///< Present unless the mask is absent or packed.
+  MaskBits mask_bits;  ///< Has the mask's shape; `data` is set only if the caller packed it.
+  std::array<Strided, 2> bias;
+  Strided alibi_slopes;  ///< By batch and head.
+  Strided sinks;         ///< By head.
+  const u64* dropout_key = nullptr;
+
+  Strided out;
+  Strided lse;            ///< By batch, head and row.
+  void* saved = nullptr;  ///< Null in inference, and in a backward pass that works from `lse`.
+};
+
+/// The further tensors of one backward call.
+struct GradientOperands {
+  Strided dout;
+  Strided dlse;
+  Strided dq;
+  Strided dk;
+  Strided dv;
+  std::array<Strided, 2> dbias;  ///< Present exactly where `BiasSpec::gradient` is set.
+  Strided dsinks;
+};
+
+}  // namespace rapt

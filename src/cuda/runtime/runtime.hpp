@@ -1,0 +1,95 @@
+// Compiles, loads and launches kernels. Nothing outside runtime/ touches the driver or NVRTC.
+//
+// A kernel is one file under kernels/ and one configuration: a struct without padding that host
+// and device both include. The struct names its file in `kSource` and its entry point in `kEntry`,
+// and has `threads()` and `shared_bytes()`. The file reads its configuration as
+//
+//   constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
+//
+// so a configuration reaches the compiler as plain words, with no text to format or to get wrong.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <type_traits>
+
+#include "cuda/kernels/tensor_map.hpp"
+#include "cuda/plan/limits.hpp"
+#include "rules/strided.hpp"
+
+namespace rapt::cuda {
+
+/// Throws if the driver is missing or too old, or if there is no such device.
+const DeviceLimits& limits_of(int device);
+
+struct KernelSpec {
+  const char* source;
+  const char* entry;
+  std::span<const std::byte> config;
+  int threads;
+  int shared_bytes;
+};
+
+/// The result borrows from `config`.
+template <class Config>
+KernelSpec spec_of(const Config& config) {
+  static_assert(std::has_unique_object_representations_v<Config> && sizeof(Config) % 4 == 0,
+                "a configuration is keyed by its bytes, so it must not have padding");
+  return {Config::kSource, Config::kEntry, std::as_bytes(std::span(&config, 1)), config.threads(),
+          config.shared_bytes()};
+}
+
+/// A loaded kernel. It lives as long as the process, since unloading would break CUDA graphs.
+class Kernel;
+
+/// From memory, else from the disk cache, else compiled. Thread-safe; a hit does not allocate.
+const Kernel& load_kernel(int device, const KernelSpec& spec);
+
+/// Compiles, side by side, those of `specs` that `load_kernel` would have to.
+void load_kernels(int device, std::span<const KernelSpec> specs, std::span<const Kernel*> kernels);
+
+struct LaunchOptions {
+  unsigned blocks = 1;
+  unsigned cluster = 1;  ///< Blocks in a cluster.
+  /// The kernel may start before the one ahead of it ends, and waits for that one itself
+  /// (programmatic dependent launch). Ignored before compute capability 9.0.
+  bool early = false;
+};
+
+/// Makes a device's primary context current while it lives, and queues work on one stream.
+class Queue {
+ public:
+  Queue(int device, void* stream);
+  ~Queue();
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+
+  /// Every kernel takes one struct, by value. A launch of no blocks does nothing.
+  template <class Params>
+  void launch(const Kernel& kernel, const Params& params, const LaunchOptions& options) const {
+    launch_with(kernel, &params, options);
+  }
+
+  void clear(void* data, std::size_t bytes) const;
+
+ private:
+  void launch_with(const Kernel& kernel, const void* params, const LaunchOptions& options) const;
+
+  void* stream_;
+  bool pushed_ = false;
+};
+
+/// A tiled tensor map of rank 4, innermost axis first. Elements out of range load as zero.
+struct TensorMapSpec {
+  const void* data;
+  int element_bytes;
+  u64 extents[4];
+  u64 byte_strides[3];  ///< Of axes 1 to 3.
+  u32 box[4];
+  int swizzle_bytes;  ///< 0, 32, 64 or 128.
+};
+
+/// Needs a live `Queue`.
+TensorMap encode_tensor_map(const TensorMapSpec& spec);
+
+}  // namespace rapt::cuda

@@ -1,0 +1,62 @@
+// The few types and helpers that host and device code share. NVRTC has no standard library, so
+// nothing under rules/ includes one.
+#pragma once
+
+namespace rapt {
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned int;
+using u16 = unsigned short;
+using u8 = unsigned char;
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+inline constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000U);
+
+template <class T>
+constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+constexpr T clamped(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T, class U>
+constexpr T ceil_div(T value, U divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T, class U>
+constexpr T round_up(T value, U multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+/// The half-open interval [begin, end).
+struct Range {
+  int begin = 0;
+  int end = 0;
+
+  [[nodiscard]] constexpr int size() const { return greater(end - begin, 0); }
+  [[nodiscard]] constexpr bool empty() const { return end <= begin; }
+  [[nodiscard]] constexpr bool contains(int index) const { return begin <= index && index < end; }
+  [[nodiscard]] constexpr bool covers(Range other) const {
+    return begin <= other.begin && other.end <= end;
+  }
+  [[nodiscard]] constexpr Range meet(Range other) const {
+    return {greater(begin, other.begin), lesser(end, other.end)};
+  }
+  /// The tiles of `side` indices that this range touches.
+  [[nodiscard]] constexpr Range tiles(int side) const {
+    return empty() ? Range{} : Range{begin / side, ceil_div(end, side)};
+  }
+};
+
+}  // namespace rapt

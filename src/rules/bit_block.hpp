@@ -1,0 +1,82 @@
+// One bit for each score, as both masks and dropout hold them.
+//
+// A block of 16 x 16 scores is 8 words. Word w has rows w and w + 8. The bits are ordered so that
+// a thread of a tensor-core fragment, which owns two rows and two pairs of columns of the block,
+// gets its four bits of one pair to the top of the four bytes with a single shift.
+#pragma once
+
+#include "rules/strided.hpp"
+
+namespace rapt {
+
+inline constexpr int kBlockSide = 16;
+inline constexpr int kBlockWords = 8;
+
+/// The word of its block that holds `row`.
+constexpr int word_of(int row) { return row % kBlockWords; }
+
+/// The bit of that word that holds (row, column).
+constexpr int bit_of(int row, int column) {
+  return (row & 8) * 2 + (column & 1) * 8 + (column & 15) / 2;
+}
+
+/// What a cell of a packed mask holds, as flags. Scores outside the mask's extents set neither.
+enum CellFlags : u8 { kAnyVisible = 1, kAnyHidden = 2 };
+
+/// A packed boolean mask: bit blocks (1 = attend), then one byte of `CellFlags` for every cell of
+/// 64 x 64 scores. Both are row-major, one matrix after another. Where the mask broadcasts over
+/// rows or columns, its one block repeats the bits along that axis.
+struct MaskBits {
+  static constexpr int kCellSide = 64;
+
+  void* data = nullptr;
+  Shape shape;
+
+  [[nodiscard]] constexpr int cell_rows() const { return ceil_div(shape.rows, kCellSide); }
+  [[nodiscard]] constexpr int cell_columns() const { return ceil_div(shape.columns, kCellSide); }
+  [[nodiscard]] constexpr int block_rows() const { return ceil_div(shape.rows, kBlockSide); }
+  [[nodiscard]] constexpr int block_columns() const { return ceil_div(shape.columns, kBlockSide); }
+
+  [[nodiscard]] constexpr i64 word_count() const {
+    return shape.matrices() * block_rows() * block_columns() * kBlockWords;
+  }
+  [[nodiscard]] constexpr i64 cell_count() const {
+    return shape.matrices() * cell_rows() * cell_columns();
+  }
+  [[nodiscard]] constexpr i64 bytes() const { return word_count() * 4 + cell_count(); }
+
+  // Clamping an index to its axis serves both broadcasting and tiles that overhang the mask.
+
+  [[nodiscard]] constexpr i64 matrix_of(BatchIndex batch, int head) const {
+    const i64 outer = lesser(batch.outer, shape.outer - 1);
+    return (outer * shape.inner + lesser(batch.inner, shape.inner - 1)) * shape.heads +
+           lesser(head, shape.heads - 1);
+  }
+
+  [[nodiscard]] u32* block(i64 matrix, int block_row, int block_column) const {
+    const i64 row = matrix * block_rows() + lesser(block_row, block_rows() - 1);
+    return static_cast<u32*>(data) +
+           (row * block_columns() + lesser(block_column, block_columns() - 1)) * kBlockWords;
+  }
+
+  [[nodiscard]] u8* cell(i64 matrix, int cell_row, int cell_column) const {
+    const i64 row = matrix * cell_rows() + lesser(cell_row, cell_rows() - 1);
+    return static_cast<u8*>(data) + word_count() * 4 + row * cell_columns() +
+           lesser(cell_column, cell_columns() - 1);
+  }
+
+  /// The flags of all cells that the rectangle touches, joined.
+  [[nodiscard]] int flags(i64 matrix, Range rows, Range columns) const {
+    const Range down = rows.tiles(kCellSide);
+    const Range across = columns.tiles(kCellSide);
+    int joined = 0;
+    for (int row = down.begin; row < down.end; ++row) {
+      for (int column = across.begin; column < across.end; ++column) {
+        joined |= *cell(matrix, row, column);
+      }
+    }
+    return joined;
+  }
+};
+
+}  // namespace rapt

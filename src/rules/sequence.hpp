@@ -1,0 +1,135 @@
+// Which rows belong to a sequence, and which keys each of its queries sees by position.
+#pragma once
+
+#include "rules/strided.hpp"
+
+namespace rapt {
+
+/// The most rows on one side of a problem. The sum of two positions and a tile then fits an int.
+inline constexpr int kMaxRows = (1 << 30) - 1024;
+
+/// The query at key position c sees keys c - left to c + right. Causal attention has right = 0.
+struct Band {
+  static constexpr i64 kOpen = 1LL << 61;
+  /// Offsets are clamped to this, so that no sum with a side of the band overflows.
+  static constexpr i64 kMaxOffset = 1LL << 60;
+
+  i64 left = kOpen;
+  i64 right = kOpen;
+};
+
+/// One sequence: its rows in q and k, and the diagonals between which its scores are visible.
+/// Row and column numbers count from the start of the sequence.
+struct Sequence {
+  int index = 0;  ///< Over both batch axes.
+  BatchIndex batch;
+  int q_start = 0;
+  int q_rows = 0;
+  int k_start = 0;
+  int k_rows = 0;
+  int low = 0;     ///< The least visible column minus row.
+  int high = 0;    ///< The greatest.
+  i64 offset = 0;  ///< Query i sits at key position i + offset.
+
+  /// The keys that any query in `rows` sees.
+  [[nodiscard]] constexpr Range keys_of_any(Range rows) const {
+    rows.end = lesser(rows.end, q_rows);
+    if (rows.empty()) return {};
+    return {greater(rows.begin + low, 0), lesser(rows.end + high, k_rows)};
+  }
+
+  /// The keys that every query in `rows` sees. Rows past the last query do not count.
+  [[nodiscard]] constexpr Range keys_of_all(Range rows) const {
+    rows = {lesser(rows.begin, q_rows - 1), lesser(rows.end, q_rows)};
+    return {greater(rows.end - 1 + low, 0), lesser(rows.begin + high + 1, k_rows)};
+  }
+
+  /// The queries that see any key in `keys`.
+  [[nodiscard]] constexpr Range queries_of_any(Range keys) const {
+    keys.end = lesser(keys.end, k_rows);
+    if (keys.empty()) return {};
+    return {greater(keys.begin - high, 0), lesser(keys.end - low, q_rows)};
+  }
+};
+
+/// The rows of one side (queries or keys) that one sequence answers for: those it uses, and the
+/// unused ones around them, whose results are zero.
+struct Claim {
+  Range all;
+  Range used;
+  bool bad = false;
+};
+
+/// How one side of a problem divides into sequences.
+struct SideLayout {
+  Strided offsets;       ///< Present when the side is packed; indexed on the inner batch axis.
+  Strided used;          ///< Present when only the first rows of a sequence are in use.
+  int rows = 0;          ///< Of the tensor: in all if packed, else for each sequence.
+  int limit = kMaxRows;  ///< The longest sequence that the mask and the biases cover.
+
+  /// Where a packed sequence ends, or 0 if its offsets make no sense.
+  [[nodiscard]] int reach(BatchIndex batch) const {
+    if (!offsets.present) return 0;
+    const i64 begin = offsets.integer(offsets.offset(batch));
+    const i64 end = offsets.integer(offsets.offset(batch) + offsets.inner);
+    return 0 <= begin && begin <= end && end <= rows ? static_cast<int>(end) : 0;
+  }
+
+  /// `floor` is the greatest `reach` of the sequences before this one. Starting from it, and with
+  /// the `last` sequence taking what is left, the claims cover every row exactly once whatever the
+  /// offsets hold. A bad sequence uses no rows.
+  [[nodiscard]] Claim claim(BatchIndex batch, int floor, bool last) const {
+    i64 begin = 0;
+    i64 end = rows;
+    Range all{0, rows};
+    if (offsets.present) {
+      begin = offsets.integer(offsets.offset(batch));
+      end = offsets.integer(offsets.offset(batch) + offsets.inner);
+      all = {floor, last ? rows : greater(floor, reach(batch))};
+    }
+    const Claim nothing{all, {all.begin, all.begin}, true};
+    if (begin < all.begin || end < begin || end > rows) return nothing;
+    const i64 length = used.present ? used.integer(used.offset(batch)) : end - begin;
+    if (length < 0 || length > end - begin || length > limit) return nothing;
+    return {all, {static_cast<int>(begin), static_cast<int>(begin + length)}, false};
+  }
+};
+
+/// Everything that says where the sequences of a problem lie.
+struct BatchLayout {
+  int sequences = 0;
+  int inner = 1;  ///< The extent of the inner batch axis.
+  SideLayout q;
+  SideLayout k;
+  Band band;
+  Strided q_offsets;
+  i64 q_offset = 0;
+  bool bottom_right = true;  ///< No offset was given: it is used keys minus used queries.
+
+  [[nodiscard]] constexpr BatchIndex batch_of(int index) const {
+    return {index / inner, index % inner};
+  }
+
+  /// Sequence `index`, given the rows that it uses. If either claim is bad, pass two empty ranges.
+  [[nodiscard]] Sequence sequence(int index, Range queries, Range keys) const {
+    const BatchIndex batch = batch_of(index);
+    i64 offset = bottom_right ? keys.size() - queries.size() : q_offset;
+    if (q_offsets.present) offset = q_offsets.integer(q_offsets.offset(batch));
+    offset = clamped(offset, -Band::kMaxOffset, Band::kMaxOffset);
+    // Diagonals outside the matrix all mean the same, which brings them into the range of an int.
+    const auto diagonal = [&](i64 value) {
+      return static_cast<int>(clamped<i64>(value, -queries.size(), keys.size()));
+    };
+    return {.index = index,
+            .batch = batch,
+            .q_start = queries.begin,
+            .q_rows = queries.size(),
+            .k_start = keys.begin,
+            .k_rows = keys.size(),
+            .low = diagonal(offset - band.left),
+            .high = diagonal(offset + band.right),
+            .offset = offset};
+  }
+};
+
+}  // namespace rapt
