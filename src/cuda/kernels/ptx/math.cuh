@@ -1,0 +1,64 @@
+// Scalar instructions: fast transcendentals, 16-bit conversions and byte shuffles.
+#pragma once
+
+#include "rules/strided.hpp"
+
+/// Register arrays stay in registers only if every function that takes one is inlined.
+#define RAPT_INLINE __forceinline__
+
+namespace rapt::cuda::ptx {
+
+/// 2^x in one instruction. Results below 2^-126 become 0.
+RAPT_INLINE float ex2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+RAPT_INLINE float lg2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+RAPT_INLINE float rcp(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Rounds two floats to a 16-bit type, to nearest even.
+template <Scalar kType>
+RAPT_INLINE u32 pack(float low, float high) {
+  static_assert(bytes_of(kType) == 2);
+  u32 pair;
+  if constexpr (kType == Scalar::bfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+/// Half 0 (low) or 1 (high) of a packed pair.
+template <Scalar kType>
+RAPT_INLINE float unpack(u32 pair, int half) {
+  static_assert(bytes_of(kType) == 2);
+  if constexpr (kType == Scalar::bfloat16) {
+    return __uint_as_float(half == 0 ? pair << 16 : pair & 0xffff0000U);
+  } else {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(pair >> (16 * half))));
+    return value;
+  }
+}
+
+/// Each hex digit of `selector` picks one of the eight bytes of (b, a). With 8 added, it fills the
+/// byte with the top bit of the one picked.
+RAPT_INLINE u32 prmt(u32 a, u32 b, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
+  return result;
+}
+
+}  // namespace rapt::cuda::ptx

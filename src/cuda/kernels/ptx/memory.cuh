@@ -1,0 +1,115 @@
+// Shared and global memory access.
+//
+// Shared memory is addressed by 32-bit integers throughout: NVRTC 13.0 keeps pointers to it in 64
+// bits, which costs an add with carry for every offset.
+#pragma once
+
+#include "cuda/kernels/ptx/math.cuh"
+
+namespace rapt::cuda::ptx {
+
+/// Sixteen bytes, the widest access.
+struct alignas(16) Words {
+  u32 word[4];
+};
+
+RAPT_INLINE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+/// The start of the block's dynamic shared memory. It is aligned to 1024 bytes in a kernel that
+/// has no static shared memory.
+RAPT_INLINE u32 dynamic_shared() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return shared_address(memory);
+}
+
+RAPT_INLINE u32 ld_shared(u32 address) {
+  u32 value;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
+RAPT_INLINE void ld_shared_v2(u32 address, float& first, float& second) {
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(first), "=f"(second)
+               : "r"(address)
+               : "memory");
+}
+
+RAPT_INLINE Words ld_shared_v4(u32 address) {
+  Words w;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
+               : "r"(address)
+               : "memory");
+  return w;
+}
+
+RAPT_INLINE void st_shared(u32 address, u32 value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+RAPT_INLINE void st_shared_v4(u32 address, const Words& w) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(w.word[0]),
+               "r"(w.word[1]), "r"(w.word[2]), "r"(w.word[3])
+               : "memory");
+}
+
+/// Loads four 8 x 8 matrices of 16-bit values. Lanes 8m to 8m + 7 give the rows of matrix m.
+template <bool kTranspose = false>
+RAPT_INLINE Words ldmatrix(u32 row_address) {
+  Words w;
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
+                 : "r"(row_address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
+                 : "r"(row_address)
+                 : "memory");
+  }
+  return w;
+}
+
+/// The reverse of `ldmatrix`. Needs compute capability 9.0.
+RAPT_INLINE void stmatrix(u32 row_address, const Words& w) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(w.word[0]), "r"(w.word[1]), "r"(w.word[2]), "r"(w.word[3])
+      : "memory");
+}
+
+RAPT_INLINE Words ld_global_v4(const void* pointer) {
+  Words w;
+  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
+               : "l"(pointer));
+  return w;
+}
+
+RAPT_INLINE void st_global_v4(void* pointer, const Words& w) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(pointer), "r"(w.word[0]),
+               "r"(w.word[1]), "r"(w.word[2]), "r"(w.word[3]));
+}
+
+/// Adds four floats to global memory, each atomically. Needs compute capability 9.0.
+RAPT_INLINE void red_add_v4(float* pointer, float a, float b, float c, float d) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(pointer), "f"(a), "f"(b),
+               "f"(c), "f"(d)
+               : "memory");
+}
+
+RAPT_INLINE int ld_acquire(const int* pointer) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(pointer) : "memory");
+  return value;
+}
+
+RAPT_INLINE void st_release(int* pointer, int value) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(pointer), "r"(value) : "memory");
+}
+
+}  // namespace rapt::cuda::ptx

@@ -1,0 +1,48 @@
+// What the threads of a warp do together, and the order of dependent kernels.
+#pragma once
+
+#include "cuda/kernels/ptx/math.cuh"
+
+namespace rapt::cuda::ptx {
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr u32 kAllLanes = 0xffffffffU;
+
+RAPT_INLINE int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
+
+template <class T>
+RAPT_INLINE T shfl(T value, int from_lane) {
+  return __shfl_sync(kAllLanes, value, from_lane);
+}
+
+template <class T>
+RAPT_INLINE T shfl_xor(T value, int lane_mask) {
+  return __shfl_xor_sync(kAllLanes, value, lane_mask);
+}
+
+/// A value that all lanes hold, in a form that the compiler knows to be the same in all.
+template <class T>
+RAPT_INLINE T uniform(T value) {
+  return shfl(value, 0);
+}
+
+RAPT_INLINE int warp() { return uniform(static_cast<int>(threadIdx.x / kWarpThreads)); }
+
+RAPT_INLINE bool any(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
+RAPT_INLINE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
+
+/// Lets the next kernel in the stream start, if it was launched to start early.
+RAPT_INLINE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// In a kernel launched early: waits until the one before it has ended and its writes are visible.
+RAPT_INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace rapt::cuda::ptx
