@@ -1,0 +1,18 @@
+if(BUILD_SHARED_LIBS)
+  message(FATAL_ERROR "RAPT_TESTS needs a static library, since the tests call hidden functions")
+endif()
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# One program for each *_test.cpp. Those in cuda/ test the GPU back end's host code.
+file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+if(RAPT_WITH_CUDA)
+  file(GLOB cuda_tests CONFIGURE_DEPENDS cuda/*_test.cpp)
+  list(APPEND tests ${cuda_tests})
+endif()
+foreach(source IN LISTS tests)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE rapt rapt_internal GTest::gmock GTest::gtest_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endforeach()
