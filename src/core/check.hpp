@@ -1,0 +1,58 @@
+// Checks that every entry point shares. A passing check builds no string.
+#pragma once
+
+#include <cstddef>
+#include <initializer_list>
+#include <ostream>
+#include <sstream>
+#include <string_view>
+
+#include <rapt/tensor.hpp>
+
+#include "rules/strided.hpp"
+
+namespace rapt {
+
+std::ostream& operator<<(std::ostream& stream, const Extents& extents);
+std::ostream& operator<<(std::ostream& stream, DType dtype);
+
+/// Throws an `Error` whose message is `parts`, printed one after another.
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(Error::Kind kind, Parts... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw Error(kind, message.str());
+}
+
+template <class... Parts>
+[[noreturn]] void bad_value(const Parts&... parts) {
+  fail(Error::Kind::value, parts...);
+}
+
+template <class... Parts>
+[[noreturn]] void bad_type(const Parts&... parts) {
+  fail(Error::Kind::type, parts...);
+}
+
+constexpr Scalar scalar_of(DType dtype) { return static_cast<Scalar>(dtype); }
+
+/// No axis is negative, and counts of elements and bytes cannot overflow.
+void check_extents(std::string_view name, const Extents& shape);
+void check_float(std::string_view name, const View& view);
+void check_like(std::string_view name, const View& view, const Extents& shape, DType dtype);
+void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes);
+void check_context(const Context& context);
+
+enum class Access : u8 { read, write };
+
+/// Checks the data pointer and the strides of a view, and returns the strides, with 0 for each
+/// axis of size 1.
+Extents checked_strides(std::string_view name, const View& view, Access access);
+
+/// The last axes of a tensor, by the canonical stride that each one sets.
+using Axes = std::initializer_list<i64 Strided::*>;
+
+/// The canonical form of a view. The axes before `last_axes`, two at most, are batch axes.
+Strided strided_of(std::string_view name, const View& view, Axes last_axes, Access access);
+
+}  // namespace rapt

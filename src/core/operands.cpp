@@ -1,0 +1,126 @@
+// From the views of one call to `Operands`.
+#include "core/check.hpp"
+#include "core/signature.hpp"
+
+namespace rapt {
+namespace {
+
+constexpr auto kHead = &Strided::head;
+constexpr auto kRow = &Strided::row;
+constexpr auto kColumn = &Strided::column;
+
+void check_presence(const char* name, bool given, bool planned) {
+  if (given != planned) {
+    bad_value(name, given ? " is given, but the plan was made without it"
+                          : " is missing, but the plan was made with it");
+  }
+}
+
+/// An optional tensor, which has the presence, shape and type of `like`.
+Strided matching(const char* name, const std::optional<View>& view, const std::optional<View>& like,
+                 Axes axes, Access access = Access::read) {
+  check_presence(name, view.has_value(), like.has_value());
+  if (!view || !like) return {};
+  check_like(name, *view, like->shape, like->dtype);
+  return strided_of(name, *view, axes, access);
+}
+
+/// Reads the tensors whose rows are those of one side, in the caller's layout.
+struct SideReader {
+  bool heads_first;
+  DType dtype;
+
+  SideReader(const Signature& signature, const Side& side)
+      : heads_first(signature.layout == Layout::bhsd && !side.packed),
+        dtype(signature.planned.q.dtype) {}
+
+  Strided operator()(const char* name, const View& view, const Extents& shape,
+                     Access access) const {
+    check_like(name, view, shape, dtype);
+    return heads_first ? strided_of(name, view, {kHead, kRow, kColumn}, access)
+                       : strided_of(name, view, {kRow, kHead, kColumn}, access);
+  }
+};
+
+Strided per_row(const char* name, const std::optional<View>& view, const Extents& shape,
+                Access access) {
+  if (!view) return {};
+  check_like(name, *view, shape, DType::float32);
+  return strided_of(name, *view, {kHead, kRow}, access);
+}
+
+void read_lengths(const AttentionInputs& in, const AttentionInputs& planned, BatchLayout& batch) {
+  batch.q.offsets = matching("cu_seqlens_q", in.cu_seqlens_q, planned.cu_seqlens_q, {});
+  batch.k.offsets = matching("cu_seqlens_k", in.cu_seqlens_k, planned.cu_seqlens_k, {});
+  batch.q.used = matching("seqlens_q", in.seqlens_q, planned.seqlens_q, {});
+  batch.k.used = matching("seqlens_k", in.seqlens_k, planned.seqlens_k, {});
+  batch.q_offsets = matching("q_offset", in.q_offsets, planned.q_offsets, {});
+}
+
+MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signature) {
+  const std::optional<PackedMask>& planned = signature.planned.packed_mask;
+  check_presence("a packed mask", mask.has_value(), planned.has_value());
+  MaskBits bits{.shape = signature.problem.mask.value_or(Shape{})};
+  if (!mask || !planned) return bits;
+  if (mask->shape != planned->shape) {
+    bad_value("mask has shape ", mask->shape, ", but must be ", planned->shape);
+  }
+  check_buffer("the packed mask's buffer", mask->buffer, bits.bytes());
+  bits.data = mask->buffer.data;
+  return bits;
+}
+
+}  // namespace
+
+Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                             bool writes_outputs) const {
+  const SideReader queries(*this, problem.q);
+  const SideReader keys(*this, problem.k);
+  const Access result = writes_outputs ? Access::write : Access::read;
+  Operands operands{
+      .batch = batch,
+      .q = queries("q", inputs.q, planned.q.shape, Access::read),
+      .k = keys("k", inputs.k, planned.k.shape, Access::read),
+      .v = keys("v", inputs.v, planned.v.shape, Access::read),
+      .mask = matching("mask", inputs.mask, planned.mask, {kHead, kRow, kColumn}),
+      .mask_bits = mask_bits(inputs.packed_mask, *this),
+      .bias = {matching("bias", inputs.bias, planned.bias, {kHead, kRow, kColumn}),
+               matching("bias[1]", inputs.second_bias, planned.second_bias,
+                        {kHead, kRow, kColumn})},
+      .alibi_slopes = matching("alibi_slopes", inputs.alibi_slopes, planned.alibi_slopes, {kHead}),
+      .sinks = matching("sinks", inputs.sinks, planned.sinks, {kHead}),
+      .out = queries("out", outputs.out, out_shape, result),
+      .lse = per_row("lse", outputs.lse, lse_shape, result),
+      .saved = problem.training ? outputs.saved.data : nullptr};
+  read_lengths(inputs, planned, operands.batch);
+  if (problem.dropout) {
+    operands.dropout_key =
+        matching("dropout_key", inputs.dropout_key, planned.dropout_key, {}).at<u64>(0);
+  }
+  return operands;
+}
+
+GradientOperands Signature::operands(const AttentionGradients& gradients) const {
+  if (!problem.training) bad_value("training is false, but backward needs a plan made with it");
+  const auto dbias = [](const char* name, const std::optional<View>& view,
+                        const std::optional<BiasSpec>& spec, const std::optional<View>& bias) {
+    const bool wanted = spec && spec->gradient;
+    check_presence(name, view.has_value(), wanted);
+    return wanted ? matching(name, view, bias, {kHead, kRow, kColumn}, Access::write) : Strided{};
+  };
+  const SideReader queries(*this, problem.q);
+  const SideReader keys(*this, problem.k);
+  return {.dout = queries("dout", gradients.dout, out_shape, Access::read),
+          .dlse = per_row("dlse", gradients.dlse, lse_shape, Access::read),
+          .dq = queries("dq", gradients.dq, planned.q.shape, Access::write),
+          .dk = keys("dk", gradients.dk, planned.k.shape, Access::write),
+          .dv = keys("dv", gradients.dv, planned.v.shape, Access::write),
+          .dbias = {dbias("dbias", gradients.dbias, problem.bias[0], planned.bias),
+                    dbias("dsecond_bias", gradients.dsecond_bias, problem.bias[1],
+                          planned.second_bias)},
+          .dsinks = gradients.dsinks ? matching("dsinks", gradients.dsinks, planned.sinks, {kHead},
+                                                Access::write)
+                                     : Strided{}};
+}
+
+}  // namespace rapt

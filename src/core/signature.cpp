@@ -1,0 +1,343 @@
+// From shapes, types and options to a `Problem`.
+#include "core/signature.hpp"
+
+#include <cmath>
+#include <limits>
+
+#include "core/check.hpp"
+
+namespace rapt {
+namespace {
+
+constexpr int kMaxHeadDim = 1024;
+
+/// q, k or v, with its axes named.
+struct Heads {
+  Extents batch;  ///< Empty if the tensor is packed.
+  int rows = 0;
+  int heads = 0;
+  int dim = 0;
+};
+
+int narrow(const char* name, const Extents& shape, int axis) {
+  if (shape[axis] > kMaxRows) {
+    bad_value(name, " has shape ", shape, ", but no axis may be longer than ", kMaxRows);
+  }
+  return static_cast<int>(shape[axis]);
+}
+
+Extents leading(const Extents& shape, int count) {
+  return Extents(std::span(shape.begin(), count));
+}
+
+/// `offsets` names the argument that makes this tensor packed.
+Heads heads_of(const char* name, const View& view, Layout layout, const char* offsets,
+               bool packed) {
+  const Extents& shape = view.shape;
+  check_extents(name, shape);
+  if (packed && shape.rank() != 3) {
+    bad_value(name, " has shape ", shape, ", but with ", offsets, " it must be (T, H, D)");
+  }
+  if (!packed && shape.rank() != 4 && shape.rank() != 5) {
+    bad_value(name, " has shape ", shape, ", but must be ",
+              layout == Layout::bshd ? "(..., S, H, D)" : "(..., H, S, D)",
+              " with one or two batch axes, or (T, H, D) with ", offsets);
+  }
+  const bool heads_first = layout == Layout::bhsd && !packed;
+  Heads result{.batch = leading(shape, shape.rank() - 3),
+               .rows = narrow(name, shape, heads_first ? -2 : -3),
+               .heads = narrow(name, shape, heads_first ? -3 : -2),
+               .dim = narrow(name, shape, -1)};
+  if (result.heads == 0) bad_value(name, " has shape ", shape, ", but needs at least one head");
+  if (result.dim < 1 || result.dim > kMaxHeadDim) {
+    bad_value(name, " has head size ", result.dim, ", but it must be from 1 to ", kMaxHeadDim);
+  }
+  return result;
+}
+
+void check_integer(const char* name, const View& view) {
+  if (view.dtype != DType::int32 && view.dtype != DType::int64) {
+    bad_type(name, " has dtype ", view.dtype, ", but must be int32 or int64");
+  }
+}
+
+/// The batch axes of one side: its own, or one axis of packed sequences.
+Extents batch_of(const Heads& side, const char* name, const std::optional<View>& offsets) {
+  if (!offsets) return side.batch;
+  check_integer(name, *offsets);
+  if (offsets->shape.rank() != 1 || offsets->shape[0] < 1) {
+    bad_value(name, " has shape ", offsets->shape, ", but must hold n + 1 offsets on one axis");
+  }
+  return {offsets->shape[0] - 1};
+}
+
+/// Fills in the types and extents of q, k and v, and returns the batch axes.
+Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& problem) {
+  check_float("q", in.q);
+  for (const auto& [name, dtype] : {std::pair{"k", in.k.dtype}, std::pair{"v", in.v.dtype}}) {
+    if (dtype != in.q.dtype) bad_type(name, " has dtype ", dtype, ", but q has ", in.q.dtype);
+  }
+  const bool q_packed = in.cu_seqlens_q.has_value();
+  const bool k_packed = in.cu_seqlens_k.has_value();
+  const Heads q = heads_of("q", in.q, layout, "cu_seqlens_q", q_packed);
+  const Heads k = heads_of("k", in.k, layout, "cu_seqlens_k", k_packed);
+  const Heads v = heads_of("v", in.v, layout, "cu_seqlens_k", k_packed);
+  if (k.dim != q.dim) bad_value("k has head size ", k.dim, ", but q has ", q.dim);
+  if (v.batch != k.batch || v.rows != k.rows || v.heads != k.heads) {
+    bad_value("v has shape ", in.v.shape, ", but must match k's shape ", in.k.shape,
+              " on every axis but the last");
+  }
+  if (q.heads % k.heads != 0) {
+    bad_value("k has ", k.heads, " heads, which must divide q's ", q.heads, " (q has shape ",
+              in.q.shape, ", k ", in.k.shape, ", and layout is ",
+              layout == Layout::bshd ? "\"bshd\")" : "\"bhsd\")");
+  }
+
+  const Extents batch = batch_of(q, "cu_seqlens_q", in.cu_seqlens_q);
+  const Extents k_batch = batch_of(k, "cu_seqlens_k", in.cu_seqlens_k);
+  const char* q_source = q_packed ? "cu_seqlens_q" : "q";
+  if (k_batch != batch) {
+    bad_value(k_packed ? "cu_seqlens_k" : "k", " has a batch of shape ", k_batch, ", but ",
+              q_source, " has ", batch, "; they must be equal");
+  }
+  const i64 outer = batch.rank() == 2 ? batch[0] : 1;
+  if (greater<i64>(outer, 1) * greater<i64>(batch[-1], 1) > kMaxRows) {
+    bad_value(q_source, " has a batch of shape ", batch, ", but may hold at most ", kMaxRows,
+              " sequences");
+  }
+
+  problem.type = scalar_of(in.q.dtype);
+  problem.outer = static_cast<int>(outer);
+  problem.inner = static_cast<int>(batch[-1]);
+  problem.heads = q.heads;
+  problem.kv_heads = k.heads;
+  problem.head_dim = q.dim;
+  problem.value_dim = v.dim;
+  problem.q = {q.rows, q_packed, in.seqlens_q.has_value()};
+  problem.k = {k.rows, k_packed, in.seqlens_k.has_value()};
+  return batch;
+}
+
+void check_per_sequence(const char* name, const std::optional<View>& view, const Extents& batch) {
+  if (!view) return;
+  check_integer(name, *view);
+  if (view->shape != batch) {
+    bad_value(name, " has shape ", view->shape, ", but needs one value for each sequence: ", batch);
+  }
+}
+
+i64 window_side(const char* side, std::optional<std::int64_t> reach) {
+  if (reach.value_or(0) < 0) {
+    bad_value("window has ", side, " side ", *reach,
+              ", but a side must be at least 0, or None to leave it open");
+  }
+  return lesser<i64>(reach.value_or(Band::kOpen), Band::kOpen);
+}
+
+void describe_positions(const AttentionInputs& in, const AttentionOptions& options,
+                        Problem& problem) {
+  if (options.q_offset && in.q_offsets) {
+    bad_value("q_offset is given both as the number ", *options.q_offset,
+              " and as a tensor; give one");
+  }
+  problem.has_q_offsets = in.q_offsets.has_value();
+  problem.band = {window_side("left", options.window.left),
+                  window_side("right", options.window.right)};
+  if (options.causal) problem.band.right = 0;
+
+  const bool uses_positions =
+      problem.band.left != Band::kOpen || problem.band.right != Band::kOpen || in.alibi_slopes;
+  const bool square = !problem.q.packed && !problem.k.packed && problem.q.rows == problem.k.rows;
+  if (uses_positions && square && problem.q.rows > 1 && in.seqlens_k && !in.seqlens_q &&
+      !options.q_offset && !in.q_offsets) {
+    bad_value("seqlens_k is given for ", problem.q.rows, " queries and as many keys, which would ",
+              "align the last query, padding included, with the last used key; for a right-padded ",
+              "batch give seqlens_q too, and otherwise give q_offset");
+  }
+}
+
+ScoreRule score_rule(const AttentionOptions& options, int head_dim) {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(head_dim)));
+  if (!(std::abs(scale) <= kLargest))
+    bad_value("scale is ", scale, ", but must be a finite float32");
+  if (!options.softcap) return {.scale = static_cast<float>(scale)};
+  const double cap = *options.softcap;
+  if (!(cap >= std::numeric_limits<float>::min() && cap <= kLargest &&
+        std::abs(scale / cap) <= kLargest)) {
+    bad_value("softcap is ", cap, ", but must be a positive, finite float32, or None for no cap");
+  }
+  return {static_cast<float>(scale), static_cast<float>(cap), static_cast<float>(scale / cap)};
+}
+
+u32 origin_index(const char* name, std::int64_t value, int step) {
+  constexpr std::int64_t kLargest = std::numeric_limits<int>::max();
+  if (value < 0 || value > kLargest) {
+    bad_value("origin.", name, " is ", value, ", but must be from 0 to ", kLargest);
+  }
+  if (value % step != 0) {
+    bad_value("origin.", name, " is ", value, ", but must be a multiple of ", step);
+  }
+  return static_cast<u32>(value / step);
+}
+
+std::optional<DropoutRule> dropout_rule(const AttentionInputs& in,
+                                        const AttentionOptions& options) {
+  const double p = options.dropout_p;
+  if (!(p >= 0 && p <= 1)) bad_value("dropout_p is ", p, ", but must be from 0 to 1");
+  if (p == 0) return std::nullopt;
+  if (!in.dropout_key) bad_value("dropout_key is missing, but dropout_p is ", p, " and needs one");
+  const View& key = *in.dropout_key;
+  if (key.dtype != DType::int64) {
+    bad_type("dropout_key has dtype ", key.dtype, ", but must be int64");
+  }
+  if (!std::ranges::all_of(key.shape, [](std::int64_t extent) { return extent == 1; })) {
+    bad_value("dropout_key has shape ", key.shape, ", but must hold one value");
+  }
+  DropoutRule rule = DropoutRule::with_rate(p);
+  rule.first_sequence = origin_index("sequence", options.origin.sequence, 1);
+  rule.first_head = origin_index("head", options.origin.head, 1);
+  rule.first_block_row = origin_index("row", options.origin.row, kBlockSide);
+  rule.first_block_column = origin_index("column", options.origin.column, kBlockSide);
+  return rule;
+}
+
+/// Checks that a mask or a bias broadcasts to the scores. On a packed side it may have any extent,
+/// which then limits the length of a sequence.
+Shape fit_to_scores(const char* name, const Extents& shape, const Extents& batch,
+                    const Problem& problem, BatchLayout& layout) {
+  Extents scores = batch;
+  for (const int extent : {problem.heads, problem.q.rows, problem.k.rows}) scores.push_back(extent);
+  if (shape.rank() != scores.rank()) {
+    bad_value(name, " has shape ", shape, ", but needs all ", scores.rank(),
+              " axes of the scores, ", batch.rank() == 1 ? "(B, H, Sq, Sk)" : "(B, N, H, Sq, Sk)",
+              "; give size 1 to an axis that it shares");
+  }
+  const Shape result = score_shape(name, shape);
+  if (problem.q.packed) {
+    scores[-2] = result.rows;
+    if (result.rows != 1) layout.q.limit = lesser(layout.q.limit, result.rows);
+  }
+  if (problem.k.packed) {
+    scores[-1] = result.columns;
+    if (result.columns != 1) layout.k.limit = lesser(layout.k.limit, result.columns);
+  }
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    if (shape[axis] != 1 && shape[axis] != scores[axis]) {
+      bad_value(name, " has shape ", shape, ", but each axis must be 1 or that of the scores, ",
+                scores);
+    }
+  }
+  return result;
+}
+
+void describe_mask(const AttentionInputs& in, const Extents& batch, Problem& problem,
+                   BatchLayout& layout) {
+  if (in.mask && in.packed_mask) bad_value("mask is given both plain and packed; give one");
+  if (in.mask) {
+    check_mask_type(*in.mask);
+    problem.mask = fit_to_scores("mask", in.mask->shape, batch, problem, layout);
+  } else if (in.packed_mask) {
+    problem.mask = fit_to_scores("mask", in.packed_mask->shape, batch, problem, layout);
+    problem.mask_is_packed = true;
+  }
+}
+
+void describe_biases(const AttentionInputs& in, const AttentionOptions& options,
+                     const Extents& batch, Problem& problem, BatchLayout& layout) {
+  const auto describe = [&](const char* name, const std::optional<View>& bias,
+                            bool gradient) -> std::optional<BiasSpec> {
+    if (gradient && !(bias && options.training)) {
+      bad_value("the gradient of ", name, " is asked for, but that needs ",
+                bias ? "training" : "the tensor itself");
+    }
+    if (!bias) return std::nullopt;
+    if (bias->dtype == DType::boolean) {
+      bad_type(name, " has dtype bool, but must be a float tensor; pass a boolean one as mask");
+    }
+    check_float(name, *bias);
+    return BiasSpec{fit_to_scores(name, bias->shape, batch, problem, layout),
+                    scalar_of(bias->dtype), gradient};
+  };
+  if (in.second_bias && !in.bias)
+    bad_value("bias[1] is given, but it needs a first bias beside it");
+  problem.bias = {describe("bias", in.bias, options.bias_gradient),
+                  describe("bias[1]", in.second_bias, options.second_bias_gradient)};
+}
+
+void describe_per_head(const AttentionInputs& in, const Extents& batch, Problem& problem) {
+  const Extents heads{problem.heads};
+  problem.has_alibi = in.alibi_slopes.has_value();
+  if (in.alibi_slopes) {
+    check_float("alibi_slopes", *in.alibi_slopes);
+    Extents each = batch;
+    each.push_back(problem.heads);
+    if (in.alibi_slopes->shape != heads && in.alibi_slopes->shape != each) {
+      bad_value("alibi_slopes has shape ", in.alibi_slopes->shape, ", but must be ", heads, " or ",
+                each);
+    }
+  }
+  problem.has_sinks = in.sinks.has_value();
+  if (in.sinks) {
+    check_float("sinks", *in.sinks);
+    check_like("sinks", *in.sinks, heads, in.sinks->dtype);
+  }
+}
+
+}  // namespace
+
+Shape score_shape(const char* name, const Extents& shape) {
+  if (shape.rank() != 4 && shape.rank() != 5) {
+    bad_value(name, " has shape ", shape, ", but must be (..., H, Sq, Sk) with one or two batch ",
+              "axes; give size 1 to an axis that it shares");
+  }
+  check_extents(name, shape);
+  return {shape.rank() == 5 ? narrow(name, shape, 0) : 1, narrow(name, shape, -4),
+          narrow(name, shape, -3), narrow(name, shape, -2), narrow(name, shape, -1)};
+}
+
+void check_mask_type(const View& mask) {
+  if (mask.dtype != DType::boolean) {
+    bad_type("mask has dtype ", mask.dtype,
+             ", but must be bool, with True to attend; pass an additive mask as bias");
+  }
+}
+
+Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& options)
+    : planned(inputs), layout(options.layout), out_shape(inputs.q.shape) {
+  problem.device = options.device;
+  problem.deterministic = options.deterministic;
+  problem.training = options.training;
+  const Extents batch_axes = describe_heads(inputs, layout, problem);
+  check_per_sequence("seqlens_q", inputs.seqlens_q, batch_axes);
+  check_per_sequence("seqlens_k", inputs.seqlens_k, batch_axes);
+  check_per_sequence("q_offset", inputs.q_offsets, batch_axes);
+  describe_positions(inputs, options, problem);
+  problem.score = score_rule(options, problem.head_dim);
+  problem.dropout = dropout_rule(inputs, options);
+  describe_mask(inputs, batch_axes, problem, batch);
+  describe_biases(inputs, options, batch_axes, problem, batch);
+  describe_per_head(inputs, batch_axes, problem);
+
+  batch.sequences = problem.sequences();
+  batch.inner = problem.inner;
+  batch.q.rows = problem.q.rows;
+  batch.k.rows = problem.k.rows;
+  batch.band = problem.band;
+  batch.q_offset = options.q_offset.value_or(0);
+  batch.bottom_right = !options.q_offset && !inputs.q_offsets;
+
+  out_shape[-1] = problem.value_dim;
+  if (!problem.q.packed) lse_shape = batch_axes;
+  lse_shape.push_back(problem.heads);
+  lse_shape.push_back(problem.q.rows);
+
+  for (const auto& [name, side] : {std::pair{"q", problem.q}, std::pair{"k", problem.k}}) {
+    if (side.packed && side.rows > 0 && batch.sequences == 0) {
+      bad_value("cu_seqlens_", name, " holds no sequence, but ", name, " has ", side.rows,
+                " rows; it needs at least two offsets");
+    }
+  }
+}
+
+}  // namespace rapt

@@ -1,0 +1,33 @@
+// The two steps of validation: shapes and options become a `Problem` when a plan is made, and
+// views become `Operands` each time it runs.
+#pragma once
+
+#include <rapt/attention.hpp>
+
+#include "core/problem.hpp"
+
+namespace rapt {
+
+/// A validated problem, with the shapes and types that its views must have.
+struct Signature {
+  Signature(const AttentionInputs& inputs, const AttentionOptions& options);
+
+  AttentionInputs planned;  ///< Only shapes, types and presence count.
+  Layout layout;
+  Problem problem;
+  BatchLayout batch;  ///< Without its tensors.
+  Extents out_shape;
+  Extents lse_shape;
+
+  /// `writes_outputs` is false for a backward pass, which only reads `outputs`.
+  [[nodiscard]] Operands operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                                  bool writes_outputs) const;
+  [[nodiscard]] GradientOperands operands(const AttentionGradients& gradients) const;
+};
+
+/// The canonical extents of a mask or a bias, which has one or two batch axes.
+Shape score_shape(const char* name, const Extents& shape);
+
+void check_mask_type(const View& mask);
+
+}  // namespace rapt

@@ -1,0 +1,26 @@
+// What stands in for the GPU back end in a build without it.
+#include "core/backend.hpp"
+#include "core/check.hpp"
+
+#if !RAPT_WITH_CUDA || !__has_include("cuda/attention.cpp")
+
+namespace rapt::cuda {
+namespace {
+
+[[noreturn]] void refuse(int device) {
+  fail(Error::Kind::unsupported, "device is cuda:", device,
+       ", but this copy of Rapt was built without CUDA; build it with RAPT_CUDA=ON");
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> plan_attention(const Problem& problem) { refuse(problem.device.index); }
+
+void pack_mask(const Strided& /*mask*/, const MaskBits& /*bits*/, int device,
+               const Context& /*context*/) {
+  refuse(device);
+}
+
+}  // namespace rapt::cuda
+
+#endif
