@@ -1,0 +1,65 @@
+// The CUDA driver, opened on first use, and the GPUs that it reports.
+#pragma once
+
+#include <cuda.h>
+
+#include <atomic>
+#include <string_view>
+#include <vector>
+
+#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/shared_library.hpp"
+
+namespace rapt::cuda {
+
+class Driver {
+  void* library_;
+
+ public:
+  /// Throws if the driver is missing or too old, or finds no GPU.
+  static const Driver& get();
+
+  /// Throws for a GPU that does not exist or that Rapt does not support.
+  [[nodiscard]] const DeviceLimits& limits(int device) const { return gpu(device).limits; }
+  [[nodiscard]] CUcontext primary_context(int device) const;
+  /// The newest major version of CUDA whose code this driver loads.
+  [[nodiscard]] int major_version() const;
+
+  void check(CUresult result, std::string_view action) const {
+    if (result != CUDA_SUCCESS) fail(result, action);
+  }
+  [[noreturn]] void fail(CUresult result, std::string_view action) const;
+
+  RAPT_IMPORT(cuCtxGetCurrent);
+  RAPT_IMPORT(cuCtxPopCurrent);
+  RAPT_IMPORT(cuCtxPushCurrent);
+  RAPT_IMPORT(cuDeviceGet);
+  RAPT_IMPORT(cuDeviceGetAttribute);
+  RAPT_IMPORT(cuDeviceGetCount);
+  RAPT_IMPORT(cuDevicePrimaryCtxRetain);
+  RAPT_IMPORT(cuDriverGetVersion);
+  RAPT_IMPORT(cuFuncSetAttribute);
+  RAPT_IMPORT(cuGetErrorString);
+  RAPT_IMPORT(cuInit);
+  RAPT_IMPORT(cuLaunchKernelEx);
+  RAPT_IMPORT(cuMemsetD8Async);
+  RAPT_IMPORT(cuModuleGetFunction);
+  RAPT_IMPORT(cuModuleLoadData);
+  RAPT_IMPORT(cuTensorMapEncodeTiled);
+  RAPT_IMPORT(cuThreadExchangeStreamCaptureMode);
+
+ private:
+  struct Gpu {
+    CUdevice handle = 0;
+    DeviceLimits limits;
+    /// Retained on first use, since a context takes memory on a GPU that may never be asked for.
+    mutable std::atomic<CUcontext> context = nullptr;
+  };
+
+  Driver();
+  [[nodiscard]] const Gpu& gpu(int device) const;
+
+  std::vector<Gpu> gpus_;
+};
+
+}  // namespace rapt::cuda

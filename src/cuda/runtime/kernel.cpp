@@ -1,0 +1,140 @@
+#include "cuda/runtime/kernel.hpp"
+
+#include <future>
+#include <memory>
+#include <shared_mutex>
+#include <string_view>
+#include <unordered_map>
+
+#include "cuda/runtime/compiler.hpp"
+#include "cuda/runtime/disk_cache.hpp"
+#include "cuda/runtime/driver.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+/// Every kernel that has been asked for, loaded or not.
+class Registry {
+ public:
+  static Registry& get() {
+    static Registry& registry = *new Registry;  // Never destroyed, like the kernels it owns.
+    return registry;
+  }
+
+  Kernel& kernel(int device, const KernelSpec& spec) {
+    {
+      const std::shared_lock lock(mutex_);
+      const auto found = kernels_.find(key_of(device, spec));
+      if (found != kernels_.end()) return *found->second;
+    }
+    auto kernel = std::make_unique<Kernel>(device, spec);
+    const Key key = key_of(device, kernel->spec());
+    const std::unique_lock lock(mutex_);
+    return *kernels_.try_emplace(key, std::move(kernel)).first->second;
+  }
+
+ private:
+  struct Key {
+    int device;
+    std::string_view config;
+    std::string_view source;
+    std::string_view entry;
+    bool operator==(const Key&) const = default;
+  };
+  /// The configuration alone tells nearly all kernels apart.
+  struct Hash {
+    std::size_t operator()(const Key& key) const {
+      return std::hash<std::string_view>{}(key.config) + key.device;
+    }
+  };
+
+  static Key key_of(int device, const KernelSpec& spec) {
+    return {.device = device,
+            .config = {reinterpret_cast<const char*>(spec.config.data()), spec.config.size()},
+            .source = spec.source,
+            .entry = spec.entry};
+  }
+
+  std::shared_mutex mutex_;
+  std::unordered_map<Key, std::unique_ptr<Kernel>, Hash> kernels_;
+};
+
+/// Lets this thread load code while it, or any other, is capturing a CUDA graph.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { exchange(); }
+  ~RelaxedCapture() { exchange(); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  void exchange() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+  const Driver& driver_ = Driver::get();
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+const Compiler& compiler() {
+  static const Compiler& compiler = *new Compiler(Driver::get().major_version());
+  return compiler;
+}
+
+}  // namespace
+
+Kernel::Kernel(int device, const KernelSpec& spec)
+    : device_(device),
+      architecture_(limits_of(device).architecture),
+      config_(spec.config.begin(), spec.config.end()),
+      spec_(spec) {
+  spec_.config = config_;
+}
+
+void Kernel::load() {
+  const std::lock_guard lock(loading_);
+  if (loaded()) return;
+
+  const DiskCache cache(DiskCache::default_root());
+  const std::string key = compiler().key(spec_, architecture_);
+  if (const auto image = cache.find(key); image && load_image(*image) == CUDA_SUCCESS) return;
+
+  const std::string image = compiler().compile(spec_, architecture_).image;
+  Driver::get().check(load_image(image), std::string("loading ") + spec_.entry + " with " +
+                                             std::to_string(spec_.shared_bytes) +
+                                             " bytes of shared memory");
+  cache.store(key, image);
+}
+
+CUresult Kernel::load_image(const std::string& image) {
+  const Driver& driver = Driver::get();
+  const RelaxedCapture relaxed;
+  const Queue makes_context_current(device_, nullptr);
+
+  CUmodule module = nullptr;
+  CUfunction function = nullptr;
+  CUresult result = driver.cuModuleLoadData(&module, image.c_str());
+  if (result == CUDA_SUCCESS) result = driver.cuModuleGetFunction(&function, module, spec_.entry);
+  if (result == CUDA_SUCCESS) {
+    result = driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       spec_.shared_bytes);
+  }
+  if (result == CUDA_SUCCESS) function_.store(function);
+  return result;
+}
+
+const Kernel& load_kernel(int device, const KernelSpec& spec) {
+  Kernel& kernel = Registry::get().kernel(device, spec);
+  if (!kernel.loaded()) kernel.load();
+  return kernel;
+}
+
+void load_kernels(int device, std::span<const KernelSpec> specs, std::span<const Kernel*> kernels) {
+  std::vector<std::future<void>> loads;
+  for (std::size_t index = 0; index < specs.size(); ++index) {
+    Kernel& kernel = Registry::get().kernel(device, specs[index]);
+    kernels[index] = &kernel;
+    if (!kernel.loaded()) loads.push_back(std::async(std::launch::async, &Kernel::load, &kernel));
+  }
+  for (std::future<void>& load : loads) load.get();
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,80 @@
+#include <array>
+#include <string>
+
+#include "cuda/runtime/driver.hpp"
+#include "cuda/runtime/kernel.hpp"
+#include "cuda/runtime/runtime.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr int kFirstWithEarlyLaunch = 90;
+
+}  // namespace
+
+// The null stream takes its context from the thread, and a thread of autograd may have none.
+Queue::Queue(int device, void* stream) : stream_(stream) {
+  const Driver& driver = Driver::get();
+  CUcontext wanted = driver.primary_context(device);
+  CUcontext current = nullptr;
+  driver.check(driver.cuCtxGetCurrent(&current), "reading the current context");
+  if (current != wanted) {
+    driver.check(driver.cuCtxPushCurrent(wanted), "making a GPU current");
+    pushed_ = true;
+  }
+}
+
+Queue::~Queue() {
+  CUcontext popped = nullptr;
+  if (pushed_) Driver::get().cuCtxPopCurrent(&popped);
+}
+
+void Queue::clear(void* data, std::size_t bytes) const {
+  if (bytes == 0) return;
+  const Driver& driver = Driver::get();
+  driver.check(driver.cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(data), 0, bytes,
+                                      static_cast<CUstream>(stream_)),
+               "clearing memory");
+}
+
+void Queue::launch_with(const Kernel& kernel, const void* params,
+                        const LaunchOptions& options) const {
+  if (options.blocks == 0) return;
+  const KernelSpec& spec = kernel.spec();
+
+  std::array<CUlaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (options.cluster > 1) {
+    CUlaunchAttribute& cluster = attributes[count++];
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {options.cluster, 1, 1};
+  }
+  if (options.early && kernel.architecture() >= kFirstWithEarlyLaunch) {
+    CUlaunchAttribute& early = attributes[count++];
+    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early.value.programmaticStreamSerializationAllowed = 1;
+  }
+  const CUlaunchConfig config{
+      .gridDimX = options.blocks,
+      .gridDimY = 1,
+      .gridDimZ = 1,
+      .blockDimX = static_cast<unsigned>(spec.threads),
+      .blockDimY = 1,
+      .blockDimZ = 1,
+      .sharedMemBytes = static_cast<unsigned>(spec.shared_bytes),
+      .hStream = static_cast<CUstream>(stream_),
+      .attrs = attributes.data(),
+      .numAttrs = count,
+  };
+
+  const Driver& driver = Driver::get();
+  void* argument = const_cast<void*>(params);
+  const CUresult result = driver.cuLaunchKernelEx(&config, kernel.function(), &argument, nullptr);
+  if (result != CUDA_SUCCESS) {
+    driver.fail(result, std::string("launching ") + spec.entry + " on " +
+                            std::to_string(options.blocks) + " blocks of " +
+                            std::to_string(spec.threads) + " threads");
+  }
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,28 @@
+// Binds the functions of a library that is opened at run time.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <string>
+
+#include <rapt/error.hpp>
+
+// Declares a member that points to `function`, bound from the member `library_`. CUDA's headers
+// rename some functions by macro (cuCtxPushCurrent_v2), hence the two steps.
+#define RAPT_IMPORT(function) RAPT_IMPORT_EXPANDED(function)
+#define RAPT_IMPORT_EXPANDED(function) \
+  decltype(&::function) function = symbol_of<decltype(&::function)>(library_, #function)
+
+namespace rapt::cuda {
+
+template <class Pointer>
+Pointer symbol_of(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  if (symbol == nullptr) {
+    throw Error(Error::Kind::unsupported,
+                std::string("Rapt needs CUDA 12 or later, but the installed one lacks ") + name);
+  }
+  return reinterpret_cast<Pointer>(symbol);
+}
+
+}  // namespace rapt::cuda

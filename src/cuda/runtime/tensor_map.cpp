@@ -1,0 +1,55 @@
+#include <array>
+#include <bit>
+#include <sstream>
+#include <string>
+
+#include "cuda/runtime/driver.hpp"
+#include "cuda/runtime/runtime.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+/// Copies move bits, so the type matters only to reductions, which are all in float.
+CUtensorMapDataType data_type(int element_bytes) {
+  if (element_bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  return element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+}
+
+CUtensorMapSwizzle swizzle(int bytes) {
+  if (bytes == 0) return CU_TENSOR_MAP_SWIZZLE_NONE;
+  if (bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
+  return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
+std::string describe(const TensorMapSpec& spec) {
+  std::ostringstream text;
+  text << "mapping " << spec.element_bytes << "-byte elements at " << spec.data << ", extents";
+  for (const u64 extent : spec.extents) text << ' ' << extent;
+  text << ", byte strides";
+  for (const u64 stride : spec.byte_strides) text << ' ' << stride;
+  text << ", box";
+  for (const u32 side : spec.box) text << ' ' << side;
+  text << ", swizzle " << spec.swizzle_bytes;
+  return text.str();
+}
+
+}  // namespace
+
+TensorMap encode_tensor_map(const TensorMapSpec& spec) {
+  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) && sizeof(u64) == sizeof(cuuint64_t));
+  constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
+  const auto extents = std::bit_cast<std::array<cuuint64_t, 4>>(spec.extents);
+  const auto strides = std::bit_cast<std::array<cuuint64_t, 3>>(spec.byte_strides);
+
+  const Driver& driver = Driver::get();
+  TensorMap map{};
+  const CUresult result = driver.cuTensorMapEncodeTiled(
+      reinterpret_cast<CUtensorMap*>(&map), data_type(spec.element_bytes), extents.size(),
+      const_cast<void*>(spec.data), extents.data(), strides.data(), spec.box, kEveryElement.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(spec.swizzle_bytes),
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) driver.fail(result, describe(spec));
+  return map;
+}
+
+}  // namespace rapt::cuda

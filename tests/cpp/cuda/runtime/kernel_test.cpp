@@ -1,0 +1,194 @@
+// Loading and launching, with the real NVRTC and a fake driver.
+#include <sys/stat.h>
+
+#include <array>
+#include <thread>
+
+#include "cuda/runtime/runtime.hpp"
+#include "fake_driver.hpp"
+#include "support.hpp"
+
+namespace rapt::cuda {
+
+// Defined here, so the linker leaves out the library's own kernels.
+std::span<const SourceFile> embedded_sources() { return kFillSources; }
+
+namespace {
+
+using testing::IsEmpty;
+using testing::SizeIs;
+
+constexpr int kHopper = 0;
+constexpr int kSecondHopper = 1;
+constexpr int kAmpere = 2;
+constexpr int kTuring = 3;
+constexpr int kFuture = 4;
+
+class Runtime : public testing::Test {
+ protected:
+  Runtime() {
+    setenv("RAPT_CACHE_DIR", cache.path().c_str(), 1);
+    driver.loads = 0;
+    driver.capturing = false;
+    driver.launches.clear();
+  }
+
+  /// A configuration that this process has not loaded yet.
+  static FillConfig fresh() {
+    static int value = 0;
+    return {.value = ++value};
+  }
+
+  /// Changes whenever the only cache entry is published anew.
+  [[nodiscard]] ino_t entry_inode() const {
+    struct stat status {};
+    stat(cache.files().at(0).c_str(), &status);
+    return status.st_ino;
+  }
+
+  TemporaryFolder cache;
+  fake::State& driver = fake::state();
+  FillConfig config = fresh();
+  KernelSpec spec = spec_of(config);
+};
+
+TEST_F(Runtime, ReportsLimitsOrSaysWhyNot) {
+  EXPECT_EQ(limits_of(kAmpere).architecture, 86);
+  EXPECT_EQ(limits_of(kAmpere).shared_bytes, fake::kSharedBytes);
+  EXPECT_THAT([] { limits_of(kTuring); }, FailsWith("capability 7.5, but Rapt needs 8.0"));
+  EXPECT_THAT([] { limits_of(5); }, FailsWith("cuda:5, but the number of GPUs is 5"));
+  EXPECT_THAT([] { limits_of(-1); }, FailsWith("cuda:-1"));
+}
+
+TEST_F(Runtime, KeysKernelsByValueAndDevice) {
+  const Kernel* first = &load_kernel(kHopper, spec);
+  const FillConfig copy = config;
+  config = fresh();
+  EXPECT_EQ(&load_kernel(kHopper, spec_of(copy)), first);
+  EXPECT_NE(&load_kernel(kHopper, spec_of(config)), first);
+  EXPECT_NE(&load_kernel(kAmpere, spec_of(copy)), first);
+  EXPECT_EQ(driver.loads, 3);
+  EXPECT_THAT(cache.files(), SizeIs(3));
+}
+
+TEST_F(Runtime, RacingThreadsLoadOnce) {
+  {
+    std::array<std::jthread, 8> threads;
+    for (auto& thread : threads) thread = std::jthread([&] { load_kernel(kHopper, spec); });
+  }
+  EXPECT_EQ(driver.loads, 1);
+}
+
+TEST_F(Runtime, SecondGpuOfAKindReadsTheDiskCache) {
+  load_kernel(kHopper, spec);
+  const ino_t first = entry_inode();
+  load_kernel(kSecondHopper, spec);
+  EXPECT_EQ(driver.loads, 2);
+  EXPECT_EQ(entry_inode(), first);
+}
+
+TEST_F(Runtime, EntryThatTheDriverRefusesIsRebuilt) {
+  load_kernel(kHopper, spec);
+  const ino_t first = entry_inode();
+  driver.loads_to_refuse = 1;
+  load_kernel(kSecondHopper, spec);
+  EXPECT_NE(entry_inode(), first);
+}
+
+TEST_F(Runtime, LoadsWithoutAUsableCache) {
+  setenv("RAPT_CACHE_DIR", "/dev/null/rapt", 1);
+  load_kernel(kHopper, spec);
+  EXPECT_EQ(driver.loads, 1);
+}
+
+TEST_F(Runtime, FailedLoadCanBeRetried) {
+  driver.loads_to_refuse = 1;
+  EXPECT_THAT([&] { load_kernel(kHopper, spec); }, FailsWith("loading fill"));
+  EXPECT_THAT(cache.files(), IsEmpty());
+  load_kernel(kHopper, spec);
+  EXPECT_EQ(driver.loads, 1);
+}
+
+TEST_F(Runtime, LoadsSeveralDuringGraphCapture) {
+  driver.capturing = true;
+  const FillConfig other = fresh();
+  const std::array specs{spec, spec_of(other), spec};
+  std::array<const Kernel*, 3> kernels{};
+  load_kernels(kHopper, specs, kernels);
+  EXPECT_EQ(kernels[0], kernels[2]);
+  EXPECT_EQ(kernels[1], &load_kernel(kHopper, specs[1]));
+  EXPECT_EQ(driver.loads, 2);
+}
+
+TEST_F(Runtime, CompileErrorReachesTheCaller) {
+  const FillConfig bad{.value = -1};
+  const std::array specs{spec, spec_of(bad)};
+  std::array<const Kernel*, 2> kernels{};
+  EXPECT_THAT([&] { load_kernels(kHopper, specs, kernels); }, FailsWith("negative value"));
+}
+
+TEST_F(Runtime, UnknownGpuGetsPtx) {
+  load_kernel(kFuture, spec);
+  EXPECT_TRUE(driver.loaded_ptx);
+  load_kernel(kAmpere, spec);
+  EXPECT_FALSE(driver.loaded_ptx);
+}
+
+TEST_F(Runtime, QueueRestoresTheThreadsContext) {
+  {
+    const Queue outer(kAmpere, nullptr);
+    {
+      const Queue inner(kHopper, nullptr);
+      const Queue same(kHopper, nullptr);
+      EXPECT_EQ(fake::current_device(), kHopper);
+    }
+    EXPECT_EQ(fake::current_device(), kAmpere);
+  }
+  EXPECT_EQ(fake::current_device(), -1);
+}
+
+TEST_F(Runtime, LaunchCarriesItsOptions) {
+  config.shared = 70000;
+  int stream = 0;
+  const Queue queue(kSecondHopper, &stream);
+  queue.launch(load_kernel(kSecondHopper, spec_of(config)), 42,
+               {.blocks = 6, .cluster = 2, .early = true});
+
+  ASSERT_THAT(driver.launches, SizeIs(1));
+  const fake::Launch& launch = driver.launches[0];
+  EXPECT_EQ(launch.device, kSecondHopper);
+  EXPECT_EQ(launch.first_word, 42);
+  EXPECT_EQ(launch.config.gridDimX, 6);
+  EXPECT_EQ(launch.config.blockDimX, 128);
+  EXPECT_EQ(launch.config.sharedMemBytes, 70000);
+  EXPECT_EQ(static_cast<void*>(launch.config.hStream), &stream);
+  ASSERT_THAT(launch.attributes, SizeIs(2));
+  EXPECT_EQ(launch.attributes[0].value.clusterDim.x, 2);
+  EXPECT_EQ(launch.attributes[1].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+}
+
+TEST_F(Runtime, SkipsEmptyWorkAndEarlyLaunchBeforeHopper) {
+  const Kernel& kernel = load_kernel(kAmpere, spec);
+  const Queue queue(kAmpere, nullptr);
+  queue.clear(nullptr, 0);
+  queue.launch(kernel, 0, {.blocks = 0});
+  queue.launch(kernel, 0, {.early = true});
+  ASSERT_THAT(driver.launches, SizeIs(1));
+  EXPECT_THAT(driver.launches[0].attributes, IsEmpty());
+}
+
+TEST_F(Runtime, RefusedTensorMapIsDescribed) {
+  const Queue queue(kHopper, nullptr);
+  TensorMapSpec map{.data = nullptr,
+                    .element_bytes = 2,
+                    .extents = {64, 8, 1, 1},
+                    .byte_strides = {128, 1024, 1024},
+                    .box = {64, 8, 1, 1},
+                    .swizzle_bytes = 128};
+  EXPECT_NO_THROW(encode_tensor_map(map));
+  map.byte_strides[0] = 130;
+  EXPECT_THAT([&] { encode_tensor_map(map); }, FailsWith("byte strides 130 1024 1024"));
+}
+
+}  // namespace
+}  // namespace rapt::cuda
