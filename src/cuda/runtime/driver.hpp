@@ -42,6 +42,7 @@ class Driver {
   RAPT_IMPORT(cuGetErrorString);
   RAPT_IMPORT(cuInit);
   RAPT_IMPORT(cuLaunchKernelEx);
+  RAPT_IMPORT(cuMemHostAlloc);
   RAPT_IMPORT(cuMemsetD8Async);
   RAPT_IMPORT(cuModuleGetFunction);
   RAPT_IMPORT(cuModuleLoadData);
@@ -60,6 +61,21 @@ class Driver {
   [[nodiscard]] const Gpu& gpu(int device) const;
 
   std::vector<Gpu> gpus_;
+};
+
+/// Lets this thread load code or allocate while it, or any other, is capturing a CUDA graph.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { exchange(); }
+  ~RelaxedCapture() { exchange(); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  void exchange() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+  const Driver& driver_ = Driver::get();
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 }  // namespace rapt::cuda

@@ -59,21 +59,6 @@ class Registry {
   std::unordered_map<Key, std::unique_ptr<Kernel>, Hash> kernels_;
 };
 
-/// Lets this thread load code while it, or any other, is capturing a CUDA graph.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { exchange(); }
-  ~RelaxedCapture() { exchange(); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-
- private:
-  void exchange() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
-
-  const Driver& driver_ = Driver::get();
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 const Compiler& compiler() {
   static const Compiler& compiler = *new Compiler(Driver::get().major_version());
   return compiler;
