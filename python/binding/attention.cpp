@@ -1,0 +1,271 @@
+// Attention for Python. A call arrives as two tuples, laid out as in rapt/_call.py.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include <rapt/attention.hpp>
+#include <rapt/status.hpp>
+
+#include "exchange.hpp"
+#include "module.hpp"
+
+namespace rapt::python {
+namespace {
+
+enum TensorSlot : std::uint8_t {
+  kQ,
+  kK,
+  kV,
+  kBias,
+  kSecondBias,
+  kSinks,
+  kMask,
+  kAlibiSlopes,
+  kDropoutKey,
+  kCuSeqlensQ,
+  kCuSeqlensK,
+  kSeqlensQ,
+  kSeqlensK,
+  kQOffsets,
+  kTensorSlots
+};
+
+enum OptionSlot : std::uint8_t {
+  kLayout,
+  kSwapStrides,
+  kCausal,
+  kWindowLeft,
+  kWindowRight,
+  kQOffset,
+  kScale,
+  kSoftcap,
+  kDropoutP,
+  kDeterministic,
+  kPackedMaskShape,
+  kOptionSlots
+};
+
+using Tensors = std::array<nb::handle, kTensorSlots>;
+using Options = std::array<nb::handle, kOptionSlots>;
+
+// The status words that calls have been given, by GPU index, with -1 for the CPU. The GIL guards
+// it.
+std::map<int, std::int32_t*> watched_words;
+
+std::int32_t* watch_status(Device device) {
+  std::int32_t*& word = watched_words[device.kind == Device::Kind::cpu ? -1 : device.index];
+  if (word == nullptr) word = status_word(device);
+  return word;
+}
+
+std::vector<int> watched_devices() {
+  std::vector<int> devices;
+  for (const auto& [device, word] : watched_words) {
+    if (word != nullptr) devices.push_back(device);
+  }
+  return devices;
+}
+
+bool take_status(int device) { return std::atomic_ref(*watched_words.at(device)).exchange(0) != 0; }
+
+template <class Slots>
+Slots unpack(const nb::tuple& tuple) {
+  Slots slots;
+  if (tuple.size() != slots.size()) throw Error(Error::Kind::value, "a call has the wrong length");
+  for (std::size_t i = 0; i < slots.size(); ++i) slots[i] = tuple[i];
+  return slots;
+}
+
+Layout layout_of(nb::handle layout) {
+  if (nb::isinstance<nb::str>(layout)) {
+    if (PyUnicode_CompareWithASCIIString(layout.ptr(), "bshd") == 0) return Layout::bshd;
+    if (PyUnicode_CompareWithASCIIString(layout.ptr(), "bhsd") == 0) return Layout::bhsd;
+  }
+  throw Error(Error::Kind::value,
+              std::string("layout must be 'bshd' or 'bhsd', but is ") + nb::repr(layout).c_str());
+}
+
+AttentionInputs read_inputs(const Call& call, const Tensors& tensors, nb::handle packed_shape) {
+  const auto optional = [&](TensorSlot slot, const char* name) {
+    return call.optional_view(tensors[slot], name);
+  };
+  std::optional<PackedMask> packed;
+  if (!packed_shape.is_none()) {
+    packed = PackedMask{.buffer = call.buffer(tensors[kMask], "mask")};
+    for (const nb::handle size : packed_shape)
+      packed->shape.push_back(nb::cast<std::int64_t>(size));
+  }
+  return {.q = call.view(tensors[kQ], "q"),
+          .k = call.view(tensors[kK], "k"),
+          .v = call.view(tensors[kV], "v"),
+          .mask = packed ? std::nullopt : optional(kMask, "mask"),
+          .packed_mask = packed,
+          .bias = optional(kBias, "bias"),
+          .second_bias = optional(kSecondBias, "bias[1]"),
+          .alibi_slopes = optional(kAlibiSlopes, "alibi_slopes"),
+          .sinks = optional(kSinks, "sinks"),
+          .dropout_key = optional(kDropoutKey, "dropout_key"),
+          .cu_seqlens_q = optional(kCuSeqlensQ, "cu_seqlens_q"),
+          .cu_seqlens_k = optional(kCuSeqlensK, "cu_seqlens_k"),
+          .seqlens_q = optional(kSeqlensQ, "seqlens_q"),
+          .seqlens_k = optional(kSeqlensK, "seqlens_k"),
+          .q_offsets = optional(kQOffsets, "q_offset")};
+}
+
+bool needs_gradient(const nb::tuple& needs, std::size_t slot) {
+  return slot < needs.size() && nb::cast<bool>(needs[slot]);
+}
+
+AttentionOptions read_options(Device device, const Options& options, const nb::tuple& needs) {
+  return {.device = device,
+          .layout = layout_of(options[kLayout]),
+          .causal = scalar<bool>(options[kCausal], "causal"),
+          .window = {optional_scalar<std::int64_t>(options[kWindowLeft], "window[0]"),
+                     optional_scalar<std::int64_t>(options[kWindowRight], "window[1]")},
+          .q_offset = optional_scalar<std::int64_t>(options[kQOffset], "q_offset"),
+          .scale = optional_scalar<double>(options[kScale], "scale"),
+          .softcap = optional_scalar<double>(options[kSoftcap], "softcap"),
+          .dropout_p = scalar<double>(options[kDropoutP], "dropout_p"),
+          .deterministic = scalar<bool>(options[kDeterministic], "deterministic"),
+          .training = needs.size() > 0,
+          .bias_gradient = needs_gradient(needs, kBias),
+          .second_bias_gradient = needs_gradient(needs, kSecondBias)};
+}
+
+// A first call compiles kernels, which other Python threads need not wait for.
+AttentionPlan make_plan(const AttentionInputs& inputs, const AttentionOptions& options) {
+  const nb::gil_scoped_release unlocked;
+  return {inputs, options};
+}
+
+/// A call that has been read and planned. `needs` says which of the first six tensors need a
+/// gradient, and is empty in inference.
+struct Planned {
+  Planned(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs)
+      : Planned(unpack<Tensors>(tensors), unpack<Options>(options), needs) {}
+  Planned(const Tensors& tensors, const Options& options, const nb::tuple& needs)
+      : call(tensors[kQ], "q"),
+        inputs(read_inputs(call, tensors, options[kPackedMaskShape])),
+        plan(make_plan(inputs, read_options(call.device(), options, needs))),
+        swap_strides(nb::cast<bool>(options[kSwapStrides])) {}
+
+  /// The output, or the gradient of q, k or v.
+  [[nodiscard]] Allocated allocate_rows(Extents shape) const {
+    if (!swap_strides) return call.allocate(inputs.q.dtype, shape);
+    std::swap(shape[-2], shape[-3]);
+    Extents strides = contiguous_strides(shape);
+    std::swap(shape[-2], shape[-3]);
+    std::swap(strides[-2], strides[-3]);
+    return call.allocate(inputs.q.dtype, shape, strides);
+  }
+
+  template <class Work>
+  void run(std::size_t workspace_bytes, const Work& work) const {
+    const bool reads_lengths = inputs.cu_seqlens_q || inputs.cu_seqlens_k || inputs.seqlens_q ||
+                               inputs.seqlens_k || inputs.q_offsets;
+    std::int32_t* const status = reads_lengths ? watch_status(call.device()) : nullptr;
+    call.run(workspace_bytes, [&](Context context) {
+      context.status = status;
+      work(context);
+    });
+  }
+
+  Call call;
+  AttentionInputs inputs;
+  AttentionPlan plan;
+  bool swap_strides;
+};
+
+std::optional<View> view_if_present(const Allocated& allocated) {
+  if (allocated.tensor.is_none()) return std::nullopt;
+  return allocated.view;
+}
+
+nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
+                  bool return_lse, std::size_t least_saved_bytes) {
+  const Planned planned(tensors, options, needs);
+  const auto& [call, inputs, plan, swap_strides] = planned;
+
+  const Allocated out = planned.allocate_rows(plan.out_shape());
+  const Allocated lse = return_lse ? call.allocate(DType::float32, plan.lse_shape()) : Allocated{};
+  const Allocated saved =
+      needs.size() > 0
+          ? call.allocate_bytes(std::max({plan.saved_bytes(), least_saved_bytes, std::size_t{1}}))
+          : Allocated{};
+  const AttentionOutputs outputs{out.view, view_if_present(lse), saved.buffer()};
+
+  planned.run(plan.forward_workspace_bytes(inputs, outputs), [&](const Context& context) {
+    planned.plan.forward(planned.inputs, outputs, context);
+  });
+  return nb::make_tuple(out.tensor, lse.tensor, saved.tensor);
+}
+
+nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
+                   nb::handle out, nb::handle lse, nb::handle saved, nb::handle dout,
+                   nb::handle dlse) {
+  const Planned planned(tensors, options, needs);
+  const auto& [call, inputs, plan, swap_strides] = planned;
+
+  const auto allocate_if_needed = [&](TensorSlot slot, const std::optional<View>& input) {
+    return input && needs_gradient(needs, slot) ? planned.call.allocate(input->dtype, input->shape)
+                                                : Allocated{};
+  };
+  const Allocated dq = planned.allocate_rows(inputs.q.shape);
+  const Allocated dk = planned.allocate_rows(inputs.k.shape);
+  const Allocated dv = planned.allocate_rows(inputs.v.shape);
+  const Allocated dbias = allocate_if_needed(kBias, inputs.bias);
+  const Allocated dsecond_bias = allocate_if_needed(kSecondBias, inputs.second_bias);
+  const Allocated dsinks = allocate_if_needed(kSinks, inputs.sinks);
+
+  const AttentionOutputs outputs{call.view(out, "out"), call.optional_view(lse, "lse"),
+                                 saved.is_none() ? Buffer{} : call.buffer(saved, "saved")};
+  const AttentionGradients gradients{.dout = call.view(dout, "dout"),
+                                     .dlse = call.optional_view(dlse, "dlse"),
+                                     .dq = dq.view,
+                                     .dk = dk.view,
+                                     .dv = dv.view,
+                                     .dbias = view_if_present(dbias),
+                                     .dsecond_bias = view_if_present(dsecond_bias),
+                                     .dsinks = view_if_present(dsinks)};
+
+  planned.run(plan.backward_workspace_bytes(inputs, outputs, gradients),
+              [&](const Context& context) {
+                planned.plan.backward(planned.inputs, outputs, gradients, context);
+              });
+  return nb::make_tuple(dq.tensor, dk.tensor, dv.tensor, dbias.tensor, dsecond_bias.tensor,
+                        dsinks.tensor);
+}
+
+std::string explain(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs) {
+  return Planned(tensors, options, needs).plan.explain();
+}
+
+nb::object pack(nb::handle mask) {
+  const Call call(mask, "mask");
+  const View view = call.view(mask, "mask");
+  const Allocated bits = call.allocate_bytes(packed_mask_bytes(view.shape));
+  call.run(0,
+           [&](const Context& context) { pack_mask(view, bits.buffer(), call.device(), context); });
+  return bits.tensor;
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  const auto or_none = nb::arg().none();
+  module.def("forward", &forward);
+  module.def("backward", &backward, nb::arg(), nb::arg(), nb::arg(), or_none, or_none, or_none,
+             or_none, or_none);
+  module.def("explain", &explain);
+  module.def("pack_mask", &pack, or_none);
+  module.def("watched_devices", &watched_devices);
+  module.def("take_status", &take_status);
+}
+
+}  // namespace rapt::python

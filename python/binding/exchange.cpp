@@ -1,0 +1,254 @@
+#include "exchange.hpp"
+
+#include <dlpack.h>
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+namespace rapt::python {
+namespace {
+
+struct ElementType {
+  DType dtype;
+  DLDataTypeCode code;
+  const char* name;  ///< In the torch module.
+};
+
+// In the order of DType.
+constexpr std::array<ElementType, 6> kElementTypes{{{DType::boolean, kDLBool, "bool"},
+                                                    {DType::int32, kDLInt, "int32"},
+                                                    {DType::int64, kDLInt, "int64"},
+                                                    {DType::float16, kDLFloat, "float16"},
+                                                    {DType::bfloat16, kDLBfloat, "bfloat16"},
+                                                    {DType::float32, kDLFloat, "float32"}}};
+
+// Never released: they would otherwise be destroyed after the interpreter.
+struct TorchObjects {
+  const DLPackExchangeAPI* exchange = nullptr;
+  nb::handle tensor_type;
+  nb::handle parameter_type;
+  nb::handle is_neg;
+  nb::handle get_num_threads;
+  std::array<nb::handle, kElementTypes.size()> dtypes;
+  nb::handle uint8;
+  nb::handle module;
+  nb::handle allocator_name;
+};
+TorchObjects torch;
+
+std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+
+std::optional<DType> dtype_of(const DLTensor& tensor) {
+  for (const ElementType& type : kElementTypes) {
+    if (tensor.dtype.code == type.code && tensor.dtype.bits == 8 * size_of(type.dtype)) {
+      return type.dtype;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Device> device_of(const DLTensor& tensor) {
+  if (tensor.device.device_type == kDLCUDA) return Device::cuda(tensor.device.device_id);
+  if (tensor.device.device_type == kDLCPU) return Device::cpu();
+  return std::nullopt;
+}
+
+Extents extents_of(const std::int64_t* values, int rank) {
+  return Extents(std::span(values, static_cast<std::size_t>(rank)));
+}
+
+void* data_of(const DLTensor& tensor) {
+  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+}
+
+DLTensor exported(nb::handle object, const char* name) {
+  if (!is_tensor(object)) reject(object, name, "a tensor");
+  DLTensor tensor{};
+  if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    throw Error(Error::Kind::type, std::string(name) +
+                                       " must be a dense tensor with memory of its own, not a "
+                                       "sparse, nested, meta or wrapped one");
+  }
+  return tensor;
+}
+
+nb::object tuple_of(const Extents& values) {
+  nb::object tuple = nb::steal(PyTuple_New(values.rank()));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (int axis = 0; axis < values.rank(); ++axis) {
+    PyTuple_SetItem(tuple.ptr(), axis, nb::int_(values[axis]).release().ptr());
+  }
+  return tuple;
+}
+
+// A null `torch_dtype` means that of `like`, which saves PyTorch a keyword to parse.
+Allocated allocate_like(nb::handle like, nb::handle torch_dtype, View view) {
+  const nb::object allocator = nb::getattr(torch.module, torch.allocator_name);
+  const nb::object shape = tuple_of(view.shape);
+  const nb::object strides = tuple_of(view.strides);
+  nb::object tensor = torch_dtype.is_valid()
+                          ? allocator(like, shape, strides, nb::arg("dtype") = torch_dtype)
+                          : allocator(like, shape, strides);
+  view.data = data_of(exported(tensor, "a new result"));
+  return {std::move(tensor), view};
+}
+
+bool is_plain(nb::handle object) {
+  const nb::handle type = object.type();
+  if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return false;
+  DLTensor tensor{};
+  if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const Extents shape = extents_of(tensor.shape, tensor.ndim);
+  if (tensor.data == nullptr && std::ranges::find(shape, 0) == shape.end()) return false;
+  // Only the imaginary part of a conjugate is negated lazily, and its last stride is never 1.
+  const bool may_be_negated = tensor.ndim == 0 || tensor.strides[tensor.ndim - 1] != 1;
+  return !may_be_negated || !nb::cast<bool>(torch.is_neg(object));
+}
+
+bool all_plain(const nb::tuple& tensors) {
+  return std::all_of(tensors.begin(), tensors.end(),
+                     [](nb::handle object) { return object.is_none() || is_plain(object); });
+}
+
+}  // namespace
+
+void bind_exchange(nb::module_& module) {
+  const nb::module_ source = nb::module_::import_("torch");
+  const auto keep = [](nb::object object) { return object.release(); };
+  torch.tensor_type = keep(source.attr("Tensor"));
+
+  const nb::object capsule =
+      nb::getattr(torch.tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+    torch.exchange = static_cast<const DLPackExchangeAPI*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  }
+  if (torch.exchange == nullptr || torch.exchange->header.version.major != DLPACK_MAJOR_VERSION) {
+    const std::string message =
+        "Rapt needs PyTorch 2.10 or later, with version 1 of DLPack's exchange API, but found " +
+        text_of(source.attr("__version__"));
+    throw nb::import_error(message.c_str());
+  }
+
+  torch.parameter_type = keep(source.attr("nn").attr("Parameter"));
+  torch.is_neg = keep(source.attr("is_neg"));
+  torch.get_num_threads = keep(source.attr("get_num_threads"));
+  for (std::size_t i = 0; i < kElementTypes.size(); ++i) {
+    torch.dtypes.at(i) = keep(source.attr(kElementTypes.at(i).name));
+  }
+  torch.uint8 = keep(source.attr("uint8"));
+
+  // Looked up on every allocation, so that a test can replace it with one that poisons memory.
+  torch.module = module;
+  torch.allocator_name = PyUnicode_InternFromString("new_empty_strided");
+  module.attr(torch.allocator_name) = torch.tensor_type.attr(torch.allocator_name);
+  module.def("all_plain", &all_plain);
+}
+
+bool is_tensor(nb::handle object) {
+  return object.type().is(torch.tensor_type) || nb::isinstance(object, torch.tensor_type);
+}
+
+void reject(nb::handle object, const char* name, const char* wanted) {
+  const bool brief =
+      nb::isinstance<nb::int_>(object) || nb::isinstance<nb::float_>(object) || object.is_none();
+  const std::string found =
+      brief ? text_of(object) : "of type " + text_of(object.type().attr("__name__"));
+  throw Error(Error::Kind::type, std::string(name) + " must be " + wanted + ", but is " + found);
+}
+
+Extents contiguous_strides(const Extents& shape) {
+  Extents strides = shape;
+  std::int64_t stride = 1;
+  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+    strides[axis] = stride;
+    stride *= std::max<std::int64_t>(shape[axis], 1);
+  }
+  return strides;
+}
+
+Buffer Allocated::buffer() const {
+  std::size_t bytes = view.data != nullptr ? size_of(view.dtype) : 0;
+  for (const std::int64_t size : view.shape) bytes *= static_cast<std::size_t>(size);
+  return {view.data, bytes};
+}
+
+Call::Call(nb::handle first, const char* name) : first_(first), first_name_(name) {
+  const DLTensor tensor = exported(first, name);
+  const std::optional<Device> device = device_of(tensor);
+  if (!device) {
+    throw Error(Error::Kind::unsupported, std::string(name) + " is on " +
+                                              text_of(first.attr("device")) +
+                                              ", but Rapt runs on NVIDIA GPUs and the CPU");
+  }
+  device_ = *device;
+  first_dtype_ = dtype_of(tensor);
+}
+
+View Call::view(nb::handle tensor, const char* name) const {
+  const DLTensor source = exported(tensor, name);
+  if (device_of(source) != device_) {
+    throw Error(Error::Kind::value, std::string(name) + " is on " + text_of(tensor.attr("device")) +
+                                        ", but must be with " + first_name_ + " on " +
+                                        text_of(first_.attr("device")));
+  }
+  const std::optional<DType> dtype = dtype_of(source);
+  if (!dtype) {
+    throw Error(Error::Kind::type,
+                std::string(name) + " is " + text_of(tensor.attr("dtype")) +
+                    ", but Rapt takes float16, bfloat16 and float32 values, bool masks, and "
+                    "int32 and int64 lengths");
+  }
+  return {data_of(source), *dtype, extents_of(source.shape, source.ndim),
+          extents_of(source.strides, source.ndim)};
+}
+
+std::optional<View> Call::optional_view(nb::handle tensor, const char* name) const {
+  if (tensor.is_none()) return std::nullopt;
+  return view(tensor, name);
+}
+
+Buffer Call::buffer(nb::handle tensor, const char* name) const {
+  const DLTensor source = exported(tensor, name);
+  const bool is_bytes = source.dtype.code == kDLUInt && source.dtype.bits == 8 &&
+                        source.ndim == 1 && (source.strides[0] == 1 || source.shape[0] <= 1);
+  if (!is_bytes || device_of(source) != device_) {
+    throw Error(Error::Kind::value, std::string(name) + " must hold contiguous bytes on " +
+                                        text_of(first_.attr("device")) + ", but holds " +
+                                        text_of(tensor.attr("dtype")) + " on " +
+                                        text_of(tensor.attr("device")));
+  }
+  return {data_of(source), static_cast<std::size_t>(source.shape[0])};
+}
+
+Allocated Call::allocate(DType dtype, const Extents& shape) const {
+  return allocate(dtype, shape, contiguous_strides(shape));
+}
+
+Allocated Call::allocate(DType dtype, const Extents& shape, const Extents& strides) const {
+  const nb::handle torch_dtype =
+      dtype == first_dtype_ ? nb::handle() : torch.dtypes.at(static_cast<std::size_t>(dtype));
+  return allocate_like(first_, torch_dtype, {nullptr, dtype, shape, strides});
+}
+
+Allocated Call::allocate_bytes(std::size_t bytes) const {
+  return allocate_like(first_, torch.uint8,
+                       {nullptr, DType::boolean, {static_cast<std::int64_t>(bytes)}, {1}});
+}
+
+Context Call::context_with(Buffer workspace) const {
+  Context context{.workspace = workspace};
+  if (device_.kind == Device::Kind::cpu) {
+    context.threads = nb::cast<int>(torch.get_num_threads());
+  } else if (torch.exchange->current_work_stream(kDLCUDA, device_.index, &context.stream) != 0) {
+    throw nb::python_error();
+  }
+  return context;
+}
+
+}  // namespace rapt::python

@@ -1,0 +1,92 @@
+// Tensors, streams and scalars between PyTorch and the library, without linking PyTorch.
+//
+// Tensors and the current stream cross by DLPack's C exchange API. Results are allocated by
+// calling back into PyTorch, so that they are ordinary tensors in its caching allocator.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include <rapt/tensor.hpp>
+
+namespace rapt::python {
+
+namespace nb = nanobind;
+
+/// Looks up what this file needs in PyTorch, and adds the allocation function to `module`.
+void bind_exchange(nb::module_& module);
+
+bool is_tensor(nb::handle object);
+
+/// Throws "`name` must be `wanted`, but is ...", which Python sees as a TypeError.
+[[noreturn]] void reject(nb::handle object, const char* name, const char* wanted);
+
+/// A Python bool, int or float. A tensor is refused: reading it would synchronise and would lose
+/// its gradient.
+template <class T>
+T scalar(nb::handle object, const char* name) {
+  T value{};
+  if (nb::try_cast(object, value, /*convert=*/false)) return value;
+  if (!is_tensor(object) && nb::try_cast(object, value)) return value;
+  constexpr const char* kNumber = std::is_integral_v<T> ? "a 64-bit int" : "a float";
+  reject(object, name, std::is_same_v<T, bool> ? "a bool" : kNumber);
+}
+
+template <class T>
+std::optional<T> optional_scalar(nb::handle object, const char* name) {
+  if (object.is_none()) return std::nullopt;
+  return scalar<T>(object, name);
+}
+
+/// A new tensor and a view of it.
+struct Allocated {
+  nb::object tensor = nb::none();
+  View view{};
+
+  [[nodiscard]] Buffer buffer() const;
+};
+
+/// One call from Python. Its first tensor sets the device, which all others must share.
+class Call {
+ public:
+  Call(nb::handle first, const char* name);
+
+  [[nodiscard]] Device device() const { return device_; }
+
+  /// Borrows from `tensor`.
+  [[nodiscard]] View view(nb::handle tensor, const char* name) const;
+  [[nodiscard]] std::optional<View> optional_view(nb::handle tensor, const char* name) const;
+  /// The memory of a contiguous uint8 tensor.
+  [[nodiscard]] Buffer buffer(nb::handle tensor, const char* name) const;
+
+  /// An uninitialised tensor on the call's device: contiguous, unless `strides` are given.
+  [[nodiscard]] Allocated allocate(DType dtype, const Extents& shape) const;
+  [[nodiscard]] Allocated allocate(DType dtype, const Extents& shape, const Extents& strides) const;
+  /// An uninitialised uint8 tensor.
+  [[nodiscard]] Allocated allocate_bytes(std::size_t bytes) const;
+
+  /// Calls `work(context)` without the GIL, on PyTorch's current stream or its number of threads.
+  template <class Work>
+  void run(std::size_t workspace_bytes, const Work& work) const {
+    // Freed on return. The allocator reuses it only for work queued later on the same stream.
+    const Allocated workspace = workspace_bytes > 0 ? allocate_bytes(workspace_bytes) : Allocated{};
+    const Context context = context_with(workspace.buffer());
+    const nb::gil_scoped_release unlocked;
+    work(context);
+  }
+
+ private:
+  [[nodiscard]] Context context_with(Buffer workspace) const;
+
+  nb::handle first_;
+  const char* first_name_;
+  Device device_;
+  std::optional<DType> first_dtype_;
+};
+
+Extents contiguous_strides(const Extents& shape);
+
+}  // namespace rapt::python

@@ -1,0 +1,10 @@
+// The parts of the extension module.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace rapt::python {
+
+void bind_attention(nanobind::module_& module);
+
+}  // namespace rapt::python

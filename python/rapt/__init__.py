@@ -1,0 +1,16 @@
+"""Fused attention, softmax and layer norm for PyTorch, on NVIDIA GPUs and CPUs."""
+
+from rapt._attention import attention, attention_backward, check_errors, explain, merge, pack_mask
+from rapt._call import PackedMask
+from rapt._core import __version__
+
+__all__ = [
+    "PackedMask",
+    "__version__",
+    "attention",
+    "attention_backward",
+    "check_errors",
+    "explain",
+    "merge",
+    "pack_mask",
+]

@@ -1,0 +1,246 @@
+"""The public attention functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt import _core, _dispatch
+from rapt._call import (
+    DIFFERENTIABLE_COUNT,
+    Flat,
+    PackedMask,
+    autocast,
+    check_tensors,
+    draw_dropout_key,
+    needed_gradients,
+)
+
+Window = tuple[int | None, int | None]
+
+
+def flatten(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: str = "bshd",
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | Tensor | None = None,
+    scale: float | None = None,
+    mask: Tensor | PackedMask | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_key: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    deterministic: bool | None = None,
+) -> tuple[Flat, Flat]:
+    """The arguments of `attention` as the two tuples of a call."""
+    left = right = q_offsets = second_bias = packed_shape = None
+    if window is not None:
+        if not isinstance(window, tuple | list) or len(window) != 2:
+            raise TypeError(f"window must be a pair (left, right), but is {window!r}")
+        left, right = window
+    if q_offset is not None and isinstance(q_offset, Tensor):
+        q_offset, q_offsets = None, q_offset
+    if bias is not None and isinstance(bias, (tuple, list)):
+        if len(bias) != 2:
+            raise ValueError(f"bias must be a tensor or a pair of them, but has {len(bias)} items")
+        bias, second_bias = bias
+    if mask is not None and isinstance(mask, PackedMask):
+        mask, packed_shape = mask.bits, mask.shape
+    if deterministic is None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    # fmt: off
+    return (
+        (q, k, v, bias, second_bias, sinks, mask, alibi_slopes, dropout_key,
+         cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, q_offsets),
+        (layout, False, causal, left, right, q_offset, scale, softcap, dropout_p, deterministic,
+         packed_shape),
+    )
+    # fmt: on
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bshd",
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | Tensor | None = None,
+    scale: float | None = None,
+    mask: Tensor | PackedMask | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_key: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Fused attention. Every option combines with every other, forward and backward.
+
+    A score is scale * q.k, then capped, then biased; hidden keys are left out of the softmax, and
+    dropout comes last. A row that sees no key gives zeros. "..." is one or two batch axes.
+
+    Args:
+        q: (..., Sq, H, D), with any strides.
+        k: (..., Sk, Hk, D), where Hk divides H.
+        v: (..., Sk, Hk, Dv).
+        layout: "bshd", or "bhsd" if heads come before the sequence in q, k, v and the output.
+        causal: Hide the keys after each query's position.
+        window: (left, right): a query at position c sees keys c - left to c + right. None leaves
+            a side open.
+        q_offset: Query i sits at key position i + q_offset: an int, or a tensor with one for each
+            sequence. By default the last query sits at the last key; 0 aligns the first ones.
+        scale: By default 1 / sqrt(D).
+        mask: Boolean (..., H, Sq, Sk) with any axis 1, or the result of `pack_mask`. True attends.
+        bias: One or two float tensors, shaped like a mask, that are added to the scores.
+        alibi_slopes: (H) or (..., H). Adds -slope * |position - key index|. It has no gradient.
+        softcap: Replaces a score s by softcap * tanh(s / softcap).
+        sinks: (H): one more logit in each row's denominator.
+        dropout_p: Applies whenever it is not 0.
+        dropout_key: One int64 that fixes the pattern. By default PyTorch's generator draws it.
+        cu_seqlens_q: The n + 1 offsets of n sequences packed into a q of (T, H, D).
+        cu_seqlens_k: The same for k and v.
+        seqlens_q: The queries in use in each sequence. The others get zero output and gradient.
+        seqlens_k: The keys in use in each sequence.
+        deterministic: The same bits on every run, whatever else is in the batch. By default it
+            follows `torch.use_deterministic_algorithms`.
+        return_lse: Also return the log-sum-exp of each row: float32 (..., H, Sq), or (H, T).
+
+    Returns:
+        The output, shaped like q with head size Dv, or (output, lse). Both are differentiable.
+    """
+    if dropout_p and dropout_key is None and isinstance(q, Tensor):
+        dropout_key = draw_dropout_key(q)
+    # fmt: off
+    tensors, options = flatten(
+        q, k, v, layout, causal, window, q_offset, scale, mask, bias, alibi_slopes, softcap, sinks,
+        dropout_p, dropout_key, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, deterministic,
+    )
+    # fmt: on
+    if return_lse:
+        return _dispatch.forward(tensors, options, True)[:2]
+    return _dispatch.forward(tensors, options, False)[0]
+
+
+def attention_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    dlse: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    """The gradients that these keys contribute, for callers who merge blocks of keys themselves.
+
+    `out` and `lse` may be the merged results over all blocks. `options` are those that the block
+    was given in `attention`, with the same `dropout_key`.
+
+    Returns:
+        (dq, dk, dv), followed by the gradient of each bias, and of `sinks`, that requires one.
+    """
+    tensors, flat_options = flatten(q, k, v, **options)
+    check_tensors(tensors)
+    needs = (True,) * 3 + tuple(
+        t is not None and t.requires_grad for t in tensors[3:DIFFERENTIABLE_COUNT]
+    )
+    gradients = _dispatch.backward(tensors, flat_options, needs, out, lse, None, dout, dlse)
+    return tuple(gradient for gradient in gradients if gradient is not None)
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
+    """Which kernels `attention` would run for these arguments, and why. It compiles them too."""
+    options.pop("return_lse", None)
+    if isinstance(q, Tensor) and q.dtype == torch.float64:
+        return (
+            "float64 has no fused kernel: rapt.attention refuses it, and "
+            "rapt.scaled_dot_product_attention uses PyTorch's plain formula"
+        )
+    if options.get("dropout_p") and options.get("dropout_key") is None and isinstance(q, Tensor):
+        options["dropout_key"] = q.new_empty(1, dtype=torch.int64)
+    tensors, flat_options = flatten(q, k, v, **options)
+    check_tensors(tensors)
+    return _core.explain(tensors, flat_options, needed_gradients(tensors))
+
+
+def pack_mask(mask: Tensor) -> PackedMask:
+    """Prepares a boolean mask once, for any number of calls that pass it as `mask=`."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask must be a tensor, but is of type {type(mask).__name__}")
+    return PackedMask(_dispatch.pack_mask(mask), tuple(mask.shape))
+
+
+def merge(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], *, layout: str = "bshd"
+) -> tuple[Tensor, Tensor]:
+    """Joins the (output, lse) of the same queries over disjoint sets of keys. Differentiable."""
+    if layout not in ("bshd", "bhsd"):
+        raise ValueError(f"layout must be 'bshd' or 'bhsd', but is {layout!r}")
+    if len(outs) == 0 or len(outs) != len(lses):
+        raise ValueError(
+            f"outs and lses must hold the same number of results, at least one, "
+            f"but hold {len(outs)} and {len(lses)}"
+        )
+    shape = outs[0].shape
+    if len(shape) < 3:
+        raise ValueError(f"outs[0] must have at least 3 axes, but has shape {tuple(shape)}")
+    heads_first = layout == "bhsd" and len(shape) > 3  # Packed queries are always (T, H, D).
+    lse_shape = shape[:-1] if heads_first else (*shape[:-3], shape[-2], shape[-3])
+    for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        if out.shape != shape or lse.shape != lse_shape:
+            raise ValueError(
+                f"outs[{i}] and lses[{i}] must have shapes {tuple(shape)} and {tuple(lse_shape)} "
+                f"in layout {layout!r}, but have {tuple(out.shape)} and {tuple(lse.shape)}"
+            )
+
+    # Rows that are empty in every part are kept away from -inf - -inf and 0 / 0, in both passes.
+    stacked = torch.stack(list(lses))
+    top = stacked.detach().amax(0)
+    empty = top == -torch.inf
+    weights = (stacked - top.masked_fill(empty, 0)).exp()
+    total = weights.sum(0).masked_fill(empty, 1)
+    weights = weights / total
+    if not heads_first:
+        weights = weights.transpose(-1, -2)
+    merged = outs[0] * weights[0, ..., None]
+    for i in range(1, len(outs)):
+        merged = merged.addcmul(outs[i], weights[i, ..., None])
+    return merged.to(outs[0].dtype), (top + total.log()).masked_fill(empty, -torch.inf)
+
+
+def check_errors() -> None:
+    """Waits for the GPUs, then raises if a kernel has met bad lengths since the last check."""
+    failed = []
+    for device in _core.watched_devices():
+        if device >= 0:
+            torch.cuda.synchronize(device)
+        if _core.take_status(device):
+            failed.append(f"cuda:{device}" if device >= 0 else "cpu")
+    if failed:
+        raise ValueError(
+            f"attention on {', '.join(failed)} met bad lengths and treated those sequences as "
+            "empty: cu_seqlens_q and cu_seqlens_k must rise and stay within their tensors, and "
+            "seqlens_q and seqlens_k must lie between 0 and the rows that a sequence and any mask "
+            "or bias hold"
+        )

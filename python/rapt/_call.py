@@ -1,0 +1,83 @@
+"""An attention call, as every layer below the public functions sees it: two flat tuples.
+
+The named tuples here give the order, which the extension and the operator schemas share. The eager
+path builds plain tuples, since naming them would cost a tenth of its time.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Flat = tuple[Any, ...]
+
+
+class Tensors(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    second_bias: Tensor | None
+    sinks: Tensor | None
+    mask: Tensor | None  # Its packed bytes, if Options.packed_mask_shape is set.
+    alibi_slopes: Tensor | None
+    dropout_key: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    seqlens_q: Tensor | None
+    seqlens_k: Tensor | None
+    q_offsets: Tensor | None
+
+
+class Options(NamedTuple):
+    layout: str
+    swap_strides: bool  # Results have the shape of `layout` and the memory order of the other one.
+    causal: bool
+    window_left: int | None
+    window_right: int | None
+    q_offset: int | None
+    scale: float | None
+    softcap: float | None
+    dropout_p: float
+    deterministic: bool
+    packed_mask_shape: tuple[int, ...] | None
+
+
+TENSOR_COUNT = len(Tensors._fields)
+OPTION_COUNT = len(Options._fields)
+DIFFERENTIABLE_COUNT = 6  # The tensors that can have a gradient come first.
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMask:
+    """A boolean mask after `rapt.pack_mask`. Its contents are private."""
+
+    bits: Tensor
+    shape: tuple[int, ...]
+
+
+def needed_gradients(tensors: Flat) -> tuple[bool, ...]:
+    """Whether each differentiable tensor needs a gradient now. Empty if none does."""
+    needs = tuple(t is not None and t.requires_grad for t in tensors[:DIFFERENTIABLE_COUNT])
+    return needs if torch.is_grad_enabled() and any(needs) else ()
+
+
+def check_tensors(tensors: Flat) -> None:
+    for slot, (name, value) in enumerate(zip(Tensors._fields, tensors, strict=True)):
+        if not isinstance(value, Tensor) and (value is not None or slot < 3):
+            raise TypeError(f"{name} must be a tensor, but is of type {type(value).__name__}")
+
+
+def draw_dropout_key(like: Tensor) -> Tensor:
+    """A key from PyTorch's generator, so that seeds, graphs and checkpointing govern dropout."""
+    return torch.randint(2**62, (1,), device=like.device)
+
+
+def autocast(tensor: Any) -> Any:
+    """The tensor as autocast would hand it to PyTorch's attention. Other values pass through."""
+    if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        kind = tensor.device.type
+        if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+            return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor

@@ -1,0 +1,45 @@
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+__version__: str
+
+# Allocates every result and workspace, as Tensor.new_empty_strided(like, shape, strides, dtype=).
+new_empty_strided: Callable[..., Tensor]
+
+def all_plain(tensors: tuple[Any, ...], /) -> bool:
+    """Whether each item is None, or an ordinary tensor whose memory holds its values."""
+
+def forward(
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    needs: tuple[bool, ...],
+    return_lse: bool,
+    least_saved_bytes: int,
+    /,
+) -> tuple[Tensor, Any, Any]:
+    """The output, the LSE or None, and the saved buffer, which is None if `needs` is empty."""
+
+def backward(
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    needs: tuple[bool, ...],
+    out: Tensor,
+    lse: Tensor | None,
+    saved: Tensor | None,
+    dout: Tensor,
+    dlse: Tensor | None,
+    /,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the first six tensors. The last three are None unless needed."""
+
+def explain(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], needs: tuple[bool, ...], /
+) -> str: ...
+def pack_mask(mask: Tensor, /) -> Tensor: ...
+def watched_devices() -> list[int]:
+    """The GPUs on which a call has read lengths, with -1 for the CPU."""
+
+def take_status(device: int, /) -> bool:
+    """Whether a kernel on this watched device has met bad lengths. Clears the record."""

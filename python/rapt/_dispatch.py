@@ -1,0 +1,188 @@
+"""Autograd, and the choice of the shortest route from a call to the extension.
+
+An operator costs several times as much as a small kernel launch, so plain eager calls go round the
+dispatcher. Anything that has to see the call (a compiler, a mode, a tensor subclass, a function
+transform) gets the operator.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from rapt import _core, _ops
+from rapt._call import (
+    DIFFERENTIABLE_COUNT,
+    OPTION_COUNT,
+    TENSOR_COUNT,
+    Flat,
+    check_tensors,
+    needed_gradients,
+)
+
+_NO_GRADIENTS = (None,) * (TENSOR_COUNT - DIFFERENTIABLE_COUNT)
+
+
+def is_direct(tensors: Flat) -> bool:
+    """Whether nothing needs to see this call on its way to the extension."""
+    return not (
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    ) and _core.all_plain(tensors)
+
+
+def is_transformed() -> bool:
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
+    """A tuple that starts with the output, and then has the LSE if it was asked for."""
+    if is_direct(tensors):
+        if torch.is_grad_enabled() and _any_requires_grad(*tensors[:DIFFERENTIABLE_COUNT]):
+            return _Eager.apply(*tensors, options, return_lse)
+        return _core.forward(tensors, options, (), return_lse, 0)
+    check_tensors(tensors)
+    if not is_compiling() and is_transformed():
+        # A batched tensor does not say whether it needs a gradient.
+        needs = (True,) * 3 + (False,) * 3 if torch.is_grad_enabled() else ()
+        return _Transformed.apply(*tensors, _Static(options, needed_gradients(tensors) or needs))
+    return _ops.forward(*tensors, *options, needed_gradients(tensors))
+
+
+def backward(tensors: Flat, options: Flat, needs: tuple[bool, ...], *results: Any) -> Flat:
+    """The gradients of the differentiable tensors. `results` are (out, lse, saved, dout, dlse)."""
+    everything = tensors + results
+    if is_direct(everything) and not (torch.is_grad_enabled() and _any_requires_grad(*everything)):
+        return _core.backward(tensors, options, needs, *results)
+    if not is_compiling() and is_transformed():
+        gradients = _TransformedBackward.apply(*everything, _Static(options, needs))
+    else:
+        gradients = _ops.backward(*tensors, *options, needs, *results)
+    optional = zip(gradients[3:], needs[3:], strict=True)
+    return (*gradients[:3], *(gradient if needed else None for gradient, needed in optional))
+
+
+def pack_mask(mask: Tensor) -> Tensor:
+    return _core.pack_mask(mask) if is_direct((mask,)) else _ops.pack_mask(mask)
+
+
+@dataclass(frozen=True)
+class _Static:
+    """Keeps a call's plain values out of sight of the function transforms, which unpack tuples."""
+
+    options: Flat
+    needs: tuple[bool, ...]
+
+
+def _remember(ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
+    ctx.save_for_backward(*tensors, *results)
+    ctx.set_materialize_grads(False)
+    ctx.options = options
+
+
+def _first_derivatives(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Flat:
+    """One item for each of the call's tensors."""
+    remembered = ctx.saved_tensors
+    out, lse, saved = remembered[TENSOR_COUNT:]
+    if dout is None:
+        dout = torch.zeros_like(out)
+    needs = ctx.needs_input_grad[:DIFFERENTIABLE_COUNT]
+    tensors = remembered[:TENSOR_COUNT]
+    return backward(tensors, ctx.options, needs, out, lse, saved, dout, dlse) + _NO_GRADIENTS
+
+
+def _second_derivatives(ctx: Any, cotangents: Flat) -> tuple[Flat, Flat]:
+    raise NotImplementedError("attention has no second derivative")
+
+
+class _Eager(torch.autograd.Function):
+    # A separate setup_context would make every call inspect the signature of forward.
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Flat:
+        tensors, (options, return_lse) = arguments[:TENSOR_COUNT], arguments[TENSOR_COUNT:]
+        needs = ctx.needs_input_grad[:DIFFERENTIABLE_COUNT]
+        results = _core.forward(tensors, options, needs, return_lse, 0)
+        _remember(ctx, tensors, options, results)
+        return results[:2]
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Flat:
+        return (*_first_derivatives(ctx, *cotangents), None, None)
+
+
+# The derivatives that are registered with an operator do not work under torch.func, hence the next
+# two classes. Neither has a jvp, so forward-mode differentiation raises.
+
+
+class _Transformed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Flat:
+        *tensors, static = arguments
+        return _ops.forward(*tensors, *static.options, static.needs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Flat, output: Flat) -> None:
+        _remember(ctx, inputs[:-1], inputs[-1].options, output)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Flat:
+        return (*_first_derivatives(ctx, *cotangents[:2]), None)
+
+
+class _TransformedBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Flat:
+        tensors, (*results, static) = arguments[:TENSOR_COUNT], arguments[TENSOR_COUNT:]
+        return _ops.backward(*tensors, *static.options, static.needs, *results)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Flat, output: Flat) -> None:
+        _remember(ctx, inputs[:-1], inputs[-1].options, ())
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Flat:
+        of_tensors, of_results = _second_derivatives(ctx, cotangents)
+        return (*of_tensors, *of_results, None)
+
+
+def _setup_forward_op(ctx: Any, inputs: Flat, output: Flat) -> None:
+    tensors, options, _ = _ops.split(inputs)
+    _remember(ctx, tensors, options, output)
+
+
+def _differentiate_forward_op(ctx: Any, *cotangents: Any) -> Flat:
+    return _first_derivatives(ctx, *cotangents[:2]) + (None,) * (OPTION_COUNT + 1)
+
+
+def _setup_backward_op(ctx: Any, inputs: Flat, output: Flat) -> None:
+    tensors, options, rest = _ops.split(inputs)
+    _remember(ctx, tensors, options, rest[1:])
+
+
+def _differentiate_backward_op(ctx: Any, *cotangents: Any) -> Flat:
+    of_tensors, of_results = _second_derivatives(ctx, cotangents)
+    return of_tensors + (None,) * (OPTION_COUNT + 1) + of_results
+
+
+torch.library.register_autograd(
+    _ops.forward, _differentiate_forward_op, setup_context=_setup_forward_op, lib=_ops.library
+)
+torch.library.register_autograd(
+    _ops.backward, _differentiate_backward_op, setup_context=_setup_backward_op, lib=_ops.library
+)

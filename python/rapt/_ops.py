@@ -1,0 +1,121 @@
+"""The operators under torch.ops.rapt, through which compilers, modes and vmap see a call.
+
+Their arguments are the two tuples of `_call`, spread out. `_dispatch` adds their derivatives.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt import _core
+from rapt._call import OPTION_COUNT, TENSOR_COUNT, Flat, Options, Tensors
+
+_CALL = (
+    "Tensor q, Tensor k, Tensor v, "
+    + "".join(f"Tensor? {name}, " for name in Tensors._fields[3:])
+    + "str layout, bool swap_strides, bool causal, SymInt? window_left, SymInt? window_right, "
+    "SymInt? q_offset, float? scale, float? softcap, float dropout_p, bool deterministic, "
+    "SymInt[]? packed_mask_shape"
+)
+
+library = torch.library.Library("rapt", "FRAGMENT")
+
+
+def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Registers an operator that reads any strides, on every device."""
+    library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"rapt::{name}", fake, lib=library)
+    return getattr(torch.ops.rapt, name).default
+
+
+def split(arguments: Flat) -> tuple[Flat, Flat, Flat]:
+    """An operator's arguments as the call's tensors, its options and what follows them."""
+    end = TENSOR_COUNT + OPTION_COUNT
+    return arguments[:TENSOR_COUNT], arguments[TENSOR_COUNT:end], arguments[end:]
+
+
+def _saved_bytes(q: Tensor, v: Tensor) -> int:
+    # A compiler needs this size as a formula of the shapes, so it is a bound on what any back end
+    # saves: two floats for each row, and a byte for each element of a 16-bit output.
+    row_bytes = 8 + (v.shape[-1] if q.dtype != torch.float32 else 0)
+    return math.prod(q.shape[:-1]) * row_bytes + 256
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    tensors, options, (needs,) = split(arguments)
+    q, _, v = tensors[:3]
+    if not needs:
+        out, lse, _ = _core.forward(tensors, options, (), True, 0)
+        return out, lse, q.new_empty(0, dtype=torch.uint8)
+    return _core.forward(tensors, options, tuple(needs), True, _saved_bytes(q, v))
+
+
+def _empty_rows(like: Tensor, shape: Sequence[int], swap_strides: bool) -> Tensor:
+    order = list(range(len(shape)))
+    if swap_strides:
+        order[-3], order[-2] = order[-2], order[-3]
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    flat_tensors, flat_options, (needs,) = split(arguments)
+    tensors, options = Tensors(*flat_tensors), Options(*flat_options)
+    q, v = tensors.q, tensors.v
+    *batch, rows, heads, _ = q.shape
+    if options.layout == "bhsd" and tensors.cu_seqlens_q is None:
+        rows, heads = heads, rows
+    return (
+        _empty_rows(q, (*q.shape[:-1], v.shape[-1]), options.swap_strides),
+        q.new_empty((*batch, heads, rows), dtype=torch.float32),
+        q.new_empty(_saved_bytes(q, v) if needs else 0, dtype=torch.uint8),
+    )
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, options, (needs, out, lse, saved, dout, dlse) = split(arguments)
+    if saved is not None and saved.numel() == 0:
+        saved = None
+    gradients = _core.backward(tensors, options, tuple(needs), out, lse, saved, dout, dlse)
+    return tuple(out.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, options, (needs, out, *_) = split(arguments)
+    swap_strides = Options(*options).swap_strides
+    return (
+        *(_empty_rows(t, t.shape, swap_strides) for t in tensors[:3]),
+        *(
+            t.new_empty(t.shape) if needed else out.new_empty(0)
+            for t, needed in zip(tensors[3:], needs[3:], strict=False)
+        ),
+    )
+
+
+def _fake_pack_mask(mask: Tensor) -> Tensor:
+    *matrices, rows, columns = mask.shape
+
+    def squares(side: int) -> int:
+        return ((rows + side - 1) // side) * ((columns + side - 1) // side)
+
+    # As MaskBits::bytes: a bit for each score in blocks of 16 x 16, and a byte for each 64 x 64.
+    return mask.new_empty(math.prod(matrices) * (32 * squares(16) + squares(64)), dtype=torch.uint8)
+
+
+forward = define(
+    "attention_forward",
+    f"({_CALL}, bool[] needs) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+backward = define(
+    "attention_backward",
+    f"({_CALL}, bool[] needs, Tensor out, Tensor? lse, Tensor? saved, Tensor dout, Tensor? dlse)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+pack_mask = define("pack_mask", "(Tensor mask) -> Tensor", _core.pack_mask, _fake_pack_mask)
