@@ -1,0 +1,179 @@
+"""Attention in ordinary PyTorch operations: the definition that every back end is held to.
+
+It works in the type of `q`. In float64 it is the reference; in a narrower type it is the "plain"
+implementation whose error sets the tolerance (see `rapt.accuracy`). It holds every score in
+memory and trusts its arguments.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Softmax = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+class _Side:
+    """Moves queries, or keys and values, between their own layout and (..., H, S, D)."""
+
+    def __init__(
+        self, like: Tensor, layout: str, offsets: Tensor | None, used: Tensor | None
+    ) -> None:
+        self.heads_first = layout == "bhsd" and offsets is None
+        self.rows = length = like.shape[-2 if self.heads_first else -3]
+        if offsets is not None:
+            used = offsets.diff() if used is None else used
+            length = max(used.tolist(), default=0)
+        elif used is None:
+            used = torch.full(like.shape[:-3], length, device=like.device)
+        self.lengths = used.long()
+        self.positions = torch.arange(length, device=like.device)
+        self.used = self.positions < self.lengths[..., None]
+        # Unused positions of a packed side point at one spare row past the end.
+        self.index = None
+        if offsets is not None:
+            self.index = torch.where(self.used, offsets[:-1, None] + self.positions, self.rows)
+
+    def gather(self, x: Tensor) -> Tensor:
+        if self.index is not None:
+            x = torch.cat([x, x.new_zeros(1, *x.shape[1:])])[self.index]
+        x = x if self.heads_first else x.transpose(-2, -3)
+        return torch.where(self.used[..., None, :, None], x, 0)
+
+    def scatter(self, x: Tensor, fill: float) -> Tensor:
+        x = torch.where(self.used[..., None, :, None], x, fill)
+        x = x if self.heads_first else x.transpose(-2, -3)
+        if self.index is None:
+            return x
+        return x.new_full((self.rows + 1, *x.shape[2:]), fill).index_put((self.index,), x)[:-1]
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Sums in at least float32 and rounds once, as tensor cores do, on any device."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return (a.to(wide) @ b.to(wide)).to(a.dtype)
+
+
+def softmax_with_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Probabilities and log-sum-exp over the last axis; 0 and -inf for a row of all -inf."""
+    top = scores.detach().amax(-1, keepdim=True)
+    empty = top == -math.inf
+    scores = scores.masked_fill(empty, 0)
+    # Taking the maximum out first keeps the gradient right where it dwarfs the log of the sum.
+    lse = top + (scores - top.masked_fill(empty, 0)).logsumexp(-1, keepdim=True)
+    return scores.softmax(-1).masked_fill(empty, 0), lse
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bshd",
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    q_offset: int | Tensor | None = None,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | tuple[Tensor, ...] | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    keep: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    softmax: Softmax = softmax_with_lse,
+) -> tuple[Tensor, Tensor]:
+    """The output and LSE of `rapt.attention`, differentiable to any order.
+
+    `keep`, shaped like a mask, names the probabilities that dropout keeps; without it they are
+    drawn by PyTorch. `softmax` receives the scores with the sink as one more column.
+    """
+    queries = _Side(q, layout, cu_seqlens_q, seqlens_q)
+    keys = _Side(k, layout, cu_seqlens_k, seqlens_k)
+    q, k, v = queries.gather(q), keys.gather(k), keys.gather(v)
+    k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    rows, columns = q.shape[-2], k.shape[-2]
+
+    if q_offset is None:
+        q_offset = keys.lengths - queries.lengths
+    offset = torch.as_tensor(q_offset, device=q.device)[..., None, None, None]
+    ahead = keys.positions - (queries.positions[:, None] + offset)
+
+    scores = _matmul(q, k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    for term in (bias,) if isinstance(bias, Tensor) else bias or ():
+        scores = scores + term[..., :rows, :columns].to(q.dtype)
+    if alibi_slopes is not None:
+        scores = scores - (alibi_slopes.detach().double()[..., None, None] * ahead.abs()).to(q)
+
+    visible = queries.used[..., None, :, None] & keys.used[..., None, None, :]
+    left, right = window or (None, None)
+    if left is not None:
+        visible = visible & (ahead >= -left)
+    if causal or right is not None:
+        visible = visible & (ahead <= (0 if causal else right or 0))
+    if mask is not None:
+        visible = visible & mask[..., :rows, :columns]
+    scores = scores.masked_fill(~visible, -math.inf)
+
+    sink = q.new_full((), -math.inf) if sinks is None else sinks.to(q.dtype)[:, None, None]
+    weights, lse = softmax(torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1))
+    weights = weights[..., :-1]
+    if keep is None:
+        weights = torch.nn.functional.dropout(weights, dropout_p)
+    else:
+        weights = weights * keep[..., :rows, :columns] / ((1 - dropout_p) or 1)
+
+    lse = queries.scatter(lse, -math.inf)[..., 0]
+    return queries.scatter(_matmul(weights, v), 0), lse if queries.heads_first else lse.mT
+
+
+_WORD = 0xFFFFFFFF
+
+
+def _philox(counter: list[Tensor], key: int) -> list[Tensor]:
+    """Philox4x32-7, on 32-bit words held in int64, whose products wrap to the right 64 bits."""
+    for step in range(7):
+        first, second = counter[0] * 0xD2511F53, counter[2] * 0xCD9E8D57
+        counter = [
+            ((second >> 32) ^ counter[1] ^ ((key + step * 0x9E3779B9) & _WORD)) & _WORD,
+            second & _WORD,
+            ((first >> 32) ^ counter[3] ^ (((key >> 32) + step * 0xBB67AE85) & _WORD)) & _WORD,
+            first & _WORD,
+        ]
+    return counter
+
+
+def dropout_keep(
+    dropout_key: Tensor, p: float, sequences: range, heads: range, rows: range, columns: int
+) -> Tensor:
+    """Which scores Rapt's dropout keeps: boolean (sequences, heads, rows, columns).
+
+    This restates src/rules/dropout.hpp as an ordinary comparison of eight-bit numbers, so a test
+    that uses it also checks the bit-parallel form that the kernels run.
+    """
+    key = int(dropout_key)
+    whole, fraction = divmod(min(int((1 - p) * 2**40), 2**40 - 1), 2**32)
+
+    def along(values: range, axis: int) -> Tensor:
+        line = torch.arange(values.start, values.stop, values.step, device=dropout_key.device)
+        return line.view(-1, *[1] * (4 - axis))
+
+    sequence, head, row = along(sequences, 0), along(heads, 1), along(rows, 2)
+    block, column = along(range(-(-columns // 16)), 3), along(range(16), 4)
+    word = row // 16 * 8 + row % 8
+    bit = (row & 8) * 2 + column % 2 * 8 + column // 2
+
+    draws = [x for call in (0, 1) for x in _philox([block, word, sequence, head * 2 + call], key)]
+    number = sum((draw >> bit & 1).to(torch.int16) << digit for digit, draw in enumerate(draws))
+
+    tie = block * 0x9E3779B1 + word * 0x85EBCA77 + head * 0xC2B2AE3D + sequence * 0x27D4EB2F
+    tie = (tie + (key & _WORD)) & _WORD
+    tie = ((tie ^ (tie >> 15)) * 0x2C1B3C6D) & _WORD
+    return (number + whole + (tie < fraction) >= 256).flatten(-2)[..., :columns]

@@ -1,0 +1,266 @@
+"""Describes attention problems, makes their tensors and holds Rapt's results to the reference."""
+
+import dataclasses
+import itertools
+import math
+import random
+
+import pytest
+import torch
+
+import rapt
+from rapt import accuracy, reference
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A problem with random data, the same on every device.
+
+    `mask`, `bias`, `bias2` and `alibi` name the axes on which that tensor is full, out of
+    o (outer batch), b (batch), h (heads), q and k. It broadcasts over the rest; "1" is over all.
+    `q_side` and `k_side` are "fixed", "used", "packed" or "gaps" (packed, with used lengths); the
+    lengths of a side that is not fixed are drawn up to `sq` or `sk`.
+    """
+
+    dtype: torch.dtype = BF16
+    d: int = 64
+    dv: int | None = None
+    outer: int | None = None
+    b: int = 1
+    h: int = 2
+    hk: int | None = None
+    sq: int = 333
+    sk: int | None = None
+    crowded: bool = False  # On a GPU, grow the batch until every block has several work items.
+    layout: str = "bshd"
+    q_side: str = "fixed"
+    k_side: str = "fixed"
+    index_dtype: torch.dtype = torch.int32
+    causal: bool = False
+    window: tuple | None = None
+    q_offset: int | str | None = None  # "each": a tensor with an offset for each sequence.
+    scale: float | None = None
+    softcap: float | None = None
+    mask: str | None = None
+    pattern: str = "random"  # Of the mask: "random", "blocks" or "padding".
+    bias: str | None = None
+    bias2: str | None = None
+    bias_dtype: torch.dtype | None = None
+    alibi: str | None = None
+    sinks: bool = False
+    dropout_p: float = 0.0
+    deterministic: bool = False
+    dlse: bool = False
+    seed: int = 0
+
+    def __str__(self):
+        def spell(name, value):
+            text = str(value).replace("torch.", "").replace(" ", "")
+            return name if value is True else f"{name}={text}"
+
+        fields = ((f, getattr(self, f.name)) for f in dataclasses.fields(self))
+        return ",".join(spell(f.name, x) for f, x in fields if x != f.default) or "default"
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    def arguments(self, device):
+        """The keyword arguments of `rapt.attention`, with every gradient asked for."""
+        case = self.but(dv=self.dv or self.d, hk=self.hk or self.h)
+        if self.sk is None:
+            case = case.but(sk=self.sq)
+        if self.crowded and device.type == "cuda":
+            tiles = case.h * math.ceil(min(case.sq, case.sk) / 192)
+            case = case.but(b=math.ceil(2.5 * 132 / tiles))
+        return _Maker(case, device).arguments()
+
+
+class _Maker:
+    def __init__(self, case, device):
+        self.case = case
+        self.device = device
+        self.generator = torch.Generator().manual_seed(case.seed)
+        self.random = random.Random(case.seed)
+        self.batch = (case.b,) if case.outer is None else (case.outer, case.b)
+
+    def normal(self, shape, dtype):
+        values = torch.randn(shape, generator=self.generator)
+        return values.to(self.device, dtype).requires_grad_()
+
+    def integers(self, values, shape):
+        return torch.tensor(values, dtype=self.case.index_dtype, device=self.device).view(shape)
+
+    def lengths(self, longest):
+        count = math.prod(self.batch)
+        edges = [longest, self.random.randint(0, longest), 0, min(1, longest)]
+        lengths = [*edges, *(self.random.randint(0, longest) for _ in range(count))][:count]
+        self.random.shuffle(lengths)
+        return lengths
+
+    def side(self, name, kind, longest, heads):
+        """The side's length arguments, and the shape of its tensors less the head size."""
+        lengths = self.lengths(longest)
+        made = {}
+        if kind in ("used", "gaps"):
+            made[f"seqlens_{name}"] = self.integers(lengths, self.batch)
+        if kind in ("fixed", "used"):
+            axes = (longest, heads) if self.case.layout == "bshd" else (heads, longest)
+            return made, (*self.batch, *axes)
+        gaps = [self.random.randint(0, 20) * (kind == "gaps") for _ in range(len(lengths) + 2)]
+        spans = (length + gap for length, gap in zip(lengths, gaps[2:], strict=True))
+        offsets = list(itertools.accumulate(spans, initial=gaps[0]))
+        made[f"cu_seqlens_{name}"] = self.integers(offsets, -1)
+        return made, (offsets[-1] + gaps[1], heads)
+
+    def scores_shape(self, axes):
+        sizes = (*self.batch, self.case.h, self.case.sq, self.case.sk)
+        names = "obhqk"[-len(sizes) :]
+        return [size if name in axes else 1 for name, size in zip(names, sizes, strict=True)]
+
+    def mask(self):
+        *matrices, rows, columns = self.scores_shape(self.case.mask)
+
+        def uniform(*shape):
+            return torch.rand(*matrices, *shape, generator=self.generator)
+
+        if self.case.pattern == "padding":
+            return (torch.arange(columns) < uniform(1, 1) * columns).expand(*matrices, rows, -1)
+        density = 0.7
+        if self.case.pattern == "blocks":  # Wider than a tile, and empty, full or mixed.
+            density = (uniform(rows // 200 + 1, columns // 150 + 1) * 5 - 2).clamp(0, 1)
+            density = density[..., torch.arange(rows)[:, None] // 200, torch.arange(columns) // 150]
+        return uniform(rows, columns) < density
+
+    def arguments(self):
+        case = self.case
+        q_lengths, q_shape = self.side("q", case.q_side, case.sq, case.h)
+        k_lengths, k_shape = self.side("k", case.k_side, case.sk, case.hk)
+        made = q_lengths | k_lengths
+        made["q"] = self.normal((*q_shape, case.d), case.dtype)
+        made["k"] = self.normal((*k_shape, case.d), case.dtype)
+        made["v"] = self.normal((*k_shape, case.dv), case.dtype)
+        for name in ("layout", "causal", "window", "q_offset", "scale", "softcap", "deterministic"):
+            made[name] = getattr(case, name)
+
+        if case.q_offset == "each":
+            count = math.prod(self.batch)
+            offsets = [self.random.randint(-case.sq // 2, case.sk) for _ in range(count)]
+            made["q_offset"] = self.integers(offsets, self.batch)
+        if case.mask:
+            made["mask"] = self.mask().contiguous().to(self.device)
+        if case.bias:
+            first, *second = (
+                self.normal(self.scores_shape(axes), case.bias_dtype or case.dtype)
+                for axes in (case.bias, case.bias2)
+                if axes
+            )
+            made["bias"] = (first, *second) if second else first
+        if case.alibi:
+            shape = (*self.batch, case.h) if "b" in case.alibi else (case.h,)
+            slopes = 2 ** (-8 * torch.rand(shape, generator=self.generator) - 2)
+            made["alibi_slopes"] = slopes.to(self.device)
+        if case.sinks:
+            made["sinks"] = (self.normal((case.h,), FP32).detach() + 3).requires_grad_()
+        if case.dropout_p:
+            key = self.random.randrange(-(2**63), 2**63)
+            made["dropout_p"] = case.dropout_p
+            made["dropout_key"] = torch.tensor([key], device=self.device)
+        return made
+
+
+def over(variants, shapes=({},)):
+    """Runs a test on each variant in each shape.
+
+    Cases that share a compiled kernel stay next to each other, and so mostly in one process.
+    """
+    cases = [variant.but(**shape) for variant in variants for shape in shapes]
+    wide = [case.dtype == FP32 or max(case.d, case.dv or 0) > 256 for case in cases]
+    params = [
+        pytest.param(case, id=str(case), marks=[pytest.mark.wide] * is_wide)
+        for case, is_wide in zip(cases, wide, strict=True)
+    ]
+    return pytest.mark.parametrize("case", params)
+
+
+def attention(**arguments):
+    return rapt.attention(**arguments, return_lse=True)
+
+
+def run(arguments, dout=None, dlse=None, function=attention):
+    """Rapt's results by name."""
+    return accuracy.evaluate(function, arguments, dout, dlse)
+
+
+def random_dout(arguments):
+    q, v = arguments["q"], arguments["v"]
+    values = torch.randn(*q.shape[:-1], v.shape[-1], generator=torch.Generator().manual_seed(-1))
+    return values.to(q)
+
+
+def random_dlse(arguments):
+    q = arguments["q"]
+    values = torch.randn(q.shape[:-1], generator=torch.Generator().manual_seed(-2)).to(q.device)
+    return values if arguments.get("layout") == "bhsd" and q.ndim > 3 else values.mT.contiguous()
+
+
+def for_reference(arguments):
+    """The same call in the reference's terms: the dropout key becomes the mask it stands for."""
+    arguments = {name: x for name, x in arguments.items() if name != "deterministic"}
+    if (key := arguments.pop("dropout_key", None)) is not None:
+
+        def extents(name):
+            x, offsets = arguments[name], arguments.get(f"cu_seqlens_{name}")
+            if offsets is not None:
+                return (len(offsets) - 1,), int(offsets.diff().max()), x.shape[-2]
+            x = x.transpose(-2, -3) if arguments.get("layout") == "bhsd" else x
+            return x.shape[:-3], *x.shape[-3:-1]
+
+        (batch, rows, heads), (_, columns, _) = extents("q"), extents("k")
+        axes = map(range, (math.prod(batch), heads, rows))
+        keep = reference.dropout_keep(key, arguments["dropout_p"], *axes, columns)
+        arguments["keep"] = keep.unflatten(0, batch)
+    return arguments
+
+
+def require(results, expected):
+    """Fails with one line for each wrong result."""
+    if wrong := accuracy.mismatches(results, expected):
+        right = [name for name in results if not any(x.startswith(f"{name}:") for x in wrong)]
+        pytest.fail("\n".join([*wrong, f"right: {', '.join(right) or 'nothing'}"]), pytrace=False)
+
+
+def check(arguments, dout="random", dlse=None, function=attention):
+    """Holds the output, the LSE and every gradient to the accuracy rule, and returns them."""
+    dout = random_dout(arguments) if isinstance(dout, str) else dout
+    results = run(arguments, dout, dlse, function)
+    require(results, accuracy.expect(for_reference(arguments), dout, dlse))
+    return results
+
+
+def check_case(case, device):
+    arguments = case.arguments(device)
+    check(arguments, dlse=random_dlse(arguments) if case.dlse else None)
+    rapt.check_errors()
+
+
+def require_values(results, *, roundings=1, **values):
+    """Holds results to stated values, within so many roundings of the largest."""
+    expected = {}
+    for name, value in values.items():
+        result = results[name]
+        value = torch.as_tensor(value, dtype=torch.float64).detach().to(result.device)
+        largest = float(value.abs().nan_to_num(posinf=0).max()) if value.numel() else 0
+        eps = 1e-4 if name == "lse" else torch.finfo(result.dtype).eps
+        expected[name] = accuracy.Expected(value.expand(result.shape), roundings * eps * largest)
+    require({name: results[name] for name in values}, expected)
+
+
+def require_same(results, others):
+    require_values(results, roundings=0, **others)
+
+
+def require_finite(results):
+    finite = {name: x.nan_to_num() for name, x in results.items() if name != "lse"}
+    require_same(results, finite)

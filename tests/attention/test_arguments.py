@@ -1,0 +1,91 @@
+"""A likely slip raises an error that names the argument, and changes nothing."""
+
+import math
+
+import pytest
+import torch
+from cases import BF16, Case, check
+
+import rapt
+
+
+def zeros(*shape, dtype=BF16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def integers(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+# Changes to a call with B = 2, S = 8, H = 4, Hk = 2 and D = 64, and what the error must say.
+VALUE_ERRORS = [
+    (dict(q=zeros(8, 64)), r"q has shape \(8, 64\)"),
+    (dict(q=zeros(16, 4, 64)), "cu_seqlens_q"),
+    (dict(q=zeros(2, 8, 3, 64)), "k has 2 heads.*3"),
+    (dict(q=zeros(3, 8, 4, 64)), "k has a batch"),
+    (dict(k=zeros(2, 8, 2, 32)), "k has head size 32.*64"),
+    (dict(v=zeros(2, 9, 2, 64)), r"v has shape \(2, 9, 2, 64\)"),
+    (dict(v=zeros(2, 8, 2, 1025)), "v has head size 1025.*1024"),
+    (dict(v=zeros(2, 8, 2, 0)), "v has head size 0"),
+    (dict(layout="sbhd"), "layout.*sbhd"),
+    (dict(window=(-1, 0)), "window.*-1.*None"),
+    (dict(window=(0, -1)), "window.*-1.*None"),
+    (dict(scale=math.nan), "scale is nan"),
+    (dict(softcap=0), "softcap is 0"),
+    (dict(softcap=-1.5), "softcap is -1.5"),
+    (dict(dropout_p=1.5), "dropout_p is 1.5"),
+    (dict(dropout_p=-0.1), "dropout_p is -0.1"),
+    (dict(dropout_p=0.1, dropout_key=zeros(2, dtype=torch.int64)), "dropout_key has shape"),
+    (dict(mask=zeros(8, 8, dtype=torch.bool)), r"mask has shape \(8, 8\)"),
+    (dict(mask=zeros(2, 2, 8, 8, dtype=torch.bool)), r"mask has shape \(2, 2, 8, 8\)"),
+    (dict(bias=zeros(4, 8, 8)), r"bias has shape \(4, 8, 8\)"),
+    (dict(bias=(zeros(1, 1, 8, 8), zeros(1, 1, 8, 9))), r"bias\[1\] has shape"),
+    (dict(bias=(zeros(1, 1, 8, 8),) * 3), "bias.*3"),
+    (dict(alibi_slopes=zeros(2)), "alibi_slopes has shape"),
+    (dict(sinks=zeros(2, 4)), "sinks has shape"),
+    (dict(cu_seqlens_q=integers(0, 8, 16)), r"q has shape.*\(T, H, D\)"),
+    (dict(q=zeros(16, 4, 64), cu_seqlens_q=integers(0, 16)), "batch.*cu_seqlens_q"),
+    (dict(seqlens_k=integers(8)), "seqlens_k has shape"),
+    (dict(q_offset=integers(0, 0, 0)), "q_offset has shape"),
+    (dict(causal=True, seqlens_k=integers(3, 8)), "seqlens_q.*q_offset"),
+]
+
+TYPE_ERRORS = [
+    (dict(q=None), "q must be a tensor"),
+    (dict(q=zeros(2, 8, 4, 64, dtype=torch.int32)), "q has dtype int32"),
+    (dict(v=zeros(2, 8, 2, 64, dtype=torch.float16)), "v has dtype float16.*bfloat16"),
+    (dict(window=3), "window.*3"),
+    (dict(window=(1.5, 0)), "window.*1.5"),
+    (dict(scale="1"), "scale"),
+    (dict(mask=zeros(1, 1, 8, 8)), "mask has dtype bfloat16.*bias"),
+    (dict(bias=zeros(1, 1, 8, 8, dtype=torch.bool)), "bias has dtype bool.*mask"),
+    (dict(seqlens_k=zeros(2)), "seqlens_k has dtype bfloat16"),
+    (dict(seqlens_k=[8, 8]), "seqlens_k must be a tensor"),
+    (dict(dropout_p=0.1, dropout_key=integers(1)), "dropout_key has dtype int32"),
+]
+
+
+def moved(value, device):
+    if isinstance(value, tuple):
+        return tuple(moved(item, device) for item in value)
+    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
+@pytest.mark.parametrize(
+    ("error", "slips"),
+    [(ValueError, VALUE_ERRORS), (TypeError, TYPE_ERRORS)],
+    ids=["value", "type"],
+)
+def test_slips(error, slips, device, subtests):
+    arguments = Case(b=2, sq=8, h=4, hk=2).arguments(device)
+    for changes, message in slips:
+        with subtests.test(message), pytest.raises(error, match=message):
+            rapt.attention(**arguments | {name: moved(x, device) for name, x in changes.items()})
+    check(arguments)
+
+
+@pytest.mark.parametrize("name", ["k", "bias", "seqlens_k"])
+def test_mixed_devices(name, gpu):
+    arguments = Case(bias="hqk", k_side="used").arguments(gpu)
+    with pytest.raises(ValueError, match=f"{name}.*cpu"):
+        rapt.attention(**arguments | {name: arguments[name].cpu()})

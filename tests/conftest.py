@@ -1,0 +1,69 @@
+"""The `device` fixture, which runs a test on every back end, and the handling of GPU faults."""
+
+import math
+import os
+
+import pytest
+import torch
+
+from rapt import _core
+
+# Whether tests marked `wide` (float32, or a head size over 256) run on the GPU too.
+CUDA_RUNS_WIDE = False
+
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_configure(config):
+    if workers := getattr(config, "workerinput", {}).get("workercount"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+@pytest.fixture(params=["cpu", ON_GPU])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=[ON_GPU])
+def gpu(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _poisoned(monkeypatch):
+    """Fills every output and workspace that Rapt allocates with NaN. 0xFF is NaN in any type."""
+
+    def allocate(like, *arguments, **options):
+        tensor = like.new_empty_strided(*arguments, **options)
+        return tensor.fill_(math.nan if tensor.is_floating_point() else 0xFF)
+
+    monkeypatch.setattr(_core, "new_empty_strided", allocate)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+        if item.get_closest_marker("wide") and not CUDA_RUNS_WIDE:
+            pytest.skip("float32 and head sizes over 256 run on the CPU only")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """After a fault every CUDA call in the process fails, so later tests need a new process."""
+    result = yield
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+            if torch.cuda.memory_reserved() > 2**31:  # All workers share the one GPU.
+                torch.cuda.empty_cache()
+        except RuntimeError:
+            if hasattr(item.config, "workerinput"):
+                os._exit(1)  # xdist starts another worker.
+            item.session.shouldstop = f"{item.name} left the GPU unusable"
+    return result
