@@ -1,0 +1,5 @@
+import sys
+
+from rapt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,98 @@
+"""Attention as a workload: Rapt's call, and a check that is cheap at any size."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt import accuracy, reference
+from rapt.bench import peers
+from rapt.bench.shape import AttentionShape
+from rapt.bench.workload import Forward, Workload
+
+_SAMPLED_SEQUENCES = 2
+_SAMPLED_ROWS = 256
+
+
+class AttentionWorkload(Workload):
+    """Results are checked on a sample: the last rows of the last sequences, for one key head.
+
+    The check's `dout` is zero outside the sample. The gradients inside then follow from the sample
+    alone, and those outside must be zero.
+    """
+
+    def __init__(self, device: torch.device, **fields: Any) -> None:
+        self.shape = shape = AttentionShape(**fields)
+        self.arguments = shape.arguments(device)
+        q = self.arguments["q"]
+        self.inputs = list(accuracy.learned(self.arguments).values())
+        self.dout = q.new_empty(*q.shape[:-1], shape.dv).normal_()
+        self.key = torch.tensor([0x5EED], device=device)
+
+        shown = self.arguments["mask"].float().mean().item() if shape.mask else 1
+        flops = 2 * shape.h * shape.band_area() * shown
+        self.flops = {
+            "forward": flops * (shape.d + shape.dv),
+            "training": flops * (4 * shape.d + 3 * shape.dv),
+        }
+
+        self.sequences = range(shape.b)[-_SAMPLED_SEQUENCES:]
+        self.heads = range(shape.h)[-(shape.h // shape.hk) :]
+        self.rows = range(shape.s) if shape.shortest else range(shape.s)[-_SAMPLED_ROWS:]
+
+    def forward(self, contender: str) -> Forward:
+        if contender == "rapt":
+            return partial(rapt.attention, **self.arguments)
+        if contender not in peers.PEERS:
+            raise NotImplementedError("not an attention kernel")
+        return peers.PEERS[contender](self.shape, self.arguments)
+
+    def compile(self) -> None:
+        rapt.explain(**self.arguments)
+
+    def _sample(self, name: str, x: Tensor) -> Tensor:
+        """The sampled part of the argument `name`, or of a tensor shaped like it."""
+        sequences, heads, rows = self.sequences.start, self.heads.start, self.rows.start
+        if name in ("bias", "mask"):
+            starts = zip(x.shape, (sequences, heads, rows, 0), strict=True)
+            return x[tuple(slice(start if size > 1 else 0, None) for size, start in starts)]
+        if name != "q":
+            heads, rows = self.shape.hk - 1, 0
+        if self.shape.shortest:
+            return x[sum(self.shape.lengths()[:sequences]) :, heads:]
+        return x[sequences:, rows:, heads:]
+
+    @cached_property
+    def _expected(self) -> dict[str, accuracy.Expected]:
+        sample = {name: x for name, x in self.arguments.items() if name != "deterministic"}
+        for name in sample.keys() & {"q", "k", "v", "bias", "mask"}:
+            sample[name] = self._sample(name, sample[name])
+        if self.shape.shortest:
+            offsets = sample["cu_seqlens_q"][self.sequences.start :]
+            sample["cu_seqlens_q"] = sample["cu_seqlens_k"] = offsets - offsets[0]
+        if self.shape.dropout:
+            axes = (self.sequences, self.heads, self.rows, self.shape.sk)
+            sample["keep"] = reference.dropout_keep(self.key, self.shape.dropout, *axes)
+        return accuracy.expect(sample, self._sample("q", self.dout))
+
+    def check(self, contender: str, forward: Forward) -> list[str]:
+        if contender == "rapt":
+            forward = partial(rapt.attention, **self.arguments, dropout_key=self.key)
+        results = {"out": forward()}
+        if self.inputs:
+            dout = torch.zeros_like(self.dout)
+            self._sample("q", dout).copy_(self._sample("q", self.dout))
+            gradients = torch.autograd.grad(results["out"], self.inputs, dout)
+            results.update(zip(accuracy.learned(self.arguments), gradients, strict=True))
+
+        wrong = [f"{name}: not finite" for name, x in results.items() if not x.isfinite().all()]
+        samples = {}
+        for name, x in results.items():
+            samples[name] = self._sample("q" if name == "out" else name[1:], x)
+            if name != "out" and x.count_nonzero() != samples[name].count_nonzero():
+                wrong.append(f"{name}: not zero where dout is")
+        if self.shape.dropout and contender != "rapt":  # A peer's dropout pattern is its secret.
+            return wrong
+        return wrong + accuracy.mismatches(samples, self._expected)

@@ -1,0 +1,112 @@
+"""The attention problems that can be benchmarked, and their tensors."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_MASKS = ("", "padding", "documents")
+
+
+def _spread(low: int, high: int) -> Iterator[int]:
+    """Lengths that cover a range evenly and in no order, by steps of the golden ratio."""
+    return (int(low + (high - low) * (i * 0.6180339887 % 1)) for i in itertools.count(1))
+
+
+@dataclass
+class AttentionShape:
+    """docs/benchmarking.md describes the fields. A size of 0 takes its default."""
+
+    s: int
+    d: int
+    b: int = 1
+    h: int = 1
+    hk: int = 0
+    sk: int = 0
+    dv: int = 0
+    shortest: int = 0
+    dtype: str = "bfloat16"
+    causal: bool = False
+    window: int = 0
+    dropout: float = 0.0
+    bias: bool = False
+    mask: str = ""
+    deterministic: bool = False
+    inference: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if type(value) is not field.type and (field.type, type(value)) != (float, int):
+                kind = getattr(field.type, "__name__", "")
+                raise ValueError(f"{field.name} is {value!r}, but must be of type {kind}")
+        for name, choices in (("dtype", _DTYPES), ("mask", _MASKS)):
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} is {value!r}, but must be one of {choices}")
+        if min(self.s, self.d, self.b, self.h) < 1:
+            raise ValueError("s, d, b and h must be at least 1")
+        if self.shortest and (self.sk or self.bias or self.mask or self.shortest > self.s):
+            raise ValueError("shortest must be at most s, and goes with no sk, bias or mask")
+        self.hk, self.sk, self.dv = self.hk or self.h, self.sk or self.s, self.dv or self.d
+        self.causal |= self.window > 0
+
+    def lengths(self) -> list[int]:
+        """Of the packed sequences."""
+        return list(itertools.islice(_spread(self.shortest, self.s), self.b))
+
+    def arguments(self, device: torch.device) -> dict[str, Any]:
+        """For `rapt.attention`: contiguous tensors of N(0, 1), and the options."""
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            dtype = getattr(torch, self.dtype)
+            values = torch.randn(shape, generator=generator, device=device, dtype=dtype)
+            return values.requires_grad_(not self.inference)
+
+        made: dict[str, Any] = {"causal": self.causal, "deterministic": self.deterministic}
+        q_rows, k_rows = [self.b, self.s], [self.b, self.sk]
+        if self.shortest:
+            offsets = [0, *itertools.accumulate(self.lengths())]
+            q_rows = k_rows = offsets[-1:]
+            made["cu_seqlens_q"] = torch.tensor(offsets, dtype=torch.int32, device=device)
+            made["cu_seqlens_k"] = made["cu_seqlens_q"]
+        made["q"] = normal(*q_rows, self.h, self.d)
+        made["k"] = normal(*k_rows, self.hk, self.d)
+        made["v"] = normal(*k_rows, self.hk, self.dv)
+        if self.window:
+            made["window"] = (self.window - 1, 0)
+        if self.dropout:
+            made["dropout_p"] = self.dropout
+        if self.bias:
+            made["bias"] = normal(1, self.h, self.s, self.sk)
+        if self.mask:
+            made["mask"] = self._mask(device)
+        return made
+
+    def _mask(self, device: torch.device) -> Tensor:
+        keys = torch.arange(self.sk, device=device)
+        if self.mask == "padding":
+            lengths = list(itertools.islice(_spread(self.sk // 8, self.sk), self.b))
+            return keys < torch.tensor(lengths, device=device).view(-1, 1, 1, 1)
+        # One stream of documents, cut into the rows of the batch.
+        count = self.b * self.sk
+        lengths = list(itertools.islice(_spread(64, 2048), count // 64 + 1))
+        stream = torch.repeat_interleave(torch.tensor(lengths))[:count]
+        document = stream.to(device).view(self.b, 1, 1, self.sk)
+        queries = torch.arange(self.sk - self.s, self.sk, device=device).clamp(0)
+        return (document[..., queries].mT == document) & (keys <= queries[:, None])
+
+    def band_area(self) -> int:
+        """The scores of one head that are visible by position, over the whole batch."""
+
+        def area(rows: int, columns: int) -> int:
+            seen = torch.arange(columns - rows + 1, columns + 1).clamp(0, self.window or columns)
+            return int(seen.sum()) if self.causal else rows * columns
+
+        if self.shortest:
+            return sum(area(length, length) for length in self.lengths())
+        return self.b * area(self.s, self.sk)

@@ -1,0 +1,85 @@
+"""`rapt bench`: that it checks results and reports them. No test here depends on a speed."""
+
+import json
+
+import pytest
+import torch
+
+import rapt
+from rapt.bench import Entry, load_suite, measure, runner
+from rapt.bench.shape import AttentionShape
+from rapt.bench.workload import parse_shape
+from rapt.cli import main
+
+CPU = torch.device("cpu")
+
+
+def entry(shape):
+    return Entry("custom", shape, shape)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "hk=1 sk=350 causal",
+        "shortest=9 causal",
+        "window=40 bias",
+        "mask=padding dropout=0.1",
+        "mask=documents inference",
+    ],
+)
+def test_rapt_and_pytorch_pass_the_check(options):
+    result = measure(entry(f"b=3 h=2 s=300 d=16 dtype=float32 {options}"), CPU, ["sdpa"])
+    assert (result.failed, result.unsupported) == ({}, {})
+    assert set(result.measured_us["forward"]) == {"rapt", "sdpa"}
+    assert ("training" in result.measured_us) == ("inference" not in options)
+
+
+def test_a_wrong_result_is_reported_and_earns_no_ratio(monkeypatch):
+    attention = rapt.attention
+    monkeypatch.setattr(rapt, "attention", lambda **arguments: attention(**arguments, scale=0.3))
+    result = measure(entry("s=64 d=16"), CPU, ["sdpa"])
+    assert result.failed["rapt"].startswith("out: ")
+    assert result.ratio("forward") is None
+
+
+def test_the_run_goes_on_past_a_bad_shape(tmp_path, capsys):
+    path = tmp_path / "results.json"
+    shapes = ["--shape", "s=8 d=2000", "--shape", "s=8 d=8 causal=yes", "--shape", "s=8 d=8"]
+    assert main(["bench", "--device=cpu", "--peers=sdpa,cudnn", f"--json={path}", *shapes]) == 1
+    printed = capsys.readouterr().out
+    assert "rapt FAILED: q has head size 2000" in printed
+    assert "rapt FAILED: causal is 'yes'" in printed
+    assert "cudnn unsupported" in printed
+    results = json.loads(path.read_text())
+    times = results["shapes"][2]["measured_us"]["forward"]
+    assert results["families"]["custom"]["forward"]["mean"] == pytest.approx(
+        times["sdpa"] / times["rapt"]
+    )
+
+
+@pytest.mark.parametrize("options", [["nothing"], ["--peers=nobody"], ["--json=no/such/folder"]])
+def test_bad_options_stop_before_any_work(options, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--device=cpu", *options])
+    assert options[0].rpartition("=")[2] in capsys.readouterr().err
+
+
+def test_the_faster_of_a_recorded_and_a_measured_peer_counts():
+    recorded = {"forward": runner.Recorded("fa3", 100, None, 50)}
+    result = runner.Result(Entry("dense", "x", "", recorded), {"forward": {"rapt": 80, "fa2": 160}})
+    assert (result.rival("forward"), result.ratio("forward")) == (("fa3*", 100), 1.25)
+    result.measured_us["forward"]["fa2"] = 40
+    assert (result.rival("forward"), result.ratio("forward")) == (("fa2", 40), 0.5)
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_the_suites_hold_valid_shapes_above_their_floors(kind, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    suite = load_suite(torch.device(kind))
+    assert len({x.name for x in suite}) == len(suite) > 0
+    for x in (x for x in suite if "op" not in parse_shape(x.shape)):
+        shape = AttentionShape(**parse_shape(x.shape))
+        if x.recorded and not shape.mask:
+            at_800_tflops = 2 * shape.h * shape.band_area() * (shape.d + shape.dv) / 800e6
+            assert at_800_tflops < x.recorded["forward"].floor_us + 1, x.name
