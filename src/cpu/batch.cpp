@@ -1,0 +1,116 @@
+#include "cpu/batch.hpp"
+
+#include <algorithm>
+#include <functional>
+
+#include "core/backend.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+/// An axis that a view only repeats is packed once.
+Shape without_repeats(Shape shape, const Strided& view) {
+  const auto extent = [](int size, i64 stride) { return stride == 0 ? lesser(size, 1) : size; };
+  return {extent(shape.outer, view.outer), extent(shape.inner, view.inner),
+          extent(shape.heads, view.head), extent(shape.rows, view.row),
+          extent(shape.columns, view.column)};
+}
+
+}  // namespace
+
+Batch::Batch(const Problem& problem, const Operands& operands, const Context& context)
+    : call_{problem, operands, operands.mask_bits} {
+  find_sequences(context);
+
+  double operations = 0;
+  by_size_.reserve(sequences_.size());
+  for (const Sequence& sequence : sequences_) {
+    by_size_.push_back(&sequence);
+    // Even one query or key costs about as much as a vector of them.
+    operations += (sequence.q_rows + double{kLine}) * (sequence.k_rows + kLine);
+  }
+  threads_ =
+      thread_count(context, operations * problem.heads * (problem.head_dim + problem.value_dim));
+  if (problem.ragged()) {
+    std::ranges::sort(by_size_, std::greater{},
+                      [](const Sequence* sequence) { return area_of(*sequence); });
+  }
+
+  if (operands.mask.present) {
+    call_.mask.shape = without_repeats(call_.mask.shape, operands.mask);
+    mask_words_.resize(ceil_div(call_.mask.bytes(), sizeof(u32)));
+    call_.mask.data = mask_words_.data();
+    pack_mask(operands.mask, call_.mask, context);
+  }
+}
+
+void Batch::find_sequences(const Context& context) {
+  const BatchLayout& layout = call_.operands.batch;
+  const auto note_gaps = [](std::vector<Gap>& gaps, BatchIndex batch, const Claim& claim) {
+    for (const Range rows :
+         {Range{claim.all.begin, claim.used.begin}, Range{claim.used.end, claim.all.end}}) {
+      if (!rows.empty()) gaps.push_back({batch, rows});
+    }
+  };
+  sequences_.reserve(layout.sequences);
+  int q_floor = 0;
+  int k_floor = 0;
+  for (int index = 0; index < layout.sequences; ++index) {
+    const BatchIndex batch = layout.batch_of(index);
+    const bool last = index == layout.sequences - 1;
+    Claim queries = layout.q.claim(batch, q_floor, last);
+    Claim keys = layout.k.claim(batch, k_floor, last);
+    q_floor = greater(q_floor, layout.q.reach(batch));
+    k_floor = greater(k_floor, layout.k.reach(batch));
+    if (queries.bad || keys.bad) {
+      queries.used.end = queries.used.begin;
+      keys.used.end = keys.used.begin;
+      if (context.status != nullptr) *context.status = 1;
+    }
+    sequences_.push_back(layout.sequence(index, queries.used, keys.used));
+    note_gaps(q_gaps_, batch, queries);
+    note_gaps(k_gaps_, batch, keys);
+  }
+}
+
+template <class T>
+void Batch::fill(const std::vector<Gap>& gaps, const Strided& tensor, int heads, int columns,
+                 T value) const {
+  parallel_for(std::ssize(gaps), threads_, [&](i64 index, int /*thread*/) {
+    const auto [batch, rows] = gaps[index];
+    for (int row = rows.begin; row < rows.end; ++row) {
+      for (int head = 0; head < heads; ++head) {
+        T* first = tensor.at<T>(tensor.offset(batch, head, row));
+        if (tensor.column == 1) {
+          std::fill_n(first, columns, value);
+        } else {
+          for (int column = 0; column < columns; ++column) first[column * tensor.column] = value;
+        }
+      }
+    }
+  });
+}
+
+void Batch::clear(const std::vector<Gap>& gaps, const Strided& tensor, int heads,
+                  int columns) const {
+  if (tensor.type == Scalar::float32) {
+    fill(gaps, tensor, heads, columns, 0.0F);
+  } else {
+    fill(gaps, tensor, heads, columns, u16{0});
+  }
+}
+
+void Batch::clear_unused_queries(const Strided& tensor, int columns) const {
+  clear(q_gaps_, tensor, call_.problem.heads, columns);
+}
+
+void Batch::clear_unused_keys(const Strided& tensor, int columns) const {
+  clear(k_gaps_, tensor, call_.problem.kv_heads, columns);
+}
+
+void Batch::clear_unused_lse() const {
+  const Strided& lse = call_.operands.lse;
+  if (lse.present) fill(q_gaps_, lse, call_.problem.heads, 1, -kInfinity);
+}
+
+}  // namespace rapt::cpu

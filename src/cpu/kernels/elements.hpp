@@ -1,0 +1,113 @@
+// Moving float32, float16 and bfloat16 elements between memory and vectors of floats.
+#pragma once
+
+#include "cpu/kernels/simd.hpp"
+#include "rules/strided.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+enum class Half : u16 {};
+enum class BFloat : u16 {};
+
+using Shorts = u16 __attribute__((vector_size(kLanes * 2)));
+
+/// Calls `function.operator()<T>()` with the element type T of a float tensor.
+template <class Function>
+auto with_element(Scalar type, Function function) {
+  if (type == Scalar::float16) return function.template operator()<Half>();
+  if (type == Scalar::bfloat16) return function.template operator()<BFloat>();
+  return function.template operator()<float>();
+}
+
+inline Words widen(Shorts value) {
+#if RAPT_X86_BITS == 512
+  return std::bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, std::bit_cast<__m256i>(value)));
+#elif RAPT_X86_BITS == 256
+  return std::bit_cast<Words>(_mm256_cvtepu16_epi32(std::bit_cast<__m128i>(value)));
+#else
+  return __builtin_convertvector(value, Words);
+#endif
+}
+
+inline Floats load(const BFloat* from) { return floats_of(widen(read<Shorts>(from)) << 16); }
+
+/// Rounds to nearest, ties to even.
+inline void store(BFloat* to, Floats value) {
+  const Words bits = bits_of(value);
+  const Words rounded = abs(value) <= kInfinity ? bits + 0x7fffU + (bits >> 16 & 1U) : ~Words{};
+  write(to, __builtin_convertvector(rounded >> 16, Shorts));
+}
+
+inline Floats load(const Half* from) {
+#if RAPT_X86_BITS == 512
+  return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+#elif RAPT_X86_BITS == 256
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#else
+  const Words half = widen(read<Shorts>(from));
+  const Words magnitude = half & 0x7fffU;
+  const Words rebiased = (magnitude << 13) + (112U << 23);
+  const Words normal = magnitude >= 0x7c00U ? rebiased | 0x7f800000U : rebiased;
+  // Beside 0.5, the last place of a float is worth 2^-24, like that of a subnormal half.
+  const Words subnormal = bits_of(floats_of(magnitude | bits_of(splat(0.5F))) - 0.5F);
+  return floats_of((magnitude < 0x400U ? subnormal : normal) | (half & 0x8000U) << 16);
+#endif
+}
+
+/// Rounds to nearest, ties to even.
+inline void store(Half* to, Floats value) {
+#if RAPT_X86_BITS == 512
+  write(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+#elif RAPT_X86_BITS == 256
+  write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Floats magnitude = abs(value);
+  const Words bits = bits_of(magnitude);
+  const Words normal = (bits - (112U << 23) + 0xfffU + (bits >> 13 & 1U)) >> 13;
+  const Words subnormal = bits_of(magnitude + 0.5F) & 0x7ffU;
+  const Words finite = magnitude < 0x1p-14F ? subnormal : normal;
+  const Words beyond = magnitude <= kInfinity ? Words{} + 0x7c00U : Words{} + 0x7e00U;
+  const Words half = (magnitude < 0x1p16F ? finite : beyond) | (bits_of(value) >> 16 & 0x8000U);
+  write(to, __builtin_convertvector(half, Shorts));
+#endif
+}
+
+/// Any number of elements, `stride` apart, in a vector whose other lanes are 0.
+template <class T>
+[[gnu::noinline]] Floats gather(const T* from, i64 stride, int count) {
+  T elements[kLanes] = {};
+  for (int lane = 0; lane < count; ++lane) elements[lane] = from[lane * stride];
+  return load(elements);
+}
+
+template <class T>
+[[gnu::noinline]] void scatter(T* to, i64 stride, int count, Floats value) {
+  T elements[kLanes];
+  store(elements, value);
+  for (int lane = 0; lane < count; ++lane) to[lane * stride] = elements[lane];
+}
+
+/// The first `kLanes` of `count` elements that lie `stride` apart. Lanes past `count` are 0.
+template <class T>
+Floats load(const T* from, i64 stride, int count) {
+  if (stride == 1 && count >= kLanes) [[likely]] {
+    return load(from);
+  }
+  return gather(from, stride, lesser(count, kLanes));
+}
+
+template <class T>
+void store(T* to, i64 stride, int count, Floats value) {
+  if (stride == 1 && count >= kLanes) [[likely]] {
+    store(to, value);
+  } else {
+    scatter(to, stride, lesser(count, kLanes), value);
+  }
+}
+
+/// One element of a float tensor.
+inline float element_of(const Strided& tensor, i64 offset) {
+  return with_element(tensor.type, [&]<class T> { return gather(tensor.at<T>(offset), 1, 1)[0]; });
+}
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,262 @@
+// The score rules, applied to a tile of products with a row for each key and a lane for each query.
+// Each option is one pass over the tile, which is in the first-level cache, or no pass when off.
+#pragma once
+
+#include "cpu/kernels/packing.hpp"
+#include "cpu/tasks.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// The bits of a mask or of dropout for one tile: for each block of 16 keys, a word for each query
+/// that has the query's bits where row 0 of a bit block has its own.
+struct LaneBits {
+  static constexpr int kBlocks = kTile / kBlockSide;
+  u32 words[kBlocks][kTile];
+
+  /// Puts `value` wherever the bit is 0.
+  [[gnu::noinline]] void fill_unset(Matrix tile, int keys, int lanes, float value) const {
+    for (int key = 0; key < keys; ++key) {
+      const u32* line = words[key / kBlockSide];
+      const Words bit = Words{} + (1U << bit_of(0, key));
+      for (int lane = 0; lane < lanes; lane += kLanes) {
+        const Words set = read<Words>(line + lane) & bit;
+        store(tile[key] + lane, set == 0 ? splat(value) : load(tile[key] + lane));
+      }
+    }
+  }
+};
+
+/// Replaces each vector of a tile with `function(vector, key, lane)`.
+template <class Function>
+[[gnu::always_inline]] inline void update(Matrix tile, int keys, int lanes, Function function) {
+  for (int lane = 0; lane < lanes; lane += kLanes) {
+    for (int key = 0; key < keys; ++key) {
+      store(tile[key] + lane, function(load(tile[key] + lane), key, lane));
+    }
+  }
+}
+
+/// What the options mean for the queries of one tile.
+class TileRules {
+ public:
+  TileRules() = default;
+  TileRules(const Call& call, const Sequence& sequence, QueryTile tile)
+      : call_(&call), sequence_(&sequence), tile_(tile), unit_(unit_of(call)) {}
+
+  [[nodiscard]] QueryTile tile() const { return tile_; }
+  [[nodiscard]] int lanes() const { return tile_.lanes(); }
+  /// What the tile's entries have to be multiplied by to be scores.
+  [[nodiscard]] float unit() const { return unit_; }
+
+  /// When nothing is added to a product, the scale is left to the exponential, which saves a pass.
+  static float unit_of(const Call& call) {
+    const Problem& problem = call.problem;
+    const float scale = problem.score.scale;
+    const bool plain = problem.score.softcap == 0 && !problem.bias[0] && !problem.has_alibi;
+    return plain && scale > 0x1p-32F && scale <= 1 ? scale : 1;
+  }
+  /// Makes the entries the scores themselves, to compare with an LSE.
+  void use_true_scores() { unit_ = 1; }
+
+  /// A tile of keys without those at its end that the band hides, or nothing if all are hidden.
+  [[nodiscard]] Range visible(Range keys) const {
+    const Range seen = sequence_->keys_of_any(tile_.rows).meet(keys);
+    if (seen.empty() || (mask_flags(keys) & kAnyVisible) == 0) return {};
+    return {keys.begin, seen.end};
+  }
+
+  /// Turns products into scores, with minus infinity for those that are hidden. Under a softcap,
+  /// also fills `slopes` unless it is null. Forward and backward must get the same bits, so there
+  /// is one copy of this code.
+  [[gnu::noinline]] void score(Matrix tile, Range keys, Matrix slopes = {}) const {
+    const Problem& problem = call_->problem;
+    const ScoreRule rule = problem.score;
+    if (rule.softcap != 0) {
+      update(tile, keys.size(), lanes(), [=](Floats product, int key, int lane) {
+        Floats slope;
+        const Floats capped = rule.capped(product, slope, [](Floats x) { return tanh(x); });
+        if (slopes.data != nullptr) store(slopes[key] + lane, slope);
+        return capped;
+      });
+    } else if (unit_ != rule.scale) {
+      update(tile, keys.size(), lanes(),
+             [=](Floats product, int /*key*/, int /*lane*/) { return product * rule.scale; });
+    }
+    for (int which = 0; which < 2; ++which) {
+      if (problem.bias[which]) add_bias(tile, keys, call_->operands.bias[which]);
+    }
+    if (problem.has_alibi) add_alibi(tile, keys);
+    if (!sequence_->keys_of_all(tile_.rows).covers(keys)) hide_outside_band(tile, keys);
+    if ((mask_flags(keys) & kAnyHidden) != 0) hide_masked(tile, keys);
+  }
+
+  /// The scores that dropout keeps.
+  [[nodiscard, gnu::noinline]] LaneBits kept(const DropoutRule rule, Range keys) const {
+    constexpr int kWordsInBlockRow = LaneBits::kBlocks * kBlockWords;
+    const u64 key = *call_->operands.dropout_key;
+    const u32 sequence = sequence_->index;
+    const u32 first_column = keys.begin / kBlockSide;
+    LaneBits bits{};
+    int lane = 0;
+    for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
+      for (int row = tile_.rows.begin; row < tile_.rows.end; row += kBlockSide) {
+        u32 words[kWordsInBlockRow];
+        for (u32 i = 0; i < kWordsInBlockRow; ++i) {
+          words[i] = rule.keep_bits(key, sequence, head, row / kBlockSide,
+                                    first_column + i / kBlockWords, i % kBlockWords);
+        }
+        const int rows = lesser(tile_.rows.end - row, kBlockSide);
+        for (int block = 0; block < LaneBits::kBlocks; ++block) {
+          spread(words + block * kBlockWords, rows, bits.words[block] + lane);
+        }
+        lane += rows;
+      }
+    }
+    return bits;
+  }
+
+  /// Adds a tile of the scores' gradient to float32 sums in the shape of a bias.
+  [[gnu::noinline]] void add_to_dbias(Matrix tile, Range keys, const Strided& sums,
+                                      Matrix spare) const {
+    const Rows rows(sums, sequence_->batch, tile_, 0, keys.size(), keys.begin);
+    transpose(tile, keys.size(), lanes(), spare);
+    for (int lane = 0; lane < rows.count; ++lane) {
+      auto* total = rows.at<float>(lane);
+      for (int key = 0; key < rows.columns; key += kLanes) {
+        const Floats part = load(spare[lane] + key);
+        const int left = rows.columns - key;
+        if (sums.column == 0) {
+          *total += sum_of_lanes(part);
+        } else {
+          store(total + key, 1, left, load(total + key, 1, left) + part);
+        }
+      }
+    }
+  }
+
+ private:
+  /// Gives the first `rows` rows of a bit block a word each.
+  static void spread(const u32* block, int rows, u32* to) {
+    const auto word = [&](int row) { return block[word_of(row)] >> bit_of(row, 0); };
+    if (rows < kBlockSide) {
+      for (int row = 0; row < rows; ++row) to[row] = word(row);
+      return;
+    }
+    u32 words[kBlockSide];
+#pragma GCC unroll 16
+    for (int row = 0; row < kBlockSide; ++row) words[row] = word(row);
+    std::memcpy(to, words, sizeof words);
+  }
+
+  /// For each lane, its row counted from the first of the tile.
+  [[nodiscard]] Ints rows_of(int lane) const {
+    const Ints lanes = lane_numbers() + lane;
+    return tile_.heads.size() == 1 ? lanes : lanes - heads_of(lane) * tile_.rows.size();
+  }
+  [[nodiscard]] Ints heads_of(int lane) const {
+    const Floats middles = __builtin_convertvector(lane_numbers() + lane, Floats) + 0.5F;
+    return __builtin_convertvector(middles / static_cast<float>(tile_.rows.size()), Ints);
+  }
+
+  [[nodiscard]] int mask_flags(Range keys) const {
+    if (!call_->problem.mask) return kAnyVisible;
+    const MaskBits& mask = call_->mask;
+    int flags = 0;
+    for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
+      flags |= *mask.cell(mask.matrix_of(sequence_->batch, head), tile_.rows.begin / kTile,
+                          keys.begin / kTile);
+    }
+    return flags;
+  }
+
+  [[gnu::noinline]] void add_bias(Matrix tile, Range keys, const Strided& bias) const {
+    constexpr int kPitch = pitch_of(kTile);
+    alignas(Floats) float memory[kTile * kPitch];
+    const Matrix wide{memory, kPitch};
+    const Rows rows(bias, sequence_->batch, tile_, 0, keys.size(), keys.begin);
+    widen_rows(rows, wide);
+    for (int lane = rows.count; lane % kLanes != 0; ++lane) clear(wide.from_row(lane), 1);
+    for (int lane = 0; lane < rows.count; lane += kLanes) {
+      for (int key = 0; key < rows.columns; key += kLanes) {
+        Square square;
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) square.row[i] = load(wide[lane + i] + key);
+        square.transpose();
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          store(tile[key + i] + lane, load(tile[key + i] + lane) + square.row[i]);
+        }
+      }
+    }
+  }
+
+  [[gnu::noinline]] void add_alibi(Matrix tile, Range keys) const {
+    const Strided& slopes = call_->operands.alibi_slopes;
+    const auto corner = static_cast<float>(sequence_->offset + tile_.rows.begin - keys.begin);
+    for (int head = 0; head < tile_.heads.size(); ++head) {
+      const float slope =
+          element_of(slopes, slopes.offset(sequence_->batch, tile_.heads.begin + head));
+      const int rows = tile_.rows.size();
+      for (int lane = head * rows / kLanes * kLanes; lane < (head + 1) * rows; lane += kLanes) {
+        const auto of_head = heads_of(lane) == head;
+        const Floats first = __builtin_convertvector(rows_of(lane), Floats) + corner;
+        for (int key = 0; key < keys.size(); ++key) {
+          const Floats before = load(tile[key] + lane);
+          const Floats after = with_alibi(before, slope, first - static_cast<float>(key),
+                                          [](Floats x) { return abs(x); });
+          store(tile[key] + lane, of_head ? after : before);
+        }
+      }
+    }
+  }
+
+  [[gnu::noinline]] void hide_outside_band(Matrix tile, Range keys) const {
+    const int corner = keys.begin - tile_.rows.begin;
+    const int low = sequence_->low;
+    const int high = sequence_->high;
+    for (int lane = 0; lane < lanes(); lane += kLanes) {
+      Ints diagonal = corner - rows_of(lane);
+      for (int key = 0; key < keys.size(); ++key, diagonal += 1) {
+        const Floats score = diagonal < low ? splat(-kInfinity) : load(tile[key] + lane);
+        store(tile[key] + lane, diagonal > high ? splat(-kInfinity) : score);
+      }
+    }
+  }
+
+  [[gnu::noinline]] void hide_masked(Matrix tile, Range keys) const {
+    const MaskBits mask = call_->mask;
+    LaneBits bits{};
+    int lane = 0;
+    for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
+      const i64 matrix = mask.matrix_of(sequence_->batch, head);
+      for (int row = tile_.rows.begin; row < tile_.rows.end; row += kBlockSide) {
+        const int rows = lesser(tile_.rows.end - row, kBlockSide);
+        for (int block = 0; block * kBlockSide < keys.size(); ++block) {
+          spread(mask.block(matrix, row / kBlockSide, keys.begin / kBlockSide + block), rows,
+                 bits.words[block] + lane);
+        }
+        lane += rows;
+      }
+    }
+    bits.fill_unset(tile, keys.size(), lanes(), -kInfinity);
+  }
+
+  const Call* call_ = nullptr;
+  const Sequence* sequence_ = nullptr;
+  QueryTile tile_;
+  float unit_ = 1;
+};
+
+/// The keys of `region` that any of `count` tiles sees by position, from the start of a key tile.
+template <class Tile>
+Range keys_in_reach(const Region& region, const Tile* tiles, int count) {
+  Range reach{region.keys.end, region.keys.begin};
+  for (int index = 0; index < count; ++index) {
+    const Range seen =
+        region.sequence->keys_of_any(tiles[index].rules.tile().rows).meet(region.keys);
+    if (!seen.empty()) reach = {lesser(reach.begin, seen.begin), greater(reach.end, seen.end)};
+  }
+  return reach.empty() ? Range{} : Range{reach.begin / kTile * kTile, reach.end};
+}
+
+}  // namespace rapt::cpu::RAPT_ISA

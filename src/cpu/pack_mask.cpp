@@ -1,0 +1,82 @@
+// Boolean masks to `MaskBits`, sixteen bytes at a time.
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "core/backend.hpp"
+#include "cpu/parallel.hpp"
+#include "cpu/tiles.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+static_assert(bit_of(0, 2) == 1 && bit_of(0, 1) == 8 && bit_of(8, 0) == 16);
+
+/// One row of a bit block, from sixteen bytes that are each zero or not.
+u32 row_bits(const u8* bytes) {
+  constexpr u64 kLowBits = 0x7f7f7f7f7f7f7f7f;
+  std::array<u64, 2> halves{};
+  std::memcpy(halves.data(), bytes, sizeof halves);
+  for (u64& half : halves) half = ((((half & kLowBits) + kLowBits) | half) & ~kLowBits) >> 7;
+  // Each 16-bit field now has an even column in its low byte and an odd one in its high byte. The
+  // product moves field i to bit 48 + i, and no two of its terms meet.
+  constexpr u64 kGather = 1ULL << 48 | 1ULL << 33 | 1ULL << 18 | 1ULL << 3;
+  return static_cast<u32>((halves[0] | halves[1] << 4) * kGather >> 48);
+}
+
+u32 row_bits(const u8* bytes, i64 stride, int count) {
+  if (stride == 1 && count == kBlockSide) return row_bits(bytes);
+  std::array<u8, kBlockSide> gathered{};
+  for (int column = 0; column < count; ++column) gathered[column] = bytes[column * stride];
+  return row_bits(gathered.data());
+}
+
+/// Packs one row of cells of the matrix that starts at `source`.
+void pack_cells(const Strided& mask, const u8* source, const MaskBits& bits, i64 matrix,
+                int cell_row) {
+  constexpr int kBlocksInCell = MaskBits::kCellSide / kBlockSide;
+  constexpr u8 kVisible = 1;
+  const int rows = bits.shape.rows == 1 ? kBlockSide : bits.shape.rows;
+  const int columns = bits.shape.columns == 1 ? kBlockSide : bits.shape.columns;
+  u8* cells = bits.cell(matrix, cell_row, 0);
+  std::memset(cells, 0, bits.cell_columns());
+
+  const int last_block_row = lesser((cell_row + 1) * kBlocksInCell, bits.block_rows());
+  for (int block_row = cell_row * kBlocksInCell; block_row < last_block_row; ++block_row) {
+    const int height = lesser(rows - block_row * kBlockSide, kBlockSide);
+    for (int block = 0; block < bits.block_columns(); ++block) {
+      const int width = lesser(columns - block * kBlockSide, kBlockSide);
+      const u32 all = width == kBlockSide ? 0xffff : row_bits(&kVisible, 0, width);
+      const u8* corner = source + (block_row * mask.row + block * mask.column) * kBlockSide;
+      std::array<u32, kBlockWords> words{};
+      u32 visible = 0;
+      u32 hidden = 0;
+      for (int row = 0; row < height; ++row) {
+        const u32 line = row_bits(corner + row * mask.row, mask.column, width);
+        words[word_of(row)] |= line << bit_of(row, 0);
+        visible |= line;
+        hidden |= line ^ all;
+      }
+      std::memcpy(bits.block(matrix, block_row, block), words.data(), sizeof words);
+      if (visible != 0) cells[block / kBlocksInCell] |= kAnyVisible;
+      if (hidden != 0) cells[block / kBlocksInCell] |= kAnyHidden;
+    }
+  }
+}
+
+}  // namespace
+
+void pack_mask(const Strided& mask, const MaskBits& bits, const Context& context) {
+  const Shape& shape = bits.shape;
+  if (shape.elements() == 0) return;
+  const int threads = thread_count(context, static_cast<double>(shape.elements()));
+  parallel_for(shape.matrices() * bits.cell_rows(), threads, [&](i64 index, int /*thread*/) {
+    const i64 matrix = index / bits.cell_rows();
+    const auto [batch, head] = place_of(shape, matrix);
+    const u8* source = mask.at<u8>(mask.offset(batch, head));
+    pack_cells(mask, source, bits, matrix, static_cast<int>(index % bits.cell_rows()));
+  });
+}
+
+}  // namespace rapt::cpu

@@ -1,0 +1,72 @@
+// Threads, and the scratch memory that they work in.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include <rapt/tensor.hpp>
+
+#include "rules/basics.hpp"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace rapt::cpu {
+
+/// The threads for a job of about `operations` multiply-adds: one, or all that the caller allows.
+/// A team of any other size would make OpenMP end threads that PyTorch then starts again.
+inline int thread_count([[maybe_unused]] const Context& context,
+                        [[maybe_unused]] double operations) {
+#ifdef _OPENMP
+  constexpr double kWorthWaking = 2e5;
+  if (operations >= kWorthWaking) {
+    return context.threads > 0 ? context.threads : omp_get_max_threads();
+  }
+#endif
+  return 1;
+}
+
+/// Calls `body(index, thread)` for each index below `count`, handing them out in order as threads
+/// fall free. `body` must not throw.
+template <class Body>
+void parallel_for(i64 count, [[maybe_unused]] int threads, Body body) {
+#ifdef _OPENMP
+  if (threads > 1 && count > 1) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (i64 index = 0; index < count; ++index) body(index, omp_get_thread_num());
+    return;
+  }
+#endif
+  for (i64 index = 0; index < count; ++index) body(index, 0);
+}
+
+/// Uninitialised floats in `slices` equal parts, each starting on a cache line.
+class Scratch {
+ public:
+  Scratch(i64 slices, i64 floats_each) : pitch_(round_up(floats_each, kLine)) {
+    const auto floats = static_cast<std::size_t>(slices * pitch_);
+    if (floats == 0) return;
+    // Aligned by hand: glibc's aligned allocation cannot reuse a freed block of the same size.
+    std::size_t bytes = (floats + kLine) * sizeof(float);
+    memory_.reset(::operator new(bytes));
+    void* start = memory_.get();
+    data_ = static_cast<float*>(
+        std::align(kLine * sizeof(float), floats * sizeof(float), start, bytes));
+  }
+
+  float* operator[](i64 slice) const { return data_ + slice * pitch_; }
+
+ private:
+  static constexpr int kLine = 16;
+
+  struct Delete {
+    void operator()(void* memory) const { ::operator delete(memory); }
+  };
+
+  i64 pitch_;
+  std::unique_ptr<void, Delete> memory_;
+  float* data_ = nullptr;
+};
+
+}  // namespace rapt::cpu

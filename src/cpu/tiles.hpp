@@ -1,0 +1,113 @@
+// How attention is cut into tiles, and the memory that one tile is worked on in.
+//
+// A tile of scores is held transposed: a row for each key, and a lane for each query. Softmax then
+// needs no sum across lanes, and both forward products broadcast from rows of K and V as they lie.
+#pragma once
+
+#include "core/problem.hpp"
+
+namespace rapt::cpu {
+
+/// Queries in a tile, and keys in one. It is also the side of a cell of a packed mask.
+inline constexpr int kTile = MaskBits::kCellSide;
+/// The most query tiles that one task keeps in cache, to share each tile of keys that it packs.
+inline constexpr int kMaxBlockTiles = 8;
+/// With no more queries than this for a key head, products run along the head instead.
+inline constexpr int kFewQueries = 4;
+/// Floats in the widest vector, and in a cache line.
+inline constexpr int kLine = 16;
+
+/// Queries that share a key head: lane `h * rows.size() + r` is row r of head h.
+struct QueryTile {
+  Range heads;
+  Range rows;
+
+  [[nodiscard]] constexpr int lanes() const { return heads.size() * rows.size(); }
+};
+
+/// The query tiles of one key head of one sequence. Short sequences put several query heads in a
+/// tile. It depends on nothing else in the batch, so neither do the results.
+class Tiling {
+ public:
+  constexpr Tiling(int q_rows, int group)
+      : q_rows_(q_rows),
+        group_(group),
+        heads_each_(greater(kTile / greater(q_rows, 1), 1)),
+        row_tiles_(ceil_div(q_rows, kTile)) {}
+
+  [[nodiscard]] constexpr i64 count() const {
+    return static_cast<i64>(ceil_div(group_, heads_each_)) * row_tiles_;
+  }
+  [[nodiscard]] constexpr i64 queries() const { return static_cast<i64>(q_rows_) * group_; }
+  [[nodiscard]] constexpr bool few() const { return queries() <= kFewQueries; }
+
+  [[nodiscard]] constexpr QueryTile tile(int kv_head, i64 index) const {
+    const int head = kv_head * group_ + static_cast<int>(index / row_tiles_) * heads_each_;
+    const int row = static_cast<int>(index % row_tiles_) * kTile;
+    return {{head, lesser(head + heads_each_, (kv_head + 1) * group_)},
+            {row, lesser(row + kTile, q_rows_)}};
+  }
+
+ private:
+  int q_rows_;
+  int group_;
+  int heads_each_;
+  int row_tiles_;
+};
+
+struct Place {
+  BatchIndex batch;
+  int head = 0;
+};
+
+/// Where a mask or a bias has its matrix number `matrix`.
+constexpr Place place_of(const Shape& shape, i64 matrix) {
+  const i64 sequence = matrix / shape.heads;
+  return {{static_cast<int>(sequence / shape.inner), static_cast<int>(sequence % shape.inner)},
+          static_cast<int>(matrix % shape.heads)};
+}
+
+/// A row-major matrix of 32-bit words: floats, or pairs of bfloat16.
+struct Matrix {
+  float* data = nullptr;
+  i64 pitch = 0;
+
+  constexpr float* operator[](i64 row) const { return data + row * pitch; }
+  [[nodiscard]] constexpr Matrix from_row(i64 row) const { return {(*this)[row], pitch}; }
+};
+
+/// An odd number of cache lines, so that a column spreads over all sets of the cache.
+constexpr int pitch_of(int columns) { return (ceil_div(columns, kLine) | 1) * kLine; }
+
+/// Hands out scratch memory in order. Without any, it only counts.
+class Arena {
+ public:
+  explicit constexpr Arena(float* memory = nullptr) : memory_(memory) {}
+
+  constexpr float* floats(i64 count) {
+    float* start = memory_ == nullptr ? nullptr : memory_ + used_;
+    used_ += round_up(count, kLine);
+    return start;
+  }
+  constexpr Matrix rows(i64 count, int columns) {
+    return {floats(count * pitch_of(columns)), pitch_of(columns)};
+  }
+  /// A matrix with a lane for each query of a tile.
+  constexpr Matrix panel(int count) { return rows(round_up(count, kLine), kTile); }
+
+  [[nodiscard]] constexpr i64 used() const { return used_; }
+
+ private:
+  float* memory_;
+  i64 used_ = 0;
+};
+
+/// The floats that `Buffers(arena, arguments...)` takes.
+template <class Buffers, class... Arguments>
+i64 floats_for(const Arguments&... arguments) {
+  Arena arena;
+  [[maybe_unused]] const Buffers buffers(arena, arguments...);
+  return arena.used();
+}
+
+}  // namespace rapt::cpu
