@@ -146,8 +146,8 @@ def expect(
     exact = evaluate(partial(reference.attention, softmax=recording), wide, dout, dlse)
 
     absolute = _map_inputs(torch.abs, wide) | {"softcap": None, "softmax": without_cancellation}
-    if absolute.get("scale") is not None:
-        absolute["scale"] = abs(absolute["scale"])
+    if (scale := arguments.get("scale")) is not None:
+        absolute["scale"] = abs(scale)
     seeds = (None if seed is None else seed.abs() for seed in (dout, dlse))
     magnitude = evaluate(reference.attention, absolute, *seeds)
     plain = evaluate(reference.attention, arguments, dout, dlse)
