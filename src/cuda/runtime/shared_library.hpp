@@ -9,9 +9,11 @@
 
 // Declares a member that points to `function`, bound from the member `library_`. CUDA's headers
 // rename some functions by macro (cuCtxPushCurrent_v2), hence the two steps.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a declarator.
 #define RAPT_IMPORT(function) RAPT_IMPORT_EXPANDED(function)
 #define RAPT_IMPORT_EXPANDED(function) \
   decltype(&::function) function = symbol_of<decltype(&::function)>(library_, #function)
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace rapt::cuda {
 

@@ -56,13 +56,13 @@ TEST(Compiler, KeyFollowsSourcesConfigurationAndArchitecture) {
 }
 
 TEST(Compiler, RefusesAnNvrtcNewerThanTheDriver) {
-  EXPECT_THAT([] { Compiler(11, kFillSources); }, FailsWith("11.x"));
+  EXPECT_THAT([] { Compiler(11, kFillSources); }, fails_with("11.x"));
 }
 
 TEST(CompilerDeathTest, NamesABadOverride) {
   const auto open = [] {
     setenv("RAPT_NVRTC", "/missing/libnvrtc.so", 1);
-    std::_Exit(testing::Matches(FailsWith("RAPT_NVRTC must name"))([] { Compiler(); }) ? 0 : 1);
+    std::_Exit(testing::Matches(fails_with("RAPT_NVRTC must name"))([] { Compiler(); }) ? 0 : 1);
   };
   EXPECT_EXIT(open(), testing::ExitedWithCode(0), "");
 }

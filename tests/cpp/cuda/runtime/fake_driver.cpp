@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -112,6 +113,15 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction /*function*/,
       .first_word = *static_cast<const int*>(params[0]),
   });
   return CUDA_SUCCESS;
+}
+
+CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction /*function*/,
+                                      const CUlaunchConfig* /*config*/) {
+  return answer(clusters, 1);
+}
+
+CUresult cuMemHostAlloc(void** data, size_t bytes, unsigned /*flags*/) {
+  return answer(data, std::malloc(bytes));
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr data, unsigned char /*value*/, size_t bytes,

@@ -55,9 +55,9 @@ class Runtime : public testing::Test {
 TEST_F(Runtime, ReportsLimitsOrSaysWhyNot) {
   EXPECT_EQ(limits_of(kAmpere).architecture, 86);
   EXPECT_EQ(limits_of(kAmpere).shared_bytes, fake::kSharedBytes);
-  EXPECT_THAT([] { limits_of(kTuring); }, FailsWith("capability 7.5, but Rapt needs 8.0"));
-  EXPECT_THAT([] { limits_of(5); }, FailsWith("cuda:5, but the number of GPUs is 5"));
-  EXPECT_THAT([] { limits_of(-1); }, FailsWith("cuda:-1"));
+  EXPECT_THAT([] { limits_of(kTuring); }, fails_with("capability 7.5, but Rapt needs 8.0"));
+  EXPECT_THAT([] { limits_of(5); }, fails_with("cuda:5, but the number of GPUs is 5"));
+  EXPECT_THAT([] { limits_of(-1); }, fails_with("cuda:-1"));
 }
 
 TEST_F(Runtime, KeysKernelsByValueAndDevice) {
@@ -103,7 +103,7 @@ TEST_F(Runtime, LoadsWithoutAUsableCache) {
 
 TEST_F(Runtime, FailedLoadCanBeRetried) {
   driver.loads_to_refuse = 1;
-  EXPECT_THAT([&] { load_kernel(kHopper, spec); }, FailsWith("loading fill"));
+  EXPECT_THAT([&] { load_kernel(kHopper, spec); }, fails_with("loading fill"));
   EXPECT_THAT(cache.files(), IsEmpty());
   load_kernel(kHopper, spec);
   EXPECT_EQ(driver.loads, 1);
@@ -124,7 +124,7 @@ TEST_F(Runtime, CompileErrorReachesTheCaller) {
   const FillConfig bad{.value = -1};
   const std::array specs{spec, spec_of(bad)};
   std::array<const Kernel*, 2> kernels{};
-  EXPECT_THAT([&] { load_kernels(kHopper, specs, kernels); }, FailsWith("negative value"));
+  EXPECT_THAT([&] { load_kernels(kHopper, specs, kernels); }, fails_with("negative value"));
 }
 
 TEST_F(Runtime, UnknownGpuGetsPtx) {
@@ -187,7 +187,7 @@ TEST_F(Runtime, RefusedTensorMapIsDescribed) {
                     .swizzle_bytes = 128};
   EXPECT_NO_THROW(encode_tensor_map(map));
   map.byte_strides[0] = 130;
-  EXPECT_THAT([&] { encode_tensor_map(map); }, FailsWith("byte strides 130 1024 1024"));
+  EXPECT_THAT([&] { encode_tensor_map(map); }, fails_with("byte strides 130 1024 1024"));
 }
 
 }  // namespace

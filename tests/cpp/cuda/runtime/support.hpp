@@ -61,7 +61,7 @@ class TemporaryFolder {
 };
 
 /// Matches a callable that throws an `Error` whose message holds `text`.
-inline auto FailsWith(const char* text) {
+inline auto fails_with(const char* text) {
   return testing::ThrowsMessage<Error>(testing::HasSubstr(text));
 }
 
