@@ -55,6 +55,18 @@ if(RAPT_WITH_CUDA)
   add_subdirectory(src/cuda)
 endif()
 
+if(BUILD_SHARED_LIBS)
+  configure_file(cmake/exports.map.in exports.map @ONLY)
+  target_link_options(rapt PRIVATE
+    LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map LINKER:--no-undefined)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
+
+if(RAPT_PROGRAMS)
+  add_subdirectory(programs)
+endif()
 if(RAPT_PYTHON)
   add_subdirectory(python)
 endif()

@@ -21,3 +21,20 @@ foreach(source IN LISTS tests)
   cmake_path(GET source STEM name)
   rapt_add_test(${name} ${source})
 endforeach()
+
+if(RAPT_PROGRAMS)
+  add_subdirectory(program)
+endif()
+
+function(rapt_add_install_test name options exports)
+  add_test(NAME Install.${name} COMMAND ${CMAKE_COMMAND}
+    -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
+    -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/install/${name}
+    "-DTOOLS=-G${CMAKE_GENERATOR};-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
+    "-DOPTIONS=${options}" -DEXPORTS=${exports} -P ${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake)
+endfunction()
+rapt_add_install_test(this_build "" "")
+# Every build option at the setting that the main build does not use.
+set(options -DBUILD_SHARED_LIBS=ON -DRAPT_CUDA=OFF -DRAPT_OPENMP=OFF -DRAPT_NAMESPACE=renamed
+  -DCMAKE_BUILD_TYPE=None)
+rapt_add_install_test(shared_minimal_renamed "${options}" renamed)
