@@ -25,7 +25,7 @@ include(cmake/dependencies.cmake)
 # What every translation unit of this project is compiled with. Users of the library see none of it.
 add_library(rapt_internal INTERFACE)
 target_include_directories(rapt_internal INTERFACE include src)
-target_compile_options(rapt_internal INTERFACE -Wall -Wextra -Wno-unknown-pragmas)
+target_compile_options(rapt_internal INTERFACE -Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas)
 target_compile_definitions(rapt_internal INTERFACE
   RAPT_WITH_CUDA=$<BOOL:${RAPT_WITH_CUDA}> RAPT_VERSION="${PROJECT_VERSION}")
 if(RAPT_WITH_OPENMP)

@@ -40,8 +40,8 @@ def split(arguments: Flat) -> tuple[Flat, Flat, Flat]:
 
 def _saved_bytes(q: Tensor, v: Tensor) -> int:
     # A compiler needs this size as a formula of the shapes, so it is a bound on what any back end
-    # saves: two floats for each row, and a byte for each element of a 16-bit output.
-    row_bytes = 8 + (v.shape[-1] if q.dtype != torch.float32 else 0)
+    # saves: two floats for each row, and a byte for each element of a 16-bit output, in 16s.
+    row_bytes = 8 + ((v.shape[-1] + 15) // 16 * 16 if q.dtype != torch.float32 else 0)
     return math.prod(q.shape[:-1]) * row_bytes + 256
 
 

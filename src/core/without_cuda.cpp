@@ -2,7 +2,7 @@
 #include "core/backend.hpp"
 #include "core/check.hpp"
 
-#if !RAPT_WITH_CUDA || !__has_include("cuda/attention.cpp")
+#if !RAPT_WITH_CUDA
 
 namespace rapt::cuda {
 namespace {

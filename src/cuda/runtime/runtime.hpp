@@ -2,7 +2,7 @@
 //
 // A kernel is one file under kernels/ and one configuration: a struct without padding that host
 // and device both include. The struct names its file in `kSource` and its entry point in `kEntry`,
-// and has `threads()` and `shared_bytes()`. The file reads its configuration as
+// and has `threads()` and `shared_bytes()`, or just `kThreads`. The file reads it as
 //
 //   constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
 //
@@ -35,8 +35,12 @@ template <class Config>
 KernelSpec spec_of(const Config& config) {
   static_assert(std::has_unique_object_representations_v<Config> && sizeof(Config) % 4 == 0,
                 "a configuration is keyed by its bytes, so it must not have padding");
-  return {Config::kSource, Config::kEntry, std::as_bytes(std::span(&config, 1)), config.threads(),
-          config.shared_bytes()};
+  const auto bytes = std::as_bytes(std::span(&config, 1));
+  if constexpr (requires { config.threads(); }) {
+    return {Config::kSource, Config::kEntry, bytes, config.threads(), config.shared_bytes()};
+  } else {
+    return {Config::kSource, Config::kEntry, bytes, Config::kThreads, 0};
+  }
 }
 
 /// A loaded kernel. It lives as long as the process, since unloading would break CUDA graphs.

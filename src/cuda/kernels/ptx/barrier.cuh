@@ -15,6 +15,15 @@ RAPT_INLINE void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/// One lane of a converged warp arrives. There is no branch, after which ptxas would no longer take
+/// the warp to be converged.
+RAPT_INLINE void mbarrier_arrive_elected(u32 barrier) {
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"
+      "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier)
+      : "memory");
+}
+
 /// Arrives, and makes the phase wait for `bytes` of bulk copies as well.
 RAPT_INLINE void mbarrier_arrive_expect_tx(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

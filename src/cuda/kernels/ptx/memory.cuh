@@ -24,6 +24,12 @@ RAPT_INLINE u32 dynamic_shared() {
   return shared_address(memory);
 }
 
+/// An object in shared memory. Kernels keep rarely used state there, out of the registers.
+template <class T>
+RAPT_INLINE T& shared_object(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 RAPT_INLINE u32 ld_shared(u32 address) {
   u32 value;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
@@ -95,6 +101,15 @@ RAPT_INLINE void st_global_v4(void* pointer, const Words& w) {
                "r"(w.word[1]), "r"(w.word[2]), "r"(w.word[3]));
 }
 
+/// A predicated store. Written as an `if`, it becomes a branch with the address computed inside.
+RAPT_INLINE void st_global_v4_if(bool condition, void* pointer, const Words& w) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          pointer),
+      "r"(w.word[0]), "r"(w.word[1]), "r"(w.word[2]), "r"(w.word[3]),
+      "r"(static_cast<int>(condition)));
+}
+
 /// Adds four floats to global memory, each atomically. Needs compute capability 9.0.
 RAPT_INLINE void red_add_v4(float* pointer, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(pointer), "f"(a), "f"(b),
@@ -108,8 +123,12 @@ RAPT_INLINE int ld_acquire(const int* pointer) {
   return value;
 }
 
-RAPT_INLINE void st_release(int* pointer, int value) {
-  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(pointer), "r"(value) : "memory");
+RAPT_INLINE void red_release_add(int* pointer, int value, bool condition = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p red.release.gpu.global.add.s32 [%0], %1; }" ::"l"(
+          pointer),
+      "r"(value), "r"(static_cast<int>(condition))
+      : "memory");
 }
 
 }  // namespace rapt::cuda::ptx

@@ -20,6 +20,13 @@ RAPT_INLINE void cp_async_bulk_tensor(u32 to, const TensorMap& map, int x, int y
       : "memory");
 }
 
+/// Brings that box into L2.
+RAPT_INLINE void cp_async_bulk_prefetch_tensor(const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(x), "r"(y), "r"(z), "r"(w)
+               : "memory");
+}
+
 /// Loads contiguous bytes. Addresses and size are multiples of 16.
 RAPT_INLINE void cp_async_bulk(u32 to, const void* from, int bytes, u32 barrier) {
   asm volatile(
@@ -27,6 +34,12 @@ RAPT_INLINE void cp_async_bulk(u32 to, const void* from, int bytes, u32 barrier)
           "r"(to),
       "l"(from), "r"(bytes), "r"(barrier)
       : "memory");
+}
+
+RAPT_INLINE void cp_async_bulk_store(void* to, u32 from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
 }
 
 /// Adds floats from shared memory to global memory, each atomically.

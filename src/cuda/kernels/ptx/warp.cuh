@@ -26,7 +26,15 @@ RAPT_INLINE T uniform(T value) {
   return shfl(value, 0);
 }
 
-RAPT_INLINE int warp() { return uniform(static_cast<int>(threadIdx.x / kWarpThreads)); }
+RAPT_INLINE int warp() { return static_cast<int>(uniform(threadIdx.x) / kWarpThreads); }
+
+/// True in one lane of a converged warp, always the same. Needs compute capability 9.0.
+RAPT_INLINE bool elect() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
 
 RAPT_INLINE bool any(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
 RAPT_INLINE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
@@ -43,6 +51,12 @@ RAPT_INLINE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/// Every attention kernel is launched early, and calls this before it touches global memory.
+RAPT_INLINE void follow_previous_kernel() {
+  wait_for_previous_kernel();
+  launch_dependents();
 }
 
 }  // namespace rapt::cuda::ptx

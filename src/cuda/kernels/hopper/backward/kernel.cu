@@ -1,0 +1,64 @@
+// Attention backward on Hopper.
+//
+// Blocks are persistent. A work item is one tile of keys of one key head, whose dK and dV stay in
+// registers. A step is one tile of queries of one query head, so grouped heads are summed on chip.
+// Each step recomputes the scores and forms five products:
+//
+//   S' = K Q'    dP' = V dO'    dV += P' dO    dK += dS' Q    dQ += dS K      (' transposes)
+//
+// Transposing the scores leaves P' and dS' in registers just as the next two products take them.
+// dQ is summed over the blocks in global memory, as tiles/ordered_sum.cuh describes.
+//
+// Roles.
+//   producer.cuh   one warp finds items and loads their tiles by TMA
+//   narrow.cuh     the consumer warpgroups, each with 64 keys of its own
+//   wide.cuh       or two that share 64 keys, when the head sizes add up to more than 256
+//   dq_writer.cuh  one thread for each narrow consumer sends its dQ out
+//
+// Shared memory (BackwardConfig::shared_map) is rings for items, K, V and steps (Q, dO, the
+// queries' record and the bias), which the producer fills and all consumer warps release, and a
+// ring for dS, which they all both fill and release.
+//
+// plan/hopper.cpp gives the reasons for the tile sizes.
+
+#include "cuda/kernels/hopper/backward/narrow.cuh"
+#include "cuda/kernels/hopper/backward/producer.cuh"
+#include "cuda/kernels/hopper/backward/wide.cuh"
+
+namespace rapt::cuda::hopper {
+
+constexpr auto kBackward = RAPT_CONFIG(BackwardConfig);
+
+template <BackwardConfig kConfig>
+RAPT_INLINE void backward(const BackwardParams& params) {
+  run_roles<kConfig.groups>(
+      [&] {
+        BackwardShared<kConfig>().initialise();
+        if constexpr (!kConfig.wide) DqHandoff<kConfig>::initialise();
+        ptx::prefetch_tensormap(params.q.map);
+        ptx::prefetch_tensormap(params.k.map);
+        ptx::prefetch_tensormap(params.v.map);
+        ptx::prefetch_tensormap(params.dout.map);
+      },
+      [&](int warp) {
+        if (warp == 0) {
+          BackwardProducer<kConfig>(params).run();
+        } else if constexpr (!kConfig.wide) {
+          if (warp <= kConfig.groups.consumers) DqHandoff<kConfig>(warp - 1).write(params.sums.dq);
+        }
+      },
+      [&](int warp) {
+        if constexpr (kConfig.wide) {
+          WideConsumer<kConfig>(params, warp).run();
+        } else {
+          NarrowConsumer<kConfig>(params, warp).run();
+        }
+      });
+}
+
+extern "C" __global__ void __launch_bounds__(kBackward.threads(), kBackward.groups.blocks_per_sm())
+    rapt_hopper_backward(const __grid_constant__ BackwardParams params) {
+  backward<kBackward>(params);
+}
+
+}  // namespace rapt::cuda::hopper

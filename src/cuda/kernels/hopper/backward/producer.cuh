@@ -1,0 +1,92 @@
+// The warp that loads the backward kernel's tiles.
+#pragma once
+
+#include "cuda/kernels/hopper/backward/shared.cuh"
+#include "cuda/kernels/hopper/tile.cuh"
+#include "cuda/kernels/tiles/query_walk.cuh"
+
+namespace rapt::cuda::hopper {
+
+template <BackwardConfig kConfig>
+class BackwardProducer {
+ public:
+  explicit RAPT_INLINE BackwardProducer(const BackwardParams& params) : params_(params) {}
+
+  /// Every item is claimed, the first too. An item may wait for an earlier one, which must
+  /// therefore be with a block that is running.
+  RAPT_INLINE void run() {
+#pragma unroll 1
+    while (true) {
+      const Slot slot = shared_.item_ring.next_empty();
+      if (!draft_item(slot, params_.schedule, claim_item(params_.schedule, 0))) {
+        return publish_item(slot, ItemMessage::kNoMoreItems);
+      }
+      load_item(slot);
+    }
+  }
+
+ private:
+  using Shared = BackwardShared<kConfig>;
+  using Walk = QueryWalk<kConfig.scores.mask, kConfig.queries, kConfig.keys()>;
+
+  RAPT_INLINE void load_item(const Slot& item_slot) {
+    const WorkItem& item = item_slot.message<ItemMessage>().item;
+    const Walk walk(params_.scores.mask, item, params_.sums);
+    publish_item(item_slot, walk.steps());
+
+    // K and V come after the first step's tiles, whose slot is free long before theirs.
+    bool first = true;
+    walk.for_each([&](int query_tile, int head, u32 flags) {
+      const int rank = params_.sums.repeatable ? walk.rank(query_tile, head) : 0;
+      load_step(item, query_tile, head, flags | rank << kTileFlagBits);
+      if (first) load_keys(item);
+      first = false;
+    });
+  }
+
+  RAPT_INLINE void load_keys(const WorkItem& item) {
+    const int kv_head = static_cast<u32>(item.head) / params_.sums.splits;
+    const int key = item.tile * kConfig.keys();
+    if (kConfig.kv_slots == 1 && ptx::elect()) {
+      key_rows(params_.k, item.sequence, kv_head).template prefetch<Shared::kK>(key);
+      key_rows(params_.v, item.sequence, kv_head).template prefetch<Shared::kV>(key);
+    }
+    const Slot v_slot = shared_.v_ring.next_empty();
+    fill<Shared::kV>(v_slot, shared_.v(v_slot), key_rows(params_.v, item.sequence, kv_head), key);
+    const Slot k_slot = shared_.k_ring.next_empty();
+    fill<Shared::kK>(k_slot, shared_.k(k_slot), key_rows(params_.k, item.sequence, kv_head), key);
+  }
+
+  RAPT_INLINE void load_step(const WorkItem& item, int query_tile, int head, u32 flags) {
+    constexpr TileShape kQ = Shared::kQ;
+    constexpr TileShape kDout = Shared::kDout;
+    constexpr TileShape kBias = Shared::kBias;
+    constexpr int kRecordBytes = sizeof(typename Shared::Record);
+    const Sequence& sequence = item.sequence;
+    const int query = query_tile * kConfig.queries;
+    const int number = params_.sums.dq.numbering.of(
+        sequence.index, static_cast<u32>(sequence.q_start) / kConfig.queries, head, query_tile);
+
+    const Slot slot = shared_.step_ring.next_empty();
+    __syncwarp();
+    if (!ptx::elect()) return;
+    slot.message<QueryStep>() = {query, head, number, flags};
+    ptx::mbarrier_arrive_expect_tx(slot.full(),
+                                   kQ.bytes() + kDout.bytes() + kBias.bytes() + kRecordBytes);
+    query_rows(params_.q, sequence, head).template load<kQ>(shared_.q(slot), query, slot.full());
+    query_rows(params_.dout, sequence, head)
+        .template load<kDout>(shared_.dout(slot), query, slot.full());
+    ptx::cp_async_bulk(shared_.record(slot),
+                       params_.sums.records + static_cast<i64>(number) * kRecordBytes, kRecordBytes,
+                       slot.full());
+    if constexpr (kBias.bytes() > 0) {
+      bias_rows(params_.bias, kBias, sequence.batch, head)
+          .template load<kBias>(shared_.bias(slot), query, slot.full(), item.tile * kConfig.keys());
+    }
+  }
+
+  const BackwardParams& params_;
+  Shared shared_;
+};
+
+}  // namespace rapt::cuda::hopper

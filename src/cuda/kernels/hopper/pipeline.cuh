@@ -1,0 +1,147 @@
+// Rings of shared-memory slots between the warps of a block.
+#pragma once
+
+#include "cuda/kernels/hopper/config.hpp"
+#include "cuda/kernels/ptx/barrier.cuh"
+#include "cuda/kernels/ptx/memory.cuh"
+#include "cuda/kernels/ptx/wgmma.cuh"
+#include "cuda/kernels/tiles/schedule.cuh"
+
+namespace rapt::cuda::hopper {
+
+/// One use of a slot. It has a `full` barrier that its writers complete, an `empty` one that its
+/// readers do, and room for a message.
+struct Slot {
+  u32 address;
+  int index;
+  u32 parity;  ///< Of the lap.
+
+  [[nodiscard]] RAPT_INLINE u32 full() const { return address; }
+  [[nodiscard]] RAPT_INLINE u32 empty() const { return address + ptx::kBarrierBytes; }
+
+  template <class Message>
+  [[nodiscard]] RAPT_INLINE Message& message() const {
+    return ptx::shared_object<Message>(address + 2 * ptx::kBarrierBytes);
+  }
+
+  RAPT_INLINE void wait_until_empty() const { ptx::mbarrier_wait(empty(), parity ^ 1); }
+  RAPT_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(), parity); }
+
+  // A warp arrives once, for all its lanes.
+  RAPT_INLINE void publish() const { arrive(full()); }
+  RAPT_INLINE void release() const { arrive(empty()); }
+
+ private:
+  static RAPT_INLINE void arrive(u32 barrier) {
+    __syncwarp();
+    ptx::mbarrier_arrive_elected(barrier);
+  }
+};
+
+/// One warp's position in a ring. Every warp that takes part passes through every slot in order.
+template <int kSlots, int kMessageBytes = 0>
+class Ring {
+ public:
+  explicit RAPT_INLINE Ring(u32 address) : address_(address) {}
+
+  /// One thread calls this, before the block synchronises.
+  RAPT_INLINE void initialise(int writers, int readers) const {
+    for (int index = 0; index < kSlots; ++index) {
+      ptx::mbarrier_init(at(index).full(), writers);
+      ptx::mbarrier_init(at(index).empty(), readers);
+    }
+  }
+
+  [[nodiscard]] RAPT_INLINE Slot at(int index) const {
+    return {address_ + index * ring_bytes(1, kMessageBytes), index, parity_};
+  }
+
+  [[nodiscard]] RAPT_INLINE Slot peek() const { return at(index_); }
+
+  RAPT_INLINE Slot next() {
+    const Slot slot = peek();
+    if (++index_ == kSlots) {
+      index_ = 0;
+      parity_ ^= 1;
+    }
+    return slot;
+  }
+
+  RAPT_INLINE Slot next_empty() {
+    const Slot slot = next();
+    slot.wait_until_empty();
+    return slot;
+  }
+
+  RAPT_INLINE Slot next_full() {
+    const Slot slot = next();
+    slot.wait_until_full();
+    return slot;
+  }
+
+ private:
+  u32 address_;
+  int index_ = 0;
+  u32 parity_ = 0;
+};
+
+/// The producer's message about a work item. It stays in its slot until the item is done.
+struct ItemMessage {
+  static constexpr int kNoMoreItems = -1;
+
+  WorkItem item;
+  int steps;
+};
+static_assert(sizeof(ItemMessage) <= kItemBytes);
+
+/// Finds item `index` and leaves it in the slot's message. A whole warp calls it.
+RAPT_INLINE bool draft_item(const Slot& slot, const Schedule& schedule, u32 index) {
+  ItemMessage& message = slot.message<ItemMessage>();
+  bool found = false;
+  if (ptx::lane() == 0) found = find_item(schedule, index, message.item);
+  __syncwarp();
+  return ptx::any(found);
+}
+
+RAPT_INLINE void publish_item(const Slot& slot, int steps) {
+  if (ptx::lane() == 0) slot.message<ItemMessage>().steps = steps;
+  slot.publish();
+}
+
+/// Calls `work(item, steps)` for each item that the producer publishes.
+template <class ItemRing, class Work>
+RAPT_INLINE void for_each_item(ItemRing& items, Work work) {
+#pragma unroll 1
+  while (true) {
+    const Slot slot = items.next_full();
+    const ItemMessage& message = slot.message<ItemMessage>();
+    const int steps = ptx::uniform(message.steps);
+    if (steps == ItemMessage::kNoMoreItems) return;
+    work(message.item, steps);
+    slot.release();
+  }
+}
+
+/// The frame of a warp-specialised kernel. One thread runs `set_up`. Then the first warpgroup hands
+/// most of its registers to the others and runs `produce(warp)`, and they run `consume(warp)`, each
+/// role counting its warps from 0.
+template <Warpgroups kGroups, class SetUp, class Produce, class Consume>
+RAPT_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
+  if (threadIdx.x == 0) {
+    set_up();
+    ptx::fence_proxy_async();
+  }
+  __syncthreads();
+  ptx::follow_previous_kernel();
+
+  const int warp = ptx::warp();
+  if (warp < 4) {
+    ptx::setmaxnreg_dec<kGroups.producer_registers>();
+    produce(warp);
+  } else {
+    ptx::setmaxnreg_inc<kGroups.consumer_registers()>();
+    consume((warp - 4) % 16U);  // The modulus tells the compiler that it is small.
+  }
+}
+
+}  // namespace rapt::cuda::hopper

@@ -1,0 +1,148 @@
+// Tiles in shared memory: loading them by TMA and multiplying them by wgmma.
+#pragma once
+
+#include "cuda/kernels/hopper/pipeline.cuh"
+#include "cuda/kernels/ptx/tma.cuh"
+#include "cuda/kernels/ptx/wgmma.cuh"
+#include "cuda/kernels/tiles/fragment.cuh"
+
+namespace rapt::cuda::hopper {
+
+/// The rows of one head of one sequence, as coordinates in a `MappedTensor`.
+class MappedRows {
+ public:
+  RAPT_INLINE MappedRows(const MappedTensor& tensor, int element_bytes, BatchIndex batch, int head,
+                         int start, int rows)
+      : map_(tensor.map), first_row_(MappedTensor::kRows - rows) {
+    const u64 offset =
+        static_cast<u64>(tensor.layout.offset(batch, head) +
+                         static_cast<u64>(tensor.layout.row) * (start - first_row_)) *
+        element_bytes;
+    fine_ = static_cast<int>(offset >> MappedTensor::kFineShift) & (MappedTensor::kRows - 1);
+    coarse_ = static_cast<int>(offset >> MappedTensor::kCoarseShift);
+  }
+
+  /// One thread calls this. Rows and columns past the end arrive as zeros.
+  template <TileShape kShape>
+  RAPT_INLINE void load(u32 to, int row, u32 barrier, int column = 0) const {
+#pragma unroll
+    for (int panel = 0; panel < kShape.panels(); ++panel) {
+      ptx::cp_async_bulk_tensor(to + panel * kShape.panel_bytes(), map_,
+                                column + panel * kShape.panel_columns(), first_row_ + row, fine_,
+                                coarse_, barrier);
+    }
+  }
+
+  template <TileShape kShape>
+  RAPT_INLINE void prefetch(int row) const {
+#pragma unroll
+    for (int panel = 0; panel < kShape.panels(); ++panel) {
+      ptx::cp_async_bulk_prefetch_tensor(map_, panel * kShape.panel_columns(), first_row_ + row,
+                                         fine_, coarse_);
+    }
+  }
+
+ private:
+  const TensorMap& map_;
+  int first_row_;
+  int fine_;
+  int coarse_;
+};
+
+RAPT_INLINE MappedRows query_rows(const MappedTensor& tensor, const Sequence& sequence, int head) {
+  return {tensor, 2, sequence.batch, head, sequence.q_start, sequence.q_rows};
+}
+
+RAPT_INLINE MappedRows key_rows(const MappedTensor& tensor, const Sequence& sequence, int head) {
+  return {tensor, 2, sequence.batch, head, sequence.k_start, sequence.k_rows};
+}
+
+RAPT_INLINE MappedRows bias_rows(const MappedBias& bias, const TileShape& tile, BatchIndex batch,
+                                 int head) {
+  return {bias.tensor, tile.element_bytes, batch, head, 0, bias.rows};
+}
+
+/// Loads a slot's one tile. A whole warp calls it.
+template <TileShape kShape>
+RAPT_INLINE void fill(const Slot& slot, u32 tile, const MappedRows& rows, int row, int column = 0) {
+  __syncwarp();
+  if (ptx::elect()) {
+    ptx::mbarrier_arrive_expect_tx(slot.full(), kShape.bytes());
+    rows.load<kShape>(tile, row, slot.full(), column);
+  }
+}
+
+/// Which axis of a tile a product sums over. One stored tile serves either way.
+enum class Over : u8 { columns, rows };
+
+/// A tile as an operand of wgmma, from `row` and `column` on. The column starts a panel.
+template <TileShape kShape, Over kOver>
+class Operand {
+ public:
+  static constexpr bool kTransposed = kOver == Over::rows;
+
+  explicit RAPT_INLINE Operand(u32 tile, int row = 0, int column = 0)
+      : start_((tile + kShape.plain_offset(row, column)) / 16 + (kPanelStride << 16)) {}
+
+  /// The matrix descriptor of the `step`th 16 terms of the sum.
+  [[nodiscard]] RAPT_INLINE u64 at(int step) const {
+    const u32 offset =
+        kTransposed ? kShape.plain_offset(16 * step, 0) : kShape.plain_offset(0, 16 * step);
+    return static_cast<u64>(kEightRowStride | kSwizzle << 30) << 32 | (start_ + offset / 16);
+  }
+
+ private:
+  // Strides count 16 bytes. The one between panels matters only when M or N runs across them.
+  static constexpr u32 kPanelStride = kTransposed ? kShape.panel_bytes() / 16 : 1;
+  static constexpr u32 kEightRowStride = 8 * kShape.span / 16;
+  static constexpr u32 kSwizzle = kShape.span == 128 ? 1 : 2;
+
+  u32 start_;
+};
+
+/// Starts d = A B, or d += A B, over `kTerms` terms.
+template <Scalar kType, int kTerms, int kCount, class A, class B>
+RAPT_INLINE void multiply(float (&d)[kCount], const A& a, const B& b, bool add) {
+#pragma unroll
+  for (int step = 0; step < ceil_div(kTerms, 16); ++step) {
+    ptx::Wgmma<2 * kCount>::template run<kType, A::kTransposed, B::kTransposed>(
+        d, a.at(step), b.at(step), add || step > 0);
+  }
+}
+
+/// The same, with A as a packed fragment.
+template <Scalar kType, int kTerms, int kCount, int kColumns, class B>
+RAPT_INLINE void multiply(float (&d)[kCount], const PackedFragment<kColumns>& a, const B& b,
+                          bool add) {
+  static_assert(kColumns == round_up(kTerms, 16));
+#pragma unroll
+  for (int step = 0; step < kColumns / 16; ++step) {
+    ptx::Wgmma<2 * kCount>::template run<kType, B::kTransposed>(d, a.pairs + 4 * step, b.at(step),
+                                                                add || step > 0);
+  }
+}
+
+/// Reads 16 rows of a tile as a packed fragment.
+template <TileShape kShape, int kWords>
+RAPT_INLINE void read_fragment(u32 (&pairs)[kWords], u32 tile, int row) {
+#pragma unroll
+  for (int i = 0; i < kWords; i += 4) {
+    const ptx::Words words =
+        ptx::ldmatrix(tile + kShape.offset(row + matrix_lane_row(), 4 * i + matrix_lane_column()));
+#pragma unroll
+    for (int m = 0; m < 4; ++m) pairs[i + m] = words.word[m];
+  }
+}
+
+/// Writes a packed fragment into a tile.
+template <TileShape kShape, int kWords>
+RAPT_INLINE void write_fragment(const u32 (&pairs)[kWords], u32 tile, int row, int column) {
+#pragma unroll
+  for (int i = 0; i < kWords; i += 4) {
+    ptx::stmatrix(
+        tile + kShape.offset(row + matrix_lane_row(), column + 4 * i + matrix_lane_column()),
+        {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
+  }
+}
+
+}  // namespace rapt::cuda::hopper

@@ -1,0 +1,175 @@
+// The parts of configurations and launch parameters that several attention kernels have in common.
+// Host and device both include this file.
+#pragma once
+
+#include "rules/dropout.hpp"
+#include "rules/score.hpp"
+#include "rules/sequence.hpp"
+
+namespace rapt::cuda {
+
+/// How a kernel reads a bias.
+enum class BiasAccess : u8 {
+  none,
+  tiled,    ///< Through shared memory, by TMA.
+  per_key,  ///< From global memory, one value for all queries.
+  strided,  ///< From global memory, element by element.
+};
+
+struct BiasOption {
+  BiasAccess access = BiasAccess::none;
+  Scalar type = Scalar::float32;
+};
+
+/// The score options that a kernel is compiled for. Positions, lengths and sinks are not among
+/// them: they cost nothing in the inner loop, so every kernel takes them at run time.
+struct ScoreOptions {
+  Scalar type = Scalar::bfloat16;  ///< Of q, k and v.
+  bool mask = false;
+  bool dropout = false;
+  bool softcap = false;
+  bool alibi = false;
+  /// Scores are multiplied by the scale before softmax. Otherwise they stay raw products, and the
+  /// scale rides on the multiplication that the exponential needs anyway.
+  bool scaled = false;
+  BiasOption bias[2] = {};
+  u8 padding[2] = {};
+
+  /// At most one bias is tiled. This is it, or one with access `none`.
+  [[nodiscard]] constexpr BiasOption tiled_bias() const {
+    for (const BiasOption& option : bias) {
+      if (option.access == BiasAccess::tiled) return option;
+    }
+    return {};
+  }
+};
+
+struct ScoreParams {
+  ScoreRule rule;
+  float to_exponent = 0;  ///< A score times this is its exponent in base 2. Always positive.
+  MaskBits mask;
+  Strided bias[2];
+  Strided alibi_slopes;
+  DropoutRule dropout;
+  const u64* dropout_key = nullptr;
+};
+
+/// A row's probabilities are 2^((score - shift) * to_exponent - offset). `shift` is 0 unless the
+/// scores are so large that one float could not hold both their maximum and their log-sum.
+struct alignas(8) RowStats {
+  float shift;
+  float offset;
+};
+
+/// What forward writes for each query.
+struct RowResults {
+  Strided out;
+  Strided lse;
+  Strided stats;     ///< `RowStats`, when training.
+  Strided residual;  ///< Bytes, when training: see residual.cuh.
+};
+
+/// One tile of a ragged batch. Rows that no sequence uses form pieces of their own, with `index`
+/// -1 and nothing on the other side, so that the main kernels write their zeros in passing.
+struct alignas(16) TileEntry {
+  Sequence sequence;
+  int first = 0;  ///< The entry of the sequence's first tile.
+  int count = 0;  ///< Its number of tiles.
+};
+
+/// The order in which blocks take work items: (sequence, head, tile) triples.
+struct Schedule {
+  Sequence shape;  ///< Of every sequence, unless there is a table.
+  int sequences = 0;
+  int inner = 1;  ///< The extent of the inner batch axis.
+  int heads = 0;
+  int tiles = 0;  ///< In a sequence, unless there is a table.
+  /// This many heads advance through their tiles together. More of them put the long items of a
+  /// causal problem earlier; fewer keep what they share in L2.
+  int together = 1;
+  bool last_tile_first = false;
+  bool batch_fastest = false;  ///< Neighbouring items share a head, and so a broadcast bias.
+
+  const TileEntry* table = nullptr;
+  const int* table_size = nullptr;
+  int* claimed = nullptr;  ///< Counts the items taken. Null: block b takes b, b + blocks, ...
+};
+
+/// Numbers the tiles of one side densely enough to index scratch memory by.
+struct TileNumbering {
+  int per_sequence = 0;  ///< 0 if the side is packed.
+  int per_head = 0;
+
+  [[nodiscard]] constexpr int of(int sequence, int start_tile, int head, int tile) const {
+    const int first = per_sequence > 0 ? sequence * per_sequence : start_tile + sequence;
+    return head * per_head + first + tile;
+  }
+};
+
+/// Scratch memory in which several blocks sum a tile of a gradient: see ordered_sum.cuh.
+struct SumScratch {
+  float* sums = nullptr;
+  int* counters = nullptr;
+  TileNumbering numbering;
+};
+
+/// Where a backward kernel's gradients go, and how they get there.
+struct GradientSums {
+  char* records = nullptr;  ///< `QueryRecord`s, numbered as the tiles of dQ are.
+  SumScratch dq;
+  SumScratch dkv;  ///< Only with `splits`.
+  Strided dq_out;
+  Strided dk_out;
+  Strided dv_out;
+  int group = 1;   ///< Query heads for each key head.
+  int splits = 1;  ///< The items that share out the steps of one tile of keys.
+  bool repeatable = false;
+};
+
+/// What backward needs to know of a tile of queries. Plain arrays, so that it moves as one copy.
+template <int kQueries>
+struct alignas(16) QueryRecord {
+  float offset[kQueries];  ///< As in `RowStats`.
+  float shift[kQueries];
+  float delta[kQueries];  ///< dO . O minus the gradient of LSE.
+  int first_key_tile;     ///< Among those that add to this tile's dQ.
+  int last_key_tile;
+  int key_tiles;  ///< How many do.
+  int shifted;    ///< Whether any `shift` is not 0.
+};
+
+/// Where a query's values stand in those arrays: in the order of a fragment's columns.
+constexpr int record_slot(int query) {
+  return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
+}
+
+constexpr int query_record_bytes(int queries) { return 3 * 4 * queries + 16; }
+
+/// How the gradient of one bias divides into work items: see tiles/bias_walk.cuh.
+struct BiasGradientWork {
+  Shape bias;
+  Shape sharing;  ///< On the batch and head axes: how many problems read each element.
+  int row_tiles = 1;
+  int column_tiles = 1;
+  int chunks = 1;  ///< The items among which the sharers of a tile are divided.
+
+  Sequence shape;                       ///< Of every sequence, unless there is a list.
+  const Sequence* sequences = nullptr;  ///< By index.
+  int inner = 1;
+  int group = 1;
+
+  const char* records = nullptr;
+  int record_queries = 0;
+  TileNumbering numbering;
+
+  /// The gradient itself, or fp32 partial sums, `part_stride` elements apart.
+  Strided target;
+  i64 part_stride = 0;
+  bool whole_lines = false;  ///< The target has the kernel's type and 16-byte aligned rows.
+
+  [[nodiscard]] constexpr i64 items() const {
+    return bias.matrices() * chunks * row_tiles * column_tiles;
+  }
+};
+
+}  // namespace rapt::cuda

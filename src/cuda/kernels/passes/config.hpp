@@ -1,0 +1,104 @@
+// Configurations and launch parameters of the small kernels around the main ones.
+// Host and device both include this file.
+#pragma once
+
+#include "cuda/kernels/params.hpp"
+
+namespace rapt::cuda {
+
+struct IndexConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/index_sequences.cu";
+  static constexpr const char* kEntry = "rapt_index_sequences";
+  static constexpr int kThreads = 1024;
+  int unused = 0;
+};
+
+struct TileTable {
+  TileEntry* entries = nullptr;
+  int* size = nullptr;
+  int tile_rows = 0;
+};
+
+/// Block 0 makes the table of query tiles, and block 1, if launched, that of key tiles.
+struct IndexParams {
+  BatchLayout batch;
+  TileTable queries;  ///< Without entries, there is only `claimed` to clear.
+  TileTable keys;
+  Sequence* sequences = nullptr;  ///< Optional: every sequence, by index.
+  int* claimed = nullptr;
+  int* status = nullptr;
+};
+
+struct PrepareConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/prepare_backward.cu";
+  static constexpr const char* kEntry = "rapt_prepare_backward";
+  static constexpr int kThreads = 128;
+  int value_dim = 0;
+  int queries = 0;  ///< The tiles of the main kernel.
+  int keys = 0;
+  Scalar type = Scalar::bfloat16;
+  bool mask = false;
+  bool dropout = false;
+  bool sinks = false;  ///< Whether their gradient is wanted.
+};
+
+struct PrepareParams {
+  Schedule schedule;
+  ScoreParams scores;
+  RowResults results;
+  Strided dout;
+  Strided dlse;
+  Strided sinks;
+  float* sink_parts = nullptr;  ///< One for each record.
+  GradientSums sums;
+  int head_dim = 0;
+  int counters_per_record = 1;
+  int dkv_counters = 0;
+  int* claimed = nullptr;
+};
+
+struct PackMaskConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/pack_mask.cu";
+  static constexpr const char* kEntry = "rapt_pack_mask";
+  static constexpr int kThreads = 256;
+  int unused = 0;
+};
+
+struct PackMaskParams {
+  Strided mask;
+  MaskBits bits;
+  bool aligned = false;  ///< Rows are contiguous and start on 16 bytes.
+};
+
+struct CopyConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/copy.cu";
+  static constexpr const char* kEntry = "rapt_copy";
+  static constexpr int kThreads = 256;
+  int element_bytes = 0;
+};
+
+/// Between a caller's tensor and a contiguous one whose rows are padded to 16 bytes.
+struct CopyParams {
+  Strided tensor;
+  Shape shape;
+  void* staged = nullptr;
+  bool inbound = true;
+};
+
+struct SumPartsConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/sum_parts.cu";
+  static constexpr const char* kEntry = "rapt_sum_parts";
+  static constexpr int kThreads = 256;
+  int lanes = 1;  ///< That share an element: 1, or 32 where the parts far outnumber the elements.
+};
+
+struct SumPartsParams {
+  const float* parts = nullptr;
+  int count = 0;
+  i64 part_stride = 0;
+  i64 element_stride = 0;
+  Strided sum;
+  Shape shape;
+};
+
+}  // namespace rapt::cuda

@@ -1,0 +1,130 @@
+// Turns the lengths of a ragged batch into a table of its tiles, without the host seeing them.
+//
+// One block does one side. It checks the offsets, and sorts the sequences coarsely by the length
+// of their other side, so that the longest work items start first. The order within a size class
+// varies from run to run, which no result depends on.
+
+#include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/ptx/warp.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr int kThreads = IndexConfig::kThreads;
+constexpr int kClasses = 128;
+static_assert(kThreads == ptx::kWarpThreads * ptx::kWarpThreads);
+
+/// Joins the values of all earlier threads, and of all earlier calls with this `carry`.
+template <class Join>
+RAPT_INLINE int scan_before(int value, int& carry, Join join) {
+  __shared__ int warp_totals[ptx::kWarpThreads];
+  const auto through_lane = [&](int mine) {
+    for (int distance = 1; distance < ptx::kWarpThreads; distance *= 2) {
+      const int earlier = __shfl_up_sync(ptx::kAllLanes, mine, distance);
+      if (ptx::lane() >= distance) mine = join(mine, earlier);
+    }
+    return mine;
+  };
+  const int within_warp = through_lane(value);
+  if (ptx::lane() == ptx::kWarpThreads - 1) warp_totals[threadIdx.x / 32] = within_warp;
+  __syncthreads();
+  const int totals = through_lane(warp_totals[ptx::lane()]);
+  __syncthreads();
+
+  const int warp = ptx::warp();
+  const int earlier_warps = ptx::shfl(totals, warp - 1);
+  const int earlier_lanes = ptx::shfl(within_warp, ptx::lane() - 1);
+  const int before =
+      join(carry, join(warp > 0 ? earlier_warps : 0, ptx::lane() > 0 ? earlier_lanes : 0));
+  carry = join(carry, ptx::shfl(totals, ptx::kWarpThreads - 1));
+  return before;
+}
+
+/// Four classes to an octave, longest first.
+RAPT_INLINE int class_of(int length) {
+  return kClasses - 1 - ((__float_as_int(length + 1.0F) - __float_as_int(1.0F)) >> 21);
+}
+
+/// Calls `visit(sequence, rows, other_rows)` for every piece of one side: each sequence, and the
+/// unused rows before and after it.
+template <class Visit>
+RAPT_INLINE void for_each_piece(const IndexParams& params, bool keys, Visit visit) {
+  const BatchLayout& layout = params.batch;
+  const auto visit_unused = [&](BatchIndex batch, Range rows) {
+    Sequence piece{.index = -1, .batch = batch};
+    piece.q_start = piece.k_start = rows.begin;
+    piece.q_rows = keys ? 0 : rows.size();
+    piece.k_rows = keys ? rows.size() : 0;
+    visit(piece, rows.size(), 0);
+  };
+  if (layout.sequences == 0 && threadIdx.x == 0) {
+    const SideLayout& side = keys ? layout.k : layout.q;
+    if (side.offsets.present) visit_unused({}, {0, side.rows});
+  }
+
+  int q_carry = 0;
+  int k_carry = 0;
+  for (int first = 0; first < layout.sequences; first += kThreads) {
+    const int index = first + threadIdx.x;
+    const bool exists = index < layout.sequences;
+    const BatchIndex batch = layout.batch_of(index);
+    const int q_reach = exists ? layout.q.reach(batch) : 0;
+    const int k_reach = exists ? layout.k.reach(batch) : 0;
+    const int q_floor = scan_before(q_reach, q_carry, greater<int>);
+    const int k_floor = scan_before(k_reach, k_carry, greater<int>);
+    if (!exists) continue;
+
+    Claim q = layout.q.claim(batch, q_floor, index == layout.sequences - 1);
+    Claim k = layout.k.claim(batch, k_floor, index == layout.sequences - 1);
+    if (q.bad || k.bad) {
+      if (params.status != nullptr) *params.status = 1;
+      q.used.end = q.used.begin;
+      k.used.end = k.used.begin;
+    }
+    const Sequence sequence = layout.sequence(index, q.used, k.used);
+    if (!keys && params.sequences != nullptr) params.sequences[index] = sequence;
+    const Range all = keys ? k.all : q.all;
+    const Range used = keys ? k.used : q.used;
+    visit(sequence, used.size(), keys ? sequence.q_rows : sequence.k_rows);
+    visit_unused(batch, {all.begin, used.begin});
+    visit_unused(batch, {used.end, all.end});
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    rapt_index_sequences(const __grid_constant__ IndexParams params) {
+  __shared__ int class_ends[kClasses];
+  ptx::follow_previous_kernel();
+  if (threadIdx.x == 0 && params.claimed != nullptr) *params.claimed = 0;
+  const bool keys = blockIdx.x == 1;
+  const TileTable& table = keys ? params.keys : params.queries;
+  if (table.entries == nullptr) return;
+
+  // The first round counts the tiles in each class, and the second puts them in place.
+  const bool has_class = threadIdx.x < kClasses;
+  if (has_class) class_ends[threadIdx.x] = 0;
+#pragma unroll 1
+  for (int round = 0; round < 2; ++round) {
+    __syncthreads();
+    for_each_piece(params, keys, [&](const Sequence& sequence, int rows, int other_rows) {
+      if (rows == 0) return;
+      const int count = ceil_div(rows, table.tile_rows);
+      const int first = atomicAdd(&class_ends[class_of(other_rows)], count);
+      if (round == 0) return;
+#pragma unroll 1
+      for (int tile = 0; tile < count; ++tile)
+        table.entries[first + tile] = {sequence, first, count};
+    });
+    if (round == 1) return;
+    __syncthreads();
+    int total = 0;
+    const int start = scan_before(has_class ? class_ends[threadIdx.x] : 0, total,
+                                  [](int a, int b) { return a + b; });
+    if (has_class) class_ends[threadIdx.x] = start;
+    if (threadIdx.x == 0) *table.size = total;
+  }
+}
+
+}  // namespace rapt::cuda

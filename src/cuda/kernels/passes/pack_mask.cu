@@ -1,0 +1,85 @@
+// Packs a boolean mask into `MaskBits`. A warp does one cell, and a lane one word of four blocks.
+
+#include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/passes/elements.cuh"
+#include "cuda/kernels/ptx/memory.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr int kCellBlocks = MaskBits::kCellSide / kBlockSide;
+
+/// Sixteen bytes of a row as its half of a word.
+RAPT_INLINE u32 half_word(const ptx::Words& bytes) {
+  u32 gathered = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) gathered |= __vsetne4(bytes.word[i], 0) << 2 * i;
+  return (gathered | gathered >> 15) & 0xffff;
+}
+
+/// The first `count` bytes of a row of a block, and zeros.
+RAPT_INLINE ptx::Words gather(const u8* first, i64 stride, int count) {
+  ptx::Words bytes{};
+#pragma unroll
+  for (int i = 0; i < kBlockSide; ++i) {
+    if (i < count) bytes.word[i / 4] |= u32{__ldg(first + i * stride)} << 8 * (i % 4);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
+    rapt_pack_mask(const __grid_constant__ PackMaskParams params) {
+  ptx::follow_previous_kernel();
+  const MaskBits& bits = params.bits;
+  const Strided& mask = params.mask;
+  const i64 cell = global_thread() / ptx::kWarpThreads;
+  if (cell >= bits.cell_count()) return;
+  const auto cell_column = static_cast<int>(cell % bits.cell_columns());
+  const auto cell_row = static_cast<int>(cell / bits.cell_columns() % bits.cell_rows());
+  const i64 matrix = cell / bits.cell_columns() / bits.cell_rows();
+  const u8* const data = mask.at<u8>(row_offset(mask, bits.shape, matrix * bits.shape.rows));
+
+  // An axis that broadcasts has stride 0, and fills its one block.
+  const int rows = bits.shape.rows == 1 ? kBlockSide : bits.shape.rows;
+  const int columns = bits.shape.columns == 1 ? kBlockSide : bits.shape.columns;
+  const int block_column = cell_column * kCellBlocks + ptx::lane() / kBlockWords;
+  const int word = ptx::lane() % kBlockWords;
+  const int count = clamped(columns - block_column * kBlockSide, 0, kBlockSide);
+  const auto row_at = [&](int i) { return cell_row * MaskBits::kCellSide + word + 8 * i; };
+  const auto start_of = [&](int i) {
+    return data + row_at(i) * mask.row + block_column * kBlockSide * mask.column;
+  };
+
+  ptx::Words bytes[2 * kCellBlocks] = {};
+  if (params.aligned && count == kBlockSide) {
+#pragma unroll
+    for (int i = 0; i < 2 * kCellBlocks; ++i) {
+      if (row_at(i) < rows) bytes[i] = *reinterpret_cast<const ptx::Words*>(start_of(i));
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 2 * kCellBlocks; ++i) {
+      bytes[i] = gather(start_of(i), mask.column, row_at(i) < rows ? count : 0);
+    }
+  }
+
+  int inside = 0;
+  int visible = 0;
+#pragma unroll
+  for (int block = 0; block < kCellBlocks; ++block) {
+    const u32 packed = half_word(bytes[2 * block]) | half_word(bytes[2 * block + 1]) << 16;
+    inside += (int{row_at(2 * block) < rows} + int{row_at(2 * block + 1) < rows}) * count;
+    visible += __popc(packed);
+    const int block_row = cell_row * kCellBlocks + block;
+    if (count > 0 && block_row < bits.block_rows()) {
+      bits.block(matrix, block_row, block_column)[word] = packed;
+    }
+  }
+  const int flags =
+      (ptx::any(visible > 0) ? kAnyVisible : 0) | (ptx::any(visible < inside) ? kAnyHidden : 0);
+  if (ptx::lane() == 0) *bits.cell(matrix, cell_row, cell_column) = flags;
+}
+
+}  // namespace rapt::cuda

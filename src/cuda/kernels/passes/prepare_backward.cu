@@ -1,0 +1,208 @@
+// Writes the `QueryRecord` of each tile of queries, and resets what the main backward kernel counts
+// with. A tile that no key adds to gets its zero dQ here.
+//
+// One block does one tile. A thread takes 16 columns of a row at a time, the unit of the residual.
+
+#include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/passes/elements.cuh"
+#include "cuda/kernels/tiles/fragment.cuh"
+#include "cuda/kernels/tiles/residual.cuh"
+#include "cuda/kernels/tiles/row_stats.cuh"
+#include "cuda/kernels/tiles/schedule.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr auto kConfig = RAPT_CONFIG(PrepareConfig);
+constexpr Scalar kType = kConfig.type;
+constexpr int kThreads = PrepareConfig::kThreads;
+constexpr int kQueries = kConfig.queries;
+constexpr int kGroups = ceil_div(kConfig.value_dim, kResidualGroup);
+constexpr int kRowLanes = kGroups <= 2 ? 2 : kGroups <= 4 ? 4 : kGroups <= 8 ? 8 : 16;
+static_assert(kQueries <= kThreads && kQueries * kRowLanes % kThreads == 0);
+
+RAPT_INLINE i64 row_of(const Strided& tensor, const WorkItem& item, int row) {
+  return tensor.offset(item.sequence.batch, item.head, item.sequence.q_start + row);
+}
+
+/// One group of columns of a row, loaded first and used later so that several are in flight.
+class Group {
+ public:
+  RAPT_INLINE void load(const PrepareParams& params, const WorkItem& item, int row, int column) {
+    const RowResults& results = params.results;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int first = column + 8 * half;
+      if (first >= kConfig.value_dim) return;
+      out_[half] = *reinterpret_cast<const ptx::Words*>(
+          results.out.at<u16>(row_of(results.out, item, row) + first));
+      dout_[half] = *reinterpret_cast<const ptx::Words*>(
+          params.dout.at<u16>(row_of(params.dout, item, row) + first));
+      if (half == 0 && results.residual.present) {
+        residual_ = *reinterpret_cast<const ptx::Words*>(
+            results.residual.at<u8>(row_of(results.residual, item, row) + first));
+      }
+    }
+  }
+
+  [[nodiscard]] RAPT_INLINE float dot(const PrepareParams& params) const {
+    const float keep_scale = params.scores.dropout.keep_scale;
+    float sum = 0;
+#pragma unroll
+    for (int column = 0; column < kResidualGroup; ++column) {
+      const auto element = [&](const ptx::Words(&words)[2]) {
+        return ptx::unpack<kType>(words[column / 8].word[column % 8 / 2], column % 2);
+      };
+      float out = element(out_);
+      if (params.results.residual.present) out = with_residual<kType>(out, residual_, column);
+      if (kConfig.dropout)
+        out = snapped_to_kept_value<kType>(out, keep_scale, ptx::rcp(keep_scale));
+      sum = fmaf(out, element(dout_), sum);
+    }
+    return sum;
+  }
+
+ private:
+  ptx::Words out_[2] = {};
+  ptx::Words dout_[2] = {};
+  ptx::Words residual_ = {};
+};
+
+/// Leaves dO . O of each row of the tile in `dots`.
+RAPT_INLINE void row_dots(const PrepareParams& params, const WorkItem& item, float* dots) {
+  constexpr int kPassRows = kThreads / kRowLanes;
+  constexpr int kPasses = lesser(kQueries / kPassRows, 2);
+#pragma unroll 1
+  for (int first = threadIdx.x / kRowLanes; first < kQueries; first += kPasses * kPassRows) {
+    float sums[kPasses] = {};
+#pragma unroll 1
+    for (int group = threadIdx.x % kRowLanes; group < kGroups; group += kRowLanes) {
+      Group groups[kPasses];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = item.tile * kQueries + first + pass * kPassRows;
+        if (row < item.sequence.q_rows)
+          groups[pass].load(params, item, row, group * kResidualGroup);
+      }
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) sums[pass] += groups[pass].dot(params);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+      for (int lanes = 1; lanes < kRowLanes; lanes *= 2) {
+        sums[pass] += ptx::shfl_xor(sums[pass], lanes);
+      }
+      if (threadIdx.x % kRowLanes == 0) dots[first + pass * kPassRows] = sums[pass];
+    }
+  }
+}
+
+struct Contributors {
+  int first;
+  int last;
+  int count;
+};
+
+/// The key tiles that the main kernel will not skip for this tile of queries.
+RAPT_INLINE Contributors contributors_to(const PrepareParams& params, const WorkItem& item) {
+  const Range rows = tile_range(item.tile, kQueries);
+  const Range tiles = item.sequence.keys_of_any(rows).tiles(kConfig.keys);
+  if constexpr (!kConfig.mask) return {tiles.begin, tiles.end - 1, tiles.size()};
+  Contributors mine{tiles.end, -1, 0};
+  for (int tile = tiles.begin + ptx::lane(); tile < tiles.end; tile += ptx::kWarpThreads) {
+    const Range keys = tile_range(tile, kConfig.keys);
+    if (classify<true>(params.scores.mask, item.sequence, item.head, rows, keys) != 0) {
+      mine = {lesser(mine.first, tile), tile, mine.count + 1};
+    }
+  }
+  return {__reduce_min_sync(ptx::kAllLanes, mine.first),
+          __reduce_max_sync(ptx::kAllLanes, mine.last),
+          __reduce_add_sync(ptx::kAllLanes, mine.count)};
+}
+
+RAPT_INLINE void clear_dq(const PrepareParams& params, const WorkItem& item) {
+  const Strided& dq = params.sums.dq_out;
+  const int pieces = params.head_dim / 8;
+  const Range rows = tile_range(item.tile, kQueries).meet({0, item.sequence.q_rows});
+  for (int i = threadIdx.x; i < rows.size() * pieces; i += kThreads) {
+    ptx::st_global_v4(dq.at<u16>(row_of(dq, item, rows.begin + i / pieces) + i % pieces * 8), {});
+  }
+}
+
+/// Sums one value from each of the first `kQueries` threads, in a fixed order, into thread 0.
+RAPT_INLINE float block_sum(float value, float* scratch) {
+  if (threadIdx.x < kQueries) scratch[threadIdx.x] = value;
+  __syncthreads();
+  float sum = 0;
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < kQueries; ++i) sum += scratch[i];
+  }
+  return sum;
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    rapt_prepare_backward(const __grid_constant__ PrepareParams params) {
+  __shared__ float dots[kQueries];
+  ptx::follow_previous_kernel();
+  const GradientSums& sums = params.sums;
+  if (global_thread() == 0) *params.claimed = 0;
+  for (i64 i = global_thread(); i < params.dkv_counters; i += i64{kThreads} * gridDim.x) {
+    sums.dkv.counters[i] = 0;
+  }
+
+  WorkItem item;
+  if (!find_item(params.schedule, blockIdx.x, item)) return;
+  const Sequence& sequence = item.sequence;
+  if (sequence.index < 0) return clear_dq(params, item);
+
+  const int row = item.tile * kQueries + threadIdx.x;
+  const bool exists = threadIdx.x < kQueries && row < sequence.q_rows;
+  const float to_exponent = params.scores.to_exponent;
+  const RowResults& results = params.results;
+  RowStats stats{0, kInfinity};
+  float dlse = 0;
+  if (exists) {
+    stats = results.stats.present
+                ? *results.stats.at<RowStats>(row_of(results.stats, item, row))
+                : stats_from(*results.lse.at<float>(row_of(results.lse, item, row)), to_exponent);
+    if (params.dlse.present) dlse = *params.dlse.at<float>(row_of(params.dlse, item, row));
+  }
+  row_dots(params, item, dots);
+  const bool shifted = __syncthreads_or(stats.shift != 0) != 0;
+
+  const i64 number =
+      sums.dq.numbering.of(sequence.index, sequence.q_start / kQueries, item.head, item.tile);
+  auto& record = reinterpret_cast<QueryRecord<kQueries>*>(sums.records)[number];
+  // A row that sees nothing has no gradient, whatever arrives for it.
+  const bool live = stats.offset != kInfinity;
+  const float delta = live ? dots[threadIdx.x] - dlse : 0;
+  if (threadIdx.x < kQueries) {
+    const int slot = record_slot(threadIdx.x);
+    record.offset[slot] = stats.offset;
+    record.shift[slot] = stats.shift;
+    record.delta[slot] = delta;
+  }
+  if constexpr (kConfig.sinks) {
+    const float sink = load_float(params.sinks, item.head * params.sinks.head, params.sinks.type);
+    const float share = live ? __expf(fminf(sink - log_sum_exp(stats, to_exponent), 0)) : 0;
+    const float part = block_sum(-share * delta, dots);
+    if (threadIdx.x == 0) params.sink_parts[number] = part;
+  }
+
+  const Contributors contributors = contributors_to(params, item);
+  if (contributors.count == 0) clear_dq(params, item);
+  if (threadIdx.x < params.counters_per_record) {
+    sums.dq.counters[number * params.counters_per_record + threadIdx.x] = 0;
+  }
+  if (threadIdx.x == 0) {
+    record.first_key_tile = contributors.first;
+    record.last_key_tile = contributors.last;
+    record.key_tiles = contributors.count;
+    record.shifted = shifted;
+  }
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,194 @@
+// The work of a bias-gradient kernel, apart from its two products.
+//
+// The gradient of a bias is dS, summed over every score that reads the same element. The main
+// backward kernel would need an atomic add for each score to do that. A kernel of its own instead
+// gives each tile of the bias to one block, which recomputes dS for all the sharers and sums it in
+// registers: no atomics, no temporary of the scores' size, and the same bits every time.
+#pragma once
+
+#include "cuda/kernels/tiles/row_stats.cuh"
+#include "cuda/kernels/tiles/scores.cuh"
+#include "cuda/kernels/tiles/store.cuh"
+
+namespace rapt::cuda {
+
+/// One tile of scores that adds to an item.
+struct BiasStep {
+  Sequence sequence;
+  int head;
+  int query;
+  int key;
+  u32 flags;  ///< `TileFlags`. 0 ends the item.
+};
+
+/// One tile of one matrix of the bias, and one chunk of its sharers. Where the bias broadcasts over
+/// queries or keys, the item covers all of them.
+template <int kQueries, int kKeys>
+class BiasItem {
+ public:
+  RAPT_INLINE BiasItem(const BiasGradientWork& work, u32 index) : work_(work) {
+    column_tile_ = peel(index, work.column_tiles);
+    row_tile_ = peel(index, work.row_tiles);
+    chunk_ = peel(index, work.chunks);
+    head_ = peel(index, work.bias.heads);
+    batch_.inner = peel(index, work.bias.inner);
+    batch_.outer = index;
+  }
+
+  [[nodiscard]] RAPT_INLINE BatchIndex batch() const { return batch_; }
+  [[nodiscard]] RAPT_INLINE int head() const { return head_; }
+  [[nodiscard]] RAPT_INLINE int row() const { return row_tile_ * kQueries; }
+  [[nodiscard]] RAPT_INLINE int column() const { return column_tile_ * kKeys; }
+
+  /// Calls `visit(step)` for each tile with something visible.
+  template <bool kMask, class Visit>
+  RAPT_INLINE void for_each_step(const MaskBits& mask, Visit visit) const {
+    const auto sharers = static_cast<u32>(work_.sharing.matrices());
+    const u32 each = ceil_div(sharers, work_.chunks);
+#pragma unroll 1
+    for (u32 sharer = chunk_ * each; sharer < lesser((chunk_ + 1) * each, sharers); ++sharer) {
+      BiasStep step = step_of(sharer);
+      const Range down = work_.bias.rows == 1 ? Range{0, ceil_div(step.sequence.q_rows, kQueries)}
+                                              : tile_range(row_tile_, 1);
+#pragma unroll 1
+      for (int row_tile = down.begin; row_tile < down.end; ++row_tile) {
+        const Range rows = tile_range(row_tile, kQueries);
+        const Range across = work_.bias.columns == 1 ? step.sequence.keys_of_any(rows).tiles(kKeys)
+                                                     : tile_range(column_tile_, 1);
+#pragma unroll 1
+        for (int column_tile = across.begin; column_tile < across.end; ++column_tile) {
+          const Range keys = tile_range(column_tile, kKeys);
+          step.query = rows.begin;
+          step.key = keys.begin;
+          step.flags = classify<kMask>(mask, step.sequence, step.head, rows, keys);
+          if (ptx::any(step.flags != 0)) visit(step);
+        }
+      }
+    }
+  }
+
+  /// Writes the sums of the `warp`th 16 rows. If the bias has one row, each warp leaves a partial.
+  template <Scalar kType>
+  RAPT_INLINE void write(float (&sums)[kKeys / 2], int warp, u32 staging) const {
+    const Shape& shape = work_.bias;
+    const int first_row = shape.rows == 1 ? 0 : row() + warp * kWarpRows;
+    if (work_.whole_lines) {
+      const Range columns = tile_range(column_tile_, kKeys).meet({0, shape.columns});
+      const auto rows =
+          RowSpan::of(work_.target, 2, batch_, head_, 0, shape.rows, first_row, columns);
+      return store_fragment<kType>(rows, staging, sums, 1);
+    }
+
+    if (shape.columns == 1) fold_columns(sums);
+    if (shape.rows == 1) fold_rows(sums);
+    const int part = shape.rows == 1 ? chunk_ * (kQueries / kWarpRows) + warp : chunk_;
+    const int own_row = first_row + lane_row();
+    const int own_column = column() + lane_column();
+    const Strided& target = work_.target;
+    const i64 first = part * work_.part_stride + target.offset(batch_, head_, own_row, own_column);
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if (own_row + 8 * half_of(i) < shape.rows && own_column + column_of(i) < shape.columns) {
+        store_float(target, first + 8 * half_of(i) * target.row + column_of(i) * target.column,
+                    sums[i]);
+      }
+    }
+    __syncwarp();
+  }
+
+ private:
+  static RAPT_INLINE int peel(u32& index, u32 extent) {
+    const u32 rest = index / extent;
+    const u32 digit = index - rest * extent;
+    index = rest;
+    return static_cast<int>(digit);
+  }
+
+  [[nodiscard]] RAPT_INLINE BiasStep step_of(u32 sharer) const {
+    BiasStep step{.sequence = work_.shape, .head = head_ + peel(sharer, work_.sharing.heads)};
+    Sequence& sequence = step.sequence;
+    sequence.batch.inner = batch_.inner + peel(sharer, work_.sharing.inner);
+    sequence.batch.outer = batch_.outer + sharer;
+    sequence.index = sequence.batch.outer * work_.inner + sequence.batch.inner;
+    if (work_.sequences != nullptr) sequence = work_.sequences[sequence.index];
+    return step;
+  }
+
+  /// Leaves each row's sum in its column 0.
+  static RAPT_INLINE void fold_columns(float (&sums)[kKeys / 2]) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if (column_of(i) != 0) sums[2 * half_of(i)] += sums[i];
+    }
+    sums[0] = across_row(sums[0], [](float a, float b) { return a + b; });
+    sums[2] = across_row(sums[2], [](float a, float b) { return a + b; });
+  }
+
+  /// Leaves each column's sum in its row 0.
+  static RAPT_INLINE void fold_rows(float (&sums)[kKeys / 2]) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if (half_of(i) == 1) continue;
+      sums[i] += sums[i + 2];
+#pragma unroll
+      for (int lanes = 4; lanes < ptx::kWarpThreads; lanes *= 2) {
+        sums[i] += ptx::shfl_xor(sums[i], lanes);
+      }
+    }
+  }
+
+  const BiasGradientWork& work_;
+  BatchIndex batch_;
+  int head_;
+  int row_tile_;
+  int column_tile_;
+  u32 chunk_;
+};
+
+/// What a lane knows of its two queries, from the records that the main backward kernel uses too.
+class QueryPair {
+ public:
+  RAPT_INLINE QueryPair(const BiasGradientWork& work, const BiasStep& step, int first_row) {
+    const Sequence& sequence = step.sequence;
+    const int queries = work.record_queries;  // A power of two.
+    const int shift = __ffs(queries) - 1;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int wanted = first_row + lane_row() + 8 * half;
+      const int row = lesser(wanted, sequence.q_rows - 1);
+      const i64 number =
+          work.numbering.of(sequence.index, sequence.q_start >> shift, step.head, row >> shift);
+      const auto* values =
+          reinterpret_cast<const float*>(work.records + number * query_record_bytes(queries)) +
+          record_slot(row & (queries - 1));
+      exists_[half] = wanted == row;
+      stats_[half] = {.shift = values[queries], .offset = values[0]};
+      delta_[half] = values[2 * queries];
+    }
+  }
+
+  /// Adds dS to `sums`, from register `kFirst` on. `scores` have had their rules applied.
+  template <int kFirst, class Rules, int kCount, int kSums>
+  RAPT_INLINE void add_gradients(const Rules& rules, float (&scores)[kCount], float (&dp)[kCount],
+                                 float to_exponent, float (&sums)[kSums]) const {
+    if (ptx::any(stats_[0].shift != 0 || stats_[1].shift != 0)) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        scores[i] = shifted_score(scores[i], stats_[half_of(i)], to_exponent);
+      }
+    }
+    rules.centre(dp, [&](int i) { return delta_[half_of(i)]; });
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float probability = ptx::ex2(fmaf(scores[i], to_exponent, -stats_[half_of(i)].offset));
+      if (exists_[half_of(i)]) sums[kFirst + i] = fmaf(probability, dp[i], sums[kFirst + i]);
+    }
+  }
+
+ private:
+  RowStats stats_[2];
+  float delta_[2];
+  bool exists_[2];
+};
+
+}  // namespace rapt::cuda

@@ -1,0 +1,65 @@
+// The layout in which tensor cores leave a matrix in registers, the same for mma.sync and wgmma.
+//
+// A warp holds 16 rows. Lane 4g + q has rows g and g + 8, and of every 8 columns the pair 2q and
+// 2q + 1. Its registers run through the pair, then the two rows, then the groups of 8 columns.
+// Packed into 16-bit pairs, the same registers are the left operand of the next product.
+#pragma once
+
+#include "cuda/kernels/ptx/memory.cuh"
+#include "cuda/kernels/ptx/warp.cuh"
+
+namespace rapt::cuda {
+
+inline constexpr int kWarpRows = 16;
+
+RAPT_INLINE int lane_row() { return ptx::lane() / 4; }
+RAPT_INLINE int lane_column() { return ptx::lane() % 4 * 2; }
+
+/// Which of the lane's two rows register `i` is in.
+constexpr int half_of(int i) { return i / 2 % 2; }
+/// The column of register `i`, less `lane_column()`.
+constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+/// The row and the column whose address this lane gives when ldmatrix or stmatrix moves 16 x 16.
+RAPT_INLINE int matrix_lane_row() { return ptx::lane() % 16; }
+RAPT_INLINE int matrix_lane_column() { return ptx::lane() / 16 * 8; }
+
+/// Joins a value over the four lanes that share a row.
+template <class Join>
+RAPT_INLINE float across_row(float value, Join join) {
+  value = join(value, ptx::shfl_xor(value, 1));
+  return join(value, ptx::shfl_xor(value, 2));
+}
+
+/// 16 rows of 16-bit values.
+template <int kColumns>
+struct PackedFragment {
+  u32 pairs[kColumns / 4];
+};
+
+template <Scalar kType, int kCount>
+RAPT_INLINE void pack_fragment(const float (&values)[kCount], u32 (&pairs)[kCount / 2]) {
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i)
+    pairs[i] = ptx::pack<kType>(values[2 * i], values[2 * i + 1]);
+}
+
+/// Reads a float of a type known only at run time.
+RAPT_INLINE float load_float(const Strided& tensor, i64 element, Scalar type) {
+  if (type == Scalar::float32) return __ldg(tensor.at<float>(element));
+  const u32 bits = __ldg(tensor.at<u16>(element));
+  return type == Scalar::bfloat16 ? ptx::unpack<Scalar::bfloat16>(bits, 0)
+                                  : ptx::unpack<Scalar::float16>(bits, 0);
+}
+
+RAPT_INLINE void store_float(const Strided& tensor, i64 element, float value) {
+  if (tensor.type == Scalar::float32) {
+    *tensor.at<float>(element) = value;
+  } else {
+    *tensor.at<u16>(element) = tensor.type == Scalar::bfloat16
+                                   ? ptx::pack<Scalar::bfloat16>(value, 0)
+                                   : ptx::pack<Scalar::float16>(value, 0);
+  }
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,87 @@
+// Sums a tile of a gradient over several blocks, with no pass to clear or to convert it.
+//
+// The first contributor stores its fp32 part, the middle ones add theirs, and the last one loads
+// the sum, adds its own part and writes the result. A counter says how many have finished. The
+// middle ones wait only for the first, unless the result has to be repeatable: then each waits for
+// all before it. Blocks take items in order and wait only for earlier ones, so none waits for ever.
+//
+// The sum is kept in fragment order: 16 bytes from each thread in turn.
+#pragma once
+
+#include "cuda/kernels/params.hpp"
+#include "cuda/kernels/tiles/fragment.cuh"
+
+namespace rapt::cuda {
+
+struct Turn {
+  int after;  ///< The contributions that must have landed before this one.
+  bool first;
+  bool last;
+
+  /// `rank` counts the earlier contributors. It matters only if `repeatable`.
+  static RAPT_INLINE Turn of(bool first, bool last, int count, bool repeatable, int rank) {
+    return {first ? 0 : last ? count - 1 : repeatable ? rank : 1, first, last};
+  }
+};
+
+/// The turn of key tile `key_tile` at a tile of dQ.
+template <int kQueries>
+RAPT_INLINE Turn turn_at(const QueryRecord<kQueries>& record, int key_tile, bool repeatable,
+                         int rank) {
+  return Turn::of(ptx::any(key_tile == record.first_key_tile),
+                  ptx::any(key_tile == record.last_key_tile), record.key_tiles, repeatable, rank);
+}
+
+/// A whole warp waits.
+RAPT_INLINE void wait_for_count(const int* counter, int count) {
+  while (ptx::any(ptx::ld_acquire(counter) < count)) {
+  }
+}
+
+/// One thread's view of a sum that `kThreads` threads hold between them.
+template <int kThreads>
+class SumPart {
+ public:
+  RAPT_INLINE SumPart(float* sum, int thread) : mine_(reinterpret_cast<float4*>(sum) + thread) {}
+
+  template <int kCount>
+  RAPT_INLINE void contribute(const float (&values)[kCount], bool first) const {
+    if (first) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) {
+        __stcg(at(i), make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) {
+        ptx::red_add_v4(&at(i)->x, values[i], values[i + 1], values[i + 2], values[i + 3]);
+      }
+    }
+  }
+
+  /// Sets `values` to the sum so far, or adds it to them.
+  template <bool kAdd, int kCount>
+  RAPT_INLINE void collect(float (&values)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 sum = __ldcg(at(i));
+      const float parts[4] = {sum.x, sum.y, sum.z, sum.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[i + j] = kAdd ? values[i + j] + parts[j] : parts[j];
+    }
+  }
+
+ private:
+  [[nodiscard]] RAPT_INLINE float4* at(int i) const { return mine_ + i / 4 * kThreads; }
+
+  float4* mine_;
+};
+
+/// Counts a warp's contribution as landed. Sums that warps report for themselves wait for
+/// `Turn::after` times the number of warps.
+RAPT_INLINE void report_warp(int* counter) {
+  __syncwarp();
+  ptx::red_release_add(counter, 1, ptx::lane() == 0);
+}
+
+}  // namespace rapt::cuda

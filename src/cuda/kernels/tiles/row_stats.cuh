@@ -1,0 +1,35 @@
+// The two numbers from which a row's probabilities follow, and their relation to its LSE.
+#pragma once
+
+#include "cuda/kernels/params.hpp"
+#include "cuda/kernels/ptx/math.cuh"
+
+namespace rapt::cuda {
+
+/// The reference for a row whose scores reach `max`. Up to 2^7 the rounded product serves, and
+/// exponents take one fused multiply-add. Beyond, its rounding would show, so `max` itself is
+/// subtracted first.
+RAPT_INLINE RowStats reference_for(float max, float to_exponent) {
+  constexpr float kLargest = 128;
+  const float offset = max * to_exponent;
+  if (fabsf(offset) < kLargest) return {0, offset};
+  return {max == -kInfinity ? 0 : max, 0};
+}
+
+RAPT_INLINE float log_sum_exp(RowStats stats, float to_exponent) {
+  return fmaf(stats.shift, to_exponent * kLn2, stats.offset * kLn2);
+}
+
+RAPT_INLINE RowStats stats_from(float lse, float to_exponent) {
+  if (lse == -kInfinity) return {0, kInfinity};
+  const RowStats natural = reference_for(lse, kLog2E);
+  return {natural.shift * (kLog2E * ptx::rcp(to_exponent)), natural.offset};
+}
+
+/// A score less its row's shift. The bound changes no true probability; it keeps them finite when
+/// all that is known of a row is a huge, rounded LSE.
+RAPT_INLINE float shifted_score(float score, RowStats stats, float to_exponent) {
+  return fminf(score - stats.shift, (stats.offset + 1) * ptx::rcp(to_exponent));
+}
+
+}  // namespace rapt::cuda

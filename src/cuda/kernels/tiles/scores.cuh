@@ -1,0 +1,252 @@
+// Applies the score options to a warp's fragment of q.k products, for every attention kernel.
+// An option that is off leaves no instruction behind.
+#pragma once
+
+#include "cuda/kernels/tiles/fragment_bits.cuh"
+#include "cuda/kernels/tiles/schedule.cuh"
+#include "cuda/kernels/tiles/tile_shape.hpp"
+
+namespace rapt::cuda {
+
+/// Where a fragment lies within the tiled bias's tile in shared memory.
+struct BiasTile {
+  TileShape shape;
+  u32 address = 0;
+  int query = 0;
+  int key = 0;
+};
+
+/// 16 x `kColumns` scores. Rows are queries and columns keys, or the reverse if `kTransposed`.
+template <ScoreOptions kOptions, int kColumns, bool kTransposed>
+class ScoreRules {
+ public:
+  static constexpr int kCount = kColumns / 2;
+  using Scores = float[kCount];
+  using Bits = FragmentBits<kColumns, kTransposed>;
+
+  /// Does what does not depend on the scores, so make it while their product is running.
+  /// `row` and `column` are the fragment's first, counted within the sequence.
+  RAPT_INLINE ScoreRules(const ScoreParams& params, const Sequence& sequence, int head, int row,
+                         int column, u32 flags, u64 dropout_key)
+      : params_(params),
+        sequence_(sequence),
+        head_(head),
+        row_(row),
+        column_(column),
+        flags_(flags) {
+    if (kOptions.mask && (flags & kCutByMask) != 0) {
+      const i64 matrix = params.mask.matrix_of(sequence.batch, head);
+      visible_.fetch(row, column, [&](int block_row, int block_column, int word) {
+        return __ldg(params.mask.block(matrix, block_row, block_column) + word);
+      });
+    }
+    if constexpr (kOptions.alibi) {
+      const Strided& slopes = params.alibi_slopes;
+      slope_ = load_float(slopes, slopes.offset(sequence.batch, head), slopes.type);
+    }
+    load_key_bias<0>();
+    load_key_bias<1>();
+    if constexpr (kOptions.dropout) {
+      const int index = sequence.index;
+      kept_.fetch(row, column, [&](int block_row, int block_column, int word) {
+        return params.dropout.keep_bits(dropout_key, index, head, block_row, block_column, word);
+      });
+      kept_.finish_now();
+    }
+  }
+
+  /// Turns products into scores, with -inf for the hidden ones. Under a softcap,
+  /// `on_slope(i, slope)` is told the cap's derivative at register `i`.
+  template <class OnSlope>
+  RAPT_INLINE void apply(Scores& scores, const BiasTile& tile, OnSlope on_slope) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kOptions.softcap) {
+        float slope = 0;
+        scores[i] = params_.rule.capped(scores[i], slope, [](float x) { return tanhf(x); });
+        on_slope(i, slope);
+      } else if constexpr (kOptions.scaled) {
+        scores[i] *= params_.rule.scale;
+      }
+    }
+    add_bias<0>(scores, tile);
+    add_bias<1>(scores, tile);
+    if constexpr (kOptions.alibi) add_alibi(scores);
+
+    if ((flags_ & kCutByBand) != 0) hide_outside_band(scores);
+    if (kOptions.mask && (flags_ & kCutByMask) != 0) {
+      visible_.for_each([&](int i, bool visible) { scores[i] = visible ? scores[i] : -kInfinity; });
+    }
+  }
+
+  RAPT_INLINE void apply(Scores& scores, const BiasTile& tile = {}) const {
+    apply(scores, tile, [](int, float) {});
+  }
+
+  /// Zeroes the dropped probabilities. Their scale is left to the caller's last step.
+  RAPT_INLINE void drop(u32 (&probabilities)[kCount / 2]) const {
+    if constexpr (kOptions.dropout) kept_.select(probabilities);
+  }
+
+  /// Turns the gradient of the dropped probabilities, dO . v, into the factor by which a
+  /// probability gives its score's gradient. `delta_of(i)` is dO . O for register `i`.
+  template <class DeltaOf>
+  RAPT_INLINE void centre(Scores& gradients, DeltaOf delta_of) const {
+    if constexpr (kOptions.dropout) {
+      kept_.for_each([&](int i, bool kept) {
+        gradients[i] = fmaf(kept ? gradients[i] : 0, params_.dropout.keep_scale, -delta_of(i));
+      });
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) gradients[i] -= delta_of(i);
+    }
+  }
+
+ private:
+  /// A lane keeps the bias of its two rows, or of one column in every 32.
+  static constexpr int kKeyBiasCount = kTransposed ? 2 : ceil_div(kColumns, ptx::kWarpThreads);
+
+  /// Positions past the end of the sequence are hidden anyway, and read its last element.
+  template <int kWhich>
+  [[nodiscard]] RAPT_INLINE float bias_at(int query, int key) const {
+    const Strided& bias = params_.bias[kWhich];
+    const i64 element = bias.offset(sequence_.batch, head_, lesser(query, sequence_.q_rows - 1),
+                                    lesser(key, sequence_.k_rows - 1));
+    constexpr Scalar kType = kOptions.bias[kWhich].type;
+    return load_float(bias, element, kType);
+  }
+
+  template <int kWhich>
+  RAPT_INLINE void load_key_bias() {
+    if constexpr (kOptions.bias[kWhich].access == BiasAccess::per_key) {
+#pragma unroll
+      for (int i = 0; i < kKeyBiasCount; ++i) {
+        const int key =
+            kTransposed ? row_ + lane_row() + 8 * i : column_ + ptx::lane() + ptx::kWarpThreads * i;
+        key_bias_[kWhich][i] = bias_at<kWhich>(0, key);
+      }
+    }
+  }
+
+  template <int kWhich>
+  RAPT_INLINE void add_bias(Scores& scores, const BiasTile& tile) const {
+    constexpr BiasOption kBias = kOptions.bias[kWhich];
+    if constexpr (kBias.access == BiasAccess::tiled) {
+      add_tiled_bias<kBias.type>(scores, tile);
+    } else if constexpr (kBias.access == BiasAccess::per_key && kTransposed) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] += key_bias_[kWhich][half_of(i)];
+    } else if constexpr (kBias.access == BiasAccess::per_key) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (half_of(i) == 1) continue;
+        const float bias = ptx::shfl(key_bias_[kWhich][column_of(i) / ptx::kWarpThreads],
+                                     column_of(i) % ptx::kWarpThreads + lane_column());
+        scores[i] += bias;
+        scores[i + 2] += bias;
+      }
+    } else if constexpr (kBias.access == BiasAccess::strided) {
+      add_strided_bias<kWhich>(scores);
+    }
+  }
+
+  /// The slow way, for a bias that fits no other.
+  template <int kWhich>
+  RAPT_INLINE void add_strided_bias(Scores& scores) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int row = row_ + lane_row() + 8 * half_of(i);
+      const int column = column_ + lane_column() + column_of(i);
+      scores[i] += kTransposed ? bias_at<kWhich>(column, row) : bias_at<kWhich>(row, column);
+    }
+  }
+
+  template <Scalar kType>
+  RAPT_INLINE void add_tiled_bias(Scores& scores, const BiasTile& tile) const {
+    const auto address = [&](int query, int key) {
+      return tile.address + tile.shape.offset(tile.query + query, tile.key + key);
+    };
+    if constexpr (kType == Scalar::float32) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const int row = lane_row() + 8 * half_of(i);
+        const int column = lane_column() + column_of(i);
+        float pair[2];
+        if constexpr (kTransposed) {
+          pair[0] = __uint_as_float(ptx::ld_shared(address(column, row)));
+          pair[1] = __uint_as_float(ptx::ld_shared(address(column + 1, row)));
+        } else {
+          ptx::ld_shared_v2(address(row, column), pair[0], pair[1]);
+        }
+        scores[i] += pair[0];
+        scores[i + 1] += pair[1];
+      }
+    } else {
+#pragma unroll
+      for (int block = 0; block < kColumns / 16; ++block) {
+        const int column = 16 * block + matrix_lane_column();
+        const ptx::Words pairs = ptx::ldmatrix<kTransposed>(
+            kTransposed ? address(column + ptx::lane() % 8, matrix_lane_row() / 8 * 8)
+                        : address(matrix_lane_row(), column));
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          scores[8 * block + i] += ptx::unpack<kType>(pairs.word[i / 2], i % 2);
+        }
+      }
+    }
+  }
+
+  RAPT_INLINE void add_alibi(Scores& scores) const {
+    const int row_minus_column = row_ + lane_row() - column_ - lane_column();
+    const auto first = static_cast<float>(kTransposed ? row_minus_column - sequence_.offset
+                                                      : row_minus_column + sequence_.offset);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float distance = first + static_cast<float>(8 * half_of(i) - column_of(i));
+      scores[i] = with_alibi(scores[i], slope_, distance, [](float x) { return fabsf(x); });
+    }
+  }
+
+  /// Builds a word with one bit for each of the lane's columns, since the hardware unpacks bits
+  /// into predicates seven at a time, where a comparison would cost an instruction for each score.
+  RAPT_INLINE void hide_outside_band(Scores& scores) const {
+    constexpr int kWordColumns = 128;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = row_ + lane_row() + 8 * half;
+      const Range visible = kTransposed ? sequence_.queries_of_any({row, row + 1})
+                                        : sequence_.keys_of_all({row, row + 1});
+#pragma unroll
+      for (int first = 0; first < kColumns; first += kWordColumns) {
+        const auto bits_below = [&](int column) {
+          const int ahead = clamped(column - column_ - first - lane_column(), 0, kWordColumns);
+          return __funnelshift_lc(~0U, 0, ahead / 8 * 2 + lesser(ahead % 8, 2));
+        };
+        const u32 bits = bits_below(visible.end) & ~bits_below(visible.begin);
+#pragma unroll
+        for (int bit = 0; bit < lesser(kColumns - first, kWordColumns) / 4; ++bit) {
+          float& score = scores[first / 2 + bit / 2 * 4 + 2 * half + bit % 2];
+          score = (bits & 1U << bit) != 0 ? score : -kInfinity;
+        }
+      }
+    }
+  }
+
+  const ScoreParams& params_;
+  const Sequence& sequence_;
+  int head_;
+  int row_;
+  int column_;
+  u32 flags_;
+  Bits visible_;
+  Bits kept_;
+  float slope_ = 0;
+  float key_bias_[2][kKeyBiasCount] = {};
+};
+
+template <ScoreOptions kOptions>
+RAPT_INLINE u64 load_dropout_key(const ScoreParams& params) {
+  return kOptions.dropout ? ptx::uniform(*params.dropout_key) : 0;
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,70 @@
+// Writes a warp's fragment to global memory in whole 128-byte lines.
+#pragma once
+
+#include "cuda/kernels/tiles/fragment.cuh"
+#include "cuda/kernels/tiles/tile_shape.hpp"
+
+namespace rapt::cuda {
+
+/// Up to 16 rows of a tensor.
+struct RowSpan {
+  char* data;
+  i64 pitch;  ///< In bytes.
+  int rows;   ///< May be 0 or negative, or more than 16.
+  int bytes;  ///< In each row, a multiple of 16.
+
+  /// From `row` of the `count` that start at `start`, and from `column` up to `columns`.
+  static RAPT_INLINE RowSpan of(const Strided& tensor, int element_bytes, BatchIndex batch,
+                                int head, int start, int count, int row, Range columns) {
+    const i64 first = tensor.offset(batch, head, start + row) + columns.begin;
+    return {tensor.at<char>(first * element_bytes), tensor.row * element_bytes, count - row,
+            columns.size() * element_bytes};
+  }
+};
+
+/// Stores the `kWords` packed registers that `word(i)` gives. `staging` is `kStoreStaging` of
+/// shared memory that belongs to this warp.
+template <int kWords, class Word>
+RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
+  constexpr int kPassWords = 16;
+  constexpr int kPieceBytes = 16;
+  const int piece = ptx::lane() % 8;
+  const int first_row = ptx::lane() / 8;
+  char* const lane_data = to.data + first_row * to.pitch + piece * kPieceBytes;
+
+#pragma unroll
+  for (int pass = 0; pass < ceil_div(kWords, kPassWords); ++pass) {
+#pragma unroll
+    for (int i = pass * kPassWords; i < lesser(kWords, (pass + 1) * kPassWords); i += 4) {
+      ptx::Words matrices{};
+#pragma unroll
+      for (int m = 0; m < lesser(4, kWords - i); ++m) matrices.word[m] = word(i + m);
+      const int column = i % kPassWords * 4 + matrix_lane_column();
+      ptx::stmatrix(staging + kStoreStaging.offset(matrix_lane_row(), column), matrices);
+    }
+    __syncwarp();
+    ptx::Words pieces[kWarpRows / 4];
+#pragma unroll
+    for (int i = 0; i < kWarpRows / 4; ++i) {
+      pieces[i] = ptx::ld_shared_v4(staging + kStoreStaging.offset(first_row + 4 * i, piece * 8));
+    }
+    const int byte = pass * kStoreStaging.span;
+#pragma unroll
+    for (int i = 0; i < kWarpRows / 4; ++i) {
+      ptx::st_global_v4_if(first_row + 4 * i < to.rows && byte + piece * kPieceBytes < to.bytes,
+                           lane_data + 4 * i * to.pitch + byte, pieces[i]);
+    }
+    __syncwarp();
+  }
+}
+
+/// Stores `values` times `factor`, rounded to `kType`.
+template <Scalar kType, int kCount>
+RAPT_INLINE void store_fragment(const RowSpan& to, u32 staging, const float (&values)[kCount],
+                                float factor) {
+  store_words<kCount / 2>(to, staging, [&](int i) {
+    return ptx::pack<kType>(values[2 * i] * factor, values[2 * i + 1] * factor);
+  });
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,32 @@
+// Divides a problem into work items and orders them.
+#pragma once
+
+#include "cuda/plan/attention.hpp"
+
+namespace rapt::cuda {
+
+/// The rows of a typical sequence, which is all that the host knows of a ragged batch.
+int mean_rows(const Problem& problem, const Side& side);
+
+/// Whether position hides any key, so that tiles differ in their work.
+bool is_banded(const Problem& problem);
+
+/// `resident` is the number of blocks that the device runs at once.
+TiledWork forward_work(const Problem& problem, const DeviceLimits& limits, int queries,
+                       int resident);
+
+/// Among how many items to share the queries of a tile of keys, so that the device is kept busy.
+int backward_splits(const Problem& problem, int queries, int keys, int resident);
+
+TiledWork backward_work(const Problem& problem, const DeviceLimits& limits, int keys, int splits,
+                        int resident);
+
+/// One block for each tile of queries.
+TiledWork prepare_work(const Problem& problem, int queries);
+
+TileNumbering number_tiles(const Problem& problem, const Side& side, int tile_rows);
+
+BiasGradientWork bias_gradient_work(const Problem& problem, const Shape& bias, int queries,
+                                    int keys, int resident);
+
+}  // namespace rapt::cuda
