@@ -1,0 +1,132 @@
+#include "cases.hpp"
+
+#include <map>
+#include <sstream>
+#include <stdexcept>
+
+#include "core/signature.hpp"
+#include "cuda/plan/attention.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+class Words {
+ public:
+  explicit Words(const std::string& line) {
+    std::istringstream stream(line);
+    for (std::string word; stream >> word;) {
+      const std::size_t equals = word.find('=');
+      unread_[word.substr(0, equals)] =
+          equals == std::string::npos ? 1 : std::stoll(word.substr(equals + 1));
+    }
+  }
+
+  std::int64_t number(const std::string& name, std::int64_t otherwise) {
+    const auto word = unread_.extract(name);
+    return word ? word.mapped() : otherwise;
+  }
+  bool has(const std::string& name) { return number(name, 0) != 0; }
+
+  DType type() {
+    if (has("fp32")) return DType::float32;
+    if (has("fp16")) return DType::float16;
+    has("bf16");
+    return DType::bfloat16;
+  }
+
+  void finish() const {
+    if (!unread_.empty()) throw std::invalid_argument("unknown word " + unread_.begin()->first);
+  }
+
+ private:
+  std::map<std::string, std::int64_t> unread_;
+};
+
+View shaped(DType dtype, const Extents& shape) { return {.dtype = dtype, .shape = shape}; }
+
+AttentionInputs attention_inputs(Words& words) {
+  const DType type = words.type();
+  const auto batch = words.number("batch", 4);
+  const auto heads = words.number("heads", 16);
+  const auto kv_heads = words.number("kv_heads", heads);
+  const auto queries = words.number("q", 4096);
+  const auto keys = words.number("k", queries);
+  const auto head_dim = words.number("d", 128);
+  const auto value_dim = words.number("dv", head_dim);
+
+  const bool packed = words.has("packed");
+  const auto rows = [&](std::int64_t length, std::int64_t head_count, std::int64_t columns) {
+    return shaped(type, packed ? Extents{batch * length, head_count, columns}
+                               : Extents{batch, length, head_count, columns});
+  };
+  AttentionInputs inputs{.q = rows(queries, heads, head_dim),
+                         .k = rows(keys, kv_heads, head_dim),
+                         .v = rows(keys, kv_heads, value_dim)};
+  if (packed) inputs.cu_seqlens_q = inputs.cu_seqlens_k = shaped(DType::int32, {batch + 1});
+  if (words.has("seqlens")) inputs.seqlens_q = inputs.seqlens_k = shaped(DType::int32, {batch});
+  if (words.has("q_offsets")) inputs.q_offsets = shaped(DType::int32, {batch});
+
+  const Extents by_key{batch, 1, 1, keys};
+  const Extents by_score{batch, heads, queries, keys};
+  if (words.has("mask")) inputs.mask = shaped(DType::boolean, {batch, 1, queries, keys});
+  if (words.has("key_mask")) inputs.mask = shaped(DType::boolean, by_key);
+  if (words.has("bias")) inputs.bias = shaped(type, by_score);
+  if (words.has("fp32_bias")) inputs.bias = shaped(DType::float32, by_score);
+  if (words.has("shared_bias")) inputs.bias = shaped(type, {1, heads, queries, keys});
+  if (words.has("key_bias"))
+    (inputs.bias ? inputs.second_bias : inputs.bias) = shaped(type, by_key);
+  if (words.has("alibi")) inputs.alibi_slopes = shaped(DType::float32, {heads});
+  if (words.has("sinks")) inputs.sinks = shaped(DType::float32, {heads});
+  return inputs;
+}
+
+Problem attention_problem(Words& words) {
+  AttentionInputs inputs = attention_inputs(words);
+  AttentionOptions options{.device = Device::cuda(),
+                           .causal = words.has("causal"),
+                           .deterministic = words.has("deterministic"),
+                           .training = !words.has("inference"),
+                           .bias_gradient = words.has("dbias"),
+                           .second_bias_gradient = words.has("dbias2")};
+  if (words.has("window")) options.window.left = 256;
+  if (words.has("softcap")) options.softcap = 30;
+  if (words.has("dropout")) {
+    options.dropout_p = 0.1;
+    inputs.dropout_key = shaped(DType::int64, {1});
+  }
+  return Signature(inputs, options).problem;
+}
+
+}  // namespace
+
+std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& limits) {
+  Words words(line);
+  const Problem problem = attention_problem(words);
+  words.finish();
+  const AttentionChoice choice = choose_attention(problem, limits);
+  const std::vector<KernelSpec> specs = choice.kernels();
+  return {specs.begin(), specs.end()};
+}
+
+std::vector<std::string> covering_set() {
+  std::vector<std::string> cases;
+  const auto cross = [&](std::initializer_list<const char*> firsts,
+                         std::initializer_list<const char*> seconds) {
+    for (const std::string first : firsts) {
+      for (const char* second : seconds) cases.push_back(first + " " + second);
+    }
+  };
+  cross({"d=8", "d=32", "d=40", "d=64", "d=72", "d=96", "d=128", "d=160", "d=192", "d=256",
+         "d=192 dv=128", "d=64 dv=256"},
+        {"bf16", "fp16 causal packed kv_heads=4"});
+  cross(
+      {"d=64", "d=128", "d=256"},
+      {"causal", "inference", "q=128 batch=64", "q=512 batch=32", "q=1 k=8192 kv_heads=2 inference",
+       "window seqlens q_offsets", "deterministic", "dropout", "mask", "key_mask", "bias",
+       "shared_bias dbias", "fp32_bias dbias", "key_bias dbias", "alibi causal", "softcap sinks",
+       "fp16 causal packed dropout",
+       "window dropout mask shared_bias key_bias dbias dbias2 alibi softcap sinks deterministic"});
+  return cases;
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,33 @@
+// A case is a line of words, such as "bf16 d=128 causal dropout", that stands for one call.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/runtime.hpp"
+
+namespace rapt::cuda {
+
+/// A `KernelSpec` that owns its configuration.
+struct OwnedSpec {
+  explicit OwnedSpec(const KernelSpec& spec)
+      : borrowed(spec), config(spec.config.begin(), spec.config.end()) {}
+
+  [[nodiscard]] KernelSpec spec() const {
+    KernelSpec spec = borrowed;
+    spec.config = config;
+    return spec;
+  }
+
+  KernelSpec borrowed;
+  std::vector<std::byte> config;
+};
+
+/// Every head size class, type and option, alone and in the combinations that strain registers.
+std::vector<std::string> covering_set();
+
+/// The kernels that the planner chooses for a case. Throws for a word it does not know.
+std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& limits);
+
+}  // namespace rapt::cuda

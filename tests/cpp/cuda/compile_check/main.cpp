@@ -1,0 +1,148 @@
+// Plans a set of calls for GPUs that need not be present, compiles their kernels, and fails if one
+// spills, serialises its matrix products or exceeds the card's limits.
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <map>
+#include <set>
+#include <sstream>
+
+#include <CLI/CLI.hpp>
+
+#include "cases.hpp"
+#include "cuda/runtime/compiler.hpp"
+#include "faults.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+std::map<std::string, DeviceLimits> cards() {
+  constexpr int kKiB = 1024;
+  constexpr int kMiB = kKiB * kKiB;
+  return {
+      {"sm_80", {80, 108, 163 * kKiB, 40 * kMiB}},     // A100
+      {"sm_86", {86, 84, 99 * kKiB, 6 * kMiB}},        // A40
+      {"sm_89", {89, 128, 99 * kKiB, 72 * kMiB}},      // RTX 4090
+      {"sm_90a", {90, 132, 227 * kKiB, 50 * kMiB}},    // H100
+      {"sm_100", {100, 148, 227 * kKiB, 126 * kMiB}},  // B200
+      {"sm_120", {120, 170, 99 * kKiB, 96 * kMiB}},    // RTX 5090
+  };
+}
+
+struct Arguments {
+  std::vector<std::string> cases;
+  std::vector<std::string> cards{"sm_90a"};
+  int every = 1;
+  bool verbose = false;
+  std::string dump;
+};
+
+struct Job {
+  std::string title;
+  DeviceLimits limits;
+  OwnedSpec kernel;
+};
+
+class Check {
+ public:
+  explicit Check(Arguments arguments) : arguments_(std::move(arguments)) {}
+
+  bool run() {
+    for (const std::string& card : arguments_.cards) {
+      for (const std::string& line : arguments_.cases) plan(card, line);
+    }
+#pragma omp parallel for schedule(dynamic)
+    for (std::size_t index = 0; index < jobs_.size(); ++index) compile(index);
+    std::cout << "NVRTC " << compiler_.version() << ": planned " << planned_.size()
+              << " kernels, compiled " << jobs_.size() << ", found " << faults_ << " faults\n";
+    return faults_ == 0;
+  }
+
+ private:
+  void plan(const std::string& card, const std::string& line) {
+    const DeviceLimits limits = cards().at(card);
+    const std::string title = card + " [" + line + "] ";
+    try {
+      for (const OwnedSpec& kernel : kernels_of(line, limits)) {
+        const KernelSpec spec = kernel.spec();
+        if (!planned_.insert(compiler_.key(spec, limits.architecture)).second) continue;
+        // Sampling never drops a kernel that is bound to fail, nor the first from a file.
+        const bool sampled = seen_[card + spec.source]++ % arguments_.every == 0;
+        if (sampled || spec.shared_bytes > limits.shared_bytes) {
+          jobs_.push_back({title + spec.entry, limits, kernel});
+        }
+      }
+    } catch (const std::exception& error) {
+      report(title, {error.what()});
+    }
+  }
+
+  void compile(std::size_t index) {
+    const Job& job = jobs_[index];
+    const KernelSpec spec = job.kernel.spec();
+    try {
+      const CompiledKernel compiled = compiler_.compile(spec, job.limits.architecture);
+      std::ostringstream title;
+      title << job.title << ": " << spec.threads << " threads, "
+            << reported(compiled.log, "registers") << " registers, " << spec.shared_bytes
+            << " bytes shared";
+      if (!arguments_.dump.empty()) {
+        const std::string stem = arguments_.dump + "/" + spec.entry + "-" + std::to_string(index);
+        std::ofstream(stem + ".cu") << translation_unit(spec);
+        std::ofstream(stem + ".cubin", std::ios::binary) << compiled.image;
+        std::ofstream(stem + ".log") << title.str() << '\n' << compiled.log;
+      }
+      report(title.str(), faults_of(spec, compiled.log, job.limits));
+    } catch (const std::exception& error) {
+      report(job.title, {error.what()});
+    }
+  }
+
+  void report(const std::string& title, const std::vector<std::string>& faults) {
+    if (faults.empty() && !arguments_.verbose) return;
+#pragma omp critical
+    {
+      faults_ += faults.size();
+      std::cout << (faults.empty() ? "ok   " : "FAIL ") << title << '\n';
+      for (const std::string& fault : faults) std::cout << "       " << fault << '\n';
+      std::cout.flush();
+    }
+  }
+
+  Arguments arguments_;
+  Compiler compiler_;
+  std::set<std::string> planned_;
+  std::map<std::string, int> seen_;
+  std::vector<Job> jobs_;
+  std::size_t faults_ = 0;
+};
+
+}  // namespace
+}  // namespace rapt::cuda
+
+int main(int argc, char** argv) try {
+  using rapt::cuda::Arguments;
+  CLI::App app("Compiles Rapt's kernels without a GPU, and checks the compiler's report.");
+  Arguments arguments;
+  app.add_option("cases", arguments.cases,
+                 "Calls such as 'bf16 d=128 causal dropout' (default: the covering set)");
+  app.add_option("--cards", arguments.cards, "The GPUs to plan for, separated by commas")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::IsMember(rapt::cuda::cards()))
+      ->capture_default_str();
+  app.add_option("--every", arguments.every, "Plan all, but compile one kernel in this many")
+      ->check(CLI::PositiveNumber);
+  app.add_flag("-v,--verbose", arguments.verbose, "List the kernels that pass too");
+  app.add_option("--dump", arguments.dump, "A new folder for each kernel's source, cubin and log")
+      ->check(CLI::NonexistentPath);
+  CLI11_PARSE(app, argc, argv);
+
+  if (arguments.cases.empty()) arguments.cases = rapt::cuda::covering_set();
+  if (!arguments.dump.empty()) std::filesystem::create_directories(arguments.dump);
+  return rapt::cuda::Check(std::move(arguments)).run() ? 0 : 1;
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 2;
+}
