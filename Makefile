@@ -1,0 +1,68 @@
+# `make run`, `make test` and `make lint` each set up all that they need, in .venv and build/.
+# To use an environment that already has PyTorch and the tools instead: make run PYTHON=python3
+
+PYTHON = $(CURDIR)/.venv/bin/python
+ENVIRONMENT = $(if $(filter file,$(origin PYTHON)),.venv/installed)
+INTERPRETER = $(shell command -v $(PYTHON))
+BUILD = build
+JOBS = $(shell nproc)
+
+export PYTHONPATH := $(CURDIR)/python
+# Make starts simple commands without a shell, and then ignores a PATH of its own.
+TOOL = PATH="$(dir $(INTERPRETER)):$$PATH"
+CONFIGURE = $(TOOL) cmake -B $(BUILD) -G Ninja --log-level WARNING \
+	-DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(INTERPRETER)
+
+SOURCES = $(shell find .ci examples include programs python src tests \
+	-name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+DEBIAN_PACKAGES = libcli11-dev libgmock-dev libgtest-dev
+
+.PHONY: run test lint check-install extension everything test-libraries
+
+run: extension
+	$(PYTHON) examples/train_gpt.py $(ARGS)
+
+test: everything
+	$(TOOL) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(PYTHON) -m pytest -q --numprocesses $(JOBS) $(ARGS)
+
+# clang-tidy reads device code as the compile check writes it out: one variant of each kernel.
+lint: everything
+	$(TOOL) ruff check
+	$(TOOL) ruff format --check
+	$(TOOL) mypy
+	@$(TOOL) clang-format --dry-run --Werror $(SOURCES)
+	$(TOOL) run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -p $(BUILD) \
+		-extra-arg=-Wno-unknown-warning-option '^$(CURDIR)/(programs|python|src|tests)/'
+	$(TOOL) clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
+	rm -rf $(BUILD)/kernels
+	$(BUILD)/tests/cpp/cuda/compile_check/compile_check --every 1000000 --dump $(BUILD)/kernels
+	$(TOOL) clang-tidy --quiet --config-file=.clang-tidy $(BUILD)/kernels/*.cu -- \
+		-x c++ -std=c++20 --target=nvptx64 -D__CUDA_ARCH__=900 -I$(CURDIR)/src \
+		-include .ci/nvrtc_builtins.hpp
+
+# Installs as a user does, in an isolated build that may not look for a CUDA toolkit.
+check-install: $(ENVIRONMENT)
+	rm -rf $(BUILD)/site
+	env -u CUDA_HOME -u PYTHONPATH $(PYTHON) -m pip install --quiet --no-deps --target $(BUILD)/site . \
+		-C cmake.define.RAPT_CUDA=ON -C 'cmake.define.CMAKE_IGNORE_PATH=/usr/local/cuda/include'
+	PYTHONPATH=$(BUILD)/site $(PYTHON) -m pytest -q tests/attention/test_options.py
+
+extension: $(ENVIRONMENT)
+	$(CONFIGURE)
+	$(TOOL) cmake --build $(BUILD) --target _core
+
+everything: $(ENVIRONMENT) test-libraries
+	$(CONFIGURE) -DRAPT_PROGRAMS=ON -DRAPT_TESTS=ON
+	$(TOOL) cmake --build $(BUILD) --parallel $(JOBS)
+
+test-libraries:
+	@$(CXX) -std=c++20 -E -include gmock/gmock.h -include CLI/CLI.hpp -x c++ /dev/null >/dev/null 2>&1 || \
+		(set -x; $(if $(filter 0,$(shell id -u)),,sudo) \
+		sh -c 'apt-get update -q && apt-get install -qy $(DEBIAN_PACKAGES)')
+
+.venv/installed: pyproject.toml
+	python3 -m venv .venv
+	.venv/bin/pip install --quiet uv
+	.venv/bin/uv pip install --python .venv --requirements pyproject.toml --all-extras --group dev
+	touch $@
