@@ -59,6 +59,7 @@ TYPE_ERRORS = [
     (dict(scale="1"), "scale"),
     (dict(mask=zeros(1, 1, 8, 8)), "mask has dtype bfloat16.*bias"),
     (dict(bias=zeros(1, 1, 8, 8, dtype=torch.bool)), "bias has dtype bool.*mask"),
+    (dict(bias=zeros(1, 1, 8, 8, dtype=torch.float64)), "bias.*float64"),
     (dict(seqlens_k=zeros(2)), "seqlens_k has dtype bfloat16"),
     (dict(seqlens_k=[8, 8]), "seqlens_k must be a tensor"),
     (dict(dropout_p=0.1, dropout_key=integers(1)), "dropout_key has dtype int32"),

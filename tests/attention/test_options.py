@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import (
+    BF16,
     FP16,
     FP32,
     Case,
@@ -68,7 +69,7 @@ def test_bias_broadcasts(case, device):
         Case(d=32, bias_dtype=FP16),
         Case(d=128, causal=True),
         Case(d=256, dtype=FP16),
-        Case(dtype=FP32, bias_dtype=torch.float64),
+        Case(dtype=FP32, bias_dtype=BF16),
     ],
     [dict(TILED, bias="hqk"), dict(CROWDED, bias="hqk")],
 )
