@@ -1,6 +1,7 @@
 // What stands in for the GPU back end in a build without it.
 #include "core/backend.hpp"
 #include "core/check.hpp"
+#include "core/row_backend.hpp"
 
 #if !RAPT_WITH_CUDA
 
@@ -15,6 +16,8 @@ namespace {
 }  // namespace
 
 std::unique_ptr<Backend> plan_attention(const Problem& problem) { refuse(problem.device.index); }
+
+std::unique_ptr<RowBackend> plan_rows(const RowProblem& problem) { refuse(problem.device.index); }
 
 void pack_mask(const Strided& /*mask*/, const MaskBits& /*bits*/, int device,
                const Context& /*context*/) {

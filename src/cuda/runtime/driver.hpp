@@ -46,6 +46,7 @@ class Driver {
   RAPT_IMPORT(cuMemsetD8Async);
   RAPT_IMPORT(cuModuleGetFunction);
   RAPT_IMPORT(cuModuleLoadData);
+  RAPT_IMPORT(cuOccupancyMaxActiveClusters);
   RAPT_IMPORT(cuTensorMapEncodeTiled);
   RAPT_IMPORT(cuThreadExchangeStreamCaptureMode);
 

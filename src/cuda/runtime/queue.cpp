@@ -10,6 +10,27 @@ namespace {
 
 constexpr int kFirstWithEarlyLaunch = 90;
 
+CUlaunchAttribute cluster_attribute(unsigned blocks) {
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  attribute.value.clusterDim = {blocks, 1, 1};
+  return attribute;
+}
+
+CUlaunchConfig launch_config(const KernelSpec& spec, unsigned blocks, void* stream,
+                             std::span<CUlaunchAttribute> attributes) {
+  return {.gridDimX = blocks,
+          .gridDimY = 1,
+          .gridDimZ = 1,
+          .blockDimX = static_cast<unsigned>(spec.threads),
+          .blockDimY = 1,
+          .blockDimZ = 1,
+          .sharedMemBytes = static_cast<unsigned>(spec.shared_bytes),
+          .hStream = static_cast<CUstream>(stream),
+          .attrs = attributes.data(),
+          .numAttrs = static_cast<unsigned>(attributes.size())};
+}
+
 }  // namespace
 
 // The null stream takes its context from the thread, and a thread of autograd may have none.
@@ -44,28 +65,14 @@ void Queue::launch_with(const Kernel& kernel, const void* params,
 
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (options.cluster > 1) {
-    CUlaunchAttribute& cluster = attributes[count++];
-    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    cluster.value.clusterDim = {options.cluster, 1, 1};
-  }
+  if (options.cluster > 1) attributes[count++] = cluster_attribute(options.cluster);
   if (options.early && kernel.architecture() >= kFirstWithEarlyLaunch) {
     CUlaunchAttribute& early = attributes[count++];
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     early.value.programmaticStreamSerializationAllowed = 1;
   }
-  const CUlaunchConfig config{
-      .gridDimX = options.blocks,
-      .gridDimY = 1,
-      .gridDimZ = 1,
-      .blockDimX = static_cast<unsigned>(spec.threads),
-      .blockDimY = 1,
-      .blockDimZ = 1,
-      .sharedMemBytes = static_cast<unsigned>(spec.shared_bytes),
-      .hStream = static_cast<CUstream>(stream_),
-      .attrs = attributes.data(),
-      .numAttrs = count,
-  };
+  const CUlaunchConfig config =
+      launch_config(spec, options.blocks, stream_, {attributes.data(), count});
 
   const Driver& driver = Driver::get();
   void* argument = const_cast<void*>(params);
@@ -75,6 +82,17 @@ void Queue::launch_with(const Kernel& kernel, const void* params,
                             std::to_string(options.blocks) + " blocks of " +
                             std::to_string(spec.threads) + " threads");
   }
+}
+
+int resident_clusters(int device, const Kernel& kernel, int cluster) {
+  const Queue makes_context_current(device, nullptr);
+  CUlaunchAttribute attribute = cluster_attribute(cluster);
+  const CUlaunchConfig config = launch_config(kernel.spec(), cluster, nullptr, {&attribute, 1});
+  const Driver& driver = Driver::get();
+  int clusters = 0;
+  driver.check(driver.cuOccupancyMaxActiveClusters(&clusters, kernel.function(), &config),
+               "counting the clusters that fit");
+  return clusters;
 }
 
 }  // namespace rapt::cuda

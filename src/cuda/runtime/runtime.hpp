@@ -52,6 +52,9 @@ const Kernel& load_kernel(int device, const KernelSpec& spec);
 /// Compiles, side by side, those of `specs` that `load_kernel` would have to.
 void load_kernels(int device, std::span<const KernelSpec> specs, std::span<const Kernel*> kernels);
 
+/// How many clusters of this many blocks the GPU holds at once. Needs compute capability 9.0.
+int resident_clusters(int device, const Kernel& kernel, int cluster);
+
 struct LaunchOptions {
   unsigned blocks = 1;
   unsigned cluster = 1;  ///< Blocks in a cluster.

@@ -1,0 +1,92 @@
+// y = (x - mean) / sqrt(variance + eps) * weight + bias. See walk.cuh for the skeleton.
+//
+// Each thread measures its elements about their own mean, and the exchange merges those moments by
+// Chan's formula. A large mean therefore costs no accuracy, and a row needs only one exchange.
+#include "cuda/kernels/rows/walk.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+struct Moments {
+  float count = 0;
+  float mean = 0;
+  float squares = 0;  ///< About the mean.
+
+  [[nodiscard]] RAPT_INLINE Moments then(const Moments& other) const {
+    const float total = count + other.count;
+    const float gap = other.mean - mean;
+    const float pull = gap * (other.count * ptx::rcp(fmaxf(total, 1)));
+    return {total, mean + pull, squares + other.squares + pull * count * gap};
+  }
+};
+
+RAPT_INLINE Moments summarise(const MainTile& x, const Frame& frame, Moments own) {
+  // Summing differences from one element makes the mean of a constant row exact.
+  float pivot = 0;
+#pragma unroll
+  for (int e = kConfig.ragged ? kPacketColumns - 1 : 0; e >= 0; --e) {
+    if (frame.sees(0, e)) pivot = x.at(0, e);
+  }
+  float sum = 0;
+  for_each_element([&](int p, int e) {
+    if (frame.sees(p, e)) sum += x.at(p, e) - pivot;
+  });
+  own.count = static_cast<float>(frame.seen());
+  own.mean = pivot + sum * ptx::rcp(fmaxf(own.count, 1));
+  for_each_element([&](int p, int e) {
+    const float deviation = x.at(p, e) - own.mean;
+    if (frame.sees(p, e)) own.squares += deviation * deviation;
+  });
+  return own;
+}
+
+RAPT_INLINE Sum summarise(const MainTile& x, const Frame& frame, Sum own) {
+  for_each_element([&](int p, int e) {
+    if (frame.sees(p, e)) own.value += x.at(p, e) * x.at(p, e);
+  });
+  return own;
+}
+
+RAPT_INLINE RowStatistics statistics_of(const Moments& row, const RowRule& rule) {
+  return {row.mean, rsqrtf(row.squares * ptx::rcp(static_cast<float>(rule.width)) + rule.eps)};
+}
+
+RAPT_INLINE RowStatistics statistics_of(const Sum& row, const RowRule& rule) {
+  return statistics_of(Moments{.squares = row.value}, rule);
+}
+
+template <class Summary>
+RAPT_INLINE void normalise(const RowsParams& params) {
+  const RowOperands& operands = params.operands;
+  const Seat seat(params);
+  Team<Summary> team(params, seat);
+  Parameters parameters(params, seat);
+
+  for_each_row(params, seat, [&](const Frame& frame, const RowInputs& inputs) {
+    const RowStatistics row =
+        statistics_of(team.merge(summarise(inputs.values, frame, Summary{}), frame), params.rule);
+    if (!kWritesResults) return;
+    if (operands.statistics != nullptr && frame.first <= 0 && frame.width > 0) {
+      operands.statistics[frame.row] = row;
+    }
+    parameters.prepare(operands, frame);
+    const MainTile x = inputs.values.again();
+    store_result(operands.result, frame, [&](int p, int e) {
+      const float scaled =
+          (x.at(p, e) - row.mean) * row.inverse_deviation * parameters.weight(p, e);
+      return kConfig.has_bias ? scaled + parameters.bias(p, e) : scaled;
+    });
+  });
+}
+
+}  // namespace
+
+RAPT_ROWS_KERNEL rapt_norm_forward(const __grid_constant__ RowsParams params) {
+  if constexpr (kConfig.centred) {
+    normalise<Moments>(params);
+  } else {
+    normalise<Sum>(params);
+  }
+}
+
+}  // namespace rapt::cuda

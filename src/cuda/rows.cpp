@@ -1,0 +1,142 @@
+// Launches softmax and the norms as plan/rows.hpp lays them out.
+#include "cuda/rows.hpp"
+
+#include <array>
+#include <vector>
+
+#include "core/row_backend.hpp"
+#include "cuda/plan/rows.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr ColumnSumsConfig kColumnSums{.slices = 8};
+
+/// The kernels of one direction, loaded for contiguous tensors.
+class Launcher {
+ public:
+  Launcher(const RowProblem& problem, const RowsPlan& plan)
+      : device_(problem.device.index),
+        rule_(problem.rule),
+        order_(problem.mask_order),
+        plan_(plan) {
+    std::vector specs{spec_of(plan_.main)};
+    if (plan_.summarise) specs.push_back(spec_of(*plan_.summarise));
+    if (plan_.main.sums_columns()) specs.push_back(spec_of(kColumnSums));
+    std::vector<const Kernel*> kernels(specs.size());
+    load_kernels(device_, specs, kernels);
+
+    // Clusters cannot straddle groups of multiprocessors, so fewer may fit than the plan counts on.
+    const RowTiling& tiling = plan_.main.tiling;
+    if (tiling.cluster > 1 && tiling.depth > 0) {
+      const int resident = resident_clusters(device_, *kernels.front(), tiling.cluster);
+      plan_.groups = lesser(plan_.groups, groups_of(plan_.main, rule_, resident));
+    }
+  }
+
+  [[nodiscard]] const RowsPlan& plan() const { return plan_; }
+
+  void run(const RowOperands& operands, const ParameterGradients& gradients,
+           const Context& context) const {
+    const Queue queue(device_, context.stream);
+    auto* workspace = static_cast<std::byte*>(context.workspace.data);
+    RowsParams params{.rule = rule_,
+                      .operands = operands,
+                      .order = order_,
+                      .groups = plan_.groups,
+                      .segments = plan_.segments,
+                      .summaries = workspace};
+
+    ColumnSumsParams sums{.jobs = {}, .groups = plan_.groups, .width = rule_.width};
+    int jobs = 0;
+    const auto add_job = [&](const RowTensor& gradient) {
+      auto* rows =
+          reinterpret_cast<float*>(workspace + plan_.summary_bytes + jobs * plan_.sum_bytes);
+      sums.jobs[jobs++] = {
+          .sums = rows, .result = gradient.data, .stride = gradient.column, .type = gradient.type};
+      return rows;
+    };
+    if (plan_.main.weight_gradient) params.weight_sums = add_job(gradients.weight);
+    if (plan_.main.bias_gradient) params.bias_sums = add_job(gradients.bias);
+
+    if (plan_.summarise) launch(queue, *plan_.summarise, params, rule_.rows);
+    launch(queue, plan_.main, params, plan_.groups);
+    if (jobs > 0) {
+      const int blocks = jobs * ceil_div(rule_.width, ColumnSumsConfig::kColumns);
+      queue.launch(load_kernel(device_, spec_of(kColumnSums)), sums,
+                   {.blocks = static_cast<unsigned>(blocks), .early = true});
+    }
+  }
+
+ private:
+  void launch(const Queue& queue, const RowsConfig& planned, const RowsParams& params,
+              i64 groups) const {
+    if (groups == 0) return;
+    const RowsConfig config = fit_to_layout(planned, rule_, params.operands);
+    queue.launch(load_kernel(device_, spec_of(config)), params,
+                 {.blocks = static_cast<unsigned>(groups * plan_.segments),
+                  .cluster = static_cast<unsigned>(config.tiling.cluster)});
+  }
+
+  int device_;
+  RowRule rule_;
+  RowMap order_;
+  RowsPlan plan_;
+};
+
+class GpuRows final : public RowBackend {
+ public:
+  GpuRows(const RowProblem& problem, const DeviceLimits& limits)
+      : forward_(problem, plan_rows(problem, Direction::forward, limits)) {
+    if (problem.training) {
+      backward_.emplace(problem, plan_rows(problem, Direction::backward, limits));
+    }
+  }
+
+  [[nodiscard]] std::size_t forward_workspace_bytes() const override {
+    return forward_.plan().workspace_bytes();
+  }
+
+  [[nodiscard]] std::size_t backward_workspace_bytes() const override {
+    return backward_ ? backward_->plan().workspace_bytes() : 0;
+  }
+
+  [[nodiscard]] std::string explain() const override {
+    const std::string forward = "forward: " + describe(forward_.plan());
+    return backward_ ? forward + "\nbackward: " + describe(backward_->plan()) : forward;
+  }
+
+  void forward(const RowOperands& operands, const Context& context) const override {
+    forward_.run(operands, {}, context);
+  }
+
+  void backward(const RowOperands& operands, const ParameterGradients& gradients,
+                const Context& context) const override {
+    if (backward_) backward_->run(operands, gradients, context);
+  }
+
+ private:
+  Launcher forward_;
+  std::optional<Launcher> backward_;
+};
+
+}  // namespace
+
+KernelSpec spec_of(const RowsConfig& config) {
+  static_assert(std::has_unique_object_representations_v<RowsConfig>);
+  constexpr std::array<std::array<const char*, 2>, 4> kFiles{{
+      {"cuda/kernels/rows/softmax_forward.cu", "rapt_softmax_forward"},
+      {"cuda/kernels/rows/softmax_backward.cu", "rapt_softmax_backward"},
+      {"cuda/kernels/rows/norm_forward.cu", "rapt_norm_forward"},
+      {"cuda/kernels/rows/norm_backward.cu", "rapt_norm_backward"},
+  }};
+  const auto [source, entry] = kFiles.at(static_cast<std::size_t>(config.kernel));
+  return {source, entry, std::as_bytes(std::span(&config, 1)), config.threads(),
+          config.shared_bytes()};
+}
+
+std::unique_ptr<RowBackend> plan_rows(const RowProblem& problem) {
+  return std::make_unique<GpuRows>(problem, limits_of(problem.device.index));
+}
+
+}  // namespace rapt::cuda
