@@ -138,12 +138,6 @@ AttentionOptions read_options(Device device, const Options& options, const nb::t
           .second_bias_gradient = needs_gradient(needs, kSecondBias)};
 }
 
-// A first call compiles kernels, which other Python threads need not wait for.
-AttentionPlan make_plan(const AttentionInputs& inputs, const AttentionOptions& options) {
-  const nb::gil_scoped_release unlocked;
-  return {inputs, options};
-}
-
 /// A call that has been read and planned. `needs` says which of the first six tensors need a
 /// gradient, and is empty in inference.
 struct Planned {
@@ -152,7 +146,7 @@ struct Planned {
   Planned(const Tensors& tensors, const Options& options, const nb::tuple& needs)
       : call(tensors[kQ], "q"),
         inputs(read_inputs(call, tensors, options[kPackedMaskShape])),
-        plan(make_plan(inputs, read_options(call.device(), options, needs))),
+        plan(make_plan<AttentionPlan>(inputs, read_options(call.device(), options, needs))),
         swap_strides(nb::cast<bool>(options[kSwapStrides])) {}
 
   /// The output, or the gradient of q, k or v.
@@ -181,11 +175,6 @@ struct Planned {
   AttentionPlan plan;
   bool swap_strides;
 };
-
-std::optional<View> view_if_present(const Allocated& allocated) {
-  if (allocated.tensor.is_none()) return std::nullopt;
-  return allocated.view;
-}
 
 nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
                   bool return_lse, std::size_t least_saved_bytes) {

@@ -49,6 +49,18 @@ struct Allocated {
   [[nodiscard]] Buffer buffer() const;
 };
 
+inline std::optional<View> view_if_present(const Allocated& allocated) {
+  if (allocated.tensor.is_none()) return std::nullopt;
+  return allocated.view;
+}
+
+/// A first call compiles kernels, which other Python threads need not wait for.
+template <class Plan, class Inputs, class Options>
+Plan make_plan(const Inputs& inputs, const Options& options) {
+  const nb::gil_scoped_release unlocked;
+  return {inputs, options};
+}
+
 /// One call from Python. Its first tensor sets the device, which all others must share.
 class Call {
  public:

@@ -37,4 +37,5 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = RAPT_VERSION;
   rapt::python::bind_exchange(module);
   rapt::python::bind_attention(module);
+  rapt::python::bind_rows(module);
 }

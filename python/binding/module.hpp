@@ -6,5 +6,6 @@
 namespace rapt::python {
 
 void bind_attention(nanobind::module_& module);
+void bind_rows(nanobind::module_& module);
 
 }  // namespace rapt::python

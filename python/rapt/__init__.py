@@ -3,6 +3,7 @@
 from rapt._attention import attention, attention_backward, check_errors, explain, merge, pack_mask
 from rapt._call import PackedMask
 from rapt._core import __version__
+from rapt._rows import layer_norm, rms_norm, softmax
 
 __all__ = [
     "PackedMask",
@@ -11,6 +12,9 @@ __all__ = [
     "attention_backward",
     "check_errors",
     "explain",
+    "layer_norm",
     "merge",
     "pack_mask",
+    "rms_norm",
+    "softmax",
 ]

@@ -69,9 +69,9 @@ def check_tensors(tensors: Flat) -> None:
             raise TypeError(f"{name} must be a tensor, but is of type {type(value).__name__}")
 
 
-def draw_dropout_key(like: Tensor) -> Tensor:
+def draw_dropout_key(like: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """A key from PyTorch's generator, so that seeds, graphs and checkpointing govern dropout."""
-    return torch.randint(2**62, (1,), device=like.device)
+    return torch.randint(2**62, (1,), device=like.device, generator=generator)
 
 
 def autocast(tensor: Any) -> Any:

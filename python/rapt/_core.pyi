@@ -38,6 +38,33 @@ def explain(
     tensors: tuple[Any, ...], options: tuple[Any, ...], needs: tuple[bool, ...], /
 ) -> str: ...
 def pack_mask(mask: Tensor, /) -> Tensor: ...
+def softmax_forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool, /) -> Tensor: ...
+def softmax_backward(y: Tensor, dy: Tensor, scale: float, causal: bool, /) -> Tensor: ...
+def norm_forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centred: bool,
+    eps: float,
+    training: bool,
+    /,
+) -> tuple[Tensor, Any]:
+    """The output, and the bytes of each row's statistics, which are None unless training."""
+
+def norm_backward(
+    values: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    statistics: Tensor,
+    dy: Tensor,
+    centred: bool,
+    from_output: bool,
+    weight_gradient: bool,
+    bias_gradient: bool,
+    /,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`values` is the input, or with `from_output` the output."""
+
 def watched_devices() -> list[int]:
     """The GPUs on which a call has read lengths, with -1 for the CPU."""
 

@@ -177,3 +177,34 @@ def dropout_keep(
     tie = (tie + (key & _WORD)) & _WORD
     tie = ((tie ^ (tie >> 15)) * 0x2C1B3C6D) & _WORD
     return (number + whole + (tie < fraction) >= 256).flatten(-2)[..., :columns]
+
+
+def softmax(
+    x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, causal: bool = False
+) -> Tensor:
+    """`rapt.softmax`, in the type of x."""
+    scores = x * scale
+    if mask is not None:
+        scores = torch.where(mask, scores, -math.inf)
+    if causal:
+        rows, columns = x.shape[-2:]
+        shown = torch.ones(rows, columns, dtype=torch.bool, device=x.device).tril(columns - rows)
+        scores = torch.where(shown, scores, -math.inf)
+    return softmax_with_lse(scores)[0]
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float,
+    centred: bool,
+) -> Tensor:
+    """Layer norm over the last axis if `centred`, else RMS norm, in the type of x."""
+    if centred:
+        x = x - x.mean(-1, keepdim=True)
+    y = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    if weight is not None:
+        y = y * weight.to(x.dtype)
+    return y if bias is None else y + bias.to(x.dtype)

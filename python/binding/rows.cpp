@@ -1,0 +1,102 @@
+// Softmax and the norms for Python.
+#include <rapt/rows.hpp>
+
+#include "exchange.hpp"
+#include "module.hpp"
+
+namespace rapt::python {
+namespace {
+
+SoftmaxOptions softmax_options(const Call& call, nb::handle scale, nb::handle causal,
+                               bool training) {
+  return {.device = call.device(),
+          .scale = scalar<double>(scale, "scale"),
+          .causal = scalar<bool>(causal, "causal"),
+          .training = training};
+}
+
+nb::object softmax_forward(nb::handle x, nb::handle mask, nb::handle scale, nb::handle causal) {
+  const Call call(x, "x");
+  const SoftmaxInputs inputs{call.view(x, "x"), call.optional_view(mask, "mask")};
+  const auto plan = make_plan<SoftmaxPlan>(inputs, softmax_options(call, scale, causal, false));
+  const Allocated y = call.allocate(inputs.x.dtype, inputs.x.shape);
+  call.run(plan.forward_workspace_bytes(),
+           [&](const Context& context) { plan.forward(inputs, y.view, context); });
+  return y.tensor;
+}
+
+nb::object softmax_backward(nb::handle y, nb::handle dy, nb::handle scale, nb::handle causal) {
+  const Call call(y, "y");
+  const View output = call.view(y, "y");
+  const auto plan =
+      make_plan<SoftmaxPlan>(SoftmaxInputs{output}, softmax_options(call, scale, causal, true));
+  const Allocated dx = call.allocate(output.dtype, output.shape);
+  const SoftmaxGradients gradients{call.view(dy, "dy"), dx.view};
+  call.run(plan.backward_workspace_bytes(),
+           [&](const Context& context) { plan.backward(output, gradients, context); });
+  return dx.tensor;
+}
+
+NormInputs norm_inputs(const Call& call, nb::handle x, nb::handle weight, nb::handle bias) {
+  return {call.view(x, "input"), call.optional_view(weight, "weight"),
+          call.optional_view(bias, "bias")};
+}
+
+nb::tuple norm_forward(nb::handle x, nb::handle weight, nb::handle bias, bool centred,
+                       nb::handle eps, bool training) {
+  const Call call(x, "input");
+  const NormInputs inputs = norm_inputs(call, x, weight, bias);
+  const auto plan =
+      make_plan<NormPlan>(inputs, NormOptions{.device = call.device(),
+                                              .kind = centred ? Norm::layer : Norm::rms,
+                                              .eps = scalar<double>(eps, "eps"),
+                                              .training = training,
+                                              .weight_gradient = training && inputs.weight,
+                                              .bias_gradient = training && inputs.bias});
+  const Allocated y = call.allocate(inputs.x.dtype, inputs.x.shape);
+  const Allocated saved = training ? call.allocate_bytes(plan.saved_bytes()) : Allocated{};
+  call.run(plan.forward_workspace_bytes(), [&](const Context& context) {
+    plan.forward(inputs, {y.view, saved.buffer()}, context);
+  });
+  return nb::make_tuple(y.tensor, saved.tensor);
+}
+
+/// `values` is the input, or with `from_output` the output.
+nb::tuple norm_backward(nb::handle values, nb::handle weight, nb::handle bias, nb::handle saved,
+                        nb::handle dy, bool centred, bool from_output, bool weight_gradient,
+                        bool bias_gradient) {
+  const Call call(values, "input");
+  const NormInputs inputs = norm_inputs(call, values, weight, bias);
+  const auto plan =
+      make_plan<NormPlan>(inputs, NormOptions{.device = call.device(),
+                                              .kind = centred ? Norm::layer : Norm::rms,
+                                              .training = true,
+                                              .weight_gradient = weight_gradient,
+                                              .bias_gradient = bias_gradient,
+                                              .from_output = from_output});
+  const NormOutputs outputs{inputs.x, call.buffer(saved, "saved")};
+
+  const auto allocate_if = [&](bool needed, const std::optional<View>& like) {
+    return needed && like ? call.allocate(like->dtype, like->shape) : Allocated{};
+  };
+  const Allocated dx = call.allocate(inputs.x.dtype, inputs.x.shape);
+  const Allocated dweight = allocate_if(weight_gradient, inputs.weight);
+  const Allocated dbias = allocate_if(bias_gradient, inputs.bias);
+  const NormGradients gradients{call.view(dy, "dy"), dx.view, view_if_present(dweight),
+                                view_if_present(dbias)};
+  call.run(plan.backward_workspace_bytes(),
+           [&](const Context& context) { plan.backward(inputs, outputs, gradients, context); });
+  return nb::make_tuple(dx.tensor, dweight.tensor, dbias.tensor);
+}
+
+}  // namespace
+
+void bind_rows(nb::module_& module) {
+  const auto any = nb::arg().none();
+  module.def("softmax_forward", &softmax_forward, any, any, any, any);
+  module.def("softmax_backward", &softmax_backward, any, any, any, any);
+  module.def("norm_forward", &norm_forward, any, any, any, any, any, any);
+  module.def("norm_backward", &norm_backward, any, any, any, any, any, any, any, any, any);
+}
+
+}  // namespace rapt::python

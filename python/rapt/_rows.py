@@ -1,0 +1,256 @@
+"""Softmax, layer norm and RMS norm: the public functions, their operators and their derivatives.
+
+As for attention, plain eager calls go round the dispatcher. Function transforms and second
+derivatives, which the fused kernels do not cover, go through the formulas in `rapt.reference`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from rapt import _core, _ops, reference
+from rapt._call import Flat
+from rapt._dispatch import is_direct, is_transformed
+
+_STATISTICS_BYTES = 8  # For each row: its mean and inverse deviation, in float32.
+
+
+def softmax(
+    x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, causal: bool = False
+) -> Tensor:
+    """softmax(scale * x) over the last axis, in one pass, in the type of x.
+
+    Hidden columns give 0, and so does a whole row that has none visible.
+
+    Args:
+        x: float16, bfloat16 or float32, with any strides.
+        mask: Boolean, and broadcasts to x. True marks the columns that count.
+        scale: Any finite number.
+        causal: x is (..., Sq, Sk), and row i sees columns 0 to i + Sk - Sq.
+    """
+    if is_direct((x, mask)):
+        if _needs_gradient(x):
+            return _Softmax.apply(x, mask, scale, causal)
+        return _core.softmax_forward(x, mask, scale, causal)
+    _check_tensors(x=x, mask=mask)
+    if not is_compiling() and is_transformed():
+        return reference.softmax(x.float(), mask, scale=scale, causal=causal).to(x.dtype)
+    return _softmax_forward(x, mask, scale, causal)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """As `torch.nn.functional.layer_norm`. The parameters may have a float type of their own."""
+    return _norm(input, normalized_shape, weight, bias, True, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.rms_norm`. By default `eps` is that of float32, as it is there."""
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _norm(input, normalized_shape, weight, None, False, eps)
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _needs_formula() -> bool:
+    """Whether this backward pass is itself being differentiated or transformed."""
+    return torch.is_grad_enabled() or is_transformed()
+
+
+def _check_tensors(**named: Any) -> None:
+    """The first argument must be a tensor. The others may be None."""
+    for index, (name, value) in enumerate(named.items()):
+        if not isinstance(value, Tensor) and (value is not None or index == 0):
+            raise TypeError(f"{name} must be a tensor, but is of type {type(value).__name__}")
+
+
+def _norm(
+    x: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centred: bool,
+    eps: float,
+) -> Tensor:
+    direct = is_direct((x, weight, bias))
+    if not direct or x is None:
+        _check_tensors(input=x, weight=weight, bias=bias)
+    shape = (
+        tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    )
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"normalized_shape is {shape}, but must be the last one or more axes of input, "
+            f"whose shape is {tuple(x.shape)}"
+        )
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None and parameter.shape != shape:
+            raise ValueError(
+                f"{name} has shape {tuple(parameter.shape)}, but must be normalized_shape, {shape}"
+            )
+    if len(shape) > 1:
+        weight, bias = (t if t is None else t.flatten() for t in (weight, bias))
+        flat = _norm(x.flatten(-len(shape)), math.prod(shape), weight, bias, centred, eps)
+        return flat.view(x.shape)
+
+    training = _needs_gradient(x, weight, bias)
+    if direct:
+        if training:
+            return _Norm.apply(x, weight, bias, centred, eps)
+        return _core.norm_forward(x, weight, bias, centred, eps, False)[0]
+    if not is_compiling() and is_transformed():
+        return _norm_formula(x, weight, bias, centred, eps)
+    return _norm_forward(x, weight, bias, centred, eps)[0]
+
+
+def _norm_formula(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, eps: float
+) -> Tensor:
+    return reference.norm(x.float(), weight, bias, eps=eps, centred=centred).to(x.dtype)
+
+
+def norm_with_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The output, and the bytes that `norm_backward` needs. Autograd does not see this call."""
+    return _core.norm_forward(x, weight, bias, centred, eps, True)
+
+
+def softmax_backward(y: Tensor, dy: Tensor, scale: float, causal: bool) -> Tensor:
+    run = _core.softmax_backward if is_direct((y, dy)) else _softmax_backward
+    return run(y, dy, scale, causal)
+
+
+def norm_backward(
+    tensors: Flat, centred: bool, from_output: bool, needs: Sequence[bool]
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """(dx, dweight, dbias), the last two if `needs` asks for them.
+
+    `tensors` are (x, weight, bias, statistics, dy), or with `from_output`, y in place of x.
+    """
+    run = _core.norm_backward if is_direct(tensors) else _norm_backward
+    dx, dweight, dbias = run(*tensors, centred, from_output, *needs)
+    return dx, dweight if needs[0] else None, dbias if needs[1] else None
+
+
+def _remember_softmax(ctx: Any, inputs: Flat, output: Tensor) -> None:
+    ctx.save_for_backward(output)
+    ctx.scale, ctx.causal = inputs[2:]
+
+
+def _differentiate_softmax(ctx: Any, dy: Tensor) -> Flat:
+    (y,) = ctx.saved_tensors
+    if _needs_formula():
+        weighted = y.float() * dy.masked_fill(y == 0, 0)
+        dx = (ctx.scale * (weighted - y * weighted.sum(-1, keepdim=True))).to(y.dtype)
+    else:
+        dx = softmax_backward(y, dy, ctx.scale, ctx.causal)
+    return dx, None, None, None
+
+
+def _remember_norm(ctx: Any, inputs: Flat, output: Flat) -> None:
+    ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.centred, ctx.eps = inputs[3:]
+
+
+def _differentiate_norm(ctx: Any, dy: Tensor, *_: Any) -> Flat:
+    x, weight, bias, statistics = ctx.saved_tensors
+    needs = ctx.needs_input_grad[:3]
+    if _needs_formula():
+        differentiable = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Fresh views keep the derivatives partial where x itself depends on a parameter.
+            x, weight, bias = (t if t is None else t.view_as(t) for t in (x, weight, bias))
+            y = _norm_formula(x, weight, bias, ctx.centred, ctx.eps)
+        wanted = [t for t, needed in zip((x, weight, bias), needs, strict=True) if needed]
+        found = iter(torch.autograd.grad(y, wanted, dy, create_graph=differentiable))
+        return (*(next(found) if needed else None for needed in needs), None, None)
+    tensors = (x, weight, bias, statistics, dy)
+    return (*norm_backward(tensors, ctx.centred, False, needs[1:]), None, None)
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        y = _core.softmax_forward(*inputs)
+        _remember_softmax(ctx, inputs, y)
+        return y
+
+    backward = staticmethod(_differentiate_softmax)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        results = norm_with_statistics(*inputs)
+        _remember_norm(ctx, inputs, results)
+        return results[0]
+
+    backward = staticmethod(_differentiate_norm)
+
+
+def _fake_like_first(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _fake_norm_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    statistics = x.new_empty(_STATISTICS_BYTES * math.prod(x.shape[:-1]), dtype=torch.uint8)
+    return x.new_empty(x.shape), statistics
+
+
+def _run_norm_backward(x: Tensor, *rest: Any) -> Flat:
+    return tuple(x.new_empty(0) if t is None else t for t in _core.norm_backward(x, *rest))
+
+
+def _fake_norm_backward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Flat:
+    pairs = zip((x, weight, bias), (True, *rest[-2:]), strict=True)
+    return tuple(t.new_empty(t.shape) if needed else x.new_empty(0) for t, needed in pairs)
+
+
+_softmax_forward = _ops.define(
+    "softmax_forward",
+    "(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor",
+    _core.softmax_forward,
+    _fake_like_first,
+)
+_softmax_backward = _ops.define(
+    "softmax_backward",
+    "(Tensor y, Tensor dy, float scale, bool causal) -> Tensor",
+    _core.softmax_backward,
+    _fake_like_first,
+)
+_norm_forward = _ops.define(
+    "norm_forward",
+    "(Tensor x, Tensor? weight, Tensor? bias, bool centred, float eps) -> (Tensor, Tensor)",
+    norm_with_statistics,
+    _fake_norm_forward,
+)
+_norm_backward = _ops.define(
+    "norm_backward",
+    "(Tensor x, Tensor? weight, Tensor? bias, Tensor statistics, Tensor dy, bool centred, "
+    "bool from_output, bool weight_gradient, bool bias_gradient) -> (Tensor, Tensor, Tensor)",
+    _run_norm_backward,
+    _fake_norm_backward,
+)
+torch.library.register_autograd(
+    _softmax_forward, _differentiate_softmax, setup_context=_remember_softmax, lib=_ops.library
+)
+torch.library.register_autograd(
+    _norm_forward, _differentiate_norm, setup_context=_remember_norm, lib=_ops.library
+)

@@ -1,0 +1,73 @@
+"""What the tests of softmax and the norms share."""
+
+from functools import partial
+
+import torch
+
+import rapt
+from rapt import accuracy, accuracy_rows
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+
+# On a GPU these reach every kind of team: lanes, a warp, a block, a cluster, and two passes.
+WIDTHS = [1, 3, 8, 24, 77, 127, 128, 768, 1001, 4096, 4097, 12288, 30001, 65536, 70001, 262144]
+WIDTHS += [300001, 1000003]
+
+# Each holds the values of the (4, 3, rows, width) tensor that it is given, in other memory.
+LAYOUTS = {
+    "offset": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
+    "padded": lambda x: _within(x, (*x.shape[:-1], x.shape[-1] + 8)),
+    "padded_oddly": lambda x: _within(x, (*x.shape[:-1], x.shape[-1] + 3)),
+    "sliced": lambda x: _within(x, (*x.shape[:-2], x.shape[-2] + 8, x.shape[-1])),
+    "permuted": lambda x: x.transpose(0, 2).contiguous().transpose(0, 2),
+    "transposed": lambda x: x.mT.contiguous().mT,
+}
+
+
+def _within(x, shape):
+    around = x.new_full(shape, torch.nan if x.is_floating_point() else True)
+    return around[tuple(map(slice, x.shape))].copy_(x)
+
+
+def rows_for(width):
+    """Enough rows for every phase of an odd width, where that is cheap."""
+    return 37 if width < 5000 else 9 if width < 100000 else 3
+
+
+def randn(*shape, device, dtype=torch.bfloat16):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def run_softmax(x, dy, mask=None, **options):
+    return accuracy_rows.evaluate(partial(rapt.softmax, mask=mask, **options), {"x": x}, dy)
+
+
+def check_softmax(x, mask=None, **options):
+    dy = torch.randn_like(x)
+    results = run_softmax(x, dy, mask, **options)
+    expected = accuracy_rows.expect_softmax(x, dy, mask, **options)
+    assert not accuracy.mismatches(results, expected)
+    assert results["y"].dtype == results["dx"].dtype == x.dtype
+    return results
+
+
+def run_norm(inputs, dy, centred=True, eps=1e-5):
+    def norm(x, **parameters):
+        function = rapt.layer_norm if centred else rapt.rms_norm
+        return function(x, x.shape[-1:], **parameters, eps=eps)
+
+    return accuracy_rows.evaluate(norm, inputs, dy)
+
+
+def check_norm(x, weight=None, bias=None, centred=True, eps=1e-5):
+    inputs = {"x": x, "weight": weight, "bias": bias}
+    dy = torch.randn_like(x)
+    results = run_norm(inputs, dy, centred, eps)
+    expected = accuracy_rows.expect_norm(inputs, dy, eps=eps, centred=centred)
+    assert not accuracy.mismatches(results, expected)
+    assert results["y"].dtype == x.dtype
+    return results
+
+
+def assert_same_bits(results, others):
+    assert [name for name in results if not torch.equal(results[name], others[name])] == []
