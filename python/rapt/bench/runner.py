@@ -10,7 +10,7 @@ from importlib import resources
 
 import torch
 
-from rapt.bench import peers
+from rapt.bench import peers, rows
 from rapt.bench.attention import AttentionWorkload
 from rapt.bench.timing import Call, race
 from rapt.bench.workload import Workload, parse_shape
@@ -18,8 +18,12 @@ from rapt.bench.workload import Workload, parse_shape
 PASSES = ("forward", "training")
 
 # A shape names its operation with `op=`; attention is the default.
-OPERATIONS: dict[str, Callable[..., Workload]] = {"attention": AttentionWorkload}
-PEERS = [*peers.PEERS]
+OPERATIONS: dict[str, Callable[..., Workload]] = {
+    "attention": AttentionWorkload,
+    "softmax": rows.SoftmaxWorkload,
+    "norm": rows.NormWorkload,
+}
+PEERS = [*peers.PEERS, *rows.PEERS]
 
 
 @dataclass(frozen=True)
