@@ -65,18 +65,28 @@ struct MaskBits {
            lesser(cell_column, cell_columns() - 1);
   }
 
-  /// The flags of all cells that the rectangle touches, joined.
-  [[nodiscard]] int flags(i64 matrix, Range rows, Range columns) const {
-    const Range down = rows.tiles(kCellSide);
-    const Range across = columns.tiles(kCellSide);
-    int joined = 0;
-    for (int row = down.begin; row < down.end; ++row) {
-      for (int column = across.begin; column < across.end; ++column) {
-        joined |= *cell(matrix, row, column);
-      }
-    }
-    return joined;
+  /// The cells of all matrices, with stride 0 where the mask broadcasts.
+  [[nodiscard]] Strided cells() const {
+    Shape grid = shape;
+    grid.rows = cell_rows();
+    grid.columns = cell_columns();
+    return contiguous(cell(0, 0, 0), grid, Scalar::boolean);
   }
 };
+
+/// The flags of all the `MaskBits::cells` that a rectangle within the mask touches, joined.
+inline int cell_flags(const Strided& cells, BatchIndex batch, int head, Range rows, Range columns) {
+  const Range down = rows.tiles(MaskBits::kCellSide);
+  const Range across = columns.tiles(MaskBits::kCellSide);
+  const u8* row = cells.at<u8>(cells.offset(batch, head, down.begin, across.begin));
+  const int count = cells.column == 0 ? lesser(across.size(), 1) : across.size();
+  int joined = 0;
+#pragma unroll 1
+  for (int left = down.size(); left > 0; --left, row += cells.row) {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) joined |= row[i];
+  }
+  return joined;
+}
 
 }  // namespace rapt

@@ -60,4 +60,20 @@ struct Strided {
   }
 };
 
+constexpr Strided contiguous(void* data, const Shape& shape, Scalar type) {
+  i64 size = 1;
+  const auto stride = [&](int extent) {
+    const i64 result = extent == 1 ? 0 : size;
+    size *= extent;
+    return result;
+  };
+  Strided tensor{.data = data, .type = type, .present = true};
+  tensor.column = stride(shape.columns);
+  tensor.row = stride(shape.rows);
+  tensor.head = stride(shape.heads);
+  tensor.inner = stride(shape.inner);
+  tensor.outer = stride(shape.outer);
+  return tensor;
+}
+
 }  // namespace rapt

@@ -20,22 +20,6 @@ Strided staged_view(const CopyParams& copy) {
 
 }  // namespace
 
-Strided contiguous(void* data, const Shape& shape, Scalar type) {
-  i64 size = 1;
-  const auto stride = [&](int extent) {
-    const i64 result = extent == 1 ? 0 : size;
-    size *= extent;
-    return result;
-  };
-  Strided tensor{.data = data, .type = type, .present = true};
-  tensor.column = stride(shape.columns);
-  tensor.row = stride(shape.rows);
-  tensor.head = stride(shape.heads);
-  tensor.inner = stride(shape.inner);
-  tensor.outer = stride(shape.outer);
-  return tensor;
-}
-
 bool has_aligned_rows(const Strided& tensor) {
   const i64 strides = tensor.outer | tensor.inner | tensor.head | tensor.row;
   return tensor.column == 1 &&

@@ -12,9 +12,6 @@
 
 namespace rapt::cuda {
 
-/// Strides as if `shape` were contiguous, with the core's rule for axes of size 1.
-Strided contiguous(void* data, const Shape& shape, Scalar type);
-
 /// Whether every row is contiguous and starts on 16 bytes.
 bool has_aligned_rows(const Strided& tensor);
 

@@ -44,9 +44,10 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands)
     scores_.mask.data = call.take<std::byte>(scores_.mask.bytes());
     launch_pack_mask(call, operands.mask, scores_.mask);
   }
+  if (problem.mask && !call.rehearsal()) scores_.mask_cells = scores_.mask.cells();
 }
 
-hopper::MappedBias Inputs::map_bias(int which, const TileShape& tile) {
+hopper::MappedTensor Inputs::map_bias(int which, const TileShape& tile) {
   Shape shape = problem_.bias.at(which).value_or(BiasSpec{}).shape;
   Strided& aligned = aligned_bias_.at(which);
   if (!aligned.present) {
@@ -57,7 +58,7 @@ hopper::MappedBias Inputs::map_bias(int which, const TileShape& tile) {
     if (bias.head == 0) shape.heads = 1;
     aligned = call_.input(bias, shape);
   }
-  return {call_.map(aligned, shape.columns, tile), shape.rows};
+  return call_.map(aligned, shape.columns, tile);
 }
 
 void launch_pack_mask(const Call& call, const Strided& mask, const MaskBits& bits) {

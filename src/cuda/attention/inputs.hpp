@@ -55,7 +55,7 @@ class Inputs {
   [[nodiscard]] const ScoreParams& scores() const { return scores_; }
 
  private:
-  hopper::MappedBias map_bias(int which, const TileShape& tile);
+  hopper::MappedTensor map_bias(int which, const TileShape& tile);
 
   Call& call_;
   const Problem& problem_;

@@ -48,6 +48,7 @@ struct ScoreParams {
   ScoreRule rule;
   float to_exponent = 0;  ///< A score times this is its exponent in base 2. Always positive.
   MaskBits mask;
+  Strided mask_cells;
   Strided bias[2];
   Strided alibi_slopes;
   DropoutRule dropout;

@@ -80,6 +80,7 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
   const int keys = problem.deterministic ? kMaxRows : mean_rows(problem, problem.k);
   config.wide = widest > 128;
   if (config.wide || widest <= 96) config.groups.producer_registers = 56;
+  else if (config.scores.mask) config.groups.producer_registers = 40;
   if (keys <= 64 && widest <= 64) config.groups = {1, 56};
   config.kv_in_registers = widest <= 64 && config.groups.consumers == 2 && is_plain(config.scores);
   config.tune = widest <= 64 ? 3 : 0;
@@ -104,7 +105,7 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which) {
   BiasGradientConfig config{.scores = score_options(problem, which),
-                            .groups = {2, 56},
+                            .groups = {2, 72},
                             .head_dim = padded_columns(problem.head_dim, problem.type),
                             .value_dim = padded_columns(problem.value_dim, problem.type),
                             .keys = mean_rows(problem, problem.k) <= 64 ? 64 : 128,

@@ -60,12 +60,12 @@ RAPT_INLINE void produce(const BiasGradientParams& params) {
   for (u32 index = blockIdx.x; index < params.work.items(); index += gridDim.x) {
     const Item item(params.work, index);
     if constexpr (kTiledBias) {
-      const MappedRows rows = bias_rows(params.bias, kBiasTile, item.batch(), item.head());
+      const MappedRows rows(params.bias, kBiasTile.element_bytes, item.batch(), item.head(), 0, params.work.bias.rows);
       fill<kBiasTile>(shared.bias_ring.next_empty(), shared.base + kShared.bias, rows, item.row(),
                       item.column());
     }
     item.for_each_step<kScores.mask>(
-        params.scores.mask, [&](const BiasStep& step) { load_step(params, shared, step); });
+        params.scores.mask_cells, [&](const BiasStep& step) { load_step(params, shared, step); });
     const Slot end = shared.step_ring.next_empty();
     end.message<BiasStep>().flags = 0;
     end.publish();

@@ -26,11 +26,6 @@ struct MappedTensor {
   Strided layout;
 };
 
-struct MappedBias {
-  MappedTensor tensor;
-  int rows = 0;
-};
-
 /// A ring's slots each have two barriers and room for a message: see pipeline.cuh.
 constexpr int ring_bytes(int slots, int message_bytes = 0) { return slots * (16 + message_bytes); }
 
@@ -107,7 +102,7 @@ struct ForwardParams {
   MappedTensor q;
   MappedTensor k;
   MappedTensor v;
-  MappedBias bias;
+  MappedTensor bias;
   Schedule schedule;
   ScoreParams scores;
   RowResults results;
@@ -198,7 +193,7 @@ struct BackwardParams {
   MappedTensor k;
   MappedTensor v;
   MappedTensor dout;
-  MappedBias bias;
+  MappedTensor bias;
   Schedule schedule;  ///< Its heads are the key heads times the splits.
   ScoreParams scores;
   GradientSums sums;
@@ -253,7 +248,7 @@ struct BiasGradientParams {
   MappedTensor k;
   MappedTensor v;
   MappedTensor dout;
-  MappedBias bias;
+  MappedTensor bias;
   ScoreParams scores;
   BiasGradientWork work;
 };

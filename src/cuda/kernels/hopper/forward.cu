@@ -66,7 +66,7 @@ RAPT_INLINE void load_item(const ForwardParams& params, Shared& shared, const Sl
     u32 flags = 0;
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      flags |= classify<kScores.mask>(params.scores.mask, sequence, item.head,
+      flags |= classify<kScores.mask>(params.scores.mask_cells, sequence, item.head,
                                       tile_range(item.tile * kConsumers + consumer, kSlabRows),
                                       tile_range(key_tile, kKeys))
                << (kTileFlagBits * consumer);
@@ -98,7 +98,7 @@ RAPT_INLINE void load_item(const ForwardParams& params, Shared& shared, const Sl
     if (previous_key >= 0) load_values(previous_key);
     previous_key = key;
     if constexpr (kTiledBias) {
-      const MappedRows rows = bias_rows(params.bias, kBiasTile, sequence.batch, item.head);
+      const MappedRows rows = bias_rows(params.bias, kBiasTile, sequence, item.head);
       const Slot bias_slot = shared.bias_ring.next_empty();
       fill<kBiasTile>(bias_slot, shared.bias(bias_slot), rows, item.tile * kQueries, key);
     }

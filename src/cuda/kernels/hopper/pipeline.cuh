@@ -52,18 +52,15 @@ class Ring {
     }
   }
 
-  [[nodiscard]] RAPT_INLINE Slot at(int index) const {
-    return {address_ + index * ring_bytes(1, kMessageBytes), index, parity_};
+  [[nodiscard]] RAPT_INLINE Slot at(int index, u32 parity = 0) const {
+    return {address_ + index * ring_bytes(1, kMessageBytes), index, parity};
   }
 
-  [[nodiscard]] RAPT_INLINE Slot peek() const { return at(index_); }
+  [[nodiscard]] RAPT_INLINE Slot peek() const { return at(position_ >> 1, position_ & 1); }
 
   RAPT_INLINE Slot next() {
     const Slot slot = peek();
-    if (++index_ == kSlots) {
-      index_ = 0;
-      parity_ ^= 1;
-    }
+    position_ = slot.index == kSlots - 1 ? slot.parity ^ 1 : position_ + 2;
     return slot;
   }
 
@@ -81,8 +78,7 @@ class Ring {
 
  private:
   u32 address_;
-  int index_ = 0;
-  u32 parity_ = 0;
+  u32 position_ = 0;  ///< The slot, and in the lowest bit the parity: producers are short of registers.
 };
 
 /// The producer's message about a work item. It stays in its slot until the item is done.

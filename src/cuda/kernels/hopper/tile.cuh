@@ -57,9 +57,9 @@ RAPT_INLINE MappedRows key_rows(const MappedTensor& tensor, const Sequence& sequ
   return {tensor, 2, sequence.batch, head, sequence.k_start, sequence.k_rows};
 }
 
-RAPT_INLINE MappedRows bias_rows(const MappedBias& bias, const TileShape& tile, BatchIndex batch,
-                                 int head) {
-  return {bias.tensor, tile.element_bytes, batch, head, 0, bias.rows};
+RAPT_INLINE MappedRows bias_rows(const MappedTensor& bias, const TileShape& tile,
+                                 const Sequence& sequence, int head) {
+  return {bias, tile.element_bytes, sequence.batch, head, 0, sequence.q_rows};
 }
 
 /// Loads a slot's one tile. A whole warp calls it.

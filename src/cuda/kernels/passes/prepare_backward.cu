@@ -47,6 +47,7 @@ class Group {
 
   [[nodiscard]] RAPT_INLINE float dot(const PrepareParams& params) const {
     const float keep_scale = params.scores.dropout.keep_scale;
+    const float keep_rate = keep_scale == 0 ? 0 : ptx::rcp(keep_scale);
     float sum = 0;
 #pragma unroll
     for (int column = 0; column < kResidualGroup; ++column) {
@@ -55,8 +56,7 @@ class Group {
       };
       float out = element(out_);
       if (params.results.residual.present) out = with_residual<kType>(out, residual_, column);
-      if (kConfig.dropout)
-        out = snapped_to_kept_value<kType>(out, keep_scale, ptx::rcp(keep_scale));
+      if (kConfig.dropout) out = snapped_to_kept_value<kType>(out, keep_scale, keep_rate);
       sum = fmaf(out, element(dout_), sum);
     }
     return sum;
@@ -112,7 +112,7 @@ RAPT_INLINE Contributors contributors_to(const PrepareParams& params, const Work
   Contributors mine{tiles.end, -1, 0};
   for (int tile = tiles.begin + ptx::lane(); tile < tiles.end; tile += ptx::kWarpThreads) {
     const Range keys = tile_range(tile, kConfig.keys);
-    if (classify<true>(params.scores.mask, item.sequence, item.head, rows, keys) != 0) {
+    if (classify<true>(params.scores.mask_cells, item.sequence, item.head, rows, keys) != 0) {
       mine = {lesser(mine.first, tile), tile, mine.count + 1};
     }
   }
@@ -176,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const i64 number =
       sums.dq.numbering.of(sequence.index, sequence.q_start / kQueries, item.head, item.tile);
   auto& record = reinterpret_cast<QueryRecord<kQueries>*>(sums.records)[number];
-  // A row that sees nothing has no gradient, whatever arrives for it.
+  // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
   const bool live = stats.offset != kInfinity;
   const float delta = live ? dots[threadIdx.x] - dlse : 0;
   if (threadIdx.x < kQueries) {

@@ -42,7 +42,7 @@ class BiasItem {
 
   /// Calls `visit(step)` for each tile with something visible.
   template <bool kMask, class Visit>
-  RAPT_INLINE void for_each_step(const MaskBits& mask, Visit visit) const {
+  RAPT_INLINE void for_each_step(const Strided& mask_cells, Visit visit) const {
     const auto sharers = static_cast<u32>(work_.sharing.matrices());
     const u32 each = ceil_div(sharers, work_.chunks);
 #pragma unroll 1
@@ -60,7 +60,7 @@ class BiasItem {
           const Range keys = tile_range(column_tile, kKeys);
           step.query = rows.begin;
           step.key = keys.begin;
-          step.flags = classify<kMask>(mask, step.sequence, step.head, rows, keys);
+          step.flags = classify<kMask>(mask_cells, step.sequence, step.head, rows, keys);
           if (ptx::any(step.flags != 0)) visit(step);
         }
       }

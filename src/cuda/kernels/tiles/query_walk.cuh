@@ -13,8 +13,8 @@ class QueryWalk {
  public:
   /// With several splits, an item takes every nth (tile, head) pair. Which ones does not
   /// depend on the keys, so the contributors to a tile of dQ all belong to one split.
-  RAPT_INLINE QueryWalk(const MaskBits& mask, const WorkItem& item, const GradientSums& sums)
-      : mask_(mask), item_(item), sums_(sums) {
+  RAPT_INLINE QueryWalk(const Strided& mask_cells, const WorkItem& item, const GradientSums& sums)
+      : mask_cells_(mask_cells), item_(item), sums_(sums) {
     const Range tiles = item.sequence.queries_of_any(tile_range(item.tile, kKeys)).tiles(kQueries);
     const u32 splits = sums.splits;
     const u32 kv_head = item.head / splits;
@@ -47,7 +47,7 @@ class QueryWalk {
     const Range earlier{item_.sequence.keys_of_any(rows).begin / kKeys, item_.tile};
     if constexpr (!kMask) return earlier.size();
     return count_visible(earlier, [&](int key_tile) {
-      return classify<kMask>(mask_, item_.sequence, head, rows, tile_range(key_tile, kKeys));
+      return classify<kMask>(mask_cells_, item_.sequence, head, rows, tile_range(key_tile, kKeys));
     });
   }
 
@@ -63,11 +63,11 @@ class QueryWalk {
   [[nodiscard]] RAPT_INLINE u32 flags_of(int step) const {
     const Range rows = tile_range(tile_of(step), kQueries);
     const u32 flags =
-        classify<kMask>(mask_, item_.sequence, head_of(step), rows, tile_range(item_.tile, kKeys));
+        classify<kMask>(mask_cells_, item_.sequence, head_of(step), rows, tile_range(item_.tile, kKeys));
     return flags != 0 && rows.end > item_.sequence.q_rows ? flags | kCutByBand : flags;
   }
 
-  const MaskBits& mask_;
+  const Strided& mask_cells_;
   const WorkItem& item_;
   const GradientSums& sums_;
   int candidates_;

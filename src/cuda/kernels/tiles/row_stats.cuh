@@ -23,7 +23,8 @@ RAPT_INLINE float log_sum_exp(RowStats stats, float to_exponent) {
 RAPT_INLINE RowStats stats_from(float lse, float to_exponent) {
   if (lse == -kInfinity) return {0, kInfinity};
   const RowStats natural = reference_for(lse, kLog2E);
-  return {natural.shift * (kLog2E * ptx::rcp(to_exponent)), natural.offset};
+  const float to_score = to_exponent == kLog2E ? 1 : kLog2E * ptx::rcp(to_exponent);
+  return {natural.shift * to_score, natural.offset};
 }
 
 /// A score less its row's shift. The bound changes no true probability; it keeps them finite when

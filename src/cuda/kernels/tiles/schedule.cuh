@@ -69,12 +69,12 @@ enum TileFlags : u32 {
 };
 
 template <bool kMask>
-RAPT_INLINE u32 classify(const MaskBits& mask, const Sequence& sequence, int head, Range rows,
+RAPT_INLINE u32 classify(const Strided& mask_cells, const Sequence& sequence, int head, Range rows,
                          Range keys) {
   if (sequence.keys_of_any(rows).meet(keys).empty()) return 0;
   u32 flags = sequence.keys_of_all(rows).covers(keys) ? kVisible : kVisible | kCutByBand;
   if constexpr (kMask) {
-    const int cells = mask.flags(mask.matrix_of(sequence.batch, head),
+    const int cells = cell_flags(mask_cells, sequence.batch, head,
                                  rows.meet({0, sequence.q_rows}), keys.meet({0, sequence.k_rows}));
     if ((cells & kAnyVisible) == 0) return 0;
     if ((cells & kAnyHidden) != 0) flags |= kCutByMask;

@@ -31,7 +31,7 @@ class BackwardProducer {
 
   RAPT_INLINE void load_item(const Slot& item_slot) {
     const WorkItem& item = item_slot.message<ItemMessage>().item;
-    const Walk walk(params_.scores.mask, item, params_.sums);
+    const Walk walk(params_.scores.mask_cells, item, params_.sums);
     publish_item(item_slot, walk.steps());
 
     // K and V come after the first step's tiles, whose slot is free long before theirs.
@@ -80,7 +80,7 @@ class BackwardProducer {
                        params_.sums.records + static_cast<i64>(number) * kRecordBytes, kRecordBytes,
                        slot.full());
     if constexpr (kBias.bytes() > 0) {
-      bias_rows(params_.bias, kBias, sequence.batch, head)
+      bias_rows(params_.bias, kBias, sequence, head)
           .template load<kBias>(shared_.bias(slot), query, slot.full(), item.tile * kConfig.keys());
     }
   }
