@@ -20,9 +20,7 @@ class Launcher {
         rule_(problem.rule),
         order_(problem.mask_order),
         plan_(plan) {
-    std::vector specs{spec_of(plan_.main)};
-    if (plan_.summarise) specs.push_back(spec_of(*plan_.summarise));
-    if (plan_.main.sums_columns()) specs.push_back(spec_of(kColumnSums));
+    const std::vector<KernelSpec> specs = kernels_of(plan_);
     std::vector<const Kernel*> kernels(specs.size());
     load_kernels(device_, specs, kernels);
 
@@ -133,6 +131,13 @@ KernelSpec spec_of(const RowsConfig& config) {
   const auto [source, entry] = kFiles.at(static_cast<std::size_t>(config.kernel));
   return {source, entry, std::as_bytes(std::span(&config, 1)), config.threads(),
           config.shared_bytes()};
+}
+
+std::vector<KernelSpec> kernels_of(const RowsPlan& plan) {
+  std::vector specs{spec_of(plan.main)};
+  if (plan.summarise) specs.push_back(spec_of(*plan.summarise));
+  if (plan.main.sums_columns()) specs.push_back(spec_of(kColumnSums));
+  return specs;
 }
 
 std::unique_ptr<RowBackend> plan_rows(const RowProblem& problem) {

@@ -4,8 +4,10 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "core/check.hpp"
 #include "core/signature.hpp"
 #include "cuda/plan/attention.hpp"
+#include "cuda/rows.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -97,35 +99,97 @@ Problem attention_problem(Words& words) {
   return Signature(inputs, options).problem;
 }
 
-}  // namespace
-
-std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& limits) {
-  Words words(line);
-  const Problem problem = attention_problem(words);
-  words.finish();
-  const AttentionChoice choice = choose_attention(problem, limits);
+std::vector<OwnedSpec> attention_kernels(Words& words, const DeviceLimits& limits) {
+  const AttentionChoice choice = choose_attention(attention_problem(words), limits);
   const std::vector<KernelSpec> specs = choice.kernels();
   return {specs.begin(), specs.end()};
 }
 
-std::vector<std::string> covering_set() {
-  std::vector<std::string> cases;
-  const auto cross = [&](std::initializer_list<const char*> firsts,
-                         std::initializer_list<const char*> seconds) {
-    for (const std::string first : firsts) {
-      for (const char* second : seconds) cases.push_back(first + " " + second);
-    }
-  };
-  cross({"d=8", "d=32", "d=40", "d=64", "d=72", "d=96", "d=128", "d=160", "d=192", "d=256",
+RowProblem row_problem(RowOperation operation, Words& words) {
+  RowProblem problem;
+  problem.operation = operation;
+  problem.type = scalar_of(words.type());
+  problem.rule.rows = words.number("rows", 16384);
+  problem.rule.width = static_cast<int>(words.number("width", 4096));
+  if (operation == RowOperation::softmax) {
+    problem.has_mask = words.has("mask");
+    if (words.has("causal")) problem.rule.causal_rows = problem.rule.width;
+  } else if (!words.has("no_parameters")) {
+    problem.weight = words.has("fp32_parameters") ? Scalar::float32 : problem.type;
+    if (operation == RowOperation::layer_norm) problem.bias = problem.weight;
+    problem.weight_gradient = true;
+    problem.bias_gradient = problem.bias.has_value();
+    problem.from_output = words.has("from_output");
+  }
+  return problem;
+}
+
+std::vector<OwnedSpec> row_kernels(RowOperation operation, Words& words,
+                                   const DeviceLimits& limits) {
+  const RowProblem problem = row_problem(operation, words);
+  const bool strided = words.has("strided");
+  std::vector<OwnedSpec> kernels;
+  for (const Direction direction : {Direction::forward, Direction::backward}) {
+    RowsPlan plan = plan_rows(problem, direction, limits);
+    // Operands left as they are made have no stride that allows a wide access.
+    if (strided) plan.main = fit_to_layout(plan.main, problem.rule, {});
+    for (const KernelSpec& spec : kernels_of(plan)) kernels.emplace_back(spec);
+  }
+  return kernels;
+}
+
+std::vector<OwnedSpec> read_kernels(Words& words, const DeviceLimits& limits) {
+  if (words.has("softmax")) return row_kernels(RowOperation::softmax, words, limits);
+  if (words.has("layer_norm")) return row_kernels(RowOperation::layer_norm, words, limits);
+  if (words.has("rms_norm")) return row_kernels(RowOperation::rms_norm, words, limits);
+  return attention_kernels(words, limits);
+}
+
+/// Each of `firsts` joined with each of `seconds`.
+void cross(std::vector<std::string>& cases, std::initializer_list<const char*> firsts,
+           std::initializer_list<const char*> seconds) {
+  for (const std::string first : firsts) {
+    for (const char* second : seconds) cases.push_back(first + " " + second);
+  }
+}
+
+void add_attention(std::vector<std::string>& cases) {
+  cross(cases,
+        {"d=8", "d=32", "d=40", "d=64", "d=72", "d=96", "d=128", "d=160", "d=192", "d=256",
          "d=192 dv=128", "d=64 dv=256"},
         {"bf16", "fp16 causal packed kv_heads=4"});
-  cross(
-      {"d=64", "d=128", "d=256"},
-      {"causal", "inference", "q=128 batch=64", "q=512 batch=32", "q=1 k=8192 kv_heads=2 inference",
-       "window seqlens q_offsets", "deterministic", "dropout", "mask", "key_mask", "bias",
-       "shared_bias dbias", "fp32_bias dbias", "key_bias dbias", "alibi causal", "softcap sinks",
-       "fp16 causal packed dropout",
-       "window dropout mask shared_bias key_bias dbias dbias2 alibi softcap sinks deterministic"});
+  const char* everything =
+      "window dropout mask shared_bias key_bias dbias dbias2 alibi softcap sinks deterministic";
+  cross(cases, {"d=64", "d=128", "d=256"},
+        {"causal", "inference", "q=64 batch=64", "q=128 batch=64", "q=512 batch=32",
+         "q=1 k=8192 kv_heads=2 inference", "window seqlens q_offsets", "deterministic", "dropout",
+         "mask", "key_mask", "bias", "shared_bias dbias", "fp32_bias dbias", "key_bias dbias",
+         "alibi causal", "softcap sinks", "fp16 causal packed dropout", everything});
+}
+
+void add_rows(std::vector<std::string>& cases) {
+  cross(cases, {"softmax", "layer_norm"},
+        {"width=7", "width=128 fp16", "width=768", "width=1001", "width=4096 fp32",
+         "width=16384 fp16", "width=50257", "width=300000", "width=1024 strided"});
+  cross(cases, {"width=1024", "width=8191"},
+        {"softmax mask", "softmax causal fp16", "rms_norm", "layer_norm no_parameters",
+         "layer_norm fp32_parameters from_output"});
+}
+
+}  // namespace
+
+std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& limits) {
+  Words words(line);
+  std::vector<OwnedSpec> kernels = read_kernels(words, limits);
+  words.finish();
+  return kernels;
+}
+
+std::vector<std::string> covering_set(const DeviceLimits& limits) {
+  std::vector<std::string> cases;
+  // Attention has Hopper kernels only, and refuses other cards.
+  if (limits.architecture == 90) add_attention(cases);
+  add_rows(cases);
   return cases;
 }
 

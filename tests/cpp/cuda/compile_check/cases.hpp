@@ -25,7 +25,7 @@ struct OwnedSpec {
 };
 
 /// Every head size class, type and option, alone and in the combinations that strain registers.
-std::vector<std::string> covering_set();
+std::vector<std::string> covering_set(const DeviceLimits& limits);
 
 /// The kernels that the planner chooses for a case. Throws for a word it does not know.
 std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& limits);

@@ -50,7 +50,10 @@ class Check {
 
   bool run() {
     for (const std::string& card : arguments_.cards) {
-      for (const std::string& line : arguments_.cases) plan(card, line);
+      const auto& given = arguments_.cases;
+      for (const auto& line : given.empty() ? covering_set(cards().at(card)) : given) {
+        plan(card, line);
+      }
     }
 #pragma omp parallel for schedule(dynamic)
     for (std::size_t index = 0; index < jobs_.size(); ++index) compile(index);
@@ -139,7 +142,6 @@ int main(int argc, char** argv) try {
       ->check(CLI::NonexistentPath);
   CLI11_PARSE(app, argc, argv);
 
-  if (arguments.cases.empty()) arguments.cases = rapt::cuda::covering_set();
   if (!arguments.dump.empty()) std::filesystem::create_directories(arguments.dump);
   return rapt::cuda::Check(std::move(arguments)).run() ? 0 : 1;
 } catch (const std::exception& error) {
