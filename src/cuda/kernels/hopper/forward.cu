@@ -153,7 +153,8 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
   for_each_item(shared.item_ring, [&](const WorkItem& item, int steps) {
     float out[kConfig.value_dim / 2] = {};
     float scores[kKeys / 2];
-    PackedFragment<kKeys> probabilities;
+    // Left undefined, it makes NVRTC 12.8 and earlier serialise every product.
+    PackedFragment<kKeys> probabilities{};
     OnlineSoftmax<kScores.type> softmax;
     const auto first_row = [&] { return item.tile * kQueries + warp * kWarpRows; };
 
