@@ -12,7 +12,7 @@ function(rapt_add_kernels isa intrinsic_bits)
   add_library(rapt_${isa} OBJECT ${kernels})
   target_link_libraries(rapt_${isa} PRIVATE rapt_internal)
   target_compile_definitions(rapt_${isa} PRIVATE RAPT_ISA=${isa} RAPT_X86_BITS=${intrinsic_bits})
-  target_compile_options(rapt_${isa} PRIVATE -O2 -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_compile_options(rapt_${isa} PRIVATE -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
   target_sources(rapt PRIVATE $<TARGET_OBJECTS:rapt_${isa}>)
 endfunction()
 

@@ -17,15 +17,16 @@ namespace rapt::cpu::RAPT_ISA {
 
 /// The dot product of a row of floats with a row of the output, refined by `residual` if not null.
 template <class T>
-float dot_output(const float* row, const T* out, i64 stride, int columns, const u8* residual) {
+[[gnu::flatten]] float dot_output(const float* row, const T* out, i64 stride, int columns,
+                                  const u8* residual) {
   Floats sum{};
-  for (int column = 0; column < columns; column += kLanes) {
-    Floats exact = load(out + column * stride, stride, columns - column);
+  for_each_vector(columns, stride, [&](int column, i64 stride, int count) {
+    Floats exact = load(out + column * stride, stride, count);
     if constexpr (sizeof(T) == 2) {
-      if (residual != nullptr) exact = with_residual<T>(exact, residual + column, columns - column);
+      if (residual != nullptr) exact = with_residual<T>(exact, residual + column, count);
     }
     sum += exact * load(row + column);
-  }
+  });
   return sum_of_lanes(sum);
 }
 
@@ -84,6 +85,7 @@ class BackwardKernel {
     if (call_.operands.saved == nullptr) tile.rules.use_true_scores();
     const Rows q = query_rows(call_.operands.q, tile, problem_.head_dim);
     const Rows dout = query_rows(call_.gradients.dout, tile, problem_.value_dim);
+
     if (tiling_.few()) {
       tile.q = pack_few(q, tile.q);
     } else {
@@ -178,6 +180,7 @@ class BackwardKernel {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
     const Matrix slopes = buffers_.slopes;
+
     if (tiling_.few()) {
       dot_few(key_rows(call_.operands.k, keys, problem_.head_dim), tile.q, lanes, buffers_.staging,
               scores);

@@ -32,7 +32,7 @@ inline Words widen(Shorts value) {
 inline Floats load(const BFloat* from) { return floats_of(widen(read<Shorts>(from)) << 16); }
 
 /// Rounds to nearest, ties to even.
-inline void store(BFloat* to, Floats value) {
+[[gnu::always_inline]] inline void store(BFloat* to, Floats value) {
   const Words bits = bits_of(value);
   const Words rounded = abs(value) <= kInfinity ? bits + 0x7fffU + (bits >> 16 & 1U) : ~Words{};
   write(to, __builtin_convertvector(rounded >> 16, Shorts));
@@ -89,7 +89,7 @@ template <class T>
 
 /// The first `kLanes` of `count` elements that lie `stride` apart. Lanes past `count` are 0.
 template <class T>
-Floats load(const T* from, i64 stride, int count) {
+[[gnu::always_inline]] inline Floats load(const T* from, i64 stride, int count) {
   if (stride == 1 && count >= kLanes) [[likely]] {
     return load(from);
   }
@@ -97,12 +97,22 @@ Floats load(const T* from, i64 stride, int count) {
 }
 
 template <class T>
-void store(T* to, i64 stride, int count, Floats value) {
+[[gnu::always_inline]] inline void store(T* to, i64 stride, int count, Floats value) {
   if (stride == 1 && count >= kLanes) [[likely]] {
     store(to, value);
   } else {
     scatter(to, stride, lesser(count, kLanes), value);
   }
+}
+
+/// Calls `body(column, stride, count)` for each vector of a row of `columns` elements. Whole,
+/// contiguous vectors get a loop of their own, in which the last two are constants.
+template <class Body>
+[[gnu::always_inline]] inline void for_each_vector(int columns, i64 stride, Body body) {
+  const int whole = stride == 1 ? columns / kLanes * kLanes : 0;
+  int column = 0;
+  for (; column < whole; column += kLanes) body(column, i64{1}, kLanes);
+  for (; column < columns; column += kLanes) body(column, stride, columns - column);
 }
 
 /// One element of a float tensor.

@@ -96,15 +96,17 @@ struct FinishedRow {
 
 /// Writes `row * factor` to the output, and what rounding takes from it to `residual` if not null.
 template <class T>
-void store_output(const float* row, float factor, T* to, i64 stride, int columns, u8* residual) {
-  for (int column = 0; column < columns; column += kLanes) {
-    const Floats exact = factor == 0 ? Floats{} : load(row + column) * factor;
-    store(to + column * stride, stride, columns - column, exact);
-    if constexpr (sizeof(T) == 2) {
-      if (residual == nullptr) continue;
-      const Floats rounded = load(to + column * stride, stride, columns - column);
-      store_residual<T>(residual + column, columns - column, exact, rounded);
-    }
+[[gnu::flatten]] void store_output(float* row, float factor, T* to, i64 stride, int columns,
+                                   u8* residual) {
+  // A query that sees nothing gives zeros, even beside a NaN in V.
+  if (factor == 0) clear({row, round_up(columns, kLanes)}, 1);
+  store_row(row, factor, to, stride, columns);
+  if constexpr (sizeof(T) == 2) {
+    if (residual == nullptr) return;
+    for_each_vector(columns, stride, [=](int column, i64 stride, int count) {
+      store_residual<T>(residual + column, count, load(row + column) * factor,
+                        load(to + column * stride, stride, count));
+    });
   }
 }
 
@@ -175,6 +177,7 @@ class ForwardKernel {
           packer_.along(k_rows(keys), buffers_.k);
           packer_.across(v_rows(keys), buffers_.v);
         }
+
         attend(tiles_[index], seen);
       }
     }

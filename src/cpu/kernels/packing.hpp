@@ -47,33 +47,30 @@ struct Rows {
 }
 
 /// As floats, padded with zeros to whole vectors.
-[[gnu::noinline]] inline void widen_rows(const Rows& rows, Matrix to) {
+[[gnu::noinline, gnu::flatten]] inline void widen_rows(const Rows& rows, Matrix to) {
   with_element(rows.tensor.type, [&]<class T> {
-    const int columns = rows.columns;
-    const i64 stride = rows.tensor.column;
-    const int whole = stride == 1 ? columns / kLanes * kLanes : 0;
     for (int row = 0; row < rows.count; ++row) {
       const T* from = rows.at<T>(row);
       float* line = to[row];
-      int column = 0;
-      for (; column < whole; column += kLanes) store(line + column, load(from + column));
-      for (; column < columns; column += kLanes) {
-        store(line + column, load(from + column * stride, stride, columns - column));
-      }
+      for_each_vector(rows.columns, rows.tensor.column, [=](int column, i64 stride, int count) {
+        store(line + column, load(from + column * stride, stride, count));
+      });
     }
   });
 }
 
-/// Rounds `from * factor` into the tensor.
+/// Rounds `from * factor` into a row of a tensor. Reads whole vectors.
+template <class T>
+[[gnu::flatten]] void store_row(const float* from, float factor, T* to, i64 stride, int columns) {
+  for_each_vector(columns, stride, [=](int column, i64 stride, int count) {
+    store(to + column * stride, stride, count, load(from + column) * factor);
+  });
+}
+
 [[gnu::noinline]] inline void store_rows(Matrix from, float factor, const Rows& rows) {
   with_element(rows.tensor.type, [&]<class T> {
-    const int columns = rows.columns;
-    const i64 stride = rows.tensor.column;
     for (int row = 0; row < rows.count; ++row) {
-      T* to = rows.at<T>(row);
-      for (int column = 0; column < columns; column += kLanes) {
-        store(to + column * stride, stride, columns - column, load(from[row] + column) * factor);
-      }
+      store_row(from[row], factor, rows.at<T>(row), rows.tensor.column, rows.columns);
     }
   });
 }
@@ -160,31 +157,26 @@ class Packer {
     for (int row = 0; row < rows.count; ++row) {
       const BFloat* from = rows.at<BFloat>(row);
       for (int column = 0; column < columns; column += 2 * kLanes) {
-        const int left = columns - column;
         const auto half = [&](int first) {
-          return first < left ? load(from + (column + first) * stride, stride, left - first)
-                              : Floats{};
+          return first < columns ? load(from + first * stride, stride, columns - first) : Floats{};
         };
-        store(to[row] + column / 2, stride == 1 && left >= 2 * kLanes
-                                        ? read<Floats>(from + column)
-                                        : join_rounded(half(0), half(kLanes)));
+        const bool whole = stride == 1 && columns - column >= 2 * kLanes;
+        store(to[row] + column / 2, whole ? read<Floats>(from + column)
+                                          : join_rounded(half(column), half(column + kLanes)));
       }
     }
   }
 
-  [[gnu::noinline]] static void pair_rows(const Rows& rows, Matrix to) {
-    const int columns = rows.columns;
-    const i64 stride = rows.tensor.column;
+  [[gnu::noinline, gnu::flatten]] static void pair_rows(const Rows& rows, Matrix to) {
     for (int row = 0; row < rows.count; row += 2) {
       const BFloat* low = rows.at<BFloat>(row);
       const BFloat* high = row + 1 < rows.count ? rows.at<BFloat>(row + 1) : nullptr;
-      for (int column = 0; column < columns; column += kLanes) {
-        const auto bits = [&](const BFloat* from) {
-          return bits_of(load(from + column * stride, stride, columns - column));
-        };
-        store(to[row / 2] + column,
-              floats_of(bits(low) >> 16 | (high != nullptr ? bits(high) : Words{})));
-      }
+      float* line = to[row / 2];
+      for_each_vector(rows.columns, rows.tensor.column, [=](int column, i64 stride, int count) {
+        Words pairs = bits_of(load(low + column * stride, stride, count)) >> 16;
+        if (high != nullptr) pairs |= bits_of(load(high + column * stride, stride, count));
+        store(line + column, floats_of(pairs));
+      });
     }
   }
 

@@ -96,20 +96,21 @@ template <bool kPairs, int kRows, int kVectors>
     b += b_pitch;
   } while (--steps > 0);
 
-  const Matrix c{product.c[row] + column, product.c.pitch};
-  if (product.add) {
-    const float* rescale = product.rescale;
+  const i64 c_pitch = product.c.pitch;
+  float* c = product.c[row] + column;
+  const bool add = product.add;
+  Floats factors[kVectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats factor = rescale != nullptr ? load(rescale + column + v * kLanes) : splat(1);
-#pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) sums[r][v] += load(c[r] + v * kLanes) * factor;
-    }
+  for (int v = 0; v < kVectors; ++v) {
+    factors[v] =
+        product.rescale != nullptr ? load(product.rescale + column + v * kLanes) : splat(1);
   }
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
+  for (int r = 0; r < kRows; ++r, c += c_pitch) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) store(c[r] + v * kLanes, sums[r][v]);
+    for (int v = 0; v < kVectors; ++v) {
+      store(c + v * kLanes, add ? load(c + v * kLanes) * factors[v] + sums[r][v] : sums[r][v]);
+    }
   }
 }
 

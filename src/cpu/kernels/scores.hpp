@@ -91,7 +91,8 @@ class TileRules {
   }
 
   /// The scores that dropout keeps.
-  [[nodiscard, gnu::noinline]] LaneBits kept(const DropoutRule rule, Range keys) const {
+  [[nodiscard, gnu::noinline, gnu::flatten]] LaneBits kept(const DropoutRule rule,
+                                                           Range keys) const {
     constexpr int kWordsInBlockRow = LaneBits::kBlocks * kBlockWords;
     const u64 key = *call_->operands.dropout_key;
     const u32 sequence = sequence_->index;
@@ -101,6 +102,7 @@ class TileRules {
     for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
       for (int row = tile_.rows.begin; row < tile_.rows.end; row += kBlockSide) {
         u32 words[kWordsInBlockRow];
+#pragma omp simd
         for (u32 i = 0; i < kWordsInBlockRow; ++i) {
           words[i] = rule.keep_bits(key, sequence, head, row / kBlockSide,
                                     first_column + i / kBlockWords, i % kBlockWords);
@@ -118,7 +120,7 @@ class TileRules {
   /// Adds a tile of the scores' gradient to float32 sums in the shape of a bias.
   [[gnu::noinline]] void add_to_dbias(Matrix tile, Range keys, const Strided& sums,
                                       Matrix spare) const {
-    const Rows rows(sums, sequence_->batch, tile_, 0, keys.size(), keys.begin);
+    const Rows rows = bias_rows(sums, keys);
     transpose(tile, keys.size(), lanes(), spare);
     for (int lane = 0; lane < rows.count; ++lane) {
       auto* total = rows.at<float>(lane);
@@ -148,6 +150,10 @@ class TileRules {
     std::memcpy(to, words, sizeof words);
   }
 
+  [[nodiscard]] Rows bias_rows(const Strided& bias, Range keys) const {
+    return {bias, sequence_->batch, tile_, 0, keys.size(), keys.begin};
+  }
+
   /// For each lane, its row counted from the first of the tile.
   [[nodiscard]] Ints rows_of(int lane) const {
     const Ints lanes = lane_numbers() + lane;
@@ -173,7 +179,7 @@ class TileRules {
     constexpr int kPitch = pitch_of(kTile);
     alignas(Floats) float memory[kTile * kPitch];
     const Matrix wide{memory, kPitch};
-    const Rows rows(bias, sequence_->batch, tile_, 0, keys.size(), keys.begin);
+    const Rows rows = bias_rows(bias, keys);
     widen_rows(rows, wide);
     for (int lane = rows.count; lane % kLanes != 0; ++lane) clear(wide.from_row(lane), 1);
     for (int lane = 0; lane < rows.count; lane += kLanes) {
