@@ -39,3 +39,11 @@ rapt_add_install_test(this_build "" "")
 set(options -DBUILD_SHARED_LIBS=ON -DRAPT_CUDA=OFF -DRAPT_OPENMP=OFF -DRAPT_NAMESPACE=renamed
   -DCMAKE_BUILD_TYPE=None)
 rapt_add_install_test(shared_minimal_renamed "${options}" renamed)
+
+foreach(isa avx2 avx512 avx512_bf16)
+  if(TARGET rapt_${isa})
+    add_test(NAME KernelSymbols.${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
+      "-DOBJECTS=$<TARGET_OBJECTS:rapt_${isa}>"
+      -P ${CMAKE_CURRENT_SOURCE_DIR}/kernel_symbols_test.cmake)
+  endif()
+endforeach()

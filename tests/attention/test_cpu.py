@@ -1,0 +1,94 @@
+"""What only the CPU back end has: instruction sets, threads, and products for few queries."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from cases import BF16, FP16, FP32, Case, check, check_case, random_dout, require_same, run
+
+import rapt
+
+CPU = torch.device("cpu")
+INSTRUCTION_SETS = ["generic", "avx2", "avx512", "avx512_bf16"]
+EVERYTHING = dict(
+    mask="bhqk", bias="hqk", bias2="bk", alibi="h", sinks=True, softcap=5.0, dropout_p=0.3
+)
+
+
+def python(*arguments, isa):
+    environment = os.environ | {"RAPT_CPU_ISA": isa}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        # One, two, three and four queries for a key head, with the keys split and not.
+        Case(sq=1, sk=2100, d=144),
+        Case(sq=1, sk=77, h=4, hk=2, d=48, dv=7),
+        Case(sq=3, sk=2100, d=40, causal=True, **EVERYTHING),
+        Case(sq=2, sk=3100, h=4, hk=2, window=(1500, 0)),
+        # Several heads in a tile.
+        Case(sq=5, sk=1100, h=6, hk=1, b=2, causal=True, **EVERYTHING),
+        Case(sq=21, sk=90, h=8, hk=2, b=2, window=(30, 2), **EVERYTHING),
+        # Strips of one to four vectors, and odd counts on every summed axis.
+        Case(sq=97, sk=131, d=33, dv=47),
+        Case(sq=81, sk=72, d=17, dv=1, causal=True, **EVERYTHING),
+    ],
+    ids=str,
+)
+def test_every_path_through_the_kernels(case, dtype):
+    check_case(case.but(dtype=dtype), CPU)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS[:-1])
+def test_each_narrower_instruction_set(isa):
+    x = torch.zeros(1, 1, 1, 8)
+    active = rapt.explain(x, x, x).split()[1]
+    if INSTRUCTION_SETS.index(isa) >= INSTRUCTION_SETS.index(active):
+        pytest.skip(f"the other tests run on {active}")
+    tests = f"{__file__}::{test_every_path_through_the_kernels.__name__}"
+    finished = python("-m", "pytest", "-q", "-p", "no:cacheprovider", tests, isa=isa)
+    assert finished.returncode == 0, finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("isa", "words"), [("generic", "cpu: generic"), ("sse9", 'RAPT_CPU_ISA is "sse9", but must be')]
+)
+def test_the_cap_on_the_instruction_set_is_obeyed_or_refused(isa, words):
+    program = "import rapt, torch; x = torch.zeros(1, 1, 1, 8); print(rapt.explain(x, x, x))"
+    finished = python("-c", program, isa=isa)
+    assert words in finished.stdout + finished.stderr
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(h=1, sq=700, causal=True, sinks=True, dropout_p=0.2),
+        Case(h=2, hk=1, sq=300, sk=650, window=(100, 20), dtype=FP32),
+        Case(h=4, hk=1, sq=1, sk=5000),
+        Case(b=3, h=2, hk=1, q_side="gaps", k_side="packed", mask="bqk", pattern="blocks"),
+        Case(outer=2, b=5, sq=70, bias="ohqk", bias2="obk", bias_dtype=FP32),
+        Case(b=40, sq=20, bias="1", bias2="q", bias_dtype=FP32),
+    ],
+    ids=str,
+)
+def test_the_thread_count_changes_no_bit(case, set_threads):
+    arguments = case.but(deterministic=True).arguments(CPU)
+    dout = random_dout(arguments)
+    set_threads(1)
+    alone = check(arguments, dout)
+    for threads in (2, 7):
+        set_threads(threads)
+        require_same(run(arguments, dout), alone)
