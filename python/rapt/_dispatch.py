@@ -25,9 +25,12 @@ from rapt._call import (
     OPTION_COUNT,
     TENSOR_COUNT,
     Flat,
+    Options,
+    Tensors,
     check_tensors,
     needed_gradients,
 )
+from rapt._second_order import differentiate_gradients
 
 _NO_GRADIENTS = (None,) * (TENSOR_COUNT - DIFFERENTIABLE_COUNT)
 
@@ -104,7 +107,16 @@ def _first_derivatives(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Fl
 
 
 def _second_derivatives(ctx: Any, cotangents: Flat) -> tuple[Flat, Flat]:
-    raise NotImplementedError("attention has no second derivative")
+    """One item for each of the call's tensors, and for each of (out, lse, saved, dout, dlse)."""
+    remembered = ctx.saved_tensors
+    saved, dout, dlse = remembered[-3:]
+    if saved is None:
+        raise NotImplementedError("attention_backward has no derivative; differentiate attention")
+    tensors = Tensors(*remembered[:TENSOR_COUNT])
+    found = differentiate_gradients(tensors, Options(*ctx.options), dout, dlse, cotangents)
+    # The formula recomputes out and lse, so what flows through them is already counted.
+    of_results = (None, None, None, found.get("dout"), found.get("dlse"))
+    return tuple(found.get(name) for name in Tensors._fields), of_results
 
 
 class _Eager(torch.autograd.Function):

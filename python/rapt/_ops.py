@@ -3,6 +3,7 @@
 Their arguments are the two tuples of `_call`, spread out. `_dispatch` adds their derivatives.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ _CALL = (
     "SymInt? q_offset, float? scale, float? softcap, float dropout_p, bool deterministic, "
     "SymInt[]? packed_mask_shape"
 )
+
+_MASK = Tensors._fields.index("mask")
 
 library = torch.library.Library("rapt", "FRAGMENT")
 
@@ -40,9 +43,10 @@ def split(arguments: Flat) -> tuple[Flat, Flat, Flat]:
 
 def _saved_bytes(q: Tensor, v: Tensor) -> int:
     # A compiler needs this size as a formula of the shapes, so it is a bound on what any back end
-    # saves: two floats for each row, and a byte for each element of a 16-bit output, in 16s.
-    row_bytes = 8 + ((v.shape[-1] + 15) // 16 * 16 if q.dtype != torch.float32 else 0)
-    return math.prod(q.shape[:-1]) * row_bytes + 256
+    # saves: three floats for each row, and a byte for each element of a 16-bit output, in 16s.
+    row_bytes = 12 + ((v.shape[-1] + 15) // 16 * 16 if q.dtype != torch.float32 else 0)
+    # A multiple of 16 keeps the buffers aligned when vmap stacks them.
+    return (math.prod(q.shape[:-1]) * row_bytes // 16 + 17) * 16
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -119,3 +123,52 @@ backward = define(
     _fake_backward,
 )
 pack_mask = define("pack_mask", "(Tensor mask) -> Tensor", _core.pack_mask, _fake_pack_mask)
+
+
+def _vmap(operator: Any, info: Any, axes: Flat, *arguments: Any) -> tuple[Flat, int]:
+    """Makes the mapped axis a second batch axis where there is room for one, and else loops."""
+    size = info.batch_size
+    leading = list(arguments)
+    for i, (x, axis) in enumerate(zip(arguments, axes, strict=True)):
+        if isinstance(x, Tensor):
+            leading[i] = x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
+    flat_tensors, flat_options, _ = split(tuple(leading))
+    tensors, options = Tensors(*flat_tensors), Options(*flat_options)
+    # A dropout pattern depends on the position in the batch, and the sinks' gradient sums over it.
+    joins = (
+        tensors.q.dim() == tensors.k.dim() == 5
+        and not options.dropout_p
+        and options.packed_mask_shape is None
+        and tensors.sinks is None
+        and tensors.alibi_slopes is None
+    )
+    if operator is backward:
+        # `saved` is laid out for the forward call, which was joined only if it was mapped too.
+        saved = leading[-3]
+        joins = joins and (saved is None or axes[-3] is not None)
+    if not joins:
+        calls = [[x[i] if isinstance(x, Tensor) else x for x in leading] for i in range(size)]
+        if options.packed_mask_shape is not None and axes[_MASK] is not None:
+            for call in calls:
+                call[_MASK] = call[_MASK].clone()  # A slice of the stack is not aligned.
+        results = zip(*(operator(*call) for call in calls), strict=True)
+        return tuple(torch.stack(result) for result in results), 0
+
+    if tensors.mask is not None and axes[_MASK] is None:
+        leading[_MASK] = tensors.mask[:1]
+    if operator is backward:
+        leading[-3] = None if saved is None else saved.flatten()
+        gradients = backward(*leading)
+        return tuple(x.expand(size, 0) if x.dim() == 1 else x for x in gradients), 0
+    out, lse, saved = forward(*leading)
+    saved = torch.nn.functional.pad(saved, (0, -saved.shape[0] % size))
+    return (out, lse, saved.view(size, saved.shape[0] // size)), 0
+
+
+def _vmap_pack_mask(info: Any, axes: Flat, mask: Tensor) -> tuple[Tensor, int]:
+    return torch.stack([pack_mask(one) for one in mask.unbind(axes[0])]), 0
+
+
+for _operator in (forward, backward):
+    torch.library.register_vmap(_operator, functools.partial(_vmap, _operator), lib=library)
+torch.library.register_vmap(pack_mask, _vmap_pack_mask, lib=library)
