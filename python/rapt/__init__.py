@@ -3,7 +3,9 @@
 from rapt._attention import attention, attention_backward, check_errors, explain, merge, pack_mask
 from rapt._call import PackedMask
 from rapt._core import __version__
+from rapt._enable import disable, enable
 from rapt._rows import layer_norm, rms_norm, softmax
+from rapt._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "PackedMask",
@@ -11,10 +13,13 @@ __all__ = [
     "attention",
     "attention_backward",
     "check_errors",
+    "disable",
+    "enable",
     "explain",
     "layer_norm",
     "merge",
     "pack_mask",
     "rms_norm",
+    "scaled_dot_product_attention",
     "softmax",
 ]

@@ -14,6 +14,7 @@ from rapt._call import (
     autocast,
     check_tensors,
     draw_dropout_key,
+    is_autocasting,
     needed_gradients,
 )
 
@@ -58,7 +59,7 @@ def flatten(
         mask, packed_shape = mask.bits, mask.shape
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         q, k, v = autocast(q), autocast(k), autocast(v)
     # fmt: off
     return (

@@ -12,6 +12,8 @@ from torch import Tensor
 
 Flat = tuple[Any, ...]
 
+is_autocasting = torch._C._is_any_autocast_enabled
+
 
 class Tensors(NamedTuple):
     q: Tensor
@@ -74,10 +76,18 @@ def draw_dropout_key(like: Tensor, generator: torch.Generator | None = None) -> 
     return torch.randint(2**62, (1,), device=like.device, generator=generator)
 
 
-def autocast(tensor: Any) -> Any:
-    """The tensor as autocast would hand it to PyTorch's attention. Other values pass through."""
-    if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which autocast would hand this tensor to PyTorch's attention."""
+    dtype = tensor.dtype
+    if is_autocasting() and dtype.is_floating_point and dtype != torch.float64:
         kind = tensor.device.type
         if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
-            return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+            return torch.get_autocast_dtype(kind)
+    return dtype
+
+
+def autocast(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    dtype = autocast_dtype(value)
+    return value if dtype == value.dtype else value.to(dtype)

@@ -1,0 +1,267 @@
+"""PyTorch's scaled_dot_product_attention, expressed as a call of Rapt's attention."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt import _dispatch, reference
+from rapt._attention import attention
+from rapt._call import autocast, draw_dropout_key, is_autocasting
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments and meaning.
+
+    float64 runs as PyTorch's plain formula. Bad arguments raise ValueError or TypeError.
+    """
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        found = ", ".join(type(x).__name__ for x in (query, key, value))
+        raise TypeError(f"query, key and value must be tensors, but are of types {found}")
+    if query.is_nested or key.is_nested or value.is_nested:
+        return _jagged(query, key, value, attn_mask, dropout_p, is_causal, scale)
+
+    q_offset = 0
+    if attn_mask is not None and is_causal_bias(attn_mask):
+        q_offset = _causal_bias_offset(attn_mask, query, key, is_causal)
+        attn_mask, is_causal = None, True
+    if is_autocasting():
+        query, key, value = autocast(query), autocast(key), autocast(value)
+        attn_mask = autocast(attn_mask)
+
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    out_shape = None
+    if not (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (enable_gqa or q_shape[1] == k_shape[1])
+    ):
+        query, key, value, out_shape = _broadcast(query, key, value, enable_gqa)
+
+    mask = bias = None
+    if attn_mask is not None:
+        scores = (*(out_shape or q_shape)[:-1], k_shape[-2])
+        attn_mask = _fit_mask(attn_mask, query, scores)
+        if attn_mask.dtype == torch.bool:
+            mask = attn_mask
+        else:
+            bias = attn_mask
+
+    if query.dtype is torch.float64 or not (q_shape[-1] and v_shape[-1] and query.numel()):
+        out = _plain(query, key, value, attn_mask, dropout_p, is_causal, q_offset, scale)
+    else:
+        # Like PyTorch's fused kernels, keep the memory order of a query that is a transposed view:
+        # the caller's next transpose then needs no copy, and may be followed by `view`.
+        strides = query.stride()
+        swap_strides = bool(strides[-3] < strides[-2])
+        dropout_key = draw_dropout_key(query) if dropout_p else None
+        # fmt: off
+        out = _dispatch.forward(
+            (query, key, value, bias, None, None, mask, None, dropout_key,
+             None, None, None, None, None),
+            ("bhsd", swap_strides, is_causal, None, None, q_offset, scale, None, dropout_p,
+             torch.are_deterministic_algorithms_enabled(), None),
+            False,
+        )[0]
+        # fmt: on
+    return out if out_shape is None else out.reshape(out_shape)
+
+
+def is_causal_bias(mask: Any) -> bool:
+    # Importing that module would import the compiler, and until then no such object exists.
+    return (
+        type(mask) is not Tensor
+        and "torch.nn.attention.bias" in sys.modules
+        and isinstance(mask, torch.nn.attention.bias.CausalBias)
+    )
+
+
+def _causal_bias_offset(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> int:
+    if is_causal:
+        raise ValueError("is_causal must be False when attn_mask is a causal bias object")
+    rows, columns = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant == torch.nn.attention.bias.CausalVariant.UPPER_LEFT or rows == columns:
+        return 0
+    if (rows, columns) != (query.shape[-2], key.shape[-2]):
+        raise ValueError(
+            f"attn_mask is a causal bias for {rows} queries and {columns} keys, "
+            f"but there are {query.shape[-2]} and {key.shape[-2]}"
+        )
+    return columns - rows
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x if x.dim() >= rank else x[(None,) * (rank - x.dim())]
+
+
+def _broadcast(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
+    """The inputs with the same one or two batch axes, and the shape that the result must have."""
+    shapes = [query.shape, key.shape, value.shape]
+    ranks = [len(shape) for shape in shapes]
+    if min(ranks) < 2:
+        raise ValueError(f"query, key and value need at least 2 axes, but have shapes {shapes}")
+    query, key, value = (_with_rank(x, max(4, *ranks)) for x in (query, key, value))
+
+    # An axis of size 1 gives way to any other size.
+    leading = [1] * (query.dim() - 2)
+    for x in (query, key, value):
+        for axis, size in enumerate(x.shape[:-2]):
+            grouped = enable_gqa and x is not query and axis == len(leading) - 1
+            if size == 1 or (grouped and size > 0 and query.shape[-3] % size == 0):
+                continue
+            if grouped or (leading[axis] != 1 and leading[axis] != size):
+                raise ValueError(
+                    f"query, key and value have shapes {shapes}, whose leading axes must "
+                    "broadcast; with enable_gqa=True, the heads of key and value must divide "
+                    "those of query"
+                )
+            leading[axis] = size
+    *batch, heads = leading
+
+    def with_heads(x: Tensor, count: int) -> Tensor:
+        if x.shape[-3] != 1 and x.shape[-3] != count:
+            x = x.repeat_interleave(count // x.shape[-3], -3)
+        x = x.expand(*batch, count, *x.shape[-2:])
+        return x.flatten(0, -5) if x.dim() > 5 else x
+
+    kv_heads = key.shape[-3] if key.shape[-3] == value.shape[-3] else heads
+    out_shape = (*leading, query.shape[-2], value.shape[-1])[-max(ranks) :]
+    return (
+        with_heads(query, heads),
+        with_heads(key, kv_heads),
+        with_heads(value, kv_heads),
+        out_shape,
+    )
+
+
+def without_repeats(mask: Tensor) -> Tensor:
+    """Undoes `expand`, so that the kernels see which axes a mask shares and read it once."""
+    strides = mask.stride()
+    if mask.requires_grad or all(strides):
+        return mask
+    return mask[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
+
+
+def _fit_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """Gives `mask`, which must broadcast to `scores`, the batch axes that `query` now has."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask must be a tensor, but is of type {type(mask).__name__}")
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise TypeError(
+            f"attn_mask has dtype {mask.dtype}, but must be bool, float32 or query's {query.dtype}"
+        )
+    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dim() > len(scores) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"attn_mask has shape {tuple(mask.shape)}, which must broadcast to the scores, {scores}"
+        )
+    mask = _with_rank(without_repeats(mask), max(len(scores), 4))
+    if mask.dim() <= 5:
+        return mask
+    if math.prod(mask.shape[:-4]) != 1:
+        mask = mask.expand(*scores[:-4], *mask.shape[-4:])
+    return mask.flatten(0, -5)
+
+
+def _plain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    q_offset: int,
+    scale: float | None,
+) -> Tensor:
+    """For float64, and for heads of size 0 or results without elements."""
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(
+            f"query, key and value must have one dtype, "
+            f"but have {query.dtype}, {key.dtype} and {value.dtype}"
+        )
+    if key.shape[-1] != query.shape[-1] or value.shape[-2] != key.shape[-2]:
+        raise ValueError(
+            f"key has shape {tuple(key.shape)}, but needs query's head size, {query.shape[-1]}, "
+            f"and value's length, {value.shape[-2]}"
+        )
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}, but must be from 0 to 1")
+    if query.shape[-3] == 0:
+        return query @ key.mT @ value
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    return reference.attention(
+        query,
+        key,
+        value,
+        layout="bhsd",
+        causal=is_causal,
+        q_offset=q_offset,
+        scale=scale if query.shape[-1] else 1.0,
+        mask=mask if is_boolean else None,
+        bias=None if is_boolean else mask,
+        dropout_p=dropout_p,
+    )[0]
+
+
+def _jagged(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """(B, H, ragged, D) or (B, ragged, D) nested tensors are packed batches under another name."""
+    inputs = (query, key, value)
+    if not all(x.is_nested for x in inputs):
+        raise ValueError("if one of query, key and value is a nested tensor, all must be")
+    if mask is not None:
+        raise ValueError("attn_mask must be None for nested tensors")
+    if any(x.layout != torch.jagged for x in inputs):
+        raise NotImplementedError("nested tensors must have layout=torch.jagged")
+    rank = query.dim()
+    if rank not in (3, 4) or any(x.dim() != rank or x._ragged_idx != rank - 2 for x in inputs):
+        raise NotImplementedError(
+            "nested query, key and value must be (B, H, ragged, D) or (B, ragged, D), "
+            f"but have shapes {[x.shape for x in inputs]}"
+        )
+
+    q, k, v = (x.transpose(1, 2).values() if rank == 4 else x.values()[:, None] for x in inputs)
+    options = {
+        "causal": is_causal,
+        "q_offset": 0,
+        "scale": scale,
+        "dropout_p": dropout_p,
+        "cu_seqlens_q": query.offsets(),
+        "cu_seqlens_k": key.offsets(),
+        "seqlens_q": query.lengths(),
+        "seqlens_k": key.lengths(),
+    }
+    if q.dtype == torch.float64:
+        out = reference.attention(q, k, v, **options)[0]
+    else:
+        out = attention(q, k, v, **options)
+    nested = torch.nested.nested_tensor_from_jagged(
+        out if rank == 4 else out[:, 0],
+        query.offsets(),
+        query.lengths(),
+        min_seqlen=query._maybe_min_seqlen,
+        max_seqlen=query._maybe_max_seqlen,
+    )
+    return nested.transpose(1, 2) if rank == 4 else nested

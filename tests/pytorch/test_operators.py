@@ -1,0 +1,260 @@
+"""Compilation, export, function transforms and higher derivatives."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import assert_near, integers, normal, pytorch_sdpa, widened, with_gradients
+from torch.autograd import forward_ad
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
+
+import rapt
+from rapt import _ops, reference
+from rapt._attention import flatten
+from rapt._call import needed_gradients
+
+sdpa = rapt.scaled_dot_product_attention
+
+
+def qkv(device, *shape):
+    return [normal(device, *shape, 2, 64) for _ in range(3)]
+
+
+def call(kind, device):
+    if kind == "packed":
+        offsets = integers(device, 0, 9, 20)
+        return flatten(*qkv(device, 20), cu_seqlens_q=offsets, cu_seqlens_k=offsets, causal=True)
+    tensors, options = flatten(
+        *qkv(device, 3, 5),
+        layout="bhsd",
+        mask=rapt.pack_mask(normal(device, 3, 1, 2, 2) > -1),
+        bias=normal(device, 1, 5, 2, 2),
+        sinks=normal(device, 5),
+        window=(1, None),
+        dropout_p=0.2,
+        dropout_key=torch.tensor([7], device=device),
+    )
+    return tensors, (options[0], True, *options[2:])
+
+
+@pytest.mark.parametrize("kind", ["packed", "everything"])
+def test_opcheck(kind, device):
+    tensors, options = call(kind, device)
+    needs = needed_gradients(tensors)
+    torch.library.opcheck(_ops.forward, (*tensors, *options, needs))
+
+    tensors = [None if x is None else x.detach() for x in tensors]
+    out, lse, saved = _ops.forward(*tensors, *options, needs)
+    results = (out, lse, saved, torch.randn_like(out), torch.randn_like(lse))
+    torch.library.opcheck(_ops.backward, (*tensors, *options, needs, *results))
+
+
+@pytest.mark.parametrize("head_size", [40, 64])
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.wide)], ids=str
+)
+def test_the_traced_size_of_the_saved_buffer_is_enough(dtype, head_size, device):
+    x = normal(device, 3, 333, 2, head_size, dtype=dtype)
+    tensors, options = flatten(x, x, x)
+    arguments = (*tensors, *options, needed_gradients(tensors))
+    torch.library.opcheck(_ops.forward, arguments, test_utils="test_faketensor")
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 70, 129), (2, 3, 1, 1, 16)], ids=str)
+def test_opcheck_of_pack_mask(shape, device):
+    torch.library.opcheck(_ops.pack_mask, (normal(device, *shape) > 0,))
+
+
+def test_one_compiled_graph_serves_every_length(device):
+    def model(x, bias, lengths):
+        q, k, v = x.unbind(2)
+        mask = rapt.pack_mask(bias[:, :1] > -1)
+        first = rapt.attention(q, k, v, mask=mask, bias=bias, return_lse=True)
+        second = rapt.attention(q, v, k, seqlens_k=lengths, return_lse=True)
+        y = rapt.merge(*zip(first, second, strict=True))[0].transpose(1, 2)
+        return sdpa(y, y[:1], y[:1], is_causal=True).transpose(1, 2).flatten(2)
+
+    # On the CPU, Inductor would spend a minute in the C++ compiler.
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    for length in (100, 129, 300):
+        x, bias = normal(device, 5, length, 3, 2, 64), normal(device, 1, 2, length, length)
+        arguments = (x, bias, integers(device, 1, 0, 50, 99, length))
+        expected = with_gradients(model, *arguments)
+        with torch.compiler.set_stance("default" if length == 100 else "fail_on_recompile"):
+            assert_near(with_gradients(compiled, *arguments), expected, roundings=32)
+
+
+def test_compiled_autocast_causal_bias_and_dropout(device):
+    def model(q, k, bias):
+        with torch.autocast(device.type, torch.bfloat16):
+            return sdpa(q, k, k, bias, 0.3) - sdpa(q, k, k, bias, 0.3)
+
+    q, k = (normal(device, 1, 2, rows, 64, dtype=torch.float32) for rows in (5, 9))
+    results = []
+    for function in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
+        torch.manual_seed(1)
+        results.append(function(q, k, causal_lower_right(5, 9)))
+    assert results[0].any(), "two calls with the same arguments must draw different patterns"
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_dynamic_length(strict, device, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = rapt.attention(x, x, x, causal=True, dropout_p=0.2).transpose(1, 2)
+            return sdpa(y, y, y)
+
+    shapes = [{1: torch.export.Dim("length", min=3, max=999)}]
+    example = normal(device, 2, 20, 2, 64).detach()
+    program = torch.export.export(Model(), (example,), dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program, tmp_path / "model.pt2")
+    x = normal(device, 2, 33, 2, 64)
+    results = []
+    for model in (torch.export.load(tmp_path / "model.pt2").module(), Model()):
+        torch.manual_seed(1)
+        results.append(with_gradients(model, x))
+    assert_near(*results, roundings=32)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_sdpa_with_dropout(reentrant, device):
+    def attend(x):
+        return sdpa(x, x, x, dropout_p=0.3)
+
+    results = []
+    for function in (attend, lambda x: checkpoint(attend, x, use_reentrant=reentrant)):
+        torch.manual_seed(1)
+        x = normal(device, 1, 2, 40, 64)
+        function(x).square().sum().backward()
+        results.append(x.grad)
+    assert_near(*results)
+
+
+@pytest.mark.parametrize("kind", ["joined", "looped"])
+def test_vmap_equals_a_loop(kind, device):
+    queries, (_, k, v) = normal(device, 2, 9, 3, 2, 64), qkv(device, 2, 11)
+    mask = normal(device, 2, 1, 9, 11) > -1
+    learned = normal(device, 1, 2, 9, 11) if kind == "joined" else normal(device, 2)
+
+    def attend(q, k, v, learned):
+        return rapt.attention(
+            q, k, v, mask=mask, **{"bias" if kind == "joined" else "sinks": learned}
+        )
+
+    def loop(function):
+        return lambda queries, *rest: torch.stack([function(q, *rest) for q in queries.unbind(2)])
+
+    def mapped(function):
+        return torch.vmap(function, in_dims=(2, None, None, None))
+
+    arguments = (queries, k, v, learned)
+    assert_near(
+        with_gradients(mapped(attend), *arguments), with_gradients(loop(attend), *arguments)
+    )
+    for index in (1, 3):
+        per_sample = torch.func.grad(lambda *x: attend(*x).square().sum(), index)
+        assert_near(mapped(per_sample)(*arguments), loop(per_sample)(*arguments))
+
+
+def test_vmap_over_packed_masks(device):
+    q, k, v = qkv(device, 1, 20)
+    masks = normal(device, 3, 1, 1, 20, 20) > 0
+    mapped = torch.vmap(lambda mask: rapt.attention(q, k, v, mask=rapt.pack_mask(mask)))(masks)
+    assert_near(mapped, torch.stack([rapt.attention(q, k, v, mask=mask) for mask in masks]))
+
+
+def test_vmap_obeys_its_randomness_argument(device):
+    x = normal(device, 1, 1, 2, 20, 64).expand(2, -1, -1, -1, -1)
+    for randomness in ("same", "different"):
+        out = torch.vmap(lambda x: sdpa(x, x, x, dropout_p=0.5), randomness=randomness)(x)
+        assert torch.equal(out[0], out[1]) == (randomness == "same")
+
+
+def test_jacobians(device):
+    q, k, v = (normal(device, 1, 2, 5, 64) for _ in range(3))
+
+    def of(function, k, v):
+        return lambda q: function(q, k, v)[..., :2]
+
+    expected = torch.func.jacrev(of(pytorch_sdpa, *widened((k, v))))(widened(q))
+    assert_near(torch.func.jacrev(of(sdpa, k, v))(q), expected)
+    assert_near(torch.autograd.functional.jacobian(of(sdpa, k, v), q, vectorize=True), expected)
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+def test_second_derivatives(dropout_p, device):
+    key = torch.tensor([5], device=device)
+    keep = reference.dropout_keep(key, 0.3, range(3), range(2), range(9), 9) if dropout_p else None
+
+    def penalty(function, **options):
+        def run(q, k, v, bias):
+            out, lse = function(q, k, v, bias=bias, causal=True, dropout_p=dropout_p, **options)
+            loss = out.square().sum() + lse.sum()
+            dq, dbias = torch.autograd.grad(loss, (q, bias), create_graph=True)
+            return dq * dbias.sum((0, 1, 2))[:, None, None] / 100
+
+        return run
+
+    arguments = (*qkv(device, 3, 9), normal(device, 1, 2, 9, 9))
+    actual = with_gradients(penalty(rapt.attention, dropout_key=key, return_lse=True), *arguments)
+    expected = with_gradients(penalty(reference.attention, keep=keep), *widened(arguments))
+    assert_near(actual, expected, roundings=32)
+
+
+def test_a_second_derivative_is_not_lost_when_the_incoming_gradient_is_constant(device):
+    def curvature(function, k, v):
+        gradient = torch.func.grad(lambda q: function(q, k, v).sum())
+        return torch.func.grad(lambda q: gradient(q).square().sum())
+
+    q, k, v = (normal(device, 1, 2, 5, 64) for _ in range(3))
+    expected = curvature(pytorch_sdpa, *widened((k, v)))(widened(q))
+    assert_near(curvature(sdpa, k, v)(q), expected, roundings=32)
+    (dq,) = torch.autograd.grad(sdpa(q, k, v).sum(), q, create_graph=True)
+    assert_near(torch.autograd.grad(dq.square().sum(), q), expected, roundings=32)
+
+
+def test_derivatives_that_do_not_exist_raise(device):
+    q, k, v = (x.detach() for x in qkv(device, 1, 9))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        rapt.attention(forward_ad.make_dual(q, k), k, v)
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(lambda q: rapt.attention(q, k, v), (q,), (k,))
+
+    out, lse = rapt.attention(q, k, v, return_lse=True)
+    dq = rapt.attention_backward(out, q.requires_grad_(), k, v, out, lse)[0]
+    with pytest.raises(NotImplementedError, match="attention_backward has no derivative"):
+        dq.sum().backward()
+
+
+def test_a_graph_can_be_captured_before_anything_is_compiled(gpu, tmp_path, monkeypatch):
+    script = """
+import torch, rapt
+q = torch.randn(2, 200, 2, 64, device="cuda", dtype=torch.bfloat16)
+lengths = torch.tensor([5, 9], device="cuda")
+def step():
+    x = q.detach().requires_grad_()
+    out = rapt.attention(x, x, x, seqlens_k=lengths, dropout_p=0.2)
+    return out.detach(), *torch.autograd.grad(out, x, q)
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    captured = step()
+lengths.copy_(torch.tensor([200, 1]))
+torch.manual_seed(1)
+graph.replay()
+torch.manual_seed(1)
+torch.testing.assert_close(captured, step(), atol=0.05, rtol=0.02)
+rapt.check_errors()
+lengths.fill_(201)
+graph.replay()
+try:
+    rapt.check_errors()
+except ValueError:
+    print("reported")
+"""
+    monkeypatch.setenv("RAPT_CACHE_DIR", str(tmp_path))
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout.strip() == "reported", result.stderr
