@@ -1,0 +1,1 @@
+"""Modules that stand in for other libraries, with their names, argument orders and meanings."""

@@ -1,0 +1,294 @@
+"""FlashAttention 2's training functions, on Rapt.
+
+Maximum lengths are accepted and not needed. As there, a row that sees no key has an LSE of +inf.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt._call import draw_dropout_key
+from rapt.compat import _flash
+
+
+def _with_positive_infinity(lse: Tensor) -> Tensor:
+    return lse.masked_fill(lse == -torch.inf, torch.inf)
+
+
+def _refuse_probabilities(name: str, wanted: bool, dropout_p: float) -> None:
+    if wanted and dropout_p > 0:
+        raise NotImplementedError(
+            f"{name} with dropout_p = {dropout_p} asks for the matrix of probabilities, which Rapt "
+            "never forms; rapt.attention(..., return_lse=True) gives the LSE with dropout"
+        )
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    alibi_slopes: Tensor | None,
+    return_attn_probs: bool,
+    options: dict[str, Any],
+) -> Any:
+    _refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
+    options = options | {"dropout_p": dropout_p, "alibi_slopes": alibi_slopes}
+    if not return_attn_probs:
+        return rapt.attention(q, k, v, **options)
+    out, lse = rapt.attention(q, k, v, return_lse=True, **options)
+    return out, _with_positive_infinity(lse), q.new_empty(0)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is (B, Sq, H, D); k and v are (B, Sk, Hk, D)."""
+    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
+    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (B, S, 3, H, D)."""
+    q, k, v = _flash.unpack("qkv", qkv, 3, rank=5)
+    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
+    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is (B, Sk, 2, Hk, D)."""
+    k, v = _flash.unpack("kv", kv, 2, rank=5)
+    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
+    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """q is (T, H, D); k and v are (Tk, Hk, D)."""
+    _flash.refuse(block_table=block_table)
+    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
+    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (T, 3, H, D)."""
+    q, k, v = _flash.unpack("qkv", qkv, 3, rank=4)
+    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
+    options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is (Tk, 2, Hk, D)."""
+    k, v = _flash.unpack("kv", kv, 2, rank=4)
+    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
+    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+
+
+# The passes on their own, for code that merges blocks of keys itself. The dense forms are the
+# varlen ones without offsets.
+
+
+@torch.no_grad()
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax: bool = False,
+    block_table: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output, the LSE, an empty tensor, and the `rng_state` to give to the backward pass."""
+    _flash.refuse(block_table=block_table, leftpad_k=leftpad_k)
+    _refuse_probabilities("return_softmax", return_softmax, dropout_p)
+    key = draw_dropout_key(q) if dropout_p else q.new_empty(1, dtype=torch.int64)
+    out, lse = rapt.attention(
+        q,
+        k,
+        v,
+        **_flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap),
+        alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p,
+        dropout_key=key,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        seqlens_k=seqused_k,
+        return_lse=True,
+    )
+    return out, _with_positive_infinity(lse), q.new_empty(0), key.expand(2)
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_softmax: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    scores = (softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
+    return _flash_attn_varlen_forward(q, k, v, None, None, 0, 0, dropout_p, *scores, return_softmax)
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> None:
+    """Writes dq, dk and dv. `out` and `softmax_lse` may be merged over several blocks of keys."""
+    if dropout_p and rng_state is None:
+        raise ValueError(f"rng_state is None, but dropout_p is {dropout_p} and needs forward's")
+    window_size = (window_size_left, window_size_right)
+    _flash.backward_into(
+        (dq, dk, dv),
+        *(dout, q, k, v, out, softmax_lse.masked_fill(softmax_lse == torch.inf, -torch.inf)),
+        **_flash.options(softmax_scale, causal, window_size, softcap, deterministic),
+        alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p,
+        dropout_key=None if rng_state is None else rng_state[:1],
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+    )
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> None:
+    tensors = (dout, q, k, v, out, softmax_lse, dq, dk, dv)
+    scores = (softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
+    _flash_attn_varlen_backward(
+        *tensors, None, None, 0, 0, dropout_p, *scores, deterministic, rng_state
+    )

@@ -1,0 +1,215 @@
+"""Stands in for the `flash_attn_interface` module: FlashAttention 3.
+
+Arguments that only tune its kernels (num_splits, pack_gqa, sm_margin, scheduler_metadata and the
+maximum lengths) are accepted and not needed. With `return_attn_probs` a function gives (out, lse).
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt.compat import _flash
+
+
+def _lengths(
+    q: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+) -> dict[str, Tensor | None]:
+    # Rapt takes used keys beside whole rows of queries for a slip, unless told the alignment.
+    whole_rows = seqused_q is None and cu_seqlens_q is None
+    return {
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "seqlens_q": seqused_q,
+        "seqlens_k": seqused_k,
+        "q_offset": seqused_k - q.shape[1] if whole_rows and seqused_k is not None else None,
+    }
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is (B, Sq, H, D); k and v are (B, Sk, Hk, D)."""
+    _flash.refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _flash.refuse(qv=qv, attention_chunk=attention_chunk)
+    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
+    return rapt.attention(q, k, v, return_lse=return_attn_probs, **options)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is (T, H, D); k and v are (Tk, Hk, D)."""
+    _flash.refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _flash.refuse(qv=qv, attention_chunk=attention_chunk)
+    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
+    options |= _lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    return rapt.attention(q, k, v, return_lse=return_attn_probs, **options)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (B, S, 3, H, D), or (B, S, H + 2 Hk, D) with `num_heads_q` = H."""
+    if qkv.dim() == 4 and num_heads_q is not None:
+        kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
+        if odd or kv_heads < 1:
+            raise ValueError(
+                f"num_heads_q is {num_heads_q}, but must leave as many of qkv's {qkv.shape[2]} "
+                "heads for the keys as for the values"
+            )
+        q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], 2)
+    else:
+        q, k, v = _flash.unpack("qkv", qkv, 3, rank=5)
+    descales = (q_descale, k_descale, v_descale)
+    return flash_attn_func(
+        *(q, k, v, softmax_scale, causal, None, *descales, window_size, attention_chunk, softcap),
+        deterministic=deterministic,
+        return_attn_probs=return_attn_probs,
+    )
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Merges (splits, B, S, H, D) outputs by their (splits, B, S, H) LSEs."""
+    merged, lse = rapt.merge(out_partial.unbind(), lse_partial.mT.unbind())
+    return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.mT
+
+
+@torch.no_grad()
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    qv: Tensor | None = None,
+    out_: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    page_table: Tensor | None = None,
+    kv_batch_idx: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    seqlens_rotary: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output, the LSE and two empty tensors. It serves dense and packed batches alike."""
+    _flash.refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _flash.refuse(qv=qv, attention_chunk=attention_chunk)
+    _flash.refuse(k_new=k_new, v_new=v_new, cu_seqlens_k_new=cu_seqlens_k_new)
+    _flash.refuse(page_table=page_table, kv_batch_idx=kv_batch_idx, leftpad_k=leftpad_k)
+    _flash.refuse(rotary_cos=rotary_cos, rotary_sin=rotary_sin, seqlens_rotary=seqlens_rotary)
+    options = _flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options |= _lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    out, lse = rapt.attention(q, k, v, return_lse=True, **options)
+    return out if out_ is None else out_.copy_(out), lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    sequed_q: Tensor | None = None,  # Spelled as in the original.
+    sequed_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    softmax_scale: float | None = None,
+    is_causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+) -> None:
+    """Writes dq, dk and dv. `out` and `softmax_lse` may be merged over several blocks of keys."""
+    window_size = (window_size_left, window_size_right)
+    options = _flash.options(softmax_scale, is_causal, window_size, softcap, deterministic)
+    options |= _lengths(q, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k)
+    _flash.backward_into((dq, dk, dv), dout, q, k, v, out, softmax_lse, **options)

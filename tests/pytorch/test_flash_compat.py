@@ -1,0 +1,177 @@
+import math
+
+import pytest
+import torch
+from support import assert_near, integers, normal, widened, with_gradients
+
+from rapt import reference
+from rapt.compat import flash_attn as fa2
+from rapt.compat import flash_attn_interface as fa3
+from rapt.compat.flash_attn import bert_padding
+
+
+def check(function, tensors, split=lambda *x: x, **meaning):
+    """`function` of these tensors means `reference.attention` of `split` of them."""
+
+    def expected(*tensors):
+        return reference.attention(*split(*tensors), **meaning)[0]
+
+    assert_near(with_gradients(function, *tensors), with_gradients(expected, *widened(tensors)))
+
+
+def split_kv(q, kv):
+    return q, *kv.unbind(-3)
+
+
+def split_qkv(qkv):
+    return qkv.unbind(-3)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "varlen"])
+def test_the_six_functions_of_version_2(packed, device):
+    slopes = torch.tensor([0.1, 0.3], device=device)
+    tail = (0.0, 0.2, True, (5, -1), 3.0, slopes, False)
+    meaning = dict(scale=0.2, causal=True, window=(5, None), softcap=3.0, alibi_slopes=slopes)
+    rows, columns = ((30,), (40,)) if packed else ((2, 15), (2, 20))
+    q, k, v = normal(device, *rows, 2, 64), *(normal(device, *columns, 1, 64) for _ in "kv")
+    kv, qkv = normal(device, *columns, 2, 1, 64), normal(device, *rows, 3, 2, 64)
+    if not packed:
+        check(lambda *x: fa2.flash_attn_func(*x, *tail), (q, k, v), **meaning)
+        check(lambda *x: fa2.flash_attn_kvpacked_func(*x, *tail), (q, kv), split_kv, **meaning)
+        check(lambda x: fa2.flash_attn_qkvpacked_func(x, *tail), (qkv,), split_qkv, **meaning)
+        return
+    cu_q, cu_k = integers(device, 0, 21, 30), integers(device, 0, 12, 40)
+    both, same = (cu_q, cu_k, 21, 28, *tail), (cu_q, 21, *tail)
+    meaning |= dict(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k)
+    check(lambda *x: fa2.flash_attn_varlen_func(*x, *both), (q, k, v), **meaning)
+    check(lambda *x: fa2.flash_attn_varlen_kvpacked_func(*x, *both), (q, kv), split_kv, **meaning)
+    meaning["cu_seqlens_k"] = cu_q
+    check(lambda x: fa2.flash_attn_varlen_qkvpacked_func(x, *same), (qkv,), split_qkv, **meaning)
+
+
+def test_the_functions_of_version_3(device):
+    q, k, v = (normal(device, 2, 15, 2, 64) for _ in range(3))
+    head = (0.2, False, None, None, None, None, (-1, 2), 0, 3.0)
+    meaning = dict(scale=0.2, window=(None, 2), softcap=3.0)
+    check(lambda *x: fa3.flash_attn_func(*x, *head), (q, k, v), **meaning)
+
+    used = integers(device, 15, 6)
+    lengths = (None, None, None, None, None, used)
+    check(
+        lambda *x: fa3.flash_attn_varlen_func(*x, *lengths, *head),
+        (q, k, v),
+        seqlens_k=used,
+        **meaning,
+    )
+
+    cu = integers(device, 0, 15, 30)
+    check(
+        lambda *x: fa3.flash_attn_varlen_func(*x, cu, cu, 15, 15, used, used, *head),
+        [x.flatten(0, 1) for x in (q, k, v)],
+        **meaning | dict(cu_seqlens_q=cu, cu_seqlens_k=cu, seqlens_q=used, seqlens_k=used),
+    )
+    packed_head = (*head[:2], *head[3:])
+    qkv = normal(device, 2, 15, 3, 2, 64)
+    check(lambda x: fa3.flash_attn_qkvpacked_func(x, *packed_head), (qkv,), split_qkv, **meaning)
+    check(
+        lambda x: fa3.flash_attn_qkvpacked_func(x, *packed_head, num_heads_q=4),
+        (qkv.flatten(2, 3),),
+        lambda x: x.split([4, 1, 1], 2),
+        **meaning,
+    )
+
+
+def test_each_version_has_its_own_lse_for_an_empty_row(device):
+    q, k = normal(device, 1, 7, 2, 64), normal(device, 1, 3, 2, 64)
+    expected = reference.attention(*widened((q, k, k)), causal=True)[1]
+    assert_near(fa3.flash_attn_func(q, k, k, causal=True, return_attn_probs=True)[1], expected, 100)
+    _, lse, _ = fa2.flash_attn_func(q, k, k, causal=True, return_attn_probs=True)
+    expected[..., :4] = math.inf
+    assert_near(lse, expected, 100)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_ring_over_two_blocks_of_keys(version, device):
+    q, k, v = (normal(device, 2, rows, 2, 64) for rows in (9, 20, 20))
+    blocks = list(zip(k.chunk(2, 1), v.chunk(2, 1), strict=True))
+    scores = (0.0, None, False, -1, -1, 0.0, None, False)
+    if version == 2:
+        outs, lses, *_ = zip(
+            *(fa2._flash_attn_forward(q, *kv, *scores) for kv in blocks), strict=True
+        )
+    else:
+        outs, lses, *_ = zip(*(fa3._flash_attn_forward(q, *kv) for kv in blocks), strict=True)
+    out, lse = fa3.flash_attn_combine(
+        torch.stack(outs).float(), torch.stack(lses).mT, None, q.dtype
+    )
+
+    dout = torch.randn_like(out)
+    dq, dk, dv = q.new_empty(2, *q.shape), torch.empty_like(k), torch.empty_like(v)
+    for kv, *gradients in zip(blocks, dq, dk.chunk(2, 1), dv.chunk(2, 1), strict=True):
+        if version == 2:
+            fa2._flash_attn_backward(dout, q, *kv, out, lse.mT, *gradients, *scores)
+        else:
+            fa3._flash_attn_backward(dout, q, *kv, out, lse.mT, *[None] * 6, *gradients)
+    wide = widened((q, k, v))
+    whole = reference.attention(*wide)[0]
+    assert_near((out, dq.sum(0), dk, dv), (whole, torch.autograd.grad(whole, wide, dout.double())))
+
+
+def test_rng_state_carries_dropout_to_the_backward_pass(device):
+    q, k, v = (normal(device, rows, 2, 64) for rows in (30, 20, 20))
+    lengths = (integers(device, 0, 21, 30), integers(device, 0, 5, 20), 21, 15, 0.3, None, True)
+    torch.manual_seed(1)
+    out, lse, _, rng_state = fa2._flash_attn_varlen_forward(q, k, v, *lengths)
+    gradients = [torch.empty_like(x) for x in (q, k, v)]
+    rest = (*gradients, *lengths, -1, -1, 0.0, None, False)
+    fa2._flash_attn_varlen_backward(q, q, k, v, out, lse, *rest, rng_state)
+    torch.manual_seed(1)
+    expected = fa2.flash_attn_varlen_func(q, k, v, *lengths)
+    assert_near((out, gradients), (expected, torch.autograd.grad(expected, (q, k, v), q)))
+    with pytest.raises(ValueError, match="rng_state is None"):
+        fa2._flash_attn_varlen_backward(q, q, k, v, out, lse, *rest)
+
+
+def test_unsupported_arguments_raise(subtests):
+    q, cu = torch.ones(1, 4, 2, 8), torch.tensor([0, 4])
+    calls = {
+        "block_table": lambda: fa2.flash_attn_varlen_func(
+            *[q[0]] * 3, cu, cu, 4, 4, block_table=cu
+        ),
+        "return_attn_probs": lambda: fa2.flash_attn_func(q, q, q, 0.1, return_attn_probs=True),
+        "qv": lambda: fa3.flash_attn_func(q, q, q, qv=q),
+        "k_descale": lambda: fa3.flash_attn_func(q, q, q, k_descale=q),
+        "attention_chunk": lambda: fa3.flash_attn_func(q, q, q, attention_chunk=2),
+        "page_table": lambda: fa3._flash_attn_forward(q, q, q, page_table=cu),
+    }
+    for name, call in calls.items():
+        with subtests.test(name), pytest.raises(NotImplementedError, match=name):
+            call()
+    with pytest.raises(ValueError, match="qkv has shape"):
+        fa2.flash_attn_qkvpacked_func(q)
+
+
+def test_padding_round_trip():
+    x = torch.arange(1.0, 9).view(2, 4, 1).requires_grad_()
+    mask = torch.tensor([[0, 1, 1, 0], [1, 0, 0, 0]])
+    tokens, indices, offsets, longest, used = bert_padding.unpad_input(x, mask)
+    assert (tokens.tolist(), indices.tolist()) == ([[2], [3], [5]], [1, 2, 4])
+    assert (offsets.tolist(), offsets.dtype, longest, used.tolist()) == (
+        [0, 2, 3],
+        torch.int32,
+        2,
+        [2, 1],
+    )
+    padded = bert_padding.pad_input(tokens, indices, 2, 4)
+    assert torch.equal(padded, x * mask[..., None])
+    assert torch.equal(torch.autograd.grad(padded.sum(), x)[0][..., 0], mask.float())
+
+    *_, offsets, longest, used = bert_padding.unpad_input(x, mask, 1 - mask)
+    assert (offsets.tolist(), longest, used.tolist()) == ([0, 4, 8], 4, [2, 1])
+
+
+def test_unpadding_concatenated_samples():
+    lengths = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]])
+    x = torch.arange(8).view(2, 4)
+    tokens, _, offsets, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert (tokens.tolist(), offsets.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 7], 4)
