@@ -1,0 +1,1 @@
+"""Adapters for frameworks. Importing one registers Rapt with its framework."""
