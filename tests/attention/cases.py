@@ -72,7 +72,7 @@ class Case:
         if self.sk is None:
             case = case.but(sk=self.sq)
         if self.crowded and device.type == "cuda":
-            tiles = case.h * math.ceil(min(case.sq, case.sk) / 192)
+            tiles = case.h * math.ceil(case.sq / 192)
             case = case.but(b=math.ceil(2.5 * 132 / tiles))
         return _Maker(case, device).arguments()
 

@@ -132,6 +132,14 @@ def test_dropout(case, device):
     check_case(case, device)
 
 
+@over(
+    [Case(dropout_p=0.1), Case(mask="bqk", causal=True)],
+    [dict(crowded=True, b=9, sq=49), dict(b=9, sq=100, q_side="packed", k_side="packed")],
+)
+def test_options_on_short_sequences(case, device):
+    check_case(case, device)
+
+
 @over([Case(dropout_p=0.1, **PACKED)], [{}, dict(crowded=True), dict(b=1, h=1, hk=1, sq=2100)])
 def test_dropout_in_packed_batches(case, device):
     check_case(case, device)

@@ -80,10 +80,23 @@ def test_tails(case, lengths, device, subtests):
         dict(b=2, h=8, hk=1, sq=5, sk=700),
         dict(crowded=True, sq=49),
         dict(crowded=True, sq=128),
-        dict(crowded=True, sq=500, sk=77),
+        dict(crowded=True, sq=380, sk=77),
     ],
 )
 def test_short_sides(case, device):
+    check_case(case, device)
+
+
+@over(
+    [Case(sq=1700), Case(sq=1700, d=40)],
+    [
+        dict(sk=300, crowded=True),
+        dict(h=1, causal=True),
+        dict(sk=500, h=2, hk=1, window=(200, 70), q_offset=-600, dlse=True),
+        dict(b=2, h=1, sq=3100, sk=300, q_side="packed", k_side="packed"),
+    ],
+)
+def test_long_queries_which_get_the_tallest_tiles(case, device):
     check_case(case, device)
 
 
