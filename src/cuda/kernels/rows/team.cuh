@@ -60,6 +60,8 @@ class Team {
   struct Fields {
     u32 word[kFloats];
   };
+  // This also instantiates `Fields`, which the bit casts of NVRTC 12.8 fail to do.
+  static_assert(sizeof(Fields) == sizeof(Summary));
 
   static RAPT_INLINE ptx::Words words_of(const Summary& summary) {
     const auto fields = __builtin_bit_cast(Fields, summary);
