@@ -8,10 +8,13 @@ BUILD = build
 JOBS = $(shell nproc)
 
 export PYTHONPATH := $(CURDIR)/python
-# Make starts simple commands without a shell, and then ignores a PATH of its own.
 TOOL = PATH="$(dir $(INTERPRETER)):$$PATH"
 CONFIGURE = $(TOOL) cmake -B $(BUILD) -G Ninja --log-level WARNING \
 	-DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(INTERPRETER)
+
+in_venv = $(if $(ENVIRONMENT),$(shell find $(CURDIR)/.venv -name $(1) -print -quit))
+# C++ programs do not look for NVRTC among Python's packages.
+WITH_NVRTC = RAPT_NVRTC=$${RAPT_NVRTC:-$(call in_venv,libnvrtc.so.13)}
 
 SOURCES = $(shell find .ci examples include programs python src tests \
 	-name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
@@ -23,7 +26,8 @@ run: extension
 	$(PYTHON) examples/train_gpt.py $(ARGS)
 
 test: everything
-	$(TOOL) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(TOOL) $(WITH_NVRTC) \
+		ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTHON) -m pytest -q --numprocesses $(JOBS) $(ARGS)
 
 # clang-tidy reads device code as the compile check writes it out: one variant of each kernel.
@@ -36,7 +40,9 @@ lint: everything
 		-extra-arg=-Wno-unknown-warning-option '^$(CURDIR)/(programs|python|src|tests)/'
 	$(TOOL) clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 	rm -rf $(BUILD)/kernels
-	$(BUILD)/tests/cpp/cuda/compile_check/compile_check --every 1000000 --dump $(BUILD)/kernels
+	$(WITH_NVRTC) \
+		$(BUILD)/tests/cpp/cuda/compile_check/compile_check --allow-spills --every 1000000 \
+		--dump $(BUILD)/kernels
 	$(TOOL) clang-tidy --quiet --config-file=.clang-tidy $(BUILD)/kernels/*.cu -- \
 		-x c++ -std=c++20 --target=nvptx64 -D__CUDA_ARCH__=900 -I$(CURDIR)/src \
 		-include .ci/nvrtc_builtins.hpp
@@ -52,8 +58,9 @@ extension: $(ENVIRONMENT)
 	$(CONFIGURE)
 	$(TOOL) cmake --build $(BUILD) --target _core
 
-everything: $(ENVIRONMENT) test-libraries
-	$(CONFIGURE) -DRAPT_PROGRAMS=ON -DRAPT_TESTS=ON
+everything: $(ENVIRONMENT) $(ENVIRONMENT:%=.venv/cuda12/installed) test-libraries
+	$(CONFIGURE) -DRAPT_PROGRAMS=ON -DRAPT_TESTS=ON \
+		-DRAPT_SECOND_NVRTC=$(call in_venv,libnvrtc.so.12)
 	$(TOOL) cmake --build $(BUILD) --parallel $(JOBS)
 
 test-libraries:
@@ -64,5 +71,10 @@ test-libraries:
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
 	.venv/bin/pip install --quiet uv
-	.venv/bin/uv pip install --python .venv --requirements pyproject.toml --all-extras --group dev
+	.venv/bin/uv pip install --python .venv --requirements pyproject.toml --group dev
+	touch $@
+
+# Kept out of site-packages, where PyTorch would load it in place of its own.
+.venv/cuda12/installed: .venv/installed
+	.venv/bin/uv pip install --python .venv --target $(@D) --group cuda12
 	touch $@

@@ -15,7 +15,7 @@ int reported(const std::string& log, const std::string& unit) {
 }
 
 std::vector<std::string> faults_of(const KernelSpec& spec, const std::string& log,
-                                   const DeviceLimits& limits) {
+                                   const DeviceLimits& limits, Spills spills) {
   constexpr int kRegistersPerBlock = 65536;
   std::vector<std::string> faults;
   const auto at_most = [&](int limit, int amount, const std::string& what) {
@@ -27,8 +27,10 @@ std::vector<std::string> faults_of(const KernelSpec& spec, const std::string& lo
   if (log.find("entry function '" + std::string(spec.entry) + "'") == std::string::npos) {
     faults.push_back(std::string("ptxas did not compile an entry point named ") + spec.entry);
   }
-  at_most(0, reported(log, "bytes spill stores"), "bytes of spills");
-  at_most(0, reported(log, "bytes stack frame"), "bytes of local memory");
+  if (spills == Spills::fail) {
+    at_most(0, reported(log, "bytes spill stores"), "bytes of spills");
+    at_most(0, reported(log, "bytes stack frame"), "bytes of local memory");
+  }
   at_most(kRegistersPerBlock, round_up(reported(log, "registers"), 8) * spec.threads,
           "registers in a block");
   at_most(limits.shared_bytes, spec.shared_bytes + reported(log, "bytes smem"),

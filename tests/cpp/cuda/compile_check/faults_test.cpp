@@ -18,7 +18,7 @@ std::vector<std::string> faults_in(const char* text, int shared_bytes = 0) {
   const std::array<std::byte, 4> config{};
   const KernelSpec spec{"kernel.cu", "kernel", config, 1024, shared_bytes};
   const Compiler compiler(Compiler::kNewestMajorVersion, sources);
-  return faults_of(spec, compiler.compile(spec, 90).log, {.shared_bytes = 1000});
+  return faults_of(spec, compiler.compile(spec, 90).log, {.shared_bytes = 1000}, Spills::fail);
 }
 
 TEST(CompileCheck, CountsStaticAndDynamicSharedMemory) {

@@ -1,6 +1,6 @@
 // Plans a set of calls for GPUs that need not be present, compiles their kernels, and fails if one
 // spills, serialises its matrix products or exceeds the card's limits.
-#include <algorithm>
+#include <atomic>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -34,6 +34,7 @@ struct Arguments {
   std::vector<std::string> cases;
   std::vector<std::string> cards{"sm_90a"};
   int every = 1;
+  bool allow_spills = false;
   bool verbose = false;
   std::string dump;
 };
@@ -58,7 +59,8 @@ class Check {
 #pragma omp parallel for schedule(dynamic)
     for (std::size_t index = 0; index < jobs_.size(); ++index) compile(index);
     std::cout << "NVRTC " << compiler_.version() << ": planned " << planned_.size()
-              << " kernels, compiled " << jobs_.size() << ", found " << faults_ << " faults\n";
+              << " kernels, compiled " << jobs_.size() << " (" << spilling_
+              << " use local memory), found " << faults_ << " faults\n";
     return faults_ == 0;
   }
 
@@ -96,7 +98,9 @@ class Check {
         std::ofstream(stem + ".cubin", std::ios::binary) << compiled.image;
         std::ofstream(stem + ".log") << title.str() << '\n' << compiled.log;
       }
-      report(title.str(), faults_of(spec, compiled.log, job.limits));
+      if (reported(compiled.log, "bytes stack frame") > 0) ++spilling_;
+      const Spills spills = arguments_.allow_spills ? Spills::allowed : Spills::fail;
+      report(title.str(), faults_of(spec, compiled.log, job.limits, spills));
     } catch (const std::exception& error) {
       report(job.title, {error.what()});
     }
@@ -118,6 +122,7 @@ class Check {
   std::set<std::string> planned_;
   std::map<std::string, int> seen_;
   std::vector<Job> jobs_;
+  std::atomic<int> spilling_ = 0;
   std::size_t faults_ = 0;
 };
 
@@ -137,6 +142,7 @@ int main(int argc, char** argv) try {
       ->capture_default_str();
   app.add_option("--every", arguments.every, "Plan all, but compile one kernel in this many")
       ->check(CLI::PositiveNumber);
+  app.add_flag("--allow-spills", arguments.allow_spills, "Count spills, but do not fail on them");
   app.add_flag("-v,--verbose", arguments.verbose, "List the kernels that pass too");
   app.add_option("--dump", arguments.dump, "A new folder for each kernel's source, cubin and log")
       ->check(CLI::NonexistentPath);
