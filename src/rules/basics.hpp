@@ -39,6 +39,14 @@ constexpr T round_up(T value, U multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+/// Takes the fastest-running digit off a flat index.
+constexpr int peel(u32& index, u32 extent) {
+  const u32 rest = index / extent;
+  const u32 digit = index - rest * extent;
+  index = rest;
+  return static_cast<int>(digit);
+}
+
 /// The half-open interval [begin, end).
 struct Range {
   int begin = 0;
@@ -53,9 +61,10 @@ struct Range {
   [[nodiscard]] constexpr Range meet(Range other) const {
     return {greater(begin, other.begin), lesser(end, other.end)};
   }
-  /// The tiles of `side` indices that this range touches.
+  /// The tiles of `side` indices that this range, which is not negative, touches.
   [[nodiscard]] constexpr Range tiles(int side) const {
-    return empty() ? Range{} : Range{begin / side, ceil_div(end, side)};
+    if (empty()) return {};
+    return {static_cast<int>(static_cast<u32>(begin) / side), static_cast<int>(ceil_div<u32>(end, side))};
   }
 };
 

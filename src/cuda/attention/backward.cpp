@@ -85,7 +85,8 @@ class Backward {
             .dv_out = call_.output(gradients_.dv, shapes_.v),
             .group = problem_.group(),
             .splits = choice_.splits,
-            .repeatable = problem_.deterministic};
+            .repeatable = problem_.deterministic,
+.heads_outermost = problem_.band.left != Band::kOpen && choice_.splits == 1};
   }
 
   PrepareParams prepare_params(const GradientSums& sums) {
@@ -102,7 +103,6 @@ class Backward {
     params.dkv_counters = static_cast<int>(split_tiles());
     if (problem_.has_sinks) {
       // Not every number of a ragged batch has a tile.
-      params.sinks = operands_.sinks;
       params.sink_parts = call_.take<float>(records());
       call_.clear(params.sink_parts, records() * sizeof(float));
     }

@@ -11,7 +11,6 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
   params.results.out = call.output(operands.out, Shapes(problem).out);
   params.results.lse = operands.lse;
   Saved(problem).locate(operands.saved, params.results);
-  params.sinks = operands.sinks;
   params.group = problem.group();
 
   IndexParams index{};

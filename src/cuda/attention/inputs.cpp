@@ -33,6 +33,7 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands)
               .mask = operands.mask_bits,
               .bias = {operands.bias[0], operands.bias[1]},
               .alibi_slopes = operands.alibi_slopes,
+.sinks = operands.sinks,
               .dropout = problem.dropout.value_or(DropoutRule{}),
               .dropout_key = operands.dropout_key} {
   const Shapes shapes(problem);

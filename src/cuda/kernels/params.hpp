@@ -51,6 +51,7 @@ struct ScoreParams {
   Strided mask_cells;
   Strided bias[2];
   Strided alibi_slopes;
+  Strided sinks;
   DropoutRule dropout;
   const u64* dropout_key = nullptr;
 };
@@ -125,6 +126,9 @@ struct GradientSums {
   int group = 1;   ///< Query heads for each key head.
   int splits = 1;  ///< The items that share out the steps of one tile of keys.
   bool repeatable = false;
+  /// Under a sliding window neighbouring items reach a tile a few steps apart, and it stays in L2
+  /// only if no other heads come between. Not with `splits`.
+  bool heads_outermost = false;
 };
 
 /// What backward needs to know of a tile of queries. Plain arrays, so that it moves as one copy.

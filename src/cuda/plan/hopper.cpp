@@ -83,7 +83,7 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
   else if (config.scores.mask) config.groups.producer_registers = 40;
   if (keys <= 64 && widest <= 64) config.groups = {1, 56};
   config.kv_in_registers = widest <= 64 && config.groups.consumers == 2 && is_plain(config.scores);
-  config.tune = widest <= 64 ? 3 : 0;
+  
   int kvs = 2, ss = 4, regs = config.kv_in_registers, tune = config.tune;
   if (const char* t = std::getenv("TB"))
     std::sscanf(t, "%d,%d,%d,%d,%d,%d,%d", &config.groups.consumers,

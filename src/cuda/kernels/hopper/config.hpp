@@ -106,7 +106,6 @@ struct ForwardParams {
   Schedule schedule;
   ScoreParams scores;
   RowResults results;
-  Strided sinks;
   int group = 1;  ///< Query heads for each key head.
 };
 

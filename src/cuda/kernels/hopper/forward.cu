@@ -19,7 +19,7 @@
 #include "cuda/kernels/hopper/pipeline.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
-#include "cuda/kernels/tiles/softmax.cuh"
+#include "cuda/kernels/tiles/write_rows.cuh"
 
 namespace rapt::cuda::hopper {
 namespace {
@@ -63,15 +63,16 @@ RAPT_INLINE void load_item(const ForwardParams& params, Shared& shared, const Sl
   const Sequence& sequence = item.sequence;
   const Range candidates = sequence.keys_of_any(tile_range(item.tile, kQueries)).tiles(kKeys);
   const auto flags_of = [&](int key_tile) {
+    // A consumer that sees nothing of a tile may still have to work through it, and hide it all.
     u32 flags = 0;
+    bool visible = false;
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      flags |= classify<kScores.mask>(params.scores.mask_cells, sequence, item.head,
-                                      tile_range(item.tile * kConsumers + consumer, kSlabRows),
-                                      tile_range(key_tile, kKeys))
-               << (kTileFlagBits * consumer);
+      const u32 own = classify<kScores.mask>(params.scores.mask_cells, sequence, item.head, tile_range(item.tile * kConsumers + consumer, kSlabRows), tile_range(key_tile, kKeys));
+      flags |= (own != 0 ? own : kCutByBand | kCutByMask) << (kTileFlagBits * consumer);
+      visible |= own != 0;
     }
-    return flags;
+    return visible ? flags : 0;
   };
   const int steps = kScores.mask ? count_visible(candidates, flags_of) : candidates.size();
   publish_item(item_slot, steps);
@@ -143,112 +144,182 @@ class Turns {
   int consumer_;
 };
 
-/// `warp` counts from the first consumer warp.
-RAPT_INLINE void consume(const ForwardParams& params, int warp) {
-  Shared shared;
-  const int consumer = warp / 4;
-  const Turns turns(consumer);
-  const u64 dropout_key = load_dropout_key<kScores>(params.scores);
+class Consumer {
+ public:
+  /// `warp` counts from the first consumer warp.
+  RAPT_INLINE Consumer(const ForwardParams& params, int warp)
+      : params_(params), warp_(warp), turns_(warp / 4),
+        dropout_key_(load_dropout_key<kScores>(params.scores)) {}
 
-  for_each_item(shared.item_ring, [&](const WorkItem& item, int steps) {
-    float out[kConfig.value_dim / 2] = {};
-    float scores[kKeys / 2];
-    // Left undefined, it makes NVRTC 12.8 and earlier serialise every product.
-    PackedFragment<kKeys> probabilities{};
-    OnlineSoftmax<kScores.type> softmax;
-    const auto first_row = [&] { return item.tile * kQueries + warp * kWarpRows; };
-
-    Slot q_slot{};
-    if (steps > 0) q_slot = shared.q_ring.next_full();
-    const Operand<kQTile, Over::columns> q(shared.q(q_slot), consumer * kSlabRows);
-
-    bool pending = false;  // Whether `probabilities` waits to be multiplied by its values.
-#pragma unroll 1
-    for (int step = 0; steps > 0 && step <= steps; ++step) {
-      const bool has_keys = step < steps;
-      const bool has_values = step > 0;
-      Slot k_slot{};
-      Slot v_slot{};
-      StepMessage tile{};
-      if (has_keys) {
-        k_slot = shared.kv_ring.next_full();
-        tile = k_slot.message<StepMessage>();
+  /// An item of n steps takes n + 1 turns: turn i has the keys of step i and the values of step
+  /// i - 1. A consumer sits out the turns before and after the steps that its own rows see.
+  RAPT_INLINE void run() {
+    for_each_item(shared_.item_ring, [&](const WorkItem& item, int steps) {
+      const Range own = own_steps(item, steps);
+      if (steps > 0) q_slot_ = shared_.q_ring.next_full();
+      if (own.empty()) {
+        if (steps > 0) sit_out(0, steps + 1, steps);
+        const Softmax nothing;
+        Out zeros = {};
+        return writer(item, nothing).write(zeros, staging());
       }
-      if (has_values) v_slot = shared.kv_ring.next();
-      const u32 flags = ptx::uniform(tile.flags) >> (kTileFlagBits * consumer);
-      const bool visible = (flags & kVisible) != 0;
+      sit_out(0, own.begin, steps);
+      attend(item, own, steps);
+      sit_out(own.end + 1, steps + 1, steps);
+    });
+  }
 
-      const auto start_scores = [&] {
-        const Operand<kKTile, Over::columns> k(shared.kv(k_slot));
-        ptx::wgmma_fence();
-        multiply<kScores.type, kConfig.head_dim>(scores, q, k, false);
-        ptx::wgmma_commit();
-      };
-      const auto start_out = [&] {
-        const Operand<kVTile, Over::rows> v(shared.kv(v_slot));
-        v_slot.wait_until_full();
-        ptx::wgmma_fence();
-        multiply<kScores.type, kKeys>(out, probabilities, v, true);
-        ptx::wgmma_commit();
-      };
-      const auto release_keys = [&] {
-        if (has_keys) k_slot.release();
-        if (step == steps - 1) q_slot.release();
-      };
-      const auto release_values = [&] {
-        if (!has_values) return;
-        if (!pending) v_slot.wait_until_full();
-        v_slot.release();
-      };
+ private:
+  using Out = float[kConfig.value_dim / 2];
+  using Scores = float[kKeys / 2];
+  using Rules = ScoreRules<kScores, kKeys, false>;
+  using Softmax = OnlineSoftmax<kScores.type>;
+  static constexpr bool kOverlap = kConfig.tune & 2;
 
+  RAPT_INLINE void attend(const WorkItem& item, Range own, int steps) {
+    Out out = {};
+    PackedFragment<kKeys> probabilities;
+    Softmax softmax;
+    const float to_exponent = params_.scores.to_exponent;
+    {
+      Scores scores;
+      const Slot k_slot = shared_.kv_ring.next_full();
+      turns_.wait();
+      start_scores(scores, k_slot);
+      turns_.pass();
+      const Rules rules = rules_for(item, k_slot);
+      finish_scores<0>(scores, k_slot, own.begin == steps - 1);
+      if (own.begin > 0) shared_.kv_ring.next_full().release();
+      apply(rules, scores);
+      softmax.first_tile(scores, probabilities.pairs, to_exponent);
+      rules.drop(probabilities.pairs);
+    }
+
+#pragma unroll 1
+    for (int step = own.begin + 1; step < own.end; ++step) {
+      Scores scores;
+      const Slot k_slot = shared_.kv_ring.next_full();
+      const Slot v_slot = shared_.kv_ring.next();
       ptx::pin(out);
       ptx::pin(probabilities.pairs);
-      turns.wait();
-      if (visible) {
-        start_scores();
-        if (pending) start_out();
-        turns.pass();
-        const ScoreRules<kScores, kKeys, false> rules(params.scores, item.sequence, item.head,
-                                                      first_row(), tile.key, flags, dropout_key);
-        if (pending) {
-          ptx::wgmma_wait<1>();
-          release_keys();
-        }
+      turns_.wait();
+      start_scores(scores, k_slot);
+      start_out(out, probabilities, v_slot);
+      turns_.pass();
+      const Rules rules = rules_for(item, k_slot);
+      finish_scores<1>(scores, k_slot, step == steps - 1);
+      const auto finish_out = [&] {
         ptx::wgmma_wait<0>();
-        ptx::pin(scores);
         ptx::pin(out);
-        if (!pending) release_keys();
-        release_values();
-
-        Slot bias_slot{};
-        if constexpr (kTiledBias) bias_slot = shared.bias_ring.next_full();
-        rules.apply(scores, {kBiasTile, shared.bias(bias_slot), warp * kWarpRows, 0});
-        if constexpr (kTiledBias) bias_slot.release();
-        softmax.add_tile(scores, probabilities.pairs, out, params.scores.to_exponent);
-        rules.drop(probabilities.pairs);
-      } else {
-        if (pending) {
-          start_out();
-          turns.pass();
-          ptx::wgmma_wait<0>();
-          ptx::pin(out);
-        } else {
-          turns.pass();
-        }
-        release_keys();
-        release_values();
-        if (kTiledBias && has_keys) shared.bias_ring.next_full().release();
-      }
-      pending = visible;
+        ptx::pin(probabilities.pairs);
+        v_slot.release();
+      };
+      if constexpr (!kOverlap) finish_out();
+      apply(rules, scores);
+      softmax.template next_tile<kOverlap ? kKeys / 4 / 4 * 4 : 0>(scores, probabilities.pairs, out, to_exponent, [&] {
+        if constexpr (kOverlap) finish_out();
+      });
+      rules.drop(probabilities.pairs);
     }
 
-    const u32 staging = shared.base + kShared.staging + warp * kStoreStaging.bytes();
-    if (ptx::any(first_row() < item.sequence.q_rows)) {
-      write_rows(params.results, params.sinks, params.scores, item.sequence, item.head, first_row(),
-                 {0, kConfig.value_dim}, softmax, out, staging);
+    if (own.end < steps) skip_keys(own.end, steps);
+    const Slot v_slot = shared_.kv_ring.next();
+    ptx::pin(out);
+    ptx::pin(probabilities.pairs);
+    turns_.wait();
+    start_out(out, probabilities, v_slot);
+    turns_.pass();
+    const auto rows = writer(item, softmax);
+    ptx::wgmma_wait<0>();
+    ptx::pin(out);
+    v_slot.release();
+    rows.write(out, staging());
+  }
+
+  /// Under a mask the steps are not consecutive tiles, and every consumer with rows takes them all.
+  [[nodiscard]] RAPT_INLINE Range own_steps(const WorkItem& item, int steps) const {
+    const Sequence& sequence = item.sequence;
+    const Range keys = sequence.keys_of_any(tile_range(item.tile * kConsumers + warp_ / 4, kSlabRows));
+    if (ptx::any(keys.empty())) return {};
+    if constexpr (kScores.mask) return {0, steps};
+    const int first_tile = greater(item.tile * kQueries + sequence.low, 0) / kKeys;
+    const Range tiles = keys.tiles(kKeys);
+    return {ptx::uniform(tiles.begin - first_tile), ptx::uniform(tiles.end - first_tile)};
+  }
+
+  RAPT_INLINE void sit_out(int first_turn, int end_turn, int steps) {
+#pragma unroll 1
+    for (int turn = first_turn; turn < end_turn; ++turn) {
+      turns_.wait();
+      turns_.pass();
+      if (turn < steps) skip_keys(turn, steps);
+      if (turn > 0) shared_.kv_ring.next_full().release();
     }
-  });
-}
+  }
+
+  RAPT_INLINE void skip_keys(int step, int steps) {
+    shared_.kv_ring.next_full().release();
+    if (step == steps - 1) q_slot_.release();
+    if constexpr (kTiledBias) shared_.bias_ring.next_full().release();
+  }
+
+  RAPT_INLINE void start_scores(Scores& scores, const Slot& k_slot) const {
+    ptx::wgmma_fence();
+    multiply<kScores.type, kConfig.head_dim>(
+        scores, Operand<kQTile, Over::columns>(shared_.q(q_slot_), warp_ / 4 * kSlabRows),
+        Operand<kKTile, Over::columns>(shared_.kv(k_slot)), false);
+    ptx::wgmma_commit();
+  }
+
+  template <int kLaterProducts>
+  RAPT_INLINE void finish_scores(Scores& scores, const Slot& k_slot, bool last_step) const {
+    ptx::wgmma_wait<kLaterProducts>();
+    ptx::pin(scores);
+    k_slot.release();
+    q_slot_.release(last_step);
+  }
+
+  RAPT_INLINE void start_out(Out& out, const PackedFragment<kKeys>& probabilities,
+                             const Slot& v_slot) const {
+    v_slot.wait_until_full();
+    ptx::wgmma_fence();
+    multiply<kScores.type, kKeys>(out, probabilities,
+                                  Operand<kVTile, Over::rows>(shared_.kv(v_slot)), true);
+    ptx::wgmma_commit();
+  }
+
+  [[nodiscard]] RAPT_INLINE Rules rules_for(const WorkItem& item, const Slot& k_slot) const {
+    const StepMessage step = k_slot.message<StepMessage>();
+    const u32 flags = ptx::uniform(step.flags) >> (kTileFlagBits * (warp_ / 4));
+    return {params_.scores, item.sequence, item.head, first_row(item), step.key, flags, dropout_key_};
+  }
+
+  RAPT_INLINE void apply(const Rules& rules, Scores& scores) {
+    Slot slot{};
+    if constexpr (kTiledBias) slot = shared_.bias_ring.next_full();
+    rules.apply(scores, {kBiasTile, shared_.bias(slot), warp_ * kWarpRows, 0});
+    if constexpr (kTiledBias) slot.release();
+  }
+
+  [[nodiscard]] RAPT_INLINE RowWriter<kScores.type> writer(const WorkItem& item,
+                                                          const Softmax& softmax) const {
+    return {params_.results, params_.scores, item, first_row(item), {0, kConfig.value_dim}, softmax};
+  }
+
+  [[nodiscard]] RAPT_INLINE int first_row(const WorkItem& item) const {
+    return item.tile * kQueries + warp_ * kWarpRows;
+  }
+  [[nodiscard]] RAPT_INLINE u32 staging() const {
+    return shared_.base + kShared.staging + warp_ * kStoreStaging.bytes();
+  }
+
+  const ForwardParams& params_;
+  int warp_;
+  Turns turns_;
+  u64 dropout_key_;
+  Shared shared_;
+  Slot q_slot_{};
+};
 
 }  // namespace
 
@@ -269,7 +340,7 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.b
       [&](int warp) {
         if (warp == 0) produce(params);
       },
-      [&](int warp) { consume(params, warp); });
+      [&](int warp) { Consumer(params, warp).run(); });
 }
 
 }  // namespace rapt::cuda::hopper

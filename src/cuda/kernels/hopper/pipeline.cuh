@@ -28,13 +28,13 @@ struct Slot {
   RAPT_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(), parity); }
 
   // A warp arrives once, for all its lanes.
-  RAPT_INLINE void publish() const { arrive(full()); }
-  RAPT_INLINE void release() const { arrive(empty()); }
+  RAPT_INLINE void publish() const { arrive(full(), true); }
+  RAPT_INLINE void release(bool condition = true) const { arrive(empty(), condition); }
 
  private:
-  static RAPT_INLINE void arrive(u32 barrier) {
+  static RAPT_INLINE void arrive(u32 barrier, bool condition) {
     __syncwarp();
-    ptx::mbarrier_arrive_elected(barrier);
+    ptx::mbarrier_arrive_elected(barrier, condition);
   }
 };
 
@@ -115,6 +115,8 @@ RAPT_INLINE void for_each_item(ItemRing& items, Work work) {
     if (steps == ItemMessage::kNoMoreItems) return;
     work(message.item, steps);
     slot.release();
+    // Without this, ptxas 13.0 may lose track of convergence and, with it, of uniform registers.
+    __syncwarp();
   }
 }
 

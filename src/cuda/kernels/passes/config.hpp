@@ -48,7 +48,6 @@ struct PrepareParams {
   RowResults results;
   Strided dout;
   Strided dlse;
-  Strided sinks;
   float* sink_parts = nullptr;  ///< One for each record.
   GradientSums sums;
   int head_dim = 0;

@@ -7,12 +7,16 @@ namespace rapt::cuda {
 
 RAPT_INLINE i64 global_thread() { return static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-/// The offset in `tensor` of the `index`th row of `shape`, counting through all its matrices.
+/// The offset in `tensor` of the `index`th matrix of `shape`.
+RAPT_INLINE i64 matrix_offset(const Strided& tensor, const Shape& shape, u32 index) {
+  const int head = peel(index, shape.heads);
+  const int inner = peel(index, shape.inner);
+  return tensor.offset({static_cast<int>(index), inner}, head);
+}
+
+/// That of the `index`th row, counting through all the matrices.
 RAPT_INLINE i64 row_offset(const Strided& tensor, const Shape& shape, u64 index) {
-  const u64 matrix = index / shape.rows;
-  const auto batch = static_cast<int>(matrix / shape.heads);
-  return tensor.offset({batch / shape.inner, batch % shape.inner},
-                       static_cast<int>(matrix % shape.heads), index % shape.rows);
+  return matrix_offset(tensor, shape, index / shape.rows) + index % shape.rows * tensor.row;
 }
 
 }  // namespace rapt::cuda

@@ -45,50 +45,59 @@ RAPT_INLINE int class_of(int length) {
   return kClasses - 1 - ((__float_as_int(length + 1.0F) - __float_as_int(1.0F)) >> 21);
 }
 
-/// Calls `visit(sequence, rows, other_rows)` for every piece of one side: each sequence, and the
-/// unused rows before and after it.
-template <class Visit>
-RAPT_INLINE void for_each_piece(const IndexParams& params, bool keys, Visit visit) {
-  const BatchLayout& layout = params.batch;
-  const auto visit_unused = [&](BatchIndex batch, Range rows) {
-    Sequence piece{.index = -1, .batch = batch};
-    piece.q_start = piece.k_start = rows.begin;
-    piece.q_rows = keys ? 0 : rows.size();
-    piece.k_rows = keys ? rows.size() : 0;
-    visit(piece, rows.size(), 0);
-  };
-  if (layout.sequences == 0 && threadIdx.x == 0) {
-    const SideLayout& side = keys ? layout.k : layout.q;
-    if (side.offsets.present) visit_unused({}, {0, side.rows});
-  }
+/// The rows of one side that one thread answers for: a sequence, and the unused ones around it.
+struct Pieces {
+  Sequence sequence;
+  Claim claim;
 
-  int q_carry = 0;
-  int k_carry = 0;
-  for (int first = 0; first < layout.sequences; first += kThreads) {
-    const int index = first + threadIdx.x;
-    const bool exists = index < layout.sequences;
-    const BatchIndex batch = layout.batch_of(index);
-    const int q_reach = exists ? layout.q.reach(batch) : 0;
-    const int k_reach = exists ? layout.k.reach(batch) : 0;
-    const int q_floor = scan_before(q_reach, q_carry, greater<int>);
-    const int k_floor = scan_before(k_reach, k_carry, greater<int>);
-    if (!exists) continue;
-
-    Claim q = layout.q.claim(batch, q_floor, index == layout.sequences - 1);
-    Claim k = layout.k.claim(batch, k_floor, index == layout.sequences - 1);
-    if (q.bad || k.bad) {
-      if (params.status != nullptr) *params.status = 1;
-      q.used.end = q.used.begin;
-      k.used.end = k.used.begin;
+  /// Calls `visit(sequence, rows, other_rows)` for each piece that has rows.
+  template <class Visit>
+  RAPT_INLINE void for_each(bool keys, Visit visit) const {
+    if (!claim.used.empty()) {
+      visit(sequence, claim.used.size(), keys ? sequence.q_rows : sequence.k_rows);
     }
-    const Sequence sequence = layout.sequence(index, q.used, k.used);
-    if (!keys && params.sequences != nullptr) params.sequences[index] = sequence;
-    const Range all = keys ? k.all : q.all;
-    const Range used = keys ? k.used : q.used;
-    visit(sequence, used.size(), keys ? sequence.q_rows : sequence.k_rows);
-    visit_unused(batch, {all.begin, used.begin});
-    visit_unused(batch, {used.end, all.end});
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      const Range rows = side == 0 ? Range{claim.all.begin, claim.used.begin}
+                                   : Range{claim.used.end, claim.all.end};
+      if (rows.empty()) continue;
+      const Sequence unused{.index = -1,
+                            .batch = sequence.batch,
+                            .q_start = rows.begin,
+                            .q_rows = keys ? 0 : rows.size(),
+                            .k_start = rows.begin,
+                            .k_rows = keys ? rows.size() : 0};
+      visit(unused, rows.size(), 0);
+    }
   }
+};
+
+/// Reads sequence `index`, if there is one. The whole block calls it, on consecutive sequences;
+/// `reach` carries how far the earlier ones went on each side.
+RAPT_INLINE Pieces read_pieces(const IndexParams& params, bool keys, int index, int (&reach)[2]) {
+  const BatchLayout& layout = params.batch;
+  const bool exists = index < layout.sequences;
+  const BatchIndex batch = layout.batch_of(index);
+  const int q_reach = exists ? layout.q.reach(batch) : 0;
+  const int k_reach = exists ? layout.k.reach(batch) : 0;
+  const int q_floor = scan_before(q_reach, reach[0], greater<int>);
+  const int k_floor = scan_before(k_reach, reach[1], greater<int>);
+  if (!exists) {
+    // A packed tensor may have rows but no sequence.
+    const SideLayout& side = keys ? layout.k : layout.q;
+    return {.claim = {.all = {0, index == 0 && side.offsets.present ? side.rows : 0}}};
+  }
+
+  Claim q = layout.q.claim(batch, q_floor, index == layout.sequences - 1);
+  Claim k = layout.k.claim(batch, k_floor, index == layout.sequences - 1);
+  if (q.bad || k.bad) {
+    if (params.status != nullptr) *params.status = 1;
+    q.used.end = q.used.begin;
+    k.used.end = k.used.begin;
+  }
+  const Sequence sequence = layout.sequence(index, q.used, k.used);
+  if (!keys && params.sequences != nullptr) params.sequences[index] = sequence;
+  return {sequence, keys ? Claim(k) : Claim(q)};
 }
 
 }  // namespace
@@ -105,18 +114,25 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   // The first round counts the tiles in each class, and the second puts them in place.
   const bool has_class = threadIdx.x < kClasses;
   if (has_class) class_ends[threadIdx.x] = 0;
+  const int sequences = greater(params.batch.sequences, 1);
+  Pieces pieces;
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
     __syncthreads();
-    for_each_piece(params, keys, [&](const Sequence& sequence, int rows, int other_rows) {
-      if (rows == 0) return;
-      const int count = ceil_div(rows, table.tile_rows);
-      const int first = atomicAdd(&class_ends[class_of(other_rows)], count);
-      if (round == 0) return;
+    int reach[2] = {};
 #pragma unroll 1
-      for (int tile = 0; tile < count; ++tile)
-        table.entries[first + tile] = {sequence, first, count};
-    });
+    for (int first = 0; first < sequences; first += kThreads) {
+      if (round == 0 || sequences > kThreads) {
+        pieces = read_pieces(params, keys, first + threadIdx.x, reach);
+      }
+      pieces.for_each(keys, [&](const Sequence& sequence, int rows, int other_rows) {
+        const int count = ceil_div<u32>(rows, table.tile_rows);
+        const int start = atomicAdd(&class_ends[class_of(other_rows)], count);
+        if (round == 0) return;
+#pragma unroll 1
+        for (int tile = 0; tile < count; ++tile) table.entries[start + tile] = {sequence, start, count};
+      });
+    }
     if (round == 1) return;
     __syncthreads();
     int total = 0;

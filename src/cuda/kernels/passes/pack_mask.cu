@@ -34,12 +34,11 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
   ptx::follow_previous_kernel();
   const MaskBits& bits = params.bits;
   const Strided& mask = params.mask;
-  const i64 cell = global_thread() / ptx::kWarpThreads;
-  if (cell >= bits.cell_count()) return;
-  const auto cell_column = static_cast<int>(cell % bits.cell_columns());
-  const auto cell_row = static_cast<int>(cell / bits.cell_columns() % bits.cell_rows());
-  const i64 matrix = cell / bits.cell_columns() / bits.cell_rows();
-  const u8* const data = mask.at<u8>(row_offset(mask, bits.shape, matrix * bits.shape.rows));
+  if (global_thread() / ptx::kWarpThreads >= bits.cell_count()) return;
+  u32 matrix = global_thread() / ptx::kWarpThreads;
+  const int cell_column = peel(matrix, bits.cell_columns());
+  const int cell_row = peel(matrix, bits.cell_rows());
+  const u8* const data = mask.at<u8>(matrix_offset(mask, bits.shape, matrix));
 
   // An axis that broadcasts has stride 0, and fills its one block.
   const int rows = bits.shape.rows == 1 ? kBlockSide : bits.shape.rows;

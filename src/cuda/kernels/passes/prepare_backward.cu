@@ -186,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     record.delta[slot] = delta;
   }
   if constexpr (kConfig.sinks) {
-    const float sink = load_float(params.sinks, item.head * params.sinks.head, params.sinks.type);
+    const float sink = sink_of(params.scores, item.head);
     const float share = live ? __expf(fminf(sink - log_sum_exp(stats, to_exponent), 0)) : 0;
     const float part = block_sum(-share * delta, dots);
     if (threadIdx.x == 0) params.sink_parts[number] = part;

@@ -17,10 +17,11 @@ RAPT_INLINE void mbarrier_arrive(u32 barrier) {
 
 /// One lane of a converged warp arrives. There is no branch, after which ptxas would no longer take
 /// the warp to be converged.
-RAPT_INLINE void mbarrier_arrive_elected(u32 barrier) {
+RAPT_INLINE void mbarrier_arrive_elected(u32 barrier, bool condition) {
   asm volatile(
-      "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"
-      "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier)
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;\n"
+      "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+      "r"(static_cast<int>(condition))
       : "memory");
 }
 

@@ -110,6 +110,16 @@ RAPT_INLINE void st_global_v4_if(bool condition, void* pointer, const Words& w) 
       "r"(static_cast<int>(condition)));
 }
 
+RAPT_INLINE void st_global_v2_if(bool condition, void* pointer, float first, float second) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(pointer),
+      "f"(first), "f"(second), "r"(static_cast<int>(condition)));
+}
+
+RAPT_INLINE void st_global_if(bool condition, float* pointer, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(pointer),
+      "f"(value), "r"(static_cast<int>(condition)));
+}
+
 /// Adds four floats to global memory, each atomically. Needs compute capability 9.0.
 RAPT_INLINE void red_add_v4(float* pointer, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(pointer), "f"(a), "f"(b),

@@ -97,13 +97,6 @@ class BiasItem {
   }
 
  private:
-  static RAPT_INLINE int peel(u32& index, u32 extent) {
-    const u32 rest = index / extent;
-    const u32 digit = index - rest * extent;
-    index = rest;
-    return static_cast<int>(digit);
-  }
-
   [[nodiscard]] RAPT_INLINE BiasStep step_of(u32 sharer) const {
     BiasStep step{.sequence = work_.shape, .head = head_ + peel(sharer, work_.sharing.heads)};
     Sequence& sequence = step.sequence;

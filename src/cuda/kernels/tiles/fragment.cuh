@@ -12,8 +12,8 @@ namespace rapt::cuda {
 
 inline constexpr int kWarpRows = 16;
 
-RAPT_INLINE int lane_row() { return ptx::lane() / 4; }
-RAPT_INLINE int lane_column() { return ptx::lane() % 4 * 2; }
+RAPT_INLINE int lane_row(int lane = ptx::lane()) { return lane / 4; }
+RAPT_INLINE int lane_column(int lane = ptx::lane()) { return lane % 4 * 2; }
 
 /// Which of the lane's two rows register `i` is in.
 constexpr int half_of(int i) { return i / 2 % 2; }
@@ -21,8 +21,8 @@ constexpr int half_of(int i) { return i / 2 % 2; }
 constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
 /// The row and the column whose address this lane gives when ldmatrix or stmatrix moves 16 x 16.
-RAPT_INLINE int matrix_lane_row() { return ptx::lane() % 16; }
-RAPT_INLINE int matrix_lane_column() { return ptx::lane() / 16 * 8; }
+RAPT_INLINE int matrix_lane_row(int lane = ptx::lane()) { return lane % 16; }
+RAPT_INLINE int matrix_lane_column(int lane = ptx::lane()) { return lane / 16 * 8; }
 
 /// Joins a value over the four lanes that share a row.
 template <class Join>

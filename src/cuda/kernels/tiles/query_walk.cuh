@@ -53,10 +53,13 @@ class QueryWalk {
 
  private:
   [[nodiscard]] RAPT_INLINE Range candidates() const { return {0, candidates_}; }
+  [[nodiscard]] RAPT_INLINE u32 tiles() const { return static_cast<u32>(candidates_) / sums_.group; }
   [[nodiscard]] RAPT_INLINE u32 pair_of(int step) const { return last_pair_ - step * sums_.splits; }
-  [[nodiscard]] RAPT_INLINE int tile_of(int step) const { return pair_of(step) / sums_.group; }
+  [[nodiscard]] RAPT_INLINE int tile_of(int step) const { 
+    if (sums_.heads_outermost) return last_pair_ / sums_.group - step % tiles();
+    return pair_of(step) / sums_.group; }
   [[nodiscard]] RAPT_INLINE int head_of(int step) const {
-    return first_head_ + pair_of(step) % sums_.group;
+    return first_head_ + (sums_.heads_outermost ? step / tiles() : pair_of(step) % sums_.group);
   }
 
   /// Queries past the end are hidden too, since a bias may hold anything there.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/params.hpp"
-#include "cuda/kernels/ptx/math.cuh"
+#include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda {
 
@@ -31,6 +31,10 @@ RAPT_INLINE RowStats stats_from(float lse, float to_exponent) {
 /// all that is known of a row is a huge, rounded LSE.
 RAPT_INLINE float shifted_score(float score, RowStats stats, float to_exponent) {
   return fminf(score - stats.shift, (stats.offset + 1) * ptx::rcp(to_exponent));
+}
+
+RAPT_INLINE float sink_of(const ScoreParams& params, int head) {
+  return load_float(params.sinks, head * params.sinks.head, params.sinks.type);
 }
 
 }  // namespace rapt::cuda

@@ -211,15 +211,16 @@ class ScoreRules {
   /// into predicates seven at a time, where a comparison would cost an instruction for each score.
   RAPT_INLINE void hide_outside_band(Scores& scores) const {
     constexpr int kWordColumns = 128;
+    const int lane = ptx::lane_here();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = row_ + lane_row() + 8 * half;
+      const int row = row_ + lane_row(lane) + 8 * half;
       const Range visible = kTransposed ? sequence_.queries_of_any({row, row + 1})
                                         : sequence_.keys_of_all({row, row + 1});
 #pragma unroll
       for (int first = 0; first < kColumns; first += kWordColumns) {
         const auto bits_below = [&](int column) {
-          const int ahead = clamped(column - column_ - first - lane_column(), 0, kWordColumns);
+          const int ahead = clamped(column - column_ - first - lane_column(lane), 0, kWordColumns);
           return __funnelshift_lc(~0U, 0, ahead / 8 * 2 + lesser(ahead % 8, 2));
         };
         const u32 bits = bits_below(visible.end) & ~bits_below(visible.begin);

@@ -28,8 +28,9 @@ template <int kWords, class Word>
 RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
   constexpr int kPassWords = 16;
   constexpr int kPieceBytes = 16;
-  const int piece = ptx::lane() % 8;
-  const int first_row = ptx::lane() / 8;
+  const int lane = ptx::lane_here();
+  const int piece = lane % 8;
+  const int first_row = lane / 8;
   char* const lane_data = to.data + first_row * to.pitch + piece * kPieceBytes;
 
 #pragma unroll
@@ -39,8 +40,8 @@ RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
       ptx::Words matrices{};
 #pragma unroll
       for (int m = 0; m < lesser(4, kWords - i); ++m) matrices.word[m] = word(i + m);
-      const int column = i % kPassWords * 4 + matrix_lane_column();
-      ptx::stmatrix(staging + kStoreStaging.offset(matrix_lane_row(), column), matrices);
+      const int column = i % kPassWords * 4 + matrix_lane_column(lane);
+      ptx::stmatrix(staging + kStoreStaging.offset(matrix_lane_row(lane), column), matrices);
     }
     __syncwarp();
     ptx::Words pieces[kWarpRows / 4];

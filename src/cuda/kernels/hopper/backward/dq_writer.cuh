@@ -54,7 +54,7 @@ class DqHandoff {
         } else {
           while (ptx::ld_acquire(scratch.counters + order.slab) < order.after) {
           }
-          if (!(kConfig.tune & 4)) ptx::fence_proxy_async_global();
+          ptx::fence_proxy_async_global();
           ptx::cp_reduce_async_bulk_add(sum, buffer(), kBytes);
         }
         ptx::bulk_commit_group();
@@ -64,10 +64,7 @@ class DqHandoff {
       if (order.slab == kClosed) return;
       if (order.slab == kNothing) continue;
       ptx::bulk_wait_group();
-      if (kConfig.tune & 4) {
-        atomicAdd(scratch.counters + order.slab, 1);
-        continue;
-      }
+      ptx::fence_proxy_async_global();
       ptx::red_release_add(scratch.counters + order.slab, 1);
     }
   }

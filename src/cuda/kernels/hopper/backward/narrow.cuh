@@ -115,7 +115,7 @@ class NarrowConsumer {
       }
       ptx::wgmma_wait<kEarlyDv ? 1 : 0>();
       ptx::pin(dp);
-      if (!kConfig.kv_in_registers && left == 1) v_slot.release();
+      if constexpr (!kConfig.kv_in_registers) v_slot.release(left == 1);
 
       PackedFragment<kQueries> ds;
       gradient.gradients(scores, dp, ds.pairs);
@@ -140,7 +140,7 @@ class NarrowConsumer {
       };
       const auto release_operands = [&] {
         ds_slot.release();
-        if (left == 1) k_slot.release();
+        k_slot.release(left == 1);
       };
       const int slab = take_slab();
       if (slab >= kConfig.slabs()) {

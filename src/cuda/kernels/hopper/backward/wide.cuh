@@ -55,7 +55,7 @@ class WideConsumer {
     for (int left = steps; left > 0; --left) {
       const Slot slot = shared_.step_ring.next_full();
       const Slot ds_slot = share_scores(item, slot, k_slot, v_slot);
-      if (left == 1) v_slot.release();
+      v_slot.release(left == 1);
 
       const QueryStep step = slot.message<QueryStep>();
       const Turn turn = turn_at(record_in(slot), item.tile, params_.sums.repeatable, step.rank());
@@ -91,7 +91,7 @@ class WideConsumer {
       ptx::pin(dk);
       ptx::pin(dv);
       ds_slot.release();
-      if (left == 1) k_slot.release();
+      k_slot.release(left == 1);
 
       const SumPart<kThreads> sum(
           scratch.sums + static_cast<i64>(step.number) * kConfig.dq_slab_floats(), thread());
