@@ -48,12 +48,18 @@ TEST(Softmax, RefusesViewsUnlikeThosePlanned) {
   const View planned = view_of(x, {2, 3});
   const View result = view_of(y, {2, 3});
   const SoftmaxPlan plan({.x = planned}, {});
-  EXPECT_THAT([&] { plan.forward({.x = view_of(x, {3, 2})}, result); },
-              ThrowsMessage<Error>(HasSubstr("x has shape (3, 2), but must be (2, 3)")));
+  EXPECT_THAT(
+      [&] {
+        plan.forward({.x = view_of(x, {3, 2})}, result);
+      },
+      ThrowsMessage<Error>(HasSubstr("x has shape (3, 2), but must be (2, 3)")));
   EXPECT_THAT([&] { plan.forward({.x = planned, .mask = planned}, result); },
               ThrowsMessage<Error>(HasSubstr("mask is given")));
-  EXPECT_THAT([&] { plan.forward({.x = planned}, view_of(y, {2, 3}, {0, 1})); },
-              ThrowsMessage<Error>(HasSubstr("no stride may be 0")));
+  EXPECT_THAT(
+      [&] {
+        plan.forward({.x = planned}, view_of(y, {2, 3}, {0, 1}));
+      },
+      ThrowsMessage<Error>(HasSubstr("no stride may be 0")));
   EXPECT_THAT([&] { plan.backward(planned, {.dy = planned, .dx = result}); },
               ThrowsMessage<Error>(HasSubstr("training is false")));
   EXPECT_EQ(y, Floats(6, -1));

@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <sstream>
+#include <vector>
 
 #include "core/check.hpp"
 
@@ -16,6 +17,9 @@ constexpr int kRegisters = 65536;  ///< Of a multiprocessor.
 constexpr int kFirstWithClusters = 90;
 /// The driver takes this much shared memory for each block.
 constexpr int kReservedSharedBytes = 1024;
+/// What the teams of a multiprocessor should have asked for ahead. On an H100, less leaves memory
+/// idle, and three times as much is 5% slower.
+constexpr int kBytesAhead = 24 * 1024;
 
 /// Everything about a kernel but its tiling.
 RowsConfig features_of(const RowProblem& problem, Direction direction) {
@@ -47,48 +51,107 @@ int packets_of_row(const RowsConfig& config, int width) {
   return ceil_div(greater(width, 1) + columns - std::gcd(width, columns), columns);
 }
 
-/// The registers that a thread needs for each packet that it holds.
-int registers_per_packet(const RowsConfig& config, bool stays) {
+/// Roughly the registers that a thread takes, as ptxas reports them for sm_80 to sm_120.
+int registers_of(const RowsConfig& config, int packets, bool stays) {
   const int columns = config.packet_columns();
-  const auto parameter = [&](bool present, Scalar type) {
-    return present && (stays || config.backward()) ? columns * bytes_of(type) / 4 : 0;
+  const auto words = [&](bool present, Scalar type) {
+    return present ? columns * bytes_of(type) / 4 : 0;
   };
-  return 8 + parameter(config.has_weight, config.weight_type) +
-         parameter(config.has_bias, config.bias_type) + (config.sums_columns() ? 2 * columns : 0);
+  const int parameters =
+      words(config.has_weight, config.weight_type) + words(config.has_bias, config.bias_type);
+  int each = 8;
+  if (config.kernel == RowKernel::norm_forward) each = stays ? 10 + parameters : 6 + parameters / 4;
+  if (config.kernel == RowKernel::norm_backward) {
+    each = (config.sums_columns() ? 4 : 2) * columns + parameters;
+  }
+  const bool heavy = config.ragged || config.from_output;
+  return (stays && heavy ? 40 : 32) + packets * each;
 }
 
-RowTiling choose_tiling(const RowsConfig& config, int width, const DeviceLimits& limits) {
-  constexpr int kOverhead = 32;
-  const int row_packets = packets_of_row(config, width);
-  const int max_cluster = limits.architecture >= kFirstWithClusters ? RowsConfig::kMaxCluster : 1;
-  const bool stays = config.sums_columns();
-  const int cost = registers_per_packet(config, stays);
-  const int registers = stays ? 128 : 64;
-  const int most = clamped((registers - kOverhead) / cost, 1, 4);
+/// Rounds up to a number of threads that a team can have, with four steps to an octave.
+int round_lanes(int lanes) {
+  const auto power = static_cast<int>(std::bit_ceil<unsigned>(lanes));
+  return lanes <= kWarp ? power : round_up(lanes, greater(power / 8, kWarp));
+}
 
-  const int wanted = static_cast<int>(
-      std::bit_ceil<unsigned>(greater(ceil_div(row_packets, most), lesser(row_packets, 4))));
-  RowTiling tiling;
-  tiling.cluster = clamped(wanted / (stays ? 512 : 256), 1, max_cluster);
-  tiling.lanes = wanted / tiling.cluster;
-  if (tiling.lanes > (stays ? 512 : 1024)) {
-    tiling.cluster = 1;
-    tiling.lanes = 256;
-    tiling.packets = most;
-  } else {
-    tiling.packets = ceil_div(row_packets, wanted);
+/// A family of tilings. Teams that stay keep a fixed number of bytes in flight, and need few
+/// threads.
+struct Style {
+  bool stays;
+  int most_packets;
+  int most_lanes;
+  int most_blocks;       ///< In a cluster.
+  int resident_threads;  ///< Wanted on a multiprocessor.
+};
+
+/// The styles to try, best first.
+std::vector<Style> styles_of(const RowsConfig& config, int max_cluster) {
+  if (config.sums_columns()) {
+    return {{true, 4, 256, max_cluster, 256}, {true, 6, 256, max_cluster, 256}};
   }
-  tiling.teams = tiling.lanes > kWarp ? 1 : (stays ? 256 : 128) / tiling.lanes;
-  const int threads = tiling.lanes * tiling.teams;
-  tiling.blocks = greater(kRegisters / registers / threads, 1);
-  if (stays) {
-    RowsConfig sized = config;
-    sized.tiling = tiling;
+  const bool has_parameters = config.has_weight || config.has_bias;
+  std::vector<Style> styles;
+  // Shifting parameters into a ragged row's phase, or fetching those of a wide row from L2, costs
+  // more than a team should pay for a single row.
+  if (!has_parameters || !config.ragged) styles.push_back({false, 4, 512, 1, 1024});
+  if (has_parameters) {
+    styles.push_back({true, 4, 256, max_cluster, 512});
+  } else {
+    styles.push_back({false, 4, 256, max_cluster, 1024});
+    styles.push_back({false, 4, 512, max_cluster, 1024});
+  }
+  styles.push_back({true, 10, 512, max_cluster, 512});
+  return styles;
+}
+
+/// Fills in how many teams share a block, and how many blocks a multiprocessor.
+RowTiling completed(RowsConfig config, const Style& style, const DeviceLimits& limits) {
+  RowTiling& tiling = config.tiling;
+  tiling.teams = tiling.lanes > kWarp ? 1 : (config.sums_columns() ? 256 : 128) / tiling.lanes;
+  const int threads = config.threads();
+  const int registers = round_up(registers_of(config, tiling.packets, style.stays), 8);
+  const int fit = kRegisters / registers / round_up(threads, threads > 128 ? 128 : kWarp);
+  const int wanted = style.resident_threads * (tiling.packets < 3 ? 3 : 2) / 2 / threads;
+  tiling.blocks = greater(lesser(fit, wanted), 1);
+  if (style.stays) {
     const int room = (limits.shared_bytes + kReservedSharedBytes) / tiling.blocks -
-                     kReservedSharedBytes - sized.ring_at();
-    tiling.depth = clamped(room / sized.stage_bytes(), 1, 2);
+                     kReservedSharedBytes - config.ring_at();
+    const int depth = ceil_div(kBytesAhead, tiling.blocks * config.stage_bytes());
+    tiling.depth = clamped(depth, 1, greater(room / config.stage_bytes(), 1));
   }
   return tiling;
+}
+
+RowTiling choose_tiling(RowsConfig config, int width, const DeviceLimits& limits) {
+  const int row_packets = packets_of_row(config, width);
+  const bool has_clusters = limits.architecture >= kFirstWithClusters;
+  const std::vector<Style> styles = styles_of(config, has_clusters ? RowsConfig::kMaxCluster : 1);
+  RowTiling& tiling = config.tiling;
+  const auto most_packets = [&](const Style& style) {
+    const int budget = lesser(kRegisters / style.most_lanes, 255);
+    int packets = style.most_packets;
+    while (packets > 1 && registers_of(config, packets, style.stays) > budget) --packets;
+    return packets;
+  };
+
+  for (const Style& style : styles) {
+    const int packets = most_packets(style);
+    for (const int cluster : {1, 2, 4, 6, 8}) {
+      // Sixteen clusters of eight do not fit an H100, and a ragged row may need a multiple of
+      // eight.
+      const bool one_phase = config.ragged && style.stays && config.keeps_columns();
+      if (cluster > style.most_blocks || cluster == (one_phase ? 8 : 6)) continue;
+      const int least = lesser(row_packets, config.ragged && !config.keeps_columns() ? 16 : 4);
+      const int lanes = round_lanes(greater(ceil_div(row_packets, cluster * packets), least));
+      if (lanes > style.most_lanes) continue;
+      tiling = {
+          .lanes = lanes, .packets = ceil_div(row_packets, cluster * lanes), .cluster = cluster};
+      tiling = completed(config, style, limits);
+      if (config.shared_bytes() <= limits.shared_bytes) return tiling;
+    }
+  }
+  tiling = {.lanes = 256, .packets = most_packets(styles.front())};
+  return completed(config, styles.front(), limits);
 }
 
 RowsPlan lay_out(const RowsConfig& config, const RowRule& rule, const DeviceLimits& limits) {
@@ -154,7 +217,7 @@ int groups_of(const RowsConfig& config, const RowRule& rule, int resident) {
   const i64 one_row_each = ceil_div(rule.rows, teams);
   if (config.tiling.depth == 0) return static_cast<int>(one_row_each);
   // A team's rows are `groups * teams` apart, and must all have the same phase.
-  const int columns = config.packet_columns();
+  const int columns = config.keeps_columns() ? config.packet_columns() : 1;
   const int multiple = columns / static_cast<int>(std::gcd(i64{teams} * rule.width, columns));
   return static_cast<int>(lesser<i64>(one_row_each, greater(resident / multiple, 1) * multiple));
 }

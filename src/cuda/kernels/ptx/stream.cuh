@@ -1,17 +1,9 @@
-// Reading data that is used once, without displacing what L1 holds.
+// Streaming through global memory: cheap addresses, and copies that run ahead of their use.
 #pragma once
 
 #include "cuda/kernels/ptx/memory.cuh"
 
 namespace rapt::cuda::ptx {
-
-RAPT_INLINE Words ld_global_once(const void* pointer) {
-  Words w;
-  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
-               : "l"(pointer));
-  return w;
-}
 
 /// Has a global address computed here, once. NVRTC 13.0 otherwise repeats the 64-bit arithmetic
 /// under the predicate of every access that adds a constant to it.

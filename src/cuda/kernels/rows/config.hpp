@@ -69,6 +69,10 @@ struct RowsConfig {
     return kernel == RowKernel::softmax_backward || kernel == RowKernel::norm_backward;
   }
   [[nodiscard]] constexpr bool sums_columns() const { return weight_gradient || bias_gradient; }
+  /// Whether a team that stays holds something for each column, from one row to the next.
+  [[nodiscard]] constexpr bool keeps_columns() const {
+    return has_weight || has_bias || sums_columns();
+  }
   [[nodiscard]] constexpr int threads() const { return tiling.lanes * tiling.teams; }
   [[nodiscard]] constexpr int packet_columns() const { return kPacketBytes / bytes_of(type); }
   [[nodiscard]] constexpr int segment_columns() const {

@@ -1,6 +1,6 @@
 // y = (x - mean) / sqrt(variance + eps) * weight + bias. See walk.cuh for the skeleton.
 //
-// Each thread measures its elements about their own mean, and the exchange merges those moments by
+// Each thread measures its elements from one of them, and the exchange merges those moments by
 // Chan's formula. A large mean therefore costs no accuracy, and a row needs only one exchange.
 #include "cuda/kernels/rows/walk.cuh"
 
@@ -21,7 +21,8 @@ struct Moments {
 };
 
 RAPT_INLINE Moments summarise(const MainTile& x, const Frame& frame, Moments own) {
-  // Summing differences from one element makes the mean of a constant row exact.
+  // The pivot is one of the few elements summed, so what cancels below is at most `count` times
+  // the result. The mean of a constant row is exact.
   float pivot = 0;
 #pragma unroll
   for (int e = kConfig.ragged ? kPacketColumns - 1 : 0; e >= 0; --e) {
@@ -29,15 +30,13 @@ RAPT_INLINE Moments summarise(const MainTile& x, const Frame& frame, Moments own
   }
   float sum = 0;
   for_each_element([&](int p, int e) {
-    if (frame.sees(p, e)) sum += x.at(p, e) - pivot;
+    const float difference = frame.sees(p, e) ? x.at(p, e) - pivot : 0.0F;
+    sum += difference;
+    own.squares += difference * difference;
   });
   own.count = static_cast<float>(frame.seen());
-  own.mean = pivot + sum * ptx::rcp(fmaxf(own.count, 1));
-  for_each_element([&](int p, int e) {
-    const float deviation = x.at(p, e) - own.mean;
-    if (frame.sees(p, e)) own.squares += deviation * deviation;
-  });
-  return own;
+  const float shift = sum * ptx::rcp(fmaxf(own.count, 1));
+  return {own.count, pivot + shift, own.squares - shift * sum};
 }
 
 RAPT_INLINE Sum summarise(const MainTile& x, const Frame& frame, Sum own) {

@@ -3,6 +3,9 @@
 // A wide load at the edge of a ragged row takes in some bytes beside it. They share an aligned
 // 16 bytes with an element of the row, so the load cannot fault, and their values are never used.
 // Stores touch nothing but the row.
+//
+// Loads carry no cache hint, although most data is read once. On an H100, L1::no_allocate cost 3%
+// on aligned rows and 10% on ragged ones.
 #pragma once
 
 #include "cuda/kernels/ptx/stream.cuh"
@@ -104,7 +107,7 @@ RAPT_INLINE MainTile load_main(const RowTensor& tensor, const Frame& frame) {
   } else {
     MainTile tile;
     for_each_read(tensor, frame, [&](int packet, const u8* address) {
-      tile.set(packet, ptx::ld_global_once(address));
+      tile.set(packet, ptx::ld_global_v4(address));
     });
     return tile;
   }
@@ -115,21 +118,22 @@ struct alignas(4 * kWords) Chunk {
   u32 word[kWords];
 };
 
-/// Drops the first `bytes` bytes, fewer than a chunk's, from the words of `run`.
-template <int kChunkWords, int kRunWords>
+/// Drops the first `bytes` bytes from `run`, which are fewer than `kWords` words.
+template <int kWords, int kRunWords>
 RAPT_INLINE void shift_down(u32 (&run)[kRunWords], int bytes) {
+  constexpr int kStep = greater(kWords / 2, 1);
 #pragma unroll
-  for (int step = kChunkWords / 2; step > 0; step /= 2) {
-#pragma unroll
-    for (int w = 0; w + step < kRunWords; ++w) {
-      run[w] = (bytes & (4 * step)) != 0 ? run[w + step] : run[w];
+  for (int w = 0; w < kRunWords - kStep; ++w) {
+    if constexpr (kWords > 1) {
+      run[w] = (bytes & (4 * kStep)) != 0 ? run[w + kStep] : run[w];
+    } else {
+      run[w] = __funnelshift_r(run[w], run[w + 1], 8 * bytes);
     }
   }
-#pragma unroll
-  for (int w = 0; w + 1 < kRunWords; ++w) run[w] = __funnelshift_r(run[w], run[w + 1], 8 * bytes);
+  if constexpr (kWords > 1) shift_down<kStep>(run, bytes);
 }
 
-/// Loads a row of the mask or a parameter, through L1. Beside ragged rows these have a phase of
+/// Loads a row of the mask or a parameter. Beside ragged rows these have a phase of
 /// their own, so a packet takes one aligned chunk more than it holds, and is shifted into place.
 template <Scalar kType>
 RAPT_INLINE Tile<kType> load_side(u8* row, i64 stride, const Frame& frame) {
