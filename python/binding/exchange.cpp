@@ -95,26 +95,6 @@ Allocated allocate_like(nb::handle like, nb::handle torch_dtype, View view) {
   return {std::move(tensor), view};
 }
 
-bool is_plain(nb::handle object) {
-  const nb::handle type = object.type();
-  if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return false;
-  DLTensor tensor{};
-  if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
-    PyErr_Clear();
-    return false;
-  }
-  const Extents shape = extents_of(tensor.shape, tensor.ndim);
-  if (tensor.data == nullptr && std::ranges::find(shape, 0) == shape.end()) return false;
-  // Only the imaginary part of a conjugate is negated lazily, and its last stride is never 1.
-  const bool may_be_negated = tensor.ndim == 0 || tensor.strides[tensor.ndim - 1] != 1;
-  return !may_be_negated || !nb::cast<bool>(torch.is_neg(object));
-}
-
-bool all_plain(const nb::tuple& tensors) {
-  return std::all_of(tensors.begin(), tensors.end(),
-                     [](nb::handle object) { return object.is_none() || is_plain(object); });
-}
-
 }  // namespace
 
 void bind_exchange(nb::module_& module) {
@@ -147,11 +127,27 @@ void bind_exchange(nb::module_& module) {
   torch.module = module;
   torch.allocator_name = PyUnicode_InternFromString("new_empty_strided");
   module.attr(torch.allocator_name) = torch.tensor_type.attr(torch.allocator_name);
-  module.def("all_plain", &all_plain);
 }
 
 bool is_tensor(nb::handle object) {
   return object.type().is(torch.tensor_type) || nb::isinstance(object, torch.tensor_type);
+}
+
+std::optional<Geometry> plain_geometry(nb::handle object) {
+  const nb::handle type = object.type();
+  if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return std::nullopt;
+  DLTensor tensor{};
+  if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const auto rank = static_cast<std::size_t>(tensor.ndim);
+  const Geometry geometry{dtype_of(tensor), {tensor.shape, rank}, {tensor.strides, rank}};
+  if (tensor.data == nullptr && !geometry.empty()) return std::nullopt;
+  // Only the imaginary part of a conjugate is negated lazily, and its last stride is never 1.
+  const bool may_be_negated = rank == 0 || geometry.strides.back() != 1;
+  if (may_be_negated && nb::cast<bool>(torch.is_neg(object))) return std::nullopt;
+  return geometry;
 }
 
 void reject(nb::handle object, const char* name, const char* wanted) {

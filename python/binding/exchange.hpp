@@ -6,8 +6,11 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 
 #include <rapt/tensor.hpp>
@@ -20,6 +23,18 @@ namespace nb = nanobind;
 void bind_exchange(nb::module_& module);
 
 bool is_tensor(nb::handle object);
+
+/// What can be said of a tensor without touching it. The spans borrow from the tensor.
+struct Geometry {
+  std::optional<DType> dtype;  ///< Unset for a type that Rapt does not have.
+  std::span<const std::int64_t> shape;
+  std::span<const std::int64_t> strides;
+
+  [[nodiscard]] bool empty() const { return std::ranges::find(shape, 0) != shape.end(); }
+};
+
+/// Unset unless `object` is an ordinary tensor, of no subclass, whose memory holds its values.
+std::optional<Geometry> plain_geometry(nb::handle object);
 
 /// Throws "`name` must be `wanted`, but is ...", which Python sees as a TypeError.
 [[noreturn]] void reject(nb::handle object, const char* name, const char* wanted);

@@ -36,6 +36,7 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(rapt::python::translate);
   module.attr("__version__") = RAPT_VERSION;
   rapt::python::bind_exchange(module);
+  rapt::python::bind_route(module);
   rapt::python::bind_attention(module);
   rapt::python::bind_rows(module);
 }

@@ -5,6 +5,7 @@
 
 namespace rapt::python {
 
+void bind_route(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_rows(nanobind::module_& module);
 

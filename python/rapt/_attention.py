@@ -15,6 +15,7 @@ from rapt._call import (
     check_tensors,
     draw_dropout_key,
     is_autocasting,
+    is_deterministic,
     needed_gradients,
 )
 
@@ -58,7 +59,7 @@ def flatten(
     if mask is not None and isinstance(mask, PackedMask):
         mask, packed_shape = mask.bits, mask.shape
     if deterministic is None:
-        deterministic = torch.are_deterministic_algorithms_enabled()
+        deterministic = is_deterministic()
     if is_autocasting():
         q, k, v = autocast(q), autocast(k), autocast(v)
     # fmt: off

@@ -13,6 +13,7 @@ from torch import Tensor
 Flat = tuple[Any, ...]
 
 is_autocasting = torch._C._is_any_autocast_enabled
+is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 class Tensors(NamedTuple):

@@ -8,8 +8,14 @@ __version__: str
 # Allocates every result and workspace, as Tensor.new_empty_strided(like, shape, strides, dtype=).
 new_empty_strided: Callable[..., Tensor]
 
-def all_plain(tensors: tuple[Any, ...], /) -> bool:
-    """Whether each item is None, or an ordinary tensor whose memory holds its values."""
+def direct_route(tensors: tuple[Any, ...], /) -> bool | None:
+    """Whether autograd must record a call on these tensors; None if the dispatcher must see it."""
+
+def regular_order(query: Any, key: Any, value: Any, grouped: bool, /) -> bool | None:
+    """Whether query's heads lie inside its rows in memory.
+
+    None unless all three are plain (B, H, S, D) tensors with elements, and need no broadcasting.
+    """
 
 def forward(
     tensors: tuple[Any, ...],

@@ -10,14 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _any_requires_grad,
-    _are_functorch_transforms_active,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from rapt import _core, _ops
 from rapt._call import (
@@ -37,13 +32,7 @@ _NO_GRADIENTS = (None,) * (TENSOR_COUNT - DIFFERENTIABLE_COUNT)
 
 def is_direct(tensors: Flat) -> bool:
     """Whether nothing needs to see this call on its way to the extension."""
-    return not (
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    ) and _core.all_plain(tensors)
+    return not is_dynamo_compiling() and _core.direct_route(tensors) is not None
 
 
 def is_transformed() -> bool:
@@ -52,10 +41,11 @@ def is_transformed() -> bool:
 
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     """A tuple that starts with the output, and then has the LSE if it was asked for."""
-    if is_direct(tensors):
-        if torch.is_grad_enabled() and _any_requires_grad(*tensors[:DIFFERENTIABLE_COUNT]):
-            return _Eager.apply(*tensors, options, return_lse)
+    recorded = None if is_dynamo_compiling() else _core.direct_route(tensors)
+    if recorded is False:
         return _core.forward(tensors, options, (), return_lse, 0)
+    if recorded:
+        return _apply_eager(*tensors[:DIFFERENTIABLE_COUNT], (tensors, options, return_lse))
     check_tensors(tensors)
     if not is_compiling() and is_transformed():
         # A batched tensor does not say whether it needs a gradient.
@@ -67,7 +57,7 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
 def backward(tensors: Flat, options: Flat, needs: tuple[bool, ...], *results: Any) -> Flat:
     """The gradients of the differentiable tensors. `results` are (out, lse, saved, dout, dlse)."""
     everything = tensors + results
-    if is_direct(everything) and not (torch.is_grad_enabled() and _any_requires_grad(*everything)):
+    if not is_dynamo_compiling() and _core.direct_route(everything) is False:
         return _core.backward(tensors, options, needs, *results)
     if not is_compiling() and is_transformed():
         gradients = _TransformedBackward.apply(*everything, _Static(options, needs))
@@ -96,14 +86,14 @@ def _remember(ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
 
 
 def _first_derivatives(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Flat:
-    """One item for each of the call's tensors."""
+    """One item for each differentiable tensor."""
     remembered = ctx.saved_tensors
     out, lse, saved = remembered[TENSOR_COUNT:]
     if dout is None:
         dout = torch.zeros_like(out)
     needs = ctx.needs_input_grad[:DIFFERENTIABLE_COUNT]
     tensors = remembered[:TENSOR_COUNT]
-    return backward(tensors, ctx.options, needs, out, lse, saved, dout, dlse) + _NO_GRADIENTS
+    return backward(tensors, ctx.options, needs, out, lse, saved, dout, dlse)
 
 
 def _second_derivatives(ctx: Any, cotangents: Flat) -> tuple[Flat, Flat]:
@@ -123,7 +113,7 @@ class _Eager(torch.autograd.Function):
     # A separate setup_context would make every call inspect the signature of forward.
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Flat:
-        tensors, (options, return_lse) = arguments[:TENSOR_COUNT], arguments[TENSOR_COUNT:]
+        tensors, options, return_lse = arguments[-1]
         needs = ctx.needs_input_grad[:DIFFERENTIABLE_COUNT]
         results = _core.forward(tensors, options, needs, return_lse, 0)
         _remember(ctx, tensors, options, results)
@@ -131,7 +121,11 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Flat:
-        return (*_first_derivatives(ctx, *cotangents), None, None)
+        return (*_first_derivatives(ctx, *cotangents), None)
+
+
+# Function.apply only adds support for the function transforms, at twice the cost of the rest.
+_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[attr-defined]
 
 
 # The derivatives that are registered with an operator do not work under torch.func, hence the next
@@ -152,7 +146,7 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Flat:
-        return (*_first_derivatives(ctx, *cotangents[:2]), None)
+        return (*_first_derivatives(ctx, *cotangents[:2]), *_NO_GRADIENTS, None)
 
 
 class _TransformedBackward(torch.autograd.Function):
@@ -179,7 +173,7 @@ def _setup_forward_op(ctx: Any, inputs: Flat, output: Flat) -> None:
 
 
 def _differentiate_forward_op(ctx: Any, *cotangents: Any) -> Flat:
-    return _first_derivatives(ctx, *cotangents[:2]) + (None,) * (OPTION_COUNT + 1)
+    return _first_derivatives(ctx, *cotangents[:2]) + _NO_GRADIENTS + (None,) * (OPTION_COUNT + 1)
 
 
 def _setup_backward_op(ctx: Any, inputs: Flat, output: Flat) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from rapt import _dispatch, reference
+from rapt import _core, _dispatch, reference
 from rapt._attention import attention
-from rapt._call import autocast, draw_dropout_key, is_autocasting
+from rapt._call import autocast, draw_dropout_key, is_autocasting, is_deterministic
 
 
 def scaled_dot_product_attention(
@@ -27,6 +28,13 @@ def scaled_dot_product_attention(
 
     float64 runs as PyTorch's plain formula. Bad arguments raise ValueError or TypeError.
     """
+    if attn_mask is None and not is_dynamo_compiling() and not is_autocasting():
+        swap_strides = _core.regular_order(query, key, value, enable_gqa)
+        if swap_strides is not None:
+            return _fused(
+                query, key, value, None, None, dropout_p, is_causal, 0, scale, swap_strides
+            )
+
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         found = ", ".join(type(x).__name__ for x in (query, key, value))
         raise TypeError(f"query, key and value must be tensors, but are of types {found}")
@@ -34,12 +42,11 @@ def scaled_dot_product_attention(
         return _jagged(query, key, value, attn_mask, dropout_p, is_causal, scale)
 
     q_offset = 0
-    if attn_mask is not None and is_causal_bias(attn_mask):
+    if is_causal_bias(attn_mask):
         q_offset = _causal_bias_offset(attn_mask, query, key, is_causal)
         attn_mask, is_causal = None, True
     if is_autocasting():
-        query, key, value = autocast(query), autocast(key), autocast(value)
-        attn_mask = autocast(attn_mask)
+        query, key, value, attn_mask = (autocast(x) for x in (query, key, value, attn_mask))
 
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     out_shape = None
@@ -53,37 +60,48 @@ def scaled_dot_product_attention(
 
     mask = bias = None
     if attn_mask is not None:
-        scores = (*(out_shape or q_shape)[:-1], k_shape[-2])
-        attn_mask = _fit_mask(attn_mask, query, scores)
-        if attn_mask.dtype == torch.bool:
-            mask = attn_mask
-        else:
-            bias = attn_mask
+        attn_mask = _fit_mask(attn_mask, query, (*(out_shape or q_shape)[:-1], k_shape[-2]))
+        mask, bias = (attn_mask, None) if attn_mask.dtype == torch.bool else (None, attn_mask)
 
-    if query.dtype is torch.float64 or not (q_shape[-1] and v_shape[-1] and query.numel()):
-        out = _plain(query, key, value, attn_mask, dropout_p, is_causal, q_offset, scale)
+    arguments = (query, key, value, mask, bias, dropout_p, is_causal, q_offset, scale)
+    if query.dtype == torch.float64 or query.numel() == 0 or v_shape[-1] == 0:
+        out = _plain(*arguments)
     else:
-        # Like PyTorch's fused kernels, keep the memory order of a query that is a transposed view:
-        # the caller's next transpose then needs no copy, and may be followed by `view`.
-        strides = query.stride()
-        swap_strides = bool(strides[-3] < strides[-2])
-        dropout_key = draw_dropout_key(query) if dropout_p else None
-        # fmt: off
-        out = _dispatch.forward(
-            (query, key, value, bias, None, None, mask, None, dropout_key,
-             None, None, None, None, None),
-            ("bhsd", swap_strides, is_causal, None, None, q_offset, scale, None, dropout_p,
-             torch.are_deterministic_algorithms_enabled(), None),
-            False,
-        )[0]
-        # fmt: on
+        out = _fused(*arguments, query.stride(-3) < query.stride(-2))
     return out if out_shape is None else out.reshape(out_shape)
+
+
+def _fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    q_offset: int,
+    scale: float | None,
+    swap_strides: bool,
+) -> Tensor:
+    """Like PyTorch's fused kernels, it can keep the memory order of a query that is a transposed
+    view. The caller's next transpose then needs no copy, and may be followed by `view`."""
+    dropout_key = draw_dropout_key(query) if dropout_p else None
+    # fmt: off
+    return _dispatch.forward(
+        (query, key, value, bias, None, None, mask, None, dropout_key,
+         None, None, None, None, None),
+        ("bhsd", swap_strides, is_causal, None, None, q_offset, scale, None, dropout_p,
+         is_deterministic(), None),
+        False,
+    )[0]
+    # fmt: on
 
 
 def is_causal_bias(mask: Any) -> bool:
     # Importing that module would import the compiler, and until then no such object exists.
     return (
-        type(mask) is not Tensor
+        mask is not None
+        and type(mask) is not Tensor
         and "torch.nn.attention.bias" in sys.modules
         and isinstance(mask, torch.nn.attention.bias.CausalBias)
     )
@@ -183,6 +201,7 @@ def _plain(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
+    bias: Tensor | None,
     dropout_p: float,
     is_causal: bool,
     q_offset: int,
@@ -203,7 +222,6 @@ def _plain(
         raise ValueError(f"dropout_p is {dropout_p}, but must be from 0 to 1")
     if query.shape[-3] == 0:
         return query @ key.mT @ value
-    is_boolean = mask is not None and mask.dtype == torch.bool
     return reference.attention(
         query,
         key,
@@ -212,8 +230,8 @@ def _plain(
         causal=is_causal,
         q_offset=q_offset,
         scale=scale if query.shape[-1] else 1.0,
-        mask=mask if is_boolean else None,
-        bias=None if is_boolean else mask,
+        mask=mask,
+        bias=bias,
         dropout_p=dropout_p,
     )[0]
 

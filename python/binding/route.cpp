@@ -1,0 +1,74 @@
+// The questions that every eager call asks before it can skip PyTorch's dispatcher. Asked from
+// Python, they would take as long as the kernel launch.
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+#include <array>
+
+#include "exchange.hpp"
+#include "module.hpp"
+
+namespace rapt::python {
+namespace {
+
+// Never released: they would otherwise be destroyed after the interpreter.
+struct TorchState {
+  std::array<nb::handle, 3> watchers;  ///< Functions that say whether something records calls.
+  nb::handle forward_ad;
+  nb::handle level_name;
+  nb::handle is_grad_enabled;
+  nb::handle requires_grad_name;
+};
+TorchState torch;
+
+bool truth_of(nb::handle object) { return PyObject_IsTrue(object.ptr()) == 1; }
+
+template <class Predicate>
+bool any_present(const nb::tuple& tensors, const Predicate& predicate) {
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [&](nb::handle item) { return !item.is_none() && predicate(item); });
+}
+
+std::optional<bool> direct_route(const nb::tuple& tensors) {
+  if (std::ranges::any_of(torch.watchers, [](nb::handle watcher) { return truth_of(watcher()); }) ||
+      nb::cast<int>(nb::getattr(torch.forward_ad, torch.level_name)) >= 0 ||
+      any_present(tensors, [](nb::handle tensor) { return !plain_geometry(tensor); })) {
+    return std::nullopt;
+  }
+  return truth_of(torch.is_grad_enabled()) && any_present(tensors, [](nb::handle tensor) {
+           return truth_of(nb::getattr(tensor, torch.requires_grad_name));
+         });
+}
+
+std::optional<bool> regular_order(nb::handle query, nb::handle key, nb::handle value,
+                                  bool grouped) {
+  const std::optional<Geometry> q = plain_geometry(query);
+  const std::optional<Geometry> k = plain_geometry(key);
+  const std::optional<Geometry> v = plain_geometry(value);
+  const auto fits = [](const Geometry& x) { return x.dtype && x.shape.size() == 4 && !x.empty(); };
+  if (!q || !k || !v || !fits(*q) || !fits(*k) || !fits(*v) || q->shape[0] != k->shape[0] ||
+      !std::ranges::equal(k->shape.first(2), v->shape.first(2)) ||
+      (!grouped && q->shape[1] != k->shape[1])) {
+    return std::nullopt;
+  }
+  return q->strides[1] < q->strides[2];
+}
+
+}  // namespace
+
+void bind_route(nb::module_& module) {
+  const nb::module_ source = nb::module_::import_("torch._C");
+  const auto keep = [&](const char* name) { return nb::getattr(source, name).release(); };
+  torch = {.watchers = {keep("_len_torch_dispatch_stack"), keep("_are_functorch_transforms_active"),
+                        keep("_is_tracing")},
+           .forward_ad = nb::module_::import_("torch.autograd.forward_ad").release(),
+           .level_name = PyUnicode_InternFromString("_current_level"),
+           .is_grad_enabled = keep("is_grad_enabled"),
+           .requires_grad_name = PyUnicode_InternFromString("requires_grad")};
+
+  const auto or_none = nb::arg().none();
+  module.def("direct_route", &direct_route);
+  module.def("regular_order", &regular_order, or_none, or_none, or_none, nb::arg());
+}
+
+}  // namespace rapt::python
