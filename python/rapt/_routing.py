@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nested._internal.nested_tensor import NestedTensor
+from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import CausalBias
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
@@ -22,6 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 import rapt
 from rapt import _enable
 from rapt._call import autocast_dtype
+from rapt._dispatch import is_direct
 from rapt._sdpa import without_repeats
 
 PYTORCH_ATTENTION = torch._C._nn.scaled_dot_product_attention
@@ -78,14 +80,15 @@ def _plan_refusal(
     if device.type not in ("cuda", "cpu") or dtype == torch.float64:
         return f"Rapt has no kernels for {dtype} on {device.type}"
     with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
-        q, v = (torch.empty(0, 1, 1, size, dtype=dtype, device=device) for size in head_sizes)
+        empty = functools.partial(torch.empty, 0, 1, 1, device=device)
+        q, v = (empty(size, dtype=dtype, requires_grad=learned[0]) for size in head_sizes)
         options: dict[str, Any] = {"dropout_p": dropout_p, "deterministic": deterministic}
         if mask_dtype is not None:
-            mask = q.new_empty(0, 1, 1, 1, dtype=mask_dtype, requires_grad=learned[1])
+            mask = empty(1, dtype=mask_dtype, requires_grad=learned[1])
             options["mask" if mask_dtype == torch.bool else "bias"] = mask
         try:
             with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-                rapt.explain(q.requires_grad_(learned[0]), q, v, **options)
+                rapt.explain(q, q, v, **options)
         except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
             return str(error)
     return ""
@@ -143,6 +146,24 @@ def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:
             F.scaled_dot_product_attention = scaled_dot_product_attention
 
 
+def _as_pytorch_would_return(out: Tensor, arguments: tuple[Any, ...], enable_gqa: bool) -> Tensor:
+    """Programs come to rely on what the back end that PyTorch picks for them happens to return."""
+    # Without the math back end there may be no choice to ask for, and asking would raise.
+    if not is_direct(arguments[:4]) or not torch.backends.cuda.math_sdp_enabled():
+        return out
+    backend = torch._fused_sdp_choice(*arguments, enable_gqa=enable_gqa)
+    if backend == SDPBackend.MATH.value:
+        # It is contiguous, and may be overwritten because the backward pass does not need it.
+        return (
+            out.clone(memory_format=torch.contiguous_format)
+            if out.requires_grad
+            else out.contiguous()
+        )
+    if backend == SDPBackend.EFFICIENT_ATTENTION.value and out.stride(1) > out.stride(2):
+        return out.transpose(1, 2).contiguous().transpose(1, 2)
+    return out
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -160,12 +181,14 @@ def scaled_dot_product_attention(
         reason = _refusal(query, key, value, attn_mask, dropout_p)
         if not reason:
             try:
-                return rapt.scaled_dot_product_attention(
+                out = rapt.scaled_dot_product_attention(
                     *arguments, scale=scale, enable_gqa=enable_gqa
                 )
             except (NotImplementedError, TypeError, ValueError):
                 # PyTorch either accepts these arguments or raises the error that callers expect.
                 reason = "Rapt refuses its arguments; rapt.scaled_dot_product_attention says why"
+            else:
+                return _as_pytorch_would_return(out, arguments, enable_gqa)
         out = _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
         _notice(reason)
         return out

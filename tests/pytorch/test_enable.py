@@ -85,6 +85,30 @@ def test_the_function_is_routed(device):
         check_routed(lambda: F.scaled_dot_product_attention(q, k, k))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("option", ["none", "dropout", "bias"])
+def test_the_output_has_the_strides_that_pytorch_gives(option, transposed, device):
+    x = normal(device, 2, 16, 3, 64).transpose(1, 2) if transposed else normal(device, 2, 3, 16, 64)
+    options = dict(dropout=dict(dropout_p=0.5), bias=dict(attn_mask=normal(device, 1, 3, 16, 16)))
+    with rapt.enable(), counting_calls() as calls:
+        out = F.scaled_dot_product_attention(x, x, x, **options.get(option, {}))
+    assert calls
+    assert out.stride() == STOCK(x, x, x, **options.get(option, {})).stride()
+
+
+def test_an_output_that_pytorch_does_not_keep_may_be_overwritten(device):
+    x = normal(device, 2, 9, 64)
+    check_routed(
+        lambda: with_gradients(lambda x: F.scaled_dot_product_attention(x, x, x).add_(1), x)
+    )
+
+
+def test_a_first_call_may_come_from_inside_a_transform(device):
+    x = normal(device, 3, 2, 9, 64)
+    gradient = torch.func.grad(lambda q: F.scaled_dot_product_attention(q, x[0], x[1]).sum())
+    check_routed(lambda: torch.vmap(gradient)(x))
+
+
 @pytest.mark.parametrize("training", [False, True], ids=["fast_path", "training"])
 @pytest.mark.parametrize("masks", ["none", "padding", "both"])
 @pytest.mark.parametrize("kind", ["attention", "post_norm", "pre_norm"])
