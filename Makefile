@@ -37,6 +37,7 @@ lint: everything
 	$(TOOL) mypy
 	@$(TOOL) clang-format --dry-run --Werror $(SOURCES)
 	$(TOOL) run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -p $(BUILD) \
+		-extra-arg=-idirafter$(shell $(CXX) -print-file-name=include) \
 		-extra-arg=-Wno-unknown-warning-option '^$(CURDIR)/(programs|python|src|tests)/'
 	$(TOOL) clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 	rm -rf $(BUILD)/kernels
@@ -44,7 +45,7 @@ lint: everything
 		$(BUILD)/tests/cpp/cuda/compile_check/compile_check --allow-spills --every 1000000 \
 		--dump $(BUILD)/kernels
 	$(TOOL) clang-tidy --quiet --config-file=.clang-tidy $(BUILD)/kernels/*.cu -- \
-		-x c++ -std=c++20 --target=nvptx64 -D__CUDA_ARCH__=900 -I$(CURDIR)/src \
+		-x c++ -std=c++20 --target=nvptx64 -D__CUDA_ARCH__=900 -Wno-assume -I$(CURDIR)/src \
 		-include .ci/nvrtc_builtins.hpp
 
 # Installs as a user does, in an isolated build that may not look for a CUDA toolkit.

@@ -1,4 +1,5 @@
 // What NVRTC knows without being told, declared so that clang-tidy can parse device code.
+// A kernel that uses another intrinsic needs it added here.
 #pragma once
 #pragma clang system_header
 
@@ -37,6 +38,11 @@ template <class T> T __shfl_sync(unsigned, T, int, int = 32);
 template <class T> T __shfl_up_sync(unsigned, T, unsigned, int = 32);
 template <class T> T __shfl_down_sync(unsigned, T, unsigned, int = 32);
 template <class T> T __shfl_xor_sync(unsigned, T, int, int = 32);
+template <class T> T __reduce_add_sync(unsigned, T);
+template <class T> T __reduce_min_sync(unsigned, T);
+template <class T> T __reduce_max_sync(unsigned, T);
+template <class T> T __reduce_and_sync(unsigned, T);
+template <class T> T __reduce_or_sync(unsigned, T);
 
 template <class T> T __ldg(const T*);
 template <class T> T __ldcg(const T*);
@@ -48,11 +54,16 @@ size_t __cvta_generic_to_shared(const void*);
 void* __cvta_shared_to_generic(size_t);
 bool __isGlobal(const void*);
 
-int __ffs(unsigned), __clz(unsigned), __popc(unsigned);
+int abs(int), __ffs(unsigned), __clz(unsigned), __popc(unsigned), __float_as_int(float);
 unsigned __umulhi(unsigned, unsigned), __brev(unsigned), __float_as_uint(float);
-unsigned __funnelshift_l(unsigned, unsigned, unsigned), __funnelshift_lc(unsigned, unsigned, unsigned);
-unsigned __funnelshift_r(unsigned, unsigned, unsigned), __funnelshift_rc(unsigned, unsigned, unsigned);
-float __uint_as_float(unsigned), __fmul_rn(float, float), __fadd_rn(float, float);
-float fabsf(float), expf(float), exp2f(float), logf(float), log2f(float), rsqrtf(float), tanhf(float);
+unsigned __vsetne4(unsigned, unsigned);
+unsigned __funnelshift_l(unsigned, unsigned, unsigned);
+unsigned __funnelshift_lc(unsigned, unsigned, unsigned);
+unsigned __funnelshift_r(unsigned, unsigned, unsigned);
+unsigned __funnelshift_rc(unsigned, unsigned, unsigned);
+float __uint_as_float(unsigned), __int_as_float(int), __expf(float), __logf(float);
+float __fmul_rn(float, float), __fadd_rn(float, float), __fdividef(float, float);
+float fabsf(float), expf(float), exp2f(float), logf(float), log2f(float), tanhf(float);
+float sqrtf(float), rsqrtf(float);
 float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 // clang-format on
