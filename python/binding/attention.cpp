@@ -133,7 +133,7 @@ AttentionOptions read_options(Device device, const Options& options, const nb::t
           .softcap = optional_scalar<double>(options[kSoftcap], "softcap"),
           .dropout_p = scalar<double>(options[kDropoutP], "dropout_p"),
           .deterministic = scalar<bool>(options[kDeterministic], "deterministic"),
-          .training = needs.size() > 0,
+          .training = !needs.empty(),
           .bias_gradient = needs_gradient(needs, kBias),
           .second_bias_gradient = needs_gradient(needs, kSecondBias)};
 }
@@ -184,7 +184,7 @@ nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const nb::
   const Allocated out = planned.allocate_rows(plan.out_shape());
   const Allocated lse = return_lse ? call.allocate(DType::float32, plan.lse_shape()) : Allocated{};
   const Allocated saved =
-      needs.size() > 0
+      !needs.empty()
           ? call.allocate_bytes(std::max({plan.saved_bytes(), least_saved_bytes, std::size_t{1}}))
           : Allocated{};
   const AttentionOutputs outputs{out.view, view_if_present(lse), saved.buffer()};

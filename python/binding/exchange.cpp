@@ -62,16 +62,19 @@ void* data_of(const DLTensor& tensor) {
   return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
+std::optional<DLTensor> try_export(nb::handle object) {
+  DLTensor tensor{};  // NOLINT(bugprone-invalid-enum-default-initialization): PyTorch fills it.
+  if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) == 0) return tensor;
+  PyErr_Clear();
+  return std::nullopt;
+}
+
 DLTensor exported(nb::handle object, const char* name) {
   if (!is_tensor(object)) reject(object, name, "a tensor");
-  DLTensor tensor{};
-  if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
-    PyErr_Clear();
-    throw Error(Error::Kind::type, std::string(name) +
-                                       " must be a dense tensor with memory of its own, not a "
-                                       "sparse, nested, meta or wrapped one");
-  }
-  return tensor;
+  if (const std::optional<DLTensor> tensor = try_export(object)) return *tensor;
+  throw Error(Error::Kind::type, std::string(name) +
+                                     " must be a dense tensor with memory of its own, not a "
+                                     "sparse, nested, meta or wrapped one");
 }
 
 nb::object tuple_of(const Extents& values) {
@@ -136,11 +139,9 @@ bool is_tensor(nb::handle object) {
 std::optional<Geometry> plain_geometry(nb::handle object) {
   const nb::handle type = object.type();
   if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return std::nullopt;
-  DLTensor tensor{};
-  if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
-    PyErr_Clear();
-    return std::nullopt;
-  }
+  const std::optional<DLTensor> source = try_export(object);
+  if (!source) return std::nullopt;
+  const DLTensor& tensor = *source;
   const auto rank = static_cast<std::size_t>(tensor.ndim);
   const Geometry geometry{dtype_of(tensor), {tensor.shape, rank}, {tensor.strides, rank}};
   if (tensor.data == nullptr && !geometry.empty()) return std::nullopt;

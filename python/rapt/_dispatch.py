@@ -125,7 +125,7 @@ class _Eager(torch.autograd.Function):
 
 
 # Function.apply only adds support for the function transforms, at twice the cost of the rest.
-_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[attr-defined]
+_apply_eager = super(torch.autograd.Function, _Eager).apply
 
 
 # The derivatives that are registered with an operator do not work under torch.func, hence the next

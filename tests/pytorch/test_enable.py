@@ -24,6 +24,11 @@ def _fresh():
     rapt.disable()
 
 
+def on_the_math_back_end(x, **options):
+    """On the CPU, PyTorch has no fused kernel for values with a head size of their own."""
+    return F.scaled_dot_product_attention(x, x, x[..., :4], **options)
+
+
 def check_routed(run, calls_expected=1):
     """`run` gives the same with Rapt as without, and reaches Rapt only while it is enabled."""
     with counting_calls() as calls:
@@ -96,11 +101,9 @@ def test_the_output_has_the_strides_that_pytorch_gives(option, transposed, devic
     assert out.stride() == STOCK(x, x, x, **options.get(option, {})).stride()
 
 
-def test_an_output_that_pytorch_does_not_keep_may_be_overwritten(device):
-    x = normal(device, 2, 9, 64)
-    check_routed(
-        lambda: with_gradients(lambda x: F.scaled_dot_product_attention(x, x, x).add_(1), x)
-    )
+def test_an_output_that_pytorch_does_not_keep_may_be_overwritten():
+    x = torch.randn(2, 9, 64, requires_grad=True)
+    check_routed(lambda: with_gradients(lambda x: on_the_math_back_end(x).add_(1), x))
 
 
 def test_a_first_call_may_come_from_inside_a_transform(device):
@@ -199,7 +202,7 @@ def test_other_types_and_devices_go_to_pytorch():
 
 def test_arguments_that_only_pytorch_accepts():
     x = torch.randn(2, 9, 8)
-    check_left_to_pytorch(lambda: F.scaled_dot_product_attention(x, x, x, None, -0.5), "arguments")
+    check_left_to_pytorch(lambda: on_the_math_back_end(x, dropout_p=-0.5), "arguments")
 
 
 def test_errors_stay_those_of_pytorch():
@@ -216,11 +219,7 @@ def test_asking_for_the_math_back_end():
 
 def test_forward_mode_derivatives():
     x = torch.randn(2, 9, 8)
-
-    def run():
-        return torch.func.jvp(lambda q: F.scaled_dot_product_attention(q, x, x), (x,), (x,))
-
-    check_left_to_pytorch(run, "forward-mode")
+    check_left_to_pytorch(lambda: torch.func.jvp(on_the_math_back_end, (x,), (x,)), "forward-mode")
 
 
 def test_a_subclass_still_recognises_the_call():
@@ -265,6 +264,8 @@ class Block(nn.Module):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("tool", ["script", "trace", "export"])
 def test_saved_programs_do_not_depend_on_rapt(tool):
+    if tool != "export" and not hasattr(torch.jit, tool):
+        pytest.skip("this PyTorch has no TorchScript")
     block, x = Block(), torch.randn(2, 9, 16)
     with rapt.enable():
         if tool == "export":
