@@ -27,17 +27,11 @@ class Backward {
         common_(common_sequence(problem, operands)) {}
 
   void run() {
-    const hopper::BackwardConfig& config = choice_.config;
-    hopper::BackwardParams main{};
-    inputs_.bind(config, main);
-    main.dout = call_.map(dout_, config.value_dim, config.dout_tile());
-    main.sums = place_sums();
-    PrepareParams prepare = prepare_params(main.sums);
-
+    const GradientSums sums = place_sums();
+    PrepareParams prepare = prepare_params(sums);
     IndexParams index{};
     prepare.schedule = place_schedule(call_, choice_.prepare_work, common_, index.queries);
-    main.schedule = place_schedule(call_, choice_.work, common_, index.keys);
-    main.schedule.claimed = prepare.claimed = call_.take<int>(1);
+    const Schedule schedule = place_schedule(call_, choice_.work, common_, index.keys);
     if (problem_.ragged()) {
       index.batch = operands_.batch;
       index.status = call_.status();
@@ -47,11 +41,14 @@ class Backward {
       call_.launch(kIndexConfig, index, 2);
     }
     call_.launch(choice_.prepare, prepare, choice_.prepare_work.blocks);
-    call_.launch(config, main, choice_.work.blocks);
+    launch_main(choice_.config, schedule, sums, prepare.counters);
+    if (choice_.dv_config) {
+      launch_main(*choice_.dv_config, schedule, sums, prepare.counters + counters_per_launch());
+    }
 
     for (int which = 0; which < 2; ++which) {
       if (const auto& bias = choice_.bias.at(which)) {
-        bias_gradient(*bias, gradients_.dbias.at(which), main.sums, index.sequences);
+        bias_gradient(*bias, gradients_.dbias.at(which), sums, index.sequences);
       }
     }
     if (gradients_.dsinks.present) {
@@ -72,14 +69,26 @@ class Backward {
     return choice_.splits > 1 ? i64{choice_.key_tiles.per_head} * problem_.kv_heads : 0;
   }
 
+  /// One to claim items with, and one for each tile of keys that is split.
+  [[nodiscard]] int counters_per_launch() const { return 1 + static_cast<int>(split_tiles()); }
+
+  void launch_main(const hopper::BackwardConfig& config, const Schedule& schedule,
+                   const GradientSums& sums, int* counters) {
+    hopper::BackwardParams params{.schedule = schedule, .sums = sums};
+    inputs_.bind(config, params);
+    params.dout = call_.map(dout_, config.value_dim, config.dout_tile());
+    params.schedule.claimed = counters;
+    params.sums.dkv = {call_.take<float>(split_tiles() * config.dkv_tile_floats()), counters + 1,
+                       choice_.key_tiles};
+    call_.launch(config, params, choice_.work.blocks);
+  }
+
   GradientSums place_sums() {
     const hopper::BackwardConfig& config = choice_.config;
-    const i64 slabs = records() * config.slabs();
-    return {.records = call_.take<char>(records() * query_record_bytes(config.queries)),
-            .dq = {call_.take<float>(choice_.sums_dq ? slabs * config.dq_slab_floats() : 0),
-                   call_.take<int>(slabs), choice_.query_tiles},
-            .dkv = {call_.take<float>(split_tiles() * config.dkv_tile_floats()),
-                    call_.take<int>(split_tiles()), choice_.key_tiles},
+    const i64 pieces = records() * config.dq_pieces();
+    return {.records = call_.take<char>(records() * query_record_bytes(config.kQueries)),
+            .dq = {call_.take<float>(choice_.sums_dq ? pieces * config.dq_piece_floats() : 0),
+                   call_.take<int>(pieces), choice_.query_tiles},
             .dq_out = call_.output(gradients_.dq, shapes_.q),
             .dk_out = call_.output(gradients_.dk, shapes_.k),
             .dv_out = call_.output(gradients_.dv, shapes_.v),
@@ -99,8 +108,9 @@ class Backward {
     params.dlse = gradients_.dlse;
     params.sums = sums;
     params.head_dim = choice_.config.head_dim;
-    params.counters_per_record = choice_.config.slabs();
-    params.dkv_counters = static_cast<int>(split_tiles());
+    params.counters_per_record = choice_.config.dq_pieces();
+    params.counter_count = counters_per_launch() * (choice_.dv_config ? 2 : 1);
+    params.counters = call_.take<int>(params.counter_count);
     if (problem_.has_sinks) {
       // Not every number of a ragged batch has a tile.
       params.sink_parts = call_.take<float>(records());
@@ -118,7 +128,7 @@ class Backward {
     work.shape = common_;
     work.sequences = sequences;
     work.records = sums.records;
-    work.record_queries = choice_.config.queries;
+    work.record_queries = choice_.config.kQueries;
     work.numbering = choice_.query_tiles;
 
     const Shape& shape = work.bias;

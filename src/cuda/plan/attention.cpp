@@ -47,25 +47,29 @@ BiasGradientChoice choose_bias_gradient(const Problem& problem, const DeviceLimi
 }
 
 BackwardChoice choose_backward(const Problem& problem, const DeviceLimits& limits) {
-  auto config = hopper::backward_config(problem, limits);
+  auto config = hopper::backward_config(problem, limits, false);
   const int resident = resident_blocks(config, limits);
-  const int splits = backward_splits(problem, config.queries, config.keys(), resident);
+  const int splits = backward_splits(problem, config.kQueries, config.keys(), resident);
   config.split = splits > 1;
   BackwardChoice choice{.config = config,
                         .work = backward_work(problem, limits, config.keys(), splits, resident),
                         .splits = splits,
                         .prepare = {.value_dim = config.value_dim,
-                                    .queries = config.queries,
+                                    .queries = config.kQueries,
                                     .keys = config.keys(),
                                     .type = problem.type,
                                     .mask = config.scores.mask,
                                     .dropout = config.scores.dropout,
                                     .sinks = problem.has_sinks},
-                        .prepare_work = prepare_work(problem, config.queries),
-                        .query_tiles = number_tiles(problem, problem.q, config.queries),
+                        .prepare_work = prepare_work(problem, config.kQueries),
+                        .query_tiles = number_tiles(problem, problem.q, config.kQueries),
                         .key_tiles = number_tiles(problem, problem.k, config.keys()),
                         .sums_dq = problem.k.rows > config.keys(),
                         .bias = {}};
+  if (!config.makes_dv) {
+    choice.dv_config = hopper::backward_config(problem, limits, true);
+    choice.dv_config->split = config.split;
+  }
   for (int which = 0; which < 2; ++which) {
     if (const auto& bias = problem.bias.at(which); bias && bias->gradient) {
       choice.bias.at(which) = choose_bias_gradient(problem, limits, which, bias->shape);
@@ -101,6 +105,7 @@ std::vector<KernelSpec> AttentionChoice::kernels() const {
   }
   if (!backward) return specs;
   specs.push_back(spec_of(backward->config));
+  if (backward->dv_config) specs.push_back(spec_of(*backward->dv_config));
   specs.push_back(spec_of(backward->prepare));
   for (const auto& bias : backward->bias) {
     if (bias) specs.push_back(spec_of(bias->config));
@@ -135,9 +140,9 @@ std::string describe(const AttentionChoice& choice, const Problem& problem,
   if (!choice.backward) return text.str();
 
   const BackwardChoice& backward = *choice.backward;
-  kernel("backward", backward.config, backward.config.queries, backward.config.keys(),
+  kernel("backward", backward.config, backward.config.kQueries, backward.config.keys(),
          backward.work.blocks);
-  if (backward.config.wide) text << "; the warpgroups share keys, since the heads are wide";
+  if (backward.dv_config) text << "; dV has a launch of its own, since the heads are wide";
   if (backward.splits > 1) text << "; queries split " << backward.splits << " ways to fill the GPU";
   if (problem.deterministic) text << "; dQ is summed in a fixed order";
   for (const auto& bias : backward.bias) {

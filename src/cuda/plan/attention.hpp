@@ -38,6 +38,7 @@ struct BiasGradientChoice {
 
 struct BackwardChoice {
   hopper::BackwardConfig config;
+  std::optional<hopper::BackwardConfig> dv_config;  ///< If `config` does not make dV.
   TiledWork work;
   int splits = 1;
   PrepareConfig prepare;

@@ -1,5 +1,7 @@
 #include "cuda/plan/hopper.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 
@@ -28,8 +30,37 @@ void deepen(Config& config, int Config::*slots, int most, const DeviceLimits& li
   }
 }
 
-bool is_plain(const ScoreOptions& scores) {
-  return !scores.mask && !scores.dropout && !scores.scaled;
+/// Options that need registers beyond the scores, the probabilities and the output.
+bool is_heavy(const ScoreOptions& scores) {
+  return scores.dropout || scores.softcap || scores.alibi || scores.bias[1].access != BiasAccess::none ||
+         scores.bias[0].access == BiasAccess::strided || scores.bias[0].access == BiasAccess::per_key;
+}
+
+struct Candidate {
+  int consumers;
+  double slab_time;  ///< For 64 rows of the side that the consumers divide, in any one unit.
+};
+
+/// More consumers hide more of each other's latency, but make larger tiles, and so fewer and less
+/// full ones. An idle consumer is taken to cost half of a busy one.
+int best_consumers(std::initializer_list<Candidate> candidates, const Problem& problem,
+                   const Side& side, int heads, const DeviceLimits& limits) {
+  // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
+  if (problem.deterministic) return std::ranges::min(candidates, {}, &Candidate::slab_time).consumers;
+  const int slabs = std::max(ceil_div(mean_rows(problem, side), kSlabRows), 1);
+  const bool even = !problem.ragged() && !problem.mask && !is_banded(problem);
+  const auto time_of = [&](const Candidate& candidate) {
+    const int tiles = ceil_div(slabs, candidate.consumers);
+    const double waves = 1.0 * tiles * heads * problem.sequences() / limits.multiprocessors;
+    const double tile_slabs = (1.0 * slabs / tiles + candidate.consumers) / 2;
+    return (even ? std::ceil(waves) : std::max(waves, 1.0)) * tile_slabs * candidate.slab_time;
+  };
+  return std::ranges::min(candidates, {}, time_of).consumers;
+}
+
+/// Whether every sequence is likely to have just one slab on this side.
+bool is_one_slab(const Problem& problem, const Side& side) {
+  return !problem.deterministic && mean_rows(problem, side) <= kSlabRows;
 }
 
 }  // namespace
@@ -38,65 +69,61 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits)
   ForwardConfig config{.scores = score_options(problem, first_matrix_bias(problem)),
                        .head_dim = padded_columns(problem.head_dim, problem.type),
                        .value_dim = padded_columns(problem.value_dim, problem.type),
-                       .keys = 128,
+                       .keys = 64,
                        .q_slots = 1,
                        .kv_slots = 3};
   const bool tiled = config.bias_tile().bytes() > 0;
+  const bool heavy = is_heavy(config.scores);
   config.bias_slots = tiled ? 1 : 0;
-  const int queries = problem.deterministic ? kMaxRows : mean_rows(problem, problem.q);
-  const int keys = problem.deterministic ? kMaxRows : mean_rows(problem, problem.k);
-  if (queries <= 64 && config.head_dim <= 128 && config.value_dim <= 128) {
-    config.groups = {1, 56};
-  } else if (config.value_dim <= 64 && config.head_dim <= 64 && is_plain(config.scores) &&
-             queries > 1500) {
-    config.groups = {3, 32};
-  } else {
-    config.groups = {2, 56};
+  const int widest = std::max(config.head_dim, config.value_dim);
+  const auto best = [&](std::initializer_list<Candidate> candidates) {
+    return best_consumers(candidates, problem, problem.q, problem.heads, limits);
+  };
+  int consumers = 2;
+  if (is_one_slab(problem, problem.q) && widest <= 128) {
+    consumers = 1;
+  } else if (widest <= 64) {
+    consumers = best({{2, 1.2}, {3, 1.05}, {4, 1}});
+  } else if (widest <= 128) {
+    consumers = best({{2, 1.07}, {3, 1}});
   }
-  if (config.value_dim > 128) config.groups.producer_registers = 40;
-  if (config.value_dim > 160) config.keys = is_plain(config.scores) ? 96 : 64;
-  if (keys <= 64 || config.groups.consumers == 1) config.keys = 64;
-  int qs = 2, ks = 8, bs = 2;
-  if (const char* t = std::getenv("TF"))
-    std::sscanf(t, "%d,%d,%d,%d,%d,%d,%d", &config.groups.consumers,
-                &config.groups.producer_registers, &config.keys, &qs, &ks, &bs, &config.tune);
+  config.groups = {consumers, consumers > 2 ? 32 : config.value_dim > 128 ? 40 : 56};
+  const bool roomy = consumers == 2 ? config.value_dim <= 160 : consumers == 3 && widest <= 64 && !heavy;
+  if (roomy && !is_one_slab(problem, problem.k)) config.keys = 128;
+  const bool overlap = consumers == 4 ? !heavy && !tiled && !config.scores.mask : consumers == 2 && config.value_dim <= 128;
+  config.tune = overlap ? 2 : 0;
+  int qs = 2, ks = 8, bs = 3;
+  if (const char* t = std::getenv("TF")) std::sscanf(t, "%d,%d,%d,%d,%d,%d,%d", &config.groups.consumers, &config.groups.producer_registers, &config.keys, &qs, &ks, &bs, &config.tune);
   if (!fits(config, limits)) config.keys = 64;
-  if (tiled) deepen(config, &ForwardConfig::bias_slots, bs, limits);
+  if (tiled) deepen(config, &ForwardConfig::bias_slots, 2, limits);
   deepen(config, &ForwardConfig::kv_slots, std::min(ks, 4), limits);
   deepen(config, &ForwardConfig::q_slots, qs, limits);
   deepen(config, &ForwardConfig::kv_slots, ks, limits);
+  if (tiled) deepen(config, &ForwardConfig::bias_slots, bs, limits);
   return config;
 }
 
-BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {
+BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, bool dv_only) {
   BackwardConfig config{.scores = score_options(problem, first_matrix_bias(problem)),
-                        .groups = {2, 24},
+                        .groups = {2, 40},
                         .head_dim = padded_columns(problem.head_dim, problem.type),
                         .value_dim = padded_columns(problem.value_dim, problem.type),
-                        .queries = 64,
                         .kv_slots = 1,
-                        .step_slots = 2};
+                        .step_slots = 1,
+                        .makes_dk_dq = !dv_only};
   const int widest = std::max(config.head_dim, config.value_dim);
   const int keys = problem.deterministic ? kMaxRows : mean_rows(problem, problem.k);
-  config.wide = widest > 128;
-  if (config.wide || widest <= 96) config.groups.producer_registers = 56;
-  else if (config.scores.mask) config.groups.producer_registers = 40;
+  config.makes_dv = dv_only || widest <= 128;
+  config.stages_dq = widest <= 128;
+  if (widest <= 96) config.groups.producer_registers = 56;
   if (keys <= 64 && widest <= 64) config.groups = {1, 56};
-  config.kv_in_registers = widest <= 64 && config.groups.consumers == 2 && is_plain(config.scores);
-  
-  int kvs = 2, ss = 4, regs = config.kv_in_registers, tune = config.tune;
-  if (const char* t = std::getenv("TB"))
-    std::sscanf(t, "%d,%d,%d,%d,%d,%d,%d", &config.groups.consumers,
-                &config.groups.producer_registers, &config.queries, &kvs, &ss, &regs, &tune);
-  config.kv_in_registers = regs;
-  config.tune = tune;
-  config.dq_slots = config.wide ? 0 : 1;
+  if (config.head_dim > 224) config.groups.producer_registers = 24;
+  config.tune = 1;
+  int kvs = 2, ss = 4, staged = config.stages_dq;
+  if (const char* t = std::getenv("TB")) std::sscanf(t, "%d,%d,%d,%d,%d,%d", &config.groups.consumers, &config.groups.producer_registers, &kvs, &ss, &staged, &config.tune);
+  config.stages_dq = staged && !dv_only;
   if (!fits(config, limits)) config.scores = score_options(problem, -1);
   deepen(config, &BackwardConfig::step_slots, std::min(ss, 3), limits);
-  if (!config.wide) {
-    config.dq_slots = config.groups.consumers;
-    if (!fits(config, limits)) config.dq_slots = 1;
-  }
   deepen(config, &BackwardConfig::kv_slots, kvs, limits);
   deepen(config, &BackwardConfig::step_slots, ss, limits);
   return config;

@@ -113,73 +113,67 @@ struct BackwardConfig {
   static constexpr const char* kSource = "cuda/kernels/hopper/backward/kernel.cu";
   static constexpr const char* kEntry = "rapt_hopper_backward";
   static constexpr int kItemSlots = 3;
+  static constexpr int kQueries = kSlabRows;  ///< In a step.
 
   ScoreOptions scores;
   Warpgroups groups;
   int head_dim = 0;
   int value_dim = 0;
-  int queries = 0;  ///< In a step.
   int kv_slots = 0;
   int step_slots = 0;
-  int dq_slots = 0;  ///< 1, or one for each consumer. 0 if `wide`.
-  /// Two consumers share 64 keys and split the columns, as dK and dV would not fit one.
-  bool wide = false;
-  bool kv_in_registers = false;
-  bool split = false;  ///< See `GradientSums::splits`.
-  u8 tune = 0;
+  int tune = 0;
+  // Where dK and dV together would not fit the registers, two launches make one each.
+  bool makes_dk_dq = true;
+  bool makes_dv = true;
+  bool stages_dq = true;  ///< See dq_writer.cuh.
+  bool split = false;     ///< See `GradientSums::splits`.
 
-  [[nodiscard]] constexpr int keys() const {
-    return wide ? kSlabRows : kSlabRows * groups.consumers;
+  [[nodiscard]] constexpr int keys() const { return kSlabRows * groups.consumers; }
+  [[nodiscard]] constexpr int ds_slots() const { return makes_dk_dq ? 2 + (tune >> 1 & 1) : 1; }
+  /// A step's dQ is cut by columns, to fit the registers that are left.
+  [[nodiscard]] constexpr int dq_pieces() const { return head_dim > 96 ? 2 : 1; }
+  [[nodiscard]] constexpr int dq_piece_columns() const {
+    return dq_pieces() == 1 ? head_dim : round_up(head_dim, 64) / 2;
   }
-  [[nodiscard]] constexpr int slabs() const { return queries / kSlabRows; }
-  [[nodiscard]] constexpr int ds_slots() const { return wide ? 1 : 2; }
-  /// The columns of a gradient that one consumer sums.
-  [[nodiscard]] constexpr int own_columns(int dim) const {
-    return wide ? round_up(dim, 64) / 2 : dim;
-  }
-  /// The columns that all of them do, padding included.
-  [[nodiscard]] constexpr int all_columns(int dim) const { return wide ? round_up(dim, 64) : dim; }
-
-  /// A consumer's columns start on a panel.
-  [[nodiscard]] constexpr TileShape tile(int rows, int dim) const {
-    return {rows, all_columns(dim), 2, TileShape::of(rows, own_columns(dim)).span};
-  }
-  [[nodiscard]] constexpr TileShape k_tile() const { return tile(keys(), head_dim); }
-  [[nodiscard]] constexpr TileShape v_tile() const { return tile(keys(), value_dim); }
-  [[nodiscard]] constexpr TileShape q_tile() const { return tile(queries, head_dim); }
-  [[nodiscard]] constexpr TileShape dout_tile() const { return tile(queries, value_dim); }
-  [[nodiscard]] constexpr TileShape ds_tile() const { return TileShape::of(keys(), queries); }
-  [[nodiscard]] constexpr TileShape bias_tile() const {
-    return bias_tile_of(scores, queries, keys());
-  }
-  [[nodiscard]] constexpr int dq_slab_floats() const { return kSlabRows * all_columns(head_dim); }
+  [[nodiscard]] constexpr int dq_piece_floats() const { return kQueries * dq_piece_columns(); }
   [[nodiscard]] constexpr int dkv_tile_floats() const {
-    return keys() * (all_columns(head_dim) + all_columns(value_dim));
+    return keys() * ((makes_dk_dq ? head_dim : 0) + (makes_dv ? value_dim : 0));
+  }
+
+  /// Each piece of dQ starts on a panel of K.
+  [[nodiscard]] constexpr TileShape k_tile() const {
+    return {keys(), dq_pieces() * dq_piece_columns(), 2, TileShape::of(0, dq_piece_columns()).span};
+  }
+  [[nodiscard]] constexpr TileShape v_tile() const { return TileShape::of(keys(), value_dim); }
+  [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(kQueries, head_dim); }
+  [[nodiscard]] constexpr TileShape dout_tile() const { return TileShape::of(kQueries, value_dim); }
+  [[nodiscard]] constexpr TileShape ds_tile() const { return TileShape::of(keys(), kQueries); }
+  [[nodiscard]] constexpr TileShape bias_tile() const {
+    return bias_tile_of(scores, kQueries, keys());
   }
 
   struct SharedMap {
-    u32 k, v, q, dout, bias, ds, p, staging, dq, records;
-    u32 item_ring, k_ring, v_ring, step_ring, ds_ring, dq_ring, end;
+    u32 k, v, q, dout, bias, ds, dq, records;
+    u32 item_ring, k_ring, v_ring, step_ring, dout_ring, ds_ring, dq_rings, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
     return {.k = memory.tiles(kv_slots, k_tile()),
-            .v = memory.tiles(kv_slots, v_tile()),
+            .v = memory.tiles(makes_dk_dq ? kv_slots : 0, v_tile()),
             .q = memory.tiles(step_slots, q_tile()),
             .dout = memory.tiles(step_slots, dout_tile()),
             .bias = memory.tiles(step_slots, bias_tile()),
             .ds = memory.tiles(ds_slots(), ds_tile()),
-            .p = memory.tiles(wide ? 1 : 0, ds_tile()),
-            .staging = memory.tiles(wide ? groups.consumer_warps() : 0, kStoreStaging),
-            .dq = memory.bytes(dq_slots * dq_slab_floats() * 4),
-            .records = memory.bytes(step_slots * query_record_bytes(queries)),
+            .dq = memory.bytes(stages_dq ? groups.consumers * dq_piece_floats() * 4 : 0),
+            .records = memory.bytes(step_slots * query_record_bytes(kQueries)),
             .item_ring = memory.bytes(ring_bytes(kItemSlots, kItemBytes)),
             .k_ring = memory.bytes(ring_bytes(kv_slots)),
             .v_ring = memory.bytes(ring_bytes(kv_slots)),
-            .step_ring = memory.bytes(ring_bytes(step_slots, kStepBytes)),
-            .ds_ring = memory.bytes(ring_bytes(ds_slots())),
-            .dq_ring = memory.bytes(ring_bytes(groups.consumers, kStepBytes)),
+            .step_ring = memory.bytes(ring_bytes(step_slots, 2 * kStepBytes)),
+            .dout_ring = memory.bytes(ring_bytes(step_slots)),
+            .ds_ring = memory.bytes(ring_bytes(ds_slots(), kStepBytes)),
+            .dq_rings = memory.bytes(groups.consumers * ring_bytes(1, kStepBytes)),
             .end = memory.bytes(0)};
   }
 

@@ -61,7 +61,12 @@ struct Shared {
 RAPT_INLINE void load_item(const ForwardParams& params, Shared& shared, const Slot& item_slot) {
   const WorkItem& item = item_slot.message<ItemMessage>().item;
   const Sequence& sequence = item.sequence;
-  const Range candidates = sequence.keys_of_any(tile_range(item.tile, kQueries)).tiles(kKeys);
+  const Range rows = tile_range(item.tile, kQueries).meet({0, sequence.q_rows});
+  Range keys = sequence.keys_of_any(rows);
+  if constexpr (kScores.mask) {
+    keys = visible_span<false>(params.scores.mask_cells, sequence.batch, item.head, keys, rows);
+  }
+  const Range candidates = keys.tiles(kKeys);
   const auto flags_of = [&](int key_tile) {
     // A consumer that sees nothing of a tile may still have to work through it, and hide it all.
     u32 flags = 0;

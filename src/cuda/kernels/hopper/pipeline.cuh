@@ -58,6 +58,12 @@ class Ring {
 
   [[nodiscard]] RAPT_INLINE Slot peek() const { return at(position_ >> 1, position_ & 1); }
 
+  /// What `next` last returned.
+  [[nodiscard]] RAPT_INLINE Slot previous() const {
+    const Slot slot = peek();
+    return slot.index == 0 ? at(kSlots - 1, slot.parity ^ 1) : at(slot.index - 1, slot.parity);
+  }
+
   RAPT_INLINE Slot next() {
     const Slot slot = peek();
     position_ = slot.index == kSlots - 1 ? slot.parity ^ 1 : position_ + 2;

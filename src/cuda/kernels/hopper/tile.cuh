@@ -122,25 +122,14 @@ RAPT_INLINE void multiply(float (&d)[kCount], const PackedFragment<kColumns>& a,
   }
 }
 
-/// Reads 16 rows of a tile as a packed fragment.
-template <TileShape kShape, int kWords>
-RAPT_INLINE void read_fragment(u32 (&pairs)[kWords], u32 tile, int row) {
-#pragma unroll
-  for (int i = 0; i < kWords; i += 4) {
-    const ptx::Words words =
-        ptx::ldmatrix(tile + kShape.offset(row + matrix_lane_row(), 4 * i + matrix_lane_column()));
-#pragma unroll
-    for (int m = 0; m < 4; ++m) pairs[i + m] = words.word[m];
-  }
-}
-
 /// Writes a packed fragment into a tile.
 template <TileShape kShape, int kWords>
 RAPT_INLINE void write_fragment(const u32 (&pairs)[kWords], u32 tile, int row, int column) {
+  const int lane = ptx::lane_here();
 #pragma unroll
   for (int i = 0; i < kWords; i += 4) {
     ptx::stmatrix(
-        tile + kShape.offset(row + matrix_lane_row(), column + 4 * i + matrix_lane_column()),
+        tile + kShape.offset(row + matrix_lane_row(lane), column + 4 * i + matrix_lane_column(lane)),
         {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
   }
 }

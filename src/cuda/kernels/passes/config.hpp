@@ -52,8 +52,8 @@ struct PrepareParams {
   GradientSums sums;
   int head_dim = 0;
   int counters_per_record = 1;
-  int dkv_counters = 0;
-  int* claimed = nullptr;
+  int* counters = nullptr;  ///< The main kernel's other counters, to be cleared.
+  int counter_count = 0;
 };
 
 struct PackMaskConfig {

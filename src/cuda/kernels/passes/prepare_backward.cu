@@ -143,14 +143,13 @@ RAPT_INLINE float block_sum(float value, float* scratch) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 6)
     rapt_prepare_backward(const __grid_constant__ PrepareParams params) {
   __shared__ float dots[kQueries];
   ptx::follow_previous_kernel();
   const GradientSums& sums = params.sums;
-  if (global_thread() == 0) *params.claimed = 0;
-  for (i64 i = global_thread(); i < params.dkv_counters; i += i64{kThreads} * gridDim.x) {
-    sums.dkv.counters[i] = 0;
+  for (i64 i = global_thread(); i < params.counter_count; i += i64{kThreads} * gridDim.x) {
+    params.counters[i] = 0;
   }
 
   WorkItem item;

@@ -60,9 +60,7 @@ RAPT_INLINE void bulk_wait_group_read() {
 /// Waits until their writes have landed too.
 RAPT_INLINE void bulk_wait_group() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-/// Orders this thread's ordinary global accesses with its bulk ones.
-RAPT_INLINE void fence_proxy_async_global() {
-  asm volatile("fence.proxy.async.global;" ::: "memory");
-}
+/// Orders the ordinary global accesses that this thread has made or observed with later bulk ones.
+RAPT_INLINE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 }  // namespace rapt::cuda::ptx

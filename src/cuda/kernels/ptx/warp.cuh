@@ -10,13 +10,15 @@ inline constexpr u32 kAllLanes = 0xffffffffU;
 
 RAPT_INLINE int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 
-/// The lane, for code that runs once in a while. Nothing computed from it is hoisted out of the
-/// loops around, where it would hold registers all the time.
-RAPT_INLINE int lane_here() {
+/// The thread or lane, in a form from which nothing is hoisted out of the loops around. There it
+/// would hold registers all the time.
+RAPT_INLINE u32 thread_here() {
   u32 thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return static_cast<int>(thread % kWarpThreads);
+  return thread;
 }
+
+RAPT_INLINE int lane_here() { return static_cast<int>(thread_here() % kWarpThreads); }
 
 template <class T>
 RAPT_INLINE T shfl(T value, int from_lane) {

@@ -13,28 +13,44 @@
 
 namespace rapt::cuda {
 
-struct Turn {
-  int after;  ///< The contributions that must have landed before this one.
-  bool first;
-  bool last;
-
+class Turn {
+ public:
   /// `rank` counts the earlier contributors. It matters only if `repeatable`.
   static RAPT_INLINE Turn of(bool first, bool last, int count, bool repeatable, int rank) {
-    return {first ? 0 : last ? count - 1 : repeatable ? rank : 1, first, last};
+    const int after = first ? 0 : last ? count - 1 : repeatable ? rank : 1;
+    return Turn(after << kFlagBits | (first ? kFirst : 0) | (last ? kLast : 0));
   }
+
+  /// The same turn, for one who has seen `landed` contributions finish.
+  [[nodiscard]] RAPT_INLINE Turn given(int landed) const {
+    return Turn(landed >= after() ? bits_ & (kFirst | kLast) : bits_);
+  }
+
+  /// The count to wait for before contributing; 0 for none.
+  [[nodiscard]] RAPT_INLINE int after() const { return static_cast<int>(bits_ >> kFlagBits); }
+  [[nodiscard]] RAPT_INLINE bool first() const { return (bits_ & kFirst) != 0; }
+  [[nodiscard]] RAPT_INLINE bool last() const { return (bits_ & kLast) != 0; }
+  [[nodiscard]] RAPT_INLINE Turn uniform() const { return Turn(ptx::uniform(bits_)); }
+
+ private:
+  enum : u32 { kFirst = 1, kLast = 2, kFlagBits = 2 };
+
+  explicit RAPT_INLINE Turn(u32 bits) : bits_(bits) {}
+
+  u32 bits_;
 };
 
 /// The turn of key tile `key_tile` at a tile of dQ.
 template <int kQueries>
 RAPT_INLINE Turn turn_at(const QueryRecord<kQueries>& record, int key_tile, bool repeatable,
                          int rank) {
-  return Turn::of(ptx::any(key_tile == record.first_key_tile),
-                  ptx::any(key_tile == record.last_key_tile), record.key_tiles, repeatable, rank);
+  return Turn::of(key_tile == record.first_key_tile, key_tile == record.last_key_tile,
+                  record.key_tiles, repeatable, rank);
 }
 
-/// A whole warp waits.
+/// A whole warp waits, for the same count.
 RAPT_INLINE void wait_for_count(const int* counter, int count) {
-  while (ptx::any(ptx::ld_acquire(counter) < count)) {
+  while (count > 0 && ptx::any(ptx::ld_acquire(counter) < count)) {
   }
 }
 
@@ -69,6 +85,13 @@ class SumPart {
 #pragma unroll
       for (int j = 0; j < 4; ++j) values[i + j] = kAdd ? values[i + j] + parts[j] : parts[j];
     }
+  }
+
+  /// Contributes `values`, or, as the last, adds the others' to them.
+  template <int kCount>
+  RAPT_INLINE void join(float (&values)[kCount], Turn turn) const {
+    if (turn.last()) return collect<true>(values);
+    contribute(values, turn.first());
   }
 
  private:

@@ -15,17 +15,22 @@ class QueryWalk {
   /// depend on the keys, so the contributors to a tile of dQ all belong to one split.
   RAPT_INLINE QueryWalk(const Strided& mask_cells, const WorkItem& item, const GradientSums& sums)
       : mask_cells_(mask_cells), item_(item), sums_(sums) {
-    const Range tiles = item.sequence.queries_of_any(tile_range(item.tile, kKeys)).tiles(kQueries);
     const u32 splits = sums.splits;
     const u32 kv_head = item.head / splits;
     const u32 split = item.head - kv_head * splits;
+    first_head_ = kv_head * sums.group;
+    const Range keys = tile_range(item.tile, kKeys).meet({0, item.sequence.k_rows});
+    Range queries = item.sequence.queries_of_any(keys);
+    if (kMask && (sums.group == 1 || mask_cells.head == 0)) {
+      queries = visible_span<true>(mask_cells, item.sequence.batch, first_head_, queries, keys);
+    }
+    const Range tiles = queries.tiles(kQueries);
     const auto own_pairs_before = [&](u32 tile) {
       return (tile * sums.group + splits - 1 - split) / splits;
     };
     const u32 end = own_pairs_before(tiles.end);
     candidates_ = end - own_pairs_before(tiles.begin);
     last_pair_ = (end - 1) * splits + split;
-    first_head_ = kv_head * sums.group;
   }
 
   [[nodiscard]] RAPT_INLINE int steps() const {

@@ -82,6 +82,31 @@ RAPT_INLINE u32 classify(const Strided& mask_cells, const Sequence& sequence, in
   return flags;
 }
 
+/// Narrows `along` to the span in which a mask shows anything within `across`. `along` is keys and
+/// `across` queries, or the reverse if `kTransposed`. A whole warp calls it.
+template <bool kTransposed>
+RAPT_INLINE Range visible_span(const Strided& mask_cells, BatchIndex batch, int head, Range along,
+                               Range across) {
+  constexpr int kSide = MaskBits::kCellSide;
+  const i64 along_stride = kTransposed ? mask_cells.row : mask_cells.column;
+  const i64 across_stride = kTransposed ? mask_cells.column : mask_cells.row;
+  const Range cells = along.tiles(kSide);
+  if (cells.size() <= ptx::kWarpThreads) return along;
+  const Range lines = across.tiles(kSide);
+  const u8* line = mask_cells.at<u8>(mask_cells.offset(batch, head) + lines.begin * across_stride);
+  Range span{cells.end, 0};
+#pragma unroll 1
+  for (int left = lines.size(); left > 0; --left, line += across_stride) {
+#pragma unroll 2
+    for (int cell = cells.begin + ptx::lane(); cell < cells.end; cell += ptx::kWarpThreads) {
+      if ((line[cell * along_stride] & kAnyVisible) == 0) continue;
+      span = {lesser(span.begin, cell), greater(span.end, cell + 1)};
+    }
+  }
+  return along.meet({__reduce_min_sync(ptx::kAllLanes, span.begin) * kSide,
+                     __reduce_max_sync(ptx::kAllLanes, span.end) * kSide});
+}
+
 // A warp looks at 32 candidate tiles at once. `flags_of(i)` is 0 for those that can be skipped.
 
 template <class FlagsOf>

@@ -9,33 +9,35 @@ namespace rapt::cuda {
 /// Rows are keys, and columns the `kColumns` queries from `first` of the record's tile. Call
 /// `probabilities` and then `gradients`. The first needs dO.v only under a softcap, so otherwise
 /// that product can still be running.
-template <ScoreOptions kOptions, int kColumns, int kQueries>
+template <ScoreOptions kOptions, int kColumns, int kQueries, bool kPreload = false>
 class ScoreGradient {
  public:
   using Rules = ScoreRules<kOptions, kColumns, true>;
   static constexpr int kCount = Rules::kCount;
 
+  /// Make it while the products run: they keep shared memory so busy that a load takes long.
   RAPT_INLINE ScoreGradient(const Rules& rules, const QueryRecord<kQueries>& record, int first)
-      : rules_(rules), record_(record), first_(first), shifted_(ptx::any(record.shifted != 0)) {}
+      : rules_(rules), record_(record), first_(first + ptx::lane_here() % 4 * 4), shifted_(ptx::uniform(record.shifted)) {
+    if constexpr (kPreload) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) offset_[slot_of(i)] = of(record.offset, i);
+    }
+  }
 
   /// Leaves the probabilities, before dropout, in `scores`.
+  RAPT_INLINE void probabilities(float (&scores)[kCount], const BiasTile& bias,
+                                 float to_exponent) const {
+    rules_.apply(scores, bias);
+    exponentials(scores, to_exponent);
+  }
+
+  /// The same, for a kernel that goes on to `gradients`.
   RAPT_INLINE void probabilities(float (&scores)[kCount], float (&dp)[kCount], const BiasTile& bias,
                                  float to_exponent) const {
     // Folding the cap's slope into dP at once saves keeping a third fragment.
     if constexpr (kOptions.softcap) centre(dp);
     rules_.apply(scores, bias, [&](int i, float slope) { dp[i] *= slope; });
-
-    if (shifted_) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        scores[i] =
-            shifted_score(scores[i], {of(record_.shift, i), of(record_.offset, i)}, to_exponent);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::ex2(fmaf(scores[i], to_exponent, -of(record_.offset, i)));
-    }
+    exponentials(scores, to_exponent);
   }
 
   /// The probabilities after dropout, as dV needs them.
@@ -58,9 +60,23 @@ class ScoreGradient {
   /// one, since `record_slot` puts them side by side.
   [[nodiscard]] RAPT_INLINE float of(const float (&values)[kQueries], int i) const {
     const auto& four =
-        reinterpret_cast<const ptx::Words*>(values + first_)[i / 8 * 4 + ptx::lane() % 4];
+        reinterpret_cast<const ptx::Words*>(values + first_)[i / 8 * 4];
     const ptx::Words loaded = four;
     return __uint_as_float(loaded.word[i / 4 % 2 * 2 + i % 2]);
+  }
+
+  static constexpr int slot_of(int i) { return i / 4 * 2 + i % 2; }
+
+  RAPT_INLINE void exponentials(float (&scores)[kCount], float to_exponent) const {
+    const auto offset = [&](int i) { return kPreload ? offset_[slot_of(i)] : of(record_.offset, i); };
+    if (shifted_ != 0) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        scores[i] = shifted_score(scores[i], {of(record_.shift, i), offset(i)}, to_exponent);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = ptx::ex2(fmaf(scores[i], to_exponent, -offset(i)));
   }
 
   RAPT_INLINE void centre(float (&dp)[kCount]) const {
@@ -69,8 +85,9 @@ class ScoreGradient {
 
   const Rules& rules_;
   const QueryRecord<kQueries>& record_;
-  int first_;
-  bool shifted_;
+  int first_;  ///< The slot of this lane's first query.
+  int shifted_;
+  float offset_[kCount / 2];
 };
 
 }  // namespace rapt::cuda

@@ -1,108 +1,108 @@
-// Takes a slab of dQ off a consumer's hands, so that waiting for its turn and for global memory
-// happens beside the next step.
+// Takes a piece of dQ off a consumer's hands, so that waiting for global memory happens beside the
+// next step.
 #pragma once
 
 #include "cuda/kernels/hopper/pipeline.cuh"
 #include "cuda/kernels/ptx/tma.cuh"
-#include "cuda/kernels/ptx/wgmma.cuh"
 #include "cuda/kernels/tiles/ordered_sum.cuh"
 
 namespace rapt::cuda::hopper {
 
-/// The link between one consumer and its writer. A buffer is a token: the consumer fills it, the
-/// writer empties it and passes it on. If there is only one, it goes round the consumers in the
-/// order in which they own slabs.
+/// The link between one consumer and its writer, a ring of one slot. Where shared memory has room,
+/// the piece goes through it, and the writer waits for its turn and sends it by TMA. Otherwise the
+/// consumer adds it from its registers, and the writer only waits until it has landed.
 template <BackwardConfig kConfig>
 class DqHandoff {
  public:
-  explicit RAPT_INLINE DqHandoff(int consumer) : consumer_(consumer) {}
+  using Part = SumPart<ptx::kWarpgroupThreads>;
 
-  static RAPT_INLINE void initialise() { links().initialise(4, 1); }
+  explicit RAPT_INLINE DqHandoff(int consumer)
+      : link_(ptx::dynamic_shared() + kMap.dq_rings + consumer * ring_bytes(1, kStepBytes)),
+        buffer_(ptx::dynamic_shared() + kMap.dq + consumer * kBytes) {}
 
-  /// The consumer's side. `slab` numbers the sum. The last contributor keeps its slab.
+  RAPT_INLINE void initialise() const { link_.initialise(4, 1); }
+
+  // The consumer's side. `sum` numbers the piece.
+
+  static RAPT_INLINE Part part(const SumScratch& scratch, int sum) {
+    return {start_of(scratch, sum), static_cast<int>(ptx::thread_here() % ptx::kWarpgroupThreads)};
+  }
+
+  /// Call it while the piece is being computed.
+  static RAPT_INLINE void expect(const SumScratch& scratch, int sum, Turn turn) {
+    if (!kStaged && !turn.last()) wait_for_count(scratch.counters + sum, turn.after());
+  }
+
   template <int kCount>
-  RAPT_INLINE void send(const float (&dq)[kCount], int slab, Turn turn) {
-    const Slot link = wait_for_buffer();
-    if (!turn.last) {
-      const u32 mine = buffer() + threadIdx.x % ptx::kWarpgroupThreads * 16;
+  RAPT_INLINE void send(const float (&dq)[kCount], const SumScratch& scratch, int sum, Turn turn) {
+    if constexpr (!kStaged) part(scratch, sum).contribute(dq, turn.first());
+    const Slot slot = link_.next_empty();
+    if constexpr (kStaged) {
+      const u32 mine = buffer_ + ptx::thread_here() % ptx::kWarpgroupThreads * 16;
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) {
         ptx::st_shared_v4(mine + i * 4 * ptx::kWarpgroupThreads,
                           {{__float_as_uint(dq[i]), __float_as_uint(dq[i + 1]),
                             __float_as_uint(dq[i + 2]), __float_as_uint(dq[i + 3])}});
       }
-      ptx::fence_proxy_async();
     }
-    post(link, {turn.last ? kNothing : slab, turn.after});
+    post(slot, {sum, turn});
   }
 
-  RAPT_INLINE void close() { post(wait_for_buffer(), {kClosed, 0}); }
+  RAPT_INLINE void close() { post(link_.next_empty(), {kClosed, Turn::of(true, true, 1, false, 0)}); }
 
   /// The writer's side.
   RAPT_INLINE void write(const SumScratch& scratch) {
     if (!ptx::elect()) return;
-    const Slot link = links().at(consumer_);
-    const Slot next = links().at(kConfig.dq_slots == 1 ? (consumer_ + 1) % kConsumers : consumer_);
 #pragma unroll 1
-    for (u32 parity = 0;; parity ^= 1) {
-      ptx::mbarrier_wait(link.full(), parity);
-      const Order order = link.message<Order>();
-      if (order.slab >= 0) {
-        float* const sum = scratch.sums + static_cast<i64>(order.slab) * kConfig.dq_slab_floats();
-        if (order.after == 0) {
-          ptx::cp_async_bulk_store(sum, buffer(), kBytes);
-        } else {
-          while (ptx::ld_acquire(scratch.counters + order.slab) < order.after) {
+    while (true) {
+      const Slot slot = link_.next_full();
+      const Order order = slot.message<Order>();
+      if (order.sum == kClosed) return;
+      int* const counter = scratch.counters + order.sum;
+      if constexpr (kStaged) {
+        if (order.turn.after() > 0) {
+          while (ptx::ld_acquire(counter) < order.turn.after()) {
           }
           ptx::fence_proxy_async_global();
-          ptx::cp_reduce_async_bulk_add(sum, buffer(), kBytes);
+        }
+        ptx::fence_proxy_async();  // On behalf of the consumer, who would have to wait for it.
+        if (order.turn.first()) {
+          ptx::cp_async_bulk_store(start_of(scratch, order.sum), buffer_, kBytes);
+        } else {
+          ptx::cp_reduce_async_bulk_add(start_of(scratch, order.sum), buffer_, kBytes);
         }
         ptx::bulk_commit_group();
         ptx::bulk_wait_group_read();
       }
-      ptx::mbarrier_arrive(next.empty());
-      if (order.slab == kClosed) return;
-      if (order.slab == kNothing) continue;
-      ptx::bulk_wait_group();
-      ptx::fence_proxy_async_global();
-      ptx::red_release_add(scratch.counters + order.slab, 1);
+      ptx::mbarrier_arrive(slot.empty());
+      if constexpr (kStaged) ptx::bulk_wait_group();
+      ptx::red_release_add(counter, 1);
     }
   }
 
  private:
   struct alignas(8) Order {
-    int slab;
-    int after;
+    int sum;
+    Turn turn;
   };
 
-  static constexpr int kNothing = -1;
-  static constexpr int kClosed = -2;
-  static constexpr int kConsumers = kConfig.groups.consumers;
-  static constexpr int kBytes = kConfig.dq_slab_floats() * 4;
+  static constexpr int kClosed = -1;
+  static constexpr bool kStaged = kConfig.stages_dq;
+  static constexpr int kBytes = kConfig.dq_piece_floats() * 4;
   static constexpr auto kMap = kConfig.shared_map();
 
-  static RAPT_INLINE Ring<kConsumers, kStepBytes> links() {
-    return Ring<kConsumers, kStepBytes>(ptx::dynamic_shared() + kMap.dq_ring);
+  static RAPT_INLINE float* start_of(const SumScratch& scratch, i64 sum) {
+    return scratch.sums + sum * kConfig.dq_piece_floats();
   }
 
-  [[nodiscard]] RAPT_INLINE u32 buffer() const {
-    return ptx::dynamic_shared() + kMap.dq + (kConfig.dq_slots == 1 ? 0 : consumer_ * kBytes);
+  static RAPT_INLINE void post(const Slot& slot, Order order) {
+    slot.message<Order>() = order;  // Every thread writes the same.
+    slot.publish();
   }
 
-  RAPT_INLINE Slot wait_for_buffer() {
-    const Slot link = links().at(consumer_);
-    ptx::mbarrier_wait(link.empty(), parity_);
-    parity_ ^= 1;
-    return link;
-  }
-
-  static RAPT_INLINE void post(const Slot& link, Order order) {
-    link.message<Order>() = order;  // Every thread writes the same.
-    link.publish();
-  }
-
-  int consumer_;
-  u32 parity_ = consumer_ < kConfig.dq_slots ? 1 : 0;  ///< 1 passes at once.
+  Ring<1, kStepBytes> link_;
+  u32 buffer_;
 };
 
 }  // namespace rapt::cuda::hopper

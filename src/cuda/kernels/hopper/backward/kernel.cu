@@ -11,19 +11,17 @@
 //
 // Roles.
 //   producer.cuh   one warp finds items and loads their tiles by TMA
-//   narrow.cuh     the consumer warpgroups, each with 64 keys of its own
-//   wide.cuh       or two that share 64 keys, when the head sizes add up to more than 256
-//   dq_writer.cuh  one thread for each narrow consumer sends its dQ out
+//   consumer.cuh   one to three warpgroups, each with 64 keys of its own
+//   dq_writer.cuh  one thread for each consumer sends its dQ out
 //
-// Shared memory (BackwardConfig::shared_map) is rings for items, K, V and steps (Q, dO, the
+// Shared memory (BackwardConfig::shared_map) is rings for items, K, V, dO and steps (Q, the
 // queries' record and the bias), which the producer fills and all consumer warps release, and a
 // ring for dS, which they all both fill and release.
 //
 // plan/hopper.cpp gives the reasons for the tile sizes.
 
-#include "cuda/kernels/hopper/backward/narrow.cuh"
+#include "cuda/kernels/hopper/backward/consumer.cuh"
 #include "cuda/kernels/hopper/backward/producer.cuh"
-#include "cuda/kernels/hopper/backward/wide.cuh"
 
 namespace rapt::cuda::hopper {
 
@@ -34,7 +32,7 @@ RAPT_INLINE void backward(const BackwardParams& params) {
   run_roles<kConfig.groups>(
       [&] {
         BackwardShared<kConfig>().initialise();
-        if constexpr (!kConfig.wide) DqHandoff<kConfig>::initialise();
+        for (int i = 0; i < kConfig.groups.consumers; ++i) DqHandoff<kConfig>(i).initialise();
         ptx::prefetch_tensormap(params.q.map);
         ptx::prefetch_tensormap(params.k.map);
         ptx::prefetch_tensormap(params.v.map);
@@ -43,17 +41,11 @@ RAPT_INLINE void backward(const BackwardParams& params) {
       [&](int warp) {
         if (warp == 0) {
           BackwardProducer<kConfig>(params).run();
-        } else if constexpr (!kConfig.wide) {
+        } else if constexpr (kConfig.makes_dk_dq) {
           if (warp <= kConfig.groups.consumers) DqHandoff<kConfig>(warp - 1).write(params.sums.dq);
         }
       },
-      [&](int warp) {
-        if constexpr (kConfig.wide) {
-          WideConsumer<kConfig>(params, warp).run();
-        } else {
-          NarrowConsumer<kConfig>(params, warp).run();
-        }
-      });
+      [&](int warp) { BackwardConsumer<kConfig>(params, warp).run(); });
 }
 
 extern "C" __global__ void __launch_bounds__(kBackward.threads(), kBackward.groups.blocks_per_sm())

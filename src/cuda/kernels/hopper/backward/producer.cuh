@@ -27,7 +27,7 @@ class BackwardProducer {
 
  private:
   using Shared = BackwardShared<kConfig>;
-  using Walk = QueryWalk<kConfig.scores.mask, kConfig.queries, kConfig.keys()>;
+  using Walk = QueryWalk<kConfig.scores.mask, BackwardConfig::kQueries, kConfig.keys()>;
 
   RAPT_INLINE void load_item(const Slot& item_slot) {
     const WorkItem& item = item_slot.message<ItemMessage>().item;
@@ -38,7 +38,7 @@ class BackwardProducer {
     bool first = true;
     walk.for_each([&](int query_tile, int head, u32 flags) {
       const int rank = params_.sums.repeatable ? walk.rank(query_tile, head) : 0;
-      load_step(item, query_tile, head, flags | rank << kTileFlagBits);
+      load_step(item, query_tile, head, flags, rank);
       if (first) load_keys(item);
       first = false;
     });
@@ -49,33 +49,39 @@ class BackwardProducer {
     const int key = item.tile * kConfig.keys();
     if (kConfig.kv_slots == 1 && ptx::elect()) {
       key_rows(params_.k, item.sequence, kv_head).template prefetch<Shared::kK>(key);
-      key_rows(params_.v, item.sequence, kv_head).template prefetch<Shared::kV>(key);
     }
-    const Slot v_slot = shared_.v_ring.next_empty();
-    fill<Shared::kV>(v_slot, shared_.v(v_slot), key_rows(params_.v, item.sequence, kv_head), key);
+    if constexpr (kConfig.makes_dk_dq) {
+      const Slot v_slot = shared_.v_ring.next_empty();
+      fill<Shared::kV>(v_slot, shared_.v(v_slot), key_rows(params_.v, item.sequence, kv_head), key);
+    }
     const Slot k_slot = shared_.k_ring.next_empty();
     fill<Shared::kK>(k_slot, shared_.k(k_slot), key_rows(params_.k, item.sequence, kv_head), key);
   }
 
-  RAPT_INLINE void load_step(const WorkItem& item, int query_tile, int head, u32 flags) {
+  RAPT_INLINE void load_step(const WorkItem& item, int query_tile, int head, u32 flags, int rank) {
     constexpr TileShape kQ = Shared::kQ;
     constexpr TileShape kDout = Shared::kDout;
     constexpr TileShape kBias = Shared::kBias;
     constexpr int kRecordBytes = sizeof(typename Shared::Record);
     const Sequence& sequence = item.sequence;
-    const int query = query_tile * kConfig.queries;
+    const int query = query_tile * BackwardConfig::kQueries;
     const int number = params_.sums.dq.numbering.of(
-        sequence.index, static_cast<u32>(sequence.q_start) / kConfig.queries, head, query_tile);
+        sequence.index, static_cast<u32>(sequence.q_start) / BackwardConfig::kQueries, head, query_tile);
 
+    const int landed = contributions_landed(number, item.tile);
+
+    // In the order in which the consumers free them.
+    const auto load_dout = [&] {
+      const Slot slot = shared_.dout_ring.next_empty();
+      fill<kDout>(slot, shared_.dout(slot), query_rows(params_.dout, sequence, head), query);
+    };
+    if constexpr (!kConfig.makes_dv) load_dout();
     const Slot slot = shared_.step_ring.next_empty();
     __syncwarp();
-    if (!ptx::elect()) return;
-    slot.message<QueryStep>() = {query, head, number, flags};
-    ptx::mbarrier_arrive_expect_tx(slot.full(),
-                                   kQ.bytes() + kDout.bytes() + kBias.bytes() + kRecordBytes);
+    if (ptx::elect()) {
+    slot.message<QueryStep>() = {query, head, number, flags, rank, landed};
+    ptx::mbarrier_arrive_expect_tx(slot.full(), kQ.bytes() + kBias.bytes() + kRecordBytes);
     query_rows(params_.q, sequence, head).template load<kQ>(shared_.q(slot), query, slot.full());
-    query_rows(params_.dout, sequence, head)
-        .template load<kDout>(shared_.dout(slot), query, slot.full());
     ptx::cp_async_bulk(shared_.record(slot),
                        params_.sums.records + static_cast<i64>(number) * kRecordBytes, kRecordBytes,
                        slot.full());
@@ -83,6 +89,18 @@ class BackwardProducer {
       bias_rows(params_.bias, kBias, sequence, head)
           .template load<kBias>(shared_.bias(slot), query, slot.full(), item.tile * kConfig.keys());
     }
+    }
+    if constexpr (kConfig.makes_dv) load_dout();
+  }
+
+  /// Looking early, while there is time, usually spares the others a wait for global memory.
+  [[nodiscard]] RAPT_INLINE int contributions_landed(int number, int key_tile) const {
+    if (!kConfig.makes_dk_dq || key_tile == 0) return 0;
+    constexpr int kPieces = kConfig.dq_pieces();
+    const int landed =
+        ptx::ld_acquire(params_.sums.dq.counters + number * kPieces + ptx::lane() % kPieces);
+    if constexpr (kConfig.stages_dq) ptx::fence_proxy_async_global();
+    return __reduce_min_sync(ptx::kAllLanes, landed);
   }
 
   const BackwardParams& params_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/hopper/pipeline.cuh"
+#include "cuda/kernels/tiles/ordered_sum.cuh"
 
 namespace rapt::cuda::hopper {
 
@@ -10,9 +11,17 @@ struct alignas(16) QueryStep {
   int query;   ///< The tile's first.
   int head;    ///< The query head.
   int number;  ///< Of the tile's record and its sum of dQ.
-  u32 flags;   ///< `TileFlags`, and above them this item's rank among the contributors to dQ.
+  u32 flags;   ///< `TileFlags`.
+  int rank;    ///< Of this item among the contributors to that sum.
+  int landed;  ///< How many of them had finished when the step was loaded.
+};
 
-  [[nodiscard]] RAPT_INLINE int rank() const { return static_cast<int>(flags >> kTileFlagBits); }
+/// Travels with a step's dS.
+struct alignas(16) DqStep {
+  int query;
+  int head;
+  int first_sum;  ///< The number of its first piece of dQ.
+  Turn turn;
 };
 
 template <BackwardConfig kConfig>
@@ -24,15 +33,17 @@ struct BackwardShared {
   static constexpr TileShape kDout = kConfig.dout_tile();
   static constexpr TileShape kBias = kConfig.bias_tile();
   static constexpr TileShape kDs = kConfig.ds_tile();
-  using Record = QueryRecord<kConfig.queries>;
-  static_assert(sizeof(Record) == query_record_bytes(kConfig.queries));
+  static_assert(sizeof(QueryStep) == 2 * kStepBytes);
+  using Record = QueryRecord<BackwardConfig::kQueries>;
+  static_assert(sizeof(Record) == query_record_bytes(BackwardConfig::kQueries));
 
   u32 base = ptx::dynamic_shared();
   Ring<BackwardConfig::kItemSlots, kItemBytes> item_ring{base + kMap.item_ring};
   Ring<kConfig.kv_slots> k_ring{base + kMap.k_ring};
   Ring<kConfig.kv_slots> v_ring{base + kMap.v_ring};
-  Ring<kConfig.step_slots, kStepBytes> step_ring{base + kMap.step_ring};
-  Ring<kConfig.ds_slots()> ds_ring{base + kMap.ds_ring};
+  Ring<kConfig.step_slots, sizeof(QueryStep)> step_ring{base + kMap.step_ring};
+  Ring<kConfig.step_slots> dout_ring{base + kMap.dout_ring};
+  Ring<kConfig.ds_slots(), kStepBytes> ds_ring{base + kMap.ds_ring};
 
   RAPT_INLINE void initialise() const {
     constexpr int kWarps = kConfig.groups.consumer_warps();
@@ -40,6 +51,7 @@ struct BackwardShared {
     k_ring.initialise(1, kWarps);
     v_ring.initialise(1, kWarps);
     step_ring.initialise(1, kWarps);
+    dout_ring.initialise(1, kWarps);
     ds_ring.initialise(kWarps, kWarps);
   }
 
@@ -50,6 +62,10 @@ struct BackwardShared {
   RAPT_INLINE u32 bias(Slot slot) const { return at<kMap.bias, kBias.bytes()>(slot); }
   RAPT_INLINE u32 record(Slot slot) const { return at<kMap.records, sizeof(Record)>(slot); }
   RAPT_INLINE u32 ds(Slot slot) const { return at<kMap.ds, kDs.bytes()>(slot); }
+
+  RAPT_INLINE const Record& record_in(Slot slot) const {
+    return ptx::shared_object<const Record>(record(slot));
+  }
 
  private:
   template <u32 kStart, u32 kBytes>
