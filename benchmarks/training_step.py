@@ -40,6 +40,8 @@ def make(name: str, device: torch.device) -> tuple[torch.nn.Module, dict[str, Te
     torch.manual_seed(0)
     with device:
         model = kind(kind.config_class(**settings, use_cache=False)).train()
+        # GPT-2 names no loss, and the warning about that would break a compiled graph.
+        model.loss_type = model.loss_type or "ForCausalLM"
         tokens = torch.randint(model.config.vocab_size, (batch, length))
         if not padded:
             return model, {"input_ids": tokens, "labels": tokens}
