@@ -217,14 +217,13 @@ class TileRules {
   }
 
   [[gnu::noinline]] void hide_outside_band(Matrix tile, Range keys) const {
-    const int corner = keys.begin - tile_.rows.begin;
-    const int low = sequence_->low;
-    const int high = sequence_->high;
+    const int corner = tile_.rows.begin - keys.begin;
     for (int lane = 0; lane < lanes(); lane += kLanes) {
-      Ints diagonal = corner - rows_of(lane);
-      for (int key = 0; key < keys.size(); ++key, diagonal += 1) {
-        const Floats score = diagonal < low ? splat(-kInfinity) : load(tile[key] + lane);
-        store(tile[key] + lane, diagonal > high ? splat(-kInfinity) : score);
+      const Ints first = rows_of(lane) + (corner + sequence_->low);
+      const Ints last = rows_of(lane) + (corner + sequence_->high);
+      for (int key = 0; key < keys.size(); ++key) {
+        const Floats score = key < first ? splat(-kInfinity) : load(tile[key] + lane);
+        store(tile[key] + lane, key > last ? splat(-kInfinity) : score);
       }
     }
   }
