@@ -137,14 +137,12 @@ def softmax_backward(y: Tensor, dy: Tensor, scale: float, causal: bool) -> Tenso
     return run(y, dy, scale, causal)
 
 
-def norm_backward(
-    tensors: Flat, centred: bool, from_output: bool, needs: Sequence[bool]
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def norm_backward(tensors: Flat, centred: bool, from_output: bool, needs: Sequence[bool]) -> Flat:
     """(dx, dweight, dbias), the last two if `needs` asks for them.
 
     `tensors` are (x, weight, bias, statistics, dy), or with `from_output`, y in place of x.
     """
-    run = _core.norm_backward if is_direct(tensors) else _norm_backward
+    run: Any = _core.norm_backward if is_direct(tensors) else _norm_backward
     dx, dweight, dbias = run(*tensors, centred, from_output, *needs)
     return dx, dweight if needs[0] else None, dbias if needs[1] else None
 
@@ -176,9 +174,12 @@ def _differentiate_norm(ctx: Any, dy: Tensor, *_: Any) -> Flat:
         differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
             # Fresh views keep the derivatives partial where x itself depends on a parameter.
-            x, weight, bias = (t if t is None else t.view_as(t) for t in (x, weight, bias))
+            x = x.view_as(x)
+            weight, bias = (t if t is None else t.view_as(t) for t in (weight, bias))
             y = _norm_formula(x, weight, bias, ctx.centred, ctx.eps)
-        wanted = [t for t, needed in zip((x, weight, bias), needs, strict=True) if needed]
+        wanted: list[Any] = [
+            t for t, needed in zip((x, weight, bias), needs, strict=True) if needed
+        ]
         found = iter(torch.autograd.grad(y, wanted, dy, create_graph=differentiable))
         return (*(next(found) if needed else None for needed in needs), None, None)
     tensors = (x, weight, bias, statistics, dy)

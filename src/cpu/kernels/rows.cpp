@@ -126,10 +126,15 @@ struct Sweep {
     constexpr int kBlock = 64 * kLanes;
     Floats total{};
     for (int first = begin; first < end; first += kBlock) {
-      Floats block{};
-      Sweep{first, lesser(first + kBlock, end)}.each(
-          [&](int column, auto count) { block += first_lanes(term(column, count), count); });
-      total += block;
+      // Two sums take turns, so that an addition need not wait for the one before it.
+      Floats next{};
+      Floats waiting{};
+      Sweep{first, lesser(first + kBlock, end)}.each([&](int column, auto count) {
+        const Floats added = next + first_lanes(term(column, count), count);
+        next = waiting;
+        waiting = added;
+      });
+      total += next + waiting;
     }
     return sum_of_lanes(total);
   }
@@ -204,7 +209,7 @@ void softmax_backward(const RowTask& task, const Row<T>& row) {
   });
 }
 
-template <class T>
+template <class T, bool kCentred>
 void norm_forward(const RowTask& task, const Row<T>& row) {
   const Line<T> x = row.values;
   const Line<T> y = row.result;
@@ -214,7 +219,7 @@ void norm_forward(const RowTask& task, const Row<T>& row) {
   const float* const bias = task.bias;
 
   float mean = 0;
-  if (task.problem.operation == RowOperation::layer_norm) {
+  if constexpr (kCentred) {
     // Summing differences from one element makes the mean of a constant row exact. If that element
     // is an outlier the sum is coarse, which the next sweep corrects.
     const float pivot = all.end >= kLanes ? x.get(0, Whole{})[0] : x.get(0, 1)[0];
@@ -226,7 +231,7 @@ void norm_forward(const RowTask& task, const Row<T>& row) {
     residue += deviation;
     return deviation * deviation;
   });
-  if (task.problem.operation == RowOperation::layer_norm) mean += sum_of_lanes(residue) / width;
+  if constexpr (kCentred) mean += sum_of_lanes(residue) / width;
   const float inverse_deviation = 1 / std::sqrt(squares / width + task.problem.rule.eps);
 
   if (task.operands.statistics != nullptr)
@@ -239,7 +244,7 @@ void norm_forward(const RowTask& task, const Row<T>& row) {
 
 /// With n the normalised input and g = dy * weight, dx = (g - mean(g) - n * mean(g * n)) /
 /// deviation.
-template <class T>
+template <class T, bool kCentred>
 void norm_backward(const RowTask& task, const Row<T>& row) {
   const Line<T> values = row.values;
   const Line<T> dy = row.dy;
@@ -269,8 +274,7 @@ void norm_backward(const RowTask& task, const Row<T>& row) {
   const auto weighted = [&](int column, auto count) {
     return dy.get(column, count) * load(weight + column);
   };
-  const float shift =
-      task.problem.operation == RowOperation::rms_norm ? 0 : all.sum(weighted) / width;
+  const float shift = kCentred ? all.sum(weighted) / width : 0;
   const float slope = on_normalised / width;
   all.each([&](int column, auto count) {
     const Floats rest = weighted(column, count) - shift - load(normalised + column) * slope;
@@ -281,9 +285,12 @@ void norm_backward(const RowTask& task, const Row<T>& row) {
 template <bool kBackward>
 void run(const RowTask& task) {
   with_element(task.problem.type, [&]<class T> {
-    const bool is_softmax = task.problem.operation == RowOperation::softmax;
-    const auto kernel = kBackward ? (is_softmax ? softmax_backward<T> : norm_backward<T>)
-                                  : (is_softmax ? softmax_forward<T> : norm_forward<T>);
+    auto kernel = kBackward ? softmax_backward<T> : softmax_forward<T>;
+    if (task.problem.operation == RowOperation::layer_norm) {
+      kernel = kBackward ? norm_backward<T, true> : norm_forward<T, true>;
+    } else if (task.problem.operation == RowOperation::rms_norm) {
+      kernel = kBackward ? norm_backward<T, false> : norm_forward<T, false>;
+    }
     const int width = task.problem.rule.width;
     for (i64 index = task.begin; index < task.end; ++index) {
       const Row<T> row(task, index);

@@ -1,7 +1,6 @@
 """Stand-ins for the compiled modules that apex, Megatron and their tests import by name."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -18,8 +17,8 @@ def _backward(dy: Tensor, y: Tensor, scale: float, causal: bool = False) -> Tens
     return softmax_backward(y, dy, float(scale), causal)
 
 
-_MASKED = {"forward": softmax.ScaledMaskedSoftmax.apply, "backward": _backward}
-_MODULES: dict[str, dict[str, Callable[..., Any]]] = {
+_MASKED: dict[str, Any] = {"forward": softmax.ScaledMaskedSoftmax.apply, "backward": _backward}
+_MODULES: dict[str, dict[str, Any]] = {
     "scaled_masked_softmax_cuda": {
         **_MASKED,
         "get_batch_per_block": softmax.FusedScaleMaskSoftmax.get_batch_per_block,

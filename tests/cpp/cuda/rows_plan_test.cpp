@@ -1,0 +1,102 @@
+// What every plan of a row operation must satisfy, on GPUs that need not be present.
+#include <set>
+#include <string>
+#include <vector>
+
+#include <gtest/gtest.h>
+
+#include "cuda/rows.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr DeviceLimits kHopper{90, 132, 227 * 1024, 50 << 20};
+constexpr DeviceLimits kSmallAmpere{86, 84, 99 * 1024, 6 << 20};
+constexpr DeviceLimits kSmallWithClusters{120, 20, 99 * 1024, 24 << 20};
+
+RowProblem problem_of(RowOperation operation, Scalar type, Scalar parameter_type, int width) {
+  RowProblem problem;
+  problem.operation = operation;
+  problem.type = type;
+  problem.rule = {.rows = 10007, .width = width};
+  if (operation != RowOperation::softmax) {
+    problem.weight = problem.bias = parameter_type;
+    problem.weight_gradient = problem.bias_gradient = true;
+    problem.from_output = width % 3 == 0;
+  }
+  return problem;
+}
+
+void expect_sound(const RowsPlan& plan, const RowRule& rule, const DeviceLimits& limits) {
+  const RowsConfig& config = plan.main;
+  const RowTiling& tiling = config.tiling;
+  const int columns = config.packet_columns();
+  for (int row = 0; row < columns; ++row) {
+    const int phase = row * rule.width % columns;
+    ASSERT_GE(plan.segments * config.segment_columns() - phase, rule.width);
+  }
+  ASSERT_EQ(config.threads() % 32, 0);
+  ASSERT_LE(config.threads() * tiling.blocks, 1536);
+  ASSERT_LE(config.shared_bytes(), limits.shared_bytes);
+  ASSERT_LE(tiling.cluster, limits.architecture >= 90 ? RowsConfig::kMaxCluster : 1);
+  ASSERT_EQ(plan.summarise.has_value(), plan.segments > tiling.cluster);
+  ASSERT_TRUE(plan.segments == 1 || (tiling.lanes > 32 && tiling.teams == 1));
+
+  const i64 step = i64{plan.groups} * tiling.teams;
+  ASSERT_TRUE(step >= rule.rows || (tiling.depth > 0 && step > 0));
+  if (config.keeps_columns() && step < rule.rows) {
+    ASSERT_EQ(step * rule.width % columns, 0) << "a team must meet a single phase";
+  }
+  ASSERT_TRUE(!config.sums_columns() || tiling.depth > 0);
+}
+
+TEST(RowsPlan, CoversEveryWidthWithinTheLimits) {
+  for (int width = 1; width < 5000000; width += 1 + width / 37) {
+    for (const RowOperation operation : {RowOperation::softmax, RowOperation::layer_norm}) {
+      for (const auto& [type, parameter_type] : {std::pair{Scalar::bfloat16, Scalar::bfloat16},
+                                                 {Scalar::float16, Scalar::float32},
+                                                 {Scalar::float32, Scalar::float32}}) {
+        const RowProblem problem = problem_of(operation, type, parameter_type, width);
+        for (const DeviceLimits& limits : {kHopper, kSmallAmpere, kSmallWithClusters}) {
+          for (const Direction direction : {Direction::forward, Direction::backward}) {
+            const RowsPlan plan = plan_rows(problem, direction, limits);
+            ASSERT_NO_FATAL_FAILURE(expect_sound(plan, problem.rule, limits))
+                << "width " << width << ": " << describe(plan);
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(RowsPlan, ThousandsOfWidthsShareAFewKernels) {
+  std::set<std::vector<std::byte>> kernels;
+  for (int width = 1; width <= 8192; ++width) {
+    const RowsPlan plan = plan_rows(problem_of(RowOperation::softmax, Scalar::bfloat16, {}, width),
+                                    Direction::forward, kHopper);
+    for (const KernelSpec& spec : kernels_of(plan)) {
+      kernels.emplace(spec.config.begin(), spec.config.end());
+    }
+  }
+  EXPECT_LE(kernels.size(), 50);
+}
+
+TEST(RowsPlan, OnlyATensorOutOfPhaseIsMovedElementByElement) {
+  const RowProblem problem = problem_of(RowOperation::softmax, Scalar::bfloat16, {}, 77);
+  const RowsConfig planned = plan_rows(problem, Direction::forward, kHopper).main;
+  alignas(16) u16 memory[2];
+  const auto fitted = [&](u16* data, i64 row_stride) {
+    RowOperands operands{.values = {.data = data, .rows = {}, .column = 1},
+                         .result = {.data = memory, .rows = {}, .column = 1}};
+    operands.values.rows.add_axis(problem.rule.rows, row_stride);
+    operands.result.rows.add_axis(problem.rule.rows, 77);
+    return fit_to_layout(planned, problem.rule, operands).scattered;
+  };
+  EXPECT_EQ(fitted(memory, 77), Scattered{});
+  EXPECT_EQ(fitted(memory, 77 + 8), Scattered{});
+  EXPECT_EQ(fitted(memory, 80), Scattered{.values = true});
+  EXPECT_EQ(fitted(memory + 1, 77), Scattered{.values = true});
+}
+
+}  // namespace
+}  // namespace rapt::cuda
