@@ -52,7 +52,7 @@ template <class T, class U> T atomicOr(T*, U);
 template <class T, class U> T atomicExch(T*, U);
 size_t __cvta_generic_to_shared(const void*);
 void* __cvta_shared_to_generic(size_t);
-bool __isGlobal(const void*);
+[[gnu::const]] bool __isGlobal(const void*);
 
 int abs(int), __ffs(unsigned), __clz(unsigned), __popc(unsigned), __float_as_int(float);
 unsigned __umulhi(unsigned, unsigned), __brev(unsigned), __float_as_uint(float);

@@ -28,7 +28,8 @@ class Launcher {
     const RowTiling& tiling = plan_.main.tiling;
     if (tiling.cluster > 1 && tiling.depth > 0) {
       const int resident = resident_clusters(device_, *kernels.front(), tiling.cluster);
-      plan_.groups = lesser(plan_.groups, groups_of(plan_.main, rule_, resident));
+      const int groups = groups_of(plan_.main, rule_, resident);
+      plan_.groups = plan_.main.sums_columns() ? lesser(plan_.groups, groups) : groups;
     }
   }
 

@@ -46,7 +46,8 @@ def check_softmax(x, mask=None, **options):
     dy = torch.randn_like(x)
     results = run_softmax(x, dy, mask, **options)
     expected = accuracy_rows.expect_softmax(x, dy, mask, **options)
-    assert not accuracy.mismatches(results, expected)
+    wrong = accuracy.mismatches(results, expected)
+    assert not wrong, wrong
     assert results["y"].dtype == results["dx"].dtype == x.dtype
     return results
 
@@ -64,10 +65,12 @@ def check_norm(x, weight=None, bias=None, centred=True, eps=1e-5):
     dy = torch.randn_like(x)
     results = run_norm(inputs, dy, centred, eps)
     expected = accuracy_rows.expect_norm(inputs, dy, eps=eps, centred=centred)
-    assert not accuracy.mismatches(results, expected)
+    wrong = accuracy.mismatches(results, expected)
+    assert not wrong, wrong
     assert results["y"].dtype == x.dtype
     return results
 
 
 def assert_same_bits(results, others):
-    assert [name for name in results if not torch.equal(results[name], others[name])] == []
+    unlike = [name for name in results if not torch.equal(results[name], others[name])]
+    assert not unlike, unlike

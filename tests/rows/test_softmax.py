@@ -44,6 +44,12 @@ def test_mask_broadcasts(device, width, shape):
     check_softmax(randn(2, 3, 5, width, device=device), mask)
 
 
+def test_a_mask_too_large_for_the_cache(gpu):
+    mask = random_mask(2, 1, 900, 20001, device=gpu)
+    x = randn(2, 3, 900, 20001, device=gpu)
+    assert torch.equal(rapt.softmax(x, mask), rapt.softmax(x, mask.expand_as(x).contiguous()))
+
+
 @pytest.mark.parametrize(("rows", "width"), [(2, 6), (7, 3), (64, 64), (300, 129), (130, 2056)])
 def test_causal_rows_end_at_the_last_key_and_do_not_read_what_they_hide(device, rows, width):
     x, dy = (randn(3, rows, width, device=device) for _ in range(2))

@@ -13,7 +13,10 @@ namespace rapt::cuda {
 namespace {
 
 constexpr int kWarp = 32;
-constexpr int kRegisters = 65536;  ///< Of a multiprocessor.
+// What a multiprocessor of every supported GPU holds.
+constexpr int kRegisters = 65536;
+constexpr int kMostThreads = 1536;
+constexpr int kMostBlocks = 16;
 constexpr int kFirstWithClusters = 90;
 /// The driver takes this much shared memory for each block.
 constexpr int kReservedSharedBytes = 1024;
@@ -51,21 +54,25 @@ int packets_of_row(const RowsConfig& config, int width) {
   return ceil_div(greater(width, 1) + columns - std::gcd(width, columns), columns);
 }
 
-/// Roughly the registers that a thread takes, as ptxas reports them for sm_80 to sm_120.
-int registers_of(const RowsConfig& config, int packets, bool stays) {
+/// Roughly the registers that a thread takes, as ptxas reports them.
+int registers_of(const RowsConfig& config, int packets, bool stays, const DeviceLimits& limits) {
   const int columns = config.packet_columns();
   const auto words = [&](bool present, Scalar type) {
     return present ? columns * bytes_of(type) / 4 : 0;
   };
   const int parameters =
       words(config.has_weight, config.weight_type) + words(config.has_bias, config.bias_type);
-  int each = 8;
-  if (config.kernel == RowKernel::norm_forward) each = stays ? 10 + parameters : 6 + parameters / 4;
-  if (config.kernel == RowKernel::norm_backward) {
-    each = (config.sums_columns() ? 4 : 2) * columns + parameters;
+  // For GPUs after Hopper, NVRTC 13.0 holds more of a tile unpacked.
+  const int margin = limits.architecture > kFirstWithClusters ? 8 * (packets + 1) : 0;
+  const int fixed = margin + (stays && (config.ragged || config.from_output) ? 40 : 32);
+  switch (config.kernel) {
+    case RowKernel::norm_forward:
+      return fixed + packets * (stays ? 10 + parameters : 6 + parameters / 4);
+    case RowKernel::norm_backward:
+      return fixed + packets * ((config.sums_columns() ? 4 : 2) * columns + parameters);
+    default:
+      return fixed + (packets - 1) * 8;
   }
-  const bool heavy = config.ragged || config.from_output;
-  return (stays && heavy ? 40 : 32) + packets * each;
 }
 
 /// Rounds up to a number of threads that a team can have, with four steps to an octave.
@@ -74,84 +81,104 @@ int round_lanes(int lanes) {
   return lanes <= kWarp ? power : round_up(lanes, greater(power / 8, kWarp));
 }
 
-/// A family of tilings. Teams that stay keep a fixed number of bytes in flight, and need few
-/// threads.
+/// The fewest lanes for a short row. Fewer make stores narrow, and more make the exchange long.
+int least_lanes(const RowsConfig& config) {
+  if (!config.ragged) return 4;
+  return config.keeps_columns() ? 8 : 16;
+}
+
+/// A family of tilings.
 struct Style {
-  bool stays;
-  int most_packets;
-  int most_lanes;
-  int most_blocks;       ///< In a cluster.
-  int resident_threads;  ///< Wanted on a multiprocessor.
+  bool stays = false;  ///< A team takes row after row, and fetches ahead.
+  int most_packets = 4;
+  int most_lanes = 256;
+  bool clusters = true;
+  int resident_threads = 1024;  ///< Wanted on a multiprocessor.
 };
 
 /// The styles to try, best first.
-std::vector<Style> styles_of(const RowsConfig& config, int max_cluster) {
+std::vector<Style> styles_of(const RowsConfig& config) {
   if (config.sums_columns()) {
-    return {{true, 4, 256, max_cluster, 256}, {true, 6, 256, max_cluster, 256}};
+    // The edges of ragged rows take more instructions, and so more warps to issue them.
+    const int threads = config.ragged ? 384 : 256;
+    return {{.stays = true, .most_lanes = threads, .resident_threads = threads},
+            {.stays = true, .most_packets = 6, .resident_threads = 256}};
   }
-  const bool has_parameters = config.has_weight || config.has_bias;
-  std::vector<Style> styles;
-  // Shifting parameters into a ragged row's phase, or fetching those of a wide row from L2, costs
-  // more than a team should pay for a single row.
-  if (!has_parameters || !config.ragged) styles.push_back({false, 4, 512, 1, 1024});
-  if (has_parameters) {
-    styles.push_back({true, 4, 256, max_cluster, 512});
-  } else {
-    styles.push_back({false, 4, 256, max_cluster, 1024});
-    styles.push_back({false, 4, 512, max_cluster, 1024});
-  }
-  styles.push_back({true, 10, 512, max_cluster, 512});
-  return styles;
+  const Style one_block{.most_lanes = 512, .clusters = false};
+  const Style widest{.stays = true, .most_packets = 10, .most_lanes = 512, .resident_threads = 512};
+  if (!config.keeps_columns()) return {one_block, {}, {.most_lanes = 512}, widest};
+  // Shifting the parameters into a ragged row's phase, or fetching those of a wide row from L2,
+  // costs more than a team should pay for a single row.
+  const Style keeps_parameters{.stays = true, .resident_threads = 512};
+  if (config.ragged) return {keeps_parameters, widest};
+  return {one_block, keeps_parameters, widest};
 }
 
-/// Fills in how many teams share a block, and how many blocks a multiprocessor.
+/// Fills in how many teams share a block and how many blocks a multiprocessor, and the depth.
 RowTiling completed(RowsConfig config, const Style& style, const DeviceLimits& limits) {
   RowTiling& tiling = config.tiling;
-  tiling.teams = tiling.lanes > kWarp ? 1 : (config.sums_columns() ? 256 : 128) / tiling.lanes;
+  const int shared_block = config.sums_columns() && !config.ragged ? 256 : 128;
+  tiling.teams = tiling.lanes > kWarp ? 1 : shared_block / tiling.lanes;
   const int threads = config.threads();
-  const int registers = round_up(registers_of(config, tiling.packets, style.stays), 8);
-  const int fit = kRegisters / registers / round_up(threads, threads > 128 ? 128 : kWarp);
-  const int wanted = style.resident_threads * (tiling.packets < 3 ? 3 : 2) / 2 / threads;
-  tiling.blocks = greater(lesser(fit, wanted), 1);
+
+  // Each of a multiprocessor's four schedulers holds whole warps in its own quarter of the
+  // registers.
+  const int registers = round_up(registers_of(config, tiling.packets, style.stays, limits), 8);
+  const int fit = lesser(kRegisters / 4 / kWarp / registers * 4 * kWarp, kMostThreads) / threads;
+  const int resident = style.resident_threads * (tiling.packets < 3 ? 3 : 2) / 2;
+  const int wanted = style.stays ? resident / threads : ceil_div(resident, threads);
+  tiling.blocks = clamped(lesser(fit, wanted), 1, kMostBlocks);
+
   if (style.stays) {
     const int room = (limits.shared_bytes + kReservedSharedBytes) / tiling.blocks -
                      kReservedSharedBytes - config.ring_at();
-    const int depth = ceil_div(kBytesAhead, tiling.blocks * config.stage_bytes());
+    int depth = ceil_div(kBytesAhead, tiling.blocks * config.stage_bytes());
+    // A few warps alone on a multiprocessor have nothing to do while they wait for their cluster.
+    if (config.sums_columns() && tiling.cluster > 1) depth = greater(depth, 2);
     tiling.depth = clamped(depth, 1, greater(room / config.stage_bytes(), 1));
   }
   return tiling;
 }
 
+/// The first style that holds a whole row, in the smallest cluster. Failing all, a tiling for one
+/// segment of a row in two passes.
 RowTiling choose_tiling(RowsConfig config, int width, const DeviceLimits& limits) {
   const int row_packets = packets_of_row(config, width);
-  const bool has_clusters = limits.architecture >= kFirstWithClusters;
-  const std::vector<Style> styles = styles_of(config, has_clusters ? RowsConfig::kMaxCluster : 1);
-  RowTiling& tiling = config.tiling;
+  const std::vector<Style> styles = styles_of(config);
   const auto most_packets = [&](const Style& style) {
-    const int budget = lesser(kRegisters / style.most_lanes, 255);
+    const int budget = lesser(kRegisters / style.most_lanes / 8 * 8, 255);
     int packets = style.most_packets;
-    while (packets > 1 && registers_of(config, packets, style.stays) > budget) --packets;
+    while (packets > 1 && registers_of(config, packets, style.stays, limits) > budget) --packets;
     return packets;
   };
+  // Sums over ragged rows may need a multiple of eight groups. An H100 holds 15 clusters of eight
+  // blocks, but 17 of six.
+  const int largest_cluster = config.ragged && config.sums_columns() ? 6 : RowsConfig::kMaxCluster;
 
+  RowTiling& tiling = config.tiling;
   for (const Style& style : styles) {
-    const int packets = most_packets(style);
-    for (const int cluster : {1, 2, 4, 6, 8}) {
-      // Sixteen clusters of eight do not fit an H100, and a ragged row may need a multiple of
-      // eight.
-      const bool one_phase = config.ragged && style.stays && config.keeps_columns();
-      if (cluster > style.most_blocks || cluster == (one_phase ? 8 : 6)) continue;
-      const int least = lesser(row_packets, config.ragged && !config.keeps_columns() ? 16 : 4);
-      const int lanes = round_lanes(greater(ceil_div(row_packets, cluster * packets), least));
+    for (const int cluster : {1, 2, 4, largest_cluster}) {
+      if (cluster > 1 && !(style.clusters && limits.architecture >= kFirstWithClusters)) break;
+      const int lanes = round_lanes(greater(ceil_div(row_packets, cluster * most_packets(style)),
+                                            lesser(row_packets, least_lanes(config))));
       if (lanes > style.most_lanes) continue;
-      tiling = {
-          .lanes = lanes, .packets = ceil_div(row_packets, cluster * lanes), .cluster = cluster};
+      const int packets = ceil_div(row_packets, cluster * lanes);
+      tiling = {.lanes = lanes, .packets = packets, .cluster = cluster};
       tiling = completed(config, style, limits);
       if (config.shared_bytes() <= limits.shared_bytes) return tiling;
     }
   }
   tiling = {.lanes = 256, .packets = most_packets(styles.front())};
   return completed(config, styles.front(), limits);
+}
+
+/// Whether to take the rows that share a row of the mask together. That scatters the accesses to x,
+/// so it pays only for long rows whose mask would leave L2 between one use and the next.
+bool follows_mask(const RowProblem& problem, const DeviceLimits& limits) {
+  constexpr int kLeastWidth = 1024;
+  const RowMap& order = problem.mask_order;
+  return order.axes > 1 && problem.rule.width >= kLeastWidth &&
+         order.strides[0] * problem.rule.width > limits.l2_bytes / 8;
 }
 
 RowsPlan lay_out(const RowsConfig& config, const RowRule& rule, const DeviceLimits& limits) {
@@ -208,7 +235,7 @@ bool reads_in_chunks(const RowTensor& tensor, const RowsConfig& config, int widt
 RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceLimits& limits) {
   RowsConfig config = features_of(problem, direction);
   config.tiling = choose_tiling(config, problem.rule.width, limits);
-  config.mask_order = config.has_mask && problem.mask_order.axes > 1 && problem.rule.width > 4096;
+  config.mask_order = config.has_mask && follows_mask(problem, limits);
   return lay_out(config, problem.rule, limits);
 }
 
@@ -219,7 +246,10 @@ int groups_of(const RowsConfig& config, const RowRule& rule, int resident) {
   // A team's rows are `groups * teams` apart, and must all have the same phase.
   const int columns = config.keeps_columns() ? config.packet_columns() : 1;
   const int multiple = columns / static_cast<int>(std::gcd(i64{teams} * rule.width, columns));
-  return static_cast<int>(lesser<i64>(one_row_each, greater(resident / multiple, 1) * multiple));
+  // Whole waves of groups keep the GPU full, but each group costs a row of sums.
+  const int groups = config.sums_columns() ? greater(resident / multiple, 1) * multiple
+                                           : std::lcm(greater(resident, 1), multiple);
+  return static_cast<int>(lesser<i64>(one_row_each, groups));
 }
 
 RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperands& operands) {

@@ -20,23 +20,29 @@ struct Moments {
   }
 };
 
-RAPT_INLINE Moments summarise(const MainTile& x, const Frame& frame, Moments own) {
-  // The pivot is one of the few elements summed, so what cancels below is at most `count` times
-  // the result. The mean of a constant row is exact.
+RAPT_INLINE Moments measured_from(float pivot, const MainTile& x, const Frame& frame) {
+  float sum = 0;
+  float squares = 0;
+  for_each_element([&](int p, int e) {
+    const float difference = frame.sees(p, e) ? x.at(p, e) - pivot : 0.0F;
+    sum += difference;
+    squares += difference * difference;
+  });
+  const auto count = static_cast<float>(frame.seen());
+  const float shift = sum * ptx::rcp(fmaxf(count, 1));
+  return {count, pivot + shift, squares - shift * sum};
+}
+
+RAPT_INLINE Moments summarise(const MainTile& x, const Frame& frame, Moments /*kind*/) {
+  // With one of the thread's few elements as the pivot, the mean of a constant row is exact and at
+  // most six bits of the squares cancel. Only float32 can tell, and measures again from the mean.
   float pivot = 0;
 #pragma unroll
   for (int e = kConfig.ragged ? kPacketColumns - 1 : 0; e >= 0; --e) {
     if (frame.sees(0, e)) pivot = x.at(0, e);
   }
-  float sum = 0;
-  for_each_element([&](int p, int e) {
-    const float difference = frame.sees(p, e) ? x.at(p, e) - pivot : 0.0F;
-    sum += difference;
-    own.squares += difference * difference;
-  });
-  own.count = static_cast<float>(frame.seen());
-  const float shift = sum * ptx::rcp(fmaxf(own.count, 1));
-  return {own.count, pivot + shift, own.squares - shift * sum};
+  const Moments own = measured_from(pivot, x, frame);
+  return kConfig.type == Scalar::float32 ? measured_from(own.mean, x, frame) : own;
 }
 
 RAPT_INLINE Sum summarise(const MainTile& x, const Frame& frame, Sum own) {
