@@ -53,7 +53,7 @@ check-install: $(ENVIRONMENT)
 	rm -rf $(BUILD)/site
 	env -u CUDA_HOME -u PYTHONPATH $(PYTHON) -m pip install --quiet --no-deps --target $(BUILD)/site . \
 		-C cmake.define.RAPT_CUDA=ON -C 'cmake.define.CMAKE_IGNORE_PATH=/usr/local/cuda/include'
-	PYTHONPATH=$(BUILD)/site $(PYTHON) -m pytest -q tests/attention/test_options.py
+	PYTHONPATH=$(BUILD)/site $(PYTHON) -m pytest -q tests/attention -m sanitize
 
 extension: $(ENVIRONMENT)
 	$(CONFIGURE)

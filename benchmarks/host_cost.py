@@ -41,7 +41,7 @@ def main() -> None:
     with rapt.enable():
         routed = functional.scaled_dot_product_attention
     heads_first, rows_first = (1, 4, rows, 64), (1, rows, 4, 64)
-    contenders = {
+    contenders: dict[str, tuple[Callable[..., Tensor], tuple[int, ...]]] = {
         "rapt.attention": (rapt.attention, rows_first),
         "rapt.scaled_dot_product_attention": (rapt.scaled_dot_product_attention, heads_first),
         "PyTorch's, after rapt.enable()": (routed, heads_first),

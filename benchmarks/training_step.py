@@ -8,6 +8,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
@@ -25,7 +26,7 @@ LLAMA = {
     "max_position_embeddings": 4096,
 }
 # The class, its settings, the batch size, the length, and whether sequences are padded.
-MODELS = {
+MODELS: dict[str, tuple[Any, dict[str, int], int, int, bool]] = {
     "bert": (transformers.BertForMaskedLM, {}, 32, 512, True),
     "gpt2": (transformers.GPT2LMHeadModel, {}, 16, 1024, False),
     "llama": (transformers.LlamaForCausalLM, LLAMA, 4, 4096, False),
@@ -33,7 +34,7 @@ MODELS = {
 CUT_DOWN = {"num_hidden_layers": 1, "vocab_size": 512}
 
 
-def make(name: str, device: torch.device) -> tuple[torch.nn.Module, dict[str, Tensor]]:
+def make(name: str, device: torch.device) -> tuple[transformers.PreTrainedModel, dict[str, Tensor]]:
     kind, settings, batch, length, padded = MODELS[name]
     if device.type == "cpu":
         settings, batch, length = settings | CUT_DOWN, 2, 64
