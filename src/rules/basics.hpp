@@ -64,7 +64,8 @@ struct Range {
   /// The tiles of `side` indices that this range, which is not negative, touches.
   [[nodiscard]] constexpr Range tiles(int side) const {
     if (empty()) return {};
-    return {static_cast<int>(static_cast<u32>(begin) / side), static_cast<int>(ceil_div<u32>(end, side))};
+    return {static_cast<int>(static_cast<u32>(begin) / side),
+            static_cast<int>(ceil_div<u32>(end, side))};
   }
 };
 

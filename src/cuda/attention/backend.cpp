@@ -2,13 +2,48 @@
 
 #include "core/backend.hpp"
 
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "cuda/attention/inputs.hpp"
 #include "cuda/attention/passes.hpp"
+#include "cuda/attention/saved.hpp"
 
 namespace rapt::cuda {
 namespace {
+
+/// What the environment takes away from every device, so that one GPU can stand in for another.
+DeviceLimits read_restrictions() {
+  const auto read = [](const char* name) -> std::string_view {
+    const char* const value = std::getenv(name);
+    return value == nullptr ? "" : value;
+  };
+  const std::string_view backend = read("RAPT_CUDA_BACKEND");
+  if (!backend.empty() && backend != "portable") {
+    throw Error(Error::Kind::value, "RAPT_CUDA_BACKEND is '" + std::string(backend) +
+                                        "', but must be 'portable' or unset");
+  }
+  const std::string_view cap = read("RAPT_CUDA_SHARED_KB");
+  u16 kilobytes = 0xffff;
+  const auto [end, failure] = std::from_chars(cap.begin(), cap.end(), kilobytes);
+  if (!cap.empty() && (failure != std::errc{} || end != cap.end())) {
+    throw Error(Error::Kind::value, "RAPT_CUDA_SHARED_KB is '" + std::string(cap) +
+                                        "', but must be a number of kilobytes, such as 99");
+  }
+  return {.shared_bytes = kilobytes * 1024, .portable_only = !backend.empty()};
+}
+
+DeviceLimits planning_limits(int device) {
+  static const DeviceLimits restrictions = read_restrictions();
+  DeviceLimits limits = limits_of(device);
+  limits.shared_bytes = std::min(limits.shared_bytes, restrictions.shared_bytes);
+  limits.portable_only = restrictions.portable_only || std::getenv("TP");
+  return limits;
+}
 
 /// Stands in for the caller's tensors when only the plan is known.
 Operands contiguous_operands(const Problem& problem) {
@@ -29,7 +64,9 @@ Operands contiguous_operands(const Problem& problem) {
 class Attention final : public Backend {
  public:
   explicit Attention(const Problem& problem)
-      : problem_(problem), choice_(choose_attention(problem, limits_of(problem.device.index))) {
+      : problem_(problem),
+        choice_(choose_attention(problem, planning_limits(problem.device.index))) {
+    if (problem.sequences() == 0) return;
     const std::vector<KernelSpec> specs = choice_.kernels();
     std::vector<const Kernel*> kernels(specs.size());
     load_kernels(problem.device.index, specs, kernels);
@@ -51,7 +88,7 @@ class Attention final : public Backend {
 
   [[nodiscard]] std::size_t backward_workspace_bytes(
       const Operands* operands, const GradientOperands* gradients) const override {
-    if (!choice_.backward) return 0;
+    if (!problem_.training) return 0;
     if (operands == nullptr) {
       const Operands typical = contiguous_operands(problem_);
       const GradientOperands alike{typical.out, {},           typical.q, typical.k,
@@ -59,12 +96,12 @@ class Attention final : public Backend {
       return backward_workspace_bytes(&typical, &alike);
     }
     Call rehearsal;
-    run_backward(rehearsal, problem_, *choice_.backward, *operands, *gradients);
+    run_backward(rehearsal, problem_, choice_, *operands, *gradients);
     return rehearsal.workspace_bytes();
   }
 
   [[nodiscard]] std::string explain() const override {
-    return describe(choice_, problem_, limits_of(problem_.device.index));
+    return describe(choice_, problem_, planning_limits(problem_.device.index));
   }
 
   void forward(const Operands& operands, const Context& context) const override {
@@ -75,7 +112,7 @@ class Attention final : public Backend {
   void backward(const Operands& operands, const GradientOperands& gradients,
                 const Context& context) const override {
     Call call(problem_.device.index, context);
-    run_backward(call, problem_, choice_.backward.value(), operands, gradients);
+    run_backward(call, problem_, choice_, operands, gradients);
   }
 
  private:

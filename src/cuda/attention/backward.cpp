@@ -1,5 +1,8 @@
 #include "cuda/attention/inputs.hpp"
 #include "cuda/attention/passes.hpp"
+#include "cuda/attention/saved.hpp"
+#include "cuda/attention/schedules.hpp"
+#include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -12,55 +15,67 @@ void sum_parts(const Call& call, const SumPartsParams& params) {
   call.launch(config, params, ceil_div(elements * config.lanes, SumPartsConfig::kThreads));
 }
 
+/// The tensors that every set of kernels works on.
+struct Tensors {
+  RowResults results;
+  Strided dq;
+  Strided dk;
+  Strided dv;
+};
+
+/// The launches of one set of kernels.
 class Backward {
  public:
-  Backward(Call& call, const Problem& problem, const BackwardChoice& choice,
-           const Operands& operands, const GradientOperands& gradients)
+  Backward(Call& call, const Problem& problem, const BackwardChoice& choice, Inputs& inputs,
+           const Tensors& tensors)
       : call_(call),
         problem_(problem),
         choice_(choice),
-        operands_(operands),
-        gradients_(gradients),
-        shapes_(problem),
-        inputs_(call, problem, operands),
-        dout_(call.input(gradients.dout, shapes_.out)),
-        common_(common_sequence(problem, operands)) {}
+        inputs_(inputs),
+        tensors_(tensors),
+        sums_{.records = call.take<char>(records() * query_record_bytes(choice.prepare.queries)),
+              .record_queries = choice.prepare.queries,
+              .dq = {call.take<float>(records() * choice.dq_floats),
+                     call.take<int>(records() * choice.dq_counters), choice.query_tiles},
+              .dq_out = tensors.dq,
+              .dk_out = tensors.dk,
+              .dv_out = tensors.dv,
+              .group = problem.group(),
+              .splits = choice.splits,
+              .repeatable = problem.deterministic,
+              .heads_outermost = problem.band.left != Band::kOpen && choice.splits == 1} {}
 
-  void run() {
-    const GradientSums sums = place_sums();
-    PrepareParams prepare = prepare_params(sums);
-    IndexParams index{};
-    prepare.schedule = place_schedule(call_, choice_.prepare_work, common_, index.queries);
-    const Schedule schedule = place_schedule(call_, choice_.work, common_, index.keys);
-    if (problem_.ragged()) {
-      index.batch = operands_.batch;
-      index.status = call_.status();
-      if (choice_.bias[0] || choice_.bias[1]) {
-        index.sequences = call_.take<Sequence>(problem_.sequences());
-      }
-      call_.launch(kIndexConfig, index, 2);
-    }
-    call_.launch(choice_.prepare, prepare, choice_.prepare_work.blocks);
-    launch_main(choice_.config, schedule, sums, prepare.counters);
-    if (choice_.dv_config) {
-      launch_main(*choice_.dv_config, schedule, sums, prepare.counters + counters_per_launch());
+  void run(Schedules schedules, const GradientOperands& gradients) {
+    const auto sides =
+        schedules.of_both(choice_.prepare_work, choice_.work, choice_.bias[0] || choice_.bias[1]);
+    const PrepareParams prepared = prepare(sides.queries, gradients.dlse);
+    int* counters = prepared.counters;
+    launch_over_keys(choice_.kernel, sides.keys, counters);
+    if (choice_.dv_kernel) launch_over_keys(*choice_.dv_kernel, sides.keys, counters);
+    if (choice_.dq_kernel) {
+      auto params = gradient_params<BackwardParams>(*choice_.dq_kernel);
+      params.schedule = schedules.of_queries(choice_.dq_work);
+      call_.launch(*choice_.dq_kernel, params, choice_.dq_work.blocks);
     }
 
     for (int which = 0; which < 2; ++which) {
-      if (const auto& bias = choice_.bias.at(which)) {
-        bias_gradient(*bias, gradients_.dbias.at(which), sums, index.sequences);
-      }
+      const auto& bias = choice_.bias.at(which);
+      if (!bias) continue;
+      BiasGradientWork work = bias->work;
+      work.shape = schedules.common_sequence();
+      work.sequences = sides.sequences;
+      bias_gradient(*bias, work, gradients.dbias.at(which));
     }
-    if (gradients_.dsinks.present) {
+    if (gradients.dsinks.present) {
       const int tiles = choice_.query_tiles.per_head;
-      sum_parts(call_, {.parts = prepare.sink_parts,
+      sum_parts(call_, {.guard = inputs_.guard(),
+                        .parts = prepared.sink_parts,
                         .count = tiles,
                         .part_stride = 1,
                         .element_stride = tiles,
-                        .sum = gradients_.dsinks,
+                        .sum = gradients.dsinks,
                         .shape = {.heads = problem_.heads}});
     }
-    call_.finish();
   }
 
  private:
@@ -68,81 +83,85 @@ class Backward {
   [[nodiscard]] i64 split_tiles() const {
     return choice_.splits > 1 ? i64{choice_.key_tiles.per_head} * problem_.kv_heads : 0;
   }
-
   /// One to claim items with, and one for each tile of keys that is split.
   [[nodiscard]] int counters_per_launch() const { return 1 + static_cast<int>(split_tiles()); }
 
-  void launch_main(const hopper::BackwardConfig& config, const Schedule& schedule,
-                   const GradientSums& sums, int* counters) {
-    hopper::BackwardParams params{.schedule = schedule, .sums = sums};
+  template <class Params, class Config>
+  Params gradient_params(const Config& config) {
+    Params params{};
     inputs_.bind(config, params);
-    params.dout = call_.map(dout_, config.value_dim, config.dout_tile());
-    params.schedule.claimed = counters;
-    params.sums.dkv = {call_.take<float>(split_tiles() * config.dkv_tile_floats()), counters + 1,
-                       choice_.key_tiles};
-    call_.launch(config, params, choice_.work.blocks);
+    params.sums = sums_;
+    return params;
   }
 
-  GradientSums place_sums() {
-    const hopper::BackwardConfig& config = choice_.config;
-    const i64 pieces = records() * config.dq_pieces();
-    return {.records = call_.take<char>(records() * query_record_bytes(config.kQueries)),
-            .dq = {call_.take<float>(choice_.sums_dq ? pieces * config.dq_piece_floats() : 0),
-                   call_.take<int>(pieces), choice_.query_tiles},
-            .dq_out = call_.output(gradients_.dq, shapes_.q),
-            .dk_out = call_.output(gradients_.dk, shapes_.k),
-            .dv_out = call_.output(gradients_.dv, shapes_.v),
-            .group = problem_.group(),
-            .splits = choice_.splits,
-            .repeatable = problem_.deterministic,
-.heads_outermost = problem_.band.left != Band::kOpen && choice_.splits == 1};
-  }
-
-  PrepareParams prepare_params(const GradientSums& sums) {
-    PrepareParams params{};
-    params.scores = inputs_.scores();
-    params.results.out = call_.input(operands_.out, shapes_.out);
-    params.results.lse = operands_.lse;
-    Saved(problem_).locate(operands_.saved, params.results);
-    params.dout = dout_;
-    params.dlse = gradients_.dlse;
-    params.sums = sums;
-    params.head_dim = choice_.config.head_dim;
-    params.counters_per_record = choice_.config.dq_pieces();
-    params.counter_count = counters_per_launch() * (choice_.dv_config ? 2 : 1);
-    params.counters = call_.take<int>(params.counter_count);
+  PrepareParams prepare(const Schedule& schedule, const Strided& dlse) {
+    const int counters =
+        counters_per_launch() * choice_.column_blocks * (choice_.dv_kernel ? 2 : 1);
+    PrepareParams params{.guard = inputs_.guard(),
+                         .schedule = schedule,
+                         .scores = inputs_.scores(),
+                         .results = tensors_.results,
+                         .dout = inputs_.dout(),
+                         .dlse = dlse,
+                         .sums = sums_,
+                         .head_dim = padded_columns(problem_.head_dim),
+                         .counters_per_record = choice_.dq_counters,
+                         .counters = call_.take<int>(counters),
+                         .counter_count = counters};
     if (problem_.has_sinks) {
       // Not every number of a ragged batch has a tile.
       params.sink_parts = call_.take<float>(records());
       call_.clear(params.sink_parts, records() * sizeof(float));
     }
+    call_.launch(choice_.prepare, params, choice_.prepare_work.blocks);
     return params;
   }
 
-  void bias_gradient(const BiasGradientChoice& choice, const Strided& gradient,
-                     const GradientSums& sums, const Sequence* sequences) {
-    hopper::BiasGradientParams params{};
-    inputs_.bind(choice.config, params);
-    params.dout = call_.map(dout_, choice.config.value_dim, choice.config.dout_tile());
-    BiasGradientWork& work = params.work = choice.work;
-    work.shape = common_;
-    work.sequences = sequences;
-    work.records = sums.records;
-    work.record_queries = choice_.config.kQueries;
-    work.numbering = choice_.query_tiles;
+  /// Each launch uses up some of the cleared `counters`.
+  void launch_over_keys(const BackwardKernel& kernel, const Schedule& schedule, int*& counters) {
+    std::visit(
+        [&](const auto& config) {
+          auto params = gradient_params<BackwardParams>(config);
+          params.schedule = schedule;
+          params.sums.dkv.numbering = choice_.key_tiles;
+          if constexpr (requires { config.dkv_floats(); }) {
+            params.sums.dkv.sums = call_.take<float>(split_tiles() * config.dkv_floats());
+          }
+          if (call_.rehearsal()) return;
+          for (int block = 0; block < choice_.column_blocks; ++block) {
+            params.column_block = block;
+            params.schedule.claimed = counters;
+            params.sums.dkv.counters = counters + 1;
+            counters += counters_per_launch();
+            call_.launch(config, params, choice_.work.blocks);
+          }
+        },
+        kernel);
+  }
 
+  void bias_gradient(const BiasGradientChoice& choice, BiasGradientWork work,
+                     const Strided& gradient) {
     const Shape& shape = work.bias;
+    float* parts = nullptr;
     if (choice.parts == 1) {
       work.target = gradient;
       work.whole_lines =
           gradient.type == problem_.type && has_aligned_rows(gradient) && shape.columns % 8 == 0;
-      return call_.launch(choice.config, params, choice.blocks);
+    } else {
+      parts = call_.take<float>(choice.parts * shape.elements());
+      work.target = contiguous(parts, shape, Scalar::float32);
+      work.part_stride = shape.elements();
     }
-    auto* const parts = call_.take<float>(choice.parts * shape.elements());
-    work.target = contiguous(parts, shape, Scalar::float32);
-    work.part_stride = shape.elements();
-    call_.launch(choice.config, params, choice.blocks);
-    sum_parts(call_, {.parts = parts,
+    std::visit(
+        [&](const auto& config) {
+          auto params = gradient_params<BiasGradientParams>(config);
+          params.work = work;
+          call_.launch(config, params, choice.blocks);
+        },
+        choice.kernel);
+    if (choice.parts == 1) return;
+    sum_parts(call_, {.guard = inputs_.guard(),
+                      .parts = parts,
                       .count = choice.parts,
                       .part_stride = work.part_stride,
                       .element_stride = 1,
@@ -153,19 +172,28 @@ class Backward {
   Call& call_;
   const Problem& problem_;
   const BackwardChoice& choice_;
-  const Operands& operands_;
-  const GradientOperands& gradients_;
-  Shapes shapes_;
-  Inputs inputs_;
-  Strided dout_;
-  Sequence common_;
+  Inputs& inputs_;
+  const Tensors& tensors_;
+  GradientSums sums_;
 };
 
 }  // namespace
 
-void run_backward(Call& call, const Problem& problem, const BackwardChoice& choice,
+void run_backward(Call& call, const Problem& problem, const AttentionChoice& choice,
                   const Operands& operands, const GradientOperands& gradients) {
-  Backward(call, problem, choice, operands, gradients).run();
+  Inputs inputs(call, problem, operands, gradients.dout);
+  const Shapes shapes(problem);
+  Tensors tensors{.results = {.out = call.input(operands.out, shapes.out), .lse = operands.lse},
+                  .dq = call.output(gradients.dq, shapes.q),
+                  .dk = call.output(gradients.dk, shapes.k),
+                  .dv = call.output(gradients.dv, shapes.v)};
+  Saved(problem).locate(operands.saved, tensors.results);
+  inputs.for_each_set(choice, [&](const KernelSet& set) {
+    if (!set.backward) return;
+    Backward(call, problem, *set.backward, inputs, tensors)
+        .run(Schedules(call, problem, operands), gradients);
+  });
+  call.finish();
 }
 
 }  // namespace rapt::cuda

@@ -9,13 +9,13 @@
 namespace rapt::cuda {
 namespace {
 
-Shape padded(Shape shape, Scalar type) {
-  shape.columns = padded_columns(shape.columns, type);
+Shape padded(Shape shape) {
+  shape.columns = padded_columns(shape.columns);
   return shape;
 }
 
 Strided staged_view(const CopyParams& copy) {
-  return contiguous(copy.staged, padded(copy.shape, copy.tensor.type), copy.tensor.type);
+  return contiguous(copy.staged, padded(copy.shape), copy.tensor.type);
 }
 
 }  // namespace
@@ -36,7 +36,7 @@ Call::Call(int device, const Context& context)
 
 std::optional<CopyParams> Call::stage(const Strided& tensor, const Shape& shape) {
   constexpr i64 kLargestMappedStride = i64{1} << 37;
-  const Shape whole = padded(shape, tensor.type);
+  const Shape whole = padded(shape);
   const bool steps_forward =
       shape.rows == 1 || (tensor.row > 0 && tensor.row < kLargestMappedStride);
   if (shape.elements() == 0) return {};
@@ -67,7 +67,7 @@ void Call::finish() {
 
 void Call::copy(const CopyParams& params) const {
   const int element_bytes = bytes_of(params.tensor.type);
-  const i64 pieces = padded(params.shape, params.tensor.type).elements() * element_bytes / 16;
+  const i64 pieces = padded(params.shape).elements() * element_bytes / 16;
   launch(kCopyConfigs.at(element_bytes / 4), params, ceil_div(pieces, CopyConfig::kThreads));
 }
 
@@ -75,23 +75,21 @@ void Call::clear(void* data, std::size_t bytes) const {
   if (queue_ && bytes > 0) queue_->clear(data, bytes);
 }
 
-hopper::MappedTensor Call::map(const Strided& tensor, int columns, const TileShape& tile) const {
-  using hopper::MappedTensor;
-  MappedTensor mapped{.map = {}, .layout = tensor};
+void Call::map(Source& source, int columns, const TileShape& tile) const {
+  const Strided& tensor = source.layout;
   // An empty tensor may have no address, and is never loaded.
-  if (rehearsal() || tensor.data == nullptr || !has_aligned_rows(tensor)) return mapped;
+  if (rehearsal() || tensor.data == nullptr || !has_aligned_rows(tensor)) return;
   // A single row has no stride, and any will do.
-  if (tensor.row <= 0) mapped.layout.row = 16;
-  constexpr u64 kRows = MappedTensor::kRows;
-  mapped.map = encode_tensor_map(
+  if (tensor.row <= 0) source.layout.row = 16;
+  constexpr u64 kRows = Source::kRows;
+  source.map = encode_tensor_map(
       {.data = tensor.data,
        .element_bytes = tile.element_bytes,
        .extents = {static_cast<u64>(columns), kRows, kRows, kRows},
-       .byte_strides = {static_cast<u64>(mapped.layout.row) * tile.element_bytes,
-                        u64{1} << MappedTensor::kFineShift, u64{1} << MappedTensor::kCoarseShift},
+       .byte_strides = {static_cast<u64>(source.layout.row) * tile.element_bytes,
+                        u64{1} << Source::kFineShift, u64{1} << Source::kCoarseShift},
        .box = {static_cast<u32>(tile.panel_columns()), static_cast<u32>(tile.rows), 1, 1},
        .swizzle_bytes = tile.span});
-  return mapped;
 }
 
 }  // namespace rapt::cuda

@@ -1,13 +1,14 @@
 // One call in progress: its workspace, its staged copies and its launches.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <optional>
 
 #include "core/problem.hpp"
-#include "cuda/kernels/hopper/config.hpp"
 #include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/tiles/tile_shape.hpp"
 #include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {
@@ -24,15 +25,23 @@ class Call {
   Call(int device, const Context& context);
 
   [[nodiscard]] bool rehearsal() const { return !queue_; }
-  [[nodiscard]] std::size_t workspace_bytes() const { return used_ == 0 ? 0 : used_ + kAlignment; }
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    return most_used_ == 0 ? 0 : most_used_ + kAlignment;
+  }
   [[nodiscard]] int* status() const { return status_; }
 
   template <class T>
   T* take(i64 count) {
     const std::size_t start = used_;
     used_ += round_up(static_cast<std::size_t>(count) * sizeof(T), kAlignment);
+    most_used_ = std::max(most_used_, used_);
     return rehearsal() ? nullptr : reinterpret_cast<T*>(workspace_ + start);
   }
+
+  /// What is taken after a mark can be given back, for the launches after that to reuse.
+  enum class Mark : std::size_t {};
+  [[nodiscard]] Mark mark() const { return Mark{used_}; }
+  void give_back(Mark mark) { used_ = static_cast<std::size_t>(mark); }
 
   /// The tensor itself if the kernels can use it in place, else an aligned, padded copy of it.
   Strided input(const Strided& tensor, const Shape& shape);
@@ -49,9 +58,8 @@ class Call {
 
   void clear(void* data, std::size_t bytes) const;
 
-  /// `tensor` came from `input`, and has `columns` columns before padding.
-  [[nodiscard]] hopper::MappedTensor map(const Strided& tensor, int columns,
-                                         const TileShape& tile) const;
+  /// Encodes the map of a source whose layout came from `input`.
+  void map(Source& source, int columns, const TileShape& tile) const;
 
  private:
   static constexpr std::size_t kAlignment = 128;
@@ -65,6 +73,7 @@ class Call {
   int* status_ = nullptr;
   std::byte* workspace_ = nullptr;
   std::size_t used_ = 0;
+  std::size_t most_used_ = 0;
   std::array<std::optional<CopyParams>, kMostOutputs> outputs_;
   int output_count_ = 0;
 };

@@ -1,27 +1,31 @@
 #include "cuda/attention/inputs.hpp"
 #include "cuda/attention/passes.hpp"
+#include "cuda/attention/saved.hpp"
+#include "cuda/attention/schedules.hpp"
 
 namespace rapt::cuda {
 
 void run_forward(Call& call, const Problem& problem, const AttentionChoice& choice,
                  const Operands& operands) {
-  const auto& [config, work] = choice.forward;
-  hopper::ForwardParams params{};
-  Inputs(call, problem, operands).bind(config, params);
+  Inputs inputs(call, problem, operands, {});
+  ForwardParams params{};
   params.results.out = call.output(operands.out, Shapes(problem).out);
   params.results.lse = operands.lse;
   Saved(problem).locate(operands.saved, params.results);
-  params.group = problem.group();
 
-  IndexParams index{};
-  params.schedule = place_schedule(call, work, common_sequence(problem, operands), index.queries);
-  if (choice.indexes) {
-    if (work.claims) params.schedule.claimed = index.claimed = call.take<int>(1);
-    index.batch = operands.batch;
-    index.status = call.status();
-    call.launch(kIndexConfig, index, 1);
-  }
-  call.launch(config, params, work.blocks);
+  inputs.for_each_set(choice, [&](const KernelSet& set) {
+    const ForwardChoice& forward = set.forward;
+    params.schedule = Schedules(call, problem, operands).of_queries(forward.work);
+    std::visit(
+        [&](const auto& config) {
+          inputs.bind(config, params);
+          for (int block = 0; block < forward.column_blocks; ++block) {
+            params.column_block = block;
+            call.launch(config, params, forward.work.blocks);
+          }
+        },
+        forward.kernel);
+  });
   call.finish();
 }
 

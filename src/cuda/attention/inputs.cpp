@@ -10,22 +10,7 @@ Shapes::Shapes(const Problem& problem)
       v(problem.shape_on(problem.k, problem.kv_heads, problem.value_dim)),
       out(problem.shape_on(problem.q, problem.heads, problem.value_dim)) {}
 
-Saved::Saved(const Problem& problem)
-    : stats_(problem.shape_on(problem.q, problem.heads, 1)),
-      residual_(problem.shape_on(problem.q, problem.heads, round_up(problem.value_dim, 16))) {}
-
-i64 Saved::stats_bytes() const { return round_up(stats_.elements() * i64{sizeof(RowStats)}, 256); }
-
-std::size_t Saved::bytes() const { return stats_bytes() + residual_.elements(); }
-
-void Saved::locate(void* saved, RowResults& results) const {
-  if (saved == nullptr) return;
-  results.stats = contiguous(saved, stats_, Scalar::int64);
-  results.residual =
-      contiguous(static_cast<std::byte*>(saved) + stats_bytes(), residual_, Scalar::boolean);
-}
-
-Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands)
+Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands, const Strided& dout)
     : call_(call),
       problem_(problem),
       scores_{.rule = problem.score,
@@ -33,13 +18,15 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands)
               .mask = operands.mask_bits,
               .bias = {operands.bias[0], operands.bias[1]},
               .alibi_slopes = operands.alibi_slopes,
-.sinks = operands.sinks,
+              .sinks = operands.sinks,
               .dropout = problem.dropout.value_or(DropoutRule{}),
               .dropout_key = operands.dropout_key} {
   const Shapes shapes(problem);
-  q_ = call.input(operands.q, shapes.q);
-  k_ = call.input(operands.k, shapes.k);
-  v_ = call.input(operands.v, shapes.v);
+  shapes_ = {shapes.q, shapes.k, shapes.v, shapes.out};
+  aligned_ = {operands.q, operands.k, operands.v, dout};
+  for (int i = 0; i < kCount; ++i) {
+    if (aligned_.at(i).present) aligned_.at(i) = call.input(aligned_.at(i), shapes_.at(i));
+  }
   if (problem.mask && !problem.mask_is_packed) {
     scores_.mask.shape = *problem.mask;
     scores_.mask.data = call.take<std::byte>(scores_.mask.bytes());
@@ -48,7 +35,33 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands)
   if (problem.mask && !call.rehearsal()) scores_.mask_cells = scores_.mask.cells();
 }
 
-hopper::MappedTensor Inputs::map_bias(int which, const TileShape& tile) {
+void Inputs::split(const KernelSet& set, Guard own, Guard later) {
+  constexpr i64 kMostBlocks = 4096;  // Enough for any GPU, and few to start if the guard fails.
+  guard_ = later;
+  for (int i = 0; i < kCount; ++i) {
+    Source& source = sources_.at(i);
+    source.layout = aligned_.at(i);
+    if (set.planes == 1 || !source.layout.present) continue;
+
+    const SplitConfig& config = set.splits.at(i < kV ? 0 : 1);
+    Shape shape = shapes_.at(i);
+    const i64 rows = shape.matrices() * shape.rows;
+    const SplitParams params{.guard = own,
+                             .tensor = source.layout,
+                             .shape = shape,
+                             .used_columns = shape.columns,
+                             .planes = call_.take<u16>(rows * set.planes * config.columns),
+                             .units = call_.take<float>(rows),
+                             .too_wide = set.planes == 2 ? too_wide_ : nullptr};
+    call_.launch(config, params, std::min(ceil_div(rows, config.block_rows()), kMostBlocks));
+    shape.columns = set.planes * config.columns;
+    source.layout = contiguous(params.planes, shape, Scalar::float16);
+    shape.columns = 1;
+    source.units = contiguous(params.units, shape, Scalar::float32);
+  }
+}
+
+Source Inputs::map_bias(int which, const TileShape& tile) {
   Shape shape = problem_.bias.at(which).value_or(BiasSpec{}).shape;
   Strided& aligned = aligned_bias_.at(which);
   if (!aligned.present) {
@@ -59,29 +72,14 @@ hopper::MappedTensor Inputs::map_bias(int which, const TileShape& tile) {
     if (bias.head == 0) shape.heads = 1;
     aligned = call_.input(bias, shape);
   }
-  return call_.map(aligned, shape.columns, tile);
+  Source source{.layout = aligned};
+  call_.map(source, shape.columns, tile);
+  return source;
 }
 
 void launch_pack_mask(const Call& call, const Strided& mask, const MaskBits& bits) {
   call.launch(kPackMaskConfig, PackMaskParams{mask, bits, has_aligned_rows(mask)},
               ceil_div(bits.cell_count() * 32, PackMaskConfig::kThreads));
-}
-
-Sequence common_sequence(const Problem& problem, const Operands& operands) {
-  if (problem.ragged() || problem.sequences() == 0) return {};
-  return operands.batch.sequence(0, {0, problem.q.rows}, {0, problem.k.rows});
-}
-
-Schedule place_schedule(Call& call, const TiledWork& work, const Sequence& common,
-                        TileTable& table) {
-  Schedule schedule = work.schedule;
-  schedule.shape = common;
-  if (work.table_entries > 0) {
-    table = {call.take<TileEntry>(work.table_entries), call.take<int>(1), work.tile_rows};
-    schedule.table = table.entries;
-    schedule.table_size = table.size;
-  }
-  return schedule;
 }
 
 }  // namespace rapt::cuda

@@ -1,5 +1,7 @@
-// What forward and backward both have to set up before their main kernels.
+// Brings the inputs into the form that the kernels read.
 #pragma once
+
+#include <array>
 
 #include "cuda/attention/call.hpp"
 #include "cuda/plan/attention.hpp"
@@ -16,63 +18,75 @@ struct Shapes {
   Shape out;
 };
 
-/// The layout of `saved`: each row's `RowStats`, then its residual.
-class Saved {
- public:
-  explicit Saved(const Problem& problem);
-
-  [[nodiscard]] std::size_t bytes() const;
-  /// Sets `stats` and `residual`, unless `saved` is null.
-  void locate(void* saved, RowResults& results) const;
-
- private:
-  [[nodiscard]] i64 stats_bytes() const;
-
-  Shape stats_;
-  Shape residual_;
-};
-
-/// q, k, v and the score options, in the form that the kernels read: staged where their layout
-/// demands it, and with the mask packed.
+/// Copies what has a layout that the kernels cannot read, packs the mask, and splits float32.
 class Inputs {
  public:
-  Inputs(Call& call, const Problem& problem, const Operands& operands);
+  /// `dout` is absent in forward.
+  Inputs(Call& call, const Problem& problem, const Operands& operands, const Strided& dout);
 
-  /// Fills in the `q`, `k`, `v`, `bias` and `scores` of a kernel's parameters.
+  /// Calls `launch(set)` for each set of kernels, which share their workspace.
+  template <class Launch>
+  void for_each_set(const AttentionChoice& choice, Launch launch) {
+    if (choice.wide_range) {
+      too_wide_ = call_.take<int>(1);
+      call_.clear(too_wide_, sizeof(int));
+    }
+    const Call::Mark mark = call_.mark();
+    split(choice.usual, {}, {too_wide_, 0});
+    launch(choice.usual);
+    if (!choice.wide_range) return;
+    call_.give_back(mark);
+    split(*choice.wide_range, {too_wide_, 1}, {too_wide_, 1});
+    launch(*choice.wide_range);
+  }
+
+  /// Fills in the inputs among a kernel's parameters.
   template <class Config, class Params>
   void bind(const Config& config, Params& params) {
-    params.q = call_.map(q_, config.head_dim, config.q_tile());
-    params.k = call_.map(k_, config.head_dim, config.k_tile());
-    params.v = call_.map(v_, config.value_dim, config.v_tile());
+    params.q = sources_[kQ];
+    params.k = sources_[kK];
+    params.v = sources_[kV];
     params.scores = scores_;
-    for (int which = 0; which < 2; ++which) {
-      if (config.scores.bias[which].access == BiasAccess::tiled) {
-        params.bias = map_bias(which, config.bias_tile());
+    params.guard = guard_;
+    params.group = problem_.group();
+    if constexpr (requires { params.dout; }) params.dout = sources_[kDout];
+    if constexpr (requires { config.q_tile(); }) {
+      call_.map(params.q, config.head_dim, config.q_tile());
+      call_.map(params.k, config.head_dim, config.k_tile());
+      call_.map(params.v, config.value_dim, config.v_tile());
+      if constexpr (requires { params.dout; }) {
+        call_.map(params.dout, config.value_dim, config.dout_tile());
+      }
+      for (int which = 0; which < 2; ++which) {
+        if (config.scores.bias[which].access == BiasAccess::tiled) {
+          params.bias = map_bias(which, config.bias_tile());
+        }
       }
     }
   }
 
   [[nodiscard]] const ScoreParams& scores() const { return scores_; }
+  [[nodiscard]] const Strided& dout() const { return aligned_[kDout]; }
+  [[nodiscard]] Guard guard() const { return guard_; }
 
  private:
-  hopper::MappedTensor map_bias(int which, const TileShape& tile);
+  enum Index { kQ, kK, kV, kDout, kCount };
+
+  /// `own` guards the split, and `later` the kernels that read it.
+  void split(const KernelSet& set, Guard own, Guard later);
+  Source map_bias(int which, const TileShape& tile);
 
   Call& call_;
   const Problem& problem_;
-  Strided q_;
-  Strided k_;
-  Strided v_;
+  std::array<Shape, kCount> shapes_;
+  std::array<Strided, kCount> aligned_;
+  std::array<Source, kCount> sources_;
   ScoreParams scores_;
   std::array<Strided, 2> aligned_bias_;
+  int* too_wide_ = nullptr;
+  Guard guard_;
 };
 
 void launch_pack_mask(const Call& call, const Strided& mask, const MaskBits& bits);
-
-/// The one sequence that stands for all in a batch that is not ragged.
-Sequence common_sequence(const Problem& problem, const Operands& operands);
-
-/// The schedule of `work`, with room in the workspace for its table, which `table` then describes.
-Schedule place_schedule(Call& call, const TiledWork& work, const Sequence& common,
-                        TileTable& table);
 
 }  // namespace rapt::cuda

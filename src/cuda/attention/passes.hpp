@@ -9,7 +9,8 @@ namespace rapt::cuda {
 void run_forward(Call& call, const Problem& problem, const AttentionChoice& choice,
                  const Operands& operands);
 
-void run_backward(Call& call, const Problem& problem, const BackwardChoice& choice,
+/// The choice was made for training.
+void run_backward(Call& call, const Problem& problem, const AttentionChoice& choice,
                   const Operands& operands, const GradientOperands& gradients);
 
 }  // namespace rapt::cuda

@@ -2,6 +2,7 @@
 // Host and device both include this file.
 #pragma once
 
+#include "cuda/kernels/tensor_map.hpp"
 #include "rules/dropout.hpp"
 #include "rules/score.hpp"
 #include "rules/sequence.hpp"
@@ -118,6 +119,7 @@ struct SumScratch {
 /// Where a backward kernel's gradients go, and how they get there.
 struct GradientSums {
   char* records = nullptr;  ///< `QueryRecord`s, numbered as the tiles of dQ are.
+  int record_queries = 0;
   SumScratch dq;
   SumScratch dkv;  ///< Only with `splits`.
   Strided dq_out;
@@ -131,16 +133,20 @@ struct GradientSums {
   bool heads_outermost = false;
 };
 
+struct alignas(16) QuerySummary {
+  int first_key_tile;  ///< Among those that add to this tile's dQ.
+  int last_key_tile;
+  int key_tiles;  ///< How many do.
+  int shifted;    ///< Whether any of its rows has a shift.
+};
+
 /// What backward needs to know of a tile of queries. Plain arrays, so that it moves as one copy.
 template <int kQueries>
 struct alignas(16) QueryRecord {
   float offset[kQueries];  ///< As in `RowStats`.
   float shift[kQueries];
   float delta[kQueries];  ///< dO . O minus the gradient of LSE.
-  int first_key_tile;     ///< Among those that add to this tile's dQ.
-  int last_key_tile;
-  int key_tiles;  ///< How many do.
-  int shifted;    ///< Whether any `shift` is not 0.
+  QuerySummary summary;
 };
 
 /// Where a query's values stand in those arrays: in the order of a fragment's columns.
@@ -161,11 +167,6 @@ struct BiasGradientWork {
   Sequence shape;                       ///< Of every sequence, unless there is a list.
   const Sequence* sequences = nullptr;  ///< By index.
   int inner = 1;
-  int group = 1;
-
-  const char* records = nullptr;
-  int record_queries = 0;
-  TileNumbering numbering;
 
   /// The gradient itself, or fp32 partial sums, `part_stride` elements apart.
   Strided target;
@@ -175,6 +176,63 @@ struct BiasGradientWork {
   [[nodiscard]] constexpr i64 items() const {
     return bias.matrices() * chunks * row_tiles * column_tiles;
   }
+};
+
+/// An input of the matrix products.
+///
+/// The Hopper kernels read it by TMA, with the bounds of each sequence checked by the hardware. A
+/// tensor map has fixed extents, but a sequence may end anywhere, and what lies beyond it may be a
+/// neighbour's NaN. So the map claims `kRows` rows, and a sequence of n rows is addressed as the
+/// last n. Two more axes, with strides of 16 bytes and of 2^34, add any byte offset modulo 2^64,
+/// which moves those last rows onto the sequence. Batch and head strides are then free as well.
+struct Source {
+  static constexpr int kRows = 1 << 30;
+  static constexpr int kFineShift = 4;
+  static constexpr int kCoarseShift = 34;
+
+  TensorMap map;
+  /// For a float32 input, its 16-bit planes, side by side in each row: see passes/split.cu.
+  Strided layout;
+  Strided units;  ///< What 1 stands for in each row of the planes.
+};
+
+/// Where two sets of kernels are queued and the device chooses, says whether this one runs.
+struct Guard {
+  const int* word = nullptr;
+  int runs_on = 0;
+
+  [[nodiscard]] bool passes() const { return word == nullptr || *word == runs_on; }
+};
+
+/// What every kernel with matrix products is given.
+struct ProductParams {
+  Source q;
+  Source k;
+  Source v;
+  Source bias;  ///< The tiled one.
+  ScoreParams scores;
+  Guard guard;
+  int group = 1;  ///< Query heads for each key head.
+  /// Where a kernel makes only some columns of its result: which block of them.
+  int column_block = 0;
+};
+
+struct ForwardParams : ProductParams {
+  Schedule schedule;
+  RowResults results;
+};
+
+struct GradientParams : ProductParams {
+  Source dout;
+  GradientSums sums;
+};
+
+struct BackwardParams : GradientParams {
+  Schedule schedule;  ///< Over keys, its heads are the key heads times the splits.
+};
+
+struct BiasGradientParams : GradientParams {
+  BiasGradientWork work;
 };
 
 }  // namespace rapt::cuda

@@ -1,157 +1,174 @@
 #include "cuda/plan/attention.hpp"
 
 #include <algorithm>
-#include <cstdlib>
-#include <sstream>
+#include <concepts>
 
 #include "cuda/plan/hopper.hpp"
+#include "cuda/plan/portable.hpp"
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {
 namespace {
 
-void require_supported(const Problem& problem, const DeviceLimits& limits) {
-  const auto refuse = [](const std::string& message) {
-    throw Error(Error::Kind::unsupported, "attention: " + message);
-  };
-  if (limits.architecture != 90) {
-    refuse("this GPU has compute capability " + std::to_string(limits.architecture / 10) + "." +
-           std::to_string(limits.architecture % 10) + ", and attention needs 9.0 (Hopper)");
+template <class Config>
+constexpr bool kIsPortable = std::derived_from<Config, portable::Tiling>;
+
+template <class Config>
+Grid grid_of(const Config& config, const DeviceLimits& limits) {
+  if (config.shared_bytes() > limits.shared_bytes) {
+    throw Error(Error::Kind::unsupported,
+                "attention: this problem needs " + std::to_string(config.shared_bytes()) +
+                    " bytes of shared memory for each block, and the GPU has " +
+                    std::to_string(limits.shared_bytes));
   }
-  if (problem.type == Scalar::float32) {
-    refuse("q is float32, and on a GPU it must be float16 or bfloat16");
-  }
-  if (const int widest = std::max(problem.head_dim, problem.value_dim);
-      widest > hopper::kMaxHeadDim) {
-    refuse(std::string(widest == problem.head_dim ? "q" : "v") + " has head size " +
-           std::to_string(widest) + ", and on a GPU it may be at most 256");
+  if constexpr (kIsPortable<Config>) {
+    return {limits.multiprocessors * portable::blocks_per_sm(config, limits), false};
+  } else {
+    return {limits.multiprocessors * config.groups.blocks_per_sm(), true};
   }
 }
 
 template <class Config>
-int resident_blocks(const Config& config, const DeviceLimits& limits) {
-  return limits.multiprocessors * config.groups.blocks_per_sm();
+ForwardChoice plan_forward(const Config& config, const Problem& problem,
+                           const DeviceLimits& limits) {
+  ForwardChoice choice{config,
+                       query_work(problem, limits, config.queries(), grid_of(config, limits))};
+  if constexpr (kIsPortable<Config>) choice.column_blocks = config.chunks(config.value_dim);
+  return choice;
 }
 
-BiasGradientChoice choose_bias_gradient(const Problem& problem, const DeviceLimits& limits,
-                                        int which, const Shape& bias) {
-  const auto config = hopper::bias_gradient_config(problem, limits, which);
-  const int resident = resident_blocks(config, limits);
+template <class Config>
+BiasGradientChoice plan_bias_gradient(const Config& config, const Shape& bias,
+                                      const Problem& problem, const DeviceLimits& limits) {
+  const Grid grid = grid_of(config, limits);
   const BiasGradientWork work =
-      bias_gradient_work(problem, bias, config.queries(), config.keys, resident);
-  return {.config = config,
+      bias_gradient_work(problem, bias, config.queries(), config.keys(), grid.resident);
+  return {.kernel = config,
           .work = work,
-          .parts = work.chunks * (bias.rows == 1 ? config.groups.consumer_warps() : 1),
-          .blocks = static_cast<int>(std::min<i64>(work.items(), resident))};
+          .parts = work.chunks * (bias.rows == 1 ? config.queries() / 16 : 1),
+          .blocks = grid.blocks_for(work.items())};
 }
 
-BackwardChoice choose_backward(const Problem& problem, const DeviceLimits& limits) {
-  auto config = hopper::backward_config(problem, limits, false);
-  const int resident = resident_blocks(config, limits);
-  const int splits = backward_splits(problem, config.kQueries, config.keys(), resident);
-  config.split = splits > 1;
-  BackwardChoice choice{.config = config,
-                        .work = backward_work(problem, limits, config.keys(), splits, resident),
-                        .splits = splits,
-                        .prepare = {.value_dim = config.value_dim,
-                                    .queries = config.kQueries,
+/// All but the kernels that `config` leaves their work to.
+template <class Config>
+BackwardChoice plan_backward(Config config, const Problem& problem, const DeviceLimits& limits) {
+  const Grid grid = grid_of(config, limits);
+  BackwardChoice choice{.prepare = {.value_dim = config.value_dim,
+                                    .queries = config.queries(),
                                     .keys = config.keys(),
                                     .type = problem.type,
                                     .mask = config.scores.mask,
                                     .dropout = config.scores.dropout,
                                     .sinks = problem.has_sinks},
-                        .prepare_work = prepare_work(problem, config.kQueries),
-                        .query_tiles = number_tiles(problem, problem.q, config.kQueries),
-                        .key_tiles = number_tiles(problem, problem.k, config.keys()),
-                        .sums_dq = problem.k.rows > config.keys(),
-                        .bias = {}};
-  if (!config.makes_dv) {
-    choice.dv_config = hopper::backward_config(problem, limits, true);
-    choice.dv_config->split = config.split;
+                        .prepare_work = prepare_work(problem, config.queries()),
+                        .query_tiles = number_tiles(problem, problem.q, config.queries()),
+                        .key_tiles = number_tiles(problem, problem.k, config.keys())};
+  if constexpr (!std::same_as<Config, hopper::WideConfig>) {
+    choice.splits = backward_splits(problem, config.queries(), config.keys(), grid.resident);
+    config.split = choice.splits > 1;
+    choice.dq_counters = config.dq_counters();
+    choice.dq_floats = problem.k.rows > config.keys() ? config.dq_floats() : 0;
+    if (!config.makes_dv) choice.dv_kernel = dv_config(config, limits);
   }
-  for (int which = 0; which < 2; ++which) {
-    if (const auto& bias = problem.bias.at(which); bias && bias->gradient) {
-      choice.bias.at(which) = choose_bias_gradient(problem, limits, which, bias->shape);
-    }
-  }
-  if (const char* t = std::getenv("TG")) choice.work.schedule.together = std::atoi(t);
+  if constexpr (kIsPortable<Config>) choice.column_blocks = config.chunks();
+  choice.kernel = config;
+  choice.work = key_work(problem, limits, config.keys(), choice.splits, grid);
   return choice;
+}
+
+BackwardChoice plan_wide_backward(const Problem& problem, const DeviceLimits& limits) {
+  using Result = hopper::WideConfig::Result;
+  BackwardChoice choice =
+      plan_backward(hopper::wide_config(problem, limits, Result::dk), problem, limits);
+  choice.dv_kernel = hopper::wide_config(problem, limits, Result::dv);
+  const hopper::WideConfig dq = hopper::wide_config(problem, limits, Result::dq);
+  choice.dq_kernel = dq;
+  choice.dq_work = query_work(problem, limits, dq.queries(), grid_of(dq, limits));
+  return choice;
+}
+
+KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int planes) {
+  const int widest = widest_head(problem);
+  const bool on_hopper = hopper::runs_on(limits) && planes == 1 && widest <= hopper::kWidestHead;
+  const bool tuned = on_hopper && widest <= hopper::kWidestNarrowHead;
+  KernelSet set{.planes = planes,
+                .splits = {{{padded_columns(problem.head_dim), planes},
+                            {padded_columns(problem.value_dim), planes}}}};
+  if (tuned) {
+    set.forward = plan_forward(hopper::forward_config(problem, limits), problem, limits);
+  } else if (on_hopper) {
+    set.forward = plan_forward(
+        hopper::wide_config(problem, limits, hopper::WideConfig::Result::out), problem, limits);
+  } else {
+    set.forward = plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
+  }
+  if (!problem.training) return set;
+
+  BackwardChoice& backward = set.backward.emplace(
+      tuned ? plan_backward(hopper::backward_config(problem, limits), problem, limits)
+      : on_hopper
+          ? plan_wide_backward(problem, limits)
+          : plan_backward(portable::backward_config(problem, limits, planes), problem, limits));
+  for (int which = 0; which < 2; ++which) {
+    const auto& bias = problem.bias.at(which);
+    if (!bias || !bias->gradient) continue;
+    backward.bias.at(which) =
+        tuned ? plan_bias_gradient(hopper::bias_gradient_config(problem, limits, which),
+                                   bias->shape, problem, limits)
+              : plan_bias_gradient(portable::bias_gradient_config(problem, planes), bias->shape,
+                                   problem, limits);
+  }
+  return set;
+}
+
+void list_kernels(const KernelSet& set, std::vector<KernelSpec>& specs) {
+  const auto add = [&](const auto& config) { specs.push_back(spec_of(config)); };
+  std::visit(add, set.forward.kernel);
+  if (set.planes > 1) std::ranges::for_each(set.splits, add);
+  if (!set.backward) return;
+  const BackwardChoice& backward = *set.backward;
+  std::visit(add, backward.kernel);
+  if (backward.dv_kernel) std::visit(add, *backward.dv_kernel);
+  if (backward.dq_kernel) add(*backward.dq_kernel);
+  add(backward.prepare);
+  for (const auto& bias : backward.bias) {
+    if (bias) std::visit(add, bias->kernel);
+  }
+  if (backward.bias[0] || backward.bias[1] || backward.prepare.sinks) {
+    add(kSumFewParts);
+    add(kSumManyParts);
+  }
 }
 
 }  // namespace
 
 AttentionChoice choose_attention(const Problem& problem, const DeviceLimits& limits) {
-  require_supported(problem, limits);
-  const auto config = hopper::forward_config(problem, limits);
-  AttentionChoice choice{
-      .forward = {config,
-                  forward_work(problem, limits, config.queries(), resident_blocks(config, limits))},
-      .backward = {},
-      .packs_mask = problem.mask && !problem.mask_is_packed,
-      .pads = config.head_dim != problem.head_dim || config.value_dim != problem.value_dim};
-  if (const char* t = std::getenv("TH")) choice.forward.work.schedule.together = std::atoi(t);
-  choice.indexes = problem.ragged() || choice.forward.work.claims;
-  if (problem.training) choice.backward = choose_backward(problem, limits);
+  // Which set runs depends on every value in the batch, so repeatable bits need the one that can
+  // take them all.
+  const int planes = problem.type != Scalar::float32 ? 1 : problem.deterministic ? 3 : 2;
+  AttentionChoice choice{.usual = choose_set(problem, limits, planes),
+                         .packs_mask = problem.mask && !problem.mask_is_packed};
+  if (planes == 2) choice.wide_range = choose_set(problem, limits, 3);
+  choice.indexes = problem.ragged() || choice.usual.forward.work.claims;
+  choice.copies = problem.head_dim % 8 != 0 || problem.value_dim % 8 != 0 ||
+                  std::ranges::any_of(problem.bias, [](const auto& bias) {
+                    return is_matrix(bias) && bias->shape.columns % 8 != 0;
+                  });
   return choice;
 }
 
 std::vector<KernelSpec> AttentionChoice::kernels() const {
-  std::vector<KernelSpec> specs{spec_of(forward.config)};
+  std::vector<KernelSpec> specs;
+  specs.reserve(8);
+  list_kernels(usual, specs);
+  if (wide_range) list_kernels(*wide_range, specs);
   if (indexes) specs.push_back(spec_of(kIndexConfig));
   if (packs_mask) specs.push_back(spec_of(kPackMaskConfig));
-  if (pads || forward.config.bias_slots > 0) {
+  if (copies) {
     for (const CopyConfig& config : kCopyConfigs) specs.push_back(spec_of(config));
   }
-  if (!backward) return specs;
-  specs.push_back(spec_of(backward->config));
-  if (backward->dv_config) specs.push_back(spec_of(*backward->dv_config));
-  specs.push_back(spec_of(backward->prepare));
-  for (const auto& bias : backward->bias) {
-    if (bias) specs.push_back(spec_of(bias->config));
-  }
-  if (backward->bias[0] || backward->bias[1] || backward->prepare.sinks) {
-    specs.push_back(spec_of(kSumFewParts));
-    specs.push_back(spec_of(kSumManyParts));
-  }
   return specs;
-}
-
-std::string describe(const AttentionChoice& choice, const Problem& problem,
-                     const DeviceLimits& limits) {
-  std::ostringstream text;
-  const auto kernel = [&](const char* name, const auto& config, int queries, int keys, int blocks) {
-    text << "\n"
-         << name << ": tiles of " << queries << " queries x " << keys << " keys, "
-         << config.groups.consumers << " consumer warpgroup(s), " << config.shared_bytes() / 1024
-         << " KB of shared memory, " << blocks << " persistent block(s)";
-  };
-  text << "Hopper kernels (wgmma, TMA), as the GPU has compute capability "
-       << limits.architecture / 10 << "." << limits.architecture % 10;
-  if (problem.ragged()) text << "\nlengths: read on the device, longest sequences first";
-  if (choice.packs_mask) text << "\nmask: packed on each call; pack_mask does it once";
-  if (choice.pads) text << "\ncopies: head sizes are padded to a multiple of 8";
-
-  const ForwardChoice& forward = choice.forward;
-  kernel("forward", forward.config, forward.config.queries(), forward.config.keys,
-         forward.work.blocks);
-  text << (forward.work.claims ? ", which claim items since these differ in length"
-                               : ", which take items in turn");
-  if (!choice.backward) return text.str();
-
-  const BackwardChoice& backward = *choice.backward;
-  kernel("backward", backward.config, backward.config.kQueries, backward.config.keys(),
-         backward.work.blocks);
-  if (backward.dv_config) text << "; dV has a launch of its own, since the heads are wide";
-  if (backward.splits > 1) text << "; queries split " << backward.splits << " ways to fill the GPU";
-  if (problem.deterministic) text << "; dQ is summed in a fixed order";
-  for (const auto& bias : backward.bias) {
-    if (bias) {
-      kernel("bias gradient", bias->config, bias->config.queries(), bias->config.keys,
-             bias->blocks);
-    }
-  }
-  return text.str();
 }
 
 }  // namespace rapt::cuda

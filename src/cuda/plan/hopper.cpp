@@ -1,9 +1,15 @@
+// A warp issues its instructions one after another, and one consumer's softmax takes longer than
+// its products. So these kernels run fastest with as many consumers as the registers allow, even
+// at the price of narrow tiles: four up to head size 64, three up to 128, and two beyond. Backward
+// holds two results, and has one consumer fewer. Shared memory then goes to deeper rings.
+
 #include "cuda/plan/hopper.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <initializer_list>
 
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
@@ -11,7 +17,7 @@
 namespace rapt::cuda::hopper {
 namespace {
 
-/// Each further block on a multiprocessor also takes 1 KB for the system.
+/// Each block on a multiprocessor also takes 1 KB for the system.
 template <class Config>
 bool fits(const Config& config, const DeviceLimits& limits) {
   const int blocks = config.groups.blocks_per_sm();
@@ -30,121 +36,143 @@ void deepen(Config& config, int Config::*slots, int most, const DeviceLimits& li
   }
 }
 
-/// Options that need registers beyond the scores, the probabilities and the output.
+template <class Config>
+Config for_problem(const Problem& problem, int tiled_bias) {
+  return {.scores = score_options(problem, tiled_bias),
+          .head_dim = padded_columns(problem.head_dim),
+          .value_dim = padded_columns(problem.value_dim)};
+}
+
+/// Options that need registers beyond those of the fragments.
 bool is_heavy(const ScoreOptions& scores) {
-  return scores.dropout || scores.softcap || scores.alibi || scores.bias[1].access != BiasAccess::none ||
-         scores.bias[0].access == BiasAccess::strided || scores.bias[0].access == BiasAccess::per_key;
+  return scores.dropout || scores.softcap || scores.alibi ||
+         std::ranges::any_of(scores.bias, [](const BiasOption& bias) {
+           return bias.access == BiasAccess::per_key || bias.access == BiasAccess::strided;
+         });
 }
 
 struct Candidate {
   int consumers;
-  double slab_time;  ///< For 64 rows of the side that the consumers divide, in any one unit.
+  double slab_time;  ///< For 64 rows of the side that they divide, as measured on long sequences.
 };
 
-/// More consumers hide more of each other's latency, but make larger tiles, and so fewer and less
-/// full ones. An idle consumer is taken to cost half of a busy one.
+/// More consumers are faster, but make larger tiles, and so fewer and less full ones.
+/// `idle_cost` is that of a consumer without rows, relative to a busy one.
 int best_consumers(std::initializer_list<Candidate> candidates, const Problem& problem,
-                   const Side& side, int heads, const DeviceLimits& limits) {
+                   const Side& side, int heads, double idle_cost, const DeviceLimits& limits) {
   // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
-  if (problem.deterministic) return std::ranges::min(candidates, {}, &Candidate::slab_time).consumers;
+  if (problem.deterministic)
+    return std::ranges::min(candidates, {}, &Candidate::slab_time).consumers;
   const int slabs = std::max(ceil_div(mean_rows(problem, side), kSlabRows), 1);
   const bool even = !problem.ragged() && !problem.mask && !is_banded(problem);
   const auto time_of = [&](const Candidate& candidate) {
     const int tiles = ceil_div(slabs, candidate.consumers);
     const double waves = 1.0 * tiles * heads * problem.sequences() / limits.multiprocessors;
-    const double tile_slabs = (1.0 * slabs / tiles + candidate.consumers) / 2;
-    return (even ? std::ceil(waves) : std::max(waves, 1.0)) * tile_slabs * candidate.slab_time;
+    const double busy = 1.0 * slabs / tiles;
+    return (even ? std::ceil(waves) : std::max(waves, 1.0)) * candidate.slab_time *
+           (busy + idle_cost * (candidate.consumers - busy));
   };
   return std::ranges::min(candidates, {}, time_of).consumers;
 }
 
-/// Whether every sequence is likely to have just one slab on this side.
-bool is_one_slab(const Problem& problem, const Side& side) {
-  return !problem.deterministic && mean_rows(problem, side) <= kSlabRows;
+int forward_consumers(const Problem& problem, const DeviceLimits& limits) {
+  const auto best = [&](std::initializer_list<Candidate> candidates) {
+    return best_consumers(candidates, problem, problem.q, problem.heads, 0.5, limits);
+  };
+  const int widest = widest_head(problem);
+  if (widest > 128) return 2;
+  if (is_one_slab(problem, problem.q)) return 1;
+  return widest > 64 ? best({{2, 1.07}, {3, 1}}) : best({{2, 1.2}, {3, 1.05}, {4, 1}});
+}
+
+void deepen_rings(BackwardConfig& config, const DeviceLimits& limits) {
+  config.kv_slots = config.step_slots = 1;
+  deepen(config, &BackwardConfig::step_slots, 3, limits);
+  deepen(config, &BackwardConfig::kv_slots, 2, limits);
+  deepen(config, &BackwardConfig::step_slots, 4, limits);
 }
 
 }  // namespace
 
 ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits) {
-  ForwardConfig config{.scores = score_options(problem, first_matrix_bias(problem)),
-                       .head_dim = padded_columns(problem.head_dim, problem.type),
-                       .value_dim = padded_columns(problem.value_dim, problem.type),
-                       .keys = 64,
-                       .q_slots = 1,
-                       .kv_slots = 3};
-  const bool tiled = config.bias_tile().bytes() > 0;
+  auto config = for_problem<ForwardConfig>(problem, first_matrix_bias(problem));
+  const int consumers = forward_consumers(problem, limits);
   const bool heavy = is_heavy(config.scores);
-  config.bias_slots = tiled ? 1 : 0;
-  const int widest = std::max(config.head_dim, config.value_dim);
-  const auto best = [&](std::initializer_list<Candidate> candidates) {
-    return best_consumers(candidates, problem, problem.q, problem.heads, limits);
-  };
-  int consumers = 2;
-  if (is_one_slab(problem, problem.q) && widest <= 128) {
-    consumers = 1;
-  } else if (widest <= 64) {
-    consumers = best({{2, 1.2}, {3, 1.05}, {4, 1}});
-  } else if (widest <= 128) {
-    consumers = best({{2, 1.07}, {3, 1}});
-  }
   config.groups = {consumers, consumers > 2 ? 32 : config.value_dim > 128 ? 40 : 56};
-  const bool roomy = consumers == 2 ? config.value_dim <= 160 : consumers == 3 && widest <= 64 && !heavy;
-  if (roomy && !is_one_slab(problem, problem.k)) config.keys = 128;
-  const bool overlap = consumers == 4 ? !heavy && !tiled && !config.scores.mask : consumers == 2 && config.value_dim <= 128;
-  config.tune = overlap ? 2 : 0;
-  int qs = 2, ks = 8, bs = 3;
-  if (const char* t = std::getenv("TF")) std::sscanf(t, "%d,%d,%d,%d,%d,%d,%d", &config.groups.consumers, &config.groups.producer_registers, &config.keys, &qs, &ks, &bs, &config.tune);
-  if (!fits(config, limits)) config.keys = 64;
-  if (tiled) deepen(config, &ForwardConfig::bias_slots, 2, limits);
-  deepen(config, &ForwardConfig::kv_slots, std::min(ks, 4), limits);
-  deepen(config, &ForwardConfig::q_slots, qs, limits);
-  deepen(config, &ForwardConfig::kv_slots, ks, limits);
-  if (tiled) deepen(config, &ForwardConfig::bias_slots, bs, limits);
+  const bool room_for_128 = consumers == 2 ? config.value_dim <= (heavy ? 128 : 160)
+                                           : consumers == 3 && widest_head(problem) <= 64 && !heavy;
+  config.tile_keys = room_for_128 && !is_one_slab(problem, problem.k) ? 128 : 64;
+  config.overlaps = consumers == 4 ? is_plain(config.scores)
+                                   : consumers == 2 && config.value_dim <= 128 && !heavy;
+
+  config.q_slots = 1;
+  config.kv_slots = 3;
+  config.bias_slots = config.bias_tile().bytes() > 0 ? 1 : 0;
+  if (!fits(config, limits)) config.tile_keys = 64;
+  const auto deepen_bias = [&](int most) {
+    if (config.bias_slots > 0) deepen(config, &ForwardConfig::bias_slots, most, limits);
+  };
+  deepen_bias(2);
+  deepen(config, &ForwardConfig::kv_slots, 4, limits);
+  deepen(config, &ForwardConfig::q_slots, 2, limits);
+  deepen(config, &ForwardConfig::kv_slots, 8, limits);
+  deepen_bias(3);
   return config;
 }
 
-BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, bool dv_only) {
-  BackwardConfig config{.scores = score_options(problem, first_matrix_bias(problem)),
-                        .groups = {2, 40},
-                        .head_dim = padded_columns(problem.head_dim, problem.type),
-                        .value_dim = padded_columns(problem.value_dim, problem.type),
-                        .kv_slots = 1,
-                        .step_slots = 1,
-                        .makes_dk_dq = !dv_only};
-  const int widest = std::max(config.head_dim, config.value_dim);
-  const int keys = problem.deterministic ? kMaxRows : mean_rows(problem, problem.k);
-  config.makes_dv = dv_only || widest <= 128;
-  config.stages_dq = widest <= 128;
-  if (widest <= 96) config.groups.producer_registers = 56;
-  if (keys <= 64 && widest <= 64) config.groups = {1, 56};
-  if (config.head_dim > 224) config.groups.producer_registers = 24;
-  config.tune = 1;
-  int kvs = 2, ss = 4, staged = config.stages_dq;
-  if (const char* t = std::getenv("TB")) std::sscanf(t, "%d,%d,%d,%d,%d,%d", &config.groups.consumers, &config.groups.producer_registers, &kvs, &ss, &staged, &config.tune);
-  config.stages_dq = staged && !dv_only;
-  if (!fits(config, limits)) config.scores = score_options(problem, -1);
-  deepen(config, &BackwardConfig::step_slots, std::min(ss, 3), limits);
-  deepen(config, &BackwardConfig::kv_slots, kvs, limits);
-  deepen(config, &BackwardConfig::step_slots, ss, limits);
+BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {
+  auto config = for_problem<BackwardConfig>(problem, first_matrix_bias(problem));
+  const int widest = widest_head(problem);
+  config.groups = {2, config.head_dim > 224 ? 24 : widest > 96 ? 40 : 56};
+  if (widest <= 64 && is_one_slab(problem, problem.k)) {
+    config.groups = {1, 56};
+  } else if (widest <= 64 && is_plain(config.scores) &&
+             best_consumers({{2, 1.16}, {3, 1}}, problem, problem.k, problem.kv_heads, 1, limits) ==
+                 3) {
+    config.groups = {3, 32};
+  }
+  config.makes_dv = config.stages_dq = widest <= 128;
+  config.kv_slots = config.step_slots = 1;
+  if (!fits(config, limits)) config.scores = score_options(problem, kNoTiledBias);
+  deepen_rings(config, limits);
+  return config;
+}
+
+BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits) {
+  config.makes_dk_dq = false;
+  config.makes_dv = true;
+  config.groups = {2, 56};
+  deepen_rings(config, limits);
   return config;
 }
 
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which) {
-  BiasGradientConfig config{.scores = score_options(problem, which),
-                            .groups = {2, 72},
-                            .head_dim = padded_columns(problem.head_dim, problem.type),
-                            .value_dim = padded_columns(problem.value_dim, problem.type),
-                            .keys = mean_rows(problem, problem.k) <= 64 ? 64 : 128,
-                            .step_slots = 2};
-  if (mean_rows(problem, problem.q) <= 64 && config.head_dim + config.value_dim <= 128) {
-    config.groups.consumers = 1;
-    config.keys = 64;
-  }
-  if (!fits(config, limits)) config.keys = 64;
+  auto config = for_problem<BiasGradientConfig>(problem, which);
+  const bool small = mean_rows(problem, problem.q) <= kSlabRows && widest_head(problem) <= 64;
+  config.groups = {small ? 1 : 2, 72};
+  config.tile_keys =
+      small || mean_rows(problem, problem.k) <= 64 || is_heavy(config.scores) ? 64 : 128;
+  config.step_slots = 2;
+  if (!fits(config, limits)) config.tile_keys = 64;
   if (!fits(config, limits)) config.step_slots = 1;
-  if (!fits(config, limits)) config.scores = score_options(problem, -1);
+  if (!fits(config, limits)) config.scores = score_options(problem, kNoTiledBias);
   deepen(config, &BiasGradientConfig::step_slots, 5, limits);
+  return config;
+}
+
+WideConfig wide_config(const Problem& problem, const DeviceLimits& limits,
+                       WideConfig::Result result) {
+  auto config = for_problem<WideConfig>(problem, kNoTiledBias);
+  config.result = result;
+  config.step_rows = 32;
+  config.first_slots = config.second_slots = 1;
+  if (const char* t = std::getenv("TX"); t && result == WideConfig::Result::out)
+    config.step_rows = std::atoi(t);
+  for (const int most : {2, 3}) {
+    deepen(config, &WideConfig::first_slots, most, limits);
+    deepen(config, &WideConfig::second_slots, most, limits);
+  }
   return config;
 }
 

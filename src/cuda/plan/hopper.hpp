@@ -5,12 +5,21 @@
 
 namespace rapt::cuda::hopper {
 
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kWidestNarrowHead = 256;
+inline constexpr int kWidestHead = 512;
+
+/// wgmma exists on compute capability 9.0 alone, and the tiles count on all its shared memory.
+inline bool runs_on(const DeviceLimits& limits) {
+  return limits.architecture == 90 && limits.shared_bytes >= 227 * 1024 && !limits.portable_only;
+}
 
 ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits);
-/// `dv_only` asks for the second launch, which is needed if the first does not make dV.
-BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, bool dv_only);
+BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits);
+/// The second launch, for a first that does not make dV.
+BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits);
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which);
+WideConfig wide_config(const Problem& problem, const DeviceLimits& limits,
+                       WideConfig::Result result);
 
 }  // namespace rapt::cuda::hopper

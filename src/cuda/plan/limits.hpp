@@ -8,6 +8,7 @@ struct DeviceLimits {
   int multiprocessors = 0;
   int shared_bytes = 0;  ///< The most that one block can opt in to.
   int l2_bytes = 0;
+  bool portable_only = false;  ///< Leaves the Hopper attention kernels out.
 };
 
 }  // namespace rapt::cuda

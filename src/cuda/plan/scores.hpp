@@ -6,9 +6,11 @@
 
 namespace rapt::cuda {
 
-/// Rows of q, k and v are whole pieces of 16 bytes in the kernels, padded with zeros if need be.
-constexpr int padded_columns(int columns, Scalar type) {
-  return round_up(columns, 16 / bytes_of(type));
+/// The kernels take rows in pieces of 8 elements, padded with zeros if need be.
+constexpr int padded_columns(int columns) { return round_up(columns, 8); }
+
+inline int widest_head(const Problem& problem) {
+  return padded_columns(greater(problem.head_dim, problem.value_dim));
 }
 
 constexpr bool is_matrix(const std::optional<BiasSpec>& bias) {
@@ -16,12 +18,15 @@ constexpr bool is_matrix(const std::optional<BiasSpec>& bias) {
 }
 
 /// Leaving the scale to the exponential needs it to keep the order of the scores, and -inf.
+/// float32 has no digits to spare for it.
 inline bool scales_first(const Problem& problem) {
-  return problem.score.softcap != 0 || problem.has_alibi || problem.bias[0] ||
-         !(problem.score.scale > 1e-20F && problem.score.scale < 1e20F);
+  return problem.type == Scalar::float32 || problem.score.softcap != 0 || problem.has_alibi ||
+         problem.bias[0] || !(problem.score.scale > 1e-20F && problem.score.scale < 1e20F);
 }
 
-/// `tiled` is the bias that goes through shared memory if it is a matrix, or -1 for none.
+inline constexpr int kNoTiledBias = -1;
+
+/// `tiled` is the bias that goes through shared memory, if it is a matrix.
 inline ScoreOptions score_options(const Problem& problem, int tiled) {
   ScoreOptions options{.type = problem.type,
                        .mask = problem.mask.has_value(),
@@ -37,6 +42,12 @@ inline ScoreOptions score_options(const Problem& problem, int tiled) {
     options.bias[which] = {access, bias->type};
   }
   return options;
+}
+
+/// Whether the scores are the products and no more.
+inline bool is_plain(const ScoreOptions& scores) {
+  return !scores.mask && !scores.dropout && !scores.softcap && !scores.alibi &&
+         scores.bias[0].access == BiasAccess::none;
 }
 
 /// The bias to tile: the first that is a matrix.

@@ -61,11 +61,16 @@ bool is_banded(const Problem& problem) {
   return problem.band.left != Band::kOpen || problem.band.right != Band::kOpen;
 }
 
-TiledWork forward_work(const Problem& problem, const DeviceLimits& limits, int queries,
-                       int resident) {
+bool is_one_slab(const Problem& problem, const Side& side) {
+  // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
+  return !problem.deterministic && mean_rows(problem, side) <= 64;
+}
+
+TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid) {
   TiledWork work = tile_side(problem, problem.q, queries, problem.heads);
-  work.blocks = static_cast<int>(std::min<i64>(work.items, resident));
-  work.claims = work.items > resident && (problem.ragged() || problem.mask || is_banded(problem));
+  work.blocks = grid.blocks_for(work.items);
+  work.claims =
+      work.items > work.blocks && (problem.ragged() || problem.mask || is_banded(problem));
   work.schedule.batch_fastest = shared_over_batch(problem);
   if (is_banded(problem) || problem.mask) {
     // Half of L2 is what every multiprocessor can keep near it.
@@ -102,10 +107,10 @@ int backward_splits(const Problem& problem, int queries, int keys, int resident)
   return static_cast<int>(best);
 }
 
-TiledWork backward_work(const Problem& problem, const DeviceLimits& limits, int keys, int splits,
-                        int resident) {
+TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys, int splits,
+                   Grid grid) {
   TiledWork work = tile_side(problem, problem.k, keys, problem.kv_heads * splits);
-  work.blocks = static_cast<int>(std::min<i64>(work.items, resident));
+  work.blocks = grid.blocks_for(work.items);
   work.claims = true;
   work.schedule.batch_fastest = shared_over_batch(problem);
   // Heads advance together as far as their Q, dO and fp32 dQ stay in L2. That also starts an item
@@ -140,8 +145,7 @@ BiasGradientWork bias_gradient_work(const Problem& problem, const Shape& bias, i
                   sharing(bias.heads, problem.heads)},
       .row_tiles = ceil_div(bias.rows, queries),
       .column_tiles = ceil_div(bias.columns, keys),
-      .inner = problem.inner,
-      .group = problem.group()};
+      .inner = problem.inner};
 
   // Chunks fill the device when the bias has few tiles. Each has at least four sharers, which
   // keeps the partial sums well under the size of the scores.

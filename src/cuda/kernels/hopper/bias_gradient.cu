@@ -22,8 +22,8 @@ constexpr bool kTiledBias = kBiasTile.bytes() > 0;
 constexpr int kPassKeys = 64;
 static_assert(sizeof(BiasStep) <= BiasGradientConfig::kMessageBytes);
 
-using Item = BiasItem<kConfig.queries(), kConfig.keys>;
-using Sums = float[kConfig.keys / 2];
+using Item = BiasItem<kConfig.queries(), kConfig.keys()>;
+using Sums = float[kConfig.keys() / 2];
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
@@ -43,7 +43,7 @@ RAPT_INLINE void load_step(const BiasGradientParams& params, Shared& shared, con
   __syncwarp();
   if (!ptx::elect()) return;
   slot.message<BiasStep>() = step;
-  const int kv_head = static_cast<u32>(step.head) / params.work.group;
+  const int kv_head = static_cast<u32>(step.head) / params.group;
   const u32 full = slot.full();
   ptx::mbarrier_arrive_expect_tx(
       full, kQTile.bytes() + kDoutTile.bytes() + kKTile.bytes() + kVTile.bytes());
@@ -60,7 +60,8 @@ RAPT_INLINE void produce(const BiasGradientParams& params) {
   for (u32 index = blockIdx.x; index < params.work.items(); index += gridDim.x) {
     const Item item(params.work, index);
     if constexpr (kTiledBias) {
-      const MappedRows rows(params.bias, kBiasTile.element_bytes, item.batch(), item.head(), 0, params.work.bias.rows);
+      const MappedRows rows(params.bias, kBiasTile.element_bytes, item.batch(), item.head(), 0,
+                            params.work.bias.rows);
       fill<kBiasTile>(shared.bias_ring.next_empty(), shared.base + kShared.bias, rows, item.row(),
                       item.column());
     }
@@ -99,7 +100,7 @@ RAPT_INLINE void add_pass(const BiasGradientParams& params, const Shared& shared
   ptx::pin(dp);
   queries.add_gradients<kKey / 2>(rules, scores, dp, params.scores.to_exponent, sums);
 
-  if constexpr (kKey + kPassKeys < kConfig.keys) {
+  if constexpr (kKey + kPassKeys < kConfig.keys()) {
     add_pass<kKey + kPassKeys>(params, shared, slot, queries, warp, dropout_key, sums);
   }
 }
@@ -120,7 +121,8 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
       const BiasStep& step = slot.message<BiasStep>();
       more = ptx::any(step.flags != 0);
       if (more) {
-        const QueryPair queries(params.work, step, step.query + warp * kWarpRows);
+        const QueryPair queries(params.sums, step.sequence, step.head,
+                                step.query + warp * kWarpRows);
         add_pass<0>(params, shared, slot, queries, warp, dropout_key, sums);
       }
       slot.release();

@@ -1,30 +1,14 @@
-// Configurations, shared-memory maps and launch parameters of the Hopper kernels.
+// Configurations and shared-memory maps of the Hopper kernels.
 // Host and device both include this file.
 #pragma once
 
 #include "cuda/kernels/params.hpp"
-#include "cuda/kernels/tensor_map.hpp"
 #include "cuda/kernels/tiles/tile_shape.hpp"
 
 namespace rapt::cuda::hopper {
 
 /// The rows of one wgmma, and so of one consumer warpgroup.
 inline constexpr int kSlabRows = 64;
-
-/// A tensor as TMA reads it, with the bounds of each sequence checked by the hardware.
-///
-/// A tensor map has fixed extents, but a sequence may end anywhere, and what lies beyond it may be
-/// a neighbour's NaN. So the map claims `kRows` rows, and a sequence of n rows is addressed as the
-/// last n. Two more axes, with strides of 16 bytes and of 2^34, add any byte offset modulo 2^64,
-/// which moves those last rows onto the sequence. Batch and head strides are then free as well.
-struct MappedTensor {
-  static constexpr int kRows = 1 << 30;
-  static constexpr int kFineShift = 4;
-  static constexpr int kCoarseShift = 34;
-
-  TensorMap map;
-  Strided layout;
-};
 
 /// A ring's slots each have two barriers and room for a message: see pipeline.cuh.
 constexpr int ring_bytes(int slots, int message_bytes = 0) { return slots * (16 + message_bytes); }
@@ -60,18 +44,21 @@ struct ForwardConfig {
   Warpgroups groups;
   int head_dim = 0;
   int value_dim = 0;
-  int keys = 0;  ///< In a tile.
+  int tile_keys = 0;
   int q_slots = 0;
   int kv_slots = 0;  ///< Each holds a tile of K or one of V.
   int bias_slots = 0;
-  int tune = 0;
+  /// Half of the exponentials run under P V, which takes registers for that many more floats.
+  bool overlaps = false;
+  u8 padding[3] = {};
 
   [[nodiscard]] constexpr int queries() const { return kSlabRows * groups.consumers; }
+  [[nodiscard]] constexpr int keys() const { return tile_keys; }
   [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(queries(), head_dim); }
-  [[nodiscard]] constexpr TileShape k_tile() const { return TileShape::of(keys, head_dim); }
-  [[nodiscard]] constexpr TileShape v_tile() const { return TileShape::of(keys, value_dim); }
+  [[nodiscard]] constexpr TileShape k_tile() const { return TileShape::of(tile_keys, head_dim); }
+  [[nodiscard]] constexpr TileShape v_tile() const { return TileShape::of(tile_keys, value_dim); }
   [[nodiscard]] constexpr TileShape bias_tile() const {
-    return bias_tile_of(scores, queries(), keys);
+    return bias_tile_of(scores, queries(), tile_keys);
   }
   [[nodiscard]] constexpr TileShape kv_slot() const {
     return k_tile().bytes() > v_tile().bytes() ? k_tile() : v_tile();
@@ -98,21 +85,11 @@ struct ForwardConfig {
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
 
-struct ForwardParams {
-  MappedTensor q;
-  MappedTensor k;
-  MappedTensor v;
-  MappedTensor bias;
-  Schedule schedule;
-  ScoreParams scores;
-  RowResults results;
-  int group = 1;  ///< Query heads for each key head.
-};
-
 struct BackwardConfig {
   static constexpr const char* kSource = "cuda/kernels/hopper/backward/kernel.cu";
   static constexpr const char* kEntry = "rapt_hopper_backward";
   static constexpr int kItemSlots = 3;
+  static constexpr int kStepNotes = 8;
   static constexpr int kQueries = kSlabRows;  ///< In a step.
 
   ScoreOptions scores;
@@ -121,22 +98,24 @@ struct BackwardConfig {
   int value_dim = 0;
   int kv_slots = 0;
   int step_slots = 0;
-  int tune = 0;
   // Where dK and dV together would not fit the registers, two launches make one each.
   bool makes_dk_dq = true;
   bool makes_dv = true;
   bool stages_dq = true;  ///< See dq_writer.cuh.
   bool split = false;     ///< See `GradientSums::splits`.
 
+  [[nodiscard]] static constexpr int queries() { return kQueries; }
   [[nodiscard]] constexpr int keys() const { return kSlabRows * groups.consumers; }
-  [[nodiscard]] constexpr int ds_slots() const { return makes_dk_dq ? 2 + (tune >> 1 & 1) : 1; }
+  [[nodiscard]] constexpr int ds_slots() const { return makes_dk_dq ? 2 : 1; }
   /// A step's dQ is cut by columns, to fit the registers that are left.
   [[nodiscard]] constexpr int dq_pieces() const { return head_dim > 96 ? 2 : 1; }
   [[nodiscard]] constexpr int dq_piece_columns() const {
     return dq_pieces() == 1 ? head_dim : round_up(head_dim, 64) / 2;
   }
   [[nodiscard]] constexpr int dq_piece_floats() const { return kQueries * dq_piece_columns(); }
-  [[nodiscard]] constexpr int dkv_tile_floats() const {
+  [[nodiscard]] constexpr int dq_counters() const { return dq_pieces(); }
+  [[nodiscard]] constexpr int dq_floats() const { return dq_pieces() * dq_piece_floats(); }
+  [[nodiscard]] constexpr int dkv_floats() const {
     return keys() * ((makes_dk_dq ? head_dim : 0) + (makes_dv ? value_dim : 0));
   }
 
@@ -153,7 +132,7 @@ struct BackwardConfig {
   }
 
   struct SharedMap {
-    u32 k, v, q, dout, bias, ds, dq, records;
+    u32 k, v, q, dout, bias, ds, dq, records, notes;
     u32 item_ring, k_ring, v_ring, step_ring, dout_ring, ds_ring, dq_rings, end;
   };
 
@@ -167,29 +146,19 @@ struct BackwardConfig {
             .ds = memory.tiles(ds_slots(), ds_tile()),
             .dq = memory.bytes(stages_dq ? groups.consumers * dq_piece_floats() * 4 : 0),
             .records = memory.bytes(step_slots * query_record_bytes(kQueries)),
+            .notes = memory.bytes(kStepNotes * kStepBytes),
             .item_ring = memory.bytes(ring_bytes(kItemSlots, kItemBytes)),
             .k_ring = memory.bytes(ring_bytes(kv_slots)),
             .v_ring = memory.bytes(ring_bytes(kv_slots)),
-            .step_ring = memory.bytes(ring_bytes(step_slots, 2 * kStepBytes)),
+            .step_ring = memory.bytes(ring_bytes(step_slots)),
             .dout_ring = memory.bytes(ring_bytes(step_slots)),
-            .ds_ring = memory.bytes(ring_bytes(ds_slots(), kStepBytes)),
+            .ds_ring = memory.bytes(ring_bytes(ds_slots())),
             .dq_rings = memory.bytes(groups.consumers * ring_bytes(1, kStepBytes)),
             .end = memory.bytes(0)};
   }
 
   [[nodiscard]] constexpr int threads() const { return groups.threads(); }
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
-};
-
-struct BackwardParams {
-  MappedTensor q;
-  MappedTensor k;
-  MappedTensor v;
-  MappedTensor dout;
-  MappedTensor bias;
-  Schedule schedule;  ///< Its heads are the key heads times the splits.
-  ScoreParams scores;
-  GradientSums sums;
 };
 
 struct BiasGradientConfig {
@@ -201,18 +170,19 @@ struct BiasGradientConfig {
   Warpgroups groups;
   int head_dim = 0;
   int value_dim = 0;
-  int keys = 0;
+  int tile_keys = 0;
   int step_slots = 0;
 
   [[nodiscard]] constexpr int queries() const { return kSlabRows * groups.consumers; }
+  [[nodiscard]] constexpr int keys() const { return tile_keys; }
   [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(queries(), head_dim); }
   [[nodiscard]] constexpr TileShape dout_tile() const {
     return TileShape::of(queries(), value_dim);
   }
-  [[nodiscard]] constexpr TileShape k_tile() const { return TileShape::of(keys, head_dim); }
-  [[nodiscard]] constexpr TileShape v_tile() const { return TileShape::of(keys, value_dim); }
+  [[nodiscard]] constexpr TileShape k_tile() const { return TileShape::of(tile_keys, head_dim); }
+  [[nodiscard]] constexpr TileShape v_tile() const { return TileShape::of(tile_keys, value_dim); }
   [[nodiscard]] constexpr TileShape bias_tile() const {
-    return bias_tile_of(scores, queries(), keys);
+    return bias_tile_of(scores, queries(), tile_keys);
   }
 
   struct SharedMap {
@@ -236,14 +206,71 @@ struct BiasGradientConfig {
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
 
-struct BiasGradientParams {
-  MappedTensor q;
-  MappedTensor k;
-  MappedTensor v;
-  MappedTensor dout;
-  MappedTensor bias;
-  ScoreParams scores;
-  BiasGradientWork work;
+/// The four kernels for head sizes from 264 to 512.
+struct WideConfig {
+  static constexpr const char* kSource = "cuda/kernels/hopper/wide.cu";
+  static constexpr const char* kEntry = "rapt_hopper_wide";
+  static constexpr int kItemSlots = 2;
+  static constexpr Warpgroups groups{2, 40};
+
+  enum class Result : int { out, dq, dk, dv };
+
+  ScoreOptions scores;
+  Result result = Result::out;
+  int head_dim = 0;
+  int value_dim = 0;
+  int step_rows = 0;
+  int first_slots = 0;   ///< Of the streamed operand of the scores: K, or Q.
+  int second_slots = 0;  ///< Of the other: V, or dO.
+
+  [[nodiscard]] constexpr bool owns_keys() const {
+    return result == Result::dk || result == Result::dv;
+  }
+  [[nodiscard]] constexpr bool needs_dp() const {
+    return result == Result::dq || result == Result::dk;
+  }
+  [[nodiscard]] constexpr int queries() const { return owns_keys() ? step_rows : kSlabRows; }
+  [[nodiscard]] constexpr int keys() const { return owns_keys() ? kSlabRows : step_rows; }
+
+  // Each consumer has a tile of its own, with half of the columns.
+  static constexpr TileShape half(int rows, int dim) {
+    return TileShape::of(rows, round_up(dim, 64) / 2);
+  }
+  [[nodiscard]] constexpr TileShape q_tile() const { return half(queries(), head_dim); }
+  [[nodiscard]] constexpr TileShape k_tile() const { return half(keys(), head_dim); }
+  [[nodiscard]] constexpr TileShape v_tile() const { return half(keys(), value_dim); }
+  [[nodiscard]] constexpr TileShape dout_tile() const { return half(queries(), value_dim); }
+  [[nodiscard]] static constexpr TileShape bias_tile() { return {}; }
+
+  /// The operand that the last product does not need also carries the exchange of partial sums.
+  [[nodiscard]] constexpr int first_bytes() const {
+    return greater(half(step_rows, head_dim).bytes(), needs_dp() ? 0 : kSlabRows * step_rows * 4);
+  }
+  [[nodiscard]] constexpr int second_bytes() const {
+    return greater(half(step_rows, value_dim).bytes(), needs_dp() ? kSlabRows * step_rows * 8 : 0);
+  }
+
+  struct SharedMap {
+    u32 own_first, own_second, first, second, records, item_ring, own_ring, first_ring, second_ring,
+        end;
+  };
+
+  [[nodiscard]] constexpr SharedMap shared_map() const {
+    SharedCarver memory;
+    return {.own_first = memory.tiles(2, half(kSlabRows, head_dim)),
+            .own_second = memory.tiles(needs_dp() ? 2 : 0, half(kSlabRows, value_dim)),
+            .first = memory.bytes(2 * first_slots * first_bytes()),
+            .second = memory.bytes(2 * second_slots * second_bytes()),
+            .records = memory.bytes(owns_keys() ? first_slots * query_record_bytes(step_rows) : 0),
+            .item_ring = memory.bytes(ring_bytes(kItemSlots, kItemBytes)),
+            .own_ring = memory.bytes(ring_bytes(1)),
+            .first_ring = memory.bytes(ring_bytes(first_slots, kStepBytes)),
+            .second_ring = memory.bytes(ring_bytes(second_slots)),
+            .end = memory.bytes(0)};
+  }
+
+  [[nodiscard]] static constexpr int threads() { return groups.threads(); }
+  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
 
 }  // namespace rapt::cuda::hopper

@@ -19,6 +19,7 @@
 #include "cuda/kernels/hopper/pipeline.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
+#include "cuda/kernels/tiles/walk.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
 
 namespace rapt::cuda::hopper {
@@ -29,7 +30,7 @@ constexpr auto kShared = kConfig.shared_map();
 constexpr ScoreOptions kScores = kConfig.scores;
 constexpr int kConsumers = kConfig.groups.consumers;
 constexpr int kQueries = kConfig.queries();
-constexpr int kKeys = kConfig.keys;
+constexpr int kKeys = kConfig.keys();
 constexpr TileShape kQTile = kConfig.q_tile();
 constexpr TileShape kKTile = kConfig.k_tile();
 constexpr TileShape kVTile = kConfig.v_tile();
@@ -61,25 +62,8 @@ struct Shared {
 RAPT_INLINE void load_item(const ForwardParams& params, Shared& shared, const Slot& item_slot) {
   const WorkItem& item = item_slot.message<ItemMessage>().item;
   const Sequence& sequence = item.sequence;
-  const Range rows = tile_range(item.tile, kQueries).meet({0, sequence.q_rows});
-  Range keys = sequence.keys_of_any(rows);
-  if constexpr (kScores.mask) {
-    keys = visible_span<false>(params.scores.mask_cells, sequence.batch, item.head, keys, rows);
-  }
-  const Range candidates = keys.tiles(kKeys);
-  const auto flags_of = [&](int key_tile) {
-    // A consumer that sees nothing of a tile may still have to work through it, and hide it all.
-    u32 flags = 0;
-    bool visible = false;
-#pragma unroll 1
-    for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      const u32 own = classify<kScores.mask>(params.scores.mask_cells, sequence, item.head, tile_range(item.tile * kConsumers + consumer, kSlabRows), tile_range(key_tile, kKeys));
-      flags |= (own != 0 ? own : kCutByBand | kCutByMask) << (kTileFlagBits * consumer);
-      visible |= own != 0;
-    }
-    return visible ? flags : 0;
-  };
-  const int steps = kScores.mask ? count_visible(candidates, flags_of) : candidates.size();
+  Walk<KeyTiles<kScores.mask, kQueries, kKeys, kConsumers>> walk(params.scores.mask_cells, item);
+  const int steps = walk.steps();
   publish_item(item_slot, steps);
   if (steps == 0) return;
 
@@ -90,38 +74,28 @@ RAPT_INLINE void load_item(const ForwardParams& params, Shared& shared, const Sl
   const int kv_head = static_cast<u32>(item.head) / params.group;
   const MappedRows k_rows = key_rows(params.k, sequence, kv_head);
   const MappedRows v_rows = key_rows(params.v, sequence, kv_head);
-  const auto load_values = [&](int key) {
-    const Slot slot = shared.kv_ring.next_empty();
-    fill<kVTile>(slot, shared.kv(slot), v_rows, key);
-  };
-
   int previous_key = -1;
-  for_each_visible(candidates, flags_of, [&](int key_tile, u32 flags) {
-    const int key = key_tile * kKeys;
-    const Slot slot = shared.kv_ring.next_empty();
-    if (ptx::lane() == 0) slot.message<StepMessage>() = {key, flags};
-    fill<kKTile>(slot, shared.kv(slot), k_rows, key);
-    if (previous_key >= 0) load_values(previous_key);
-    previous_key = key;
-    if constexpr (kTiledBias) {
-      const MappedRows rows = bias_rows(params.bias, kBiasTile, sequence, item.head);
-      const Slot bias_slot = shared.bias_ring.next_empty();
-      fill<kBiasTile>(bias_slot, shared.bias(bias_slot), rows, item.tile * kQueries, key);
-    }
-  });
-  load_values(previous_key);
-}
-
-RAPT_INLINE void produce(const ForwardParams& params) {
-  Shared shared;
-  const Schedule& schedule = params.schedule;
-  u32 index = blockIdx.x;
 #pragma unroll 1
   while (true) {
-    const Slot slot = shared.item_ring.next_empty();
-    if (!draft_item(slot, schedule, index)) return publish_item(slot, ItemMessage::kNoMoreItems);
-    load_item(params, shared, slot);
-    index = schedule.claimed != nullptr ? claim_item(schedule, gridDim.x) : index + gridDim.x;
+    const Step step = walk.next();
+    const int key = step.tile * kKeys;
+    if (step.flags != 0) {
+      const Slot slot = shared.kv_ring.next_empty();
+      slot.message<StepMessage>() = {key, step.flags};
+      fill<kKTile>(slot, shared.kv(slot), k_rows, key);
+    }
+    if (previous_key >= 0) {
+      const Slot slot = shared.kv_ring.next_empty();
+      fill<kVTile>(slot, shared.kv(slot), v_rows, previous_key);
+    }
+    if (step.flags == 0) return;
+    previous_key = key;
+    if constexpr (kTiledBias) {
+      const Slot slot = shared.bias_ring.next_empty();
+      fill<kBiasTile>(slot, shared.bias(slot),
+                      bias_rows(params.bias, kBiasTile, sequence, item.head), item.tile * kQueries,
+                      key);
+    }
   }
 }
 
@@ -142,7 +116,7 @@ class Turns {
   }
 
  private:
-  static constexpr bool kTaken = kConsumers > 1 && !(kConfig.tune & 1);
+  static constexpr bool kTaken = kConsumers > 1;
   static constexpr int kFirstBarrier = 1;
   static constexpr int kThreads = 2 * ptx::kWarpgroupThreads;
 
@@ -153,7 +127,9 @@ class Consumer {
  public:
   /// `warp` counts from the first consumer warp.
   RAPT_INLINE Consumer(const ForwardParams& params, int warp)
-      : params_(params), warp_(warp), turns_(warp / 4),
+      : params_(params),
+        warp_(warp),
+        turns_(warp / 4),
         dropout_key_(load_dropout_key<kScores>(params.scores)) {}
 
   /// An item of n steps takes n + 1 turns: turn i has the keys of step i and the values of step
@@ -179,7 +155,7 @@ class Consumer {
   using Scores = float[kKeys / 2];
   using Rules = ScoreRules<kScores, kKeys, false>;
   using Softmax = OnlineSoftmax<kScores.type>;
-  static constexpr bool kOverlap = kConfig.tune & 2;
+  static constexpr bool kOverlap = kConfig.overlaps;
 
   RAPT_INLINE void attend(const WorkItem& item, Range own, int steps) {
     Out out = {};
@@ -221,9 +197,10 @@ class Consumer {
       };
       if constexpr (!kOverlap) finish_out();
       apply(rules, scores);
-      softmax.template next_tile<kOverlap ? kKeys / 4 / 4 * 4 : 0>(scores, probabilities.pairs, out, to_exponent, [&] {
-        if constexpr (kOverlap) finish_out();
-      });
+      softmax.template next_tile<kOverlap ? kKeys / 4 : 0>(scores, probabilities.pairs, out,
+                                                           to_exponent, [&] {
+                                                             if constexpr (kOverlap) finish_out();
+                                                           });
       rules.drop(probabilities.pairs);
     }
 
@@ -244,7 +221,8 @@ class Consumer {
   /// Under a mask the steps are not consecutive tiles, and every consumer with rows takes them all.
   [[nodiscard]] RAPT_INLINE Range own_steps(const WorkItem& item, int steps) const {
     const Sequence& sequence = item.sequence;
-    const Range keys = sequence.keys_of_any(tile_range(item.tile * kConsumers + warp_ / 4, kSlabRows));
+    const Range keys =
+        sequence.keys_of_any(tile_range(item.tile * kConsumers + warp_ / 4, kSlabRows));
     if (ptx::any(keys.empty())) return {};
     if constexpr (kScores.mask) return {0, steps};
     const int first_tile = greater(item.tile * kQueries + sequence.low, 0) / kKeys;
@@ -296,7 +274,8 @@ class Consumer {
   [[nodiscard]] RAPT_INLINE Rules rules_for(const WorkItem& item, const Slot& k_slot) const {
     const StepMessage step = k_slot.message<StepMessage>();
     const u32 flags = ptx::uniform(step.flags) >> (kTileFlagBits * (warp_ / 4));
-    return {params_.scores, item.sequence, item.head, first_row(item), step.key, flags, dropout_key_};
+    return {params_.scores, item.sequence, item.head,   first_row(item),
+            step.key,       flags,         dropout_key_};
   }
 
   RAPT_INLINE void apply(const Rules& rules, Scores& scores) {
@@ -307,8 +286,9 @@ class Consumer {
   }
 
   [[nodiscard]] RAPT_INLINE RowWriter<kScores.type> writer(const WorkItem& item,
-                                                          const Softmax& softmax) const {
-    return {params_.results, params_.scores, item, first_row(item), {0, kConfig.value_dim}, softmax};
+                                                           const Softmax& softmax) const {
+    return {params_.results, params_.scores,         item,
+            first_row(item), {0, kConfig.value_dim}, softmax};
   }
 
   [[nodiscard]] RAPT_INLINE int first_row(const WorkItem& item) const {
@@ -343,7 +323,10 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.b
         ptx::prefetch_tensormap(params.v.map);
       },
       [&](int warp) {
-        if (warp == 0) produce(params);
+        Shared shared;
+        if (warp > 0) return;
+        publish_items(shared.item_ring, params.schedule, false,
+                      [&](const Slot& slot) { load_item(params, shared, slot); });
       },
       [&](int warp) { Consumer(params, warp).run(); });
 }

@@ -84,7 +84,8 @@ class Ring {
 
  private:
   u32 address_;
-  u32 position_ = 0;  ///< The slot, and in the lowest bit the parity: producers are short of registers.
+  u32 position_ =
+      0;  ///< The slot, and in the lowest bit the parity: producers are short of registers.
 };
 
 /// The producer's message about a work item. It stays in its slot until the item is done.
@@ -96,18 +97,29 @@ struct ItemMessage {
 };
 static_assert(sizeof(ItemMessage) <= kItemBytes);
 
-/// Finds item `index` and leaves it in the slot's message. A whole warp calls it.
-RAPT_INLINE bool draft_item(const Slot& slot, const Schedule& schedule, u32 index) {
-  ItemMessage& message = slot.message<ItemMessage>();
-  bool found = false;
-  if (ptx::lane() == 0) found = find_item(schedule, index, message.item);
-  __syncwarp();
-  return ptx::any(found);
-}
-
 RAPT_INLINE void publish_item(const Slot& slot, int steps) {
   if (ptx::lane() == 0) slot.message<ItemMessage>().steps = steps;
   slot.publish();
+}
+
+/// The producer warp's loop. It leaves each of the block's items in a slot's message and calls
+/// `load(slot)`, which has to `publish_item`. Where an item may wait for an earlier one, that one
+/// must be with a block that is running, so the first item too is claimed: `claims_first`.
+template <class ItemRing, class Load>
+RAPT_INLINE void publish_items(ItemRing& items, const Schedule& schedule, bool claims_first,
+                               Load load) {
+  const u32 given = claims_first ? 0 : gridDim.x;
+  u32 index = claims_first ? claim_item(schedule, 0) : blockIdx.x;
+#pragma unroll 1
+  while (true) {
+    const Slot slot = items.next_empty();
+    const bool found =
+        ptx::lane() == 0 && find_item(schedule, index, slot.message<ItemMessage>().item);
+    __syncwarp();
+    if (!ptx::any(found)) return publish_item(slot, ItemMessage::kNoMoreItems);
+    load(slot);
+    index = schedule.claimed != nullptr ? claim_item(schedule, given) : index + gridDim.x;
+  }
 }
 
 /// Calls `work(item, steps)` for each item that the producer publishes.

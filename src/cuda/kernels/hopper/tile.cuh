@@ -8,18 +8,18 @@
 
 namespace rapt::cuda::hopper {
 
-/// The rows of one head of one sequence, as coordinates in a `MappedTensor`.
+/// The rows of one head of one sequence, as coordinates in a `Source`.
 class MappedRows {
  public:
-  RAPT_INLINE MappedRows(const MappedTensor& tensor, int element_bytes, BatchIndex batch, int head,
+  RAPT_INLINE MappedRows(const Source& tensor, int element_bytes, BatchIndex batch, int head,
                          int start, int rows)
-      : map_(tensor.map), first_row_(MappedTensor::kRows - rows) {
+      : map_(tensor.map), first_row_(Source::kRows - rows) {
     const u64 offset =
         static_cast<u64>(tensor.layout.offset(batch, head) +
                          static_cast<u64>(tensor.layout.row) * (start - first_row_)) *
         element_bytes;
-    fine_ = static_cast<int>(offset >> MappedTensor::kFineShift) & (MappedTensor::kRows - 1);
-    coarse_ = static_cast<int>(offset >> MappedTensor::kCoarseShift);
+    fine_ = static_cast<int>(offset >> Source::kFineShift) & (Source::kRows - 1);
+    coarse_ = static_cast<int>(offset >> Source::kCoarseShift);
   }
 
   /// One thread calls this. Rows and columns past the end arrive as zeros.
@@ -49,15 +49,15 @@ class MappedRows {
   int coarse_;
 };
 
-RAPT_INLINE MappedRows query_rows(const MappedTensor& tensor, const Sequence& sequence, int head) {
+RAPT_INLINE MappedRows query_rows(const Source& tensor, const Sequence& sequence, int head) {
   return {tensor, 2, sequence.batch, head, sequence.q_start, sequence.q_rows};
 }
 
-RAPT_INLINE MappedRows key_rows(const MappedTensor& tensor, const Sequence& sequence, int head) {
+RAPT_INLINE MappedRows key_rows(const Source& tensor, const Sequence& sequence, int head) {
   return {tensor, 2, sequence.batch, head, sequence.k_start, sequence.k_rows};
 }
 
-RAPT_INLINE MappedRows bias_rows(const MappedTensor& bias, const TileShape& tile,
+RAPT_INLINE MappedRows bias_rows(const Source& bias, const TileShape& tile,
                                  const Sequence& sequence, int head) {
   return {bias, tile.element_bytes, sequence.batch, head, 0, sequence.q_rows};
 }
@@ -128,9 +128,9 @@ RAPT_INLINE void write_fragment(const u32 (&pairs)[kWords], u32 tile, int row, i
   const int lane = ptx::lane_here();
 #pragma unroll
   for (int i = 0; i < kWords; i += 4) {
-    ptx::stmatrix(
-        tile + kShape.offset(row + matrix_lane_row(lane), column + 4 * i + matrix_lane_column(lane)),
-        {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
+    ptx::stmatrix(tile + kShape.offset(row + matrix_lane_row(lane),
+                                       column + 4 * i + matrix_lane_column(lane)),
+                  {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
   }
 }
 

@@ -43,6 +43,7 @@ struct PrepareConfig {
 };
 
 struct PrepareParams {
+  Guard guard;
   Schedule schedule;
   ScoreParams scores;
   RowResults results;
@@ -76,12 +77,39 @@ struct CopyConfig {
   int element_bytes = 0;
 };
 
-/// Between a caller's tensor and a contiguous one whose rows are padded to 16 bytes.
+/// Between a caller's tensor and a contiguous one whose rows are padded to a multiple of 8.
 struct CopyParams {
   Strided tensor;
   Shape shape;
   void* staged = nullptr;
   bool inbound = true;
+};
+
+struct SplitConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/split.cu";
+  static constexpr const char* kEntry = "rapt_split";
+  static constexpr int kThreads = 128;
+  static constexpr int kGroupRows =
+      4;  ///< What the lanes that share a row take, one after another.
+  int columns = 0;
+  int planes = 0;
+
+  [[nodiscard]] constexpr int row_lanes() const {
+    int lanes = 1;
+    while (lanes < 32 && lanes * 8 < columns) lanes *= 2;
+    return lanes;
+  }
+  [[nodiscard]] constexpr int block_rows() const { return kThreads / row_lanes() * kGroupRows; }
+};
+
+struct SplitParams {
+  Guard guard;
+  Strided tensor;
+  Shape shape;
+  int used_columns = 0;  ///< The rest are padding.
+  u16* planes = nullptr;
+  float* units = nullptr;
+  int* too_wide = nullptr;  ///< If given, set to 1 when two planes would not do.
 };
 
 struct SumPartsConfig {
@@ -92,6 +120,7 @@ struct SumPartsConfig {
 };
 
 struct SumPartsParams {
+  Guard guard;
   const float* parts = nullptr;
   int count = 0;
   i64 part_stride = 0;

@@ -130,7 +130,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         const int start = atomicAdd(&class_ends[class_of(other_rows)], count);
         if (round == 0) return;
 #pragma unroll 1
-        for (int tile = 0; tile < count; ++tile) table.entries[start + tile] = {sequence, start, count};
+        for (int tile = 0; tile < count; ++tile)
+          table.entries[start + tile] = {sequence, start, count};
       });
     }
     if (round == 1) return;

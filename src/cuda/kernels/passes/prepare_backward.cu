@@ -18,7 +18,10 @@ constexpr Scalar kType = kConfig.type;
 constexpr int kThreads = PrepareConfig::kThreads;
 constexpr int kQueries = kConfig.queries;
 constexpr int kGroups = ceil_div(kConfig.value_dim, kResidualGroup);
-constexpr int kRowLanes = kGroups <= 2 ? 2 : kGroups <= 4 ? 4 : kGroups <= 8 ? 8 : 16;
+constexpr int kRowLanes = kGroups <= 2 && kQueries > 32 ? 2
+                          : kGroups <= 4                ? 4
+                          : kGroups <= 8                ? 8
+                                                        : 16;
 static_assert(kQueries <= kThreads && kQueries * kRowLanes % kThreads == 0);
 
 RAPT_INLINE i64 row_of(const Strided& tensor, const WorkItem& item, int row) {
@@ -26,22 +29,22 @@ RAPT_INLINE i64 row_of(const Strided& tensor, const WorkItem& item, int row) {
 }
 
 /// One group of columns of a row, loaded first and used later so that several are in flight.
+template <Scalar kElement>
 class Group {
  public:
   RAPT_INLINE void load(const PrepareParams& params, const WorkItem& item, int row, int column) {
+    const auto piece_of = [&](const Strided& tensor, int element_bytes, int first) {
+      return *reinterpret_cast<const ptx::Words*>(
+          tensor.at<char>((row_of(tensor, item, row) + first) * element_bytes));
+    };
     const RowResults& results = params.results;
+    if (results.residual.present) residual_ = piece_of(results.residual, 1, column);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int first = column + 8 * half;
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const int first = column + kPieceColumns * piece;
       if (first >= kConfig.value_dim) return;
-      out_[half] = *reinterpret_cast<const ptx::Words*>(
-          results.out.at<u16>(row_of(results.out, item, row) + first));
-      dout_[half] = *reinterpret_cast<const ptx::Words*>(
-          params.dout.at<u16>(row_of(params.dout, item, row) + first));
-      if (half == 0 && results.residual.present) {
-        residual_ = *reinterpret_cast<const ptx::Words*>(
-            results.residual.at<u8>(row_of(results.residual, item, row) + first));
-      }
+      out_[piece] = piece_of(results.out, bytes_of(kElement), first);
+      dout_[piece] = piece_of(params.dout, bytes_of(kElement), first);
     }
   }
 
@@ -51,33 +54,45 @@ class Group {
     float sum = 0;
 #pragma unroll
     for (int column = 0; column < kResidualGroup; ++column) {
-      const auto element = [&](const ptx::Words(&words)[2]) {
-        return ptx::unpack<kType>(words[column / 8].word[column % 8 / 2], column % 2);
-      };
-      float out = element(out_);
-      if (params.results.residual.present) out = with_residual<kType>(out, residual_, column);
-      if (kConfig.dropout) out = snapped_to_kept_value<kType>(out, keep_scale, keep_rate);
-      sum = fmaf(out, element(dout_), sum);
+      float out = element(out_, column);
+      if constexpr (kElement != Scalar::float32) {
+        if (params.results.residual.present) out = with_residual<kElement>(out, residual_, column);
+        if (kConfig.dropout) out = snapped_to_kept_value<kElement>(out, keep_scale, keep_rate);
+      }
+      sum = fmaf(out, element(dout_, column), sum);
     }
     return sum;
   }
 
  private:
-  ptx::Words out_[2] = {};
-  ptx::Words dout_[2] = {};
+  static constexpr int kPieceColumns = 16 / bytes_of(kElement);
+  static constexpr int kPieces = kResidualGroup / kPieceColumns;
+
+  static RAPT_INLINE float element(const ptx::Words (&pieces)[kPieces], int column) {
+    const u32 word =
+        pieces[column / kPieceColumns].word[column % kPieceColumns * 4 / kPieceColumns];
+    if constexpr (kElement == Scalar::float32) {
+      return __uint_as_float(word);
+    } else {
+      return ptx::unpack<kElement>(word, column % 2);
+    }
+  }
+
+  ptx::Words out_[kPieces] = {};
+  ptx::Words dout_[kPieces] = {};
   ptx::Words residual_ = {};
 };
 
 /// Leaves dO . O of each row of the tile in `dots`.
 RAPT_INLINE void row_dots(const PrepareParams& params, const WorkItem& item, float* dots) {
   constexpr int kPassRows = kThreads / kRowLanes;
-  constexpr int kPasses = lesser(kQueries / kPassRows, 2);
+  constexpr int kPasses = lesser(kQueries / kPassRows, 4 / bytes_of(kType));
 #pragma unroll 1
   for (int first = threadIdx.x / kRowLanes; first < kQueries; first += kPasses * kPassRows) {
     float sums[kPasses] = {};
 #pragma unroll 1
     for (int group = threadIdx.x % kRowLanes; group < kGroups; group += kRowLanes) {
-      Group groups[kPasses];
+      Group<kType> groups[kPasses];
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const int row = item.tile * kQueries + first + pass * kPassRows;
@@ -123,10 +138,12 @@ RAPT_INLINE Contributors contributors_to(const PrepareParams& params, const Work
 
 RAPT_INLINE void clear_dq(const PrepareParams& params, const WorkItem& item) {
   const Strided& dq = params.sums.dq_out;
-  const int pieces = params.head_dim / 8;
+  const int pieces = params.head_dim * bytes_of(kType) / 16;
   const Range rows = tile_range(item.tile, kQueries).meet({0, item.sequence.q_rows});
   for (int i = threadIdx.x; i < rows.size() * pieces; i += kThreads) {
-    ptx::st_global_v4(dq.at<u16>(row_of(dq, item, rows.begin + i / pieces) + i % pieces * 8), {});
+    ptx::st_global_v4(
+        dq.at<char>(row_of(dq, item, rows.begin + i / pieces) * bytes_of(kType) + i % pieces * 16),
+        {});
   }
 }
 
@@ -147,6 +164,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 6)
     rapt_prepare_backward(const __grid_constant__ PrepareParams params) {
   __shared__ float dots[kQueries];
   ptx::follow_previous_kernel();
+  if (!params.guard.passes()) return;
   const GradientSums& sums = params.sums;
   for (i64 i = global_thread(); i < params.counter_count; i += i64{kThreads} * gridDim.x) {
     params.counters[i] = 0;
@@ -166,7 +184,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 6)
   if (exists) {
     stats = results.stats.present
                 ? *results.stats.at<RowStats>(row_of(results.stats, item, row))
-                : stats_from(*results.lse.at<float>(row_of(results.lse, item, row)), to_exponent);
+                : stats_from<kType>(*results.lse.at<float>(row_of(results.lse, item, row)),
+                                    to_exponent);
     if (params.dlse.present) dlse = *params.dlse.at<float>(row_of(params.dlse, item, row));
   }
   row_dots(params, item, dots);
@@ -197,10 +216,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 6)
     sums.dq.counters[number * params.counters_per_record + threadIdx.x] = 0;
   }
   if (threadIdx.x == 0) {
-    record.first_key_tile = contributors.first;
-    record.last_key_tile = contributors.last;
-    record.key_tiles = contributors.count;
-    record.shifted = shifted;
+    record.summary = {contributors.first, contributors.last, contributors.count, shifted};
   }
 }
 

@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(SumPartsConfig::kThreads)
   constexpr int kLanes = RAPT_CONFIG(SumPartsConfig).lanes;
   ptx::follow_previous_kernel();
   const i64 element = global_thread() / kLanes;
-  if (element >= params.shape.elements()) return;
+  if (element >= params.shape.elements() || !params.guard.passes()) return;
 
   const int lane = ptx::lane() % kLanes;
   float sum = 0;

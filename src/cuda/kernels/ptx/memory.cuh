@@ -111,20 +111,46 @@ RAPT_INLINE void st_global_v4_if(bool condition, void* pointer, const Words& w) 
 }
 
 RAPT_INLINE void st_global_v2_if(bool condition, void* pointer, float first, float second) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(pointer),
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(pointer),
       "f"(first), "f"(second), "r"(static_cast<int>(condition)));
 }
 
 RAPT_INLINE void st_global_if(bool condition, float* pointer, float value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(pointer),
-      "f"(value), "r"(static_cast<int>(condition)));
+               "f"(value), "r"(static_cast<int>(condition)));
 }
 
-/// Adds four floats to global memory, each atomically. Needs compute capability 9.0.
-RAPT_INLINE void red_add_v4(float* pointer, float a, float b, float c, float d) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(pointer), "f"(a), "f"(b),
-               "f"(c), "f"(d)
-               : "memory");
+// One float or four, in L2, where other blocks see them.
+
+template <int kWidth>
+RAPT_INLINE void ld_global_cg(float* values, const float* pointer) {
+  if constexpr (kWidth == 1) {
+    values[0] = __ldcg(pointer);
+  } else {
+    const float4 four = __ldcg(reinterpret_cast<const float4*>(pointer));
+    values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
+  }
+}
+
+template <int kWidth>
+RAPT_INLINE void st_global_cg(float* pointer, const float* values) {
+  if constexpr (kWidth == 1) {
+    __stcg(pointer, values[0]);
+  } else {
+    __stcg(reinterpret_cast<float4*>(pointer), {values[0], values[1], values[2], values[3]});
+  }
+}
+
+template <int kWidth>
+RAPT_INLINE void red_add(float* pointer, const float* values) {
+  if constexpr (kWidth == 1) {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(pointer), "f"(values[0]) : "memory");
+  } else {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(pointer), "f"(values[0]),
+                 "f"(values[1]), "f"(values[2]), "f"(values[3])
+                 : "memory");
+  }
 }
 
 RAPT_INLINE int ld_acquire(const int* pointer) {

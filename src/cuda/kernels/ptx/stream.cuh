@@ -26,6 +26,22 @@ RAPT_INLINE void cp_async(u32 address, const void* pointer) {
   }
 }
 
+/// The same, or zeros if the source does not exist; its address is then not used.
+template <int kBytes>
+RAPT_INLINE void cp_async_or_zeros(u32 address, const void* pointer, bool exists) {
+  static_assert(kBytes == 4 || kBytes == 16);
+  const int bytes = exists ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(pointer),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(pointer),
+                 "r"(bytes)
+                 : "memory");
+  }
+}
+
 /// Closes a group of this thread's copies, which may be empty.
 RAPT_INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

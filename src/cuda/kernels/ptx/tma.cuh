@@ -61,6 +61,8 @@ RAPT_INLINE void bulk_wait_group_read() {
 RAPT_INLINE void bulk_wait_group() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 /// Orders the ordinary global accesses that this thread has made or observed with later bulk ones.
-RAPT_INLINE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+RAPT_INLINE void fence_proxy_async_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 }  // namespace rapt::cuda::ptx

@@ -6,8 +6,7 @@
 // registers: no atomics, no temporary of the scores' size, and the same bits every time.
 #pragma once
 
-#include "cuda/kernels/tiles/row_stats.cuh"
-#include "cuda/kernels/tiles/scores.cuh"
+#include "cuda/kernels/tiles/query_pair.cuh"
 #include "cuda/kernels/tiles/store.cuh"
 
 namespace rapt::cuda {
@@ -68,14 +67,14 @@ class BiasItem {
   }
 
   /// Writes the sums of the `warp`th 16 rows. If the bias has one row, each warp leaves a partial.
-  template <Scalar kType>
-  RAPT_INLINE void write(float (&sums)[kKeys / 2], int warp, u32 staging) const {
+  template <Scalar kType, class Staging>
+  RAPT_INLINE void write(float (&sums)[kKeys / 2], int warp, Staging staging) const {
     const Shape& shape = work_.bias;
     const int first_row = shape.rows == 1 ? 0 : row() + warp * kWarpRows;
     if (work_.whole_lines) {
       const Range columns = tile_range(column_tile_, kKeys).meet({0, shape.columns});
-      const auto rows =
-          RowSpan::of(work_.target, 2, batch_, head_, 0, shape.rows, first_row, columns);
+      const auto rows = RowSpan::of(work_.target, bytes_of(kType), batch_, head_, 0, shape.rows,
+                                    first_row, columns);
       return store_fragment<kType>(rows, staging, sums, 1);
     }
 
@@ -136,52 +135,6 @@ class BiasItem {
   int row_tile_;
   int column_tile_;
   u32 chunk_;
-};
-
-/// What a lane knows of its two queries, from the records that the main backward kernel uses too.
-class QueryPair {
- public:
-  RAPT_INLINE QueryPair(const BiasGradientWork& work, const BiasStep& step, int first_row) {
-    const Sequence& sequence = step.sequence;
-    const int queries = work.record_queries;  // A power of two.
-    const int shift = __ffs(queries) - 1;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int wanted = first_row + lane_row() + 8 * half;
-      const int row = lesser(wanted, sequence.q_rows - 1);
-      const i64 number =
-          work.numbering.of(sequence.index, sequence.q_start >> shift, step.head, row >> shift);
-      const auto* values =
-          reinterpret_cast<const float*>(work.records + number * query_record_bytes(queries)) +
-          record_slot(row & (queries - 1));
-      exists_[half] = wanted == row;
-      stats_[half] = {.shift = values[queries], .offset = values[0]};
-      delta_[half] = values[2 * queries];
-    }
-  }
-
-  /// Adds dS to `sums`, from register `kFirst` on. `scores` have had their rules applied.
-  template <int kFirst, class Rules, int kCount, int kSums>
-  RAPT_INLINE void add_gradients(const Rules& rules, float (&scores)[kCount], float (&dp)[kCount],
-                                 float to_exponent, float (&sums)[kSums]) const {
-    if (ptx::any(stats_[0].shift != 0 || stats_[1].shift != 0)) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        scores[i] = shifted_score(scores[i], stats_[half_of(i)], to_exponent);
-      }
-    }
-    rules.centre(dp, [&](int i) { return delta_[half_of(i)]; });
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float probability = ptx::ex2(fmaf(scores[i], to_exponent, -stats_[half_of(i)].offset));
-      if (exists_[half_of(i)]) sums[kFirst + i] = fmaf(probability, dp[i], sums[kFirst + i]);
-    }
-  }
-
- private:
-  RowStats stats_[2];
-  float delta_[2];
-  bool exists_[2];
 };
 
 }  // namespace rapt::cuda

@@ -5,7 +5,7 @@
 // middle ones wait only for the first, unless the result has to be repeatable: then each waits for
 // all before it. Blocks take items in order and wait only for earlier ones, so none waits for ever.
 //
-// The sum is kept in fragment order: 16 bytes from each thread in turn.
+// The sum is kept in the order of the threads' registers, not of rows and columns.
 #pragma once
 
 #include "cuda/kernels/params.hpp"
@@ -20,6 +20,8 @@ class Turn {
     const int after = first ? 0 : last ? count - 1 : repeatable ? rank : 1;
     return Turn(after << kFlagBits | (first ? kFirst : 0) | (last ? kLast : 0));
   }
+
+  static RAPT_INLINE Turn only() { return Turn(kFirst | kLast); }
 
   /// The same turn, for one who has seen `landed` contributions finish.
   [[nodiscard]] RAPT_INLINE Turn given(int landed) const {
@@ -41,11 +43,9 @@ class Turn {
 };
 
 /// The turn of key tile `key_tile` at a tile of dQ.
-template <int kQueries>
-RAPT_INLINE Turn turn_at(const QueryRecord<kQueries>& record, int key_tile, bool repeatable,
-                         int rank) {
-  return Turn::of(key_tile == record.first_key_tile, key_tile == record.last_key_tile,
-                  record.key_tiles, repeatable, rank);
+RAPT_INLINE Turn turn_at(const QuerySummary& tile, int key_tile, bool repeatable, int rank) {
+  return Turn::of(key_tile == tile.first_key_tile, key_tile == tile.last_key_tile, tile.key_tiles,
+                  repeatable, rank);
 }
 
 /// A whole warp waits, for the same count.
@@ -54,24 +54,21 @@ RAPT_INLINE void wait_for_count(const int* counter, int count) {
   }
 }
 
-/// One thread's view of a sum that `kThreads` threads hold between them.
-template <int kThreads>
+/// One thread's view of a sum that `kThreads` threads hold between them, `kWidth` floats from each
+/// in turn. Adding four at once takes compute capability 9.0.
+template <int kThreads, int kWidth>
 class SumPart {
  public:
-  RAPT_INLINE SumPart(float* sum, int thread) : mine_(reinterpret_cast<float4*>(sum) + thread) {}
+  RAPT_INLINE SumPart(float* sum, int thread) : mine_(sum + kWidth * thread) {}
 
   template <int kCount>
   RAPT_INLINE void contribute(const float (&values)[kCount], bool first) const {
     if (first) {
 #pragma unroll
-      for (int i = 0; i < kCount; i += 4) {
-        __stcg(at(i), make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]));
-      }
+      for (int i = 0; i < kCount; i += kWidth) ptx::st_global_cg<kWidth>(at(i), values + i);
     } else {
 #pragma unroll
-      for (int i = 0; i < kCount; i += 4) {
-        ptx::red_add_v4(&at(i)->x, values[i], values[i + 1], values[i + 2], values[i + 3]);
-      }
+      for (int i = 0; i < kCount; i += kWidth) ptx::red_add<kWidth>(at(i), values + i);
     }
   }
 
@@ -79,25 +76,25 @@ class SumPart {
   template <bool kAdd, int kCount>
   RAPT_INLINE void collect(float (&values)[kCount]) const {
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const float4 sum = __ldcg(at(i));
-      const float parts[4] = {sum.x, sum.y, sum.z, sum.w};
+    for (int i = 0; i < kCount; i += kWidth) {
+      float sum[kWidth];
+      ptx::ld_global_cg<kWidth>(sum, at(i));
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[i + j] = kAdd ? values[i + j] + parts[j] : parts[j];
+      for (int j = 0; j < kWidth; ++j) values[i + j] = kAdd ? values[i + j] + sum[j] : sum[j];
     }
   }
 
   /// Contributes `values`, or, as the last, adds the others' to them.
   template <int kCount>
   RAPT_INLINE void join(float (&values)[kCount], Turn turn) const {
-    if (turn.last()) return collect<true>(values);
-    contribute(values, turn.first());
+    if (!turn.last()) return contribute(values, turn.first());
+    if (!turn.first()) collect<true>(values);
   }
 
  private:
-  [[nodiscard]] RAPT_INLINE float4* at(int i) const { return mine_ + i / 4 * kThreads; }
+  [[nodiscard]] RAPT_INLINE float* at(int i) const { return mine_ + i * kThreads; }
 
-  float4* mine_;
+  float* mine_;
 };
 
 /// Counts a warp's contribution as landed. Sums that warps report for themselves wait for

@@ -8,9 +8,10 @@ namespace rapt::cuda {
 
 /// The reference for a row whose scores reach `max`. Up to 2^7 the rounded product serves, and
 /// exponents take one fused multiply-add. Beyond, its rounding would show, so `max` itself is
-/// subtracted first.
+/// subtracted first. For float32 inputs it always would.
+template <Scalar kType>
 RAPT_INLINE RowStats reference_for(float max, float to_exponent) {
-  constexpr float kLargest = 128;
+  constexpr float kLargest = kType == Scalar::float32 ? 0 : 128;
   const float offset = max * to_exponent;
   if (fabsf(offset) < kLargest) return {0, offset};
   return {max == -kInfinity ? 0 : max, 0};
@@ -20,9 +21,10 @@ RAPT_INLINE float log_sum_exp(RowStats stats, float to_exponent) {
   return fmaf(stats.shift, to_exponent * kLn2, stats.offset * kLn2);
 }
 
+template <Scalar kType>
 RAPT_INLINE RowStats stats_from(float lse, float to_exponent) {
   if (lse == -kInfinity) return {0, kInfinity};
-  const RowStats natural = reference_for(lse, kLog2E);
+  const RowStats natural = reference_for<kType>(lse, kLog2E);
   const float to_score = to_exponent == kLog2E ? 1 : kLog2E * ptx::rcp(to_exponent);
   return {natural.shift * to_score, natural.offset};
 }

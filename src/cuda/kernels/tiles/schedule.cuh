@@ -1,4 +1,4 @@
-// Finds work items, and the tiles that each of them has to visit.
+// Finds work items, and what a tile of scores needs.
 #pragma once
 
 #include "cuda/kernels/params.hpp"
@@ -74,65 +74,12 @@ RAPT_INLINE u32 classify(const Strided& mask_cells, const Sequence& sequence, in
   if (sequence.keys_of_any(rows).meet(keys).empty()) return 0;
   u32 flags = sequence.keys_of_all(rows).covers(keys) ? kVisible : kVisible | kCutByBand;
   if constexpr (kMask) {
-    const int cells = cell_flags(mask_cells, sequence.batch, head,
-                                 rows.meet({0, sequence.q_rows}), keys.meet({0, sequence.k_rows}));
+    const int cells = cell_flags(mask_cells, sequence.batch, head, rows.meet({0, sequence.q_rows}),
+                                 keys.meet({0, sequence.k_rows}));
     if ((cells & kAnyVisible) == 0) return 0;
     if ((cells & kAnyHidden) != 0) flags |= kCutByMask;
   }
   return flags;
-}
-
-/// Narrows `along` to the span in which a mask shows anything within `across`. `along` is keys and
-/// `across` queries, or the reverse if `kTransposed`. A whole warp calls it.
-template <bool kTransposed>
-RAPT_INLINE Range visible_span(const Strided& mask_cells, BatchIndex batch, int head, Range along,
-                               Range across) {
-  constexpr int kSide = MaskBits::kCellSide;
-  const i64 along_stride = kTransposed ? mask_cells.row : mask_cells.column;
-  const i64 across_stride = kTransposed ? mask_cells.column : mask_cells.row;
-  const Range cells = along.tiles(kSide);
-  if (cells.size() <= ptx::kWarpThreads) return along;
-  const Range lines = across.tiles(kSide);
-  const u8* line = mask_cells.at<u8>(mask_cells.offset(batch, head) + lines.begin * across_stride);
-  Range span{cells.end, 0};
-#pragma unroll 1
-  for (int left = lines.size(); left > 0; --left, line += across_stride) {
-#pragma unroll 2
-    for (int cell = cells.begin + ptx::lane(); cell < cells.end; cell += ptx::kWarpThreads) {
-      if ((line[cell * along_stride] & kAnyVisible) == 0) continue;
-      span = {lesser(span.begin, cell), greater(span.end, cell + 1)};
-    }
-  }
-  return along.meet({__reduce_min_sync(ptx::kAllLanes, span.begin) * kSide,
-                     __reduce_max_sync(ptx::kAllLanes, span.end) * kSide});
-}
-
-// A warp looks at 32 candidate tiles at once. `flags_of(i)` is 0 for those that can be skipped.
-
-template <class FlagsOf>
-RAPT_INLINE int count_visible(Range candidates, FlagsOf flags_of) {
-  int count = 0;
-#pragma unroll 1
-  for (int first = candidates.begin; first < candidates.end; first += ptx::kWarpThreads) {
-    const int mine = first + ptx::lane();
-    count += __popc(ptx::ballot(mine < candidates.end && flags_of(mine) != 0));
-  }
-  return count;
-}
-
-/// Calls `visit(i, flags)` in all lanes, in order.
-template <class FlagsOf, class Visit>
-RAPT_INLINE void for_each_visible(Range candidates, FlagsOf flags_of, Visit visit) {
-#pragma unroll 1
-  for (int first = candidates.begin; first < candidates.end; first += ptx::kWarpThreads) {
-    const int mine = first + ptx::lane();
-    const u32 flags = mine < candidates.end ? flags_of(mine) : 0;
-#pragma unroll 1
-    for (u32 left = ptx::ballot(flags != 0); left != 0; left &= left - 1) {
-      const int lane = __ffs(left) - 1;
-      visit(first + lane, ptx::shfl(flags, lane));
-    }
-  }
 }
 
 }  // namespace rapt::cuda

@@ -6,23 +6,18 @@
 
 namespace rapt::cuda {
 
-/// Rows are keys, and columns the `kColumns` queries from `first` of the record's tile. Call
+/// Rows are keys, and columns the queries of the record's tile. Call
 /// `probabilities` and then `gradients`. The first needs dO.v only under a softcap, so otherwise
 /// that product can still be running.
-template <ScoreOptions kOptions, int kColumns, int kQueries, bool kPreload = false>
+template <ScoreOptions kOptions, int kQueries>
 class ScoreGradient {
  public:
-  using Rules = ScoreRules<kOptions, kColumns, true>;
+  using Rules = ScoreRules<kOptions, kQueries, true>;
   static constexpr int kCount = Rules::kCount;
 
-  /// Make it while the products run: they keep shared memory so busy that a load takes long.
-  RAPT_INLINE ScoreGradient(const Rules& rules, const QueryRecord<kQueries>& record, int first)
-      : rules_(rules), record_(record), first_(first + ptx::lane_here() % 4 * 4), shifted_(ptx::uniform(record.shifted)) {
-    if constexpr (kPreload) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) offset_[slot_of(i)] = of(record.offset, i);
-    }
-  }
+  RAPT_INLINE ScoreGradient(const Rules& rules, const QueryRecord<kQueries>& record, bool shifted,
+                            int lane)
+      : rules_(rules), record_(record), first_(lane % 4 * 4), shifted_(shifted) {}
 
   /// Leaves the probabilities, before dropout, in `scores`.
   RAPT_INLINE void probabilities(float (&scores)[kCount], const BiasTile& bias,
@@ -46,37 +41,33 @@ class ScoreGradient {
     rules_.drop(kept);
   }
 
-  /// The gradient of the products, short of the scale.
-  RAPT_INLINE void gradients(const float (&probabilities)[kCount], float (&dp)[kCount],
-                             u32 (&ds)[kCount / 2]) const {
+  /// Leaves the gradient of the products, short of the scale, in `dp`.
+  RAPT_INLINE void gradients(const float (&probabilities)[kCount], float (&dp)[kCount]) const {
     if constexpr (!kOptions.softcap) centre(dp);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) dp[i] *= probabilities[i];
-    pack_fragment<kOptions.type>(dp, ds);
   }
 
  private:
   /// The value for the query of register `i`. The loads of a lane's four queries in 16 merge into
   /// one, since `record_slot` puts them side by side.
   [[nodiscard]] RAPT_INLINE float of(const float (&values)[kQueries], int i) const {
-    const auto& four =
-        reinterpret_cast<const ptx::Words*>(values + first_)[i / 8 * 4];
+    const auto& four = reinterpret_cast<const ptx::Words*>(values + first_)[i / 8 * 4];
     const ptx::Words loaded = four;
     return __uint_as_float(loaded.word[i / 4 % 2 * 2 + i % 2]);
   }
 
-  static constexpr int slot_of(int i) { return i / 4 * 2 + i % 2; }
-
   RAPT_INLINE void exponentials(float (&scores)[kCount], float to_exponent) const {
-    const auto offset = [&](int i) { return kPreload ? offset_[slot_of(i)] : of(record_.offset, i); };
-    if (shifted_ != 0) {
+    if (shifted_) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        scores[i] = shifted_score(scores[i], {of(record_.shift, i), offset(i)}, to_exponent);
+        scores[i] =
+            shifted_score(scores[i], {of(record_.shift, i), of(record_.offset, i)}, to_exponent);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] = ptx::ex2(fmaf(scores[i], to_exponent, -offset(i)));
+    for (int i = 0; i < kCount; ++i)
+      scores[i] = ptx::ex2(fmaf(scores[i], to_exponent, -of(record_.offset, i)));
   }
 
   RAPT_INLINE void centre(float (&dp)[kCount]) const {
@@ -86,8 +77,7 @@ class ScoreGradient {
   const Rules& rules_;
   const QueryRecord<kQueries>& record_;
   int first_;  ///< The slot of this lane's first query.
-  int shifted_;
-  float offset_[kCount / 2];
+  bool shifted_;
 };
 
 }  // namespace rapt::cuda

@@ -88,6 +88,12 @@ class ScoreRules {
     if constexpr (kOptions.dropout) kept_.select(probabilities);
   }
 
+  RAPT_INLINE void drop(Scores& probabilities) const {
+    if constexpr (kOptions.dropout) {
+      kept_.for_each([&](int i, bool kept) { probabilities[i] = kept ? probabilities[i] : 0; });
+    }
+  }
+
   /// Turns the gradient of the dropped probabilities, dO . v, into the factor by which a
   /// probability gives its score's gradient. `delta_of(i)` is dO . O for register `i`.
   template <class DeltaOf>

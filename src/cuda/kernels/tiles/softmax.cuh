@@ -43,7 +43,9 @@ class OnlineSoftmax {
           asm volatile("" : "+f"(early[i]));
         }
         free_them();
-        sum_and_pack(probabilities, tile_sum, [&](int i) { return i < kEarly ? early[i % kEarly] : weight(scores, i, to_exponent); });
+        sum_and_pack(probabilities, tile_sum, [&](int i) {
+          return i < kEarly ? early[i % kEarly] : weight(scores, i, to_exponent);
+        });
         careful = climbing_ = ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kLargestSum);
         done = !careful;
       }
@@ -63,6 +65,22 @@ class OnlineSoftmax {
     sum_[1] += tile_sum[1];
   }
 
+  /// For float32 inputs: always careful, and leaves the probabilities in `scores`.
+  template <int kCount, int kOutCount>
+  RAPT_INLINE void exact_tile(float (&scores)[kCount], float (&out)[kOutCount], float to_exponent) {
+    const float before[2] = {max_[0], max_[1]};
+    move_reference(scores, to_exponent);
+    rescale(before, out, to_exponent);
+    float tile_sum[2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = weight(scores, i, to_exponent);
+      tile_sum[half_of(i)] += scores[i];
+    }
+    sum_[0] += tile_sum[0];
+    sum_[1] += tile_sum[1];
+  }
+
   /// A row's sum and its reference. All four lanes of the row call it.
   [[nodiscard]] RAPT_INLINE float sum(int half) const {
     return across_row(sum_[half], [](float a, float b) { return a + b; });
@@ -75,7 +93,8 @@ class OnlineSoftmax {
   static constexpr float kLargestSum = 256;
 
   template <int kCount>
-  [[nodiscard]] RAPT_INLINE float weight(const float (&scores)[kCount], int i, float to_exponent) const {
+  [[nodiscard]] RAPT_INLINE float weight(const float (&scores)[kCount], int i,
+                                         float to_exponent) const {
     return ptx::ex2(fmaf(scores[i], to_exponent, -offset_[half_of(i)]));
   }
 
@@ -105,7 +124,7 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       max_[half] = across_row(fmaxf(max[half][0], max[half][1]),
                               [](float a, float b) { return fmaxf(a, b); });
-      const RowStats reference = reference_for(max_[half], to_exponent);
+      const RowStats reference = reference_for<kType>(max_[half], to_exponent);
       offset_[half] = reference.offset;
       shift[half] = reference.shift;
       unusual |= reference.shift != 0 || max_[half] == -kInfinity;
@@ -125,8 +144,8 @@ class OnlineSoftmax {
     float factor[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const RowStats before = reference_for(max_before[half], to_exponent);
-      const RowStats now = reference_for(max_[half], to_exponent);
+      const RowStats before = reference_for<kType>(max_before[half], to_exponent);
+      const RowStats now = reference_for<kType>(max_[half], to_exponent);
       const float change = fmaf(before.shift - now.shift, to_exponent, before.offset - now.offset);
       factor[half] = ptx::ex2(max_before[half] == -kInfinity ? 0 : change);
       sum_[half] *= factor[half];

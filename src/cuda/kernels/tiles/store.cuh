@@ -1,4 +1,4 @@
-// Writes a warp's fragment to global memory in whole 128-byte lines.
+// Writes a warp's fragment to global memory.
 #pragma once
 
 #include "cuda/kernels/tiles/fragment.cuh"
@@ -22,8 +22,8 @@ struct RowSpan {
   }
 };
 
-/// Stores the `kWords` packed registers that `word(i)` gives. `staging` is `kStoreStaging` of
-/// shared memory that belongs to this warp.
+/// Stores the `kWords` packed registers that `word(i)` gives, in whole 128-byte lines. `staging` is
+/// `kStoreStaging` of shared memory that belongs to this warp.
 template <int kWords, class Word>
 RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
   constexpr int kPassWords = 16;
@@ -59,13 +59,39 @@ RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
   }
 }
 
+/// Without staging, each lane stores its own pairs. Half-sector writes, but no shared memory.
+struct Unstaged {};
+
+template <int kWords, class Word>
+RAPT_INLINE void store_words(const RowSpan& to, Unstaged /*staging*/, Word word) {
+  const int lane = ptx::lane_here();
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    const int row = lane_row(lane) + 8 * (i % 2);
+    ptx::st_global_if(row < to.rows && i / 2 * 16 < to.bytes,
+                      reinterpret_cast<float*>(to.data + row * to.pitch + i / 2 * 16) + lane % 4,
+                      __uint_as_float(word(i)));
+  }
+}
+
 /// Stores `values` times `factor`, rounded to `kType`.
-template <Scalar kType, int kCount>
-RAPT_INLINE void store_fragment(const RowSpan& to, u32 staging, const float (&values)[kCount],
+template <Scalar kType, class Staging, int kCount>
+RAPT_INLINE void store_fragment(const RowSpan& to, Staging staging, const float (&values)[kCount],
                                 float factor) {
-  store_words<kCount / 2>(to, staging, [&](int i) {
-    return ptx::pack<kType>(values[2 * i] * factor, values[2 * i + 1] * factor);
-  });
+  if constexpr (kType == Scalar::float32) {
+    const int lane = ptx::lane_here();
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const int row = lane_row(lane) + 8 * half_of(i);
+      ptx::st_global_v2_if(row < to.rows && 4 * column_of(i) < to.bytes,
+                           to.data + row * to.pitch + 4 * (column_of(i) + lane_column(lane)),
+                           values[i] * factor, values[i + 1] * factor);
+    }
+  } else {
+    store_words<kCount / 2>(to, staging, [&](int i) {
+      return ptx::pack<kType>(values[2 * i] * factor, values[2 * i + 1] * factor);
+    });
+  }
 }
 
 }  // namespace rapt::cuda

@@ -34,6 +34,13 @@ struct TileShape {
   [[nodiscard]] constexpr u32 offset(u32 row, u32 column) const {
     return plain_offset(row, column) ^ (row * span / 128 % (span / 16) * 16);
   }
+
+  /// From an `offset` to that of an element a multiple of 8 rows and 8 columns on. The columns
+  /// added have no bit in common with the first's, so the swizzle leaves one XOR and one addition.
+  [[nodiscard]] constexpr u32 moved(u32 first, u32 down, u32 across) const {
+    return (first ^ across % panel_columns() * element_bytes) +
+           plain_offset(down, across / panel_columns() * panel_columns());
+  }
 };
 
 /// What one warp needs to turn a fragment into whole rows: see store.cuh.

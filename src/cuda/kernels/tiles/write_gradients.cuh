@@ -7,6 +7,19 @@
 
 namespace rapt::cuda {
 
+/// Writes a warp's finished rows of dK, or of dV.
+template <Scalar kType, bool kIsDk, int kCount, class Staging>
+RAPT_INLINE void write_key_gradient(const GradientSums& sums, const ScoreParams& scores,
+                                    const WorkItem& item, int row, Range columns,
+                                    const float (&values)[kCount], Staging staging) {
+  const Sequence& sequence = item.sequence;
+  const RowSpan rows = RowSpan::of(kIsDk ? sums.dk_out : sums.dv_out, bytes_of(kType),
+                                   sequence.batch, static_cast<u32>(item.head) / sums.splits,
+                                   sequence.k_start, sequence.k_rows, row, columns);
+  store_fragment<kType>(rows, staging, values,
+                        kIsDk ? scores.rule.scale : scores.dropout.keep_scale);
+}
+
 /// A warp's 16 rows of dK and dV. A gradient that this kernel does not make has 0 columns.
 template <int kDkColumns, int kDvColumns>
 struct KeyGradients {
@@ -15,7 +28,7 @@ struct KeyGradients {
 
   /// When several items share a tile of keys, sums over them. Returns whether this item now has
   /// the whole sum. `thread` counts the `kThreads` that hold the tile.
-  template <int kKeys, int kThreads>
+  template <int kKeys, int kThreads, int kWidth>
   RAPT_INLINE bool join_splits(const GradientSums& sums, const WorkItem& item, int thread) {
     u32 kv_head = ptx::uniform(item.head);
     const int split = peel(kv_head, sums.splits);
@@ -29,42 +42,35 @@ struct KeyGradients {
     float* const sum = sums.dkv.sums + number * (kDkColumns + kDvColumns) / 2 * kThreads;
     int* const counter = sums.dkv.counters + number;
     wait_for_count(counter, turn.after() * (kThreads / ptx::kWarpThreads));
-    if constexpr (kDkColumns > 0) SumPart<kThreads>(sum, thread).join(dk, turn);
+    if constexpr (kDkColumns > 0) SumPart<kThreads, kWidth>(sum, thread).join(dk, turn);
     if constexpr (kDvColumns > 0) {
-      SumPart<kThreads>(sum + kDkColumns / 2 * kThreads, thread).join(dv, turn);
+      SumPart<kThreads, kWidth>(sum + kDkColumns / 2 * kThreads, thread).join(dv, turn);
     }
     if (!turn.last()) report_warp(counter);
     return turn.last();
   }
 
   /// `row` is the warp's first within the sequence.
-  template <Scalar kType>
+  template <Scalar kType, class Staging>
   RAPT_INLINE void write(const GradientSums& sums, const ScoreParams& scores, const WorkItem& item,
-                         int row, u32 staging) const {
-    const Sequence& sequence = item.sequence;
-    if (ptx::any(row >= sequence.k_rows)) return;
-    const int kv_head = static_cast<u32>(item.head) / sums.splits;
-    const auto span_of = [&](const Strided& tensor, int columns) {
-      return RowSpan::of(tensor, 2, sequence.batch, kv_head, sequence.k_start, sequence.k_rows, row,
-                         {0, columns});
-    };
+                         int row, Range dk_columns, Range dv_columns, Staging staging) const {
+    if (ptx::any(row >= item.sequence.k_rows)) return;
     if constexpr (kDvColumns > 0) {
-      store_fragment<kType>(span_of(sums.dv_out, kDvColumns), staging, dv,
-                            scores.dropout.keep_scale);
+      write_key_gradient<kType, false>(sums, scores, item, row, dv_columns, dv, staging);
     }
     if constexpr (kDkColumns > 0) {
-      store_fragment<kType>(span_of(sums.dk_out, kDkColumns), staging, dk, scores.rule.scale);
+      write_key_gradient<kType, true>(sums, scores, item, row, dk_columns, dk, staging);
     }
   }
 };
 
 /// Writes a warp's finished rows of dQ.
-template <Scalar kType, int kCount>
+template <Scalar kType, int kCount, class Staging>
 RAPT_INLINE void write_query_gradient(const GradientSums& sums, const ScoreParams& scores,
                                       const Sequence& sequence, int head, int row, Range columns,
-                                      const float (&dq)[kCount], u32 staging) {
-  const RowSpan rows = RowSpan::of(sums.dq_out, 2, sequence.batch, head, sequence.q_start,
-                                   sequence.q_rows, row, columns);
+                                      const float (&dq)[kCount], Staging staging) {
+  const RowSpan rows = RowSpan::of(sums.dq_out, bytes_of(kType), sequence.batch, head,
+                                   sequence.q_start, sequence.q_rows, row, columns);
   store_fragment<kType>(rows, staging, dq, scores.rule.scale);
 }
 

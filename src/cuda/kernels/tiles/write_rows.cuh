@@ -45,12 +45,12 @@ class RowWriter {
       ptx::st_global_v2_if(writes, results.stats.at<RowStats>(element(results.stats)),
                            own.stats.shift, own.stats.offset);
     }
-    out_ = span_of(results.out, 2, columns);
+    out_ = span_of(results.out, bytes_of(kType), columns);
     asm volatile("" : "+l"(out_.data), "+r"(out_.rows), "+f"(factor_[0]), "+f"(factor_[1]));
   }
 
-  template <int kCount>
-  RAPT_INLINE void write(float (&out)[kCount], u32 staging) const {
+  template <int kCount, class Staging>
+  RAPT_INLINE void write(float (&out)[kCount], Staging staging) const {
     if (ptx::any(out_.rows <= 0)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) out[i] *= factor_[half_of(i)];
@@ -73,9 +73,13 @@ class RowWriter {
     RowStats stats;
   };
 
+  static RAPT_INLINE float log2_of(float x) {
+    return kType == Scalar::float32 ? log2f(x) : ptx::lg2(x);
+  }
+
   static RAPT_INLINE Row finish(float sum, float max, float to_exponent) {
-    RowStats stats = reference_for(max, to_exponent);
-    stats.offset += ptx::lg2(sum);  // -inf for an empty row, as its LSE should be.
+    RowStats stats = reference_for<kType>(max, to_exponent);
+    stats.offset += log2_of(sum);  // -inf for an empty row, as its LSE should be.
     return {sum == 0 ? 0 : ptx::rcp(sum),
             log_sum_exp(stats, to_exponent),
             {stats.shift, sum == 0 ? kInfinity : stats.offset}};
@@ -83,10 +87,10 @@ class RowWriter {
 
   static RAPT_INLINE Row with_sink(Row row, float sink, float to_exponent) {
     const float excess = (sink - row.lse) * kLog2E;
-    const float gain = ptx::lg2(1 + ptx::ex2(-fabsf(excess)));  // Over the larger of the two.
+    const float gain = log2_of(1 + ptx::ex2(-fabsf(excess)));  // Over the larger of the two.
     row.factor *= ptx::ex2(-gain - fmaxf(excess, 0));
     row.lse = fmaf(gain, kLn2, fmaxf(row.lse, sink));
-    if (excess > 0) row.stats = stats_from(sink, to_exponent);
+    if (excess > 0) row.stats = stats_from<kType>(sink, to_exponent);
     row.stats.offset += gain;
     return row;
   }

@@ -19,7 +19,10 @@ class BackwardConsumer {
  public:
   /// `warp` counts from the first consumer warp.
   RAPT_INLINE BackwardConsumer(const BackwardParams& params, int warp)
-      : params_(params), warp_(warp), handoff_(warp / 4), own_piece_(warp / 4),
+      : params_(params),
+        warp_(warp),
+        handoff_(warp / 4),
+        own_piece_(warp / 4),
         dropout_key_(load_dropout_key<kScores>(params.scores)) {}
 
   RAPT_INLINE void run() {
@@ -29,9 +32,11 @@ class BackwardConsumer {
       if constexpr (kConfig.split) {
         constexpr int kThreads = kConsumers * ptx::kWarpgroupThreads;
         const int thread = threadIdx.x - ptx::kWarpgroupThreads;
-        if (!sums.template join_splits<kConfig.keys(), kThreads>(params_.sums, item, thread)) return;
+        if (!sums.template join_splits<kConfig.keys(), kThreads, 4>(params_.sums, item, thread))
+          return;
       }
-      sums.template write<kType>(params_.sums, params_.scores, item, first_key(item), staging());
+      sums.template write<kType>(params_.sums, params_.scores, item, first_key(item),
+                                 {0, kConfig.head_dim}, {0, kConfig.value_dim}, staging());
     });
     if constexpr (kDk) handoff_.close();
   }
@@ -50,7 +55,7 @@ class BackwardConsumer {
   static constexpr bool kOneSlot = kConfig.step_slots == 1;
 
   using Sums = KeyGradients<kDk ? kConfig.head_dim : 0, kDv ? kConfig.value_dim : 0>;
-  using Gradient = ScoreGradient<kScores, kQueries, kQueries, kConfig.tune & 1>;
+  using Gradient = ScoreGradient<kScores, kQueries>;
   using Fragment = PackedFragment<kQueries>;
   using Dq = float[kConfig.dq_piece_columns() / 2];
 
@@ -58,19 +63,22 @@ class BackwardConsumer {
   struct Pending {
     Slot ds_slot;
     int piece;
+    u32 count;  ///< Of its step.
   };
 
   RAPT_INLINE void run_steps(const WorkItem& item, int steps, Sums& sums) {
-    Slot v_slot{};
-    if constexpr (kDk) v_slot = shared_.v_ring.next_full();
     const Slot k_slot = shared_.k_ring.next_full();
+    const Slot v_slot = shared_.v_beside(k_slot);
+    if constexpr (kDk) v_slot.wait_until_full();
 
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Slot slot = shared_.step_ring.next();
-      const Slot dout_slot = shared_.dout_ring.next();
+      const Slot dout_slot = shared_.dout_beside(slot);
       Fragment kept;
       Fragment ds;
+      const Pending previous = latest();
+      const bool continues = continues_;
       score_gradients(item, slot, dout_slot, k_slot, v_slot, kept, ds);
       if constexpr (!kDk) {
         slot.release();
@@ -84,7 +92,6 @@ class BackwardConsumer {
 
       v_slot.release(step == steps - 1);
       if constexpr (!kDv) dout_slot.release();
-      const Pending previous = latest();
       const Slot ds_slot = shared_.ds_ring.next_empty();
       write_fragment<Shared::kDs>(ds.pairs, shared_.ds(ds_slot), warp_ * kWarpRows, 0);
       const auto release_step = [&] {
@@ -94,24 +101,24 @@ class BackwardConsumer {
 
       if (step == 0 || previous.piece >= kPieces) {
         start_sums(sums, kept, ds, slot, dout_slot);
-        share(item, slot, ds_slot);
+        share(ds_slot);
         finish_sums<0>(sums);
         release_step();
       } else if constexpr (kOneSlot) {
         Dq dq;
-        preset_dq(dq, previous);
+        preset_dq(dq, previous, continues);
         start_sums(sums, kept, ds, slot, dout_slot);
         start_dq(dq, previous, k_slot);
-        share(item, slot, ds_slot);
+        share(ds_slot);
         finish_sums<1>(sums);
         release_step();
         finish_dq<0>(item, dq, previous, k_slot, false);
       } else {
         Dq dq;
-        preset_dq(dq, previous);
+        preset_dq(dq, previous, continues);
         start_dq(dq, previous, k_slot);
         start_sums(sums, kept, ds, slot, dout_slot);
-        share(item, slot, ds_slot);
+        share(ds_slot);
         finish_dq<1>(item, dq, previous, k_slot, false);
         finish_sums<0>(sums);
         release_step();
@@ -122,7 +129,7 @@ class BackwardConsumer {
       const Pending pending = latest();
       if (pending.piece >= kPieces) return k_slot.release();
       Dq dq;
-      preset_dq(dq, pending);
+      preset_dq(dq, pending, continues_);
       start_dq(dq, pending, k_slot);
       finish_dq<0>(item, dq, pending, k_slot, true);
     }
@@ -131,7 +138,7 @@ class BackwardConsumer {
   /// The first two products, and from them P after dropout and dS.
   RAPT_INLINE void score_gradients(const WorkItem& item, const Slot& slot, const Slot& dout_slot,
                                    const Slot& k_slot, const Slot& v_slot, Fragment& kept,
-                                   Fragment& ds) const {
+                                   Fragment& ds) {
     const int row = warp_ / 4 * kSlabRows;
     float scores[kQueries / 2];
     float dp[kQueries / 2];
@@ -152,10 +159,13 @@ class BackwardConsumer {
     ptx::wgmma_commit();
     if constexpr (kDk && !kOneSlot) start_dp();
 
-    const QueryStep step = slot.message<QueryStep>();
-    const typename Gradient::Rules rules(params_.scores, item.sequence, step.head, first_key(item),
-                                         step.query, ptx::uniform(step.flags), dropout_key_);
-    const Gradient gradient(rules, shared_.record_in(slot), 0);
+    const QueryStep step = shared_.note(count_++);
+    const u32 flags = ptx::uniform(step.head_and_flags);
+    continues_ = step.turn.last() && !step.turn.first();
+    const typename Gradient::Rules rules(params_.scores, item.sequence, step.head(),
+                                         first_key(item), step.query, flags, dropout_key_);
+    const Gradient gradient(rules, shared_.record_in(slot), (flags & QueryStep::kShifted) != 0,
+                            ptx::lane_here());
     constexpr bool kDpLater = kDk && !kOneSlot && !kScores.softcap;
     ptx::wgmma_wait<kDpLater ? 1 : 0>();
     ptx::pin(scores);
@@ -166,7 +176,8 @@ class BackwardConsumer {
       ptx::pin(scores);
       ptx::wgmma_wait<0>();
       ptx::pin(dp);
-      gradient.gradients(scores, dp, ds.pairs);
+      gradient.gradients(scores, dp);
+      pack_fragment<kType>(dp, ds.pairs);
     } else {
       gradient.probabilities(scores, bias, params_.scores.to_exponent);
     }
@@ -184,7 +195,8 @@ class BackwardConsumer {
                                 Operand<Shared::kDout, Over::rows>(shared_.dout(dout_slot)), true);
     }
     if constexpr (kDk) {
-      multiply<kType, kQueries>(sums.dk, ds, Operand<Shared::kQ, Over::rows>(shared_.q(slot)), true);
+      multiply<kType, kQueries>(sums.dk, ds, Operand<Shared::kQ, Over::rows>(shared_.q(slot)),
+                                true);
     }
     ptx::wgmma_commit();
   }
@@ -201,15 +213,9 @@ class BackwardConsumer {
   }
 
   /// Publishes the step's dS, and takes this consumer's turn at its pieces.
-  RAPT_INLINE void share(const WorkItem& item, const Slot& slot, const Slot& ds_slot) {
-    const QueryStep step = slot.message<QueryStep>();
-    const Turn turn = turn_at(shared_.record_in(slot), item.tile, params_.sums.repeatable, step.rank).given(step.landed);
-    // Every thread writes the same.
-    ds_slot.message<DqStep>() = {step.query, step.head, step.number * kPieces, turn};
+  RAPT_INLINE void share(const Slot& ds_slot) {
     ptx::fence_proxy_async();
     ds_slot.publish();
-
-    continues_ = turn.last() && !turn.first();
 
     if constexpr (kPieces < kConsumers) {
       own_piece_ += (own_piece_ < kPieces ? kConsumers : 0) - kPieces;
@@ -217,13 +223,15 @@ class BackwardConsumer {
     }
   }
 
-  [[nodiscard]] RAPT_INLINE Pending latest() const { return {shared_.ds_ring.previous(), own_piece_}; }
+  [[nodiscard]] RAPT_INLINE Pending latest() const {
+    return {shared_.ds_ring.previous(), own_piece_, count_ - 1};
+  }
 
   /// The last contributor starts from the sum of the others.
-  RAPT_INLINE void preset_dq(Dq& dq, const Pending& pending) const {
-    if (ptx::any(continues_)) {
-      const DqStep step = pending.ds_slot.template message<DqStep>();
-      const int sum = step.first_sum + pending.piece;
+  RAPT_INLINE void preset_dq(Dq& dq, const Pending& pending, bool continues) const {
+    if (ptx::any(continues)) {
+      const QueryStep step = shared_.note(pending.count);
+      const int sum = step.number * kPieces + pending.piece;
       wait_for_count(params_.sums.dq.counters + sum, step.turn.uniform().after());
       handoff_.part(params_.sums.dq, sum).template collect<false>(dq);
     } else {
@@ -245,16 +253,16 @@ class BackwardConsumer {
   template <int kLaterProducts>
   RAPT_INLINE void finish_dq(const WorkItem& item, Dq& dq, const Pending& pending,
                              const Slot& k_slot, bool ends_item) {
-    const DqStep step = pending.ds_slot.template message<DqStep>();
+    const QueryStep step = shared_.note(pending.count);
     const Turn turn = step.turn.uniform();
-    const int sum = step.first_sum + pending.piece;
+    const int sum = step.number * kPieces + pending.piece;
     handoff_.expect(params_.sums.dq, sum, turn);
     ptx::wgmma_wait<kLaterProducts>();
     ptx::pin(dq);
     pending.ds_slot.release();
     if (ends_item) k_slot.release();
     if (!turn.last()) return handoff_.send(dq, params_.sums.dq, sum, turn);
-    write_query_gradient<kType>(params_.sums, params_.scores, item.sequence, step.head,
+    write_query_gradient<kType>(params_.sums, params_.scores, item.sequence, step.head(),
                                 step.query + warp_ % 4 * kWarpRows, dq_columns(pending), dq,
                                 staging());
   }
@@ -279,8 +287,9 @@ class BackwardConsumer {
   int warp_;
   Shared shared_;
   DqHandoff<kConfig> handoff_;
-  int own_piece_;  ///< Of the latest step, or a number past the last piece for none.
+  int own_piece_;           ///< Of the latest step, or a number past the last piece for none.
   bool continues_ = false;  ///< Whether that piece is the last of several contributions.
+  u32 count_ = 0;           ///< Of steps.
   u64 dropout_key_;
 };
 

@@ -14,7 +14,7 @@ namespace rapt::cuda::hopper {
 template <BackwardConfig kConfig>
 class DqHandoff {
  public:
-  using Part = SumPart<ptx::kWarpgroupThreads>;
+  using Part = SumPart<ptx::kWarpgroupThreads, 4>;
 
   explicit RAPT_INLINE DqHandoff(int consumer)
       : link_(ptx::dynamic_shared() + kMap.dq_rings + consumer * ring_bytes(1, kStepBytes)),
@@ -49,7 +49,7 @@ class DqHandoff {
     post(slot, {sum, turn});
   }
 
-  RAPT_INLINE void close() { post(link_.next_empty(), {kClosed, Turn::of(true, true, 1, false, 0)}); }
+  RAPT_INLINE void close() { post(link_.next_empty(), {kClosed, Turn::only()}); }
 
   /// The writer's side.
   RAPT_INLINE void write(const SumScratch& scratch) {

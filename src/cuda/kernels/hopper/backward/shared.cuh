@@ -6,22 +6,16 @@
 
 namespace rapt::cuda::hopper {
 
-/// Travels with a step's tiles.
+/// What the producer says of a step. It outlasts the step's tiles, until its dQ is done.
 struct alignas(16) QueryStep {
-  int query;   ///< The tile's first.
-  int head;    ///< The query head.
-  int number;  ///< Of the tile's record and its sum of dQ.
-  u32 flags;   ///< `TileFlags`.
-  int rank;    ///< Of this item among the contributors to that sum.
-  int landed;  ///< How many of them had finished when the step was loaded.
-};
+  static constexpr u32 kShifted = 1U << kTileFlagBits;
 
-/// Travels with a step's dS.
-struct alignas(16) DqStep {
-  int query;
-  int head;
-  int first_sum;  ///< The number of its first piece of dQ.
+  int query;           ///< The tile's first.
+  int number;          ///< Of the tile's record and its sum of dQ.
+  u32 head_and_flags;  ///< `TileFlags` and `kShifted`, and above them the query head.
   Turn turn;
+
+  [[nodiscard]] RAPT_INLINE int head() const { return head_and_flags / (2 * kShifted); }
 };
 
 template <BackwardConfig kConfig>
@@ -33,7 +27,8 @@ struct BackwardShared {
   static constexpr TileShape kDout = kConfig.dout_tile();
   static constexpr TileShape kBias = kConfig.bias_tile();
   static constexpr TileShape kDs = kConfig.ds_tile();
-  static_assert(sizeof(QueryStep) == 2 * kStepBytes);
+  static_assert(sizeof(QueryStep) == kStepBytes &&
+                kConfig.step_slots + 2 <= BackwardConfig::kStepNotes);
   using Record = QueryRecord<BackwardConfig::kQueries>;
   static_assert(sizeof(Record) == query_record_bytes(BackwardConfig::kQueries));
 
@@ -41,9 +36,9 @@ struct BackwardShared {
   Ring<BackwardConfig::kItemSlots, kItemBytes> item_ring{base + kMap.item_ring};
   Ring<kConfig.kv_slots> k_ring{base + kMap.k_ring};
   Ring<kConfig.kv_slots> v_ring{base + kMap.v_ring};
-  Ring<kConfig.step_slots, sizeof(QueryStep)> step_ring{base + kMap.step_ring};
+  Ring<kConfig.step_slots> step_ring{base + kMap.step_ring};
   Ring<kConfig.step_slots> dout_ring{base + kMap.dout_ring};
-  Ring<kConfig.ds_slots(), kStepBytes> ds_ring{base + kMap.ds_ring};
+  Ring<kConfig.ds_slots()> ds_ring{base + kMap.ds_ring};
 
   RAPT_INLINE void initialise() const {
     constexpr int kWarps = kConfig.groups.consumer_warps();
@@ -55,6 +50,10 @@ struct BackwardShared {
     ds_ring.initialise(kWarps, kWarps);
   }
 
+  // These two rings move with those of K and of the steps.
+  RAPT_INLINE Slot v_beside(Slot k_slot) const { return v_ring.at(k_slot.index, k_slot.parity); }
+  RAPT_INLINE Slot dout_beside(Slot slot) const { return dout_ring.at(slot.index, slot.parity); }
+
   RAPT_INLINE u32 k(Slot slot) const { return at<kMap.k, kK.bytes()>(slot); }
   RAPT_INLINE u32 v(Slot slot) const { return at<kMap.v, kV.bytes()>(slot); }
   RAPT_INLINE u32 q(Slot slot) const { return at<kMap.q, kQ.bytes()>(slot); }
@@ -65,6 +64,12 @@ struct BackwardShared {
 
   RAPT_INLINE const Record& record_in(Slot slot) const {
     return ptx::shared_object<const Record>(record(slot));
+  }
+
+  /// `count` is the number of the block's steps before this one.
+  RAPT_INLINE QueryStep& note(u32 count) const {
+    return ptx::shared_object<QueryStep>(base + kMap.notes +
+                                         count % BackwardConfig::kStepNotes * kStepBytes);
   }
 
  private:

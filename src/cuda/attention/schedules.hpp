@@ -1,0 +1,69 @@
+// Completes planned schedules with their memory, and launches the kernel that fills it.
+#pragma once
+
+#include "cuda/attention/call.hpp"
+#include "cuda/plan/attention.hpp"
+
+namespace rapt::cuda {
+
+class Schedules {
+ public:
+  Schedules(Call& call, const Problem& problem, const Operands& operands)
+      : call_(call), problem_(problem), batch_(operands.batch) {}
+
+  /// The one sequence that stands for all in a batch that is not ragged.
+  [[nodiscard]] Sequence common_sequence() const {
+    if (problem_.ragged() || problem_.sequences() == 0) return {};
+    return batch_.sequence(0, {0, problem_.q.rows}, {0, problem_.k.rows});
+  }
+
+  /// With its counter cleared, if it has one.
+  Schedule of_queries(const TiledWork& work) {
+    IndexParams index{};
+    Schedule schedule = place(work, index.queries);
+    if (work.claims) schedule.claimed = index.claimed = call_.take<int>(1);
+    if (work.claims || problem_.ragged()) launch(index, 1);
+    return schedule;
+  }
+
+  struct BothSides {
+    Schedule queries;
+    Schedule keys;
+    const Sequence* sequences = nullptr;  ///< Of a ragged batch, if asked for.
+  };
+
+  /// Without counters.
+  BothSides of_both(const TiledWork& queries, const TiledWork& keys, bool list_sequences) {
+    IndexParams index{};
+    BothSides sides{place(queries, index.queries), place(keys, index.keys)};
+    if (!problem_.ragged()) return sides;
+    if (list_sequences)
+      sides.sequences = index.sequences = call_.take<Sequence>(problem_.sequences());
+    launch(index, 2);
+    return sides;
+  }
+
+ private:
+  Schedule place(const TiledWork& work, TileTable& table) {
+    Schedule schedule = work.schedule;
+    schedule.shape = common_sequence();
+    if (work.table_entries > 0) {
+      table = {call_.take<TileEntry>(work.table_entries), call_.take<int>(1), work.tile_rows};
+      schedule.table = table.entries;
+      schedule.table_size = table.size;
+    }
+    return schedule;
+  }
+
+  void launch(IndexParams& index, int sides) const {
+    index.batch = batch_;
+    index.status = call_.status();
+    call_.launch(kIndexConfig, index, sides);
+  }
+
+  Call& call_;
+  const Problem& problem_;
+  const BatchLayout& batch_;
+};
+
+}  // namespace rapt::cuda

@@ -1,0 +1,103 @@
+// Splits a float32 tensor into planes (tiles/planes.cuh), and says if two are not enough.
+//
+// Two planes keep 22 bits of any element down to 2^-17 of its row's largest, and lose them below.
+// That matters only if the small elements carry the result. They cannot in a sum along the row when
+// most of both operands' elements are within 2^-8 of their largest, nor in a sum down a column
+// unless the whole column is small. So those are the two things looked for.
+
+#include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/passes/elements.cuh"
+#include "cuda/kernels/ptx/memory.cuh"
+#include "cuda/kernels/tiles/planes.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr auto kConfig = RAPT_CONFIG(SplitConfig);
+constexpr int kLanes = kConfig.row_lanes();
+constexpr int kRows = SplitConfig::kGroupRows;
+constexpr int kPieces = ceil_div(kConfig.columns, 8 * kLanes);
+constexpr int kCount = 8 * kPieces;
+
+RAPT_INLINE int column_of(int piece) { return 8 * (piece * kLanes + ptx::lane() % kLanes); }
+
+template <class T, class Join>
+RAPT_INLINE T across_lanes(T value, Join join) {
+#pragma unroll
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) value = join(value, ptx::shfl_xor(value, lanes));
+  return value;
+}
+
+RAPT_INLINE void load_row(const SplitParams& params, u64 row, float (&values)[kCount]) {
+  const float* const first = params.tensor.at<float>(row_offset(params.tensor, params.shape, row));
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    if (column_of(i / 8) >= kConfig.columns) return;
+    ptx::ld_global_cg<4>(values + i, first + column_of(i / 8) + i % 8);
+  }
+}
+
+RAPT_INLINE void store_row(const SplitParams& params, u64 row, const float (&values)[kCount]) {
+  u16* const first = params.planes + row * kConfig.planes * kConfig.columns;
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    if (column_of(piece) >= kConfig.columns) return;
+    ptx::Words planes[kConfig.planes];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      split_pair<kConfig.planes>(values[8 * piece + 2 * i], values[8 * piece + 2 * i + 1],
+                                 [&](int plane, u32 pair) { planes[plane].word[i] = pair; });
+    }
+#pragma unroll
+    for (int plane = 0; plane < kConfig.planes; ++plane) {
+      ptx::st_global_v4(first + plane * kConfig.columns + column_of(piece), planes[plane]);
+    }
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
+    rapt_split(const __grid_constant__ SplitParams params) {
+  ptx::follow_previous_kernel();
+  if (!params.guard.passes()) return;
+  const u64 rows = params.shape.matrices() * params.shape.rows;
+  bool too_wide = false;
+#pragma unroll 1
+  for (u64 block = blockIdx.x; block * kConfig.block_rows() < rows; block += gridDim.x) {
+    const u64 first = block * kConfig.block_rows() + threadIdx.x / kLanes * kRows;
+    float values[kRows][kCount] = {};
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (first + row < rows) load_row(params, first + row, values[row]);
+    }
+
+    u32 small_in_all = ~0U;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      float largest = 0;
+#pragma unroll
+      for (const float value : values[row]) largest = fmaxf(largest, fabsf(value));
+      largest = across_lanes(largest, [](float a, float b) { return fmaxf(a, b); });
+      const Unit unit = Unit::of(largest);
+
+      int large = 0;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const float size = fabsf(values[row][i] *= unit.inverse);
+        large += size < 64 ? 0 : 1;
+        if (!(size > 0 && size < 0.25F)) small_in_all &= ~(1U << i);
+      }
+      large = across_lanes(large, [](int a, int b) { return a + b; });
+      too_wide |= largest > 0 && largest < kInfinity && 2 * large <= params.used_columns;
+
+      if (first + row >= rows) continue;
+      store_row(params, first + row, values[row]);
+      if (ptx::lane() % kLanes == 0) params.units[first + row] = unit.value;
+    }
+    too_wide |= small_in_all << (32 - kCount) != 0;
+  }
+  if (too_wide && params.too_wide != nullptr) *params.too_wide = 1;
+}
+
+}  // namespace rapt::cuda

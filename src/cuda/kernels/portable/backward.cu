@@ -1,0 +1,292 @@
+// Attention backward on any GPU from compute capability 8.0 on.
+//
+// The products are those of hopper/backward/kernel.cu. A block does one tile of keys of one key
+// head, each warp 16 of them, and goes through the tiles of queries. A step has two phases with a
+// barrier after each. In the first, every warp works on its own keys and leaves their dS in shared
+// memory. In the second the warps share out dQ, while the next step's tiles load.
+//
+// A head too wide for shared memory is streamed in chunks, K and V included, and each launch makes
+// one chunk of the gradients' columns.
+
+#include "cuda/kernels/portable/products.cuh"
+#include "cuda/kernels/tiles/score_gradient.cuh"
+#include "cuda/kernels/tiles/walk.cuh"
+#include "cuda/kernels/tiles/write_gradients.cuh"
+
+namespace rapt::cuda::portable {
+
+template <BackwardConfig kConfig>
+class Backward {
+ public:
+  RAPT_INLINE Backward(const BackwardParams& params, const WorkItem& item)
+      : params_(params), item_(item), walk_(params.scores.mask_cells, item, params.sums) {}
+
+  RAPT_INLINE void run() {
+    Step step = walk_.next();
+    if (kResident && step.flags != 0) {
+      load_keys(0, kDk);
+      load_step(step, 0, 0);
+    }
+#pragma unroll 1
+    while (step.flags != 0) {
+      const Step next = walk_.next();
+      run_step(step, next);
+      step = next;
+      if constexpr (kConfig.double_buffer) slot_ ^= 1;
+    }
+    __syncthreads();
+    report();
+
+    if constexpr (kConfig.split) {
+      if (!sums_.template join_splits<kKeys, kThreads, 1>(params_.sums, item_, threadIdx.x)) return;
+    }
+    sums_.template write<kType>(params_.sums, params_.scores, item_, first_key(),
+                                own_columns(kConfig.head_dim), own_columns(kConfig.value_dim),
+                                Unstaged{});
+  }
+
+ private:
+  static constexpr auto kMap = kConfig.shared_map();
+  static constexpr ScoreOptions kScores = kConfig.scores;
+  static constexpr Scalar kType = kScores.type;
+  static constexpr int kThreads = kConfig.threads();
+  static constexpr int kQueries = kConfig.queries();
+  static constexpr int kKeys = kConfig.keys();
+  static constexpr int kKeyColumns = kConfig.columns(kConfig.head_dim);
+  static constexpr int kValueColumns = kConfig.columns(kConfig.value_dim);
+  static constexpr bool kResident = kConfig.resident();
+  static constexpr bool kDk = kConfig.makes_dk_dq;
+  static constexpr bool kDv = kConfig.makes_dv;
+
+  // The warps tile dQ as nearly square as its columns allow, which reads least shared memory.
+  static constexpr int kDqTileColumns = kConfig.k().tile.columns;
+  static constexpr int kDqFragments = kDqTileColumns % (8 * kConfig.warps) == 0 ? 2 : 1;
+  static constexpr int kDqWarpsDown = kQueries / (kWarpRows * kDqFragments);
+  static constexpr int kDqColumns = kDqTileColumns / (kConfig.warps / kDqWarpsDown);
+
+  using Math = Products<kType, kConfig.planes>;
+  using Left = typename Math::template Left<kQueries>;
+  using Record = QueryRecord<kQueries>;
+  using Gradient = ScoreGradient<kScores, kQueries>;
+  using Fragment = float[kQueries / 2];
+
+  RAPT_INLINE void run_step(const Step& step, const Step& next) {
+    float scores[1][kQueries / 2] = {};
+    float dp[1][kQueries / 2] = {};
+    if constexpr (kResident) {
+      finish_loads();
+      if (kConfig.double_buffer && next.flags != 0) load_step(next, slot_ ^ 1, 0);
+    } else {
+      load_chunk(step, 0, kDk);
+    }
+    const Record& record = ptx::shared_object<const Record>(record_address(slot_));
+    const int number = walk_.number(step);
+    const Turn turn = kDk ? take_turn(step, number, record) : Turn::only();
+
+    multiply_chunk(scores, dp, 0);
+    if constexpr (!kResident) {
+#pragma unroll 1
+      for (int column = kConfig.chunk; column < kConfig.chunks() * kConfig.chunk;
+           column += kConfig.chunk) {
+        load_chunk(step, column, kDk);
+        multiply_chunk(scores, dp, column);
+      }
+      load_chunk(step, params_.column_block * kConfig.chunk, false);
+    }
+    Math::apply_units(scores[0], k_, row(), q(slot_));
+    if constexpr (kDk) Math::apply_units(dp[0], v_, row(), dout(slot_));
+    const float ds_unit = add_key_gradients(step, record, scores[0], dp[0]);
+
+    if constexpr (kDk || !kConfig.double_buffer) __syncthreads();
+    if (kResident && !kConfig.double_buffer && next.flags != 0) load_step(next, 0, 0);
+    if constexpr (kDk) add_dq(step, number, turn, ds_unit);
+  }
+
+  RAPT_INLINE void multiply_chunk(float (&scores)[1][kQueries / 2], float (&dp)[1][kQueries / 2],
+                                  int column) const {
+    if (column < kConfig.head_dim) {
+      Math::template rows_by_rows<kKeyColumns, true>(scores, k_, row(), q(slot_));
+    }
+    if (kDk && column < kConfig.value_dim) {
+      Math::template rows_by_rows<kValueColumns, true>(dp, v_, row(), dout(slot_));
+    }
+  }
+
+  /// Leaves dS in shared memory, and returns its unit there.
+  RAPT_INLINE float add_key_gradients(const Step& step, const Record& record, Fragment& scores,
+                                      Fragment& dp) {
+    const typename Gradient::Rules rules(params_.scores, item_.sequence, step.head, first_key(),
+                                         step.tile * kQueries, step.flags, dropout_key_);
+    const Gradient gradient(rules, record, record.summary.shifted != 0, ptx::lane_here());
+    Left ds[1];
+    float ds_unit = 1;
+    if constexpr (kDk) {
+      gradient.probabilities(scores, dp, {}, params_.scores.to_exponent);
+      gradient.gradients(scores, dp);
+      ds_unit = share(dp, ds[0]);
+    } else {
+      gradient.probabilities(scores, {}, params_.scores.to_exponent);
+    }
+    if constexpr (kDv) {
+      Left kept[1];
+      if constexpr (kConfig.planes == 1) {
+        gradient.pack_kept(scores, kept[0].planes[0].pairs);
+      } else {
+        rules.drop(scores);
+        kept[0].set(scores, dout(slot_).units());
+      }
+      Math::registers_by_columns(as_fragments(sums_.dv), kept, dout(slot_));
+    }
+    if constexpr (kDk) {
+      if constexpr (kConfig.planes > 1) ds[0].set(dp, q(slot_).units());
+      Math::registers_by_columns(as_fragments(sums_.dk), ds, q(slot_));
+    }
+    return ds_unit;
+  }
+
+  /// dQ sums over the keys of all warps, so their planes of dS need one unit.
+  RAPT_INLINE float share(const Fragment& gradients, Left& ds) const {
+    float unit = 1;
+    if constexpr (kConfig.planes == 1) {
+      ds.set(gradients, nullptr);
+    } else {
+      const float* const key_units = k_.units() + row() + lane_row();
+      Fragment joined;
+      float largest = 0;
+#pragma unroll
+      for (int i = 0; i < kQueries / 2; ++i) {
+        joined[i] = gradients[i] * key_units[8 * half_of(i)];
+        largest = fmaxf(largest, fabsf(joined[i]));
+      }
+      const Unit common = Unit::of(block_max(largest));
+      ds.split(joined, {common.inverse, common.inverse});
+      unit = common.value;
+    }
+#pragma unroll
+    for (int plane = 0; plane < kConfig.planes; ++plane) {
+      ds_.write(ds.planes[plane].pairs, plane, row());
+    }
+    return unit;
+  }
+
+  /// Of values that are not negative, and so are ordered as their bits are.
+  [[nodiscard]] RAPT_INLINE float block_max(float value) const {
+    const auto warp_max = [](float mine) {
+      return __uint_as_float(__reduce_max_sync(ptx::kAllLanes, __float_as_uint(mine)));
+    };
+    ds_.units()[warp_] = warp_max(value);
+    __syncthreads();
+    return warp_max(ds_.units()[ptx::lane() % kConfig.warps]);
+  }
+
+  /// One warp reports the last step's dQ and another waits for this one's turn, while the rest go
+  /// on. The step's barriers pass both on to the block.
+  RAPT_INLINE Turn take_turn(const Step& step, int number, const Record& record) {
+    const Turn turn =
+        turn_at(record.summary, item_.tile, params_.sums.repeatable, walk_.rank(step)).uniform();
+    report();
+    if (warp_ == 1) wait_for_count(counter(number), turn.after());
+    unreported_ = turn.last() ? -1 : number;
+    return turn;
+  }
+
+  RAPT_INLINE void report() const {
+    if (warp_ == 0 && unreported_ >= 0) report_warp(counter(unreported_));
+  }
+
+  RAPT_INLINE void add_dq(const Step& step, i64 number, Turn turn, float ds_unit) const {
+    const int first_row = warp_ % kDqWarpsDown * kDqFragments * kWarpRows;
+    const int first_column = warp_ / kDqWarpsDown * kDqColumns;
+    float dq[kDqFragments][kDqColumns / 2] = {};
+    Math::columns_by_columns(dq, ds_, first_row, k_, first_column, ds_unit);
+
+    const Range own = own_columns(kConfig.head_dim);
+    const Range columns =
+        own.meet({own.begin + first_column, own.begin + first_column + kDqColumns});
+    float* const sum = params_.sums.dq.sums + number * kConfig.dq_floats();
+#pragma unroll
+    for (int i = 0; i < kDqFragments; ++i) {
+      SumPart<kThreads, 1>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here())
+          .join(dq[i], turn);
+      if (!turn.last()) continue;
+      write_query_gradient<kType>(params_.sums, params_.scores, item_.sequence, step.head,
+                                  step.tile * kQueries + first_row + i * kWarpRows, columns, dq[i],
+                                  Unstaged{});
+    }
+  }
+
+  RAPT_INLINE void load_chunk(const Step& step, int column, bool with_values) const {
+    __syncthreads();
+    load_keys(column, with_values);
+    load_step(step, 0, column);
+    finish_loads();
+  }
+
+  RAPT_INLINE void load_keys(int column, bool with_values) const {
+    const int kv_head = static_cast<u32>(item_.head) / params_.sums.splits;
+    const auto rows = Rows::keys(item_.sequence, kv_head, item_.tile * kKeys);
+    k_.template load<kThreads>(params_.k, rows, column, column == 0);
+    if (with_values) v_.template load<kThreads>(params_.v, rows, column, column == 0);
+  }
+
+  RAPT_INLINE void load_step(const Step& step, int slot, int column) const {
+    const auto rows = Rows::queries(item_.sequence, step.head, step.tile * kQueries);
+    q(slot).template load<kThreads>(params_.q, rows, column, column == 0);
+    dout(slot).template load<kThreads>(params_.dout, rows, column, column == 0);
+    const u32 byte = 16 * ptx::thread_here();
+    if (column == 0 && byte < sizeof(Record)) {
+      ptx::cp_async<16>(record_address(slot) + byte,
+                        params_.sums.records + walk_.number(step) * sizeof(Record) + byte);
+    }
+  }
+
+  template <int kCount>
+  static RAPT_INLINE auto& as_fragments(float (&fragment)[kCount]) {
+    return reinterpret_cast<float(&)[1][kCount]>(fragment);
+  }
+
+  static RAPT_INLINE auto q(int slot) {
+    constexpr OperandShape kShape = kConfig.q();
+    return Operand<kShape>(ptx::dynamic_shared() + kMap.q + slot * kShape.bytes());
+  }
+  static RAPT_INLINE auto dout(int slot) {
+    constexpr OperandShape kShape = kConfig.dout();
+    return Operand<kShape>(ptx::dynamic_shared() + kMap.dout + slot * kShape.bytes());
+  }
+  static RAPT_INLINE u32 record_address(int slot) {
+    return ptx::dynamic_shared() + kMap.records + slot * sizeof(Record);
+  }
+  [[nodiscard]] RAPT_INLINE int* counter(i64 number) const {
+    constexpr int kCounters = kConfig.dq_counters();
+    return params_.sums.dq.counters + number * kCounters + params_.column_block;
+  }
+  [[nodiscard]] RAPT_INLINE Range own_columns(int dim) const {
+    return tile_range(kResident ? 0 : params_.column_block, kConfig.chunk).meet({0, dim});
+  }
+  [[nodiscard]] RAPT_INLINE int row() const { return warp_ * kWarpRows; }
+  [[nodiscard]] RAPT_INLINE int first_key() const { return item_.tile * kKeys + row(); }
+
+  const BackwardParams& params_;
+  const WorkItem& item_;
+  Walk<QueryTiles<kScores.mask, kQueries, kKeys>> walk_;
+  int warp_ = ptx::warp();
+  int slot_ = 0;
+  int unreported_ = -1;  ///< The sum of dQ that the last step added to.
+  u64 dropout_key_ = load_dropout_key<kScores>(params_.scores);
+  Operand<kConfig.k()> k_{ptx::dynamic_shared() + kMap.k};
+  Operand<kConfig.v()> v_{ptx::dynamic_shared() + kMap.v};
+  Operand<kConfig.ds()> ds_{ptx::dynamic_shared() + kMap.ds};
+  KeyGradients<kDk ? kKeyColumns : 0, kDv ? kValueColumns : 0> sums_;
+};
+
+constexpr auto kBackward = RAPT_CONFIG(BackwardConfig);
+
+extern "C" __global__ void __launch_bounds__(kBackward.threads(), 1)
+    rapt_portable_backward(const __grid_constant__ BackwardParams params) {
+  constexpr u32 kItem = kBackward.shared_map().item;
+  if (const WorkItem* item = take_item(params, params.schedule, ptx::dynamic_shared() + kItem)) {
+    Backward<kBackward>(params, *item).run();
+  }
+}
+
+}  // namespace rapt::cuda::portable

@@ -1,0 +1,146 @@
+// Inputs in shared memory: loading them by cp.async, and reading them as fragments.
+#pragma once
+
+#include "cuda/kernels/portable/config.hpp"
+#include "cuda/kernels/ptx/stream.cuh"
+#include "cuda/kernels/tiles/fragment.cuh"
+#include "cuda/kernels/tiles/schedule.cuh"
+
+namespace rapt::cuda::portable {
+
+/// From `row` of one head of one sequence.
+struct Rows {
+  BatchIndex batch;
+  int head;
+  int start;  ///< In the tensor.
+  int count;  ///< That the sequence has left.
+
+  static RAPT_INLINE Rows queries(const Sequence& sequence, int head, int row) {
+    return {sequence.batch, head, sequence.q_start + row, sequence.q_rows - row};
+  }
+  static RAPT_INLINE Rows keys(const Sequence& sequence, int head, int row) {
+    return {sequence.batch, head, sequence.k_start + row, sequence.k_rows - row};
+  }
+};
+
+/// The order in which ldmatrix delivers the four quarters of 16 x 16 elements.
+enum class Quarters : u8 { down_first, across_first };
+
+template <OperandShape kShape>
+class Operand {
+ public:
+  static constexpr TileShape kTile = kShape.tile;
+  static constexpr int kPlanes = kShape.planes;
+
+  explicit RAPT_INLINE Operand(u32 address) : address_(address) {}
+
+  /// The block's `kThreads` threads start loading the chunk at `column`. Rows and columns past the
+  /// end become zeros.
+  template <int kThreads>
+  RAPT_INLINE void load(const Source& source, const Rows& rows, int column, bool with_units) const {
+    constexpr int kRowPieces = kTile.span / 16;
+    constexpr int kPassRows = kThreads / kRowPieces;
+    const u32 thread = ptx::thread_here();
+    const int row = thread / kRowPieces;
+    const int piece = thread % kRowPieces * 8;
+    const Strided& layout = source.layout;
+    const u16* from =
+        layout.at<u16>(layout.offset(rows.batch, rows.head, rows.start + row) + column + piece);
+    const u32 to = address_ + kTile.offset(row, piece);
+#pragma unroll
+    for (int first = 0; first < kTile.rows; first += kPassRows, from += kPassRows * layout.row) {
+      if (first + kPassRows > kTile.rows && first + row >= kTile.rows) break;
+#pragma unroll
+      for (int left = 0; left < kTile.columns; left += kTile.panel_columns()) {
+        const bool exists = first + row < rows.count && column + left + piece < kShape.dim;
+#pragma unroll
+        for (int plane = 0; plane < kPlanes; ++plane) {
+          ptx::cp_async_or_zeros<16>(to + plane * kTile.bytes() + kTile.plain_offset(first, left),
+                                     from + plane * kShape.dim + left, exists);
+        }
+      }
+    }
+    if (kPlanes > 1 && with_units && thread < kTile.rows) {
+      const Strided& units = source.units;
+      ptx::cp_async_or_zeros<4>(
+          address_ + kShape.units_offset() + 4 * thread,
+          units.at<float>(units.offset(rows.batch, rows.head, rows.start + thread)),
+          static_cast<int>(thread) < rows.count);
+    }
+  }
+
+  /// Reads blocks of 16 x 16, counted from a corner that is fixed for the warp.
+  template <Quarters kOrder, bool kTranspose>
+  class Blocks {
+   public:
+    RAPT_INLINE Blocks(u32 address, int row, int column) : address_(address), column_(column) {
+      const int lane = ptx::lane_here();
+      const bool down = kOrder == Quarters::down_first;
+      row += down ? lane % 16 : lane % 8 + lane / 16 * 8;
+      row_offset_ = kTile.offset(row, down ? lane / 16 * 8 : lane / 8 % 2 * 8);
+    }
+
+    RAPT_INLINE void read(u32 (&words)[kPlanes][4], int row, int column) const {
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        const ptx::Words block = ptx::ldmatrix<kTranspose>(
+            address_ + plane * kTile.bytes() + kTile.moved(row_offset_, row, column_ + column));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) words[plane][i] = block.word[i];
+      }
+    }
+
+   private:
+    u32 address_;
+    int column_;
+    u32 row_offset_;
+  };
+
+  template <Quarters kOrder, bool kTranspose>
+  [[nodiscard]] RAPT_INLINE Blocks<kOrder, kTranspose> blocks(int row = 0, int column = 0) const {
+    return {address_, row, column};
+  }
+
+  /// Writes one plane of a warp's fragment at `row`.
+  template <int kWords>
+  RAPT_INLINE void write(const u32 (&pairs)[kWords], int plane, int row) const {
+    const int lane = ptx::lane_here();
+    const u32 first = kTile.offset(row + lane_row(lane), lane_column(lane));
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      ptx::st_shared(address_ + plane * kTile.bytes() + kTile.moved(first, i % 2 * 8, i / 2 * 8),
+                     pairs[i]);
+    }
+  }
+
+  [[nodiscard]] RAPT_INLINE float* units() const {
+    return &ptx::shared_object<float>(address_ + kShape.units_offset());
+  }
+
+ private:
+  u32 address_;
+};
+
+/// Waits for the block's loads.
+RAPT_INLINE void finish_loads() {
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
+  __syncthreads();
+}
+
+/// Finds a block's one item and leaves it in shared memory, where it takes no registers. Where an
+/// item may wait for an earlier one, blocks claim them, so that the earlier one is running.
+RAPT_INLINE const WorkItem* take_item(const ProductParams& params, const Schedule& schedule,
+                                      u32 address) {
+  static_assert(sizeof(WorkItem) <= kItemBytes);
+  ptx::follow_previous_kernel();
+  if (!params.guard.passes()) return nullptr;
+  auto& item = ptx::shared_object<WorkItem>(address);
+  const bool found =
+      threadIdx.x == 0 &&
+      find_item(schedule, schedule.claimed != nullptr ? atomicAdd(schedule.claimed, 1) : blockIdx.x,
+                item);
+  return __syncthreads_or(found) != 0 ? &item : nullptr;
+}
+
+}  // namespace rapt::cuda::portable

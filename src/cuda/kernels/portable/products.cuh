@@ -1,0 +1,184 @@
+// The matrix products of one warp, by mma.sync, in one plane or several.
+#pragma once
+
+#include "cuda/kernels/portable/operand.cuh"
+#include "cuda/kernels/ptx/mma.cuh"
+#include "cuda/kernels/tiles/planes.cuh"
+
+namespace rapt::cuda::portable {
+
+template <Scalar kType, int kPlanes>
+struct Products {
+  static constexpr Scalar kElement = kPlanes == 1 ? kType : kPlaneType<kPlanes>;
+  using Block = u32[kPlanes][4];
+
+  /// 16 rows as the left operand of a product. Row h of a lane stands for `unit[h]` times itself.
+  template <int kColumns>
+  struct Left {
+    PackedFragment<kColumns> planes[kPlanes];
+    float unit[2] = {1, 1};
+
+    /// Column c of `values` meets a row of the right operand whose unit is `right_units[c]`.
+    RAPT_INLINE void set(const float (&values)[kColumns / 2], const float* right_units) {
+      if constexpr (kPlanes == 1) {
+        pack_fragment<kType>(values, planes[0].pairs);
+      } else {
+        float joined[kColumns / 2];
+        float largest[2] = {};
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; ++i) {
+          joined[i] = values[i] * of_column(right_units, i);
+          largest[half_of(i)] = fmaxf(largest[half_of(i)], fabsf(joined[i]));
+        }
+        const auto larger = [](float a, float b) { return fmaxf(a, b); };
+        const Unit units[2] = {Unit::of(across_row(largest[0], larger)),
+                               Unit::of(across_row(largest[1], larger))};
+        split(joined, {units[0].inverse, units[1].inverse});
+        unit[0] = units[0].value;
+        unit[1] = units[1].value;
+      }
+    }
+
+    RAPT_INLINE void split(const float (&values)[kColumns / 2], const float (&factor)[2]) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 4; ++i) {
+        split_pair<kPlanes>(values[2 * i] * factor[i % 2], values[2 * i + 1] * factor[i % 2],
+                            [&](int plane, u32 pair) { planes[plane].pairs[i] = pair; });
+      }
+    }
+  };
+
+  /// d += A B', over the first `kTerms` columns of both, for the warp's rows of A from `row` on.
+  /// `kSwapped` says that A is the keys, and makes the sums come out as they did when it was not.
+  template <int kTerms, bool kSwapped, int kFragments, int kCount, class A, class B>
+  static RAPT_INLINE void rows_by_rows(float (&d)[kFragments][kCount], const A& a, int row,
+                                       const B& b) {
+    const auto left = a.template blocks<Quarters::down_first, false>(row);
+    const auto right = b.template blocks<Quarters::across_first, false>();
+    from_shared<kTerms, kSwapped>(
+        d, 1, [&](Block& block, int fragment, int term) { left.read(block, 16 * fragment, term); },
+        [&](Block& block, int term, int column) { right.read(block, column, term); });
+  }
+
+  /// Gives the result of `rows_by_rows` the units of its operands.
+  template <int kCount, class A, class B>
+  static RAPT_INLINE void apply_units(float (&d)[kCount], const A& a, int row, const B& b) {
+    if constexpr (kPlanes > 1) {
+      const float rows[2] = {a.units()[row + lane_row()], a.units()[row + lane_row() + 8]};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) d[i] *= rows[half_of(i)] * of_column(b.units(), i);
+    }
+  }
+
+  /// d += A B, with A in registers.
+  template <int kTerms, int kFragments, int kCount, class B>
+  static RAPT_INLINE void registers_by_columns(float (&d)[kFragments][kCount],
+                                               const Left<kTerms> (&a)[kFragments], const B& b) {
+    const auto right = b.template blocks<Quarters::down_first, true>();
+    const auto add_block = [&](auto& large, auto& small, int first, int term, int column) {
+      Block columns;
+      right.read(columns, term, column);
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+        Block rows;
+#pragma unroll
+        for (int i = 0; i < 4 * kPlanes; ++i) {
+          rows[i / 4][i % 4] = a[fragment].planes[i / 4].pairs[term / 4 + i % 4];
+        }
+        add_products<false>(large[fragment] + first, small[fragment] + first, rows, columns);
+      }
+    };
+    if constexpr (kPlanes == 1) {
+#pragma unroll
+      for (int term = 0; term < kTerms; term += 16) {
+#pragma unroll
+        for (int i = 0; i < kCount; i += 8) add_block(d, d, i, term, 2 * i);
+      }
+    } else {
+#pragma unroll
+      for (int first = 0; first < kCount; first += 8) {
+        float large[kFragments][8] = {};
+        float small[kFragments][8] = {};
+#pragma unroll
+        for (int term = 0; term < kTerms; term += 16) add_block(large, small, 0, term, 2 * first);
+#pragma unroll
+        for (int i = 0; i < 8 * kFragments; ++i) {
+          float& sum = d[i / 8][first + i % 8];
+          sum = fmaf(large[i / 8][i % 8] + small[i / 8][i % 8], a[i / 8].unit[half_of(i)], sum);
+        }
+      }
+    }
+  }
+
+  /// d += A' B over all their rows, for A's columns from `row` on and B's from `column` on.
+  template <int kFragments, int kCount, class A, class B>
+  static RAPT_INLINE void columns_by_columns(float (&d)[kFragments][kCount], const A& a, int row,
+                                             const B& b, int column, float unit) {
+    const auto left = a.template blocks<Quarters::across_first, true>(0, row);
+    const auto right = b.template blocks<Quarters::down_first, true>(0, column);
+    from_shared<A::kTile.rows, false>(
+        d, unit,
+        [&](Block& block, int fragment, int term) { left.read(block, term, 16 * fragment); },
+        [&](Block& block, int term, int offset) { right.read(block, term, offset); });
+  }
+
+ private:
+  static RAPT_INLINE float of_column(const float* values, int i) {
+    const float2 pair = reinterpret_cast<const float2*>(values)[i / 4 * 4 + ptx::lane() % 4];
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
+
+  /// d += unit A B, where the unit of one plane is 1.
+  template <int kTerms, bool kSwapped, int kFragments, int kCount, class ReadLeft, class ReadRight>
+  static RAPT_INLINE void from_shared(float (&d)[kFragments][kCount], float unit,
+                                      ReadLeft read_left, ReadRight read_right) {
+    float large[kFragments][kCount] = {};
+    float small[kFragments][kCount] = {};
+#pragma unroll
+    for (int term = 0; term < kTerms; term += 16) {
+      Block left[kFragments];
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+        read_left(left[fragment], fragment, term);
+      }
+#pragma unroll
+      for (int first = 0; first < kCount; first += 8) {
+        Block right;
+        read_right(right, term, 2 * first);
+#pragma unroll
+        for (int i = 0; i < kFragments; ++i) {
+          add_products<kSwapped>((kPlanes == 1 ? d[i] : large[i]) + first, small[i] + first,
+                                 left[i], right);
+        }
+      }
+    }
+    if constexpr (kPlanes > 1) {
+#pragma unroll
+      for (int i = 0; i < kFragments * kCount; ++i) {
+        float& sum = d[i / kCount][i % kCount];
+        sum = fmaf(large[i / kCount][i % kCount] + small[i / kCount][i % kCount], unit, sum);
+        asm volatile("" : "+f"(sum));
+      }
+    }
+  }
+
+  /// One block of 16 x 16 x 16. Tensor cores truncate each time they add to a sum, which would show
+  /// in float32. So the products of the first planes have a sum to themselves, and it starts afresh
+  /// with every tile.
+  template <bool kSwapped>
+  static RAPT_INLINE void add_products(float* large, float* small, const Block& left,
+                                       const Block& right) {
+#pragma unroll
+    for (int order = kPlanes - 1; order >= 0; --order) {
+#pragma unroll
+      for (int i = 0; i <= order; ++i) {
+        const int plane = kSwapped ? order - i : i;
+        float* const sum = order == 0 ? large : small;
+        ptx::mma<kElement>(sum, left[plane], right[order - plane]);
+        ptx::mma<kElement>(sum + 4, left[plane], right[order - plane] + 2);
+      }
+    }
+  }
+};
+
+}  // namespace rapt::cuda::portable

@@ -1,0 +1,41 @@
+// float32 on 16-bit tensor cores.
+//
+// A float is the sum of two or three 16-bit numbers, its planes: the rounded value, what that left,
+// and so on. A product of two floats is then the three or six largest products of their planes.
+// Two float16 planes hold 22 bits, but only within float16's range, so each row is first divided by
+// a power of two, its unit, that brings its largest element near the top. Three bfloat16 planes
+// hold any float, at twice the work.
+#pragma once
+
+#include "cuda/kernels/ptx/math.cuh"
+
+namespace rapt::cuda {
+
+template <int kPlanes>
+inline constexpr Scalar kPlaneType = kPlanes == 2 ? Scalar::float16 : Scalar::bfloat16;
+
+struct Unit {
+  float value;
+  float inverse;
+
+  /// Brings a magnitude to between 2^14 and 2^15, as far as normal floats allow.
+  static RAPT_INLINE Unit of(float largest) {
+    const u32 exponent = clamped(__float_as_uint(largest) >> 23, 15U, 254U) - 14;
+    return {__uint_as_float(exponent << 23), __uint_as_float((254 - exponent) << 23)};
+  }
+};
+
+/// Calls `put(plane, pair)` with each packed plane of two floats.
+template <int kPlanes, class Put>
+RAPT_INLINE void split_pair(float low, float high, Put put) {
+  constexpr Scalar kType = kPlaneType<kPlanes>;
+#pragma unroll
+  for (int plane = 0; plane < kPlanes; ++plane) {
+    const u32 pair = ptx::pack<kType>(low, high);
+    put(plane, pair);
+    low -= ptx::unpack<kType>(pair, 0);
+    high -= ptx::unpack<kType>(pair, 1);
+  }
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,70 @@
+// The gradient of a fragment whose rows are queries, as the main backward kernel's are not.
+#pragma once
+
+#include "cuda/kernels/tiles/row_stats.cuh"
+#include "cuda/kernels/tiles/scores.cuh"
+
+namespace rapt::cuda {
+
+/// What a lane knows of its two queries, from the records that the main kernel uses too.
+class QueryPair {
+ public:
+  /// The sequence has at least one query.
+  RAPT_INLINE QueryPair(const GradientSums& sums, const Sequence& sequence, int head,
+                        int first_row) {
+    const int queries = sums.record_queries;  // A power of two.
+    const int shift = __ffs(queries) - 1;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int wanted = first_row + lane_row() + 8 * half;
+      const int row = lesser(wanted, sequence.q_rows - 1);
+      const i64 number =
+          sums.dq.numbering.of(sequence.index, sequence.q_start >> shift, head, row >> shift);
+      const auto* values =
+          reinterpret_cast<const float*>(sums.records + number * query_record_bytes(queries)) +
+          record_slot(row & (queries - 1));
+      exists_[half] = wanted == row;
+      stats_[half] = {.shift = values[queries], .offset = values[0]};
+      delta_[half] = values[2 * queries];
+    }
+  }
+
+  template <class Rules, int kCount>
+  RAPT_INLINE void centre(const Rules& rules, float (&dp)[kCount]) const {
+    rules.centre(dp, [&](int i) { return delta_[half_of(i)]; });
+  }
+
+  /// Turns scores, their rules applied, into probabilities.
+  template <int kCount>
+  RAPT_INLINE void exponentials(float (&scores)[kCount], float to_exponent) const {
+    if (ptx::any(stats_[0].shift != 0 || stats_[1].shift != 0)) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        scores[i] = shifted_score(scores[i], stats_[half_of(i)], to_exponent);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = ptx::ex2(fmaf(scores[i], to_exponent, -stats_[half_of(i)].offset));
+    }
+  }
+
+  /// Adds the gradient of the scores to `sums`, from register `kFirst` on.
+  template <int kFirst, class Rules, int kCount, int kSums>
+  RAPT_INLINE void add_gradients(const Rules& rules, float (&scores)[kCount], float (&dp)[kCount],
+                                 float to_exponent, float (&sums)[kSums]) const {
+    exponentials(scores, to_exponent);
+    centre(rules, dp);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (exists_[half_of(i)]) sums[kFirst + i] = fmaf(scores[i], dp[i], sums[kFirst + i]);
+    }
+  }
+
+ private:
+  RowStats stats_[2];
+  float delta_[2];
+  bool exists_[2];
+};
+
+}  // namespace rapt::cuda

@@ -1,0 +1,208 @@
+// The steps of a work item: the tiles of the other side in which it sees anything.
+// A whole warp uses a walk, and its lanes look at 32 candidate tiles at once.
+#pragma once
+
+#include "cuda/kernels/tiles/schedule.cuh"
+
+namespace rapt::cuda {
+
+struct Step {
+  int tile;
+  int head;   ///< The query head.
+  u32 flags;  ///< `TileFlags`; 0 after the last step.
+};
+
+template <class FlagsOf>
+RAPT_INLINE int count_visible(Range candidates, FlagsOf flags_of) {
+  int count = 0;
+#pragma unroll 1
+  for (int first = candidates.begin; first < candidates.end; first += ptx::kWarpThreads) {
+    const int mine = first + ptx::lane();
+    count += __popc(ptx::ballot(mine < candidates.end && flags_of(mine) != 0));
+  }
+  return count;
+}
+
+/// Narrows `along` to the span in which a mask shows anything within `across`. `along` is keys and
+/// `across` queries, or the reverse if `kTransposed`.
+template <bool kTransposed>
+RAPT_INLINE Range visible_span(const Strided& mask_cells, BatchIndex batch, int head, Range along,
+                               Range across) {
+  constexpr int kSide = MaskBits::kCellSide;
+  const i64 along_stride = kTransposed ? mask_cells.row : mask_cells.column;
+  const i64 across_stride = kTransposed ? mask_cells.column : mask_cells.row;
+  const Range cells = along.tiles(kSide);
+  if (cells.size() <= ptx::kWarpThreads) return along;
+  const Range lines = across.tiles(kSide);
+  const u8* line = mask_cells.at<u8>(mask_cells.offset(batch, head) + lines.begin * across_stride);
+  Range span{cells.end, 0};
+#pragma unroll 1
+  for (int left = lines.size(); left > 0; --left, line += across_stride) {
+#pragma unroll 2
+    for (int cell = cells.begin + ptx::lane(); cell < cells.end; cell += ptx::kWarpThreads) {
+      if ((line[cell * along_stride] & kAnyVisible) == 0) continue;
+      span = {lesser(span.begin, cell), greater(span.end, cell + 1)};
+    }
+  }
+  return along.meet({__reduce_min_sync(ptx::kAllLanes, span.begin) * kSide,
+                     __reduce_max_sync(ptx::kAllLanes, span.end) * kSide});
+}
+
+/// The tiles of keys for an item of queries, first to last. With several `kParts`, the flags are
+/// those of each part of the queries in turn.
+template <bool kMask, int kQueries, int kKeys, int kParts = 1>
+class KeyTiles {
+ public:
+  static constexpr bool kAllVisible = !kMask;
+
+  RAPT_INLINE KeyTiles(const Strided& mask_cells, const WorkItem& item)
+      : mask_cells_(mask_cells), item_(item) {
+    const Range rows = tile_range(item.tile, kQueries).meet({0, item.sequence.q_rows});
+    Range keys = item.sequence.keys_of_any(rows);
+    if (kMask) keys = visible_span<false>(mask_cells, item.sequence.batch, item.head, keys, rows);
+    candidates_ = keys.tiles(kKeys);
+  }
+
+  [[nodiscard]] RAPT_INLINE Range candidates() const { return candidates_; }
+  [[nodiscard]] RAPT_INLINE Step step(int candidate, u32 flags) const {
+    return {candidate, item_.head, flags};
+  }
+
+  /// A part that sees nothing of a tile may still have to work through it, and hide it all.
+  [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
+    u32 flags = 0;
+    bool visible = false;
+#pragma unroll 1
+    for (int part = 0; part < kParts; ++part) {
+      const u32 own = classify<kMask>(mask_cells_, item_.sequence, item_.head,
+                                      tile_range(item_.tile * kParts + part, kQueries / kParts),
+                                      tile_range(candidate, kKeys));
+      flags |= (own != 0 ? own : kCutByBand | kCutByMask) << (kTileFlagBits * part);
+      visible |= own != 0;
+    }
+    return visible ? flags : 0;
+  }
+
+ private:
+  const Strided& mask_cells_;
+  const WorkItem& item_;
+  Range candidates_;
+};
+
+/// The tiles of queries for an item of keys, for each of its query heads.
+///
+/// They go from last to first, heads innermost. All key tiles of a causal head then reach a tile
+/// of dQ after the same number of steps, so one that starts a little later than its neighbour finds
+/// the neighbour's contribution already there.
+template <bool kMask, int kQueries, int kKeys>
+class QueryTiles {
+ public:
+  static constexpr bool kAllVisible = !kMask;
+
+  /// With several splits, an item takes every nth (tile, head) pair. Which ones does not depend on
+  /// the keys, so the contributors to a tile of dQ all belong to one split.
+  RAPT_INLINE QueryTiles(const Strided& mask_cells, const WorkItem& item, const GradientSums& sums)
+      : mask_cells_(mask_cells), item_(item), sums_(sums) {
+    const u32 splits = sums.splits;
+    u32 kv_head = item.head;
+    const u32 split = peel(kv_head, splits);
+    first_head_ = kv_head * sums.group;
+    const Range keys = tile_range(item.tile, kKeys).meet({0, item.sequence.k_rows});
+    Range queries = item.sequence.queries_of_any(keys);
+    if (kMask && (sums.group == 1 || mask_cells.head == 0)) {
+      queries = visible_span<true>(mask_cells, item.sequence.batch, first_head_, queries, keys);
+    }
+    const Range tiles = queries.tiles(kQueries);
+    const auto own_pairs_before = [&](u32 tile) {
+      return (tile * sums.group + splits - 1 - split) / splits;
+    };
+    const u32 end = own_pairs_before(tiles.end);
+    candidates_ = end - own_pairs_before(tiles.begin);
+    last_pair_ = (end - 1) * splits + split;
+  }
+
+  [[nodiscard]] RAPT_INLINE Range candidates() const { return {0, static_cast<int>(candidates_)}; }
+
+  [[nodiscard]] RAPT_INLINE Step step(u32 candidate, u32 flags) const {
+    u32 tile = last_pair_ - (sums_.heads_outermost ? 0 : candidate * sums_.splits);
+    u32 head = peel(tile, sums_.group);
+    if (sums_.heads_outermost) {
+      head = candidate;
+      tile -= peel(head, candidates_ / sums_.group);
+    }
+    return {static_cast<int>(tile), static_cast<int>(first_head_ + head), flags};
+  }
+
+  /// Queries past the end are hidden too, since a bias may hold anything there.
+  [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
+    const Step at = step(candidate, 0);
+    const u32 flags = flags_at(at, item_.tile);
+    return flags != 0 && (at.tile + 1) * kQueries > item_.sequence.q_rows ? flags | kCutByBand
+                                                                          : flags;
+  }
+
+  /// The number of the step's record, and of its sum of dQ.
+  [[nodiscard]] RAPT_INLINE int number(const Step& at) const {
+    const Sequence& sequence = item_.sequence;
+    return sums_.dq.numbering.of(sequence.index, static_cast<u32>(sequence.q_start) / kQueries,
+                                 at.head, at.tile);
+  }
+
+  /// How many earlier key tiles add to the step's dQ. Only repeatable sums need to know.
+  [[nodiscard]] RAPT_INLINE int rank(const Step& at) const {
+    if (!sums_.repeatable) return 0;
+    const u32 first_key = item_.sequence.keys_of_any(tile_range(at.tile, kQueries)).begin;
+    const Range earlier{static_cast<int>(first_key / kKeys), item_.tile};
+    if constexpr (!kMask) return earlier.size();
+    return count_visible(earlier, [&](int key_tile) { return flags_at(at, key_tile); });
+  }
+
+ private:
+  [[nodiscard]] RAPT_INLINE u32 flags_at(const Step& at, int key_tile) const {
+    return classify<kMask>(mask_cells_, item_.sequence, at.head, tile_range(at.tile, kQueries),
+                           tile_range(key_tile, kKeys));
+  }
+
+  const Strided& mask_cells_;
+  const WorkItem& item_;
+  const GradientSums& sums_;
+  u32 candidates_;
+  u32 last_pair_;
+  int first_head_;
+};
+
+/// Goes through `KeyTiles` or `QueryTiles`.
+template <class Tiles>
+class Walk : public Tiles {
+ public:
+  template <class... Arguments>
+  explicit RAPT_INLINE Walk(const Arguments&... arguments)
+      : Tiles(arguments...), first_(this->candidates().begin - ptx::kWarpThreads) {}
+
+  [[nodiscard]] RAPT_INLINE int steps() const {
+    if constexpr (Tiles::kAllVisible) return this->candidates().size();
+    return count_visible(this->candidates(), [&](int i) { return this->flags_of(i); });
+  }
+
+  RAPT_INLINE Step next() {
+    u32 left = ptx::ballot(flags_ != 0);
+#pragma unroll 1
+    while (left == 0) {
+      first_ += ptx::kWarpThreads;
+      if (first_ >= this->candidates().end) return {};
+      const int mine = first_ + ptx::lane();
+      flags_ = mine < this->candidates().end ? this->flags_of(mine) : 0;
+      left = ptx::ballot(flags_ != 0);
+    }
+    const int lane = __ffs(left) - 1;
+    const u32 flags = ptx::shfl(flags_, lane);
+    if (ptx::lane() == lane) flags_ = 0;
+    return this->step(first_ + lane, flags);
+  }
+
+ private:
+  int first_;      ///< The candidate of lane 0.
+  u32 flags_ = 0;  ///< Of this lane's candidate, until it has been visited.
+};
+
+}  // namespace rapt::cuda

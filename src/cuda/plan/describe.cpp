@@ -1,0 +1,79 @@
+// A choice of kernels, in words.
+
+#include <sstream>
+
+#include "cuda/plan/attention.hpp"
+#include "cuda/plan/hopper.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+void describe_family(std::ostream& text, const AttentionChoice& choice,
+                     const DeviceLimits& limits) {
+  if (!std::holds_alternative<portable::ForwardConfig>(choice.usual.forward.kernel)) {
+    text << "Hopper kernels (wgmma, TMA), since the GPU has compute capability 9.0";
+    return;
+  }
+  text << "portable kernels (mma.sync, cp.async), since ";
+  if (limits.portable_only) {
+    text << "RAPT_CUDA_BACKEND asks for them";
+  } else if (!hopper::runs_on(limits)) {
+    text << "the GPU has compute capability " << limits.architecture / 10 << "."
+         << limits.architecture % 10 << " and " << limits.shared_bytes / 1024
+         << " KB of shared memory";
+  } else {
+    text << (choice.usual.planes > 1 ? "the inputs are float32" : "a head size is over 512");
+  }
+}
+
+template <class Kernel>
+void describe_kernel(std::ostream& text, const char* name, const Kernel& kernel, int blocks) {
+  std::visit(
+      [&](const auto& config) {
+        text << "\n"
+             << name << ": tiles of " << config.queries() << " queries x " << config.keys()
+             << " keys, " << blocks << " block(s) of " << config.threads() << " threads and "
+             << config.shared_bytes() / 1024 << " KB";
+      },
+      kernel);
+}
+
+void describe_backward(std::ostream& text, const BackwardChoice& backward, const Problem& problem) {
+  describe_kernel(text, "backward", backward.kernel, backward.work.blocks);
+  if (backward.dv_kernel) {
+    text << (backward.dq_kernel ? "; dQ and dV have launches of their own"
+                                : "; dV has a launch of its own")
+         << ", since the heads are wide";
+  }
+  if (backward.column_blocks > 1) text << "; " << backward.column_blocks << " blocks of columns";
+  if (backward.splits > 1) text << "; queries split " << backward.splits << " ways to fill the GPU";
+  if (problem.deterministic) text << "; sums are in a fixed order";
+  for (const auto& bias : backward.bias) {
+    if (bias) describe_kernel(text, "bias gradient", bias->kernel, bias->blocks);
+  }
+}
+
+}  // namespace
+
+std::string describe(const AttentionChoice& choice, const Problem& problem,
+                     const DeviceLimits& limits) {
+  std::ostringstream text;
+  describe_family(text, choice, limits);
+  if (choice.usual.planes > 1) {
+    text << "\nfloat32: "
+         << (choice.wide_range ? "three float16 products, or six bfloat16 ones if the range is wide"
+                               : "six bfloat16 products, whatever the range");
+  }
+  if (problem.ragged()) text << "\nlengths: read on the device, longest sequences first";
+  if (choice.packs_mask) text << "\nmask: packed on each call; pack_mask does it once";
+  if (choice.copies) text << "\ncopies: rows are padded to a multiple of 8 elements";
+
+  const ForwardChoice& forward = choice.usual.forward;
+  describe_kernel(text, "forward", forward.kernel, forward.work.blocks);
+  if (forward.work.claims) text << "; blocks claim items, since these differ in length";
+  if (forward.column_blocks > 1) text << "; " << forward.column_blocks << " blocks of columns";
+  if (choice.usual.backward) describe_backward(text, *choice.usual.backward, problem);
+  return text.str();
+}
+
+}  // namespace rapt::cuda
