@@ -8,9 +8,6 @@ import torch
 
 from rapt import _core
 
-# Whether tests marked `wide` (float32, or a head size over 256) run on the GPU too.
-CUDA_RUNS_WIDE = False
-
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -46,11 +43,8 @@ def _poisoned(monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        if not torch.cuda.is_available():
-            pytest.skip("needs an NVIDIA GPU")
-        if item.get_closest_marker("wide") and not CUDA_RUNS_WIDE:
-            pytest.skip("float32 and head sizes over 256 run on the CPU only")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.hookimpl(wrapper=True)

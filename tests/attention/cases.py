@@ -176,12 +176,7 @@ def over(variants, shapes=({},)):
     Cases that share a compiled kernel stay next to each other, and so mostly in one process.
     """
     cases = [variant.but(**shape) for variant in variants for shape in shapes]
-    wide = [case.dtype == FP32 or max(case.d, case.dv or 0) > 256 for case in cases]
-    params = [
-        pytest.param(case, id=str(case), marks=[pytest.mark.wide] * is_wide)
-        for case, is_wide in zip(cases, wide, strict=True)
-    ]
-    return pytest.mark.parametrize("case", params)
+    return pytest.mark.parametrize("case", cases, ids=str)
 
 
 def attention(**arguments):

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from cases import (
+    BF16,
     FP16,
     FP32,
     Case,
@@ -20,6 +21,14 @@ from cases import (
 
 import rapt
 from rapt import accuracy, reference
+
+# Sums are made in float32, so only a float32 result shows more than its own rounding.
+SUM_ROUNDINGS = {BF16: 1, FP32: 16}
+
+
+@pytest.fixture(params=[BF16, FP32], ids=str)
+def dtype(request):
+    return request.param
 
 
 def filled(arguments, **values):
@@ -44,8 +53,8 @@ def seen_keys(case, device):
 
 
 @pytest.mark.parametrize("hidden_by", ["mask", "bias"])
-def test_rows_with_no_visible_key(hidden_by, device):
-    arguments = Case(sq=70, mask="hqk").arguments(device)
+def test_rows_with_no_visible_key(hidden_by, dtype, device):
+    arguments = Case(dtype, sq=70, mask="hqk").arguments(device)
     arguments["mask"][:, :, [0, 69]] = False
     if hidden_by == "bias":
         arguments["bias"] = as_bias(arguments.pop("mask"), torch.bfloat16)
@@ -113,12 +122,13 @@ def test_window_edges(device):
 @pytest.mark.parametrize(
     ("q", "k", "sk"), [(98304, 98304, 3), (98304, 98304, 300), (32, -32, 65), (32, -32, 321)]
 )
-def test_huge_equal_scores(q, k, sk, device):
-    arguments = filled(Case(sq=sk).arguments(device), q=q, k=k)
+def test_huge_equal_scores(q, k, sk, dtype, device):
+    arguments = filled(Case(dtype, sq=sk).arguments(device), q=q, k=k)
     dout = random_dout(arguments)
     results = run(arguments, dout)
     dv = dout.double().mean(1, keepdim=True)
-    require_values(results, out=mean_value(arguments), lse=8 * q * k + math.log(sk), dv=dv)
+    expected = dict(out=mean_value(arguments), lse=8 * q * k + math.log(sk), dv=dv)
+    require_values(results, roundings=SUM_ROUNDINGS[dtype], **expected)
     require_finite(results)
 
 
@@ -127,24 +137,24 @@ def test_huge_equal_scores(q, k, sk, device):
     [torch.linspace(-300, 300, 2048), torch.linspace(300, -300, 2048), 200 * torch.eye(2048)[2040]],
     ids=["rising", "falling", "spike"],
 )
-def test_scores_that_climb_or_fall(scores, device):
-    arguments = Case(sq=200, sk=2048).arguments(device)
+def test_scores_that_climb_or_fall(scores, dtype, device):
+    arguments = Case(dtype, sq=200, sk=2048).arguments(device)
     arguments["q"].detach()[..., 0] = 8
     arguments["k"].detach()[..., 0] = scores[:, None]
     check(arguments)
 
 
-def test_scale_zero_averages_the_visible_values(device):
-    arguments = Case(sq=5, causal=True, scale=0.0).arguments(device)
+def test_scale_zero_averages_the_visible_values(dtype, device):
+    arguments = Case(dtype, sq=5, causal=True, scale=0.0).arguments(device)
     means = torch.cat([mean_value(arguments, slice(i + 1)) for i in range(5)], 1)
-    require_values(check(arguments), out=means, dq=0, dk=0)
+    require_values(check(arguments), roundings=SUM_ROUNDINGS[dtype], out=means, dq=0, dk=0)
 
 
 @pytest.mark.parametrize("sq", [5, 333])
-def test_a_negative_scale_negates_the_queries(sq, device):
-    arguments = Case(sq=sq, causal=True, scale=-0.5).arguments(device)
+def test_a_negative_scale_negates_the_queries(sq, dtype, device):
+    arguments = Case(dtype, sq=sq, causal=True, scale=-0.5).arguments(device)
     negated = run(dict(arguments, q=-arguments["q"], scale=0.5))
-    require_values(check(arguments), **negated)
+    require_values(check(arguments), roundings=SUM_ROUNDINGS[dtype], **negated)
 
 
 @pytest.mark.parametrize("pairs", [1, 256])
@@ -159,8 +169,8 @@ def test_backward_does_not_build_on_the_rounded_output(pairs, device):
 
 
 @pytest.mark.parametrize("data", ["shifted keys", "shifted values and tied scores"])
-def test_errors_are_unbiased_on_data_unlike_noise(data, device, record_property):
-    arguments = Case(sq=512).arguments(device)
+def test_errors_are_unbiased_on_data_unlike_noise(data, dtype, device, record_property):
+    arguments = Case(dtype, sq=512).arguments(device)
     q, k, v = (arguments[name].detach() for name in "qkv")
     if data == "shifted keys":
         k += 20

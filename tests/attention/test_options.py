@@ -25,6 +25,17 @@ from rapt import accuracy
 TILED = dict(b=2, h=2, sq=401, sk=531)
 CROWDED = dict(crowded=True, h=4, hk=2, sq=290, sk=392)
 PACKED = dict(b=4, h=4, hk=2, sq=290, sk=310, q_side="packed", k_side="packed")
+EVERY_OPTION = Case(
+    window=(200, 30),
+    softcap=5.0,
+    mask="bqk",
+    bias="hqk",
+    bias2="bk",
+    alibi="h",
+    sinks=True,
+    dropout_p=0.2,
+    dlse=True,
+)
 BROADCASTS = ["bhqk", "hqk", "bqk", "qk", "bk", "hk", "bhq", "1"]
 
 
@@ -42,6 +53,14 @@ def test_mask_broadcasts(case, device):
     ],
 )
 def test_masks_with_empty_and_full_tiles(case, device):
+    check_case(case, device)
+
+
+@over(
+    [Case(), Case(d=512), Case(dtype=FP32)],
+    [dict(h=1, sq=210, sk=4500, mask="qk", pattern="blocks")],
+)
+def test_masks_over_many_keys(case, device):
     check_case(case, device)
 
 
@@ -145,6 +164,14 @@ def test_dropout_in_packed_batches(case, device):
     check_case(case, device)
 
 
+@over(
+    [EVERY_OPTION.but(d=d, dtype=dtype) for d, dtype in ((320, BF16), (520, FP16), (64, FP32))],
+    [TILED, PACKED],
+)
+def test_every_option_at_once(case, device):
+    check_case(case, device)
+
+
 def key_blocks(arguments, edges):
     """The arguments of causal attention over each block of keys."""
     q, k, v = (arguments[name] for name in "qkv")
@@ -183,6 +210,10 @@ def test_backward_by_blocks_from_the_merged_result(case, device):
         Case(d=128, causal=True, h=4, hk=2),
         Case(d=256, causal=True),
         Case(d=36, dv=101),
+        Case(d=264, causal=True, q_side="gaps", k_side="gaps"),
+        Case(d=520, causal=True),
+        Case(d=7, dtype=FP32),
+        EVERY_OPTION.but(dtype=FP32, deterministic=True, q_side="packed", k_side="packed"),
         Case(causal=True, q_side="gaps", k_side="gaps"),
         Case(mask="bqk"),
         Case(bias="hqk"),

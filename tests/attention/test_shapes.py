@@ -32,10 +32,18 @@ CROWDED = dict(crowded=True, h=4, hk=2, sq=290, sk=395)
         Case(d=7, dtype=FP16, causal=True),
         Case(d=36, dv=101),
         Case(d=264),
+        Case(d=320, causal=True),
+        Case(d=512),
         Case(d=512, dtype=FP16, causal=True),
-        Case(d=1024, dv=520),
-        Case(d=3, dtype=FP32),
-        Case(d=72, dv=40, dtype=FP32, causal=True),
+        Case(d=64, dv=384, dtype=FP16),
+        Case(d=445, dv=128),
+        Case(d=520, causal=True),
+        Case(d=1024, dtype=FP16),
+        Case(d=576, dv=512),
+        Case(d=40, dv=1001),
+        Case(d=7, dtype=FP32),
+        Case(d=128, dtype=FP32),
+        Case(d=200, dv=40, dtype=FP32, causal=True),
     ],
     [TILED, CROWDED],
 )
@@ -84,6 +92,19 @@ def test_tails(case, lengths, device, subtests):
     ],
 )
 def test_short_sides(case, device):
+    check_case(case, device)
+
+
+@over(
+    [Case(), Case(d=128, causal=True), Case(d=256), Case(d=512), Case(dtype=FP32)],
+    [dict(h=1, sq=4200, sk=77, q_offset=-900), dict(h=12, hk=1, sq=520)],
+)
+def test_too_few_key_tiles_to_fill_a_gpu(case, device):
+    check_case(case, device)
+
+
+@over([Case(d=1024, dtype=FP32, sq=150, sk=170)])
+def test_the_largest_head_in_float32(case, device):
     check_case(case, device)
 
 
@@ -160,6 +181,9 @@ def test_inference(case, device):
         Case(d=40, causal=True),
         Case(d=128, causal=True, q_side="packed", k_side="packed"),
         Case(d=256, causal=True),
+        Case(d=320, causal=True),
+        Case(d=520, causal=True),
+        Case(dtype=FP32),
         Case(bias="hqk", bias2="bk", sinks=True),
     ],
     [dict(deterministic=True, b=3, h=4, hk=2, sq=401, sk=531), dict(CROWDED, deterministic=True)],

@@ -52,9 +52,7 @@ def test_opcheck(kind, device):
 
 
 @pytest.mark.parametrize("head_size", [40, 64])
-@pytest.mark.parametrize(
-    "dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.wide)], ids=str
-)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_the_traced_size_of_the_saved_buffer_is_enough(dtype, head_size, device):
     x = normal(device, 3, 333, 2, head_size, dtype=dtype)
     tensors, options = flatten(x, x, x)
