@@ -122,6 +122,33 @@ bool needs_gradient(const nb::tuple& needs, std::size_t slot) {
   return slot < needs.size() && nb::cast<bool>(needs[slot]);
 }
 
+/// Undoes `expand`, so that a GPU packs or copies only what a mask or a bias holds. An axis stays
+/// if its size is wrong, for the plan to refuse, or if it limits the lengths of packed sequences.
+void drop_repeats(View& view, const AttentionInputs& inputs, Layout layout) {
+  const Extents& q = inputs.q.shape;
+  const Extents& k = inputs.k.shape;
+  const auto& offsets = inputs.cu_seqlens_q;
+  if (view.strides.rank() < 4 || q.rank() < 3 || k.rank() < 3) return;
+  const auto drop = [&](int axis, std::int64_t size) {
+    if (view.strides[axis] == 0 && view.shape[axis] == size && size > 1) view.shape[axis] = 1;
+  };
+  const bool heads_first = layout == Layout::bhsd;
+  for (int axis = 0; axis < q.rank() - 3; ++axis) drop(axis, q[axis]);
+  if (offsets) drop(0, offsets->shape[0] - 1);
+  drop(-3, q[heads_first && !offsets ? -3 : -2]);
+  if (!offsets) drop(-2, q[heads_first ? -2 : -3]);
+  if (!inputs.cu_seqlens_k) drop(-1, k[heads_first ? -2 : -3]);
+}
+
+AttentionInputs without_repeats(AttentionInputs inputs, Layout layout, const nb::tuple& needs) {
+  if (inputs.mask) drop_repeats(*inputs.mask, inputs, layout);
+  if (inputs.bias && !needs_gradient(needs, kBias)) drop_repeats(*inputs.bias, inputs, layout);
+  if (inputs.second_bias && !needs_gradient(needs, kSecondBias)) {
+    drop_repeats(*inputs.second_bias, inputs, layout);
+  }
+  return inputs;
+}
+
 AttentionOptions read_options(Device device, const Options& options, const nb::tuple& needs) {
   return {.device = device,
           .layout = layout_of(options[kLayout]),
@@ -145,7 +172,8 @@ struct Planned {
       : Planned(unpack<Tensors>(tensors), unpack<Options>(options), needs) {}
   Planned(const Tensors& tensors, const Options& options, const nb::tuple& needs)
       : call(tensors[kQ], "q"),
-        inputs(read_inputs(call, tensors, options[kPackedMaskShape])),
+        inputs(without_repeats(read_inputs(call, tensors, options[kPackedMaskShape]),
+                               layout_of(options[kLayout]), needs)),
         plan(make_plan<AttentionPlan>(inputs, read_options(call.device(), options, needs))),
         swap_strides(nb::cast<bool>(options[kSwapStrides])) {}
 

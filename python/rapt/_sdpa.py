@@ -168,7 +168,7 @@ def _broadcast(
 
 
 def without_repeats(mask: Tensor) -> Tensor:
-    """Undoes `expand`, so that the kernels see which axes a mask shares and read it once."""
+    """Undoes `expand`, ahead of a step that would write out every repeat."""
     strides = mask.stride()
     if mask.requires_grad or all(strides):
         return mask
@@ -188,9 +188,10 @@ def _fit_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
         raise ValueError(
             f"attn_mask has shape {tuple(mask.shape)}, which must broadcast to the scores, {scores}"
         )
-    mask = _with_rank(without_repeats(mask), max(len(scores), 4))
+    mask = _with_rank(mask, max(len(scores), 4))
     if mask.dim() <= 5:
         return mask
+    mask = without_repeats(mask)
     if math.prod(mask.shape[:-4]) != 1:
         mask = mask.expand(*scores[:-4], *mask.shape[-4:])
     return mask.flatten(0, -5)

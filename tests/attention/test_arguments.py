@@ -85,6 +85,12 @@ def test_slips(error, slips, device, subtests):
     check(arguments)
 
 
+def test_an_expanded_mask_of_the_wrong_size(device):
+    mask = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, 7, 8)
+    with pytest.raises(ValueError, match=r"mask has shape \(1, 1, 7, "):
+        rapt.attention(**Case(sq=8).arguments(device), mask=mask)
+
+
 @pytest.mark.parametrize("name", ["k", "bias", "seqlens_k"])
 def test_mixed_devices(name, gpu):
     arguments = Case(bias="hqk", k_side="used").arguments(gpu)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import (
     BF16,
+    FP32,
     Case,
     attention,
     check,
@@ -19,9 +20,10 @@ from cases import (
     require_values,
     run,
 )
+from torch.utils._pytree import tree_map
 
 import rapt
-from rapt import accuracy
+from rapt import _core, accuracy
 
 
 def integers(values, device):
@@ -47,9 +49,9 @@ def misaligned(x):
 
 
 @pytest.mark.parametrize("garbage", [math.nan, math.inf])
-@pytest.mark.parametrize("sq", [1, 200])
-def test_unused_slots_are_never_read(garbage, sq, device):
-    arguments = Case(b=3, sq=sq, sk=256, deterministic=True).arguments(device)
+@over([Case(sq=1), Case(sq=200), Case(sq=200, dtype=FP32)], [dict(b=3, sk=256, deterministic=True)])
+def test_unused_slots_are_never_read(garbage, case, device):
+    arguments, sq = case.arguments(device), case.sq
     arguments["seqlens_k"] = integers([1, 65, 200], device)
     arguments["seqlens_q"] = integers([sq, (sq + 1) // 2, 1], device)
     dout = random_dout(arguments)
@@ -64,7 +66,7 @@ def test_unused_slots_are_never_read(garbage, sq, device):
     require_same(run(with_unused(garbage), dout), clean)
 
 
-@over([Case(sq=78), Case(sq=78, d=128, causal=True)])
+@over([Case(), Case(d=128, causal=True), Case(d=512), Case(dtype=FP32)], [dict(sq=78)])
 def test_a_sequence_of_nan_leaves_its_neighbours_alone(case, device):
     arguments = packed(case, device, [0, 5, 75, 78])
     dout = random_dout(arguments)
@@ -210,7 +212,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@over([Case(b=2, h=4, hk=2), Case(d=40, h=1)])
+@over([Case(b=2, h=4, hk=2), Case(d=40, h=1), Case(dtype=FP32, b=2)])
 def test_views_equal_their_contiguous_copies(case, view, device):
     arguments = case.arguments(device)
     views = {name: VIEWS[view](arguments[name].detach()).requires_grad_() for name in "qkv"}
@@ -234,6 +236,38 @@ def test_keys_and_values_with_stride_zero(axis, device):
     for name in "kv":
         arguments[name] = arguments[name].narrow(axis, 0, 1).expand_as(arguments[name])
     check(arguments)
+
+
+@over(
+    [Case(b=3, h=4, hk=2, sq=211, sk=300)],
+    [
+        dict(mask="bk"),
+        dict(mask="qk", layout="bhsd", outer=2),
+        dict(mask="qk", q_side="packed", k_side="packed"),
+        dict(bias="qk"),
+        dict(bias="hqk", bias2="bk"),
+    ],
+)
+def test_expanded_masks_and_fixed_biases_cost_nothing(case, device, monkeypatch):
+    def allocations(arguments):
+        shapes = []
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                _core, "new_empty_strided", lambda *x, **y: shapes.append(x[1]) or allocate(*x, **y)
+            )
+            check(arguments)
+        return shapes
+
+    def expanded(x):
+        scores = (case.b, case.h, case.sq, case.sk)
+        return x.expand(*([case.outer] if case.outer else []), *scores)
+
+    allocate = _core.new_empty_strided
+    arguments = case.arguments(device)
+    name = "mask" if case.mask else "bias"
+    arguments[name] = tree_map(torch.detach, arguments[name])
+    repeated = arguments | {name: tree_map(expanded, arguments[name])}
+    assert allocations(repeated) == allocations(arguments)
 
 
 def test_gradients_of_a_plain_sum(device):

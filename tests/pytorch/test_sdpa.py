@@ -4,7 +4,6 @@ import pytest
 import torch
 from support import (
     assert_near,
-    counting_calls,
     dtype_for,
     integers,
     normal,
@@ -78,11 +77,15 @@ def test_masks_of_many_batch_axes(shape, device):
     check(*inputs(device, (2, 3, 2, 2)), normal(device, *shape))
 
 
-def test_an_expanded_mask_reaches_the_kernel_once(device):
-    mask = (normal(device, 2, 1, 1, 23) > 0).expand(2, 4, 19, 23)
-    with counting_calls() as calls:
-        check(*inputs(device), mask)
-    assert [x.shape for x in calls[0][0] if x is not None][3] == (2, 1, 1, 23)
+def test_a_program_exported_with_an_expanded_mask_takes_any_other(device):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, mask):
+            return sdpa(q, k, v, mask)
+
+    q, k, v = (x.detach() for x in inputs(device))
+    mask = normal(device, 2, 4, 19, 23) > -1
+    program = torch.export.export(Model(), (q, k, v, mask[:, :1, :1].expand_as(mask)))
+    assert_near(program.module()(q, k, v, mask), pytorch_sdpa(*widened((q, k, v)), mask))
 
 
 def test_an_expanded_bias_gets_a_gradient_in_every_element(device):
