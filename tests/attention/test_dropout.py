@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch._functorch.config
 from cases import (
     Case,
     attention,
@@ -113,23 +114,37 @@ def test_each_graph_replay_has_its_own_mask(gpu):
     assert len(masks) == 3
 
 
+def layer(q, k, v):
+    return rapt.attention(q, k, v, dropout_p=0.2, deterministic=True, return_lse=True)
+
+
+def recomputed(q, k, v):
+    return checkpoint(layer, q, k, v, use_reentrant=False)
+
+
+def run_layer(function, arguments, compiled):
+    torch.compiler.reset()
+    function = torch.compile(function, backend="aot_eager") if compiled else function
+    torch.manual_seed(7)
+    inputs = {name: arguments[name] for name in "qkv"}
+    return run(inputs, random_dout(arguments), function=function)
+
+
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_checkpointing_recomputes_the_same_mask(compiled, device):
-    arguments = drawn_from_generator(Case(dropout_p=0.2, deterministic=True).arguments(device))
+def test_checkpointing_recomputes_the_mask_that_forward_shows(compiled, device):
+    arguments = drawn_from_generator(revealing(Case(sq=200, sk=64, dropout_p=0.2), device))
+    results = run_layer(recomputed, arguments, compiled)
+    shown = for_reference(arguments) | {"keep": kept(results["out"])}
+    require(results, accuracy.expect(shown, random_dout(arguments)))
 
-    def layer(q, k, v):
-        return rapt.attention(q, k, v, dropout_p=0.2, deterministic=True, return_lse=True)
 
-    def recomputed(q, k, v):
-        return checkpoint(layer, q, k, v, use_reentrant=False)
-
-    def seeded(function):
-        function = torch.compile(function, backend="aot_eager") if compiled else function
-        torch.manual_seed(7)
-        inputs = {name: arguments[name] for name in "qkv"}
-        return run(inputs, random_dout(arguments), function=function)
-
-    require_same(seeded(recomputed), seeded(layer))
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_checkpointing_does_not_change_what_a_seed_gives(compiled, device):
+    arguments = Case().arguments(device)
+    # On a GPU, the compiler would give each recomputed draw a generator with a seed of its own, as
+    # it does for PyTorch's dropout.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        require_same(*(run_layer(f, arguments, compiled) for f in (recomputed, layer)))
 
 
 def test_the_pattern_is_the_documented_one(device):

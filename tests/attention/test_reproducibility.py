@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import (
+    FP32,
     Case,
     attention,
     check,
@@ -26,7 +27,15 @@ def _global_switch():
 
 
 @pytest.mark.usefixtures("_global_switch")
-@over([Case(h=8, hk=2), Case(h=8, hk=2, b=2, bias="hqk", bias2="bk", sinks=True)])
+@over(
+    [
+        Case(),
+        Case(b=2, bias="hqk", bias2="bk", sinks=True),
+        *(Case(d=d, causal=True) for d in (40, 256, 320, 520)),
+        Case(dtype=FP32),
+    ],
+    [dict(h=8, hk=2)],
+)
 def test_the_global_switch_gives_identical_bits(case, device):
     on_gpu = device.type == "cuda"
     arguments = case.but(sq=2048 if on_gpu else 400).arguments(device)
@@ -40,8 +49,9 @@ def test_the_global_switch_gives_identical_bits(case, device):
         require_same(run(arguments, dout), first)
 
 
-def test_a_request_does_not_depend_on_its_batch_or_capacity(device):
-    request = Case(h=4, hk=1, sq=1, sk=3000, deterministic=True).arguments(device)
+@over([Case(), Case(dtype=FP32)], [dict(h=4, hk=1, sq=1, sk=3000, deterministic=True)])
+def test_a_request_does_not_depend_on_its_batch_or_capacity(case, device):
+    request = case.arguments(device)
 
     def served(batch, capacity):
         arguments = dict(request, seqlens_k=torch.randint(1, 4096, (batch,), device=device))
@@ -84,8 +94,9 @@ def test_backward_can_run_twice(device):
     assert torch.equal(dout, random_dout(arguments))
 
 
-def test_graph_replay_follows_new_lengths(gpu):
-    arguments = Case(b=2, sq=220, sk=256).arguments(gpu)
+@over([Case(), Case(dtype=FP32)], [dict(b=2, sq=220, sk=256)])
+def test_graph_replay_follows_new_lengths(case, gpu):
+    arguments = case.arguments(gpu)
     lengths = arguments["seqlens_k"] = torch.tensor([5, 9], device=gpu)
     dout = random_dout(arguments)
     with torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -96,6 +107,14 @@ def test_graph_replay_follows_new_lengths(gpu):
     lengths.copy_(torch.tensor([200, 1]))
     graph.replay()
     require(results, accuracy.expect(for_reference(arguments), dout))
+
+
+def test_tensors_need_not_be_on_the_current_gpu(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(0):
+        check(Case().arguments(torch.device(gpu.type, 1)))
+        assert torch.cuda.current_device() == 0
 
 
 def test_two_streams_with_late_inputs(gpu):

@@ -186,11 +186,15 @@ def test_a_call_that_the_library_refuses_goes_to_pytorch(compiled, monkeypatch):
     check_left_to_pytorch(lambda: function(x), "no kernel for this")
 
 
-def test_float32_works_whether_or_not_the_gpu_has_kernels_for_it(gpu):
-    x = normal(gpu, 1, 2, 9, 64, dtype=torch.float32)
-    with rapt.enable(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert_near(F.scaled_dot_product_attention(x, x, x), STOCK(x, x, x), roundings=32)
+@pytest.mark.parametrize(("dtype", "head_size"), [(torch.float32, 64), (torch.bfloat16, 512)])
+def test_float32_and_wide_heads_are_routed(dtype, head_size, device):
+    x = normal(device, 1, 2, 200, head_size, dtype=dtype)
+    check_routed(lambda: F.scaled_dot_product_attention(x, x, x))
+
+
+def test_a_head_size_past_the_limit_goes_to_pytorch(device):
+    x = normal(device, 1, 2, 9, 1032)
+    check_left_to_pytorch(lambda: F.scaled_dot_product_attention(x, x, x), "1024")
 
 
 def test_other_types_and_devices_go_to_pytorch():

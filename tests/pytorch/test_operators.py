@@ -51,8 +51,11 @@ def test_opcheck(kind, device):
     torch.library.opcheck(_ops.backward, (*tensors, *options, needs, *results))
 
 
-@pytest.mark.parametrize("head_size", [40, 64])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "head_size"),
+    [(torch.float16, 40), (torch.float16, 64), (torch.bfloat16, 512), (torch.float32, 64)],
+    ids=str,
+)
 def test_the_traced_size_of_the_saved_buffer_is_enough(dtype, head_size, device):
     x = normal(device, 3, 333, 2, head_size, dtype=dtype)
     tensors, options = flatten(x, x, x)
