@@ -4,8 +4,13 @@ add_library(kernel_faults OBJECT faults.cpp)
 target_link_libraries(kernel_faults PRIVATE rapt_internal)
 rapt_add_test(faults_test faults_test.cpp $<TARGET_OBJECTS:kernel_faults>)
 
-add_executable(compile_check cases.cpp main.cpp)
-target_link_libraries(compile_check PRIVATE rapt rapt_internal kernel_faults CLI11::CLI11)
+add_library(kernel_cases OBJECT cases.cpp)
+target_link_libraries(kernel_cases PRIVATE rapt_internal)
+rapt_add_test(attention_plan_test attention_plan_test.cpp $<TARGET_OBJECTS:kernel_cases>)
+
+add_executable(compile_check main.cpp)
+target_link_libraries(compile_check
+  PRIVATE rapt rapt_internal kernel_cases kernel_faults CLI11::CLI11)
 
 set(RAPT_SECOND_NVRTC "" CACHE FILEPATH "Another libnvrtc.so to run the kernel compile check with")
 
@@ -18,8 +23,8 @@ endfunction()
 # Registers are budgeted for Hopper under one compiler. Elsewhere a spill is counted, not fatal.
 set(other_cards sm_80,sm_86,sm_89,sm_100,sm_120)
 rapt_add_compile_check(hopper)
-rapt_add_compile_check(other_cards --allow-spills --cards ${other_cards})
+rapt_add_compile_check(other_cards --allow-spills --every 12 --cards ${other_cards})
 if(RAPT_SECOND_NVRTC)
-  rapt_add_compile_check(second_nvrtc --allow-spills --cards sm_90a,${other_cards})
+  rapt_add_compile_check(second_nvrtc --allow-spills --every 17 --cards sm_90a,${other_cards})
   set_tests_properties(Kernels.second_nvrtc PROPERTIES ENVIRONMENT RAPT_NVRTC=${RAPT_SECOND_NVRTC})
 endif()

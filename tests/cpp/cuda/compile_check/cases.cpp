@@ -82,7 +82,7 @@ AttentionInputs attention_inputs(Words& words) {
   return inputs;
 }
 
-Problem attention_problem(Words& words) {
+Problem read_problem(Words& words) {
   AttentionInputs inputs = attention_inputs(words);
   AttentionOptions options{.device = Device::cuda(),
                            .causal = words.has("causal"),
@@ -100,7 +100,7 @@ Problem attention_problem(Words& words) {
 }
 
 std::vector<OwnedSpec> attention_kernels(Words& words, const DeviceLimits& limits) {
-  const AttentionChoice choice = choose_attention(attention_problem(words), limits);
+  const AttentionChoice choice = choose_attention(read_problem(words), limits);
   const std::vector<KernelSpec> specs = choice.kernels();
   return {specs.begin(), specs.end()};
 }
@@ -165,6 +165,13 @@ void add_attention(std::vector<std::string>& cases) {
          "q=1 k=8192 kv_heads=2 inference", "window seqlens q_offsets", "deterministic", "dropout",
          "mask", "key_mask", "bias", "shared_bias dbias", "fp32_bias dbias", "key_bias dbias",
          "alibi causal", "softcap sinks", "fp16 causal packed dropout", everything});
+  cross(cases, {"d=64", "d=128", "d=256", "d=512"}, {"batch=1 kv_heads=1 q=1024"});
+
+  cross(cases, {"d=264", "d=320", "d=64 dv=384", "d=448 dv=128", "d=576 dv=512", "d=1024"},
+        {"bf16"});
+  cross(cases, {"d=512", "d=520"}, {"bf16", "fp16 causal packed dropout", everything});
+  cross(cases, {"fp32"}, {"d=7", "d=128", "d=200 causal", "d=1024", "d=128 causal packed dropout"});
+  cross(cases, {"fp32 d=64"}, {"", "q=64 batch=64", "batch=1 kv_heads=1 q=1024", everything});
 }
 
 void add_rows(std::vector<std::string>& cases) {
@@ -178,6 +185,26 @@ void add_rows(std::vector<std::string>& cases) {
 
 }  // namespace
 
+std::map<std::string, DeviceLimits> cards() {
+  constexpr int kKiB = 1024;
+  constexpr int kMiB = kKiB * kKiB;
+  return {
+      {"sm_80", {80, 108, 163 * kKiB, 40 * kMiB}},     // A100
+      {"sm_86", {86, 84, 99 * kKiB, 6 * kMiB}},        // A40
+      {"sm_89", {89, 128, 99 * kKiB, 72 * kMiB}},      // RTX 4090
+      {"sm_90a", {90, 132, 227 * kKiB, 50 * kMiB}},    // H100
+      {"sm_100", {100, 148, 227 * kKiB, 126 * kMiB}},  // B200
+      {"sm_120", {120, 170, 99 * kKiB, 96 * kMiB}},    // RTX 5090
+  };
+}
+
+Problem attention_problem(const std::string& line) {
+  Words words(line);
+  const Problem problem = read_problem(words);
+  words.finish();
+  return problem;
+}
+
 std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& limits) {
   Words words(line);
   std::vector<OwnedSpec> kernels = read_kernels(words, limits);
@@ -185,10 +212,9 @@ std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& l
   return kernels;
 }
 
-std::vector<std::string> covering_set(const DeviceLimits& limits) {
+std::vector<std::string> covering_set() {
   std::vector<std::string> cases;
-  // Attention has Hopper kernels only, and refuses other cards.
-  if (limits.architecture == 90) add_attention(cases);
+  add_attention(cases);
   add_rows(cases);
   return cases;
 }

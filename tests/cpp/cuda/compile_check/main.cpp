@@ -1,5 +1,6 @@
 // Plans a set of calls for GPUs that need not be present, compiles their kernels, and fails if one
 // spills, serialises its matrix products or exceeds the card's limits.
+#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <fstream>
@@ -17,23 +18,10 @@
 namespace rapt::cuda {
 namespace {
 
-std::map<std::string, DeviceLimits> cards() {
-  constexpr int kKiB = 1024;
-  constexpr int kMiB = kKiB * kKiB;
-  return {
-      {"sm_80", {80, 108, 163 * kKiB, 40 * kMiB}},     // A100
-      {"sm_86", {86, 84, 99 * kKiB, 6 * kMiB}},        // A40
-      {"sm_89", {89, 128, 99 * kKiB, 72 * kMiB}},      // RTX 4090
-      {"sm_90a", {90, 132, 227 * kKiB, 50 * kMiB}},    // H100
-      {"sm_100", {100, 148, 227 * kKiB, 126 * kMiB}},  // B200
-      {"sm_120", {120, 170, 99 * kKiB, 96 * kMiB}},    // RTX 5090
-  };
-}
-
 struct Arguments {
   std::vector<std::string> cases;
   std::vector<std::string> cards{"sm_90a"};
-  int every = 1;
+  std::size_t every = 1;
   bool allow_spills = false;
   bool verbose = false;
   std::string dump;
@@ -52,9 +40,8 @@ class Check {
   bool run() {
     for (const std::string& card : arguments_.cards) {
       const auto& given = arguments_.cases;
-      for (const auto& line : given.empty() ? covering_set(cards().at(card)) : given) {
-        plan(card, line);
-      }
+      for (const auto& line : given.empty() ? covering_set() : given) plan(card, line);
+      sample();
     }
 #pragma omp parallel for schedule(dynamic)
     for (std::size_t index = 0; index < jobs_.size(); ++index) compile(index);
@@ -72,15 +59,25 @@ class Check {
       for (const OwnedSpec& kernel : kernels_of(line, limits)) {
         const KernelSpec spec = kernel.spec();
         if (!planned_.insert(compiler_.key(spec, limits.architecture)).second) continue;
-        // Sampling never drops a kernel that is bound to fail, nor the first from a file.
-        const bool sampled = seen_[card + spec.source]++ % arguments_.every == 0;
-        if (sampled || spec.shared_bytes > limits.shared_bytes) {
-          jobs_.push_back({title + spec.entry, limits, kernel});
-        }
+        // Sampling never drops a kernel that is bound to fail.
+        auto& list = spec.shared_bytes > limits.shared_bytes ? jobs_ : candidates_[spec.source];
+        list.push_back({title + spec.entry, limits, kernel});
       }
     } catch (const std::exception& error) {
       report(title, {error.what()});
     }
+  }
+
+  /// Takes at least one kernel from each file, and starts elsewhere for each card.
+  void sample() {
+    for (const auto& [source, jobs] : candidates_) {
+      const std::size_t step = std::min(arguments_.every, jobs.size());
+      for (std::size_t i = cards_sampled_ % step; i < jobs.size(); i += step) {
+        jobs_.push_back(jobs[i]);
+      }
+    }
+    candidates_.clear();
+    ++cards_sampled_;
   }
 
   void compile(std::size_t index) {
@@ -120,7 +117,8 @@ class Check {
   Arguments arguments_;
   Compiler compiler_;
   std::set<std::string> planned_;
-  std::map<std::string, int> seen_;
+  std::map<std::string, std::vector<Job>> candidates_;
+  std::size_t cards_sampled_ = 0;
   std::vector<Job> jobs_;
   std::atomic<int> spilling_ = 0;
   std::size_t faults_ = 0;

@@ -1,0 +1,132 @@
+// What every plan of attention must satisfy, on GPUs that need not be present.
+#include <array>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "cases.hpp"
+#include "cuda/plan/attention.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr int kWidestHead = 1024;
+constexpr std::array kOptionSets{
+    "", "q=49 batch=64", "causal packed dropout", "fp32_bias dbias",
+    "window dropout mask shared_bias key_bias dbias dbias2 alibi softcap sinks deterministic"};
+
+/// The known cards, two that stand in for others, and one from the future.
+std::map<std::string, DeviceLimits> all_limits() {
+  auto limits = cards();
+  const DeviceLimits hopper = limits.at("sm_90a");
+  (limits["sm_90a, portable"] = hopper).portable_only = true;
+  (limits["sm_90a, capped"] = hopper).shared_bytes = 99 * 1024;
+  (limits["sm_150"] = hopper).architecture = 150;
+  return limits;
+}
+
+/// Each kernel's file and configuration, which decide its code.
+std::vector<std::string> kernel_codes(const std::string& line, const DeviceLimits& limits) {
+  std::vector<std::string> codes;
+  for (const OwnedSpec& kernel : kernels_of(line, limits)) {
+    const std::string source = kernel.spec().source;
+    if (source.ends_with("index_sequences.cu")) continue;  // It only orders the work.
+    codes.push_back(source + testing::PrintToString(kernel.config));
+  }
+  return codes;
+}
+
+void expect_fit(const Problem& problem, const DeviceLimits& limits) {
+  SCOPED_TRACE(testing::Message() << "d=" << problem.head_dim << " dv=" << problem.value_dim);
+  AttentionChoice choice;
+  ASSERT_NO_THROW(choice = choose_attention(problem, limits));
+  const bool has_wgmma = limits.architecture == 90 && !limits.portable_only;
+  for (const KernelSpec& spec : choice.kernels()) {
+    ASSERT_LE(spec.shared_bytes, limits.shared_bytes) << spec.entry;
+    ASSERT_LE(spec.threads, 1024) << spec.entry;
+    ASSERT_TRUE(has_wgmma || !std::string_view(spec.source).starts_with("cuda/kernels/hopper"));
+  }
+}
+
+void expect_fit_at_every_head_size(Problem problem, const DeviceLimits& limits) {
+  for (problem.head_dim = 1; problem.head_dim <= kWidestHead; ++problem.head_dim) {
+    const int scattered = problem.head_dim * 389 % kWidestHead + 1;
+    for (const int value_dim : {problem.head_dim, scattered, scattered % 256 + 1}) {
+      problem.value_dim = value_dim;
+      ASSERT_NO_FATAL_FAILURE(expect_fit(problem, limits));
+    }
+  }
+}
+
+TEST(AttentionPlan, FitsEveryCardAtEveryHeadSize) {
+  for (const auto& [card, limits] : all_limits()) {
+    for (const std::string type : {"bf16 ", "fp16 ", "fp32 "}) {
+      for (const char* options : kOptionSets) {
+        SCOPED_TRACE(testing::Message() << card << ": " << type << options);
+        expect_fit_at_every_head_size(attention_problem(type + options), limits);
+      }
+    }
+  }
+}
+
+TEST(AttentionPlan, NamesTheLimitWhenNothingFits) {
+  for (auto [card, limits] : all_limits()) {
+    limits.shared_bytes = 1024;
+    for (const char* line : {"d=8", "d=512", "d=1024 inference", "fp32 d=64"}) {
+      const auto plan = [line, tiny = limits] { choose_attention(attention_problem(line), tiny); };
+      EXPECT_THAT(plan, testing::ThrowsMessage<Error>(
+                            HasSubstr("shared memory for each block, and the GPU has 1024")))
+          << card << ": " << line;
+    }
+  }
+}
+
+TEST(AttentionPlan, KeepsItsKernelsWhateverTheBatchWhenDeterministic) {
+  for (const auto& [card, limits] : all_limits()) {
+    for (const char* head : {"d=32", "d=64", "d=128", "d=256", "d=512", "d=1024", "fp32 d=64"}) {
+      for (const char* options : {"seqlens", "causal packed dropout", "seqlens mask kv_heads=1"}) {
+        const std::string line = std::string(head) + " deterministic " + options;
+        for (const char* sizes : {" batch=1 q=1", " batch=64 q=48", " batch=1 q=8192 k=64",
+                                  " batch=500 q=304", " batch=2 q=1 k=65536"}) {
+          EXPECT_EQ(kernel_codes(line + sizes, limits), kernel_codes(line, limits))
+              << card << ": " << line << sizes;
+        }
+      }
+    }
+  }
+}
+
+TEST(AttentionPlan, SplitsBackwardOnlyToFillTheGpu) {
+  const auto splits = [](const char* line, const DeviceLimits& limits) {
+    const auto backward = choose_attention(attention_problem(line), limits).usual.backward;
+    return backward ? backward->splits : 0;
+  };
+  for (const auto& [card, limits] : all_limits()) {
+    SCOPED_TRACE(card);
+    EXPECT_GT(splits("batch=1 kv_heads=1 q=1024", limits), 1);
+    EXPECT_EQ(splits("batch=1 kv_heads=1 q=1024 deterministic", limits), 1);
+    EXPECT_EQ(splits("batch=64", limits), 1);
+  }
+}
+
+TEST(AttentionPlan, SaysWhyItChoseItsKernels) {
+  const auto explained = [](const char* line, const char* card) {
+    const Problem problem = attention_problem(line);
+    const DeviceLimits limits = all_limits().at(card);
+    return describe(choose_attention(problem, limits), problem, limits);
+  };
+  EXPECT_THAT(explained("d=512", "sm_90a"), HasSubstr("Hopper kernels"));
+  EXPECT_THAT(explained("d=520", "sm_90a"), HasSubstr("a head size is over 512"));
+  EXPECT_THAT(explained("fp32", "sm_90a"), HasSubstr("the inputs are float32"));
+  EXPECT_THAT(explained("", "sm_90a, portable"), HasSubstr("RAPT_CUDA_BACKEND"));
+  EXPECT_THAT(explained("", "sm_86"), HasSubstr("compute capability 8.6 and 99 KB"));
+}
+
+}  // namespace
+}  // namespace rapt::cuda
