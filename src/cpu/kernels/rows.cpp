@@ -65,6 +65,9 @@ class Line {
     if (data_ != home_) copy(home_, stride_, data_, 1, width);
   }
 
+  /// For a sweep that leaves memory idle: asks for the same column of the row that likely follows.
+  void prefetch_next(int column, int width) const { __builtin_prefetch(home_ + width + column); }
+
   [[nodiscard]] const T* data() const { return data_; }
   [[nodiscard]] Floats get(int column, Whole /*count*/) const { return load(data_ + column); }
   [[nodiscard]] Floats get(int column, int count) const {
@@ -237,6 +240,7 @@ void norm_forward(const RowTask& task, const Row<T>& row) {
   if (task.operands.statistics != nullptr)
     task.operands.statistics[row.index] = {mean, inverse_deviation};
   all.each([&](int column, auto count) {
+    x.prefetch_next(column, all.end);
     const Floats normalised = (x.get(column, count) - mean) * inverse_deviation;
     y.set(column, count, normalised * load(weight + column) + load(bias + column));
   });
