@@ -33,8 +33,8 @@ class Backward {
         choice_(choice),
         inputs_(inputs),
         tensors_(tensors),
-        sums_{.records = call.take<char>(records() * query_record_bytes(choice.prepare.queries)),
-              .record_queries = choice.prepare.queries,
+        sums_{.records = call.take<QueryRecord>(records()),
+              
               .dq = {call.take<float>(records() * choice.dq_floats),
                      call.take<int>(records() * choice.dq_counters), choice.query_tiles},
               .dq_out = tensors.dq,

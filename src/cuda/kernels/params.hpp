@@ -116,23 +116,6 @@ struct SumScratch {
   TileNumbering numbering;
 };
 
-/// Where a backward kernel's gradients go, and how they get there.
-struct GradientSums {
-  char* records = nullptr;  ///< `QueryRecord`s, numbered as the tiles of dQ are.
-  int record_queries = 0;
-  SumScratch dq;
-  SumScratch dkv;  ///< Only with `splits`.
-  Strided dq_out;
-  Strided dk_out;
-  Strided dv_out;
-  int group = 1;   ///< Query heads for each key head.
-  int splits = 1;  ///< The items that share out the steps of one tile of keys.
-  bool repeatable = false;
-  /// Under a sliding window neighbouring items reach a tile a few steps apart, and it stays in L2
-  /// only if no other heads come between. Not with `splits`.
-  bool heads_outermost = false;
-};
-
 struct alignas(16) QuerySummary {
   int first_key_tile;  ///< Among those that add to this tile's dQ.
   int last_key_tile;
@@ -141,8 +124,9 @@ struct alignas(16) QuerySummary {
 };
 
 /// What backward needs to know of a tile of queries. Plain arrays, so that it moves as one copy.
-template <int kQueries>
 struct alignas(16) QueryRecord {
+  static constexpr int kQueries = 64;
+
   float offset[kQueries];  ///< As in `RowStats`.
   float shift[kQueries];
   float delta[kQueries];  ///< dO . O minus the gradient of LSE.
@@ -154,7 +138,27 @@ constexpr int record_slot(int query) {
   return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 
-constexpr int query_record_bytes(int queries) { return 3 * 4 * queries + 16; }
+/// Where a backward kernel's gradients go, and how they get there.
+struct GradientSums {
+  QueryRecord* records = nullptr;  ///< Numbered as the tiles of dQ are.
+  SumScratch dq;
+  SumScratch dkv;  ///< Only with `splits`.
+  Strided dq_out;
+  Strided dk_out;
+  Strided dv_out;
+  int group = 1;   ///< Query heads for each key head.
+  int splits = 1;  ///< The items that share out the steps of one tile of keys.
+  bool repeatable = false;
+  /// Under a sliding window neighbouring items reach a tile a few steps apart, and it stays in L2
+  /// only if no other heads come between. Not with `splits`.
+  bool heads_outermost = false;
+
+  /// Of the record, and the sum of dQ, that a query belongs to.
+  [[nodiscard]] constexpr int number(const Sequence& sequence, int head, u32 query) const {
+    constexpr u32 kQueries = QueryRecord::kQueries;
+    return dq.numbering.of(sequence.index, sequence.q_start / kQueries, head, query / kQueries);
+  }
+};
 
 /// How the gradient of one bias divides into work items: see tiles/bias_walk.cuh.
 struct BiasGradientWork {

@@ -55,14 +55,14 @@ template <class Config>
 BackwardChoice plan_backward(Config config, const Problem& problem, const DeviceLimits& limits) {
   const Grid grid = grid_of(config, limits);
   BackwardChoice choice{.prepare = {.value_dim = config.value_dim,
-                                    .queries = config.queries(),
+                                    
                                     .keys = config.keys(),
                                     .type = problem.type,
                                     .mask = config.scores.mask,
                                     .dropout = config.scores.dropout,
                                     .sinks = problem.has_sinks},
-                        .prepare_work = prepare_work(problem, config.queries()),
-                        .query_tiles = number_tiles(problem, problem.q, config.queries()),
+                        .prepare_work = prepare_work(problem),
+                        .query_tiles = number_tiles(problem, problem.q, QueryRecord::kQueries),
                         .key_tiles = number_tiles(problem, problem.k, config.keys())};
   if constexpr (!std::same_as<Config, hopper::WideConfig>) {
     choice.splits = backward_splits(problem, config.queries(), config.keys(), grid.resident);

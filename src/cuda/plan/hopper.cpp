@@ -7,8 +7,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <initializer_list>
 
 #include "cuda/plan/scores.hpp"
@@ -165,10 +163,9 @@ WideConfig wide_config(const Problem& problem, const DeviceLimits& limits,
                        WideConfig::Result result) {
   auto config = for_problem<WideConfig>(problem, kNoTiledBias);
   config.result = result;
-  config.step_rows = 32;
+  // With two operands of its own, a block has room to stream only half as many rows.
+  config.step_rows = config.needs_dp() ? 32 : 64;
   config.first_slots = config.second_slots = 1;
-  if (const char* t = std::getenv("TX"); t && result == WideConfig::Result::out)
-    config.step_rows = std::atoi(t);
   for (const int most : {2, 3}) {
     deepen(config, &WideConfig::first_slots, most, limits);
     deepen(config, &WideConfig::second_slots, most, limits);

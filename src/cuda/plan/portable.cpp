@@ -60,6 +60,7 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
       config = {tiling(problem, planes, chunk, warps)};
       config.makes_dv = config.chunk <= 128;
       if (!config.makes_dv && (warps < 8 || planes > 1 || !config.resident())) continue;
+      if (planes > 1 && !config.resident() && chunk % run_of(planes) != 0) continue;
       if (config.makes_dv && few_keys && warps > 4) continue;
       if (planes > 1 && config.chunk > 64 &&
           !(planes == 2 && is_plain(config.scores) && config.resident()))
@@ -86,7 +87,7 @@ BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits) {
 }
 
 BiasGradientConfig bias_gradient_config(const Problem& problem, int planes) {
-  return {tiling(problem, planes, planes == 1 ? 64 : 32, 4)};
+  return {tiling(problem, planes, run_of(planes == 1 ? 2 : planes), 4)};
 }
 
 }  // namespace rapt::cuda::portable

@@ -123,8 +123,8 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
   return work;
 }
 
-TiledWork prepare_work(const Problem& problem, int queries) {
-  TiledWork work = tile_side(problem, problem.q, queries, problem.heads);
+TiledWork prepare_work(const Problem& problem) {
+  TiledWork work = tile_side(problem, problem.q, QueryRecord::kQueries, problem.heads);
   work.blocks = static_cast<int>(std::max<i64>(work.items, 1));
   work.schedule.together = std::max(problem.heads, 1);
   return work;

@@ -34,7 +34,7 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
                    Grid grid);
 
 /// One block for each tile of queries.
-TiledWork prepare_work(const Problem& problem, int queries);
+TiledWork prepare_work(const Problem& problem);
 
 TileNumbering number_tiles(const Problem& problem, const Side& side, int tile_rows);
 

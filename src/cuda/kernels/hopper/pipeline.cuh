@@ -88,6 +88,14 @@ class Ring {
       0;  ///< The slot, and in the lowest bit the parity: producers are short of registers.
 };
 
+/// Has one lane do something, after the warp's earlier writes.
+template <class Action>
+RAPT_INLINE void in_one_lane(Action action) {
+  __syncwarp();
+  if (ptx::elect()) action();
+  __syncwarp();
+}
+
 /// The producer's message about a work item. It stays in its slot until the item is done.
 struct ItemMessage {
   static constexpr int kNoMoreItems = -1;
@@ -98,7 +106,7 @@ struct ItemMessage {
 static_assert(sizeof(ItemMessage) <= kItemBytes);
 
 RAPT_INLINE void publish_item(const Slot& slot, int steps) {
-  if (ptx::lane() == 0) slot.message<ItemMessage>().steps = steps;
+  slot.message<ItemMessage>().steps = steps;
   slot.publish();
 }
 
@@ -114,7 +122,7 @@ RAPT_INLINE void publish_items(ItemRing& items, const Schedule& schedule, bool c
   while (true) {
     const Slot slot = items.next_empty();
     const bool found =
-        ptx::lane() == 0 && find_item(schedule, index, slot.message<ItemMessage>().item);
+        find_item(schedule, index, slot.message<ItemMessage>().item);
     __syncwarp();
     if (!ptx::any(found)) return publish_item(slot, ItemMessage::kNoMoreItems);
     load(slot);

@@ -65,11 +65,10 @@ RAPT_INLINE MappedRows bias_rows(const Source& bias, const TileShape& tile,
 /// Loads a slot's one tile. A whole warp calls it.
 template <TileShape kShape>
 RAPT_INLINE void fill(const Slot& slot, u32 tile, const MappedRows& rows, int row, int column = 0) {
-  __syncwarp();
-  if (ptx::elect()) {
+  in_one_lane([&] {
     ptx::mbarrier_arrive_expect_tx(slot.full(), kShape.bytes());
     rows.load<kShape>(tile, row, slot.full(), column);
-  }
+  });
 }
 
 /// Which axis of a tile a product sums over. One stored tile serves either way.

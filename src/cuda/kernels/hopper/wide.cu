@@ -39,7 +39,6 @@ constexpr TileShape kOwnSecond = WideConfig::half(kSlabRows, kConfig.value_dim);
 constexpr TileShape kFirst = WideConfig::half(kRows, kConfig.head_dim);
 constexpr TileShape kSecond = WideConfig::half(kRows, kConfig.value_dim);
 constexpr TileShape kSummed = kNeedsDp ? kFirst : kSecond;
-using Record = QueryRecord<kRows>;
 using Fragment = float[kRows / 2];
 using Rules = ScoreRules<kScores, kRows, kOwnsKeys>;
 
@@ -73,7 +72,7 @@ struct Shared {
     return base + kMap.second + (2 * slot.index + half) * kConfig.second_bytes();
   }
   RAPT_INLINE u32 record(Slot slot) const {
-    return base + kMap.records + slot.index * sizeof(Record);
+    return base + kMap.records + slot.index * sizeof(QueryRecord);
   }
 };
 
@@ -112,8 +111,7 @@ RAPT_INLINE void load_item(const Params& params, Shared& shared, const Slot& ite
   };
 
   const Slot own = shared.own_ring.next_empty();
-  __syncwarp();
-  if (ptx::elect()) {
+  in_one_lane([&] {
     const int row = item.tile * kSlabRows;
     ptx::mbarrier_arrive_expect_tx(own.full(),
                                    2 * (kOwnFirst.bytes() + (kNeedsDp ? kOwnSecond.bytes() : 0)));
@@ -123,31 +121,29 @@ RAPT_INLINE void load_item(const Params& params, Shared& shared, const Slot& ite
       load_halves<kOwnSecond>(kOwnsKeys ? keys(true) : queries(true, item.head), row,
                               shared.own_second(0), shared.own_second(1), own.full());
     }
-  }
+  });
 
 #pragma unroll 1
   for (Step step = walk.next(); step.flags != 0; step = walk.next()) {
     const Slot first = shared.first_ring.next_empty();
-    __syncwarp();
-    if (ptx::elect()) {
+    in_one_lane([&] {
       first.message<Step>() = step;
       ptx::mbarrier_arrive_expect_tx(first.full(),
-                                     2 * kFirst.bytes() + (kOwnsKeys ? sizeof(Record) : 0));
+                                     2 * kFirst.bytes() + (kOwnsKeys ? sizeof(QueryRecord) : 0));
       load_halves<kFirst>(kOwnsKeys ? queries(false, step.head) : keys(false), step.tile * kRows,
                           shared.first(first, 0), shared.first(first, 1), first.full());
       if constexpr (kOwnsKeys) {
         ptx::cp_async_bulk(shared.record(first),
-                           params.sums.records + walk.number(step) * sizeof(Record), sizeof(Record),
+                           params.sums.records + walk.number(step), sizeof(QueryRecord),
                            first.full());
       }
-    }
+    });
     const Slot second = shared.second_ring.next_empty();
-    __syncwarp();
-    if (ptx::elect()) {
+    in_one_lane([&] {
       ptx::mbarrier_arrive_expect_tx(second.full(), 2 * kSecond.bytes());
       load_halves<kSecond>(kOwnsKeys ? queries(true, step.head) : keys(true), step.tile * kRows,
                            shared.second(second, 0), shared.second(second, 1), second.full());
-    }
+    });
   }
 }
 
@@ -163,9 +159,12 @@ class Consumer {
       Sums sums = {};
       OnlineSoftmax<kType> softmax;
       if (steps > 0) {
-        const Slot own = shared_.own_ring.next_full();
-#pragma unroll 1
-        for (int left = steps; left > 0; --left) run_step(item, own, left == 1, softmax, sums);
+        if constexpr (kConfig.result == Result::dq) {
+          const QueryPair queries(params_.sums, item.sequence, item.head, first_row(item));
+          run_steps(item, steps, queries, sums);
+        } else {
+          run_steps(item, steps, softmax, sums);
+        }
       }
       write(item, softmax, sums);
     });
@@ -174,8 +173,16 @@ class Consumer {
  private:
   using Sums = float[kSummed.columns / 2];
 
-  RAPT_INLINE void run_step(const WorkItem& item, const Slot& own, bool last,
-                            OnlineSoftmax<kType>& softmax, Sums& sums) {
+  /// `rows` is what the block keeps for each of its queries: softmax or the saved statistics.
+  template <class RowState>
+  RAPT_INLINE void run_steps(const WorkItem& item, int steps, RowState& rows, Sums& sums) {
+    const Slot own = shared_.own_ring.next_full();
+#pragma unroll 1
+    for (int left = steps; left > 0; --left) run_step(item, own, left == 1, rows, sums);
+  }
+
+  template <class RowState>
+  RAPT_INLINE void run_step(const WorkItem& item, const Slot& own, bool last, RowState& rows, Sums& sums) {
     Fragment scores;
     Fragment dp;
     const Slot first = shared_.first_ring.next_full();
@@ -208,7 +215,7 @@ class Consumer {
     constexpr bool kHoldsRecord = kConfig.result == Result::dv;
     if constexpr (!kHoldsRecord) spent.release();
     PackedFragment<kRows> weights;
-    weigh(item, rules, first, scores, dp, softmax, sums, weights.pairs);
+    weigh(rules, first, scores, dp, rows, sums, weights.pairs);
     if constexpr (kHoldsRecord) spent.release();
 
     if constexpr (!kNeedsDp) second.wait_until_full();
@@ -251,25 +258,26 @@ class Consumer {
   }
 
   /// From the products to P or dS.
-  RAPT_INLINE void weigh(const WorkItem& item, const Rules& rules, const Slot& first,
-                         Fragment& scores, Fragment& dp, OnlineSoftmax<kType>& softmax, Sums& sums,
+  template <class RowState, class Rules>
+  RAPT_INLINE void weigh(const Rules& rules, const Slot& first,
+                         Fragment& scores, Fragment& dp, RowState& rows, Sums& sums,
                          u32 (&weights)[kRows / 4]) const {
     const float to_exponent = params_.scores.to_exponent;
     if constexpr (kConfig.result == Result::out) {
       rules.apply(scores);
-      softmax.next_tile(scores, weights, sums, to_exponent, [] {});
+      rows.next_tile(scores, weights, sums, to_exponent, [] {});
       rules.drop(weights);
     } else if constexpr (kConfig.result == Result::dq) {
-      const QueryPair queries(params_.sums, item.sequence, item.head, first_row(item));
-      queries.centre(rules, dp);
+      rows.centre(rules, dp);
       rules.apply(scores, {}, [&](int i, float slope) { dp[i] *= slope; });
-      queries.exponentials(scores, to_exponent);
+      rows.exponentials(scores, to_exponent);
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) dp[i] *= scores[i];
       pack_fragment<kType>(dp, weights);
     } else {
-      const auto& record = ptx::shared_object<const Record>(shared_.record(first));
-      const auto gradient = gradient_of<kRows>(rules, record);
+      const auto& record = ptx::shared_object<const QueryRecord>(shared_.record(first));
+      const int query = first.message<Step>().tile * kRows % QueryRecord::kQueries;
+      const ScoreGradient<kScores, kRows> gradient(rules, record, ptx::any(record.summary.shifted != 0), query);
       if constexpr (kNeedsDp) {
         gradient.probabilities(scores, dp, {}, to_exponent);
         gradient.gradients(scores, dp);
@@ -279,13 +287,6 @@ class Consumer {
         gradient.pack_kept(scores, weights);
       }
     }
-  }
-
-  template <int kQueries, class TransposedRules>
-  static RAPT_INLINE auto gradient_of(const TransposedRules& rules,
-                                      const QueryRecord<kQueries>& record) {
-    return ScoreGradient<kScores, kQueries>(rules, record, ptx::any(record.summary.shifted != 0),
-                                            ptx::lane());
   }
 
   RAPT_INLINE void write(const WorkItem& item, const OnlineSoftmax<kType>& softmax,

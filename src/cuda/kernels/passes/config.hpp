@@ -34,8 +34,7 @@ struct PrepareConfig {
   static constexpr const char* kEntry = "rapt_prepare_backward";
   static constexpr int kThreads = 128;
   int value_dim = 0;
-  int queries = 0;  ///< The tiles of the main kernel.
-  int keys = 0;
+  int keys = 0;  ///< In a tile of the main kernel.
   Scalar type = Scalar::bfloat16;
   bool mask = false;
   bool dropout = false;

@@ -16,9 +16,9 @@ namespace {
 constexpr auto kConfig = RAPT_CONFIG(PrepareConfig);
 constexpr Scalar kType = kConfig.type;
 constexpr int kThreads = PrepareConfig::kThreads;
-constexpr int kQueries = kConfig.queries;
+constexpr int kQueries = QueryRecord::kQueries;
 constexpr int kGroups = ceil_div(kConfig.value_dim, kResidualGroup);
-constexpr int kRowLanes = kGroups <= 2 && kQueries > 32 ? 2
+constexpr int kRowLanes = kGroups <= 2 ? 2
                           : kGroups <= 4                ? 4
                           : kGroups <= 8                ? 8
                                                         : 16;
@@ -192,8 +192,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 6)
   const bool shifted = __syncthreads_or(stats.shift != 0) != 0;
 
   const i64 number =
-      sums.dq.numbering.of(sequence.index, sequence.q_start / kQueries, item.head, item.tile);
-  auto& record = reinterpret_cast<QueryRecord<kQueries>*>(sums.records)[number];
+      sums.number(sequence, item.head, item.tile * kQueries);
+  auto& record = sums.records[number];
   // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
   const bool live = stats.offset != kInfinity;
   const float delta = live ? dots[threadIdx.x] - dlse : 0;

@@ -72,7 +72,9 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
       if (first + row < rows) load_row(params, first + row, values[row]);
     }
 
-    u32 small_in_all = ~0U;
+    // One bit for each of the lane's columns.
+    u32 not_small = 0;
+    u32 not_zero = 0;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float largest = 0;
@@ -86,7 +88,8 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
       for (int i = 0; i < kCount; ++i) {
         const float size = fabsf(values[row][i] *= unit.inverse);
         large += size < 64 ? 0 : 1;
-        if (!(size > 0 && size < 0.25F)) small_in_all &= ~(1U << i);
+        not_small |= size < 0.25F ? 0 : 1U << i;
+        not_zero |= size > 0 ? 1U << i : 0;
       }
       large = across_lanes(large, [](int a, int b) { return a + b; });
       too_wide |= largest > 0 && largest < kInfinity && 2 * large <= params.used_columns;
@@ -95,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
       store_row(params, first + row, values[row]);
       if (ptx::lane() % kLanes == 0) params.units[first + row] = unit.value;
     }
-    too_wide |= small_in_all << (32 - kCount) != 0;
+    too_wide |= (not_zero & ~not_small) != 0;
   }
   if (too_wide && params.too_wide != nullptr) *params.too_wide = 1;
 }

@@ -22,6 +22,7 @@ class Backward {
       : params_(params), item_(item), walk_(params.scores.mask_cells, item, params.sums) {}
 
   RAPT_INLINE void run() {
+    if constexpr (kConfig.planes > 1) clear_largest(0);
     Step step = walk_.next();
     if (kResident && step.flags != 0) {
       load_keys(0, kDk);
@@ -32,7 +33,7 @@ class Backward {
       const Step next = walk_.next();
       run_step(step, next);
       step = next;
-      if constexpr (kConfig.double_buffer) slot_ ^= 1;
+      ++count_;
     }
     __syncthreads();
     report();
@@ -66,7 +67,6 @@ class Backward {
 
   using Math = Products<kType, kConfig.planes>;
   using Left = typename Math::template Left<kQueries>;
-  using Record = QueryRecord<kQueries>;
   using Gradient = ScoreGradient<kScores, kQueries>;
   using Fragment = float[kQueries / 2];
 
@@ -75,11 +75,11 @@ class Backward {
     float dp[1][kQueries / 2] = {};
     if constexpr (kResident) {
       finish_loads();
-      if (kConfig.double_buffer && next.flags != 0) load_step(next, slot_ ^ 1, 0);
+      if (kConfig.double_buffer && next.flags != 0) load_step(next, 1 - slot(), 0);
     } else {
       load_chunk(step, 0, kDk);
     }
-    const Record& record = ptx::shared_object<const Record>(record_address(slot_));
+    const QueryRecord& record = ptx::shared_object<const QueryRecord>(record_address(slot()));
     const int number = walk_.number(step);
     const Turn turn = kDk ? take_turn(step, number, record) : Turn::only();
 
@@ -93,37 +93,36 @@ class Backward {
       }
       load_chunk(step, params_.column_block * kConfig.chunk, false);
     }
-    Math::apply_units(scores[0], k_, row(), q(slot_));
-    if constexpr (kDk) Math::apply_units(dp[0], v_, row(), dout(slot_));
-    const float ds_unit = add_key_gradients(step, record, scores[0], dp[0]);
+    Math::apply_units(scores[0], k_, row(), q(slot()));
+    if constexpr (kDk) Math::apply_units(dp[0], v_, row(), dout(slot()));
+    add_key_gradients(step, record, scores[0], dp[0]);
 
     if constexpr (kDk || !kConfig.double_buffer) __syncthreads();
     if (kResident && !kConfig.double_buffer && next.flags != 0) load_step(next, 0, 0);
-    if constexpr (kDk) add_dq(step, number, turn, ds_unit);
+    if constexpr (kDk) add_dq(step, number, turn);
   }
 
   RAPT_INLINE void multiply_chunk(float (&scores)[1][kQueries / 2], float (&dp)[1][kQueries / 2],
                                   int column) const {
     if (column < kConfig.head_dim) {
-      Math::template rows_by_rows<kKeyColumns, true>(scores, k_, row(), q(slot_));
+      Math::template rows_by_rows<kKeyColumns, true>(scores, k_, row(), q(slot()));
     }
     if (kDk && column < kConfig.value_dim) {
-      Math::template rows_by_rows<kValueColumns, true>(dp, v_, row(), dout(slot_));
+      Math::template rows_by_rows<kValueColumns, true>(dp, v_, row(), dout(slot()));
     }
   }
 
-  /// Leaves dS in shared memory, and returns its unit there.
-  RAPT_INLINE float add_key_gradients(const Step& step, const Record& record, Fragment& scores,
+  /// Leaves dS in shared memory.
+  RAPT_INLINE void add_key_gradients(const Step& step, const QueryRecord& record, Fragment& scores,
                                       Fragment& dp) {
     const typename Gradient::Rules rules(params_.scores, item_.sequence, step.head, first_key(),
                                          step.tile * kQueries, step.flags, dropout_key_);
-    const Gradient gradient(rules, record, record.summary.shifted != 0, ptx::lane_here());
+    const Gradient gradient(rules, record, record.summary.shifted != 0);
     Left ds[1];
-    float ds_unit = 1;
     if constexpr (kDk) {
       gradient.probabilities(scores, dp, {}, params_.scores.to_exponent);
       gradient.gradients(scores, dp);
-      ds_unit = share(dp, ds[0]);
+      share(dp, ds[0]);
     } else {
       gradient.probabilities(scores, {}, params_.scores.to_exponent);
     }
@@ -133,55 +132,74 @@ class Backward {
         gradient.pack_kept(scores, kept[0].planes[0].pairs);
       } else {
         rules.drop(scores);
-        kept[0].set(scores, dout(slot_).units());
+        kept[0].set(scores, dout(slot()).units());
       }
-      Math::registers_by_columns(as_fragments(sums_.dv), kept, dout(slot_));
+      Math::registers_by_columns(as_fragments(sums_.dv), kept, dout(slot()));
     }
     if constexpr (kDk) {
-      if constexpr (kConfig.planes > 1) ds[0].set(dp, q(slot_).units());
-      Math::registers_by_columns(as_fragments(sums_.dk), ds, q(slot_));
+      if constexpr (kConfig.planes > 1) ds[0].set(dp, q(slot()).units());
+      Math::registers_by_columns(as_fragments(sums_.dk), ds, q(slot()));
     }
-    return ds_unit;
   }
 
-  /// dQ sums over the keys of all warps, so their planes of dS need one unit.
-  RAPT_INLINE float share(const Fragment& gradients, Left& ds) const {
-    float unit = 1;
+  /// dQ sums over the keys of all warps, so each query's planes of dS need one unit in all.
+  RAPT_INLINE void share(const Fragment& gradients, Left& ds) const {
     if constexpr (kConfig.planes == 1) {
       ds.set(gradients, nullptr);
     } else {
       const float* const key_units = k_.units() + row() + lane_row();
       Fragment joined;
-      float largest = 0;
 #pragma unroll
-      for (int i = 0; i < kQueries / 2; ++i) {
-        joined[i] = gradients[i] * key_units[8 * half_of(i)];
-        largest = fmaxf(largest, fabsf(joined[i]));
-      }
-      const Unit common = Unit::of(block_max(largest));
-      ds.split(joined, {common.inverse, common.inverse});
-      unit = common.value;
+      for (int i = 0; i < kQueries / 2; ++i) joined[i] = gradients[i] * key_units[8 * half_of(i)];
+      find_largest(joined);
+      ds.split(joined, [&](int i) { return Unit::of(of_column(largest(0), i)).inverse; });
     }
 #pragma unroll
     for (int plane = 0; plane < kConfig.planes; ++plane) {
       ds_.write(ds.planes[plane].pairs, plane, row());
     }
-    return unit;
   }
 
-  /// Of values that are not negative, and so are ordered as their bits are.
-  [[nodiscard]] RAPT_INLINE float block_max(float value) const {
-    const auto warp_max = [](float mine) {
-      return __uint_as_float(__reduce_max_sync(ptx::kAllLanes, __float_as_uint(mine)));
-    };
-    ds_.units()[warp_] = warp_max(value);
+  /// Leaves each column's largest magnitude in the block in `largest(0)`. In each round a lane gives
+  /// away half of its columns and takes another lane's values of the rest, and ends with two.
+  RAPT_INLINE void find_largest(const Fragment& values) const {
+    float own[kQueries / 4];
+#pragma unroll
+    for (int i = 0; i < kQueries / 4; ++i) {
+      own[i] = fmaxf(fabsf(values[i / 2 * 4 + i % 2]), fabsf(values[i / 2 * 4 + i % 2 + 2]));
+    }
+#pragma unroll
+    for (int round = 0; round < 3; ++round) {
+      const int kept = 8 >> round;
+      const bool upper = (ptx::lane() & 2 * kept) != 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i >= kept) continue;
+        const float low = own[i];
+        const float high = own[i + kept];
+        own[i] = fmaxf(upper ? high : low, ptx::shfl_xor(upper ? low : high, 2 * kept));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // Floats that are not negative are ordered as their bits are.
+      atomicMax(reinterpret_cast<u32*>(largest(0)) + 2 * ptx::lane() + i, __float_as_uint(own[i]));
+    }
+    clear_largest(1);
     __syncthreads();
-    return warp_max(ds_.units()[ptx::lane() % kConfig.warps]);
+  }
+
+  /// Of this step, or of the one `ahead`. Two sets alternate, so that one can be cleared.
+  [[nodiscard]] RAPT_INLINE float* largest(int ahead) const {
+    return ds_.units() + (count_ + ahead) % 2 * kQueries;
+  }
+  RAPT_INLINE void clear_largest(int ahead) const {
+    if (warp_ == 0) reinterpret_cast<float2*>(largest(ahead))[ptx::lane()] = {};
   }
 
   /// One warp reports the last step's dQ and another waits for this one's turn, while the rest go
   /// on. The step's barriers pass both on to the block.
-  RAPT_INLINE Turn take_turn(const Step& step, int number, const Record& record) {
+  RAPT_INLINE Turn take_turn(const Step& step, int number, const QueryRecord& record) {
     const Turn turn =
         turn_at(record.summary, item_.tile, params_.sums.repeatable, walk_.rank(step)).uniform();
     report();
@@ -194,11 +212,11 @@ class Backward {
     if (warp_ == 0 && unreported_ >= 0) report_warp(counter(unreported_));
   }
 
-  RAPT_INLINE void add_dq(const Step& step, i64 number, Turn turn, float ds_unit) const {
+  RAPT_INLINE void add_dq(const Step& step, i64 number, Turn turn) const {
     const int first_row = warp_ % kDqWarpsDown * kDqFragments * kWarpRows;
     const int first_column = warp_ / kDqWarpsDown * kDqColumns;
     float dq[kDqFragments][kDqColumns / 2] = {};
-    Math::columns_by_columns(dq, ds_, first_row, k_, first_column, ds_unit);
+    Math::columns_by_columns(dq, ds_, first_row, k_, first_column);
 
     const Range own = own_columns(kConfig.head_dim);
     const Range columns =
@@ -206,6 +224,11 @@ class Backward {
     float* const sum = params_.sums.dq.sums + number * kConfig.dq_floats();
 #pragma unroll
     for (int i = 0; i < kDqFragments; ++i) {
+      if constexpr (kConfig.planes > 1) {
+        const float* const rows = largest(0) + first_row + i * kWarpRows + lane_row();
+#pragma unroll
+        for (int j = 0; j < kDqColumns / 2; ++j) dq[i][j] *= Unit::of(rows[8 * half_of(j)]).value;
+      }
       SumPart<kThreads, 1>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here())
           .join(dq[i], turn);
       if (!turn.last()) continue;
@@ -234,9 +257,9 @@ class Backward {
     q(slot).template load<kThreads>(params_.q, rows, column, column == 0);
     dout(slot).template load<kThreads>(params_.dout, rows, column, column == 0);
     const u32 byte = 16 * ptx::thread_here();
-    if (column == 0 && byte < sizeof(Record)) {
+    if (column == 0 && byte < sizeof(QueryRecord)) {
       ptx::cp_async<16>(record_address(slot) + byte,
-                        params_.sums.records + walk_.number(step) * sizeof(Record) + byte);
+                        reinterpret_cast<const char*>(params_.sums.records + walk_.number(step)) + byte);
     }
   }
 
@@ -254,7 +277,7 @@ class Backward {
     return Operand<kShape>(ptx::dynamic_shared() + kMap.dout + slot * kShape.bytes());
   }
   static RAPT_INLINE u32 record_address(int slot) {
-    return ptx::dynamic_shared() + kMap.records + slot * sizeof(Record);
+    return ptx::dynamic_shared() + kMap.records + slot * sizeof(QueryRecord);
   }
   [[nodiscard]] RAPT_INLINE int* counter(i64 number) const {
     constexpr int kCounters = kConfig.dq_counters();
@@ -263,6 +286,7 @@ class Backward {
   [[nodiscard]] RAPT_INLINE Range own_columns(int dim) const {
     return tile_range(kResident ? 0 : params_.column_block, kConfig.chunk).meet({0, dim});
   }
+  [[nodiscard]] RAPT_INLINE int slot() const { return count_ % kConfig.step_slots(); }
   [[nodiscard]] RAPT_INLINE int row() const { return warp_ * kWarpRows; }
   [[nodiscard]] RAPT_INLINE int first_key() const { return item_.tile * kKeys + row(); }
 
@@ -270,7 +294,7 @@ class Backward {
   const WorkItem& item_;
   Walk<QueryTiles<kScores.mask, kQueries, kKeys>> walk_;
   int warp_ = ptx::warp();
-  int slot_ = 0;
+  u32 count_ = 0;  ///< Of steps.
   int unreported_ = -1;  ///< The sum of dQ that the last step added to.
   u64 dropout_key_ = load_dropout_key<kScores>(params_.scores);
   Operand<kConfig.k()> k_{ptx::dynamic_shared() + kMap.k};

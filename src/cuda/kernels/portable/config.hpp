@@ -9,6 +9,9 @@ namespace rapt::cuda::portable {
 
 inline constexpr int kItemBytes = 64;
 
+/// The terms that a product in several planes sums before it rounds. Chunks are whole runs.
+constexpr int run_of(int planes) { return planes == 2 ? 64 : 32; }
+
 /// Some rows of an input in shared memory: a tile for each plane, then the rows' units.
 struct OperandShape {
   TileShape tile;
@@ -105,8 +108,8 @@ struct BackwardConfig : Tiling {
             .v = memory.bytes(makes_dk_dq ? v().bytes() : 0),
             .q = memory.bytes(step_slots() * q().bytes()),
             .dout = memory.bytes(step_slots() * dout().bytes()),
-            .ds = memory.bytes(makes_dk_dq ? ds().bytes() : 0),
-            .records = memory.bytes(step_slots() * query_record_bytes(queries())),
+            .ds = memory.bytes(makes_dk_dq ? ds().units_offset() + (planes > 1 ? 2 * 4 * queries() : 0) : 0),
+            .records = memory.bytes(step_slots() * sizeof(QueryRecord)),
             .item = memory.bytes(kItemBytes),
             .end = memory.bytes(0)};
   }

@@ -67,6 +67,7 @@ class Operand {
           units.at<float>(units.offset(rows.batch, rows.head, rows.start + thread)),
           static_cast<int>(thread) < rows.count);
     }
+    __syncwarp();
   }
 
   /// Reads blocks of 16 x 16, counted from a corner that is fixed for the warp.
@@ -132,15 +133,22 @@ RAPT_INLINE void finish_loads() {
 /// item may wait for an earlier one, blocks claim them, so that the earlier one is running.
 RAPT_INLINE const WorkItem* take_item(const ProductParams& params, const Schedule& schedule,
                                       u32 address) {
-  static_assert(sizeof(WorkItem) <= kItemBytes);
+  static_assert(sizeof(WorkItem) + 4 <= kItemBytes);
   ptx::follow_previous_kernel();
   if (!params.guard.passes()) return nullptr;
   auto& item = ptx::shared_object<WorkItem>(address);
-  const bool found =
-      threadIdx.x == 0 &&
-      find_item(schedule, schedule.claimed != nullptr ? atomicAdd(schedule.claimed, 1) : blockIdx.x,
-                item);
-  return __syncthreads_or(found) != 0 ? &item : nullptr;
+  u32 index = blockIdx.x;
+  if (schedule.claimed != nullptr) {
+    auto& claimed = ptx::shared_object<u32>(address + sizeof(WorkItem));
+    if (ptx::warp() == 0) claimed = claim_item(schedule, 0);
+    __syncthreads();
+    index = ptx::uniform(claimed);
+  }
+  WorkItem found;
+  if (ptx::any(!find_item(schedule, index, found))) return nullptr;
+  if (ptx::warp() == 0) item = found;
+  __syncthreads();
+  return &item;
 }
 
 }  // namespace rapt::cuda::portable

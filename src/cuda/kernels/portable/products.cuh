@@ -7,6 +7,12 @@
 
 namespace rapt::cuda::portable {
 
+/// The value for the column of register `i`, from one for each column in shared memory.
+  RAPT_INLINE float of_column(const float* values, int i) {
+    const float2 pair = reinterpret_cast<const float2*>(values)[i / 4 * 4 + ptx::lane() % 4];
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
+
 template <Scalar kType, int kPlanes>
 struct Products {
   static constexpr Scalar kElement = kPlanes == 1 ? kType : kPlaneType<kPlanes>;
@@ -33,16 +39,17 @@ struct Products {
         const auto larger = [](float a, float b) { return fmaxf(a, b); };
         const Unit units[2] = {Unit::of(across_row(largest[0], larger)),
                                Unit::of(across_row(largest[1], larger))};
-        split(joined, {units[0].inverse, units[1].inverse});
+        split(joined, [&](int i) { return units[half_of(i)].inverse; });
         unit[0] = units[0].value;
         unit[1] = units[1].value;
       }
     }
 
-    RAPT_INLINE void split(const float (&values)[kColumns / 2], const float (&factor)[2]) {
+    template <class Factor>
+    RAPT_INLINE void split(const float (&values)[kColumns / 2], Factor factor) {
 #pragma unroll
       for (int i = 0; i < kColumns / 4; ++i) {
-        split_pair<kPlanes>(values[2 * i] * factor[i % 2], values[2 * i + 1] * factor[i % 2],
+        split_weights<kPlanes>(values[2 * i] * factor(2 * i), values[2 * i + 1] * factor(2 * i + 1),
                             [&](int plane, u32 pair) { planes[plane].pairs[i] = pair; });
       }
     }
@@ -56,7 +63,7 @@ struct Products {
     const auto left = a.template blocks<Quarters::down_first, false>(row);
     const auto right = b.template blocks<Quarters::across_first, false>();
     from_shared<kTerms, kSwapped>(
-        d, 1, [&](Block& block, int fragment, int term) { left.read(block, 16 * fragment, term); },
+        d, [&](Block& block, int fragment, int term) { left.read(block, 16 * fragment, term); },
         [&](Block& block, int term, int column) { right.read(block, column, term); });
   }
 
@@ -113,25 +120,33 @@ struct Products {
   /// d += A' B over all their rows, for A's columns from `row` on and B's from `column` on.
   template <int kFragments, int kCount, class A, class B>
   static RAPT_INLINE void columns_by_columns(float (&d)[kFragments][kCount], const A& a, int row,
-                                             const B& b, int column, float unit) {
+                                             const B& b, int column) {
     const auto left = a.template blocks<Quarters::across_first, true>(0, row);
     const auto right = b.template blocks<Quarters::down_first, true>(0, column);
     from_shared<A::kTile.rows, false>(
-        d, unit,
+        d,
         [&](Block& block, int fragment, int term) { left.read(block, term, 16 * fragment); },
         [&](Block& block, int term, int offset) { right.read(block, term, offset); });
   }
 
  private:
-  static RAPT_INLINE float of_column(const float* values, int i) {
-    const float2 pair = reinterpret_cast<const float2*>(values)[i / 4 * 4 + ptx::lane() % 4];
-    return i % 2 == 0 ? pair.x : pair.y;
+  template <int kTerms, bool kSwapped, int kFragments, int kCount, class ReadLeft, class ReadRight>
+  static RAPT_INLINE void from_shared(float (&d)[kFragments][kCount],
+                                      ReadLeft read_left, ReadRight read_right) {
+    // A fixed run makes a sum's bits the same in every kernel, whatever its chunks.
+    constexpr int kRun = kPlanes == 1 ? kTerms : run_of(kPlanes);
+#pragma unroll 1
+    for (int first = 0; first + kRun <= kTerms; first += kRun) {
+      add_run<kRun, kSwapped>(d, first, read_left, read_right);
+    }
+    if constexpr (kTerms % kRun != 0) {
+      add_run<kTerms % kRun, kSwapped>(d, kTerms / kRun * kRun, read_left, read_right);
+    }
   }
 
-  /// d += unit A B, where the unit of one plane is 1.
   template <int kTerms, bool kSwapped, int kFragments, int kCount, class ReadLeft, class ReadRight>
-  static RAPT_INLINE void from_shared(float (&d)[kFragments][kCount], float unit,
-                                      ReadLeft read_left, ReadRight read_right) {
+  static RAPT_INLINE void add_run(float (&d)[kFragments][kCount], int first_term,
+                                  ReadLeft read_left, ReadRight read_right) {
     float large[kFragments][kCount] = {};
     float small[kFragments][kCount] = {};
 #pragma unroll
@@ -139,25 +154,23 @@ struct Products {
       Block left[kFragments];
 #pragma unroll
       for (int fragment = 0; fragment < kFragments; ++fragment) {
-        read_left(left[fragment], fragment, term);
+        read_left(left[fragment], fragment, first_term + term);
       }
 #pragma unroll
       for (int first = 0; first < kCount; first += 8) {
         Block right;
-        read_right(right, term, 2 * first);
+        read_right(right, first_term + term, 2 * first);
 #pragma unroll
         for (int i = 0; i < kFragments; ++i) {
-          add_products<kSwapped>((kPlanes == 1 ? d[i] : large[i]) + first, small[i] + first,
-                                 left[i], right);
+          add_products<kSwapped>((kPlanes == 1 ? d[i] : large[i]) + first, small[i] + first, left[i],
+                                 right);
         }
       }
     }
     if constexpr (kPlanes > 1) {
 #pragma unroll
       for (int i = 0; i < kFragments * kCount; ++i) {
-        float& sum = d[i / kCount][i % kCount];
-        sum = fmaf(large[i / kCount][i % kCount] + small[i / kCount][i % kCount], unit, sum);
-        asm volatile("" : "+f"(sum));
+        d[i / kCount][i % kCount] += large[i / kCount][i % kCount] + small[i / kCount][i % kCount];
       }
     }
   }

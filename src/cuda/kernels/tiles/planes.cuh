@@ -38,4 +38,20 @@ RAPT_INLINE void split_pair(float low, float high, Put put) {
   }
 }
 
+/// The same for the weights of a sum, already divided by their unit. Tensor cores cut off the low
+/// bits of small terms beside a large one, always downwards. A first plane with a fixed point has no
+/// such bits: a small weight is wholly in the second, and is summed among its like.
+template <int kPlanes, class Put>
+RAPT_INLINE void split_weights(float low, float high, Put put) {
+  if constexpr (kPlanes == 2) {
+    constexpr float kRoundsTo16 = 3 << 26;
+    const float first_low = __fadd_rn(low + kRoundsTo16, -kRoundsTo16);
+    const float first_high = __fadd_rn(high + kRoundsTo16, -kRoundsTo16);
+    put(0, ptx::pack<Scalar::float16>(first_low, first_high));
+    put(1, ptx::pack<Scalar::float16>(low - first_low, high - first_high));
+  } else {
+    split_pair<kPlanes>(low, high, put);
+  }
+}
+
 }  // namespace rapt::cuda

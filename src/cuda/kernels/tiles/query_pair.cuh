@@ -12,20 +12,15 @@ class QueryPair {
   /// The sequence has at least one query.
   RAPT_INLINE QueryPair(const GradientSums& sums, const Sequence& sequence, int head,
                         int first_row) {
-    const int queries = sums.record_queries;  // A power of two.
-    const int shift = __ffs(queries) - 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int wanted = first_row + lane_row() + 8 * half;
       const int row = lesser(wanted, sequence.q_rows - 1);
-      const i64 number =
-          sums.dq.numbering.of(sequence.index, sequence.q_start >> shift, head, row >> shift);
-      const auto* values =
-          reinterpret_cast<const float*>(sums.records + number * query_record_bytes(queries)) +
-          record_slot(row & (queries - 1));
+      const QueryRecord& record = sums.records[sums.number(sequence, head, row)];
+      const int slot = record_slot(row % QueryRecord::kQueries);
       exists_[half] = wanted == row;
-      stats_[half] = {.shift = values[queries], .offset = values[0]};
-      delta_[half] = values[2 * queries];
+      stats_[half] = {record.shift[slot], record.offset[slot]};
+      delta_[half] = record.delta[slot];
     }
   }
 

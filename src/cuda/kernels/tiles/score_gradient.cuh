@@ -6,7 +6,7 @@
 
 namespace rapt::cuda {
 
-/// Rows are keys, and columns the queries of the record's tile. Call
+/// Rows are keys, and columns `kQueries` of the record's queries, from `first` on. Call
 /// `probabilities` and then `gradients`. The first needs dO.v only under a softcap, so otherwise
 /// that product can still be running.
 template <ScoreOptions kOptions, int kQueries>
@@ -15,9 +15,8 @@ class ScoreGradient {
   using Rules = ScoreRules<kOptions, kQueries, true>;
   static constexpr int kCount = Rules::kCount;
 
-  RAPT_INLINE ScoreGradient(const Rules& rules, const QueryRecord<kQueries>& record, bool shifted,
-                            int lane)
-      : rules_(rules), record_(record), first_(lane % 4 * 4), shifted_(shifted) {}
+  RAPT_INLINE ScoreGradient(const Rules& rules, const QueryRecord& record, bool shifted, int first = 0)
+      : rules_(rules), record_(record), first_(first + ptx::lane_here() % 4 * 4), shifted_(shifted) {}
 
   /// Leaves the probabilities, before dropout, in `scores`.
   RAPT_INLINE void probabilities(float (&scores)[kCount], const BiasTile& bias,
@@ -51,7 +50,7 @@ class ScoreGradient {
  private:
   /// The value for the query of register `i`. The loads of a lane's four queries in 16 merge into
   /// one, since `record_slot` puts them side by side.
-  [[nodiscard]] RAPT_INLINE float of(const float (&values)[kQueries], int i) const {
+  [[nodiscard]] RAPT_INLINE float of(const float (&values)[QueryRecord::kQueries], int i) const {
     const auto& four = reinterpret_cast<const ptx::Words*>(values + first_)[i / 8 * 4];
     const ptx::Words loaded = four;
     return __uint_as_float(loaded.word[i / 4 % 2 * 2 + i % 2]);
@@ -75,7 +74,7 @@ class ScoreGradient {
   }
 
   const Rules& rules_;
-  const QueryRecord<kQueries>& record_;
+  const QueryRecord& record_;
   int first_;  ///< The slot of this lane's first query.
   bool shifted_;
 };

@@ -143,9 +143,7 @@ class QueryTiles {
 
   /// The number of the step's record, and of its sum of dQ.
   [[nodiscard]] RAPT_INLINE int number(const Step& at) const {
-    const Sequence& sequence = item_.sequence;
-    return sums_.dq.numbering.of(sequence.index, static_cast<u32>(sequence.q_start) / kQueries,
-                                 at.head, at.tile);
+    return sums_.number(item_.sequence, at.head, at.tile * kQueries);
   }
 
   /// How many earlier key tiles add to the step's dQ. Only repeatable sums need to know.

@@ -164,8 +164,7 @@ class BackwardConsumer {
     continues_ = step.turn.last() && !step.turn.first();
     const typename Gradient::Rules rules(params_.scores, item.sequence, step.head(),
                                          first_key(item), step.query, flags, dropout_key_);
-    const Gradient gradient(rules, shared_.record_in(slot), (flags & QueryStep::kShifted) != 0,
-                            ptx::lane_here());
+    const Gradient gradient(rules, shared_.record_in(slot), (flags & QueryStep::kShifted) != 0);
     constexpr bool kDpLater = kDk && !kOneSlot && !kScores.softcap;
     ptx::wgmma_wait<kDpLater ? 1 : 0>();
     ptx::pin(scores);

@@ -19,7 +19,6 @@ class BackwardProducer {
 
  private:
   using Shared = BackwardShared<kConfig>;
-  using Record = typename Shared::Record;
   using Steps = Walk<QueryTiles<kConfig.scores.mask, BackwardConfig::kQueries, kConfig.keys()>>;
 
   RAPT_INLINE void load_item(const Slot& item_slot) {
@@ -56,16 +55,18 @@ class BackwardProducer {
         turn_at(summary, item.tile, params_.sums.repeatable, rank).given(landed)};
   }
 
-  [[nodiscard]] RAPT_INLINE const Record& record(int number) const {
-    return reinterpret_cast<const Record*>(params_.sums.records)[number];
+  [[nodiscard]] RAPT_INLINE const QueryRecord& record(int number) const {
+    return params_.sums.records[number];
   }
 
   RAPT_INLINE void load_keys(const WorkItem& item) {
     const int kv_head = static_cast<u32>(item.head) / params_.sums.splits;
     const int key = item.tile * kConfig.keys();
-    if (kConfig.kv_slots == 1 && ptx::elect()) {
+    if constexpr (kConfig.kv_slots == 1) {
+in_one_lane([&] {
       key_rows(params_.k, item.sequence, kv_head).template prefetch<Shared::kK>(key);
-    }
+    });
+}
     const Slot k_slot = shared_.k_ring.next();
     if constexpr (kConfig.makes_dk_dq) {
       const Slot v_slot = shared_.v_beside(k_slot);
@@ -77,10 +78,10 @@ class BackwardProducer {
   }
 
   RAPT_INLINE void load_step(const WorkItem& item, int query, int head, int number) {
-    constexpr TileShape kQ = Shared::kQ;
-    constexpr TileShape kDout = Shared::kDout;
-    constexpr TileShape kBias = Shared::kBias;
-    constexpr int kRecordBytes = sizeof(Record);
+    static constexpr TileShape kQ = Shared::kQ;
+    static constexpr TileShape kDout = Shared::kDout;
+    static constexpr TileShape kBias = Shared::kBias;
+    constexpr int kRecordBytes = sizeof(QueryRecord);
     const Sequence& sequence = item.sequence;
 
     // In the order in which the consumers free them.
@@ -93,8 +94,7 @@ class BackwardProducer {
     };
     if constexpr (!kConfig.makes_dv) load_dout();
     slot.wait_until_empty();
-    __syncwarp();
-    if (ptx::elect()) {
+    in_one_lane([&] {
       ptx::mbarrier_arrive_expect_tx(slot.full(), kQ.bytes() + kBias.bytes() + kRecordBytes);
       query_rows(params_.q, sequence, head).template load<kQ>(shared_.q(slot), query, slot.full());
       ptx::cp_async_bulk(shared_.record(slot), &record(number), kRecordBytes, slot.full());
@@ -103,7 +103,7 @@ class BackwardProducer {
             .template load<kBias>(shared_.bias(slot), query, slot.full(),
                                   item.tile * kConfig.keys());
       }
-    }
+    });
     if constexpr (kConfig.makes_dv) load_dout();
   }
 

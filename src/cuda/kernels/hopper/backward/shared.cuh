@@ -29,8 +29,6 @@ struct BackwardShared {
   static constexpr TileShape kDs = kConfig.ds_tile();
   static_assert(sizeof(QueryStep) == kStepBytes &&
                 kConfig.step_slots + 2 <= BackwardConfig::kStepNotes);
-  using Record = QueryRecord<BackwardConfig::kQueries>;
-  static_assert(sizeof(Record) == query_record_bytes(BackwardConfig::kQueries));
 
   u32 base = ptx::dynamic_shared();
   Ring<BackwardConfig::kItemSlots, kItemBytes> item_ring{base + kMap.item_ring};
@@ -59,11 +57,11 @@ struct BackwardShared {
   RAPT_INLINE u32 q(Slot slot) const { return at<kMap.q, kQ.bytes()>(slot); }
   RAPT_INLINE u32 dout(Slot slot) const { return at<kMap.dout, kDout.bytes()>(slot); }
   RAPT_INLINE u32 bias(Slot slot) const { return at<kMap.bias, kBias.bytes()>(slot); }
-  RAPT_INLINE u32 record(Slot slot) const { return at<kMap.records, sizeof(Record)>(slot); }
+  RAPT_INLINE u32 record(Slot slot) const { return at<kMap.records, sizeof(QueryRecord)>(slot); }
   RAPT_INLINE u32 ds(Slot slot) const { return at<kMap.ds, kDs.bytes()>(slot); }
 
-  RAPT_INLINE const Record& record_in(Slot slot) const {
-    return ptx::shared_object<const Record>(record(slot));
+  RAPT_INLINE const QueryRecord& record_in(Slot slot) const {
+    return ptx::shared_object<const QueryRecord>(record(slot));
   }
 
   /// `count` is the number of the block's steps before this one.
