@@ -38,6 +38,7 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands, con
 void Inputs::split(const KernelSet& set, Guard own, Guard later) {
   constexpr i64 kMostBlocks = 4096;  // Enough for any GPU, and few to start if the guard fails.
   guard_ = later;
+  planes_ = set.planes;
   for (int i = 0; i < kCount; ++i) {
     Source& source = sources_.at(i);
     source.layout = aligned_.at(i);

@@ -51,11 +51,11 @@ class Inputs {
     params.group = problem_.group();
     if constexpr (requires { params.dout; }) params.dout = sources_[kDout];
     if constexpr (requires { config.q_tile(); }) {
-      call_.map(params.q, config.head_dim, config.q_tile());
-      call_.map(params.k, config.head_dim, config.k_tile());
-      call_.map(params.v, config.value_dim, config.v_tile());
+      call_.map(params.q, planes_ * config.head_dim, config.q_tile());
+      call_.map(params.k, planes_ * config.head_dim, config.k_tile());
+      call_.map(params.v, planes_ * config.value_dim, config.v_tile());
       if constexpr (requires { params.dout; }) {
-        call_.map(params.dout, config.value_dim, config.dout_tile());
+        call_.map(params.dout, planes_ * config.value_dim, config.dout_tile());
       }
       for (int which = 0; which < 2; ++which) {
         if (config.scores.bias[which].access == BiasAccess::tiled) {
@@ -85,6 +85,7 @@ class Inputs {
   std::array<Strided, 2> aligned_bias_;
   int* too_wide_ = nullptr;
   Guard guard_;
+  int planes_ = 1;
 };
 
 void launch_pack_mask(const Call& call, const Strided& mask, const MaskBits& bits);

@@ -182,6 +182,10 @@ struct BiasGradientWork {
   }
 };
 
+/// The terms that a product in several planes sums before it rounds. It is the same in every kernel,
+/// and so are the bits of the scores.
+constexpr int run_of(int planes) { return planes == 2 ? 64 : 32; }
+
 /// An input of the matrix products.
 ///
 /// The Hopper kernels read it by TMA, with the bounds of each sequence checked by the hardware. A

@@ -100,6 +100,8 @@ KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int pla
   } else if (on_hopper) {
     set.forward = plan_forward(
         hopper::wide_config(problem, limits, hopper::WideConfig::Result::out), problem, limits);
+  } else if (const auto config = hopper::runs_on(limits) && planes == 2 ? hopper::float32_forward_config(problem, limits) : std::nullopt) {
+    set.forward = plan_forward(*config, problem, limits);
   } else {
     set.forward = plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
   }

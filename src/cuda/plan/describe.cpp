@@ -12,6 +12,7 @@ void describe_family(std::ostream& text, const AttentionChoice& choice,
                      const DeviceLimits& limits) {
   if (!std::holds_alternative<portable::ForwardConfig>(choice.usual.forward.kernel)) {
     text << "Hopper kernels (wgmma, TMA), since the GPU has compute capability 9.0";
+    if (choice.usual.planes > 1) text << "; the rest of float32 is on the portable ones";
     return;
   }
   text << "portable kernels (mma.sync, cp.async), since ";

@@ -118,6 +118,13 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits)
   return config;
 }
 
+std::optional<Float32ForwardConfig> float32_forward_config(const Problem& problem, const DeviceLimits& limits) {
+  auto config = for_problem<Float32ForwardConfig>(problem, kNoTiledBias);
+  if (widest_head(problem) > 128 || config.head_dim % 16 != 0 || config.value_dim % 16 != 0) return {};
+  deepen(config, &Float32ForwardConfig::kv_slots, 4, limits);
+  return config;
+}
+
 BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {
   auto config = for_problem<BackwardConfig>(problem, first_matrix_bias(problem));
   const int widest = widest_head(problem);

@@ -66,9 +66,9 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
           !(planes == 2 && is_plain(config.scores) && config.resident()))
         continue;
       if (config.shared_bytes() > limits.shared_bytes) continue;
-      if (const char* t = std::getenv("TY")) {
-        int db;
-        std::sscanf(t, "%d,%d", &config.warps, &db);
+      if (const char* t = std::getenv("TY"); t && config.resident()) {
+        int db = 0;
+        std::sscanf(t, "%d,%d,%d,%d", &config.warps, &config.fragments, &config.passes, &db);
         config.double_buffer = db;
       }
       return config;

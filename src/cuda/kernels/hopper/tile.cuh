@@ -99,25 +99,26 @@ class Operand {
   u32 start_;
 };
 
-/// Starts d = A B, or d += A B, over `kTerms` terms.
+/// Starts d = A B, or d += A B, over the `step`th 16 terms.
+template <Scalar kType, int kCount, class A, class B>
+RAPT_INLINE void multiply_step(float (&d)[kCount], const A& a, const B& b, int step, bool add) {
+  ptx::Wgmma<2 * kCount>::template run<kType, A::kTransposed, B::kTransposed>(d, a.at(step),
+                                                                              b.at(step), add);
+}
+
+/// The same, with A as a packed fragment.
+template <Scalar kType, int kCount, int kColumns, class B>
+RAPT_INLINE void multiply_step(float (&d)[kCount], const PackedFragment<kColumns>& a, const B& b,
+                               int step, bool add) {
+  ptx::Wgmma<2 * kCount>::template run<kType, B::kTransposed>(d, a.pairs + 4 * step, b.at(step), add);
+}
+
+/// Over the first `kTerms`.
 template <Scalar kType, int kTerms, int kCount, class A, class B>
 RAPT_INLINE void multiply(float (&d)[kCount], const A& a, const B& b, bool add) {
 #pragma unroll
   for (int step = 0; step < ceil_div(kTerms, 16); ++step) {
-    ptx::Wgmma<2 * kCount>::template run<kType, A::kTransposed, B::kTransposed>(
-        d, a.at(step), b.at(step), add || step > 0);
-  }
-}
-
-/// The same, with A as a packed fragment.
-template <Scalar kType, int kTerms, int kCount, int kColumns, class B>
-RAPT_INLINE void multiply(float (&d)[kCount], const PackedFragment<kColumns>& a, const B& b,
-                          bool add) {
-  static_assert(kColumns == round_up(kTerms, 16));
-#pragma unroll
-  for (int step = 0; step < kColumns / 16; ++step) {
-    ptx::Wgmma<2 * kCount>::template run<kType, B::kTransposed>(d, a.pairs + 4 * step, b.at(step),
-                                                                add || step > 0);
+    multiply_step<kType>(d, a, b, step, add || step > 0);
   }
 }
 

@@ -1,7 +1,7 @@
 // Attention backward on any GPU from compute capability 8.0 on.
 //
 // The products are those of hopper/backward/kernel.cu. A block does one tile of keys of one key
-// head, each warp 16 of them, and goes through the tiles of queries. A step has two phases with a
+// head, each warp 16 or 32 of them, and goes through the tiles of queries. A step has two phases with a
 // barrier after each. In the first, every warp works on its own keys and leaves their dS in shared
 // memory. In the second the warps share out dQ, while the next step's tiles load.
 //
@@ -41,9 +41,11 @@ class Backward {
     if constexpr (kConfig.split) {
       if (!sums_.template join_splits<kKeys, kThreads, 1>(params_.sums, item_, threadIdx.x)) return;
     }
-    sums_.template write<kType>(params_.sums, params_.scores, item_, first_key(),
-                                own_columns(kConfig.head_dim), own_columns(kConfig.value_dim),
-                                Unstaged{});
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      if constexpr (kDv) write_keys<false>(i, fragments_of(sums_.dv)[i]);
+      if constexpr (kDk) write_keys<true>(i, fragments_of(sums_.dk)[i]);
+    }
   }
 
  private:
@@ -65,131 +67,99 @@ class Backward {
   static constexpr int kDqWarpsDown = kQueries / (kWarpRows * kDqFragments);
   static constexpr int kDqColumns = kDqTileColumns / (kConfig.warps / kDqWarpsDown);
 
+  static constexpr int kFragments = kConfig.fragments;
+  static constexpr int kPassQueries = kQueries / kConfig.passes;
   using Math = Products<kType, kConfig.planes>;
-  using Left = typename Math::template Left<kQueries>;
-  using Gradient = ScoreGradient<kScores, kQueries>;
-  using Fragment = float[kQueries / 2];
+  using Left = typename Math::template Left<kPassQueries>;
+  using Gradient = ScoreGradient<kScores, kPassQueries>;
+  using Fragment = float[kPassQueries / 2];
 
   RAPT_INLINE void run_step(const Step& step, const Step& next) {
-    float scores[1][kQueries / 2] = {};
-    float dp[1][kQueries / 2] = {};
     if constexpr (kResident) {
       finish_loads();
       if (kConfig.double_buffer && next.flags != 0) load_step(next, 1 - slot(), 0);
     } else {
       load_chunk(step, 0, kDk);
     }
-    const QueryRecord& record = ptx::shared_object<const QueryRecord>(record_address(slot()));
     const int number = walk_.number(step);
-    const Turn turn = kDk ? take_turn(step, number, record) : Turn::only();
-
-    multiply_chunk(scores, dp, 0);
-    if constexpr (!kResident) {
+    const Turn turn = kDk ? take_turn(step, number) : Turn::only();
 #pragma unroll 1
-      for (int column = kConfig.chunk; column < kConfig.chunks() * kConfig.chunk;
-           column += kConfig.chunk) {
-        load_chunk(step, column, kDk);
-        multiply_chunk(scores, dp, column);
-      }
-      load_chunk(step, params_.column_block * kConfig.chunk, false);
-    }
-    Math::apply_units(scores[0], k_, row(), q(slot()));
-    if constexpr (kDk) Math::apply_units(dp[0], v_, row(), dout(slot()));
-    add_key_gradients(step, record, scores[0], dp[0]);
+    for (int query = 0; query < kQueries; query += kPassQueries) add_key_gradients(step, query);
 
     if constexpr (kDk || !kConfig.double_buffer) __syncthreads();
     if (kResident && !kConfig.double_buffer && next.flags != 0) load_step(next, 0, 0);
     if constexpr (kDk) add_dq(step, number, turn);
   }
 
-  RAPT_INLINE void multiply_chunk(float (&scores)[1][kQueries / 2], float (&dp)[1][kQueries / 2],
-                                  int column) const {
-    if (column < kConfig.head_dim) {
-      Math::template rows_by_rows<kKeyColumns, true>(scores, k_, row(), q(slot()));
-    }
-    if (kDk && column < kConfig.value_dim) {
-      Math::template rows_by_rows<kValueColumns, true>(dp, v_, row(), dout(slot()));
-    }
-  }
-
-  /// Leaves dS in shared memory.
-  RAPT_INLINE void add_key_gradients(const Step& step, const QueryRecord& record, Fragment& scores,
-                                      Fragment& dp) {
-    const typename Gradient::Rules rules(params_.scores, item_.sequence, step.head, first_key(),
-                                         step.tile * kQueries, step.flags, dropout_key_);
-    const Gradient gradient(rules, record, record.summary.shifted != 0);
-    Left ds[1];
-    if constexpr (kDk) {
-      gradient.probabilities(scores, dp, {}, params_.scores.to_exponent);
-      gradient.gradients(scores, dp);
-      share(dp, ds[0]);
-    } else {
-      gradient.probabilities(scores, {}, params_.scores.to_exponent);
-    }
-    if constexpr (kDv) {
-      Left kept[1];
-      if constexpr (kConfig.planes == 1) {
-        gradient.pack_kept(scores, kept[0].planes[0].pairs);
-      } else {
-        rules.drop(scores);
-        kept[0].set(scores, dout(slot()).units());
+  /// For the step's queries from `query` on. Leaves their dS in shared memory.
+  RAPT_INLINE void add_key_gradients(const Step& step, int query) {
+    const auto queries = q(slot()).from_row(query);
+    const auto douts = dout(slot()).from_row(query);
+    Fragment scores[kFragments] = {};
+    Fragment dp[kFragments] = {};
+#pragma unroll 1
+    for (int column = 0; column < kConfig.chunks() * kConfig.chunk; column += kConfig.chunk) {
+      if (column > 0) load_chunk(step, column, kDk);
+      if (column < kConfig.head_dim) {
+        Math::template rows_by_rows<kKeyColumns, true>(scores, k_, row(0), queries);
       }
-      Math::registers_by_columns(as_fragments(sums_.dv), kept, dout(slot()));
+      if (kDk && column < kConfig.value_dim) {
+        Math::template rows_by_rows<kValueColumns, true>(dp, v_, row(0), douts);
+      }
     }
+    if constexpr (!kResident) load_chunk(step, params_.column_block * kConfig.chunk, false);
+
+    Left kept[kFragments];
+    Left ds[kFragments];
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const typename Gradient::Rules rules(params_.scores, item_.sequence, step.head, first_key(i),
+                                           step.tile * kQueries + query, step.flags, dropout_key_);
+      const Gradient gradient(rules, record(), ptx::uniform(record().summary.shifted) != 0, query);
+      Math::apply_units(scores[i], k_, row(i), queries);
+      if constexpr (kDk) {
+        Math::apply_units(dp[i], v_, row(i), douts);
+        gradient.probabilities(scores[i], dp[i], {}, params_.scores.to_exponent);
+        gradient.gradients(scores[i], dp[i]);
+        share(dp[i], ds[i], row(i), query);
+      } else {
+        gradient.probabilities(scores[i], {}, params_.scores.to_exponent);
+      }
+      if constexpr (kDv && kConfig.planes == 1) {
+        gradient.pack_kept(scores[i], kept[i].planes[0].pairs);
+      } else if constexpr (kDv) {
+        rules.drop(scores[i]);
+        kept[i].set(scores[i], douts.units());
+      }
+    }
+    if constexpr (kDv) Math::registers_by_columns(fragments_of(sums_.dv), kept, douts);
     if constexpr (kDk) {
-      if constexpr (kConfig.planes > 1) ds[0].set(dp, q(slot()).units());
-      Math::registers_by_columns(as_fragments(sums_.dk), ds, q(slot()));
+      if constexpr (kConfig.planes > 1) ds[0].set(dp[0], queries.units());
+      Math::registers_by_columns(fragments_of(sums_.dk), ds, queries);
     }
   }
 
   /// dQ sums over the keys of all warps, so each query's planes of dS need one unit in all.
-  RAPT_INLINE void share(const Fragment& gradients, Left& ds) const {
+  RAPT_INLINE void share(const Fragment& gradients, Left& ds, int key, int query) const {
     if constexpr (kConfig.planes == 1) {
       ds.set(gradients, nullptr);
     } else {
-      const float* const key_units = k_.units() + row() + lane_row();
+      const float* const key_units = k_.units() + key + lane_row();
       Fragment joined;
 #pragma unroll
-      for (int i = 0; i < kQueries / 2; ++i) joined[i] = gradients[i] * key_units[8 * half_of(i)];
-      find_largest(joined);
-      ds.split(joined, [&](int i) { return Unit::of(of_column(largest(0), i)).inverse; });
+      for (int i = 0; i < kPassQueries / 2; ++i) joined[i] = gradients[i] * key_units[8 * half_of(i)];
+      raise_to_column_maxima(largest(0) + query, joined);
+      clear_largest(1);
+      __syncthreads();
+      ds.split(joined, [&](int i) { return Unit::of(of_column(largest(0) + query, i)).inverse; });
     }
 #pragma unroll
     for (int plane = 0; plane < kConfig.planes; ++plane) {
-      ds_.write(ds.planes[plane].pairs, plane, row());
+      ds_.write(ds.planes[plane].pairs, plane, key, query);
     }
   }
 
-  /// Leaves each column's largest magnitude in the block in `largest(0)`. In each round a lane gives
-  /// away half of its columns and takes another lane's values of the rest, and ends with two.
-  RAPT_INLINE void find_largest(const Fragment& values) const {
-    float own[kQueries / 4];
-#pragma unroll
-    for (int i = 0; i < kQueries / 4; ++i) {
-      own[i] = fmaxf(fabsf(values[i / 2 * 4 + i % 2]), fabsf(values[i / 2 * 4 + i % 2 + 2]));
-    }
-#pragma unroll
-    for (int round = 0; round < 3; ++round) {
-      const int kept = 8 >> round;
-      const bool upper = (ptx::lane() & 2 * kept) != 0;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (i >= kept) continue;
-        const float low = own[i];
-        const float high = own[i + kept];
-        own[i] = fmaxf(upper ? high : low, ptx::shfl_xor(upper ? low : high, 2 * kept));
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      // Floats that are not negative are ordered as their bits are.
-      atomicMax(reinterpret_cast<u32*>(largest(0)) + 2 * ptx::lane() + i, __float_as_uint(own[i]));
-    }
-    clear_largest(1);
-    __syncthreads();
-  }
-
-  /// Of this step, or of the one `ahead`. Two sets alternate, so that one can be cleared.
+  /// Each query's largest dS, in this step or the one `ahead`. Two sets alternate, so that one can be cleared.
   [[nodiscard]] RAPT_INLINE float* largest(int ahead) const {
     return ds_.units() + (count_ + ahead) % 2 * kQueries;
   }
@@ -199,9 +169,9 @@ class Backward {
 
   /// One warp reports the last step's dQ and another waits for this one's turn, while the rest go
   /// on. The step's barriers pass both on to the block.
-  RAPT_INLINE Turn take_turn(const Step& step, int number, const QueryRecord& record) {
+  RAPT_INLINE Turn take_turn(const Step& step, int number) {
     const Turn turn =
-        turn_at(record.summary, item_.tile, params_.sums.repeatable, walk_.rank(step)).uniform();
+        turn_at(record().summary, item_.tile, params_.sums.repeatable, walk_.rank(step)).uniform();
     report();
     if (warp_ == 1) wait_for_count(counter(number), turn.after());
     unreported_ = turn.last() ? -1 : number;
@@ -263,11 +233,21 @@ class Backward {
     }
   }
 
-  template <int kCount>
-  static RAPT_INLINE auto& as_fragments(float (&fragment)[kCount]) {
-    return reinterpret_cast<float(&)[1][kCount]>(fragment);
+  template <bool kIsDk, int kCount>
+  RAPT_INLINE void write_keys(int fragment, const float (&values)[kCount]) const {
+    write_key_gradient<kType, kIsDk>(params_.sums, params_.scores, item_, first_key(fragment),
+                                     own_columns(kIsDk ? kConfig.head_dim : kConfig.value_dim), values,
+                                     Unstaged{});
   }
 
+  template <int kCount>
+  static RAPT_INLINE auto& fragments_of(float (&sums)[kCount]) {
+    return reinterpret_cast<float(&)[kFragments][kCount / kFragments]>(sums);
+  }
+
+  [[nodiscard]] RAPT_INLINE const QueryRecord& record() const {
+    return ptx::shared_object<const QueryRecord>(record_address(slot()));
+  }
   static RAPT_INLINE auto q(int slot) {
     constexpr OperandShape kShape = kConfig.q();
     return Operand<kShape>(ptx::dynamic_shared() + kMap.q + slot * kShape.bytes());
@@ -287,8 +267,8 @@ class Backward {
     return tile_range(kResident ? 0 : params_.column_block, kConfig.chunk).meet({0, dim});
   }
   [[nodiscard]] RAPT_INLINE int slot() const { return count_ % kConfig.step_slots(); }
-  [[nodiscard]] RAPT_INLINE int row() const { return warp_ * kWarpRows; }
-  [[nodiscard]] RAPT_INLINE int first_key() const { return item_.tile * kKeys + row(); }
+  [[nodiscard]] RAPT_INLINE int row(int fragment) const { return (warp_ * kFragments + fragment) * kWarpRows; }
+  [[nodiscard]] RAPT_INLINE int first_key(int fragment) const { return item_.tile * kKeys + row(fragment); }
 
   const BackwardParams& params_;
   const WorkItem& item_;
@@ -300,7 +280,7 @@ class Backward {
   Operand<kConfig.k()> k_{ptx::dynamic_shared() + kMap.k};
   Operand<kConfig.v()> v_{ptx::dynamic_shared() + kMap.v};
   Operand<kConfig.ds()> ds_{ptx::dynamic_shared() + kMap.ds};
-  KeyGradients<kDk ? kKeyColumns : 0, kDv ? kValueColumns : 0> sums_;
+  KeyGradients<kDk ? kFragments * kKeyColumns : 0, kDv ? kFragments * kValueColumns : 0> sums_;
 };
 
 constexpr auto kBackward = RAPT_CONFIG(BackwardConfig);

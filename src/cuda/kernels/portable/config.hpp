@@ -9,9 +9,6 @@ namespace rapt::cuda::portable {
 
 inline constexpr int kItemBytes = 64;
 
-/// The terms that a product in several planes sums before it rounds. Chunks are whole runs.
-constexpr int run_of(int planes) { return planes == 2 ? 64 : 32; }
-
 /// Some rows of an input in shared memory: a tile for each plane, then the rows' units.
 struct OperandShape {
   TileShape tile;
@@ -74,6 +71,8 @@ struct BackwardConfig : Tiling {
   static constexpr const char* kSource = "cuda/kernels/portable/backward.cu";
   static constexpr const char* kEntry = "rapt_portable_backward";
 
+  int fragments = 1;  ///< Of 16 keys, in each warp. More than one only with one plane.
+  int passes = 1;     ///< In which a warp takes a step's queries. More than one only if resident.
   // Where dK and dV together would not fit the registers, two launches make one each.
   bool makes_dk_dq = true;
   bool makes_dv = true;
@@ -81,7 +80,7 @@ struct BackwardConfig : Tiling {
   bool double_buffer = false;  ///< For a step's tiles. Else they load under the step before's dQ.
 
   [[nodiscard]] static constexpr int queries() { return 64; }
-  [[nodiscard]] constexpr int keys() const { return 16 * warps; }
+  [[nodiscard]] constexpr int keys() const { return 16 * fragments * warps; }
   [[nodiscard]] constexpr int step_slots() const { return double_buffer ? 2 : 1; }
   [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
   [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }

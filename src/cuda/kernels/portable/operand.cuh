@@ -32,7 +32,15 @@ class Operand {
   static constexpr TileShape kTile = kShape.tile;
   static constexpr int kPlanes = kShape.planes;
 
-  explicit RAPT_INLINE Operand(u32 address) : address_(address) {}
+  explicit RAPT_INLINE Operand(u32 address) : address_(address), units_(address + kShape.units_offset()) {}
+
+  /// For reading from a multiple of 8 rows on.
+  [[nodiscard]] RAPT_INLINE Operand from_row(int row) const {
+    Operand rest = *this;
+    rest.address_ += row * kTile.span;
+    rest.units_ += 4 * row;
+    return rest;
+  }
 
   /// The block's `kThreads` threads start loading the chunk at `column`. Rows and columns past the
   /// end become zeros.
@@ -52,7 +60,7 @@ class Operand {
       if (first + kPassRows > kTile.rows && first + row >= kTile.rows) break;
 #pragma unroll
       for (int left = 0; left < kTile.columns; left += kTile.panel_columns()) {
-        const bool exists = first + row < rows.count && column + left + piece < kShape.dim;
+        const bool exists = first < rows.count - row && column + left + piece < kShape.dim;
 #pragma unroll
         for (int plane = 0; plane < kPlanes; ++plane) {
           ptx::cp_async_or_zeros<16>(to + plane * kTile.bytes() + kTile.plain_offset(first, left),
@@ -63,7 +71,7 @@ class Operand {
     if (kPlanes > 1 && with_units && thread < kTile.rows) {
       const Strided& units = source.units;
       ptx::cp_async_or_zeros<4>(
-          address_ + kShape.units_offset() + 4 * thread,
+          units_ + 4 * thread,
           units.at<float>(units.offset(rows.batch, rows.head, rows.start + thread)),
           static_cast<int>(thread) < rows.count);
     }
@@ -102,24 +110,25 @@ class Operand {
     return {address_, row, column};
   }
 
-  /// Writes one plane of a warp's fragment at `row`.
+  /// Writes one plane of a warp's fragment.
   template <int kWords>
-  RAPT_INLINE void write(const u32 (&pairs)[kWords], int plane, int row) const {
+  RAPT_INLINE void write(const u32 (&pairs)[kWords], int plane, int row, int column) const {
     const int lane = ptx::lane_here();
     const u32 first = kTile.offset(row + lane_row(lane), lane_column(lane));
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      ptx::st_shared(address_ + plane * kTile.bytes() + kTile.moved(first, i % 2 * 8, i / 2 * 8),
+      ptx::st_shared(address_ + plane * kTile.bytes() + kTile.moved(first, i % 2 * 8, column + i / 2 * 8),
                      pairs[i]);
     }
   }
 
   [[nodiscard]] RAPT_INLINE float* units() const {
-    return &ptx::shared_object<float>(address_ + kShape.units_offset());
+    return &ptx::shared_object<float>(units_);
   }
 
  private:
   u32 address_;
+  u32 units_;
 };
 
 /// Waits for the block's loads.

@@ -3,57 +3,17 @@
 
 #include "cuda/kernels/portable/operand.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
-#include "cuda/kernels/tiles/planes.cuh"
+#include "cuda/kernels/tiles/weights.cuh"
 
 namespace rapt::cuda::portable {
-
-/// The value for the column of register `i`, from one for each column in shared memory.
-  RAPT_INLINE float of_column(const float* values, int i) {
-    const float2 pair = reinterpret_cast<const float2*>(values)[i / 4 * 4 + ptx::lane() % 4];
-    return i % 2 == 0 ? pair.x : pair.y;
-  }
 
 template <Scalar kType, int kPlanes>
 struct Products {
   static constexpr Scalar kElement = kPlanes == 1 ? kType : kPlaneType<kPlanes>;
   using Block = u32[kPlanes][4];
 
-  /// 16 rows as the left operand of a product. Row h of a lane stands for `unit[h]` times itself.
   template <int kColumns>
-  struct Left {
-    PackedFragment<kColumns> planes[kPlanes];
-    float unit[2] = {1, 1};
-
-    /// Column c of `values` meets a row of the right operand whose unit is `right_units[c]`.
-    RAPT_INLINE void set(const float (&values)[kColumns / 2], const float* right_units) {
-      if constexpr (kPlanes == 1) {
-        pack_fragment<kType>(values, planes[0].pairs);
-      } else {
-        float joined[kColumns / 2];
-        float largest[2] = {};
-#pragma unroll
-        for (int i = 0; i < kColumns / 2; ++i) {
-          joined[i] = values[i] * of_column(right_units, i);
-          largest[half_of(i)] = fmaxf(largest[half_of(i)], fabsf(joined[i]));
-        }
-        const auto larger = [](float a, float b) { return fmaxf(a, b); };
-        const Unit units[2] = {Unit::of(across_row(largest[0], larger)),
-                               Unit::of(across_row(largest[1], larger))};
-        split(joined, [&](int i) { return units[half_of(i)].inverse; });
-        unit[0] = units[0].value;
-        unit[1] = units[1].value;
-      }
-    }
-
-    template <class Factor>
-    RAPT_INLINE void split(const float (&values)[kColumns / 2], Factor factor) {
-#pragma unroll
-      for (int i = 0; i < kColumns / 4; ++i) {
-        split_weights<kPlanes>(values[2 * i] * factor(2 * i), values[2 * i + 1] * factor(2 * i + 1),
-                            [&](int plane, u32 pair) { planes[plane].pairs[i] = pair; });
-      }
-    }
-  };
+  using Left = Weights<kType, kPlanes, kColumns>;
 
   /// d += A B', over the first `kTerms` columns of both, for the warp's rows of A from `row` on.
   /// `kSwapped` says that A is the keys, and makes the sums come out as they did when it was not.
@@ -72,8 +32,7 @@ struct Products {
   static RAPT_INLINE void apply_units(float (&d)[kCount], const A& a, int row, const B& b) {
     if constexpr (kPlanes > 1) {
       const float rows[2] = {a.units()[row + lane_row()], a.units()[row + lane_row() + 8]};
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) d[i] *= rows[half_of(i)] * of_column(b.units(), i);
+      cuda::apply_units(d, rows, b.units());
     }
   }
 
@@ -123,8 +82,7 @@ struct Products {
                                              const B& b, int column) {
     const auto left = a.template blocks<Quarters::across_first, true>(0, row);
     const auto right = b.template blocks<Quarters::down_first, true>(0, column);
-    from_shared<A::kTile.rows, false>(
-        d,
+    add_run<A::kTile.rows, false>(d, 0,
         [&](Block& block, int fragment, int term) { left.read(block, term, 16 * fragment); },
         [&](Block& block, int term, int offset) { right.read(block, term, offset); });
   }
@@ -133,7 +91,6 @@ struct Products {
   template <int kTerms, bool kSwapped, int kFragments, int kCount, class ReadLeft, class ReadRight>
   static RAPT_INLINE void from_shared(float (&d)[kFragments][kCount],
                                       ReadLeft read_left, ReadRight read_right) {
-    // A fixed run makes a sum's bits the same in every kernel, whatever its chunks.
     constexpr int kRun = kPlanes == 1 ? kTerms : run_of(kPlanes);
 #pragma unroll 1
     for (int first = 0; first + kRun <= kTerms; first += kRun) {

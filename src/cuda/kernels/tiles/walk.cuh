@@ -124,6 +124,9 @@ class QueryTiles {
   [[nodiscard]] RAPT_INLINE Range candidates() const { return {0, static_cast<int>(candidates_)}; }
 
   [[nodiscard]] RAPT_INLINE Step step(u32 candidate, u32 flags) const {
+    if (sums_.group == 1) {
+      return {static_cast<int>(last_pair_ - candidate * sums_.splits), first_head_, flags};
+    }
     u32 tile = last_pair_ - (sums_.heads_outermost ? 0 : candidate * sums_.splits);
     u32 head = peel(tile, sums_.group);
     if (sums_.heads_outermost) {
