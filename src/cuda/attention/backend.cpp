@@ -41,7 +41,7 @@ DeviceLimits planning_limits(int device) {
   static const DeviceLimits restrictions = read_restrictions();
   DeviceLimits limits = limits_of(device);
   limits.shared_bytes = std::min(limits.shared_bytes, restrictions.shared_bytes);
-  limits.portable_only = restrictions.portable_only || std::getenv("TP");
+  limits.portable_only = restrictions.portable_only;
   return limits;
 }
 

@@ -121,6 +121,8 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits)
 std::optional<Float32ForwardConfig> float32_forward_config(const Problem& problem, const DeviceLimits& limits) {
   auto config = for_problem<Float32ForwardConfig>(problem, kNoTiledBias);
   if (widest_head(problem) > 128 || config.head_dim % 16 != 0 || config.value_dim % 16 != 0) return {};
+  config.groups = {2, 40};
+  if (widest_head(problem) <= 64 && is_plain(config.scores) && mean_rows(problem, problem.q) > 256) config.groups = {3, 32};
   deepen(config, &Float32ForwardConfig::kv_slots, 4, limits);
   return config;
 }

@@ -3,8 +3,7 @@
 
 #include "cuda/plan/portable.hpp"
 
-#include <cstdio>
-#include <cstdlib>
+#include <algorithm>
 
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
@@ -21,6 +20,13 @@ Tiling tiling(const Problem& problem, int planes, int largest_chunk, int warps) 
           .warps = warps};
 }
 
+/// Whether nothing but the fragments themselves takes many registers.
+bool is_light(const Tiling& tiling) {
+  const ScoreOptions& scores = tiling.scores;
+  return tiling.resident() && !scores.softcap && !scores.alibi && scores.bias[0].access == BiasAccess::none &&
+         !(scores.mask && scores.dropout);
+}
+
 }  // namespace
 
 ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits, int planes) {
@@ -30,22 +36,20 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
     int keys;
   };
   const bool few_queries = is_one_slab(problem, problem.q);
+  const bool few_keys = is_one_slab(problem, problem.k);
   ForwardConfig config{};
-  if (const char* t = std::getenv("TX")) {
-    Tiles x;
-    std::sscanf(t, "%d,%d,%d", &x.warps, &x.fragments, &x.keys);
-    return {tiling(problem, planes, 256, x.warps), x.fragments, x.keys};
-  }
   for (const int chunk : {256, 128, 64}) {
-    for (const Tiles tiles :
-         {Tiles{4, 2, 64}, {4, 2, 32}, {8, 1, 64}, {4, 1, 64}, {8, 1, 32}, {4, 1, 32}}) {
+    for (const Tiles tiles : {Tiles{4, 2, 128}, {4, 2, 64}, {4, 2, 32}, {8, 1, 128}, {4, 1, 64}, {4, 1, 32}}) {
       config = {tiling(problem, planes, chunk, tiles.warps), tiles.fragments, tiles.keys};
-      // The output, the scores and the probabilities, and what options and planes add to them.
-      const int per_key =
-          planes == 1 ? (is_plain(config.scores) && config.resident() ? 3 : 5) : 2 + planes;
-      const int registers =
-          tiles.fragments * (2 * config.columns(config.value_dim) + per_key * tiles.keys) / 4;
-      if (registers > 224 || (few_queries && config.queries() > 64)) continue;
+      // Two registers for each 16 x 4 floats: the output and the scores, and then what the options,
+      // streaming and planes add to the scores.
+      const int per_key = planes > 1 ? 4 * planes : is_light(config) ? 2 : 5;
+      const int columns = config.columns(config.value_dim);
+      const int registers = tiles.fragments * (2 * columns + per_key * tiles.keys) / 4;
+      if (registers > (planes > 1 ? 200 : 208) || (few_queries && config.queries() > 64) ||
+          (few_keys && tiles.keys > 64) || (tiles.warps == 8 && is_banded(problem))) {
+        continue;
+      }
       if (config.shared_bytes() <= limits.shared_bytes) return config;
     }
   }
@@ -60,16 +64,17 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
       config = {tiling(problem, planes, chunk, warps)};
       config.makes_dv = config.chunk <= 128;
       if (!config.makes_dv && (warps < 8 || planes > 1 || !config.resident())) continue;
-      if (planes > 1 && !config.resident() && chunk % run_of(planes) != 0) continue;
       if (config.makes_dv && few_keys && warps > 4) continue;
-      if (planes > 1 && config.chunk > 64 &&
-          !(planes == 2 && is_plain(config.scores) && config.resident()))
-        continue;
+      if (planes > 1 && !config.resident() && chunk % run_of(planes) != 0) continue;
+      if (planes > 1 && config.chunk > 64 && (planes > 2 || warps < 8 || !is_light(config))) continue;
       if (config.shared_bytes() > limits.shared_bytes) continue;
-      if (const char* t = std::getenv("TY"); t && config.resident()) {
-        int db = 0;
-        std::sscanf(t, "%d,%d,%d,%d", &config.warps, &config.fragments, &config.passes, &db);
-        config.double_buffer = db;
+
+      if (planes == 1 && warps == 8 && config.chunk <= 64 && is_light(config)) {
+        // The same keys in half the warps, so that each block of Q and dO that is read counts twice.
+        config.warps = 4;
+        config.fragments = config.passes = 2;
+      } else if (planes * config.chunk > (planes > 1 ? 128 : 64) || planes > 1 && !is_light(config) || planes == 3) {
+        config.passes = planes == 1 && is_light(config) ? 1 : 2;
       }
       return config;
     }

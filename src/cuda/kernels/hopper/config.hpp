@@ -92,14 +92,14 @@ struct Float32ForwardConfig {
   static constexpr int kItemSlots = 2;
   static constexpr int kMessageBytes = 272;
   static constexpr int planes = 2;
-  static constexpr Warpgroups groups{2, 40};
 
   ScoreOptions scores;
+  Warpgroups groups;
   int head_dim = 0;
   int value_dim = 0;
   int kv_slots = 0;
 
-  [[nodiscard]] static constexpr int queries() { return kSlabRows * groups.consumers; }
+  [[nodiscard]] constexpr int queries() const { return kSlabRows * groups.consumers; }
   [[nodiscard]] static constexpr int keys() { return 64; }
   [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(queries(), head_dim); }
   [[nodiscard]] constexpr TileShape k_tile() const { return TileShape::of(keys(), head_dim); }
@@ -122,7 +122,7 @@ struct Float32ForwardConfig {
             .end = memory.bytes(0)};
   }
 
-  [[nodiscard]] static constexpr int threads() { return groups.threads(); }
+  [[nodiscard]] constexpr int threads() const { return groups.threads(); }
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
 

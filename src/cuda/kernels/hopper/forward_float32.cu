@@ -1,7 +1,7 @@
 // Attention forward on Hopper for float32 in two planes (tiles/planes.cuh), up to head size 128.
 //
-// The roles are those of forward.cu, without the turns: with three products for every one, each of
-// the two consumers keeps the tensor cores busy for as long as the other needs for its softmax.
+// The roles are those of forward.cu, without the turns: with three products for every one, the
+// consumers keep the tensor cores busy during each other's softmax by themselves.
 // Every sum is formed as in portable/products.cuh, whose backward pass must meet the same scores.
 
 #include "cuda/kernels/hopper/tile.cuh"
@@ -69,12 +69,12 @@ RAPT_INLINE float unit_of(const Source& source, BatchIndex batch, int head, int 
 RAPT_INLINE void load_item(const ForwardParams& params, Shared& shared, const Slot& item_slot) {
   const WorkItem& item = item_slot.message<ItemMessage>().item;
   const Sequence& sequence = item.sequence;
-  Walk<KeyTiles<kScores.mask, Config::queries(), kKeys>> walk(params.scores.mask_cells, item);
+  Walk<KeyTiles<kScores.mask, kConfig.queries(), kKeys>> walk(params.scores.mask_cells, item);
   const int steps = walk.steps();
   publish_item(item_slot, steps);
   if (steps == 0) return;
   fill_planes<kQTile>(shared.q_ring.next_empty(), shared.q(0),
-                      query_rows(params.q, sequence, item.head), item.tile * Config::queries());
+                      query_rows(params.q, sequence, item.head), item.tile * kConfig.queries());
 
   const int kv_head = static_cast<u32>(item.head) / params.group;
 #pragma unroll 1
@@ -156,7 +156,7 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
   const u64 dropout_key = load_dropout_key<kScores>(params.scores);
   for_each_item(shared.item_ring, [&](const WorkItem& item, int steps) {
     const Sequence& sequence = item.sequence;
-    const int row = item.tile * Config::queries() + warp * kWarpRows;
+    const int row = item.tile * kConfig.queries() + warp * kWarpRows;
     Out out = {};
     OnlineSoftmax<kScores.type> softmax;
     Slot q_slot{};
@@ -200,11 +200,11 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(Config::threads(), 1)
+extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
     rapt_hopper_forward_float32(const __grid_constant__ ForwardParams params) {
-  run_roles<Config::groups>(
+  run_roles<kConfig.groups>(
       [&] {
-        constexpr int kReaders = Config::groups.consumer_warps();
+        constexpr int kReaders = kConfig.groups.consumer_warps();
         const Shared shared;
         shared.item_ring.initialise(1, kReaders);
         shared.q_ring.initialise(1, kReaders);

@@ -30,16 +30,14 @@ class Backward {
     }
 #pragma unroll 1
     while (step.flags != 0) {
-      const Step next = walk_.next();
-      run_step(step, next);
-      step = next;
+      step = run_step(step);
       ++count_;
     }
     __syncthreads();
     report();
 
     if constexpr (kConfig.split) {
-      if (!sums_.template join_splits<kKeys, kThreads, 1>(params_.sums, item_, threadIdx.x)) return;
+      if (!sums_.template join_splits<kKeys, kThreads>(params_.sums, item_, threadIdx.x)) return;
     }
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
@@ -74,21 +72,41 @@ class Backward {
   using Gradient = ScoreGradient<kScores, kPassQueries>;
   using Fragment = float[kPassQueries / 2];
 
-  RAPT_INLINE void run_step(const Step& step, const Step& next) {
+  /// Returns the next step.
+  RAPT_INLINE Step run_step(const Step& step) {
+    Step next{};
+    if constexpr (kConfig.double_buffer) next = walk_.next();
     if constexpr (kResident) {
       finish_loads();
       if (kConfig.double_buffer && next.flags != 0) load_step(next, 1 - slot(), 0);
     } else {
       load_chunk(step, 0, kDk);
     }
-    const int number = walk_.number(step);
-    const Turn turn = kDk ? take_turn(step, number) : Turn::only();
+    const Turn turn = kDk ? take_turn(step) : Turn::only();
 #pragma unroll 1
-    for (int query = 0; query < kQueries; query += kPassQueries) add_key_gradients(step, query);
+    for (int query = 0; query < kQueries; query += kPassQueries) {
+      if (sees_any(step, query)) {
+        add_key_gradients(step, query);
+      } else if constexpr (kDk) {
+        const u32 zeros[kPassQueries / 4] = {};
+        for (int i = 0; i < kFragments; ++i) ds_.write(zeros, 0, row(i), query);
+      }
+    }
 
+    if constexpr (!kConfig.double_buffer) next = walk_.next();
     if constexpr (kDk || !kConfig.double_buffer) __syncthreads();
     if (kResident && !kConfig.double_buffer && next.flags != 0) load_step(next, 0, 0);
-    if constexpr (kDk) add_dq(step, number, turn);
+    if constexpr (kDk) add_dq(step, turn);
+    return next;
+  }
+
+  /// On the diagonal, and past the last key, some warps have nothing to do. They may skip it unless
+  /// it has barriers.
+  [[nodiscard]] RAPT_INLINE bool sees_any(const Step& step, int query) const {
+    if (!kResident || kConfig.planes > 1 || (step.flags & kCutByBand) == 0) return true;
+    const Range keys{first_key(0), first_key(kFragments)};
+    const int first = step.tile * kQueries + query;
+    return ptx::any(!item_.sequence.queries_of_any(keys).meet({first, first + kPassQueries}).empty());
   }
 
   /// For the step's queries from `query` on. Leaves their dS in shared memory.
@@ -99,7 +117,7 @@ class Backward {
     Fragment dp[kFragments] = {};
 #pragma unroll 1
     for (int column = 0; column < kConfig.chunks() * kConfig.chunk; column += kConfig.chunk) {
-      if (column > 0) load_chunk(step, column, kDk);
+      if (!kResident && column + query > 0) load_chunk(step, column, kDk);
       if (column < kConfig.head_dim) {
         Math::template rows_by_rows<kKeyColumns, true>(scores, k_, row(0), queries);
       }
@@ -169,12 +187,11 @@ class Backward {
 
   /// One warp reports the last step's dQ and another waits for this one's turn, while the rest go
   /// on. The step's barriers pass both on to the block.
-  RAPT_INLINE Turn take_turn(const Step& step, int number) {
+  RAPT_INLINE Turn take_turn(const Step& step) {
     const Turn turn =
         turn_at(record().summary, item_.tile, params_.sums.repeatable, walk_.rank(step)).uniform();
     report();
-    if (warp_ == 1) wait_for_count(counter(number), turn.after());
-    unreported_ = turn.last() ? -1 : number;
+    if (warp_ == 1) wait_for_count(counter(walk_.number(step)), turn.after());
     return turn;
   }
 
@@ -182,7 +199,7 @@ class Backward {
     if (warp_ == 0 && unreported_ >= 0) report_warp(counter(unreported_));
   }
 
-  RAPT_INLINE void add_dq(const Step& step, i64 number, Turn turn) const {
+  RAPT_INLINE void add_dq(const Step& step, Turn turn) {
     const int first_row = warp_ % kDqWarpsDown * kDqFragments * kWarpRows;
     const int first_column = warp_ / kDqWarpsDown * kDqColumns;
     float dq[kDqFragments][kDqColumns / 2] = {};
@@ -191,6 +208,8 @@ class Backward {
     const Range own = own_columns(kConfig.head_dim);
     const Range columns =
         own.meet({own.begin + first_column, own.begin + first_column + kDqColumns});
+    const i64 number = walk_.number(step);
+    unreported_ = turn.last() ? -1 : number;
     float* const sum = params_.sums.dq.sums + number * kConfig.dq_floats();
 #pragma unroll
     for (int i = 0; i < kDqFragments; ++i) {
@@ -199,7 +218,7 @@ class Backward {
 #pragma unroll
         for (int j = 0; j < kDqColumns / 2; ++j) dq[i][j] *= Unit::of(rows[8 * half_of(j)]).value;
       }
-      SumPart<kThreads, 1>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here())
+      SumPart<kThreads>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here())
           .join(dq[i], turn);
       if (!turn.last()) continue;
       write_query_gradient<kType>(params_.sums, params_.scores, item_.sequence, step.head,

@@ -72,7 +72,7 @@ struct BackwardConfig : Tiling {
   static constexpr const char* kEntry = "rapt_portable_backward";
 
   int fragments = 1;  ///< Of 16 keys, in each warp. More than one only with one plane.
-  int passes = 1;     ///< In which a warp takes a step's queries. More than one only if resident.
+  int passes = 1;     ///< In which a warp takes a step's queries.
   // Where dK and dV together would not fit the registers, two launches make one each.
   bool makes_dk_dq = true;
   bool makes_dv = true;

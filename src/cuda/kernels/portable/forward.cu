@@ -31,16 +31,19 @@ class Forward {
 #pragma unroll 1
     while (step.flags != 0) {
       float scores[kFragments][kKeys / 2] = {};
-      multiply_keys(scores, step);
+      const bool sees = sees_any(step);
+      multiply_keys(scores, step, sees);
       const Step next = walk.next();
       if constexpr (kConfig.resident()) {
         finish_loads();
         if (next.flags != 0) load_keys(next, 0);
       }
-      Left probabilities[kFragments];
+      if (sees) {
+        Left probabilities[kFragments];
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) weigh(i, step, scores[i], probabilities[i]);
-      Math::registers_by_columns(out_, probabilities, v_);
+        for (int i = 0; i < kFragments; ++i) weigh(i, step, scores[i], probabilities[i]);
+        Math::registers_by_columns(out_, probabilities, v_);
+      }
       step = next;
     }
 
@@ -63,8 +66,14 @@ class Forward {
   using Math = Products<kScores.type, kConfig.planes>;
   using Left = typename Math::template Left<kKeys>;
 
+  /// On the diagonal, and past the last query, some warps have nothing to do.
+  [[nodiscard]] RAPT_INLINE bool sees_any(const Step& step) const {
+    const Range rows{first_row(0), first_row(kFragments)};
+    return ptx::any(!item_.sequence.keys_of_any(rows).meet(tile_range(step.tile, kKeys)).empty());
+  }
+
   /// Also starts loading the step's values.
-  RAPT_INLINE void multiply_keys(float (&scores)[kFragments][kKeys / 2], const Step& step) const {
+  RAPT_INLINE void multiply_keys(float (&scores)[kFragments][kKeys / 2], const Step& step, bool sees) const {
 #pragma unroll 1
     for (int column = 0; column < kConfig.head_dim; column += kConfig.chunk) {
       if constexpr (kConfig.resident()) {
@@ -77,6 +86,7 @@ class Forward {
         if (column == 0) load_values(step);
         finish_loads();
       }
+      if (!sees) continue;
       Math::template rows_by_rows<kConfig.columns(kConfig.head_dim), false>(scores, q_, row(0), k_);
     }
 #pragma unroll

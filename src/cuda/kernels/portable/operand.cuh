@@ -99,6 +99,12 @@ class Operand {
       }
     }
 
+    [[nodiscard]] RAPT_INLINE Blocks after(u32 zero) const {
+      Blocks same = *this;
+      same.row_offset_ |= zero;
+      return same;
+    }
+
    private:
     u32 address_;
     int column_;

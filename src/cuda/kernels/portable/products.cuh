@@ -40,7 +40,7 @@ struct Products {
   template <int kTerms, int kFragments, int kCount, class B>
   static RAPT_INLINE void registers_by_columns(float (&d)[kFragments][kCount],
                                                const Left<kTerms> (&a)[kFragments], const B& b) {
-    const auto right = b.template blocks<Quarters::down_first, true>();
+    auto right = b.template blocks<Quarters::down_first, true>();
     const auto add_block = [&](auto& large, auto& small, int first, int term, int column) {
       Block columns;
       right.read(columns, term, column);
@@ -65,6 +65,15 @@ struct Products {
       for (int first = 0; first < kCount; first += 8) {
         float large[kFragments][8] = {};
         float small[kFragments][8] = {};
+        // Left independent, the blocks of columns all start at once under ptxas 13.0, which then
+        // spills hundreds of bytes. So each reads from a row 0 that depends on an earlier result.
+        constexpr int kLag = kFragments == 1 ? 16 : 8;
+        u32 earlier = 0;
+#pragma unroll
+        for (int i = 0; first >= kLag && i < 8 * kFragments; ++i) {
+          earlier |= __float_as_uint(d[i / 8][first - kLag + i % 8]);
+        }
+        right = right.after(earlier & (gridDim.z - 1));
 #pragma unroll
         for (int term = 0; term < kTerms; term += 16) add_block(large, small, 0, term, 2 * first);
 #pragma unroll
@@ -104,9 +113,11 @@ struct Products {
   template <int kTerms, bool kSwapped, int kFragments, int kCount, class ReadLeft, class ReadRight>
   static RAPT_INLINE void add_run(float (&d)[kFragments][kCount], int first_term,
                                   ReadLeft read_left, ReadRight read_right) {
+    // Given all of several planes' steps at once, ptxas 13.0 loads so far ahead that it spills.
+    constexpr int kUnrolled = kPlanes == 1 ? kTerms / 16 : 2;
     float large[kFragments][kCount] = {};
     float small[kFragments][kCount] = {};
-#pragma unroll
+#pragma unroll kUnrolled
     for (int term = 0; term < kTerms; term += 16) {
       Block left[kFragments];
 #pragma unroll

@@ -123,6 +123,12 @@ RAPT_INLINE void st_global_if(bool condition, float* pointer, float value) {
 
 // One float or four, in L2, where other blocks see them.
 
+#if __CUDA_ARCH__ >= 900
+inline constexpr int kWidestRed = 4;
+#else
+inline constexpr int kWidestRed = 1;
+#endif
+
 template <int kWidth>
 RAPT_INLINE void ld_global_cg(float* values, const float* pointer) {
   if constexpr (kWidth == 1) {

@@ -55,8 +55,8 @@ RAPT_INLINE void wait_for_count(const int* counter, int count) {
 }
 
 /// One thread's view of a sum that `kThreads` threads hold between them, `kWidth` floats from each
-/// in turn. Adding four at once takes compute capability 9.0.
-template <int kThreads, int kWidth>
+/// in turn.
+template <int kThreads>
 class SumPart {
  public:
   RAPT_INLINE SumPart(float* sum, int thread) : mine_(sum + kWidth * thread) {}
@@ -92,6 +92,8 @@ class SumPart {
   }
 
  private:
+  static constexpr int kWidth = ptx::kWidestRed;
+
   [[nodiscard]] RAPT_INLINE float* at(int i) const { return mine_ + i * kThreads; }
 
   float* mine_;

@@ -28,7 +28,7 @@ struct KeyGradients {
 
   /// When several items share a tile of keys, sums over them. Returns whether this item now has
   /// the whole sum. `thread` counts the `kThreads` that hold the tile.
-  template <int kKeys, int kThreads, int kWidth>
+  template <int kKeys, int kThreads>
   RAPT_INLINE bool join_splits(const GradientSums& sums, const WorkItem& item, int thread) {
     u32 kv_head = ptx::uniform(item.head);
     const int split = peel(kv_head, sums.splits);
@@ -42,9 +42,9 @@ struct KeyGradients {
     float* const sum = sums.dkv.sums + number * (kDkColumns + kDvColumns) / 2 * kThreads;
     int* const counter = sums.dkv.counters + number;
     wait_for_count(counter, turn.after() * (kThreads / ptx::kWarpThreads));
-    if constexpr (kDkColumns > 0) SumPart<kThreads, kWidth>(sum, thread).join(dk, turn);
+    if constexpr (kDkColumns > 0) SumPart<kThreads>(sum, thread).join(dk, turn);
     if constexpr (kDvColumns > 0) {
-      SumPart<kThreads, kWidth>(sum + kDkColumns / 2 * kThreads, thread).join(dv, turn);
+      SumPart<kThreads>(sum + kDkColumns / 2 * kThreads, thread).join(dv, turn);
     }
     if (!turn.last()) report_warp(counter);
     return turn.last();

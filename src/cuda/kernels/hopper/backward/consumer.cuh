@@ -32,7 +32,7 @@ class BackwardConsumer {
       if constexpr (kConfig.split) {
         constexpr int kThreads = kConsumers * ptx::kWarpgroupThreads;
         const int thread = threadIdx.x - ptx::kWarpgroupThreads;
-        if (!sums.template join_splits<kConfig.keys(), kThreads, 4>(params_.sums, item, thread))
+        if (!sums.template join_splits<kConfig.keys(), kThreads>(params_.sums, item, thread))
           return;
       }
       sums.template write<kType>(params_.sums, params_.scores, item, first_key(item),

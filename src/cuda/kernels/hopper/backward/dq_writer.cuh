@@ -14,7 +14,7 @@ namespace rapt::cuda::hopper {
 template <BackwardConfig kConfig>
 class DqHandoff {
  public:
-  using Part = SumPart<ptx::kWarpgroupThreads, 4>;
+  using Part = SumPart<ptx::kWarpgroupThreads>;
 
   explicit RAPT_INLINE DqHandoff(int consumer)
       : link_(ptx::dynamic_shared() + kMap.dq_rings + consumer * ring_bytes(1, kStepBytes)),
