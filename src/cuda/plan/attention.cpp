@@ -91,7 +91,7 @@ BackwardChoice plan_wide_backward(const Problem& problem, const DeviceLimits& li
 KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int planes) {
   const int widest = widest_head(problem);
   const bool on_hopper = hopper::runs_on(limits) && planes == 1 && widest <= hopper::kWidestHead;
-  const bool tuned = on_hopper && widest <= hopper::kWidestNarrowHead;
+  const bool tuned = on_hopper && !hopper::needs_wide_kernels(problem);
   KernelSet set{.planes = planes,
                 .splits = {{{padded_columns(problem.head_dim), planes},
                             {padded_columns(problem.value_dim), planes}}}};

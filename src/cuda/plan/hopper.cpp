@@ -92,16 +92,20 @@ void deepen_rings(BackwardConfig& config, const DeviceLimits& limits) {
 
 }  // namespace
 
+bool needs_wide_kernels(const Problem& problem) {
+  return widest_head(problem) > (option_count(problem) >= 3 ? 224 : 256);
+}
+
 ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits) {
   auto config = for_problem<ForwardConfig>(problem, first_matrix_bias(problem));
   const int consumers = forward_consumers(problem, limits);
   const bool heavy = is_heavy(config.scores);
-  config.groups = {consumers, consumers > 2 ? 32 : config.value_dim > 128 ? 40 : 56};
+  config.groups = {consumers, consumers > 2 ? 32 : 40};
   const bool room_for_128 = consumers == 2 ? config.value_dim <= (heavy ? 128 : 160)
                                            : consumers == 3 && widest_head(problem) <= 64 && !heavy;
   config.tile_keys = room_for_128 && !is_one_slab(problem, problem.k) ? 128 : 64;
   config.overlaps = consumers == 4 ? is_plain(config.scores)
-                                   : consumers == 2 && config.value_dim <= 128 && !heavy;
+                                   : consumers == 2 && widest_head(problem) <= 128 && is_plain(config.scores);
 
   config.q_slots = 1;
   config.kv_slots = 3;
@@ -130,7 +134,7 @@ std::optional<Float32ForwardConfig> float32_forward_config(const Problem& proble
 BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {
   auto config = for_problem<BackwardConfig>(problem, first_matrix_bias(problem));
   const int widest = widest_head(problem);
-  config.groups = {2, config.head_dim > 224 ? 24 : widest > 96 ? 40 : 56};
+  config.groups = {2, widest > 96 && option_count(problem) >= 3 ? 24 : 40};
   if (widest <= 64 && is_one_slab(problem, problem.k)) {
     config.groups = {1, 56};
   } else if (widest <= 64 && is_plain(config.scores) &&
@@ -148,7 +152,7 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
 BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits) {
   config.makes_dk_dq = false;
   config.makes_dv = true;
-  config.groups = {2, 56};
+  config.groups = {2, 40};
   deepen_rings(config, limits);
   return config;
 }
@@ -173,7 +177,7 @@ WideConfig wide_config(const Problem& problem, const DeviceLimits& limits,
   auto config = for_problem<WideConfig>(problem, kNoTiledBias);
   config.result = result;
   // With two operands of its own, a block has room to stream only half as many rows.
-  config.step_rows = config.needs_dp() ? 32 : 64;
+  config.step_rows = config.needs_dp() || is_heavy(config.scores) ? 32 : 64;
   config.first_slots = config.second_slots = 1;
   for (const int most : {2, 3}) {
     deepen(config, &WideConfig::first_slots, most, limits);

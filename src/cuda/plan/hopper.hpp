@@ -5,13 +5,15 @@
 
 namespace rapt::cuda::hopper {
 
-inline constexpr int kWidestNarrowHead = 256;
 inline constexpr int kWidestHead = 512;
 
 /// wgmma exists on compute capability 9.0 alone, and the tiles count on all its shared memory.
 inline bool runs_on(const DeviceLimits& limits) {
   return limits.architecture == 90 && limits.shared_bytes >= 227 * 1024 && !limits.portable_only;
 }
+
+/// Whether a result of 64 rows, and the options, are too much for one warpgroup's registers.
+bool needs_wide_kernels(const Problem& problem);
 
 ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits);
 /// For two planes. Empty if the kernel does not take these head sizes.

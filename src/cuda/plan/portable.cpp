@@ -43,7 +43,7 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
       config = {tiling(problem, planes, chunk, tiles.warps), tiles.fragments, tiles.keys};
       // Two registers for each 16 x 4 floats: the output and the scores, and then what the options,
       // streaming and planes add to the scores.
-      const int per_key = planes > 1 ? 4 * planes : is_light(config) ? 2 : 5;
+      const int per_key = planes > 1 ? 4 * planes : is_light(config) ? 2 : 6;
       const int columns = config.columns(config.value_dim);
       const int registers = tiles.fragments * (2 * columns + per_key * tiles.keys) / 4;
       if (registers > (planes > 1 ? 200 : 208) || (few_queries && config.queries() > 64) ||
@@ -73,8 +73,8 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
         // The same keys in half the warps, so that each block of Q and dO that is read counts twice.
         config.warps = 4;
         config.fragments = config.passes = 2;
-      } else if (planes * config.chunk > (planes > 1 ? 128 : 64) || planes > 1 && !is_light(config) || planes == 3) {
-        config.passes = planes == 1 && is_light(config) ? 1 : 2;
+      } else if (planes == 3 || (planes * config.chunk > 64 && !is_light(config)) || (planes == 2 && config.chunk > 64)) {
+        config.passes = 2;
       }
       return config;
     }

@@ -50,6 +50,13 @@ inline bool is_plain(const ScoreOptions& scores) {
          scores.bias[0].access == BiasAccess::none;
 }
 
+/// Of the options that take registers in the inner loop.
+inline int option_count(const Problem& problem) {
+  return int{problem.mask.has_value()} + int{problem.dropout.has_value()} +
+         int{problem.score.softcap != 0} + int{problem.has_alibi} + int{problem.bias[0].has_value()} +
+         int{problem.bias[1].has_value()};
+}
+
 /// The bias to tile: the first that is a matrix.
 inline int first_matrix_bias(const Problem& problem) { return is_matrix(problem.bias[0]) ? 0 : 1; }
 

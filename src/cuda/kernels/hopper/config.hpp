@@ -247,7 +247,7 @@ struct BiasGradientConfig {
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
 
-/// The four kernels for head sizes from 264 to 512.
+/// The four kernels for head sizes up to 512.
 struct WideConfig {
   static constexpr const char* kSource = "cuda/kernels/hopper/wide.cu";
   static constexpr const char* kEntry = "rapt_hopper_wide";

@@ -1,4 +1,4 @@
-// Attention on Hopper for head sizes from 264 to 512: the output, or one of dQ, dK and dV.
+// Attention on Hopper for the widest heads, up to 512: the output, or one of dQ, dK and dV.
 //
 // 64 rows of such a result fill half of a multiprocessor's registers, so a block makes just one
 // result, for 64 rows. It owns those rows of one side, and streams the other side past them:

@@ -200,8 +200,9 @@ class Backward {
   }
 
   RAPT_INLINE void add_dq(const Step& step, Turn turn) {
-    const int first_row = warp_ % kDqWarpsDown * kDqFragments * kWarpRows;
-    const int first_column = warp_ / kDqWarpsDown * kDqColumns;
+    const u32 warp = ptx::thread_here() / ptx::kWarpThreads;
+    const int first_row = warp % kDqWarpsDown * kDqFragments * kWarpRows;
+    const int first_column = warp / kDqWarpsDown * kDqColumns;
     float dq[kDqFragments][kDqColumns / 2] = {};
     Math::columns_by_columns(dq, ds_, first_row, k_, first_column);
 

@@ -120,7 +120,7 @@ struct BiasGradientConfig : Tiling {
   static constexpr const char* kEntry = "rapt_portable_bias_gradient";
 
   [[nodiscard]] constexpr int queries() const { return 16 * warps; }
-  [[nodiscard]] static constexpr int keys() { return 64; }
+  [[nodiscard]] constexpr int keys() const { return planes > 2 ? 32 : 64; }
   [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
   [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
   [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }

@@ -65,15 +65,14 @@ struct Products {
       for (int first = 0; first < kCount; first += 8) {
         float large[kFragments][8] = {};
         float small[kFragments][8] = {};
-        // Left independent, the blocks of columns all start at once under ptxas 13.0, which then
-        // spills hundreds of bytes. So each reads from a row 0 that depends on an earlier result.
+        // Each block of columns waits for an earlier one, or all their sums would be live at once.
         constexpr int kLag = kFragments == 1 ? 16 : 8;
         u32 earlier = 0;
 #pragma unroll
         for (int i = 0; first >= kLag && i < 8 * kFragments; ++i) {
           earlier |= __float_as_uint(d[i / 8][first - kLag + i % 8]);
         }
-        right = right.after(earlier & (gridDim.z - 1));
+        right = right.after(ptx::zero_after(__uint_as_float(earlier)));
 #pragma unroll
         for (int term = 0; term < kTerms; term += 16) add_block(large, small, 0, term, 2 * first);
 #pragma unroll
@@ -114,7 +113,7 @@ struct Products {
   static RAPT_INLINE void add_run(float (&d)[kFragments][kCount], int first_term,
                                   ReadLeft read_left, ReadRight read_right) {
     // Given all of several planes' steps at once, ptxas 13.0 loads so far ahead that it spills.
-    constexpr int kUnrolled = kPlanes == 1 ? kTerms / 16 : 2;
+    constexpr int kUnrolled = kPlanes == 1 ? kTerms / 16 : kTerms > 32 ? 2 : 1;
     float large[kFragments][kCount] = {};
     float small[kFragments][kCount] = {};
 #pragma unroll kUnrolled

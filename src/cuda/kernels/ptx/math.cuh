@@ -61,4 +61,17 @@ RAPT_INLINE u32 prmt(u32 a, u32 b, u32 selector) {
   return result;
 }
 
+/// Stops the compiler from moving reads and writes of these registers across this point.
+template <int kCount>
+RAPT_INLINE void pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+RAPT_INLINE void pin(u32 (&registers)[kCount]) {
+#pragma unroll
+  for (u32& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+
 }  // namespace rapt::cuda::ptx

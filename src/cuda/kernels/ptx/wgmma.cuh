@@ -20,19 +20,6 @@ RAPT_INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Stops the compiler from moving reads and writes of these registers across this point.
-template <int kCount>
-RAPT_INLINE void pin(float (&registers)[kCount]) {
-#pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
-}
-
-template <int kCount>
-RAPT_INLINE void pin(u32 (&registers)[kCount]) {
-#pragma unroll
-  for (u32& value : registers) asm volatile("" : "+r"(value)::"memory");
-}
-
 /// Gives up, or waits to be given, registers. A whole warpgroup calls it.
 template <int kRegisters>
 RAPT_INLINE void setmaxnreg_dec() {

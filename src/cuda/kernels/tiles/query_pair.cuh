@@ -14,7 +14,7 @@ class QueryPair {
                         int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int wanted = first_row + lane_row() + 8 * half;
+      const int wanted = first_row + lane_row(ptx::lane_here()) + 8 * half;
       const int row = lesser(wanted, sequence.q_rows - 1);
       const QueryRecord& record = sums.records[sums.number(sequence, head, row)];
       const int slot = record_slot(row % QueryRecord::kQueries);

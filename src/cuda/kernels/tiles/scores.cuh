@@ -47,6 +47,8 @@ class ScoreRules {
     load_key_bias<0>();
     load_key_bias<1>();
     if constexpr (kOptions.dropout) {
+      // Beside other options there are no registers for round keys hoisted out of the loop.
+      if constexpr (kOptions.scaled || kOptions.mask) asm volatile("" : "+l"(dropout_key));
       const int index = sequence.index;
       kept_.fetch(row, column, [&](int block_row, int block_column, int word) {
         return params.dropout.keep_bits(dropout_key, index, head, block_row, block_column, word);
@@ -127,8 +129,8 @@ class ScoreRules {
     if constexpr (kOptions.bias[kWhich].access == BiasAccess::per_key) {
 #pragma unroll
       for (int i = 0; i < kKeyBiasCount; ++i) {
-        const int key =
-            kTransposed ? row_ + lane_row() + 8 * i : column_ + ptx::lane() + ptx::kWarpThreads * i;
+        const int lane = ptx::lane_here();
+const int key = kTransposed ? row_ + lane_row(lane) + 8 * i : column_ + lane + ptx::kWarpThreads * i;
         key_bias_[kWhich][i] = bias_at<kWhich>(0, key);
       }
     }
@@ -156,44 +158,54 @@ class ScoreRules {
     }
   }
 
-  /// The slow way, for a bias that fits no other.
+  /// The slow way, for a bias that fits no other. It goes block by block, or the addresses of all
+  /// its loads would be in registers at once.
   template <int kWhich>
   RAPT_INLINE void add_strided_bias(Scores& scores) const {
+    int lane = ptx::lane_here();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int row = row_ + lane_row() + 8 * half_of(i);
-      const int column = column_ + lane_column() + column_of(i);
+      if (i % 8 == 0 && i > 0) lane |= ptx::zero_after(scores[i - 1]);
+      const int row = row_ + lane_row(lane) + 8 * half_of(i);
+      const int column = column_ + lane_column(lane) + column_of(i);
       scores[i] += kTransposed ? bias_at<kWhich>(column, row) : bias_at<kWhich>(row, column);
     }
   }
 
   template <Scalar kType>
   RAPT_INLINE void add_tiled_bias(Scores& scores, const BiasTile& tile) const {
-    const auto address = [&](int query, int key) {
-      return tile.address + tile.shape.offset(tile.query + query, tile.key + key);
+    const int lane = ptx::lane_here();
+    // The address of a fragment's element, from that of the lane's first.
+    const auto first = [&](int row, int column) {
+      return tile.shape.offset(tile.query + (kTransposed ? column : row),
+                               tile.key + (kTransposed ? row : column));
+    };
+    const auto address = [&](u32 from, int down, int across) {
+      return tile.address + (kTransposed ? tile.shape.moved(from, across, down)
+                                         : tile.shape.moved(from, down, across));
     };
     if constexpr (kType == Scalar::float32) {
+      const u32 even = first(lane_row(lane), lane_column(lane));
+      const u32 odd = first(lane_row(lane), lane_column(lane) + 1);
 #pragma unroll
       for (int i = 0; i < kCount; i += 2) {
-        const int row = lane_row() + 8 * half_of(i);
-        const int column = lane_column() + column_of(i);
         float pair[2];
         if constexpr (kTransposed) {
-          pair[0] = __uint_as_float(ptx::ld_shared(address(column, row)));
-          pair[1] = __uint_as_float(ptx::ld_shared(address(column + 1, row)));
+          pair[0] = __uint_as_float(ptx::ld_shared(address(even, 8 * half_of(i), column_of(i))));
+          pair[1] = __uint_as_float(ptx::ld_shared(address(odd, 8 * half_of(i), column_of(i))));
         } else {
-          ptx::ld_shared_v2(address(row, column), pair[0], pair[1]);
+          ptx::ld_shared_v2(address(even, 8 * half_of(i), column_of(i)), pair[0], pair[1]);
         }
         scores[i] += pair[0];
         scores[i + 1] += pair[1];
       }
     } else {
+      const u32 corner = kTransposed
+                             ? first(matrix_lane_row(lane) / 8 * 8, matrix_lane_column(lane) + lane % 8)
+                             : first(matrix_lane_row(lane), matrix_lane_column(lane));
 #pragma unroll
       for (int block = 0; block < kColumns / 16; ++block) {
-        const int column = 16 * block + matrix_lane_column();
-        const ptx::Words pairs = ptx::ldmatrix<kTransposed>(
-            kTransposed ? address(column + ptx::lane() % 8, matrix_lane_row() / 8 * 8)
-                        : address(matrix_lane_row(), column));
+        const ptx::Words pairs = ptx::ldmatrix<kTransposed>(address(corner, 0, 16 * block));
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           scores[8 * block + i] += ptx::unpack<kType>(pairs.word[i / 2], i % 2);
@@ -203,7 +215,8 @@ class ScoreRules {
   }
 
   RAPT_INLINE void add_alibi(Scores& scores) const {
-    const int row_minus_column = row_ + lane_row() - column_ - lane_column();
+    const int lane = ptx::lane_here();
+    const int row_minus_column = row_ + lane_row(lane) - column_ - lane_column(lane);
     const auto first = static_cast<float>(kTransposed ? row_minus_column - sequence_.offset
                                                       : row_minus_column + sequence_.offset);
 #pragma unroll

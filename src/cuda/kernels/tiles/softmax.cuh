@@ -30,7 +30,7 @@ class OnlineSoftmax {
   RAPT_INLINE void next_tile(float (&scores)[kCount], u32 (&probabilities)[kCount / 2],
                              float (&out)[kOutCount], float to_exponent, Free free_them) {
     float tile_sum[2];
-    bool careful = needs_care_;
+    bool careful = mood_ != Mood::hopeful;
     bool done = false;
     if constexpr (kEarly > 0) {
       if (careful) {
@@ -46,7 +46,7 @@ class OnlineSoftmax {
         sum_and_pack(probabilities, tile_sum, [&](int i) {
           return i < kEarly ? early[i % kEarly] : weight(scores, i, to_exponent);
         });
-        careful = climbing_ = ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kLargestSum);
+        careful = went_wrong(tile_sum);
         done = !careful;
       }
     }
@@ -58,8 +58,8 @@ class OnlineSoftmax {
         rescale(before, out, to_exponent);
       }
       sum_and_pack(probabilities, tile_sum, [&](int i) { return weight(scores, i, to_exponent); });
-      if (careful || !ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kLargestSum)) break;
-      careful = climbing_ = true;
+      if (careful || !went_wrong(tile_sum)) break;
+      careful = true;
     }
     sum_[0] += tile_sum[0];
     sum_[1] += tile_sum[1];
@@ -91,6 +91,19 @@ class OnlineSoftmax {
   /// Far below overflow, because a key that outweighs the rest of its row by more than this must
   /// get a probability of exactly 1, or its rounding would spoil the row's small gradients.
   static constexpr float kLargestSum = 256;
+
+  /// The same in the whole warp. Only a hopeful one skips the maximum.
+  enum class Mood : u32 {
+    hopeful,
+    unsettled,  ///< Some row has no reference yet, or needs a shift.
+    climbing,   ///< Hoping has failed once.
+  };
+
+  RAPT_INLINE bool went_wrong(const float (&tile_sum)[2]) {
+    const bool wrong = ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kLargestSum);
+    if (wrong) mood_ = Mood::climbing;
+    return wrong;
+  }
 
   template <int kCount>
   [[nodiscard]] RAPT_INLINE float weight(const float (&scores)[kCount], int i,
@@ -134,7 +147,7 @@ class OnlineSoftmax {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] -= shift[half_of(i)];
     }
-    needs_care_ = climbing_ || unusual;
+    if (mood_ != Mood::climbing) mood_ = unusual ? Mood::unsettled : Mood::hopeful;
   }
 
   template <int kOutCount>
@@ -157,8 +170,7 @@ class OnlineSoftmax {
   float max_[2] = {-kInfinity, -kInfinity};  ///< As of the last careful tile.
   float offset_[2] = {};
   float sum_[2] = {};  ///< This lane's part.
-  bool needs_care_ = true;
-  bool climbing_ = false;
+  Mood mood_ = Mood::unsettled;
 };
 
 }  // namespace rapt::cuda

@@ -78,14 +78,13 @@ class BackwardConsumer {
       Fragment kept;
       Fragment ds;
       const Pending previous = latest();
-      const bool continues = continues_;
       score_gradients(item, slot, dout_slot, k_slot, v_slot, kept, ds);
       if constexpr (!kDk) {
         slot.release();
         k_slot.release(step == steps - 1);
         dout_slot.wait_until_full();
         start_sums(sums, kept, ds, slot, dout_slot);
-        finish_sums<0>(sums);
+        finish_sums(sums);
         dout_slot.release();
         continue;
       }
@@ -99,28 +98,21 @@ class BackwardConsumer {
         if constexpr (kDv) dout_slot.release();
       };
 
-      if (step == 0 || previous.piece >= kPieces) {
+      const bool has_piece = step > 0 && previous.piece < kPieces;
+      if (kOneSlot || !has_piece) {
         start_sums(sums, kept, ds, slot, dout_slot);
         share(ds_slot);
-        finish_sums<0>(sums);
+        finish_sums(sums);
         release_step();
-      } else if constexpr (kOneSlot) {
-        Dq dq;
-        preset_dq(dq, previous, continues);
-        start_sums(sums, kept, ds, slot, dout_slot);
-        start_dq(dq, previous, k_slot);
-        share(ds_slot);
-        finish_sums<1>(sums);
-        release_step();
-        finish_dq<0>(item, dq, previous, k_slot, false);
+        if (kOneSlot && has_piece) add_dq(item, previous, k_slot, false);
       } else {
         Dq dq;
-        preset_dq(dq, previous, continues);
+        preset_dq(dq, previous, 1);
         start_dq(dq, previous, k_slot);
         start_sums(sums, kept, ds, slot, dout_slot);
         share(ds_slot);
         finish_dq<1>(item, dq, previous, k_slot, false);
-        finish_sums<0>(sums);
+        finish_sums(sums);
         release_step();
       }
     }
@@ -128,11 +120,16 @@ class BackwardConsumer {
     if constexpr (kDk) {
       const Pending pending = latest();
       if (pending.piece >= kPieces) return k_slot.release();
-      Dq dq;
-      preset_dq(dq, pending, continues_);
-      start_dq(dq, pending, k_slot);
-      finish_dq<0>(item, dq, pending, k_slot, true);
+      add_dq(item, pending, k_slot, true);
     }
+  }
+
+  RAPT_INLINE void add_dq(const WorkItem& item, const Pending& pending, const Slot& k_slot,
+                          bool ends_item) {
+    Dq dq;
+    preset_dq(dq, pending, ends_item ? 0 : 1);
+    start_dq(dq, pending, k_slot);
+    finish_dq<0>(item, dq, pending, k_slot, ends_item);
   }
 
   /// The first two products, and from them P after dropout and dS.
@@ -161,7 +158,7 @@ class BackwardConsumer {
 
     const QueryStep step = shared_.note(count_++);
     const u32 flags = ptx::uniform(step.head_and_flags);
-    continues_ = step.turn.last() && !step.turn.first();
+    continues_ = 2 * continues_ + (step.turn.last() && !step.turn.first() ? 1 : 0);
     const typename Gradient::Rules rules(params_.scores, item.sequence, step.head(),
                                          first_key(item), step.query, flags, dropout_key_);
     const Gradient gradient(rules, shared_.record_in(slot), (flags & QueryStep::kShifted) != 0);
@@ -200,9 +197,8 @@ class BackwardConsumer {
     ptx::wgmma_commit();
   }
 
-  template <int kLaterProducts>
   static RAPT_INLINE void finish_sums(Sums& sums) {
-    ptx::wgmma_wait<kLaterProducts>();
+    ptx::wgmma_wait<0>();
     pin(sums);
   }
 
@@ -227,8 +223,8 @@ class BackwardConsumer {
   }
 
   /// The last contributor starts from the sum of the others.
-  RAPT_INLINE void preset_dq(Dq& dq, const Pending& pending, bool continues) const {
-    if (ptx::any(continues)) {
+  RAPT_INLINE void preset_dq(Dq& dq, const Pending& pending, int steps_ago) const {
+    if (ptx::any((continues_ >> steps_ago & 1) != 0)) {
       const QueryStep step = shared_.note(pending.count);
       const int sum = step.number * kPieces + pending.piece;
       wait_for_count(params_.sums.dq.counters + sum, step.turn.uniform().after());
@@ -287,7 +283,8 @@ class BackwardConsumer {
   Shared shared_;
   DqHandoff<kConfig> handoff_;
   int own_piece_;           ///< Of the latest step, or a number past the last piece for none.
-  bool continues_ = false;  ///< Whether that piece is the last of several contributions.
+  /// A bit for each recent step: whether its dQ is the last of several contributions.
+  u32 continues_ = 0;
   u32 count_ = 0;           ///< Of steps.
   u64 dropout_key_;
 };
