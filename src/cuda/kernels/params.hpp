@@ -182,8 +182,8 @@ struct BiasGradientWork {
   }
 };
 
-/// The terms that a product in several planes sums before it rounds. It is the same in every kernel,
-/// and so are the bits of the scores.
+/// The terms that a product in several planes sums before it rounds. It is the same in every
+/// kernel, and so are the bits of the scores.
 constexpr int run_of(int planes) { return planes == 2 ? 64 : 32; }
 
 /// An input of the matrix products.

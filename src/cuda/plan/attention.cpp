@@ -55,7 +55,7 @@ template <class Config>
 BackwardChoice plan_backward(Config config, const Problem& problem, const DeviceLimits& limits) {
   const Grid grid = grid_of(config, limits);
   BackwardChoice choice{.prepare = {.value_dim = config.value_dim,
-                                    
+
                                     .keys = config.keys(),
                                     .type = problem.type,
                                     .mask = config.scores.mask,
@@ -100,7 +100,9 @@ KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int pla
   } else if (on_hopper) {
     set.forward = plan_forward(
         hopper::wide_config(problem, limits, hopper::WideConfig::Result::out), problem, limits);
-  } else if (const auto config = hopper::runs_on(limits) && planes == 2 ? hopper::float32_forward_config(problem, limits) : std::nullopt) {
+  } else if (const auto config = hopper::runs_on(limits) && planes == 2
+                                     ? hopper::float32_forward_config(problem, limits)
+                                     : std::nullopt) {
     set.forward = plan_forward(*config, problem, limits);
   } else {
     set.forward = plan_forward(portable::forward_config(problem, limits, planes), problem, limits);

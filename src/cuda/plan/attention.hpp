@@ -16,8 +16,8 @@
 
 namespace rapt::cuda {
 
-using ForwardKernel =
-    std::variant<hopper::ForwardConfig, hopper::Float32ForwardConfig, hopper::WideConfig, portable::ForwardConfig>;
+using ForwardKernel = std::variant<hopper::ForwardConfig, hopper::Float32ForwardConfig,
+                                   hopper::WideConfig, portable::ForwardConfig>;
 using BackwardKernel =
     std::variant<hopper::BackwardConfig, hopper::WideConfig, portable::BackwardConfig>;
 using BiasGradientKernel = std::variant<hopper::BiasGradientConfig, portable::BiasGradientConfig>;

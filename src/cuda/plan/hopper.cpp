@@ -75,12 +75,13 @@ int best_consumers(std::initializer_list<Candidate> candidates, const Problem& p
 
 int forward_consumers(const Problem& problem, const DeviceLimits& limits) {
   const auto best = [&](std::initializer_list<Candidate> candidates) {
-    return best_consumers(candidates, problem, problem.q, problem.heads, 0.5, limits);
+    return best_consumers(candidates, problem, problem.q, problem.heads, 0.7, limits);
   };
   const int widest = widest_head(problem);
   if (widest > 128) return 2;
   if (is_one_slab(problem, problem.q)) return 1;
-  return widest > 64 ? best({{2, 1.07}, {3, 1}}) : best({{2, 1.2}, {3, 1.05}, {4, 1}});
+  if (widest > 64) return best({{2, widest > 96 ? 1.07 : 1.2}, {3, 1}});
+  return best({{2, 1.2}, {3, 1.05}, {4, 1}});
 }
 
 void deepen_rings(BackwardConfig& config, const DeviceLimits& limits) {
@@ -104,8 +105,9 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits)
   const bool room_for_128 = consumers == 2 ? config.value_dim <= (heavy ? 128 : 160)
                                            : consumers == 3 && widest_head(problem) <= 64 && !heavy;
   config.tile_keys = room_for_128 && !is_one_slab(problem, problem.k) ? 128 : 64;
-  config.overlaps = consumers == 4 ? is_plain(config.scores)
-                                   : consumers == 2 && widest_head(problem) <= 128 && is_plain(config.scores);
+  config.overlaps = consumers == 4
+                        ? is_plain(config.scores)
+                        : consumers == 2 && widest_head(problem) <= 128 && is_plain(config.scores);
 
   config.q_slots = 1;
   config.kv_slots = 3;
@@ -122,11 +124,14 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits)
   return config;
 }
 
-std::optional<Float32ForwardConfig> float32_forward_config(const Problem& problem, const DeviceLimits& limits) {
+std::optional<Float32ForwardConfig> float32_forward_config(const Problem& problem,
+                                                           const DeviceLimits& limits) {
   auto config = for_problem<Float32ForwardConfig>(problem, kNoTiledBias);
-  if (widest_head(problem) > 128 || config.head_dim % 16 != 0 || config.value_dim % 16 != 0) return {};
+  if (widest_head(problem) > 128 || config.head_dim % 16 != 0 || config.value_dim % 16 != 0)
+    return {};
   config.groups = {2, 40};
-  if (widest_head(problem) <= 64 && is_plain(config.scores) && mean_rows(problem, problem.q) > 256) config.groups = {3, 32};
+  if (widest_head(problem) <= 64 && is_plain(config.scores) && mean_rows(problem, problem.q) > 256)
+    config.groups = {3, 32};
   deepen(config, &Float32ForwardConfig::kv_slots, 4, limits);
   return config;
 }

@@ -17,7 +17,8 @@ bool needs_wide_kernels(const Problem& problem);
 
 ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits);
 /// For two planes. Empty if the kernel does not take these head sizes.
-std::optional<Float32ForwardConfig> float32_forward_config(const Problem& problem, const DeviceLimits& limits);
+std::optional<Float32ForwardConfig> float32_forward_config(const Problem& problem,
+                                                           const DeviceLimits& limits);
 BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits);
 /// The second launch, for a first that does not make dV.
 BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits);

@@ -23,8 +23,8 @@ Tiling tiling(const Problem& problem, int planes, int largest_chunk, int warps) 
 /// Whether nothing but the fragments themselves takes many registers.
 bool is_light(const Tiling& tiling) {
   const ScoreOptions& scores = tiling.scores;
-  return tiling.resident() && !scores.softcap && !scores.alibi && scores.bias[0].access == BiasAccess::none &&
-         !(scores.mask && scores.dropout);
+  return tiling.resident() && !scores.softcap && !scores.alibi &&
+         scores.bias[0].access == BiasAccess::none && !(scores.mask && scores.dropout);
 }
 
 }  // namespace
@@ -39,7 +39,8 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
   const bool few_keys = is_one_slab(problem, problem.k);
   ForwardConfig config{};
   for (const int chunk : {256, 128, 64}) {
-    for (const Tiles tiles : {Tiles{4, 2, 128}, {4, 2, 64}, {4, 2, 32}, {8, 1, 128}, {4, 1, 64}, {4, 1, 32}}) {
+    for (const Tiles tiles :
+         {Tiles{4, 2, 128}, {4, 2, 64}, {4, 2, 32}, {8, 1, 128}, {4, 1, 64}, {4, 1, 32}}) {
       config = {tiling(problem, planes, chunk, tiles.warps), tiles.fragments, tiles.keys};
       // Two registers for each 16 x 4 floats: the output and the scores, and then what the options,
       // streaming and planes add to the scores.
@@ -66,14 +67,17 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
       if (!config.makes_dv && (warps < 8 || planes > 1 || !config.resident())) continue;
       if (config.makes_dv && few_keys && warps > 4) continue;
       if (planes > 1 && !config.resident() && chunk % run_of(planes) != 0) continue;
-      if (planes > 1 && config.chunk > 64 && (planes > 2 || warps < 8 || !is_light(config))) continue;
+      if (planes > 1 && config.chunk > 64 && (planes > 2 || warps < 8 || !is_light(config)))
+        continue;
       if (config.shared_bytes() > limits.shared_bytes) continue;
 
       if (planes == 1 && warps == 8 && config.chunk <= 64 && is_light(config)) {
-        // The same keys in half the warps, so that each block of Q and dO that is read counts twice.
+        // The same keys in half the warps, so that each block of Q and dO that is read counts
+        // twice.
         config.warps = 4;
         config.fragments = config.passes = 2;
-      } else if (planes == 3 || (planes * config.chunk > 64 && !is_light(config)) || (planes == 2 && config.chunk > 64)) {
+      } else if (planes == 3 || (planes * config.chunk > 64 && !is_light(config)) ||
+                 (planes == 2 && config.chunk > 64)) {
         config.passes = 2;
       }
       return config;

@@ -53,8 +53,8 @@ inline bool is_plain(const ScoreOptions& scores) {
 /// Of the options that take registers in the inner loop.
 inline int option_count(const Problem& problem) {
   return int{problem.mask.has_value()} + int{problem.dropout.has_value()} +
-         int{problem.score.softcap != 0} + int{problem.has_alibi} + int{problem.bias[0].has_value()} +
-         int{problem.bias[1].has_value()};
+         int{problem.score.softcap != 0} + int{problem.has_alibi} +
+         int{problem.bias[0].has_value()} + int{problem.bias[1].has_value()};
 }
 
 /// The bias to tile: the first that is a matrix.

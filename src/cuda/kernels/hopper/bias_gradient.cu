@@ -77,8 +77,8 @@ template <int kKey>
 RAPT_INLINE void add_pass(const BiasGradientParams& params, const Shared& shared, const Slot& slot,
                           const QueryPair& queries, int warp, u64 dropout_key, Sums& sums) {
   const int row = warp / 4 * kSlabRows;
-  float scores[kPassKeys / 2];
-  float dp[kPassKeys / 2];
+  float scores[kPassKeys / 2] = {};
+  float dp[kPassKeys / 2] = {};
   ptx::wgmma_fence();
   multiply<kScores.type, kConfig.head_dim>(
       scores, Operand<kQTile, Over::columns>(shared.q(slot), row),

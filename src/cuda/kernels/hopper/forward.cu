@@ -159,11 +159,11 @@ class Consumer {
 
   RAPT_INLINE void attend(const WorkItem& item, Range own, int steps) {
     Out out = {};
-    PackedFragment<kKeys> probabilities;
+    PackedFragment<kKeys> probabilities{};
     Softmax softmax;
     const float to_exponent = params_.scores.to_exponent;
     {
-      Scores scores;
+      Scores scores = {};
       const Slot k_slot = shared_.kv_ring.next_full();
       turns_.wait();
       start_scores(scores, k_slot);
@@ -178,7 +178,7 @@ class Consumer {
 
 #pragma unroll 1
     for (int step = own.begin + 1; step < own.end; ++step) {
-      Scores scores;
+      Scores scores = {};
       const Slot k_slot = shared_.kv_ring.next_full();
       const Slot v_slot = shared_.kv_ring.next();
       ptx::pin(out);

@@ -62,7 +62,8 @@ RAPT_INLINE void fill_planes(const Slot& slot, u32 tiles, const MappedRows& rows
 /// Past the end of the sequence, 0.
 RAPT_INLINE float unit_of(const Source& source, BatchIndex batch, int head, int start, int rows,
                           int row) {
-  const float unit = *source.units.at<float>(source.units.offset(batch, head, start + lesser(row, rows - 1)));
+  const float unit =
+      *source.units.at<float>(source.units.offset(batch, head, start + lesser(row, rows - 1)));
   return row < rows ? unit : 0;
 }
 
@@ -106,8 +107,8 @@ RAPT_INLINE void load_item(const ForwardParams& params, Shared& shared, const Sl
 /// Calls `use(i, value)` with each element of A B, given a function for each plane of either.
 template <int kTerms, int kColumns, class A, class B, class Use>
 RAPT_INLINE void multiply_planes(A a, B b, Use use) {
-  float large[kColumns / 2];
-  float small[kColumns / 2];
+  float large[kColumns / 2] = {};
+  float small[kColumns / 2] = {};
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kTerms / 16; ++step) {
@@ -133,7 +134,8 @@ RAPT_INLINE void add_scores(const Shared& shared, const Slot& slot, int row, Sco
       [&](int plane) { return Operand<kQTile, Over::columns>(shared.q(plane), row, kFirst); },
       [&](int plane) { return Operand<kKTile, Over::columns>(shared.k(slot, plane), 0, kFirst); },
       [&](int i, float value) { scores[i] = kFirst == 0 ? value : scores[i] + value; });
-  if constexpr (kFirst + kRun < kConfig.head_dim) add_scores<kFirst + kRun>(shared, slot, row, scores);
+  if constexpr (kFirst + kRun < kConfig.head_dim)
+    add_scores<kFirst + kRun>(shared, slot, row, scores);
 }
 
 /// 64 columns at a time, as the two sums of each need registers beside the output's.
@@ -147,7 +149,8 @@ RAPT_INLINE void add_values(const Shared& shared, const Slot& slot, Probabilitie
       [&](int i, float value) {
         out[kFirst / 2 + i] = fmaf(value, weights.unit[half_of(i)], out[kFirst / 2 + i]);
       });
-  if constexpr (kFirst + 64 < kConfig.value_dim) add_values<kFirst + 64>(shared, slot, weights, out);
+  if constexpr (kFirst + 64 < kConfig.value_dim)
+    add_values<kFirst + 64>(shared, slot, weights, out);
 }
 
 /// `warp` counts from the first consumer warp.
@@ -173,7 +176,7 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
       const Slot k_slot = shared.k_ring.next_full();
-      Scores scores;
+      Scores scores = {};
       add_scores(shared, k_slot, warp / 4 * kSlabRows, scores);
       const TileMessage& keys = k_slot.message<TileMessage>();
       const Step step = keys.step;
@@ -193,7 +196,8 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
       add_values(shared, v_slot, weights, out);
       v_slot.release();
     }
-    RowWriter<kScores.type>(params.results, params.scores, item, row, {0, kConfig.value_dim}, softmax)
+    RowWriter<kScores.type>(params.results, params.scores, item, row, {0, kConfig.value_dim},
+                            softmax)
         .write(out, Unstaged{});
   });
 }

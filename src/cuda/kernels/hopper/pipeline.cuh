@@ -121,8 +121,7 @@ RAPT_INLINE void publish_items(ItemRing& items, const Schedule& schedule, bool c
 #pragma unroll 1
   while (true) {
     const Slot slot = items.next_empty();
-    const bool found =
-        find_item(schedule, index, slot.message<ItemMessage>().item);
+    const bool found = find_item(schedule, index, slot.message<ItemMessage>().item);
     __syncwarp();
     if (!ptx::any(found)) return publish_item(slot, ItemMessage::kNoMoreItems);
     load(slot);

@@ -110,10 +110,12 @@ RAPT_INLINE void multiply_step(float (&d)[kCount], const A& a, const B& b, int s
 template <Scalar kType, int kCount, int kColumns, class B>
 RAPT_INLINE void multiply_step(float (&d)[kCount], const PackedFragment<kColumns>& a, const B& b,
                                int step, bool add) {
-  ptx::Wgmma<2 * kCount>::template run<kType, B::kTransposed>(d, a.pairs + 4 * step, b.at(step), add);
+  ptx::Wgmma<2 * kCount>::template run<kType, B::kTransposed>(d, a.pairs + 4 * step, b.at(step),
+                                                              add);
 }
 
-/// Over the first `kTerms`.
+/// Over the first `kTerms`. Even to be overwritten, `d` must have a value, which costs nothing:
+/// ptxas 13.0 has taken two undefined ones for the same, and dropped a product.
 template <Scalar kType, int kTerms, int kCount, class A, class B>
 RAPT_INLINE void multiply(float (&d)[kCount], const A& a, const B& b, bool add) {
 #pragma unroll

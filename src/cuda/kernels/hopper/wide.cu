@@ -133,9 +133,8 @@ RAPT_INLINE void load_item(const Params& params, Shared& shared, const Slot& ite
       load_halves<kFirst>(kOwnsKeys ? queries(false, step.head) : keys(false), step.tile * kRows,
                           shared.first(first, 0), shared.first(first, 1), first.full());
       if constexpr (kOwnsKeys) {
-        ptx::cp_async_bulk(shared.record(first),
-                           params.sums.records + walk.number(step), sizeof(QueryRecord),
-                           first.full());
+        ptx::cp_async_bulk(shared.record(first), params.sums.records + walk.number(step),
+                           sizeof(QueryRecord), first.full());
       }
     });
     const Slot second = shared.second_ring.next_empty();
@@ -182,9 +181,10 @@ class Consumer {
   }
 
   template <class RowState>
-  RAPT_INLINE void run_step(const WorkItem& item, const Slot& own, bool last, RowState& rows, Sums& sums) {
-    Fragment scores;
-    Fragment dp;
+  RAPT_INLINE void run_step(const WorkItem& item, const Slot& own, bool last, RowState& rows,
+                            Sums& sums) {
+    Fragment scores = {};
+    Fragment dp = {};
     const Slot first = shared_.first_ring.next_full();
     const Slot second = shared_.second_ring.next();
     ptx::wgmma_fence();
@@ -259,9 +259,8 @@ class Consumer {
 
   /// From the products to P or dS.
   template <class RowState, class Rules>
-  RAPT_INLINE void weigh(const Rules& rules, const Slot& first,
-                         Fragment& scores, Fragment& dp, RowState& rows, Sums& sums,
-                         u32 (&weights)[kRows / 4]) const {
+  RAPT_INLINE void weigh(const Rules& rules, const Slot& first, Fragment& scores, Fragment& dp,
+                         RowState& rows, Sums& sums, u32 (&weights)[kRows / 4]) const {
     const float to_exponent = params_.scores.to_exponent;
     if constexpr (kConfig.result == Result::out) {
       rules.apply(scores);
@@ -277,7 +276,8 @@ class Consumer {
     } else {
       const auto& record = ptx::shared_object<const QueryRecord>(shared_.record(first));
       const int query = first.message<Step>().tile * kRows % QueryRecord::kQueries;
-      const ScoreGradient<kScores, kRows> gradient(rules, record, ptx::any(record.summary.shifted != 0), query);
+      const ScoreGradient<kScores, kRows> gradient(rules, record,
+                                                   ptx::any(record.summary.shifted != 0), query);
       if constexpr (kNeedsDp) {
         gradient.probabilities(scores, dp, {}, to_exponent);
         gradient.gradients(scores, dp);

@@ -18,10 +18,7 @@ constexpr Scalar kType = kConfig.type;
 constexpr int kThreads = PrepareConfig::kThreads;
 constexpr int kQueries = QueryRecord::kQueries;
 constexpr int kGroups = ceil_div(kConfig.value_dim, kResidualGroup);
-constexpr int kRowLanes = kGroups <= 2 ? 2
-                          : kGroups <= 4                ? 4
-                          : kGroups <= 8                ? 8
-                                                        : 16;
+constexpr int kRowLanes = kGroups <= 2 ? 2 : kGroups <= 4 ? 4 : kGroups <= 8 ? 8 : 16;
 static_assert(kQueries <= kThreads && kQueries * kRowLanes % kThreads == 0);
 
 RAPT_INLINE i64 row_of(const Strided& tensor, const WorkItem& item, int row) {
@@ -191,8 +188,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 6)
   row_dots(params, item, dots);
   const bool shifted = __syncthreads_or(stats.shift != 0) != 0;
 
-  const i64 number =
-      sums.number(sequence, item.head, item.tile * kQueries);
+  const i64 number = sums.number(sequence, item.head, item.tile * kQueries);
   auto& record = sums.records[number];
   // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
   const bool live = stats.offset != kInfinity;

@@ -1,9 +1,9 @@
 // Attention backward on any GPU from compute capability 8.0 on.
 //
 // The products are those of hopper/backward/kernel.cu. A block does one tile of keys of one key
-// head, each warp 16 or 32 of them, and goes through the tiles of queries. A step has two phases with a
-// barrier after each. In the first, every warp works on its own keys and leaves their dS in shared
-// memory. In the second the warps share out dQ, while the next step's tiles load.
+// head, each warp 16 or 32 of them, and goes through the tiles of queries. A step has two phases
+// with a barrier after each. In the first, every warp works on its own keys and leaves their dS in
+// shared memory. In the second the warps share out dQ, while the next step's tiles load.
 //
 // A head too wide for shared memory is streamed in chunks, K and V included, and each launch makes
 // one chunk of the gradients' columns.
@@ -106,7 +106,8 @@ class Backward {
     if (!kResident || kConfig.planes > 1 || (step.flags & kCutByBand) == 0) return true;
     const Range keys{first_key(0), first_key(kFragments)};
     const int first = step.tile * kQueries + query;
-    return ptx::any(!item_.sequence.queries_of_any(keys).meet({first, first + kPassQueries}).empty());
+    return ptx::any(
+        !item_.sequence.queries_of_any(keys).meet({first, first + kPassQueries}).empty());
   }
 
   /// For the step's queries from `query` on. Leaves their dS in shared memory.
@@ -165,7 +166,8 @@ class Backward {
       const float* const key_units = k_.units() + key + lane_row();
       Fragment joined;
 #pragma unroll
-      for (int i = 0; i < kPassQueries / 2; ++i) joined[i] = gradients[i] * key_units[8 * half_of(i)];
+      for (int i = 0; i < kPassQueries / 2; ++i)
+        joined[i] = gradients[i] * key_units[8 * half_of(i)];
       raise_to_column_maxima(largest(0) + query, joined);
       clear_largest(1);
       __syncthreads();
@@ -177,7 +179,8 @@ class Backward {
     }
   }
 
-  /// Each query's largest dS, in this step or the one `ahead`. Two sets alternate, so that one can be cleared.
+  /// Each query's largest dS, in this step or the one `ahead`. Two sets alternate, so that one can
+  /// be cleared.
   [[nodiscard]] RAPT_INLINE float* largest(int ahead) const {
     return ds_.units() + (count_ + ahead) % 2 * kQueries;
   }
@@ -219,8 +222,7 @@ class Backward {
 #pragma unroll
         for (int j = 0; j < kDqColumns / 2; ++j) dq[i][j] *= Unit::of(rows[8 * half_of(j)]).value;
       }
-      SumPart<kThreads>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here())
-          .join(dq[i], turn);
+      SumPart<kThreads>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here()).join(dq[i], turn);
       if (!turn.last()) continue;
       write_query_gradient<kType>(params_.sums, params_.scores, item_.sequence, step.head,
                                   step.tile * kQueries + first_row + i * kWarpRows, columns, dq[i],
@@ -248,16 +250,17 @@ class Backward {
     dout(slot).template load<kThreads>(params_.dout, rows, column, column == 0);
     const u32 byte = 16 * ptx::thread_here();
     if (column == 0 && byte < sizeof(QueryRecord)) {
-      ptx::cp_async<16>(record_address(slot) + byte,
-                        reinterpret_cast<const char*>(params_.sums.records + walk_.number(step)) + byte);
+      ptx::cp_async<16>(
+          record_address(slot) + byte,
+          reinterpret_cast<const char*>(params_.sums.records + walk_.number(step)) + byte);
     }
   }
 
   template <bool kIsDk, int kCount>
   RAPT_INLINE void write_keys(int fragment, const float (&values)[kCount]) const {
     write_key_gradient<kType, kIsDk>(params_.sums, params_.scores, item_, first_key(fragment),
-                                     own_columns(kIsDk ? kConfig.head_dim : kConfig.value_dim), values,
-                                     Unstaged{});
+                                     own_columns(kIsDk ? kConfig.head_dim : kConfig.value_dim),
+                                     values, Unstaged{});
   }
 
   template <int kCount>
@@ -287,14 +290,18 @@ class Backward {
     return tile_range(kResident ? 0 : params_.column_block, kConfig.chunk).meet({0, dim});
   }
   [[nodiscard]] RAPT_INLINE int slot() const { return count_ % kConfig.step_slots(); }
-  [[nodiscard]] RAPT_INLINE int row(int fragment) const { return (warp_ * kFragments + fragment) * kWarpRows; }
-  [[nodiscard]] RAPT_INLINE int first_key(int fragment) const { return item_.tile * kKeys + row(fragment); }
+  [[nodiscard]] RAPT_INLINE int row(int fragment) const {
+    return (warp_ * kFragments + fragment) * kWarpRows;
+  }
+  [[nodiscard]] RAPT_INLINE int first_key(int fragment) const {
+    return item_.tile * kKeys + row(fragment);
+  }
 
   const BackwardParams& params_;
   const WorkItem& item_;
   Walk<QueryTiles<kScores.mask, kQueries, kKeys>> walk_;
   int warp_ = ptx::warp();
-  u32 count_ = 0;  ///< Of steps.
+  u32 count_ = 0;        ///< Of steps.
   int unreported_ = -1;  ///< The sum of dQ that the last step added to.
   u64 dropout_key_ = load_dropout_key<kScores>(params_.scores);
   Operand<kConfig.k()> k_{ptx::dynamic_shared() + kMap.k};

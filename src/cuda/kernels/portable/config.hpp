@@ -107,7 +107,8 @@ struct BackwardConfig : Tiling {
             .v = memory.bytes(makes_dk_dq ? v().bytes() : 0),
             .q = memory.bytes(step_slots() * q().bytes()),
             .dout = memory.bytes(step_slots() * dout().bytes()),
-            .ds = memory.bytes(makes_dk_dq ? ds().units_offset() + (planes > 1 ? 2 * 4 * queries() : 0) : 0),
+            .ds = memory.bytes(
+                makes_dk_dq ? ds().units_offset() + (planes > 1 ? 2 * 4 * queries() : 0) : 0),
             .records = memory.bytes(step_slots() * sizeof(QueryRecord)),
             .item = memory.bytes(kItemBytes),
             .end = memory.bytes(0)};

@@ -73,7 +73,8 @@ class Forward {
   }
 
   /// Also starts loading the step's values.
-  RAPT_INLINE void multiply_keys(float (&scores)[kFragments][kKeys / 2], const Step& step, bool sees) const {
+  RAPT_INLINE void multiply_keys(float (&scores)[kFragments][kKeys / 2], const Step& step,
+                                 bool sees) const {
 #pragma unroll 1
     for (int column = 0; column < kConfig.head_dim; column += kConfig.chunk) {
       if constexpr (kConfig.resident()) {

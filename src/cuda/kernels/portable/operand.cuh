@@ -32,7 +32,8 @@ class Operand {
   static constexpr TileShape kTile = kShape.tile;
   static constexpr int kPlanes = kShape.planes;
 
-  explicit RAPT_INLINE Operand(u32 address) : address_(address), units_(address + kShape.units_offset()) {}
+  explicit RAPT_INLINE Operand(u32 address)
+      : address_(address), units_(address + kShape.units_offset()) {}
 
   /// For reading from a multiple of 8 rows on.
   [[nodiscard]] RAPT_INLINE Operand from_row(int row) const {
@@ -123,14 +124,13 @@ class Operand {
     const u32 first = kTile.offset(row + lane_row(lane), lane_column(lane));
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      ptx::st_shared(address_ + plane * kTile.bytes() + kTile.moved(first, i % 2 * 8, column + i / 2 * 8),
-                     pairs[i]);
+      ptx::st_shared(
+          address_ + plane * kTile.bytes() + kTile.moved(first, i % 2 * 8, column + i / 2 * 8),
+          pairs[i]);
     }
   }
 
-  [[nodiscard]] RAPT_INLINE float* units() const {
-    return &ptx::shared_object<float>(units_);
-  }
+  [[nodiscard]] RAPT_INLINE float* units() const { return &ptx::shared_object<float>(units_); }
 
  private:
   u32 address_;

@@ -90,15 +90,15 @@ struct Products {
                                              const B& b, int column) {
     const auto left = a.template blocks<Quarters::across_first, true>(0, row);
     const auto right = b.template blocks<Quarters::down_first, true>(0, column);
-    add_run<A::kTile.rows, false>(d, 0,
-        [&](Block& block, int fragment, int term) { left.read(block, term, 16 * fragment); },
+    add_run<A::kTile.rows, false>(
+        d, 0, [&](Block& block, int fragment, int term) { left.read(block, term, 16 * fragment); },
         [&](Block& block, int term, int offset) { right.read(block, term, offset); });
   }
 
  private:
   template <int kTerms, bool kSwapped, int kFragments, int kCount, class ReadLeft, class ReadRight>
-  static RAPT_INLINE void from_shared(float (&d)[kFragments][kCount],
-                                      ReadLeft read_left, ReadRight read_right) {
+  static RAPT_INLINE void from_shared(float (&d)[kFragments][kCount], ReadLeft read_left,
+                                      ReadRight read_right) {
     constexpr int kRun = kPlanes == 1 ? kTerms : run_of(kPlanes);
 #pragma unroll 1
     for (int first = 0; first + kRun <= kTerms; first += kRun) {
@@ -129,8 +129,8 @@ struct Products {
         read_right(right, first_term + term, 2 * first);
 #pragma unroll
         for (int i = 0; i < kFragments; ++i) {
-          add_products<kSwapped>((kPlanes == 1 ? d[i] : large[i]) + first, small[i] + first, left[i],
-                                 right);
+          add_products<kSwapped>((kPlanes == 1 ? d[i] : large[i]) + first, small[i] + first,
+                                 left[i], right);
         }
       }
     }

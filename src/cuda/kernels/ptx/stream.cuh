@@ -31,9 +31,17 @@ template <int kBytes>
 RAPT_INLINE void cp_async_or_zeros(u32 address, const void* pointer, bool exists) {
   static_assert(kBytes == 4 || kBytes == 16);
   if constexpr (kBytes == 16) {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(address), "l"(pointer), "r"(int{exists}) : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::
+            "r"(address),
+        "l"(pointer), "r"(int{exists})
+        : "memory");
   } else {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p; }" ::"r"(address), "l"(pointer), "r"(int{exists}) : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p; }" ::"r"(
+            address),
+        "l"(pointer), "r"(int{exists})
+        : "memory");
   }
 }
 

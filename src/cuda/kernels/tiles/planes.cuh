@@ -39,8 +39,8 @@ RAPT_INLINE void split_pair(float low, float high, Put put) {
 }
 
 /// The same for the weights of a sum, already divided by their unit. Tensor cores cut off the low
-/// bits of small terms beside a large one, always downwards. A first plane with a fixed point has no
-/// such bits: a small weight is wholly in the second, and is summed among its like.
+/// bits of small terms beside a large one, always downwards. A first plane with a fixed point has
+/// no such bits: a small weight is wholly in the second, and is summed among its like.
 template <int kPlanes, class Put>
 RAPT_INLINE void split_weights(float low, float high, Put put) {
   if constexpr (kPlanes == 2) {

@@ -15,8 +15,12 @@ class ScoreGradient {
   using Rules = ScoreRules<kOptions, kQueries, true>;
   static constexpr int kCount = Rules::kCount;
 
-  RAPT_INLINE ScoreGradient(const Rules& rules, const QueryRecord& record, bool shifted, int first = 0)
-      : rules_(rules), record_(record), first_(first + ptx::lane_here() % 4 * 4), shifted_(shifted) {}
+  RAPT_INLINE ScoreGradient(const Rules& rules, const QueryRecord& record, bool shifted,
+                            int first = 0)
+      : rules_(rules),
+        record_(record),
+        first_(first + ptx::lane_here() % 4 * 4),
+        shifted_(shifted) {}
 
   /// Leaves the probabilities, before dropout, in `scores`.
   RAPT_INLINE void probabilities(float (&scores)[kCount], const BiasTile& bias,

@@ -130,7 +130,8 @@ class ScoreRules {
 #pragma unroll
       for (int i = 0; i < kKeyBiasCount; ++i) {
         const int lane = ptx::lane_here();
-const int key = kTransposed ? row_ + lane_row(lane) + 8 * i : column_ + lane + ptx::kWarpThreads * i;
+        const int key =
+            kTransposed ? row_ + lane_row(lane) + 8 * i : column_ + lane + ptx::kWarpThreads * i;
         key_bias_[kWhich][i] = bias_at<kWhich>(0, key);
       }
     }
@@ -200,9 +201,9 @@ const int key = kTransposed ? row_ + lane_row(lane) + 8 * i : column_ + lane + p
         scores[i + 1] += pair[1];
       }
     } else {
-      const u32 corner = kTransposed
-                             ? first(matrix_lane_row(lane) / 8 * 8, matrix_lane_column(lane) + lane % 8)
-                             : first(matrix_lane_row(lane), matrix_lane_column(lane));
+      const u32 corner =
+          kTransposed ? first(matrix_lane_row(lane) / 8 * 8, matrix_lane_column(lane) + lane % 8)
+                      : first(matrix_lane_row(lane), matrix_lane_column(lane));
 #pragma unroll
       for (int block = 0; block < kColumns / 16; ++block) {
         const ptx::Words pairs = ptx::ldmatrix<kTransposed>(address(corner, 0, 16 * block));

@@ -7,10 +7,10 @@
 namespace rapt::cuda {
 
 /// The value for the column of register `i`, from one for each column in shared memory.
-  RAPT_INLINE float of_column(const float* values, int i) {
-    const float2 pair = reinterpret_cast<const float2*>(values)[i / 4 * 4 + ptx::lane() % 4];
-    return i % 2 == 0 ? pair.x : pair.y;
-  }
+RAPT_INLINE float of_column(const float* values, int i) {
+  const float2 pair = reinterpret_cast<const float2*>(values)[i / 4 * 4 + ptx::lane() % 4];
+  return i % 2 == 0 ? pair.x : pair.y;
+}
 
 /// Gives a product of rows by rows the units of its operands.
 template <int kCount>
@@ -19,8 +19,8 @@ RAPT_INLINE void apply_units(float (&d)[kCount], const float (&rows)[2], const f
   for (int i = 0; i < kCount; ++i) d[i] *= rows[half_of(i)] * of_column(columns, i);
 }
 
-/// Raises each of `largest`, in shared memory, to the largest magnitude in its column. In each round
-/// a lane gives away half of its columns, and takes another lane's values for the rest.
+/// Raises each of `largest`, in shared memory, to the largest magnitude in its column. In each
+/// round a lane gives away half of its columns, and takes another lane's values for the rest.
 template <int kCount>
 RAPT_INLINE void raise_to_column_maxima(float* largest, const float (&values)[kCount]) {
   constexpr int kColumns = kCount / 2;
@@ -51,40 +51,40 @@ RAPT_INLINE void raise_to_column_maxima(float* largest, const float (&values)[kC
 }
 
 /// 16 rows as the left operand of a product. Row h of a lane stands for `unit[h]` times itself.
-  template <Scalar kType, int kPlanes, int kColumns>
+template <Scalar kType, int kPlanes, int kColumns>
 struct Weights {
-    PackedFragment<kColumns> planes[kPlanes];
-    float unit[2] = {1, 1};
+  PackedFragment<kColumns> planes[kPlanes];
+  float unit[2] = {1, 1};
 
-    /// Column c of `values` meets a row of the right operand whose unit is `right_units[c]`.
-    RAPT_INLINE void set(const float (&values)[kColumns / 2], const float* right_units) {
-      if constexpr (kPlanes == 1) {
-        pack_fragment<kType>(values, planes[0].pairs);
-      } else {
-        float joined[kColumns / 2];
-        float largest[2] = {};
+  /// Column c of `values` meets a row of the right operand whose unit is `right_units[c]`.
+  RAPT_INLINE void set(const float (&values)[kColumns / 2], const float* right_units) {
+    if constexpr (kPlanes == 1) {
+      pack_fragment<kType>(values, planes[0].pairs);
+    } else {
+      float joined[kColumns / 2];
+      float largest[2] = {};
 #pragma unroll
-        for (int i = 0; i < kColumns / 2; ++i) {
-          joined[i] = values[i] * of_column(right_units, i);
-          largest[half_of(i)] = fmaxf(largest[half_of(i)], fabsf(joined[i]));
-        }
-        const auto larger = [](float a, float b) { return fmaxf(a, b); };
-        const Unit units[2] = {Unit::of(across_row(largest[0], larger)),
-                               Unit::of(across_row(largest[1], larger))};
-        split(joined, [&](int i) { return units[half_of(i)].inverse; });
-        unit[0] = units[0].value;
-        unit[1] = units[1].value;
+      for (int i = 0; i < kColumns / 2; ++i) {
+        joined[i] = values[i] * of_column(right_units, i);
+        largest[half_of(i)] = fmaxf(largest[half_of(i)], fabsf(joined[i]));
       }
+      const auto larger = [](float a, float b) { return fmaxf(a, b); };
+      const Unit units[2] = {Unit::of(across_row(largest[0], larger)),
+                             Unit::of(across_row(largest[1], larger))};
+      split(joined, [&](int i) { return units[half_of(i)].inverse; });
+      unit[0] = units[0].value;
+      unit[1] = units[1].value;
     }
+  }
 
-    template <class Factor>
-    RAPT_INLINE void split(const float (&values)[kColumns / 2], Factor factor) {
+  template <class Factor>
+  RAPT_INLINE void split(const float (&values)[kColumns / 2], Factor factor) {
 #pragma unroll
-      for (int i = 0; i < kColumns / 4; ++i) {
-        split_weights<kPlanes>(values[2 * i] * factor(2 * i), values[2 * i + 1] * factor(2 * i + 1),
-                            [&](int plane, u32 pair) { planes[plane].pairs[i] = pair; });
-      }
+    for (int i = 0; i < kColumns / 4; ++i) {
+      split_weights<kPlanes>(values[2 * i] * factor(2 * i), values[2 * i + 1] * factor(2 * i + 1),
+                             [&](int plane, u32 pair) { planes[plane].pairs[i] = pair; });
     }
-  };
+  }
+};
 
 }  // namespace rapt::cuda

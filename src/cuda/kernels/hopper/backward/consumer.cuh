@@ -137,8 +137,8 @@ class BackwardConsumer {
                                    const Slot& k_slot, const Slot& v_slot, Fragment& kept,
                                    Fragment& ds) {
     const int row = warp_ / 4 * kSlabRows;
-    float scores[kQueries / 2];
-    float dp[kQueries / 2];
+    float scores[kQueries / 2] = {};
+    float dp[kQueries / 2] = {};
     const auto start_dp = [&] {
       dout_slot.wait_until_full();
       ptx::wgmma_fence();
@@ -282,10 +282,10 @@ class BackwardConsumer {
   int warp_;
   Shared shared_;
   DqHandoff<kConfig> handoff_;
-  int own_piece_;           ///< Of the latest step, or a number past the last piece for none.
+  int own_piece_;  ///< Of the latest step, or a number past the last piece for none.
   /// A bit for each recent step: whether its dQ is the last of several contributions.
   u32 continues_ = 0;
-  u32 count_ = 0;           ///< Of steps.
+  u32 count_ = 0;  ///< Of steps.
   u64 dropout_key_;
 };
 

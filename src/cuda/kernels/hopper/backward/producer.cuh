@@ -63,10 +63,9 @@ class BackwardProducer {
     const int kv_head = static_cast<u32>(item.head) / params_.sums.splits;
     const int key = item.tile * kConfig.keys();
     if constexpr (kConfig.kv_slots == 1) {
-in_one_lane([&] {
-      key_rows(params_.k, item.sequence, kv_head).template prefetch<Shared::kK>(key);
-    });
-}
+      in_one_lane(
+          [&] { key_rows(params_.k, item.sequence, kv_head).template prefetch<Shared::kK>(key); });
+    }
     const Slot k_slot = shared_.k_ring.next();
     if constexpr (kConfig.makes_dk_dq) {
       const Slot v_slot = shared_.v_beside(k_slot);
