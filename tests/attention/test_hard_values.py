@@ -170,7 +170,9 @@ def test_backward_does_not_build_on_the_rounded_output(pairs, device):
 
 @pytest.mark.parametrize("data", ["shifted keys", "shifted values and tied scores"])
 def test_errors_are_unbiased_on_data_unlike_noise(data, dtype, device, record_property):
-    arguments = Case(dtype, sq=512).arguments(device)
+    """With tied scores, two equal rows hold a head's whole error in dk and dv, so it takes many
+    heads to average chance out. Over two, even the plain formula fails on one seed in 25."""
+    arguments = Case(dtype, sq=512, h=16).arguments(device)
     q, k, v = (arguments[name].detach() for name in "qkv")
     if data == "shifted keys":
         k += 20
