@@ -18,6 +18,8 @@ enum class Layout : std::uint8_t { bshd, bhsd };
 struct Window {
   std::optional<std::int64_t> left{};
   std::optional<std::int64_t> right{};
+
+  bool operator==(const Window&) const = default;
 };
 
 /// Where this problem starts inside a larger, sharded one. It shifts the dropout pattern, so that
@@ -27,6 +29,8 @@ struct Origin {
   std::int64_t head = 0;
   std::int64_t row = 0;
   std::int64_t column = 0;
+
+  bool operator==(const Origin&) const = default;
 };
 
 /// A boolean mask after `pack_mask`.
@@ -74,6 +78,8 @@ struct AttentionOptions {
   bool bias_gradient = false;         ///< Backward computes `dbias`.
   bool second_bias_gradient = false;  ///< Backward computes `dsecond_bias`.
   Origin origin{};
+
+  bool operator==(const AttentionOptions&) const = default;
 };
 
 /// What forward writes and backward reads.

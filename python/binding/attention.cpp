@@ -14,6 +14,7 @@
 
 #include "exchange.hpp"
 #include "module.hpp"
+#include "plans.hpp"
 
 namespace rapt::python {
 namespace {
@@ -140,13 +141,12 @@ void drop_repeats(View& view, const AttentionInputs& inputs, Layout layout) {
   if (!inputs.cu_seqlens_k) drop(-1, k[heads_first ? -2 : -3]);
 }
 
-AttentionInputs without_repeats(AttentionInputs inputs, Layout layout, const nb::tuple& needs) {
+void drop_repeats(AttentionInputs& inputs, Layout layout, const nb::tuple& needs) {
   if (inputs.mask) drop_repeats(*inputs.mask, inputs, layout);
   if (inputs.bias && !needs_gradient(needs, kBias)) drop_repeats(*inputs.bias, inputs, layout);
   if (inputs.second_bias && !needs_gradient(needs, kSecondBias)) {
     drop_repeats(*inputs.second_bias, inputs, layout);
   }
-  return inputs;
 }
 
 AttentionOptions read_options(Device device, const Options& options, const nb::tuple& needs) {
@@ -165,6 +165,13 @@ AttentionOptions read_options(Device device, const Options& options, const nb::t
           .second_bias_gradient = needs_gradient(needs, kSecondBias)};
 }
 
+AttentionInputs read_compact_inputs(const Call& call, const Tensors& tensors,
+                                    const Options& options, const nb::tuple& needs) {
+  AttentionInputs inputs = read_inputs(call, tensors, options[kPackedMaskShape]);
+  drop_repeats(inputs, layout_of(options[kLayout]), needs);
+  return inputs;
+}
+
 /// A call that has been read and planned. `needs` says which of the first six tensors need a
 /// gradient, and is empty in inference.
 struct Planned {
@@ -172,9 +179,8 @@ struct Planned {
       : Planned(unpack<Tensors>(tensors), unpack<Options>(options), needs) {}
   Planned(const Tensors& tensors, const Options& options, const nb::tuple& needs)
       : call(tensors[kQ], "q"),
-        inputs(without_repeats(read_inputs(call, tensors, options[kPackedMaskShape]),
-                               layout_of(options[kLayout]), needs)),
-        plan(make_plan<AttentionPlan>(inputs, read_options(call.device(), options, needs))),
+        inputs(read_compact_inputs(call, tensors, options, needs)),
+        plan(plan_for(inputs, read_options(call.device(), options, needs))),
         swap_strides(nb::cast<bool>(options[kSwapStrides])) {}
 
   /// The output, or the gradient of q, k or v.

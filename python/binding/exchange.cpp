@@ -34,6 +34,11 @@ struct TorchObjects {
   nb::handle uint8;
   nb::handle module;
   nb::handle allocator_name;
+  nb::handle usual_allocator;
+  // What PyTorch's compiled code allocates with. They skip the dispatcher, and take no device.
+  nb::handle allocate_on_cpu;
+  nb::handle allocate_on_current_gpu;
+  nb::handle current_gpu;  ///< None in a build of PyTorch without CUDA.
 };
 TorchObjects torch;
 
@@ -86,16 +91,11 @@ nb::object tuple_of(const Extents& values) {
   return tuple;
 }
 
-// A null `torch_dtype` means that of `like`, which saves PyTorch a keyword to parse.
-Allocated allocate_like(nb::handle like, nb::handle torch_dtype, View view) {
-  const nb::object allocator = nb::getattr(torch.module, torch.allocator_name);
-  const nb::object shape = tuple_of(view.shape);
-  const nb::object strides = tuple_of(view.strides);
-  nb::object tensor = torch_dtype.is_valid()
-                          ? allocator(like, shape, strides, nb::arg("dtype") = torch_dtype)
-                          : allocator(like, shape, strides);
-  view.data = data_of(exported(tensor, "a new result"));
-  return {std::move(tensor), view};
+/// A function of (shape, strides, dtype) that allocates on `device`, or null if none will do.
+nb::handle quick_allocator(Device device) {
+  if (device.kind == Device::Kind::cpu) return torch.allocate_on_cpu;
+  const bool is_current = nb::cast<int>(torch.current_gpu()) == device.index;
+  return is_current ? torch.allocate_on_current_gpu : nb::handle();
 }
 
 }  // namespace
@@ -126,10 +126,16 @@ void bind_exchange(nb::module_& module) {
   }
   torch.uint8 = keep(source.attr("uint8"));
 
-  // Looked up on every allocation, so that a test can replace it with one that poisons memory.
+  // Looked up on every call, so that a test can replace it with one that poisons memory.
   torch.module = module;
   torch.allocator_name = PyUnicode_InternFromString("new_empty_strided");
-  module.attr(torch.allocator_name) = torch.tensor_type.attr(torch.allocator_name);
+  torch.usual_allocator = keep(torch.tensor_type.attr(torch.allocator_name));
+  module.attr(torch.allocator_name) = torch.usual_allocator;
+
+  const nb::object guards = source.attr("_C").attr("_dynamo").attr("guards");
+  torch.allocate_on_cpu = keep(guards.attr("_empty_strided_cpu"));
+  torch.allocate_on_current_gpu = keep(guards.attr("_empty_strided_cuda"));
+  torch.current_gpu = keep(nb::getattr(source.attr("_C"), "_cuda_getDevice", nb::none()));
 }
 
 bool is_tensor(nb::handle object) {
@@ -184,7 +190,8 @@ Call::Call(nb::handle first, const char* name) : first_(first), first_name_(name
                                               ", but Rapt runs on NVIDIA GPUs and the CPU");
   }
   device_ = *device;
-  first_dtype_ = dtype_of(tensor);
+  allocator_ = nb::getattr(torch.module, torch.allocator_name);
+  if (allocator_.is(torch.usual_allocator)) quick_allocator_ = quick_allocator(device_);
 }
 
 View Call::view(nb::handle tensor, const char* name) const {
@@ -228,14 +235,23 @@ Allocated Call::allocate(DType dtype, const Extents& shape) const {
 }
 
 Allocated Call::allocate(DType dtype, const Extents& shape, const Extents& strides) const {
-  const nb::handle torch_dtype =
-      dtype == first_dtype_ ? nb::handle() : torch.dtypes.at(static_cast<std::size_t>(dtype));
-  return allocate_like(first_, torch_dtype, {nullptr, dtype, shape, strides});
+  return allocate_as(torch.dtypes.at(static_cast<std::size_t>(dtype)),
+                     {nullptr, dtype, shape, strides});
 }
 
 Allocated Call::allocate_bytes(std::size_t bytes) const {
-  return allocate_like(first_, torch.uint8,
-                       {nullptr, DType::boolean, {static_cast<std::int64_t>(bytes)}, {1}});
+  return allocate_as(torch.uint8,
+                     {nullptr, DType::boolean, {static_cast<std::int64_t>(bytes)}, {1}});
+}
+
+Allocated Call::allocate_as(nb::handle torch_dtype, View view) const {
+  const nb::object shape = tuple_of(view.shape);
+  const nb::object strides = tuple_of(view.strides);
+  nb::object tensor = quick_allocator_.is_valid()
+                          ? quick_allocator_(shape, strides, torch_dtype)
+                          : allocator_(first_, shape, strides, nb::arg("dtype") = torch_dtype);
+  view.data = data_of(exported(tensor, "a new result"));
+  return {std::move(tensor), view};
 }
 
 Context Call::context_with(Buffer workspace) const {

@@ -106,12 +106,14 @@ class Call {
   }
 
  private:
+  [[nodiscard]] Allocated allocate_as(nb::handle torch_dtype, View view) const;
   [[nodiscard]] Context context_with(Buffer workspace) const;
 
   nb::handle first_;
   const char* first_name_;
   Device device_;
-  std::optional<DType> first_dtype_;
+  nb::object allocator_;
+  nb::handle quick_allocator_;  ///< Used in its place, unless null.
 };
 
 Extents contiguous_strides(const Extents& shape);

@@ -61,11 +61,30 @@ Operands contiguous_operands(const Problem& problem) {
   return operands;
 }
 
+/// Whether these tensors are sure to need the same workspace as contiguous ones.
+bool as_good_as_contiguous(const Operands& operands, const Shapes& shapes) {
+  return !operands.bias[0].present && has_usable_layout(operands.q, shapes.q) &&
+         has_usable_layout(operands.k, shapes.k) && has_usable_layout(operands.v, shapes.v) &&
+         has_usable_layout(operands.out, shapes.out);
+}
+
+bool as_good_as_contiguous(const GradientOperands& gradients, const Shapes& shapes) {
+  return has_usable_layout(gradients.dq, shapes.q) && has_usable_layout(gradients.dk, shapes.k) &&
+         has_usable_layout(gradients.dv, shapes.v) && has_usable_layout(gradients.dout, shapes.out);
+}
+
 class Attention final : public Backend {
  public:
   explicit Attention(const Problem& problem)
       : problem_(problem),
+        shapes_(problem),
         choice_(choose_attention(problem, planning_limits(problem.device.index))) {
+    const Operands typical = contiguous_operands(problem);
+    forward_bytes_ = rehearse(typical);
+    if (problem.training) {
+      backward_bytes_ =
+          rehearse(typical, {typical.out, {}, typical.q, typical.k, typical.v, typical.bias, {}});
+    }
     if (problem.sequences() == 0) return;
     const std::vector<KernelSpec> specs = choice_.kernels();
     std::vector<const Kernel*> kernels(specs.size());
@@ -77,27 +96,16 @@ class Attention final : public Backend {
   }
 
   [[nodiscard]] std::size_t forward_workspace_bytes(const Operands* operands) const override {
-    if (operands == nullptr) {
-      const Operands typical = contiguous_operands(problem_);
-      return forward_workspace_bytes(&typical);
-    }
-    Call rehearsal;
-    run_forward(rehearsal, problem_, choice_, *operands);
-    return rehearsal.workspace_bytes();
+    const bool typical = operands == nullptr || as_good_as_contiguous(*operands, shapes_);
+    return typical ? forward_bytes_ : rehearse(*operands);
   }
 
   [[nodiscard]] std::size_t backward_workspace_bytes(
       const Operands* operands, const GradientOperands* gradients) const override {
     if (!problem_.training) return 0;
-    if (operands == nullptr) {
-      const Operands typical = contiguous_operands(problem_);
-      const GradientOperands alike{typical.out, {},           typical.q, typical.k,
-                                   typical.v,   typical.bias, {}};
-      return backward_workspace_bytes(&typical, &alike);
-    }
-    Call rehearsal;
-    run_backward(rehearsal, problem_, choice_, *operands, *gradients);
-    return rehearsal.workspace_bytes();
+    const bool typical = operands == nullptr || (as_good_as_contiguous(*operands, shapes_) &&
+                                                 as_good_as_contiguous(*gradients, shapes_));
+    return typical ? backward_bytes_ : rehearse(*operands, *gradients);
   }
 
   [[nodiscard]] std::string explain() const override {
@@ -116,8 +124,24 @@ class Attention final : public Backend {
   }
 
  private:
+  [[nodiscard]] std::size_t rehearse(const Operands& operands) const {
+    Call rehearsal;
+    run_forward(rehearsal, problem_, choice_, operands);
+    return rehearsal.workspace_bytes();
+  }
+
+  [[nodiscard]] std::size_t rehearse(const Operands& operands,
+                                     const GradientOperands& gradients) const {
+    Call rehearsal;
+    run_backward(rehearsal, problem_, choice_, operands, gradients);
+    return rehearsal.workspace_bytes();
+  }
+
   Problem problem_;
+  Shapes shapes_;
   AttentionChoice choice_;
+  std::size_t forward_bytes_ = 0;  ///< The workspace for contiguous tensors.
+  std::size_t backward_bytes_ = 0;
 };
 
 }  // namespace

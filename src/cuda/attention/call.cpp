@@ -26,6 +26,12 @@ bool has_aligned_rows(const Strided& tensor) {
          (std::bit_cast<i64>(tensor.data) | strides * bytes_of(tensor.type)) % 16 == 0;
 }
 
+bool has_usable_layout(const Strided& tensor, const Shape& shape) {
+  constexpr i64 kLargestMappedStride = i64{1} << 37;
+  return has_aligned_rows(tensor) &&
+         (shape.rows == 1 || (tensor.row > 0 && tensor.row < kLargestMappedStride));
+}
+
 Call::Call(int device, const Context& context)
     : device_(device),
       queue_(std::in_place, device, context.stream),
@@ -35,12 +41,9 @@ Call::Call(int device, const Context& context)
 }
 
 std::optional<CopyParams> Call::stage(const Strided& tensor, const Shape& shape) {
-  constexpr i64 kLargestMappedStride = i64{1} << 37;
   const Shape whole = padded(shape);
-  const bool steps_forward =
-      shape.rows == 1 || (tensor.row > 0 && tensor.row < kLargestMappedStride);
   if (shape.elements() == 0) return {};
-  if (has_aligned_rows(tensor) && steps_forward && whole.columns == shape.columns) return {};
+  if (has_usable_layout(tensor, shape) && whole.columns == shape.columns) return {};
   return CopyParams{tensor, shape, take<std::byte>(whole.elements() * bytes_of(tensor.type))};
 }
 

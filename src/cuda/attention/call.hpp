@@ -16,6 +16,9 @@ namespace rapt::cuda {
 /// Whether every row is contiguous and starts on 16 bytes.
 bool has_aligned_rows(const Strided& tensor);
 
+/// Whether the tensor's address and strides let the kernels use it in place.
+bool has_usable_layout(const Strided& tensor, const Shape& shape);
+
 /// The code that runs a pass also measures it: a call without a context only counts the workspace
 /// that is taken, so the size reported and the size used cannot drift apart.
 class Call {

@@ -94,6 +94,8 @@ struct TensorMapSpec {
   u64 byte_strides[3];  ///< Of axes 1 to 3.
   u32 box[4];
   int swizzle_bytes;  ///< 0, 32, 64 or 128.
+
+  bool operator==(const TensorMapSpec&) const = default;
 };
 
 /// Needs a live `Queue`.

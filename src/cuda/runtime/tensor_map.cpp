@@ -1,7 +1,9 @@
 #include <array>
 #include <bit>
+#include <optional>
 #include <sstream>
 #include <string>
+#include <vector>
 
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/runtime.hpp"
@@ -33,9 +35,7 @@ std::string describe(const TensorMapSpec& spec) {
   return text.str();
 }
 
-}  // namespace
-
-TensorMap encode_tensor_map(const TensorMapSpec& spec) {
+TensorMap ask_driver(const TensorMapSpec& spec) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) && sizeof(u64) == sizeof(cuuint64_t));
   constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
   const auto extents = std::bit_cast<std::array<cuuint64_t, 4>>(spec.extents);
@@ -50,6 +50,25 @@ TensorMap encode_tensor_map(const TensorMapSpec& spec) {
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) driver.fail(result, describe(spec));
   return map;
+}
+
+}  // namespace
+
+// A map is a function of its spec alone, and a caching allocator hands out the same addresses step
+// after step, so each thread remembers its recent ones.
+TensorMap encode_tensor_map(const TensorMapSpec& spec) {
+  struct Recent {
+    TensorMap map;
+    std::optional<TensorMapSpec> spec;
+  };
+  constexpr int kSlotBits = 7;
+  constexpr u64 kGoldenRatio = 0x9e3779b97f4a7c15;
+  thread_local std::vector<Recent> slots(1 << kSlotBits);
+
+  Recent& slot =
+      slots[(std::bit_cast<u64>(spec.data) + spec.box[1]) * kGoldenRatio >> (64 - kSlotBits)];
+  if (slot.spec != spec) slot = {ask_driver(spec), spec};
+  return slot.map;
 }
 
 }  // namespace rapt::cuda
