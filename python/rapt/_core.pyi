@@ -5,7 +5,7 @@ from torch import Tensor
 
 __version__: str
 
-# Allocates every result and workspace, as Tensor.new_empty_strided(like, shape, strides, dtype=).
+# A replacement allocates every result and workspace. It is given (like, shape, strides, dtype=).
 new_empty_strided: Callable[..., Tensor]
 
 def direct_route(tensors: tuple[Any, ...], /) -> bool | None:

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import rapt
 from rapt import _enable
-from rapt._call import autocast_dtype
+from rapt._call import autocast_dtype, is_deterministic
 from rapt._dispatch import is_direct
 from rapt._sdpa import without_repeats
 
@@ -32,6 +32,9 @@ _PYTORCH_FUSED_LAYER = torch._transformer_encoder_layer_fwd
 
 # Fake and functional tensors stand for ordinary ones while a compiler traces.
 _KNOWN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor, NestedTensor, CausalBias)
+
+_MATH = SDPBackend.MATH.value
+_EFFICIENT = SDPBackend.EFFICIENT_ATTENTION.value
 
 _noticed: set[str] = set()
 
@@ -46,12 +49,18 @@ def _notice(reason: str) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _context_refusal() -> str:
-    """Why no call should run on Rapt just now, or ""."""
+def _tracer_refusal() -> str:
+    """Why whatever traces or transforms calls just now should not meet Rapt, or ""."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "an exported program should run without Rapt"
     if forward_ad._current_level >= 0:
         return "Rapt has no forward-mode derivative"
+    return ""
+
+
+@torch.compiler.assume_constant_result
+def _context_refusal() -> str:
+    """Why no call should run on Rapt just now, or ""."""
     backends = torch.backends.cuda
     if not (
         backends.flash_sdp_enabled()
@@ -99,33 +108,44 @@ def _library_refusal(*kind: Any) -> str:
     return _plan_refusal(*kind)
 
 
-def _refusal(query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: float) -> str:
-    """Why this call should not run on Rapt, or ""."""
+def _indirect_refusal(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> str:
+    """The reasons that a plain eager call on ordinary tensors cannot have."""
     for x in (query, key, value) if mask is None else (query, key, value, mask):
         if type(x) not in _KNOWN_TYPES:
             return f"Rapt does not know {type(x).__name__}"
     if query.is_nested and query.layout != torch.jagged:
         return "Rapt takes nested tensors only with layout=torch.jagged"
-    if min(query.dim(), value.dim()) < 2:
-        return "query or value has fewer than 2 axes"
     if torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
         return "it is compiled inside a function transform"
+    return _tracer_refusal()
+
+
+def _refusal(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: float, direct: bool = False
+) -> str:
+    """Why this call should not run on Rapt, or "". `direct` is what `is_direct` says of it."""
+    if not direct or query is None or key is None or value is None:
+        if reason := _indirect_refusal(query, key, value, mask):
+            return reason
+        mask = None if isinstance(mask, CausalBias) else mask
+    q_shape, v_shape = query.shape, value.shape
+    if len(q_shape) < 2 or len(v_shape) < 2:
+        return "query or value has fewer than 2 axes"
     if reason := _context_refusal():
         return reason
 
-    mask = None if isinstance(mask, CausalBias) else mask
     training = torch.is_grad_enabled()
     return _library_refusal(
         query.device,
         autocast_dtype(query),
-        (operator.index(query.size(-1)), operator.index(value.size(-1))),
+        (operator.index(q_shape[-1]), operator.index(v_shape[-1])),
         None if mask is None else autocast_dtype(mask),
         (
             training and (query.requires_grad or key.requires_grad or value.requires_grad),
             training and mask is not None and mask.requires_grad,
         ),
         0.5 if dropout_p > 0 else 0.0,
-        torch.are_deterministic_algorithms_enabled(),
+        is_deterministic(),
     )
 
 
@@ -149,17 +169,17 @@ def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:
 def _as_pytorch_would_return(out: Tensor, arguments: tuple[Any, ...], enable_gqa: bool) -> Tensor:
     """Programs come to rely on what the back end that PyTorch picks for them happens to return."""
     # Without the math back end there may be no choice to ask for, and asking would raise.
-    if not is_direct(arguments[:4]) or not torch.backends.cuda.math_sdp_enabled():
+    if not torch.backends.cuda.math_sdp_enabled():
         return out
     backend = torch._fused_sdp_choice(*arguments, enable_gqa=enable_gqa)
-    if backend == SDPBackend.MATH.value:
+    if backend == _MATH:
         # It is contiguous, and may be overwritten because the backward pass does not need it.
         return (
             out.clone(memory_format=torch.contiguous_format)
             if out.requires_grad
             else out.contiguous()
         )
-    if backend == SDPBackend.EFFICIENT_ATTENTION.value and out.stride(1) > out.stride(2):
+    if backend == _EFFICIENT and out.stride(1) > out.stride(2):
         return out.transpose(1, 2).contiguous().transpose(1, 2)
     return out
 
@@ -178,7 +198,8 @@ def scaled_dot_product_attention(
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     # Code that took this function while Rapt was enabled may still hold it afterwards.
     if _enable.is_enabled():
-        reason = _refusal(query, key, value, attn_mask, dropout_p)
+        direct = is_direct((query, key, value, attn_mask))
+        reason = _refusal(query, key, value, attn_mask, dropout_p, direct)
         if not reason:
             try:
                 out = rapt.scaled_dot_product_attention(
@@ -188,7 +209,7 @@ def scaled_dot_product_attention(
                 # PyTorch either accepts these arguments or raises the error that callers expect.
                 reason = "Rapt refuses its arguments; rapt.scaled_dot_product_attention says why"
             else:
-                return _as_pytorch_would_return(out, arguments, enable_gqa)
+                return _as_pytorch_would_return(out, arguments, enable_gqa) if direct else out
         out = _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
         _notice(reason)
         return out
