@@ -123,7 +123,8 @@ TEST(AttentionPlan, SaysWhyItChoseItsKernels) {
   };
   EXPECT_THAT(explained("d=512", "sm_90a"), HasSubstr("Hopper kernels"));
   EXPECT_THAT(explained("d=520", "sm_90a"), HasSubstr("a head size is over 512"));
-  EXPECT_THAT(explained("fp32", "sm_90a"), HasSubstr("the inputs are float32"));
+  EXPECT_THAT(explained("fp32", "sm_90a"), HasSubstr("the rest of float32 is on the portable"));
+  EXPECT_THAT(explained("fp32 deterministic", "sm_90a"), HasSubstr("the inputs are float32"));
   EXPECT_THAT(explained("", "sm_90a, portable"), HasSubstr("RAPT_CUDA_BACKEND"));
   EXPECT_THAT(explained("", "sm_86"), HasSubstr("compute capability 8.6 and 99 KB"));
 }
