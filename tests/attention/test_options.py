@@ -144,6 +144,7 @@ def test_softcap_alibi_and_sinks(case, device):
         Case(dropout_p=0.5, d=128, dtype=FP16, causal=True),
         Case(dropout_p=0.9, d=256),
         Case(dropout_p=0.2, dtype=FP32),
+        Case(dropout_p=0.2, dtype=FP32, d=128),
     ],
     [dict(TILED, dlse=True), dict(outer=2, b=2, sq=200), CROWDED],
 )

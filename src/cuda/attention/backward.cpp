@@ -34,7 +34,7 @@ class Backward {
         inputs_(inputs),
         tensors_(tensors),
         sums_{.records = call.take<QueryRecord>(records()),
-              
+
               .dq = {call.take<float>(records() * choice.dq_floats),
                      call.take<int>(records() * choice.dq_counters), choice.query_tiles},
               .dq_out = tensors.dq,

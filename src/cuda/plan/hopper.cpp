@@ -105,9 +105,7 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits)
   const bool room_for_128 = consumers == 2 ? config.value_dim <= (heavy ? 128 : 160)
                                            : consumers == 3 && widest_head(problem) <= 64 && !heavy;
   config.tile_keys = room_for_128 && !is_one_slab(problem, problem.k) ? 128 : 64;
-  config.overlaps = consumers == 4
-                        ? is_plain(config.scores)
-                        : consumers == 2 && widest_head(problem) <= 128 && is_plain(config.scores);
+  config.peeled = is_plain(config.scores) && consumers % 2 == 0 && widest_head(problem) <= 128;
 
   config.q_slots = 1;
   config.kv_slots = 3;

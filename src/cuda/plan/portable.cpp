@@ -72,12 +72,12 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
       if (config.shared_bytes() > limits.shared_bytes) continue;
 
       if (planes == 1 && warps == 8 && config.chunk <= 64 && is_light(config)) {
-        // The same keys in half the warps, so that each block of Q and dO that is read counts
-        // twice.
+        // The same keys in half the warps, so that each read of Q or dO counts twice.
         config.warps = 4;
         config.fragments = config.passes = 2;
-      } else if (planes == 3 || (planes * config.chunk > 64 && !is_light(config)) ||
-                 (planes == 2 && config.chunk > 64)) {
+      } else if (planes == 2 && config.chunk > 64) {
+        config.passes = config.chunk > 96 && config.scores.dropout ? 4 : 2;
+      } else if (planes == 3 || (planes * config.chunk > 64 && !is_light(config))) {
         config.passes = 2;
       }
       return config;

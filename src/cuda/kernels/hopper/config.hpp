@@ -48,8 +48,7 @@ struct ForwardConfig {
   int q_slots = 0;
   int kv_slots = 0;  ///< Each holds a tile of K or one of V.
   int bias_slots = 0;
-  /// Half of the exponentials run under P V, which takes registers for that many more floats.
-  bool overlaps = false;
+  bool peeled = false;  ///< See `OnlineSoftmax::next_tile`.
   u8 padding[3] = {};
 
   [[nodiscard]] constexpr int queries() const { return kSlabRows * groups.consumers; }

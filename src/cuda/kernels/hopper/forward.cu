@@ -111,7 +111,7 @@ class Turns {
   }
 
   RAPT_INLINE void pass() const {
-    const int next = consumer_ == kConsumers - 1 ? 0 : consumer_ + 1;
+    const int next = static_cast<u32>(consumer_ + 1) % kConsumers;
     if constexpr (kTaken) ptx::bar_arrive(kFirstBarrier + next, kThreads);
   }
 
@@ -155,7 +155,6 @@ class Consumer {
   using Scores = float[kKeys / 2];
   using Rules = ScoreRules<kScores, kKeys, false>;
   using Softmax = OnlineSoftmax<kScores.type>;
-  static constexpr bool kOverlap = kConfig.overlaps;
 
   RAPT_INLINE void attend(const WorkItem& item, Range own, int steps) {
     Out out = {};
@@ -189,18 +188,12 @@ class Consumer {
       turns_.pass();
       const Rules rules = rules_for(item, k_slot);
       finish_scores<1>(scores, k_slot, step == steps - 1);
-      const auto finish_out = [&] {
-        ptx::wgmma_wait<0>();
-        ptx::pin(out);
-        ptx::pin(probabilities.pairs);
-        v_slot.release();
-      };
-      if constexpr (!kOverlap) finish_out();
+      ptx::wgmma_wait<0>();
+      ptx::pin(out);
+      ptx::pin(probabilities.pairs);
+      v_slot.release();
       apply(rules, scores);
-      softmax.template next_tile<kOverlap ? kKeys / 4 : 0>(scores, probabilities.pairs, out,
-                                                           to_exponent, [&] {
-                                                             if constexpr (kOverlap) finish_out();
-                                                           });
+      softmax.template next_tile<kConfig.peeled>(scores, probabilities.pairs, out, to_exponent);
       rules.drop(probabilities.pairs);
     }
 

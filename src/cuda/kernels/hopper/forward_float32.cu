@@ -142,7 +142,10 @@ RAPT_INLINE void add_scores(const Shared& shared, const Slot& slot, int row, Sco
 template <int kFirst = 0>
 RAPT_INLINE void add_values(const Shared& shared, const Slot& slot, Probabilities& weights,
                             Out& out) {
-  for (auto& plane : weights.planes) ptx::pin(plane.pairs);
+  // The tile is long since there. The wait's branch keeps ptxas from holding both runs' sums at
+  // once.
+  if constexpr (kFirst > 0) slot.wait_until_full();
+  for (int plane = 0; plane < kPlanes; ++plane) ptx::pin(weights.planes[plane].pairs);
   multiply_planes<kKeys, lesser(kConfig.value_dim - kFirst, 64)>(
       [&](int plane) -> const auto& { return weights.planes[plane]; },
       [&](int plane) { return Operand<kVTile, Over::rows>(shared.v(slot, plane), 0, kFirst); },

@@ -84,8 +84,8 @@ class Ring {
 
  private:
   u32 address_;
-  u32 position_ =
-      0;  ///< The slot, and in the lowest bit the parity: producers are short of registers.
+  /// The slot, and in the lowest bit the parity: producers are short of registers.
+  u32 position_ = 0;
 };
 
 /// Has one lane do something, after the warp's earlier writes.

@@ -264,7 +264,7 @@ class Consumer {
     const float to_exponent = params_.scores.to_exponent;
     if constexpr (kConfig.result == Result::out) {
       rules.apply(scores);
-      rows.next_tile(scores, weights, sums, to_exponent, [] {});
+      rows.next_tile(scores, weights, sums, to_exponent);
       rules.drop(weights);
     } else if constexpr (kConfig.result == Result::dq) {
       rows.centre(rules, dp);

@@ -103,7 +103,7 @@ class Forward {
     const float to_exponent = params_.scores.to_exponent;
     if constexpr (kConfig.planes == 1) {
       auto& pairs = probabilities.planes[0].pairs;
-      softmax_[fragment].next_tile(scores, pairs, out_[fragment], to_exponent, [] {});
+      softmax_[fragment].next_tile(scores, pairs, out_[fragment], to_exponent);
       rules.drop(pairs);
     } else {
       softmax_[fragment].exact_tile(scores, out_[fragment], to_exponent);

@@ -62,16 +62,17 @@ RAPT_INLINE u32 prmt(u32 a, u32 b, u32 selector) {
 }
 
 /// Stops the compiler from moving reads and writes of these registers across this point.
+/// Loops over registers count, since one that walks a pointer is not always unrolled.
 template <int kCount>
 RAPT_INLINE void pin(float (&registers)[kCount]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int kCount>
 RAPT_INLINE void pin(u32 (&registers)[kCount]) {
 #pragma unroll
-  for (u32& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 }  // namespace rapt::cuda::ptx

@@ -53,7 +53,7 @@ class FragmentBits {
   /// Keeps the work of `fetch` from sinking to the first use of its result.
   RAPT_INLINE void finish_now() {
 #pragma unroll
-    for (u32& word : words_) asm volatile("" : "+r"(word));
+    for (int i = 0; i < kWords; ++i) asm volatile("" : "+r"(words_[i]));
   }
 
   [[nodiscard]] RAPT_INLINE Block block(int index) const {

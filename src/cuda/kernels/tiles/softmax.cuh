@@ -23,32 +23,21 @@ class OnlineSoftmax {
     sum_and_pack(probabilities, sum_, [&](int i) { return weight(scores, i, to_exponent); });
   }
 
-  /// Rescales `out`, the sum of the earlier tiles' weighted values, if the reference moves. `out`
-  /// and the old `probabilities` may be in use until `free_them()` is called, which is after the
-  /// first `kEarly` exponentials.
-  template <int kEarly = 0, int kCount, int kOutCount, class Free>
+  /// Rescales `out`, the sum of the earlier tiles' weighted values, if the reference moves.
+  /// `kPeeled` gives the first attempt its own copy of the code, which takes a few more registers.
+  template <bool kPeeled = false, int kCount, int kOutCount>
   RAPT_INLINE void next_tile(float (&scores)[kCount], u32 (&probabilities)[kCount / 2],
-                             float (&out)[kOutCount], float to_exponent, Free free_them) {
+                             float (&out)[kOutCount], float to_exponent) {
     float tile_sum[2];
+    const auto attempt = [&] {
+      sum_and_pack(probabilities, tile_sum, [&](int i) { return weight(scores, i, to_exponent); });
+    };
     bool careful = mood_ != Mood::hopeful;
     bool done = false;
-    if constexpr (kEarly > 0) {
-      if (careful) {
-        free_them();
-      } else {
-        float early[kEarly];
-#pragma unroll
-        for (int i = 0; i < kEarly; ++i) {
-          early[i] = weight(scores, i, to_exponent);
-          asm volatile("" : "+f"(early[i]));
-        }
-        free_them();
-        sum_and_pack(probabilities, tile_sum, [&](int i) {
-          return i < kEarly ? early[i % kEarly] : weight(scores, i, to_exponent);
-        });
-        careful = went_wrong(tile_sum);
-        done = !careful;
-      }
+    if (kPeeled && !careful) {
+      attempt();
+      careful = went_wrong(tile_sum);
+      done = !careful;
     }
 #pragma unroll 1
     while (!done) {
@@ -57,7 +46,7 @@ class OnlineSoftmax {
         move_reference(scores, to_exponent);
         rescale(before, out, to_exponent);
       }
-      sum_and_pack(probabilities, tile_sum, [&](int i) { return weight(scores, i, to_exponent); });
+      attempt();
       if (careful || !went_wrong(tile_sum)) break;
       careful = true;
     }

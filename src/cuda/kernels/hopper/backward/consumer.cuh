@@ -231,7 +231,7 @@ class BackwardConsumer {
       handoff_.part(params_.sums.dq, sum).template collect<false>(dq);
     } else {
 #pragma unroll
-      for (float& value : dq) value = 0;
+      for (int i = 0; i < kConfig.dq_piece_columns() / 2; ++i) dq[i] = 0;
     }
     pending.ds_slot.wait_until_full();
     ptx::pin(dq);
