@@ -12,6 +12,8 @@ from rapt import _core, _dispatch, reference
 from rapt._attention import attention
 from rapt._call import autocast, draw_dropout_key, is_autocasting, is_deterministic
 
+_FEW_KEYS = 256
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -61,7 +63,10 @@ def scaled_dot_product_attention(
     mask = bias = None
     if attn_mask is not None:
         attn_mask = _fit_mask(attn_mask, query, (*(out_shape or q_shape)[:-1], k_shape[-2]))
-        mask, bias = (attn_mask, None) if attn_mask.dtype == torch.bool else (None, attn_mask)
+        if attn_mask.dtype == torch.bool:
+            mask = attn_mask
+        else:
+            mask, bias = _visible_in(attn_mask), attn_mask
 
     arguments = (query, key, value, mask, bias, dropout_p, is_causal, q_offset, scale)
     if query.dtype == torch.float64 or query.numel() == 0 or v_shape[-1] == 0:
@@ -195,6 +200,24 @@ def _fit_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
     if math.prod(mask.shape[:-4]) != 1:
         mask = mask.expand(*scores[:-4], *mask.shape[-4:])
     return mask.flatten(0, -5)
+
+
+def _visible_in(bias: Tensor) -> Tensor | None:
+    """Where a float mask is not -inf, so that its empty tiles are skipped.
+
+    None where finding that out would cost more than it could gain: for a bias that is learned or
+    that differs between heads, and for a few keys.
+    """
+    if bias.requires_grad:
+        return None
+    # A traced program must be right for other strides and lengths than those it was traced with.
+    if _dispatch.is_direct((bias,)):
+        if bias.shape[-1] <= _FEW_KEYS:
+            return None
+        bias = without_repeats(bias)
+    elif not all(bias.stride()):
+        return None
+    return bias != -math.inf if bias.shape[-3] == 1 else None
 
 
 def _plain(

@@ -242,3 +242,15 @@ def test_slips(device, subtests):
     for error, message, arguments, options in slips:
         with subtests.test(message), pytest.raises(error, match=message):
             sdpa(*arguments, **options)
+
+
+@pytest.mark.parametrize("heads", [1, 4], ids=["shared", "expanded"])
+def test_a_float_mask_skips_the_tiles_that_it_hides(heads, device):
+    """A tile that was read would bring its NaN values into the result, as 0 x NaN."""
+    q, k, v = inputs(device, rows=70, columns=1100)
+    mask = torch.randn(2, 1, 70, 1100, device=device, dtype=q.dtype)
+    mask[..., 100:] = -math.inf
+    mask = mask.expand(2, heads, 70, 1100)
+    expected = with_gradients(pytorch_sdpa, *widened((q, k, v, mask)))
+    v.detach()[:, :, 512:] = math.nan
+    assert_near(with_gradients(sdpa, q, k, v, mask), expected)
