@@ -144,7 +144,7 @@ RAPT_INLINE void add_values(const Shared& shared, const Slot& slot, Probabilitie
                             Out& out) {
   // The tile is long since there. The wait's branch keeps ptxas from holding both runs' sums at
   // once.
-  if constexpr (kFirst > 0) slot.wait_until_full();
+  if constexpr (kFirst > 0 && kScores.dropout) slot.wait_until_full();
   for (int plane = 0; plane < kPlanes; ++plane) ptx::pin(weights.planes[plane].pairs);
   multiply_planes<kKeys, lesser(kConfig.value_dim - kFirst, 64)>(
       [&](int plane) -> const auto& { return weights.planes[plane]; },

@@ -42,8 +42,8 @@ RAPT_INLINE void raise_to_column_maxima(float* largest, const float (&values)[kC
     }
   }
 #pragma unroll
-  for (int i = 0; i < kColumns / 8; ++i) {
-    const int index = lane_row() * (kColumns / 8) + i;
+  for (int i = 0; i < ceil_div(kColumns, 8); ++i) {
+    const int index = static_cast<u32>(lane_row()) * kColumns / 8 + i;
     // Floats that are not negative are ordered as their bits are.
     atomicMax(reinterpret_cast<u32*>(largest) + index / 2 * 8 + lane_column() + index % 2,
               __float_as_uint(own[i]));
