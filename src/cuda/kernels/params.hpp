@@ -82,6 +82,8 @@ struct alignas(16) TileEntry {
 
 /// The order in which blocks take work items: (sequence, head, tile) triples.
 struct Schedule {
+  static constexpr int kNoLastGroup = 0x7fffffff;
+
   Sequence shape;  ///< Of every sequence, unless there is a table.
   int sequences = 0;
   int inner = 1;  ///< The extent of the inner batch axis.
@@ -90,6 +92,8 @@ struct Schedule {
   /// This many heads advance through their tiles together. More of them put the long items of a
   /// causal problem earlier; fewer keep what they share in L2.
   int together = 1;
+  /// The heads from this multiple of `together` on are all one group.
+  int last_group = kNoLastGroup;
   bool last_tile_first = false;
   bool batch_fastest = false;  ///< Neighbouring items share a head, and so a broadcast bias.
 

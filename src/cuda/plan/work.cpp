@@ -43,6 +43,17 @@ int heads_together(const Problem& problem, int heads, int unit, i64 bytes_per_un
   return static_cast<int>(ceil_div(units, ceil_div(units, fitting))) * unit;
 }
 
+/// Each group of a causal problem starts with its longest items, and blocks would stand idle while
+/// those of a small last group finish. So that one gets an item for every block. Twice as many
+/// would balance better still, but lose more than that in L2.
+void enlarge_last_group(const Problem& problem, Grid grid, Schedule& schedule) {
+  const bool causal = problem.band.left == Band::kOpen && problem.band.right != Band::kOpen;
+  if (!causal || problem.ragged() || schedule.tiles == 0) return;
+  const int heads = ceil_div(grid.resident, schedule.tiles);
+  const int earlier = std::max(schedule.heads * schedule.sequences - heads, 0);
+  schedule.last_group = earlier / schedule.together * schedule.together;
+}
+
 /// Whether a large operand is the same for all sequences but not for all heads.
 bool shared_over_batch(const Problem& problem) {
   return std::ranges::any_of(problem.bias, [&](const auto& bias) {
@@ -79,6 +90,7 @@ TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int que
     work.schedule.together =
         heads_together(problem, problem.heads, problem.group(), kv_bytes, limits.l2_bytes / 2);
     work.schedule.last_tile_first = problem.band.right != Band::kOpen || !is_banded(problem);
+    enlarge_last_group(problem, grid, work.schedule);
   }
   return work;
 }
@@ -120,6 +132,7 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
   const i64 bytes = i64{mean_rows(problem, problem.q)} * problem.group() * row_bytes;
   work.schedule.together =
       heads_together(problem, work.schedule.heads, 1, bytes / splits, limits.l2_bytes * 2 / 5);
+  enlarge_last_group(problem, grid, work.schedule);
   return work;
 }
 

@@ -28,8 +28,11 @@ RAPT_INLINE bool find_item(const Schedule& schedule, u32 index, WorkItem& item) 
     if (index >= heads * tiles) return false;
   }
 
-  const u32 first_head = index / (schedule.together * tiles) * schedule.together;
-  const u32 together = lesser<u32>(schedule.together, heads - first_head);
+  const u32 last_group = schedule.last_group;
+  const u32 first_head =
+      lesser(index / (schedule.together * tiles) * schedule.together, last_group);
+  const u32 together =
+      lesser<u32>(first_head < last_group ? schedule.together : heads, heads - first_head);
   index -= first_head * tiles;
   const u32 rank = index / together;
   u32 head = first_head + index - rank * together;

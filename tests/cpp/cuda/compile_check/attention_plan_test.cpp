@@ -115,6 +115,19 @@ TEST(AttentionPlan, SplitsBackwardOnlyToFillTheGpu) {
   }
 }
 
+TEST(AttentionPlan, EndsACausalProblemWithAnItemForEveryBlock) {
+  const DeviceLimits limits = cards().at("sm_90a");
+  for (const char* line : {"causal batch=4 kv_heads=2 q=4096", "causal d=256 batch=5 q=4096"}) {
+    const KernelSet set = choose_attention(attention_problem(line), limits).usual;
+    for (const TiledWork& work : {set.forward.work, set.backward.value().work}) {
+      const Schedule& schedule = work.schedule;
+      const int last_heads = schedule.heads * schedule.sequences - schedule.last_group;
+      EXPECT_GE(i64{last_heads} * schedule.tiles, work.blocks) << line;
+      EXPECT_EQ(schedule.last_group % schedule.together, 0) << line;
+    }
+  }
+}
+
 TEST(AttentionPlan, SaysWhyItChoseItsKernels) {
   const auto explained = [](const char* line, const char* card) {
     const Problem problem = attention_problem(line);
