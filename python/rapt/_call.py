@@ -66,9 +66,12 @@ def needed_gradients(tensors: Flat) -> tuple[bool, ...]:
     return needs if torch.is_grad_enabled() and any(needs) else ()
 
 
-def check_tensors(tensors: Flat) -> None:
-    for slot, (name, value) in enumerate(zip(Tensors._fields, tensors, strict=True)):
-        if not isinstance(value, Tensor) and (value is not None or slot < 3):
+def check_tensors(
+    tensors: Flat, names: tuple[str, ...] = Tensors._fields, required: int = 3
+) -> None:
+    """The first `required` must be tensors. The others may be None."""
+    for slot, (name, value) in enumerate(zip(names, tensors, strict=True)):
+        if not isinstance(value, Tensor) and (value is not None or slot < required):
             raise TypeError(f"{name} must be a tensor, but is of type {type(value).__name__}")
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from rapt import _core, _ops, reference
-from rapt._call import Flat
+from rapt._call import Flat, check_tensors
 from rapt._dispatch import is_direct, is_transformed
 
 _STATISTICS_BYTES = 8  # For each row: its mean and inverse deviation, in float32.
@@ -36,7 +36,7 @@ def softmax(
         if _needs_gradient(x):
             return _Softmax.apply(x, mask, scale, causal)
         return _core.softmax_forward(x, mask, scale, causal)
-    _check_tensors(x=x, mask=mask)
+    check_tensors((x, mask), ("x", "mask"), required=1)
     if not is_compiling() and is_transformed():
         return reference.softmax(x.float(), mask, scale=scale, causal=causal).to(x.dtype)
     return _softmax_forward(x, mask, scale, causal)
@@ -73,13 +73,6 @@ def _needs_formula() -> bool:
     return torch.is_grad_enabled() or is_transformed()
 
 
-def _check_tensors(**named: Any) -> None:
-    """The first argument must be a tensor. The others may be None."""
-    for index, (name, value) in enumerate(named.items()):
-        if not isinstance(value, Tensor) and (value is not None or index == 0):
-            raise TypeError(f"{name} must be a tensor, but is of type {type(value).__name__}")
-
-
 def _norm(
     x: Tensor,
     normalized_shape: int | Sequence[int],
@@ -90,7 +83,7 @@ def _norm(
 ) -> Tensor:
     direct = is_direct((x, weight, bias))
     if not direct or x is None:
-        _check_tensors(input=x, weight=weight, bias=bias)
+        check_tensors((x, weight, bias), ("input", "weight", "bias"), required=1)
     shape = (
         tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
     )

@@ -43,6 +43,9 @@ void check_like(std::string_view name, const View& view, const Extents& shape, D
 void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes);
 void check_context(const Context& context);
 
+/// An optional argument must be given exactly if the plan was made with it.
+void check_presence(std::string_view name, bool given, bool planned);
+
 enum class Access : u8 { read, write };
 
 /// Checks the data pointer and the strides of a view, and returns the strides, with 0 for each

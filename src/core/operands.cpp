@@ -9,13 +9,6 @@ constexpr auto kHead = &Strided::head;
 constexpr auto kRow = &Strided::row;
 constexpr auto kColumn = &Strided::column;
 
-void check_presence(const char* name, bool given, bool planned) {
-  if (given != planned) {
-    bad_value(name, given ? " is given, but the plan was made without it"
-                          : " is missing, but the plan was made with it");
-  }
-}
-
 /// An optional tensor, which has the presence, shape and type of `like`.
 Strided matching(const char* name, const std::optional<View>& view, const std::optional<View>& like,
                  Axes axes, Access access = Access::read) {

@@ -142,10 +142,8 @@ struct RowPlan::State {
 
   [[nodiscard]] RowTensor tensor(std::string_view name, const OptionalView& view,
                                  const OptionalView& planned, Access access) const {
-    if (view && planned) return tensor(name, *view, *planned, access);
-    if (view) bad_value(name, " is given, but the plan was made without it");
-    if (planned) bad_value(name, " is missing, but the plan was made with it");
-    return {};
+    check_presence(name, view.has_value(), planned.has_value());
+    return view && planned ? tensor(name, *view, *planned, access) : RowTensor{};
   }
 
   [[nodiscard]] RowTensor like_x(std::string_view name, const View& view, Access access) const {
