@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "cuda/plan/attention.hpp"
+#include "cuda/plan/grid.hpp"
 #include "cuda/plan/hopper.hpp"
 
 namespace rapt::cuda {
@@ -24,33 +25,6 @@ void describe_family(std::ostream& text, const AttentionChoice& choice,
          << " KB of shared memory";
   } else {
     text << (choice.usual.planes > 1 ? "the inputs are float32" : "a head size is over 512");
-  }
-}
-
-template <class Kernel>
-void describe_kernel(std::ostream& text, const char* name, const Kernel& kernel, int blocks) {
-  std::visit(
-      [&](const auto& config) {
-        text << "\n"
-             << name << ": tiles of " << config.queries() << " queries x " << config.keys()
-             << " keys, " << blocks << " block(s) of " << config.threads() << " threads and "
-             << config.shared_bytes() / 1024 << " KB";
-      },
-      kernel);
-}
-
-void describe_backward(std::ostream& text, const BackwardChoice& backward, const Problem& problem) {
-  describe_kernel(text, "backward", backward.kernel, backward.work.blocks);
-  if (backward.dv_kernel) {
-    text << (backward.dq_kernel ? "; dQ and dV have launches of their own"
-                                : "; dV has a launch of its own")
-         << ", since the heads are wide";
-  }
-  if (backward.column_blocks > 1) text << "; " << backward.column_blocks << " blocks of columns";
-  if (backward.splits > 1) text << "; queries split " << backward.splits << " ways to fill the GPU";
-  if (problem.deterministic) text << "; sums are in a fixed order";
-  for (const auto& bias : backward.bias) {
-    if (bias) describe_kernel(text, "bias gradient", bias->kernel, bias->blocks);
   }
 }
 

@@ -12,18 +12,19 @@ inline bool runs_on(const DeviceLimits& limits) {
   return limits.architecture == 90 && limits.shared_bytes >= 227 * 1024 && !limits.portable_only;
 }
 
-/// Whether a result of 64 rows, and the options, are too much for one warpgroup's registers.
-bool needs_wide_kernels(const Problem& problem);
+enum class Kernels : u8 {
+  none,
+  usual,
+  wide,  ///< A result of 64 rows, and the options, are too much for one warpgroup's registers.
+};
+
+/// Which of the 16-bit kernels take a problem.
+Kernels kernels_for(const Problem& problem, const DeviceLimits& limits, int planes);
 
 ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits);
 /// For two planes. Empty if the kernel does not take these head sizes.
 std::optional<Float32ForwardConfig> float32_forward_config(const Problem& problem,
                                                            const DeviceLimits& limits);
-BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits);
-/// The second launch, for a first that does not make dV.
-BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits);
-BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
-                                        int which);
 WideConfig wide_config(const Problem& problem, const DeviceLimits& limits,
                        WideConfig::Result result);
 

@@ -1,9 +1,21 @@
 // Divides a problem into work items and orders them.
 #pragma once
 
-#include "cuda/plan/attention.hpp"
+#include "core/problem.hpp"
+#include "cuda/kernels/params.hpp"
+#include "cuda/plan/limits.hpp"
 
 namespace rapt::cuda {
+
+/// A kernel's work items: the tiles of one side, for each head.
+struct TiledWork {
+  Schedule schedule;  ///< Without its pointers.
+  int tile_rows = 0;
+  i64 table_entries = 0;  ///< The most that a ragged batch can need; 0 for any other.
+  i64 items = 0;          ///< Exactly, or the most for a ragged batch.
+  int blocks = 0;
+  bool claims = false;  ///< Blocks take items from a counter.
+};
 
 /// The rows of a typical sequence, which is all that the host knows of a ragged batch.
 int mean_rows(const Problem& problem, const Side& side);
@@ -25,20 +37,23 @@ struct Grid {
   }
 };
 
+/// Kernels count items and tiles in 32 bits. Throws if `count` is too many for that.
+int countable(i64 count);
+
+/// The items of one side, in no particular order and with no blocks yet.
+TiledWork tile_side(const Problem& problem, const Side& side, int tile_rows, int heads);
+
+/// As many heads as have `budget` bytes between them, in groups of equal size and whole `unit`s.
+int heads_together(const Problem& problem, int heads, int unit, i64 bytes_per_unit, i64 budget);
+
+/// Each group of a causal problem starts with its longest items, and blocks would stand idle while
+/// those of a small last group finish. So that one gets an item for every block. Twice as many
+/// would balance better still, but lose more than that in L2.
+void enlarge_last_group(const Problem& problem, Grid grid, Schedule& schedule);
+
+/// Whether a large operand is the same for all sequences but not for all heads.
+bool shared_over_batch(const Problem& problem);
+
 TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid);
-
-/// Among how many items to share the queries of a tile of keys, so that the device is kept busy.
-int backward_splits(const Problem& problem, int queries, int keys, int resident);
-
-TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys, int splits,
-                   Grid grid);
-
-/// One block for each tile of queries.
-TiledWork prepare_work(const Problem& problem);
-
-TileNumbering number_tiles(const Problem& problem, const Side& side, int tile_rows);
-
-BiasGradientWork bias_gradient_work(const Problem& problem, const Shape& bias, int queries,
-                                    int keys, int resident);
 
 }  // namespace rapt::cuda

@@ -4,6 +4,7 @@
 // Q, dO, K and V for each sharer. Each consumer warpgroup owns 64 rows, and works through 64 keys
 // at a time so that S, dP and the sums fit its registers.
 
+#include "cuda/kernels/hopper/backward/config.hpp"
 #include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/bias_walk.cuh"
 

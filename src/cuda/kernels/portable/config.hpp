@@ -2,7 +2,7 @@
 // Host and device both include this file.
 #pragma once
 
-#include "cuda/kernels/params.hpp"
+#include "cuda/kernels/gradient_params.hpp"
 #include "cuda/kernels/tiles/tile_shape.hpp"
 
 namespace rapt::cuda::portable {

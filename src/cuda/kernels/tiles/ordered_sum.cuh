@@ -8,7 +8,7 @@
 // The sum is kept in the order of the threads' registers, not of rows and columns.
 #pragma once
 
-#include "cuda/kernels/params.hpp"
+#include "cuda/kernels/gradient_params.hpp"
 #include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda {

@@ -2,6 +2,7 @@
 // next step.
 #pragma once
 
+#include "cuda/kernels/hopper/backward/config.hpp"
 #include "cuda/kernels/hopper/pipeline.cuh"
 #include "cuda/kernels/ptx/tma.cuh"
 #include "cuda/kernels/tiles/ordered_sum.cuh"

@@ -1,6 +1,7 @@
 // The backward kernel's view of its shared memory.
 #pragma once
 
+#include "cuda/kernels/hopper/backward/config.hpp"
 #include "cuda/kernels/hopper/pipeline.cuh"
 #include "cuda/kernels/tiles/ordered_sum.cuh"
 

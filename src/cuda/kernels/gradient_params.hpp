@@ -1,0 +1,105 @@
+// The launch parameters of the backward kernels. Host and device both include this file.
+#pragma once
+
+#include "cuda/kernels/params.hpp"
+
+namespace rapt::cuda {
+
+/// Numbers the tiles of one side densely enough to index scratch memory by.
+struct TileNumbering {
+  int per_sequence = 0;  ///< 0 if the side is packed.
+  int per_head = 0;
+
+  [[nodiscard]] constexpr int of(int sequence, int start_tile, int head, int tile) const {
+    const int first = per_sequence > 0 ? sequence * per_sequence : start_tile + sequence;
+    return head * per_head + first + tile;
+  }
+};
+
+/// Scratch memory in which several blocks sum a tile of a gradient: see ordered_sum.cuh.
+struct SumScratch {
+  float* sums = nullptr;
+  int* counters = nullptr;
+  TileNumbering numbering;
+};
+
+struct alignas(16) QuerySummary {
+  int first_key_tile;  ///< Among those that add to this tile's dQ.
+  int last_key_tile;
+  int key_tiles;  ///< How many do.
+  int shifted;    ///< Whether any of its rows has a shift.
+};
+
+/// What backward needs to know of a tile of queries. Plain arrays, so that it moves as one copy.
+struct alignas(16) QueryRecord {
+  static constexpr int kQueries = 64;
+
+  float offset[kQueries];  ///< As in `RowStats`.
+  float shift[kQueries];
+  float delta[kQueries];  ///< dO . O minus the gradient of LSE.
+  QuerySummary summary;
+};
+
+/// Where a query's values stand in those arrays: in the order of a fragment's columns.
+constexpr int record_slot(int query) {
+  return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
+}
+
+/// Where a backward kernel's gradients go, and how they get there.
+struct GradientSums {
+  QueryRecord* records = nullptr;  ///< Numbered as the tiles of dQ are.
+  SumScratch dq;
+  SumScratch dkv;  ///< Only with `splits`.
+  Strided dq_out;
+  Strided dk_out;
+  Strided dv_out;
+  int group = 1;   ///< Query heads for each key head.
+  int splits = 1;  ///< The items that share out the steps of one tile of keys.
+  bool repeatable = false;
+  /// Under a sliding window neighbouring items reach a tile a few steps apart, and it stays in L2
+  /// only if no other heads come between. Not with `splits`.
+  bool heads_outermost = false;
+
+  /// Of the record, and the sum of dQ, that a query belongs to.
+  [[nodiscard]] constexpr int number(const Sequence& sequence, int head, u32 query) const {
+    constexpr u32 kQueries = QueryRecord::kQueries;
+    return dq.numbering.of(sequence.index, sequence.q_start / kQueries, head, query / kQueries);
+  }
+};
+
+/// How the gradient of one bias divides into work items: see tiles/bias_walk.cuh.
+struct BiasGradientWork {
+  Shape bias;
+  Shape sharing;  ///< On the batch and head axes: how many problems read each element.
+  int row_tiles = 1;
+  int column_tiles = 1;
+  int chunks = 1;  ///< The items among which the sharers of a tile are divided.
+
+  Sequence shape;                       ///< Of every sequence, unless there is a list.
+  const Sequence* sequences = nullptr;  ///< By index.
+  int inner = 1;
+
+  /// The gradient itself, or fp32 partial sums, `part_stride` elements apart.
+  Strided target;
+  i64 part_stride = 0;
+  bool whole_lines = false;  ///< The target has the kernel's type and 16-byte aligned rows.
+
+  [[nodiscard]] constexpr i64 items() const {
+    return bias.matrices() * chunks * row_tiles * column_tiles;
+  }
+};
+
+struct GradientParams : ProductParams {
+  Source dout;
+  GradientSums sums;
+};
+
+struct BackwardParams : GradientParams {
+  Schedule schedule;  ///< Over keys, its heads are the key heads times the splits.
+};
+
+struct BiasGradientParams : GradientParams {
+  BiasGradientWork work;
+};
+
+}  // namespace rapt::cuda

@@ -1,0 +1,198 @@
+#include "cuda/plan/backward.hpp"
+
+#include <algorithm>
+#include <concepts>
+
+#include "cuda/plan/grid.hpp"
+#include "cuda/plan/hopper.hpp"
+#include "cuda/plan/hopper_backward.hpp"
+#include "cuda/plan/portable.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+/// Among how many items to share the queries of a tile of keys, so that the device is kept busy.
+int backward_splits(const Problem& problem, int queries, int keys, int resident) {
+  // The order of the sums, and with it their bits, would otherwise depend on the batch.
+  if (problem.deterministic) return 1;
+  constexpr int kFewestSteps = 8;  // Below this, summing the splits costs more than it gains.
+  constexpr int kItemsPerBlock = 4;
+  const i64 items =
+      i64{problem.sequences()} * problem.kv_heads * ceil_div(mean_rows(problem, problem.k), keys);
+  const i64 steps = i64{ceil_div(mean_rows(problem, problem.q), queries)} * problem.group();
+  if (items == 0 || items >= i64{kItemsPerBlock} * resident) return 1;
+  const i64 most = std::min(steps / kFewestSteps, i64{kItemsPerBlock} * resident / items + 1);
+
+  // An item costs its steps and about three more. Causal ones average half the longest.
+  const auto time_of = [&](i64 splits) {
+    const i64 longest = ceil_div(steps, splits) + (splits > 1 ? 4 : 3);
+    if (!is_banded(problem)) return ceil_div(items * splits, resident) * longest;
+    return std::max(longest, ceil_div(items * splits * (longest + 4), 2 * resident));
+  };
+  i64 best = 1;
+  for (i64 splits = 2; splits <= most; ++splits) {
+    if (time_of(splits) < time_of(best) * 19 / 20) best = splits;
+  }
+  return static_cast<int>(best);
+}
+
+TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys, int splits,
+                   Grid grid) {
+  TiledWork work = tile_side(problem, problem.k, keys, problem.kv_heads * splits);
+  work.blocks = grid.blocks_for(work.items);
+  work.claims = true;
+  work.schedule.batch_fastest = shared_over_batch(problem);
+  // Heads advance together as far as their Q, dO and fp32 dQ stay in L2. That also starts an item
+  // well after the one whose part of dQ it may have to wait for.
+  const i64 row_bytes =
+      (problem.head_dim + problem.value_dim) * bytes_of(problem.type) + problem.head_dim * 4;
+  const i64 bytes = i64{mean_rows(problem, problem.q)} * problem.group() * row_bytes;
+  work.schedule.together =
+      heads_together(problem, work.schedule.heads, 1, bytes / splits, limits.l2_bytes * 2 / 5);
+  enlarge_last_group(problem, grid, work.schedule);
+  return work;
+}
+
+/// One block for each tile of queries.
+TiledWork prepare_work(const Problem& problem) {
+  TiledWork work = tile_side(problem, problem.q, QueryRecord::kQueries, problem.heads);
+  work.blocks = static_cast<int>(std::max<i64>(work.items, 1));
+  work.schedule.together = std::max(problem.heads, 1);
+  return work;
+}
+
+TileNumbering number_tiles(const Problem& problem, const Side& side, int tile_rows) {
+  if (side.packed) return {0, countable(i64{side.rows / tile_rows} + problem.sequences())};
+  const int tiles = std::max(ceil_div(side.rows, tile_rows), 1);
+  return {tiles, countable(i64{tiles} * problem.sequences())};
+}
+
+BiasGradientWork bias_gradient_work(const Problem& problem, const Shape& bias, int queries,
+                                    int keys, int resident) {
+  const auto sharing = [](int own, int all) { return own == 1 ? all : 1; };
+  BiasGradientWork work{
+      .bias = bias,
+      .sharing = {sharing(bias.outer, problem.outer), sharing(bias.inner, problem.inner),
+                  sharing(bias.heads, problem.heads)},
+      .row_tiles = ceil_div(bias.rows, queries),
+      .column_tiles = ceil_div(bias.columns, keys),
+      .inner = problem.inner};
+
+  // Chunks fill the device when the bias has few tiles. Each has at least four sharers, which
+  // keeps the partial sums well under the size of the scores.
+  constexpr int kItemsPerBlock = 4;
+  const i64 tiles = countable(work.items());
+  const i64 sharers = work.sharing.matrices();
+  if (tiles == 0) return work;
+  const i64 most = std::min(sharers / 4, i64{kItemsPerBlock} * resident / tiles);
+  const auto time_of = [&](i64 chunks) {
+    return ceil_div(tiles * chunks, resident) * (ceil_div(sharers, chunks) + 2);
+  };
+  for (int chunks = 2; chunks <= most; ++chunks) {
+    if (time_of(chunks) < time_of(work.chunks)) work.chunks = chunks;
+  }
+  return work;
+}
+
+template <class Config>
+BiasGradientChoice plan_bias_gradient(const Config& config, const Shape& bias,
+                                      const Problem& problem, const DeviceLimits& limits) {
+  const Grid grid = grid_of(config, limits);
+  const BiasGradientWork work =
+      bias_gradient_work(problem, bias, config.queries(), config.keys(), grid.resident);
+  return {.kernel = config,
+          .work = work,
+          .parts = work.chunks * (bias.rows == 1 ? config.queries() / 16 : 1),
+          .blocks = grid.blocks_for(work.items())};
+}
+
+/// All but the kernels that `config` leaves their work to.
+template <class Config>
+BackwardChoice plan_backward(Config config, const Problem& problem, const DeviceLimits& limits) {
+  const Grid grid = grid_of(config, limits);
+  BackwardChoice choice{.prepare = {.value_dim = config.value_dim,
+                                    .keys = config.keys(),
+                                    .type = problem.type,
+                                    .mask = config.scores.mask,
+                                    .dropout = config.scores.dropout,
+                                    .sinks = problem.has_sinks},
+                        .prepare_work = prepare_work(problem),
+                        .query_tiles = number_tiles(problem, problem.q, QueryRecord::kQueries),
+                        .key_tiles = number_tiles(problem, problem.k, config.keys())};
+  if constexpr (!std::same_as<Config, hopper::WideConfig>) {
+    choice.splits = backward_splits(problem, config.queries(), config.keys(), grid.resident);
+    config.split = choice.splits > 1;
+    choice.dq_counters = config.dq_counters();
+    choice.dq_floats = problem.k.rows > config.keys() ? config.dq_floats() : 0;
+    if (!config.makes_dv) choice.dv_kernel = dv_config(config, limits);
+  }
+  if constexpr (kIsPortable<Config>) choice.column_blocks = config.chunks();
+  choice.kernel = config;
+  choice.work = key_work(problem, limits, config.keys(), choice.splits, grid);
+  return choice;
+}
+
+BackwardChoice plan_wide_backward(const Problem& problem, const DeviceLimits& limits) {
+  using Result = hopper::WideConfig::Result;
+  BackwardChoice choice =
+      plan_backward(hopper::wide_config(problem, limits, Result::dk), problem, limits);
+  choice.dv_kernel = hopper::wide_config(problem, limits, Result::dv);
+  const hopper::WideConfig dq = hopper::wide_config(problem, limits, Result::dq);
+  choice.dq_kernel = dq;
+  choice.dq_work = query_work(problem, limits, dq.queries(), grid_of(dq, limits));
+  return choice;
+}
+
+}  // namespace
+
+BackwardChoice choose_backward(const Problem& problem, const DeviceLimits& limits, int planes) {
+  const hopper::Kernels kernels = hopper::kernels_for(problem, limits, planes);
+  const bool tuned = kernels == hopper::Kernels::usual;
+  BackwardChoice backward =
+      tuned ? plan_backward(hopper::backward_config(problem, limits), problem, limits)
+      : kernels == hopper::Kernels::wide
+          ? plan_wide_backward(problem, limits)
+          : plan_backward(portable::backward_config(problem, limits, planes), problem, limits);
+  for (int which = 0; which < 2; ++which) {
+    const auto& bias = problem.bias.at(which);
+    if (!bias || !bias->gradient) continue;
+    backward.bias.at(which) =
+        tuned ? plan_bias_gradient(hopper::bias_gradient_config(problem, limits, which),
+                                   bias->shape, problem, limits)
+              : plan_bias_gradient(portable::bias_gradient_config(problem, planes), bias->shape,
+                                   problem, limits);
+  }
+  return backward;
+}
+
+void list_kernels(const BackwardChoice& backward, std::vector<KernelSpec>& specs) {
+  const auto add = [&](const auto& config) { specs.push_back(spec_of(config)); };
+  std::visit(add, backward.kernel);
+  if (backward.dv_kernel) std::visit(add, *backward.dv_kernel);
+  if (backward.dq_kernel) add(*backward.dq_kernel);
+  add(backward.prepare);
+  for (const auto& bias : backward.bias) {
+    if (bias) std::visit(add, bias->kernel);
+  }
+  if (backward.bias[0] || backward.bias[1] || backward.prepare.sinks) {
+    add(kSumFewParts);
+    add(kSumManyParts);
+  }
+}
+
+void describe_backward(std::ostream& text, const BackwardChoice& backward, const Problem& problem) {
+  describe_kernel(text, "backward", backward.kernel, backward.work.blocks);
+  if (backward.dv_kernel) {
+    text << (backward.dq_kernel ? "; dQ and dV have launches of their own"
+                                : "; dV has a launch of its own")
+         << ", since the heads are wide";
+  }
+  if (backward.column_blocks > 1) text << "; " << backward.column_blocks << " blocks of columns";
+  if (backward.splits > 1) text << "; queries split " << backward.splits << " ways to fill the GPU";
+  if (problem.deterministic) text << "; sums are in a fixed order";
+  for (const auto& bias : backward.bias) {
+    if (bias) describe_kernel(text, "bias gradient", bias->kernel, bias->blocks);
+  }
+}
+
+}  // namespace rapt::cuda

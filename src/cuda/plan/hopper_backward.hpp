@@ -1,0 +1,16 @@
+// Tile sizes and pipeline depths for the Hopper kernels that make gradients.
+#pragma once
+
+#include "core/problem.hpp"
+#include "cuda/kernels/hopper/backward/config.hpp"
+#include "cuda/plan/limits.hpp"
+
+namespace rapt::cuda::hopper {
+
+BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits);
+/// The second launch, for a first that does not make dV.
+BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits);
+BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
+                                        int which);
+
+}  // namespace rapt::cuda::hopper

@@ -1,0 +1,73 @@
+// What the choices of tiles for the Hopper kernels have in common.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+
+#include "cuda/kernels/hopper/config.hpp"
+#include "cuda/plan/scores.hpp"
+#include "cuda/plan/work.hpp"
+
+namespace rapt::cuda::hopper {
+
+/// Each block on a multiprocessor also takes 1 KB for the system.
+template <class Config>
+bool fits(const Config& config, const DeviceLimits& limits) {
+  const int blocks = config.groups.blocks_per_sm();
+  return (config.shared_bytes() + 1024) * blocks <= limits.shared_bytes + 1024;
+}
+
+/// Deepens one ring as far as `most`, while the whole still fits.
+template <class Config>
+void deepen(Config& config, int Config::*slots, int most, const DeviceLimits& limits) {
+  while (config.*slots < most) {
+    ++(config.*slots);
+    if (!fits(config, limits)) {
+      --(config.*slots);
+      return;
+    }
+  }
+}
+
+template <class Config>
+Config for_problem(const Problem& problem, int tiled_bias) {
+  return {.scores = score_options(problem, tiled_bias),
+          .head_dim = padded_columns(problem.head_dim),
+          .value_dim = padded_columns(problem.value_dim)};
+}
+
+/// Options that need registers beyond those of the fragments.
+inline bool is_heavy(const ScoreOptions& scores) {
+  return scores.dropout || scores.softcap || scores.alibi ||
+         std::ranges::any_of(scores.bias, [](const BiasOption& bias) {
+           return bias.access == BiasAccess::per_key || bias.access == BiasAccess::strided;
+         });
+}
+
+struct Candidate {
+  int consumers;
+  double slab_time;  ///< For 64 rows of the side that they divide, as measured on long sequences.
+};
+
+/// More consumers are faster, but make larger tiles, and so fewer and less full ones.
+/// `idle_cost` is that of a consumer without rows, relative to a busy one.
+inline int best_consumers(std::initializer_list<Candidate> candidates, const Problem& problem,
+                          const Side& side, int heads, double idle_cost,
+                          const DeviceLimits& limits) {
+  // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
+  if (problem.deterministic)
+    return std::ranges::min(candidates, {}, &Candidate::slab_time).consumers;
+  const int slabs = std::max(ceil_div(mean_rows(problem, side), kSlabRows), 1);
+  const bool even = !problem.ragged() && !problem.mask && !is_banded(problem);
+  const auto time_of = [&](const Candidate& candidate) {
+    const int tiles = ceil_div(slabs, candidate.consumers);
+    const double waves = 1.0 * tiles * heads * problem.sequences() / limits.multiprocessors;
+    const double busy = 1.0 * slabs / tiles;
+    return (even ? std::ceil(waves) : std::max(waves, 1.0)) * candidate.slab_time *
+           (busy + idle_cost * (candidate.consumers - busy));
+  };
+  return std::ranges::min(candidates, {}, time_of).consumers;
+}
+
+}  // namespace rapt::cuda::hopper
