@@ -40,6 +40,9 @@ struct PackedMask {
 };
 
 /// The tensors that attention reads. "..." stands for one or two batch axes.
+///
+/// q, k and v have one float type, except that k and v may be fp8 under a 16-bit q. A call with
+/// fp8 has no backward pass.
 struct AttentionInputs {
   View q;  ///< (..., Sq, H, D), or (T, H, D) with `cu_seqlens_q`.
   View k;  ///< (..., Sk, Hk, D), or (T, Hk, D) with `cu_seqlens_k`. Hk divides H.
@@ -59,6 +62,14 @@ struct AttentionInputs {
   std::optional<View> seqlens_q{};     ///< (...) or (n): the queries in use.
   std::optional<View> seqlens_k{};     ///< (...) or (n): the keys in use.
   std::optional<View> q_offsets{};     ///< (...) or (n): `q_offset` for each sequence.
+  /// (..., pages) or (n, pages): the pages that hold each sequence's keys, in order. In either
+  /// layout, k and v are then (pool, page size, Hk, D). Forward only.
+  std::optional<View> page_table{};
+
+  // With fp8 keys and values: what q, k and v are multiplied by. float32, broadcast to (..., Hk).
+  std::optional<View> q_descale{};
+  std::optional<View> k_descale{};
+  std::optional<View> v_descale{};
 };
 
 struct AttentionOptions {
@@ -84,7 +95,7 @@ struct AttentionOptions {
 
 /// What forward writes and backward reads.
 struct AttentionOutputs {
-  View out;                   ///< Shaped like q, with head size Dv.
+  View out;                   ///< Like q, with head size Dv. bfloat16 if q is fp8.
   std::optional<View> lse{};  ///< float32 (..., H, Sq), or (H, T) for packed queries.
   /// `saved_bytes()` of memory, when training. Backward without it works from `lse`, which lets it
   /// take results that were merged over several blocks of keys.
@@ -114,6 +125,7 @@ class RAPT_API AttentionPlan {
   AttentionPlan(const AttentionInputs& inputs, const AttentionOptions& options);
 
   [[nodiscard]] Extents out_shape() const;
+  [[nodiscard]] DType out_dtype() const;
   [[nodiscard]] Extents lse_shape() const;
   [[nodiscard]] std::size_t saved_bytes() const;
 

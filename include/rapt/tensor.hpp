@@ -11,11 +11,12 @@
 
 namespace rapt {
 
-enum class DType : std::uint8_t { boolean, int32, int64, float16, bfloat16, float32 };
+/// `float8_e4m3` is the 8-bit float without infinities, whose largest value is 448.
+enum class DType : std::uint8_t { boolean, int32, int64, float16, bfloat16, float32, float8_e4m3 };
 
 /// Bytes in one element.
 constexpr int size_of(DType dtype) {
-  constexpr std::array kBytes{1, 4, 8, 2, 2, 4};
+  constexpr std::array kBytes{1, 4, 8, 2, 2, 4, 1};
   return kBytes.at(static_cast<std::size_t>(dtype));
 }
 
@@ -78,7 +79,7 @@ struct Buffer {
 struct Context {
   void* stream = nullptr;  ///< A cudaStream_t. The CPU ignores it.
   Buffer workspace{};      ///< Scratch memory on the device, free again when the call has run.
-  /// An optional word that the device can write. Bad lengths or offsets set it to a non-zero value.
+  /// An optional word that the device can write. Bad lengths, offsets or pages make it non-zero.
   std::int32_t* status = nullptr;
   int threads = 0;  ///< CPU threads. 0 leaves the choice to OpenMP.
 };

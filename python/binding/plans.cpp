@@ -26,14 +26,17 @@ bool alike(const std::optional<T>& a, const std::optional<T>& b) {
 bool alike(const AttentionInputs& a, const AttentionInputs& b) {
   // Naming every member makes this fail to compile when one is added.
   const auto& [q, k, v, mask, packed_mask, bias, second_bias, alibi_slopes, sinks, dropout_key,
-               cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, q_offsets] = a;
+               cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, q_offsets, page_table, q_descale,
+               k_descale, v_descale] = a;
   return alike(k, b.k) && alike(q, b.q) && alike(v, b.v) && alike(mask, b.mask) &&
          alike(packed_mask, b.packed_mask) && alike(bias, b.bias) &&
          alike(second_bias, b.second_bias) && alike(alibi_slopes, b.alibi_slopes) &&
          alike(sinks, b.sinks) && alike(dropout_key, b.dropout_key) &&
          alike(cu_seqlens_q, b.cu_seqlens_q) && alike(cu_seqlens_k, b.cu_seqlens_k) &&
          alike(seqlens_q, b.seqlens_q) && alike(seqlens_k, b.seqlens_k) &&
-         alike(q_offsets, b.q_offsets);
+         alike(q_offsets, b.q_offsets) && alike(page_table, b.page_table) &&
+         alike(q_descale, b.q_descale) && alike(k_descale, b.k_descale) &&
+         alike(v_descale, b.v_descale);
 }
 
 /// The two zeros are equal, but as a scale they give gradients of different signs.

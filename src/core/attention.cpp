@@ -5,13 +5,27 @@
 #include "core/signature.hpp"
 
 namespace rapt {
+namespace {
+
+const Problem& without_cache(const Problem& problem) {
+  if (problem.paging || problem.kv_type == Scalar::float8_e4m3) {
+    fail(Error::Kind::unsupported, "this back end does not read paged or fp8 inputs yet");
+  }
+  return problem;
+}
+
+std::unique_ptr<Backend> plan_backend(const Problem& problem) {
+  if (problem.device.kind == Device::Kind::cpu) {
+    return cpu::plan_attention(without_cache(problem));
+  }
+  return cuda::plan_attention(without_cache(problem));
+}
+
+}  // namespace
 
 struct AttentionPlan::State {
   State(const AttentionInputs& inputs, const AttentionOptions& options)
-      : signature(inputs, options),
-        backend(options.device.kind == Device::Kind::cpu
-                    ? cpu::plan_attention(signature.problem)
-                    : cuda::plan_attention(signature.problem)) {}
+      : signature(inputs, options), backend(plan_backend(signature.problem)) {}
 
   Signature signature;
   std::unique_ptr<const Backend> backend;
@@ -20,7 +34,9 @@ struct AttentionPlan::State {
 AttentionPlan::AttentionPlan(const AttentionInputs& inputs, const AttentionOptions& options)
     : state_(std::make_shared<const State>(inputs, options)) {}
 
-Extents AttentionPlan::out_shape() const { return state_->signature.out_shape; }
+Extents AttentionPlan::out_shape() const { return state_->signature.out.shape; }
+
+DType AttentionPlan::out_dtype() const { return state_->signature.out.dtype; }
 
 Extents AttentionPlan::lse_shape() const { return state_->signature.lse_shape; }
 

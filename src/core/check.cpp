@@ -24,8 +24,17 @@ std::ostream& operator<<(std::ostream& stream, const Extents& extents) {
 }
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) {
-  constexpr std::array kNames{"bool", "int32", "int64", "float16", "bfloat16", "float32"};
+  constexpr std::array kNames{"bool",     "int32",   "int64",      "float16",
+                              "bfloat16", "float32", "float8_e4m3"};
   return stream << kNames.at(static_cast<std::size_t>(dtype));
+}
+
+bool broadcasts(const Extents& shape, const Extents& full) {
+  bool fits = shape.rank() <= full.rank();
+  for (int axis = -1; fits && axis >= -shape.rank(); --axis) {
+    fits = shape[axis] == 1 || shape[axis] == full[axis];
+  }
+  return fits;
 }
 
 void check_extents(std::string_view name, const Extents& shape) {
@@ -43,6 +52,20 @@ void check_float(std::string_view name, const View& view) {
   if (view.dtype != DType::float16 && view.dtype != DType::bfloat16 &&
       view.dtype != DType::float32) {
     bad_type(name, " has dtype ", view.dtype, ", but must be float16, bfloat16 or float32");
+  }
+}
+
+void check_float_or_fp8(std::string_view name, const View& view) {
+  if (view.dtype == DType::boolean || view.dtype == DType::int32 || view.dtype == DType::int64) {
+    bad_type(name, " has dtype ", view.dtype,
+             ", but must be float16, bfloat16, float32 or float8_e4m3");
+  }
+}
+
+void check_same_type(std::string_view name, const View& view, std::string_view like_name,
+                     const View& like) {
+  if (view.dtype != like.dtype) {
+    bad_type(name, " has dtype ", view.dtype, ", but ", like_name, " has ", like.dtype);
   }
 }
 

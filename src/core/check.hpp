@@ -35,10 +35,17 @@ template <class... Parts>
 }
 
 constexpr Scalar scalar_of(DType dtype) { return static_cast<Scalar>(dtype); }
+constexpr DType dtype_of(Scalar type) { return static_cast<DType>(type); }
+
+/// Whether `shape`, padded on the left with 1s, has on each axis 1 or the size of `full`.
+bool broadcasts(const Extents& shape, const Extents& full);
 
 /// No axis is negative, and counts of elements and bytes cannot overflow.
 void check_extents(std::string_view name, const Extents& shape);
 void check_float(std::string_view name, const View& view);
+void check_float_or_fp8(std::string_view name, const View& view);
+void check_same_type(std::string_view name, const View& view, std::string_view like_name,
+                     const View& like);
 void check_like(std::string_view name, const View& view, const Extents& shape, DType dtype);
 void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes);
 void check_context(const Context& context);

@@ -1,4 +1,5 @@
 // From the views of one call to `Operands`.
+#include "core/axes.hpp"
 #include "core/check.hpp"
 #include "core/signature.hpp"
 
@@ -18,18 +19,19 @@ Strided matching(const char* name, const std::optional<View>& view, const std::o
   return strided_of(name, *view, axes, access);
 }
 
+Strided descale(const char* name, const std::optional<View>& view,
+                const std::optional<View>& like) {
+  check_presence(name, view.has_value(), like.has_value());
+  if (view && like) check_like(name, *view, like->shape, like->dtype);
+  return descale_of(name, view);
+}
+
 /// Reads the tensors whose rows are those of one side, in the caller's layout.
 struct SideReader {
   bool heads_first;
-  DType dtype;
 
-  SideReader(const Signature& signature, const Side& side)
-      : heads_first(signature.layout == Layout::bhsd && !side.packed),
-        dtype(signature.planned.q.dtype) {}
-
-  Strided operator()(const char* name, const View& view, const Extents& shape,
-                     Access access) const {
-    check_like(name, view, shape, dtype);
+  Strided operator()(const char* name, const View& view, const View& like, Access access) const {
+    check_like(name, view, like.shape, like.dtype);
     return heads_first ? strided_of(name, view, {kHead, kRow, kColumn}, access)
                        : strided_of(name, view, {kRow, kHead, kColumn}, access);
   }
@@ -67,14 +69,20 @@ MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signa
 
 Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                              bool writes_outputs) const {
-  const SideReader queries(*this, problem.q);
-  const SideReader keys(*this, problem.k);
+  const SideReader queries{query_heads_first};
+  const SideReader keys{key_heads_first};
   const Access result = writes_outputs ? Access::write : Access::read;
+  const Paging paging = problem.paging.value_or(Paging{});
   Operands operands{
       .batch = batch,
-      .q = queries("q", inputs.q, planned.q.shape, Access::read),
-      .k = keys("k", inputs.k, planned.k.shape, Access::read),
-      .v = keys("v", inputs.v, planned.v.shape, Access::read),
+      .q = queries("q", inputs.q, planned.q, Access::read),
+      .k = keys("k", inputs.k, planned.k, Access::read),
+      .v = keys("v", inputs.v, planned.v, Access::read),
+      .pages = {matching("page_table", inputs.page_table, planned.page_table, {kColumn}),
+                paging.pool, paging.page_size},
+      .descale = {descale("q_descale", inputs.q_descale, planned.q_descale),
+                  descale("k_descale", inputs.k_descale, planned.k_descale),
+                  descale("v_descale", inputs.v_descale, planned.v_descale)},
       .mask = matching("mask", inputs.mask, planned.mask, {kHead, kRow, kColumn}),
       .mask_bits = mask_bits(inputs.packed_mask, *this),
       .bias = {matching("bias", inputs.bias, planned.bias, {kHead, kRow, kColumn}),
@@ -82,7 +90,7 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
                         {kHead, kRow, kColumn})},
       .alibi_slopes = matching("alibi_slopes", inputs.alibi_slopes, planned.alibi_slopes, {kHead}),
       .sinks = matching("sinks", inputs.sinks, planned.sinks, {kHead}),
-      .out = queries("out", outputs.out, out_shape, result),
+      .out = queries("out", outputs.out, out, result),
       .lse = per_row("lse", outputs.lse, lse_shape, result),
       .saved = problem.training ? outputs.saved.data : nullptr};
   read_lengths(inputs, planned, operands.batch);
@@ -101,13 +109,13 @@ GradientOperands Signature::operands(const AttentionGradients& gradients) const 
     check_presence(name, view.has_value(), wanted);
     return wanted ? matching(name, view, bias, {kHead, kRow, kColumn}, Access::write) : Strided{};
   };
-  const SideReader queries(*this, problem.q);
-  const SideReader keys(*this, problem.k);
-  return {.dout = queries("dout", gradients.dout, out_shape, Access::read),
+  const SideReader queries{query_heads_first};
+  const SideReader keys{key_heads_first};
+  return {.dout = queries("dout", gradients.dout, out, Access::read),
           .dlse = per_row("dlse", gradients.dlse, lse_shape, Access::read),
-          .dq = queries("dq", gradients.dq, planned.q.shape, Access::write),
-          .dk = keys("dk", gradients.dk, planned.k.shape, Access::write),
-          .dv = keys("dv", gradients.dv, planned.v.shape, Access::write),
+          .dq = queries("dq", gradients.dq, planned.q, Access::write),
+          .dk = keys("dk", gradients.dk, planned.k, Access::write),
+          .dv = keys("dv", gradients.dv, planned.v, Access::write),
           .dbias = {dbias("dbias", gradients.dbias, problem.bias[0], planned.bias),
                     dbias("dsecond_bias", gradients.dsecond_bias, problem.bias[1],
                           planned.second_bias)},

@@ -8,6 +8,7 @@
 
 #include "rules/bit_block.hpp"
 #include "rules/dropout.hpp"
+#include "rules/pages.hpp"
 #include "rules/score.hpp"
 #include "rules/sequence.hpp"
 
@@ -26,10 +27,18 @@ struct BiasSpec {
   bool gradient = false;
 };
 
+/// A cache whose keys and values lie in pages.
+struct Paging {
+  int pool = 0;  ///< Pages in the cache.
+  int page_size = 1;
+  int pages = 0;  ///< Entries in the table of one sequence.
+};
+
 /// Shapes, types and options: all that a plan may depend on. It holds no pointer and no stride.
 struct Problem {
   Device device;
-  Scalar type = Scalar::float32;
+  Scalar type = Scalar::float32;     ///< Of q.
+  Scalar kv_type = Scalar::float32;  ///< That of q, or fp8 under a 16-bit q.
   int outer = 1;  ///< The batch axes. Packed sequences count along the inner one.
   int inner = 1;
   int heads = 1;
@@ -37,7 +46,9 @@ struct Problem {
   int head_dim = 0;
   int value_dim = 0;
   Side q;
-  Side k;
+  Side k;  ///< If paged, it is not packed and has the rows of all its table's pages.
+  std::optional<Paging> paging;
+  bool has_descale = false;  ///< Any of the three. Only with fp8 keys and values.
 
   Band band;
   bool has_q_offsets = false;
@@ -54,9 +65,13 @@ struct Problem {
 
   [[nodiscard]] int sequences() const { return outer * inner; }
   [[nodiscard]] int group() const { return heads / kv_heads; }
-  /// Whether lengths or offsets have to be read from the device.
+  [[nodiscard]] Scalar out_type() const {
+    return type == Scalar::float8_e4m3 ? Scalar::bfloat16 : type;
+  }
+  /// Whether lengths, offsets or pages have to be read from the device.
   [[nodiscard]] bool ragged() const {
-    return q.packed || k.packed || q.has_used_lengths || k.has_used_lengths || has_q_offsets;
+    return q.packed || k.packed || q.has_used_lengths || k.has_used_lengths || has_q_offsets ||
+           paging;
   }
   /// The extents of a tensor whose rows are those of `side`.
   [[nodiscard]] Shape shape_on(const Side& side, int head_count, int columns) const {
@@ -73,7 +88,9 @@ struct Operands {
   Strided q;
   Strided k;
   Strided v;
-  Strided mask;        ///< Present unless the mask is absent or packed.
+  PageTable pages;
+  std::array<Strided, 3> descale;  ///< Of q, k and v, by batch and key head. Absent means 1.
+  Strided mask;                    ///< Present unless the mask is absent or packed.
   MaskBits mask_bits;  ///< Has the mask's shape; `data` is set only if the caller packed it.
   std::array<Strided, 2> bias;
   Strided alibi_slopes;  ///< By batch and head.

@@ -39,11 +39,7 @@ void check_mask(const View& mask, const Extents& shape) {
   if (mask.dtype != DType::boolean) {
     bad_type("mask has dtype ", mask.dtype, ", but must be bool, with True where a column counts");
   }
-  bool broadcasts = mask.shape.rank() <= shape.rank();
-  for (int axis = -1; broadcasts && axis >= -mask.shape.rank(); --axis) {
-    broadcasts = mask.shape[axis] == 1 || mask.shape[axis] == shape[axis];
-  }
-  if (!broadcasts) {
+  if (!broadcasts(mask.shape, shape)) {
     bad_value("mask has shape ", mask.shape, ", but must broadcast to that of x, ", shape);
   }
 }

@@ -4,89 +4,42 @@
 #include <cmath>
 #include <limits>
 
+#include "core/axes.hpp"
 #include "core/check.hpp"
 
 namespace rapt {
 namespace {
 
-constexpr int kMaxHeadDim = 1024;
-
-/// q, k or v, with its axes named.
-struct Heads {
-  Extents batch;  ///< Empty if the tensor is packed.
-  int rows = 0;
-  int heads = 0;
-  int dim = 0;
-};
-
-int narrow(const char* name, const Extents& shape, int axis) {
-  if (shape[axis] > kMaxRows) {
-    bad_value(name, " has shape ", shape, ", but no axis may be longer than ", kMaxRows);
+void describe_types(const AttentionInputs& in, Problem& problem) {
+  check_float_or_fp8("q", in.q);
+  const bool fp8_cache = in.k.dtype == DType::float8_e4m3;
+  if (fp8_cache && in.q.dtype == DType::float32) {
+    bad_type("q has dtype float32, but with float8_e4m3 keys it must be float16, bfloat16 or ",
+             "float8_e4m3");
   }
-  return static_cast<int>(shape[axis]);
+  if (!fp8_cache) check_same_type("k", in.k, "q", in.q);
+  check_same_type("v", in.v, fp8_cache ? "k" : "q", in.k);
+  problem.type = scalar_of(in.q.dtype);
+  problem.kv_type = scalar_of(in.k.dtype);
 }
 
-Extents leading(const Extents& shape, int count) {
-  return Extents(std::span(shape.begin(), count));
-}
-
-/// `offsets` names the argument that makes this tensor packed.
-Heads heads_of(const char* name, const View& view, Layout layout, const char* offsets,
-               bool packed) {
-  const Extents& shape = view.shape;
-  check_extents(name, shape);
-  if (packed && shape.rank() != 3) {
-    bad_value(name, " has shape ", shape, ", but with ", offsets, " it must be (T, H, D)");
-  }
-  if (!packed && shape.rank() != 4 && shape.rank() != 5) {
-    bad_value(name, " has shape ", shape, ", but must be ",
-              layout == Layout::bshd ? "(..., S, H, D)" : "(..., H, S, D)",
-              " with one or two batch axes, or (T, H, D) with ", offsets);
-  }
-  const bool heads_first = layout == Layout::bhsd && !packed;
-  Heads result{.batch = leading(shape, shape.rank() - 3),
-               .rows = narrow(name, shape, heads_first ? -2 : -3),
-               .heads = narrow(name, shape, heads_first ? -3 : -2),
-               .dim = narrow(name, shape, -1)};
-  if (result.heads == 0) bad_value(name, " has shape ", shape, ", but needs at least one head");
-  if (result.dim < 1 || result.dim > kMaxHeadDim) {
-    bad_value(name, " has head size ", result.dim, ", but it must be from 1 to ", kMaxHeadDim);
-  }
-  return result;
-}
-
-void check_integer(const char* name, const View& view) {
-  if (view.dtype != DType::int32 && view.dtype != DType::int64) {
-    bad_type(name, " has dtype ", view.dtype, ", but must be int32 or int64");
-  }
-}
-
-/// The batch axes of one side: its own, or one axis of packed sequences.
-Extents batch_of(const Heads& side, const char* name, const std::optional<View>& offsets) {
-  if (!offsets) return side.batch;
-  check_integer(name, *offsets);
-  if (offsets->shape.rank() != 1 || offsets->shape[0] < 1) {
-    bad_value(name, " has shape ", offsets->shape, ", but must hold n + 1 offsets on one axis");
-  }
-  return {offsets->shape[0] - 1};
-}
-
-/// Fills in the types and extents of q, k and v, and returns the batch axes.
+/// Fills in the extents of q, k and v, and returns the batch axes.
 Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& problem) {
-  check_float("q", in.q);
-  for (const auto& [name, dtype] : {std::pair{"k", in.k.dtype}, std::pair{"v", in.v.dtype}}) {
-    if (dtype != in.q.dtype) bad_type(name, " has dtype ", dtype, ", but q has ", in.q.dtype);
-  }
   const bool q_packed = in.cu_seqlens_q.has_value();
   const bool k_packed = in.cu_seqlens_k.has_value();
-  const Heads q = heads_of("q", in.q, layout, "cu_seqlens_q", q_packed);
-  const Heads k = heads_of("k", in.k, layout, "cu_seqlens_k", k_packed);
-  const Heads v = heads_of("v", in.v, layout, "cu_seqlens_k", k_packed);
-  if (k.dim != q.dim) bad_value("k has head size ", k.dim, ", but q has ", q.dim);
-  if (v.batch != k.batch || v.rows != k.rows || v.heads != k.heads) {
-    bad_value("v has shape ", in.v.shape, ", but must match k's shape ", in.k.shape,
-              " on every axis but the last");
+  if (in.page_table && k_packed) {
+    bad_value("cu_seqlens_k is given with page_table, but paged keys are not packed; give their ",
+              "lengths as seqlens_k");
   }
+  const auto keys_of = [&](const char* name, const View& view) {
+    return in.page_table ? cache_of(name, view, /*paged=*/true)
+                         : heads_of(name, view, layout, "cu_seqlens_k", k_packed);
+  };
+  const Heads q = heads_of("q", in.q, layout, "cu_seqlens_q", q_packed);
+  const Heads k = keys_of("k", in.k);
+  const Heads v = keys_of("v", in.v);
+  if (k.dim != q.dim) bad_value("k has head size ", k.dim, ", but q has ", q.dim);
+  check_all_but_last("v", in.v, "k", in.k);
   if (q.heads % k.heads != 0) {
     bad_value("k has ", k.heads, " heads, which must divide q's ", q.heads, " (q has shape ",
               in.q.shape, ", k ", in.k.shape, ", and layout is ",
@@ -94,7 +47,7 @@ Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& proble
   }
 
   const Extents batch = batch_of(q, "cu_seqlens_q", in.cu_seqlens_q);
-  const Extents k_batch = batch_of(k, "cu_seqlens_k", in.cu_seqlens_k);
+  const Extents k_batch = in.page_table ? batch : batch_of(k, "cu_seqlens_k", in.cu_seqlens_k);
   const char* q_source = q_packed ? "cu_seqlens_q" : "q";
   if (k_batch != batch) {
     bad_value(k_packed ? "cu_seqlens_k" : "k", " has a batch of shape ", k_batch, ", but ",
@@ -106,7 +59,6 @@ Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& proble
               " sequences");
   }
 
-  problem.type = scalar_of(in.q.dtype);
   problem.outer = static_cast<int>(outer);
   problem.inner = static_cast<int>(batch[-1]);
   problem.heads = q.heads;
@@ -115,14 +67,32 @@ Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& proble
   problem.value_dim = v.dim;
   problem.q = {q.rows, q_packed, in.seqlens_q.has_value()};
   problem.k = {k.rows, k_packed, in.seqlens_k.has_value()};
+  if (in.page_table) {
+    const Paging paging = paging_of(*in.page_table, k, batch);
+    problem.paging = paging;
+    problem.k.rows = paging.pages * paging.page_size;
+  }
   return batch;
 }
 
-void check_per_sequence(const char* name, const std::optional<View>& view, const Extents& batch) {
-  if (!view) return;
-  check_integer(name, *view);
-  if (view->shape != batch) {
-    bad_value(name, " has shape ", view->shape, ", but needs one value for each sequence: ", batch);
+void describe_descale(const AttentionInputs& in, const Extents& batch, Problem& problem) {
+  problem.has_descale = in.q_descale || in.k_descale || in.v_descale;
+  if (problem.has_descale && problem.kv_type != Scalar::float8_e4m3) {
+    bad_type("descale is given, but k has dtype ", in.k.dtype,
+             "; only calls with float8_e4m3 keys and values are scaled");
+  }
+  check_descale("q_descale", in.q_descale, batch, problem.kv_heads);
+  check_descale("k_descale", in.k_descale, batch, problem.kv_heads);
+  check_descale("v_descale", in.v_descale, batch, problem.kv_heads);
+}
+
+void check_trainable(const Problem& problem) {
+  if (problem.paging) {
+    bad_value("page_table is given, but a call that needs gradients cannot read a paged cache");
+  }
+  if (problem.kv_type == Scalar::float8_e4m3) {
+    bad_type("k has dtype float8_e4m3, but a call that needs gradients must have float16, ",
+             "bfloat16 or float32");
   }
 }
 
@@ -147,7 +117,8 @@ void describe_positions(const AttentionInputs& in, const AttentionOptions& optio
 
   const bool uses_positions =
       problem.band.left != Band::kOpen || problem.band.right != Band::kOpen || in.alibi_slopes;
-  const bool square = !problem.q.packed && !problem.k.packed && problem.q.rows == problem.k.rows;
+  const bool square =
+      !problem.q.packed && !problem.k.packed && !problem.paging && problem.q.rows == problem.k.rows;
   if (uses_positions && square && problem.q.rows > 1 && in.seqlens_k && !in.seqlens_q &&
       !options.q_offset && !in.q_offsets) {
     bad_value("seqlens_k is given for ", problem.q.rows, " queries and as many keys, which would ",
@@ -304,11 +275,14 @@ void check_mask_type(const View& mask) {
 }
 
 Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& options)
-    : planned(inputs), layout(options.layout), out_shape(inputs.q.shape) {
+    : planned(inputs) {
   problem.device = options.device;
   problem.deterministic = options.deterministic;
   problem.training = options.training;
-  const Extents batch_axes = describe_heads(inputs, layout, problem);
+  describe_types(inputs, problem);
+  const Extents batch_axes = describe_heads(inputs, options.layout, problem);
+  describe_descale(inputs, batch_axes, problem);
+  if (options.training) check_trainable(problem);
   check_per_sequence("seqlens_q", inputs.seqlens_q, batch_axes);
   check_per_sequence("seqlens_k", inputs.seqlens_k, batch_axes);
   check_per_sequence("q_offset", inputs.q_offsets, batch_axes);
@@ -327,7 +301,10 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& opti
   batch.q_offset = options.q_offset.value_or(0);
   batch.bottom_right = !options.q_offset && !inputs.q_offsets;
 
-  out_shape[-1] = problem.value_dim;
+  query_heads_first = options.layout == Layout::bhsd && !problem.q.packed;
+  key_heads_first = options.layout == Layout::bhsd && !problem.k.packed && !problem.paging;
+  out = {.dtype = dtype_of(problem.out_type()), .shape = inputs.q.shape};
+  out.shape[-1] = problem.value_dim;
   if (!problem.q.packed) lse_shape = batch_axes;
   lse_shape.push_back(problem.heads);
   lse_shape.push_back(problem.q.rows);

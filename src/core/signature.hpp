@@ -13,11 +13,12 @@ struct Signature {
   Signature(const AttentionInputs& inputs, const AttentionOptions& options);
 
   AttentionInputs planned;  ///< Only shapes, types and presence count.
-  Layout layout;
   Problem problem;
   BatchLayout batch;  ///< Without its tensors.
-  Extents out_shape;
+  View out;           ///< Only its shape and type count.
   Extents lse_shape;
+  bool query_heads_first = false;
+  bool key_heads_first = false;
 
   /// `writes_outputs` is false for a backward pass, which only reads `outputs`.
   [[nodiscard]] Operands operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,

@@ -1,5 +1,6 @@
 // What stands in for the GPU back end in a build without it.
 #include "core/backend.hpp"
+#include "core/cache.hpp"
 #include "core/check.hpp"
 #include "core/row_backend.hpp"
 
@@ -18,6 +19,8 @@ namespace {
 std::unique_ptr<Backend> plan_attention(const Problem& problem) { refuse(problem.device.index); }
 
 std::unique_ptr<RowBackend> plan_rows(const RowProblem& problem) { refuse(problem.device.index); }
+
+void append_kv(const Append& /*append*/, int device, const Context& /*context*/) { refuse(device); }
 
 void pack_mask(const Strided& /*mask*/, const MaskBits& /*bits*/, int device,
                const Context& /*context*/) {

@@ -6,10 +6,10 @@
 namespace rapt {
 
 /// Element types, numbered as the public `DType` is.
-enum class Scalar : u8 { boolean, int32, int64, float16, bfloat16, float32 };
+enum class Scalar : u8 { boolean, int32, int64, float16, bfloat16, float32, float8_e4m3 };
 
 constexpr int bytes_of(Scalar type) {
-  if (type == Scalar::boolean) return 1;
+  if (type == Scalar::boolean || type == Scalar::float8_e4m3) return 1;
   if (type == Scalar::int64) return 8;
   return type == Scalar::float16 || type == Scalar::bfloat16 ? 2 : 4;
 }

@@ -1,0 +1,127 @@
+#include "core/axes.hpp"
+
+#include "core/check.hpp"
+
+namespace rapt {
+namespace {
+
+constexpr int kMaxHeadDim = 1024;
+
+Extents leading(const Extents& shape, int count) {
+  return Extents(std::span(shape.begin(), count));
+}
+
+void check_integer(const char* name, const View& view) {
+  if (view.dtype != DType::int32 && view.dtype != DType::int64) {
+    bad_type(name, " has dtype ", view.dtype, ", but must be int32 or int64");
+  }
+}
+
+Heads name_axes(const char* name, const Extents& shape, bool heads_first) {
+  check_extents(name, shape);
+  Heads result{.batch = leading(shape, shape.rank() - 3),
+               .rows = narrow(name, shape, heads_first ? -2 : -3),
+               .heads = narrow(name, shape, heads_first ? -3 : -2),
+               .dim = narrow(name, shape, -1)};
+  if (result.heads == 0) bad_value(name, " has shape ", shape, ", but needs at least one head");
+  if (result.dim < 1 || result.dim > kMaxHeadDim) {
+    bad_value(name, " has head size ", result.dim, ", but it must be from 1 to ", kMaxHeadDim);
+  }
+  return result;
+}
+
+}  // namespace
+
+int narrow(const char* name, const Extents& shape, int axis) {
+  if (shape[axis] > kMaxRows) {
+    bad_value(name, " has shape ", shape, ", but no axis may be longer than ", kMaxRows);
+  }
+  return static_cast<int>(shape[axis]);
+}
+
+Heads heads_of(const char* name, const View& view, Layout layout, const char* offsets,
+               bool packed) {
+  const Extents& shape = view.shape;
+  if (packed && shape.rank() != 3) {
+    bad_value(name, " has shape ", shape, ", but with ", offsets, " it must be (T, H, D)");
+  }
+  if (!packed && shape.rank() != 4 && shape.rank() != 5) {
+    bad_value(name, " has shape ", shape, ", but must be ",
+              layout == Layout::bshd ? "(..., S, H, D)" : "(..., H, S, D)",
+              " with one or two batch axes, or (T, H, D) with ", offsets);
+  }
+  return name_axes(name, shape, layout == Layout::bhsd && !packed);
+}
+
+Heads cache_of(const char* name, const View& view, bool paged) {
+  const Extents& shape = view.shape;
+  if (paged && (shape.rank() != 4 || shape[1] < 1)) {
+    bad_value(name, " has shape ", shape, ", but with page_table it must be ",
+              "(pool, page size, Hk, D), with a page size of at least 1");
+  }
+  if (shape.rank() != 4) {
+    bad_value(name, " has shape ", shape, ", but must be (B, capacity, Hk, D)");
+  }
+  narrow(name, shape, 0);
+  return name_axes(name, shape, /*heads_first=*/false);
+}
+
+Extents batch_of(const Heads& side, const char* name, const std::optional<View>& offsets) {
+  if (!offsets) return side.batch;
+  check_integer(name, *offsets);
+  if (offsets->shape.rank() != 1 || offsets->shape[0] < 1) {
+    bad_value(name, " has shape ", offsets->shape, ", but must hold n + 1 offsets on one axis");
+  }
+  return {offsets->shape[0] - 1};
+}
+
+Paging paging_of(const View& page_table, const Heads& cache, const Extents& batch) {
+  const Extents& shape = page_table.shape;
+  check_integer("page_table", page_table);
+  check_extents("page_table", shape);
+  if (shape.rank() != batch.rank() + 1 || leading(shape, batch.rank()) != batch) {
+    bad_value("page_table has shape ", shape, ", but needs a row of pages for each sequence of ",
+              "a batch of shape ", batch);
+  }
+  if (shape[-1] > kMaxRows / cache.rows) {
+    bad_value("page_table has ", shape[-1], " pages of ", cache.rows,
+              " rows for each sequence, but a sequence may hold at most ", kMaxRows, " rows");
+  }
+  return {static_cast<int>(cache.batch[0]), cache.rows, static_cast<int>(shape[-1])};
+}
+
+void check_all_but_last(const char* name, const View& view, const char* like_name,
+                        const View& like) {
+  if (leading(view.shape, view.shape.rank() - 1) != leading(like.shape, like.shape.rank() - 1)) {
+    bad_value(name, " has shape ", view.shape, ", but must match ", like_name, "'s shape ",
+              like.shape, " on every axis but the last");
+  }
+}
+
+void check_per_sequence(const char* name, const std::optional<View>& view, const Extents& batch) {
+  if (!view) return;
+  check_integer(name, *view);
+  if (view->shape != batch) {
+    bad_value(name, " has shape ", view->shape, ", but needs one value for each sequence: ", batch);
+  }
+}
+
+void check_descale(const char* name, const std::optional<View>& view, const Extents& batch,
+                   int kv_heads) {
+  if (!view) return;
+  check_like(name, *view, view->shape, DType::float32);
+  Extents full = batch;
+  full.push_back(kv_heads);
+  if (!broadcasts(view->shape, full)) {
+    bad_value(name, " has shape ", view->shape,
+              ", but must broadcast to the batch and the key heads, ", full);
+  }
+}
+
+Strided descale_of(const char* name, const std::optional<View>& view) {
+  if (!view) return {};
+  return view->shape.rank() == 0 ? strided_of(name, *view, {}, Access::read)
+                                 : strided_of(name, *view, {&Strided::head}, Access::read);
+}
+
+}  // namespace rapt

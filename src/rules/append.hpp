@@ -1,0 +1,194 @@
+// Appending keys and values to a cache: which slots, the rotary embedding, and the rounding.
+//
+// A back end only shares out the work. For each sequence it
+//   1. takes its `span`, which is good if `fits` is set and `pages.covers(batch, slots)`;
+//   2. calls `report` once;
+//   3. if the span is good, calls `write_token` for each of its `tokens()`.
+#pragma once
+
+#include "rules/floats.hpp"
+#include "rules/pages.hpp"
+#include "rules/sequence.hpp"
+
+namespace rapt {
+
+/// Turns pair i of a head's first `2 * pairs` channels by the angle of a position.
+struct Rotary {
+  Strided cos;  ///< By row (the position) and column (the pair). Absent if nothing turns.
+  Strided sin;
+  Strided starts;  ///< By batch: the position of the first new token. Absent: its slot.
+  int positions = 0;
+  int pairs = 0;
+  bool interleaved = false;     ///< Pair i is channels 2i and 2i + 1, not i and i + pairs.
+  bool queries_advance = true;  ///< If not, every query has the first new token's position.
+};
+
+/// One sequence's part in an append.
+struct AppendSpan {
+  BatchIndex batch;
+  Range keys;        ///< Rows of the new k and v.
+  Range queries;     ///< Rows of q.
+  Range slots;       ///< Rows of the cache.
+  int position = 0;  ///< Of the first new token, in the rotary tables.
+  bool fits = false;
+
+  [[nodiscard]] constexpr int tokens() const { return greater(keys.size(), queries.size()); }
+};
+
+/// A tensor that is read, and the one it goes to.
+struct Transfer {
+  Strided from;
+  Strided to;
+  Strided descale;  ///< By batch and head. Stored values are divided by it.
+  int heads = 0;
+  int dim = 0;
+};
+
+/// `kWidth` neighbouring channels, which one instruction moves.
+template <Scalar kType, int kWidth>
+struct alignas(lesser(16, bytes_of(kType) * kWidth)) Piece {
+  FloatBits<kType> elements[kWidth];
+};
+
+/// A validated call of `append_kv`.
+struct Append {
+  /// The width of a piece when every tensor's rows are contiguous, aligned multiples of it.
+  static constexpr int kWide = 8;
+
+  int sequences = 0;
+  int capacity = 0;  ///< Of one sequence.
+  int width = 1;     ///< Of a piece: 1 or `kWide`.
+  Transfer k;        ///< Its two types are those of v, and its first is that of q.
+  Transfer v;
+  Transfer q;  ///< Has no heads if there are no queries to turn.
+  SideLayout keys;
+  SideLayout queries;
+  Strided lengths;      ///< By batch: the rows that the cache holds.
+  Strided new_lengths;  ///< Optional, and of the same type.
+  PageTable pages;
+  Rotary rotary;
+
+  [[nodiscard]] constexpr int pieces_per_token() const {
+    return (k.heads * k.dim + v.heads * v.dim + q.heads * q.dim) / width;
+  }
+
+  /// Checks all but the pages. A span that does not fit is empty.
+  [[nodiscard]] AppendSpan span(int sequence) const {
+    const BatchIndex batch{0, sequence};
+    const i64 length = lengths.integer(lengths.offset(batch));
+    const Claim new_keys = keys.claim(batch, 0, true);
+    const Claim new_queries = queries.claim(batch, 0, true);
+    const int count = new_keys.used.size();
+    bool fits = !new_keys.bad && !new_queries.bad && 0 <= length && length <= capacity - count;
+    i64 position = 0;
+    if (rotary.cos.present) {
+      const Strided& starts = rotary.starts;
+      position = starts.present ? starts.integer(starts.offset(batch)) : length;
+      const int turned = lesser(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
+      fits &= 0 <= position && position <= rotary.positions - greater(count, turned);
+    }
+    if (!fits) return {.batch = batch};
+    const int first = static_cast<int>(length);
+    return {
+        batch, new_keys.used, new_queries.used, {first, first + count}, static_cast<int>(position),
+        true};
+  }
+
+  /// The length of a bad sequence becomes -1, so that attention takes it as bad too.
+  void report(const AppendSpan& span, bool good, int* status) const {
+    if (!good && status != nullptr) *status = 1;
+    if (!new_lengths.present) return;
+    const int length = good ? span.slots.end : -1;
+    if (new_lengths.type == Scalar::int64) {
+      *new_lengths.at<i64>(new_lengths.offset(span.batch)) = length;
+    } else {
+      *new_lengths.at<int>(new_lengths.offset(span.batch)) = length;
+    }
+  }
+
+  /// Writes one token of a good span: pieces `first`, `first + step` and so on. The template
+  /// arguments are `k.from.type`, `k.to.type` and `width`.
+  template <Scalar kType, Scalar kCacheType, int kWidth>
+  void write_token(const AppendSpan& span, int token, int first = 0, int step = 1) const {
+    const BatchIndex batch = span.batch;
+    const int k_end = k.heads * k.dim / kWidth;
+    const int v_end = k_end + v.heads * v.dim / kWidth;
+    const int q_end = v_end + q.heads * q.dim / kWidth;
+    int piece = first;
+    if (token < span.keys.size()) {
+      const int slot = span.slots.begin + token;
+      const int row = span.keys.begin + token;
+      const Row key{batch, row, pages.offset(k.to, batch, 0, slot), span.position + token, true};
+      const Row value{batch, row, pages.offset(v.to, batch, 0, slot), 0, false};
+      for (; piece < k_end; piece += step) write<kType, kCacheType, kWidth>(k, key, piece);
+      for (; piece < v_end; piece += step) {
+        write<kType, kCacheType, kWidth>(v, value, piece - k_end);
+      }
+    } else if (piece < v_end) {
+      piece += round_up(v_end - piece, step);
+    }
+    if (token >= span.queries.size()) return;
+    const int row = span.queries.begin + token;
+    const int position = span.position + (rotary.queries_advance ? token : 0);
+    const Row query{batch, row, q.to.offset(batch, 0, row), position, true};
+    for (; piece < q_end; piece += step) write<kType, kType, kWidth>(q, query, piece - v_end);
+  }
+
+ private:
+  struct Row {
+    BatchIndex batch;
+    int from = 0;
+    i64 to = 0;  ///< The offset of its first head.
+    int position = 0;
+    bool turns = false;
+  };
+
+  template <Scalar kFrom, Scalar kTo, int kWidth>
+  void write(const Transfer& transfer, const Row& row, u32 piece) const {
+    const int column = peel(piece, transfer.dim / kWidth) * kWidth;
+    const int head = static_cast<int>(piece);
+    const auto read = [&](int at) {
+      const i64 offset = transfer.from.offset(row.batch, head, row.from, at);
+      return *reinterpret_cast<const Piece<kFrom, kWidth>*>(
+          transfer.from.at<FloatBits<kFrom>>(offset));
+    };
+    auto& target = *reinterpret_cast<Piece<kTo, kWidth>*>(
+        transfer.to.at<FloatBits<kTo>>(row.to + transfer.to.offset({}, head, 0, column)));
+    const bool turns = row.turns && column < 2 * rotary.pairs;
+    const Piece<kFrom, kWidth> own = read(column);
+    if constexpr (kFrom == kTo) {
+      if (!turns) {
+        target = own;
+        return;
+      }
+    }
+
+    float values[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values[i] = to_float<kFrom>(own.elements[i]);
+    if (turns) {
+      const bool late = column >= rotary.pairs;
+      const int across = late ? column - rotary.pairs : column + rotary.pairs;
+      const Piece<kFrom, kWidth> other =
+          read(rotary.interleaved ? column ^ (kWidth == 1 ? 1 : 0) : across);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        const int channel = column + i;
+        const int pair = rotary.interleaved ? channel / 2 : channel - (late ? rotary.pairs : 0);
+        const bool second = rotary.interleaved ? channel % 2 != 0 : late;
+        const float partner = to_float<kFrom>(rotary.interleaved ? other.elements[(i ^ 1) % kWidth]
+                                                                 : other.elements[i]);
+        const float cos = float_at(rotary.cos, rotary.cos.offset({}, 0, row.position, pair));
+        const float sin = float_at(rotary.sin, rotary.sin.offset({}, 0, row.position, pair));
+        values[i] = values[i] * cos + (second ? partner : -partner) * sin;
+      }
+    }
+    const float descale = kFrom == kTo ? 1.0F : descale_at(transfer.descale, row.batch, head);
+    Piece<kTo, kWidth> result;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) result.elements[i] = from_float<kTo>(values[i] / descale);
+    target = result;
+  }
+};
+
+}  // namespace rapt
