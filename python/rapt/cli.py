@@ -1,18 +1,79 @@
 """The `rapt` command."""
 
 import argparse
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+import torch
+
+from rapt import system
+from rapt.bench import Entry
 from rapt.bench import command as bench
+
+
+def _info(_options: argparse.Namespace) -> int:
+    print(system.describe())
+    return 0
+
+
+def _add_warm_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "shapes",
+        nargs="+",
+        metavar="SHAPE",
+        help="a call in the words of `rapt bench --shape`, such as 'b=4 h=16 s=2048 d=128 causal'",
+    )
+    parser.add_argument(
+        "--gpu",
+        action="append",
+        required=True,
+        type=str.lower,
+        choices=system.GPUS,
+        help="the GPU that will run the kernels; may be repeated",
+    )
+
+
+def _compile(shape: str) -> None:
+    Entry("warm", shape, shape).build(torch.device("cpu")).compile()
+
+
+def _warm(options: argparse.Namespace) -> int:
+    failed = False
+    for gpu in dict.fromkeys(options.gpu):
+        before = system.kernel_counts().compiled
+        with system.warm(gpu), ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+            errors = [job.exception() for job in [pool.submit(_compile, x) for x in options.shapes]]
+        for shape, error in zip(options.shapes, errors, strict=True):
+            if error:
+                failed = True
+                print(f"rapt warm: {gpu}: {shape!r}: {error}", file=sys.stderr)
+        compiled = system.kernel_counts().compiled - before
+        print(f"{gpu}: {errors.count(None)} shape(s) ready, {compiled} kernel(s) compiled")
+    return int(failed)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="rapt")
     commands = parser.add_subparsers(required=True, dest="command")
-    summary = "Check Rapt's results, then race it against other implementations."
-    bench_parser = commands.add_parser("bench", help=summary, description=summary)
-    bench.add_arguments(bench_parser)
+
+    def add(
+        name: str, run: Callable[[argparse.Namespace], int], summary: str
+    ) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        return command
+
+    add("info", _info, "Show the GPUs, NVRTC and the kernel cache, and how to get what is missing.")
+    _add_warm_arguments(
+        add("warm", _warm, "Compile kernels into the cache for a GPU that need not be present.")
+    )
+    bench.add_arguments(
+        add("bench", bench.run, "Check Rapt's results, then race it against other implementations.")
+    )
+    options = parser.parse_args(arguments)
     try:
-        return bench.run(parser.parse_args(arguments))
+        return options.run(options)
     except ValueError as error:
-        bench_parser.error(str(error))
+        commands.choices[options.command].error(str(error))

@@ -80,15 +80,15 @@ std::string translation_unit(const KernelSpec& spec) {
 Compiler::Compiler(int newest_major, std::span<const SourceFile> sources)
     : library_(open_nvrtc(newest_major)) {
   check(nvrtcVersion(&version_.first, &version_.second));
-  const fs::path file = file_of(nvrtcVersion);
+  const fs::path path = file();
   if (version_ < kOldestVersion || version_.first > newest_major) {
     throw Error(Error::Kind::unsupported,
-                file.string() + " is NVRTC " + version() + ", but Rapt needs " +
+                path.string() + " is NVRTC " + version() + ", but Rapt needs " +
                     dotted(kOldestVersion) + " or later and this driver needs " +
                     std::to_string(newest_major) + ".x or earlier: set RAPT_NVRTC to another");
   }
   // NVRTC asks for this companion by name alone, which fails unless it is loaded or on the path.
-  dlopen((file.parent_path() / ("libnvrtc-builtins.so." + version())).c_str(), RTLD_LAZY);
+  dlopen((path.parent_path() / ("libnvrtc-builtins.so." + version())).c_str(), RTLD_LAZY);
 
   int count = 0;
   check(nvrtcGetNumSupportedArchs(&count));
@@ -103,11 +103,13 @@ Compiler::Compiler(int newest_major, std::span<const SourceFile> sources)
   }
   // NVRTC does not report its patch level, so the size of its file stands in.
   std::error_code unknown_size;
-  identity_ = "nvrtc " + version() + " " + std::to_string(fs::file_size(file, unknown_size)) +
+  identity_ = "nvrtc " + version() + " " + std::to_string(fs::file_size(path, unknown_size)) +
               " sources " + std::to_string(std::hash<std::string>{}(all_sources));
 }
 
 std::string Compiler::version() const { return dotted(version_); }
+
+fs::path Compiler::file() const { return file_of(nvrtcVersion).lexically_normal(); }
 
 bool Compiler::knows(int architecture) const {
   return std::ranges::binary_search(architectures_, architecture);

@@ -3,6 +3,7 @@
 
 #include <nvrtc.h>
 
+#include <filesystem>
 #include <span>
 #include <string>
 #include <utility>
@@ -36,6 +37,8 @@ class Compiler {
 
   /// Such as "13.0".
   [[nodiscard]] std::string version() const;
+  /// The library that was opened.
+  [[nodiscard]] std::filesystem::path file() const;
 
   /// `architecture` is a compute capability times ten. Thread-safe.
   [[nodiscard]] CompiledKernel compile(const KernelSpec& spec, int architecture) const;

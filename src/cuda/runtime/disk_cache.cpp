@@ -1,17 +1,22 @@
 #include "cuda/runtime/disk_cache.hpp"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
+#include <system_error>
 #include <utility>
 
 namespace rapt::cuda {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kDraft = "draft-";
 
 std::string digest(std::string_view bytes) {
   return std::to_string(std::hash<std::string_view>{}(bytes));
@@ -42,6 +47,19 @@ bool DiskCache::is_private() const {
          status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
+std::optional<std::string> DiskCache::distrust() const {
+  if (folder_.empty()) return "HOME is not set: set RAPT_CACHE_DIR to a folder";
+  std::error_code error;
+  if (!fs::exists(fs::symlink_status(folder_, error)) || is_private()) return std::nullopt;
+  return folder_.string() +
+         " must be a folder that only this user can write to: remove it, or set RAPT_CACHE_DIR";
+}
+
+std::string DiskCache::write_fault(int error) const {
+  return "cannot write to " + folder_.string() + " (" + std::generic_category().message(error) +
+         "): set RAPT_CACHE_DIR to a folder that can be written";
+}
+
 fs::path DiskCache::path_of(std::string_view key) const { return folder_ / digest(key); }
 
 std::optional<std::string> DiskCache::find(std::string_view key) const {
@@ -56,21 +74,48 @@ std::optional<std::string> DiskCache::find(std::string_view key) const {
   return value;
 }
 
-void DiskCache::store(std::string_view key, std::string_view value) const {
+std::optional<std::string> DiskCache::store(std::string_view key, std::string_view value) const {
+  if (auto fault = distrust()) return fault;
   std::error_code error;
   fs::create_directories(folder_.parent_path(), error);
-  mkdir(folder_.c_str(), S_IRWXU);
-  if (!is_private()) return;
+  if (mkdir(folder_.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
+    return write_fault(error ? error.value() : errno);
+  }
+  if (!is_private()) return write_fault(EPERM);
 
-  std::string draft = folder_ / "draft-XXXXXX";
-  const int descriptor = mkstemp(draft.data());
-  if (descriptor < 0) return;
+  std::string draft = folder_ / (std::string(kDraft) + "XXXXXX");
+  const int descriptor = mkostemp(draft.data(), O_CLOEXEC);
+  if (descriptor < 0) return write_fault(errno);
   const std::string entry = (checksum(key, value) + "\n").append(value);
+  errno = ENOSPC;  // A short write sets none.
   const bool written = write(descriptor, entry.data(), entry.size()) == std::ssize(entry);
   // No sync: an entry that a crash cuts short fails its checksum.
-  if (close(descriptor) != 0 || !written || rename(draft.c_str(), path_of(key).c_str()) != 0) {
-    unlink(draft.c_str());
+  if (close(descriptor) == 0 && written && rename(draft.c_str(), path_of(key).c_str()) == 0) {
+    return std::nullopt;
   }
+  std::string fault = write_fault(errno);
+  unlink(draft.c_str());
+  return fault;
+}
+
+std::string DiskCache::describe() const {
+  if (const auto fault = distrust()) return "none; " + *fault;
+  std::error_code error;
+  int entries = 0;
+  std::uintmax_t bytes = 0;
+  for (const fs::directory_entry& file : fs::directory_iterator(folder_, error)) {
+    const std::uintmax_t size = file.file_size(error);
+    if (error || file.path().filename().string().starts_with(kDraft)) continue;
+    ++entries;
+    bytes += size;
+  }
+  std::string text = std::to_string(entries) + " kernel(s) of " + std::to_string(bytes >> 10) +
+                     " KB in " + folder_.string();
+
+  fs::path nearest = fs::absolute(folder_, error);
+  while (!fs::exists(nearest, error) && nearest.has_relative_path()) nearest = nearest.parent_path();
+  if (access((nearest / ".").c_str(), W_OK) != 0) return text + "; " + write_fault(errno);
+  return fs::space(nearest, error).available == 0 ? text + "; " + write_fault(ENOSPC) : text;
 }
 
 }  // namespace rapt::cuda

@@ -22,10 +22,16 @@ class DiskCache {
   static std::filesystem::path default_root();
 
   [[nodiscard]] std::optional<std::string> find(std::string_view key) const;
-  void store(std::string_view key, std::string_view value) const;
+  /// Returns what kept it from storing the entry, with the remedy.
+  std::optional<std::string> store(std::string_view key, std::string_view value) const;
+
+  /// The folder and what it holds, or why it cannot be used. It creates nothing.
+  [[nodiscard]] std::string describe() const;
 
  private:
   [[nodiscard]] bool is_private() const;
+  [[nodiscard]] std::optional<std::string> distrust() const;
+  [[nodiscard]] std::string write_fault(int error) const;
   [[nodiscard]] std::filesystem::path path_of(std::string_view key) const;
 
   std::filesystem::path folder_;

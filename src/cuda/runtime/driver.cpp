@@ -1,7 +1,9 @@
 #include "cuda/runtime/driver.hpp"
 
+#include <array>
 #include <string>
 
+#include "cuda/runtime/named_gpus.hpp"
 #include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {
@@ -22,7 +24,9 @@ void* open_driver() {
 }  // namespace
 
 Driver::Driver() : library_(open_driver()) {
-  check(cuInit(0), "starting the driver");
+  check(cuInit(0),
+        "starting the driver: nvidia-smi must list a GPU, CUDA_VISIBLE_DEVICES must not hide it, "
+        "and a process that has used a GPU must spawn its children, not fork them");
   int count = 0;
   check(cuDeviceGetCount(&count), "counting GPUs");
   gpus_ = std::vector<Gpu>(count);
@@ -66,6 +70,12 @@ const Driver::Gpu& Driver::gpu(int device) const {
   return gpus_[device];
 }
 
+std::string Driver::name(int device) const {
+  std::array<char, 256> text{};
+  check(cuDeviceGetName(text.data(), text.size() - 1, gpus_.at(device).handle), "naming a GPU");
+  return text.data();
+}
+
 CUcontext Driver::primary_context(int device) const {
   const Gpu& wanted = gpu(device);
   CUcontext context = wanted.context.load();
@@ -91,6 +101,9 @@ void Driver::fail(CUresult result, std::string_view action) const {
                                         std::string(action));
 }
 
-const DeviceLimits& limits_of(int device) { return Driver::get().limits(device); }
+DeviceLimits limits_of(int device) {
+  const NamedGpu* named = named_gpu_at(device);
+  return named != nullptr ? named->limits() : Driver::get().limits(device);
+}
 
 }  // namespace rapt::cuda

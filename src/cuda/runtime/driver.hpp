@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <atomic>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -19,6 +20,8 @@ class Driver {
   /// Throws if the driver is missing or too old, or finds no GPU.
   static const Driver& get();
 
+  [[nodiscard]] int count() const { return static_cast<int>(gpus_.size()); }
+  [[nodiscard]] std::string name(int device) const;
   /// Throws for a GPU that does not exist or that Rapt does not support.
   [[nodiscard]] const DeviceLimits& limits(int device) const { return gpu(device).limits; }
   [[nodiscard]] CUcontext primary_context(int device) const;
@@ -36,6 +39,7 @@ class Driver {
   RAPT_IMPORT(cuDeviceGet);
   RAPT_IMPORT(cuDeviceGetAttribute);
   RAPT_IMPORT(cuDeviceGetCount);
+  RAPT_IMPORT(cuDeviceGetName);
   RAPT_IMPORT(cuDevicePrimaryCtxRetain);
   RAPT_IMPORT(cuDriverGetVersion);
   RAPT_IMPORT(cuFuncSetAttribute);

@@ -9,6 +9,8 @@
 #include "cuda/runtime/compiler.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/driver.hpp"
+#include "cuda/runtime/named_gpus.hpp"
+#include "cuda/runtime/report.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -64,6 +66,20 @@ const Compiler& compiler() {
   return compiler;
 }
 
+const Compiler& driverless_compiler() {
+  static const Compiler& compiler = *new Compiler;
+  return compiler;
+}
+
+std::atomic<std::int64_t> compiled_count = 0;
+std::atomic<std::int64_t> loaded_count = 0;
+
+std::string compile(const Compiler& compiler, const KernelSpec& spec, int architecture) {
+  std::string image = compiler.compile(spec, architecture).image;
+  ++compiled_count;
+  return image;
+}
+
 }  // namespace
 
 Kernel::Kernel(int device, const KernelSpec& spec)
@@ -77,16 +93,26 @@ Kernel::Kernel(int device, const KernelSpec& spec)
 void Kernel::load() {
   const std::lock_guard lock(loading_);
   if (loaded()) return;
+  if (named_gpu_at(device_) != nullptr) return compile_to_disk();
 
   const DiskCache cache(DiskCache::default_root());
   const std::string key = compiler().key(spec_, architecture_);
   if (const auto image = cache.find(key); image && load_image(*image) == CUDA_SUCCESS) return;
 
-  const std::string image = compiler().compile(spec_, architecture_).image;
+  const std::string image = compile(compiler(), spec_, architecture_);
   Driver::get().check(load_image(image), std::string("loading ") + spec_.entry + " with " +
                                              std::to_string(spec_.shared_bytes) +
                                              " bytes of shared memory");
   cache.store(key, image);
+}
+
+void Kernel::compile_to_disk() const {
+  const DiskCache cache(DiskCache::default_root());
+  const std::string key = driverless_compiler().key(spec_, architecture_);
+  if (cache.find(key)) return;
+  if (const auto fault = cache.store(key, compile(driverless_compiler(), spec_, architecture_))) {
+    throw Error(Error::Kind::runtime, "the kernel cache is unusable: " + *fault);
+  }
 }
 
 CUresult Kernel::load_image(const std::string& image) {
@@ -102,9 +128,14 @@ CUresult Kernel::load_image(const std::string& image) {
     result = driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                        spec_.shared_bytes);
   }
-  if (result == CUDA_SUCCESS) function_.store(function);
+  if (result == CUDA_SUCCESS) {
+    function_.store(function);
+    ++loaded_count;
+  }
   return result;
 }
+
+KernelCounts kernel_counts() { return {.compiled = compiled_count, .loaded = loaded_count}; }
 
 const Kernel& load_kernel(int device, const KernelSpec& spec) {
   Kernel& kernel = Registry::get().kernel(device, spec);

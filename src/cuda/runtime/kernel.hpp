@@ -17,6 +17,7 @@ class Kernel {
   Kernel(int device, const KernelSpec& spec);
 
   /// Threads that want this kernel wait for one another; those that want others do not.
+  /// For a named GPU it only fills the disk cache, and the kernel never counts as loaded.
   void load();
   [[nodiscard]] bool loaded() const { return function() != nullptr; }
 
@@ -25,6 +26,7 @@ class Kernel {
   [[nodiscard]] int architecture() const { return architecture_; }
 
  private:
+  void compile_to_disk() const;
   [[nodiscard]] CUresult load_image(const std::string& image);
 
   int device_;

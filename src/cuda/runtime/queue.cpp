@@ -3,6 +3,7 @@
 
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/kernel.hpp"
+#include "cuda/runtime/named_gpus.hpp"
 #include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {
@@ -35,6 +36,10 @@ CUlaunchConfig launch_config(const KernelSpec& spec, unsigned blocks, void* stre
 
 // The null stream takes its context from the thread, and a thread of autograd may have none.
 Queue::Queue(int device, void* stream) : stream_(stream) {
+  if (const NamedGpu* named = named_gpu_at(device)) {
+    throw Error(Error::Kind::value, "device is the named GPU '" + std::string(named->name) +
+                                        "', which only compiles; to run, use Device::cuda");
+  }
   const Driver& driver = Driver::get();
   CUcontext wanted = driver.primary_context(device);
   CUcontext current = nullptr;
@@ -85,6 +90,7 @@ void Queue::launch_with(const Kernel& kernel, const void* params,
 }
 
 int resident_clusters(int device, const Kernel& kernel, int cluster) {
+  if (const NamedGpu* named = named_gpu_at(device)) return named->multiprocessors / cluster;
   const Queue makes_context_current(device, nullptr);
   CUlaunchAttribute attribute = cluster_attribute(cluster);
   const CUlaunchConfig config = launch_config(kernel.spec(), cluster, nullptr, {&attribute, 1});

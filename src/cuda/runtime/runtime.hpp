@@ -19,8 +19,9 @@
 
 namespace rapt::cuda {
 
-/// Throws if the driver is missing or too old, or if there is no such device.
-const DeviceLimits& limits_of(int device);
+/// Throws if the driver is missing or too old, or if there is no such device. A named GPU
+/// (named_gpus.hpp) needs no driver: its kernels are only put in the disk cache, and it has no queue.
+DeviceLimits limits_of(int device);
 
 struct KernelSpec {
   const char* source;

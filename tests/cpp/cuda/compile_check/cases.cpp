@@ -4,6 +4,8 @@
 #include <sstream>
 #include <stdexcept>
 
+#include <rapt/system.hpp>
+
 #include "core/check.hpp"
 #include "core/signature.hpp"
 #include "cuda/plan/attention.hpp"
@@ -186,16 +188,9 @@ void add_rows(std::vector<std::string>& cases) {
 }  // namespace
 
 std::map<std::string, DeviceLimits> cards() {
-  constexpr int kKiB = 1024;
-  constexpr int kMiB = kKiB * kKiB;
-  return {
-      {"sm_80", {80, 108, 163 * kKiB, 40 * kMiB}},     // A100
-      {"sm_86", {86, 84, 99 * kKiB, 6 * kMiB}},        // A40
-      {"sm_89", {89, 128, 99 * kKiB, 72 * kMiB}},      // RTX 4090
-      {"sm_90a", {90, 132, 227 * kKiB, 50 * kMiB}},    // H100
-      {"sm_100", {100, 148, 227 * kKiB, 126 * kMiB}},  // B200
-      {"sm_120", {120, 170, 99 * kKiB, 96 * kMiB}},    // RTX 5090
-  };
+  const auto limits = [](const char* name) { return limits_of(named_gpu(name).index); };
+  return {{"sm_80", limits("a100")},  {"sm_86", limits("a40")},   {"sm_89", limits("rtx4090")},
+          {"sm_90a", limits("h100")}, {"sm_100", limits("b200")}, {"sm_120", limits("rtx5090")}};
 }
 
 Problem attention_problem(const std::string& line) {

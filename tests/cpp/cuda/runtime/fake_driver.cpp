@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <span>
 #include <string_view>
@@ -41,6 +42,11 @@ CUresult cuDriverGetVersion(int* version) { return answer(version, 13000); }
 CUresult cuGetErrorString(CUresult /*error*/, const char** text) { return answer(text, "refused"); }
 CUresult cuDeviceGetCount(int* count) { return answer(count, static_cast<int>(contexts.size())); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return answer(device, ordinal); }
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  std::snprintf(name, size, "Card %d", device);
+  return CUDA_SUCCESS;
+}
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   switch (attribute) {

@@ -1,0 +1,48 @@
+"""The machine that Rapt runs on, and the compilation of kernels for other machines."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from rapt import _core
+
+GPUS = tuple(_core.gpu_names())
+
+
+class KernelCounts(NamedTuple):
+    compiled: int  # By NVRTC, since the disk cache did not have them.
+    loaded: int  # Onto a GPU, whether compiled or read from disk.
+
+
+def kernel_counts() -> KernelCounts:
+    """Totals since the process started."""
+    return KernelCounts(*_core.kernel_counts())
+
+
+def describe() -> str:
+    """What `rapt info` prints. A line about something that is missing says what to do about it."""
+    pytorch = f"PyTorch: {torch.__version__}, on Python {platform.python_version()}"
+    if torch.version.cuda is None:
+        pytorch += "; it has no CUDA: for a GPU, install a CUDA build of PyTorch"
+    return os.fsdecode(_core.describe_system()) + pytorch
+
+
+@contextlib.contextmanager
+def warm(gpu: str) -> Iterator[None]:
+    """Inside, every call also puts in the disk cache the kernels that it would need on `gpu`.
+
+    `gpu` is one of `GPUS`, and need not be in this machine. Calls give their usual results, so a
+    step of a model on the CPU will do; `rapt.explain` compiles without running. It holds for all
+    threads.
+    """
+    if not isinstance(gpu, str):
+        raise TypeError(f"gpu must be one of {', '.join(GPUS)}, but is {gpu!r}")
+    _core.start_warming(gpu)
+    try:
+        yield
+    finally:
+        _core.stop_warming(gpu)

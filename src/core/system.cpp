@@ -1,0 +1,61 @@
+#include <rapt/system.hpp>
+
+#include <algorithm>
+
+#include "core/check.hpp"
+#include "cpu/isa.hpp"
+#include "cuda/runtime/named_gpus.hpp"
+#include "cuda/runtime/report.hpp"
+
+namespace rapt {
+namespace {
+
+std::string describe_cpu() {
+#ifdef _OPENMP
+  constexpr const char* kThreads = "with threads";
+#else
+  constexpr const char* kThreads = "on one thread; for more, build with RAPT_OPENMP=ON";
+#endif
+  try {
+    return std::string(cpu::name_of(cpu::active_isa())) + " kernels, " + kThreads;
+  } catch (const Error& error) {
+    return std::string("unusable; ") + error.what();
+  }
+}
+
+}  // namespace
+
+std::string describe_system() {
+  const std::string text = "Rapt: " RAPT_VERSION "\nCPU: " + describe_cpu() + "\n";
+#if RAPT_WITH_CUDA
+  return text + cuda::describe_runtime();
+#else
+  return text + "GPU: none; this copy of Rapt was built without CUDA: build it with RAPT_CUDA=ON\n";
+#endif
+}
+
+Device named_gpu(std::string_view name) {
+  const auto* found = std::ranges::find(cuda::kNamedGpus, name, &cuda::NamedGpu::name);
+  if (found == cuda::kNamedGpus.end()) {
+    std::string names;
+    for (const std::string& known : gpu_names()) names.append(names.empty() ? "" : ", ") += known;
+    bad_value("gpu is '", name, "', but must be one of ", names);
+  }
+  return Device::cuda(cuda::kFirstNamedGpu + static_cast<int>(found - cuda::kNamedGpus.begin()));
+}
+
+std::vector<std::string> gpu_names() {
+  std::vector<std::string> names(cuda::kNamedGpus.size());
+  std::ranges::transform(cuda::kNamedGpus, names.begin(), &cuda::NamedGpu::name);
+  return names;
+}
+
+KernelCounts kernel_counts() {
+#if RAPT_WITH_CUDA
+  return cuda::kernel_counts();
+#else
+  return {};
+#endif
+}
+
+}  // namespace rapt
