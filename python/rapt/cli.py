@@ -30,8 +30,7 @@ def _add_warm_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         required=True,
         type=str.lower,
-        choices=system.GPUS,
-        help="the GPU that will run the kernels; may be repeated",
+        help="the GPU that will run the kernels, such as a100 or h100; may be repeated",
     )
 
 

@@ -10,8 +10,6 @@ import torch
 
 from rapt import _core
 
-GPUS = tuple(_core.gpu_names())
-
 
 class KernelCounts(NamedTuple):
     compiled: int  # By NVRTC, since the disk cache did not have them.
@@ -21,6 +19,11 @@ class KernelCounts(NamedTuple):
 def kernel_counts() -> KernelCounts:
     """Totals since the process started."""
     return KernelCounts(*_core.kernel_counts())
+
+
+def gpu_names() -> list[str]:
+    """The GPUs that `warm` knows."""
+    return _core.gpu_names()
 
 
 def describe() -> str:
@@ -35,12 +38,12 @@ def describe() -> str:
 def warm(gpu: str) -> Iterator[None]:
     """Inside, every call also puts in the disk cache the kernels that it would need on `gpu`.
 
-    `gpu` is one of `GPUS`, and need not be in this machine. Calls give their usual results, so a
+    `gpu` is one of `gpu_names()`, and need not be in this machine. Calls give their usual results, so a
     step of a model on the CPU will do; `rapt.explain` compiles without running. It holds for all
     threads.
     """
     if not isinstance(gpu, str):
-        raise TypeError(f"gpu must be one of {', '.join(GPUS)}, but is {gpu!r}")
+        raise TypeError(f"gpu must be one of {', '.join(gpu_names())}, but is {gpu!r}")
     _core.start_warming(gpu)
     try:
         yield
