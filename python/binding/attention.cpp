@@ -1,20 +1,16 @@
 // Attention for Python. A call arrives as two tuples, laid out as in rapt/_call.py.
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <map>
 #include <utility>
-#include <vector>
 
 #include <rapt/attention.hpp>
-#include <rapt/status.hpp>
 
 #include "exchange.hpp"
 #include "module.hpp"
 #include "plans.hpp"
+#include "status.hpp"
 
 namespace rapt::python {
 namespace {
@@ -34,6 +30,10 @@ enum TensorSlot : std::uint8_t {
   kSeqlensQ,
   kSeqlensK,
   kQOffsets,
+  kPageTable,
+  kQDescale,
+  kKDescale,
+  kVDescale,
   kTensorSlots
 };
 
@@ -49,39 +49,12 @@ enum OptionSlot : std::uint8_t {
   kDropoutP,
   kDeterministic,
   kPackedMaskShape,
+  kOrigin,
   kOptionSlots
 };
 
 using Tensors = std::array<nb::handle, kTensorSlots>;
 using Options = std::array<nb::handle, kOptionSlots>;
-
-// The status words that calls have been given, by GPU index, with -1 for the CPU. The GIL guards
-// it.
-std::map<int, std::int32_t*> watched_words;
-
-std::int32_t* watch_status(Device device) {
-  std::int32_t*& word = watched_words[device.kind == Device::Kind::cpu ? -1 : device.index];
-  if (word == nullptr) word = status_word(device);
-  return word;
-}
-
-std::vector<int> watched_devices() {
-  std::vector<int> devices;
-  for (const auto& [device, word] : watched_words) {
-    if (word != nullptr) devices.push_back(device);
-  }
-  return devices;
-}
-
-bool take_status(int device) { return std::atomic_ref(*watched_words.at(device)).exchange(0) != 0; }
-
-template <class Slots>
-Slots unpack(const nb::tuple& tuple) {
-  Slots slots;
-  if (tuple.size() != slots.size()) throw Error(Error::Kind::value, "a call has the wrong length");
-  for (std::size_t i = 0; i < slots.size(); ++i) slots[i] = tuple[i];
-  return slots;
-}
 
 Layout layout_of(nb::handle layout) {
   if (nb::isinstance<nb::str>(layout)) {
@@ -116,7 +89,11 @@ AttentionInputs read_inputs(const Call& call, const Tensors& tensors, nb::handle
           .cu_seqlens_k = optional(kCuSeqlensK, "cu_seqlens_k"),
           .seqlens_q = optional(kSeqlensQ, "seqlens_q"),
           .seqlens_k = optional(kSeqlensK, "seqlens_k"),
-          .q_offsets = optional(kQOffsets, "q_offset")};
+          .q_offsets = optional(kQOffsets, "q_offset"),
+          .page_table = optional(kPageTable, "page_table"),
+          .q_descale = optional(kQDescale, "q_descale"),
+          .k_descale = optional(kKDescale, "k_descale"),
+          .v_descale = optional(kVDescale, "v_descale")};
 }
 
 bool needs_gradient(const nb::tuple& needs, std::size_t slot) {
@@ -138,7 +115,11 @@ void drop_repeats(View& view, const AttentionInputs& inputs, Layout layout) {
   if (offsets) drop(0, offsets->shape[0] - 1);
   drop(-3, q[heads_first && !offsets ? -3 : -2]);
   if (!offsets) drop(-2, q[heads_first ? -2 : -3]);
-  if (!inputs.cu_seqlens_k) drop(-1, k[heads_first ? -2 : -3]);
+  if (const auto& table = inputs.page_table) {
+    if (table->shape.rank() > 0) drop(-1, table->shape[-1] * k[-3]);
+  } else if (!inputs.cu_seqlens_k) {
+    drop(-1, k[heads_first ? -2 : -3]);
+  }
 }
 
 void drop_repeats(AttentionInputs& inputs, Layout layout, const nb::tuple& needs) {
@@ -147,6 +128,12 @@ void drop_repeats(AttentionInputs& inputs, Layout layout, const nb::tuple& needs
   if (inputs.second_bias && !needs_gradient(needs, kSecondBias)) {
     drop_repeats(*inputs.second_bias, inputs, layout);
   }
+}
+
+Origin origin_of(nb::handle origin) {
+  if (origin.is_none()) return {};
+  const auto part = [&](int index) { return scalar<std::int64_t>(origin[index], "origin"); };
+  return {.sequence = part(0), .head = part(1), .row = part(2), .column = part(3)};
 }
 
 AttentionOptions read_options(Device device, const Options& options, const nb::tuple& needs) {
@@ -162,7 +149,8 @@ AttentionOptions read_options(Device device, const Options& options, const nb::t
           .deterministic = scalar<bool>(options[kDeterministic], "deterministic"),
           .training = !needs.empty(),
           .bias_gradient = needs_gradient(needs, kBias),
-          .second_bias_gradient = needs_gradient(needs, kSecondBias)};
+          .second_bias_gradient = needs_gradient(needs, kSecondBias),
+          .origin = origin_of(options[kOrigin])};
 }
 
 AttentionInputs read_compact_inputs(const Call& call, const Tensors& tensors,
@@ -176,7 +164,7 @@ AttentionInputs read_compact_inputs(const Call& call, const Tensors& tensors,
 /// gradient, and is empty in inference.
 struct Planned {
   Planned(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs)
-      : Planned(unpack<Tensors>(tensors), unpack<Options>(options), needs) {}
+      : Planned(unpack<kTensorSlots>(tensors), unpack<kOptionSlots>(options), needs) {}
   Planned(const Tensors& tensors, const Options& options, const nb::tuple& needs)
       : call(tensors[kQ], "q"),
         inputs(read_compact_inputs(call, tensors, options, needs)),
@@ -185,18 +173,18 @@ struct Planned {
 
   /// The output, or the gradient of q, k or v.
   [[nodiscard]] Allocated allocate_rows(Extents shape) const {
-    if (!swap_strides) return call.allocate(inputs.q.dtype, shape);
+    if (!swap_strides) return call.allocate(plan.out_dtype(), shape);
     std::swap(shape[-2], shape[-3]);
     Extents strides = contiguous_strides(shape);
     std::swap(shape[-2], shape[-3]);
     std::swap(strides[-2], strides[-3]);
-    return call.allocate(inputs.q.dtype, shape, strides);
+    return call.allocate(plan.out_dtype(), shape, strides);
   }
 
   template <class Work>
   void run(std::size_t workspace_bytes, const Work& work) const {
     const bool reads_lengths = inputs.cu_seqlens_q || inputs.cu_seqlens_k || inputs.seqlens_q ||
-                               inputs.seqlens_k || inputs.q_offsets;
+                               inputs.seqlens_k || inputs.q_offsets || inputs.page_table;
     std::int32_t* const status = reads_lengths ? watch_status(call.device()) : nullptr;
     call.run(workspace_bytes, [&](Context context) {
       context.status = status;
@@ -287,8 +275,6 @@ void bind_attention(nb::module_& module) {
              or_none, or_none);
   module.def("explain", &explain);
   module.def("pack_mask", &pack, or_none);
-  module.def("watched_devices", &watched_devices);
-  module.def("take_status", &take_status);
 }
 
 }  // namespace rapt::python

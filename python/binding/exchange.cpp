@@ -16,12 +16,14 @@ struct ElementType {
 };
 
 // In the order of DType.
-constexpr std::array<ElementType, 6> kElementTypes{{{DType::boolean, kDLBool, "bool"},
-                                                    {DType::int32, kDLInt, "int32"},
-                                                    {DType::int64, kDLInt, "int64"},
-                                                    {DType::float16, kDLFloat, "float16"},
-                                                    {DType::bfloat16, kDLBfloat, "bfloat16"},
-                                                    {DType::float32, kDLFloat, "float32"}}};
+constexpr std::array<ElementType, 7> kElementTypes{
+    {{DType::boolean, kDLBool, "bool"},
+     {DType::int32, kDLInt, "int32"},
+     {DType::int64, kDLInt, "int64"},
+     {DType::float16, kDLFloat, "float16"},
+     {DType::bfloat16, kDLBfloat, "bfloat16"},
+     {DType::float32, kDLFloat, "float32"},
+     {DType::float8_e4m3, kDLFloat8_e4m3fn, "float8_e4m3fn"}}};
 
 // Never released: they would otherwise be destroyed after the interpreter.
 struct TorchObjects {
@@ -205,8 +207,8 @@ View Call::view(nb::handle tensor, const char* name) const {
   if (!dtype) {
     throw Error(Error::Kind::type,
                 std::string(name) + " is " + text_of(tensor.attr("dtype")) +
-                    ", but Rapt takes float16, bfloat16 and float32 values, bool masks, and "
-                    "int32 and int64 lengths");
+                    ", but Rapt takes float16, bfloat16, float32 and float8_e4m3fn values, bool "
+                    "masks, and int32 and int64 lengths");
   }
   return {data_of(source), *dtype, extents_of(source.shape, source.ndim),
           extents_of(source.strides, source.ndim)};

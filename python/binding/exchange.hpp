@@ -7,6 +7,7 @@
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -54,6 +55,15 @@ template <class T>
 std::optional<T> optional_scalar(nb::handle object, const char* name) {
   if (object.is_none()) return std::nullopt;
   return scalar<T>(object, name);
+}
+
+/// The items of a tuple, borrowed.
+template <std::size_t kCount>
+std::array<nb::handle, kCount> unpack(const nb::tuple& tuple) {
+  std::array<nb::handle, kCount> items;
+  if (tuple.size() != kCount) throw Error(Error::Kind::value, "a call has the wrong length");
+  for (std::size_t i = 0; i < kCount; ++i) items[i] = tuple[i];
+  return items;
 }
 
 /// A new tensor and a view of it.

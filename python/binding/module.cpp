@@ -38,5 +38,7 @@ NB_MODULE(_core, module) {
   rapt::python::bind_exchange(module);
   rapt::python::bind_route(module);
   rapt::python::bind_attention(module);
+  rapt::python::bind_cache(module);
+  rapt::python::bind_status(module);
   rapt::python::bind_rows(module);
 }

@@ -7,6 +7,8 @@ namespace rapt::python {
 
 void bind_route(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
+void bind_cache(nanobind::module_& module);
+void bind_status(nanobind::module_& module);
 void bind_rows(nanobind::module_& module);
 
 }  // namespace rapt::python

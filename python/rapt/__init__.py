@@ -1,6 +1,7 @@
 """Fused attention, softmax and layer norm for PyTorch, on NVIDIA GPUs and CPUs."""
 
 from rapt._attention import attention, attention_backward, check_errors, explain, merge, pack_mask
+from rapt._cache import append_kv
 from rapt._call import PackedMask
 from rapt._core import __version__
 from rapt._enable import disable, enable
@@ -10,6 +11,7 @@ from rapt._sdpa import scaled_dot_product_attention
 __all__ = [
     "PackedMask",
     "__version__",
+    "append_kv",
     "attention",
     "attention_backward",
     "check_errors",

@@ -42,10 +42,14 @@ def flatten(
     cu_seqlens_k: Tensor | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    descale: Sequence[Tensor | None] | None = None,
     deterministic: bool | None = None,
+    origin: tuple[int, int, int, int] | None = None,
 ) -> tuple[Flat, Flat]:
     """The arguments of `attention` as the two tuples of a call."""
     left = right = q_offsets = second_bias = packed_shape = None
+    q_descale = k_descale = v_descale = None
     if window is not None:
         if not isinstance(window, tuple | list) or len(window) != 2:
             raise TypeError(f"window must be a pair (left, right), but is {window!r}")
@@ -58,6 +62,10 @@ def flatten(
         bias, second_bias = bias
     if mask is not None and isinstance(mask, PackedMask):
         mask, packed_shape = mask.bits, mask.shape
+    if descale is not None:
+        if not isinstance(descale, tuple | list) or len(descale) != 3:
+            raise TypeError(f"descale must be a triple (q, k, v), but is {descale!r}")
+        q_descale, k_descale, v_descale = descale
     if deterministic is None:
         deterministic = is_deterministic()
     if is_autocasting():
@@ -65,9 +73,10 @@ def flatten(
     # fmt: off
     return (
         (q, k, v, bias, second_bias, sinks, mask, alibi_slopes, dropout_key,
-         cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, q_offsets),
+         cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, q_offsets,
+         page_table, q_descale, k_descale, v_descale),
         (layout, False, causal, left, right, q_offset, scale, softcap, dropout_p, deterministic,
-         packed_shape),
+         packed_shape, origin),
     )
     # fmt: on
 
@@ -93,6 +102,8 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    descale: Sequence[Tensor | None] | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
 ) -> Any:
@@ -100,10 +111,11 @@ def attention(
 
     A score is scale * q.k, then capped, then biased; hidden keys are left out of the softmax, and
     dropout comes last. A row that sees no key gives zeros. "..." is one or two batch axes.
+    Paged and fp8 inputs have no backward pass.
 
     Args:
-        q: (..., Sq, H, D), with any strides.
-        k: (..., Sk, Hk, D), where Hk divides H.
+        q: (..., Sq, H, D), with any strides: float16, bfloat16, float32 or float8_e4m3fn.
+        k: (..., Sk, Hk, D), where Hk divides H. It has q's type, or is fp8 under a 16-bit q.
         v: (..., Sk, Hk, Dv).
         layout: "bshd", or "bhsd" if heads come before the sequence in q, k, v and the output.
         causal: Hide the keys after each query's position.
@@ -123,19 +135,25 @@ def attention(
         cu_seqlens_k: The same for k and v.
         seqlens_q: The queries in use in each sequence. The others get zero output and gradient.
         seqlens_k: The keys in use in each sequence.
+        page_table: (..., pages): the pages that hold each sequence's keys, in order. In either
+            layout, k and v are then (pool, page size, Hk, D).
+        descale: With fp8 keys, what (q, k, v) are multiplied by. Each is None, or a float32
+            tensor that broadcasts to (..., Hk).
         deterministic: The same bits on every run, whatever else is in the batch. By default it
             follows `torch.use_deterministic_algorithms`.
         return_lse: Also return the log-sum-exp of each row: float32 (..., H, Sq), or (H, T).
 
     Returns:
         The output, shaped like q with head size Dv, or (output, lse). Both are differentiable.
+        fp8 queries give a bfloat16 output.
     """
     if dropout_p and dropout_key is None and isinstance(q, Tensor):
         dropout_key = draw_dropout_key(q)
     # fmt: off
     tensors, options = flatten(
         q, k, v, layout, causal, window, q_offset, scale, mask, bias, alibi_slopes, softcap, sinks,
-        dropout_p, dropout_key, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, deterministic,
+        dropout_p, dropout_key, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, page_table,
+        descale, deterministic,
     )
     # fmt: on
     if return_lse:
@@ -232,7 +250,7 @@ def merge(
 
 
 def check_errors() -> None:
-    """Waits for the GPUs, then raises if a kernel has met bad lengths since the last check."""
+    """Waits for the GPUs, then raises if a kernel has met bad lengths or pages since last time."""
     failed = []
     for device in _core.watched_devices():
         if device >= 0:
@@ -241,8 +259,9 @@ def check_errors() -> None:
             failed.append(f"cuda:{device}" if device >= 0 else "cpu")
     if failed:
         raise ValueError(
-            f"attention on {', '.join(failed)} met bad lengths and treated those sequences as "
-            "empty: cu_seqlens_q and cu_seqlens_k must rise and stay within their tensors, and "
-            "seqlens_q and seqlens_k must lie between 0 and the rows that a sequence and any mask "
-            "or bias hold"
+            f"attention or append_kv on {', '.join(failed)} met bad lengths or pages and treated "
+            "those sequences as empty: cu_seqlens must rise and stay within their tensors; "
+            "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows that a "
+            "sequence and any mask, bias or rotary table hold; and the entries of page_table that "
+            "are in use must lie within the pool"
         )

@@ -31,6 +31,10 @@ class Tensors(NamedTuple):
     seqlens_q: Tensor | None
     seqlens_k: Tensor | None
     q_offsets: Tensor | None
+    page_table: Tensor | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
 
 
 class Options(NamedTuple):
@@ -45,6 +49,7 @@ class Options(NamedTuple):
     dropout_p: float
     deterministic: bool
     packed_mask_shape: tuple[int, ...] | None
+    origin: tuple[int, int, int, int] | None  # Of a shard: sequence, head, row and column.
 
 
 TENSOR_COUNT = len(Tensors._fields)
@@ -66,6 +71,11 @@ def needed_gradients(tensors: Flat) -> tuple[bool, ...]:
     return needs if torch.is_grad_enabled() and any(needs) else ()
 
 
+def is_forward_only(tensors: Flat) -> bool:
+    named = Tensors(*tensors)
+    return named.page_table is not None or named.k.dtype == torch.float8_e4m3fn
+
+
 def check_tensors(
     tensors: Flat, names: tuple[str, ...] = Tensors._fields, required: int = 3
 ) -> None:
@@ -81,9 +91,9 @@ def draw_dropout_key(like: Tensor, generator: torch.Generator | None = None) -> 
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
-    """The type in which autocast would hand this tensor to PyTorch's attention."""
+    """The type in which autocast would hand this tensor to PyTorch's attention. fp8 stays."""
     dtype = tensor.dtype
-    if is_autocasting() and dtype.is_floating_point and dtype != torch.float64:
+    if is_autocasting() and dtype.is_floating_point and dtype.itemsize in (2, 4):
         kind = tensor.device.type
         if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
             return torch.get_autocast_dtype(kind)

@@ -44,6 +44,11 @@ def explain(
     tensors: tuple[Any, ...], options: tuple[Any, ...], needs: tuple[bool, ...], /
 ) -> str: ...
 def pack_mask(mask: Tensor, /) -> Tensor: ...
+def append_kv(
+    tensors: tuple[Any, ...], rotary_interleaved: bool, queries_advance: bool, /
+) -> tuple[Tensor, Any]:
+    """The new lengths, and the rotated queries or None."""
+
 def softmax_forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool, /) -> Tensor: ...
 def softmax_backward(y: Tensor, dy: Tensor, scale: float, causal: bool, /) -> Tensor: ...
 def norm_forward(
@@ -75,4 +80,4 @@ def watched_devices() -> list[int]:
     """The GPUs on which a call has read lengths, with -1 for the CPU."""
 
 def take_status(device: int, /) -> bool:
-    """Whether a kernel on this watched device has met bad lengths. Clears the record."""
+    """Whether a kernel on this watched device has met bad lengths or pages. Clears the record."""

@@ -23,6 +23,7 @@ from rapt._call import (
     Options,
     Tensors,
     check_tensors,
+    is_forward_only,
     needed_gradients,
 )
 from rapt._second_order import differentiate_gradients
@@ -49,7 +50,8 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     check_tensors(tensors)
     if not is_compiling() and is_transformed():
         # A batched tensor does not say whether it needs a gradient.
-        needs = (True,) * 3 + (False,) * 3 if torch.is_grad_enabled() else ()
+        may_train = torch.is_grad_enabled() and not is_forward_only(tensors)
+        needs = (True,) * 3 + (False,) * 3 if may_train else ()
         return _Transformed.apply(*tensors, _Static(options, needed_gradients(tensors) or needs))
     return _ops.forward(*tensors, *options, needed_gradients(tensors))
 

@@ -19,10 +19,12 @@ _CALL = (
     + "".join(f"Tensor? {name}, " for name in Tensors._fields[3:])
     + "str layout, bool swap_strides, bool causal, SymInt? window_left, SymInt? window_right, "
     "SymInt? q_offset, float? scale, float? softcap, float dropout_p, bool deterministic, "
-    "SymInt[]? packed_mask_shape"
+    "SymInt[]? packed_mask_shape, SymInt[]? origin"
 )
 
 _MASK = Tensors._fields.index("mask")
+# A second batch axis does not simply go in front of these, or their gradient sums over it.
+_NOT_JOINED = ("sinks", "alibi_slopes", "page_table", "q_descale", "k_descale", "v_descale")
 
 library = torch.library.Library("rapt", "FRAGMENT")
 
@@ -62,7 +64,8 @@ def _empty_rows(like: Tensor, shape: Sequence[int], swap_strides: bool) -> Tenso
     order = list(range(len(shape)))
     if swap_strides:
         order[-3], order[-2] = order[-2], order[-3]
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+    dtype = torch.bfloat16 if like.dtype == torch.float8_e4m3fn else like.dtype
+    return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -134,13 +137,12 @@ def _vmap(operator: Any, info: Any, axes: Flat, *arguments: Any) -> tuple[Flat, 
             leading[i] = x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
     flat_tensors, flat_options, _ = split(tuple(leading))
     tensors, options = Tensors(*flat_tensors), Options(*flat_options)
-    # A dropout pattern depends on the position in the batch, and the sinks' gradient sums over it.
+    # A dropout pattern depends on the position in the batch.
     joins = (
         tensors.q.dim() == tensors.k.dim() == 5
         and not options.dropout_p
         and options.packed_mask_shape is None
-        and tensors.sinks is None
-        and tensors.alibi_slopes is None
+        and all(getattr(tensors, name) is None for name in _NOT_JOINED)
     )
     if operator is backward:
         # `saved` is laid out for the forward call, which was joined only if it was mapped too.

@@ -94,9 +94,9 @@ def _fused(
     # fmt: off
     return _dispatch.forward(
         (query, key, value, bias, None, None, mask, None, dropout_key,
-         None, None, None, None, None),
+         None, None, None, None, None, None, None, None, None),
         ("bhsd", swap_strides, is_causal, None, None, q_offset, scale, None, dropout_p,
-         is_deterministic(), None),
+         is_deterministic(), None, None),
         False,
     )[0]
     # fmt: on

@@ -15,6 +15,8 @@ _DIFFERENTIABLE = Tensors._fields[:DIFFERENTIABLE_COUNT]
 def _dropout_keep(tensors: Tensors, options: Options) -> Tensor | None:
     if not options.dropout_p or tensors.dropout_key is None:
         return None
+    if options.origin is not None:
+        raise NotImplementedError("a shard of attention with dropout has no second derivative")
 
     def extents(x: Tensor, offsets: Tensor | None) -> tuple[list[int], int, int]:
         *batch, rows, heads, _ = x.shape

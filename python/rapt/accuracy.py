@@ -5,7 +5,8 @@ Against the float64 reference, each element of a result may be off by
   - plus one rounding of the largest reference value,
   - plus 16 float32 roundings of that element's sum taken over absolute values, which is what is
     left to a result that cancels to zero.
-The LSE is within 1e-4, absolute or relative.
+The LSE is within 1e-4, absolute or relative. For fp8 queries, that formula works in bfloat16 and
+rounds its probabilities to fp8; an fp8 cache under 16-bit queries earns no such allowance.
 """
 
 import math
@@ -148,6 +149,8 @@ def expect(
     absolute = _map_inputs(torch.abs, wide) | {"softcap": None, "softmax": without_cancellation}
     if (scale := arguments.get("scale")) is not None:
         absolute["scale"] = abs(scale)
+    if (descale := arguments.get("descale")) is not None:
+        absolute["descale"] = [x if x is None else x.abs() for x in descale]
     seeds = (None if seed is None else seed.abs() for seed in (dout, dlse))
     magnitude = evaluate(reference.attention, absolute, *seeds)
     plain = evaluate(reference.attention, arguments, dout, dlse)
@@ -155,7 +158,7 @@ def expect(
     lse = exact.pop("lse")
     expected = {"lse": Expected(lse, 1e-4 * lse.masked_fill(lse == -math.inf, 0).abs().clamp(1))}
     for name, value in exact.items():
-        eps = max(torch.finfo(x.dtype).eps for x in (arguments["q"], plain[name]))
+        eps = max(torch.finfo(x.dtype).eps for x in (plain["out"], plain[name]))
         factor = 2 if name == "out" else 3
         expected[name] = bound(value, plain[name], magnitude[name], factor=factor, eps=eps)
     return expected

@@ -1,12 +1,13 @@
 """Attention in ordinary PyTorch operations: the definition that every back end is held to.
 
 It works in the type of `q`. In float64 it is the reference; in a narrower type it is the "plain"
-implementation whose error sets the tolerance (see `rapt.accuracy`). It holds every score in
-memory and trusts its arguments.
+implementation whose error sets the tolerance (see `rapt.accuracy`). For an fp8 `q` it works in
+bfloat16 and rounds the probabilities to fp8. It holds every score in memory and trusts its
+arguments.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -55,6 +56,28 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return (a.to(wide) @ b.to(wide)).to(a.dtype)
 
 
+def gather_pages(cache: Tensor, page_table: Tensor) -> Tensor:
+    """A paged cache as (..., pages * page size, Hk, D). Entries outside the pool give any page."""
+    return cache[page_table.clamp(0, len(cache) - 1)].flatten(-4, -3)
+
+
+def _descaled(x: Tensor, descale: Tensor | None, kv_heads: int) -> Tensor:
+    """x is (..., H, S, D)."""
+    if descale is None:
+        return x
+    each = descale.expand(*x.shape[:-3], kv_heads).repeat_interleave(x.shape[-3] // kv_heads, -1)
+    return (x * each[..., None, None]).to(x.dtype)
+
+
+def _rounded_to_fp8(weights: Tensor) -> Tensor:
+    """Each row is first scaled by a power of two, since a long row would otherwise round to 0."""
+    if weights.numel() == 0:
+        return weights
+    exponent = weights.amax(-1, keepdim=True).float().frexp().exponent.clamp(min=-100)
+    scale = (8.0 - exponent).exp2().to(weights.dtype)
+    return (weights * scale).to(torch.float8_e4m3fn).to(weights.dtype) / scale
+
+
 def softmax_with_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Probabilities and log-sum-exp over the last axis; 0 and -inf for a row of all -inf."""
     top = scores.detach().amax(-1, keepdim=True)
@@ -86,6 +109,8 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    descale: Sequence[Tensor | None] | None = None,
     softmax: Softmax = softmax_with_lse,
 ) -> tuple[Tensor, Tensor]:
     """The output and LSE of `rapt.attention`, differentiable to any order.
@@ -93,9 +118,15 @@ def attention(
     `keep`, shaped like a mask, names the probabilities that dropout keeps; without it they are
     drawn by PyTorch. `softmax` receives the scores with the sink as one more column.
     """
+    if page_table is not None:
+        k, v = gather_pages(k, page_table), gather_pages(v, page_table)
+    is_fp8 = q.dtype == torch.float8_e4m3fn
+    q, k, v = (x.to(torch.bfloat16 if is_fp8 else q.dtype) for x in (q, k, v))
     queries = _Side(q, layout, cu_seqlens_q, seqlens_q)
-    keys = _Side(k, layout, cu_seqlens_k, seqlens_k)
+    keys = _Side(k, layout if page_table is None else "bshd", cu_seqlens_k, seqlens_k)
     q, k, v = queries.gather(q), keys.gather(k), keys.gather(v)
+    if descale is not None:
+        q, k, v = (_descaled(x, by, k.shape[-3]) for x, by in zip((q, k, v), descale, strict=True))
     k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     rows, columns = q.shape[-2], k.shape[-2]
 
@@ -124,7 +155,7 @@ def attention(
 
     sink = q.new_full((), -math.inf) if sinks is None else sinks.to(q.dtype)[:, None, None]
     weights, lse = softmax(torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1))
-    weights = weights[..., :-1]
+    weights = _rounded_to_fp8(weights[..., :-1]) if is_fp8 else weights[..., :-1]
     if keep is None:
         weights = torch.nn.functional.dropout(weights, dropout_p)
     else:
@@ -132,6 +163,15 @@ def attention(
 
     lse = queries.scatter(lse, -math.inf)[..., 0]
     return queries.scatter(_matmul(weights, v), 0), lse if queries.heads_first else lse.mT
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """The rotary embedding of `rapt.append_kv`. cos and sin broadcast to (..., pairs)."""
+    pairs = cos.shape[-1]
+    axis, shape = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
+    first, second = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], axis)
+    return torch.cat([turned.flatten(-2), x[..., 2 * pairs :]], -1)
 
 
 _WORD = 0xFFFFFFFF

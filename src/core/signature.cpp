@@ -88,11 +88,12 @@ void describe_descale(const AttentionInputs& in, const Extents& batch, Problem& 
 
 void check_trainable(const Problem& problem) {
   if (problem.paging) {
-    bad_value("page_table is given, but a call that needs gradients cannot read a paged cache");
+    bad_value("page_table is given in a call that needs gradients, but a paged cache has no ",
+              "backward pass");
   }
   if (problem.kv_type == Scalar::float8_e4m3) {
-    bad_type("k has dtype float8_e4m3, but a call that needs gradients must have float16, ",
-             "bfloat16 or float32");
+    bad_type(
+        "k has dtype float8_e4m3 in a call that needs gradients, but fp8 has no backward pass");
   }
 }
 

@@ -1,0 +1,52 @@
+// `append_kv` for Python. Its tensors arrive as one tuple, laid out as in rapt/_cache.py.
+#include <rapt/cache.hpp>
+
+#include "exchange.hpp"
+#include "module.hpp"
+#include "status.hpp"
+
+namespace rapt::python {
+namespace {
+
+nb::tuple append(const nb::tuple& tensors, nb::handle rotary_interleaved,
+                 nb::handle queries_advance) {
+  const auto [k_cache, v_cache, k, v, seqlens_k, page_table, cu_seqlens, k_descale, v_descale, cos,
+              sin, positions, q, cu_seqlens_q] = unpack<14>(tensors);
+  const Call call(k_cache, "k_cache");
+  const AppendInputs inputs{.k = call.view(k, "k"),
+                            .v = call.view(v, "v"),
+                            .seqlens_k = call.view(seqlens_k, "seqlens_k"),
+                            .cu_seqlens = call.optional_view(cu_seqlens, "cu_seqlens"),
+                            .page_table = call.optional_view(page_table, "page_table"),
+                            .k_descale = call.optional_view(k_descale, "k_descale"),
+                            .v_descale = call.optional_view(v_descale, "v_descale"),
+                            .rotary_cos = call.optional_view(cos, "rotary_cos"),
+                            .rotary_sin = call.optional_view(sin, "rotary_sin"),
+                            .rotary_positions = call.optional_view(positions, "rotary_positions"),
+                            .q = call.optional_view(q, "q"),
+                            .cu_seqlens_q = call.optional_view(cu_seqlens_q, "cu_seqlens_q")};
+  const AppendOptions options{
+      .device = call.device(),
+      .rotary_interleaved = scalar<bool>(rotary_interleaved, "rotary_interleaved"),
+      .queries_advance = scalar<bool>(queries_advance, "queries_advance")};
+
+  const Allocated lengths = call.allocate(inputs.seqlens_k.dtype, inputs.seqlens_k.shape);
+  const Allocated rotated =
+      inputs.q ? call.allocate(inputs.q->dtype, inputs.q->shape) : Allocated{};
+  const AppendOutputs outputs{call.view(k_cache, "k_cache"), call.view(v_cache, "v_cache"),
+                              lengths.view, view_if_present(rotated)};
+  std::int32_t* const status = watch_status(call.device());
+  call.run(0, [&](Context context) {
+    context.status = status;
+    append_kv(inputs, outputs, options, context);
+  });
+  return nb::make_tuple(lengths.tensor, rotated.tensor);
+}
+
+}  // namespace
+
+void bind_cache(nb::module_& module) {
+  module.def("append_kv", &append, nb::arg(), nb::arg().none(), nb::arg().none());
+}
+
+}  // namespace rapt::python

@@ -1,0 +1,136 @@
+"""`append_kv`: the public function and its operator."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from rapt import _core, _ops
+from rapt._call import Flat, check_tensors
+
+
+class _Tensors(NamedTuple):
+    """The order that the extension and the operator share."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Tensor
+    v: Tensor
+    seqlens_k: Tensor
+    page_table: Tensor | None
+    cu_seqlens: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    rotary_cos: Tensor | None
+    rotary_sin: Tensor | None
+    rotary_positions: Tensor | None
+    q: Tensor | None
+    cu_seqlens_q: Tensor | None
+
+
+_NAMES = _Tensors._fields
+_REQUIRED = 5
+
+
+def append_kv(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    seqlens_k: Tensor,
+    page_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    descale: Sequence[Tensor | None] | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    rotary_positions: Tensor | None = None,
+    q: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    queries_advance: bool = True,
+) -> Any:
+    """Writes each sequence's new keys and values behind those in its cache, in one launch.
+
+    A sequence that would outgrow its cache or the rotary tables, or write to a page outside the
+    pool, is not written at all, and `check_errors` reports it. There is no gradient.
+
+    Args:
+        k_cache: (B, capacity, Hk, D), or (pool, page size, Hk, D) with `page_table`; any strides.
+            It has the type of k, or is float8_e4m3fn.
+        v_cache: The same, with a head size Dv of its own.
+        k: (B, S, Hk, D), or (T, Hk, D) with `cu_seqlens`.
+        v: The same, with head size Dv.
+        seqlens_k: (B): the rows that each sequence holds before the call. It is not changed.
+        page_table: (B, pages): the pages of each sequence, in order.
+        cu_seqlens: The B + 1 offsets of the sequences packed into k and v.
+        descale: The (q, k, v) triple that `attention` will be given, or its last two items. An
+            fp8 cache stores wider keys and values divided by theirs, and clamped to +-448.
+        rotary_cos: (positions, R). Rotates the first 2R channels of k, and of q.
+        rotary_sin: The same.
+        rotary_interleaved: A pair is channels 2i and 2i + 1, in place of i and i + R.
+        rotary_positions: (B): the position of the first new token. By default `seqlens_k`.
+        q: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`: queries to rotate in the same launch.
+        cu_seqlens_q: The B + 1 offsets of the sequences packed into q.
+        queries_advance: Query i is rotated as new key i is. If False, all are as the first.
+
+    Returns:
+        The lengths after the call, which are -1 for a bad sequence; with q, (lengths, rotated q).
+    """
+    k_descale = v_descale = None
+    if descale is not None:
+        if not isinstance(descale, tuple | list) or len(descale) not in (2, 3):
+            raise TypeError(f"descale must be a tuple (q, k, v) or (k, v), but is {descale!r}")
+        k_descale, v_descale = descale[-2:]
+    # fmt: off
+    tensors = (
+        k_cache, v_cache, k, v, seqlens_k, page_table, cu_seqlens, k_descale, v_descale,
+        rotary_cos, rotary_sin, rotary_positions, q, cu_seqlens_q,
+    )
+    # fmt: on
+    if not is_dynamo_compiling() and _core.direct_route(tensors) is False:
+        results = _run(tensors, rotary_interleaved, queries_advance)
+    else:
+        check_tensors(tensors, _NAMES, _REQUIRED)
+        _refuse_gradients(tensors)
+        results = _append(*tensors, rotary_interleaved, queries_advance)
+    return results[0] if q is None else results
+
+
+def _refuse_gradients(tensors: Flat) -> None:
+    for name, tensor in zip(_NAMES, tensors, strict=True):
+        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, but append_kv has none; call it under "
+                "torch.no_grad() or torch.inference_mode()"
+            )
+
+
+def _run(tensors: Flat, rotary_interleaved: bool, queries_advance: bool) -> Flat:
+    results = _core.append_kv(tensors, rotary_interleaved, queries_advance)
+    # So that autograd refuses a backward pass that saved what has now been overwritten.
+    torch.autograd.graph.increment_version(tensors[:2])
+    return results
+
+
+def _real_append(*arguments: Any) -> tuple[Tensor, Tensor]:
+    lengths, q = _run(arguments[:-2], *arguments[-2:])
+    return lengths, lengths.new_empty(0) if q is None else q
+
+
+def _fake_append(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tensors = _Tensors(*arguments[:-2])
+    lengths, q = tensors.seqlens_k.new_empty(tensors.seqlens_k.shape), tensors.q
+    return lengths, lengths.new_empty(0) if q is None else q.new_empty(q.shape)
+
+
+_append = _ops.define(
+    "append_kv",
+    "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor seqlens_k, "
+    + "".join(f"Tensor? {name}, " for name in _NAMES[_REQUIRED:])
+    + "bool rotary_interleaved, bool queries_advance) -> (Tensor, Tensor)",
+    _real_append,
+    _fake_append,
+)
