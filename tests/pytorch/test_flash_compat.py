@@ -133,16 +133,11 @@ def test_rng_state_carries_dropout_to_the_backward_pass(device):
 
 
 def test_unsupported_arguments_raise(subtests):
-    q, cu = torch.ones(1, 4, 2, 8), torch.tensor([0, 4])
+    q = torch.ones(1, 4, 2, 8)
     calls = {
-        "block_table": lambda: fa2.flash_attn_varlen_func(
-            *[q[0]] * 3, cu, cu, 4, 4, block_table=cu
-        ),
         "return_attn_probs": lambda: fa2.flash_attn_func(q, q, q, 0.1, return_attn_probs=True),
         "qv": lambda: fa3.flash_attn_func(q, q, q, qv=q),
-        "k_descale": lambda: fa3.flash_attn_func(q, q, q, k_descale=q),
         "attention_chunk": lambda: fa3.flash_attn_func(q, q, q, attention_chunk=2),
-        "page_table": lambda: fa3._flash_attn_forward(q, q, q, page_table=cu),
     }
     for name, call in calls.items():
         with subtests.test(name), pytest.raises(NotImplementedError, match=name):

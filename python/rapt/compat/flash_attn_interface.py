@@ -10,25 +10,16 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt.compat import _flash
+from rapt.compat import _flash, _flash_cache
 
 
-def _lengths(
-    q: Tensor,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    seqused_q: Tensor | None,
-    seqused_k: Tensor | None,
-) -> dict[str, Tensor | None]:
-    # Rapt takes used keys beside whole rows of queries for a slip, unless told the alignment.
-    whole_rows = seqused_q is None and cu_seqlens_q is None
-    return {
-        "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_k": cu_seqlens_k,
-        "seqlens_q": seqused_q,
-        "seqlens_k": seqused_k,
-        "q_offset": seqused_k - q.shape[1] if whole_rows and seqused_k is not None else None,
-    }
+def _batch(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+    return len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+
+
+def _descale(k: Tensor, *descale: Tensor | None) -> dict[str, Any]:
+    """As in the original, scales are ignored without fp8."""
+    return {"descale": descale} if k.dtype == torch.float8_e4m3fn else {}
 
 
 def flash_attn_func(
@@ -51,9 +42,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is (B, Sq, H, D); k and v are (B, Sk, Hk, D)."""
-    _flash.refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     _flash.refuse(qv=qv, attention_chunk=attention_chunk)
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
+    options |= _descale(k, q_descale, k_descale, v_descale)
     return rapt.attention(q, k, v, return_lse=return_attn_probs, **options)
 
 
@@ -83,10 +74,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is (T, H, D); k and v are (Tk, Hk, D)."""
-    _flash.refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     _flash.refuse(qv=qv, attention_chunk=attention_chunk)
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
-    options |= _lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    options |= _descale(k, q_descale, k_descale, v_descale)
+    options |= _flash_cache.Keys(k, v, seqused_k, cu_seqlens_k).keywords(q, cu_seqlens_q, seqused_q)
     return rapt.attention(q, k, v, return_lse=return_attn_probs, **options)
 
 
@@ -122,6 +113,69 @@ def flash_attn_qkvpacked_func(
         deterministic=deterministic,
         return_attn_probs=return_attn_probs,
     )
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes any new k and v into the caches at `cache_seqlens`, and attends. It has no gradient.
+
+    The caches are (B, capacity, Hk, D), or (pool, page size, Hk, D) with `page_table`. With
+    `return_softmax_lse` it gives what `_flash_attn_forward` does.
+    """
+    results = _flash_attn_forward(
+        *(q, k_cache, v_cache, k, v, qv),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k_new=cu_seqlens_k_new,
+        seqused_k=_flash_cache.lengths_of(cache_seqlens, _batch(q, cu_seqlens_q), q),
+        max_seqlen_q=max_seqlen_q,
+        page_table=page_table,
+        kv_batch_idx=cache_batch_idx,
+        leftpad_k=cache_leftpad,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        seqlens_rotary=rotary_seqlens,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size_left=window_size[0],
+        window_size_right=window_size[1],
+        attention_chunk=attention_chunk,
+        softcap=softcap,
+        rotary_interleaved=rotary_interleaved,
+    )
+    return results if return_softmax_lse else results[0]
 
 
 def flash_attn_combine(
@@ -172,16 +226,26 @@ def _flash_attn_forward(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, the LSE and two empty tensors. It serves dense and packed batches alike."""
-    _flash.refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    """The output, the LSE and two empty tensors. It serves every kind of batch and cache."""
     _flash.refuse(qv=qv, attention_chunk=attention_chunk)
-    _flash.refuse(k_new=k_new, v_new=v_new, cu_seqlens_k_new=cu_seqlens_k_new)
-    _flash.refuse(page_table=page_table, kv_batch_idx=kv_batch_idx, leftpad_k=leftpad_k)
-    _flash.refuse(rotary_cos=rotary_cos, rotary_sin=rotary_sin, seqlens_rotary=seqlens_rotary)
     options = _flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options |= _lengths(q, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    out, lse = rapt.attention(q, k, v, return_lse=True, **options)
-    return out if out_ is None else out_.copy_(out), lse, lse.new_empty(0), lse.new_empty(0)
+    options |= _descale(k, q_descale, k_descale, v_descale)
+    keys = _flash_cache.Keys(k, v, seqused_k, cu_seqlens_k, page_table)
+    keys.select(_batch(q, cu_seqlens_q), kv_batch_idx)
+    q = _flash_cache.append(
+        *(keys, q, k_new, v_new, options),
+        cu_seqlens=cu_seqlens_k_new,
+        cu_seqlens_q=cu_seqlens_q,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=bool(rotary_interleaved),
+        rotary_positions=None if rotary_cos is None else seqlens_rotary,
+    )
+    if leftpad_k is not None:
+        keys.skip(leftpad_k)
+    options |= keys.keywords(q, cu_seqlens_q, seqused_q)
+    out, lse = rapt.attention(q, keys.k, keys.v, return_lse=True, **options)
+    return out if out_ is None else out_.copy_(out), lse, *[lse.new_empty(0)] * 2
 
 
 def _flash_attn_backward(
@@ -211,5 +275,5 @@ def _flash_attn_backward(
     """Writes dq, dk and dv. `out` and `softmax_lse` may be merged over several blocks of keys."""
     window_size = (window_size_left, window_size_right)
     options = _flash.options(softmax_scale, is_causal, window_size, softcap, deterministic)
-    options |= _lengths(q, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k)
+    options |= _flash_cache.Keys(k, v, sequed_k, cu_seqlens_k).keywords(q, cu_seqlens_q, sequed_q)
     _flash.backward_into((dq, dk, dv), dout, q, k, v, out, softmax_lse, **options)

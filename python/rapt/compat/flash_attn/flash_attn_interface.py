@@ -1,6 +1,7 @@
-"""FlashAttention 2's training functions, on Rapt.
+"""FlashAttention 2's functions, on Rapt.
 
-Maximum lengths are accepted and not needed. As there, a row that sees no key has an LSE of +inf.
+Maximum lengths and `num_splits` are accepted and not needed. As there, a row that sees no key has
+an LSE of +inf.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 import rapt
 from rapt._call import draw_dropout_key
-from rapt.compat import _flash
+from rapt.compat import _flash, _flash_cache
 
 
 def _with_positive_infinity(lse: Tensor) -> Tensor:
@@ -113,10 +114,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """q is (T, H, D); k and v are (Tk, Hk, D)."""
-    _flash.refuse(block_table=block_table)
+    """q is (T, H, D); k and v are (Tk, Hk, D), or (pool, page size, Hk, D) with `block_table`."""
+    keys = _flash_cache.Keys(k, v, offsets=cu_seqlens_k, page_table=block_table)
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
-    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    options |= keys.keywords(q, cu_seqlens_q, None)
     return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
 
 
@@ -163,6 +164,49 @@ def flash_attn_varlen_kvpacked_func(
     return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
 
 
+@torch.no_grad()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes any new k and v into the caches at `cache_seqlens`, and attends. It has no gradient.
+
+    The caches are (B, capacity, Hk, D), or (pool, page size, Hk, D) with `block_table`.
+    """
+    options = _flash.options(softmax_scale, causal, window_size, softcap)
+    lengths = _flash_cache.lengths_of(cache_seqlens, len(q), q)
+    keys = _flash_cache.Keys(k_cache, v_cache, lengths, page_table=block_table)
+    keys.select(len(q), cache_batch_idx)
+    q = _flash_cache.append(
+        *(keys, q, k, v, options),
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=bool(rotary_interleaved),
+    )
+    if cache_leftpad is not None:
+        keys.skip(cache_leftpad)
+    options |= keys.keywords(q, None, None)
+    results = _attend(q, keys.k, keys.v, 0.0, alibi_slopes, return_softmax_lse, options)
+    return results[:2] if return_softmax_lse else results
+
+
 # The passes on their own, for code that merges blocks of keys itself. The dense forms are the
 # varlen ones without offsets.
 
@@ -190,20 +234,20 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The output, the LSE, an empty tensor, and the `rng_state` to give to the backward pass."""
-    _flash.refuse(block_table=block_table, leftpad_k=leftpad_k)
     _refuse_probabilities("return_softmax", return_softmax, dropout_p)
     key = draw_dropout_key(q) if dropout_p else q.new_empty(1, dtype=torch.int64)
+    keys = _flash_cache.Keys(k, v, seqused_k, cu_seqlens_k, block_table)
+    if leftpad_k is not None:
+        keys.skip(leftpad_k)
     out, lse = rapt.attention(
         q,
-        k,
-        v,
+        keys.k,
+        keys.v,
+        **keys.keywords(q, cu_seqlens_q, None),
         **_flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap),
         alibi_slopes=alibi_slopes,
         dropout_p=dropout_p,
         dropout_key=key,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        seqlens_k=seqused_k,
         return_lse=True,
     )
     return out, _with_positive_infinity(lse), q.new_empty(0), key.expand(2)
