@@ -35,6 +35,28 @@ def test_rapt_and_pytorch_pass_the_check(options):
     assert ("training" in result.measured_us) == ("inference" not in options)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "s=1 sk=300 least_keys=9 page=16 first_key=9",
+        "s=300 least_keys=9 causal qscale=8",
+        "s=300 sk=333 page=7 window=40 dropout=0.1",
+        "s=2 sk=300 cache_dtype=float8_e4m3fn first_key=9",
+        "s=300 shortest=9 dtype=float8_e4m3fn first_key=9",
+    ],
+)
+def test_caches_and_fp8_pass_the_check(options):
+    result = measure(entry(f"b=3 h=4 hk=2 d=16 {options}"), CPU, ["sdpa"])
+    assert (result.failed, list(result.unsupported)) == ({}, ["sdpa"])
+    assert set(result.measured_us["forward"]) == {"rapt"}
+
+
+def test_the_first_key_stands_out_by_the_stated_score():
+    arguments = AttentionShape(b=2, s=3, sk=40, d=16, page=8, first_key=30).arguments(CPU)
+    lse = rapt.attention(**arguments, return_lse=True)[1]
+    assert 26 < lse.min() <= lse.max() < 34
+
+
 def test_a_wrong_result_is_reported_and_earns_no_ratio(monkeypatch):
     attention = rapt.attention
     monkeypatch.setattr(rapt, "attention", lambda **arguments: attention(**arguments, scale=0.3))
@@ -81,5 +103,6 @@ def test_the_suites_hold_valid_shapes_above_their_floors(kind, monkeypatch):
     for x in (x for x in suite if "op" not in parse_shape(x.shape)):
         shape = AttentionShape(**parse_shape(x.shape))
         if x.recorded and not shape.mask:
-            at_800_tflops = 2 * shape.h * shape.band_area() * (shape.d + shape.dv) / 800e6
-            assert at_800_tflops < x.recorded["forward"].floor_us + 1, x.name
+            flops_per_us = 1600e6 if shape.dtype == "float8_e4m3fn" else 800e6
+            least_us = 2 * shape.h * shape.band_area() * (shape.d + shape.dv) / flops_per_us
+            assert least_us < x.recorded["forward"].floor_us + 1, x.name

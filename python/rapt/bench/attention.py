@@ -28,7 +28,9 @@ class AttentionWorkload(Workload):
         self.arguments = shape.arguments(device)
         q = self.arguments["q"]
         self.inputs = list(accuracy.learned(self.arguments).values())
-        self.dout = q.new_empty(*q.shape[:-1], shape.dv).normal_()
+        self.dout = q.new_empty((*q.shape[:-1], shape.dv) if self.inputs else 0)
+        if self.inputs:
+            self.dout.normal_()
         self.key = torch.tensor([0x5EED], device=device)
 
         shown = self.arguments["mask"].float().mean().item() if shape.mask else 1
@@ -67,15 +69,26 @@ class AttentionWorkload(Workload):
     @cached_property
     def _expected(self) -> dict[str, accuracy.Expected]:
         sample = {name: x for name, x in self.arguments.items() if name != "deterministic"}
+        first = self.sequences.start
+        for name in sample.keys() & {"seqlens_k", "page_table"}:
+            sample[name] = sample[name][first:]
+        if self.shape.fp8:
+            sample["descale"] = [x if x is None else x[first:, -1:] for x in sample["descale"]]
         for name in sample.keys() & {"q", "k", "v", "bias", "mask"}:
-            sample[name] = self._sample(name, sample[name])
+            if self.shape.page and name in ("k", "v"):
+                rows = reference.gather_pages(sample[name][:, :, -1:], sample["page_table"])
+                sample[name] = rows[:, : self.shape.sk]
+            else:
+                sample[name] = self._sample(name, sample[name])
+        sample.pop("page_table", None)
+        sample.pop("q_offset", None)  # It restates the default, which also suits the last rows.
         if self.shape.shortest:
-            offsets = sample["cu_seqlens_q"][self.sequences.start :]
+            offsets = sample["cu_seqlens_q"][first:]
             sample["cu_seqlens_q"] = sample["cu_seqlens_k"] = offsets - offsets[0]
         if self.shape.dropout:
             axes = (self.sequences, self.heads, self.rows, self.shape.sk)
             sample["keep"] = reference.dropout_keep(self.key, self.shape.dropout, *axes)
-        return accuracy.expect(sample, self._sample("q", self.dout))
+        return accuracy.expect(sample, self._sample("q", self.dout) if self.inputs else None)
 
     def check(self, contender: str, forward: Forward) -> list[str]:
         if contender == "rapt":

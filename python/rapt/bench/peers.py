@@ -33,7 +33,7 @@ def _in_band(shape: AttentionShape, row: Tensor, column: Tensor) -> Tensor:
 
 def _sdpa(backend: SDPBackend | None, shape: AttentionShape, arguments: Arguments) -> Forward:
     q, k, v = (arguments[name] for name in "qkv")
-    _refuse(shape, "deterministic")
+    _refuse(shape, "deterministic", "page", "least_keys", "fp8")
     mask, bias = arguments.get("mask"), arguments.get("bias")
     causal = shape.causal
     if causal and (shape.window or shape.s != shape.sk or shape.mask or shape.bias):
@@ -68,7 +68,7 @@ def _sdpa(backend: SDPBackend | None, shape: AttentionShape, arguments: Argument
 
 
 def _flex(shape: AttentionShape, arguments: Arguments) -> Forward:
-    _refuse(shape, "shortest", "dropout")
+    _refuse(shape, "shortest", "dropout", "page", "least_keys", "fp8")
     q, k, v = (arguments[name] for name in "qkv")
     options: dict[str, Any] = {"enable_gqa": shape.hk != shape.h}
     if shape.bias:
@@ -102,8 +102,13 @@ def _fa3(shape: AttentionShape, arguments: Arguments) -> Forward:
     options = {
         "causal": shape.causal,
         "window_size": arguments.get("window", (-1, -1)),
-        "deterministic": shape.deterministic,
     }
+    if shape.fp8:
+        options |= zip(("q_descale", "k_descale", "v_descale"), arguments["descale"], strict=True)
+    if "seqlens_k" in arguments:
+        cache = {"cache_seqlens": arguments["seqlens_k"], "page_table": arguments.get("page_table")}
+        return partial(module.flash_attn_with_kvcache, *tensors, **cache, **options)
+    options["deterministic"] = shape.deterministic
     if not shape.shortest:
         return partial(module.flash_attn_func, *tensors, **options)
     offsets = [arguments["cu_seqlens_q"]] * 2
