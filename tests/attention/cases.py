@@ -12,6 +12,7 @@ import rapt
 from rapt import accuracy, reference
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+FP8 = torch.float8_e4m3fn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Case:
     `mask`, `bias`, `bias2` and `alibi` name the axes on which that tensor is full, out of
     o (outer batch), b (batch), h (heads), q and k. It broadcasts over the rest; "1" is over all.
     `q_side` and `k_side` are "fixed", "used", "packed" or "gaps" (packed, with used lengths); the
-    lengths of a side that is not fixed are drawn up to `sq` or `sk`.
+    lengths of a side that is not fixed are drawn up to `sq` or `sk`. With `page`, `k_side` is
+    "fixed" or "used", and `sk` is rounded up to whole pages. Paged and fp8 cases are `inference`.
     """
 
     dtype: torch.dtype = BF16
@@ -52,6 +54,10 @@ class Case:
     sinks: bool = False
     dropout_p: float = 0.0
     deterministic: bool = False
+    page: int | None = None
+    cache_dtype: torch.dtype | None = None
+    descale: str | None = None  # The axes, out of b and h, on which the scales vary; or "1".
+    inference: bool = False
     dlse: bool = False
     seed: int = 0
 
@@ -67,10 +73,14 @@ class Case:
         return dataclasses.replace(self, **changes)
 
     def arguments(self, device):
-        """The keyword arguments of `rapt.attention`, with every gradient asked for."""
+        """The keyword arguments of `rapt.attention`, with every possible gradient asked for."""
         case = self.but(dv=self.dv or self.d, hk=self.hk or self.h)
         if self.sk is None:
             case = case.but(sk=self.sq)
+        if self.page:
+            case = case.but(sk=math.ceil(case.sk / self.page) * self.page)
+        if self.page or FP8 in (self.dtype, self.cache_dtype):
+            case = case.but(inference=True)
         if self.crowded and device.type == "cuda":
             tiles = case.h * math.ceil(case.sq / 192)
             case = case.but(b=math.ceil(2.5 * 132 / tiles))
@@ -87,7 +97,7 @@ class _Maker:
 
     def normal(self, shape, dtype):
         values = torch.randn(shape, generator=self.generator)
-        return values.to(self.device, dtype).requires_grad_()
+        return values.to(self.device, dtype).requires_grad_(not self.case.inference)
 
     def integers(self, values, shape):
         return torch.tensor(values, dtype=self.case.index_dtype, device=self.device).view(shape)
@@ -139,8 +149,8 @@ class _Maker:
         k_lengths, k_shape = self.side("k", case.k_side, case.sk, case.hk)
         made = q_lengths | k_lengths
         made["q"] = self.normal((*q_shape, case.d), case.dtype)
-        made["k"] = self.normal((*k_shape, case.d), case.dtype)
-        made["v"] = self.normal((*k_shape, case.dv), case.dtype)
+        made["k"] = self.normal((*k_shape, case.d), case.cache_dtype or case.dtype)
+        made["v"] = self.normal((*k_shape, case.dv), case.cache_dtype or case.dtype)
         for name in ("layout", "causal", "window", "q_offset", "scale", "softcap", "deterministic"):
             made[name] = getattr(case, name)
 
@@ -151,8 +161,9 @@ class _Maker:
         if case.mask:
             made["mask"] = self.mask().contiguous().to(self.device)
         if case.bias:
+            bias_dtype = case.bias_dtype or (BF16 if case.dtype == FP8 else case.dtype)
             first, *second = (
-                self.normal(self.scores_shape(axes), case.bias_dtype or case.dtype)
+                self.normal(self.scores_shape(axes), bias_dtype)
                 for axes in (case.bias, case.bias2)
                 if axes
             )
@@ -162,12 +173,44 @@ class _Maker:
             slopes = 2 ** (-8 * torch.rand(shape, generator=self.generator) - 2)
             made["alibi_slopes"] = slopes.to(self.device)
         if case.sinks:
-            made["sinks"] = (self.normal((case.h,), FP32).detach() + 3).requires_grad_()
+            made["sinks"] = self.normal((case.h,), FP32)
+            made["sinks"].detach().add_(3)
         if case.dropout_p:
             key = self.random.randrange(-(2**63), 2**63)
             made["dropout_p"] = case.dropout_p
             made["dropout_key"] = torch.tensor([key], device=self.device)
-        return made
+        if case.descale:
+            shape = [size if "b" in case.descale else 1 for size in self.batch]
+            shape = (*shape, case.hk if "h" in case.descale else 1)
+            scales = 0.5 + torch.rand(3, *shape, generator=self.generator)
+            made["descale"] = tuple(scales.to(self.device))
+        return paged(made, case.page, case.index_dtype) if case.page else made
+
+
+def paged(arguments, page_size, index_dtype=torch.int32):
+    """The same call with its keys and values, which fill whole pages, spread over a pool.
+
+    Every slot that is not in use holds NaN, and the unused entries of the table name no page.
+    """
+    device, dtype = arguments["k"].device, arguments["k"].dtype
+    k, v = (arguments[name].detach().cpu().float() for name in "kv")
+    if arguments.get("layout") == "bhsd":
+        k, v = k.transpose(-2, -3), v.transpose(-2, -3)
+    *batch, capacity, _, _ = k.shape
+    lengths = arguments.get("seqlens_k", torch.full(batch, capacity)).cpu()
+    in_use = torch.arange(capacity) < lengths[..., None]
+    pages_in_use = in_use[..., ::page_size]
+    pool = int(pages_in_use.sum()) + 2
+    places = torch.randperm(pool, generator=torch.Generator().manual_seed(0))[2:]
+    table = torch.tensor([-1, pool, 2**31 - 1])[torch.arange(pages_in_use.numel()) % 3]
+    table = table.view(pages_in_use.shape).masked_scatter(pages_in_use, places)
+
+    def pooled(x):
+        pages = x.where(in_use[..., None, None], math.nan).unflatten(-3, (-1, page_size))
+        cache = x.new_full((pool, page_size, *x.shape[-2:]), math.nan)
+        return cache.index_put((places,), pages[pages_in_use]).to(device, dtype)
+
+    return arguments | dict(k=pooled(k), v=pooled(v), page_table=table.to(device, index_dtype))
 
 
 def over(variants, shapes=({},)):
@@ -213,6 +256,8 @@ def for_reference(arguments):
             return x.shape[:-3], *x.shape[-3:-1]
 
         (batch, rows, heads), (_, columns, _) = extents("q"), extents("k")
+        if (table := arguments.get("page_table")) is not None:
+            columns = table.shape[-1] * arguments["k"].shape[1]
         axes = map(range, (math.prod(batch), heads, rows))
         keep = reference.dropout_keep(key, arguments["dropout_p"], *axes, columns)
         arguments["keep"] = keep.unflatten(0, batch)
@@ -228,7 +273,8 @@ def require(results, expected):
 
 def check(arguments, dout="random", dlse=None, function=attention):
     """Holds the output, the LSE and every gradient to the accuracy rule, and returns them."""
-    dout = random_dout(arguments) if isinstance(dout, str) else dout
+    if isinstance(dout, str):
+        dout = random_dout(arguments) if accuracy.learned(arguments) else None
     results = run(arguments, dout, dlse, function)
     require(results, accuracy.expect(for_reference(arguments), dout, dlse))
     return results

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cases import BF16, Case, check
+from cases import BF16, FP8, Case, check
 
 import rapt
 
@@ -16,6 +16,9 @@ def zeros(*shape, dtype=BF16):
 def integers(*values):
     return torch.tensor(values, dtype=torch.int32)
 
+
+PAGED = dict(k=zeros(5, 4, 2, 64), v=zeros(5, 4, 2, 64), page_table=integers(0, 1, 2, 3).view(2, 2))
+FP8_CACHE = dict(k=zeros(2, 8, 2, 64, dtype=FP8), v=zeros(2, 8, 2, 64, dtype=FP8))
 
 # Changes to a call with B = 2, S = 8, H = 4, Hk = 2 and D = 64, and what the error must say.
 VALUE_ERRORS = [
@@ -48,6 +51,14 @@ VALUE_ERRORS = [
     (dict(seqlens_k=integers(8)), "seqlens_k has shape"),
     (dict(q_offset=integers(0, 0, 0)), "q_offset has shape"),
     (dict(causal=True, seqlens_k=integers(3, 8)), "seqlens_q.*q_offset"),
+    (PAGED, "page_table.*gradients"),
+    (PAGED | dict(page_table=integers(0, 1)), r"page_table has shape \(2,\)"),
+    (PAGED | dict(page_table=integers(0, 1, 2).view(3, 1)), r"page_table has shape \(3, 1\)"),
+    (PAGED | dict(k=zeros(20, 2, 64)), r"k has shape.*\(pool, page size"),
+    (PAGED | dict(k=zeros(5, 0, 2, 64)), "page size of at least 1"),
+    (PAGED | dict(v=zeros(6, 4, 2, 64)), r"v has shape \(6, 4, 2, 64\)"),
+    (PAGED | dict(cu_seqlens_k=integers(0, 8, 16)), "cu_seqlens_k.*seqlens_k"),
+    (FP8_CACHE | dict(descale=(None, torch.ones(2, 4), None)), r"k_descale.*\(2, 4\).*\(2, 2\)"),
 ]
 
 TYPE_ERRORS = [
@@ -63,6 +74,16 @@ TYPE_ERRORS = [
     (dict(seqlens_k=zeros(2)), "seqlens_k has dtype bfloat16"),
     (dict(seqlens_k=[8, 8]), "seqlens_k must be a tensor"),
     (dict(dropout_p=0.1, dropout_key=integers(1)), "dropout_key has dtype int32"),
+    (PAGED | dict(page_table=zeros(2, 2)), "page_table has dtype bfloat16"),
+    (FP8_CACHE, "float8_e4m3.*gradients"),
+    (dict(k=FP8_CACHE["k"]), "v has dtype bfloat16.*float8_e4m3"),
+    (dict(q=zeros(2, 8, 4, 64, dtype=FP8)), "k has dtype bfloat16.*float8_e4m3"),
+    (dict(k=zeros(2, 8, 2, 64, dtype=torch.float8_e5m2)), "k is torch.float8_e5m2"),
+    (FP8_CACHE | dict(q=torch.zeros(2, 8, 4, 64)), "q has dtype float32"),
+    (FP8_CACHE | dict(descale=torch.ones(3)), "descale must be a triple"),
+    (FP8_CACHE | dict(descale=(None, 0.5, None)), "k_descale must be a tensor"),
+    (FP8_CACHE | dict(descale=(None, None, zeros(1))), "v_descale has dtype bfloat16"),
+    (dict(descale=(torch.ones(1),) * 3), "descale is given.*bfloat16"),
 ]
 
 

@@ -1,0 +1,107 @@
+"""fp8 queries, keys and values, and an fp8 cache under 16-bit queries."""
+
+import math
+
+import pytest
+import torch
+from cases import BF16, FP8, FP16, Case, check, check_case, over, require_same, require_values, run
+
+ALL_FP8 = Case(dtype=FP8, b=2, h=4, hk=2, d=128, descale="bh")
+CACHE = ALL_FP8.but(dtype=BF16, cache_dtype=FP8, sq=1, sk=700, k_side="used")
+
+
+@over(
+    [ALL_FP8.but(d=d) for d in (64, 128, 256)],
+    [{}, dict(sq=1, sk=129), dict(sq=257, sk=31), dict(sq=700, causal=True)],
+)
+def test_lengths(case, device):
+    check_case(case, device)
+
+
+@over([ALL_FP8, CACHE], [dict(d=8), dict(d=40), dict(d=96), dict(d=192, dv=128), dict(d=512)])
+def test_head_sizes(case, device):
+    check_case(case, device)
+
+
+@pytest.mark.sanitize
+@over(
+    [
+        ALL_FP8.but(b=5, q_side="packed", k_side="gaps", causal=True),
+        ALL_FP8.but(b=5, q_side="used", k_side="used", layout="bhsd"),
+        ALL_FP8.but(b=5, sq=100, sk=400, k_side="used", page=16, causal=True),
+    ]
+)
+def test_ragged_batches(case, device):
+    check_case(case, device)
+
+
+@over(
+    [
+        ALL_FP8.but(window=(90, 5), softcap=4.0, sinks=True),
+        ALL_FP8.but(mask="qk", bias="hqk", alibi="h", dropout_p=0.2),
+        ALL_FP8.but(d=64, hk=4, crowded=True, causal=True, descale=None),
+        ALL_FP8.but(outer=2, descale="b", scale=-0.1),
+        CACHE.but(dtype=FP16, descale="h", softcap=4.0),
+        CACHE.but(dtype=FP16, sq=200, causal=True, descale="1"),
+        CACHE.but(sq=200, k_side="packed", descale=None),
+        CACHE.but(b=1, sk=9000),
+    ]
+)
+def test_options(case, device):
+    check_case(case, device)
+
+
+@over([ALL_FP8, CACHE])
+def test_each_scale_alone_and_in_every_shape(case, device):
+    arguments = case.arguments(device)
+    full = arguments["descale"][0]
+    check(arguments | dict(descale=(full[0, 0], None, None)))
+    check(arguments | dict(descale=(None, -full[0], None)))
+    check(arguments | dict(descale=(None, None, full.mT)))
+    check(arguments | dict(descale=(None, full * 0, full[:, :1])))
+
+
+@over([ALL_FP8, CACHE.but(k_side="fixed"), CACHE.but(dtype=FP16, k_side="fixed")])
+def test_tensors_that_fill_the_range_of_fp8(case, device):
+    arguments = case.arguments(device)
+    scales = []
+    for name in "qkv":
+        x = arguments[name]
+        scale = x.float().abs().max() / 448 if x.dtype == FP8 else torch.ones((), device=device)
+        arguments[name] = (x.float() / scale).clamp(-448, 448).to(x.dtype)
+        scales.append(scale)
+    check(arguments | dict(descale=scales))
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+@pytest.mark.parametrize("dtype", [FP8, BF16, FP16], ids=str)
+def test_every_value_is_read_exactly(dtype, rows, device):
+    values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num(0)
+    v = values.view(2, 1, 1, 128).to(device, FP8)
+    q, k = (torch.zeros(2, n, 1, 128, device=device) for n in (rows, 1))
+    out = run(dict(q=q.to(dtype), k=k.to(FP8), v=v))["out"]
+    assert out.dtype == (BF16 if dtype == FP8 else dtype)
+    require_same(dict(out=out), dict(out=v.float()))
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+def test_a_long_flat_row_is_not_rounded_away(rows, device):
+    q, k = (torch.zeros(1, n, 1, 128, device=device).to(FP8) for n in (rows, 20000))
+    v = torch.full(k.shape, 3.0, device=device).to(FP8)
+    require_values(run(dict(q=q, k=k, v=v)), out=3, lse=math.log(20000))
+
+
+@pytest.mark.parametrize("place", [0, 1999])
+def test_one_key_far_above_the_rest(place, device):
+    arguments = ALL_FP8.but(sq=200, sk=2000, descale=None).arguments(device)
+    q, k = arguments["q"].float(), arguments["k"].float()
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, place, :, 0] = 10
+    check(arguments | dict(q=q.to(FP8), k=k.to(FP8)))
+
+
+def test_autocast_leaves_fp8_alone(device):
+    arguments = CACHE.arguments(device)
+    with torch.autocast(device.type, BF16):
+        results = run(arguments | dict(q=arguments["q"].float()))
+    require_same(results, run(arguments))
