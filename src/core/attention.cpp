@@ -18,7 +18,7 @@ std::unique_ptr<Backend> plan_backend(const Problem& problem) {
   if (problem.device.kind == Device::Kind::cpu) {
     return cpu::plan_attention(without_cache(problem));
   }
-  return cuda::plan_attention(without_cache(problem));
+  return cuda::plan_attention(problem);
 }
 
 }  // namespace

@@ -50,9 +50,9 @@ Operands contiguous_operands(const Problem& problem) {
   const Shapes shapes(problem);
   Operands operands{};
   operands.q = contiguous(nullptr, shapes.q, problem.type);
-  operands.k = contiguous(nullptr, shapes.k, problem.type);
-  operands.v = contiguous(nullptr, shapes.v, problem.type);
-  operands.out = contiguous(nullptr, shapes.out, problem.type);
+  operands.k = contiguous(nullptr, shapes.k, problem.kv_type);
+  operands.v = contiguous(nullptr, shapes.v, problem.kv_type);
+  operands.out = contiguous(nullptr, shapes.out, problem.out_type());
   for (int which = 0; which < 2; ++which) {
     if (const auto& bias = problem.bias.at(which)) {
       operands.bias.at(which) = contiguous(nullptr, bias->shape, bias->type);

@@ -9,13 +9,13 @@
 namespace rapt::cuda {
 namespace {
 
-Shape padded(Shape shape) {
-  shape.columns = padded_columns(shape.columns);
+Shape padded(Shape shape, Scalar type) {
+  shape.columns = stored_columns(shape.columns, type);
   return shape;
 }
 
 Strided staged_view(const CopyParams& copy) {
-  return contiguous(copy.staged, padded(copy.shape), copy.tensor.type);
+  return contiguous(copy.staged, padded(copy.shape, copy.tensor.type), copy.tensor.type);
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ Call::Call(int device, const Context& context)
 }
 
 std::optional<CopyParams> Call::stage(const Strided& tensor, const Shape& shape) {
-  const Shape whole = padded(shape);
+  const Shape whole = padded(shape, tensor.type);
   if (shape.elements() == 0) return {};
   if (has_usable_layout(tensor, shape) && whole.columns == shape.columns) return {};
   return CopyParams{tensor, shape, take<std::byte>(whole.elements() * bytes_of(tensor.type))};
@@ -70,8 +70,8 @@ void Call::finish() {
 
 void Call::copy(const CopyParams& params) const {
   const int element_bytes = bytes_of(params.tensor.type);
-  const i64 pieces = padded(params.shape).elements() * element_bytes / 16;
-  launch(kCopyConfigs.at(element_bytes / 4), params, ceil_div(pieces, CopyConfig::kThreads));
+  const i64 pieces = padded(params.shape, params.tensor.type).elements() * element_bytes / 16;
+  launch(kCopyConfigs.at(element_bytes / 2), params, ceil_div(pieces, CopyConfig::kThreads));
 }
 
 void Call::clear(void* data, std::size_t bytes) const {

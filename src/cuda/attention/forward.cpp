@@ -1,3 +1,4 @@
+#include "cuda/attention/decode.hpp"
 #include "cuda/attention/inputs.hpp"
 #include "cuda/attention/passes.hpp"
 #include "cuda/attention/saved.hpp"
@@ -13,7 +14,9 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
   params.results.lse = operands.lse;
   Saved(problem).locate(operands.saved, params.results);
 
+  if (choice.decode) run_decode(call, problem, *choice.decode, operands, inputs, params.results);
   inputs.for_each_set(choice, [&](const KernelSet& set) {
+    if (choice.only_decodes()) return;
     const ForwardChoice& forward = set.forward;
     params.schedule = Schedules(call, problem, operands).of_queries(forward.work);
     std::visit(

@@ -3,16 +3,25 @@
 #include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {
+namespace {
+
+Shape key_shape(const Problem& problem, int columns) {
+  if (!problem.paging) return problem.shape_on(problem.k, problem.kv_heads, columns);
+  return {1, problem.paging->pool, problem.kv_heads, problem.paging->page_size, columns};
+}
+
+}  // namespace
 
 Shapes::Shapes(const Problem& problem)
     : q(problem.shape_on(problem.q, problem.heads, problem.head_dim)),
-      k(problem.shape_on(problem.k, problem.kv_heads, problem.head_dim)),
-      v(problem.shape_on(problem.k, problem.kv_heads, problem.value_dim)),
+      k(key_shape(problem, problem.head_dim)),
+      v(key_shape(problem, problem.value_dim)),
       out(problem.shape_on(problem.q, problem.heads, problem.value_dim)) {}
 
 Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands, const Strided& dout)
     : call_(call),
       problem_(problem),
+      operands_(operands),
       scores_{.rule = problem.score,
               .to_exponent = scales_first(problem) ? kLog2E : problem.score.scale * kLog2E,
               .mask = operands.mask_bits,

@@ -1,6 +1,7 @@
 // Brings the inputs into the form that the kernels read.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "cuda/attention/call.hpp"
@@ -48,6 +49,8 @@ class Inputs {
     params.v = sources_[kV];
     params.scores = scores_;
     params.guard = guard_;
+    params.pages = operands_.pages;
+    std::ranges::copy(operands_.descale, params.descale);
     params.group = problem_.group();
     if constexpr (requires { params.dout; }) params.dout = sources_[kDout];
     if constexpr (requires { config.q_tile(); }) {
@@ -66,6 +69,9 @@ class Inputs {
   }
 
   [[nodiscard]] const ScoreParams& scores() const { return scores_; }
+  [[nodiscard]] const Strided& q() const { return aligned_[kQ]; }
+  [[nodiscard]] const Strided& k() const { return aligned_[kK]; }
+  [[nodiscard]] const Strided& v() const { return aligned_[kV]; }
   [[nodiscard]] const Strided& dout() const { return aligned_[kDout]; }
   [[nodiscard]] Guard guard() const { return guard_; }
 
@@ -78,6 +84,7 @@ class Inputs {
 
   Call& call_;
   const Problem& problem_;
+  const Operands& operands_;
   std::array<Shape, kCount> shapes_;
   std::array<Strided, kCount> aligned_;
   std::array<Source, kCount> sources_;

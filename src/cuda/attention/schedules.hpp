@@ -9,7 +9,7 @@ namespace rapt::cuda {
 class Schedules {
  public:
   Schedules(Call& call, const Problem& problem, const Operands& operands)
-      : call_(call), problem_(problem), batch_(operands.batch) {}
+      : call_(call), problem_(problem), batch_(operands.batch), pages_(operands.pages) {}
 
   /// The one sequence that stands for all in a batch that is not ragged.
   [[nodiscard]] Sequence common_sequence() const {
@@ -48,22 +48,33 @@ class Schedules {
     Schedule schedule = work.schedule;
     schedule.shape = common_sequence();
     if (work.table_entries > 0) {
-      table = {call_.take<TileEntry>(work.table_entries), call_.take<int>(1), work.tile_rows};
+      table = {call_.take<TileEntry>(work.table_entries), call_.take<int>(1), work.tile_rows,
+               work.fewest_rows};
       schedule.table = table.entries;
       schedule.table_size = table.size;
     }
     return schedule;
   }
 
+  /// The used keys of each sequence, and -1 for one with a bad page.
+  [[nodiscard]] Strided checked_lengths() const {
+    int* const lengths = call_.take<int>(problem_.sequences());
+    call_.launch(kCheckPagesConfig, CheckPagesParams{batch_, pages_, lengths},
+                 problem_.sequences());
+    return contiguous(lengths, {problem_.outer, problem_.inner}, Scalar::int32);
+  }
+
   void launch(IndexParams& index, int sides) const {
     index.batch = batch_;
     index.status = call_.status();
+    if (problem_.paging) index.batch.k.used = checked_lengths();
     call_.launch(kIndexConfig, index, sides);
   }
 
   Call& call_;
   const Problem& problem_;
   const BatchLayout& batch_;
+  const PageTable& pages_;
 };
 
 }  // namespace rapt::cuda

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/tensor_map.hpp"
 #include "rules/dropout.hpp"
+#include "rules/pages.hpp"
 #include "rules/score.hpp"
 #include "rules/sequence.hpp"
 
@@ -143,6 +144,8 @@ struct ProductParams {
   int group = 1;  ///< Query heads for each key head.
   /// Where a kernel makes only some columns of its result: which block of them.
   int column_block = 0;
+  PageTable pages;     ///< Those that a sequence uses are in the pool: see passes/check_pages.cu.
+  Strided descale[3];  ///< Of q, k and v.
 };
 
 struct ForwardParams : ProductParams {

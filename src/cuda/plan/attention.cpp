@@ -25,7 +25,9 @@ KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int pla
   KernelSet set{.planes = planes,
                 .splits = {{{padded_columns(problem.head_dim), planes},
                             {padded_columns(problem.value_dim), planes}}}};
-  if (kernels == hopper::Kernels::usual) {
+  if (problem.paging || problem.kv_type == Scalar::float8_e4m3) {
+    set.forward = plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
+  } else if (kernels == hopper::Kernels::usual) {
     set.forward = plan_forward(hopper::forward_config(problem, limits), problem, limits);
   } else if (kernels == hopper::Kernels::wide) {
     set.forward = plan_forward(
@@ -55,10 +57,15 @@ AttentionChoice choose_attention(const Problem& problem, const DeviceLimits& lim
   // take them all.
   const int planes = problem.type != Scalar::float32 ? 1 : problem.deterministic ? 3 : 2;
   AttentionChoice choice{.usual = choose_set(problem, limits, planes),
+                         .decode = choose_decode(problem, limits),
+                         .checks_pages = problem.paging.has_value(),
                          .packs_mask = problem.mask && !problem.mask_is_packed};
   if (planes == 2) choice.wide_range = choose_set(problem, limits, 3);
+  if (choice.decode)
+    choice.usual.forward.work.fewest_rows = choice.decode->division.most_queries + 1;
   choice.indexes = problem.ragged() || choice.usual.forward.work.claims;
-  choice.copies = problem.head_dim % 8 != 0 || problem.value_dim % 8 != 0 ||
+  choice.copies = stored_columns(problem.head_dim, problem.kv_type) != problem.head_dim ||
+                  stored_columns(problem.value_dim, problem.kv_type) != problem.value_dim ||
                   std::ranges::any_of(problem.bias, [](const auto& bias) {
                     return is_matrix(bias) && bias->shape.columns % 8 != 0;
                   });
@@ -68,9 +75,14 @@ AttentionChoice choose_attention(const Problem& problem, const DeviceLimits& lim
 std::vector<KernelSpec> AttentionChoice::kernels() const {
   std::vector<KernelSpec> specs;
   specs.reserve(8);
-  list_kernels(usual, specs);
-  if (wide_range) list_kernels(*wide_range, specs);
-  if (indexes) specs.push_back(spec_of(kIndexConfig));
+  if (decode) specs.push_back(spec_of(decode->kernel));
+  if (decode && decode->merge) specs.push_back(spec_of(*decode->merge));
+  if (!only_decodes()) {
+    list_kernels(usual, specs);
+    if (wide_range) list_kernels(*wide_range, specs);
+    if (indexes) specs.push_back(spec_of(kIndexConfig));
+    if (checks_pages) specs.push_back(spec_of(kCheckPagesConfig));
+  }
   if (packs_mask) specs.push_back(spec_of(kPackMaskConfig));
   if (copies) {
     for (const CopyConfig& config : kCopyConfigs) specs.push_back(spec_of(config));

@@ -10,9 +10,11 @@
 
 #include "core/problem.hpp"
 #include "cuda/kernels/hopper/config.hpp"
+#include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/portable/config.hpp"
 #include "cuda/plan/backward.hpp"
+#include "cuda/plan/decode.hpp"
 #include "cuda/plan/work.hpp"
 #include "cuda/runtime/runtime.hpp"
 
@@ -36,16 +38,22 @@ struct KernelSet {
 
 inline constexpr IndexConfig kIndexConfig;
 inline constexpr PackMaskConfig kPackMaskConfig;
-inline constexpr std::array kCopyConfigs{CopyConfig{.element_bytes = 2},
-                                         CopyConfig{.element_bytes = 4}};
+inline constexpr std::array kCopyConfigs{
+    CopyConfig{.element_bytes = 1}, CopyConfig{.element_bytes = 2}, CopyConfig{.element_bytes = 4}};
+inline constexpr CheckPagesConfig kCheckPagesConfig;
 
 struct AttentionChoice {
   KernelSet usual;
   /// For float32 inputs whose range is too wide for `usual`. The device decides which set runs.
   std::optional<KernelSet> wide_range;
+  /// For the sequences with few queries. If that is all of them, `usual` does not run.
+  std::optional<DecodeChoice> decode;
   bool indexes = false;
+  bool checks_pages = false;
   bool packs_mask = false;
   bool copies = false;  ///< Even contiguous tensors, since some rows are no multiple of 8 long.
+
+  [[nodiscard]] bool only_decodes() const { return decode && decode->takes_all(); }
 
   /// All that contiguous tensors need. The specs borrow from this choice.
   [[nodiscard]] std::vector<KernelSpec> kernels() const;

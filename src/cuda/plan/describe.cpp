@@ -23,6 +23,9 @@ void describe_family(std::ostream& text, const AttentionChoice& choice,
     text << "the GPU has compute capability " << limits.architecture / 10 << "."
          << limits.architecture % 10 << " and " << limits.shared_bytes / 1024
          << " KB of shared memory";
+  } else if (const auto& config = std::get<portable::ForwardConfig>(choice.usual.forward.kernel);
+             config.paged || config.fp8_kv) {
+    text << "only they read this kind of cache";
   } else {
     text << (choice.usual.planes > 1 ? "the inputs are float32" : "a head size is over 512");
   }
@@ -33,15 +36,18 @@ void describe_family(std::ostream& text, const AttentionChoice& choice,
 std::string describe(const AttentionChoice& choice, const Problem& problem,
                      const DeviceLimits& limits) {
   std::ostringstream text;
-  describe_family(text, choice, limits);
+  if (choice.decode) describe_decode(text, *choice.decode);
+  if (!choice.only_decodes()) describe_family(text << (choice.decode ? "\n" : ""), choice, limits);
   if (choice.usual.planes > 1) {
     text << "\nfloat32: "
          << (choice.wide_range ? "three float16 products, or six bfloat16 ones if the range is wide"
                                : "six bfloat16 products, whatever the range");
   }
-  if (problem.ragged()) text << "\nlengths: read on the device, longest sequences first";
+  if (problem.ragged()) text << "\nlengths: read on the device";
+  if (problem.ragged() && !choice.only_decodes()) text << ", longest sequences first";
   if (choice.packs_mask) text << "\nmask: packed on each call; pack_mask does it once";
   if (choice.copies) text << "\ncopies: rows are padded to a multiple of 8 elements";
+  if (choice.only_decodes()) return text.str();
 
   const ForwardChoice& forward = choice.usual.forward;
   describe_kernel(text, "forward", forward.kernel, forward.work.blocks);

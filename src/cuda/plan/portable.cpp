@@ -41,10 +41,17 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
   for (const int chunk : {256, 128, 64}) {
     for (const Tiles tiles :
          {Tiles{4, 2, 128}, {4, 2, 64}, {4, 2, 32}, {8, 1, 128}, {4, 1, 64}, {4, 1, 32}}) {
-      config = {tiling(problem, planes, chunk, tiles.warps), tiles.fragments, tiles.keys};
+      config = {tiling(problem, planes, chunk, tiles.warps),
+                tiles.fragments,
+                tiles.keys,
+                problem.paging.has_value(),
+                problem.type == Scalar::float8_e4m3,
+                problem.kv_type == Scalar::float8_e4m3};
+      config.scores.type = problem.out_type();
       // Two registers for each 16 x 4 floats: the output and the scores, and then what the options,
       // streaming and planes add to the scores.
-      const int per_key = planes > 1 ? 4 * planes : is_light(config) ? 2 : 6;
+      const bool light = is_light(config) && !config.paged && !config.fp8_kv;
+      const int per_key = planes > 1 ? 4 * planes : light ? 2 : 6;
       const int columns = config.columns(config.value_dim);
       const int registers = tiles.fragments * (2 * columns + per_key * tiles.keys) / 4;
       if (registers > (planes > 1 ? 200 : 208) || (few_queries && config.queries() > 64) ||

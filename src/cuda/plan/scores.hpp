@@ -9,6 +9,11 @@ namespace rapt::cuda {
 /// The kernels take rows in pieces of 8 elements, padded with zeros if need be.
 constexpr int padded_columns(int columns) { return round_up(columns, 8); }
 
+/// In memory a row is also a multiple of 16 bytes, which for fp8 is more.
+constexpr int stored_columns(int columns, Scalar type) {
+  return round_up(padded_columns(columns), 16 / bytes_of(type));
+}
+
 inline int widest_head(const Problem& problem) {
   return padded_columns(greater(problem.head_dim, problem.value_dim));
 }

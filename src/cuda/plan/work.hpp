@@ -11,6 +11,7 @@ namespace rapt::cuda {
 struct TiledWork {
   Schedule schedule;  ///< Without its pointers.
   int tile_rows = 0;
+  int fewest_rows = 0;    ///< A sequence of a ragged batch with fewer is left to another kernel.
   i64 table_entries = 0;  ///< The most that a ragged batch can need; 0 for any other.
   i64 items = 0;          ///< Exactly, or the most for a ragged batch.
   int blocks = 0;

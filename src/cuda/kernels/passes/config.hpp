@@ -17,6 +17,7 @@ struct TileTable {
   TileEntry* entries = nullptr;
   int* size = nullptr;
   int tile_rows = 0;
+  int fewest_rows = 0;  ///< Shorter sequences are left out, but not unused rows.
 };
 
 /// Block 0 makes the table of query tiles, and block 1, if launched, that of key tiles.

@@ -16,7 +16,7 @@ RAPT_INLINE void copy(const CopyParams& params) {
     Element elements[kCount];
   };
   const Shape& shape = params.shape;
-  const u64 pieces = round_up(shape.columns, 8) / kCount;
+  const u64 pieces = round_up(shape.columns, greater(kCount, 8)) / kCount;
   const u64 row = global_thread() / pieces;
   if (row >= shape.matrices() * shape.rows) return;
   const auto column = static_cast<int>(global_thread() - row * pieces) * kCount;
@@ -43,7 +43,9 @@ RAPT_INLINE void copy(const CopyParams& params) {
 extern "C" __global__ void __launch_bounds__(CopyConfig::kThreads)
     rapt_copy(const __grid_constant__ CopyParams params) {
   ptx::follow_previous_kernel();
-  if constexpr (kConfig.element_bytes == 2) {
+  if constexpr (kConfig.element_bytes == 1) {
+    copy<u8>(params);
+  } else if constexpr (kConfig.element_bytes == 2) {
     copy<u16>(params);
   } else {
     copy<u32>(params);

@@ -126,6 +126,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         pieces = read_pieces(params, keys, first + threadIdx.x, reach);
       }
       pieces.for_each(keys, [&](const Sequence& sequence, int rows, int other_rows) {
+        if (sequence.index >= 0 && rows < table.fewest_rows) return;
         const int count = ceil_div<u32>(rows, table.tile_rows);
         const int start = atomicAdd(&class_ends[class_of(other_rows)], count);
         if (round == 0) return;

@@ -48,6 +48,11 @@ struct ForwardConfig : Tiling {
 
   int fragments = 0;  ///< Of 16 queries, in each warp.
   int tile_keys = 0;
+  bool paged = false;
+  // fp8 inputs are widened in shared memory, to the type of the scores.
+  bool fp8_q = false;
+  bool fp8_kv = false;
+  u8 padding = 0;
 
   [[nodiscard]] constexpr int queries() const { return 16 * fragments * warps; }
   [[nodiscard]] constexpr int keys() const { return tile_keys; }

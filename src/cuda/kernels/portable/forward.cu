@@ -7,11 +7,15 @@
 // Shared memory holds Q and one tile each of K and V. V loads under Q K^T and the next K under the
 // rest, with a barrier at each change. A head too wide for that is streamed in chunks, Q included,
 // and then only the other blocks of the multiprocessor hide the loads.
+//
+// Only the loads know of pages and of fp8.
 
+#include "cuda/kernels/portable/cache_rows.cuh"
 #include "cuda/kernels/portable/products.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/walk.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
+#include "rules/floats.hpp"
 
 namespace rapt::cuda::portable {
 
@@ -27,6 +31,7 @@ class Forward {
     if (kConfig.resident() && step.flags != 0) {
       load_queries(0);
       load_keys(step, 0);
+      widen<kConfig.fp8_q>(q_);
     }
 #pragma unroll 1
     while (step.flags != 0) {
@@ -35,6 +40,7 @@ class Forward {
       multiply_keys(scores, step, sees);
       const Step next = walk.next();
       if constexpr (kConfig.resident()) {
+        widen<kConfig.fp8_kv>(v_);
         finish_loads();
         if (next.flags != 0) load_keys(next, 0);
       }
@@ -51,6 +57,7 @@ class Forward {
         tile_range(params_.column_block, kConfig.chunk).meet({0, kConfig.value_dim});
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
+      if constexpr (kConfig.fp8_kv) multiply(out_[i], descale(2));
       RowWriter<kScores.type>(params_.results, params_.scores, item_, first_row(i), columns,
                               softmax_[i])
           .write(out_[i], Unstaged{});
@@ -78,6 +85,7 @@ class Forward {
 #pragma unroll 1
     for (int column = 0; column < kConfig.head_dim; column += kConfig.chunk) {
       if constexpr (kConfig.resident()) {
+        widen<kConfig.fp8_kv>(k_);
         finish_loads();
         load_values(step);
       } else {
@@ -85,6 +93,9 @@ class Forward {
         load_queries(column);
         load_keys(step, column);
         if (column == 0) load_values(step);
+        widen<kConfig.fp8_q>(q_);
+        widen<kConfig.fp8_kv>(k_);
+        if (column == 0) widen<kConfig.fp8_kv>(v_);
         finish_loads();
       }
       if (!sees) continue;
@@ -99,6 +110,7 @@ class Forward {
     const ScoreRules<kScores, kKeys, false> rules(params_.scores, item_.sequence, item_.head,
                                                   first_row(fragment), step.tile * kKeys,
                                                   step.flags, dropout_key_);
+    if constexpr (kConfig.fp8_kv) multiply(scores, descale(0) * descale(1));
     rules.apply(scores);
     const float to_exponent = params_.scores.to_exponent;
     if constexpr (kConfig.planes == 1) {
@@ -114,14 +126,37 @@ class Forward {
 
   RAPT_INLINE void load_queries(int column) const {
     const auto rows = Rows::queries(item_.sequence, item_.head, item_.tile * kConfig.queries());
-    q_.template load<kThreads>(params_.q, rows, column, column == 0);
+    load_cached<kThreads, false, kConfig.fp8_q>(q_, params_.q, params_.pages, rows, column,
+                                                column == 0);
   }
   RAPT_INLINE void load_keys(const Step& step, int column) const {
-    k_.template load<kThreads>(params_.k, key_rows(step), column, column == 0);
+    load_cached<kThreads, kConfig.paged, kConfig.fp8_kv>(k_, params_.k, params_.pages,
+                                                         key_rows(step), column, column == 0);
   }
   RAPT_INLINE void load_values(const Step& step) const {
     const int column = kConfig.resident() ? 0 : params_.column_block * kConfig.chunk;
-    v_.template load<kThreads>(params_.v, key_rows(step), column, true);
+    load_cached<kThreads, kConfig.paged, kConfig.fp8_kv>(v_, params_.v, params_.pages,
+                                                         key_rows(step), column, true);
+  }
+
+  template <bool kFp8, OperandShape kShape>
+  static RAPT_INLINE void widen(const Operand<kShape>& operand) {
+    if constexpr (kFp8) {
+      ptx::cp_async_commit();
+      ptx::cp_async_wait<0>();
+      operand.template widen<kScores.type>(RowLoader<kShape.tile, kThreads>{ptx::thread_here()});
+    }
+  }
+
+  /// Of q, k or v.
+  [[nodiscard]] RAPT_INLINE float descale(int which) const {
+    return descale_at(params_.descale[which], item_.sequence.batch, kv_head_);
+  }
+
+  template <int kCount>
+  static RAPT_INLINE void multiply(float (&values)[kCount], float factor) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= factor;
   }
 
   [[nodiscard]] RAPT_INLINE Rows key_rows(const Step& step) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/portable/config.hpp"
+#include "cuda/kernels/ptx/e4m3.cuh"
 #include "cuda/kernels/ptx/stream.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 #include "cuda/kernels/tiles/schedule.cuh"
@@ -25,6 +26,37 @@ struct Rows {
 
 /// The order in which ldmatrix delivers the four quarters of 16 x 16 elements.
 enum class Quarters : u8 { down_first, across_first };
+
+/// Which rows of a tile one of `kThreads` threads copies, and which 16 bytes of each panel.
+template <TileShape kTile, int kThreads>
+struct RowLoader {
+  static constexpr int kRowPieces = kTile.span / 16;
+  static constexpr int kRows = kTile.rows;
+  static constexpr int kPassRows = kThreads / kRowPieces;
+  static constexpr int kWarpPassRows = ptx::kWarpThreads / kRowPieces;
+  static constexpr int kPasses = ceil_div(kTile.rows, kPassRows);
+
+  u32 thread;
+
+  [[nodiscard]] RAPT_INLINE int row(int pass) const {
+    return pass * kPassRows + thread / kRowPieces;
+  }
+  [[nodiscard]] RAPT_INLINE int lane() const { return thread % ptx::kWarpThreads; }
+  /// Counts through all the rows that this thread's warp copies.
+  [[nodiscard]] RAPT_INLINE int row_in_warp(u32 index) const {
+    return index / kWarpPassRows * kPassRows + thread / ptx::kWarpThreads * kWarpPassRows +
+           index % kWarpPassRows;
+  }
+  [[nodiscard]] RAPT_INLINE bool has_row(int pass) const {
+    return (pass + 1) * kPassRows <= kTile.rows || row(pass) < kTile.rows;
+  }
+  [[nodiscard]] RAPT_INLINE int column() const { return thread % kRowPieces * 8; }
+  /// In the first panel. The swizzle repeats every 8 rows.
+  [[nodiscard]] RAPT_INLINE u32 offset(int pass) const {
+    const int down = pass * kPassRows;
+    return kTile.offset(row(0) + down % 8, column()) + kTile.plain_offset(down / 8 * 8, 0);
+  }
+};
 
 template <OperandShape kShape>
 class Operand {
@@ -77,6 +109,50 @@ class Operand {
           static_cast<int>(thread) < rows.count);
     }
     __syncwarp();
+  }
+
+  /// Starts loading a thread's pieces of one row, whose chunk at `column` is at `from`. Elements of
+  /// one byte fill the first half of each piece's place.
+  template <class Loader, class Element>
+  RAPT_INLINE void load_row(const Loader& loader, int pass, const Element* from, bool exists,
+                            int column = 0) const {
+    if (!loader.has_row(pass)) return;
+    const u32 to = address_ + loader.offset(pass);
+    from += loader.column();
+#pragma unroll
+    for (int left = 0; left < kTile.columns; left += kTile.panel_columns()) {
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        ptx::cp_async_or_zeros<8 * sizeof(Element)>(
+            to + plane * kTile.bytes() + kTile.plain_offset(0, left),
+            from + plane * kShape.dim + left,
+            exists && column + left + loader.column() < kShape.dim);
+      }
+    }
+  }
+
+  template <class Loader>
+  RAPT_INLINE void load_unit(const Loader& loader, int pass, const float* from, bool exists) const {
+    if (!loader.has_row(pass) || loader.column() != 0) return;
+    ptx::cp_async_or_zeros<4>(units_ + 4 * loader.row(pass), from, exists);
+  }
+
+  /// Once pieces in fp8 have landed, the thread that loaded them widens them in place.
+  template <Scalar kType, class Loader>
+  RAPT_INLINE void widen(const Loader& loader) const {
+#pragma unroll 2
+    for (int pass = 0; pass < Loader::kPasses && loader.has_row(pass); ++pass) {
+#pragma unroll
+      for (int left = 0; left < kTile.columns; left += kTile.panel_columns()) {
+        const u32 place = address_ + loader.offset(pass) + kTile.plain_offset(0, left);
+        ptx::Words& piece = ptx::shared_object<ptx::Words>(place);
+        const u32 fours[2] = {piece.word[0], piece.word[1]};
+        ptx::Words wide;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) wide.word[i] = ptx::widen_e4m3<kType>(fours[i / 2], i % 2);
+        piece = wide;
+      }
+    }
   }
 
   /// Reads blocks of 16 x 16, counted from a corner that is fixed for the warp.

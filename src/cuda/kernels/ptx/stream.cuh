@@ -29,7 +29,7 @@ RAPT_INLINE void cp_async(u32 address, const void* pointer) {
 /// The same, or zeros if the source does not exist; its address is then not used.
 template <int kBytes>
 RAPT_INLINE void cp_async_or_zeros(u32 address, const void* pointer, bool exists) {
-  static_assert(kBytes == 4 || kBytes == 16);
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
   if constexpr (kBytes == 16) {
     asm volatile(
         "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::
@@ -38,9 +38,9 @@ RAPT_INLINE void cp_async_or_zeros(u32 address, const void* pointer, bool exists
         : "memory");
   } else {
     asm volatile(
-        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p; }" ::"r"(
-            address),
-        "l"(pointer), "r"(int{exists})
+        "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }" ::
+            "r"(address),
+        "l"(pointer), "r"(int{exists}), "n"(kBytes)
         : "memory");
   }
 }

@@ -17,6 +17,15 @@ RAPT_INLINE RowStats reference_for(float max, float to_exponent) {
   return {max == -kInfinity ? 0 : max, 0};
 }
 
+/// The factor by which a row's weights change when its maximum grows.
+template <Scalar kType>
+RAPT_INLINE float reference_change(float max_before, float max, float to_exponent) {
+  const RowStats before = reference_for<kType>(max_before, to_exponent);
+  const RowStats now = reference_for<kType>(max, to_exponent);
+  const float change = fmaf(before.shift - now.shift, to_exponent, before.offset - now.offset);
+  return ptx::ex2(max_before == -kInfinity ? 0 : change);
+}
+
 RAPT_INLINE float log_sum_exp(RowStats stats, float to_exponent) {
   return fmaf(stats.shift, to_exponent * kLn2, stats.offset * kLn2);
 }

@@ -146,10 +146,7 @@ class OnlineSoftmax {
     float factor[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const RowStats before = reference_for<kType>(max_before[half], to_exponent);
-      const RowStats now = reference_for<kType>(max_[half], to_exponent);
-      const float change = fmaf(before.shift - now.shift, to_exponent, before.offset - now.offset);
-      factor[half] = ptx::ex2(max_before[half] == -kInfinity ? 0 : change);
+      factor[half] = reference_change<kType>(max_before[half], max_[half], to_exponent);
       sum_[half] *= factor[half];
     }
 #pragma unroll

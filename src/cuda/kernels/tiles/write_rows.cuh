@@ -66,7 +66,6 @@ class RowWriter {
     });
   }
 
- private:
   struct Row {
     float factor;  ///< Normalises the output.
     float lse;
@@ -95,6 +94,7 @@ class RowWriter {
     return row;
   }
 
+ private:
   [[nodiscard]] RAPT_INLINE RowSpan span_of(const Strided& tensor, int element_bytes,
                                             Range columns) const {
     const Sequence& sequence = item_.sequence;

@@ -1,0 +1,180 @@
+// Attention forward for a few queries over many keys, on any GPU from compute capability 8.0 on.
+//
+// The cost is that of reading the cache, so the kernel is built to read it once and never pause.
+// The rows of a block's fragments are the queries of all the heads that share one key head. Q stays
+// in registers. Each crew of warps streams its own keys through its own ring, with an online
+// softmax of its own, and the crews meet only to join their results. Two blocks share a
+// multiprocessor, so that one has loads in flight while the other starts or ends a piece of work.
+//
+// shares.cuh says which keys a block takes, and merge.cu joins what several blocks made of one row.
+
+#include "cuda/kernels/decode/partial.cuh"
+#include "cuda/kernels/decode/products.cuh"
+
+namespace rapt::cuda::decode {
+
+template <Config kConfig>
+class Attend {
+ public:
+  /// `member` is the block's number within its team.
+  RAPT_INLINE Attend(const Params& params, u32 member) : params_(params) {
+    const int first = peel(member, params.division.head_tiles) * params.division.heads;
+    kv_head_ = member;
+    first_head_ = kv_head_ * params.group + first;
+    heads_ = lesser(params.division.heads, params.group - first);
+  }
+
+  RAPT_INLINE void run(const Piece& piece) {
+    u32 crew = ptx::warp();
+    const int column_warp = peel(crew, kConfig.column_warps);
+    const int first_row = peel(crew, kConfig.row_warps) * kWarpRows;
+    const int rows = piece.queries.size() * heads_;
+    const Sequence& sequence = piece.sequence;
+
+    Ring<kConfig> ring(params_, piece, kv_head_, crew);
+    Row own[2];
+    i64 offsets[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      u32 query = lesser(first_row + lane_row() + 8 * half, rows - 1);
+      const int head = first_head_ + peel(query, heads_);
+      own[half] = {head, piece.queries.begin + static_cast<int>(query)};
+      offsets[half] = params_.q.offset(sequence.batch, head, sequence.q_start + own[half].query);
+      asm volatile("" : "+l"(offsets[half]));
+    }
+    // Without lengths to read, all up to here overlaps the kernel before.
+    if (!kConfig.ragged && !started_) {
+      ptx::follow_previous_kernel();
+      started_ = true;
+    }
+    Math math;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      math.load_query(params_.q, half, offsets[half], first_row + lane_row() + 8 * half < rows);
+    }
+    const float descale = kConfig.fp8 ? descale_at(params_.descale[0], sequence.batch, kv_head_) *
+                                            descale_at(params_.descale[1], sequence.batch, kv_head_)
+                                      : 1;
+    ring.fill();
+    math.convert_queries(descale);
+
+    const RowScores<kConfig.scores, kKeys> rules(params_.scores, sequence, own);
+    OnlineSoftmax<Math::kElement> softmax;
+    float out[Math::kColumns / 2] = {};
+    ring.for_each([&](int first_key, const auto& keys, const auto& values) {
+      if (kConfig.row_warps > 1 && first_row >= rows) return;
+      float scores[kKeys / 2] = {};
+      u32 weights[kKeys / 4];
+      math.multiply_keys(scores, keys);
+      rules.apply(scores, first_key);
+      softmax.next_tile(scores, weights, out, params_.scores.to_exponent);
+      rules.drop(weights, first_key);
+      Math::add_values(out, weights, values, column_warp);
+    });
+
+    const bool bad = __syncthreads_or(ring.met_bad_page() || skips_bad_page(piece)) != 0;
+    if (bad && params_.status != nullptr) *params_.status = 1;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Weight weight{softmax.max(half), softmax.sum(half)};
+      const int row = first_row + lane_row() + 8 * half;
+      if (row >= rows) continue;
+      Math::store_row(result(crew, row) + column_warp * Math::kColumns, out, half);
+      if (column_warp == 0 && lane_column() == 0) {
+        weight_of(crew, row) = {weight.max, bad ? Partial::kBad : weight.sum};
+      }
+    }
+    __syncthreads();
+    join_crews(piece);
+    __syncthreads();
+  }
+
+  /// Gives rows that no sequence uses their zeros.
+  RAPT_INLINE void clear(const JobRows& rows) const {
+#pragma unroll 1
+    for (int query = 0; query < rows.count; ++query) {
+      for_each_quad(heads_, [&](int head, int column) {
+        Partial{{.sum = Partial::kBad}}.finish(params_, rows.batch, first_head_ + head,
+                                               rows.first + query, column);
+      });
+    }
+  }
+
+ private:
+  using Math = Products<kConfig>;
+  static constexpr int kKeys = kConfig.crew_keys;
+
+  static RAPT_INLINE float* result(int crew, int row) {
+    return &ptx::shared_object<float>(ptx::dynamic_shared() +
+                                      (crew * kConfig.rows() + row) * kConfig.result_pitch());
+  }
+  static RAPT_INLINE Weight& weight_of(int crew, int row) {
+    return *reinterpret_cast<Weight*>(result(crew, row) + kConfig.result_columns());
+  }
+
+  /// A sequence is bad even if the page holds only keys that none of its queries sees.
+  [[nodiscard]] RAPT_INLINE bool skips_bad_page(const Piece& piece) const {
+    if (!kConfig.paged || !piece.first) return false;
+    const Sequence& sequence = piece.sequence;
+    const Range seen = sequence.keys_of_any({0, sequence.q_rows});
+    bool good = true;
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      const Range keys = side == 0 ? Range{0, seen.begin} : Range{seen.end, sequence.k_rows};
+      good &= params_.pages.covers(sequence.batch, keys.meet({0, sequence.k_rows}), threadIdx.x,
+                                   kConfig.threads());
+    }
+    return !good;
+  }
+
+  /// Shares out `visit(row, column)`, for every four columns, among the block's threads.
+  template <class Visit>
+  static RAPT_INLINE void for_each_quad(int rows, Visit visit) {
+    constexpr u32 kQuads = kConfig.value_dim / Partial::kColumns;
+#pragma unroll 1
+    for (u32 quad = threadIdx.x; quad < rows * kQuads; quad += kConfig.threads()) {
+      visit(quad / kQuads, quad % kQuads * Partial::kColumns);
+    }
+  }
+
+  RAPT_INLINE void join_crews(const Piece& piece) const {
+    const JobRows job = piece.rows();
+    for_each_quad(job.count * heads_, [&](int row, int column) {
+      Partial parts[kConfig.crews()];
+#pragma unroll
+      for (int crew = 0; crew < kConfig.crews(); ++crew) {
+        parts[crew] = {weight_of(crew, row),
+                       *reinterpret_cast<float4*>(result(crew, row) + column)};
+      }
+      const Partial all = Partial::joined(parts, params_.scores.to_exponent);
+      u32 query = row;
+      const int head = first_head_ + peel(query, heads_);
+      if (piece.slot < 0) {
+        all.finish(params_, job.batch, head, job.first + query, column);
+      } else {
+        all.park(params_, params_.part_row(piece.slot, query, head), column);
+      }
+    });
+  }
+
+  const Params& params_;
+  int kv_head_;
+  int first_head_;
+  int heads_;
+  bool started_ = false;
+};
+
+constexpr auto kDecode = RAPT_CONFIG(Config);
+
+extern "C" __global__ void __launch_bounds__(kDecode.threads(), 1)
+    rapt_decode(const __grid_constant__ Params params) {
+  u32 team = blockIdx.x;
+  const int member = peel(team, gridDim.x / params.division.teams);
+  Attend<kDecode> attend(params, member);
+  if (kDecode.ragged) ptx::follow_previous_kernel();
+  Share<kDecode> share(params, team, member == 0 && params.division.most_parts > 1);
+  share.for_each([&](const Piece& piece) { attend.run(piece); },
+                 [&](const JobRows& rows) { attend.clear(rows); });
+}
+
+}  // namespace rapt::cuda::decode

@@ -1,0 +1,77 @@
+// Joins the parts of the jobs that attend.cu cut, in an order that depends only on their number.
+//
+// This is all latency, so it is spread as thinly as it can be: a few lanes share out the parts of
+// four columns of one row, and each has all its loads in flight at once.
+
+#include "cuda/kernels/decode/partial.cuh"
+
+namespace rapt::cuda::decode {
+namespace {
+
+constexpr auto kMerge = RAPT_CONFIG(MergeConfig);
+constexpr int kAtOnce = 6;
+constexpr int kQuadsPerWarp = ptx::kWarpThreads / kMerge.lanes;
+
+RAPT_INLINE void merge(const Params& params, int cut, const JobRows& job, int count, u32 quad) {
+  const int column = peel(quad, params.value_dim / Partial::kColumns) * Partial::kColumns;
+  const int head = peel(quad, params.heads);
+  const int query = quad;
+  if (query >= job.count) count = 0;
+  const int own = ptx::lane() / kQuadsPerWarp;
+  const float to_exponent = params.scores.to_exponent;
+
+  Partial all;
+#pragma unroll 1
+  for (int first = own; first < count; first += kAtOnce * kMerge.lanes) {
+    Partial parts[kAtOnce + 1] = {all};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int part = first + i * kMerge.lanes;
+      const i64 row = params.part_row(params.division.slot(cut, part), query, head);
+      if (part < count) parts[i + 1] = Partial::parked(params, row, column);
+    }
+    all = Partial::joined(parts, to_exponent);
+  }
+#pragma unroll
+  for (int distance = kQuadsPerWarp; distance < ptx::kWarpThreads; distance *= 2) {
+    const auto other = [&](float value) { return ptx::shfl_xor(value, distance); };
+    const float4 values = all.values;
+    const Partial both[2] = {
+        all,
+        {{other(all.weight.max), other(all.weight.sum)},
+         {other(values.x), other(values.y), other(values.z), other(values.w)}}};
+    all = Partial::joined(both, to_exponent);
+  }
+  if (own == 0 && count > 0) all.finish(params, job.batch, head, job.first + query, column);
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(MergeConfig::kThreads)
+    rapt_decode_merge(const __grid_constant__ Params params) {
+  ptx::launch_dependents();
+  const Division& division = params.division;
+  const u32 quads = division.queries * params.heads * (params.value_dim / Partial::kColumns);
+  u32 warp = blockIdx.x * (MergeConfig::kThreads / ptx::kWarpThreads) + ptx::warp();
+  const u32 quad =
+      peel(warp, ceil_div(quads, kQuadsPerWarp)) * kQuadsPerWarp + ptx::lane() % kQuadsPerWarp;
+  const Range cuts =
+      tile_range(warp, params.cuts_per_warp).meet({0, division.cuts(params.batch.sequences)});
+  ptx::wait_for_previous_kernel();
+#pragma unroll 1
+  for (int first = cuts.begin; first < cuts.end; first += ptx::kWarpThreads) {
+    const int mine = first + ptx::lane();
+    const Cut cut = mine < cuts.end ? params.parts.cuts[mine] : Cut{};
+#pragma unroll 1
+    for (u32 left = ptx::ballot(cut.parts != 0); left != 0; left &= left - 1) {
+      const int lane = __ffs(left) - 1;
+      const auto its = [&](int value) { return ptx::shfl(value, lane); };
+      const JobRows& job = cut.job;
+      merge(params, first + lane,
+            {{its(job.batch.outer), its(job.batch.inner)}, its(job.first), its(job.count)},
+            its(cut.parts), quad);
+    }
+  }
+}
+
+}  // namespace rapt::cuda::decode

@@ -1,0 +1,117 @@
+// Streams a crew's keys and values through its part of shared memory.
+#pragma once
+
+#include "cuda/kernels/decode/shares.cuh"
+#include "cuda/kernels/portable/cache_rows.cuh"
+#include "cuda/kernels/portable/operand.cuh"
+#include "cuda/kernels/ptx/barrier.cuh"
+
+namespace rapt::cuda::decode {
+
+/// Every stage is in flight except while it is being read, and pages are looked up one step before
+/// that. Rows that are not the piece's become zeros, whatever the cache holds there.
+template <Config kConfig>
+class Ring {
+ public:
+  using Keys = portable::Operand<kConfig.k()>;
+  using Values = portable::Operand<kConfig.v()>;
+
+  RAPT_INLINE Ring(const Params& params, const Piece& piece, int kv_head, int crew)
+      : params_(params),
+        piece_(piece),
+        crew_(crew),
+        first_(piece.keys.begin / kStep * kStep + crew * kConfig.crew_keys),
+        next_(first_),
+        k_(origin(params.k, kv_head)),
+        v_(origin(params.v, kv_head)) {
+    find_rows();
+  }
+
+  RAPT_INLINE void fill() {
+#pragma unroll 1
+    for (int stage = 0; stage < kConfig.stages; ++stage) load(stage);
+  }
+
+  /// Calls `step(first_key, keys, values)` until the piece's keys are done.
+  template <class Step>
+  RAPT_INLINE void for_each(Step step) {
+    int stage = 0;
+#pragma unroll 1
+    for (int key = first_; key < piece_.keys.end; key += kStep) {
+      ptx::cp_async_wait<kConfig.stages - 1>();
+      sync_crew();
+      step(key, keys(stage), values(stage));
+      sync_crew();
+      load(stage);
+      stage = stage + 1 == kConfig.stages ? 0 : stage + 1;
+    }
+  }
+
+  /// Among the rows that this thread has loaded.
+  [[nodiscard]] RAPT_INLINE bool met_bad_page() const { return met_bad_page_; }
+
+ private:
+  static constexpr int kStep = kConfig.keys();
+  static constexpr int kThreads = ptx::kWarpThreads * kConfig.crew_warps();
+  using Loader = portable::RowLoader<kConfig.k().tile, kThreads>;
+  using Rows = portable::CacheRows<Loader, kConfig.paged>;
+  using Element = FloatBits<kConfig.fp8 ? Scalar::float8_e4m3 : Scalar::float16>;
+
+  [[nodiscard]] RAPT_INLINE const Element* origin(const Strided& cache, int kv_head) const {
+    const Sequence& sequence = piece_.sequence;
+    return Rows::template origin<Element>(cache, sequence.batch, kv_head) +
+           (kConfig.paged ? 0 : sequence.k_start * cache.row);
+  }
+
+  [[nodiscard]] RAPT_INLINE u32 address(int stage) const {
+    return ptx::dynamic_shared() + (crew_ * kConfig.stages + stage) * kConfig.stage_bytes();
+  }
+  [[nodiscard]] RAPT_INLINE Keys keys(int stage) const { return Keys(address(stage)); }
+  [[nodiscard]] RAPT_INLINE Values values(int stage) const {
+    return Values(address(stage) + kConfig.k().bytes());
+  }
+
+  RAPT_INLINE void sync_crew() const {
+    if constexpr (kConfig.crew_warps() == 1) {
+      __syncwarp();
+    } else {
+      ptx::bar_sync(1 + crew_, kThreads);
+    }
+  }
+
+  RAPT_INLINE void find_rows() {
+    rows_.find(loader_, params_.pages, piece_.sequence.batch, next_, piece_.keys);
+  }
+
+  /// Two fp8 elements count as one here.
+  template <class Tile>
+  RAPT_INLINE void load(const Tile& tile, const Strided& cache, const Element* origin) const {
+    rows_.for_each(loader_, cache, origin, [&](int pass, const Element* row, bool exists) {
+      tile.load_row(loader_, pass, reinterpret_cast<const u16*>(row), exists);
+    });
+  }
+
+  RAPT_INLINE void load(int stage) {
+    if (next_ < piece_.keys.end) {
+      met_bad_page_ |= rows_.drop_bad_pages(params_.pages);
+      load(keys(stage), params_.k, k_);
+      load(values(stage), params_.v, v_);
+      next_ += kStep;
+      find_rows();
+    }
+    ptx::cp_async_commit();
+  }
+
+  const Params& params_;
+  const Piece& piece_;
+  int crew_;
+  int first_;
+  int next_;  ///< The first key of the next load.
+  const Element* k_;
+  const Element* v_;
+  Loader loader_{threadIdx.x % kThreads};
+  Rows rows_;
+  bool met_bad_page_ = false;
+};
+
+}  // namespace rapt::cuda::decode

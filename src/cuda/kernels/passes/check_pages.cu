@@ -1,0 +1,20 @@
+// Turns a bad page into a bad length, which the kernels after this one already know how to treat.
+// They can then follow every entry of the table that a sequence uses. One block does one sequence.
+
+#include "cuda/kernels/passes/cache_config.hpp"
+#include "cuda/kernels/ptx/warp.cuh"
+
+namespace rapt::cuda {
+
+extern "C" __global__ void __launch_bounds__(CheckPagesConfig::kThreads)
+    rapt_check_pages(const __grid_constant__ CheckPagesParams params) {
+  const BatchIndex batch = params.batch.batch_of(blockIdx.x);
+  ptx::follow_previous_kernel();
+  const Claim keys = params.batch.k.claim(batch, 0, true);
+  const bool covered =
+      params.pages.covers(batch, keys.used, threadIdx.x, CheckPagesConfig::kThreads);
+  const bool good = __syncthreads_and(covered && !keys.bad) != 0;
+  if (threadIdx.x == 0) params.lengths[blockIdx.x] = good ? keys.used.size() : -1;
+}
+
+}  // namespace rapt::cuda
