@@ -1,0 +1,213 @@
+"""The ring strategy: queries stay where they are, and meet each rank's keys in turn.
+
+Keys come straight from their owner rather than being passed on, so that a rank gets only those it
+can see. The next keys travel while the kernels work on these. In backward, each block's gradients
+go home as the kernel wrote them and are summed there, so no sum is ever rounded to 16 bits.
+
+Tensors are (B, S, H, D) here, with B = 1 for packed documents.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rapt import _dispatch
+from rapt._attention import attention_backward, flatten
+from rapt.distributed._ranks import Ranks, Transfer
+from rapt.distributed._schedule import Block, Geometry, Step, keys_of, schedule
+from rapt.distributed._sharding import positions
+
+_ROW_AXIS = -3  # Of q, k, v and the output. In the LSE it is the last.
+
+
+@dataclass(frozen=True)
+class Ring:
+    ranks: Ranks
+    geometry: Geometry
+    options: dict[str, Any]  # Those that do not depend on position, less the sinks.
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, ...]:
+        return _Attend.apply(q, k, v, sinks, self)
+
+    def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step, list[Tensor]]]:
+        """Each step with the keys and values that it needs, once the next ones are on their way."""
+        step, *later = schedule(self.geometry, self.ranks.rank)
+        held = [_take(x, keys_of(step.blocks)) for x in (k, v)]
+        for following in later:
+            lent, borrowed = keys_of(following.target_blocks), keys_of(following.blocks)
+            transfer = self.ranks.exchange(
+                send=[_take(x, lent) for x in (k, v) if lent],
+                target=following.target,
+                receive=[_shape(x, borrowed) for x in (k, v) if borrowed],
+                source=following.source,
+                like=k,
+            )
+            yield step, held
+            step, held = following, transfer.wait()
+        yield step, held
+
+    def no_keys_lse(self, q: Tensor, sinks: Tensor | None) -> Tensor:
+        """The LSE before any key is seen. A sink enters here, and so only once."""
+        batch, rows, heads, _ = q.shape
+        lse = q.new_full((batch, heads, rows), -torch.inf, dtype=torch.float32)
+        if sinks is None:
+            return lse
+        if (used := self.geometry.q.used) is None:
+            return lse.copy_(sinks[:, None])
+        held = positions(self.geometry.q.length, group=self.ranks.group, device=q.device)
+        in_use = held < _upload(list(used), q.device)[:, None, None]
+        return torch.where(in_use, sinks.float()[:, None], lse)
+
+
+def _take(x: Tensor, rows: range, axis: int = _ROW_AXIS) -> Tensor:
+    return x.narrow(axis, rows.start, len(rows))
+
+
+def _shape(x: Tensor, rows: range) -> tuple[int, ...]:
+    return (x.shape[0], len(rows), *x.shape[2:])
+
+
+def _upload(values: list[int], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64).to(device, non_blocking=True)
+
+
+class _Call:
+    """Moves tensors between a shard and the attention call of one block."""
+
+    def __init__(self, block: Block, step: Step, shared: dict[str, Any], like: Tensor) -> None:
+        self.block = block
+        self.packed = "cu_seqlens_q" in block.options
+        first_key = block.keys.start - keys_of(step.blocks).start
+        self.keys = range(first_key, first_key + len(block.keys))
+        self.options: dict[str, Any] = shared | {
+            name: _upload(x, like.device) if isinstance(x, list) else x
+            for name, x in block.options.items()
+        }
+        slopes = shared.get("alibi_slopes")
+        if block.documents and slopes is not None and slopes.dim() > 1:
+            self.options["alibi_slopes"] = _take(slopes, block.documents, 0)
+        if block.key_padding:
+            keys = torch.arange(-block.key_padding, len(block.keys), device=like.device)
+            self.options["mask"] = (keys >= 0).view(1, 1, 1, -1)
+
+    def _enter(self, x: Tensor, rows: range, padding: int, axis: int) -> Tensor:
+        x = _take(x[0] if self.packed else x, rows, axis)
+        return F.pad(x, (0, 0) * (-1 - axis) + (padding, 0)) if padding else x
+
+    def _leave(self, x: Tensor, padding: int, axis: int) -> Tensor:
+        return _take(x[None] if self.packed else x, range(padding, x.shape[axis]), axis)
+
+    def rows_in(self, x: Tensor, axis: int = _ROW_AXIS) -> Tensor:
+        return self._enter(x, self.block.rows, self.block.row_padding, axis)
+
+    def keys_in(self, x: Tensor) -> Tensor:
+        return self._enter(x, self.keys, self.block.key_padding, _ROW_AXIS)
+
+    def rows_out(self, x: Tensor, axis: int = _ROW_AXIS) -> Tensor:
+        return self._leave(x, self.block.row_padding, axis)
+
+    def keys_out(self, x: Tensor) -> Tensor:
+        return self._leave(x, self.block.key_padding, _ROW_AXIS)
+
+
+def _absorb(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
+    """`rapt.merge` in place, which spares a float32 copy of the output for every block."""
+    lead = (part_lse - lse).nan_to_num_(0).mT[..., None]  # 0 where both are empty.
+    out.mul_(torch.sigmoid(-lead)).addcmul_(part, torch.sigmoid(lead))
+    torch.logaddexp(lse, part_lse, out=lse)
+
+
+def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor:
+    """The output in float32. It also brings `lse` up to date."""
+    out = q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=torch.float32)
+    for step, held in ring.visit(k, v):
+        for block in step.blocks:
+            call = _Call(block, step, ring.options, q)
+            keys, values = map(call.keys_in, held)
+            tensors, options = flatten(call.rows_in(q), keys, values, **call.options)
+            part, part_lse = _dispatch.forward(tensors, options, True)[:2]
+            so_far = _take(out, block.rows), _take(lse, block.rows, -1)
+            _absorb(*so_far, call.rows_out(part), call.rows_out(part_lse, -1))
+    return out
+
+
+def _backward(ring: Ring, inputs: list[Tensor], *results: Tensor) -> list[Tensor]:
+    """The gradients of q, k and v in float32. `results` are (out, lse, dout, dlse)."""
+    q, k, v = inputs
+    out, lse, dout, dlse = results
+    dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in inputs)
+
+    def add(blocks: tuple[Block, ...], parts: list[Tensor]) -> None:
+        sums = [_take(total, block.keys) for block in blocks for total in (dk, dv)]
+        for total, part in zip(sums, parts, strict=True):
+            total.add_(part)
+
+    returning: tuple[tuple[Block, ...], Transfer] | None = None
+    for step, held in ring.visit(k, v):
+        parts: list[Tensor] = []
+        for block in step.blocks:
+            call = _Call(block, step, ring.options, q)
+            keys, values = map(call.keys_in, held)
+            of_queries, *of_keys = attention_backward(
+                call.rows_in(dout),
+                call.rows_in(q),
+                keys,
+                values,
+                call.rows_in(out),
+                call.rows_in(lse, -1),
+                dlse=call.rows_in(dlse, -1),
+                **call.options,
+            )
+            _take(dq, block.rows).add_(call.rows_out(of_queries))
+            parts += map(call.keys_out, of_keys)
+        if returning:
+            add(returning[0], returning[1].wait())
+        if step.source == ring.ranks.rank:
+            add(step.blocks, parts)
+            continue
+        shapes = [_shape(x, block.keys) for block in step.target_blocks for x in (k, v)]
+        transfer = ring.ranks.exchange(
+            send=parts, target=step.source, receive=shapes, source=step.target, like=k
+        )
+        returning = step.target_blocks, transfer
+    if returning:
+        add(returning[0], returning[1].wait())
+    return [dq, dk, dv]
+
+
+def _row_products(a: Tensor, b: Tensor) -> Tensor:
+    """Shaped like the LSE."""
+    return a.to(torch.float32, copy=True).mul_(b).sum(-1).mT
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        q, k, v, sinks, ctx.ring = arguments
+        lse = ctx.ring.no_keys_lse(q, sinks)
+        exact = _forward(ctx.ring, q, k, v, lse)
+        out = exact.to(q.dtype)
+        rounded_away = None
+        if any(ctx.needs_input_grad) and out is not exact:
+            rounded_away = exact.sub_(out).to(q.dtype)
+        ctx.save_for_backward(q, k, v, sinks, out, lse, rounded_away)
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, sinks, out, lse, rounded_away = ctx.saved_tensors
+        if rounded_away is not None:
+            # The kernels need each row's dlse - dout . out, so dlse can carry what `out` lacks.
+            dlse = dlse - _row_products(dout, rounded_away)
+        with torch.autocast(out.device.type, enabled=False):
+            sums = _backward(ctx.ring, inputs, out, lse, dout, dlse)
+        dsinks = None
+        if ctx.needs_input_grad[3]:
+            each = (sinks[:, None] - lse).exp() * (dlse - _row_products(dout, out))
+            dsinks = each.masked_fill(lse == -torch.inf, 0).sum((0, 2)).to(sinks.dtype)
+        return *(total.to(out.dtype) for total in sums), dsinks, None
