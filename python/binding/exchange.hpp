@@ -16,6 +16,8 @@
 
 #include <rapt/tensor.hpp>
 
+#include "system.hpp"
+
 namespace rapt::python {
 
 namespace nb = nanobind;
@@ -82,7 +84,13 @@ inline std::optional<View> view_if_present(const Allocated& allocated) {
 /// A first call compiles kernels, which other Python threads need not wait for.
 template <class Plan, class Inputs, class Options>
 Plan make_plan(const Inputs& inputs, const Options& options) {
+  const std::vector<Device> targets = warm_targets();
   const nb::gil_scoped_release unlocked;
+  for (const Device target : targets) {
+    Options elsewhere = options;
+    elsewhere.device = target;
+    const Plan fills_the_kernel_cache{inputs, elsewhere};
+  }
   return {inputs, options};
 }
 

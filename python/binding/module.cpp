@@ -41,4 +41,5 @@ NB_MODULE(_core, module) {
   rapt::python::bind_cache(module);
   rapt::python::bind_status(module);
   rapt::python::bind_rows(module);
+  rapt::python::bind_system(module);
 }

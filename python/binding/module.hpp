@@ -10,5 +10,6 @@ void bind_attention(nanobind::module_& module);
 void bind_cache(nanobind::module_& module);
 void bind_status(nanobind::module_& module);
 void bind_rows(nanobind::module_& module);
+void bind_system(nanobind::module_& module);
 
 }  // namespace rapt::python

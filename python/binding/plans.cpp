@@ -53,6 +53,8 @@ struct Recent {
 }  // namespace
 
 AttentionPlan plan_for(const AttentionInputs& inputs, const AttentionOptions& options) {
+  if (!warm_targets().empty()) return make_plan<AttentionPlan>(inputs, options);
+
   // The last one used comes first. The GIL guards it, and a daemon thread may outlive the statics.
   static auto& recents = *new std::list<Recent>;
 
