@@ -214,11 +214,6 @@ View Call::view(nb::handle tensor, const char* name) const {
           extents_of(source.strides, source.ndim)};
 }
 
-std::optional<View> Call::optional_view(nb::handle tensor, const char* name) const {
-  if (tensor.is_none()) return std::nullopt;
-  return view(tensor, name);
-}
-
 Buffer Call::buffer(nb::handle tensor, const char* name) const {
   const DLTensor source = exported(tensor, name);
   const bool is_bytes = source.dtype.code == kDLUInt && source.dtype.bits == 8 &&

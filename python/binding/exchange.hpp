@@ -59,12 +59,17 @@ std::optional<T> optional_scalar(nb::handle object, const char* name) {
   return scalar<T>(object, name);
 }
 
+/// Borrowed. Under the stable ABI, nanobind's accessors and iterators cost several times as much.
+inline nb::handle item_of(const nb::tuple& tuple, std::size_t index) {
+  return PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(index));
+}
+
 /// The items of a tuple, borrowed.
 template <std::size_t kCount>
 std::array<nb::handle, kCount> unpack(const nb::tuple& tuple) {
   std::array<nb::handle, kCount> items;
   if (tuple.size() != kCount) throw Error(Error::Kind::value, "a call has the wrong length");
-  for (std::size_t i = 0; i < kCount; ++i) items[i] = tuple[i];
+  for (std::size_t i = 0; i < kCount; ++i) items[i] = item_of(tuple, i);
   return items;
 }
 
@@ -103,7 +108,10 @@ class Call {
 
   /// Borrows from `tensor`.
   [[nodiscard]] View view(nb::handle tensor, const char* name) const;
-  [[nodiscard]] std::optional<View> optional_view(nb::handle tensor, const char* name) const;
+  [[nodiscard]] std::optional<View> optional_view(nb::handle tensor, const char* name) const {
+    if (tensor.is_none()) return std::nullopt;
+    return view(tensor, name);
+  }
   /// The memory of a contiguous uint8 tensor.
   [[nodiscard]] Buffer buffer(nb::handle tensor, const char* name) const;
 

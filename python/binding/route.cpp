@@ -23,21 +23,20 @@ TorchState torch;
 
 bool truth_of(nb::handle object) { return PyObject_IsTrue(object.ptr()) == 1; }
 
-template <class Predicate>
-bool any_present(const nb::tuple& tensors, const Predicate& predicate) {
-  return std::any_of(tensors.begin(), tensors.end(),
-                     [&](nb::handle item) { return !item.is_none() && predicate(item); });
-}
-
 std::optional<bool> direct_route(const nb::tuple& tensors) {
   if (std::ranges::any_of(torch.watchers, [](nb::handle watcher) { return truth_of(watcher()); }) ||
-      nb::cast<int>(nb::getattr(torch.forward_ad, torch.level_name)) >= 0 ||
-      any_present(tensors, [](nb::handle tensor) { return !plain_geometry(tensor); })) {
+      nb::cast<int>(nb::getattr(torch.forward_ad, torch.level_name)) >= 0) {
     return std::nullopt;
   }
-  return truth_of(torch.is_grad_enabled()) && any_present(tensors, [](nb::handle tensor) {
-           return truth_of(nb::getattr(tensor, torch.requires_grad_name));
-         });
+  const bool recording = truth_of(torch.is_grad_enabled());
+  bool recorded = false;
+  for (std::size_t index = 0, count = tensors.size(); index < count; ++index) {
+    const nb::handle tensor = item_of(tensors, index);
+    if (tensor.is_none()) continue;
+    if (!plain_geometry(tensor)) return std::nullopt;
+    recorded = recorded || (recording && truth_of(nb::getattr(tensor, torch.requires_grad_name)));
+  }
+  return recorded;
 }
 
 std::optional<bool> regular_order(nb::handle query, nb::handle key, nb::handle value,

@@ -86,7 +86,7 @@ def _plan_refusal(
     deterministic: bool,
 ) -> str:
     """Why the library refuses calls of this kind, or "". It plans an empty batch to find out."""
-    if device.type not in ("cuda", "cpu") or dtype == torch.float64:
+    if device.type not in ("cuda", "cpu") or dtype.itemsize not in (2, 4):
         return f"Rapt has no kernels for {dtype} on {device.type}"
     with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
         empty = functools.partial(torch.empty, 0, 1, 1, device=device)

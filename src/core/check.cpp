@@ -69,13 +69,6 @@ void check_same_type(std::string_view name, const View& view, std::string_view l
   }
 }
 
-void check_presence(std::string_view name, bool given, bool planned) {
-  if (given != planned) {
-    bad_value(name, given ? " is given, but the plan was made without it"
-                          : " is missing, but the plan was made with it");
-  }
-}
-
 void check_like(std::string_view name, const View& view, const Extents& shape, DType dtype) {
   if (view.dtype != dtype) bad_type(name, " has dtype ", view.dtype, ", but must be ", dtype);
   if (view.shape != shape) bad_value(name, " has shape ", view.shape, ", but must be ", shape);

@@ -51,7 +51,12 @@ void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes
 void check_context(const Context& context);
 
 /// An optional argument must be given exactly if the plan was made with it.
-void check_presence(std::string_view name, bool given, bool planned);
+inline void check_presence(std::string_view name, bool given, bool planned) {
+  if (given != planned) {
+    bad_value(name, given ? " is given, but the plan was made without it"
+                          : " is missing, but the plan was made with it");
+  }
+}
 
 enum class Access : u8 { read, write };
 

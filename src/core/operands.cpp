@@ -10,20 +10,25 @@ constexpr auto kHead = &Strided::head;
 constexpr auto kRow = &Strided::row;
 constexpr auto kColumn = &Strided::column;
 
-/// An optional tensor, which has the presence, shape and type of `like`.
-Strided matching(const char* name, const std::optional<View>& view, const std::optional<View>& like,
-                 Axes axes, Access access = Access::read) {
+/// Checks that an optional tensor has the presence, shape and type of `like`, and says whether it
+/// is there. Most are not, so that case costs no call.
+[[gnu::always_inline]] inline bool matches(const char* name, const std::optional<View>& view,
+                                           const std::optional<View>& like) {
   check_presence(name, view.has_value(), like.has_value());
-  if (!view || !like) return {};
+  if (!view || !like) return false;
   check_like(name, *view, like->shape, like->dtype);
-  return strided_of(name, *view, axes, access);
+  return true;
+}
+
+[[gnu::always_inline]] inline Strided matching(const char* name, const std::optional<View>& view,
+                                               const std::optional<View>& like, Axes axes,
+                                               Access access = Access::read) {
+  return matches(name, view, like) && view ? strided_of(name, *view, axes, access) : Strided{};
 }
 
 Strided descale(const char* name, const std::optional<View>& view,
                 const std::optional<View>& like) {
-  check_presence(name, view.has_value(), like.has_value());
-  if (view && like) check_like(name, *view, like->shape, like->dtype);
-  return descale_of(name, view);
+  return matches(name, view, like) ? descale_of(name, view) : Strided{};
 }
 
 /// Reads the tensors whose rows are those of one side, in the caller's layout.
