@@ -81,6 +81,30 @@ def test_the_functions_of_version_3(device):
     )
 
 
+def test_qv_adds_a_product_with_the_values(device):
+    q, qv, k, v = (normal(device, 2, 15, 2, size) for size in (16, 48, 16, 48))
+
+    def joined(q, qv, k, v):
+        return torch.cat([q, qv], -1), torch.cat([k, v], -1), v
+
+    check(lambda q, qv, k, v: fa3.flash_attn_func(q, k, v, qv=qv), (q, qv, k, v), joined)
+
+
+def test_attention_chunk(device):
+    q, k, v = (normal(device, 2, rows, 2, 64) for rows in (6, 11, 11))
+    chunks = torch.tensor([0] * 4 + [1] * 4 + [2] * 3, device=device)
+    meaning = dict(mask=(chunks[5:, None] == chunks)[None, None], causal=True)
+    options = dict(causal=True, attention_chunk=4)
+    check(lambda *x: fa3.flash_attn_func(*x, **options), (q, k, v), **meaning)
+
+    cu_q, cu_k = integers(device, 0, 6, 12), integers(device, 0, 11, 22)
+    check(
+        lambda *x: fa3.flash_attn_varlen_func(*x, cu_q, cu_k, 6, 11, **options),
+        [x.flatten(0, 1) for x in (q, k, v)],
+        **meaning | dict(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k),
+    )
+
+
 def test_each_version_has_its_own_lse_for_an_empty_row(device):
     q, k = normal(device, 1, 7, 2, 64), normal(device, 1, 3, 2, 64)
     expected = reference.attention(*widened((q, k, k)), causal=True)[1]
@@ -136,8 +160,7 @@ def test_unsupported_arguments_raise(subtests):
     q = torch.ones(1, 4, 2, 8)
     calls = {
         "return_attn_probs": lambda: fa2.flash_attn_func(q, q, q, 0.1, return_attn_probs=True),
-        "qv": lambda: fa3.flash_attn_func(q, q, q, qv=q),
-        "attention_chunk": lambda: fa3.flash_attn_func(q, q, q, attention_chunk=2),
+        "qv": lambda: fa3.flash_attn_func(q, *[q.to(torch.float8_e4m3fn)] * 2, qv=q),
     }
     for name, call in calls.items():
         with subtests.test(name), pytest.raises(NotImplementedError, match=name):

@@ -11,7 +11,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
 import rapt
-from rapt import _ops, reference
+from rapt import _cache, _ops, reference
 from rapt._attention import flatten
 from rapt._call import needed_gradients
 
@@ -86,6 +86,60 @@ def test_one_compiled_graph_serves_every_length(device):
         expected = with_gradients(model, *arguments)
         with torch.compiler.set_stance("default" if length == 100 else "fail_on_recompile"):
             assert_near(with_gradients(compiled, *arguments), expected, roundings=32)
+
+
+def generation_step(device, dtype, pages):
+    """The arguments of `generate` for two sequences, which hold all but three of their slots."""
+    q, k, v = (normal(device, 2, 3, heads, 64, dtype=torch.bfloat16) for heads in (4, 2, 2))
+    cache = normal(device, 2, 2 * pages, 4, 2, 64).to(dtype)
+    table = torch.randperm(2 * pages, device=device).view(2, pages)
+    tensors = (q, k, v, cache, table, integers(device, 4 * pages - 3, 0), normal(device, 2, 600, 8))
+    descale = (None, *torch.rand(2, 2, device=device) + 1) if dtype.itemsize == 1 else None
+    return (*(x.detach() for x in tensors), descale)
+
+
+def generate(q, k, v, cache, table, lengths, angles, descale):
+    both = dict(page_table=table, descale=descale)
+    rotary = dict(rotary_cos=angles[0], rotary_sin=angles[1], q=q)
+    lengths, q = rapt.append_kv(cache[0], cache[1], k, v, seqlens_k=lengths, **both, **rotary)
+    return rapt.attention(q, cache[0], cache[1], seqlens_k=lengths, causal=True, **both), lengths
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_one_compiled_graph_serves_every_cache(dtype, device):
+    torch.compiler.reset()
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(generate, backend=backend, fullgraph=True, dynamic=True)
+    for pages in (25, 33, 75):
+        results = []
+        for function in (generate, compiled):
+            torch.manual_seed(pages)
+            arguments = generation_step(device, dtype, pages)
+            with torch.compiler.set_stance("default" if pages == 25 else "fail_on_recompile"):
+                results.append((*function(*arguments), arguments[3].float()))
+        assert all(map(torch.equal, *results))
+
+
+def test_opcheck_of_a_cache(device):
+    q, k, v, cache, table, lengths, angles, _ = generation_step(device, torch.bfloat16, 2)
+    k_cache, v_cache = (x.clone() for x in cache)
+    for rotary in ((None,) * 4, (*angles, None, q.transpose(1, 2).contiguous().transpose(1, 2))):
+        arguments = (k_cache, v_cache, k, v, lengths, table, None, None, None, *rotary, None)
+        torch.library.opcheck(_cache._append, (*arguments, False, True))
+    fp8 = (x.to(torch.float8_e4m3fn) for x in (q, k_cache, v_cache))
+    tensors, options = flatten(*fp8, page_table=table, seqlens_k=lengths)
+    torch.library.opcheck(_ops.forward, (*tensors, *options, ()), test_utils="test_faketensor")
+
+
+def test_vmap_over_queries_that_share_a_cache(device):
+    q, _, _, cache, table, lengths, _, descale = generation_step(device, torch.float8_e4m3fn, 2)
+
+    def attend(q):
+        return rapt.attention(q, *cache, page_table=table, seqlens_k=lengths, descale=descale)
+
+    assert torch.equal(
+        torch.vmap(attend)(torch.stack([q, -q])), torch.stack([attend(q), attend(-q)])
+    )
 
 
 def test_compiled_autocast_causal_bias_and_dropout(device):

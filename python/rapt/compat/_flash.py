@@ -1,12 +1,16 @@
 """What the stand-ins for FlashAttention 2 and 3 share."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 import rapt
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def options(
@@ -17,21 +21,30 @@ def options(
     deterministic: bool = False,
 ) -> dict[str, Any]:
     """FlashAttention's arguments as keywords of `rapt.attention`."""
+    left, right = window_size
     return {
         "scale": softmax_scale,
         "causal": bool(causal),
-        "window": tuple(None if side < 0 else side for side in window_size),
+        "window": (None if left < 0 else left, None if right < 0 else right),
         "softcap": softcap if softcap > 0 else None,
         "deterministic": True if deterministic else None,
     }
 
 
-def refuse(**arguments: Any) -> None:
-    """Raises for the first of these arguments that is in use."""
-    for name, value in arguments.items():
-        if isinstance(value, Tensor) or value:
-            shown = "a tensor" if isinstance(value, Tensor) else repr(value)
-            raise NotImplementedError(f"{name} is {shown}, but Rapt does not support this argument")
+def is_local(options: dict[str, Any]) -> bool:
+    """Whether a query's position limits its keys. Only then is each one rotated by its own."""
+    return options["causal"] or options["window"] != (None, None)
+
+
+def without_gradients(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """As `torch.no_grad()`, which costs half as much as a launch even where it changes nothing."""
+    switching = torch.no_grad()(function)
+
+    @functools.wraps(function)
+    def wrapper(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        return (switching if torch.is_grad_enabled() else function)(*arguments, **keywords)
+
+    return wrapper
 
 
 def unpack(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ...]:
@@ -43,7 +56,7 @@ def unpack(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ..
     return packed.unbind(-3)
 
 
-@torch.no_grad()
+@without_gradients
 def backward_into(destinations: Sequence[Tensor | None], *tensors: Tensor, **keywords: Any) -> None:
     """`rapt.attention_backward`, with its results written to (dq, dk, dv)."""
     for name, destination, like in zip(("dq", "dk", "dv"), destinations, tensors[1:], strict=False):

@@ -31,7 +31,7 @@ class Keys:
         """Makes sequence b the one at `index[b]`, or at b, of a cache that may hold more."""
         table = self.page_table
         if index is None:
-            if table is None and self.offsets is None and len(self.k) > batch:
+            if table is None and self.offsets is None and self.k.shape[0] > batch:
                 self.k, self.v = self.k[:batch], self.v[:batch]
         elif table is None:
             self.page_table = index[:, None]  # Each row of the cache is one large page.
@@ -86,17 +86,13 @@ def append(
     q: Tensor,
     k: Tensor | None,
     v: Tensor | None,
-    options: dict[str, Any],
     *,
     rotary_cos: Tensor | None,
     rotary_sin: Tensor | None,
     cu_seqlens_q: Tensor | None = None,
     **keywords: Any,
 ) -> Tensor:
-    """Adds any new k and v to `keys`, and returns q, rotated if they are.
-
-    `options` are those of the attention to come, and `keywords` go to `rapt.append_kv`.
-    """
+    """Adds any new k and v to `keys` by `rapt.append_kv`, and returns q, rotated if they are."""
     rotary = rotary_cos is not None or rotary_sin is not None
     if k is None or v is None:
         if rotary or k is not None or v is not None:
@@ -111,12 +107,10 @@ def append(
         *(keys.k, keys.v, k, v),
         seqlens_k=keys.lengths,
         page_table=keys.page_table,
-        descale=options.get("descale"),
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,
         q=q if rotary else None,
         cu_seqlens_q=cu_seqlens_q if rotary else None,
-        queries_advance=options["causal"] or options["window"] != (None, None),
         **keywords,
     )
     keys.lengths, q = results if rotary else (results, q)

@@ -1,9 +1,11 @@
 """Stands in for the `flash_attn_interface` module: FlashAttention 3.
 
-Arguments that only tune its kernels (num_splits, pack_gqa, sm_margin, scheduler_metadata and the
-maximum lengths) are accepted and not needed. With `return_attn_probs` a function gives (out, lse).
+Arguments that only tune its kernels (num_splits, pack_gqa, sm_margin, scheduler_metadata) are
+accepted and not needed, and only `attention_chunk` uses the maximum lengths. With
+`return_attn_probs` a function gives (out, lse).
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,12 +16,64 @@ from rapt.compat import _flash, _flash_cache
 
 
 def _batch(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
-    return len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+    return q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
 
 
 def _descale(k: Tensor, *descale: Tensor | None) -> dict[str, Any]:
     """As in the original, scales are ignored without fp8."""
     return {"descale": descale} if k.dtype == torch.float8_e4m3fn else {}
+
+
+def _with_qv(q: Tensor, qv: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries and keys whose product is qv.v + q.k. Latent attention stores them so already."""
+    if v.dtype == torch.float8_e4m3fn:
+        raise NotImplementedError("qv is given, but it does not go with fp8 keys and values")
+    adjacent = (
+        not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad)
+        and k.stride() == v.stride()
+        and k.untyped_storage() is v.untyped_storage()
+        and k.storage_offset() == v.storage_offset() + v.shape[-1] * v.stride(-1)
+    )
+    shape = (*k.shape[:-1], v.shape[-1] + k.shape[-1])
+    keys = v.as_strided(shape, v.stride()) if adjacent else torch.cat([v, k], -1)
+    return torch.cat([qv, q], -1), keys
+
+
+def _chunk_mask(
+    q: Tensor, k: Tensor, options: dict[str, Any], chunk: int, longest: Sequence[int | None]
+) -> Tensor:
+    """Shows each query the keys in its own run of `chunk` positions."""
+
+    def extents(name: str, rows: int, stated: int | None) -> tuple[int, Any]:
+        """The rows that the mask needs on one side, and those that each sequence uses."""
+        offsets, used = options.get(f"cu_seqlens_{name}"), options.get(f"seqlens_{name}")
+        if offsets is None:
+            return rows, rows if used is None else used
+        return stated or rows, offsets.diff() if used is None else used
+
+    pages = 1 if options.get("page_table") is None else options["page_table"].shape[1]
+    rows, used_q = extents("q", q.shape[-3], longest[0])
+    columns, used_k = extents("k", pages * k.shape[-3], longest[1])
+    offset = used_k - used_q
+    offset = offset.view(-1, 1, 1, 1) if isinstance(offset, Tensor) else offset
+    positions = torch.arange(rows, device=q.device).view(1, 1, -1, 1) + offset
+    return positions // chunk == torch.arange(columns, device=q.device) // chunk
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None,
+    attention_chunk: int,
+    longest: Sequence[int | None],
+    **options: Any,
+) -> Any:
+    if attention_chunk > 0:
+        options["mask"] = _chunk_mask(q, k, options, attention_chunk, longest)
+    if qv is not None:
+        q, k = _with_qv(q, qv, k, v)
+    return rapt.attention(q, k, v, **options)
 
 
 def flash_attn_func(
@@ -42,10 +96,11 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is (B, Sq, H, D); k and v are (B, Sk, Hk, D)."""
-    _flash.refuse(qv=qv, attention_chunk=attention_chunk)
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
     options |= _descale(k, q_descale, k_descale, v_descale)
-    return rapt.attention(q, k, v, return_lse=return_attn_probs, **options)
+    return _attend(
+        q, k, v, qv, attention_chunk, (None, None), return_lse=return_attn_probs, **options
+    )
 
 
 def flash_attn_varlen_func(
@@ -74,11 +129,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is (T, H, D); k and v are (Tk, Hk, D)."""
-    _flash.refuse(qv=qv, attention_chunk=attention_chunk)
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
     options |= _descale(k, q_descale, k_descale, v_descale)
     options |= _flash_cache.Keys(k, v, seqused_k, cu_seqlens_k).keywords(q, cu_seqlens_q, seqused_q)
-    return rapt.attention(q, k, v, return_lse=return_attn_probs, **options)
+    longest = (max_seqlen_q, max_seqlen_k)
+    return _attend(q, k, v, qv, attention_chunk, longest, return_lse=return_attn_probs, **options)
 
 
 def flash_attn_qkvpacked_func(
@@ -189,7 +244,7 @@ def flash_attn_combine(
     return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.mT
 
 
-@torch.no_grad()
+@_flash.without_gradients
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -227,13 +282,14 @@ def _flash_attn_forward(
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The output, the LSE and two empty tensors. It serves every kind of batch and cache."""
-    _flash.refuse(qv=qv, attention_chunk=attention_chunk)
     options = _flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options |= _descale(k, q_descale, k_descale, v_descale)
     keys = _flash_cache.Keys(k, v, seqused_k, cu_seqlens_k, page_table)
     keys.select(_batch(q, cu_seqlens_q), kv_batch_idx)
     q = _flash_cache.append(
-        *(keys, q, k_new, v_new, options),
+        *(keys, q, k_new, v_new),
+        queries_advance=_flash.is_local(options) or attention_chunk > 0,
+        descale=options.get("descale"),
         cu_seqlens=cu_seqlens_k_new,
         cu_seqlens_q=cu_seqlens_q,
         rotary_cos=rotary_cos,
@@ -244,7 +300,8 @@ def _flash_attn_forward(
     if leftpad_k is not None:
         keys.skip(leftpad_k)
     options |= keys.keywords(q, cu_seqlens_q, seqused_q)
-    out, lse = rapt.attention(q, keys.k, keys.v, return_lse=True, **options)
+    longest = (max_seqlen_q, max_seqlen_k)
+    out, lse = _attend(q, keys.k, keys.v, qv, attention_chunk, longest, return_lse=True, **options)
     return out if out_ is None else out_.copy_(out), lse, *[lse.new_empty(0)] * 2
 
 

@@ -164,7 +164,7 @@ def flash_attn_varlen_kvpacked_func(
     return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
 
 
-@torch.no_grad()
+@_flash.without_gradients
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -191,11 +191,13 @@ def flash_attn_with_kvcache(
     The caches are (B, capacity, Hk, D), or (pool, page size, Hk, D) with `block_table`.
     """
     options = _flash.options(softmax_scale, causal, window_size, softcap)
-    lengths = _flash_cache.lengths_of(cache_seqlens, len(q), q)
+    batch = q.shape[0]
+    lengths = _flash_cache.lengths_of(cache_seqlens, batch, q)
     keys = _flash_cache.Keys(k_cache, v_cache, lengths, page_table=block_table)
-    keys.select(len(q), cache_batch_idx)
+    keys.select(batch, cache_batch_idx)
     q = _flash_cache.append(
-        *(keys, q, k, v, options),
+        *(keys, q, k, v),
+        queries_advance=_flash.is_local(options),
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,
         rotary_interleaved=bool(rotary_interleaved),
@@ -211,7 +213,7 @@ def flash_attn_with_kvcache(
 # varlen ones without offsets.
 
 
-@torch.no_grad()
+@_flash.without_gradients
 def _flash_attn_varlen_forward(
     q: Tensor,
     k: Tensor,
