@@ -177,14 +177,14 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
 _WORD = 0xFFFFFFFF
 
 
-def _philox(counter: list[Tensor], key: int) -> list[Tensor]:
-    """Philox4x32-7, on 32-bit words held in int64, whose products wrap to the right 64 bits."""
-    for step in range(7):
+def _philox(counter: list[Tensor], rounds: range) -> list[Tensor]:
+    """Philox4x32 with the key 0, on words held in int64, whose products wrap to the right bits."""
+    for step in rounds:
         first, second = counter[0] * 0xD2511F53, counter[2] * 0xCD9E8D57
         counter = [
-            ((second >> 32) ^ counter[1] ^ ((key + step * 0x9E3779B9) & _WORD)) & _WORD,
+            ((second >> 32) ^ counter[1] ^ (step * 0x9E3779B9)) & _WORD,
             second & _WORD,
-            ((first >> 32) ^ counter[3] ^ (((key >> 32) + step * 0xBB67AE85) & _WORD)) & _WORD,
+            ((first >> 32) ^ counter[3] ^ (step * 0xBB67AE85)) & _WORD,
             first & _WORD,
         ]
     return counter
@@ -198,7 +198,7 @@ def dropout_keep(
     This restates src/rules/dropout.hpp as an ordinary comparison of eight-bit numbers, so a test
     that uses it also checks the bit-parallel form that the kernels run.
     """
-    key = int(dropout_key)
+    high, low = divmod(int(dropout_key) * 0x9E3779B97F4A7C15 % 2**64, 2**32)
     whole, fraction = divmod(min(int((1 - p) * 2**40), 2**40 - 1), 2**32)
 
     def along(values: range, axis: int) -> Tensor:
@@ -210,13 +210,11 @@ def dropout_keep(
     word = row // 16 * 8 + row % 8
     bit = (row & 8) * 2 + column % 2 * 8 + column // 2
 
-    draws = [x for call in (0, 1) for x in _philox([block, word, sequence, head * 2 + call], key)]
+    sixth = _philox([block, word, (sequence + low) & _WORD, (head + high) & _WORD], range(6))
+    seventh = _philox(sixth, range(6, 7))
+    draws = seventh + _philox(seventh, range(7, 9))
     number = sum((draw >> bit & 1).to(torch.int16) << digit for digit, draw in enumerate(draws))
-
-    tie = block * 0x9E3779B1 + word * 0x85EBCA77 + head * 0xC2B2AE3D + sequence * 0x27D4EB2F
-    tie = (tie + (key & _WORD)) & _WORD
-    tie = ((tie ^ (tie >> 15)) * 0x2C1B3C6D) & _WORD
-    return (number + whole + (tie < fraction) >= 256).flatten(-2)[..., :columns]
+    return (number + whole + (sixth[0] < fraction) >= 256).flatten(-2)[..., :columns]
 
 
 def softmax(

@@ -1,9 +1,10 @@
 // Which scores dropout keeps: a pure function of the key and of (sequence, head, row, column).
 //
-// Two Philox4x32-7 calls give eight random words, which are read as 32 eight-bit numbers, one in
-// each bit position, and compared with a threshold all at once. Eight bits alone would round the
-// rate to 1/256, so a ninth, lowest digit breaks ties. It is drawn once for the word, with the
-// probability that makes the rate exact.
+// One run of Philox4x32 decides 32 scores. Its states after seven and after nine rounds are eight
+// random words; with fewer than seven, neighbouring words are measurably correlated. They are read
+// as 32 eight-bit numbers, one in each bit position, and compared with a threshold all at once.
+// Eight bits alone would round the rate to 1/256, so a ninth, lowest digit breaks ties. It is drawn
+// once for the word, with the probability that makes the rate exact.
 #pragma once
 
 #include "rules/bit_block.hpp"
@@ -14,20 +15,18 @@ struct PhiloxWords {
   u32 word[4];
 };
 
-constexpr PhiloxWords philox(PhiloxWords counter, u64 key) {
-  constexpr int kRounds = 7;
-  auto key_low = static_cast<u32>(key);
-  auto key_high = static_cast<u32>(key >> 32);
-  for (int round = 0; round < kRounds; ++round) {
-    const u64 first = static_cast<u64>(counter.word[0]) * 0xD2511F53U;
-    const u64 second = static_cast<u64>(counter.word[2]) * 0xCD9E8D57U;
-    counter = {
-        {static_cast<u32>(second >> 32) ^ counter.word[1] ^ key_low, static_cast<u32>(second),
-         static_cast<u32>(first >> 32) ^ counter.word[3] ^ key_high, static_cast<u32>(first)}};
-    key_low += 0x9E3779B9U;
-    key_high += 0xBB67AE85U;
+/// Takes `state` through the given rounds of Philox4x32 with the key 0. A constant key needs no
+/// registers, so the seed goes into the counter.
+constexpr PhiloxWords philox(PhiloxWords state, u32 first_round, u32 end_round) {
+  for (u32 round = first_round; round < end_round; ++round) {
+    const u64 first = static_cast<u64>(state.word[0]) * 0xD2511F53U;
+    const u64 second = static_cast<u64>(state.word[2]) * 0xCD9E8D57U;
+    state = {{static_cast<u32>(second >> 32) ^ state.word[1] ^ round * 0x9E3779B9U,
+              static_cast<u32>(second),
+              static_cast<u32>(first >> 32) ^ state.word[3] ^ round * 0xBB67AE85U,
+              static_cast<u32>(first)}};
   }
-  return counter;
+  return state;
 }
 
 struct DropoutRule {
@@ -57,23 +56,21 @@ struct DropoutRule {
   /// Word `word` of a bit block (see bit_block.hpp), with 1 for each score that is kept.
   [[nodiscard]] constexpr u32 keep_bits(u64 key, u32 sequence, u32 head, u32 block_row,
                                         u32 block_column, u32 word) const {
-    const u32 column = block_column + first_block_column;
-    const u32 row = (block_row + first_block_row) * kBlockWords + word;
-    sequence += first_sequence;
-    head += first_head;
+    // The multiplication puts neighbouring keys far apart, so that they share no counter.
+    const u64 seed = key * 0x9E3779B97F4A7C15ULL;
+    PhiloxWords random{{block_column + first_block_column,
+                        (block_row + first_block_row) * kBlockWords + word,
+                        sequence + first_sequence + static_cast<u32>(seed),
+                        head + first_head + static_cast<u32>(seed >> 32)}};
+    random = philox(random, 0, 6);
+    u32 keep = random.word[0] < remainder ? ~0U : 0;
 
-    // The tie-break decides one score in 256, so a multiplicative hash is random enough for it.
-    u32 tie = column * 0x9E3779B1U + row * 0x85EBCA77U + head * 0xC2B2AE3DU +
-              sequence * 0x27D4EB2FU + static_cast<u32>(key);
-    tie = (tie ^ (tie >> 15)) * 0x2C1B3C6DU;
-    u32 keep = tie < remainder ? ~0U : 0;
-
-    for (u32 call = 0; call < 2; ++call) {
-      const PhiloxWords random = philox({{column, row, sequence, head * 2 + call}}, key);
+    for (u32 half = 0; half < 2; ++half) {
+      random = half == 0 ? philox(random, 6, 7) : philox(random, 7, 9);
       for (u32 i = 0; i < 4; ++i) {
         // A digit of 1 ORs the random word in, which maps a rate r to (1 + r) / 2. A digit of 0
         // ANDs it, which gives r / 2.
-        const u32 digit = digits[call * 4 + i];
+        const u32 digit = digits[half * 4 + i];
         keep = (keep & random.word[i]) | (digit & (keep | random.word[i]));
       }
     }

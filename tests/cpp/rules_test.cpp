@@ -18,13 +18,9 @@ namespace {
 using testing::Each;
 using testing::ElementsAre;
 
-TEST(Philox, GivesTheKnownAnswersOfSevenRounds) {
-  EXPECT_THAT(philox({{0, 0, 0, 0}}, 0).word,
+TEST(Philox, GivesTheKnownAnswerOfSevenRounds) {
+  EXPECT_THAT(philox(philox({}, 0, 3), 3, 7).word,
               ElementsAre(0x5f6fb709, 0x0d893f64, 0x4f121f81, 0x4f730a48));
-  EXPECT_THAT(philox({{~0U, ~0U, ~0U, ~0U}}, ~0ULL).word,
-              ElementsAre(0x5207ddc2, 0x45165e59, 0x4d8ee751, 0x8c52f662));
-  EXPECT_THAT(philox({{0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344}}, 0x299f31d0a4093822).word,
-              ElementsAre(0x4dfccaba, 0x190a87f0, 0xc47362ba, 0xb6b5242a));
 }
 
 constexpr u32 kWords = 1 << 19;
@@ -60,6 +56,30 @@ TEST(Dropout, KeysSequencesAndHeadsAreIndependent) {
   EXPECT_THAT((std::vector{differing(1, 0, 0), differing(1ULL << 32, 0, 0), differing(0, 1, 0),
                            differing(0, 0, 1)}),
               Each(testing::DoubleNear(0.5, 2.5 / std::sqrt(kBits))));
+}
+
+// At a small rate the low digits, which have had the fewest rounds, decide the most.
+TEST(Dropout, NoTwoScoresOfNeighbouringWordsAreCorrelated) {
+  constexpr double kRate = 0.03;
+  constexpr double kExpected = kWords * kRate * kRate;
+  const DropoutRule rule = DropoutRule::with_rate(kRate);
+  for (int axis = 0; axis < 4; ++axis) {
+    std::vector<double> together(1024);
+    for (u32 index = 0; index < kWords; ++index) {
+      const auto dropped = [&](int moved) {
+        const auto at = [&](int which, u32 even) { return 2 * even + u32{which == moved}; };
+        return ~rule.keep_bits(7, at(0, 0), at(1, 0), index >> 11, at(2, index >> 2 & 511),
+                               at(3, index & 3));
+      };
+      const u32 neighbour = dropped(axis);
+      for (u32 own = dropped(-1); own != 0; own &= own - 1) {
+        for (u32 other = neighbour; other != 0; other &= other - 1) {
+          ++together.at(std::countr_zero(own) * 32 + std::countr_zero(other));
+        }
+      }
+    }
+    EXPECT_THAT(together, Each(testing::DoubleNear(kExpected, 5 * std::sqrt(kExpected)))) << axis;
+  }
 }
 
 TEST(Dropout, AShardDropsWhatTheWholeWould) {
