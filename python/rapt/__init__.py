@@ -1,5 +1,6 @@
 """Fused attention, softmax and layer norm for PyTorch, on NVIDIA GPUs and CPUs."""
 
+from rapt import distributed
 from rapt._attention import attention, attention_backward, check_errors, explain, merge, pack_mask
 from rapt._cache import append_kv
 from rapt._call import PackedMask
@@ -16,6 +17,7 @@ __all__ = [
     "attention_backward",
     "check_errors",
     "disable",
+    "distributed",
     "enable",
     "explain",
     "layer_norm",
