@@ -7,16 +7,9 @@
 namespace rapt {
 namespace {
 
-const Problem& without_cache(const Problem& problem) {
-  if (problem.paging || problem.kv_type == Scalar::float8_e4m3) {
-    fail(Error::Kind::unsupported, "this back end does not read paged or fp8 inputs yet");
-  }
-  return problem;
-}
-
 std::unique_ptr<Backend> plan_backend(const Problem& problem) {
   if (problem.device.kind == Device::Kind::cpu) {
-    return cpu::plan_attention(without_cache(problem));
+    return cpu::plan_attention(problem);
   }
   return cuda::plan_attention(problem);
 }

@@ -21,7 +21,7 @@ class Attention final : public Backend {
   }
 
   [[nodiscard]] std::string explain() const override {
-    const bool pairs = isa_ == Isa::avx512_bf16 && problem_.type == Scalar::bfloat16;
+    const bool pairs = engine_for(isa_, problem_.type) != Engine::floats;
     const std::string side = std::to_string(kTile);
     return "cpu: " + std::string(name_of(isa_)) +
            " kernels, the widest that this processor runs and RAPT_CPU_ISA allows; tiles of " +

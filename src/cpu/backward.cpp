@@ -1,109 +1,200 @@
-// Shares a backward pass among threads, with no atomics and no locks.
+// Shares a backward pass among threads.
 //
-// A task is normally one key head of one sequence, and computes all its gradients in five products.
-// When there are too few of those for the threads, dq and (dk, dv) become separate, smaller tasks,
-// at seven products in all. Both ways add in the same order, so they give the same bits.
+// The blocks that add to the same float32 sums form a chain: those of one key head, or of all the
+// heads and sequences that share the gradient of a bias. A thread normally takes whole chains.
+// Those that would leave other threads idle are shared out block by block instead (see baton.hpp).
+// Both ways add in the same order, so they give the same bits.
 #include <algorithm>
 #include <array>
-#include <cmath>
+#include <functional>
 
 #include "cpu/batch.hpp"
+#include "cpu/baton.hpp"
 
 namespace rapt::cpu {
 namespace {
 
-constexpr double kCostOfSeparating = 1.5;
-constexpr int kTasksPerThread = 4;
+struct KeyHead {
+  const Sequence* sequence = nullptr;
+  int kv_head = 0;
+};
 
-BackwardTask whole_head(const Problem& problem, const Sequence& sequence, int kv_head) {
-  const i64 tiles = Tiling(sequence.q_rows, problem.group()).count();
-  return {{&sequence, kv_head, 0, tiles, {0, sequence.k_rows}}};
-}
+/// Consecutive entries of a list of key heads.
+struct Chain {
+  i64 first = 0;
+  i64 count = 0;
+  const BiasSums* dbias = nullptr;
+  double cost = 0;
+};
 
 void store(const float* from, int count, const Strided& to, i64 offset, i64 stride) {
   dispatch([&]<Isa isa> { store_floats<isa>(from, count, to, offset, stride); });
 }
 
-/// Runs tasks, each in the scratch memory of its thread.
-class Runner {
+class Schedule {
  public:
-  Runner(const BackwardCall& call, int threads, int most_keys)
+  /// Unless `may_share` is set, each chain stays on one thread.
+  Schedule(const BackwardCall& call, int threads, const std::vector<KeyHead>& heads,
+           std::vector<Chain> chains, bool may_share)
       : call_(call),
-        scratch_(threads, floats_for<BackwardKeyBuffers>(call.problem) +
-                              call.block_tiles * floats_for<BackwardTileBuffers>(call.problem) +
-                              floats_for<KeyGradients>(call.problem, most_keys)),
-        kernel_(dispatch([]<Isa isa> { return &run_backward<isa>; })) {}
+        problem_(call.problem),
+        threads_(threads),
+        heads_(heads),
+        cache_tiles_(tiles_in_cache(floats_for<BackwardTileBuffers>(problem_))),
+        tile_sums_(floats_for<KeyGradients>(problem_)) {
+    for (Chain& chain : chains) {
+      for (i64 link = 0; link < chain.count; ++link) chain.cost += cost_of(head_of(chain, link));
+    }
+    const std::vector<Chain> shared = may_share ? take_shared(chains) : std::vector<Chain>{};
+    add_whole(chains);
+    add_shared(shared);
+  }
 
-  void operator()(const BackwardTask& task, int thread, const BiasSums& dbias = {}) const {
-    kernel_(call_, task, dbias, Arena(scratch_[thread]));
+  void run() const {
+    const Scratch scratch(threads_, floats_for<BackwardKeyBuffers>(problem_) +
+                                        most_tiles_ * floats_for<BackwardTileBuffers>(problem_));
+    const Scratch own_sums(threads_, own_key_tiles_ * tile_sums_);
+    const auto kernel = dispatch([]<Isa isa> { return &run_backward<isa>; });
+    parallel_for(std::ssize(runs_), threads_, [&](i64 index, int thread) {
+      const auto [first, count] = runs_[index];
+      kernel(call_, &tasks_[first], count, Arena(scratch[thread]), own_sums[thread]);
+    });
   }
 
  private:
-  const BackwardCall& call_;
-  Scratch scratch_;
-  decltype(&run_backward<Isa::generic>) kernel_;
-};
-
-int most_keys(const Batch& batch) {
-  int most = 0;
-  for (const Sequence* sequence : batch.by_size()) most = greater(most, sequence->k_rows);
-  return most;
-}
-
-/// Whether whole heads would leave threads idle for longer than separate tasks take.
-bool should_separate(const Batch& batch) {
-  const Problem& problem = batch.call().problem;
-  double total = 0;
-  for (const Sequence* sequence : batch.by_size()) total += area_of(*sequence) * problem.kv_heads;
-  if (total == 0) return false;
-  const double heads = static_cast<double>(problem.sequences()) * problem.kv_heads;
-  const double rounds = std::ceil(heads / batch.threads());
-  const double whole = greater(area_of(*batch.by_size().front()), rounds * total / heads);
-  return whole > kCostOfSeparating * total / batch.threads();
-}
-
-void run_whole_heads(const Batch& batch, const BackwardCall& call) {
-  const Problem& problem = call.problem;
-  const Runner run(call, batch.threads(), most_keys(batch));
-  parallel_for(
-      i64{problem.sequences()} * problem.kv_heads, batch.threads(), [&](i64 index, int thread) {
-        const Sequence& sequence = *batch.by_size()[index / problem.kv_heads];
-        run(whole_head(problem, sequence, static_cast<int>(index % problem.kv_heads)), thread);
-      });
-}
-
-void run_separated(const Batch& batch, const BackwardCall& call) {
-  const Problem& problem = call.problem;
-  const i64 pieces = ceil_div(i64{kTasksPerThread} * batch.threads(), 2 * problem.kv_heads);
-  const auto tiles_in_piece = [&](i64 tiles) {
-    return clamped<i64>(tiles / pieces, 1, kMaxBlockTiles);
+  /// Consecutive tasks for one thread.
+  struct Run {
+    i64 first = 0;
+    i64 count = 0;
   };
-  std::vector<BackwardTask> tasks;
-  for (const Sequence* sequence : batch.by_size()) {
-    for (int kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
-      const Region whole = whole_head(problem, *sequence, kv_head).region;
-      const int keys = static_cast<int>(tiles_in_piece(sequence->k_rows / kTile)) * kTile;
-      for (int first = 0; first < sequence->k_rows; first += keys) {
-        tasks.push_back({.region = whole, .dq = false});
-        tasks.back().region.keys = whole.keys.meet({first, first + keys});
+
+  [[nodiscard]] const KeyHead& head_of(const Chain& chain, i64 link) const {
+    return heads_[chain.first + link];
+  }
+  [[nodiscard]] Tiling tiling_of(const KeyHead& head) const {
+    return {head.sequence->q_rows, problem_.group()};
+  }
+  [[nodiscard]] static double cost_of(const KeyHead& head) {
+    return (head.sequence->q_rows + double{kLine}) * (head.sequence->k_rows + kLine);
+  }
+
+  /// Removes the chains that are longer than a thread's share, and those of an unfilled last round.
+  /// That is fewer than two for each thread.
+  std::vector<Chain> take_shared(std::vector<Chain>& chains) const {
+    constexpr double kNegligible = 1.0 / 8;
+    if (threads_ == 1) return {};
+    double share = 0;
+    for (const Chain& chain : chains) share += chain.cost / threads_;
+    const auto is_short = [&](const Chain& chain) { return chain.cost <= share; };
+    auto first = std::stable_partition(chains.begin(), chains.end(), is_short);
+    for (auto left = (first - chains.begin()) % threads_; left > 0; --left, --first) {
+      if (std::prev(first)->cost < kNegligible * share) break;
+    }
+    std::vector<Chain> shared(first, chains.end());
+    chains.erase(first, chains.end());
+    return shared;
+  }
+
+  /// Adds a chain's tasks, in blocks of at most `block_tiles`. Returns the key tiles it has sums
+  /// of.
+  int add_tasks(const Chain& chain, i64 block_tiles) {
+    int key_tiles = 1;
+    for (i64 link = 0; link < chain.count; ++link) {
+      const auto [sequence, kv_head] = head_of(chain, link);
+      const Tiling tiling = tiling_of(head_of(chain, link));
+      const i64 blocks = greater<i64>(ceil_div(tiling.count(), block_tiles), 1);
+      if (blocks > 1) key_tiles = greater(key_tiles, ceil_div(sequence->k_rows, kTile));
+      i64 first = 0;
+      for (i64 index = 0; index < blocks; ++index) {
+        const auto tiles = static_cast<int>(ceil_div(tiling.count() - first, blocks - index));
+        BackwardTask task{Block::of(*sequence, kv_head, tiling, first, tiles), index == 0,
+                          index == blocks - 1, chain.dbias};
+        if (task.first || task.last) task.block.keys = {0, sequence->k_rows};
+        tasks_.push_back(task);
+        most_tiles_ = greater(most_tiles_, tiles);
+        first += tiles;
       }
-      const i64 tiles = tiles_in_piece(whole.tiles);
-      for (i64 end = whole.tiles; end > 0; end -= tiles) {
-        const i64 first = greater<i64>(end - tiles, 0);
-        tasks.push_back(
-            {.region = {sequence, kv_head, first, end - first, whole.keys}, .dkv = false});
+    }
+    return key_tiles;
+  }
+
+  void add_whole(const std::vector<Chain>& chains) {
+    const std::vector<i64> starts =
+        runs_of(std::ssize(chains), threads_, [&](i64 index) { return chains[index].cost; });
+    for (std::size_t run = 1; run < starts.size(); ++run) {
+      const i64 first = std::ssize(tasks_);
+      for (i64 index = starts[run - 1]; index < starts[run]; ++index) {
+        own_key_tiles_ = greater(own_key_tiles_, add_tasks(chains[index], cache_tiles_));
+      }
+      runs_.push_back({first, std::ssize(tasks_) - first});
+    }
+  }
+
+  /// Each task is a run. They are dealt from the chains in turn, so that neighbours seldom wait.
+  void add_shared(const std::vector<Chain>& chains) {
+    constexpr i64 kBlocksPerThread = 16;
+    i64 tiles = 0;
+    for (const Chain& chain : chains) {
+      for (i64 link = 0; link < chain.count; ++link) {
+        tiles += tiling_of(head_of(chain, link)).count();
+      }
+    }
+    const i64 least = tiles >= 4 * i64{threads_} ? 2 : 1;
+    const i64 block_tiles =
+        clamped<i64>(tiles / (kBlocksPerThread * threads_), least, cache_tiles_);
+
+    const i64 first_shared = std::ssize(tasks_);
+    std::vector<Run> spans;
+    for (const Chain& chain : chains) {
+      const i64 first = std::ssize(tasks_);
+      shared_sums_.emplace_back(1, add_tasks(chain, block_tiles) * tile_sums_);
+      spans.push_back({first, std::ssize(tasks_) - first});
+    }
+    batons_ = std::vector<Baton>(tasks_.size() - first_shared);
+    for (i64 step = 0, left = std::ssize(batons_); left > 0; ++step) {
+      for (std::size_t chain = 0; chain < spans.size(); ++chain) {
+        if (step >= spans[chain].count) continue;
+        const i64 index = spans[chain].first + step;
+        BackwardTask& task = tasks_[index];
+        task.shared_sums = shared_sums_[chain][0];
+        task.baton = &batons_[index - first_shared];
+        task.baton->start(step == 0 ? nullptr : task.baton - 1, task.block.keys.tiles(kTile));
+        runs_.push_back({index, 1});
+        --left;
       }
     }
   }
-  const Runner run(call, batch.threads(), kMaxBlockTiles * kTile);
-  parallel_for(std::ssize(tasks), batch.threads(),
-               [&](i64 index, int thread) { run(tasks[index], thread); });
+
+  const BackwardCall& call_;
+  const Problem& problem_;
+  int threads_;
+  const std::vector<KeyHead>& heads_;
+  int cache_tiles_;
+  i64 tile_sums_;
+  int most_tiles_ = 0;
+  int own_key_tiles_ = 1;
+  std::vector<BackwardTask> tasks_;
+  std::vector<Run> runs_;
+  std::vector<Scratch> shared_sums_;
+  std::vector<Baton> batons_;
+};
+
+void run_heads(const Batch& batch, const BackwardCall& call) {
+  std::vector<KeyHead> heads;
+  std::vector<Chain> chains;
+  for (const Sequence* sequence : batch.by_size()) {
+    for (int kv_head = 0; kv_head < call.problem.kv_heads; ++kv_head) {
+      chains.push_back({std::ssize(heads), 1});
+      heads.push_back({sequence, kv_head});
+    }
+  }
+  Schedule(call, batch.threads(), heads, std::move(chains), /*may_share=*/true).run();
 }
 
 /// Backward with the gradient of a bias, which heads and sequences may share.
 ///
-/// Those that share one form a chain, and run one after another. If that leaves too few chains,
-/// each is dealt out to several copies of the float32 sums, which are added up at the end.
+/// Those that share one form a chain. If that leaves too few chains, each is dealt out to several
+/// copies of the float32 sums, which are added up at the end.
 class BiasChains {
  public:
   BiasChains(const Batch& batch, const BackwardCall& call)
@@ -114,6 +205,7 @@ class BiasChains {
       const Shape& shape = shapes_[which] = problem_.bias[which].value_or(BiasSpec{}).shape;
       shared_ = {shared_[0] || shape.outer == 1, shared_[1] || shape.inner == 1,
                  shared_[2] || shape.heads == 1};
+      by_key_ &= shape.columns > 1;
       starts_[which] = floats_;
       floats_ += shape.elements();
     }
@@ -130,14 +222,22 @@ class BiasChains {
       const i64 first = index % stretches * kStretch;
       std::fill_n(sums_[index / stretches] + first, lesser(kStretch, floats_ - first), 0.0F);
     });
-    const Runner run(call_, threads, most_keys(batch_));
-    parallel_for(chains_ * copies_, threads, [&](i64 index, int thread) {
+    std::vector<BiasSums> dbias;
+    dbias.reserve(copies_);
+    for (i64 copy = 0; copy < copies_; ++copy) dbias.push_back({{view(0, copy), view(1, copy)}});
+    std::vector<KeyHead> heads;
+    std::vector<Chain> chains;
+    for (i64 index = 0; index < chains_ * copies_; ++index) {
       const i64 copy = index % copies_;
-      const BiasSums dbias{{view(0, copy), view(1, copy)}};
+      const i64 first = std::ssize(heads);
       for (i64 link = copy; link < links_; link += copies_) {
-        run(task(index / copies_, link), thread, dbias);
+        heads.push_back(head_of(index / copies_, link));
       }
-    });
+      if (std::ssize(heads) > first) {
+        chains.push_back({first, std::ssize(heads) - first, &dbias[copy]});
+      }
+    }
+    Schedule(call_, threads, heads, std::move(chains), by_key_).run();
     for (int which = 0; which < 2; ++which) {
       if (call_.gradients.dbias[which].present) write_out(which);
     }
@@ -157,14 +257,14 @@ class BiasChains {
                         1);
   }
 
-  [[nodiscard]] BackwardTask task(i64 chain, i64 link) const {
+  [[nodiscard]] KeyHead head_of(i64 chain, i64 link) const {
     std::array<int, 3> place{};
     for (int axis = 2; axis >= 0; --axis) {
       i64& index = shared_[axis] ? link : chain;
       place[axis] = static_cast<int>(index % extents_[axis]);
       index /= extents_[axis];
     }
-    return whole_head(problem_, batch_[i64{place[0]} * problem_.inner + place[1]], place[2]);
+    return {&batch_[i64{place[0]} * problem_.inner + place[1]], place[2]};
   }
 
   [[nodiscard]] Strided view(int which, i64 copy) const {
@@ -185,9 +285,12 @@ class BiasChains {
   void write_out(int which) const {
     const Shape& shape = shapes_[which];
     const Strided& dbias = call_.gradients.dbias[which];
-    parallel_for(shape.matrices(), batch_.threads(), [&](i64 matrix, int /*thread*/) {
+    const int bands = ceil_div(shape.rows, kTile);
+    parallel_for(shape.matrices() * bands, batch_.threads(), [&](i64 index, int /*thread*/) {
+      const i64 matrix = index / bands;
       const auto [batch, head] = place_of(shape, matrix);
-      for (int row = 0; row < shape.rows; ++row) {
+      const int top = static_cast<int>(index % bands) * kTile;
+      for (int row = top; row < lesser(top + kTile, shape.rows); ++row) {
         const i64 first = starts_[which] + (matrix * shape.rows + row) * shape.columns;
         float* total = sums_[0] + first;
         for (i64 copy = 1; copy < copies_; ++copy) {
@@ -205,6 +308,7 @@ class BiasChains {
   std::array<bool, 3> shared_{};
   std::array<Shape, 2> shapes_{};
   std::array<i64, 2> starts_{};
+  bool by_key_ = true;  ///< Key tiles have separate sums, so that a baton guards them.
   i64 floats_ = 0;
   i64 chains_ = 1;
   i64 links_ = 1;
@@ -230,14 +334,11 @@ void sum_sink_terms(const Batch& batch, const BackwardCall& call) {
 void backward(const Batch& batch, const GradientOperands& gradients) {
   const Problem& problem = batch.call().problem;
   const Scratch sink_terms(1, gradients.dsinks.present ? Call::row_count(problem) : 0);
-  const BackwardCall call{batch.call(), gradients,
-                          tiles_in_cache(floats_for<BackwardTileBuffers>(problem)), sink_terms[0]};
+  const BackwardCall call{batch.call(), gradients, sink_terms[0]};
   if (gradients.dbias[0].present || gradients.dbias[1].present) {
     BiasChains(batch, call).run();
-  } else if (should_separate(batch)) {
-    run_separated(batch, call);
   } else {
-    run_whole_heads(batch, call);
+    run_heads(batch, call);
   }
   if (gradients.dsinks.present) sum_sink_terms(batch, call);
   batch.clear_unused_queries(gradients.dq, problem.head_dim);

@@ -19,7 +19,7 @@ Shape without_repeats(Shape shape, const Strided& view) {
 }  // namespace
 
 Batch::Batch(const Problem& problem, const Operands& operands, const Context& context)
-    : call_{problem, operands, operands.mask_bits} {
+    : call_{problem, operands, operands.mask_bits, engine_for(active_isa(), problem.type)} {
   find_sequences(context);
 
   double operations = 0;
@@ -62,7 +62,7 @@ void Batch::find_sequences(const Context& context) {
     Claim keys = layout.k.claim(batch, k_floor, last);
     q_floor = greater(q_floor, layout.q.reach(batch));
     k_floor = greater(k_floor, layout.k.reach(batch));
-    if (queries.bad || keys.bad) {
+    if (queries.bad || keys.bad || !call_.operands.pages.covers(batch, keys.used)) {
       queries.used.end = queries.used.begin;
       keys.used.end = keys.used.begin;
       if (context.status != nullptr) *context.status = 1;

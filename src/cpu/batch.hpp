@@ -10,7 +10,7 @@ namespace rapt::cpu {
 
 class Batch {
  public:
-  /// Sets the context's status word if a length or an offset is bad.
+  /// Sets the context's status word if a length, an offset or a page number is bad.
   Batch(const Problem& problem, const Operands& operands, const Context& context);
 
   /// Longest first, so that no thread is left alone with a long one at the end.

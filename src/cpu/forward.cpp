@@ -13,7 +13,7 @@ constexpr int kTasksPerThread = 4;
 
 /// The partial results of one tile.
 struct Merge {
-  Region region;
+  Block block;
   i64 first = 0;
   int count = 0;
 };
@@ -29,11 +29,13 @@ class Schedule {
  public:
   explicit Schedule(const Batch& batch) : batch_(batch), problem_(batch.call().problem) {
     i64 tiles = 0;
+    i64 most_tiles = 1;
     i64 partial_count = 0;
     i64 partial_floats = 0;
     for (const Sequence* sequence : batch.by_size()) {
       const Tiling tiling(sequence->q_rows, problem_.group());
       tiles += tiling.count() * problem_.kv_heads;
+      most_tiles = greater(most_tiles, tiling.count());
       if (const i64 count = i64{splits_of(*sequence, tiling).size()} * problem_.kv_heads) {
         partial_count += count;
         partial_floats += count * floats_for<Partial>(problem_, static_cast<int>(tiling.queries()));
@@ -41,7 +43,8 @@ class Schedule {
     }
     const i64 fair =
         batch.threads() == 1 ? tiles : tiles / (i64{kTasksPerThread} * batch.threads());
-    block_tiles_ = clamped<i64>(fair, 1, tiles_in_cache(floats_for<ForwardTileBuffers>(problem_)));
+    block_tiles_ = clamped<i64>(lesser(fair, most_tiles), 1,
+                                tiles_in_cache(floats_for<ForwardTileBuffers>(problem_)));
 
     partial_memory_ = Scratch(1, partial_floats);
     partials_.reserve(partial_count);  // Tasks point into it.
@@ -51,17 +54,19 @@ class Schedule {
 
   void run() const {
     const Call& call = batch_.call();
-    const Scratch scratch(
-        batch_.threads(),
-        floats_for<KeyBuffers>(problem_) + block_tiles_ * floats_for<ForwardTileBuffers>(problem_));
+    const int threads = batch_.threads();
+    const Scratch scratch(threads, floats_for<KeyBuffers>(problem_) +
+                                       block_tiles_ * floats_for<ForwardTileBuffers>(problem_));
     const auto kernel = dispatch([]<Isa isa> { return &run_forward<isa>; });
-    parallel_for(std::ssize(tasks_), batch_.threads(), [&](i64 index, int thread) {
-      kernel(call, tasks_[index], Arena(scratch[thread]));
+    const std::vector<i64> runs =
+        runs_of(std::ssize(tasks_), threads, [&](i64 index) { return tasks_[index].block.cost(); });
+    parallel_for(std::ssize(runs) - 1, threads, [&](i64 run, int thread) {
+      kernel(call, &tasks_[runs[run]], runs[run + 1] - runs[run], Arena(scratch[thread]));
     });
     const auto merge = dispatch([]<Isa isa> { return &merge_forward<isa>; });
-    parallel_for(std::ssize(merges_), batch_.threads(), [&](i64 index, int /*thread*/) {
-      const auto& [region, first, count] = merges_[index];
-      merge(call, region, &partials_[first], count);
+    parallel_for(std::ssize(merges_), threads, [&](i64 index, int /*thread*/) {
+      const auto& [block, first, count] = merges_[index];
+      merge(call, block, &partials_[first], count);
     });
   }
 
@@ -70,27 +75,28 @@ class Schedule {
     const Tiling tiling(sequence.q_rows, problem_.group());
     const Range splits = splits_of(sequence, tiling);
     for (int kv_head = 0; kv_head < problem_.kv_heads; ++kv_head) {
-      Region region{&sequence, kv_head, 0, 1, {0, sequence.k_rows}};
       if (splits.empty()) {
-        add_blocks(region, tiling.count());
+        add_blocks(sequence, kv_head, tiling);
         continue;
       }
-      merges_.push_back({region, std::ssize(partials_), splits.size()});
+      const Block whole = Block::of(sequence, kv_head, tiling, 0, 1);
+      merges_.push_back({whole, std::ssize(partials_), splits.size()});
       for (int split = splits.begin; split < splits.end; ++split) {
-        region.keys = {split * kKeysPerSplit, lesser((split + 1) * kKeysPerSplit, sequence.k_rows)};
         partials_.emplace_back(arena, problem_, static_cast<int>(tiling.queries()));
-        tasks_.push_back({region, &partials_.back()});
+        tasks_.push_back({whole, &partials_.back()});
+        tasks_.back().block.keys =
+            whole.keys.meet({split * kKeysPerSplit, (split + 1) * kKeysPerSplit});
       }
     }
   }
 
   /// Blocks of nearly equal size, the last first: under a causal mask it has the most keys.
-  void add_blocks(Region region, i64 tiles) {
-    for (i64 blocks = ceil_div(tiles, block_tiles_); blocks > 0; --blocks) {
-      region.tiles = ceil_div(tiles, blocks);
-      tiles -= region.tiles;
-      region.first_tile = tiles;
-      tasks_.push_back({region});
+  void add_blocks(const Sequence& sequence, int kv_head, const Tiling& tiling) {
+    i64 left = tiling.count();
+    for (i64 blocks = ceil_div(left, block_tiles_); blocks > 0; --blocks) {
+      const auto tiles = static_cast<int>(ceil_div(left, blocks));
+      left -= tiles;
+      tasks_.push_back({Block::of(sequence, kv_head, tiling, left, tiles)});
     }
   }
 

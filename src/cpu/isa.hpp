@@ -10,8 +10,9 @@
 
 namespace rapt::cpu {
 
-/// Each set includes those before it.
-enum class Isa : std::uint8_t { generic, avx2, avx512, avx512_bf16 };
+/// Each set includes those before it. AMX changes only the products, so it has no kernels of its
+/// own: those of `avx512_bf16` use it when their call says so.
+enum class Isa : std::uint8_t { generic, avx2, avx512, avx512_bf16, amx };
 
 /// The widest set that this processor runs and that `RAPT_CPU_ISA` allows.
 Isa active_isa();
@@ -22,6 +23,7 @@ template <class Function>
 auto dispatch(Function function) {
   switch (active_isa()) {
 #ifdef __x86_64__
+    case Isa::amx:
     case Isa::avx512_bf16:
       return function.template operator()<Isa::avx512_bf16>();
     case Isa::avx512:

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include <rapt/tensor.hpp>
 
@@ -33,12 +34,34 @@ template <class Body>
 void parallel_for(i64 count, [[maybe_unused]] int threads, Body body) {
 #ifdef _OPENMP
   if (threads > 1 && count > 1) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+#pragma omp parallel for schedule(monotonic : dynamic) num_threads(threads)
     for (i64 index = 0; index < count; ++index) body(index, omp_get_thread_num());
     return;
   }
 #endif
   for (i64 index = 0; index < count; ++index) body(index, 0);
+}
+
+/// Cuts `count` items into runs for `parallel_for`, and returns where each starts, then `count`. A
+/// long run lets a thread fetch ahead, and short ones at the end let the threads finish together.
+template <class Cost>
+std::vector<i64> runs_of(i64 count, int threads, Cost cost) {
+  const double parts = threads == 1 ? 1 : 4.0 * threads;
+  double left = 0;
+  for (i64 index = 0; index < count; ++index) left += cost(index);
+  std::vector<i64> starts;
+  double room = 0;
+  for (i64 index = 0; index < count; ++index) {
+    const double own = cost(index);
+    if (index == 0 || own > room) {
+      starts.push_back(index);
+      room = left / parts;
+    }
+    room -= own;
+    left -= own;
+  }
+  starts.push_back(count);
+  return starts;
 }
 
 /// Uninitialised floats in `slices` equal parts, each starting on a cache line.

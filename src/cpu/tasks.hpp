@@ -6,6 +6,17 @@
 
 namespace rapt::cpu {
 
+/// What products are made of. The last two take words of two bfloat16.
+enum class Engine : u8 { floats, pairs, amx };
+
+/// The fastest engine of an instruction set that holds q, k and v exactly.
+constexpr Engine engine_for(Isa isa, Scalar type) {
+  if (isa < Isa::avx512_bf16 || type == Scalar::float16 || type == Scalar::float32) {
+    return Engine::floats;
+  }
+  return isa == Isa::amx ? Engine::amx : Engine::pairs;
+}
+
 /// What forward leaves for backward about one query: a probability is
 /// `exp(score - maximum) * weight`. One log-sum would lose the weight beside a huge maximum.
 struct SavedRow {
@@ -19,6 +30,7 @@ struct Call {
   const Problem& problem;
   const Operands& operands;
   MaskBits mask;
+  Engine engine = Engine::floats;
 
   /// Query rows in the problem, over all heads.
   static i64 row_count(const Problem& problem) {
@@ -38,24 +50,43 @@ struct Call {
   [[nodiscard]] SavedRow& saved_row(i64 index) const {
     return static_cast<SavedRow*>(operands.saved)[index];
   }
-  [[nodiscard]] u8* residual(i64 index) const {
+  /// Null if the call keeps none.
+  [[nodiscard, gnu::always_inline]] u8* residual(i64 index) const {
+    if (operands.saved == nullptr || problem.type == Scalar::float32) return nullptr;
     return static_cast<u8*>(operands.saved) + row_count(problem) * sizeof(SavedRow) +
            index * problem.value_dim;
   }
 };
 
-/// Some query tiles of one key head of one sequence, against some of its keys.
-struct Region {
+/// Consecutive query tiles of one key head of one sequence, against some of its keys.
+struct Block {
   const Sequence* sequence = nullptr;
   int kv_head = 0;
+  int tiles = 0;  ///< At most `kMaxBlockTiles`.
   i64 first_tile = 0;
-  i64 tiles = 0;
   Range keys;  ///< Begins at a multiple of `kTile`.
+
+  /// With the keys that any of the tiles sees by position.
+  static constexpr Block of(const Sequence& sequence, int kv_head, const Tiling& tiling,
+                            i64 first_tile, int tiles) {
+    const Range seen = sequence.keys_of_any(tiling.rows_of(first_tile, tiles));
+    const Range keys = seen.empty() ? Range{} : Range{seen.begin / kTile * kTile, seen.end};
+    return {&sequence, kv_head, tiles, first_tile, keys};
+  }
+
+  /// Key tile number `index` of the sequence, as far as the block has it.
+  [[nodiscard]] constexpr Range key_tile(int index) const {
+    return keys.meet({index * kTile, (index + 1) * kTile});
+  }
+  /// An estimate. Loading and storing a tile of queries costs about as much as a tile of keys.
+  [[nodiscard]] constexpr double cost() const {
+    return (tiles + 0.5) * (keys.size() + double{kTile});
+  }
 };
 
 /// Softmax over the keys seen so far, with a lane for each query of a tile.
 struct Sums {
-  float* maximum = nullptr;
+  float* maximum = nullptr;  ///< What is subtracted from scores: the greatest, or a little less.
   float* exact = nullptr;
   float* rounded = nullptr;  ///< The sum of the weights as the product with V saw them.
 
@@ -80,13 +111,13 @@ struct Partial {
 /// A thread's memory for the tile of keys at hand.
 struct KeyBuffers {
   Matrix k;
-  Matrix v;
+  float* v;
   Matrix scores;
   Matrix staging;  ///< For rows on their way to or from a panel.
 
   KeyBuffers(Arena& arena, const Problem& problem)
       : k(arena.rows(kTile, problem.head_dim)),
-        v(arena.rows(kTile, problem.value_dim)),
+        v(arena.rows_or_panel(problem.value_dim)),
         scores(arena.panel(kTile)),
         staging(arena.rows(kTile, greater(problem.head_dim, problem.value_dim))) {}
 };
@@ -94,46 +125,49 @@ struct KeyBuffers {
 /// A thread's memory for each query tile of its block.
 struct ForwardTileBuffers {
   Matrix q;
-  Matrix out;
+  float* out = nullptr;
   Sums sums;
 
   ForwardTileBuffers() = default;
   ForwardTileBuffers(Arena& arena, const Problem& problem)
-      : q(arena.panel(problem.head_dim)), out(arena.panel(problem.value_dim)), sums(arena, kTile) {}
+      : q(arena.panel(problem.head_dim)),
+        out(arena.rows_or_panel(problem.value_dim)),
+        sums(arena, kTile) {}
 };
 
-/// At most `kMaxBlockTiles` tiles. A task with only some of the keys has one, and fills `partial`.
+/// A block with only some of its keys has one tile, and fills `partial`.
 struct ForwardTask {
-  Region region;
+  Block block;
   const Partial* partial = nullptr;
 };
 
-/// `scratch` holds `KeyBuffers`, and `ForwardTileBuffers` for each tile.
+/// Runs tasks in order, fetching the operands of each during the one before. `scratch` holds
+/// `KeyBuffers`, and `ForwardTileBuffers` for each tile of a block.
 template <Isa>
-void run_forward(const Call& call, const ForwardTask& task, Arena scratch);
+void run_forward(const Call& call, const ForwardTask* tasks, i64 count, Arena scratch);
 
-/// Joins `count` partial results of the one tile of `region` into the first, and writes it out.
+/// Joins `count` partial results of the one tile of `block` into the first, and writes it out.
 template <Isa>
-void merge_forward(const Call& call, const Region& region, const Partial* partials, int count);
+void merge_forward(const Call& call, const Block& block, const Partial* partials, int count);
 
 struct BackwardKeyBuffers : KeyBuffers {
-  Matrix k_across;
+  float* k_across;
   Matrix dscores;
   Matrix slopes;
-  Matrix pairs;
+  Matrix spare;
 
   BackwardKeyBuffers(Arena& arena, const Problem& problem)
       : KeyBuffers(arena, problem),
-        k_across(arena.rows(kTile / 2, problem.head_dim)),
+        k_across(arena.rows_or_panel(problem.head_dim)),
         dscores(arena.panel(kTile)),
         slopes(arena.panel(kTile)),
-        pairs(arena.panel(kTile)) {}
+        spare(arena.panel(kTile)) {}
 };
 
 struct BackwardTileBuffers {
   Matrix q;
   Matrix dout;
-  Matrix dq;
+  float* dq = nullptr;
   Matrix q_rows;
   Matrix dout_rows;
   float* maximum = nullptr;
@@ -144,7 +178,7 @@ struct BackwardTileBuffers {
   BackwardTileBuffers(Arena& arena, const Problem& problem)
       : q(arena.panel(problem.head_dim)),
         dout(arena.panel(problem.value_dim)),
-        dq(arena.panel(problem.head_dim)),
+        dq(arena.rows_or_panel(problem.head_dim)),
         q_rows(arena.rows(kTile, problem.head_dim)),
         dout_rows(arena.rows(kTile, problem.value_dim)),
         maximum(arena.floats(kTile)),
@@ -152,47 +186,54 @@ struct BackwardTileBuffers {
         delta(arena.floats(kTile)) {}
 };
 
-/// The float32 sums of dk and dv over all queries.
+/// The float32 sums of dk and dv over the queries, for one tile of keys.
 struct KeyGradients {
   Matrix dk;
   Matrix dv;
 
-  KeyGradients(Arena& arena, const Problem& problem, int keys)
-      : dk(arena.rows(keys, problem.head_dim)), dv(arena.rows(keys, problem.value_dim)) {}
+  KeyGradients(Arena& arena, const Problem& problem)
+      : dk(arena.rows(kTile, problem.head_dim)), dv(arena.rows(kTile, problem.value_dim)) {}
 };
 
 struct BackwardCall : Call {
   const GradientOperands& gradients;
-  int block_tiles = 1;
   float* sink_terms = nullptr;  ///< Each query's part of dsinks, by `row_index`.
 };
 
-/// dq needs all the keys in `region`; dk and dv need all its query tiles.
-struct BackwardTask {
-  Region region;
-  bool dq = true;
-  bool dkv = true;
-};
-
-/// Float32 sums of the biases' gradients that no other thread is adding to.
+/// Float32 sums of the biases' gradients.
 struct BiasSums {
   Strided of[2];
 };
 
-/// `scratch` holds `BackwardKeyBuffers`, `BackwardTileBuffers` for each tile of a block, and
-/// `KeyGradients` for the task's keys.
+class Baton;
+
+/// All gradients of a block. The blocks of a key head add to the same `KeyGradients` in order.
+struct BackwardTask {
+  Block block;
+  bool first = false;  ///< Of its key head: it has all the keys, and clears their sums.
+  bool last = false;   ///< It has all the keys too, and writes out dk and dv.
+  const BiasSums* dbias = nullptr;
+  // Only where the blocks of a key head run on several threads:
+  float* shared_sums = nullptr;
+  Baton* baton = nullptr;
+};
+
+/// Runs tasks in order, as `run_forward` does. `scratch` holds `BackwardKeyBuffers`, and
+/// `BackwardTileBuffers` for each tile of a block. `own_sums` holds `KeyGradients` for each key
+/// tile, or for one if the only block is both first and last.
 template <Isa>
-void run_backward(const BackwardCall& call, const BackwardTask& task, const BiasSums& dbias,
-                  Arena scratch);
+void run_backward(const BackwardCall& call, const BackwardTask* tasks, i64 count, Arena scratch,
+                  float* own_sums);
 
 /// Rounds `count` floats into a tensor, `stride` elements apart from `offset` on.
 template <Isa>
 void store_floats(const float* from, int count, const Strided& to, i64 offset, i64 stride);
 
 /// How many query tiles of `floats` each make a block that stays in a core's second-level cache.
-constexpr int tiles_in_cache(i64 floats) {
-  constexpr i64 kCacheFloats = 384 * 1024 / 4;
-  return static_cast<int>(clamped<i64>(kCacheFloats / floats, 2, kMaxBlockTiles));
+/// Processors with AVX-512 have twice as much of it.
+inline int tiles_in_cache(i64 floats) {
+  const i64 cache_floats = (active_isa() >= Isa::avx512 ? 768 : 384) * 1024 / 4;
+  return static_cast<int>(clamped<i64>(cache_floats / floats, 2, kMaxBlockTiles));
 }
 
 }  // namespace rapt::cpu

@@ -1,7 +1,7 @@
 // How attention is cut into tiles, and the memory that one tile is worked on in.
 //
 // A tile of scores is held transposed: a row for each key, and a lane for each query. Softmax then
-// needs no sum across lanes, and both forward products broadcast from rows of K and V as they lie.
+// needs no sum across lanes, and both forward products take the rows of K and V as they lie.
 #pragma once
 
 #include "core/problem.hpp"
@@ -11,7 +11,7 @@ namespace rapt::cpu {
 /// Queries in a tile, and keys in one. It is also the side of a cell of a packed mask.
 inline constexpr int kTile = MaskBits::kCellSide;
 /// The most query tiles that one task keeps in cache, to share each tile of keys that it packs.
-inline constexpr int kMaxBlockTiles = 8;
+inline constexpr int kMaxBlockTiles = 16;
 /// With no more queries than this for a key head, products run along the head instead.
 inline constexpr int kFewQueries = 4;
 /// Floats in the widest vector, and in a cache line.
@@ -26,33 +26,40 @@ struct QueryTile {
 };
 
 /// The query tiles of one key head of one sequence. Short sequences put several query heads in a
-/// tile. It depends on nothing else in the batch, so neither do the results.
+/// tile. It depends on nothing else in the batch, so neither do the results. Heads count fastest,
+/// so neighbouring tiles see the same keys.
 class Tiling {
  public:
   constexpr Tiling(int q_rows, int group)
       : q_rows_(q_rows),
         group_(group),
         heads_each_(greater(kTile / greater(q_rows, 1), 1)),
-        row_tiles_(ceil_div(q_rows, kTile)) {}
+        head_tiles_(ceil_div(group, heads_each_)) {}
 
   [[nodiscard]] constexpr i64 count() const {
-    return static_cast<i64>(ceil_div(group_, heads_each_)) * row_tiles_;
+    return static_cast<i64>(ceil_div(q_rows_, kTile)) * head_tiles_;
   }
   [[nodiscard]] constexpr i64 queries() const { return static_cast<i64>(q_rows_) * group_; }
   [[nodiscard]] constexpr bool few() const { return queries() <= kFewQueries; }
 
   [[nodiscard]] constexpr QueryTile tile(int kv_head, i64 index) const {
-    const int head = kv_head * group_ + static_cast<int>(index / row_tiles_) * heads_each_;
-    const int row = static_cast<int>(index % row_tiles_) * kTile;
+    const int head = kv_head * group_ + static_cast<int>(index % head_tiles_) * heads_each_;
+    const int row = static_cast<int>(index / head_tiles_) * kTile;
     return {{head, lesser(head + heads_each_, (kv_head + 1) * group_)},
             {row, lesser(row + kTile, q_rows_)}};
+  }
+
+  /// The rows that `count` tiles from `first` on span.
+  [[nodiscard]] constexpr Range rows_of(i64 first, int count) const {
+    if (count == 0) return {};
+    return {tile(0, first).rows.begin, tile(0, first + count - 1).rows.end};
   }
 
  private:
   int q_rows_;
   int group_;
   int heads_each_;
-  int row_tiles_;
+  int head_tiles_;
 };
 
 struct Place {
@@ -94,6 +101,10 @@ class Arena {
   }
   /// A matrix with a lane for each query of a tile.
   constexpr Matrix panel(int count) { return rows(round_up(count, kLine), kTile); }
+  /// Room for a tile of rows of `columns` floats, or for their transpose.
+  constexpr float* rows_or_panel(int columns) {
+    return floats(greater(kTile * pitch_of(columns), round_up(columns, kLine) * pitch_of(kTile)));
+  }
 
   [[nodiscard]] constexpr i64 used() const { return used_; }
 

@@ -11,7 +11,7 @@ from cases import BF16, FP16, FP32, Case, check, check_case, random_dout, requir
 import rapt
 
 CPU = torch.device("cpu")
-INSTRUCTION_SETS = ["generic", "avx2", "avx512", "avx512_bf16"]
+INSTRUCTION_SETS = ["generic", "avx2", "avx512", "avx512_bf16", "amx"]
 EVERYTHING = dict(
     mask="bhqk", bias="hqk", bias2="bk", alibi="h", sinks=True, softcap=5.0, dropout_p=0.3
 )

@@ -7,26 +7,39 @@ namespace rapt::cpu {
 using RAPT_ISA::kIsa;
 
 template <>
-void run_forward<kIsa>(const Call& call, const ForwardTask& task, Arena scratch) {
-  RAPT_ISA::ForwardKernel(call, task.region, scratch).run(task.partial);
-}
-
-template <>
-void merge_forward<kIsa>(const Call& call, const Region& region, const Partial* partials,
-                         int count) {
-  const Sequence& sequence = *region.sequence;
-  const QueryTile tile = Tiling(sequence.q_rows, call.problem.group()).tile(region.kv_head, 0);
-  for (int index = 1; index < count; ++index) {
-    RAPT_ISA::merge(partials[0], partials[index], tile.lanes(), call.problem.value_dim,
-                    RAPT_ISA::TileRules::unit_of(call));
+void run_forward<kIsa>(const Call& call, const ForwardTask* tasks, i64 count, Arena scratch) {
+  const RAPT_ISA::EngineScope engine(call.engine);
+  RAPT_ISA::Prefetcher prefetcher;
+  RAPT_ISA::ForwardTile tiles[kMaxBlockTiles];
+  for (i64 index = 0; index < count; ++index) {
+    const ForwardTask* next = index + 1 < count ? &tasks[index + 1] : nullptr;
+    Arena memory = scratch;
+    RAPT_ISA::ForwardKernel(call, tasks[index], next, prefetcher, tiles, memory)
+        .run(tasks[index].partial);
   }
-  RAPT_ISA::finish(call, sequence, tile, partials[0]);
 }
 
 template <>
-void run_backward<kIsa>(const BackwardCall& call, const BackwardTask& task, const BiasSums& dbias,
-                        Arena scratch) {
-  RAPT_ISA::BackwardKernel(call, task, dbias, scratch).run();
+void merge_forward<kIsa>(const Call& call, const Block& block, const Partial* partials, int count) {
+  const RAPT_ISA::TileRules rules(call, block, RAPT_ISA::BlockRows(call, block).tile(0));
+  for (int index = 1; index < count; ++index) {
+    RAPT_ISA::merge(partials[0], partials[index], rules.lanes(), call.problem.value_dim,
+                    rules.unit());
+  }
+  RAPT_ISA::finish(call, rules, partials[0]);
+}
+
+template <>
+void run_backward<kIsa>(const BackwardCall& call, const BackwardTask* tasks, i64 count,
+                        Arena scratch, float* own_sums) {
+  const RAPT_ISA::EngineScope engine(call.engine);
+  RAPT_ISA::Prefetcher prefetcher;
+  RAPT_ISA::BackwardTile tiles[kMaxBlockTiles];
+  for (i64 index = 0; index < count; ++index) {
+    const BackwardTask* next = index + 1 < count ? &tasks[index + 1] : nullptr;
+    Arena memory = scratch;
+    RAPT_ISA::BackwardKernel(call, tasks[index], next, prefetcher, tiles, memory).run(own_sums);
+  }
 }
 
 template <>

@@ -1,137 +1,169 @@
 // The backward kernel. It keeps forward's tiles, so that it recomputes the same scores to the bit.
 //
 //   scores^T = K q^T       dP^T = V dout^T       dS = P (dP - delta)
-//   dv += P^T dout         dk += dS^T q          dq^T += K^T dS^T
+//   dv += P^T dout         dk += dS^T q          dq += dS K
 //
-// Blocks of query tiles are the outer loop, so dq is finished in cache. dk and dv are summed in
-// float32 over all of them, and over the query heads of a group, and rounded once.
+// A task is a block of query tiles, so dq is finished in cache. dk and dv are summed in float32
+// over all the blocks of a key head, and rounded once. Key tiles go from the last to the first, for
+// the reason given in baton.hpp.
 #pragma once
 
 #include <cmath>
 
+#include "cpu/baton.hpp"
+#include "cpu/kernels/block_rows.hpp"
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/residual.hpp"
 #include "cpu/kernels/scores.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// The dot product of a row of floats with a row of the output, refined by `residual` if not null.
-template <class T>
-[[gnu::flatten]] float dot_output(const float* row, const T* out, i64 stride, int columns,
-                                  const u8* residual) {
-  Floats sum{};
-  for_each_vector(columns, stride, [&](int column, i64 stride, int count) {
-    Floats exact = load(out + column * stride, stride, count);
-    if constexpr (sizeof(T) == 2) {
-      if (residual != nullptr) exact = with_residual<T>(exact, residual + column, count);
-    }
-    sum += exact * load(row + column);
-  });
-  return sum_of_lanes(sum);
+/// dout . out for each row, and 0 up to whole vectors. Residuals that are not null refine `out`.
+[[gnu::noinline, gnu::flatten]] inline void dot_outputs(const Rows& dout, const Rows& out,
+                                                        const u8* const* residuals, float* dots) {
+  const RowStarts dout_starts(dout);
+  const RowStarts out_starts(out);
+  const int count = out.count();
+  const int columns = out.columns;
+  const i64 strides[] = {dout.tensor.column, out.tensor.column};
+  const bool dense = strides[0] == 1 && strides[1] == 1;
+  for (int first = 0; first < count; first += kLanes) {
+    Square sums{};
+    with_element(out.tensor.type, [&]<class T> {
+      for (int row = first; row < lesser(first + kLanes, count); ++row) {
+        const T* gradient = dout_starts.at<T>(row);
+        const T* rounded = out_starts.at<T>(row);
+        Floats sum{};
+        for_each_vector(columns, dense ? 1 : 0, [&](int column, i64 unit, int left) {
+          const i64 step = unit == 1 ? 1 : strides[0];
+          const i64 out_step = unit == 1 ? 1 : strides[1];
+          Floats exact = load(rounded + column * out_step, out_step, left);
+          if constexpr (sizeof(T) == 2) {
+            if (residuals[row] != nullptr) {
+              exact = with_residual<T>(exact, residuals[row] + column, left);
+            }
+          }
+          sum += exact * load(gradient + column * step, step, left);
+        });
+        sums.row[row - first] = sum;
+      }
+    });
+    store(dots + first, sums.row_sums());
+  }
 }
+
+struct BackwardTile : BackwardTileBuffers {
+  TileRules rules;
+  bool started = false;  ///< `dq` holds something.
+};
 
 class BackwardKernel {
  public:
-  BackwardKernel(const BackwardCall& call, const BackwardTask& task, const BiasSums& dbias,
-                 Arena& scratch)
+  /// `next` is the task that this thread runs afterwards, or null. `tiles` has room for a block.
+  BackwardKernel(const BackwardCall& call, const BackwardTask& task, const BackwardTask* next,
+                 Prefetcher& prefetcher, BackwardTile* tiles, Arena& scratch)
       : call_(call),
         problem_(call.problem),
         task_(task),
-        dbias_(dbias),
-        sequence_(*task.region.sequence),
-        tiling_(sequence_.q_rows, problem_.group()),
-        packer_(problem_.type == Scalar::bfloat16 && !tiling_.few()),
+        block_(task.block),
+        next_(next == nullptr ? nullptr : &next->block),
+        rows_(call, block_),
+        prefetcher_(prefetcher),
         keep_scale_(problem_.dropout ? problem_.dropout->keep_scale : 1),
         buffers_(scratch, problem_),
-        sums_(scratch, problem_, task.dkv ? task.region.keys.size() : 0),
-        tile_memory_(scratch) {}
+        multiplier_(rows_.engine(), prefetcher, buffers_.staging),
+        v_{buffers_.v, pitch_of(problem_.value_dim)},
+        k_across_(multiplier_.pairs() ? multiplier_.over_keys(buffers_.k_across, problem_.head_dim)
+                                      : buffers_.k),
+        tiles_(tiles),
+        own_outputs_(block_.tiles),
+        next_queries_(next == nullptr ? 0 : next->block.tiles) {
+    for (int index = 0; index < block_.tiles; ++index) {
+      start(tiles_[index], rows_.tile(index), scratch);
+    }
+  }
 
-  void run() {
-    const Region& region = task_.region;
-    if (task_.dkv) {
-      clear(sums_.dk, region.keys.size());
-      clear(sums_.dv, region.keys.size());
+  void run(float* own_sums) {
+    // The only block of a key head is done with a tile's sums before it starts on the next.
+    const bool alone = task_.first && task_.last;
+    float* const all_sums = alone || task_.baton == nullptr ? own_sums : task_.shared_sums;
+    const i64 pitch = alone ? 0 : sums_floats();
+    const Range key_tiles = block_.keys.tiles(kTile);
+    for (int index = key_tiles.end - 1; index >= key_tiles.begin; --index) {
+      float* sums = all_sums + index * pitch;
+      const bool more_sums = index > key_tiles.begin && !alone && task_.baton == nullptr;
+      fetch_ahead(index, more_sums ? sums - pitch : nullptr);
+      Arena memory(sums);
+      run_key_tile(index, {memory, problem_});
     }
-    int count = 0;
-    Arena memory = tile_memory_;
-    for (i64 index = 0; index < region.tiles; ++index) {
-      const QueryTile queries = tiling_.tile(region.kv_head, region.first_tile + index);
-      if (!task_.dq && sequence_.keys_of_any(queries.rows).meet(region.keys).empty()) continue;
-      start(tiles_[count++], queries, memory);
-      if (count == call_.block_tiles) {
-        run_block(std::exchange(count, 0));
-        memory = tile_memory_;
-      }
+    for (int index = 0; index < block_.tiles; ++index) {
+      const BackwardTile& tile = tiles_[index];
+      store_rows(
+          multiplier_.query_rows(dq_of(tile), tile.rules.lanes(), problem_.head_dim, tile.started),
+          problem_.score.scale, rows_.like_q(call_.gradients.dq, tile.rules.tile()));
     }
-    run_block(count);
-    if (task_.dkv) store_key_gradients();
   }
 
  private:
-  struct Tile : BackwardTileBuffers {
-    TileRules rules;
-    bool started = false;  ///< `dq` holds something.
-  };
-
-  [[nodiscard]] Rows query_rows(const Strided& tensor, const Tile& tile, int columns) const {
-    return Rows::of_queries(tensor, sequence_, tile.rules.tile(), columns);
+  [[nodiscard]] i64 sums_floats() const {
+    return kTile * (pitch_of(problem_.head_dim) + pitch_of(problem_.value_dim));
   }
-  [[nodiscard]] Rows key_rows(const Strided& tensor, Range keys, int columns) const {
-    return Rows::of_keys(tensor, sequence_, task_.region.kv_head, keys, columns);
+  [[nodiscard]] Matrix dq_of(const BackwardTile& tile) const {
+    return multiplier_.over_keys(tile.dq, problem_.head_dim);
   }
 
-  [[gnu::noinline]] void start(Tile& tile, QueryTile queries, Arena& memory) const {
-    tile = {{memory, problem_}, {call_, sequence_, queries}};
+  [[gnu::noinline]] void start(BackwardTile& tile, QueryTile queries, Arena& memory) const {
+    tile = {{memory, problem_}, {call_, block_, queries}};
     if (call_.operands.saved == nullptr) tile.rules.use_true_scores();
-    const Rows q = query_rows(call_.operands.q, tile, problem_.head_dim);
-    const Rows dout = query_rows(call_.gradients.dout, tile, problem_.value_dim);
-
-    if (tiling_.few()) {
-      tile.q = pack_few(q, tile.q);
-    } else {
-      packer_.panel(q, buffers_.staging, tile.q);
+    const Rows q = rows_.like_q(call_.operands.q, queries);
+    const Rows dout = rows_.like_out(call_.gradients.dout, queries);
+    multiplier_.pack_panel(q, tile.q_rows, tile.q);
+    multiplier_.pack_panel(dout, tile.dout_rows, tile.dout);
+    if (rows_.few()) tile.q = pack_few(q, tile.q);
+    if (multiplier_.pairs()) {
+      multiplier_.pack_across(q, tile.q_rows);
+      multiplier_.pack_across(dout, tile.dout_rows);
     }
-    packer_.panel(dout, buffers_.staging, tile.dout);
-    if (task_.dkv) {
-      packer_.across(q, tile.q_rows);
-      packer_.across(dout, tile.dout_rows);
-    }
-    if (packer_.pairs()) widen_rows(dout, buffers_.staging);
-    read_row_terms(tile, buffers_.staging);
+    read_row_terms(tile, dout);
   }
 
-  /// Fills in the tile's maximum, weight and delta, given its rows of dout as floats.
-  void read_row_terms(Tile& tile, Matrix dout) const {
-    const Operands& operands = call_.operands;
+  /// Fills in the tile's maximum, weight and delta.
+  void read_row_terms(BackwardTile& tile, const Rows& dout) const {
     const QueryTile queries = tile.rules.tile();
-    const Rows out = query_rows(operands.out, tile, problem_.value_dim);
-    // Lanes past the last query get a probability of zero.
-    for (float* terms : {tile.maximum, tile.weight, tile.delta}) clear({terms, kTile}, 1);
-    int lane = 0;
-    for (int head = queries.heads.begin; head < queries.heads.end; ++head) {
-      for (int row = queries.rows.begin; row < queries.rows.end; ++row, ++lane) {
-        const i64 index = call_.row_index(sequence_, head, row);
-        const bool saved = operands.saved != nullptr;
-        const u8* residual =
-            saved && problem_.type != Scalar::float32 ? call_.residual(index) : nullptr;
-        float delta = with_element(problem_.type, [&]<class T> {
-          return dot_output(dout[lane], out.at<T>(lane), operands.out.column, out.columns,
-                            residual);
-        });
-        if (call_.gradients.dlse.present) delta -= per_row(call_.gradients.dlse, head, row);
-        const SavedRow terms = saved ? call_.saved_row(index) : from_lse(head, row);
-        tile.maximum[lane] = terms.maximum;
-        tile.weight[lane] = terms.weight;
-        tile.delta[lane] = delta;
-        if (task_.dq && call_.sink_terms != nullptr) {
-          call_.sink_terms[index] = -terms.sink_probability * delta;
+    const auto for_each_query = [&](auto body) {
+      int lane = 0;
+      for (int head = queries.heads.begin; head < queries.heads.end; ++head) {
+        const i64 first = call_.row_index(*block_.sequence, head, 0);
+        for (int row = queries.rows.begin; row < queries.rows.end; ++row) {
+          body(lane++, head, row, first + row);
         }
       }
-    }
+    };
+    const u8* residuals[kTile];
+    for_each_query([&](int lane, int /*head*/, int /*row*/, i64 index) {
+      residuals[lane] = call_.residual(index);
+    });
+    dot_outputs(dout, rows_.like_out(call_.operands.out, queries), residuals, tile.delta);
+    // Lanes past the last query get a probability of zero.
+    const int last_vector = (queries.lanes() - 1) / kLanes * kLanes;
+    store(tile.maximum + last_vector, Floats{});
+    store(tile.weight + last_vector, Floats{});
+    for_each_query([&](int lane, int head, int row, i64 index) {
+      if (call_.gradients.dlse.present)
+        tile.delta[lane] -= per_row(call_.gradients.dlse, head, row);
+      const SavedRow terms =
+          call_.operands.saved != nullptr ? call_.saved_row(index) : from_lse(head, row);
+      tile.maximum[lane] = terms.maximum;
+      tile.weight[lane] = terms.weight;
+      if (call_.sink_terms != nullptr) {
+        call_.sink_terms[index] = -terms.sink_probability * tile.delta[lane];
+      }
+    });
   }
 
   [[nodiscard]] float per_row(const Strided& tensor, int head, int row) const {
-    return *tensor.at<float>(tensor.offset(sequence_.batch, head, sequence_.q_start + row));
+    const Sequence& sequence = *block_.sequence;
+    return *tensor.at<float>(tensor.offset(sequence.batch, head, sequence.q_start + row));
   }
 
   [[nodiscard]] SavedRow from_lse(int head, int row) const {
@@ -141,160 +173,166 @@ class BackwardKernel {
     return {lse, 1, sinks.present ? expf(element_of(sinks, head * sinks.head) - lse) : 0};
   }
 
-  [[gnu::noinline]] void run_block(int count) {
-    const Range reach = keys_in_reach(task_.region, tiles_, count);
-    for (int first = reach.begin; first < reach.end; first += kTile) {
-      const Range keys = reach.meet({first, first + kTile});
-      bool packed = false;
-      for (int index = 0; index < count; ++index) {
-        const Range seen = tiles_[index].rules.visible(keys);
-        if (seen.empty()) continue;
-        if (!std::exchange(packed, true)) pack_keys(keys);
-        differentiate(tiles_[index], seen);
+  /// Queues what is needed after key tile number `index`, to arrive while that is worked on.
+  [[gnu::noinline]] void fetch_ahead(int index, const float* following_sums) {
+    const Operands& operands = call_.operands;
+    const GradientOperands& gradients = call_.gradients;
+    const Range keys = block_.key_tile(index);
+    const Range following = block_.key_tile(index - 1);
+    if (task_.last) {
+      prefetcher_.add(rows_.like_k(gradients.dk, keys));
+      prefetcher_.add(rows_.like_v(gradients.dv, keys));
+    }
+    if (!following.empty() && any_sees(tiles_, block_.tiles, following)) {
+      rows_.fetch_keys(prefetcher_, following);
+      for (int which = 0; task_.dbias != nullptr && which < 2; ++which) {
+        rows_.fetch_scores(prefetcher_, task_.dbias->of[which], following);
+      }
+      if (following_sums != nullptr) {
+        const int bytes = static_cast<int>(sums_floats() * sizeof(float) / (2 * kTile));
+        prefetcher_.add(following_sums, bytes, 2 * kTile, bytes);
       }
     }
-    for (int index = 0; task_.dq && index < count; ++index) {
-      const Tile& tile = tiles_[index];
-      if (tile.started) {
-        transpose(tile.dq, problem_.head_dim, tile.rules.lanes(), buffers_.staging);
-      } else {
-        clear(buffers_.staging, tile.rules.lanes());
-      }
-      store_rows(buffers_.staging, problem_.score.scale,
-                 query_rows(call_.gradients.dq, tile, problem_.head_dim));
+    const int key_tiles = index + 1 - block_.keys.begin / kTile;
+    const Range own = own_outputs_.next(key_tiles);
+    for (int tile = own.begin; tile < own.end; ++tile) {
+      prefetcher_.add(rows_.like_q(gradients.dq, tiles_[tile].rules.tile()));
     }
+    if (const Range queries = next_queries_.next(key_tiles);
+        next_ != nullptr && (!queries.empty() || following.empty())) {
+      const BlockRows next(call_, *next_);
+      for (int tile = queries.begin; tile < queries.end; ++tile) {
+        prefetcher_.add(next.like_q(operands.q, next.tile(tile)));
+        prefetcher_.add(next.like_out(gradients.dout, next.tile(tile)));
+        prefetcher_.add(next.like_out(operands.out, next.tile(tile)));
+        next.fetch_saved(prefetcher_, next.tile(tile));
+      }
+      if (following.empty()) {
+        next.fetch_keys(prefetcher_, next_->key_tile((next_->keys.end - 1) / kTile));
+      }
+    }
+    const int lanes = block_.tiles == 0 ? 0 : tiles_[0].rules.lanes();
+    const int elements = lanes * (2 * keys.size() + problem_.head_dim) +
+                         keys.size() * (problem_.head_dim + problem_.value_dim);
+    prefetcher_.pace(block_.tiles * multiplier_.steps_in(elements));
   }
 
-  void pack_keys(Range keys) const {
-    const Rows k = key_rows(call_.operands.k, keys, problem_.head_dim);
-    packer_.along(k, buffers_.k);
-    if (task_.dq && packer_.pairs()) packer_.across(k, buffers_.k_across);
-    packer_.along(key_rows(call_.operands.v, keys, problem_.value_dim), buffers_.v);
+  void run_key_tile(int index, const KeyGradients& sums) {
+    const Range keys = block_.key_tile(index);
+    const bool seen_by_any = any_sees(tiles_, block_.tiles, keys);
+    if (seen_by_any) {
+      // Keys past the last one in sight may hold anything, even NaN, so they are not read.
+      const Range rows = tiles_[block_.tiles - 1].rules.tile().rows;
+      const Range read{keys.begin, lesser(keys.end, block_.sequence->keys_of_any(rows).end)};
+      multiplier_.pack_along(rows_.k(read), buffers_.k);
+      if (multiplier_.pairs()) multiplier_.pack_over_keys(rows_.k(read), k_across_);
+      multiplier_.pack_along(rows_.v(read), v_);
+    }
+    if (task_.baton != nullptr) task_.baton->take(index);
+    if (task_.first) {
+      clear(sums.dk, round_up(keys.size(), kLine));
+      clear(sums.dv, round_up(keys.size(), kLine));
+    }
+    for (int tile = 0; seen_by_any && tile < block_.tiles; ++tile) {
+      const Range seen = tiles_[tile].rules.visible(keys);
+      if (!seen.empty()) differentiate(tiles_[tile], seen, sums);
+    }
+    if (task_.last) {
+      store_rows(sums.dk, problem_.score.scale, rows_.like_k(call_.gradients.dk, keys));
+      store_rows(sums.dv, keep_scale_, rows_.like_v(call_.gradients.dv, keys));
+    }
+    if (task_.baton != nullptr) task_.baton->pass(index);
   }
 
   /// Leaves the probabilities, after dropout, in `scores`, and the products' gradient in `dscores`.
-  void score_gradients(const Tile& tile, Range keys) const {
-    const int lanes = tile.rules.lanes();
-    const int rows = keys.size();
-    const bool pairs = packer_.pairs();
+  void score_gradients(const BackwardTile& tile, Range keys, TileShape shape) const {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
     const Matrix slopes = buffers_.slopes;
 
-    if (tiling_.few()) {
-      dot_few(key_rows(call_.operands.k, keys, problem_.head_dim), tile.q, lanes, buffers_.staging,
-              scores);
+    if (rows_.few()) {
+      dot_few(rows_.k(keys), tile.q, shape.lanes, buffers_.staging, scores, prefetcher_);
     } else {
-      multiply({.a = as_is(buffers_.k),
-                .b = tile.q,
-                .c = scores,
-                .rows = rows,
-                .columns = lanes,
-                .depth = problem_.head_dim,
-                .pairs = pairs});
+      multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }
     tile.rules.score(scores, keys, slopes);
-    multiply({.a = as_is(buffers_.v),
-              .b = tile.dout,
-              .c = dscores,
-              .rows = rows,
-              .columns = lanes,
-              .depth = problem_.value_dim,
-              .pairs = pairs});
+    multiplier_.dot(v_, tile.dout, problem_.value_dim, shape, dscores);
 
     if (problem_.dropout) {
       const LaneBits kept = tile.rules.kept(*problem_.dropout, keys);
-      kept.fill_unset(dscores, rows, lanes, 0);
-      softmax_gradient(tile, rows);
-      if (task_.dkv) kept.fill_unset(scores, rows, lanes, 0);
+      softmax_gradient<Precision::float32>(tile, shape, &kept);
+    } else if (multiplier_.pairs()) {
+      softmax_gradient<Precision::bfloat16>(tile, shape, nullptr);
     } else {
-      softmax_gradient(tile, rows);
+      softmax_gradient<Precision::float32>(tile, shape, nullptr);
     }
-    for (const Strided& sums : dbias_.of) {
-      if (sums.present) tile.rules.add_to_dbias(dscores, keys, sums, buffers_.pairs);
+    for (int which = 0; task_.dbias != nullptr && which < 2; ++which) {
+      const Strided& sums = task_.dbias->of[which];
+      if (sums.present) tile.rules.add_to_dbias(dscores, keys, sums, buffers_.spare);
     }
     if (problem_.score.softcap != 0) {
-      update(dscores, rows, lanes, [=](Floats gradient, int key, int lane) {
+      update(dscores, shape.keys, shape.lanes, [=](Floats gradient, int key, int lane) {
         return gradient * load(slopes[key] + lane);
       });
     }
   }
 
-  /// From scores and dP to P and dS, in place.
-  [[gnu::noinline]] void softmax_gradient(const Tile& tile, int keys) const {
+  /// From scores and dP to P and dS, in place. `kept` points to dropout's bits, or is `nullptr`.
+  template <Precision kPrecision, class Kept>
+  [[gnu::noinline]] void softmax_gradient(const BackwardTile& tile, TileShape shape,
+                                          Kept kept) const {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
     const float to_log2 = tile.rules.unit() * kLog2E;
     const float keep_scale = keep_scale_;
-    for (int lane = 0; lane < tile.rules.lanes(); lane += kLanes) {
+    for (int lane = 0; lane < shape.lanes; lane += kLanes) {
       const Floats maximum = load(tile.maximum + lane);
       const Floats weight = load(tile.weight + lane);
       const Floats delta = load(tile.delta + lane);
 #pragma GCC unroll 4
-      for (int key = 0; key < keys; ++key) {
-        const Floats probability = exp2((load(scores[key] + lane) - maximum) * to_log2) * weight;
-        store(scores[key] + lane, probability);
-        store(dscores[key] + lane, probability * (load(dscores[key] + lane) * keep_scale - delta));
+      for (int key = 0; key < shape.keys; ++key) {
+        const Floats probability =
+            exp2<kPrecision>((load(scores[key] + lane) - maximum) * to_log2) * weight;
+        Floats gradient = load(dscores[key] + lane);
+        if constexpr (std::is_null_pointer_v<Kept>) {
+          store(scores[key] + lane, probability);
+        } else {
+          const auto dropped = kept->unset(key, lane);
+          gradient = dropped ? Floats{} : gradient * keep_scale;
+          store(scores[key] + lane, dropped ? Floats{} : probability);
+        }
+        store(dscores[key] + lane, probability * (gradient - delta));
       }
     }
   }
 
-  void differentiate(Tile& tile, Range keys) const {
-    score_gradients(tile, keys);
-    const int lanes = tile.rules.lanes();
-    const int rows = keys.size();
-    const bool pairs = packer_.pairs();
-    if (task_.dkv) {
-      const auto add_over_queries = [&](Matrix weights, Matrix query_rows, Matrix sums,
-                                        int columns) {
-        multiply({.a = as_is(packer_.tile_along(weights, rows, lanes, buffers_.pairs)),
-                  .b = query_rows,
-                  .c = sums.from_row(keys.begin - task_.region.keys.begin),
-                  .rows = rows,
-                  .columns = columns,
-                  .depth = lanes,
-                  .pairs = pairs,
-                  .add = true});
-      };
-      add_over_queries(buffers_.scores, tile.dout_rows, sums_.dv, problem_.value_dim);
-      add_over_queries(buffers_.dscores, tile.q_rows, sums_.dk, problem_.head_dim);
-    }
-    if (task_.dq) {
-      packer_.tile_across(buffers_.dscores, rows, lanes);
-      multiply({.a = transposed(pairs ? buffers_.k_across : buffers_.k),
-                .b = buffers_.dscores,
-                .c = tile.dq,
-                .rows = problem_.head_dim,
-                .columns = lanes,
-                .depth = rows,
-                .pairs = pairs,
-                .add = std::exchange(tile.started, true)});
-    }
-  }
-
-  void store_key_gradients() const {
-    const Range all = task_.region.keys;
-    for (int first = all.begin; first < all.end; first += kTile) {
-      const Range keys = all.meet({first, first + kTile});
-      store_rows(sums_.dk.from_row(first - all.begin), problem_.score.scale,
-                 key_rows(call_.gradients.dk, keys, problem_.head_dim));
-      store_rows(sums_.dv.from_row(first - all.begin), keep_scale_,
-                 key_rows(call_.gradients.dv, keys, problem_.value_dim));
-    }
+  void differentiate(BackwardTile& tile, Range keys, const KeyGradients& sums) const {
+    const TileShape shape = tile.rules.shape(keys);
+    score_gradients(tile, keys, shape);
+    multiplier_.add_over_queries(buffers_.scores, buffers_.spare, tile.dout_rows,
+                                 problem_.value_dim, shape, sums.dv);
+    multiplier_.add_over_queries(buffers_.dscores, buffers_.spare, tile.q_rows, problem_.head_dim,
+                                 shape, sums.dk);
+    multiplier_.pair_keys(buffers_.dscores, shape);
+    multiplier_.add_over_keys(buffers_.dscores, k_across_, problem_.head_dim, shape, dq_of(tile),
+                              std::exchange(tile.started, true));
   }
 
   const BackwardCall& call_;
   const Problem& problem_;
   const BackwardTask& task_;
-  const BiasSums& dbias_;
-  const Sequence& sequence_;
-  Tiling tiling_;
-  Packer packer_;
+  const Block& block_;
+  const Block* next_;
+  BlockRows rows_;
+  Prefetcher& prefetcher_;
   float keep_scale_;
   BackwardKeyBuffers buffers_;
-  KeyGradients sums_;
-  Arena tile_memory_;
-  Tile tiles_[kMaxBlockTiles];
+  Multiplier multiplier_;
+  Matrix v_;
+  Matrix k_across_;
+  BackwardTile* tiles_;
+  Instalments own_outputs_;
+  Instalments next_queries_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -1,4 +1,4 @@
-// Moving float32, float16 and bfloat16 elements between memory and vectors of floats.
+// Moving elements of each float type between memory and vectors of floats.
 #pragma once
 
 #include "cpu/kernels/simd.hpp"
@@ -8,8 +8,10 @@ namespace rapt::cpu::RAPT_ISA {
 
 enum class Half : u16 {};
 enum class BFloat : u16 {};
+enum class Float8 : u8 {};  ///< e4m3. It is only ever read.
 
 using Shorts = u16 __attribute__((vector_size(kLanes * 2)));
+using Bytes = signed char __attribute__((vector_size(kLanes)));
 
 /// Calls `function.operator()<T>()` with the element type T of a float tensor.
 template <class Function>
@@ -17,6 +19,13 @@ auto with_element(Scalar type, Function function) {
   if (type == Scalar::float16) return function.template operator()<Half>();
   if (type == Scalar::bfloat16) return function.template operator()<BFloat>();
   return function.template operator()<float>();
+}
+
+/// The same for q, k and v, which may also be fp8.
+template <class Function>
+auto with_input_element(Scalar type, Function function) {
+  if (type == Scalar::float8_e4m3) return function.template operator()<Float8>();
+  return with_element(type, function);
 }
 
 inline Words widen(Shorts value) {
@@ -31,11 +40,19 @@ inline Words widen(Shorts value) {
 
 inline Floats load(const BFloat* from) { return floats_of(widen(read<Shorts>(from)) << 16); }
 
-/// Rounds to nearest, ties to even.
-[[gnu::always_inline]] inline void store(BFloat* to, Floats value) {
+/// Each lane rounded to nearest, ties to even, in the low half of its word.
+inline Words bfloat_bits(Floats value) {
   const Words bits = bits_of(value);
-  const Words rounded = abs(value) <= kInfinity ? bits + 0x7fffU + (bits >> 16 & 1U) : ~Words{};
-  write(to, __builtin_convertvector(rounded >> 16, Shorts));
+  return (abs(value) <= kInfinity ? bits + 0x7fffU + (bits >> 16 & 1U) : ~Words{}) >> 16;
+}
+
+[[gnu::always_inline]] inline void store(BFloat* to, Floats value) {
+#if RAPT_X86_BITS == 256
+  const auto all = std::bit_cast<__m256i>(bfloat_bits(value));
+  write(to, _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+#else
+  write(to, __builtin_convertvector(bfloat_bits(value), Shorts));
+#endif
 }
 
 inline Floats load(const Half* from) {
@@ -70,6 +87,43 @@ inline void store(Half* to, Floats value) {
   const Words half = (magnitude < 0x1p16F ? finite : beyond) | (bits_of(value) >> 16 & 0x8000U);
   write(to, __builtin_convertvector(half, Shorts));
 #endif
+}
+
+/// An e4m3 number has the bits of a float16 that is this many times smaller, subnormals included.
+inline constexpr float kFloat8OverHalf = 256;
+
+/// Those float16, from a vector of sign-extended e4m3.
+template <class Vector>
+Vector small_halves(Vector extended) {
+  // The sign is left in the exponent's top bit too. That bit must be set for NaN alone, whose seven
+  // ones are the only ones to carry into it.
+  extended <<= 7;
+  return extended ^ ((extended + 0x80) & 0x4000);
+}
+
+/// Those float16 for two vectors' worth of elements, which fill one.
+inline void to_small_halves(const Float8* from, Half* to) {
+  using WideShorts = u16 __attribute__((vector_size(kLanes * 4)));
+#if RAPT_X86_BITS == 512
+  const auto extended = std::bit_cast<WideShorts>(_mm512_cvtepi8_epi16(read<__m256i>(from)));
+#elif RAPT_X86_BITS == 256
+  const auto extended = std::bit_cast<WideShorts>(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#else
+  using WideBytes = signed char __attribute__((vector_size(kLanes * 2)));
+  const auto extended = __builtin_convertvector(read<WideBytes>(from), WideShorts);
+#endif
+  write(to, small_halves(extended));
+}
+
+inline Floats load(const Float8* from) {
+#if RAPT_X86_BITS == 512
+  const auto extended = std::bit_cast<Shorts>(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#else
+  const auto extended = __builtin_convertvector(read<Bytes>(from), Shorts);
+#endif
+  Half halves[kLanes];
+  write(halves, small_halves(extended));
+  return load(halves) * kFloat8OverHalf;
 }
 
 /// Any number of elements, `stride` apart, in a vector whose other lanes are 0.

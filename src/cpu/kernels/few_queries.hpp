@@ -1,77 +1,105 @@
 // The products for a handful of queries, as in decoding.
 //
 // A lane for each query would leave most lanes idle, so these run along the head instead. They are
-// bound by memory, and read K and V where they lie, once, while fetching the rows that come next.
+// bound by memory, and read K and V where they lie, once, while the next tile of each is fetched.
 #pragma once
 
-#include <cstdint>
-
 #include "cpu/kernels/packing.hpp"
+#include "cpu/kernels/prefetcher.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
+/// Both products give the prefetcher a step for this many keys. More rows than this at once may not
+/// fit one set of the cache.
+inline constexpr int kKeysAtOnce = 4;
+
+inline int steps_of_few(int keys) { return 2 * keys / kKeysAtOnce; }
+
 /// Rows of whole, contiguous vectors.
-template <class T>
 struct DenseRows {
-  const T* data;
-  i64 pitch;
+  RowStarts starts;
+  Scalar type;
   int count;
   int columns;
+  float scale = 1;  ///< What the elements have to be multiplied by.
 
-  /// Also asks for the same place some rows further on. Heads interleave in memory, so the rows of
-  /// one are too far apart for the processor's own prefetcher. A prefetch cannot fault.
-  [[nodiscard]] Floats load_and_prefetch(const T* from) const {
-    constexpr i64 kRowsAhead = 16;
-    const auto ahead = std::bit_cast<std::uintptr_t>(from) + kRowsAhead * pitch * sizeof(T);
-    __builtin_prefetch(std::bit_cast<const void*>(ahead), 0, 2);
-    return load(from);
+  /// `rows` go through `staging` if they cannot be read in place.
+  [[gnu::noinline]] DenseRows(const Rows& rows, Matrix staging)
+      : starts(rows),
+        type(rows.tensor.type),
+        count(rows.count()),
+        columns(round_up(rows.columns, kLanes)) {
+    const bool fp8 = type == Scalar::float8_e4m3;
+    if (rows.tensor.column != 1 || rows.columns % (fp8 ? 2 * kLanes : kLanes) != 0) {
+      widen_rows(rows, staging);
+      type = Scalar::float32;
+    } else if (fp8) {
+      // Rows at half the pitch stay in the first-level cache.
+      staging.pitch = pitch_of(columns / 2);
+      to_halves(staging);
+      type = Scalar::float16;
+      scale = kFloat8OverHalf;
+    } else {
+      return;
+    }
+    starts = {staging, count};
+  }
+
+  /// Calls `function.operator()<kQueries, T>()` with the least of 1, 2 and 4 that holds `queries`.
+  template <class Function>
+  void with_types(int queries, Function function) const {
+    static_assert(kFewQueries == 4);
+    with_element(type, [&]<class T> {
+      if (queries == 1) return function.template operator()<1, T>();
+      if (queries == 2) return function.template operator()<2, T>();
+      return function.template operator()<4, T>();
+    });
+  }
+
+ private:
+  void to_halves(Matrix to) const {
+    const int width = columns;
+    for (int row = 0; row < count; ++row) {
+      const Float8* from = starts.at<Float8>(row);
+      auto* line = reinterpret_cast<Half*>(to[row]);
+      for (int column = 0; column < width; column += 2 * kLanes) {
+        to_small_halves(from + column, line + column);
+      }
+    }
   }
 };
 
-/// Calls `function.operator()<kQueries>(dense)` with the least of 1, 2 and 4 that holds `queries`.
-/// `rows` are of one head; they go through `staging` if they cannot be read in place.
-template <class Function>
-void with_dense_rows(const Rows& rows, int queries, Matrix staging, Function function) {
-  static_assert(kFewQueries == 4);
-  Strided tensor = rows.tensor;
-  i64 first = rows.offsets[0];
-  if (tensor.column != 1 || rows.columns % kLanes != 0) {
-    widen_rows(rows, staging);
-    tensor = {.data = staging.data, .row = staging.pitch, .type = Scalar::float32};
-    first = 0;
-  }
-  with_element(tensor.type, [&]<class T> {
-    const DenseRows<T> dense{tensor.at<T>(first), tensor.row, rows.count,
-                             round_up(rows.columns, kLanes)};
-    if (queries == 1) return function.template operator()<1>(dense);
-    if (queries == 2) return function.template operator()<2>(dense);
-    return function.template operator()<4>(dense);
-  });
-}
-
 template <int kQueries, class T>
-[[gnu::noinline]] void dot_rows(DenseRows<T> keys, Matrix queries, Matrix scores) {
+[[gnu::noinline]] void dot_rows(const DenseRows& keys, Matrix queries, Matrix scores,
+                                Prefetcher& prefetcher) {
   constexpr int kKeys = kLanes / kQueries;
-  // More rows than this at once may not fit one set of the cache.
-  constexpr int kAtOnce = lesser(kKeys, 4);
-  for (int first = 0; first < keys.count; first += kKeys) {
+  constexpr int kAtOnce = lesser(kKeys, kKeysAtOnce);
+  const int count = keys.count;
+  const int columns = keys.columns;
+  for (int first = 0; first < count; first += kKeys) {
+    if (first % kKeysAtOnce == 0) {
+      for (int step = 0; step < kKeys / kAtOnce; ++step) prefetcher.step();
+    }
     Square sums{};
 #pragma GCC unroll 4
     for (int group = 0; group < kKeys; group += kAtOnce) {
-      for (int column = 0; column < keys.columns; column += kLanes) {
+      const T* rows[kAtOnce];
+      for (int i = 0; i < kAtOnce; ++i) {
+        rows[i] = keys.starts.at<T>(lesser(first + group + i, count - 1));
+      }
+      for (int column = 0; column < columns; column += kLanes) {
 #pragma GCC unroll 4
-        for (int i = group; i < group + kAtOnce; ++i) {
-          const T* key = keys.data + lesser(first + i, keys.count - 1) * keys.pitch;
-          const Floats part = keys.load_and_prefetch(key + column);
+        for (int i = 0; i < kAtOnce; ++i) {
+          const Floats part = load(rows[i] + column);
 #pragma GCC unroll 4
           for (int query = 0; query < kQueries; ++query) {
-            sums.row[i * kQueries + query] += part * load(queries[query] + column);
+            sums.row[(group + i) * kQueries + query] += part * load(queries[query] + column);
           }
         }
       }
     }
     float dots[kLanes];
-    store(dots, sums.row_sums());
+    store(dots, sums.row_sums() * keys.scale);
 #pragma GCC unroll 16
     for (int i = 0; i < kKeys; ++i) {
       store(scores[first + i], Floats{});
@@ -82,60 +110,59 @@ template <int kQueries, class T>
 
 /// Fills the first vector of a row of `scores` for each key. `queries` has `kFewQueries` rows, of
 /// which those past `count` are zero.
-inline void dot_few(const Rows& keys, Matrix queries, int count, Matrix staging, Matrix scores) {
-  with_dense_rows(keys, count, staging,
-                  [&]<int kQueries>(auto dense) { dot_rows<kQueries>(dense, queries, scores); });
+[[gnu::noinline]] inline void dot_few(const Rows& keys, Matrix queries, int count, Matrix staging,
+                                      Matrix scores, Prefetcher& prefetcher) {
+  const DenseRows dense(keys, staging);
+  dense.with_types(count, [&]<int kQueries, class T> {
+    dot_rows<kQueries, T>(dense, queries, scores, prefetcher);
+  });
 }
 
 /// Adds `keys`, weighted, to the columns of `out` from `column` on.
 template <int kQueries, int kVectors, class T>
-void weigh_rows(DenseRows<T> values, Range keys, Matrix weights, Matrix out, int column = 0) {
+void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out, int column = 0) {
   for (; values.columns - column >= kVectors * kLanes; column += kVectors * kLanes) {
     Floats sums[kQueries][kVectors] = {};
     int key = keys.begin;
     do {
+      const T* from = values.starts.at<T>(key) + column;
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
-        const T* from = values.data + key * values.pitch + column + v * kLanes;
-        const bool starts_line = v * kLanes * sizeof(T) % (kLine * sizeof(float)) == 0;
-        const Floats part = starts_line ? values.load_and_prefetch(from) : load(from);
+        const Floats part = load(from + v * kLanes);
 #pragma GCC unroll 4
         for (int query = 0; query < kQueries; ++query) sums[query][v] += part * weights[key][query];
       }
     } while (++key < keys.end);
+    const float scale = values.scale;
 #pragma GCC unroll 4
     for (int query = 0; query < kQueries; ++query) {
       float* total = out[query] + column;
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
-        store(total + v * kLanes, load(total + v * kLanes) + sums[query][v]);
+        store(total + v * kLanes, load(total + v * kLanes) + sums[query][v] * scale);
       }
     }
   }
   if constexpr (kVectors > 1) {
     if (column < values.columns) {
-      weigh_rows<kQueries, kVectors / 2>(values, keys, weights, out, column);
+      weigh_rows<kQueries, kVectors / 2, T>(values, keys, weights, out, column);
     }
   }
 }
 
-/// Multiplies the `count` rows of `out` by `rescale`, and adds the weighted values. `out` has
-/// `kFewQueries` rows.
-inline void weigh_few(const Rows& values, Matrix weights, int count, const float* rescale,
-                      Matrix staging, Matrix out) {
-  for (int query = 0; query < count; ++query) {
-    for (int column = 0; column < values.columns; column += kLanes) {
-      store(out[query] + column, load(out[query] + column) * rescale[query]);
-    }
+/// Adds the weighted values to the first `count` rows of `out`, which has `kFewQueries`.
+[[gnu::noinline]] inline void weigh_few(const Rows& values, Matrix weights, int count,
+                                        Matrix staging, Matrix out, Prefetcher& prefetcher) {
+  constexpr int kSums = kLanes == 16 ? 16 : 8;
+  constexpr int kKeys = 2 * kKeysAtOnce;  // These stay in the cache while all columns are visited.
+  const DenseRows dense(values, staging);
+  for (int key = 0; key < dense.count; key += kKeys) {
+    for (int step = 0; step < kKeys / kKeysAtOnce; ++step) prefetcher.step();
+    const Range keys{key, lesser(key + kKeys, dense.count)};
+    dense.with_types(count, [&]<int kQueries, class T> {
+      weigh_rows<kQueries, lesser(kSums / kQueries, 8), T>(dense, keys, weights, out);
+    });
   }
-  with_dense_rows(values, count, staging, [&]<int kQueries>(auto dense) {
-    constexpr int kSums = kLanes == 16 ? 16 : 8;
-    constexpr int kKeys = 8;  // These stay in the cache while all their columns are visited.
-    for (int key = 0; key < dense.count; key += kKeys) {
-      const Range keys{key, lesser(key + kKeys, dense.count)};
-      weigh_rows<kQueries, lesser(kSums / kQueries, 8)>(dense, keys, weights, out);
-    }
-  });
 }
 
 /// Packs queries for `dot_few` in the memory of a panel.

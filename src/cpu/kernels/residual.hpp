@@ -8,8 +8,6 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-using Bytes = signed char __attribute__((vector_size(kLanes)));
-
 // GCC 12 converts between these types one lane at a time.
 
 inline Bytes narrow(Ints value) {
@@ -42,7 +40,16 @@ template <class T>
 inline constexpr int kResidualShift = std::is_same_v<T, BFloat> ? 9 : 6;
 
 template <class T>
-void store_residual(u8* to, int count, Floats exact, Floats rounded) {
+Floats rounded_to(Floats exact) {
+  if constexpr (std::is_same_v<T, BFloat>) return floats_of(bfloat_bits(exact) << 16);
+  T elements[kLanes];
+  store(elements, exact);
+  return load(elements);
+}
+
+template <class T>
+void store_residual(u8* to, int count, Floats exact) {
+  const Floats rounded = rounded_to<T>(exact);
   constexpr int kShift = kResidualShift<T>;
   const Ints steps =
       std::bit_cast<Ints>(bits_of(exact) - bits_of(rounded) + (1U << (kShift - 1))) >> kShift;

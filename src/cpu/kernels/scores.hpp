@@ -2,8 +2,8 @@
 // Each option is one pass over the tile, which is in the first-level cache, or no pass when off.
 #pragma once
 
-#include "cpu/kernels/packing.hpp"
-#include "cpu/tasks.hpp"
+#include "cpu/kernels/multiplier.hpp"
+#include "rules/floats.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -13,14 +13,22 @@ struct LaneBits {
   static constexpr int kBlocks = kTile / kBlockSide;
   u32 words[kBlocks][kTile];
 
+  /// Which lanes of a vector of scores have a bit of 0.
+  [[nodiscard, gnu::always_inline]] Ints unset(int key, int lane) const {
+    static constexpr u32 kBits[kBlockSide] = {
+        1U << bit_of(0, 0),  1U << bit_of(0, 1),  1U << bit_of(0, 2),  1U << bit_of(0, 3),
+        1U << bit_of(0, 4),  1U << bit_of(0, 5),  1U << bit_of(0, 6),  1U << bit_of(0, 7),
+        1U << bit_of(0, 8),  1U << bit_of(0, 9),  1U << bit_of(0, 10), 1U << bit_of(0, 11),
+        1U << bit_of(0, 12), 1U << bit_of(0, 13), 1U << bit_of(0, 14), 1U << bit_of(0, 15)};
+    const auto index = static_cast<u32>(key);
+    return (read<Words>(words[index / kBlockSide] + lane) & kBits[index % kBlockSide]) == 0;
+  }
+
   /// Puts `value` wherever the bit is 0.
   [[gnu::noinline]] void fill_unset(Matrix tile, int keys, int lanes, float value) const {
     for (int key = 0; key < keys; ++key) {
-      const u32* line = words[key / kBlockSide];
-      const Words bit = Words{} + (1U << bit_of(0, key));
       for (int lane = 0; lane < lanes; lane += kLanes) {
-        const Words set = read<Words>(line + lane) & bit;
-        store(tile[key] + lane, set == 0 ? splat(value) : load(tile[key] + lane));
+        store(tile[key] + lane, unset(key, lane) ? splat(value) : load(tile[key] + lane));
       }
     }
   }
@@ -40,21 +48,35 @@ template <class Function>
 class TileRules {
  public:
   TileRules() = default;
-  TileRules(const Call& call, const Sequence& sequence, QueryTile tile)
-      : call_(&call), sequence_(&sequence), tile_(tile), unit_(unit_of(call)) {}
+  [[gnu::noinline, gnu::flatten]] TileRules(const Call& call, const Block& block, QueryTile tile)
+      : call_(&call), sequence_(block.sequence), tile_(tile), rule_(call.problem.score) {
+    const Problem& problem = call.problem;
+    const auto descale = [&](int which) {
+      return descale_at(call.operands.descale[which], sequence_->batch, block.kv_head);
+    };
+    const float product_scale = descale(0) * descale(1);
+    rule_.scale *= product_scale;
+    rule_.scale_over_cap *= product_scale;
+    value_scale_ = descale(2) * (problem.dropout ? problem.dropout->keep_scale : 1);
+    // When nothing is added to a product, the scale is left to the exponential, which saves a pass.
+    const bool plain = rule_.softcap == 0 && !problem.bias[0] && !problem.has_alibi;
+    if (plain && rule_.scale > 0x1p-32F && rule_.scale <= 1) unit_ = rule_.scale;
+  }
 
+  [[nodiscard]] const Sequence& sequence() const { return *sequence_; }
   [[nodiscard]] QueryTile tile() const { return tile_; }
   [[nodiscard]] int lanes() const { return tile_.lanes(); }
   /// What the tile's entries have to be multiplied by to be scores.
   [[nodiscard]] float unit() const { return unit_; }
+  /// What the weighted mean of V has to be multiplied by to be the output.
+  [[nodiscard]] float value_scale() const { return value_scale_; }
 
-  /// When nothing is added to a product, the scale is left to the exponential, which saves a pass.
-  static float unit_of(const Call& call) {
-    const Problem& problem = call.problem;
-    const float scale = problem.score.scale;
-    const bool plain = problem.score.softcap == 0 && !problem.bias[0] && !problem.has_alibi;
-    return plain && scale > 0x1p-32F && scale <= 1 ? scale : 1;
+  [[nodiscard]] TileShape shape(Range keys) const {
+    const int diagonal = tile_.rows.begin + sequence_->high - keys.begin;
+    const bool cuts = tile_.heads.size() == 1 && diagonal < keys.size() - 1;
+    return {keys.size(), lanes(), cuts ? diagonal : kTile};
   }
+
   /// Makes the entries the scores themselves, to compare with an LSE.
   void use_true_scores() { unit_ = 1; }
 
@@ -70,7 +92,7 @@ class TileRules {
   /// is one copy of this code.
   [[gnu::noinline]] void score(Matrix tile, Range keys, Matrix slopes = {}) const {
     const Problem& problem = call_->problem;
-    const ScoreRule rule = problem.score;
+    const ScoreRule rule = rule_;
     if (rule.softcap != 0) {
       update(tile, keys.size(), lanes(), [=](Floats product, int key, int lane) {
         Floats slope;
@@ -122,8 +144,9 @@ class TileRules {
                                       Matrix spare) const {
     const Rows rows = bias_rows(sums, keys);
     transpose(tile, keys.size(), lanes(), spare);
-    for (int lane = 0; lane < rows.count; ++lane) {
-      auto* total = rows.at<float>(lane);
+    const RowStarts starts(rows);
+    for (int lane = 0; lane < rows.count(); ++lane) {
+      auto* total = starts.at<float>(lane);
       for (int key = 0; key < rows.columns; key += kLanes) {
         const Floats part = load(spare[lane] + key);
         const int left = rows.columns - key;
@@ -181,8 +204,8 @@ class TileRules {
     const Matrix wide{memory, kPitch};
     const Rows rows = bias_rows(bias, keys);
     widen_rows(rows, wide);
-    for (int lane = rows.count; lane % kLanes != 0; ++lane) clear(wide.from_row(lane), 1);
-    for (int lane = 0; lane < rows.count; lane += kLanes) {
+    for (int lane = rows.count(); lane % kLanes != 0; ++lane) clear(wide.from_row(lane), 1);
+    for (int lane = 0; lane < rows.count(); lane += kLanes) {
       for (int key = 0; key < rows.columns; key += kLanes) {
         Square square;
 #pragma GCC unroll 16
@@ -249,19 +272,17 @@ class TileRules {
   const Call* call_ = nullptr;
   const Sequence* sequence_ = nullptr;
   QueryTile tile_;
+  ScoreRule rule_;
   float unit_ = 1;
+  float value_scale_ = 1;
 };
 
-/// The keys of `region` that any of `count` tiles sees by position, from the start of a key tile.
 template <class Tile>
-Range keys_in_reach(const Region& region, const Tile* tiles, int count) {
-  Range reach{region.keys.end, region.keys.begin};
+bool any_sees(const Tile* tiles, int count, Range keys) {
   for (int index = 0; index < count; ++index) {
-    const Range seen =
-        region.sequence->keys_of_any(tiles[index].rules.tile().rows).meet(region.keys);
-    if (!seen.empty()) reach = {lesser(reach.begin, seen.begin), greater(reach.end, seen.end)};
+    if (!tiles[index].rules.visible(keys).empty()) return true;
   }
-  return reach.empty() ? Range{} : Range{reach.begin / kTile * kTile, reach.end};
+  return false;
 }
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -85,10 +85,28 @@ struct PowerOfTwo {
   }
 };
 
-/// For x up to 127. Exactly 1 at 0 and exactly 0 at minus infinity; NaN stays NaN.
-inline Floats exp2(Floats x) {
+/// What a result is about to be rounded to, which decides how closely it is worth computing.
+enum class Precision : u8 { float32, bfloat16 };
+
+/// For x up to 127. Exactly 1 at 0 and exactly 0 at minus infinity; NaN stays NaN. For bfloat16 it
+/// may be off by 3.4e-6 of itself, a thousandth of that type's own rounding.
+template <Precision kPrecision = Precision::float32>
+Floats exp2(Floats x) {
+#if RAPT_X86_BITS == 512
+  // Minimax fits of 2^f on [0, 1]. Subnormal results are made 0, since they take a slow path.
+  const Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  const Floats slope =
+      kPrecision == Precision::bfloat16
+          ? 0.69303215F + f * (0.24137977F + f * (0.05203237F + f * 0.013555747F))
+          : 0.693147F + f * (0.24022952F +
+                             f * (0.055484153F +
+                                  f * (0.009678064F + f * (0.0012440877F + f * 0.00021715026F))));
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126), _CMP_NLT_UQ), 1.0F + f * slope,
+                                x);
+#else
   const PowerOfTwo parts(x);
   return parts.power * parts.fraction + parts.power;
+#endif
 }
 
 inline Floats tanh(Floats x) {

@@ -1,0 +1,46 @@
+// Words of two bfloat16, which some processors multiply and add in one step.
+#pragma once
+
+#include "cpu/kernels/elements.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+inline constexpr bool kHasPairs = kIsa == Isa::avx512_bf16;
+
+/// `sum` plus the products of the low halves of `a` and `b`, and of their high halves.
+inline Floats add_pair_products(Floats sum, Floats a, Floats b) {
+#if RAPT_X86_BITS == 512 && defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(a), std::bit_cast<__m512bh>(b));
+#else
+  sum += floats_of(bits_of(a) & 0xffff0000U) * floats_of(bits_of(b) & 0xffff0000U);
+  return sum + floats_of(bits_of(a) << 16) * floats_of(bits_of(b) << 16);
+#endif
+}
+
+/// The lanes of `first` and then those of `second`, rounded to bfloat16.
+inline Floats join_rounded(Floats first, Floats second) {
+#if RAPT_X86_BITS == 512 && defined(__AVX512BF16__)
+  return std::bit_cast<Floats>(_mm512_cvtne2ps_pbh(second, first));
+#else
+  BFloat halves[2 * kLanes];
+  store(halves, first);
+  store(halves + kLanes, second);
+  return read<Floats>(halves);
+#endif
+}
+
+/// Each lane of `low` paired with the same lane of `high`, rounded to bfloat16.
+inline Floats pair_rounded(Floats low, Floats high) {
+  const Floats joined = join_rounded(low, high);
+#if RAPT_X86_BITS == 512
+  const Ints order = lane_numbers() | (lane_numbers() + kLanes) << 16;
+  return std::bit_cast<Floats>(
+      _mm512_permutexvar_epi16(std::bit_cast<__m512i>(order), std::bit_cast<__m512i>(joined)));
+#else
+  const auto* halves = reinterpret_cast<const char*>(&joined);
+  return floats_of(widen(read<Shorts>(halves)) | widen(read<Shorts>(halves + sizeof(Shorts)))
+                                                     << 16);
+#endif
+}
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,70 @@
+// Brings the rows that a kernel needs next into the cache, a few at a time, while it multiplies.
+//
+// Heads interleave in memory, so the rows of one are too far apart for the processor's own
+// prefetcher, and a short sequence would spend longer waiting for them than computing. Asking for
+// them all at once would stall just the same, so the inner loops call `step` as they go.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels/tensor_rows.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+class Prefetcher {
+ public:
+  [[gnu::noinline, gnu::flatten]] void add(const Rows& rows) {
+    if (rows.tensor.column != 1 || rows.count() == 0) return;
+    const int bytes = bytes_of(rows.tensor.type);
+    const i64 pitch = rows.tensor.row * bytes;
+    rows.for_each_run([&](i64 offset, int count) {
+      add(rows.tensor.at<char>(offset * bytes), pitch, pitch == 0 ? 1 : count,
+          rows.columns * bytes);
+    });
+  }
+
+  /// `rows` is at least 1. What the queue has no room for is left out.
+  void add(const void* start, i64 pitch, int rows, int bytes) {
+    if (end_ - next_ == kCapacity) return;
+    runs_[end_++ % kCapacity] = {std::bit_cast<std::uintptr_t>(start), pitch, rows, bytes};
+    rows_ += rows;
+  }
+
+  /// Spreads all that is queued over about this many calls of `step`.
+  void pace(int steps) { rows_each_ = ceil_div(rows_, greater(steps, 1)); }
+
+  [[gnu::always_inline]] void step() {
+    constexpr std::uintptr_t kLineBytes = kLine * sizeof(float);
+    const int count = lesser(rows_each_, rows_);
+    if (count == 0) return;
+    rows_ -= count;
+    for (int left = count; left > 0; --left) {
+      Run& run = runs_[next_ % kCapacity];
+      const std::uintptr_t end = run.start + run.bytes;
+      for (auto line = run.start & ~(kLineBytes - 1); line < end; line += kLineBytes) {
+        __builtin_prefetch(std::bit_cast<const void*>(line), 0, 2);
+      }
+      run.start += run.pitch;
+      if (--run.rows == 0) ++next_;
+    }
+  }
+
+ private:
+  /// Enough for two tiles each of K and V in pages of one row.
+  static constexpr u32 kCapacity = 4 * kTile;
+
+  struct Run {
+    std::uintptr_t start;
+    i64 pitch;
+    int rows;
+    int bytes;
+  };
+
+  Run runs_[kCapacity];
+  u32 next_ = 0;
+  u32 end_ = 0;
+  int rows_ = 0;
+  int rows_each_ = 0;
+};
+
+}  // namespace rapt::cpu::RAPT_ISA

@@ -1,0 +1,84 @@
+// Where a tile's rows lie in one of the caller's tensors, paged or not.
+#pragma once
+
+#include "cpu/kernels/elements.hpp"
+#include "cpu/tiles.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// Up to a tile of rows, from any heads.
+struct Rows {
+  const Strided& tensor;
+  BatchIndex batch;
+  QueryTile tile;
+  int first_row = 0;  ///< Added to the rows of the tile.
+  int columns = 0;
+  int first_column = 0;
+  const PageTable* pages = nullptr;
+
+  static Rows of_queries(const Strided& tensor, const Sequence& sequence, QueryTile tile,
+                         int columns) {
+    return {tensor, sequence.batch, tile, sequence.q_start, columns};
+  }
+  static Rows of_keys(const Strided& tensor, const Sequence& sequence, int kv_head, Range keys,
+                      int columns, const PageTable& pages) {
+    return {tensor,
+            sequence.batch,
+            {{kv_head, kv_head + 1}, keys},
+            sequence.k_start,
+            columns,
+            0,
+            pages.table.present ? &pages : nullptr};
+  }
+
+  [[nodiscard]] int count() const { return tile.lanes(); }
+
+  /// Calls `body(offset, count)` for each run of rows that lie `tensor.row` apart, in order.
+  template <class Body>
+  [[gnu::always_inline]] void for_each_run(Body body) const {
+    const int size = tile.rows.size();
+    const int first = first_row + tile.rows.begin;
+    if (pages == nullptr) {
+      for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
+        body(tensor.offset(batch, head, first, first_column), size);
+      }
+      return;
+    }
+    const PageTable table = *pages;
+    const i64 corner = tensor.offset({}, tile.heads.begin, 0, first_column);
+    int entry = first / table.page_size;
+    int slot = first % table.page_size;
+    for (int left = size; left > 0; slot = 0) {
+      const int count = lesser(left, table.page_size - slot);
+      body(corner + table.entry(batch, entry++) * tensor.inner + slot * tensor.row, count);
+      left -= count;
+    }
+  }
+};
+
+/// The address of each of some `Rows`.
+class RowStarts {
+ public:
+  [[gnu::noinline, gnu::flatten]] explicit RowStarts(const Rows& rows) {
+    const int bytes = bytes_of(rows.tensor.type);
+    const i64 pitch = rows.tensor.row * bytes;
+    char** next = starts_;
+    rows.for_each_run([&](i64 offset, int count) {
+      char* start = rows.tensor.at<char>(offset * bytes);
+      for (int row = 0; row < count; ++row) *next++ = start + row * pitch;
+    });
+  }
+  RowStarts(Matrix matrix, int count) {
+    for (int row = 0; row < count; ++row) starts_[row] = reinterpret_cast<char*>(matrix[row]);
+  }
+
+  template <class T>
+  [[nodiscard]] T* at(int row) const {
+    return reinterpret_cast<T*>(starts_[row]);
+  }
+
+ private:
+  char* starts_[kTile];
+};
+
+}  // namespace rapt::cpu::RAPT_ISA
