@@ -38,9 +38,9 @@ def describe() -> str:
 def warm(gpu: str) -> Iterator[None]:
     """Inside, every call also puts in the disk cache the kernels that it would need on `gpu`.
 
-    `gpu` is one of `gpu_names()`, and need not be in this machine. Calls give their usual results, so a
-    step of a model on the CPU will do; `rapt.explain` compiles without running. It holds for all
-    threads.
+    `gpu` is one of `gpu_names()`, and need not be in this machine. Calls give their usual
+    results, so a step of a model on the CPU will do; `rapt.explain` compiles without running. It
+    holds for all threads.
     """
     if not isinstance(gpu, str):
         raise TypeError(f"gpu must be one of {', '.join(gpu_names())}, but is {gpu!r}")

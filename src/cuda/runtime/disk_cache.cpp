@@ -6,8 +6,6 @@
 
 #include <cerrno>
 #include <cstdlib>
-#include <fstream>
-#include <sstream>
 #include <system_error>
 #include <utility>
 
@@ -27,6 +25,10 @@ std::string checksum(std::string_view key, std::string_view value) {
   return digest(std::string(key).append(value));
 }
 
+bool is_ours(const struct stat& status) {
+  return status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+}
+
 }  // namespace
 
 DiskCache::DiskCache(const fs::path& root)
@@ -43,8 +45,7 @@ fs::path DiskCache::default_root() {
 
 bool DiskCache::is_private() const {
   struct stat status {};
-  return lstat(folder_.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
-         status.st_uid == geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+  return lstat(folder_.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && is_ours(status);
 }
 
 std::optional<std::string> DiskCache::distrust() const {
@@ -64,13 +65,19 @@ fs::path DiskCache::path_of(std::string_view key) const { return folder_ / diges
 
 std::optional<std::string> DiskCache::find(std::string_view key) const {
   if (!is_private()) return std::nullopt;
-  std::ifstream file(path_of(key), std::ios::binary);
-  std::string expected;
-  if (!std::getline(file, expected)) return std::nullopt;
-  std::ostringstream rest;
-  rest << file.rdbuf();
-  std::string value = std::move(rest).str();
-  if (checksum(key, value) != expected) return std::nullopt;
+  const int descriptor = open(path_of(key).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) return std::nullopt;
+  // Whoever owns the root can swap the folder at any moment, so the open file is checked too.
+  struct stat status {};
+  const bool ours = fstat(descriptor, &status) == 0 && is_ours(status) && S_ISREG(status.st_mode);
+  std::string entry(ours ? status.st_size : 0, '\0');
+  const bool whole = read(descriptor, entry.data(), entry.size()) == std::ssize(entry);
+  close(descriptor);
+
+  const std::size_t line = entry.find('\n');
+  if (!whole || line == std::string::npos) return std::nullopt;
+  std::string value = entry.substr(line + 1);
+  if (checksum(key, value) != entry.substr(0, line)) return std::nullopt;
   return value;
 }
 
@@ -113,7 +120,8 @@ std::string DiskCache::describe() const {
                      " KB in " + folder_.string();
 
   fs::path nearest = fs::absolute(folder_, error);
-  while (!fs::exists(nearest, error) && nearest.has_relative_path()) nearest = nearest.parent_path();
+  while (!fs::exists(nearest, error) && nearest.has_relative_path())
+    nearest = nearest.parent_path();
   if (access((nearest / ".").c_str(), W_OK) != 0) return text + "; " + write_fault(errno);
   return fs::space(nearest, error).available == 0 ? text + "; " + write_fault(ENOSPC) : text;
 }

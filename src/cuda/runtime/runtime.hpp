@@ -20,7 +20,8 @@
 namespace rapt::cuda {
 
 /// Throws if the driver is missing or too old, or if there is no such device. A named GPU
-/// (named_gpus.hpp) needs no driver: its kernels are only put in the disk cache, and it has no queue.
+/// (named_gpus.hpp) needs no driver: its kernels are only put in the disk cache, and it has no
+/// queue.
 DeviceLimits limits_of(int device);
 
 struct KernelSpec {

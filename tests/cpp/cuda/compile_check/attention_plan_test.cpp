@@ -1,4 +1,5 @@
 // What every plan of attention must satisfy, on GPUs that need not be present.
+#include <algorithm>
 #include <array>
 #include <map>
 #include <string>
@@ -10,6 +11,7 @@
 
 #include "cases.hpp"
 #include "cuda/plan/attention.hpp"
+#include "cuda/runtime/compiler.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -124,6 +126,19 @@ TEST(AttentionPlan, EndsACausalProblemWithAnItemForEveryBlock) {
       const int last_heads = schedule.heads * schedule.sequences - schedule.last_group;
       EXPECT_GE(i64{last_heads} * schedule.tiles, work.blocks) << line;
       EXPECT_EQ(schedule.last_group % schedule.together, 0) << line;
+    }
+  }
+}
+
+TEST(AttentionPlan, GivesTheCompilerOnlyNumbersAndAFileOfItsOwn) {
+  const std::span<const SourceFile> sources = embedded_sources();
+  for (const std::string& line : covering_set()) {
+    for (const OwnedSpec& kernel : kernels_of(line, cards().at("sm_90a"))) {
+      const std::string_view source = kernel.spec().source;
+      EXPECT_NE(std::ranges::find(sources, source, &SourceFile::path), sources.end()) << source;
+      EXPECT_THAT(translation_unit(kernel.spec()),
+                  testing::MatchesRegex("struct RaptConfigWords [^\n]*\n#define [^{]*[{][{]"
+                                        "([0-9]+U,)+[}][}][)][)]\n#include \"[a-z0-9_/.]+\"\n"));
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "cuda/runtime/disk_cache.hpp"
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,6 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using testing::ExitedWithCode;
+using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::SizeIs;
 
@@ -76,6 +78,37 @@ TEST_F(Cache, FolderIsPrivateOrUnused) {
   EXPECT_THAT(root.files(), SizeIs(1));
 }
 
+TEST_F(Cache, FolderThatIsALinkIsUnused) {
+  cache.store("key", value);
+  const fs::path folder = root.files().at(0).parent_path();
+  fs::rename(folder, root.path() / "elsewhere");
+  fs::create_directory_symlink(root.path() / "elsewhere", folder);
+  EXPECT_EQ(cache.find("key"), std::nullopt);
+  EXPECT_THAT(cache.describe(), HasSubstr("only this user"));
+}
+
+TEST_F(Cache, EntryOrFolderOfAnotherUserIsUnused) {
+  if (geteuid() != 0) GTEST_SKIP() << "only root can give a file away";
+  cache.store("key", value);
+  const fs::path entry = root.files().at(0);
+  for (const fs::path& path : {entry, entry.parent_path()}) {
+    ASSERT_EQ(chown(path.c_str(), kNobody, 0), 0);
+    EXPECT_EQ(cache.find("key"), std::nullopt) << path;
+    ASSERT_EQ(chown(path.c_str(), 0, 0), 0);
+    EXPECT_EQ(cache.find("key"), value) << path;
+  }
+}
+
+TEST_F(Cache, EntryThatIsNoFileIsAMiss) {
+  cache.store("key", value);
+  const fs::path entry = root.files().at(0);
+  fs::remove(entry);
+  ASSERT_EQ(mkfifo(entry.c_str(), S_IRWXU), 0);
+  EXPECT_EQ(cache.find("key"), std::nullopt);
+  EXPECT_EQ(cache.store("key", value), std::nullopt);
+  EXPECT_EQ(cache.find("key"), value);
+}
+
 TEST_F(Cache, ReadOnlyFolderStillServes) {
   cache.store("key", value);
   const fs::path folder = root.files().at(0).parent_path();
@@ -89,7 +122,7 @@ TEST_F(Cache, ReadOnlyFolderStillServes) {
 TEST_F(Cache, UnusableRootKeepsNothing) {
   for (const char* path : {"", "/dev/null/rapt"}) {
     const DiskCache nowhere(path);
-    nowhere.store("key", value);
+    EXPECT_THAT(nowhere.store("key", value), testing::Optional(HasSubstr("set RAPT_CACHE_DIR")));
     EXPECT_EQ(nowhere.find("key"), std::nullopt) << path;
   }
 }

@@ -1,8 +1,15 @@
 // Loading and launching, with the real NVRTC and a fake driver.
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <thread>
+
+#include <rapt/system.hpp>
 
 #include "cuda/runtime/runtime.hpp"
 #include "fake_driver.hpp"
@@ -15,6 +22,9 @@ std::span<const SourceFile> embedded_sources() { return kFillSources; }
 
 namespace {
 
+namespace fs = std::filesystem;
+using testing::ExitedWithCode;
+using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::SizeIs;
 
@@ -46,6 +56,10 @@ class Runtime : public testing::Test {
     return status.st_ino;
   }
 
+  /// Since the test began.
+  [[nodiscard]] std::int64_t compiled() const { return kernel_counts().compiled - before.compiled; }
+
+  KernelCounts before = kernel_counts();
   TemporaryFolder cache;
   fake::State& driver = fake::state();
   FillConfig config = fresh();
@@ -99,6 +113,88 @@ TEST_F(Runtime, LoadsWithoutAUsableCache) {
   setenv("RAPT_CACHE_DIR", "/dev/null/rapt", 1);
   load_kernel(kHopper, spec);
   EXPECT_EQ(driver.loads, 1);
+}
+
+TEST_F(Runtime, TruncatedEntryIsRebuilt) {
+  load_kernel(kHopper, spec);
+  const auto whole = fs::file_size(cache.files().at(0));
+  fs::resize_file(cache.files().at(0), whole / 2);
+  load_kernel(kSecondHopper, spec);
+  EXPECT_EQ(compiled(), 2);
+  EXPECT_EQ(fs::file_size(cache.files().at(0)), whole);
+}
+
+TEST_F(Runtime, LoadsWithAReadOnlyOrFullCache) {
+  load_kernel(kAmpere, spec);  // Opens NVRTC, which the user below may not be able to reach.
+  const auto load_after = [&](auto spoil) {
+    const bool spoiled = spoil();
+    load_kernel(kHopper, spec);
+    const auto warm = [&] { load_kernel(named_gpu("h100").index, spec); };
+    const bool told = testing::Matches(fails_with("set RAPT_CACHE_DIR"))(warm);
+    std::_Exit(spoiled && told && driver.loads == 2 ? 0 : 1);
+  };
+  const auto fill = [] {
+    const rlimit limit{.rlim_cur = 100, .rlim_max = 100};
+    return setrlimit(RLIMIT_FSIZE, &limit) == 0;
+  };
+  const auto protect = [&] {
+    const fs::path folder = cache.path() / "read-only";
+    setenv("RAPT_CACHE_DIR", folder.c_str(), 1);
+    fs::permissions(cache.path(), fs::perms::others_exec, fs::perm_options::add);
+    return mkdir(folder.c_str(), 0555) == 0 && (geteuid() != 0 || seteuid(kNobody) == 0);
+  };
+  EXPECT_EXIT(load_after(fill), ExitedWithCode(0), "");
+  EXPECT_EXIT(load_after(protect), ExitedWithCode(0), "");
+  EXPECT_THAT(cache.files(), SizeIs(1));
+}
+
+TEST_F(Runtime, SixteenProcessesShareAColdCacheAndOneDiesCompiling) {
+  load_kernel(kAmpere, spec);  // So that the victim's first milliseconds are spent compiling.
+  const std::array configs{fresh(), fresh()};
+  const auto load_all = [&] {
+    for (const FillConfig& each : configs) load_kernel(kHopper, spec_of(each));
+  };
+  std::array<pid_t, 16> children{};
+  for (pid_t& child : children) {
+    child = fork();
+    ASSERT_GE(child, 0);
+    if (child != 0) continue;
+    if (&child == children.data()) {
+      const itimerval processor_time{.it_value = {.tv_usec = 2000}};
+      setitimer(ITIMER_PROF, &processor_time, nullptr);
+      load_all();
+      while (true) load_kernel(kHopper, spec_of(fresh()));
+    }
+    load_all();
+    std::_Exit(0);
+  }
+  for (const pid_t child : children) {
+    int status = 0;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, child == children[0] ? SIGPROF : 0);
+  }
+  load_all();
+  EXPECT_EQ(compiled(), 1);
+}
+
+TEST_F(Runtime, NamedGpuFillsTheCacheForARealOne) {
+  const int named = named_gpu("h100").index;
+  EXPECT_EQ(limits_of(named).multiprocessors, 132);
+  load_kernel(named, spec);
+  EXPECT_EQ(driver.loads, 0);
+  load_kernel(kHopper, spec);
+  EXPECT_EQ(driver.loads, 1);
+  EXPECT_EQ(compiled(), 1);
+  EXPECT_THAT([&] { Queue(named, nullptr); }, fails_with("'h100', which only compiles"));
+  EXPECT_THAT([] { named_gpu("t4"); }, fails_with("gpu is 't4', but must be one of a100, "));
+}
+
+TEST_F(Runtime, DescribesEveryGpuAndTheCache) {
+  load_kernel(kHopper, spec);
+  const std::string text = describe_system();
+  EXPECT_THAT(text, HasSubstr("GPU 2: Card 2, compute capability 8.6"));
+  EXPECT_THAT(text, HasSubstr("GPU 3: Card 3 is unusable: cuda:3 has compute capability 7.5"));
+  EXPECT_THAT(text, HasSubstr("Kernel cache: 1 kernel(s)"));
 }
 
 TEST_F(Runtime, FailedLoadCanBeRetried) {

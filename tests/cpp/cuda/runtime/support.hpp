@@ -14,6 +14,8 @@
 
 namespace rapt::cuda {
 
+inline constexpr int kNobody = 65534;  ///< A user who owns nothing.
+
 struct FillConfig {
   static constexpr const char* kSource = "cuda/kernels/fill.cu";
   static constexpr const char* kEntry = "fill";
