@@ -11,6 +11,24 @@ from rapt import _core
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stress",
+        type=int,
+        default=0,
+        metavar="N",
+        help="run the stress tests on a GPU too, with N random option sets",
+    )
+    parser.addoption("--stress-seed", type=int, default=0, help="the first of those option sets")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("stress"):
+        heavy = {x for x in items if x.get_closest_marker("stress") and x.get_closest_marker("gpu")}
+        config.hook.pytest_deselected(items=list(heavy))
+        items[:] = [item for item in items if item not in heavy]
+
+
 def pytest_configure(config):
     if workers := getattr(config, "workerinput", {}).get("workercount"):
         torch.set_num_threads(max(1, torch.get_num_threads() // workers))

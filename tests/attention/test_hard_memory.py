@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_map
 
 import rapt
 from rapt import _core, accuracy
+from rapt.compat.flash_attn import flash_attn_varlen_func
 
 
 def integers(values, device):
@@ -37,6 +38,19 @@ def packed(case, device, offsets_q, offsets_k=None):
     arguments["cu_seqlens_q"] = integers(offsets_q, device)
     arguments["cu_seqlens_k"] = integers(offsets_k or offsets_q, device)
     return arguments
+
+
+def allocated_bytes(monkeypatch):
+    """A list that gains the size of everything that Rapt allocates from now on."""
+    sizes, allocate = [], _core.new_empty_strided
+
+    def record(*arguments, **options):
+        tensor = allocate(*arguments, **options)
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    monkeypatch.setattr(_core, "new_empty_strided", record)
+    return sizes
 
 
 def restrided(x, order):
@@ -145,6 +159,21 @@ def test_lengths_far_from_their_mean(device):
     check(packed(Case(h=1, sq=330), device, [*range(21), 30, 330]))
 
 
+@pytest.mark.parametrize("stated", [100_000, 128])
+def test_a_wrong_stated_maximum_changes_neither_results_nor_memory(stated, device, monkeypatch):
+    def told(q, k, v, cu_seqlens_q, cu_seqlens_k, **_):
+        out = flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, stated, stated)
+        return out, torch.zeros(())
+
+    arguments = packed(Case(sq=310), device, [0, 10, 310])
+    dout = random_dout(arguments)
+    sizes = allocated_bytes(monkeypatch)
+    results = run(arguments, dout, function=told)
+    del results["lse"]
+    require(results, accuracy.expect(for_reference(arguments), dout))
+    assert max(sizes) < 2**20 * (torch.get_num_threads() if device.type == "cpu" else 1)
+
+
 @over([Case(sq=5)], [dict(b=0), dict(sq=0, sk=5), dict(sk=0), dict(sk=0, sinks=True, dlse=True)])
 def test_empty_tensors(case, device):
     check_case(case, device)
@@ -250,19 +279,15 @@ def test_keys_and_values_with_stride_zero(axis, device):
 )
 def test_expanded_masks_and_fixed_biases_cost_nothing(case, device, monkeypatch):
     def allocations(arguments):
-        shapes = []
         with monkeypatch.context() as patch:
-            patch.setattr(
-                _core, "new_empty_strided", lambda *x, **y: shapes.append(x[1]) or allocate(*x, **y)
-            )
+            sizes = allocated_bytes(patch)
             check(arguments)
-        return shapes
+        return sizes
 
     def expanded(x):
         scores = (case.b, case.h, case.sq, case.sk)
         return x.expand(*([case.outer] if case.outer else []), *scores)
 
-    allocate = _core.new_empty_strided
     arguments = case.arguments(device)
     name = "mask" if case.mask else "bias"
     arguments[name] = tree_map(torch.detach, arguments[name])
@@ -289,13 +314,14 @@ def test_saved_tensors_may_return_with_other_strides(view, device):
 
 
 @over([Case(bias="bk"), Case(bias="hqk"), Case(dropout_p=0.1)], [dict(b=32, sq=4096)])
-def test_no_temporary_has_the_size_of_the_scores(case, gpu):
-    arguments = case.arguments(gpu)
+def test_no_temporary_has_the_size_of_the_scores(case, device, monkeypatch):
+    if device.type == "cpu":
+        case = case.but(h=1, sq=1024, d=8)
+    arguments = case.arguments(device)
     dout = random_dout(arguments)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    sizes = allocated_bytes(monkeypatch)
     results = run(arguments, dout)
-    assert torch.cuda.max_memory_allocated() - before < case.b * case.h * case.sq**2
+    assert sum(sizes) < case.b * case.h * case.sq**2
     # Softmax rows sum to one, so without dropout dv sums to what dout does.
     if not case.dropout_p:
         sums = dict(dv=results["dv"].float().sum(1).to(BF16))

@@ -1,6 +1,5 @@
 """Masks, biases, the other score rules, dropout, and results merged over blocks of keys."""
 
-import pytest
 import torch
 from cases import (
     BF16,
@@ -202,26 +201,3 @@ def test_backward_by_blocks_from_the_merged_result(case, device):
     dq, dk, dv = zip(*parts, strict=True)
     results = dict(dq=sum(x.float() for x in dq), dk=torch.cat(dk, 1), dv=torch.cat(dv, 1))
     require(results, accuracy.expect(for_reference(arguments), dout))
-
-
-@pytest.mark.sanitize
-@over(
-    [
-        Case(),
-        Case(d=128, causal=True, h=4, hk=2),
-        Case(d=256, causal=True),
-        Case(d=36, dv=101),
-        Case(d=264, causal=True, q_side="gaps", k_side="gaps"),
-        Case(d=520, causal=True),
-        Case(d=7, dtype=FP32),
-        EVERY_OPTION.but(dtype=FP32, deterministic=True, q_side="packed", k_side="packed"),
-        Case(causal=True, q_side="gaps", k_side="gaps"),
-        Case(mask="bqk"),
-        Case(bias="hqk"),
-        Case(dropout_p=0.1, q_side="packed", k_side="packed"),
-        Case(bias="hqk", bias2="bk", sinks=True, deterministic=True),
-    ],
-    [dict(b=3, sq=197, sk=203, dlse=True)],
-)
-def test_each_way_of_touching_memory(case, device):
-    check_case(case, device)

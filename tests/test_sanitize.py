@@ -1,0 +1,117 @@
+"""Every kernel, and each way in which it touches memory, at sizes that compute-sanitizer can bear.
+
+The reference runs on the CPU, so that a sanitizer sees little but Rapt's own kernels.
+"""
+
+import pytest
+import torch
+from cases import FP8, FP32, Case, for_reference, over, random_dlse, random_dout, require, run
+from row_cases import randn, run_norm, run_softmax
+
+import rapt
+from rapt import accuracy, accuracy_rows
+
+pytestmark = pytest.mark.sanitize
+
+CPU = torch.device("cpu")
+PACKED = dict(q_side="packed", k_side="packed")
+GAPS = dict(q_side="gaps", k_side="gaps")
+EVERY_OPTION = Case(
+    window=(100, 30),
+    softcap=5.0,
+    mask="bqk",
+    bias="hqk",
+    bias2="bk",
+    alibi="h",
+    sinks=True,
+    dropout_p=0.2,
+)
+
+
+def on_cpu(results):
+    return {name: x.cpu() for name, x in results.items()}
+
+
+def check_on_cpu(case, device):
+    arguments = case.arguments(CPU)
+    dout, dlse = (
+        (None, None) if case.inference else (random_dout(arguments), random_dlse(arguments))
+    )
+    results = run(case.arguments(device), *(x if x is None else x.to(device) for x in (dout, dlse)))
+    rapt.check_errors()
+    require(on_cpu(results), accuracy.expect(for_reference(arguments), dout, dlse))
+
+
+@over(
+    [
+        Case(),
+        Case(d=128, causal=True, h=2, hk=1),
+        Case(d=256, causal=True),
+        Case(d=36, dv=101),
+        Case(causal=True, **GAPS),
+        Case(mask="bqk"),
+        Case(bias="hqk"),
+        Case(dropout_p=0.1, **PACKED),
+        Case(bias="hqk", bias2="bk", sinks=True, deterministic=True),
+        Case(d=264, causal=True, **GAPS),
+        Case(d=520, causal=True),
+        Case(dtype=FP32),
+        Case(d=7, dtype=FP32),
+        EVERY_OPTION.but(dtype=FP32, deterministic=True, **PACKED),
+    ],
+    [dict(b=3, sq=267, sk=273)],
+)
+def test_long_sequences(case, device):
+    check_on_cpu(case, device)
+
+
+@over(
+    [
+        Case(sq=49, d=32, bias="hqk"),
+        Case(sq=100, dropout_p=0.1, **PACKED),
+        Case(sq=17, d=128, causal=True, mask="bk"),
+        Case(sq=300, sk=77, d=40),
+    ],
+    [dict(b=5)],
+)
+def test_short_sequences(case, device):
+    check_on_cpu(case, device)
+
+
+@over(
+    [
+        Case(sq=1, d=128, h=8),
+        Case(sq=3, causal=True, k_side="used", sinks=True, page=16, h=8),
+        Case(sq=1, k_side="used", page=7, cache_dtype=FP8, descale="bh", h=8),
+        Case(sq=150, causal=True, q_side="packed", k_side="used", page=64, h=4),
+        Case(sq=150, k_side="used", page=5, cache_dtype=FP8, descale="h"),
+        Case(sq=150, d=128, causal=True, dtype=FP8, descale="bh"),
+    ],
+    [dict(b=4, hk=2, sk=700, inference=True)],
+)
+def test_inference(case, device):
+    check_on_cpu(case, device)
+
+
+def test_appending_to_a_cache(device):
+    caches = torch.zeros(2, 3, 4, 2, 64, dtype=torch.float16, device=device)
+    new = torch.randn(2, 2, 3, 2, 64).half()
+    lengths, table = torch.tensor([3, 0]), torch.tensor([[2, 0], [1, -1]])
+    rapt.append_kv(
+        *caches, *new.to(device), seqlens_k=lengths.to(device), page_table=table.to(device)
+    )
+    rapt.check_errors()
+    assert torch.equal(caches.cpu().flatten(1, 2)[:, [11, 0, 1, 4, 5, 6]], new.flatten(1, 2))
+
+
+# On a GPU a row then goes to a few lanes, a block, a cluster, and two passes.
+@pytest.mark.parametrize("width", [24, 4097, 70001, 300001])
+def test_softmax_and_layer_norm(width, device):
+    x, dy = randn(2, 3, width, device=CPU)
+    mask = torch.rand(3, width) > 0.3
+    results = run_softmax(x.to(device), dy.to(device), mask.to(device))
+    require(on_cpu(results), accuracy_rows.expect_softmax(x, dy, mask))
+
+    inputs = dict(x=x, weight=dy[0], bias=dy[1])
+    results = run_norm({name: x.to(device) for name, x in inputs.items()}, dy.to(device))
+    require(on_cpu(results), accuracy_rows.expect_norm(inputs, dy, eps=1e-5, centred=True))
