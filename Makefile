@@ -48,12 +48,8 @@ lint: everything
 		-x c++ -std=c++20 --target=nvptx64 -D__CUDA_ARCH__=900 -Wno-assume -I$(CURDIR)/src \
 		-include .ci/nvrtc_builtins.hpp
 
-# Installs as a user does, in an isolated build that may not look for a CUDA toolkit.
 check-install: $(ENVIRONMENT)
-	rm -rf $(BUILD)/site
-	env -u CUDA_HOME -u PYTHONPATH $(PYTHON) -m pip install --quiet --no-deps --target $(BUILD)/site . \
-		-C cmake.define.RAPT_CUDA=ON -C 'cmake.define.CMAKE_IGNORE_PATH=/usr/local/cuda/include'
-	PYTHONPATH=$(BUILD)/site $(PYTHON) -m pytest -q tests/attention -m sanitize
+	$(TOOL) .ci/check-install
 
 extension: $(ENVIRONMENT)
 	$(CONFIGURE)
