@@ -211,44 +211,6 @@ def pack_mask(mask: Tensor) -> PackedMask:
     return PackedMask(_dispatch.pack_mask(mask), tuple(mask.shape))
 
 
-def merge(
-    outs: Sequence[Tensor], lses: Sequence[Tensor], *, layout: str = "bshd"
-) -> tuple[Tensor, Tensor]:
-    """Joins the (output, lse) of the same queries over disjoint sets of keys. Differentiable."""
-    if layout not in ("bshd", "bhsd"):
-        raise ValueError(f"layout must be 'bshd' or 'bhsd', but is {layout!r}")
-    if len(outs) == 0 or len(outs) != len(lses):
-        raise ValueError(
-            f"outs and lses must hold the same number of results, at least one, "
-            f"but hold {len(outs)} and {len(lses)}"
-        )
-    shape = outs[0].shape
-    if len(shape) < 3:
-        raise ValueError(f"outs[0] must have at least 3 axes, but has shape {tuple(shape)}")
-    heads_first = layout == "bhsd" and len(shape) > 3  # Packed queries are always (T, H, D).
-    lse_shape = shape[:-1] if heads_first else (*shape[:-3], shape[-2], shape[-3])
-    for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
-        if out.shape != shape or lse.shape != lse_shape:
-            raise ValueError(
-                f"outs[{i}] and lses[{i}] must have shapes {tuple(shape)} and {tuple(lse_shape)} "
-                f"in layout {layout!r}, but have {tuple(out.shape)} and {tuple(lse.shape)}"
-            )
-
-    # Rows that are empty in every part are kept away from -inf - -inf and 0 / 0, in both passes.
-    stacked = torch.stack(list(lses))
-    top = stacked.detach().amax(0)
-    empty = top == -torch.inf
-    weights = (stacked - top.masked_fill(empty, 0)).exp()
-    total = weights.sum(0).masked_fill(empty, 1)
-    weights = weights / total
-    if not heads_first:
-        weights = weights.transpose(-1, -2)
-    merged = outs[0] * weights[0, ..., None]
-    for i in range(1, len(outs)):
-        merged = merged.addcmul(outs[i], weights[i, ..., None])
-    return merged.to(outs[0].dtype), (top + total.log()).masked_fill(empty, -torch.inf)
-
-
 def check_errors() -> None:
     """Waits for the GPUs, then raises if a kernel has met bad lengths or pages since last time."""
     failed = []

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from rapt import _core, _ops
 from rapt._call import Flat, check_tensors
+from rapt._dispatch import direct_route
 
 
 class _Tensors(NamedTuple):
@@ -90,7 +90,7 @@ def append_kv(
         rotary_cos, rotary_sin, rotary_positions, q, cu_seqlens_q,
     )
     # fmt: on
-    if not is_dynamo_compiling() and _core.direct_route(tensors) is False:
+    if direct_route(tensors) is False:
         results = _run(tensors, rotary_interleaved, queries_advance)
     else:
         check_tensors(tensors, _NAMES, _REQUIRED)

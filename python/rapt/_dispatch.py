@@ -31,13 +31,23 @@ from rapt._second_order import differentiate_gradients
 _NO_GRADIENTS = (None,) * (TENSOR_COUNT - DIFFERENTIABLE_COUNT)
 
 
+def direct_route(tensors: Flat) -> bool | None:
+    """Whether autograd must record a call on these tensors; None if the dispatcher must see it."""
+    return None if is_dynamo_compiling() else _core.direct_route(tensors)
+
+
 def is_direct(tensors: Flat) -> bool:
     """Whether nothing needs to see this call on its way to the extension."""
-    return not is_dynamo_compiling() and _core.direct_route(tensors) is not None
+    return direct_route(tensors) is not None
 
 
 def is_transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def needs_formula() -> bool:
+    """Whether this backward pass is itself being differentiated or transformed."""
+    return torch.is_grad_enabled() or is_transformed()
 
 
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
@@ -59,7 +69,7 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
 def backward(tensors: Flat, options: Flat, needs: tuple[bool, ...], *results: Any) -> Flat:
     """The gradients of the differentiable tensors. `results` are (out, lse, saved, dout, dlse)."""
     everything = tensors + results
-    if not is_dynamo_compiling() and _core.direct_route(everything) is False:
+    if direct_route(everything) is False:
         return _core.backward(tensors, options, needs, *results)
     if not is_compiling() and is_transformed():
         gradients = _TransformedBackward.apply(*everything, _Static(options, needs))

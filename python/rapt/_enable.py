@@ -30,7 +30,8 @@ def enable() -> _Enabled:
     A call that Rapt cannot take still runs on PyTorch, with one warning for each reason. It lasts
     until `disable`, or to the end of the block in `with rapt.enable():`.
     """
-    from rapt import _routing  # It imports PyTorch's compiler, which takes a second or two.
+    # They import PyTorch's compiler, which takes a second or two.
+    from rapt import _replacements, _routing
 
     was_enabled = bool(_replaced)
     if was_enabled:
@@ -43,19 +44,21 @@ def enable() -> _Enabled:
             stacklevel=2,
         )
         return _Enabled(was_enabled)
-    for module, name, replacement in _routing.REPLACEMENTS:
+    for module, name, replacement in _replacements.REPLACEMENTS:
         _replaced.append((module, name, getattr(module, name), replacement))
         setattr(module, name, replacement)
+    _routing.enabled = True
     return _Enabled(was_enabled)
 
 
 def disable() -> None:
     """Undoes `enable`."""
+    if not _replaced:
+        return
+    from rapt import _routing
+
+    _routing.enabled = False
     while _replaced:
         module, name, original, replacement = _replaced.pop()
         if getattr(module, name) is replacement:
             setattr(module, name, original)
-
-
-def is_enabled() -> bool:
-    return bool(_replaced)

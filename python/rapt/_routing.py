@@ -1,9 +1,8 @@
-"""The functions that `enable` puts in the place of PyTorch's. Each runs a call on Rapt if it can,
-and otherwise hands it to the original."""
+"""The stand-in for PyTorch's attention function, which runs a call on Rapt if it can, and
+otherwise hands it to the original with a warning that says why."""
 
 import functools
 import operator
-import types
 import warnings
 from typing import Any
 
@@ -20,15 +19,12 @@ from torch.nn.attention.bias import CausalBias
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
-import rapt
-from rapt import _enable
+from rapt import _sdpa
+from rapt._attention import explain
 from rapt._call import autocast_dtype, is_deterministic
 from rapt._dispatch import is_direct
-from rapt._sdpa import without_repeats
 
 PYTORCH_ATTENTION = torch._C._nn.scaled_dot_product_attention
-_PYTORCH_FUSED_ATTENTION = torch._native_multi_head_attention
-_PYTORCH_FUSED_LAYER = torch._transformer_encoder_layer_fwd
 
 # Fake and functional tensors stand for ordinary ones while a compiler traces.
 _KNOWN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor, NestedTensor, CausalBias)
@@ -36,12 +32,13 @@ _KNOWN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor, Nested
 _MATH = SDPBackend.MATH.value
 _EFFICIENT = SDPBackend.EFFICIENT_ATTENTION.value
 
+enabled = False  # `enable` and `disable` set it.
 _noticed: set[str] = set()
 
 
 # The compiler runs the functions marked like this while it traces, and keeps only their results.
 @torch.compiler.assume_constant_result
-def _notice(reason: str) -> bool:
+def notice(reason: str) -> bool:
     if reason not in _noticed:
         _noticed.add(reason)
         warnings.warn(f"Rapt leaves this attention call to PyTorch: {reason}", stacklevel=4)
@@ -97,7 +94,7 @@ def _plan_refusal(
             options["mask" if mask_dtype == torch.bool else "bias"] = mask
         try:
             with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-                rapt.explain(q, q, v, **options)
+                explain(q, q, v, **options)
         except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
             return str(error)
     return ""
@@ -120,7 +117,7 @@ def _indirect_refusal(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> s
     return _tracer_refusal()
 
 
-def _refusal(
+def refusal(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: float, direct: bool = False
 ) -> str:
     """Why this call should not run on Rapt, or "". `direct` is what `is_direct` says of it."""
@@ -162,7 +159,7 @@ def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:
     try:
         return PYTORCH_ATTENTION(*arguments, **options)
     finally:
-        if _enable.is_enabled():
+        if enabled:
             F.scaled_dot_product_attention = scaled_dot_product_attention
 
 
@@ -197,12 +194,12 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     # Code that took this function while Rapt was enabled may still hold it afterwards.
-    if _enable.is_enabled():
+    if enabled:
         direct = is_direct((query, key, value, attn_mask))
-        reason = _refusal(query, key, value, attn_mask, dropout_p, direct)
+        reason = refusal(query, key, value, attn_mask, dropout_p, direct)
         if not reason:
             try:
-                out = rapt.scaled_dot_product_attention(
+                out = _sdpa.scaled_dot_product_attention(
                     *arguments, scale=scale, enable_gqa=enable_gqa
                 )
             except (NotImplementedError, TypeError, ValueError):
@@ -211,98 +208,6 @@ def scaled_dot_product_attention(
             else:
                 return _as_pytorch_would_return(out, arguments, enable_gqa) if direct else out
         out = _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-        _notice(reason)
+        notice(reason)
         return out
     return _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-
-
-def _copy_of(function: Any) -> Any:
-    """The same code under another name.
-
-    The compiler does not look inside the functions of torch.nn.functional that it knows. It would
-    not notice that this one now calls Rapt, and its caches would mix up the two.
-    """
-    copy = types.FunctionType(
-        function.__code__.replace(), function.__globals__, argdefs=function.__defaults__
-    )
-    functools.update_wrapper(copy, function)
-    copy.__module__ = __name__
-    del copy.__wrapped__  # type: ignore[attr-defined]
-    return copy
-
-
-multi_head_attention_forward = _copy_of(F.multi_head_attention_forward)
-
-
-# In inference, nn.MultiheadAttention and nn.TransformerEncoderLayer each call one C++ function.
-# Turning that fast path off would change results and refuse nested tensors, so the next two
-# functions take its place. Both only ever see self-attention with the batch first.
-
-
-def _takes_fast_path(x: Tensor, heads: int, mask: Tensor | None) -> bool:
-    if x.is_nested:
-        reason = "Rapt takes nested tensors only with layout=torch.jagged"
-    else:
-        head = x[..., : x.shape[-1] // heads]
-        reason = _refusal(head, head, head, mask, 0.0)
-    return not (reason and _notice(reason))
-
-
-def _self_attention(
-    x: Tensor, heads: int, weights: tuple[Tensor, ...], mask: Tensor | None, mask_type: int | None
-) -> Tensor:
-    if mask is not None:
-        # The fast path hides a key wherever its mask is not 0. Type 1 is a (B, S) padding mask.
-        mask = without_repeats(mask[:, None, None] if mask_type == 1 else mask) == 0
-        mask = mask if mask.dim() == 4 else mask[None, None]
-    q, k, v = F.linear(x, *weights[:2]).unflatten(-1, (3, heads, -1)).unbind(-3)
-    return F.linear(rapt.attention(q, k, v, mask=mask).flatten(-2), *weights[2:])
-
-
-def _native_multi_head_attention(
-    query: Tensor, key: Tensor, value: Tensor, embed_dim: int, heads: int, *rest: Any, **named: Any
-) -> tuple[Tensor, Tensor | None]:
-    # Only the form in which nn.MultiheadAttention calls it.
-    if len(rest) == 8 and query is key is value:
-        *weights, mask, need_weights, _, mask_type = rest
-        if not need_weights and _takes_fast_path(query, heads, mask):
-            return _self_attention(query, heads, tuple(weights), mask, mask_type), None
-    return _PYTORCH_FUSED_ATTENTION(query, key, value, embed_dim, heads, *rest, **named)
-
-
-def _transformer_encoder_layer_fwd(
-    x: Tensor, embed_dim: int, heads: int, *rest: Any, **named: Any
-) -> Tensor:
-    # Only the form in which nn.TransformerEncoderLayer calls it.
-    if len(rest) != 17 or not _takes_fast_path(x, heads, rest[15]):
-        return _PYTORCH_FUSED_LAYER(x, embed_dim, heads, *rest, **named)
-    projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
-    norms, up, down, masking = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15], rest[15:]
-
-    def attend(y: Tensor) -> Tensor:
-        return _self_attention(y, heads, projections, *masking)
-
-    def feed_forward(y: Tensor) -> Tensor:
-        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(y, *up)), *down)
-
-    for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
-        if norm_first:
-            x = x + block(F.layer_norm(x, (embed_dim,), weight, bias, eps))
-        else:
-            x = F.layer_norm(x + block(x), (embed_dim,), weight, bias, eps)
-    return x
-
-
-REPLACEMENTS = (
-    (F, "scaled_dot_product_attention", scaled_dot_product_attention),
-    (F, "multi_head_attention_forward", multi_head_attention_forward),
-    (torch, "_native_multi_head_attention", _native_multi_head_attention),
-    (torch, "_transformer_encoder_layer_fwd", _transformer_encoder_layer_fwd),
-)
-
-# Dynamo and TorchScript each index PyTorch's functions on first use, and must find the originals.
-# TorchScript then compiles a replacement as the operator that it stands for.
-torch._dynamo.trace_rules.get_torch_obj_rule_map()
-for _, _name, _replacement in REPLACEMENTS:
-    if hasattr(torch.ops.aten, _name):
-        torch.jit._builtins._register_builtin(_replacement, f"aten::{_name}")

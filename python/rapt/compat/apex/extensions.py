@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt._rows import softmax_backward
+from rapt._softmax import softmax_backward
 from rapt.compat.apex import fmha, layer_norm, softmax
 
 

@@ -1,7 +1,7 @@
-"""Softmax, layer norm and RMS norm: the public functions, their operators and their derivatives.
+"""Layer norm and RMS norm: the public functions, their operators and their derivatives.
 
 As for attention, plain eager calls go round the dispatcher. Function transforms and second
-derivatives, which the fused kernels do not cover, go through the formulas in `rapt.reference`.
+derivatives, which the fused kernels do not cover, go through the formula in `rapt.reference`.
 """
 
 import math
@@ -14,32 +14,9 @@ from torch.compiler import is_compiling
 
 from rapt import _core, _ops, reference
 from rapt._call import Flat, check_tensors
-from rapt._dispatch import is_direct, is_transformed
+from rapt._dispatch import direct_route, is_direct, is_transformed, needs_formula
 
 _STATISTICS_BYTES = 8  # For each row: its mean and inverse deviation, in float32.
-
-
-def softmax(
-    x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, causal: bool = False
-) -> Tensor:
-    """softmax(scale * x) over the last axis, in one pass, in the type of x.
-
-    Hidden columns give 0, and so does a whole row that has none visible.
-
-    Args:
-        x: float16, bfloat16 or float32, with any strides.
-        mask: Boolean, and broadcasts to x. True marks the columns that count.
-        scale: Any finite number.
-        causal: x is (..., Sq, Sk), and row i sees columns 0 to i + Sk - Sq.
-    """
-    if is_direct((x, mask)):
-        if _needs_gradient(x):
-            return _Softmax.apply(x, mask, scale, causal)
-        return _core.softmax_forward(x, mask, scale, causal)
-    check_tensors((x, mask), ("x", "mask"), required=1)
-    if not is_compiling() and is_transformed():
-        return reference.softmax(x.float(), mask, scale=scale, causal=causal).to(x.dtype)
-    return _softmax_forward(x, mask, scale, causal)
 
 
 def layer_norm(
@@ -64,15 +41,6 @@ def rms_norm(
     return _norm(input, normalized_shape, weight, None, False, eps)
 
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _needs_formula() -> bool:
-    """Whether this backward pass is itself being differentiated or transformed."""
-    return torch.is_grad_enabled() or is_transformed()
-
-
 def _norm(
     x: Tensor,
     normalized_shape: int | Sequence[int],
@@ -81,8 +49,8 @@ def _norm(
     centred: bool,
     eps: float,
 ) -> Tensor:
-    direct = is_direct((x, weight, bias))
-    if not direct or x is None:
+    recorded = direct_route((x, weight, bias))
+    if recorded is None or x is None:
         check_tensors((x, weight, bias), ("input", "weight", "bias"), required=1)
     shape = (
         tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
@@ -102,10 +70,9 @@ def _norm(
         flat = _norm(x.flatten(-len(shape)), math.prod(shape), weight, bias, centred, eps)
         return flat.view(x.shape)
 
-    training = _needs_gradient(x, weight, bias)
-    if direct:
-        if training:
-            return _Norm.apply(x, weight, bias, centred, eps)
+    if recorded:
+        return _Norm.apply(x, weight, bias, centred, eps)
+    if recorded is not None:
         return _core.norm_forward(x, weight, bias, centred, eps, False)[0]
     if not is_compiling() and is_transformed():
         return _norm_formula(x, weight, bias, centred, eps)
@@ -125,11 +92,6 @@ def norm_with_statistics(
     return _core.norm_forward(x, weight, bias, centred, eps, True)
 
 
-def softmax_backward(y: Tensor, dy: Tensor, scale: float, causal: bool) -> Tensor:
-    run = _core.softmax_backward if is_direct((y, dy)) else _softmax_backward
-    return run(y, dy, scale, causal)
-
-
 def norm_backward(tensors: Flat, centred: bool, from_output: bool, needs: Sequence[bool]) -> Flat:
     """(dx, dweight, dbias), the last two if `needs` asks for them.
 
@@ -140,21 +102,6 @@ def norm_backward(tensors: Flat, centred: bool, from_output: bool, needs: Sequen
     return dx, dweight if needs[0] else None, dbias if needs[1] else None
 
 
-def _remember_softmax(ctx: Any, inputs: Flat, output: Tensor) -> None:
-    ctx.save_for_backward(output)
-    ctx.scale, ctx.causal = inputs[2:]
-
-
-def _differentiate_softmax(ctx: Any, dy: Tensor) -> Flat:
-    (y,) = ctx.saved_tensors
-    if _needs_formula():
-        weighted = y.float() * dy.masked_fill(y == 0, 0)
-        dx = (ctx.scale * (weighted - y * weighted.sum(-1, keepdim=True))).to(y.dtype)
-    else:
-        dx = softmax_backward(y, dy, ctx.scale, ctx.causal)
-    return dx, None, None, None
-
-
 def _remember_norm(ctx: Any, inputs: Flat, output: Flat) -> None:
     ctx.save_for_backward(*inputs[:3], output[1])
     ctx.centred, ctx.eps = inputs[3:]
@@ -163,7 +110,7 @@ def _remember_norm(ctx: Any, inputs: Flat, output: Flat) -> None:
 def _differentiate_norm(ctx: Any, dy: Tensor, *_: Any) -> Flat:
     x, weight, bias, statistics = ctx.saved_tensors
     needs = ctx.needs_input_grad[:3]
-    if _needs_formula():
+    if needs_formula():
         differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
             # Fresh views keep the derivatives partial where x itself depends on a parameter.
@@ -179,16 +126,6 @@ def _differentiate_norm(ctx: Any, dy: Tensor, *_: Any) -> Flat:
     return (*norm_backward(tensors, ctx.centred, False, needs[1:]), None, None)
 
 
-class _Softmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        y = _core.softmax_forward(*inputs)
-        _remember_softmax(ctx, inputs, y)
-        return y
-
-    backward = staticmethod(_differentiate_softmax)
-
-
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -197,10 +134,6 @@ class _Norm(torch.autograd.Function):
         return results[0]
 
     backward = staticmethod(_differentiate_norm)
-
-
-def _fake_like_first(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
 
 
 def _fake_norm_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -217,18 +150,6 @@ def _fake_norm_backward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> 
     return tuple(t.new_empty(t.shape) if needed else x.new_empty(0) for t, needed in pairs)
 
 
-_softmax_forward = _ops.define(
-    "softmax_forward",
-    "(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor",
-    _core.softmax_forward,
-    _fake_like_first,
-)
-_softmax_backward = _ops.define(
-    "softmax_backward",
-    "(Tensor y, Tensor dy, float scale, bool causal) -> Tensor",
-    _core.softmax_backward,
-    _fake_like_first,
-)
 _norm_forward = _ops.define(
     "norm_forward",
     "(Tensor x, Tensor? weight, Tensor? bias, bool centred, float eps) -> (Tensor, Tensor)",
@@ -241,9 +162,6 @@ _norm_backward = _ops.define(
     "bool from_output, bool weight_gradient, bool bias_gradient) -> (Tensor, Tensor, Tensor)",
     _run_norm_backward,
     _fake_norm_backward,
-)
-torch.library.register_autograd(
-    _softmax_forward, _differentiate_softmax, setup_context=_remember_softmax, lib=_ops.library
 )
 torch.library.register_autograd(
     _norm_forward, _differentiate_norm, setup_context=_remember_norm, lib=_ops.library
