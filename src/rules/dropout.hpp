@@ -15,16 +15,25 @@ struct PhiloxWords {
   u32 word[4];
 };
 
+inline u32 high_product(u32 a, u32 b) {
+#ifdef __CUDA_ARCH__
+  return __umulhi(a, b);  // For the line below, NVRTC 13.0 multiplies and adds in 64 bits.
+#else
+  return static_cast<u32>(static_cast<u64>(a) * b >> 32);
+#endif
+}
+
 /// Takes `state` through the given rounds of Philox4x32 with the key 0. A constant key needs no
 /// registers, so the seed goes into the counter.
-constexpr PhiloxWords philox(PhiloxWords state, u32 first_round, u32 end_round) {
-  for (u32 round = first_round; round < end_round; ++round) {
-    const u64 first = static_cast<u64>(state.word[0]) * 0xD2511F53U;
-    const u64 second = static_cast<u64>(state.word[2]) * 0xCD9E8D57U;
-    state = {{static_cast<u32>(second >> 32) ^ state.word[1] ^ round * 0x9E3779B9U,
-              static_cast<u32>(second),
-              static_cast<u32>(first >> 32) ^ state.word[3] ^ round * 0xBB67AE85U,
-              static_cast<u32>(first)}};
+template <u32 kFirstRound, u32 kEndRound>
+PhiloxWords philox(PhiloxWords state) {
+  for (u32 round = kFirstRound; round < kEndRound; ++round) {
+    constexpr u32 kFirst = 0xD2511F53U;
+    constexpr u32 kSecond = 0xCD9E8D57U;
+    state = {{high_product(state.word[2], kSecond) ^ state.word[1] ^ round * 0x9E3779B9U,
+              state.word[2] * kSecond,
+              high_product(state.word[0], kFirst) ^ state.word[3] ^ round * 0xBB67AE85U,
+              state.word[0] * kFirst}};
   }
   return state;
 }
@@ -54,7 +63,7 @@ struct DropoutRule {
   }
 
   /// Word `word` of a bit block (see bit_block.hpp), with 1 for each score that is kept.
-  [[nodiscard]] constexpr u32 keep_bits(u64 key, u32 sequence, u32 head, u32 block_row,
+  [[nodiscard]] u32 keep_bits(u64 key, u32 sequence, u32 head, u32 block_row,
                                         u32 block_column, u32 word) const {
     // The multiplication puts neighbouring keys far apart, so that they share no counter.
     const u64 seed = key * 0x9E3779B97F4A7C15ULL;
@@ -62,17 +71,17 @@ struct DropoutRule {
                         (block_row + first_block_row) * kBlockWords + word,
                         sequence + first_sequence + static_cast<u32>(seed),
                         head + first_head + static_cast<u32>(seed >> 32)}};
-    random = philox(random, 0, 6);
-    u32 keep = random.word[0] < remainder ? ~0U : 0;
+    random = philox<0, 6>(random);
+    const u32 tie = random.word[0] < remainder ? ~0U : 0;
+    random = philox<6, 7>(random);
+    return with_digits(with_digits(tie, random, 0), philox<7, 9>(random), 4);
+  }
 
-    for (u32 half = 0; half < 2; ++half) {
-      random = half == 0 ? philox(random, 6, 7) : philox(random, 7, 9);
-      for (u32 i = 0; i < 4; ++i) {
-        // A digit of 1 ORs the random word in, which maps a rate r to (1 + r) / 2. A digit of 0
-        // ANDs it, which gives r / 2.
-        const u32 digit = digits[half * 4 + i];
-        keep = (keep & random.word[i]) | (digit & (keep | random.word[i]));
-      }
+  /// A digit of 1 ORs a random word in, which maps a rate r to (1 + r) / 2. A digit of 0 ANDs it,
+  /// which gives r / 2.
+  [[nodiscard]] constexpr u32 with_digits(u32 keep, PhiloxWords random, int first) const {
+    for (int i = 0; i < 4; ++i) {
+      keep = (keep & random.word[i]) | (digits[first + i] & (keep | random.word[i]));
     }
     return keep;
   }

@@ -19,7 +19,7 @@ using testing::Each;
 using testing::ElementsAre;
 
 TEST(Philox, GivesTheKnownAnswerOfSevenRounds) {
-  EXPECT_THAT(philox(philox({}, 0, 3), 3, 7).word,
+  EXPECT_THAT((philox<3, 7>(philox<0, 3>({})).word),
               ElementsAre(0x5f6fb709, 0x0d893f64, 0x4f121f81, 0x4f730a48));
 }
 
