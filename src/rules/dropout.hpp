@@ -63,8 +63,8 @@ struct DropoutRule {
   }
 
   /// Word `word` of a bit block (see bit_block.hpp), with 1 for each score that is kept.
-  [[nodiscard]] u32 keep_bits(u64 key, u32 sequence, u32 head, u32 block_row,
-                                        u32 block_column, u32 word) const {
+  [[nodiscard]] u32 keep_bits(u64 key, u32 sequence, u32 head, u32 block_row, u32 block_column,
+                              u32 word) const {
     // The multiplication puts neighbouring keys far apart, so that they share no counter.
     const u64 seed = key * 0x9E3779B97F4A7C15ULL;
     PhiloxWords random{{block_column + first_block_column,
