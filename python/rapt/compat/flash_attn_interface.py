@@ -302,7 +302,8 @@ def _flash_attn_forward(
     options |= keys.keywords(q, cu_seqlens_q, seqused_q)
     longest = (max_seqlen_q, max_seqlen_k)
     out, lse = _attend(q, keys.k, keys.v, qv, attention_chunk, longest, return_lse=True, **options)
-    return out if out_ is None else out_.copy_(out), lse, *[lse.new_empty(0)] * 2
+    nothing = lse.new_empty(0)
+    return out if out_ is None else out_.copy_(out), lse, nothing, nothing
 
 
 def _flash_attn_backward(
