@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt import _core, _ops
-from rapt._call import Flat, check_tensors
+from rapt._call import Flat, autocast, autocast_dtype, check_tensors, is_autocasting
 from rapt._dispatch import direct_route
 
 
@@ -84,6 +84,12 @@ def append_kv(
         if not isinstance(descale, tuple | list) or len(descale) not in (2, 3):
             raise TypeError(f"descale must be a tuple (q, k, v) or (k, v), but is {descale!r}")
         k_descale, v_descale = descale[-2:]
+    if (
+        is_autocasting()
+        and isinstance(k_cache, Tensor)
+        and autocast_dtype(k_cache) == k_cache.dtype
+    ):
+        k, v, q = autocast(k), autocast(v), autocast(q)
     # fmt: off
     tensors = (
         k_cache, v_cache, k, v, seqlens_k, page_table, cu_seqlens, k_descale, v_descale,

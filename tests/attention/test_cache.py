@@ -213,6 +213,19 @@ def test_empty_caches(case, device):
     rapt.check_errors()
 
 
+@over([DECODE.but(h=4, hk=1)], [{}, dict(page=16)])
+def test_a_longest_query_of_one_does_not_mean_that_all_have_one(case, device):
+    arguments = with_lengths(case, [40, 700, 9], device)
+    check(arguments | dict(q=arguments["q"][:2, 0], cu_seqlens_q=integers([0, 1, 1, 2], device)))
+
+
+def test_70000_requests(device):
+    values = torch.randn(70000, 1, 1, 16).to(device, BF16)
+    table = torch.randperm(70000, device=device)[:, None]
+    out = rapt.attention(values.expand(-1, -1, 2, -1), values, values, page_table=table)
+    require_values(dict(out=out), roundings=0, out=values[table[:, 0]])
+
+
 @over([DECODE.but(b=1, sk=5000, k_side="fixed")], [{}, dict(page=20)])
 def test_only_the_last_key_is_visible(case, device):
     arguments = case.but(page=None).arguments(device)

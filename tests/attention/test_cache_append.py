@@ -226,6 +226,14 @@ def test_nothing_to_append(device):
     check_append(call(device, [], [4], packed=False))
 
 
+@pytest.mark.parametrize("cache", [BF16, FP8, FP32], ids=str)
+def test_autocast_follows_the_cache(cache, device):
+    arguments = call(device, [3], [2], dtype=FP32 if cache == FP32 else BF16, cache=cache)
+    with torch.autocast(device.type, BF16):
+        rapt.append_kv(**arguments | dict(k=arguments["k"].float()))
+    assert torch.equal(arguments["k_cache"][0, 3:5].float(), arguments["k"].to(cache).float())
+
+
 def test_a_backward_pass_notices_that_its_keys_were_overwritten(device):
     arguments = call(device, [3], [1])
     q = normal(device, BF16, 1, 1, 3, 64).requires_grad_()
