@@ -74,18 +74,22 @@ class Schedule {
   void add(const Sequence& sequence, Arena& arena) {
     const Tiling tiling(sequence.q_rows, problem_.group());
     const Range splits = splits_of(sequence, tiling);
-    for (int kv_head = 0; kv_head < problem_.kv_heads; ++kv_head) {
-      if (splits.empty()) {
-        add_blocks(sequence, kv_head, tiling);
-        continue;
-      }
+    const int heads = problem_.kv_heads;
+    if (splits.empty()) {
+      for (int kv_head = 0; kv_head < heads; ++kv_head) add_blocks(sequence, kv_head, tiling);
+      return;
+    }
+    // Heads usually interleave in memory, so the same split of each follows in the same pages.
+    const i64 first_task = std::ssize(tasks_);
+    tasks_.resize(first_task + i64{heads} * splits.size());
+    for (int kv_head = 0; kv_head < heads; ++kv_head) {
       const Block whole = Block::of(sequence, kv_head, tiling, 0, 1);
       merges_.push_back({whole, std::ssize(partials_), splits.size()});
       for (int split = splits.begin; split < splits.end; ++split) {
         partials_.emplace_back(arena, problem_, static_cast<int>(tiling.queries()));
-        tasks_.push_back({whole, &partials_.back()});
-        tasks_.back().block.keys =
-            whole.keys.meet({split * kKeysPerSplit, (split + 1) * kKeysPerSplit});
+        ForwardTask& task = tasks_[first_task + i64{split - splits.begin} * heads + kv_head];
+        task = {whole, &partials_.back()};
+        task.block.keys = whole.keys.meet({split * kKeysPerSplit, (split + 1) * kKeysPerSplit});
       }
     }
   }

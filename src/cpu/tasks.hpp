@@ -78,6 +78,9 @@ struct Block {
   [[nodiscard]] constexpr Range key_tile(int index) const {
     return keys.meet({index * kTile, (index + 1) * kTile});
   }
+  [[nodiscard]] constexpr Range first_key_tile() const { return key_tile(keys.begin / kTile); }
+  [[nodiscard]] constexpr Range last_key_tile() const { return key_tile((keys.end - 1) / kTile); }
+
   /// An estimate. Loading and storing a tile of queries costs about as much as a tile of keys.
   [[nodiscard]] constexpr double cost() const {
     return (tiles + 0.5) * (keys.size() + double{kTile});

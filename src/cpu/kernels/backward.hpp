@@ -208,7 +208,7 @@ class BackwardKernel {
         next.fetch_saved(prefetcher_, next.tile(tile));
       }
       if (following.empty()) {
-        next.fetch_keys(prefetcher_, next_->key_tile((next_->keys.end - 1) / kTile));
+        next.fetch_keys(prefetcher_, next_->last_key_tile());
       }
     }
     const int lanes = block_.tiles == 0 ? 0 : tiles_[0].rules.lanes();
@@ -251,7 +251,7 @@ class BackwardKernel {
     const Matrix slopes = buffers_.slopes;
 
     if (rows_.few()) {
-      dot_few(rows_.k(keys), tile.q, shape.lanes, buffers_.staging, scores, prefetcher_);
+      dot_few(rows_.k(keys), tile.q, shape.lanes, buffers_.staging, scores, {});
     } else {
       multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }

@@ -1,7 +1,7 @@
 // The products for a handful of queries, as in decoding.
 //
 // A lane for each query would leave most lanes idle, so these run along the head instead. They are
-// bound by memory, and read K and V where they lie, once, while the next tile of each is fetched.
+// bound by memory, and read K and V where they lie, once, each while the other is fetched.
 #pragma once
 
 #include "cpu/kernels/packing.hpp"
@@ -9,11 +9,24 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// Both products give the prefetcher a step for this many keys. More rows than this at once may not
-/// fit one set of the cache.
-inline constexpr int kKeysAtOnce = 4;
+/// The rows that the next product reads. One is fetched for each row of the product at hand.
+class RowsAhead {
+ public:
+  RowsAhead() : starts_({}, 0) {}
+  explicit RowsAhead(const Rows& rows)
+      : starts_(rows),
+        count_(rows.tensor.column == 1 ? rows.count() : 0),
+        bytes_(rows.columns * bytes_of(rows.tensor.type)) {}
 
-inline int steps_of_few(int keys) { return 2 * keys / kKeysAtOnce; }
+  [[gnu::always_inline]] void fetch(int row) const {
+    if (row < count_) prefetch(std::bit_cast<std::uintptr_t>(starts_.at<char>(row)), bytes_);
+  }
+
+ private:
+  RowStarts starts_;
+  int count_ = 0;
+  int bytes_ = 0;
+};
 
 /// Rows of whole, contiguous vectors.
 struct DenseRows {
@@ -71,21 +84,20 @@ struct DenseRows {
 
 template <int kQueries, class T>
 [[gnu::noinline]] void dot_rows(const DenseRows& keys, Matrix queries, Matrix scores,
-                                Prefetcher& prefetcher) {
+                                const RowsAhead& ahead) {
   constexpr int kKeys = kLanes / kQueries;
-  constexpr int kAtOnce = lesser(kKeys, kKeysAtOnce);
+  // More rows than this at once may not fit one set of the cache.
+  constexpr int kAtOnce = lesser(kKeys, 4);
   const int count = keys.count;
   const int columns = keys.columns;
   for (int first = 0; first < count; first += kKeys) {
-    if (first % kKeysAtOnce == 0) {
-      for (int step = 0; step < kKeys / kAtOnce; ++step) prefetcher.step();
-    }
     Square sums{};
 #pragma GCC unroll 4
     for (int group = 0; group < kKeys; group += kAtOnce) {
       const T* rows[kAtOnce];
       for (int i = 0; i < kAtOnce; ++i) {
         rows[i] = keys.starts.at<T>(lesser(first + group + i, count - 1));
+        ahead.fetch(first + group + i);
       }
       for (int column = 0; column < columns; column += kLanes) {
 #pragma GCC unroll 4
@@ -111,21 +123,22 @@ template <int kQueries, class T>
 /// Fills the first vector of a row of `scores` for each key. `queries` has `kFewQueries` rows, of
 /// which those past `count` are zero.
 [[gnu::noinline]] inline void dot_few(const Rows& keys, Matrix queries, int count, Matrix staging,
-                                      Matrix scores, Prefetcher& prefetcher) {
+                                      Matrix scores, const RowsAhead& ahead) {
   const DenseRows dense(keys, staging);
   dense.with_types(count, [&]<int kQueries, class T> {
-    dot_rows<kQueries, T>(dense, queries, scores, prefetcher);
+    dot_rows<kQueries, T>(dense, queries, scores, ahead);
   });
 }
 
 /// Adds `keys`, weighted, to the columns of `out` from `column` on.
 template <int kQueries, int kVectors, class T>
-void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out, int column = 0) {
+void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out, const RowsAhead& ahead, int column = 0) {
   for (; values.columns - column >= kVectors * kLanes; column += kVectors * kLanes) {
     Floats sums[kQueries][kVectors] = {};
     int key = keys.begin;
     do {
       const T* from = values.starts.at<T>(key) + column;
+      if (column == 0) ahead.fetch(key);
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         const Floats part = load(from + v * kLanes);
@@ -145,22 +158,21 @@ void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out,
   }
   if constexpr (kVectors > 1) {
     if (column < values.columns) {
-      weigh_rows<kQueries, kVectors / 2, T>(values, keys, weights, out, column);
+      weigh_rows<kQueries, kVectors / 2, T>(values, keys, weights, out, ahead, column);
     }
   }
 }
 
 /// Adds the weighted values to the first `count` rows of `out`, which has `kFewQueries`.
 [[gnu::noinline]] inline void weigh_few(const Rows& values, Matrix weights, int count,
-                                        Matrix staging, Matrix out, Prefetcher& prefetcher) {
+                                        Matrix staging, Matrix out, const RowsAhead& ahead) {
   constexpr int kSums = kLanes == 16 ? 16 : 8;
-  constexpr int kKeys = 2 * kKeysAtOnce;  // These stay in the cache while all columns are visited.
+  constexpr int kKeys = 8;  // These stay in the cache while all columns are visited.
   const DenseRows dense(values, staging);
   for (int key = 0; key < dense.count; key += kKeys) {
-    for (int step = 0; step < kKeys / kKeysAtOnce; ++step) prefetcher.step();
     const Range keys{key, lesser(key + kKeys, dense.count)};
     dense.with_types(count, [&]<int kQueries, class T> {
-      weigh_rows<kQueries, lesser(kSums / kQueries, 8), T>(dense, keys, weights, out);
+      weigh_rows<kQueries, lesser(kSums / kQueries, 8), T>(dense, keys, weights, out, ahead);
     });
   }
 }

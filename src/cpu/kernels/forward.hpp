@@ -44,14 +44,14 @@ class ForwardKernel {
   void run(const Partial* partial) {
     for (Range keys = seen_from(block_.keys.begin / kTile); !keys.empty();) {
       const Range following = seen_from(keys.begin / kTile + 1);
-      fetch_ahead(keys, following);
       if (!rows_.few()) {
+        fetch_ahead(keys, following);
         multiplier_.pack_along(rows_.k(keys), buffers_.k);
         multiplier_.pack_over_keys(rows_.v(keys), v_);
       }
       for (int index = 0; index < block_.tiles; ++index) {
         const Range seen = tiles_[index].rules.visible(keys);
-        if (!seen.empty()) attend(tiles_[index], seen);
+        if (!seen.empty()) attend(tiles_[index], seen, following);
       }
       keys = following;
     }
@@ -115,21 +115,28 @@ class ForwardKernel {
         prefetcher_.add(next.like_q(call_.operands.q, next.tile(index)));
       }
       if (following.empty()) {
-        next.fetch_keys(prefetcher_, next_->key_tile(next_->keys.begin / kTile));
+        next.fetch_keys(prefetcher_, next_->first_key_tile());
       }
     }
     const int lanes = tiles_[0].rules.lanes();
     const int each = multiplier_.steps_in(lanes * (keys.size() + problem_.value_dim)) +
                      (multiplier_.pairs() ? lanes / kLanes : 0);
-    prefetcher_.pace(rows_.few() ? steps_of_few(keys.size()) : block_.tiles * each);
+    prefetcher_.pace(block_.tiles * each);
   }
 
-  void attend(ForwardTile& tile, Range keys) const {
+  /// The keys that follow, in this task or the next.
+  [[nodiscard]] RowsAhead k_ahead(Range following) const {
+    if (!following.empty()) return RowsAhead(rows_.k(following));
+    if (next_ == nullptr) return {};
+    return RowsAhead(BlockRows(call_, *next_).k(next_->first_key_tile()));
+  }
+
+  void attend(ForwardTile& tile, Range keys, Range following) const {
     const TileShape shape = tile.rules.shape(keys);
     const Matrix scores = buffers_.scores;
     const Matrix out = out_of(tile);
     if (rows_.few()) {
-      dot_few(rows_.k(keys), tile.q, shape.lanes, buffers_.staging, scores, prefetcher_);
+      dot_few(rows_.k(keys), tile.q, shape.lanes, buffers_.staging, scores, RowsAhead(rows_.v(keys)));
     } else {
       multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }
@@ -151,7 +158,7 @@ class ForwardKernel {
     }
 
     if (rows_.few()) {
-      weigh_few(rows_.v(keys), scores, shape.lanes, buffers_.staging, out, prefetcher_);
+      weigh_few(rows_.v(keys), scores, shape.lanes, buffers_.staging, out, k_ahead(following));
     } else {
       multiplier_.add_over_keys(scores, v_, problem_.value_dim, shape, out,
                                 std::exchange(tile.started, true));

@@ -11,6 +11,16 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
+/// Asks for some bytes to be brought to the second-level cache. It cannot fault.
+[[gnu::always_inline]] inline void prefetch(std::uintptr_t start, int bytes) {
+  constexpr std::uintptr_t kLineBytes = kLine * sizeof(float);
+  std::uintptr_t line = start & ~(kLineBytes - 1);
+  do {
+    __builtin_prefetch(std::bit_cast<const void*>(line), 0, 2);
+    line += kLineBytes;
+  } while (line < start + bytes);
+}
+
 class Prefetcher {
  public:
   [[gnu::noinline, gnu::flatten]] void add(const Rows& rows) {
@@ -34,22 +44,25 @@ class Prefetcher {
   void pace(int steps) { rows_each_ = ceil_div(rows_, greater(steps, 1)); }
 
   [[gnu::always_inline]] void step() {
-    constexpr std::uintptr_t kLineBytes = kLine * sizeof(float);
-    const int count = lesser(rows_each_, rows_);
-    if (count == 0) return;
-    rows_ -= count;
-    for (int left = count; left > 0; --left) {
-      Run& run = runs_[next_ % kCapacity];
-      const std::uintptr_t end = run.start + run.bytes;
-      for (auto line = run.start & ~(kLineBytes - 1); line < end; line += kLineBytes) {
-        __builtin_prefetch(std::bit_cast<const void*>(line), 0, 2);
-      }
-      run.start += run.pitch;
-      if (--run.rows == 0) ++next_;
-    }
+    if (next_ != end_) fetch();
   }
 
  private:
+  [[gnu::noinline]] void fetch() {
+    int left = rows_each_;
+    do {
+      Run& run = runs_[next_ % kCapacity];
+      const int count = lesser(left, run.rows);
+      std::uintptr_t start = run.start;
+      for (int row = 0; row < count; ++row, start += run.pitch) prefetch(start, run.bytes);
+      run.start = start;
+      run.rows -= count;
+      rows_ -= count;
+      left -= count;
+      if (run.rows == 0) ++next_;
+    } while (left > 0 && next_ != end_);
+  }
+
   /// Enough for two tiles each of K and V in pages of one row.
   static constexpr u32 kCapacity = 4 * kTile;
 

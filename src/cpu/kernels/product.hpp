@@ -39,10 +39,7 @@ struct Product {
   /// The part of the summed axis that a block of C needs, in steps of `width` elements.
   [[nodiscard, gnu::always_inline]] Range steps(Range block_rows, Range block_columns,
                                                 int width) const {
-    if (diagonal >= kTile) [[likely]] {
-      return {0, static_cast<int>(ceil_div<u32>(depth, width))};
-    }
-    return visible_depth(block_rows, block_columns).tiles(width);
+    return (diagonal < kTile ? visible_depth(block_rows, block_columns) : Range{0, depth}).tiles(width);
   }
 
  private:
@@ -57,40 +54,30 @@ struct Product {
   }
 };
 
+/// One block of C, over `steps` words of A and rows of B.
 template <bool kPairs, int kRows, int kVectors>
-[[gnu::always_inline]] inline void multiply_block(const Product& product, int row, int column) {
-  product.prefetcher->step();
-  const Range steps =
-      product.steps({row, row + kRows}, {column, column + kVectors * kLanes}, kPairs ? 2 : 1);
+[[gnu::always_inline]] inline void multiply_block(Broadcast a, Matrix b, Matrix c, int steps,
+                                                  bool add) {
   Floats sums[kRows][kVectors] = {};
-  const i64 row_pitch = product.a.row_pitch;
-  const i64 step_pitch = product.a.step_pitch;
-  const i64 b_pitch = product.b.pitch;
-  const float* a = product.a.data + row * row_pitch + steps.begin * step_pitch;
-  const float* b = product.b[steps.begin] + column;
-  for (int left = steps.end - steps.begin; left > 0; --left, a += step_pitch, b += b_pitch) {
+  for (; steps > 0; --steps, a.data += a.step_pitch, b.data += b.pitch) {
     Floats right[kVectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) right[v] = load(b + v * kLanes);
+    for (int v = 0; v < kVectors; ++v) right[v] = load(b.data + v * kLanes);
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const Floats word = splat(a[r * row_pitch]);
+      const Floats left = splat(a.data[r * a.row_pitch]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
         sums[r][v] =
-            kPairs ? add_pair_products(sums[r][v], word, right[v]) : sums[r][v] + word * right[v];
+            kPairs ? add_pair_products(sums[r][v], left, right[v]) : sums[r][v] + left * right[v];
       }
     }
   }
-
-  const i64 c_pitch = product.c.pitch;
-  float* c = product.c[row] + column;
-  const bool add = product.add;
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r, c += c_pitch) {
+  for (int r = 0; r < kRows; ++r, c.data += c.pitch) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      store(c + v * kLanes, add ? load(c + v * kLanes) + sums[r][v] : sums[r][v]);
+      store(c.data + v * kLanes, add ? load(c.data + v * kLanes) + sums[r][v] : sums[r][v]);
     }
   }
 }
@@ -106,9 +93,28 @@ inline constexpr int kStripRows = 6;
 /// All rows from `row` on, of the `kVectors` vectors that start at `column`.
 template <bool kPairs, int kVectors, int kRows = (2 * kVectors <= kStripVectors ? 8 : kStripRows)>
 [[gnu::noinline]] void multiply_strip(const Product& product, int column, int row = 0) {
+  constexpr int kWidth = kPairs ? 2 : 1;
+  Broadcast a = product.a;
+  a.data += row * a.row_pitch;
+  const Matrix b{product.b.data + column, product.b.pitch};
+  Matrix c{product.c[row] + column, product.c.pitch};
+  const int rows = product.rows;
+  const int all_steps = ceil_div(product.depth, kWidth);
   // Eight rows are better taken as 4 + 4 than as 6 + 2, which has too few sums to hide latency.
-  for (; product.rows - row >= kRows && (kRows != 6 || product.rows - row != 8); row += kRows) {
-    multiply_block<kPairs, kRows, kVectors>(product, row, column);
+  for (; rows - row >= kRows && (kRows != 6 || rows - row != 8); row += kRows) {
+    product.prefetcher->step();
+    Broadcast a_part = a;
+    Matrix b_part = b;
+    int steps = all_steps;
+    if (product.diagonal < kTile) [[unlikely]] {
+      const Range part = product.steps({row, row + kRows}, {column, column + kVectors * kLanes}, kWidth);
+      a_part.data += part.begin * a.step_pitch;
+      b_part = b.from_row(part.begin);
+      steps = part.size();
+    }
+    multiply_block<kPairs, kRows, kVectors>(a_part, b_part, c, steps, product.add);
+    a.data += kRows * a.row_pitch;
+    c = c.from_row(kRows);
   }
   if constexpr (kRows > 1) {
     constexpr int kFewer = kRows > 4 ? 4 : 1;

@@ -11,7 +11,7 @@ namespace rapt::cpu::RAPT_ISA {
 /// that has the query's bits where row 0 of a bit block has its own.
 struct LaneBits {
   static constexpr int kBlocks = kTile / kBlockSide;
-  u32 words[kBlocks][kTile];
+  u32 words[kBlocks][kTile + kBlockSide];  ///< A whole block of rows can be put at any lane.
 
   /// Which lanes of a vector of scores have a bit of 0.
   [[nodiscard, gnu::always_inline]] Ints unset(int key, int lane) const {
@@ -131,7 +131,7 @@ class TileRules {
         }
         const int rows = lesser(tile_.rows.end - row, kBlockSide);
         for (int block = 0; block < LaneBits::kBlocks; ++block) {
-          spread(words + block * kBlockWords, rows, bits.words[block] + lane);
+          spread(words + block * kBlockWords, bits.words[block] + lane);
         }
         lane += rows;
       }
@@ -160,17 +160,16 @@ class TileRules {
   }
 
  private:
-  /// Gives the first `rows` rows of a bit block a word each.
-  static void spread(const u32* block, int rows, u32* to) {
-    const auto word = [&](int row) { return block[word_of(row)] >> bit_of(row, 0); };
-    if (rows < kBlockSide) {
-      for (int row = 0; row < rows; ++row) to[row] = word(row);
-      return;
-    }
-    u32 words[kBlockSide];
-#pragma GCC unroll 16
-    for (int row = 0; row < kBlockSide; ++row) words[row] = word(row);
+  /// Gives each row of a bit block a word.
+  static void spread(const u32* block, u32* to) {
+    static_assert(word_of(1) == 1 && bit_of(1, 0) == 0);
+    u32 words[kBlockWords];
+    std::memcpy(words, block, sizeof words);
     std::memcpy(to, words, sizeof words);
+#pragma omp simd
+    for (int word = 0; word < kBlockWords; ++word) {
+      to[kBlockWords + word] = words[word] >> bit_of(kBlockWords, 0);
+    }
   }
 
   [[nodiscard]] Rows bias_rows(const Strided& bias, Range keys) const {
@@ -260,7 +259,7 @@ class TileRules {
       for (int row = tile_.rows.begin; row < tile_.rows.end; row += kBlockSide) {
         const int rows = lesser(tile_.rows.end - row, kBlockSide);
         for (int block = 0; block * kBlockSide < keys.size(); ++block) {
-          spread(mask.block(matrix, row / kBlockSide, keys.begin / kBlockSide + block), rows,
+          spread(mask.block(matrix, row / kBlockSide, keys.begin / kBlockSide + block),
                  bits.words[block] + lane);
         }
         lane += rows;

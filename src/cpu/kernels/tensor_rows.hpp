@@ -46,6 +46,12 @@ struct Rows {
     }
     const PageTable table = *pages;
     const i64 corner = tensor.offset({}, tile.heads.begin, 0, first_column);
+    if (table.page_size == 1) {
+      for (int row = first; row < first + size; ++row) {
+        body(corner + table.entry(batch, row) * tensor.inner, 1);
+      }
+      return;
+    }
     int entry = first / table.page_size;
     int slot = first % table.page_size;
     for (int left = size; left > 0; slot = 0) {
