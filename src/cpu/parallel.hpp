@@ -7,6 +7,7 @@
 
 #include <rapt/tensor.hpp>
 
+#include "cpu/huge_pages.hpp"
 #include "rules/basics.hpp"
 
 #ifdef _OPENMP
@@ -74,6 +75,7 @@ class Scratch {
     std::size_t bytes = (floats + kLine) * sizeof(float);
     memory_.reset(::operator new(bytes));
     void* start = memory_.get();
+    prefer_huge_pages({start, bytes});
     data_ = static_cast<float*>(
         std::align(kLine * sizeof(float), floats * sizeof(float), start, bytes));
   }
