@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <span>
 
+#include "cpu/huge_pages.hpp"
+
 namespace rapt::python {
 namespace {
 
@@ -248,7 +250,9 @@ Allocated Call::allocate_as(nb::handle torch_dtype, View view) const {
                           ? quick_allocator_(shape, strides, torch_dtype)
                           : allocator_(first_, shape, strides, nb::arg("dtype") = torch_dtype);
   view.data = data_of(exported(tensor, "a new result"));
-  return {std::move(tensor), view};
+  Allocated result{std::move(tensor), view};
+  if (device_.kind == Device::Kind::cpu) cpu::prefer_huge_pages(result.buffer());
+  return result;
 }
 
 Context Call::context_with(Buffer workspace) const {
