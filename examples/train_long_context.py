@@ -57,6 +57,37 @@ def batch(text: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
     return text[index % len(text)], text[(index + 1) % len(text)], offsets
 
 
+def train(length: int, steps: int, strategy: str, device: torch.device) -> None:
+    torch.manual_seed(0)
+    sources = sorted(Path(rapt.__file__).parent.rglob("*.py"))
+    text = torch.tensor(list(b"".join(path.read_bytes() for path in sources)))
+    # Shards are equal, so the mean of their gradients is the gradient of the whole's mean loss.
+    model = nn.parallel.DistributedDataParallel(Model().to(device))
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+
+    for step in range(steps):
+        tokens, targets, offsets = batch(text, length)
+        tokens, targets = (rapt.distributed.shard(x, 0).to(device) for x in (tokens, targets))
+        positions = rapt.distributed.positions(length, cu_seqlens=offsets, device=device)
+        attend = partial(
+            rapt.distributed.attention,
+            strategy=strategy,
+            causal=True,
+            cu_seqlens_q=offsets,
+            cu_seqlens_k=offsets,
+        )
+        with torch.autocast("cuda", torch.bfloat16, enabled=device.type == "cuda"):
+            loss = F.cross_entropy(model(tokens, positions, attend), targets)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+        total = loss.detach()
+        dist.all_reduce(total)
+        if dist.get_rank() == 0:
+            print(f"step {step:3}  loss {total.item() / dist.get_world_size():.4f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--length", type=int, default=3072, help="default: %(default)s")
@@ -71,35 +102,9 @@ def main() -> None:
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-
-    torch.manual_seed(0)
-    sources = sorted(Path(rapt.__file__).parent.rglob("*.py"))
-    text = torch.tensor(list(b"".join(path.read_bytes() for path in sources)))
-    # Shards are equal, so the mean of their gradients is the gradient of the whole's mean loss.
-    model = nn.parallel.DistributedDataParallel(Model().to(device))
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-
-    for step in range(arguments.steps):
-        tokens, targets, offsets = batch(text, arguments.length)
-        tokens, targets = (rapt.distributed.shard(x, 0).to(device) for x in (tokens, targets))
-        positions = rapt.distributed.positions(arguments.length, cu_seqlens=offsets, device=device)
-        attend = partial(
-            rapt.distributed.attention,
-            strategy=arguments.strategy,
-            causal=True,
-            cu_seqlens_q=offsets,
-            cu_seqlens_k=offsets,
-        )
-        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
-            loss = F.cross_entropy(model(tokens, positions, attend), targets)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-        total = loss.detach()
-        dist.all_reduce(total)
-        if dist.get_rank() == 0:
-            print(f"step {step:3}  loss {total.item() / dist.get_world_size():.4f}")
+    train(arguments.length, arguments.steps, arguments.strategy, device)
+    # PyTorch 2.11 can hang or abort at exit if a gloo thread is still releasing a tensor.
+    dist.barrier()
     dist.destroy_process_group()
 
 
