@@ -11,8 +11,10 @@
 
 namespace rapt {
 
+/// A `Word` is a u32, or on the CPU a vector of them, which comes with its own `high_product`.
+template <class Word>
 struct PhiloxWords {
-  u32 word[4];
+  Word word[4];
 };
 
 inline u32 high_product(u32 a, u32 b) {
@@ -25,14 +27,14 @@ inline u32 high_product(u32 a, u32 b) {
 
 /// Takes `state` through the given rounds of Philox4x32 with the key 0. A constant key needs no
 /// registers, so the seed goes into the counter.
-template <u32 kFirstRound, u32 kEndRound>
-PhiloxWords philox(PhiloxWords state) {
+template <u32 kFirstRound, u32 kEndRound, auto kHighProduct = high_product, class Word = u32>
+PhiloxWords<Word> philox(PhiloxWords<Word> state) {
   for (u32 round = kFirstRound; round < kEndRound; ++round) {
     constexpr u32 kFirst = 0xD2511F53U;
     constexpr u32 kSecond = 0xCD9E8D57U;
-    state = {{high_product(state.word[2], kSecond) ^ state.word[1] ^ round * 0x9E3779B9U,
+    state = {{kHighProduct(state.word[2], kSecond) ^ state.word[1] ^ round * 0x9E3779B9U,
               state.word[2] * kSecond,
-              high_product(state.word[0], kFirst) ^ state.word[3] ^ round * 0xBB67AE85U,
+              kHighProduct(state.word[0], kFirst) ^ state.word[3] ^ round * 0xBB67AE85U,
               state.word[0] * kFirst}};
   }
   return state;
@@ -65,21 +67,28 @@ struct DropoutRule {
   /// Word `word` of a bit block (see bit_block.hpp), with 1 for each score that is kept.
   [[nodiscard]] u32 keep_bits(u64 key, u32 sequence, u32 head, u32 block_row, u32 block_column,
                               u32 word) const {
+    return keep_words<high_product>(key, sequence, head, block_row, block_column, word);
+  }
+
+  template <auto kHighProduct, class Word>
+  [[nodiscard]] Word keep_words(u64 key, u32 sequence, u32 head, u32 block_row, Word block_column,
+                                Word word) const {
     // The multiplication puts neighbouring keys far apart, so that they share no counter.
     const u64 seed = key * 0x9E3779B97F4A7C15ULL;
-    PhiloxWords random{{block_column + first_block_column,
-                        (block_row + first_block_row) * kBlockWords + word,
-                        sequence + first_sequence + static_cast<u32>(seed),
-                        head + first_head + static_cast<u32>(seed >> 32)}};
-    random = philox<0, 6>(random);
-    const u32 tie = random.word[0] < remainder ? ~0U : 0;
-    random = philox<6, 7>(random);
-    return with_digits(with_digits(tie, random, 0), philox<7, 9>(random), 4);
+    PhiloxWords<Word> random{{block_column + first_block_column,
+                              (block_row + first_block_row) * kBlockWords + word,
+                              Word{} + (sequence + first_sequence + static_cast<u32>(seed)),
+                              Word{} + (head + first_head + static_cast<u32>(seed >> 32))}};
+    random = philox<0, 6, kHighProduct>(random);
+    const Word tie = random.word[0] < remainder ? ~Word{} : Word{};
+    random = philox<6, 7, kHighProduct>(random);
+    return with_digits(with_digits(tie, random, 0), philox<7, 9, kHighProduct>(random), 4);
   }
 
   /// A digit of 1 ORs a random word in, which maps a rate r to (1 + r) / 2. A digit of 0 ANDs it,
   /// which gives r / 2.
-  [[nodiscard]] constexpr u32 with_digits(u32 keep, PhiloxWords random, int first) const {
+  template <class Word>
+  [[nodiscard]] constexpr Word with_digits(Word keep, PhiloxWords<Word> random, int first) const {
     for (int i = 0; i < 4; ++i) {
       keep = (keep & random.word[i]) | (digits[first + i] & (keep | random.word[i]));
     }
