@@ -10,6 +10,7 @@
 #include "exchange.hpp"
 #include "module.hpp"
 #include "plans.hpp"
+#include "route.hpp"
 #include "status.hpp"
 
 namespace rapt::python {
@@ -198,23 +199,84 @@ struct Planned {
   bool swap_strides;
 };
 
-nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
-                  bool return_lse, std::size_t least_saved_bytes) {
-  const Planned planned(tensors, options, needs);
+/// The output, the LSE and the saved buffer. The last two may be None.
+std::array<nb::object, 3> run_forward(const Planned& planned, bool return_lse,
+                                      std::optional<std::size_t> least_saved_bytes) {
   const auto& [call, inputs, plan, swap_strides] = planned;
-
-  const Allocated out = planned.allocate_rows(plan.out_shape());
-  const Allocated lse = return_lse ? call.allocate(DType::float32, plan.lse_shape()) : Allocated{};
-  const Allocated saved =
-      !needs.empty()
-          ? call.allocate_bytes(std::max({plan.saved_bytes(), least_saved_bytes, std::size_t{1}}))
+  Allocated out = planned.allocate_rows(plan.out_shape());
+  Allocated lse = return_lse ? call.allocate(DType::float32, plan.lse_shape()) : Allocated{};
+  Allocated saved =
+      least_saved_bytes
+          ? call.allocate_bytes(std::max({plan.saved_bytes(), *least_saved_bytes, std::size_t{1}}))
           : Allocated{};
   const AttentionOutputs outputs{out.view, view_if_present(lse), saved.buffer()};
 
   planned.run(plan.forward_workspace_bytes(inputs, outputs), [&](const Context& context) {
     planned.plan.forward(planned.inputs, outputs, context);
   });
-  return nb::make_tuple(out.tensor, lse.tensor, saved.tensor);
+  return {std::move(out.tensor), std::move(lse.tensor), std::move(saved.tensor)};
+}
+
+nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
+                  bool return_lse, std::size_t least_saved_bytes) {
+  const auto [out, lse, saved] =
+      run_forward(Planned(tensors, options, needs), return_lse,
+                  needs.empty() ? std::nullopt : std::optional(least_saved_bytes));
+  return nb::make_tuple(out, lse, saved);
+}
+
+/// The items of a tuple of this length, or as many Nones for None. Unset for anything else.
+template <std::size_t kCount>
+std::optional<std::array<nb::handle, kCount>> parts_of(nb::handle object) {
+  if (nb::isinstance<nb::tuple>(object) && nb::len(object) == kCount) {
+    return unpack<kCount>(nb::borrow<nb::tuple>(object));
+  }
+  if (!object.is_none()) return std::nullopt;
+  std::array<nb::handle, kCount> nones;
+  nones.fill(object);
+  return nones;
+}
+
+/// `rapt.attention`, from the arguments of `flatten`, for a call that needs nothing from PyTorch
+/// but memory: no gradient, cast or dispatch. Any other gets None, and takes the way through
+/// Python, which costs a microsecond more.
+nb::object attend(const nb::tuple& arguments, nb::handle wants_lse) {
+  const auto [q, k, v, layout, causal, window, q_offset, scale, mask, bias, alibi_slopes, softcap,
+              sinks, dropout_p, dropout_key, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k,
+              page_table, descale, deterministic] = unpack<22>(arguments);
+  const auto sides = parts_of<2>(window);
+  const auto scales = parts_of<3>(descale);
+  const nb::handle none = Py_None;
+  if (!sides || !scales || !(q_offset.is_none() || nb::isinstance<nb::int_>(q_offset))) {
+    return nb::none();
+  }
+  const Tensors tensors{q,
+                        k,
+                        v,
+                        bias,
+                        none,
+                        sinks,
+                        mask,
+                        alibi_slopes,
+                        dropout_key,
+                        cu_seqlens_q,
+                        cu_seqlens_k,
+                        seqlens_q,
+                        seqlens_k,
+                        none,
+                        page_table,
+                        (*scales)[0],
+                        (*scales)[1],
+                        (*scales)[2]};
+  if (direct_route(tensors).value_or(true) || is_autocasting()) return nb::none();
+  const nb::handle repeatable =
+      deterministic.is_none() ? nb::handle(nb::bool_(is_deterministic())) : deterministic;
+  const Options options{layout, Py_False, causal,    (*sides)[0], (*sides)[1], q_offset,
+                        scale,  softcap,  dropout_p, repeatable,  none,        none};
+  const bool return_lse = static_cast<bool>(nb::bool_(wants_lse));
+  const auto [out, lse, saved] =
+      run_forward(Planned(tensors, options, nb::tuple()), return_lse, {});
+  return return_lse ? nb::make_tuple(out, lse) : out;
 }
 
 nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
@@ -271,6 +333,7 @@ nb::object pack(nb::handle mask) {
 void bind_attention(nb::module_& module) {
   const auto or_none = nb::arg().none();
   module.def("forward", &forward);
+  module.def("attend", &attend, nb::arg(), or_none);
   module.def("backward", &backward, nb::arg(), nb::arg(), nb::arg(), or_none, or_none, or_none,
              or_none, or_none);
   module.def("explain", &explain);

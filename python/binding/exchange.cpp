@@ -42,7 +42,8 @@ struct TorchObjects {
   // What PyTorch's compiled code allocates with. They skip the dispatcher, and take no device.
   nb::handle allocate_on_cpu;
   nb::handle allocate_on_current_gpu;
-  nb::handle current_gpu;  ///< None in a build of PyTorch without CUDA.
+  nb::handle current_gpu;  ///< This and the next are None in a build of PyTorch without CUDA.
+  nb::handle gpu_count;
 };
 TorchObjects torch;
 
@@ -95,10 +96,30 @@ nb::object tuple_of(const Extents& values) {
   return tuple;
 }
 
+/// `tuple_of`, with a memory of its last result, which is never released.
+class RecentTuple {
+ public:
+  nb::object operator()(const Extents& values) {
+    if (!tuple_.is_valid() || values != values_) {
+      const nb::handle fresh = tuple_of(values).release();
+      tuple_.dec_ref();
+      tuple_ = fresh;
+      values_ = values;
+    }
+    return nb::borrow(tuple_);
+  }
+
+ private:
+  Extents values_;
+  nb::handle tuple_;
+};
+
 /// A function of (shape, strides, dtype) that allocates on `device`, or null if none will do.
 nb::handle quick_allocator(Device device) {
   if (device.kind == Device::Kind::cpu) return torch.allocate_on_cpu;
-  const bool is_current = nb::cast<int>(torch.current_gpu()) == device.index;
+  static int gpus = 0;  // Asked once a GPU tensor exists, and then settled. The GIL guards it.
+  if (gpus == 0) gpus = nb::cast<int>(torch.gpu_count());
+  const bool is_current = gpus == 1 || nb::cast<int>(torch.current_gpu()) == device.index;
   return is_current ? torch.allocate_on_current_gpu : nb::handle();
 }
 
@@ -140,6 +161,7 @@ void bind_exchange(nb::module_& module) {
   torch.allocate_on_cpu = keep(guards.attr("_empty_strided_cpu"));
   torch.allocate_on_current_gpu = keep(guards.attr("_empty_strided_cuda"));
   torch.current_gpu = keep(nb::getattr(source.attr("_C"), "_cuda_getDevice", nb::none()));
+  torch.gpu_count = keep(nb::getattr(source.attr("_C"), "_cuda_getDeviceCount", nb::none()));
 }
 
 bool is_tensor(nb::handle object) {
@@ -244,8 +266,11 @@ Allocated Call::allocate_bytes(std::size_t bytes) const {
 }
 
 Allocated Call::allocate_as(nb::handle torch_dtype, View view) const {
-  const nb::object shape = tuple_of(view.shape);
-  const nb::object strides = tuple_of(view.strides);
+  // Layer after layer asks for the same. The GIL guards them.
+  static RecentTuple recent_shape;
+  static RecentTuple recent_strides;
+  const nb::object shape = recent_shape(view.shape);
+  const nb::object strides = recent_strides(view.strides);
   nb::object tensor = quick_allocator_.is_valid()
                           ? quick_allocator_(shape, strides, torch_dtype)
                           : allocator_(first_, shape, strides, nb::arg("dtype") = torch_dtype);

@@ -1,5 +1,5 @@
-// The questions that every eager call asks before it can skip PyTorch's dispatcher. Asked from
-// Python, they would take as long as the kernel launch.
+#include "route.hpp"
+
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
@@ -18,25 +18,19 @@ struct TorchState {
   nb::handle level_name;
   nb::handle is_grad_enabled;
   nb::handle requires_grad_name;
+  nb::handle is_autocasting;
+  nb::handle is_deterministic;
 };
 TorchState torch;
 
 bool truth_of(nb::handle object) { return PyObject_IsTrue(object.ptr()) == 1; }
 
-std::optional<bool> direct_route(const nb::tuple& tensors) {
-  if (std::ranges::any_of(torch.watchers, [](nb::handle watcher) { return truth_of(watcher()); }) ||
-      nb::cast<int>(nb::getattr(torch.forward_ad, torch.level_name)) >= 0) {
-    return std::nullopt;
-  }
-  const bool recording = truth_of(torch.is_grad_enabled());
-  bool recorded = false;
-  for (std::size_t index = 0, count = tensors.size(); index < count; ++index) {
-    const nb::handle tensor = item_of(tensors, index);
-    if (tensor.is_none()) continue;
-    if (!plain_geometry(tensor)) return std::nullopt;
-    recorded = recorded || (recording && truth_of(nb::getattr(tensor, torch.requires_grad_name)));
-  }
-  return recorded;
+std::optional<bool> route_of_tuple(const nb::tuple& tensors) {
+  constexpr std::size_t kMostTensors = 32;
+  std::array<nb::handle, kMostTensors> items;
+  const std::size_t count = tensors.size();
+  for (std::size_t index = 0; index < count; ++index) items.at(index) = item_of(tensors, index);
+  return direct_route(std::span(items).first(count));
 }
 
 std::optional<bool> regular_order(nb::handle query, nb::handle key, nb::handle value,
@@ -55,6 +49,25 @@ std::optional<bool> regular_order(nb::handle query, nb::handle key, nb::handle v
 
 }  // namespace
 
+std::optional<bool> direct_route(std::span<const nb::handle> tensors) {
+  if (std::ranges::any_of(torch.watchers, [](nb::handle watcher) { return truth_of(watcher()); }) ||
+      nb::cast<int>(nb::getattr(torch.forward_ad, torch.level_name)) >= 0) {
+    return std::nullopt;
+  }
+  const bool recording = truth_of(torch.is_grad_enabled());
+  bool recorded = false;
+  for (const nb::handle tensor : tensors) {
+    if (tensor.is_none()) continue;
+    if (!plain_geometry(tensor)) return std::nullopt;
+    recorded = recorded || (recording && truth_of(nb::getattr(tensor, torch.requires_grad_name)));
+  }
+  return recorded;
+}
+
+bool is_autocasting() { return truth_of(torch.is_autocasting()); }
+
+bool is_deterministic() { return truth_of(torch.is_deterministic()); }
+
 void bind_route(nb::module_& module) {
   const nb::module_ source = nb::module_::import_("torch._C");
   const auto keep = [&](const char* name) { return nb::getattr(source, name).release(); };
@@ -63,10 +76,12 @@ void bind_route(nb::module_& module) {
            .forward_ad = nb::module_::import_("torch.autograd.forward_ad").release(),
            .level_name = PyUnicode_InternFromString("_current_level"),
            .is_grad_enabled = keep("is_grad_enabled"),
-           .requires_grad_name = PyUnicode_InternFromString("requires_grad")};
+           .requires_grad_name = PyUnicode_InternFromString("requires_grad"),
+           .is_autocasting = keep("_is_any_autocast_enabled"),
+           .is_deterministic = keep("_get_deterministic_algorithms")};
 
   const auto or_none = nb::arg().none();
-  module.def("direct_route", &direct_route);
+  module.def("direct_route", &route_of_tuple);
   module.def("regular_order", &regular_order, or_none, or_none, or_none, nb::arg());
 }
 

@@ -27,6 +27,9 @@ def forward(
 ) -> tuple[Tensor, Any, Any]:
     """The output, the LSE or None, and the saved buffer, which is None if `needs` is empty."""
 
+def attend(arguments: tuple[Any, ...], return_lse: bool, /) -> Any:
+    """`rapt.attention` from the arguments of `flatten`, or None if the call needs Python."""
+
 def backward(
     tensors: tuple[Any, ...],
     options: tuple[Any, ...],

@@ -50,11 +50,15 @@ Strided per_row(const char* name, const std::optional<View>& view, const Extents
 }
 
 void read_lengths(const AttentionInputs& in, const AttentionInputs& planned, BatchLayout& batch) {
-  batch.q.offsets = matching("cu_seqlens_q", in.cu_seqlens_q, planned.cu_seqlens_q, {});
-  batch.k.offsets = matching("cu_seqlens_k", in.cu_seqlens_k, planned.cu_seqlens_k, {});
-  batch.q.used = matching("seqlens_q", in.seqlens_q, planned.seqlens_q, {});
-  batch.k.used = matching("seqlens_k", in.seqlens_k, planned.seqlens_k, {});
-  batch.q_offsets = matching("q_offset", in.q_offsets, planned.q_offsets, {});
+  const auto read = [](Strided& target, const char* name, const std::optional<View>& view,
+                       const std::optional<View>& like) {
+    if (view || like) target = matching(name, view, like, {});
+  };
+  read(batch.q.offsets, "cu_seqlens_q", in.cu_seqlens_q, planned.cu_seqlens_q);
+  read(batch.k.offsets, "cu_seqlens_k", in.cu_seqlens_k, planned.cu_seqlens_k);
+  read(batch.q.used, "seqlens_q", in.seqlens_q, planned.seqlens_q);
+  read(batch.k.used, "seqlens_k", in.seqlens_k, planned.seqlens_k);
+  read(batch.q_offsets, "q_offset", in.q_offsets, planned.q_offsets);
 }
 
 MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signature) {

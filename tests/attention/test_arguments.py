@@ -101,9 +101,22 @@ def moved(value, device):
 def test_slips(error, slips, device, subtests):
     arguments = Case(b=2, sq=8, h=4, hk=2).arguments(device)
     for changes, message in slips:
-        with subtests.test(message), pytest.raises(error, match=message):
-            rapt.attention(**arguments | {name: moved(x, device) for name, x in changes.items()})
+        for mode in [torch.enable_grad] + [torch.no_grad] * ("gradients" not in message):
+            with subtests.test(message), mode(), pytest.raises(error, match=message):
+                rapt.attention(
+                    **arguments | {name: moved(x, device) for name, x in changes.items()}
+                )
     check(arguments)
+
+
+def test_a_call_without_gradients_means_the_same(device):
+    """It reaches the kernels by a way of its own."""
+    case = Case(b=3, sq=20, sk=30, q_side="gaps", k_side="gaps", window=(9, 2), q_offset=4)
+    case = case.but(scale=0.2, softcap=3.0, mask="qk", bias="hk", alibi="h", sinks=True)
+    arguments = case.but(dropout_p=0.1, deterministic=True).arguments(device)
+    with torch.no_grad():
+        check(arguments, dout=None)
+        check(arguments | dict(window=[9, None], causal=True), dout=None)
 
 
 def test_an_expanded_mask_of_the_wrong_size(device):

@@ -5,6 +5,7 @@ the subject of tests/attention.
 """
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -64,15 +65,15 @@ def pytorch_sdpa(*arguments, **options):
 @contextlib.contextmanager
 def counting_calls():
     """Yields a list that gains an item for each forward pass that reaches Rapt's kernels."""
-    calls, forward = [], _core.forward
+    calls = []
 
-    def counted(*arguments):
-        results = forward(*arguments)
-        calls.append(arguments)
-        return results
+    def counting(function):
+        def counted(*arguments):
+            if (results := function(*arguments)) is not None:
+                calls.append(arguments)
+            return results
 
-    _core.forward = counted
-    try:
+        return counted
+
+    with mock.patch.multiple(_core, forward=counting(_core.forward), attend=counting(_core.attend)):
         yield calls
-    finally:
-        _core.forward = forward
