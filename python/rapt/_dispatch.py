@@ -58,12 +58,15 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     if recorded:
         return _apply_eager(*tensors[:DIFFERENTIABLE_COUNT], (tensors, options, return_lse))
     check_tensors(tensors)
+    # An fp8 call is faster without an LSE. Any other may yet be differentiated, which needs one.
+    may_train = not is_forward_only(tensors)
+    return_lse = bool(return_lse or may_train)
     if not is_compiling() and is_transformed():
         # A batched tensor does not say whether it needs a gradient.
-        may_train = torch.is_grad_enabled() and not is_forward_only(tensors)
-        needs = (True,) * 3 + (False,) * 3 if may_train else ()
-        return _Transformed.apply(*tensors, _Static(options, needed_gradients(tensors) or needs))
-    return _ops.forward(*tensors, *options, needed_gradients(tensors))
+        needs = (True,) * 3 + (False,) * 3 if may_train and torch.is_grad_enabled() else ()
+        static = _Static(options, needed_gradients(tensors) or needs, return_lse)
+        return _Transformed.apply(*tensors, static)
+    return _ops.forward(*tensors, *options, needed_gradients(tensors), return_lse)
 
 
 def backward(tensors: Flat, options: Flat, needs: tuple[bool, ...], *results: Any) -> Flat:
@@ -89,6 +92,7 @@ class _Static:
 
     options: Flat
     needs: tuple[bool, ...]
+    return_lse: bool = True
 
 
 def _remember(ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
@@ -150,7 +154,7 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> Flat:
         *tensors, static = arguments
-        return _ops.forward(*tensors, *static.options, static.needs)
+        return _ops.forward(*tensors, *static.options, static.needs, static.return_lse)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Flat, output: Flat) -> None:
@@ -185,7 +189,7 @@ def _setup_forward_op(ctx: Any, inputs: Flat, output: Flat) -> None:
 
 
 def _differentiate_forward_op(ctx: Any, *cotangents: Any) -> Flat:
-    return _first_derivatives(ctx, *cotangents[:2]) + _NO_GRADIENTS + (None,) * (OPTION_COUNT + 1)
+    return _first_derivatives(ctx, *cotangents[:2]) + _NO_GRADIENTS + (None,) * (OPTION_COUNT + 2)
 
 
 def _setup_backward_op(ctx: Any, inputs: Flat, output: Flat) -> None:

@@ -52,10 +52,11 @@ def _saved_bytes(q: Tensor, v: Tensor) -> int:
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    tensors, options, (needs,) = split(arguments)
+    tensors, options, (needs, return_lse) = split(arguments)
     q, _, v = tensors[:3]
     if not needs:
-        out, lse, _ = _core.forward(tensors, options, (), True, 0)
+        out, lse, _ = _core.forward(tensors, options, (), return_lse, 0)
+        lse = lse if return_lse else q.new_empty(0, dtype=torch.float32)
         return out, lse, q.new_empty(0, dtype=torch.uint8)
     return _core.forward(tensors, options, tuple(needs), True, _saved_bytes(q, v))
 
@@ -69,7 +70,7 @@ def _empty_rows(like: Tensor, shape: Sequence[int], swap_strides: bool) -> Tenso
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    flat_tensors, flat_options, (needs,) = split(arguments)
+    flat_tensors, flat_options, (needs, return_lse) = split(arguments)
     tensors, options = Tensors(*flat_tensors), Options(*flat_options)
     q, v = tensors.q, tensors.v
     *batch, rows, heads, _ = q.shape
@@ -77,7 +78,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         rows, heads = heads, rows
     return (
         _empty_rows(q, (*q.shape[:-1], v.shape[-1]), options.swap_strides),
-        q.new_empty((*batch, heads, rows), dtype=torch.float32),
+        q.new_empty((*batch, heads, rows) if needs or return_lse else 0, dtype=torch.float32),
         q.new_empty(_saved_bytes(q, v) if needs else 0, dtype=torch.uint8),
     )
 
@@ -114,7 +115,7 @@ def _fake_pack_mask(mask: Tensor) -> Tensor:
 
 forward = define(
     "attention_forward",
-    f"({_CALL}, bool[] needs) -> (Tensor, Tensor, Tensor)",
+    f"({_CALL}, bool[] needs, bool return_lse) -> (Tensor, Tensor, Tensor)",
     _forward,
     _fake_forward,
 )
@@ -163,6 +164,7 @@ def _vmap(operator: Any, info: Any, axes: Flat, *arguments: Any) -> tuple[Flat, 
         gradients = backward(*leading)
         return tuple(x.expand(size, 0) if x.dim() == 1 else x for x in gradients), 0
     out, lse, saved = forward(*leading)
+    lse = lse.expand(size, 0) if lse.dim() == 1 else lse
     saved = torch.nn.functional.pad(saved, (0, -saved.shape[0] % size))
     return (out, lse, saved.view(size, saved.shape[0] // size)), 0
 

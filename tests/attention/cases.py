@@ -223,7 +223,9 @@ def over(variants, shapes=({},)):
 
 
 def attention(**arguments):
-    return rapt.attention(**arguments, return_lse=True)
+    """fp8 queries have a kernel of their own if no LSE is asked for, and its output is given."""
+    out, lse = rapt.attention(**arguments, return_lse=True)
+    return rapt.attention(**arguments) if arguments["q"].dtype == FP8 else out, lse
 
 
 def run(arguments, dout=None, dlse=None, function=attention):
@@ -276,7 +278,10 @@ def check(arguments, dout="random", dlse=None, function=attention):
     if isinstance(dout, str):
         dout = random_dout(arguments) if accuracy.learned(arguments) else None
     results = run(arguments, dout, dlse, function)
-    require(results, accuracy.expect(for_reference(arguments), dout, dlse))
+    expected = accuracy.expect(for_reference(arguments), dout, dlse)
+    require(results, expected)
+    if arguments["q"].dtype == FP8:
+        require(dict(out=rapt.attention(**arguments, return_lse=True)[0]), expected)
     return results
 
 

@@ -100,6 +100,22 @@ def test_one_key_far_above_the_rest(place, device):
     check(arguments | dict(q=q.to(FP8), k=k.to(FP8)))
 
 
+def test_a_long_sum_of_values_with_a_large_mean_does_not_drift(device):
+    arguments = ALL_FP8.but(b=1, h=1, hk=1, sq=130, sk=20000, descale=None).arguments(device)
+    arguments["v"] = (arguments["v"].float() + 4).to(FP8)
+    check(arguments)
+
+
+def test_an_attention_sink_does_not_flush_the_other_keys(device):
+    """Each of them weighs e^-14 of the first, and only they have values."""
+    q, k, v = (torch.zeros(1, n, 1, 128, device=device) for n in (130, 8001, 8001))
+    q[..., 0], k[:, 0, :, 0], v[:, 1:] = 1, 14, 64
+    results = run(dict(q=q.to(FP8), k=k.to(FP8), v=v.to(FP8), scale=1.0))
+    others = 8000 * math.exp(-14)
+    # Half a last place of an fp8 probability is worth 8 of the bfloat16 output.
+    require_values(results, roundings=8, out=64 * others / (1 + others))
+
+
 def test_autocast_leaves_fp8_alone(device):
     arguments = CACHE.arguments(device)
     with torch.autocast(device.type, BF16):

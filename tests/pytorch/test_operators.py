@@ -43,10 +43,10 @@ def call(kind, device):
 def test_opcheck(kind, device):
     tensors, options = call(kind, device)
     needs = needed_gradients(tensors)
-    torch.library.opcheck(_ops.forward, (*tensors, *options, needs))
+    torch.library.opcheck(_ops.forward, (*tensors, *options, needs, True))
 
     tensors = [None if x is None else x.detach() for x in tensors]
-    out, lse, saved = _ops.forward(*tensors, *options, needs)
+    out, lse, saved = _ops.forward(*tensors, *options, needs, True)
     results = (out, lse, saved, torch.randn_like(out), torch.randn_like(lse))
     torch.library.opcheck(_ops.backward, (*tensors, *options, needs, *results))
 
@@ -59,7 +59,7 @@ def test_opcheck(kind, device):
 def test_the_traced_size_of_the_saved_buffer_is_enough(dtype, head_size, device):
     x = normal(device, 3, 333, 2, head_size, dtype=dtype)
     tensors, options = flatten(x, x, x)
-    arguments = (*tensors, *options, needed_gradients(tensors))
+    arguments = (*tensors, *options, needed_gradients(tensors), True)
     torch.library.opcheck(_ops.forward, arguments, test_utils="test_faketensor")
 
 
@@ -128,7 +128,9 @@ def test_opcheck_of_a_cache(device):
         torch.library.opcheck(_cache._append, (*arguments, False, True))
     fp8 = (x.to(torch.float8_e4m3fn) for x in (q, k_cache, v_cache))
     tensors, options = flatten(*fp8, page_table=table, seqlens_k=lengths)
-    torch.library.opcheck(_ops.forward, (*tensors, *options, ()), test_utils="test_faketensor")
+    for return_lse in (False, True):
+        arguments = (*tensors, *options, (), return_lse)
+        torch.library.opcheck(_ops.forward, arguments, test_utils="test_faketensor")
 
 
 def test_vmap_over_queries_that_share_a_cache(device):
@@ -140,6 +142,16 @@ def test_vmap_over_queries_that_share_a_cache(device):
     assert torch.equal(
         torch.vmap(attend)(torch.stack([q, -q])), torch.stack([attend(q), attend(-q)])
     )
+
+
+def test_fp8_gives_the_same_bits_compiled_and_mapped(device):
+    x = normal(device, 2, 1, 200, 2, 64).detach().to(torch.float8_e4m3fn)
+
+    def attend(x):
+        return rapt.attention(x, x, x)
+
+    assert torch.equal(torch.compile(attend, backend="aot_eager", fullgraph=True)(x), attend(x))
+    assert torch.equal(torch.vmap(attend)(x), attend(x))
 
 
 def test_compiled_autocast_causal_bias_and_dropout(device):

@@ -207,7 +207,7 @@ def flash_attn_with_kvcache(
     The caches are (B, capacity, Hk, D), or (pool, page size, Hk, D) with `page_table`. With
     `return_softmax_lse` it gives what `_flash_attn_forward` does.
     """
-    results = _flash_attn_forward(
+    return _flash_attn_forward(
         *(q, k_cache, v_cache, k, v, qv),
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k_new=cu_seqlens_k_new,
@@ -229,8 +229,8 @@ def flash_attn_with_kvcache(
         attention_chunk=attention_chunk,
         softcap=softcap,
         rotary_interleaved=rotary_interleaved,
+        return_lse=return_softmax_lse,
     )
-    return results if return_softmax_lse else results[0]
 
 
 def flash_attn_combine(
@@ -280,8 +280,13 @@ def _flash_attn_forward(
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, the LSE and two empty tensors. It serves every kind of batch and cache."""
+    *,
+    return_lse: bool = True,
+) -> Any:
+    """The output, the LSE and two empty tensors. It serves every kind of batch and cache.
+
+    `return_lse=False`, which the original lacks, gives the output alone.
+    """
     options = _flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options |= _descale(k, q_descale, k_descale, v_descale)
     keys = _flash_cache.Keys(k, v, seqused_k, cu_seqlens_k, page_table)
@@ -301,9 +306,12 @@ def _flash_attn_forward(
         keys.skip(leftpad_k)
     options |= keys.keywords(q, cu_seqlens_q, seqused_q)
     longest = (max_seqlen_q, max_seqlen_k)
-    out, lse = _attend(q, keys.k, keys.v, qv, attention_chunk, longest, return_lse=True, **options)
-    nothing = lse.new_empty(0)
-    return out if out_ is None else out_.copy_(out), lse, nothing, nothing
+    found = _attend(
+        q, keys.k, keys.v, qv, attention_chunk, longest, return_lse=return_lse, **options
+    )
+    out, lse = found if return_lse else (found, None)
+    out = out if out_ is None else out_.copy_(out)
+    return out if lse is None else (out, lse, lse.new_empty(0), lse.new_empty(0))
 
 
 def _flash_attn_backward(
