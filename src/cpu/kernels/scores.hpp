@@ -124,10 +124,11 @@ class TileRules {
     for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
       for (int row = tile_.rows.begin; row < tile_.rows.end; row += kBlockSide) {
         u32 words[kWordsInBlockRow];
-#pragma omp simd
-        for (u32 i = 0; i < kWordsInBlockRow; ++i) {
-          words[i] = rule.keep_bits(key, sequence, head, row / kBlockSide,
-                                    first_column + i / kBlockWords, i % kBlockWords);
+#pragma GCC unroll 2
+        for (u32 first = 0; first < kWordsInBlockRow; first += kLanes) {
+          const Words i = std::bit_cast<Words>(lane_numbers()) + first;
+          write(words + first, rule.keep_words<high_products>(key, sequence, head, row / kBlockSide,
+                                    first_column + i / kBlockWords, i % kBlockWords));
         }
         const int rows = lesser(tile_.rows.end - row, kBlockSide);
         for (int block = 0; block < LaneBits::kBlocks; ++block) {

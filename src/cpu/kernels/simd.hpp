@@ -133,6 +133,24 @@ Floats alternate(Floats a, Floats b) {
   (std::make_integer_sequence<int, kLanes>{});
 }
 
+/// The upper 32 bits of each lane's product with `factor`.
+inline Words high_products(Words words, u32 factor) {
+  using Longs = u64 __attribute__((vector_size(sizeof(Words))));
+  const auto times_low_halves = [=](Longs longs) {
+#if RAPT_X86_BITS == 512
+    return std::bit_cast<Floats>(
+        _mm512_maskz_mul_epu32(0xff, std::bit_cast<__m512i>(longs), _mm512_set1_epi64(factor)));
+#elif RAPT_X86_BITS == 256
+    return std::bit_cast<Floats>(
+        _mm256_mul_epu32(std::bit_cast<__m256i>(longs), _mm256_set1_epi64x(factor)));
+#else
+    return std::bit_cast<Floats>((longs & 0xffffffffU) * factor);
+#endif
+  };
+  const auto longs = std::bit_cast<Longs>(words);
+  return bits_of(alternate<1, true>(times_low_halves(longs), times_low_halves(longs >> 32)));
+}
+
 /// As many vectors as a vector has lanes.
 struct Square {
   Floats row[kLanes];
