@@ -14,7 +14,7 @@
 #include "cpu/kernels/block_rows.hpp"
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/residual.hpp"
-#include "cpu/kernels/scores.hpp"
+#include "cpu/kernels/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -259,12 +259,11 @@ class BackwardKernel {
     multiplier_.dot(v_, tile.dout, problem_.value_dim, shape, dscores);
 
     if (problem_.dropout) {
-      const LaneBits kept = tile.rules.kept(*problem_.dropout, keys);
-      softmax_gradient<Precision::float32>(tile, shape, &kept);
+      softmax_gradient<Precision::float32>(tile, shape, tile.rules.kept(*problem_.dropout, keys));
     } else if (multiplier_.pairs()) {
-      softmax_gradient<Precision::bfloat16>(tile, shape, nullptr);
+      softmax_gradient<Precision::bfloat16>(tile, shape, AllSet{});
     } else {
-      softmax_gradient<Precision::float32>(tile, shape, nullptr);
+      softmax_gradient<Precision::float32>(tile, shape, AllSet{});
     }
     for (int which = 0; task_.dbias != nullptr && which < 2; ++which) {
       const Strided& sums = task_.dbias->of[which];
@@ -277,10 +276,10 @@ class BackwardKernel {
     }
   }
 
-  /// From scores and dP to P and dS, in place. `kept` points to dropout's bits, or is `nullptr`.
-  template <Precision kPrecision, class Kept>
-  [[gnu::noinline]] void softmax_gradient(const BackwardTile& tile, TileShape shape,
-                                          Kept kept) const {
+  /// From scores and dP to P and dS, in place. It overruns the keys to a multiple of `kSideBySide`.
+  template <Precision kPrecision, class Bits>
+  [[gnu::noinline, gnu::flatten]] void softmax_gradient(const BackwardTile& tile, TileShape shape,
+                                          const Bits& kept) const {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
     const float to_log2 = tile.rules.unit() * kLog2E;
@@ -289,19 +288,17 @@ class BackwardKernel {
       const Floats maximum = load(tile.maximum + lane);
       const Floats weight = load(tile.weight + lane);
       const Floats delta = load(tile.delta + lane);
-#pragma GCC unroll 4
-      for (int key = 0; key < shape.keys; ++key) {
-        const Floats probability =
-            exp2<kPrecision>((load(scores[key] + lane) - maximum) * to_log2) * weight;
-        Floats gradient = load(dscores[key] + lane);
-        if constexpr (std::is_null_pointer_v<Kept>) {
-          store(scores[key] + lane, probability);
-        } else {
-          const auto dropped = kept->unset(key, lane);
-          gradient = dropped ? Floats{} : gradient * keep_scale;
+      for (int first = 0; first < shape.keys; first += kSideBySide) {
+        Floats weights[kSideBySide];
+        weights_of<kPrecision>(scores, first, lane, maximum, to_log2, weights);
+        side_by_side<kSideBySide>([&](int i) {
+          const int key = first + i;
+          const auto dropped = kept.unset(key, lane);
+          const Floats probability = weights[i] * weight;
+          const Floats gradient = dropped ? Floats{} : load(dscores[key] + lane);
           store(scores[key] + lane, dropped ? Floats{} : probability);
-        }
-        store(dscores[key] + lane, probability * (gradient - delta));
+          store(dscores[key] + lane, probability * (gradient * keep_scale - delta));
+        });
       }
     }
   }

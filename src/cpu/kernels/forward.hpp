@@ -147,14 +147,17 @@ class ForwardKernel {
     if (raise_maximum(scores, shape, to_log2, tile.sums, shrink) && tile.started) {
       multiplier_.rescale(out, shape.lanes, problem_.value_dim, shrink);
     }
-    if (multiplier_.pairs() && !problem_.dropout) {
-      exponentiate_to_pairs(scores, shape, to_log2, tile.sums, prefetcher_);
-    } else {
-      exponentiate(scores, shape, to_log2, tile.sums);
-      if (problem_.dropout) {
-        tile.rules.kept(*problem_.dropout, keys).fill_unset(scores, shape.keys, shape.lanes, 0);
+    const auto weigh = [&](const auto& kept) {
+      if (multiplier_.pairs()) {
+        exponentiate<kHasPairs>(scores, shape, to_log2, tile.sums, kept, prefetcher_);
+      } else {
+        exponentiate<false>(scores, shape, to_log2, tile.sums, kept, prefetcher_);
       }
-      multiplier_.pair_keys(scores, shape);
+    };
+    if (problem_.dropout) {
+      weigh(tile.rules.kept(*problem_.dropout, keys));
+    } else {
+      weigh(AllSet{});
     }
 
     if (rows_.few()) {

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "cpu/kernels/elements.hpp"
+#include "cpu/kernels/exponential.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 namespace {

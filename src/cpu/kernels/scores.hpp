@@ -2,6 +2,7 @@
 // Each option is one pass over the tile, which is in the first-level cache, or no pass when off.
 #pragma once
 
+#include "cpu/kernels/exponential.hpp"
 #include "cpu/kernels/multiplier.hpp"
 #include "rules/floats.hpp"
 
@@ -32,6 +33,11 @@ struct LaneBits {
       }
     }
   }
+};
+
+/// Stands for `LaneBits` that are all set.
+struct AllSet {
+  static constexpr bool unset(int /*key*/, int /*lane*/) { return false; }
 };
 
 /// Replaces each vector of a tile with `function(vector, key, lane)`.

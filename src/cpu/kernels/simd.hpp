@@ -63,59 +63,6 @@ inline Floats max(Floats a, Floats b) {
 
 inline Floats abs(Floats value) { return floats_of(bits_of(value) & 0x7fffffffU); }
 
-/// 2^x as `power * (1 + fraction)`, for x up to 127. `power` is 0 below -126.5, and `fraction` is
-/// accurate relative to itself.
-struct PowerOfTwo {
-  Floats power;
-  Floats fraction;
-
-  explicit PowerOfTwo(Floats x) {
-    // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
-    constexpr float kRound = 0x1.8p23F + 127;
-    x = max(splat(-127), x);
-    const Floats rounded = x + kRound;
-    const Floats f = x - (rounded - kRound);
-    power = floats_of(bits_of(rounded) << 23);
-    // A minimax fit of (2^f - 1) / f on [-1/2, 1/2].
-    fraction =
-        f *
-        (0.6931472F +
-         f * (0.24022649F +
-              f * (0.055503573F + f * (0.009618238F + f * (0.0013390735F + f * 0.00015403512F)))));
-  }
-};
-
-/// What a result is about to be rounded to, which decides how closely it is worth computing.
-enum class Precision : u8 { float32, bfloat16 };
-
-/// For x up to 127. Exactly 1 at 0 and exactly 0 at minus infinity; NaN stays NaN. For bfloat16 it
-/// may be off by 3.4e-6 of itself, a thousandth of that type's own rounding.
-template <Precision kPrecision = Precision::float32>
-Floats exp2(Floats x) {
-#if RAPT_X86_BITS == 512
-  // Minimax fits of 2^f on [0, 1]. Subnormal results are made 0, since they take a slow path.
-  const Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  const Floats slope =
-      kPrecision == Precision::bfloat16
-          ? 0.69303215F + f * (0.24137977F + f * (0.05203237F + f * 0.013555747F))
-          : 0.693147F + f * (0.24022952F +
-                             f * (0.055484153F +
-                                  f * (0.009678064F + f * (0.0012440877F + f * 0.00021715026F))));
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126), _CMP_NLT_UQ), 1.0F + f * slope,
-                                x);
-#else
-  const PowerOfTwo parts(x);
-  return parts.power * parts.fraction + parts.power;
-#endif
-}
-
-inline Floats tanh(Floats x) {
-  const PowerOfTwo parts(abs(x) * (-2 * kLog2E));
-  const Floats exp_minus_one = parts.power * parts.fraction + (parts.power - 1.0F);
-  const Floats magnitude = abs(exp_minus_one / (exp_minus_one + 2.0F));
-  return floats_of(bits_of(magnitude) | (bits_of(x) & 0x80000000U));
-}
-
 /// Cuts both vectors into runs of `kRun` lanes, and alternates the even runs of `a` and `b`, or
 /// their odd runs. Transposition and sums across lanes are made of this step.
 template <int kRun, bool kOdd>

@@ -1,7 +1,7 @@
 // Online softmax on tiles of scores, with a lane for each query.
 #pragma once
 
-#include "cpu/kernels/multiplier.hpp"
+#include "cpu/kernels/scores.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -42,46 +42,54 @@ inline Floats column_maximum(Matrix tile, int keys, int lane) {
   return sum_of_lanes(any) != 0;
 }
 
-/// Turns a tile of scores into weights, and adds them to `sums`. Subtracting first makes the weight
-/// of the maximum exactly 1, however large the scores are.
-[[gnu::noinline]] inline void exponentiate(Matrix tile, TileShape shape, float to_log2, Sums sums) {
-  for (int lane = 0; lane < shape.lanes; lane += kLanes) {
-    const Floats maximum = finite_or_zero(load(sums.maximum + lane));
-    Floats sum{};
-#pragma GCC unroll 4
-    for (int key = 0; key < shape.keys; ++key) {
-      const Floats weight = exp2((load(tile[key] + lane) - maximum) * to_log2);
-      store(tile[key] + lane, weight);
-      sum += weight;
-    }
-    store(sums.exact + lane, load(sums.exact + lane) + sum);
-  }
+/// The weights of `kSideBySide` keys from `key` on. Subtracting first makes that of the maximum
+/// exactly 1, however large the scores are.
+template <Precision kPrecision>
+[[gnu::always_inline]] inline void weights_of(Matrix tile, int key, int lane, Floats maximum,
+                                              float to_log2, Floats (&weights)[kSideBySide]) {
+  side_by_side<kSideBySide>(
+      [&](int i) { weights[i] = (load(tile[key + i] + lane) - maximum) * to_log2; });
+  exp2_each<kPrecision>(weights);
 }
 
-/// The same, leaving the weights as `Multiplier::pair_keys` would.
-[[gnu::noinline]] inline void exponentiate_to_pairs(Matrix tile, TileShape shape, float to_log2,
-                                                    Sums sums, Prefetcher& prefetcher) {
+/// Turns a tile of scores into the weights of `Multiplier::add_over_keys`, as floats or in pairs, and
+/// adds them to `sums`. Those that `kept` has unset count in the sums, and are then made 0.
+template <bool kPairs, class Bits>
+[[gnu::noinline, gnu::flatten]] void exponentiate(Matrix tile, TileShape shape, float to_log2, Sums sums,
+                                    const Bits& kept, Prefetcher& prefetcher) {
+  constexpr Precision kPrecision = kPairs ? Precision::bfloat16 : Precision::float32;
   const Floats ones = floats_of(Words{} + 0x3f803f80U);
   for (int lane = 0; lane < shape.lanes; lane += kLanes) {
-    if (shape.keys % 2 != 0) store(tile[shape.keys] + lane, splat(-kInfinity));
+    if (kPairs) prefetcher.step();
+    for (int key = shape.keys; key % kSideBySide != 0; ++key) {
+      store(tile[key] + lane, splat(-kInfinity));
+    }
     const Floats maximum = finite_or_zero(load(sums.maximum + lane));
-    const auto weight = [&](int key) {
-      return exp2<Precision::bfloat16>((load(tile[key] + lane) - maximum) * to_log2);
-    };
     Floats exact{};
     Floats rounded{};
-    prefetcher.step();
-#pragma GCC unroll 2
-    for (int key = 0; key < shape.keys; key += 2) {
-      const Floats low = weight(key);
-      const Floats high = weight(key + 1);
-      const Floats paired = pair_rounded(low, high);
-      store(tile[key / 2] + lane, paired);
-      exact += low + high;
-      rounded = add_pair_products(rounded, paired, ones);
+    for (int key = 0; key < shape.keys; key += kSideBySide) {
+      Floats weights[kSideBySide];
+      weights_of<kPrecision>(tile, key, lane, maximum, to_log2, weights);
+      side_by_side<kSideBySide / 2>([&](int pair) {
+        const int first = key + 2 * pair;
+        const Floats low = weights[2 * pair];
+        const Floats high = weights[2 * pair + 1];
+        exact += low + high;
+        if constexpr (kPairs) {
+          const Floats paired = pair_rounded(low, high);
+          rounded = add_pair_products(rounded, paired, ones);
+          Words bits = bits_of(paired);
+          bits = kept.unset(first, lane) ? bits & 0xffff0000U : bits;
+          bits = kept.unset(first + 1, lane) ? bits & 0xffffU : bits;
+          store(tile[(key >> 1) + pair] + lane, floats_of(bits));
+        } else {
+          store(tile[first] + lane, kept.unset(first, lane) ? Floats{} : low);
+          store(tile[first + 1] + lane, kept.unset(first + 1, lane) ? Floats{} : high);
+        }
+      });
     }
     store(sums.exact + lane, load(sums.exact + lane) + exact);
-    store(sums.rounded + lane, load(sums.rounded + lane) + rounded);
+    if (kPairs) store(sums.rounded + lane, load(sums.rounded + lane) + rounded);
   }
 }
 
