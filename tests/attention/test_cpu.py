@@ -1,5 +1,6 @@
 """What only the CPU back end has: instruction sets, threads, and products for few queries."""
 
+import math
 import os
 import subprocess
 import sys
@@ -44,6 +45,9 @@ def set_threads():
         Case(sq=21, sk=90, h=8, hk=2, b=2, window=(30, 2), **EVERYTHING),
         # Strips of one to four vectors, and odd counts on every summed axis.
         Case(sq=97, sk=131, d=33, dv=47),
+        Case(sq=150, d=80, causal=True, q_offset=-21, bias="k"),
+        # More tiles than a block holds.
+        Case(sq=1100, sk=70, h=1, d=16),
         Case(sq=81, sk=72, d=17, dv=1, causal=True, **EVERYTHING),
     ],
     ids=str,
@@ -52,14 +56,40 @@ def test_every_path_through_the_kernels(case, dtype):
     check_case(case.but(dtype=dtype), CPU)
 
 
+@pytest.mark.parametrize("sq", [2, 37])
+@pytest.mark.parametrize("d", [64, 40])
+def test_every_fp8_value_is_read_exactly(sq, d):
+    """With one key, the output is its value."""
+    values = torch.arange(8 * d).to(torch.uint8).view(torch.float8_e4m3fn).view(8, 1, 1, d)
+    q = torch.zeros(8, sq, 1, d, dtype=BF16)
+    out = rapt.attention(q, torch.zeros_like(values), values)
+    torch.testing.assert_close(out, values.to(BF16).expand_as(q), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_keys_past_the_last_one_in_sight_are_not_read(dtype):
+    arguments = Case(dtype, sq=70, sk=200, causal=True, q_offset=5).arguments(CPU)
+    dout = random_dout(arguments)
+    clean = check(arguments, dout)
+    for name in "kv":
+        arguments[name].detach()[:, 75:] = math.nan
+    require_same(run(arguments, dout), clean)
+
+
+def test_a_large_bias_leaves_the_spare_lanes_of_a_tile_empty():
+    arguments = Case(sq=37, bias="k", bias_dtype=FP32).arguments(CPU)
+    arguments["bias"].detach().add_(128)
+    check(arguments)
+
+
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS[:-1])
 def test_each_narrower_instruction_set(isa):
     x = torch.zeros(1, 1, 1, 8)
     active = rapt.explain(x, x, x).split()[1]
     if INSTRUCTION_SETS.index(isa) >= INSTRUCTION_SETS.index(active):
         pytest.skip(f"the other tests run on {active}")
-    tests = f"{__file__}::{test_every_path_through_the_kernels.__name__}"
-    finished = python("-m", "pytest", "-q", "-p", "no:cacheprovider", tests, isa=isa)
+    tests = [__file__, "-k", "not instruction_set and not thread_count"]
+    finished = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, isa=isa)
     assert finished.returncode == 0, finished.stdout
 
 
@@ -81,6 +111,10 @@ def test_the_cap_on_the_instruction_set_is_obeyed_or_refused(isa, words):
         Case(b=3, h=2, hk=1, q_side="gaps", k_side="packed", mask="bqk", pattern="blocks"),
         Case(outer=2, b=5, sq=70, bias="ohqk", bias2="obk", bias_dtype=FP32),
         Case(b=40, sq=20, bias="1", bias2="q", bias_dtype=FP32),
+        # Chains that threads share block by block.
+        Case(h=1, sq=600, d=16, bias="hqk", bias2="k", bias_dtype=FP32),
+        Case(b=2, h=4, hk=2, sq=330, d=16, window=(70, 0), bias="qk", bias_dtype=FP32),
+        Case(b=5, h=3, sq=400, d=16, causal=True, q_side="packed", k_side="packed"),
     ],
     ids=str,
 )

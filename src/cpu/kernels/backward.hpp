@@ -146,7 +146,7 @@ class BackwardKernel {
     dot_outputs(dout, rows_.like_out(call_.operands.out, queries), residuals, tile.delta);
     // Lanes past the last query get a probability of zero.
     const int last_vector = (queries.lanes() - 1) / kLanes * kLanes;
-    store(tile.maximum + last_vector, Floats{});
+    store(tile.maximum + last_vector, splat(kInfinity));
     store(tile.weight + last_vector, Floats{});
     for_each_query([&](int lane, int head, int row, i64 index) {
       if (call_.gradients.dlse.present)

@@ -43,7 +43,8 @@ inline Floats load(const BFloat* from) { return floats_of(widen(read<Shorts>(fro
 /// Each lane rounded to nearest, ties to even, in the low half of its word.
 inline Words bfloat_bits(Floats value) {
   const Words bits = bits_of(value);
-  return (abs(value) <= kInfinity ? bits + 0x7fffU + (bits >> 16 & 1U) : ~Words{}) >> 16;
+  const Words rounded = bits + 0x7fffU + (bits >> 16 & 1U);
+  return (value == value ? rounded : ~Words{}) >> 16;  // NOLINT(misc-redundant-expression): NaN.
 }
 
 [[gnu::always_inline]] inline void store(BFloat* to, Floats value) {

@@ -28,59 +28,16 @@ class RowsAhead {
   int bytes_ = 0;
 };
 
-/// Rows of whole, contiguous vectors.
-struct DenseRows {
-  RowStarts starts;
-  Scalar type;
-  int count;
-  int columns;
-  float scale = 1;  ///< What the elements have to be multiplied by.
-
-  /// `rows` go through `staging` if they cannot be read in place.
-  [[gnu::noinline]] DenseRows(const Rows& rows, Matrix staging)
-      : starts(rows),
-        type(rows.tensor.type),
-        count(rows.count()),
-        columns(round_up(rows.columns, kLanes)) {
-    const bool fp8 = type == Scalar::float8_e4m3;
-    if (rows.tensor.column != 1 || rows.columns % (fp8 ? 2 * kLanes : kLanes) != 0) {
-      widen_rows(rows, staging);
-      type = Scalar::float32;
-    } else if (fp8) {
-      // Rows at half the pitch stay in the first-level cache.
-      staging.pitch = pitch_of(columns / 2);
-      to_halves(staging);
-      type = Scalar::float16;
-      scale = kFloat8OverHalf;
-    } else {
-      return;
-    }
-    starts = {staging, count};
-  }
-
-  /// Calls `function.operator()<kQueries, T>()` with the least of 1, 2 and 4 that holds `queries`.
-  template <class Function>
-  void with_types(int queries, Function function) const {
-    static_assert(kFewQueries == 4);
-    with_element(type, [&]<class T> {
-      if (queries == 1) return function.template operator()<1, T>();
-      if (queries == 2) return function.template operator()<2, T>();
-      return function.template operator()<4, T>();
-    });
-  }
-
- private:
-  void to_halves(Matrix to) const {
-    const int width = columns;
-    for (int row = 0; row < count; ++row) {
-      const Float8* from = starts.at<Float8>(row);
-      auto* line = reinterpret_cast<Half*>(to[row]);
-      for (int column = 0; column < width; column += 2 * kLanes) {
-        to_small_halves(from + column, line + column);
-      }
-    }
-  }
-};
+/// Calls `function.operator()<kQueries, T>()` with the least of 1, 2 and 4 that holds `queries`.
+template <class Function>
+void with_queries(int queries, Scalar type, Function function) {
+  static_assert(kFewQueries == 4);
+  with_element(type, [&]<class T> {
+    if (queries == 1) return function.template operator()<1, T>();
+    if (queries == 2) return function.template operator()<2, T>();
+    return function.template operator()<4, T>();
+  });
+}
 
 template <int kQueries, class T>
 [[gnu::noinline]] void dot_rows(const DenseRows& keys, Matrix queries, Matrix scores,
@@ -125,7 +82,7 @@ template <int kQueries, class T>
 [[gnu::noinline]] inline void dot_few(const Rows& keys, Matrix queries, int count, Matrix staging,
                                       Matrix scores, const RowsAhead& ahead) {
   const DenseRows dense(keys, staging);
-  dense.with_types(count, [&]<int kQueries, class T> {
+  with_queries(count, dense.type, [&]<int kQueries, class T> {
     dot_rows<kQueries, T>(dense, queries, scores, ahead);
   });
 }
@@ -171,7 +128,7 @@ void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out,
   const DenseRows dense(values, staging);
   for (int key = 0; key < dense.count; key += kKeys) {
     const Range keys{key, lesser(key + kKeys, dense.count)};
-    dense.with_types(count, [&]<int kQueries, class T> {
+    with_queries(count, dense.type, [&]<int kQueries, class T> {
       weigh_rows<kQueries, lesser(kSums / kQueries, 8), T>(dense, keys, weights, out, ahead);
     });
   }

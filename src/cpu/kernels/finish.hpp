@@ -8,29 +8,18 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// One query's softmax, complete.
-struct FinishedRow {
-  SavedRow saved;
-  float lse = 0;
-
-  FinishedRow(float maximum, float sum, float unit, bool wants_lse)
-      : saved{sum == 0 ? 0 : maximum, sum == 0 ? 0 : 1 / sum, 0} {
-    if (wants_lse) lse = maximum * unit + logf(sum);
-  }
-
-  /// In double precision, where the product of the maximum and the unit is exact.
-  void add_sink(float sum, float unit, double sink) {
-    if (sink == -kInfinity) return;
-    const double score = sum == 0 ? -kInfinity : static_cast<double>(saved.maximum) * unit;
-    const double top = greater(score, sink);
-    const double keys = exp(score - top);
-    const double extra = exp(sink - top);
-    const double total = keys * sum + extra;
-    saved.weight = static_cast<float>(keys / total);
-    saved.sink_probability = static_cast<float>(extra / total);
-    lse = static_cast<float>(top + log(total));
-  }
-};
+/// Adds a sink to one query's softmax, and returns its LSE. In double precision, where the product
+/// of the maximum and the unit is exact.
+inline float add_sink(SavedRow& row, float sum, float unit, double sink) {
+  const double score = sum == 0 ? -kInfinity : static_cast<double>(row.maximum) * unit;
+  const double top = greater(score, sink);
+  const double keys = exp(score - top);
+  const double extra = exp(sink - top);
+  const double total = keys * sum + extra;
+  row.weight = static_cast<float>(keys / total);
+  row.sink_probability = static_cast<float>(extra / total);
+  return static_cast<float>(top + log(total));
+}
 
 /// Writes each row times its factor to the output, and what rounding takes from it to its residual,
 /// unless that is null.
@@ -67,31 +56,46 @@ struct FinishedRow {
   const Sequence& sequence = rules.sequence();
   const QueryTile tile = rules.tile();
   const float unit = rules.unit();
-  const float value_scale = rules.value_scale();
-  float factors[kTile];
+  const Sums sums = result.sums;
+  float maxima[kTile];
+  float weights[kTile];
+  for (int lane = 0; lane < tile.lanes(); lane += kLanes) {
+    const Floats sum = load(sums.exact + lane);
+    store(maxima + lane, sum == 0 ? Floats{} : load(sums.maximum + lane));
+    store(weights + lane, sum == 0 ? Floats{} : 1.0F / sum);
+  }
+
   u8* residuals[kTile];
   int lane = 0;
   for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
     const float sink =
-        problem.has_sinks ? element_of(operands.sinks, head * operands.sinks.head) : 0;
+        problem.has_sinks ? element_of(operands.sinks, head * operands.sinks.head) : -kInfinity;
     const i64 first = call.row_index(sequence, head, 0);
     u8* const residual = call.residual(first);
     for (int row = tile.rows.begin; row < tile.rows.end; ++row, ++lane) {
-      const float sum = result.sums.exact[lane];
-      FinishedRow finished(result.sums.maximum[lane], sum, unit, operands.lse.present);
-      if (problem.has_sinks) finished.add_sink(sum, unit, sink);
-      if (operands.lse.present) {
-        *operands.lse.at<float>(operands.lse.offset(sequence.batch, head, sequence.q_start + row)) =
-            finished.lse;
+      SavedRow saved{maxima[lane], weights[lane], 0};
+      float lse = 0;
+      if (sink != -kInfinity) {
+        lse = add_sink(saved, sums.exact[lane], unit, sink);
+        weights[lane] = saved.weight;
+      } else if (operands.lse.present) {
+        lse = saved.maximum * unit + logf(sums.exact[lane]);
       }
-      if (operands.saved != nullptr) call.saved_row(first + row) = finished.saved;
+      if (operands.lse.present) {
+        *operands.lse.at<float>(operands.lse.offset(sequence.batch, head, sequence.q_start + row)) = lse;
+      }
+      if (operands.saved != nullptr) call.saved_row(first + row) = saved;
       residuals[lane] = residual == nullptr ? nullptr : residual + i64{row} * problem.value_dim;
-      // Where the product rounded the weights, dividing by their own sum keeps the output a true
-      // mean of V, so that a large mean in V costs no accuracy.
-      const float rounded = result.sums.rounded[lane];
-      const float weight = finished.saved.weight * (rounded > 0 ? sum / rounded : 1);
-      factors[lane] = weight == 0 ? 0 : weight * value_scale;
     }
+  }
+
+  float factors[kTile];
+  for (lane = 0; lane < tile.lanes(); lane += kLanes) {
+    // Where the product rounded the weights, dividing by their own sum keeps the output a true
+    // mean of V, so that a large mean in V costs no accuracy.
+    const Floats rounded = load(sums.rounded + lane);
+    const Floats weight = load(weights + lane) * (rounded > 0 ? load(sums.exact + lane) / rounded : splat(1));
+    store(factors + lane, weight == 0 ? Floats{} : weight * rules.value_scale());
   }
   store_output(result.out, factors, residuals,
                Rows::of_queries(operands.out, sequence, tile, problem.value_dim));

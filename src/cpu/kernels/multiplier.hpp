@@ -70,7 +70,7 @@ class Multiplier {
               .rows = shape.keys,
               .columns = shape.lanes,
               .depth = columns,
-              .diagonal = shape.diagonal});
+              .diagonal = shape.diagonal, .prefetcher = prefetcher_});
   }
 
   // Sums over keys: out += P V.
@@ -111,7 +111,7 @@ class Multiplier {
                     .add = started,
                     .key_axis = Product::kDepth,
                     .query_axis = Product::kRows,
-                    .diagonal = shape.diagonal};
+                    .diagonal = shape.diagonal, .prefetcher = prefetcher_};
     if (amx()) {
       pad_rows(weights, ceil_div(shape.keys, 2));
       product.a = as_is(operand);
@@ -177,14 +177,13 @@ class Multiplier {
               .depth = shape.lanes,
               .add = true,
               .query_axis = Product::kDepth,
-              .diagonal = shape.diagonal});
+              .diagonal = shape.diagonal, .prefetcher = prefetcher_});
   }
 
  private:
   [[nodiscard]] bool amx() const { return kHasPairs && engine_ == Engine::amx; }
 
-  [[gnu::noinline]] void multiply(Product product) const {
-    product.prefetcher = prefetcher_;
+  [[gnu::noinline]] void multiply(const Product& product) const {
     if constexpr (kHasPairs) {
       if (amx()) return amx::multiply(product);
       if (pairs()) return multiply_strips<true>(product);

@@ -38,6 +38,49 @@ namespace rapt::cpu::RAPT_ISA {
   });
 }
 
+/// Rows of whole, contiguous vectors.
+struct DenseRows {
+  RowStarts starts;
+  Scalar type;
+  int count;
+  int columns;
+  float scale = 1;  ///< What the elements have to be multiplied by.
+
+  /// `rows` go through `staging` if they cannot be read in place.
+  [[gnu::noinline]] DenseRows(const Rows& rows, Matrix staging)
+      : starts(rows),
+        type(rows.tensor.type),
+        count(rows.count()),
+        columns(round_up(rows.columns, kLanes)) {
+    const bool fp8 = type == Scalar::float8_e4m3;
+    if (rows.tensor.column != 1 || rows.columns % (fp8 ? 2 * kLanes : kLanes) != 0) {
+      widen_rows(rows, staging);
+      type = Scalar::float32;
+    } else if (fp8) {
+      // Rows at half the pitch stay in the first-level cache.
+      staging.pitch = pitch_of(columns / 2);
+      to_halves(staging);
+      type = Scalar::float16;
+      scale = kFloat8OverHalf;
+    } else {
+      return;
+    }
+    starts = {staging, count};
+  }
+
+ private:
+  void to_halves(Matrix to) const {
+    const int width = columns;
+    for (int row = 0; row < count; ++row) {
+      const Float8* from = starts.at<Float8>(row);
+      auto* line = reinterpret_cast<Half*>(to[row]);
+      for (int column = 0; column < width; column += 2 * kLanes) {
+        to_small_halves(from + column, line + column);
+      }
+    }
+  }
+};
+
 /// Rounds `from * factor` into a tensor. Reads whole vectors.
 [[gnu::noinline, gnu::flatten]] inline void store_rows(Matrix from, float factor,
                                                        const Rows& rows) {

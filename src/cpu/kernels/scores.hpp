@@ -106,12 +106,13 @@ class TileRules {
         if (slopes.data != nullptr) store(slopes[key] + lane, slope);
         return capped;
       });
-    } else if (unit_ != rule.scale) {
+    } else if (unit_ != rule.scale && !problem.bias[0]) {
       update(tile, keys.size(), lanes(),
              [=](Floats product, int /*key*/, int /*lane*/) { return product * rule.scale; });
     }
     for (int which = 0; which < 2; ++which) {
-      if (problem.bias[which]) add_bias(tile, keys, call_->operands.bias[which]);
+      const float factor = which == 0 && rule.softcap == 0 ? rule.scale : 1;
+      if (problem.bias[which]) add_bias(tile, factor, keys, call_->operands.bias[which]);
     }
     if (problem.has_alibi) add_alibi(tile, keys);
     if (!sequence_->keys_of_all(tile_.rows).covers(keys)) hide_outside_band(tile, keys);
@@ -204,25 +205,38 @@ class TileRules {
     return flags;
   }
 
-  [[gnu::noinline]] void add_bias(Matrix tile, Range keys, const Strided& bias) const {
+  /// Multiplies the tile by `factor` first.
+  [[gnu::noinline]] void add_bias(Matrix tile, float factor, Range keys, const Strided& bias) const {
     constexpr int kPitch = pitch_of(kTile);
     alignas(Floats) float memory[kTile * kPitch];
-    const Matrix wide{memory, kPitch};
-    const Rows rows = bias_rows(bias, keys);
-    widen_rows(rows, wide);
-    for (int lane = rows.count(); lane % kLanes != 0; ++lane) clear(wide.from_row(lane), 1);
-    for (int lane = 0; lane < rows.count(); lane += kLanes) {
-      for (int key = 0; key < rows.columns; key += kLanes) {
-        Square square;
+    Rows rows = bias_rows(bias, keys);
+    if ((bias.row == 0 || tile_.rows.size() == 1) && (bias.head == 0 || tile_.heads.size() == 1)) {
+      rows.tile = {{tile_.heads.begin, tile_.heads.begin + 1}, {tile_.rows.begin, tile_.rows.begin + 1}};
+      widen_rows(rows, {memory, kPitch});
+      update(tile, keys.size(), lanes(), [&](Floats product, int key, int /*lane*/) {
+        return product * factor + memory[key];
+      });
+      return;
+    }
+    const DenseRows dense(rows, {memory, kPitch});
+    const int last = dense.count - 1;
+    const int columns = dense.columns;
+    with_element(dense.type, [&]<class T> {
+      for (int lane = 0; lane <= last; lane += kLanes) {
+        for (int key = 0; key < columns; key += kLanes) {
+          Square square;
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square.row[i] = load(wide[lane + i] + key);
-        square.transpose();
+          for (int i = 0; i < kLanes; ++i) {
+            square.row[i] = load(dense.starts.at<T>(lesser(lane + i, last)) + key);
+          }
+          square.transpose();
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) {
-          store(tile[key + i] + lane, load(tile[key + i] + lane) + square.row[i]);
+          for (int i = 0; i < kLanes; ++i) {
+            store(tile[key + i] + lane, load(tile[key + i] + lane) * factor + square.row[i]);
+          }
         }
       }
-    }
+    });
   }
 
   [[gnu::noinline]] void add_alibi(Matrix tile, Range keys) const {

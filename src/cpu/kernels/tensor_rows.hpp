@@ -1,6 +1,8 @@
 // Where a tile's rows lie in one of the caller's tensors, paged or not.
 #pragma once
 
+#include <cstdint>
+
 #include "cpu/kernels/elements.hpp"
 #include "cpu/tiles.hpp"
 
@@ -68,23 +70,23 @@ class RowStarts {
   [[gnu::noinline, gnu::flatten]] explicit RowStarts(const Rows& rows) {
     const int bytes = bytes_of(rows.tensor.type);
     const i64 pitch = rows.tensor.row * bytes;
-    char** next = starts_;
+    std::uintptr_t* next = starts_;
     rows.for_each_run([&](i64 offset, int count) {
-      char* start = rows.tensor.at<char>(offset * bytes);
-      for (int row = 0; row < count; ++row) *next++ = start + row * pitch;
+      auto start = std::bit_cast<std::uintptr_t>(rows.tensor.at<char>(offset * bytes));
+      for (int row = 0; row < count; ++row, start += pitch) *next++ = start;
     });
   }
   RowStarts(Matrix matrix, int count) {
-    for (int row = 0; row < count; ++row) starts_[row] = reinterpret_cast<char*>(matrix[row]);
+    for (int row = 0; row < count; ++row) starts_[row] = std::bit_cast<std::uintptr_t>(matrix[row]);
   }
 
   template <class T>
   [[nodiscard]] T* at(int row) const {
-    return reinterpret_cast<T*>(starts_[row]);
+    return std::bit_cast<T*>(starts_[row]);
   }
 
  private:
-  char* starts_[kTile];
+  std::uintptr_t starts_[kTile];
 };
 
 }  // namespace rapt::cpu::RAPT_ISA
