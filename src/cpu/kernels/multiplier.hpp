@@ -113,7 +113,7 @@ class Multiplier {
                     .query_axis = Product::kRows,
                     .diagonal = shape.diagonal, .prefetcher = prefetcher_};
     if (amx()) {
-      pad_rows(weights, ceil_div(shape.keys, 2));
+      pad_rows(weights, ceil_div(shape.keys, 2), amx::kSide);
       product.a = as_is(operand);
       product.b = weights;
       product.rows = columns;
@@ -156,7 +156,7 @@ class Multiplier {
   void pack_across(const Rows& rows, Matrix to) const {
     if (pairs()) {
       pair_across(rows, to);
-      pad_rows(to, ceil_div(rows.count(), 2));
+      if (amx()) pad_rows(to, ceil_div(rows.count(), 2), amx::kSide);
     } else {
       widen_rows(rows, to);
     }
@@ -167,9 +167,11 @@ class Multiplier {
                         TileShape shape, Matrix sums) const {
     if (pairs()) {
       pair_lanes(weights, shape, spare);
-      pad_rows(spare, shape.keys);
+      weights = spare;
     }
-    multiply({.a = as_is(pairs() ? spare : weights),
+    // The product overruns into the sums of other keys, and must add nothing there.
+    pad_rows(weights, shape.keys, amx() ? amx::kSide : kLeastRows);
+    multiply({.a = as_is(weights),
               .b = queries_across,
               .c = sums,
               .rows = shape.keys,
@@ -191,11 +193,9 @@ class Multiplier {
     multiply_strips<false>(product);
   }
 
-  /// Zeros up to whole registers of the matrix unit.
-  void pad_rows(Matrix matrix, int rows) const {
-    if (amx() && rows % amx::kSide != 0) {
-      clear(matrix.from_row(rows), amx::kSide - rows % amx::kSide);
-    }
+  /// Zeros from row `rows` up to a multiple of `multiple`, a power of two.
+  static void pad_rows(Matrix matrix, int rows, int multiple) {
+    if (const int missing = -rows & (multiple - 1)) clear(matrix.from_row(rows), missing);
   }
 
   static void pair_lanes(Matrix tile, TileShape shape, Matrix to) {

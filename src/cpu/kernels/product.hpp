@@ -20,13 +20,16 @@ struct Broadcast {
 inline Broadcast as_is(Matrix matrix) { return {matrix.data, matrix.pitch, 1}; }
 inline Broadcast transposed(Matrix matrix) { return {matrix.data, 1, matrix.pitch}; }
 
+/// A block with fewer rows has too few sums to hide their latency.
+inline constexpr int kLeastRows = 4;
+
 struct Product {
   enum Axis : u8 { kRows, kColumns, kDepth };
 
   Broadcast a;
   Matrix b;
   Matrix c;
-  int rows = 0;
+  int rows = 0;      ///< Computed up to a multiple of `kLeastRows`, at most.
   int columns = 0;   ///< Computed in whole vectors.
   int depth = 0;     ///< In elements, not words.
   bool add = false;  ///< Add to C instead of replacing it.
@@ -100,8 +103,9 @@ template <bool kPairs, int kVectors, int kRows = (2 * kVectors <= kStripVectors 
   Matrix c{product.c[row] + column, product.c.pitch};
   const int rows = product.rows;
   const int all_steps = ceil_div(product.depth, kWidth);
-  // Eight rows are better taken as 4 + 4 than as 6 + 2, which has too few sums to hide latency.
-  for (; rows - row >= kRows && (kRows != 6 || rows - row != 8); row += kRows) {
+  // Seven or eight rows are better taken as 4 + 4 than as 6 + 4.
+  constexpr int kFewer = kRows == kLeastRows ? 0 : kLeastRows;
+  for (; rows - row > kFewer && (kRows != 6 || (rows - row + 1) >> 1 != 4); row += kRows) {
     product.prefetcher->step();
     Broadcast a_part = a;
     Matrix b_part = b;
@@ -116,8 +120,7 @@ template <bool kPairs, int kVectors, int kRows = (2 * kVectors <= kStripVectors 
     a.data += kRows * a.row_pitch;
     c = c.from_row(kRows);
   }
-  if constexpr (kRows > 1) {
-    constexpr int kFewer = kRows > 4 ? 4 : 1;
+  if constexpr (kFewer > 0) {
     if (row < product.rows) multiply_strip<kPairs, kVectors, kFewer>(product, column, row);
   }
 }

@@ -86,11 +86,15 @@ class TileRules {
   /// Makes the entries the scores themselves, to compare with an LSE.
   void use_true_scores() { unit_ = 1; }
 
-  /// A tile of keys without those at its end that the band hides, or nothing if all are hidden.
+  /// A tile of keys without the hidden ones at its end, or nothing if all are hidden.
   [[nodiscard]] Range visible(Range keys) const {
     const Range seen = sequence_->keys_of_any(tile_.rows).meet(keys);
-    if (seen.empty() || (mask_flags(keys) & kAnyVisible) == 0) return {};
-    return {keys.begin, seen.end};
+    if (seen.empty()) return {};
+    const int flags = mask_flags(keys);
+    if ((flags & kAnyVisible) == 0) return {};
+    keys.end = seen.end;
+    if ((flags & kAnyHidden) != 0) keys.end = lesser(keys.end, end_of_unmasked(keys));
+    return keys;
   }
 
   /// Turns products into scores, with minus infinity for those that are hidden. Under a softcap,
@@ -203,6 +207,28 @@ class TileRules {
                           keys.begin / kTile);
     }
     return flags;
+  }
+
+  /// No query is shown any of these keys from the result on.
+  [[nodiscard, gnu::noinline]] int end_of_unmasked(Range keys) const {
+    const MaskBits mask = call_->mask;
+    const Range rows = tile_.rows.tiles(kBlockSide);
+    const Range columns = keys.tiles(kBlockSide);
+    for (int column = columns.end - 1; column >= columns.begin; --column) {
+      u32 any = 0;
+      for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
+        const i64 matrix = mask.matrix_of(sequence_->batch, head);
+        for (int row = rows.begin; row < rows.end; ++row) {
+          const u32* words = mask.block(matrix, row, column);
+          for (int word = 0; word < kBlockWords; ++word) any |= words[word];
+        }
+      }
+      if (any == 0) continue;
+      int count = kBlockSide;
+      while ((any & (1U << bit_of(0, count - 1) | 1U << bit_of(kBlockWords, count - 1))) == 0) --count;
+      return column * kBlockSide + count;
+    }
+    return keys.begin;
   }
 
   /// Multiplies the tile by `factor` first.
