@@ -19,7 +19,10 @@ class RowsAhead {
         bytes_(rows.columns * bytes_of(rows.tensor.type)) {}
 
   [[gnu::always_inline]] void fetch(int row) const {
-    if (row < count_) prefetch(std::bit_cast<std::uintptr_t>(starts_.at<char>(row)), bytes_);
+    if (row >= count_) return;
+    const auto start = std::bit_cast<std::uintptr_t>(starts_.at<char>(row));
+    prefetch(start);
+    prefetch_rest(start, bytes_);
   }
 
  private:

@@ -11,14 +11,17 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// Asks for some bytes to be brought to the second-level cache. It cannot fault.
-[[gnu::always_inline]] inline void prefetch(std::uintptr_t start, int bytes) {
+/// Asks for a line to be brought to the second-level cache. It cannot fault.
+[[gnu::always_inline]] inline void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(std::bit_cast<const void*>(address), 0, 2);
+}
+
+/// The lines of some bytes, after the first.
+[[gnu::always_inline]] inline void prefetch_rest(std::uintptr_t start, int bytes) {
   constexpr std::uintptr_t kLineBytes = kLine * sizeof(float);
-  std::uintptr_t line = start & ~(kLineBytes - 1);
-  do {
-    __builtin_prefetch(std::bit_cast<const void*>(line), 0, 2);
-    line += kLineBytes;
-  } while (line < start + bytes);
+  for (auto line = (start | (kLineBytes - 1)) + 1; line < start + bytes; line += kLineBytes) {
+    prefetch(line);
+  }
 }
 
 class Prefetcher {
@@ -41,21 +44,28 @@ class Prefetcher {
   }
 
   /// Spreads all that is queued over about this many calls of `step`.
-  void pace(int steps) { rows_each_ = ceil_div(rows_, greater(steps, 1)); }
+  void pace(int steps) {
+    steps = greater(steps, 1);
+    period_ = greater(kRowsAtOnce * steps / greater(rows_, 1), 1);
+    rows_each_ = ceil_div(rows_ * period_, steps);
+    wait_ = 1;
+  }
 
   [[gnu::always_inline]] void step() {
-    if (next_ != end_) fetch();
+    if (next_ != end_ && --wait_ == 0) fetch();
   }
 
  private:
   [[gnu::noinline]] void fetch() {
+    wait_ = period_;
     int left = rows_each_;
     do {
       Run& run = runs_[next_ % kCapacity];
       const int count = lesser(left, run.rows);
-      std::uintptr_t start = run.start;
-      for (int row = 0; row < count; ++row, start += run.pitch) prefetch(start, run.bytes);
-      run.start = start;
+      const std::uintptr_t start = run.start;
+      for (int row = 0; row < count; ++row) prefetch(start + row * run.pitch);
+      for (int row = 0; row < count; ++row) prefetch_rest(start + row * run.pitch, run.bytes);
+      run.start = start + count * run.pitch;
       run.rows -= count;
       rows_ -= count;
       left -= count;
@@ -63,6 +73,9 @@ class Prefetcher {
     } while (left > 0 && next_ != end_);
   }
 
+  /// Each row is often in a page of its own. The first lines of this many are asked for together, so
+  /// that their addresses are translated side by side.
+  static constexpr int kRowsAtOnce = 4;
   /// Enough for two tiles each of K and V in pages of one row.
   static constexpr u32 kCapacity = 4 * kTile;
 
@@ -78,6 +91,8 @@ class Prefetcher {
   u32 end_ = 0;
   int rows_ = 0;
   int rows_each_ = 0;
+  int period_ = 1;  ///< Steps from one fetch to the next.
+  int wait_ = 1;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA
