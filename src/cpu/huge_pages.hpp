@@ -1,5 +1,5 @@
-// Large blocks often come straight from the system, and on short sequences the faults of their first
-// use take longer than attention does. Huge pages make that about four times cheaper.
+// Large blocks often come straight from the system, and on short sequences the faults of their
+// first use take longer than attention does. Huge pages make that about four times cheaper.
 #pragma once
 
 #include <bit>

@@ -279,7 +279,7 @@ class BackwardKernel {
   /// From scores and dP to P and dS, in place. It overruns the keys to a multiple of `kSideBySide`.
   template <Precision kPrecision, class Bits>
   [[gnu::noinline, gnu::flatten]] void softmax_gradient(const BackwardTile& tile, TileShape shape,
-                                          const Bits& kept) const {
+                                                        const Bits& kept) const {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
     const float to_log2 = tile.rules.unit() * kLog2E;

@@ -22,8 +22,8 @@ template <int kCount, class Body>
 
 /// The polynomial of each `x`, given its coefficients from the highest power down.
 template <int kCount, int kTerms>
-[[gnu::always_inline]] inline void polynomial(const float (&terms)[kTerms], const Floats (&x)[kCount],
-                                              Floats (&value)[kCount]) {
+[[gnu::always_inline]] inline void polynomial(const float (&terms)[kTerms],
+                                              const Floats (&x)[kCount], Floats (&value)[kCount]) {
   side_by_side<kCount>([&](int i) { value[i] = splat(terms[0]); });
 #pragma GCC unroll 8
   for (int term = 1; term < kTerms; ++term) {

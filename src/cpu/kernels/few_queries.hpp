@@ -92,7 +92,8 @@ template <int kQueries, class T>
 
 /// Adds `keys`, weighted, to the columns of `out` from `column` on.
 template <int kQueries, int kVectors, class T>
-void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out, const RowsAhead& ahead, int column = 0) {
+void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out,
+                const RowsAhead& ahead, int column = 0) {
   for (; values.columns - column >= kVectors * kLanes; column += kVectors * kLanes) {
     Floats sums[kQueries][kVectors] = {};
     int key = keys.begin;

@@ -82,7 +82,8 @@ inline float add_sink(SavedRow& row, float sum, float unit, double sink) {
         lse = saved.maximum * unit + logf(sums.exact[lane]);
       }
       if (operands.lse.present) {
-        *operands.lse.at<float>(operands.lse.offset(sequence.batch, head, sequence.q_start + row)) = lse;
+        *operands.lse.at<float>(operands.lse.offset(sequence.batch, head, sequence.q_start + row)) =
+            lse;
       }
       if (operands.saved != nullptr) call.saved_row(first + row) = saved;
       residuals[lane] = residual == nullptr ? nullptr : residual + i64{row} * problem.value_dim;
@@ -94,7 +95,8 @@ inline float add_sink(SavedRow& row, float sum, float unit, double sink) {
     // Where the product rounded the weights, dividing by their own sum keeps the output a true
     // mean of V, so that a large mean in V costs no accuracy.
     const Floats rounded = load(sums.rounded + lane);
-    const Floats weight = load(weights + lane) * (rounded > 0 ? load(sums.exact + lane) / rounded : splat(1));
+    const Floats weight =
+        load(weights + lane) * (rounded > 0 ? load(sums.exact + lane) / rounded : splat(1));
     store(factors + lane, weight == 0 ? Floats{} : weight * rules.value_scale());
   }
   store_output(result.out, factors, residuals,

@@ -136,7 +136,8 @@ class ForwardKernel {
     const Matrix scores = buffers_.scores;
     const Matrix out = out_of(tile);
     if (rows_.few()) {
-      dot_few(rows_.k(keys), tile.q, shape.lanes, buffers_.staging, scores, RowsAhead(rows_.v(keys)));
+      dot_few(rows_.k(keys), tile.q, shape.lanes, buffers_.staging, scores,
+              RowsAhead(rows_.v(keys)));
     } else {
       multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }

@@ -70,7 +70,8 @@ class Multiplier {
               .rows = shape.keys,
               .columns = shape.lanes,
               .depth = columns,
-              .diagonal = shape.diagonal, .prefetcher = prefetcher_});
+              .diagonal = shape.diagonal,
+              .prefetcher = prefetcher_});
   }
 
   // Sums over keys: out += P V.
@@ -111,7 +112,8 @@ class Multiplier {
                     .add = started,
                     .key_axis = Product::kDepth,
                     .query_axis = Product::kRows,
-                    .diagonal = shape.diagonal, .prefetcher = prefetcher_};
+                    .diagonal = shape.diagonal,
+                    .prefetcher = prefetcher_};
     if (amx()) {
       pad_rows(weights, ceil_div(shape.keys, 2), amx::kSide);
       product.a = as_is(operand);
@@ -179,7 +181,8 @@ class Multiplier {
               .depth = shape.lanes,
               .add = true,
               .query_axis = Product::kDepth,
-              .diagonal = shape.diagonal, .prefetcher = prefetcher_});
+              .diagonal = shape.diagonal,
+              .prefetcher = prefetcher_});
   }
 
  private:

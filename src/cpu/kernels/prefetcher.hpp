@@ -73,8 +73,8 @@ class Prefetcher {
     } while (left > 0 && next_ != end_);
   }
 
-  /// Each row is often in a page of its own. The first lines of this many are asked for together, so
-  /// that their addresses are translated side by side.
+  /// Each row is often in a page of its own. The first lines of this many are asked for together,
+  /// so that their addresses are translated side by side.
   static constexpr int kRowsAtOnce = 4;
   /// Enough for two tiles each of K and V in pages of one row.
   static constexpr u32 kCapacity = 4 * kTile;

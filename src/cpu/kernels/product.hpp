@@ -42,7 +42,8 @@ struct Product {
   /// The part of the summed axis that a block of C needs, in steps of `width` elements.
   [[nodiscard, gnu::always_inline]] Range steps(Range block_rows, Range block_columns,
                                                 int width) const {
-    return (diagonal < kTile ? visible_depth(block_rows, block_columns) : Range{0, depth}).tiles(width);
+    return (diagonal < kTile ? visible_depth(block_rows, block_columns) : Range{0, depth})
+        .tiles(width);
   }
 
  private:
@@ -111,7 +112,8 @@ template <bool kPairs, int kVectors, int kRows = (2 * kVectors <= kStripVectors 
     Matrix b_part = b;
     int steps = all_steps;
     if (product.diagonal < kTile) [[unlikely]] {
-      const Range part = product.steps({row, row + kRows}, {column, column + kVectors * kLanes}, kWidth);
+      const Range part =
+          product.steps({row, row + kRows}, {column, column + kVectors * kLanes}, kWidth);
       a_part.data += part.begin * a.step_pitch;
       b_part = b.from_row(part.begin);
       steps = part.size();

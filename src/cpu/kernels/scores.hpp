@@ -138,8 +138,9 @@ class TileRules {
 #pragma GCC unroll 2
         for (u32 first = 0; first < kWordsInBlockRow; first += kLanes) {
           const Words i = std::bit_cast<Words>(lane_numbers()) + first;
-          write(words + first, rule.keep_words<high_products>(key, sequence, head, row / kBlockSide,
-                                    first_column + i / kBlockWords, i % kBlockWords));
+          write(words + first,
+                rule.keep_words<high_products>(key, sequence, head, row / kBlockSide,
+                                               first_column + i / kBlockWords, i % kBlockWords));
         }
         const int rows = lesser(tile_.rows.end - row, kBlockSide);
         for (int block = 0; block < LaneBits::kBlocks; ++block) {
@@ -225,23 +226,25 @@ class TileRules {
       }
       if (any == 0) continue;
       int count = kBlockSide;
-      while ((any & (1U << bit_of(0, count - 1) | 1U << bit_of(kBlockWords, count - 1))) == 0) --count;
+      while ((any & (1U << bit_of(0, count - 1) | 1U << bit_of(kBlockWords, count - 1))) == 0)
+        --count;
       return column * kBlockSide + count;
     }
     return keys.begin;
   }
 
   /// Multiplies the tile by `factor` first.
-  [[gnu::noinline]] void add_bias(Matrix tile, float factor, Range keys, const Strided& bias) const {
+  [[gnu::noinline]] void add_bias(Matrix tile, float factor, Range keys,
+                                  const Strided& bias) const {
     constexpr int kPitch = pitch_of(kTile);
     alignas(Floats) float memory[kTile * kPitch];
     Rows rows = bias_rows(bias, keys);
     if ((bias.row == 0 || tile_.rows.size() == 1) && (bias.head == 0 || tile_.heads.size() == 1)) {
-      rows.tile = {{tile_.heads.begin, tile_.heads.begin + 1}, {tile_.rows.begin, tile_.rows.begin + 1}};
+      rows.tile = {{tile_.heads.begin, tile_.heads.begin + 1},
+                   {tile_.rows.begin, tile_.rows.begin + 1}};
       widen_rows(rows, {memory, kPitch});
-      update(tile, keys.size(), lanes(), [&](Floats product, int key, int /*lane*/) {
-        return product * factor + memory[key];
-      });
+      update(tile, keys.size(), lanes(),
+             [&](Floats product, int key, int /*lane*/) { return product * factor + memory[key]; });
       return;
     }
     const DenseRows dense(rows, {memory, kPitch});

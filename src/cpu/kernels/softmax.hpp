@@ -52,11 +52,12 @@ template <Precision kPrecision>
   exp2_each<kPrecision>(weights);
 }
 
-/// Turns a tile of scores into the weights of `Multiplier::add_over_keys`, as floats or in pairs, and
-/// adds them to `sums`. Those that `kept` has unset count in the sums, and are then made 0.
+/// Turns a tile of scores into the weights of `Multiplier::add_over_keys`, as floats or in pairs,
+/// and adds them to `sums`. Those that `kept` has unset count in the sums, and are then made 0.
 template <bool kPairs, class Bits>
-[[gnu::noinline, gnu::flatten]] void exponentiate(Matrix tile, TileShape shape, float to_log2, Sums sums,
-                                    const Bits& kept, Prefetcher& prefetcher) {
+[[gnu::noinline, gnu::flatten]] void exponentiate(Matrix tile, TileShape shape, float to_log2,
+                                                  Sums sums, const Bits& kept,
+                                                  Prefetcher& prefetcher) {
   constexpr Precision kPrecision = kPairs ? Precision::bfloat16 : Precision::float32;
   const Floats ones = floats_of(Words{} + 0x3f803f80U);
   for (int lane = 0; lane < shape.lanes; lane += kLanes) {
