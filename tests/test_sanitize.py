@@ -9,7 +9,7 @@ from cases import FP8, FP32, Case, for_reference, over, random_dlse, random_dout
 from row_cases import randn, run_norm, run_softmax
 
 import rapt
-from rapt import accuracy, accuracy_rows
+from rapt import accuracy, accuracy_rows, system
 
 pytestmark = pytest.mark.sanitize
 
@@ -37,7 +37,11 @@ def check_on_cpu(case, device):
     dout, dlse = (
         (None, None) if case.inference else (random_dout(arguments), random_dlse(arguments))
     )
-    results = run(case.arguments(device), *(x if x is None else x.to(device) for x in (dout, dlse)))
+    call = case.arguments(device)
+    rapt.explain(**call)
+    planned = system.kernel_counts()
+    results = run(call, *(x if x is None else x.to(device) for x in (dout, dlse)))
+    assert system.kernel_counts() == planned, "the plan left out a kernel, so `rapt warm` would too"
     rapt.check_errors()
     require(on_cpu(results), accuracy.expect(for_reference(arguments), dout, dlse))
 
