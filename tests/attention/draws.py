@@ -70,8 +70,8 @@ def draw_shape(rng, case, sq, sk):
     )
 
 
-def draw_layout(rng, x, device):
-    """A copy of `x` on `device`, with its axes in a random order and NaN in the gaps between."""
+def draw_layout(rng, x):
+    """A copy of `x` with its axes in a random order and NaN in the gaps between."""
     order = rng.sample(range(x.ndim - 1), x.ndim - 1)
     order.insert(rng.randrange(x.ndim) if rng.random() < 0.05 else x.ndim - 1, x.ndim - 1)
     gaps = [*(rng.choice([0, 0, 0, 1, 2]) for _ in order[1:]), rng.choice([0] * 6 + [16] * 3 + [3])]
@@ -79,4 +79,4 @@ def draw_layout(rng, x, device):
     around = torch.empty_permuted(shape, order, dtype=x.dtype).fill_(math.nan)
     inside = tuple(slice(gap, None) for gap in gaps)
     around[inside] = x.detach()
-    return around.to(device)[inside].requires_grad_(x.requires_grad)
+    return around[inside].requires_grad_(x.requires_grad)

@@ -1,10 +1,11 @@
 """Random option sets, each in many random shapes and layouts, against the reference.
 
 A GPU spends most of the time compiling, so each set keeps to one range of lengths. Its problems
-are launched together and small ones are checked on the CPU, since processes that share a GPU wait
+are copied and launched together, and small ones are checked on the CPU, since processes that share a GPU wait
 for one another whenever they synchronise.
 """
 
+import itertools
 import math
 import random
 
@@ -20,7 +21,7 @@ from rapt import accuracy
 pytestmark = pytest.mark.stress
 
 CPU = torch.device("cpu")
-MOST_SCORES_ON_CPU = 200_000
+MOST_SCORES_ON_CPU = 600_000
 
 
 def pytest_generate_tests(metafunc):
@@ -36,36 +37,49 @@ def spread(rng, low, high):
     return min(max(length, low), high)
 
 
+def scores_of(case):
+    return (case.outer or 1) * case.b * case.h * case.sq * case.sk
+
+
+def thinned(rng, case):
+    """With fewer sequences or heads, until the reference is cheap."""
+    while scores_of(case) > MOST_SCORES_ON_CPU / 2 and case.b * case.h * (case.outer or 1) > 1:
+        steps = [
+            dict(outer=None),
+            dict(b=math.ceil(case.b / 2)),
+            dict(h=case.h // case.hk, hk=1),
+            dict(h=case.hk * math.ceil(case.h / case.hk / 2)),
+        ]
+        case = case.but(**rng.choice(steps))
+    return case
+
+
 def crowded(case):
     """Enough work for the blocks of a GPU to take several items each."""
-    return case.but(b=min(40_000 // max(case.sq, case.sk), 1500) // case.h, outer=None)
+    return case.but(b=min(30_000 // max(case.sq, case.sk), 1500) // case.h, outer=None)
 
 
 def short(rng, variant):
     sq = spread(rng, 2, 128)
     case = draw_shape(rng, variant, sq, rng.choice([sq, spread(rng, 2, 128)]))
-    if rng.random() < 0.06:
-        return crowded(case)
-    return case.but(b=spread(rng, 1, 8), outer=None)
+    return crowded(case) if rng.random() < 0.06 else thinned(rng, case.but(b=spread(rng, 1, 8)))
 
 
 def long(rng, variant):
     sq = spread(rng, 129, 600)
     case = draw_shape(rng, variant, sq, rng.choice([sq, spread(rng, 129, 600)]))
-    if rng.random() < 0.06 and max(case.sq, case.sk) < 400:
-        return crowded(case)
-    return case.but(b=rng.randint(1, 2), h=case.hk * rng.randint(1, 2), outer=None)
+    return crowded(case) if rng.random() < 0.05 else thinned(rng, case)
 
 
 def lopsided(rng, variant):
     lengths = rng.sample([spread(rng, 1, 128), spread(rng, 500, 3000)], 2)
-    case = draw_shape(rng, variant, *lengths)
-    return case.but(b=rng.randint(1, 2), h=case.hk)
+    return thinned(rng, draw_shape(rng, variant, *lengths))
 
 
 def decoding(rng, variant):
     case = draw_shape(rng, variant, rng.choice([1, 1, spread(rng, 2, 8)]), spread(rng, 2, 5000))
-    return case.but(b=spread(rng, 1, 6), h=case.hk * rng.choice([1, 4, 5, 8]), outer=None)
+    batch = spread(rng, 1, 6 if case.sk < 1500 else 2)
+    return case.but(b=batch, h=case.hk * rng.choice([1, 4, 5, 8]), outer=None)
 
 
 def draw_set(seed, count):
@@ -77,42 +91,59 @@ def draw_set(seed, count):
     return [lengths(rng, variant) for _ in range(count)]
 
 
-class Problem:
-    def __init__(self, case, device):
-        self.case, trains = case, not case.inference
-        self.arguments = case.arguments(CPU)
-        self.dout = random_dout(self.arguments) if trains else None
-        self.dlse = random_dlse(self.arguments) if trains and case.dlse else None
-        rng = random.Random(case.seed)
+def draw_call(case):
+    """The arguments, `dout` and `dlse`, on the CPU."""
+    rng = random.Random(case.seed)
 
-        def upload(x):
-            scatter = x.is_floating_point() and x.ndim >= 3 and rng.random() < 0.5
-            return draw_layout(rng, x, device) if scatter else moved(x, device)
+    def laid_out(x):
+        scatter = x.is_floating_point() and x.ndim >= 3 and rng.random() < 0.5
+        return draw_layout(rng, x) if scatter else x
 
-        self.call = tree_map_only(torch.Tensor, upload, (self.arguments, self.dout, self.dlse))
-
-    def launch(self):
-        self.results = run(*self.call)
-
-    def faults(self):
-        case, results = self.case, self.results
-        small = (case.outer or 1) * case.b * case.h * case.sq * case.sk <= MOST_SCORES_ON_CPU
-        arguments, dout, dlse = (self.arguments, self.dout, self.dlse) if small else self.call
-        if small:
-            results = {name: x.cpu() for name, x in results.items()}
-        expected = accuracy.expect(for_reference(arguments), dout, dlse)
-        return [f"{case}: {text}" for text in accuracy.mismatches(results, expected)]
+    arguments = case.arguments(CPU)
+    dout = None if case.inference else random_dout(arguments)
+    dlse = random_dlse(arguments) if case.dlse and not case.inference else None
+    return tree_map_only(torch.Tensor, laid_out, (arguments, dout, dlse))
 
 
-def moved(x, device):
-    return x.detach().to(device).requires_grad_(x.requires_grad)
+def moved(tree, device):
+    """Every tensor in `tree`, with its strides and its neighbouring bytes, in a single copy."""
+    pieces = []
+
+    def add(x):
+        storage = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
+        pieces.extend([storage, storage.new_empty(-len(storage) % 256)])
+
+    tree_map_only(torch.Tensor, add, tree)
+    whole = torch.cat(pieces).to(device)
+    starts = iter([0, *itertools.accumulate(map(len, pieces))][::2])
+
+    def take(x):
+        start = next(starts) // x.itemsize + x.storage_offset()
+        view = whole.view(x.dtype).as_strided(x.shape, x.stride(), start)
+        return view.detach().requires_grad_(x.requires_grad)
+
+    return tree_map_only(torch.Tensor, take, tree)
+
+
+def faults_of(case, call, results):
+    arguments, dout, dlse = call
+    expected = accuracy.expect(for_reference(arguments), dout, dlse)
+    return [f"{case}: {text}" for text in accuracy.mismatches(results, expected)]
 
 
 def test_an_option_set_in_many_shapes_and_layouts(seed, device, pytestconfig):
     cases = draw_set(seed, 25 if pytestconfig.getoption("stress") else 2)
-    problems = [Problem(case, device) for case in cases]
-    for problem in problems:
-        problem.launch()
+    host_calls = [draw_call(case) for case in cases]
+    calls = moved(host_calls, device)
+    results = [run(*call) for call in calls]
     rapt.check_errors()
-    if faults := [text for problem in problems for text in problem.faults()]:
+    host_results = moved(results, CPU)
+
+    faults = []
+    for i, case in enumerate(cases):
+        if scores_of(case) <= MOST_SCORES_ON_CPU:
+            faults += faults_of(case, host_calls[i], host_results[i])
+        else:
+            faults += faults_of(case, calls[i], results[i])
+    if faults:
         pytest.fail("\n".join(faults), pytrace=False)
