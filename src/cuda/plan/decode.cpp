@@ -14,6 +14,11 @@ using decode::Config;
 using decode::Division;
 
 constexpr int kFewQueries = 16;
+// In tiles of keys.
+constexpr int kJobOverhead = 2;
+constexpr int kLeastShare = 2;
+constexpr int kWholeTiles =
+    6;  ///< So few take less time than the launch that would merge their parts.
 constexpr int kMostRows = 16 * Config::kWarps;
 
 /// Which sequences the kernel takes.
@@ -23,13 +28,19 @@ struct Scope {
 };
 
 /// With more than a few queries the other kernels are the faster, unless they would leave most of
-/// the GPU idle: they do not split the keys. Times are those of one multiprocessor for one key.
+/// the GPU idle, since they do not split the keys. On an H100 the two meet at a block's worth of
+/// rows for every second multiprocessor.
 bool gains_by_splitting(const Problem& problem, const DeviceLimits& limits) {
-  const double matrices = 1.0 * problem.sequences() * problem.kv_heads;
   const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), kMostRows);
-  const double split = 2.0 * matrices * static_cast<double>(row_tiles) / limits.multiprocessors;
-  constexpr double kWhole = 1.25;
-  return problem.k.rows >= 1024 && split < kWhole;
+  return problem.k.rows >= 1024 &&
+         row_tiles * problem.kv_heads <= limits.multiprocessors * 2 / 5 / problem.sequences();
+}
+
+/// With no heads to pack and no keys to split, they also start and end their items more cheaply.
+bool has_only_small_jobs(const Problem& problem, const DeviceLimits& limits) {
+  return problem.group() == 1 && !problem.paging && problem.kv_type != Scalar::float8_e4m3 &&
+         problem.k.rows <= 256 &&
+         i64{problem.sequences()} * problem.heads >= limits.multiprocessors;
 }
 
 std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits) {
@@ -42,9 +53,15 @@ std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits
     return Scope{queries, rows > queries ? queries : 0};
   }
 
+  if (has_only_small_jobs(problem, limits)) return {};
   const int mean = std::max(mean_rows(problem, problem.q), 1);
   const bool has_cache = problem.paging || problem.k.has_used_lengths;
   const bool long_keys = mean == 1 || mean_rows(problem, problem.k) >= 8 * i64{mean};
+  // Every job reads all the keys that its sequence sees, most of which a band hides from it if
+  // there are about as many queries.
+  if (!problem.q.packed && (long_keys || !is_banded(problem)) &&
+      gains_by_splitting(problem, limits))
+    return Scope{rows, 0};
   if (!long_keys && !(has_cache && problem.q.packed)) return {};
   if (problem.q.packed) {
     // One query for each sequence is likely but not certain. Any others just make more jobs.
@@ -53,20 +70,15 @@ std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits
     const int queries = even ? mean : std::clamp(32 / problem.group(), 1, 8);
     return Scope{queries, rows > kFewQueries ? kFewQueries : 0};
   }
-  if (rows <= kFewQueries || gains_by_splitting(problem, limits)) return Scope{rows, 0};
+  if (rows <= kFewQueries) return Scope{rows, 0};
   if (lengths_vary) return Scope{std::clamp(32 / problem.group(), 1, 8), kFewQueries};
   return {};
-}
-
-/// Each block on a multiprocessor also takes 1 KB for the system.
-int blocks_per_sm(const Config& config, const DeviceLimits& limits) {
-  return std::min((limits.shared_bytes + 1024) / (config.shared_bytes() + 1024), 2);
 }
 
 /// Gives the warps as many of the `rows` as the registers allow, and aims at steps of 32 KB.
 std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& limits, i64 rows) {
   constexpr int kStepBytes = 32 * 1024;
-  constexpr int kFragmentRegisters = 208;
+  constexpr int kFragmentRegisters = 144;
   Config config{.scores = score_options(problem, kNoTiledBias),
                 .head_dim = padded_columns(problem.head_dim),
                 .value_dim = padded_columns(problem.value_dim),
@@ -79,26 +91,23 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
                 .ragged = problem.ragged()};
   config.scores.type = problem.type;
   const auto registers = [&] {
-    return config.head_dim / 4 + config.warp_v_words() * config.per_word() / 2;
+    return config.warp_columns(config.head_dim) / 4 + config.warp_columns(config.value_dim) / 2;
   };
   const auto step_bytes = [&] { return config.crews() * config.stage_bytes(); };
   while (config.column_warps < Config::kWarps &&
-         (registers() > 144 || step_bytes() > kStepBytes * 5 / 4)) {
+         (registers() > kFragmentRegisters || step_bytes() > kStepBytes * 5 / 4)) {
     config.column_warps *= 2;
     config.row_warps = std::min(config.row_warps, Config::kWarps / config.column_warps);
   }
   if (registers() > kFragmentRegisters) return {};
-  const int most_keys = registers() > 144 || option_count(problem) > 2  ? 16
+  const int most_keys = option_count(problem) > 1                       ? 16
                         : registers() > 96 || option_count(problem) > 0 ? 32
                                                                         : 64;
   while (config.crew_keys < most_keys && 2 * step_bytes() <= kStepBytes) config.crew_keys *= 2;
-
-  for (const int blocks : {2, 1}) {
-    for (config.stages = 4; config.stages >= 2; --config.stages) {
-      if (blocks_per_sm(config, limits) >= blocks) return config;
-    }
-  }
-  return {};
+  // More in flight gains no bandwidth, and every other load has to queue behind it.
+  config.stages = std::clamp(2 * kStepBytes / step_bytes(), 2, 4);
+  if (config.shared_bytes() > limits.shared_bytes) return {};
+  return config;
 }
 
 /// The most tiles of keys that one sequence can see.
@@ -111,6 +120,84 @@ i64 most_jobs(const Problem& problem, int queries) {
   const i64 sequences = problem.sequences();
   return problem.q.packed ? sequences + problem.q.rows / queries
                           : sequences * ceil_div(problem.q.rows, queries);
+}
+
+/// The longest that the line of jobs can be: see kernels/decode/shares.cuh.
+struct Line {
+  i64 jobs;
+  int tiles;  ///< In each.
+};
+
+/// A multiprocessor gets only its share of the bandwidth, so the fullest one sets the time.
+bool fills(i64 used, i64 room) { return 10 * used >= 9 * room; }
+
+/// A second block hides the arithmetic and the starts of the first. Where there is little of
+/// either, one is faster, since it leaves half as many parts.
+int blocks_per_sm(const Config& config, const Line& line, i64 members, const DeviceLimits& limits) {
+  constexpr int kShortShare = 64;
+  const i64 teams = limits.multiprocessors / members;
+  const bool is_light = config.row_warps == 1 && !config.fp8 && is_plain(config.scores);
+  const bool starts_seldom =
+      !config.ragged || (line.jobs <= teams && line.jobs * line.tiles <= kShortShare * teams);
+  // Each block also takes 1 KB for the system.
+  const bool two_fit = 2 * config.shared_bytes() + 1024 <= limits.shared_bytes;
+  const bool one_will_do =
+      is_light && starts_seldom && fills(teams * members, limits.multiprocessors);
+  return two_fit && !one_will_do ? 2 : 1;
+}
+
+/// Those that the GPU holds at once, or enough for a few turns if that leaves it fuller.
+int teams_for(i64 members, i64 resident) {
+  constexpr int kMostTurns = 4;
+  int turns = 1;
+  while (turns < kMostTurns && !fills(turns * resident / members * members, turns * resident)) {
+    ++turns;
+  }
+  return static_cast<int>(std::max<i64>(turns * resident / members, 1));
+}
+
+// These three are given those teams.
+
+void divide_evenly(Division& division, const Line& line) {
+  division.job_overhead = kJobOverhead;
+  const bool are_small =
+      line.tiles <= kWholeTiles || (line.tiles <= 16 && line.jobs >= 8 * i64{division.teams});
+  if (are_small || division.teams == 1) {
+    division.fixed_part = line.tiles;
+  } else {
+    division.least_share = kLeastShare;
+  }
+  const i64 length = line.jobs * (line.tiles + division.job_overhead);
+  division.teams =
+      static_cast<int>(std::min<i64>(division.teams, ceil_div(length, division.least_share)));
+  if (division.fixed_part == 0) division.most_parts = division.teams;
+}
+
+void divide_by_own_length(Division& division, const Line& line, int tile_keys) {
+  constexpr int kLeastPartKeys = 512;
+  division.fixed_part = ceil_div(kLeastPartKeys, tile_keys);
+  division.most_parts =
+      std::min(ceil_div(line.tiles, division.fixed_part), Division::kMostFixedParts);
+  division.teams = static_cast<int>(std::min<i64>(division.teams, line.jobs * division.most_parts));
+}
+
+/// Where all jobs are alike, gives each team either whole ones or one part of one, which saves
+/// starts and often the merge. Returns false if that would leave too many teams out.
+bool divide_along_jobs(Division& division, const Line& line) {
+  const bool are_small = line.tiles <= kWholeTiles;
+  const i64 jobs_each = are_small ? 1 : ceil_div(line.jobs, division.teams);
+  const i64 most_parts = are_small ? 1 : std::max<i64>(division.teams / line.jobs, 1);
+  if (!are_small && !fills(ceil_div(line.jobs, jobs_each) * most_parts, division.teams)) {
+    return false;
+  }
+  const int part = std::max(static_cast<int>(ceil_div<i64>(line.tiles, most_parts)), kLeastShare);
+  const int parts = ceil_div(line.tiles, part);
+  division.teams = static_cast<int>(ceil_div(line.jobs, jobs_each) * parts);
+  division.least_job = parts * part;
+  division.least_share = static_cast<int>(jobs_each * part);
+  division.most_parts = parts;
+  if (parts == 1) division.fixed_part = line.tiles;
+  return true;
 }
 
 void plan_merge(DecodeChoice& choice, const Problem& problem) {
@@ -134,11 +221,10 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
       problem.q.rows == 0 || problem.heads == 0) {
     return {};
   }
-  if (!problem.paging && problem.kv_type != Scalar::float8_e4m3) return {};
   const auto scope = scope_of(problem, limits);
   if (!scope) return {};
   const int group = problem.group();
-  const auto kernel = kernel_for(problem, limits, i64{scope->queries} * group);
+  auto kernel = kernel_for(problem, limits, i64{scope->queries} * group);
   if (!kernel) return {};
 
   // Rows that do not fit a block go to other blocks of its team if they can, which read the same
@@ -150,25 +236,20 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
   division.queries = std::min(queries, problem.q.rows);
   const i64 members = i64{problem.kv_heads} * division.head_tiles;
 
-  const int tiles = most_tiles(problem, kernel->keys());
-  const i64 line = most_jobs(problem, division.queries) * (tiles + Division::kJobOverhead);
-  if (line > std::numeric_limits<int>::max() / 2) return {};
-  const i64 resident = i64{limits.multiprocessors} * blocks_per_sm(*kernel, limits);
-  division.teams = static_cast<int>(std::clamp<i64>(resident / members, 1, line));
-
-  // A few tiles take less time than the launch that would merge their parts.
-  constexpr int kFixedPartKeys = 512;
+  const Line line{most_jobs(problem, division.queries), most_tiles(problem, kernel->keys())};
+  if (line.jobs * (line.tiles + kJobOverhead) > std::numeric_limits<int>::max() / 2) return {};
+  const int blocks = blocks_per_sm(*kernel, line, members, limits);
+  division.teams = teams_for(members, i64{blocks} * limits.multiprocessors);
   if (problem.deterministic) {
-    division.fixed_part = ceil_div(kFixedPartKeys, kernel->keys());
-    division.most_parts = std::min(ceil_div(tiles, division.fixed_part), Division::kMostFixedParts);
-  } else if (tiles <= 4 || division.teams == 1) {
-    division.fixed_part = tiles;
-  } else {
-    division.least_share = 2;
-    division.teams =
-        static_cast<int>(std::min<i64>(division.teams, ceil_div(line, division.least_share)));
-    division.most_parts = division.teams;
+    divide_by_own_length(division, line, kernel->keys());
+  } else if (problem.ragged() || !divide_along_jobs(division, line)) {
+    divide_evenly(division, line);
   }
+  // Blocks that differ only in their query heads find each other's loads in L2. The hint has been
+  // tried only on Hopper, and compilers have got it wrong: see kernels/ptx/eviction.cuh.
+  const i64 tile_bytes = i64{problem.kv_heads} * kernel->crews() * kernel->stage_bytes();
+  kernel->read_once = limits.architecture == 90 && division.head_tiles == 1 &&
+                      line.jobs * line.tiles > limits.l2_bytes / tile_bytes;
 
   DecodeChoice choice{
       .kernel = *kernel, .division = division, .blocks = countable(members * division.teams)};

@@ -50,7 +50,8 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
       config.scores.type = problem.out_type();
       // Two registers for each 16 x 4 floats: the output and the scores, and then what the options,
       // streaming and planes add to the scores.
-      const bool light = is_light(config) && !config.paged && !config.fp8_kv;
+      const bool light =
+          is_light(config) && (is_plain(config.scores) || !(config.paged || config.fp8_kv));
       const int per_key = planes > 1 ? 4 * planes : light ? 2 : 6;
       const int columns = config.columns(config.value_dim);
       const int registers = tiles.fragments * (2 * columns + per_key * tiles.keys) / 4;

@@ -3,8 +3,8 @@
 // The cost is that of reading the cache, so the kernel is built to read it once and never pause.
 // The rows of a block's fragments are the queries of all the heads that share one key head. Q stays
 // in registers. Each crew of warps streams its own keys through its own ring, with an online
-// softmax of its own, and the crews meet only to join their results. Two blocks share a
-// multiprocessor, so that one has loads in flight while the other starts or ends a piece of work.
+// softmax of its own, and the crews meet only to join their results. Two blocks may share
+// a multiprocessor, so that one has loads in flight while the other starts or ends a piece of work.
 //
 // shares.cuh says which keys a block takes, and merge.cu joins what several blocks made of one row.
 
@@ -24,41 +24,38 @@ class Attend {
     heads_ = lesser(params.division.heads, params.group - first);
   }
 
-  RAPT_INLINE void run(const Piece& piece) {
+  RAPT_INLINE void run(const Piece& piece) const {
     u32 crew = ptx::warp();
     const int column_warp = peel(crew, kConfig.column_warps);
     const int first_row = peel(crew, kConfig.row_warps) * kWarpRows;
     const int rows = piece.queries.size() * heads_;
     const Sequence& sequence = piece.sequence;
 
-    Ring<kConfig> ring(params_, piece, kv_head_, crew);
-    Row own[2];
-    i64 offsets[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      u32 query = lesser(first_row + lane_row() + 8 * half, rows - 1);
-      const int head = first_head_ + peel(query, heads_);
-      own[half] = {head, piece.queries.begin + static_cast<int>(query)};
-      offsets[half] = params_.q.offset(sequence.batch, head, sequence.q_start + own[half].query);
-      asm volatile("" : "+l"(offsets[half]));
-    }
+    Ring<kConfig> ring(params_, piece, {first_head_, first_head_ + heads_}, kv_head_, crew);
     // Without lengths to read, all up to here overlaps the kernel before.
-    if (!kConfig.ragged && !started_) {
-      ptx::follow_previous_kernel();
-      started_ = true;
-    }
-    Math math;
+    if (!kConfig.ragged) ptx::follow_previous_kernel();
+    Math math(column_warp);
+    Row own[2];
+    float descale = 1;
+    ring.fill([&] {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      math.load_query(params_.q, half, offsets[half], first_row + lane_row() + 8 * half < rows);
-    }
-    const float descale = kConfig.fp8 ? descale_at(params_.descale[0], sequence.batch, kv_head_) *
-                                            descale_at(params_.descale[1], sequence.batch, kv_head_)
-                                      : 1;
-    ring.fill();
+      for (int half = 0; half < 2; ++half) {
+        const int row = first_row + lane_row() + 8 * half;
+        u32 query = lesser(row, rows - 1);
+        const int head = first_head_ + split_row(piece, query);
+        own[half] = {head, piece.queries.begin + static_cast<int>(query)};
+        math.load_query(params_.q, half,
+                        params_.q.offset(sequence.batch, head, sequence.q_start + own[half].query),
+                        row < rows);
+      }
+#pragma unroll
+      for (int which = 0; kConfig.fp8 && which < 2; ++which) {
+        descale *= descale_at(params_.descale[which], sequence.batch, kv_head_);
+      }
+    });
     math.convert_queries(descale);
 
-    const RowScores<kConfig.scores, kKeys> rules(params_.scores, sequence, own);
+    const RowScores<kConfig.scores, kKeys> rules(params_.scores, sequence, piece.queries, own);
     OnlineSoftmax<Math::kElement> softmax;
     float out[Math::kColumns / 2] = {};
     ring.for_each([&](int first_key, const auto& keys, const auto& values) {
@@ -69,7 +66,7 @@ class Attend {
       rules.apply(scores, first_key);
       softmax.next_tile(scores, weights, out, params_.scores.to_exponent);
       rules.drop(weights, first_key);
-      Math::add_values(out, weights, values, column_warp);
+      math.add_values(out, weights, values);
     });
 
     const bool bad = __syncthreads_or(ring.met_bad_page() || skips_bad_page(piece)) != 0;
@@ -103,6 +100,14 @@ class Attend {
  private:
   using Math = Products<kConfig>;
   static constexpr int kKeys = kConfig.crew_keys;
+
+  /// Turns a row into its query, and returns its head, both counted from the block's first.
+  [[nodiscard]] RAPT_INLINE int split_row(const Piece& piece, u32& row) const {
+    if (piece.queries.size() > 1) return peel(row, heads_);
+    const int head = row;
+    row = 0;
+    return head;
+  }
 
   static RAPT_INLINE float* result(int crew, int row) {
     return &ptx::shared_object<float>(ptx::dynamic_shared() +
@@ -148,7 +153,7 @@ class Attend {
       }
       const Partial all = Partial::joined(parts, params_.scores.to_exponent);
       u32 query = row;
-      const int head = first_head_ + peel(query, heads_);
+      const int head = first_head_ + split_row(piece, query);
       if (piece.slot < 0) {
         all.finish(params_, job.batch, head, job.first + query, column);
       } else {
@@ -161,7 +166,6 @@ class Attend {
   int kv_head_;
   int first_head_;
   int heads_;
-  bool started_ = false;
 };
 
 constexpr auto kDecode = RAPT_CONFIG(Config);
@@ -170,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(kDecode.threads(), 1)
     rapt_decode(const __grid_constant__ Params params) {
   u32 team = blockIdx.x;
   const int member = peel(team, gridDim.x / params.division.teams);
-  Attend<kDecode> attend(params, member);
+  const Attend<kDecode> attend(params, member);
   if (kDecode.ragged) ptx::follow_previous_kernel();
   Share<kDecode> share(params, team, member == 0 && params.division.most_parts > 1);
   share.for_each([&](const Piece& piece) { attend.run(piece); },

@@ -7,12 +7,13 @@
 
 namespace rapt::cuda::decode {
 
-/// The warps of a block differ in their rows, their columns of V, or their keys. Those with the
-/// same keys are a crew, and share a ring of K and V in shared memory.
+/// The warps of a block differ in their rows, their columns of K and V, or their keys. Those with
+/// the same keys are a crew, and share a ring of K and V in shared memory.
 struct Config {
   static constexpr const char* kSource = "cuda/kernels/decode/attend.cu";
   static constexpr const char* kEntry = "rapt_decode";
   static constexpr int kWarps = 4;
+  static constexpr int kEntryBytes = 96;
 
   ScoreOptions scores;  ///< Its type is that of q.
   int head_dim = 0;
@@ -24,7 +25,7 @@ struct Config {
   bool fp8 = false;  ///< K and V.
   bool paged = false;
   bool ragged = false;
-  u8 padding = 0;
+  bool read_once = false;  ///< K and V are not worth keeping in L2.
 
   [[nodiscard]] static constexpr int threads() { return 32 * kWarps; }
   [[nodiscard]] constexpr int crew_warps() const { return row_warps * column_warps; }
@@ -34,29 +35,45 @@ struct Config {
 
   /// Tiles count in 16-bit words, each of which holds this many elements.
   [[nodiscard]] constexpr int per_word() const { return fp8 ? 2 : 1; }
-  [[nodiscard]] constexpr int k_words() const { return round_up(head_dim / per_word(), 16); }
-  [[nodiscard]] constexpr int warp_v_words() const {
-    return round_up(ceil_div(value_dim / per_word(), column_warps), 16);
+  [[nodiscard]] constexpr int warp_words(int dim) const {
+    return round_up(ceil_div(dim / per_word(), column_warps), 16);
   }
-  [[nodiscard]] constexpr int v_words() const { return column_warps * warp_v_words(); }
+  [[nodiscard]] constexpr int warp_columns(int dim) const { return warp_words(dim) * per_word(); }
+  [[nodiscard]] constexpr TileShape whole(int dim) const {
+    return TileShape::of(crew_keys, column_warps * warp_words(dim));
+  }
 
   /// K and V have the same panels, so that a thread loads the same rows of both.
-  [[nodiscard]] constexpr portable::OperandShape operand(int words, int dim) const {
-    const int span = greater(TileShape::of(1, k_words()).span, TileShape::of(1, v_words()).span);
-    return {{crew_keys, words, 2, span}, dim / per_word()};
+  [[nodiscard]] constexpr portable::OperandShape operand(int dim) const {
+    TileShape tile = whole(dim);
+    tile.span = greater(whole(head_dim).span, whole(value_dim).span);
+    return {tile, dim / per_word()};
   }
-  [[nodiscard]] constexpr portable::OperandShape k() const { return operand(k_words(), head_dim); }
-  [[nodiscard]] constexpr portable::OperandShape v() const { return operand(v_words(), value_dim); }
+  [[nodiscard]] constexpr portable::OperandShape k() const { return operand(head_dim); }
+  [[nodiscard]] constexpr portable::OperandShape v() const { return operand(value_dim); }
   [[nodiscard]] constexpr int stage_bytes() const { return k().bytes() + v().bytes(); }
 
   /// When the keys are done, each crew leaves its rows where the rings were: the floats of the
   /// output, then the row's `Weight`. The pitch puts neighbouring rows in different banks.
-  [[nodiscard]] constexpr int result_columns() const { return v_words() * per_word(); }
+  [[nodiscard]] constexpr int result_columns() const {
+    return column_warps * warp_columns(value_dim);
+  }
   [[nodiscard]] constexpr int result_pitch() const { return 4 * (result_columns() + 8); }
 
-  [[nodiscard]] constexpr int shared_bytes() const {
-    return crews() * greater(stages * stage_bytes(), rows() * result_pitch());
+  struct SharedMap {
+    u32 rings;
+    u32 products;  ///< Each warp's part of Q K^T, if it has only some of the columns.
+    u32 entries;   ///< What each warp knows of the current sequence.
+    u32 end;
+  };
+
+  [[nodiscard]] constexpr SharedMap shared_map() const {
+    SharedCarver memory;
+    return {memory.bytes(crews() * greater(stages * stage_bytes(), rows() * result_pitch())),
+            memory.bytes(column_warps > 1 ? kWarps * 16 * crew_keys * 4 : 0),
+            memory.bytes(kWarps * kEntryBytes), memory.bytes(0)};
   }
+  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
 
 struct MergeConfig {
@@ -68,15 +85,16 @@ struct MergeConfig {
 
 /// How the work is shared out: see shares.cuh.
 struct Division {
-  /// What starting and ending a job costs, in tiles of keys.
-  static constexpr int kJobOverhead = 1;
   static constexpr int kMostFixedParts = 16;
 
   int teams = 0;
-  int head_tiles = 1;   ///< For each key head. A team has a block for each of them.
-  int heads = 1;        ///< Query heads in a block.
-  int queries = 1;      ///< In a job.
-  int least_share = 1;  ///< Of a team, in tiles.
+  int head_tiles = 1;  ///< For each key head. A team has a block for each of them.
+  int heads = 1;       ///< Query heads in a block.
+  int queries = 1;     ///< In a job.
+  // Lengths on the line, in tiles of keys.
+  int job_overhead = 0;  ///< What starting and ending a job costs.
+  int least_job = 0;
+  int least_share = 1;  ///< Of a team.
   /// If not 0, jobs are cut by their own length alone, into parts of at least this many tiles.
   int fixed_part = 0;
   int most_parts = 1;  ///< Of one job.

@@ -12,10 +12,16 @@ constexpr auto kMerge = RAPT_CONFIG(MergeConfig);
 constexpr int kAtOnce = 6;
 constexpr int kQuadsPerWarp = ptx::kWarpThreads / kMerge.lanes;
 
-RAPT_INLINE void merge(const Params& params, int cut, const JobRows& job, int count, u32 quad) {
-  const int column = peel(quad, params.value_dim / Partial::kColumns) * Partial::kColumns;
-  const int head = peel(quad, params.heads);
-  const int query = quad;
+/// What a lane makes of each job.
+struct Target {
+  int column;
+  int head;
+  int query;
+};
+
+RAPT_INLINE void merge(const Params& params, int cut, const JobRows& job, int count,
+                       const Target& target) {
+  const auto [column, head, query] = target;
   if (query >= job.count) count = 0;
   const int own = ptx::lane() / kQuadsPerWarp;
   const float to_exponent = params.scores.to_exponent;
@@ -47,19 +53,23 @@ RAPT_INLINE void merge(const Params& params, int cut, const JobRows& job, int co
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(MergeConfig::kThreads)
+extern "C" __global__ void __launch_bounds__(MergeConfig::kThreads, 6)
     rapt_decode_merge(const __grid_constant__ Params params) {
-  ptx::launch_dependents();
   const Division& division = params.division;
   const u32 quads = division.queries * params.heads * (params.value_dim / Partial::kColumns);
   u32 warp = blockIdx.x * (MergeConfig::kThreads / ptx::kWarpThreads) + ptx::warp();
-  const u32 quad =
+  u32 quad =
       peel(warp, ceil_div(quads, kQuadsPerWarp)) * kQuadsPerWarp + ptx::lane() % kQuadsPerWarp;
   const Range cuts =
       tile_range(warp, params.cuts_per_warp).meet({0, division.cuts(params.batch.sequences)});
-  ptx::wait_for_previous_kernel();
+  Target target{peel(quad, params.value_dim / Partial::kColumns) * Partial::kColumns,
+                peel(quad, params.heads), static_cast<int>(quad)};
+  // Divides while the kernel before is still running.
+  asm volatile("" : "+r"(target.column), "+r"(target.head), "+r"(target.query));
+  ptx::follow_previous_kernel();
 #pragma unroll 1
-  for (int first = cuts.begin; first < cuts.end; first += ptx::kWarpThreads) {
+  for (int first = cuts.begin, next; first < cuts.end; first = next) {
+    next = first + ptx::kWarpThreads;
     const int mine = first + ptx::lane();
     const Cut cut = mine < cuts.end ? params.parts.cuts[mine] : Cut{};
 #pragma unroll 1
@@ -69,7 +79,9 @@ extern "C" __global__ void __launch_bounds__(MergeConfig::kThreads)
       const JobRows& job = cut.job;
       merge(params, first + lane,
             {{its(job.batch.outer), its(job.batch.inner)}, its(job.first), its(job.count)},
-            its(cut.parts), quad);
+            its(cut.parts), target);
+      // No job starts in a team that this one fills.
+      if (division.fixed_part == 0) next = greater(next, first + lane + its(cut.parts) - 1);
     }
   }
 }

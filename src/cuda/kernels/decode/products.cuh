@@ -21,28 +21,33 @@ class Products {
   static constexpr bool kFp8 = kConfig.fp8;
   static constexpr Scalar kElement = kFp8 ? Scalar::float16 : kConfig.scores.type;
   static constexpr int kKeys = kConfig.crew_keys;
-  static constexpr int kColumns = kConfig.warp_v_words() * kConfig.per_word();  ///< Of the output.
+  static constexpr int kColumns = kConfig.warp_columns(kConfig.value_dim);  ///< Of the output.
 
-  /// Starts loading the lane's two rows of Q. One that does not exist is zeros.
+  explicit RAPT_INLINE Products(int column_warp) : column_warp_(column_warp) {}
+
+  /// Starts loading one of the lane's two rows of Q. One that does not exist is zeros.
   RAPT_INLINE void load_query(const Strided& q, int half, i64 offset, bool exists) {
-    const u8* const row = q.at<u8>(offset * bytes_of(kQuery));
-    const int lane = ptx::thread_here() % 4;
+    const int column = column_warp_ * 16 * kSteps + ptx::thread_here() % 4 * (kFp8 ? 4 : 2);
+    const u8* const from = q.at<u8>((offset + column) * bytes_of(kQuery));
+    const auto has = [&](int ahead) {
+      constexpr bool kWhole = kConfig.column_warps * 16 * kSteps == kConfig.head_dim;
+      return exists && (kWhole || column + ahead < kConfig.head_dim);
+    };
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       u32& first = q_[step][half];
       u32& second = q_[step][half + 2];
       first = second = 0;
-      if (!exists || 16 * step + (kFp8 ? 4 * lane : 0) >= kConfig.head_dim) continue;
+      if (!has(16 * step)) continue;
       if constexpr (kQuery == Scalar::float8_e4m3) {
-        first = reinterpret_cast<const u32*>(row)[4 * step + lane];
+        first = reinterpret_cast<const u32*>(from)[4 * step];
       } else if constexpr (kFp8) {
-        const uint2 both = reinterpret_cast<const uint2*>(row)[4 * step + lane];
+        const uint2 both = reinterpret_cast<const uint2*>(from)[4 * step];
         first = both.x;
         second = both.y;
       } else {
-        const u32* const pairs = reinterpret_cast<const u32*>(row) + 8 * step + lane;
-        first = pairs[0];
-        if (16 * step + 8 < kConfig.head_dim) second = pairs[4];
+        first = reinterpret_cast<const u32*>(from)[8 * step];
+        if (has(16 * step + 8)) second = reinterpret_cast<const u32*>(from)[8 * step + 4];
       }
     }
   }
@@ -66,9 +71,10 @@ class Products {
 
   RAPT_INLINE void multiply_keys(float (&scores)[kKeys / 2],
                                  const typename Ring<kConfig>::Keys& keys) const {
-    const auto blocks = keys.template blocks<portable::Quarters::across_first, false>();
+    const auto blocks =
+        keys.template blocks<portable::Quarters::across_first, false>(0, column_warp_ * kKeyWords);
 #pragma unroll
-    for (int word = 0; word < kConfig.k_words(); word += 16) {
+    for (int word = 0; word < kKeyWords; word += 16) {
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
         u32 block[1][4];
@@ -87,17 +93,17 @@ class Products {
     }
 #pragma unroll
     for (int i = 0; kFp8 && i < kKeys / 2; ++i) scores[i] *= units_[half_of(i)];
+    if constexpr (kConfig.column_warps > 1) sum_over_columns(scores);
   }
 
-  static RAPT_INLINE void add_values(float (&out)[kColumns / 2], const u32 (&weights)[kKeys / 4],
-                                     const typename Ring<kConfig>::Values& values,
-                                     int column_warp) {
-    const auto blocks = values.template blocks<portable::Quarters::down_first, true>(
-        0, column_warp * kConfig.warp_v_words());
+  RAPT_INLINE void add_values(float (&out)[kColumns / 2], const u32 (&weights)[kKeys / 4],
+                              const typename Ring<kConfig>::Values& values) const {
+    const auto blocks =
+        values.template blocks<portable::Quarters::down_first, true>(0, column_warp_ * kValueWords);
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
 #pragma unroll
-      for (int word = 0; word < kConfig.warp_v_words(); word += 16) {
+      for (int word = 0; word < kValueWords; word += 16) {
         u32 block[1][4];
         blocks.read(block, key, word);
 #pragma unroll
@@ -136,9 +142,37 @@ class Products {
 
  private:
   static constexpr Scalar kQuery = kConfig.scores.type;
-  static constexpr int kSteps = kConfig.k_words() * kConfig.per_word() / 16;
+  static constexpr int kKeyWords = kConfig.warp_words(kConfig.head_dim);
+  static constexpr int kValueWords = kConfig.warp_words(kConfig.value_dim);
+  static constexpr int kSteps = kConfig.warp_columns(kConfig.head_dim) / 16;
 
   static RAPT_INLINE u32 widen(u32 four, int half) { return ptx::widen_e4m3<kElement>(four, half); }
+
+  /// The warps that share a row add in the same order, and so have the same softmax.
+  RAPT_INLINE void sum_over_columns(float (&scores)[kKeys / 2]) const {
+    constexpr int kWarps = kConfig.column_warps;
+    constexpr u32 kProducts = kConfig.shared_map().products;
+    using Fours = float4[kKeys / 8][ptx::kWarpThreads];
+    const u32 group = threadIdx.x / (kWarps * ptx::kWarpThreads);
+    Fours* const parts =
+        &ptx::shared_object<Fours>(ptx::dynamic_shared() + kProducts) + group * kWarps;
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; i += 4) {
+      parts[column_warp_][i / 4][ptx::lane()] = {scores[i], scores[i + 1], scores[i + 2],
+                                                 scores[i + 3]};
+    }
+    ptx::bar_sync(1 + group, kWarps * ptx::kWarpThreads);
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; i += 4) {
+      float4 sum = parts[0][i / 4][ptx::lane()];
+#pragma unroll
+      for (int warp = 1; warp < kWarps; ++warp) {
+        const float4 part = parts[warp][i / 4][ptx::lane()];
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+      }
+      scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
+    }
+  }
 
   /// bfloat16 has fewer digits than float16 and more range, so a row goes from one to the other
   /// exactly once it is divided by its unit: see tiles/planes.cuh. Returns the unit.
@@ -160,6 +194,7 @@ class Products {
     return unit.value;
   }
 
+  int column_warp_;
   u32 q_[kSteps][4];
   float units_[2];
 };

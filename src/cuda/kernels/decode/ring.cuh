@@ -9,14 +9,14 @@
 namespace rapt::cuda::decode {
 
 /// Every stage is in flight except while it is being read, and pages are looked up one step before
-/// that. Rows that are not the piece's become zeros, whatever the cache holds there.
+/// that. Rows that are not the piece's, and steps that a mask hides wholly, become zeros unread.
 template <Config kConfig>
 class Ring {
  public:
   using Keys = portable::Operand<kConfig.k()>;
   using Values = portable::Operand<kConfig.v()>;
 
-  RAPT_INLINE Ring(const Params& params, const Piece& piece, int kv_head, int crew)
+  RAPT_INLINE Ring(const Params& params, const Piece& piece, Range heads, int kv_head, int crew)
       : params_(params),
         piece_(piece),
         crew_(crew),
@@ -24,12 +24,23 @@ class Ring {
         next_(first_),
         k_(origin(params.k, kv_head)),
         v_(origin(params.v, kv_head)) {
-    find_rows();
+    if constexpr (kConfig.scores.mask) {
+      const Strided& cells = params.scores.mask_cells;
+      const Range lines = piece.queries.tiles(MaskBits::kCellSide);
+      if ((cells.head == 0 || heads.size() == 1) && lines.size() == 1) {
+        cells_ = cells.at<u8>(cells.offset(piece.sequence.batch, heads.begin, lines.begin));
+      }
+    }
   }
 
-  RAPT_INLINE void fill() {
+  /// The first to read memory. What `meanwhile` loads arrives right behind the first stage.
+  template <class Meanwhile>
+  RAPT_INLINE void fill(Meanwhile meanwhile) {
+    find_rows();
+    load(0);
+    meanwhile();
 #pragma unroll 1
-    for (int stage = 0; stage < kConfig.stages; ++stage) load(stage);
+    for (int stage = 1; stage < kConfig.stages; ++stage) load(stage);
   }
 
   /// Calls `step(first_key, keys, values)` until the piece's keys are done.
@@ -74,6 +85,8 @@ class Ring {
   RAPT_INLINE void sync_crew() const {
     if constexpr (kConfig.crew_warps() == 1) {
       __syncwarp();
+    } else if constexpr (kConfig.crews() == 1) {
+      __syncthreads();
     } else {
       ptx::bar_sync(1 + crew_, kThreads);
     }
@@ -81,21 +94,30 @@ class Ring {
 
   RAPT_INLINE void find_rows() {
     rows_.find(loader_, params_.pages, piece_.sequence.batch, next_, piece_.keys);
+    if (kConfig.scores.mask && cells_ != nullptr && next_ < piece_.keys.end) {
+      cell_ = cells_[next_ / MaskBits::kCellSide * params_.scores.mask_cells.column];
+    }
   }
 
   /// Two fp8 elements count as one here.
-  template <class Tile>
-  RAPT_INLINE void load(const Tile& tile, const Strided& cache, const Element* origin) const {
-    rows_.for_each(loader_, cache, origin, [&](int pass, const Element* row, bool exists) {
-      tile.load_row(loader_, pass, reinterpret_cast<const u16*>(row), exists);
+  template <class Tile, class Addresses>
+  RAPT_INLINE void copy(const Tile& tile, const Addresses& rows) const {
+    rows.for_each(loader_, [&](int pass, const Element* row, bool exists) {
+      const auto* const words = reinterpret_cast<const u16*>(row);
+      if constexpr (kConfig.read_once) {
+        tile.load_row(loader_, pass, words, exists, 0, ptx::EvictFirst{});
+      } else {
+        tile.load_row(loader_, pass, words, exists, 0);
+      }
     });
   }
 
   RAPT_INLINE void load(int stage) {
     if (next_ < piece_.keys.end) {
       met_bad_page_ |= rows_.drop_bad_pages(params_.pages);
-      load(keys(stage), params_.k, k_);
-      load(values(stage), params_.v, v_);
+      if ((cell_ & kAnyVisible) == 0) rows_.drop_all();
+      copy(keys(stage), rows_.addresses(params_.k, k_));
+      copy(values(stage), rows_.addresses(params_.v, v_));
       next_ += kStep;
       find_rows();
     }
@@ -111,6 +133,8 @@ class Ring {
   const Element* v_;
   Loader loader_{threadIdx.x % kThreads};
   Rows rows_;
+  const u8* cells_ = nullptr;  ///< Of the mask, if the same serve all the block's rows.
+  u32 cell_ = kAnyVisible;     ///< That of the next load.
   bool met_bad_page_ = false;
 };
 

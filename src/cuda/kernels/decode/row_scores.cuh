@@ -19,8 +19,12 @@ class RowScores {
  public:
   static constexpr int kCount = kKeys / 2;
 
-  RAPT_INLINE RowScores(const ScoreParams& params, const Sequence& sequence, const Row (&rows)[2])
-      : params_(params), sequence_(sequence), rows_{rows[0], rows[1]} {
+  RAPT_INLINE RowScores(const ScoreParams& params, const Sequence& sequence, Range queries,
+                        const Row (&rows)[2])
+      : params_(params),
+        sequence_(sequence),
+        seen_by_all_(sequence.keys_of_all(queries)),
+        rows_{rows[0], rows[1]} {
 #pragma unroll
     for (int half = 0; kOptions.alibi && half < 2; ++half) {
       const Strided& slopes = params.alibi_slopes;
@@ -50,8 +54,15 @@ class RowScores {
         score = with_alibi(score, slopes_[half_of(i)], distance - static_cast<float>(column_of(i)),
                            [](float x) { return fabsf(x); });
       }
-      const Range visible = sequence_.keys_of_all({row.query, row.query + 1});
-      scores[i] = visible.contains(key) ? score : -kInfinity;
+      scores[i] = score;
+    }
+    if (!seen_by_all_.covers({first, first + kKeys})) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int query = rows_[half_of(i)].query;
+        const Range visible = sequence_.keys_of_all({query, query + 1});
+        scores[i] = visible.contains(lane_key + column_of(i)) ? scores[i] : -kInfinity;
+      }
     }
     if constexpr (kOptions.mask) {
       const MaskBits& mask = params_.mask;
@@ -111,6 +122,7 @@ class RowScores {
 
   const ScoreParams& params_;
   const Sequence& sequence_;
+  Range seen_by_all_;
   Row rows_[2];
   float slopes_[2] = {};
   u64 dropout_key_ = load_dropout_key<kOptions>(params_);

@@ -17,11 +17,11 @@ namespace rapt::cuda::decode {
 
 /// A job, or a part of one.
 struct Piece {
-  Sequence sequence;
+  const Sequence& sequence;
   Range queries;
   Range keys;
-  bool first;  ///< Of its job.
   i64 slot;    ///< Negative for a whole job.
+  bool first;  ///< Of its job.
 
   [[nodiscard]] RAPT_INLINE JobRows rows() const {
     return {sequence.batch, sequence.q_start + queries.begin, queries.size()};
@@ -34,7 +34,7 @@ class Share {
   /// The whole block makes it. Only a ragged batch is read from memory.
   RAPT_INLINE Share(const Params& params, int team, bool records)
       : params_(params), division_(params.division), team_(team), records_(records) {
-    if constexpr (kConfig.ragged) {
+    if (kConfig.ragged && params.batch.sequences > 1) {
       search();
     } else {
       const u32 cost = read(at_).cost();
@@ -49,13 +49,13 @@ class Share {
   RAPT_INLINE void for_each(Attend attend, Clear clear) {
 #pragma unroll 1
     while (at_.index < params_.batch.sequences && at_.position < begin_ + length_) {
-      const Entry entry = read(at_);
+      const Entry& entry = keep(read(at_));
       if (kConfig.ragged && at_.position >= begin_) open(entry, clear);
 #pragma unroll 1
       for (int job = 0; job < entry.jobs; ++job) take(entry, job, attend);
       at_.pass(entry);
     }
-    ptx::wait_for_previous_kernel();
+    ptx::wait_for_previous_kernel();  // A block without a piece has not done so yet.
     if (division_.fixed_part == 0 && !has_cut_) record(team_, 0, {});
   }
 
@@ -70,10 +70,10 @@ class Share {
     int reach[2];
     int tiles;
     int jobs;
+    u32 job_cost;
     bool bad;
 
-    [[nodiscard]] RAPT_INLINE u32 job_cost() const { return Division::kJobOverhead + tiles; }
-    [[nodiscard]] RAPT_INLINE u32 cost() const { return greater(jobs * job_cost(), 1U); }
+    [[nodiscard]] RAPT_INLINE u32 cost() const { return greater(jobs * job_cost, 1U); }
     [[nodiscard]] RAPT_INLINE Range keys_of(Range own_tiles) const {
       const int origin = keys.begin / kKeys;
       return keys.meet({(origin + own_tiles.begin) * kKeys, (origin + own_tiles.end) * kKeys});
@@ -122,9 +122,24 @@ class Share {
     entry.keys = entry.sequence.keys_of_any({0, queries});
     if (entry.keys.empty()) entry.keys = {};
     entry.tiles = greater(entry.keys.tiles(kKeys).size(), 1);
+    entry.job_cost = greater(division_.job_overhead + entry.tiles, division_.least_job);
     const bool is_left = division_.most_queries > 0 && queries > division_.most_queries;
-    entry.jobs = is_left ? 0 : ceil_div<u32>(queries, division_.queries);
+    entry.jobs = is_left                        ? 0
+                 : queries <= division_.queries ? lesser(queries, 1)
+                                                : ceil_div<u32>(queries, division_.queries);
     return entry;
+  }
+
+  /// Each warp has a copy in shared memory, where it takes no registers.
+  static RAPT_INLINE const Entry& keep(const Entry& entry) {
+    static_assert(sizeof(Entry) <= Config::kEntryBytes);
+    constexpr u32 kEntries = kConfig.shared_map().entries;
+    auto& kept = ptx::shared_object<Entry>(ptx::dynamic_shared() + kEntries +
+                                           ptx::warp() * Config::kEntryBytes);
+    __syncwarp();
+    if (ptx::lane() == 0) kept = entry;
+    __syncwarp();
+    return kept;
   }
 
   RAPT_INLINE void divide(u32 total) {
@@ -153,24 +168,22 @@ class Share {
     }
     if (threadIdx.x == 0) found.index = layout.sequences;
 
-      // The first round measures the thread's sequences, and the second looks among them.
+    Cursor at = start;
 #pragma unroll 1
-    for (int round = 0; round < 2; ++round) {
-      Cursor at = start;
+    while (at.index < end) at.pass(read(at));
+    const u32 own = at.position;
+    const Scanned costs = scan(own, [](u32 a, u32 b) { return a + b; });
+    divide(costs.total);
+    if (costs.before <= begin_ && begin_ < costs.before + own) {
+      at = start;
+      at.position = costs.before;
 #pragma unroll 1
-      while (at.index < end && (round == 0 || at.position <= begin_)) {
-        if (round == 1 && at.index == end - 1) break;
+      while (at.index < end - 1) {
         const Entry entry = read(at);
-        if (round == 1 && at.position + entry.cost() > begin_) break;
+        if (at.position + entry.cost() > begin_) break;
         at.pass(entry);
       }
-      if (round == 1) {
-        if (start.position <= begin_) found = at;
-        break;
-      }
-      const Scanned costs = scan(at.position, [](u32 a, u32 b) { return a + b; });
-      divide(costs.total);
-      start.position = costs.before + at.position > begin_ && first < end ? costs.before : ~0U;
+      found = at;
     }
     __syncthreads();
     at_ = found;
@@ -197,8 +210,9 @@ class Share {
     __syncthreads();
 #pragma unroll
     for (int warp = 0; warp < Config::kWarps; ++warp) {
-      if (warp == threadIdx.x / ptx::kWarpThreads)
+      if (warp == threadIdx.x / ptx::kWarpThreads) {
         result.before = join(result.before, result.total);
+      }
       result.total = join(result.total, totals[warp]);
     }
     __syncthreads();
@@ -223,7 +237,7 @@ class Share {
   /// Attends to the pieces of a job that start in the team's stretch.
   template <class Attend>
   RAPT_INLINE void take(const Entry& entry, int job, Attend attend) {
-    const u32 start = at_.position + job * entry.job_cost() + Division::kJobOverhead;
+    const u32 start = at_.position + job * entry.job_cost + division_.job_overhead;
     const auto skipped = static_cast<int>(begin_ - start);
     const Range own = Range{skipped, skipped + static_cast<int>(length_)}.meet({0, entry.tiles});
     if (own.empty()) return;
@@ -244,8 +258,8 @@ class Share {
 #pragma unroll 1
     for (; tile < own.end; tile += step, ++part) {
       const Piece piece{entry.sequence, queries,
-                        entry.keys_of({tile, lesser(tile + step, entry.tiles)}), part == 0,
-                        parts > 1 ? division_.slot(cut, part) : -1};
+                        entry.keys_of({tile, lesser(tile + step, entry.tiles)}),
+                        parts > 1 ? division_.slot(cut, part) : -1, part == 0};
       attend(piece);
       if (part > 0 || (parts == 1 && division_.fixed_part == 0)) continue;
       record(cut, parts > 1 ? parts : 0, piece.rows());

@@ -12,6 +12,9 @@ namespace rapt::cuda::portable {
 template <class Loader, bool kPaged>
 class CacheRows {
  public:
+  static constexpr int kLookups =
+      ceil_div(Loader::kPasses * Loader::kWarpPassRows, ptx::kWarpThreads);
+
   /// The tile starts at row `first`, and rows outside `wanted` do not exist. This only starts the
   /// loads from the table, so it can be called well ahead.
   RAPT_INLINE void find(const Loader& loader, const PageTable& pages, BatchIndex batch, int first,
@@ -49,38 +52,51 @@ class CacheRows {
     return any;
   }
 
+  RAPT_INLINE void drop_all() {
+#pragma unroll
+    for (int i = 0; i < kLookups; ++i) places_[i].slot = -1;
+  }
+
   /// What the addresses of one head's rows have in common.
   template <class Element>
   static RAPT_INLINE const Element* origin(const Strided& cache, BatchIndex batch, int head) {
     return cache.at<Element>(cache.offset(kPaged ? BatchIndex{} : batch, head));
   }
 
-  /// Calls `copy(pass, address, exists)` for each of this thread's rows.
-  template <class Element, class Copy>
-  RAPT_INLINE void for_each(const Loader& loader, const Strided& cache, const Element* origin,
-                            Copy copy) const {
-    constexpr int kLookupPasses = ptx::kWarpThreads / Loader::kWarpPassRows;
+  /// The addresses of the rows in one tensor, each in the lane that looked it up.
+  template <class Element>
+  struct Addresses {
+    u64 own[kLookups];
+    u32 existing[kLookups];  ///< A bit for each lane.
+
+    /// Calls `copy(pass, address, exists)` for each of this thread's rows.
+    template <class Copy>
+    RAPT_INLINE void for_each(const Loader& loader, Copy copy) const {
+      const int first_lane = loader.lane() / Loader::kRowPieces;
+#pragma unroll
+      for (int pass = 0; pass < Loader::kPasses; ++pass) {
+        const int i = pass * Loader::kWarpPassRows / ptx::kWarpThreads;
+        const int ahead = pass * Loader::kWarpPassRows % ptx::kWarpThreads;
+        copy(pass, reinterpret_cast<const Element*>(ptx::shfl(own[i], first_lane + ahead)),
+             (existing[i] & 1U << (first_lane + ahead)) != 0);
+      }
+    }
+  };
+
+  template <class Element>
+  RAPT_INLINE Addresses<Element> addresses(const Strided& cache, const Element* origin) const {
+    Addresses<Element> found;
 #pragma unroll
     for (int i = 0; i < kLookups; ++i) {
       const Place& place = places_[i];
-      const auto own = reinterpret_cast<u64>(origin + place.page * cache.inner +
-                                             static_cast<u32>(place.slot) * cache.row);
-      const int first_lane = loader.lane() / Loader::kRowPieces;
-      const u32 existing = ptx::ballot(place.slot >= 0) >> first_lane;
-#pragma unroll
-      for (int pass = 0; pass < lesser(kLookupPasses, Loader::kPasses); ++pass) {
-        const int ahead = pass * Loader::kWarpPassRows;
-        copy(i * kLookupPasses + pass,
-             reinterpret_cast<const Element*>(ptx::shfl(own, first_lane + ahead)),
-             (existing & 1U << ahead) != 0);
-      }
+      found.own[i] = reinterpret_cast<u64>(origin + place.page * cache.inner +
+                                           static_cast<u32>(place.slot) * cache.row);
+      found.existing[i] = ptx::ballot(place.slot >= 0);
     }
+    return found;
   }
 
  private:
-  static constexpr int kLookups =
-      ceil_div(Loader::kPasses * Loader::kWarpPassRows, ptx::kWarpThreads);
-
   struct Place {
     int slot = -1;
     u32 page = 0;
@@ -104,17 +120,18 @@ RAPT_INLINE void load_cached(const Operand<kShape>& to, const Source& source,
     const Loader loader{ptx::thread_here()};
     Found found;
     found.find(loader, pages, rows.batch, rows.start, {rows.start, rows.start + rows.count});
-    found.for_each(loader, source.layout,
-                   Found::template origin<Element>(source.layout, rows.batch, rows.head) + column,
-                   [&](int pass, const Element* row, bool exists) {
-                     to.load_row(loader, pass, row, exists, column);
-                   });
+    const auto* const origin =
+        Found::template origin<Element>(source.layout, rows.batch, rows.head);
+    found.addresses(source.layout, origin + column)
+        .for_each(loader, [&](int pass, const Element* row, bool exists) {
+          to.load_row(loader, pass, row, exists, column);
+        });
     if (kShape.planes > 1 && with_units) {
-      found.for_each(loader, source.units,
-                     Found::template origin<float>(source.units, rows.batch, rows.head),
-                     [&](int pass, const float* unit, bool exists) {
-                       to.load_unit(loader, pass, unit, exists);
-                     });
+      const auto* const units = Found::template origin<float>(source.units, rows.batch, rows.head);
+      found.addresses(source.units, units)
+          .for_each(loader, [&](int pass, const float* unit, bool exists) {
+            to.load_unit(loader, pass, unit, exists);
+          });
     }
     __syncwarp();
   }

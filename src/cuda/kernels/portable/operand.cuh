@@ -3,7 +3,7 @@
 
 #include "cuda/kernels/portable/config.hpp"
 #include "cuda/kernels/ptx/e4m3.cuh"
-#include "cuda/kernels/ptx/stream.cuh"
+#include "cuda/kernels/ptx/eviction.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 #include "cuda/kernels/tiles/schedule.cuh"
 
@@ -51,10 +51,14 @@ struct RowLoader {
     return (pass + 1) * kPassRows <= kTile.rows || row(pass) < kTile.rows;
   }
   [[nodiscard]] RAPT_INLINE int column() const { return thread % kRowPieces * 8; }
-  /// In the first panel. The swizzle repeats every 8 rows.
-  [[nodiscard]] RAPT_INLINE u32 offset(int pass) const {
+  /// In the first panel of a tile that starts on 128 bytes. The swizzle repeats every 8 rows. It is
+  /// applied last, which leaves no term that is the same in all lanes: see ptx/eviction.cuh.
+  [[nodiscard]] RAPT_INLINE u32 address(u32 tile, int pass) const {
     const int down = pass * kPassRows;
-    return kTile.offset(row(0) + down % 8, column()) + kTile.plain_offset(down / 8 * 8, 0);
+    const int near = row(0) + down % 8;
+    const u32 swizzle = kTile.offset(near, 0) ^ kTile.plain_offset(near, 0);
+    return ((tile + kTile.plain_offset(near, column())) ^ swizzle) +
+           kTile.plain_offset(down / 8 * 8, 0);
   }
 };
 
@@ -112,12 +116,12 @@ class Operand {
   }
 
   /// Starts loading a thread's pieces of one row, whose chunk at `column` is at `from`. Elements of
-  /// one byte fill the first half of each piece's place.
-  template <class Loader, class Element>
+  /// one byte fill the first half of each piece's place. `policy` is for L2, and optional.
+  template <class Loader, class Element, class... Policy>
   RAPT_INLINE void load_row(const Loader& loader, int pass, const Element* from, bool exists,
-                            int column = 0) const {
+                            int column, Policy... policy) const {
     if (!loader.has_row(pass)) return;
-    const u32 to = address_ + loader.offset(pass);
+    const u32 to = loader.address(address_, pass);
     from += loader.column();
 #pragma unroll
     for (int left = 0; left < kTile.columns; left += kTile.panel_columns()) {
@@ -126,7 +130,7 @@ class Operand {
         ptx::cp_async_or_zeros<8 * sizeof(Element)>(
             to + plane * kTile.bytes() + kTile.plain_offset(0, left),
             from + plane * kShape.dim + left,
-            exists && column + left + loader.column() < kShape.dim);
+            exists && column + left + loader.column() < kShape.dim, policy...);
       }
     }
   }
@@ -144,7 +148,7 @@ class Operand {
     for (int pass = 0; pass < Loader::kPasses && loader.has_row(pass); ++pass) {
 #pragma unroll
       for (int left = 0; left < kTile.columns; left += kTile.panel_columns()) {
-        const u32 place = address_ + loader.offset(pass) + kTile.plain_offset(0, left);
+        const u32 place = loader.address(address_, pass) + kTile.plain_offset(0, left);
         ptx::Words& piece = ptx::shared_object<ptx::Words>(place);
         const u32 fours[2] = {piece.word[0], piece.word[1]};
         ptx::Words wide;
