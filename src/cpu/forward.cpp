@@ -8,7 +8,6 @@
 namespace rapt::cpu {
 namespace {
 
-constexpr int kKeysPerSplit = 1024;
 constexpr int kTasksPerThread = 4;
 
 /// The partial results of one tile.
@@ -18,12 +17,30 @@ struct Merge {
   int count = 0;
 };
 
-/// The splits that the one query tile of a sequence looks into. Empty if it has more tiles.
-Range splits_of(const Sequence& sequence, const Tiling& tiling) {
-  if (tiling.count() != 1) return {};
-  const Range splits = sequence.keys_of_any({0, sequence.q_rows}).tiles(kKeysPerSplit);
-  return splits.size() > 1 ? splits : Range{};
-}
+/// How the work of a sequence is cut, apart from its blocks.
+struct Cuts {
+  Tiling tiling;
+  int heads_each = 1;  ///< Key heads in a task.
+  int keys_each = 1024;
+  Range splits;  ///< Of `keys_each` keys, that the one query tile looks into. Empty if not split.
+
+  Cuts(const Problem& problem, const Sequence& sequence) : tiling(sequence.q_rows, problem.group()) {
+    if (tiling.count() != 1) return;
+    if (tiling.few()) {
+      // Key heads usually interleave in memory, which is read faster in longer pieces. Their queries
+      // also share the vectors of the softmax.
+      constexpr int kPieceBytes = 2048;
+      const int row_bytes = greater(problem.head_dim, problem.value_dim) * bytes_of(problem.kv_type);
+      const int most = clamped(kPieceBytes / greater(row_bytes, 1), 1, kLine / static_cast<int>(tiling.queries()));
+      heads_each = greater(ceil_div(problem.kv_heads, greater(ceil_div(problem.kv_heads, most), 1)), 1);
+      keys_each = heads_each >= 4 ? 256 : 512;
+    }
+    splits = sequence.keys_of_any({0, sequence.q_rows}).tiles(keys_each);
+    if (splits.size() == 1) splits = {};
+  }
+
+  [[nodiscard]] int lanes() const { return static_cast<int>(tiling.queries()) * heads_each; }
+};
 
 class Schedule {
  public:
@@ -33,12 +50,12 @@ class Schedule {
     i64 partial_count = 0;
     i64 partial_floats = 0;
     for (const Sequence* sequence : batch.by_size()) {
-      const Tiling tiling(sequence->q_rows, problem_.group());
-      tiles += tiling.count() * problem_.kv_heads;
-      most_tiles = greater(most_tiles, tiling.count());
-      if (const i64 count = i64{splits_of(*sequence, tiling).size()} * problem_.kv_heads) {
+      const Cuts cuts(problem_, *sequence);
+      tiles += cuts.tiling.count() * problem_.kv_heads;
+      most_tiles = greater(most_tiles, cuts.tiling.count());
+      if (const i64 count = i64{cuts.splits.size()} * ceil_div(problem_.kv_heads, cuts.heads_each)) {
         partial_count += count;
-        partial_floats += count * floats_for<Partial>(problem_, static_cast<int>(tiling.queries()));
+        partial_floats += count * floats_for<Partial>(problem_, cuts.lanes());
       }
     }
     const i64 fair =
@@ -72,24 +89,30 @@ class Schedule {
 
  private:
   void add(const Sequence& sequence, Arena& arena) {
-    const Tiling tiling(sequence.q_rows, problem_.group());
-    const Range splits = splits_of(sequence, tiling);
-    const int heads = problem_.kv_heads;
-    if (splits.empty()) {
-      for (int kv_head = 0; kv_head < heads; ++kv_head) add_blocks(sequence, kv_head, tiling);
-      return;
-    }
-    // Heads usually interleave in memory, so the same split of each follows in the same pages.
+    const Cuts cuts(problem_, sequence);
+    const Range splits = cuts.splits;
+    const int parts = ceil_div(problem_.kv_heads, cuts.heads_each);
     const i64 first_task = std::ssize(tasks_);
-    tasks_.resize(first_task + i64{heads} * splits.size());
-    for (int kv_head = 0; kv_head < heads; ++kv_head) {
-      const Block whole = Block::of(sequence, kv_head, tiling, 0, 1);
+    tasks_.resize(first_task + i64{parts} * splits.size());
+    for (int part = 0; part < parts; ++part) {
+      const int kv_head = part * cuts.heads_each;
+      if (cuts.tiling.count() != 1) {
+        add_blocks(sequence, kv_head, cuts.tiling);
+        continue;
+      }
+      Block whole = Block::of(sequence, kv_head, cuts.tiling, 0, 1);
+      whole.kv_heads = lesser(cuts.heads_each, problem_.kv_heads - kv_head);
+      if (splits.empty()) {
+        tasks_.push_back({whole});
+        continue;
+      }
       merges_.push_back({whole, std::ssize(partials_), splits.size()});
       for (int split = splits.begin; split < splits.end; ++split) {
-        partials_.emplace_back(arena, problem_, static_cast<int>(tiling.queries()));
-        ForwardTask& task = tasks_[first_task + i64{split - splits.begin} * heads + kv_head];
+        partials_.emplace_back(arena, problem_, cuts.lanes());
+        // The same split of each head follows, since it usually lies in the same pages.
+        ForwardTask& task = tasks_[first_task + i64{split - splits.begin} * parts + part];
         task = {whole, &partials_.back()};
-        task.block.keys = whole.keys.meet({split * kKeysPerSplit, (split + 1) * kKeysPerSplit});
+        task.block.keys = whole.keys.meet({split * cuts.keys_each, (split + 1) * cuts.keys_each});
       }
     }
   }

@@ -44,7 +44,10 @@ Isa widest_supported([[maybe_unused]] Isa allowed) {
     return Isa::avx2;
   }
   if (!__builtin_cpu_supports("avx512bf16")) return Isa::avx512;
-  return allowed == Isa::amx && enable_amx() ? Isa::amx : Isa::avx512_bf16;
+  if (allowed < Isa::amx) return Isa::avx512_bf16;
+  if (enable_amx()) return Isa::amx;
+  // Intel's dot product of pairs takes twice as long as the two multiply-adds that it replaces.
+  return __builtin_cpu_is("intel") ? Isa::avx512 : Isa::avx512_bf16;
 #else
   return Isa::generic;
 #endif

@@ -65,6 +65,8 @@ struct Block {
   int tiles = 0;  ///< At most `kMaxBlockTiles`.
   i64 first_tile = 0;
   Range keys;  ///< Begins at a multiple of `kTile`.
+  /// More only in a forward pass with few queries, whose one tile then spans these key heads.
+  int kv_heads = 1;
 
   /// With the keys that any of the tiles sees by position.
   static constexpr Block of(const Sequence& sequence, int kv_head, const Tiling& tiling,
@@ -83,7 +85,7 @@ struct Block {
 
   /// An estimate. Loading and storing a tile of queries costs about as much as a tile of keys.
   [[nodiscard]] constexpr double cost() const {
-    return (tiles + 0.5) * (keys.size() + double{kTile});
+    return (tiles + 0.5) * kv_heads * (keys.size() + double{kTile});
   }
 };
 

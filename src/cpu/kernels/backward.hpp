@@ -119,7 +119,7 @@ class BackwardKernel {
     const Rows dout = rows_.like_out(call_.gradients.dout, queries);
     multiplier_.pack_panel(q, tile.q_rows, tile.q);
     multiplier_.pack_panel(dout, tile.dout_rows, tile.dout);
-    if (rows_.few()) tile.q = pack_few(q, tile.q);
+    if (rows_.few()) tile.q = FewQueries::pack(q, tile.q);
     if (multiplier_.pairs()) {
       multiplier_.pack_across(q, tile.q_rows);
       multiplier_.pack_across(dout, tile.dout_rows);
@@ -251,7 +251,8 @@ class BackwardKernel {
     const Matrix slopes = buffers_.slopes;
 
     if (rows_.few()) {
-      dot_few(rows_.k(keys), tile.q, shape.lanes, buffers_.staging, scores, {});
+      HeadRows nothing(rows_.k({}), 1);
+      FewQueries(call_, block_, shape.lanes, buffers_.staging).dot({rows_.k(keys), 1}, tile.q, scores, nothing);
     } else {
       multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }

@@ -12,9 +12,12 @@ class BlockRows {
       : call_(call), block_(block), tiling_(block.sequence->q_rows, call.problem.group()) {}
 
   [[nodiscard]] bool few() const { return tiling_.few(); }
+  [[nodiscard]] int queries_each() const { return static_cast<int>(tiling_.queries()); }
   [[nodiscard]] Engine engine() const { return few() ? Engine::floats : call_.engine; }
   [[nodiscard]] QueryTile tile(int index) const {
-    return tiling_.tile(block_.kv_head, block_.first_tile + index);
+    QueryTile tile = tiling_.tile(block_.kv_head, block_.first_tile + index);
+    tile.heads.end += (block_.kv_heads - 1) * tile.heads.size();
+    return tile;
   }
 
   // Of q and k or their gradients, and of the tensors whose rows are as long as a value.

@@ -6,29 +6,55 @@
 
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/prefetcher.hpp"
+#include "cpu/tasks.hpp"
+#include "rules/floats.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// The rows that the next product reads. One is fetched for each row of the product at hand.
-class RowsAhead {
+/// A tile of keys or values, for each key head of a block.
+class HeadRows {
  public:
-  RowsAhead() : starts_({}, 0) {}
-  explicit RowsAhead(const Rows& rows)
-      : starts_(rows),
-        count_(rows.tensor.column == 1 ? rows.count() : 0),
-        bytes_(rows.columns * bytes_of(rows.tensor.type)) {}
+  /// `rows` are those of the first head.
+  HeadRows(const Rows& rows, int heads)
+      : rows_(rows),
+        starts_(rows),
+        heads_(heads),
+        head_pitch_(rows.tensor.head * bytes_of(rows.tensor.type)),
+        row_bytes_(rows.columns * bytes_of(rows.tensor.type)),
+        rows_to_fetch_(rows.tensor.column == 1 ? rows.count() : 0) {}
 
-  [[gnu::always_inline]] void fetch(int row) const {
-    if (row >= count_) return;
-    const auto start = std::bit_cast<std::uintptr_t>(starts_.at<char>(row));
-    prefetch(start);
-    prefetch_rest(start, bytes_);
+  [[nodiscard]] int count() const { return rows_.count(); }
+  [[nodiscard]] int heads() const { return heads_; }
+  [[nodiscard]] DenseRows of_head(int head, Matrix staging) const {
+    return {rows_, starts_, head, staging};
+  }
+
+  /// Asks for `count` more rows, going through the heads of one key before the next key.
+  [[gnu::always_inline]] void fetch(int count) {
+    int row = next_row_;
+    int head = next_head_;
+    for (; count > 0 && row < rows_to_fetch_; --count) {
+      const auto start = std::bit_cast<std::uintptr_t>(starts_.at<char>(row)) + head * head_pitch_;
+      prefetch(start);
+      prefetch_rest(start, row_bytes_);
+      if (++head == heads_) {
+        head = 0;
+        ++row;
+      }
+    }
+    next_row_ = row;
+    next_head_ = head;
   }
 
  private:
+  Rows rows_;
   RowStarts starts_;
-  int count_ = 0;
-  int bytes_ = 0;
+  int heads_;
+  i64 head_pitch_;
+  int row_bytes_;
+  int rows_to_fetch_;
+  int next_row_ = 0;
+  int next_head_ = 0;
 };
 
 /// Calls `function.operator()<kQueries, T>()` with the least of 1, 2 and 4 that holds `queries`.
@@ -44,7 +70,7 @@ void with_queries(int queries, Scalar type, Function function) {
 
 template <int kQueries, class T>
 [[gnu::noinline]] void dot_rows(const DenseRows& keys, Matrix queries, Matrix scores,
-                                const RowsAhead& ahead) {
+                                HeadRows& ahead) {
   constexpr int kKeys = kLanes / kQueries;
   // More rows than this at once may not fit one set of the cache.
   constexpr int kAtOnce = lesser(kKeys, 4);
@@ -54,10 +80,10 @@ template <int kQueries, class T>
     Square sums{};
 #pragma GCC unroll 4
     for (int group = 0; group < kKeys; group += kAtOnce) {
+      ahead.fetch(kAtOnce);
       const T* rows[kAtOnce];
       for (int i = 0; i < kAtOnce; ++i) {
         rows[i] = keys.starts.at<T>(lesser(first + group + i, count - 1));
-        ahead.fetch(first + group + i);
       }
       for (int column = 0; column < columns; column += kLanes) {
 #pragma GCC unroll 4
@@ -74,32 +100,21 @@ template <int kQueries, class T>
     store(dots, sums.row_sums() * keys.scale);
 #pragma GCC unroll 16
     for (int i = 0; i < kKeys; ++i) {
-      store(scores[first + i], Floats{});
       std::memcpy(scores[first + i], dots + i * kQueries, kQueries * sizeof(float));
     }
   }
 }
 
-/// Fills the first vector of a row of `scores` for each key. `queries` has `kFewQueries` rows, of
-/// which those past `count` are zero.
-[[gnu::noinline]] inline void dot_few(const Rows& keys, Matrix queries, int count, Matrix staging,
-                                      Matrix scores, const RowsAhead& ahead) {
-  const DenseRows dense(keys, staging);
-  with_queries(count, dense.type, [&]<int kQueries, class T> {
-    dot_rows<kQueries, T>(dense, queries, scores, ahead);
-  });
-}
-
-/// Adds `keys`, weighted, to the columns of `out` from `column` on.
+/// Adds `keys`, weighted, to `count` rows of `out`, from `column` on.
 template <int kQueries, int kVectors, class T>
-void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out,
-                const RowsAhead& ahead, int column = 0) {
+void weigh_rows(const DenseRows& values, Range keys, Matrix weights, int count, Matrix out,
+                HeadRows& ahead, int column = 0) {
   for (; values.columns - column >= kVectors * kLanes; column += kVectors * kLanes) {
     Floats sums[kQueries][kVectors] = {};
     int key = keys.begin;
     do {
       const T* from = values.starts.at<T>(key) + column;
-      if (column == 0) ahead.fetch(key);
+      if (column == 0) ahead.fetch(1);
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         const Floats part = load(from + v * kLanes);
@@ -110,6 +125,7 @@ void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out,
     const float scale = values.scale;
 #pragma GCC unroll 4
     for (int query = 0; query < kQueries; ++query) {
+      if (kQueries == 4 && query == count) break;
       float* total = out[query] + column;
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
@@ -119,31 +135,68 @@ void weigh_rows(const DenseRows& values, Range keys, Matrix weights, Matrix out,
   }
   if constexpr (kVectors > 1) {
     if (column < values.columns) {
-      weigh_rows<kQueries, kVectors / 2, T>(values, keys, weights, out, ahead, column);
+      weigh_rows<kQueries, kVectors / 2, T>(values, keys, weights, count, out, ahead, column);
     }
   }
 }
 
-/// Adds the weighted values to the first `count` rows of `out`, which has `kFewQueries`.
-[[gnu::noinline]] inline void weigh_few(const Rows& values, Matrix weights, int count,
-                                        Matrix staging, Matrix out, const RowsAhead& ahead) {
-  constexpr int kSums = kLanes == 16 ? 16 : 8;
-  constexpr int kKeys = 8;  // These stay in the cache while all columns are visited.
-  const DenseRows dense(values, staging);
-  for (int key = 0; key < dense.count; key += kKeys) {
-    const Range keys{key, lesser(key + kKeys, dense.count)};
-    with_queries(count, dense.type, [&]<int kQueries, class T> {
-      weigh_rows<kQueries, lesser(kSums / kQueries, 8), T>(dense, keys, weights, out, ahead);
-    });
-  }
-}
+/// The queries of a block's one tile, of which each key head has the same few.
+class FewQueries {
+ public:
+  FewQueries(const Call& call, const Block& block, int queries_each, Matrix staging)
+      : operands_(call.operands), block_(block), each_(queries_each), staging_(staging) {}
 
-/// Packs queries for `dot_few` in the memory of a panel.
-inline Matrix pack_few(const Rows& rows, Matrix panel) {
-  const Matrix packed{panel.data, pitch_of(rows.columns)};
-  clear(packed, kFewQueries);
-  widen_rows(rows, packed);
-  return packed;
-}
+  /// Packs queries for `dot` in the memory of a panel. It takes three as four, so a row of zeros follows.
+  static Matrix pack(const Rows& rows, Matrix panel) {
+    const Matrix packed{panel.data, pitch_of(rows.columns)};
+    widen_rows(rows, packed);
+    clear(packed.from_row(rows.count()), 1);
+    return packed;
+  }
+
+  /// Fills a tile of scores, and fetches `ahead` meanwhile.
+  [[gnu::noinline]] void dot(const HeadRows& keys, Matrix queries, Matrix scores, HeadRows& ahead) const {
+    for (int lane = 0; lane < keys.heads() * each_; lane += kLanes) {
+      for (int key = 0; key < keys.count(); ++key) store(scores[key] + lane, Floats{});
+    }
+    for (int head = 0; head < keys.heads(); ++head) {
+      DenseRows dense = keys.of_head(head, staging_);
+      dense.scale *= descale(0, head) * descale(1, head);
+      with_queries(each_, dense.type, [&]<int kQueries, class T> {
+        dot_rows<kQueries, T>(dense, queries.from_row(head * each_), lanes_from(scores, head), ahead);
+      });
+    }
+  }
+
+  /// Adds the weighted values to the rows of `out`, and fetches `ahead` meanwhile.
+  [[gnu::noinline]] void weigh(const HeadRows& values, Matrix weights, Matrix out, HeadRows& ahead) const {
+    constexpr int kSums = kLanes == 16 ? 16 : 8;
+    constexpr int kKeys = 8;  // These stay in the cache while all their columns are visited.
+    for (int head = 0; head < values.heads(); ++head) {
+      DenseRows dense = values.of_head(head, staging_);
+      dense.scale *= descale(2, head);
+      with_queries(each_, dense.type, [&]<int kQueries, class T> {
+        for (int key = 0; key < dense.count; key += kKeys) {
+          weigh_rows<kQueries, lesser(kSums / kQueries, 8), T>(
+              dense, {key, lesser(key + kKeys, dense.count)}, lanes_from(weights, head), each_,
+              out.from_row(head * each_), ahead);
+        }
+      });
+    }
+  }
+
+ private:
+  [[nodiscard, gnu::flatten]] float descale(int which, int head) const {
+    return descale_at(operands_.descale[which], block_.sequence->batch, block_.kv_head + head);
+  }
+  [[nodiscard]] Matrix lanes_from(Matrix tile, int head) const {
+    return {tile.data + head * each_, tile.pitch};
+  }
+
+  const Operands& operands_;
+  const Block& block_;
+  int each_;
+  Matrix staging_;
+};
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -44,14 +44,11 @@ class ForwardKernel {
   void run(const Partial* partial) {
     for (Range keys = seen_from(block_.keys.begin / kTile); !keys.empty();) {
       const Range following = seen_from(keys.begin / kTile + 1);
-      if (!rows_.few()) {
+      if (rows_.few()) {
+        attend_few(tiles_[0], tiles_[0].rules.visible(keys), following);
+      } else {
         fetch_ahead(keys, following);
-        multiplier_.pack_along(rows_.k(keys), buffers_.k);
-        multiplier_.pack_over_keys(rows_.v(keys), v_);
-      }
-      for (int index = 0; index < block_.tiles; ++index) {
-        const Range seen = tiles_[index].rules.visible(keys);
-        if (!seen.empty()) attend(tiles_[index], seen, following);
+        attend(keys);
       }
       keys = following;
     }
@@ -85,8 +82,8 @@ class ForwardKernel {
     tile = {{scratch, problem_}, {call_, block_, queries}};
     const Rows q = rows_.like_q(call_.operands.q, queries);
     if (rows_.few()) {
-      tile.q = pack_few(q, tile.q);
-      clear(out_of(tile), kFewQueries);
+      tile.q = FewQueries::pack(q, tile.q);
+      clear(out_of(tile), q.count());
       tile.started = true;
     } else {
       multiplier_.pack_panel(q, buffers_.staging, tile.q);
@@ -124,29 +121,45 @@ class ForwardKernel {
     prefetcher_.pace(block_.tiles * each);
   }
 
-  /// The keys that follow, in this task or the next.
-  [[nodiscard]] RowsAhead k_ahead(Range following) const {
-    if (!following.empty()) return RowsAhead(rows_.k(following));
-    if (next_ == nullptr) return {};
-    return RowsAhead(BlockRows(call_, *next_).k(next_->first_key_tile()));
+  void attend(Range all_keys) const {
+    multiplier_.pack_along(rows_.k(all_keys), buffers_.k);
+    multiplier_.pack_over_keys(rows_.v(all_keys), v_);
+    for (int index = 0; index < block_.tiles; ++index) {
+      ForwardTile& tile = tiles_[index];
+      const Range keys = tile.rules.visible(all_keys);
+      if (keys.empty()) continue;
+      const TileShape shape = tile.rules.shape(keys);
+      multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, buffers_.scores);
+      softmax(tile, keys, shape);
+      multiplier_.add_over_keys(buffers_.scores, v_, problem_.value_dim, shape, out_of(tile),
+                                std::exchange(tile.started, true));
+    }
   }
 
-  void attend(ForwardTile& tile, Range keys, Range following) const {
-    const TileShape shape = tile.rules.shape(keys);
+  /// The keys that follow, in this task or the next.
+  [[nodiscard]] HeadRows keys_ahead(Range following) const {
+    if (!following.empty() || next_ == nullptr) return {rows_.k(following), block_.kv_heads};
+    return {BlockRows(call_, *next_).k(next_->first_key_tile()), next_->kv_heads};
+  }
+
+  void attend_few(ForwardTile& tile, Range keys, Range following) const {
+    const FewQueries few(call_, block_, rows_.queries_each(), buffers_.staging);
+    HeadRows values(rows_.v(keys), block_.kv_heads);
+    few.dot({rows_.k(keys), block_.kv_heads}, tile.q, buffers_.scores, values);
+    softmax(tile, keys, tile.rules.shape(keys));
+    HeadRows ahead = keys_ahead(following);
+    few.weigh(values, buffers_.scores, out_of(tile), ahead);
+  }
+
+  /// From a tile of products to its weights. Earlier results shrink if a maximum rises.
+  [[gnu::noinline]] void softmax(ForwardTile& tile, Range keys, TileShape shape) const {
     const Matrix scores = buffers_.scores;
-    const Matrix out = out_of(tile);
-    if (rows_.few()) {
-      dot_few(rows_.k(keys), tile.q, shape.lanes, buffers_.staging, scores,
-              RowsAhead(rows_.v(keys)));
-    } else {
-      multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
-    }
     tile.rules.score(scores, keys);
 
     const float to_log2 = tile.rules.unit() * kLog2E;
     alignas(Floats) float shrink[kTile];
     if (raise_maximum(scores, shape, to_log2, tile.sums, shrink) && tile.started) {
-      multiplier_.rescale(out, shape.lanes, problem_.value_dim, shrink);
+      multiplier_.rescale(out_of(tile), shape.lanes, problem_.value_dim, shrink);
     }
     const auto weigh = [&](const auto& kept) {
       if (multiplier_.pairs()) {
@@ -159,13 +172,6 @@ class ForwardKernel {
       weigh(tile.rules.kept(*problem_.dropout, keys));
     } else {
       weigh(AllSet{});
-    }
-
-    if (rows_.few()) {
-      weigh_few(rows_.v(keys), scores, shape.lanes, buffers_.staging, out, k_ahead(following));
-    } else {
-      multiplier_.add_over_keys(scores, v_, problem_.value_dim, shape, out,
-                                std::exchange(tile.started, true));
     }
   }
 

@@ -46,14 +46,16 @@ struct DenseRows {
   int columns;
   float scale = 1;  ///< What the elements have to be multiplied by.
 
-  /// `rows` go through `staging` if they cannot be read in place.
-  [[gnu::noinline]] DenseRows(const Rows& rows, Matrix staging)
-      : starts(rows),
+  /// The same rows as `rows`, which start at `in_place`, of the head that is `heads_on` further. They
+  /// go through `staging` if they cannot be read where they are.
+  [[gnu::noinline]] DenseRows(Rows rows, const RowStarts& in_place, int heads_on, Matrix staging)
+      : starts(in_place, rows.count(), heads_on * rows.tensor.head * bytes_of(rows.tensor.type)),
         type(rows.tensor.type),
         count(rows.count()),
         columns(round_up(rows.columns, kLanes)) {
     const bool fp8 = type == Scalar::float8_e4m3;
     if (rows.tensor.column != 1 || rows.columns % (fp8 ? 2 * kLanes : kLanes) != 0) {
+      rows.tile.heads = {rows.tile.heads.begin + heads_on, rows.tile.heads.end + heads_on};
       widen_rows(rows, staging);
       type = Scalar::float32;
     } else if (fp8) {

@@ -57,8 +57,10 @@ class TileRules {
   [[gnu::noinline, gnu::flatten]] TileRules(const Call& call, const Block& block, QueryTile tile)
       : call_(&call), sequence_(block.sequence), tile_(tile), rule_(call.problem.score) {
     const Problem& problem = call.problem;
+    // The products for few queries apply each key head's descale themselves.
+    const bool whole_tile = problem.has_descale && !Tiling(sequence_->q_rows, problem.group()).few();
     const auto descale = [&](int which) {
-      return descale_at(call.operands.descale[which], sequence_->batch, block.kv_head);
+      return whole_tile ? descale_at(call.operands.descale[which], sequence_->batch, block.kv_head) : 1;
     };
     const float product_scale = descale(0) * descale(1);
     rule_.scale *= product_scale;
@@ -247,7 +249,7 @@ class TileRules {
              [&](Floats product, int key, int /*lane*/) { return product * factor + memory[key]; });
       return;
     }
-    const DenseRows dense(rows, {memory, kPitch});
+    const DenseRows dense(rows, RowStarts(rows), 0, {memory, kPitch});
     const int last = dense.count - 1;
     const int columns = dense.columns;
     with_element(dense.type, [&]<class T> {

@@ -77,7 +77,7 @@ template <bool kPairs, class Bits>
         const Floats high = weights[2 * pair + 1];
         exact += low + high;
         if constexpr (kPairs) {
-          const Floats paired = pair_rounded(low, high);
+          const Floats paired = pair_rounded_quickly(low, high);  // `exact` keeps a NaN.
           rounded = add_pair_products(rounded, paired, ones);
           Words bits = bits_of(paired);
           bits = kept.unset(first, lane) ? bits & 0xffff0000U : bits;

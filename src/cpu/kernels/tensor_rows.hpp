@@ -80,6 +80,11 @@ class RowStarts {
     for (int row = 0; row < count; ++row) starts_[row] = std::bit_cast<std::uintptr_t>(matrix[row]);
   }
 
+  /// The first `count` of `other`, `bytes` further on.
+  RowStarts(const RowStarts& other, int count, i64 bytes) {
+    for (int row = 0; row < count; ++row) starts_[row] = other.starts_[row] + bytes;
+  }
+
   template <class T>
   [[nodiscard]] T* at(int row) const {
     return std::bit_cast<T*>(starts_[row]);
