@@ -234,11 +234,11 @@ void run_backward(const BackwardCall& call, const BackwardTask* tasks, i64 count
 template <Isa>
 void store_floats(const float* from, int count, const Strided& to, i64 offset, i64 stride);
 
-/// How many query tiles of `floats` each make a block that stays in a core's second-level cache.
-/// Processors with AVX-512 have twice as much of it.
-inline int tiles_in_cache(i64 floats) {
-  const i64 cache_floats = (active_isa() >= Isa::avx512 ? 768 : 384) * 1024 / 4;
-  return static_cast<int>(clamped<i64>(cache_floats / floats, 2, kMaxBlockTiles));
+/// How many query tiles of `floats` each make a block that stays in or near a core's second-level
+/// cache. Even where that cache is smaller, packing each tile of keys less often pays.
+constexpr int tiles_in_cache(i64 floats) {
+  constexpr i64 kCacheFloats = 768 * 1024 / 4;
+  return static_cast<int>(clamped<i64>(kCacheFloats / floats, 2, kMaxBlockTiles));
 }
 
 }  // namespace rapt::cpu
