@@ -24,15 +24,19 @@ struct Cuts {
   int keys_each = 1024;
   Range splits;  ///< Of `keys_each` keys, that the one query tile looks into. Empty if not split.
 
-  Cuts(const Problem& problem, const Sequence& sequence) : tiling(sequence.q_rows, problem.group()) {
+  Cuts(const Problem& problem, const Sequence& sequence)
+      : tiling(sequence.q_rows, problem.group()) {
     if (tiling.count() != 1) return;
     if (tiling.few()) {
-      // Key heads usually interleave in memory, which is read faster in longer pieces. Their queries
-      // also share the vectors of the softmax.
+      // Key heads usually interleave in memory, which is read faster in longer pieces. Their
+      // queries also share the vectors of the softmax.
       constexpr int kPieceBytes = 2048;
-      const int row_bytes = greater(problem.head_dim, problem.value_dim) * bytes_of(problem.kv_type);
-      const int most = clamped(kPieceBytes / greater(row_bytes, 1), 1, kLine / static_cast<int>(tiling.queries()));
-      heads_each = greater(ceil_div(problem.kv_heads, greater(ceil_div(problem.kv_heads, most), 1)), 1);
+      const int row_bytes =
+          greater(problem.head_dim, problem.value_dim) * bytes_of(problem.kv_type);
+      const int most = clamped(kPieceBytes / greater(row_bytes, 1), 1,
+                               kLine / static_cast<int>(tiling.queries()));
+      heads_each =
+          greater(ceil_div(problem.kv_heads, greater(ceil_div(problem.kv_heads, most), 1)), 1);
       keys_each = heads_each >= 4 ? 256 : 512;
     }
     splits = sequence.keys_of_any({0, sequence.q_rows}).tiles(keys_each);
@@ -53,7 +57,8 @@ class Schedule {
       const Cuts cuts(problem_, *sequence);
       tiles += cuts.tiling.count() * problem_.kv_heads;
       most_tiles = greater(most_tiles, cuts.tiling.count());
-      if (const i64 count = i64{cuts.splits.size()} * ceil_div(problem_.kv_heads, cuts.heads_each)) {
+      if (const i64 count =
+              i64{cuts.splits.size()} * ceil_div(problem_.kv_heads, cuts.heads_each)) {
         partial_count += count;
         partial_floats += count * floats_for<Partial>(problem_, cuts.lanes());
       }

@@ -252,7 +252,8 @@ class BackwardKernel {
 
     if (rows_.few()) {
       HeadRows nothing(rows_.k({}), 1);
-      FewQueries(call_, block_, shape.lanes, buffers_.staging).dot({rows_.k(keys), 1}, tile.q, scores, nothing);
+      FewQueries(call_, block_, shape.lanes, buffers_.staging)
+          .dot({rows_.k(keys), 1}, tile.q, scores, nothing);
     } else {
       multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }

@@ -146,7 +146,8 @@ class FewQueries {
   FewQueries(const Call& call, const Block& block, int queries_each, Matrix staging)
       : operands_(call.operands), block_(block), each_(queries_each), staging_(staging) {}
 
-  /// Packs queries for `dot` in the memory of a panel. It takes three as four, so a row of zeros follows.
+  /// Packs queries for `dot` in the memory of a panel. It takes three as four, so a row of zeros
+  /// follows.
   static Matrix pack(const Rows& rows, Matrix panel) {
     const Matrix packed{panel.data, pitch_of(rows.columns)};
     widen_rows(rows, packed);
@@ -155,7 +156,8 @@ class FewQueries {
   }
 
   /// Fills a tile of scores, and fetches `ahead` meanwhile.
-  [[gnu::noinline]] void dot(const HeadRows& keys, Matrix queries, Matrix scores, HeadRows& ahead) const {
+  [[gnu::noinline]] void dot(const HeadRows& keys, Matrix queries, Matrix scores,
+                             HeadRows& ahead) const {
     for (int lane = 0; lane < keys.heads() * each_; lane += kLanes) {
       for (int key = 0; key < keys.count(); ++key) store(scores[key] + lane, Floats{});
     }
@@ -163,13 +165,15 @@ class FewQueries {
       DenseRows dense = keys.of_head(head, staging_);
       dense.scale *= descale(0, head) * descale(1, head);
       with_queries(each_, dense.type, [&]<int kQueries, class T> {
-        dot_rows<kQueries, T>(dense, queries.from_row(head * each_), lanes_from(scores, head), ahead);
+        dot_rows<kQueries, T>(dense, queries.from_row(head * each_), lanes_from(scores, head),
+                              ahead);
       });
     }
   }
 
   /// Adds the weighted values to the rows of `out`, and fetches `ahead` meanwhile.
-  [[gnu::noinline]] void weigh(const HeadRows& values, Matrix weights, Matrix out, HeadRows& ahead) const {
+  [[gnu::noinline]] void weigh(const HeadRows& values, Matrix weights, Matrix out,
+                               HeadRows& ahead) const {
     constexpr int kSums = kLanes == 16 ? 16 : 8;
     constexpr int kKeys = 8;  // These stay in the cache while all their columns are visited.
     for (int head = 0; head < values.heads(); ++head) {

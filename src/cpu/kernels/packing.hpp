@@ -46,8 +46,8 @@ struct DenseRows {
   int columns;
   float scale = 1;  ///< What the elements have to be multiplied by.
 
-  /// The same rows as `rows`, which start at `in_place`, of the head that is `heads_on` further. They
-  /// go through `staging` if they cannot be read where they are.
+  /// The same rows as `rows`, which start at `in_place`, of the head that is `heads_on` further.
+  /// They go through `staging` if they cannot be read where they are.
   [[gnu::noinline]] DenseRows(Rows rows, const RowStarts& in_place, int heads_on, Matrix staging)
       : starts(in_place, rows.count(), heads_on * rows.tensor.head * bytes_of(rows.tensor.type)),
         type(rows.tensor.type),

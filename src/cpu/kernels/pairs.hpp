@@ -49,8 +49,9 @@ inline Floats pair_rounded_quickly(Floats low, Floats high) {
   const Words second = bits_of(high) + 0x8000U;
 #if RAPT_X86_BITS == 512
   const Ints upper_bytes = (lane_numbers() & 3) * 0x0404 + 0x0302;
-  return std::bit_cast<Floats>(_mm512_mask_shuffle_epi8(std::bit_cast<__m512i>(second), 0x3333333333333333,
-                                                        std::bit_cast<__m512i>(first), std::bit_cast<__m512i>(upper_bytes)));
+  return std::bit_cast<Floats>(
+      _mm512_mask_shuffle_epi8(std::bit_cast<__m512i>(second), 0x3333333333333333,
+                               std::bit_cast<__m512i>(first), std::bit_cast<__m512i>(upper_bytes)));
 #else
   return floats_of(first >> 16 | (second & 0xffff0000U));
 #endif

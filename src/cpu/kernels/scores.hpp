@@ -58,9 +58,11 @@ class TileRules {
       : call_(&call), sequence_(block.sequence), tile_(tile), rule_(call.problem.score) {
     const Problem& problem = call.problem;
     // The products for few queries apply each key head's descale themselves.
-    const bool whole_tile = problem.has_descale && !Tiling(sequence_->q_rows, problem.group()).few();
+    const bool whole_tile =
+        problem.has_descale && !Tiling(sequence_->q_rows, problem.group()).few();
     const auto descale = [&](int which) {
-      return whole_tile ? descale_at(call.operands.descale[which], sequence_->batch, block.kv_head) : 1;
+      return whole_tile ? descale_at(call.operands.descale[which], sequence_->batch, block.kv_head)
+                        : 1;
     };
     const float product_scale = descale(0) * descale(1);
     rule_.scale *= product_scale;
