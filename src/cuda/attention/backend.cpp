@@ -80,7 +80,9 @@ class Attention final : public Backend {
         shapes_(problem),
         choice_(choose_attention(problem, planning_limits(problem.device.index))) {
     const Operands typical = contiguous_operands(problem);
-    forward_bytes_ = rehearse(typical);
+    Operands with_lse = typical;
+    with_lse.lse.present = true;
+    forward_bytes_ = std::max(rehearse(typical), rehearse(with_lse));
     if (problem.training) {
       backward_bytes_ =
           rehearse(typical, {typical.out, {}, typical.q, typical.k, typical.v, typical.bias, {}});

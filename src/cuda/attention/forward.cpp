@@ -17,12 +17,14 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
   if (choice.decode) run_decode(call, problem, *choice.decode, operands, inputs, params.results);
   inputs.for_each_set(choice, [&](const KernelSet& set) {
     if (choice.only_decodes()) return;
-    const ForwardChoice& forward = set.forward;
+    const ForwardChoice& forward =
+        operands.lse.present && set.forward_with_lse ? *set.forward_with_lse : set.forward;
     params.schedule = Schedules(call, problem, operands).of_queries(forward.work);
     std::visit(
         [&](const auto& config) {
           inputs.bind(config, params);
           for (int block = 0; block < forward.column_blocks; ++block) {
+            if (block > 0 && forward.work.claims) call.clear(params.schedule.claimed, sizeof(int));
             params.column_block = block;
             call.launch(config, params, forward.work.blocks);
           }

@@ -6,6 +6,7 @@
 
 #include "cuda/attention/call.hpp"
 #include "cuda/plan/attention.hpp"
+#include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {
 
@@ -55,8 +56,10 @@ class Inputs {
     if constexpr (requires { params.dout; }) params.dout = sources_[kDout];
     if constexpr (requires { config.q_tile(); }) {
       call_.map(params.q, planes_ * config.head_dim, config.q_tile());
-      call_.map(params.k, planes_ * config.head_dim, config.k_tile());
-      call_.map(params.v, planes_ * config.value_dim, config.v_tile());
+      if (!problem_.paging && problem_.kv_type == problem_.type) {
+        call_.map(params.k, planes_ * config.head_dim, config.k_tile());
+        call_.map(params.v, planes_ * padded_columns(problem_.value_dim), config.v_tile());
+      }
       if constexpr (requires { params.dout; }) {
         call_.map(params.dout, planes_ * config.value_dim, config.dout_tile());
       }

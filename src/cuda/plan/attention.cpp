@@ -25,10 +25,15 @@ KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int pla
   KernelSet set{.planes = planes,
                 .splits = {{{padded_columns(problem.head_dim), planes},
                             {padded_columns(problem.value_dim), planes}}}};
-  if (problem.paging || problem.kv_type == Scalar::float8_e4m3) {
-    set.forward = plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
-  } else if (kernels == hopper::Kernels::usual) {
+  if (hopper::takes_forward(problem, limits, planes)) {
     set.forward = plan_forward(hopper::forward_config(problem, limits), problem, limits);
+    set.forward.column_blocks = hopper::column_blocks(problem);
+    if (hopper::rounds_scores(problem, limits)) {
+      set.forward_with_lse =
+          plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
+    }
+  } else if (problem.paging || problem.kv_type == Scalar::float8_e4m3) {
+    set.forward = plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
   } else if (kernels == hopper::Kernels::wide) {
     set.forward = plan_forward(
         hopper::wide_config(problem, limits, hopper::WideConfig::Result::out), problem, limits);
@@ -46,6 +51,7 @@ KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int pla
 void list_kernels(const KernelSet& set, std::vector<KernelSpec>& specs) {
   const auto add = [&](const auto& config) { specs.push_back(spec_of(config)); };
   std::visit(add, set.forward.kernel);
+  if (set.forward_with_lse) std::visit(add, set.forward_with_lse->kernel);
   if (set.planes > 1) std::ranges::for_each(set.splits, add);
   if (set.backward) cuda::list_kernels(*set.backward, specs);
 }
@@ -61,8 +67,11 @@ AttentionChoice choose_attention(const Problem& problem, const DeviceLimits& lim
                          .checks_pages = problem.paging.has_value(),
                          .packs_mask = problem.mask && !problem.mask_is_packed};
   if (planes == 2) choice.wide_range = choose_set(problem, limits, 3);
-  if (choice.decode)
-    choice.usual.forward.work.fewest_rows = choice.decode->division.most_queries + 1;
+  if (choice.decode) {
+    const int fewest_rows = choice.decode->division.most_queries + 1;
+    choice.usual.forward.work.fewest_rows = fewest_rows;
+    if (auto& other = choice.usual.forward_with_lse) other->work.fewest_rows = fewest_rows;
+  }
   choice.indexes = problem.ragged() || choice.usual.forward.work.claims;
   choice.copies = stored_columns(problem.head_dim, problem.kv_type) != problem.head_dim ||
                   stored_columns(problem.value_dim, problem.kv_type) != problem.value_dim ||

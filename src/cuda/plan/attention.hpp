@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/problem.hpp"
-#include "cuda/kernels/hopper/config.hpp"
+#include "cuda/kernels/hopper/forward/config.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/portable/config.hpp"
@@ -33,6 +33,7 @@ struct KernelSet {
   int planes = 1;
   std::array<SplitConfig, 2> splits;  ///< For rows as wide as q, and as v.
   ForwardChoice forward;
+  std::optional<ForwardChoice> forward_with_lse;  ///< If such calls need another kernel.
   std::optional<BackwardChoice> backward;
 };
 

@@ -53,6 +53,12 @@ std::string describe(const AttentionChoice& choice, const Problem& problem,
   describe_kernel(text, "forward", forward.kernel, forward.work.blocks);
   if (forward.work.claims) text << "; blocks claim items, since these differ in length";
   if (forward.column_blocks > 1) text << "; " << forward.column_blocks << " blocks of columns";
+  if (const auto& other = choice.usual.forward_with_lse) {
+    describe_kernel(
+        text,
+        "forward with an LSE, by the slower portable kernel since fp8 sums are too short for one",
+        other->kernel, other->work.blocks);
+  }
   if (choice.usual.backward) describe_backward(text, *choice.usual.backward, problem);
   return text.str();
 }

@@ -51,19 +51,25 @@ struct Candidate {
 };
 
 /// More consumers are faster, but make larger tiles, and so fewer and less full ones.
-/// `idle_cost` is that of a consumer without rows, relative to a busy one.
+/// `idle_cost` is that of a consumer without rows, relative to a busy one. A tile takes the slabs
+/// of `group` query heads, for each of the `heads`.
 inline int best_consumers(std::initializer_list<Candidate> candidates, const Problem& problem,
-                          const Side& side, int heads, double idle_cost,
-                          const DeviceLimits& limits) {
+                          const Side& side, int heads, double idle_cost, const DeviceLimits& limits,
+                          int group = 1) {
   // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
   if (problem.deterministic)
     return std::ranges::min(candidates, {}, &Candidate::slab_time).consumers;
   const int slabs = std::max(ceil_div(mean_rows(problem, side), kSlabRows), 1);
   const bool even = !problem.ragged() && !problem.mask && !is_banded(problem);
   const auto time_of = [&](const Candidate& candidate) {
-    const int tiles = ceil_div(slabs, candidate.consumers);
-    const double waves = 1.0 * tiles * heads * problem.sequences() / limits.multiprocessors;
-    const double busy = 1.0 * slabs / tiles;
+    const double all_slabs = 1.0 * slabs * group;
+    // Where lengths vary, a sequence's last tile is half empty on average.
+    const double tiles =
+        side.packed
+            ? std::max((all_slabs + (candidate.consumers - 1) / 2.0) / candidate.consumers, 1.0)
+            : std::ceil(all_slabs / candidate.consumers);
+    const double waves = tiles * heads * problem.sequences() / limits.multiprocessors;
+    const double busy = all_slabs / tiles;
     return (even ? std::ceil(waves) : std::max(waves, 1.0)) * candidate.slab_time *
            (busy + idle_cost * (candidate.consumers - busy));
   };

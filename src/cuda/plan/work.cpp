@@ -77,11 +77,11 @@ TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int que
       work.items > work.blocks && (problem.ragged() || problem.mask || is_banded(problem));
   work.schedule.batch_fastest = shared_over_batch(problem);
   if (is_banded(problem) || problem.mask) {
-    // Half of L2 is what every multiprocessor can keep near it.
+    // Every multiprocessor can keep half of L2 near it, and Q and the output pass through too.
     const i64 kv_bytes = i64{mean_rows(problem, problem.k)} *
                          (problem.head_dim + problem.value_dim) * bytes_of(problem.type);
     work.schedule.together =
-        heads_together(problem, problem.heads, problem.group(), kv_bytes, limits.l2_bytes / 2);
+        heads_together(problem, problem.heads, problem.group(), kv_bytes, limits.l2_bytes / 4);
     work.schedule.last_tile_first = problem.band.right != Band::kOpen || !is_banded(problem);
     enlarge_last_group(problem, grid, work.schedule);
   }

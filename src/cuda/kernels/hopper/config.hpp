@@ -35,55 +35,6 @@ struct Warpgroups {
   }
 };
 
-struct ForwardConfig {
-  static constexpr const char* kSource = "cuda/kernels/hopper/forward.cu";
-  static constexpr const char* kEntry = "rapt_hopper_forward";
-  static constexpr int kItemSlots = 4;
-
-  ScoreOptions scores;
-  Warpgroups groups;
-  int head_dim = 0;
-  int value_dim = 0;
-  int tile_keys = 0;
-  int q_slots = 0;
-  int kv_slots = 0;  ///< Each holds a tile of K or one of V.
-  int bias_slots = 0;
-  bool peeled = false;  ///< See `OnlineSoftmax::next_tile`.
-  u8 padding[3] = {};
-
-  [[nodiscard]] constexpr int queries() const { return kSlabRows * groups.consumers; }
-  [[nodiscard]] constexpr int keys() const { return tile_keys; }
-  [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(queries(), head_dim); }
-  [[nodiscard]] constexpr TileShape k_tile() const { return TileShape::of(tile_keys, head_dim); }
-  [[nodiscard]] constexpr TileShape v_tile() const { return TileShape::of(tile_keys, value_dim); }
-  [[nodiscard]] constexpr TileShape bias_tile() const {
-    return bias_tile_of(scores, queries(), tile_keys);
-  }
-  [[nodiscard]] constexpr TileShape kv_slot() const {
-    return k_tile().bytes() > v_tile().bytes() ? k_tile() : v_tile();
-  }
-
-  struct SharedMap {
-    u32 q, kv, bias, staging, item_ring, q_ring, kv_ring, bias_ring, end;
-  };
-
-  [[nodiscard]] constexpr SharedMap shared_map() const {
-    SharedCarver memory;
-    return {.q = memory.tiles(q_slots, q_tile()),
-            .kv = memory.tiles(kv_slots, kv_slot()),
-            .bias = memory.tiles(bias_slots, bias_tile()),
-            .staging = memory.tiles(groups.consumer_warps(), kStoreStaging),
-            .item_ring = memory.bytes(ring_bytes(kItemSlots, kItemBytes)),
-            .q_ring = memory.bytes(ring_bytes(q_slots)),
-            .kv_ring = memory.bytes(ring_bytes(kv_slots, kStepBytes)),
-            .bias_ring = memory.bytes(ring_bytes(bias_slots)),
-            .end = memory.bytes(0)};
-  }
-
-  [[nodiscard]] constexpr int threads() const { return groups.threads(); }
-  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
-};
-
 /// Both head sizes are multiples of 16, so that no product runs from one plane into the next.
 struct Float32ForwardConfig {
   static constexpr const char* kSource = "cuda/kernels/hopper/forward_float32.cu";

@@ -58,11 +58,12 @@ class Ring {
 
   [[nodiscard]] RAPT_INLINE Slot peek() const { return at(position_ >> 1, position_ & 1); }
 
-  /// What `next` last returned.
-  [[nodiscard]] RAPT_INLINE Slot previous() const {
-    const Slot slot = peek();
+  [[nodiscard]] RAPT_INLINE Slot before(const Slot& slot) const {
     return slot.index == 0 ? at(kSlots - 1, slot.parity ^ 1) : at(slot.index - 1, slot.parity);
   }
+
+  /// What `next` last returned.
+  [[nodiscard]] RAPT_INLINE Slot previous() const { return before(peek()); }
 
   RAPT_INLINE Slot next() {
     const Slot slot = peek();
@@ -129,20 +130,28 @@ RAPT_INLINE void publish_items(ItemRing& items, const Schedule& schedule, bool c
   }
 }
 
-/// Calls `work(item, steps)` for each item that the producer publishes.
-template <class ItemRing, class Work>
-RAPT_INLINE void for_each_item(ItemRing& items, Work work) {
+/// Calls `work(message)` for each slot of a ring, until it returns false.
+template <class Message, class MessageRing, class Work>
+RAPT_INLINE void for_each_message(MessageRing& ring, Work work) {
 #pragma unroll 1
   while (true) {
-    const Slot slot = items.next_full();
-    const ItemMessage& message = slot.message<ItemMessage>();
-    const int steps = ptx::uniform(message.steps);
-    if (steps == ItemMessage::kNoMoreItems) return;
-    work(message.item, steps);
+    const Slot slot = ring.next_full();
+    if (!work(slot.message<Message>())) return;
     slot.release();
     // Without this, ptxas 13.0 may lose track of convergence and, with it, of uniform registers.
     __syncwarp();
   }
+}
+
+/// Calls `work(item, steps)` for each item that the producer publishes.
+template <class ItemRing, class Work>
+RAPT_INLINE void for_each_item(ItemRing& items, Work work) {
+  for_each_message<ItemMessage>(items, [&](const ItemMessage& message) {
+    const int steps = ptx::uniform(message.steps);
+    if (steps == ItemMessage::kNoMoreItems) return false;
+    work(message.item, steps);
+    return true;
+  });
 }
 
 /// The frame of a warp-specialised kernel. One thread runs `set_up`. Then the first warpgroup hands

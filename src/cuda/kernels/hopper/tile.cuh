@@ -11,16 +11,26 @@ namespace rapt::cuda::hopper {
 /// The rows of one head of one sequence, as coordinates in a `Source`.
 class MappedRows {
  public:
+  struct Place {
+    int first_row;
+    int fine;
+    int coarse;
+  };
+
+  RAPT_INLINE MappedRows(const Source& tensor, Place place) : map_(tensor.map), place_(place) {}
+
   RAPT_INLINE MappedRows(const Source& tensor, int element_bytes, BatchIndex batch, int head,
                          int start, int rows)
-      : map_(tensor.map), first_row_(Source::kRows - rows) {
+      : map_(tensor.map), place_{.first_row = Source::kRows - rows} {
     const u64 offset =
         static_cast<u64>(tensor.layout.offset(batch, head) +
-                         static_cast<u64>(tensor.layout.row) * (start - first_row_)) *
+                         static_cast<u64>(tensor.layout.row) * (start - place_.first_row)) *
         element_bytes;
-    fine_ = static_cast<int>(offset >> Source::kFineShift) & (Source::kRows - 1);
-    coarse_ = static_cast<int>(offset >> Source::kCoarseShift);
+    place_.fine = static_cast<int>(offset >> Source::kFineShift) & (Source::kRows - 1);
+    place_.coarse = static_cast<int>(offset >> Source::kCoarseShift);
   }
+
+  [[nodiscard]] RAPT_INLINE Place place() const { return place_; }
 
   /// One thread calls this. Rows and columns past the end arrive as zeros.
   template <TileShape kShape>
@@ -28,8 +38,8 @@ class MappedRows {
 #pragma unroll
     for (int panel = 0; panel < kShape.panels(); ++panel) {
       ptx::cp_async_bulk_tensor(to + panel * kShape.panel_bytes(), map_,
-                                column + panel * kShape.panel_columns(), first_row_ + row, fine_,
-                                coarse_, barrier);
+                                column + panel * kShape.panel_columns(), place_.first_row + row,
+                                place_.fine, place_.coarse, barrier);
     }
   }
 
@@ -37,24 +47,24 @@ class MappedRows {
   RAPT_INLINE void prefetch(int row) const {
 #pragma unroll
     for (int panel = 0; panel < kShape.panels(); ++panel) {
-      ptx::cp_async_bulk_prefetch_tensor(map_, panel * kShape.panel_columns(), first_row_ + row,
-                                         fine_, coarse_);
+      ptx::cp_async_bulk_prefetch_tensor(map_, panel * kShape.panel_columns(),
+                                         place_.first_row + row, place_.fine, place_.coarse);
     }
   }
 
  private:
   const TensorMap& map_;
-  int first_row_;
-  int fine_;
-  int coarse_;
+  Place place_;
 };
 
-RAPT_INLINE MappedRows query_rows(const Source& tensor, const Sequence& sequence, int head) {
-  return {tensor, 2, sequence.batch, head, sequence.q_start, sequence.q_rows};
+RAPT_INLINE MappedRows query_rows(const Source& tensor, const Sequence& sequence, int head,
+                                  int element_bytes = 2) {
+  return {tensor, element_bytes, sequence.batch, head, sequence.q_start, sequence.q_rows};
 }
 
-RAPT_INLINE MappedRows key_rows(const Source& tensor, const Sequence& sequence, int head) {
-  return {tensor, 2, sequence.batch, head, sequence.k_start, sequence.k_rows};
+RAPT_INLINE MappedRows key_rows(const Source& tensor, const Sequence& sequence, int head,
+                                int element_bytes = 2) {
+  return {tensor, element_bytes, sequence.batch, head, sequence.k_start, sequence.k_rows};
 }
 
 RAPT_INLINE MappedRows bias_rows(const Source& bias, const TileShape& tile,
@@ -83,10 +93,10 @@ class Operand {
   explicit RAPT_INLINE Operand(u32 tile, int row = 0, int column = 0)
       : start_((tile + kShape.plain_offset(row, column)) / 16 + (kPanelStride << 16)) {}
 
-  /// The matrix descriptor of the `step`th 16 terms of the sum.
+  /// The matrix descriptor of the `step`th 32 bytes of the sum.
   [[nodiscard]] RAPT_INLINE u64 at(int step) const {
-    const u32 offset =
-        kTransposed ? kShape.plain_offset(16 * step, 0) : kShape.plain_offset(0, 16 * step);
+    const int term = step * 32 / kShape.element_bytes;
+    const u32 offset = kTransposed ? kShape.plain_offset(term, 0) : kShape.plain_offset(0, term);
     return static_cast<u64>(kEightRowStride | kSwizzle << 30) << 32 | (start_ + offset / 16);
   }
 
@@ -99,7 +109,7 @@ class Operand {
   u32 start_;
 };
 
-/// Starts d = A B, or d += A B, over the `step`th 16 terms.
+/// Starts d = A B, or d += A B, over the `step`th 32 bytes of terms.
 template <Scalar kType, int kCount, class A, class B>
 RAPT_INLINE void multiply_step(float (&d)[kCount], const A& a, const B& b, int step, bool add) {
   ptx::Wgmma<2 * kCount>::template run<kType, A::kTransposed, B::kTransposed>(d, a.at(step),
@@ -119,7 +129,7 @@ RAPT_INLINE void multiply_step(float (&d)[kCount], const PackedFragment<kColumns
 template <Scalar kType, int kTerms, int kCount, class A, class B>
 RAPT_INLINE void multiply(float (&d)[kCount], const A& a, const B& b, bool add) {
 #pragma unroll
-  for (int step = 0; step < ceil_div(kTerms, 16); ++step) {
+  for (int step = 0; step < ceil_div(kTerms * bytes_of(kType), 32); ++step) {
     multiply_step<kType>(d, a, b, step, add || step > 0);
   }
 }

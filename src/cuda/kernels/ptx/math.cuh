@@ -40,6 +40,17 @@ RAPT_INLINE u32 pack(float low, float high) {
   return pair;
 }
 
+/// Rounds four floats to fp8, the first into the lowest byte. Needs compute capability 8.9.
+RAPT_INLINE u32 pack_e4m3(const float (&values)[4]) {
+  u32 four;
+  asm("{ .reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return four;
+}
+
 /// Half 0 (low) or 1 (high) of a packed pair.
 template <Scalar kType>
 RAPT_INLINE float unpack(u32 pair, int half) {

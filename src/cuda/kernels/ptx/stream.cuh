@@ -45,6 +45,15 @@ RAPT_INLINE void cp_async_or_zeros(u32 address, const void* pointer, bool exists
   }
 }
 
+/// Makes the barrier's phase wait for this thread's copies so far. It does not count as an arrival.
+RAPT_INLINE void cp_async_mbarrier_arrive(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+RAPT_INLINE void prefetch_l1(const void* pointer) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(pointer));
+}
+
 /// Closes a group of this thread's copies, which may be empty.
 RAPT_INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -1,4 +1,5 @@
-// Hopper's warpgroup matrix product, 64 x N x 16, for every N that is a multiple of 8.
+// Hopper's warpgroup matrix product, 64 x N x 16 (in fp8, x 32), for every N that is a multiple
+// of 8.
 //
 // The order of use is: `wgmma_fence`, the products, `wgmma_commit`, and later `wgmma_wait`. Until
 // the wait, no other instruction may touch the accumulators or the registers that hold A, and
@@ -32,7 +33,7 @@ RAPT_INLINE void setmaxnreg_inc() {
 }
 
 /// d = A B, or d += A B. B is a shared-memory descriptor; A is one too, or four registers.
-/// A "transposed" operand has M or N, and not K, as its contiguous axis.
+/// A "transposed" operand has M or N, and not K, as its contiguous axis. fp8 has none.
 template <int kN>
 struct Wgmma;
 
@@ -77,18 +78,20 @@ struct Wgmma;
 #define RAPT_BIND_FIRST "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
 #define RAPT_BIND(i, j, k, l) , "+f"(d[i]), "+f"(d[j]), "+f"(d[k]), "+f"(d[l])
 
-#define RAPT_ASM(N, TYPE, ADD, OPERANDS, ...)                                                      \
+#define RAPT_ASM(N, K_AND_TYPES, ADD, OPERANDS, ...)                                               \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n"                                \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                     \
+               "wgmma.mma_async.sync.aligned.m64n" #N K_AND_TYPES                                  \
                " {" RAPT_ACC_##N(RAPT_NAMES) "}, " OPERANDS "; }"                                  \
                : RAPT_ACC_##N(RAPT_BIND)                                                           \
                : "r"(static_cast<int>(add)), __VA_ARGS__)
 
-#define RAPT_TYPED_ASM(N, ...)                                                                     \
+#define RAPT_TYPED_ASM(N, ADD, OPERANDS, TRANSPOSES, ...)                                          \
   if constexpr (kType == Scalar::bfloat16) {                                                       \
-    RAPT_ASM(N, "bf16", __VA_ARGS__);                                                              \
+    RAPT_ASM(N, "k16.f32.bf16.bf16", ADD, OPERANDS TRANSPOSES, __VA_ARGS__);                       \
+  } else if constexpr (kType == Scalar::float16) {                                                 \
+    RAPT_ASM(N, "k16.f32.f16.f16", ADD, OPERANDS TRANSPOSES, __VA_ARGS__);                         \
   } else {                                                                                         \
-    RAPT_ASM(N, "f16", __VA_ARGS__);                                                               \
+    RAPT_ASM(N, "k32.f32.e4m3.e4m3", ADD, OPERANDS, __VA_ARGS__);                                  \
   }
 
 #define RAPT_WGMMA(N, ADD, B, TB, A0, A1, A2, A3)                                                  \
@@ -96,13 +99,13 @@ struct Wgmma;
   struct Wgmma<N> {                                                                                \
     template <Scalar kType, bool kTransposedA, bool kTransposedB>                                  \
     static RAPT_INLINE void run(float (&d)[(N) / 2], u64 a, u64 b, bool add) {                     \
-      RAPT_TYPED_ASM(N, ADD, "%" #A0 ", %" #B ", add, 1, 1, %" #A1 ", %" #TB,                      \
+      RAPT_TYPED_ASM(N, ADD, "%" #A0 ", %" #B ", add, 1, 1", ", %" #A1 ", %" #TB,                  \
                      "l"(b), "n"(int{kTransposedB}), "l"(a), "n"(int{kTransposedA}))               \
     }                                                                                              \
     template <Scalar kType, bool kTransposedB>                                                     \
     static RAPT_INLINE void run(float (&d)[(N) / 2], const u32* a, u64 b, bool add) {              \
       RAPT_TYPED_ASM(N, ADD,                                                                       \
-                     "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, %" #TB,        \
+                     "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1", ", %" #TB,    \
                      "l"(b), "n"(int{kTransposedB}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))   \
     }                                                                                              \
   };

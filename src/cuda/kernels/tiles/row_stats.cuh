@@ -6,14 +6,19 @@
 
 namespace rapt::cuda {
 
-/// The reference for a row whose scores reach `max`. Up to 2^7 the rounded product serves, and
-/// exponents take one fused multiply-add. Beyond, its rounding would show, so `max` itself is
-/// subtracted first. For float32 inputs it always would.
+/// Up to 2^7 the rounded product of a row's maximum serves as its `offset`, and exponents take one
+/// fused multiply-add. Beyond, its rounding would show, so the maximum itself is subtracted first.
+/// For float32 inputs it always would.
+template <Scalar kType>
+RAPT_INLINE bool needs_no_shift(float offset) {
+  return fabsf(offset) < (kType == Scalar::float32 ? 0.0F : 128.0F);
+}
+
+/// The reference for a row whose scores reach `max`.
 template <Scalar kType>
 RAPT_INLINE RowStats reference_for(float max, float to_exponent) {
-  constexpr float kLargest = kType == Scalar::float32 ? 0 : 128;
   const float offset = max * to_exponent;
-  if (fabsf(offset) < kLargest) return {0, offset};
+  if (needs_no_shift<kType>(offset)) return {0, offset};
   return {max == -kInfinity ? 0 : max, 0};
 }
 

@@ -47,8 +47,6 @@ class ScoreRules {
     load_key_bias<0>();
     load_key_bias<1>();
     if constexpr (kOptions.dropout) {
-      // Beside other options there are no registers for round keys hoisted out of the loop.
-      if constexpr (kOptions.scaled || kOptions.mask) asm volatile("" : "+l"(dropout_key));
       const int index = sequence.index;
       kept_.fetch(row, column, [&](int block_row, int block_column, int word) {
         return params.dropout.keep_bits(dropout_key, index, head, block_row, block_column, word);
@@ -61,6 +59,18 @@ class ScoreRules {
   /// `on_slope(i, slope)` is told the cap's derivative at register `i`.
   template <class OnSlope>
   RAPT_INLINE void apply(Scores& scores, const BiasTile& tile, OnSlope on_slope) const {
+    adjust(scores, tile, on_slope);
+    hide(scores);
+  }
+
+  RAPT_INLINE void apply(Scores& scores, const BiasTile& tile = {}) const {
+    apply(scores, tile, [](int, float) {});
+  }
+
+  // The two halves of `apply`.
+
+  template <class OnSlope>
+  RAPT_INLINE void adjust(Scores& scores, const BiasTile& tile, OnSlope on_slope) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if constexpr (kOptions.softcap) {
@@ -74,15 +84,13 @@ class ScoreRules {
     add_bias<0>(scores, tile);
     add_bias<1>(scores, tile);
     if constexpr (kOptions.alibi) add_alibi(scores);
+  }
 
+  RAPT_INLINE void hide(Scores& scores) const {
     if ((flags_ & kCutByBand) != 0) hide_outside_band(scores);
     if (kOptions.mask && (flags_ & kCutByMask) != 0) {
       visible_.for_each([&](int i, bool visible) { scores[i] = visible ? scores[i] : -kInfinity; });
     }
-  }
-
-  RAPT_INLINE void apply(Scores& scores, const BiasTile& tile = {}) const {
-    apply(scores, tile, [](int, float) {});
   }
 
   /// Zeroes the dropped probabilities. Their scale is left to the caller's last step.
@@ -232,22 +240,29 @@ class ScoreRules {
   RAPT_INLINE void hide_outside_band(Scores& scores) const {
     constexpr int kWordColumns = 128;
     const int lane = ptx::lane_here();
+    const int row = row_ + lane_row(lane);
+    const int first = column_ + lane_column(lane);
+    // How many of the lane's columns lie before a given one. Eight rows down, a diagonal has two
+    // more.
+    const auto before = [&](int column) {
+      return ((column - first + 7) >> 3) + ((column - first + 6) >> 3);
+    };
+    const int begin = before(row + (kTransposed ? -sequence_.high : sequence_.low));
+    const int end = before(row + 1 + (kTransposed ? -sequence_.low : sequence_.high));
+    const int limit = before(kTransposed ? sequence_.q_rows : sequence_.k_rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = row_ + lane_row(lane) + 8 * half;
-      const Range visible = kTransposed ? sequence_.queries_of_any({row, row + 1})
-                                        : sequence_.keys_of_all({row, row + 1});
+      const bool exists = !kTransposed || row + 8 * half < sequence_.k_rows;
 #pragma unroll
-      for (int first = 0; first < kColumns; first += kWordColumns) {
-        const auto bits_below = [&](int column) {
-          const int ahead = clamped(column - column_ - first - lane_column(lane), 0, kWordColumns);
-          return __funnelshift_lc(~0U, 0, ahead / 8 * 2 + lesser(ahead % 8, 2));
+      for (int word = 0; word < ceil_div(kColumns, kWordColumns); ++word) {
+        const auto ones = [&](int count) {
+          return __funnelshift_lc(~0U, 0, greater(count - 32 * word, 0));
         };
-        const u32 bits = bits_below(visible.end) & ~bits_below(visible.begin);
+        const u32 bits = ones(exists ? lesser(end + 2 * half, limit) : 0) & ~ones(begin + 2 * half);
 #pragma unroll
-        for (int bit = 0; bit < lesser(kColumns - first, kWordColumns) / 4; ++bit) {
-          float& score = scores[first / 2 + bit / 2 * 4 + 2 * half + bit % 2];
-          score = (bits & 1U << bit) != 0 ? score : -kInfinity;
+        for (int bit = 0; bit < lesser(kColumns, kWordColumns) / 4; ++bit) {
+          const int i = word * kWordColumns / 2 + bit / 2 * 4 + 2 * half + bit % 2;
+          if (i < kCount) scores[i] = (bits & 1U << bit) != 0 ? scores[i] : -kInfinity;
         }
       }
     }

@@ -11,152 +11,170 @@
 
 namespace rapt::cuda {
 
+RAPT_INLINE float max_across_row(float own) {
+  return across_row(own, [](float a, float b) { return fmaxf(a, b); });
+}
+
+template <int kCount>
+RAPT_INLINE float row_max(const float (&scores)[kCount], int half) {
+  float own[2] = {scores[2 * half], scores[2 * half + 1]};
+#pragma unroll
+  for (int i = 4; i < kCount; ++i) {
+    if (half_of(i) == half) own[i % 2] = fmaxf(own[i % 2], scores[i]);
+  }
+  return max_across_row(fmaxf(own[0], own[1]));
+}
+
+/// Sets the `offset` that gives the score `max` a weight of 1, and subtracts any shift from the
+/// scores. Returns whether some row of the warp has a shift, or no reference at all.
+template <Scalar kType, int kCount>
+RAPT_INLINE bool adopt_reference(const float (&max)[2], float (&offset)[2], float (&scores)[kCount],
+                                 float to_exponent) {
+  float shift[2];
+  bool unusual = false;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const RowStats reference = reference_for<kType>(max[half], to_exponent);
+    offset[half] = reference.offset;
+    shift[half] = reference.shift;
+    unusual |= reference.shift != 0 || max[half] == -kInfinity;
+  }
+  unusual = ptx::any(unusual);
+  if (unusual) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] -= shift[half_of(i)];
+  }
+  return unusual;
+}
+
 template <Scalar kType>
 class OnlineSoftmax {
  public:
-  // Both of these turn a tile's scores into packed, unnormalised probabilities.
+  // Both of these turn a tile's scores into packed weights: unnormalised probabilities.
 
   template <int kCount>
-  RAPT_INLINE void first_tile(float (&scores)[kCount], u32 (&probabilities)[kCount / 2],
+  RAPT_INLINE void first_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
                               float to_exponent) {
     move_reference(scores, to_exponent);
-    sum_and_pack(probabilities, sum_, [&](int i) { return weight(scores, i, to_exponent); });
+    weigh(scores, weights, sum_, to_exponent);
   }
 
   /// Rescales `out`, the sum of the earlier tiles' weighted values, if the reference moves.
-  /// `kPeeled` gives the first attempt its own copy of the code, which takes a few more registers.
-  template <bool kPeeled = false, int kCount, int kOutCount>
-  RAPT_INLINE void next_tile(float (&scores)[kCount], u32 (&probabilities)[kCount / 2],
+  template <int kCount, int kOutCount>
+  RAPT_INLINE void next_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
                              float (&out)[kOutCount], float to_exponent) {
     float tile_sum[2];
-    const auto attempt = [&] {
-      sum_and_pack(probabilities, tile_sum, [&](int i) { return weight(scores, i, to_exponent); });
-    };
-    bool careful = mood_ != Mood::hopeful;
-    bool done = false;
-    if (kPeeled && !careful) {
-      attempt();
-      careful = went_wrong(tile_sum);
-      done = !careful;
-    }
+    bool careful = !hopeful();
 #pragma unroll 1
-    while (!done) {
-      if (careful) {
-        const float before[2] = {max_[0], max_[1]};
-        move_reference(scores, to_exponent);
-        rescale(before, out, to_exponent);
-      }
-      attempt();
-      if (careful || !went_wrong(tile_sum)) break;
+    while (true) {
+      if (careful) move_reference(scores, out, to_exponent);
+      weigh(scores, weights, tile_sum, to_exponent);
+      if (careful || !ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kDominance)) break;
+      note_failure();
       careful = true;
     }
-    sum_[0] += tile_sum[0];
-    sum_[1] += tile_sum[1];
+    add(tile_sum);
   }
 
-  /// For float32 inputs: always careful, and leaves the probabilities in `scores`.
+  /// For float32 inputs: always careful, and leaves the weights in `scores`.
   template <int kCount, int kOutCount>
   RAPT_INLINE void exact_tile(float (&scores)[kCount], float (&out)[kOutCount], float to_exponent) {
-    const float before[2] = {max_[0], max_[1]};
-    move_reference(scores, to_exponent);
-    rescale(before, out, to_exponent);
+    move_reference(scores, out, to_exponent);
     float tile_sum[2] = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = weight(scores, i, to_exponent);
+      scores[i] = ptx::ex2(exponent(scores[i], half_of(i), to_exponent));
       tile_sum[half_of(i)] += scores[i];
     }
+    add(tile_sum);
+  }
+
+  /// Whether the next tile may try the reference as it is.
+  [[nodiscard]] RAPT_INLINE bool hopeful() const { return mood_ == 0; }
+
+  // A row's reference and its sum. All four lanes of the row call these.
+
+  [[nodiscard]] RAPT_INLINE float max(int half) const { return max_[half]; }
+  [[nodiscard]] RAPT_INLINE float sum(int half) const {
+    return across_row(sum_[half], [](float a, float b) { return a + b; });
+  }
+  /// The same in half the shuffles, where `half` is the lane's parity.
+  [[nodiscard]] RAPT_INLINE float sum_by_parity(int half) const {
+    return summed_by_parity(sum_, half);
+  }
+  /// What that row's output is divided by.
+  static RAPT_INLINE float divisor_by_parity(int /*half*/, float sum) { return sum; }
+
+ protected:
+  /// A key that outweighs the rest of its row by more than this must get a weight of exactly 1, or
+  /// its rounding would spoil the row's small gradients.
+  static constexpr float kDominance = 256;
+
+  static RAPT_INLINE float summed_by_parity(const float (&own)[2], int half) {
+    const float pair =
+        (half == 0 ? own[0] : own[1]) + ptx::shfl_xor(half == 0 ? own[1] : own[0], 1);
+    return pair + ptx::shfl_xor(pair, 2);
+  }
+
+  [[nodiscard]] RAPT_INLINE bool unsettled() const { return (mood_ & kUnsettled) != 0; }
+  RAPT_INLINE void note_failure() { mood_ = kFailed | kUnsettled; }
+
+  [[nodiscard]] RAPT_INLINE float exponent(float score, int half, float to_exponent) const {
+    return fmaf(score, to_exponent, -offset_[half]);
+  }
+
+  template <int kCount>
+  RAPT_INLINE void weigh(const float (&scores)[kCount], u32 (&weights)[kCount / 2],
+                         float (&sums)[2], float to_exponent) const {
+#pragma unroll
+    for (int pair = 0; pair < kCount / 2; ++pair) {
+      const int half = pair % 2;
+      const float first = ptx::ex2(exponent(scores[2 * pair], half, to_exponent));
+      const float second = ptx::ex2(exponent(scores[2 * pair + 1], half, to_exponent));
+      sums[half] = pair < 2 ? first + second : sums[half] + (first + second);
+      weights[pair] = ptx::pack<kType>(first, second);
+    }
+  }
+
+  RAPT_INLINE void add(const float (&tile_sum)[2]) {
     sum_[0] += tile_sum[0];
     sum_[1] += tile_sum[1];
   }
 
-  /// A row's sum and its reference. All four lanes of the row call it.
-  [[nodiscard]] RAPT_INLINE float sum(int half) const {
-    return across_row(sum_[half], [](float a, float b) { return a + b; });
-  }
-  [[nodiscard]] RAPT_INLINE float max(int half) const { return max_[half]; }
-
- private:
-  /// Far below overflow, because a key that outweighs the rest of its row by more than this must
-  /// get a probability of exactly 1, or its rounding would spoil the row's small gradients.
-  static constexpr float kLargestSum = 256;
-
-  /// The same in the whole warp. Only a hopeful one skips the maximum.
-  enum class Mood : u32 {
-    hopeful,
-    unsettled,  ///< Some row has no reference yet, or needs a shift.
-    climbing,   ///< Hoping has failed once.
-  };
-
-  RAPT_INLINE bool went_wrong(const float (&tile_sum)[2]) {
-    const bool wrong = ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kLargestSum);
-    if (wrong) mood_ = Mood::climbing;
-    return wrong;
-  }
-
-  template <int kCount>
-  [[nodiscard]] RAPT_INLINE float weight(const float (&scores)[kCount], int i,
-                                         float to_exponent) const {
-    return ptx::ex2(fmaf(scores[i], to_exponent, -offset_[half_of(i)]));
-  }
-
-  template <int kPairs, class Weight>
-  static RAPT_INLINE void sum_and_pack(u32 (&probabilities)[kPairs], float (&sums)[2],
-                                       Weight weight) {
-#pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      const float first = weight(2 * pair);
-      const float second = weight(2 * pair + 1);
-      sums[pair % 2] = pair < 2 ? first + second : sums[pair % 2] + (first + second);
-      probabilities[pair] = ptx::pack<kType>(first, second);
-    }
-  }
-
-  /// Takes the true maximum as the reference, and subtracts its shift from the scores.
+  /// Takes the true maximum as the reference.
   template <int kCount>
   RAPT_INLINE void move_reference(float (&scores)[kCount], float to_exponent) {
-    float max[2][2] = {{max_[0], max_[0]}, {max_[1], max_[1]}};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      max[half_of(i)][i % 2] = fmaxf(max[half_of(i)][i % 2], scores[i]);
-    }
-    float shift[2];
-    bool unusual = false;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      max_[half] = across_row(fmaxf(max[half][0], max[half][1]),
-                              [](float a, float b) { return fmaxf(a, b); });
-      const RowStats reference = reference_for<kType>(max_[half], to_exponent);
-      offset_[half] = reference.offset;
-      shift[half] = reference.shift;
-      unusual |= reference.shift != 0 || max_[half] == -kInfinity;
-    }
-    unusual = ptx::any(unusual);
-    if (unusual) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] -= shift[half_of(i)];
-    }
-    if (mood_ != Mood::climbing) mood_ = unusual ? Mood::unsettled : Mood::hopeful;
+    max_[0] = fmaxf(max_[0], row_max(scores, 0));
+    max_[1] = fmaxf(max_[1], row_max(scores, 1));
+    const bool unusual = adopt_reference<kType>(max_, offset_, scores, to_exponent);
+    mood_ = (mood_ & kFailed) | (unusual ? kUnsettled : 0);
   }
 
-  template <int kOutCount>
-  RAPT_INLINE void rescale(const float (&max_before)[2], float (&out)[kOutCount],
-                           float to_exponent) {
-    if (!ptx::any(max_[0] != max_before[0] || max_[1] != max_before[1])) return;
-    float factor[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      factor[half] = reference_change<kType>(max_before[half], max_[half], to_exponent);
-      sum_[half] *= factor[half];
-    }
+  /// The same after the first tile. Returns the factors by which it rescaled the two rows.
+  template <int kCount, int kOutCount>
+  RAPT_INLINE float2 move_reference(float (&scores)[kCount], float (&out)[kOutCount],
+                                    float to_exponent) {
+    const float before[2] = {max_[0], max_[1]};
+    move_reference(scores, to_exponent);
+    if (!ptx::any(max_[0] != before[0] || max_[1] != before[1])) return {1, 1};
+    const float factor[2] = {reference_change<kType>(before[0], max_[0], to_exponent),
+                             reference_change<kType>(before[1], max_[1], to_exponent)};
+    sum_[0] *= factor[0];
+    sum_[1] *= factor[1];
 #pragma unroll
     for (int i = 0; i < kOutCount; ++i) out[i] *= factor[half_of(i)];
+    return {factor[0], factor[1]};
   }
 
-  float max_[2] = {-kInfinity, -kInfinity};  ///< As of the last careful tile.
+ private:
+  // The bits of the mood, which is the same in the whole warp.
+  static constexpr u32 kUnsettled = 1;  ///< Some row has no fit reference, or needs a shift.
+  static constexpr u32 kFailed = 2;     ///< Hoping has failed once.
+
+  float max_[2] = {-kInfinity, -kInfinity};  ///< As of the last move.
   float offset_[2] = {};
   float sum_[2] = {};  ///< This lane's part.
-  Mood mood_ = Mood::unsettled;
+  u32 mood_ = kUnsettled;
 };
 
 }  // namespace rapt::cuda

@@ -29,9 +29,6 @@ RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
   constexpr int kPassWords = 16;
   constexpr int kPieceBytes = 16;
   const int lane = ptx::lane_here();
-  const int piece = lane % 8;
-  const int first_row = lane / 8;
-  char* const lane_data = to.data + first_row * to.pitch + piece * kPieceBytes;
 
 #pragma unroll
   for (int pass = 0; pass < ceil_div(kWords, kPassWords); ++pass) {
@@ -44,16 +41,25 @@ RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
       ptx::stmatrix(staging + kStoreStaging.offset(matrix_lane_row(lane), column), matrices);
     }
     __syncwarp();
+    // Half a line takes four lanes, and the next four then take a row in the other banks.
+    const bool half = kWords - pass * kPassWords <= kPassWords / 2;
+    const int piece = lane % (half ? 4 : 8);
+    const int first_row = lane / 8 + (half ? lane & 4 : 0);
+    const int down = half ? 8 : 4;
     ptx::Words pieces[kWarpRows / 4];
 #pragma unroll
     for (int i = 0; i < kWarpRows / 4; ++i) {
-      pieces[i] = ptx::ld_shared_v4(staging + kStoreStaging.offset(first_row + 4 * i, piece * 8));
+      if (down * i >= kWarpRows) continue;
+      pieces[i] =
+          ptx::ld_shared_v4(staging + kStoreStaging.offset(first_row + down * i, piece * 8));
     }
     const int byte = pass * kStoreStaging.span;
+    char* const lane_data = to.data + first_row * to.pitch + piece * kPieceBytes;
 #pragma unroll
     for (int i = 0; i < kWarpRows / 4; ++i) {
-      ptx::st_global_v4_if(first_row + 4 * i < to.rows && byte + piece * kPieceBytes < to.bytes,
-                           lane_data + 4 * i * to.pitch + byte, pieces[i]);
+      if (down * i >= kWarpRows) continue;
+      ptx::st_global_v4_if(first_row + down * i < to.rows && byte + piece * kPieceBytes < to.bytes,
+                           lane_data + down * i * to.pitch + byte, pieces[i]);
     }
     __syncwarp();
   }

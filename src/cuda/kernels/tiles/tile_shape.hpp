@@ -15,9 +15,10 @@ struct TileShape {
   int element_bytes = 2;
   int span = 128;  ///< 64 or 128.
 
-  /// 16-bit elements, in the widest panels that do not add padding.
-  static constexpr TileShape of(int rows, int columns) {
-    return {rows, columns, 2, round_up(columns, 32) % 64 == 0 ? 128 : 64};
+  /// In the widest panels that do not add padding.
+  static constexpr TileShape of(int rows, int columns, int element_bytes = 2) {
+    return {rows, columns, element_bytes,
+            round_up(columns * element_bytes, 64) % 128 == 0 ? 128 : 64};
   }
 
   [[nodiscard]] constexpr int panel_columns() const { return span / element_bytes; }

@@ -48,9 +48,8 @@ RAPT_INLINE Range visible_span(const Strided& mask_cells, BatchIndex batch, int 
                      __reduce_max_sync(ptx::kAllLanes, span.end) * kSide});
 }
 
-/// The tiles of keys for an item of queries, first to last. With several `kParts`, the flags are
-/// those of each part of the queries in turn.
-template <bool kMask, int kQueries, int kKeys, int kParts = 1>
+/// The tiles of keys for an item of queries, first to last.
+template <bool kMask, int kQueries, int kKeys>
 class KeyTiles {
  public:
   static constexpr bool kAllVisible = !kMask;
@@ -68,19 +67,9 @@ class KeyTiles {
     return {candidate, item_.head, flags};
   }
 
-  /// A part that sees nothing of a tile may still have to work through it, and hide it all.
   [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
-    u32 flags = 0;
-    bool visible = false;
-#pragma unroll 1
-    for (int part = 0; part < kParts; ++part) {
-      const u32 own = classify<kMask>(mask_cells_, item_.sequence, item_.head,
-                                      tile_range(item_.tile * kParts + part, kQueries / kParts),
-                                      tile_range(candidate, kKeys));
-      flags |= (own != 0 ? own : kCutByBand | kCutByMask) << (kTileFlagBits * part);
-      visible |= own != 0;
-    }
-    return visible ? flags : 0;
+    return classify<kMask>(mask_cells_, item_.sequence, item_.head,
+                           tile_range(item_.tile, kQueries), tile_range(candidate, kKeys));
   }
 
  private:

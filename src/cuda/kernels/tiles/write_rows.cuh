@@ -8,57 +8,90 @@
 
 namespace rapt::cuda {
 
+/// Where the results of a warp's rows go, and what else it takes to finish them.
+struct alignas(16) RowTargets {
+  char* out;
+  char* residual;
+  RowStats* stats;
+  float* lse;
+  int rows;  ///< That the sequence has left.
+  float to_exponent;
+  float sink;
+  float scale;  ///< Of the output.
+
+  /// From `row` of the sequence and from `column` on.
+  template <Scalar kType>
+  static RAPT_INLINE RowTargets of(const RowResults& results, const ScoreParams& params,
+                                   const Sequence& sequence, int head, int row, int column) {
+    const auto first = [&](const Strided& tensor) {
+      return tensor.offset(sequence.batch, head, sequence.q_start + row);
+    };
+    return {
+        .out = results.out.at<char>((first(results.out) + column) * bytes_of(kType)),
+        .residual = results.residual.at<char>(first(results.residual) + column),
+        .stats = results.stats.at<RowStats>(first(results.stats)),
+        .lse = results.lse.at<float>(first(results.lse)),
+        .rows = sequence.q_rows - row,
+        .to_exponent = params.to_exponent,
+        .sink = params.sinks.present && sequence.index >= 0 ? sink_of(params, head) : -kInfinity,
+        .scale = params.dropout.keep_scale};
+  }
+};
+
 template <Scalar kType>
 class RowWriter {
  public:
-  /// Does all that needs no output, so make it while the last product is running. `row` is the
-  /// warp's first within the sequence.
-  RAPT_INLINE RowWriter(const RowResults& results, const ScoreParams& params, const WorkItem& item,
-                        int row, Range columns, const OnlineSoftmax<kType>& softmax)
-      : results_(results), item_(item), row_(row), columns_(columns) {
+  /// Does all that needs no output, so make it while the last product is running.
+  template <class Softmax>
+  RAPT_INLINE RowWriter(const RowResults& results, const RowTargets& targets, int columns,
+                        const Softmax& softmax, bool writes_statistics = true)
+      : results_(results),
+        out_(targets.out),
+        residual_(targets.residual),
+        rows_(targets.rows),
+        columns_(columns) {
     // The even lanes of a fragment's row finish its upper row, and the odd ones its lower.
     const int lane = ptx::lane_here();
     const int half = lane % 2;
-    const float sums[2] = {softmax.sum(0), softmax.sum(1)};
-    Row own = finish(half == 0 ? sums[0] : sums[1], half == 0 ? softmax.max(0) : softmax.max(1),
-                     params.to_exponent);
-    const Sequence& sequence = item.sequence;
-    if (params.sinks.present) {
-      const float sink = sink_of(params, item.head);
-      if (ptx::any(sequence.index >= 0 && sink != -kInfinity)) {
-        own = with_sink(own, sink, params.to_exponent);
-      }
-    }
-    own.factor *= params.dropout.keep_scale;
+    const float sum = softmax.sum_by_parity(half);
+    Row own = finish(sum, half == 0 ? softmax.max(0) : softmax.max(1), targets.to_exponent);
+    const float divisor = softmax.divisor_by_parity(half, sum);
+    own.factor = sum == 0 ? 0 : ptx::rcp(divisor);
+    if (ptx::any(targets.sink != -kInfinity))
+      own = with_sink(own, targets.sink, targets.to_exponent);
+    own.factor *= targets.scale;
     factor_[0] = ptx::shfl(own.factor, lane & ~1);
     factor_[1] = ptx::shfl(own.factor, lane | 1);
 
-    const int own_row = row + lane_row(lane) + 8 * half;
-    const bool writes = lane % 4 < 2 && own_row < sequence.q_rows && columns.begin == 0;
-    const auto element = [&](const Strided& tensor) {
-      return tensor.offset(sequence.batch, item.head, sequence.q_start + own_row);
-    };
-    if (results.lse.present) {
-      ptx::st_global_if(writes, results.lse.at<float>(element(results.lse)), own.lse);
-    }
-    if (results.stats.present) {
-      ptx::st_global_v2_if(writes, results.stats.at<RowStats>(element(results.stats)),
-                           own.stats.shift, own.stats.offset);
-    }
-    out_ = span_of(results.out, bytes_of(kType), columns);
-    asm volatile("" : "+l"(out_.data), "+r"(out_.rows), "+f"(factor_[0]), "+f"(factor_[1]));
+    const int row = lane_row(lane) + 8 * half;
+    const bool writes = lane % 4 < 2 && row < rows_ && writes_statistics;
+    if (results.lse.present)
+      ptx::st_global_if(writes, targets.lse + row * results.lse.row, own.lse);
+    ptx::st_global_v2_if(writes && results.stats.present, targets.stats + row, own.stats.shift,
+                         own.stats.offset);
+    asm volatile("" : "+l"(out_), "+r"(rows_), "+f"(factor_[0]), "+f"(factor_[1]));
   }
+
+  /// `row` is the warp's first within the sequence.
+  RAPT_INLINE RowWriter(const RowResults& results, const ScoreParams& params, const WorkItem& item,
+                        int row, Range columns, const OnlineSoftmax<kType>& softmax)
+      : RowWriter(
+            results,
+            RowTargets::of<kType>(results, params, item.sequence, item.head, row, columns.begin),
+            columns.size(), softmax, columns.begin == 0) {}
 
   template <int kCount, class Staging>
   RAPT_INLINE void write(float (&out)[kCount], Staging staging) const {
-    if (ptx::any(out_.rows <= 0)) return;
+    if (ptx::any(rows_ <= 0)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) out[i] *= factor_[half_of(i)];
-    store_fragment<kType>(out_, staging, out, 1);
+    constexpr int kBytes = bytes_of(kType);
+    store_fragment<kType>({out_, results_.out.row * kBytes, rows_, columns_ * kBytes}, staging, out,
+                          1);
     if (!results_.residual.present) return;
 
-    const RowSpan residual =
-        span_of(results_.residual, 1, {columns_.begin, round_up(columns_.end, kResidualGroup)});
+    const RowSpan residual{residual_, static_cast<int>(results_.residual.row), rows_,
+                           round_up(columns_, kResidualGroup)};
     store_words<ceil_div(kCount, 8) * 2>(residual, staging, [&](int i) {
       const int first = i / 2 * 8 + i % 2 * 2;
       const int second = first + 4 < kCount ? first + 4 : first;
@@ -95,19 +128,12 @@ class RowWriter {
   }
 
  private:
-  [[nodiscard]] RAPT_INLINE RowSpan span_of(const Strided& tensor, int element_bytes,
-                                            Range columns) const {
-    const Sequence& sequence = item_.sequence;
-    return RowSpan::of(tensor, element_bytes, sequence.batch, item_.head, sequence.q_start,
-                       sequence.q_rows, row_, columns);
-  }
-
   const RowResults& results_;
-  const WorkItem& item_;
-  int row_;
-  Range columns_;
+  char* out_;
+  char* residual_;
+  int rows_;
+  int columns_;
   float factor_[2];
-  RowSpan out_;
 };
 
 }  // namespace rapt::cuda

@@ -1,0 +1,123 @@
+// An online softmax that almost never moves its reference.
+//
+// One warp that stops to rescale holds up the whole block, and on scores as wide as a trained
+// model's some warp would at most steps. Floats have the range to let the weights grow instead. The
+// one harm is to a key that outweighs the rest of its row: unless its weight is exactly 1, rounding
+// it for P V leaves an error in the output that swamps the row's small gradients. So where such a
+// key may be, its rounding error is added to the sum that the output is divided by.
+#pragma once
+
+#include "cuda/kernels/tiles/softmax.cuh"
+
+namespace rapt::cuda::hopper {
+
+/// The greatest of a lane's scores in one row, and 0. Positive floats are ordered as their bits
+/// are, and Hopper takes the greatest of three integers at once.
+template <int kCount>
+RAPT_INLINE float positive_max(const float (&scores)[kCount], int half) {
+  int bits[2] = {};
+#pragma unroll
+  for (int i = 2 * half; i < kCount; i += 4) {
+    int& most = bits[i / 4 % 2];
+    most = greater(most, greater(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
+  }
+  return __int_as_float(greater(bits[0], bits[1]));
+}
+
+/// A float for each of a lane's two rows, kept in shared memory since it is seldom needed.
+class Stashed {
+ public:
+  /// The warp has 256 bytes at `address`.
+  RAPT_INLINE Stashed(u32 address, float initial) : address_(address) {
+    own() = {initial, initial};
+  }
+
+  [[nodiscard]] RAPT_INLINE float2& own() const {
+    return ptx::shared_object<float2>(address_ + 8 * ptx::lane_here());
+  }
+
+ private:
+  u32 address_;
+};
+
+template <Scalar kType>
+class HopefulSoftmax : public OnlineSoftmax<kType> {
+  using Base = OnlineSoftmax<kType>;
+
+ public:
+  explicit RAPT_INLINE HopefulSoftmax(u32 stash) : rounding_(stash, 0) {}
+
+  /// For a `hopeful` softmax. If it returns false, `finish_tried_tile` comes next.
+  template <int kCount>
+  RAPT_INLINE bool try_tile(const float (&scores)[kCount], u32 (&weights)[kCount / 2],
+                            float (&tile_sum)[2], float to_exponent) {
+    this->weigh(scores, weights, tile_sum, to_exponent);
+    const bool usual = !ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > limit_);
+    if (usual) this->add(tile_sum);
+    return usual;
+  }
+
+  /// Returns false if the tile has to be done again, by `checked_tile`.
+  template <int kCount>
+  RAPT_INLINE bool finish_tried_tile(const float (&scores)[kCount], const float (&tile_sum)[2],
+                                     float to_exponent) {
+    if (!admit_largest(scores, to_exponent)) {
+      this->note_failure();
+      return false;
+    }
+    this->add(tile_sum);
+    limit_ = fminf(fminf(this->sum(0), this->sum(1)) * Base::kDominance, 1U << kHighestExponent);
+    return true;
+  }
+
+  /// Looks before it weighs. Rescales `out` if the reference moves after all.
+  template <int kCount, int kOutCount>
+  RAPT_INLINE void checked_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
+                                float (&out)[kOutCount], float to_exponent) {
+    if (this->unsettled() || !admit_largest(scores, to_exponent)) {
+      const float2 factor = this->move_reference(scores, out, to_exponent);
+      float2& rounding = rounding_.own();
+      rounding = {rounding.x * factor.x, rounding.y * factor.y};
+      limit_ = Base::kDominance;
+    }
+    float tile_sum[2];
+    this->weigh(scores, weights, tile_sum, to_exponent);
+    this->add(tile_sum);
+  }
+
+  [[nodiscard]] RAPT_INLINE float divisor_by_parity(int half, float sum) const {
+    const float2 rounding = rounding_.own();
+    return sum + Base::summed_by_parity({rounding.x, rounding.y}, half);
+  }
+
+ private:
+  /// bfloat16 could go further, but the sums of values need room too.
+  static constexpr int kHighestExponent = kType == Scalar::bfloat16 ? 30 : 15;
+
+  /// Whether the tile can keep the reference. If so, notes what rounding does to its large weights.
+  template <int kCount>
+  RAPT_INLINE bool admit_largest(const float (&scores)[kCount], float to_exponent) {
+    constexpr int kHarmless = 8;
+    static_assert(Base::kDominance == 1 << kHarmless);
+    const float top[2] = {positive_max(scores, 0), positive_max(scores, 1)};
+    const float exponent[2] = {this->exponent(top[0], 0, to_exponent),
+                               this->exponent(top[1], 1, to_exponent)};
+    if (!ptx::any(fmaxf(exponent[0], exponent[1]) > kHarmless)) return true;
+    // Where all its scores are negative, a lane knows only a bound on them.
+    const auto too_high = [&](int half) {
+      return exponent[half] > (top[half] > 0 ? kHighestExponent : kHarmless);
+    };
+    if (ptx::any(too_high(0) | too_high(1))) return false;
+    const auto weight = [&](int half) { return ptx::ex2(top[half] > 0 ? exponent[half] : 0); };
+    const u32 rounded = ptx::pack<kType>(weight(0), weight(1));
+    float2& rounding = rounding_.own();
+    rounding = {rounding.x + (ptx::unpack<kType>(rounded, 0) - weight(0)),
+                rounding.y + (ptx::unpack<kType>(rounded, 1) - weight(1))};
+    return true;
+  }
+
+  float limit_ = Base::kDominance;  ///< A key that weighs less is not dominant in either row.
+  Stashed rounding_;
+};
+
+}  // namespace rapt::cuda::hopper

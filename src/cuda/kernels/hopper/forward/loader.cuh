@@ -1,0 +1,128 @@
+// The warps that load an item's keys, values and bias.
+#pragma once
+
+#include "cuda/kernels/hopper/forward/gathered.cuh"
+#include "cuda/kernels/hopper/forward/masked_tiles.cuh"
+
+namespace rapt::cuda::hopper {
+
+class Loader {
+ public:
+  RAPT_INLINE Loader(const ForwardParams& params, int warp)
+      : params_(params), leads_(kLoaderWarps == 1 || warp == 0) {}
+
+  RAPT_INLINE void run() {
+    shared_.for_each_item([&](const Item& item) {
+      if constexpr (kConfig.gathers()) {
+        gather_item(item);
+      } else {
+        load_item(item);
+      }
+    });
+  }
+
+ private:
+  /// The scheduler looks for the next item when this many steps remain to be loaded.
+  static constexpr int kLeadSteps = kScores.mask ? 16 : 8;
+
+  /// Calls `load(k_slot, key)` for each step, with the slot empty.
+  template <class Load>
+  RAPT_INLINE void for_each_step(const Item& item, Load load) {
+    const Range steps = uniform(item.steps);
+    const int lead = greater(steps.end - kLeadSteps, steps.begin);
+    if (steps.empty()) wake_scheduler();
+    Walk<MaskedTiles> walk(params_.scores.mask_cells, item);
+#pragma unroll 1
+    for (int number = steps.begin; number < steps.end; ++number) {
+      if (number == lead) wake_scheduler();
+      const Step step = kScores.mask ? walk.next() : Step{.tile = number};
+      const int key = step.tile * kKeys;
+      const Slot slot = shared_.k_ring.next_empty();
+      if (kScores.mask && leads_) slot.message<StepMessage>() = {key, step.flags};
+      load(slot, key);
+      if (kScores.mask && leads_) prefetch_mask(item, key, step.flags);
+      if (kTiledBias && leads_) load_bias(item, key);
+    }
+  }
+
+  RAPT_INLINE void wake_scheduler() const {
+    if (leads_) ptx::bar_arrive(kLeadBarrier, 2 * ptx::kWarpThreads);
+  }
+
+  /// A lane brings one end of one consumer warp's bits into L1.
+  RAPT_INLINE void prefetch_mask(const Item& item, int key, u32 flags) const {
+    constexpr u32 kAnyCut = kCutByMask * 01111;
+    static_assert(kTileFlagBits == 3 && kConsumers <= 4);
+    if ((flags & kAnyCut) == 0) return;
+    const int lane = ptx::lane_here();
+    const Share& share = item.shares[lesser(lane / 2, 4 * kConsumers - 1)];
+    const MaskBits& mask = params_.scores.mask;
+    ptx::prefetch_l1(mask.block(mask.matrix_of(item.sequence.batch, share.head),
+                                static_cast<u32>(share.row) / kBlockSide,
+                                static_cast<u32>(key + lane % 2 * (kKeys - 1)) / kBlockSide));
+  }
+
+  RAPT_INLINE void load_bias(const Item& item, int key) {
+    const Slot slot = shared_.bias_ring.next_empty();
+    in_one_lane([&] {
+      ptx::mbarrier_arrive_expect_tx(slot.full(), kConsumers * kBiasTile.bytes());
+#pragma unroll 1
+      for (int consumer = 0; consumer < kConsumers; ++consumer) {
+        const Share& share = item.shares[4 * consumer];
+        MappedRows(params_.bias, share.bias)
+            .load<kBiasTile>(shared_.bias(slot, consumer), share.row, slot.full(), key);
+      }
+    });
+  }
+
+  RAPT_INLINE void load_item(const Item& item) {
+    const MappedRows k_rows =
+        key_rows(params_.k, item.sequence, item.kv_head, kKTile.element_bytes);
+    const MappedRows v_rows =
+        key_rows(params_.v, item.sequence, item.kv_head, kVTile.element_bytes);
+    for_each_step(item, [&](const Slot& k_slot, int key) {
+      fill<kKTile>(k_slot, shared_.k(k_slot), k_rows, key);
+      if constexpr (kFp8) {
+        const Slot slot = shared_.raw_ring.next_empty();
+        fill<kVTile>(slot, shared_.raw_v(slot), v_rows, key,
+                     params_.column_block * kConfig.value_dim);
+      } else {
+        const Slot slot = shared_.beside(k_slot);
+        slot.wait_until_empty();
+        fill<kVTile>(slot, shared_.v(slot), v_rows, key);
+      }
+    });
+  }
+
+  RAPT_INLINE void gather_item(const Item& item) {
+    using Keys = Gathered<kKTile, kConfig.head_dim>;
+    using Values = Gathered<kVTile, kConfig.value_dim>;
+    const Keys keys(params_.k, item);
+    const Values values(params_.v, item);
+    const Sequence& sequence = item.sequence;
+    bool values_pending = false;
+    const auto finish_values = [&](const Slot& k_slot) {
+      if (values_pending) Values::finish(shared_.v(k_slot), shared_.beside(k_slot));
+    };
+    for_each_step(item, [&](const Slot& k_slot, int key) {
+      Keys::Rows rows;
+      rows.find({ptx::thread_here()}, params_.pages, sequence.batch, sequence.k_start + key,
+                {0, sequence.k_start + sequence.k_rows});
+      keys.start(rows, shared_.k(k_slot), k_slot);
+      finish_values(shared_.k_ring.before(k_slot));
+      const Slot v_slot = shared_.beside(k_slot);
+      v_slot.wait_until_empty();
+      values.start(rows, shared_.v(v_slot), v_slot);
+      Keys::finish(shared_.k(k_slot), k_slot);
+      values_pending = true;
+    });
+    ptx::cp_async_commit();
+    finish_values(shared_.k_ring.previous());
+  }
+
+  const ForwardParams& params_;
+  bool leads_;
+  Shared shared_;
+};
+
+}  // namespace rapt::cuda::hopper

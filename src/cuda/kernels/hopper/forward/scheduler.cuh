@@ -1,0 +1,168 @@
+// The warp that finds work items, describes them for the others, and loads their queries.
+//
+// Its lanes stand for the consumer warps, so what would cost each of those some two hundred
+// instructions an item is done once here, ahead of time.
+#pragma once
+
+#include "cuda/kernels/hopper/forward/masked_tiles.cuh"
+#include "cuda/kernels/ptx/stream.cuh"
+#include "rules/floats.hpp"
+
+namespace rapt::cuda::hopper {
+
+class Scheduler {
+ public:
+  explicit RAPT_INLINE Scheduler(const ForwardParams& params) : params_(params) {}
+
+  RAPT_INLINE void run() {
+    const Schedule& schedule = params_.schedule;
+    u32 index = blockIdx.x;
+#pragma unroll 1
+    while (true) {
+      const Slot slot = shared_.item_ring.peek();
+      slot.wait_until_empty();
+      Item& item = slot.message<Item>();
+      WorkItem found;
+      item.exists = find_item(schedule, index, found);
+      if (!ptx::any(item.exists)) return slot.publish();
+      item.sequence = found.sequence;
+      if (place_shares(item, found.head, found.tile)) {
+        describe_shares(item);
+        kScores.mask ? find_masked_steps(item) : find_steps(item);
+        shared_.item_ring.next().publish();
+        if (ptx::any(!item.steps.empty())) load_queries(item);
+        // An item that is claimed long before its time may keep a block busy while others idle.
+        ptx::bar_sync(kLeadBarrier, 2 * ptx::kWarpThreads);
+      }
+      index = schedule.claimed != nullptr ? claim_item(schedule, gridDim.x) : index + gridDim.x;
+    }
+  }
+
+ private:
+  /// Spare lanes repeat the last one's work.
+  static RAPT_INLINE int own_warp() { return lesser(ptx::lane_here(), 4 * kConsumers - 1); }
+
+  /// The schedule has an item for each head and tile of queries. Those of a key head's group divide
+  /// their slabs the other way, heads first: consumers with the same rows need the same keys, so
+  /// none waits out a diagonal or a window's edge. Returns whether this item is left with any rows.
+  RAPT_INLINE bool place_shares(Item& item, u32 head, int tile) const {
+    const int warp = own_warp();
+    u32 slab = peel(head, params_.group) * kConsumers + warp / 4;
+    Share& share = item.shares[warp];
+    item.kv_head = head;
+    share.head = head * params_.group + peel(slab, params_.group);
+    share.row = (tile * kConsumers + slab) * kSlabRows + warp % 4 * kWarpRows;
+    __syncwarp();
+    return ptx::any(share.row < item.sequence.q_rows);
+  }
+
+  RAPT_INLINE void describe_shares(Item& item) const {
+    const Sequence& sequence = item.sequence;
+    Share& share = item.shares[own_warp()];
+    if constexpr (kTiledBias) {
+      share.bias = bias_rows(params_.bias, kBiasTile, sequence, share.head).place();
+    }
+    RowTargets targets = RowTargets::of<kOutType>(params_.results, params_.scores, sequence,
+                                                  share.head, share.row, first_column());
+    if constexpr (kConfig.fp8_kv) {
+      const auto descale = [&](int which) {
+        return descale_at(params_.descale[which], sequence.batch, item.kv_head);
+      };
+      // A tame, positive factor rides on the exponential's multiplication, as the scale does.
+      const float product = descale(0) * descale(1);
+      const float to_exponent = product * targets.to_exponent;
+      const bool rides = !kScores.scaled && to_exponent > 1e-20F && to_exponent < 1e20F;
+      item.descale = rides ? 1 : product;
+      if (rides) targets.to_exponent = to_exponent;
+      targets.scale *= sequence.k_rows > 0 ? descale(2) : 1;
+    }
+    share.targets = targets;
+  }
+
+  [[nodiscard]] RAPT_INLINE int first_column() const {
+    return kFp8 ? params_.column_block * kConfig.value_dim : 0;
+  }
+
+  static RAPT_INLINE Range slab_of(const Share& share) {
+    return tile_range(static_cast<u32>(share.row) / kSlabRows, kSlabRows);
+  }
+
+  /// The smallest range that holds those of all lanes.
+  static RAPT_INLINE Range joined(Range own) {
+    const Range all{__reduce_min_sync(ptx::kAllLanes, own.empty() ? kMaxRows : own.begin),
+                    __reduce_max_sync(ptx::kAllLanes, own.empty() ? 0 : own.end)};
+    return all.empty() ? Range{} : all;
+  }
+
+  static RAPT_INLINE void find_steps(Item& item) {
+    Share& share = item.shares[own_warp()];
+    const Range steps = item.sequence.keys_of_any(slab_of(share)).tiles(kKeys);
+    const Range whole = item.sequence.keys_of_all({share.row, share.row + kWarpRows});
+    share.steps = steps;
+    share.whole = steps.meet({ceil_div(whole.begin, kKeys), whole.end / kKeys});
+    item.steps = joined(steps);
+  }
+
+  RAPT_INLINE void find_masked_steps(Item& item) const {
+    const Sequence& sequence = item.sequence;
+    const Strided& cells = params_.scores.mask_cells;
+    // The loops below would otherwise wait for one line of cells after another.
+    Share& share = item.shares[own_warp()];
+    const int line = lesser(share.row, sequence.q_rows - 1) / MaskBits::kCellSide;
+    const int cell = lesser(own_warp() % 4 * 128, (sequence.k_rows - 1) / MaskBits::kCellSide);
+    if (sequence.k_rows > 0)
+      ptx::prefetch_l1(cells.at<u8>(cells.offset(sequence.batch, share.head, line, cell)));
+
+    Range tiles;
+#pragma unroll 1
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      const Share& first = item.shares[4 * consumer];
+      const Range rows = slab_of(first).meet({0, sequence.q_rows});
+      const Range keys =
+          visible_span<false>(cells, sequence.batch, first.head, sequence.keys_of_any(rows), rows);
+      if (own_warp() == consumer) tiles = keys.tiles(kKeys);
+    }
+    item.tiles = joined(tiles);
+    __syncwarp();
+
+    int count = 0;
+    int run_begin = 0;
+    Range steps{kMaxRows, 0};
+    Range whole;
+#pragma unroll 1
+    for (int first = item.tiles.begin; first < item.tiles.end; first += ptx::kWarpThreads) {
+      const int tile = first + ptx::lane();
+      const u32 flags = tile < item.tiles.end ? MaskedTiles(cells, item).flags_of(tile) : 0;
+      // Each lane goes through the visible tiles for its own consumer.
+#pragma unroll 1
+      for (u32 left = ptx::ballot(flags != 0); left != 0; left &= left - 1, ++count) {
+        const u32 own = flags_of_consumer(ptx::shfl(flags, __ffs(left) - 1), own_warp() / 4);
+        if (own != 0) steps = {lesser(steps.begin, count), count + 1};
+        run_begin = own == kVisible ? run_begin : count + 1;
+        if (count + 1 - run_begin > whole.size()) whole = {run_begin, count + 1};
+      }
+    }
+    share.steps = steps;
+    share.whole = whole;
+    item.steps = {0, count};
+  }
+
+  RAPT_INLINE void load_queries(const Item& item) {
+    const Sequence& sequence = item.sequence;
+    const Slot slot = shared_.q_ring.next_empty();
+    in_one_lane([&] {
+      ptx::mbarrier_arrive_expect_tx(slot.full(), kConsumers * kQTile.bytes());
+#pragma unroll 1
+      for (int consumer = 0; consumer < kConsumers; ++consumer) {
+        const Share& share = item.shares[4 * consumer];
+        query_rows(params_.q, sequence, share.head, kQTile.element_bytes)
+            .load<kQTile>(shared_.q(slot, consumer), share.row, slot.full());
+      }
+    });
+  }
+
+  const ForwardParams& params_;
+  Shared shared_;
+};
+
+}  // namespace rapt::cuda::hopper
