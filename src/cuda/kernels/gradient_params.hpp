@@ -89,6 +89,33 @@ struct BiasGradientWork {
   }
 };
 
+struct PrepareConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/prepare_backward.cu";
+  static constexpr const char* kEntry = "rapt_prepare_backward";
+  static constexpr int kThreads = 128;
+  int value_dim = 0;
+  int keys = 0;  ///< In a tile of the main kernel.
+  Scalar type = Scalar::bfloat16;
+  bool mask = false;
+  bool dropout = false;
+  bool sinks = false;  ///< Whether their gradient is wanted.
+};
+
+struct PrepareParams {
+  Guard guard;
+  Schedule schedule;
+  ScoreParams scores;
+  RowResults results;
+  Strided dout;
+  Strided dlse;
+  float* sink_parts = nullptr;  ///< One for each record.
+  GradientSums sums;
+  int head_dim = 0;
+  int counters_per_record = 1;
+  int* counters = nullptr;  ///< The main kernel's other counters, to be cleared.
+  int counter_count = 0;
+};
+
 struct GradientParams : ProductParams {
   Source dout;
   GradientSums sums;

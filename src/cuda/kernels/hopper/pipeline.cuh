@@ -156,15 +156,16 @@ RAPT_INLINE void for_each_item(ItemRing& items, Work work) {
 
 /// The frame of a warp-specialised kernel. One thread runs `set_up`. Then the first warpgroup hands
 /// most of its registers to the others and runs `produce(warp)`, and they run `consume(warp)`, each
-/// role counting its warps from 0.
+/// role counting its warps from 0. Unless it `follows`, the kernel runs beside the one before it,
+/// and has to call `follow_previous_kernel` itself before it ends.
 template <Warpgroups kGroups, class SetUp, class Produce, class Consume>
-RAPT_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume) {
+RAPT_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume, bool follows = true) {
   if (threadIdx.x == 0) {
     set_up();
     ptx::fence_proxy_async();
   }
   __syncthreads();
-  ptx::follow_previous_kernel();
+  if (follows) ptx::follow_previous_kernel();
 
   const int warp = ptx::warp();
   if (warp < 4) {
