@@ -1,19 +1,11 @@
 #include "cuda/attention/inputs.hpp"
 #include "cuda/attention/passes.hpp"
 #include "cuda/attention/saved.hpp"
-#include "cuda/attention/schedules.hpp"
+#include "cuda/attention/short.hpp"
 #include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {
 namespace {
-
-void sum_parts(const Call& call, const SumPartsParams& params) {
-  constexpr int kEnoughThreads = 1 << 16;
-  const i64 elements = params.shape.elements();
-  const auto& config =
-      params.count >= 32 && elements < kEnoughThreads ? kSumManyParts : kSumFewParts;
-  call.launch(config, params, ceil_div(elements * config.lanes, SumPartsConfig::kThreads));
-}
 
 /// The tensors that every set of kernels works on.
 struct Tensors {
@@ -179,6 +171,14 @@ class Backward {
 
 }  // namespace
 
+void sum_parts(const Call& call, const SumPartsParams& params) {
+  constexpr int kEnoughThreads = 1 << 16;
+  const i64 elements = params.shape.elements();
+  const auto& config =
+      params.count >= 32 && elements < kEnoughThreads ? kSumManyParts : kSumFewParts;
+  call.launch(config, params, ceil_div(elements * config.lanes, SumPartsConfig::kThreads));
+}
+
 void run_backward(Call& call, const Problem& problem, const AttentionChoice& choice,
                   const Operands& operands, const GradientOperands& gradients) {
   Inputs inputs(call, problem, operands, gradients.dout);
@@ -189,9 +189,12 @@ void run_backward(Call& call, const Problem& problem, const AttentionChoice& cho
                   .dv = call.output(gradients.dv, shapes.v)};
   Saved(problem).locate(operands.saved, tensors.results);
   inputs.for_each_set(choice, [&](const KernelSet& set) {
+    const LengthLimits done = run_short_backward(
+        call, problem, choice.few_keys, operands, inputs, tensors.results.out,
+        {{}, gradients.dlse, tensors.dq, tensors.dk, tensors.dv, gradients.dbias, {}});
     if (!set.backward) return;
     Backward(call, problem, *set.backward, inputs, tensors)
-        .run(Schedules(call, problem, operands), gradients);
+        .run(Schedules(call, problem, operands, done), gradients);
   });
   call.finish();
 }

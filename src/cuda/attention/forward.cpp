@@ -2,7 +2,7 @@
 #include "cuda/attention/inputs.hpp"
 #include "cuda/attention/passes.hpp"
 #include "cuda/attention/saved.hpp"
-#include "cuda/attention/schedules.hpp"
+#include "cuda/attention/short.hpp"
 
 namespace rapt::cuda {
 
@@ -16,10 +16,12 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
 
   if (choice.decode) run_decode(call, problem, *choice.decode, operands, inputs, params.results);
   inputs.for_each_set(choice, [&](const KernelSet& set) {
-    if (choice.only_decodes()) return;
+    const LengthLimits done =
+        run_short_forward(call, problem, choice.few_keys, operands, inputs, params.results);
+    if (!choice.runs_usual_forward()) return;
     const ForwardChoice& forward =
         operands.lse.present && set.forward_with_lse ? *set.forward_with_lse : set.forward;
-    params.schedule = Schedules(call, problem, operands).of_queries(forward.work);
+    params.schedule = Schedules(call, problem, operands, done).of_queries(forward.work);
     std::visit(
         [&](const auto& config) {
           inputs.bind(config, params);

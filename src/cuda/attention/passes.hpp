@@ -13,4 +13,6 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
 void run_backward(Call& call, const Problem& problem, const AttentionChoice& choice,
                   const Operands& operands, const GradientOperands& gradients);
 
+void sum_parts(const Call& call, const SumPartsParams& params);
+
 }  // namespace rapt::cuda

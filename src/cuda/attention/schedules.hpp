@@ -8,8 +8,14 @@ namespace rapt::cuda {
 
 class Schedules {
  public:
-  Schedules(Call& call, const Problem& problem, const Operands& operands)
-      : call_(call), problem_(problem), batch_(operands.batch), pages_(operands.pages) {}
+  /// With `short_limits`, the last launch must be the kernel for the sequences within them.
+  Schedules(Call& call, const Problem& problem, const Operands& operands,
+            LengthLimits short_limits = {})
+      : call_(call),
+        problem_(problem),
+        batch_(operands.batch),
+        pages_(operands.pages),
+        short_limits_(short_limits) {}
 
   /// The one sequence that stands for all in a batch that is not ragged.
   [[nodiscard]] Sequence common_sequence() const {
@@ -68,6 +74,7 @@ class Schedules {
     index.batch = batch_;
     index.status = call_.status();
     if (problem_.paging) index.batch.k.used = checked_lengths();
+    index.short_limits = short_limits_;
     call_.launch(kIndexConfig, index, sides);
   }
 
@@ -75,6 +82,7 @@ class Schedules {
   const Problem& problem_;
   const BatchLayout& batch_;
   const PageTable& pages_;
+  LengthLimits short_limits_;
 };
 
 }  // namespace rapt::cuda

@@ -71,12 +71,16 @@ AttentionChoice choose_attention(const Problem& problem, const DeviceLimits& lim
     const int fewest_rows = choice.decode->division.most_queries + 1;
     choice.usual.forward.work.fewest_rows = fewest_rows;
     if (auto& other = choice.usual.forward_with_lse) other->work.fewest_rows = fewest_rows;
+  } else {
+    choice.few_keys = choose_short(problem, limits);
   }
+  if (choice.few_keys.does_all_backward()) choice.usual.backward.reset();
   choice.indexes = problem.ragged() || choice.usual.forward.work.claims;
+  const bool tiles_bias = choice.runs_usual_forward() || choice.usual.backward;
   choice.copies = stored_columns(problem.head_dim, problem.kv_type) != problem.head_dim ||
                   stored_columns(problem.value_dim, problem.kv_type) != problem.value_dim ||
-                  std::ranges::any_of(problem.bias, [](const auto& bias) {
-                    return is_matrix(bias) && bias->shape.columns % 8 != 0;
+                  std::ranges::any_of(problem.bias, [&](const auto& bias) {
+                    return tiles_bias && is_matrix(bias) && bias->shape.columns % 8 != 0;
                   });
   return choice;
 }
@@ -86,7 +90,9 @@ std::vector<KernelSpec> AttentionChoice::kernels() const {
   specs.reserve(8);
   if (decode) specs.push_back(spec_of(decode->kernel));
   if (decode && decode->merge) specs.push_back(spec_of(*decode->merge));
-  if (!only_decodes()) {
+  cuda::list_kernels(few_keys, specs);
+  if (few_keys.does_all_forward() && usual.backward) cuda::list_kernels(*usual.backward, specs);
+  if (runs_usual_forward()) {
     list_kernels(usual, specs);
     if (wide_range) list_kernels(*wide_range, specs);
     if (indexes) specs.push_back(spec_of(kIndexConfig));

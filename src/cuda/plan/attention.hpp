@@ -15,6 +15,7 @@
 #include "cuda/kernels/portable/config.hpp"
 #include "cuda/plan/backward.hpp"
 #include "cuda/plan/decode.hpp"
+#include "cuda/plan/short.hpp"
 #include "cuda/plan/work.hpp"
 #include "cuda/runtime/runtime.hpp"
 
@@ -49,12 +50,17 @@ struct AttentionChoice {
   std::optional<KernelSet> wide_range;
   /// For the sequences with few queries. If that is all of them, `usual` does not run.
   std::optional<DecodeChoice> decode;
+  /// For the sequences with few keys. Where that is all of them, that pass of `usual` does not run.
+  ShortChoice few_keys{};
   bool indexes = false;
   bool checks_pages = false;
   bool packs_mask = false;
   bool copies = false;  ///< Even contiguous tensors, since some rows are no multiple of 8 long.
 
   [[nodiscard]] bool only_decodes() const { return decode && decode->takes_all(); }
+  [[nodiscard]] bool runs_usual_forward() const {
+    return !only_decodes() && !few_keys.does_all_forward();
+  }
 
   /// All that contiguous tensors need. The specs borrow from this choice.
   [[nodiscard]] std::vector<KernelSpec> kernels() const;

@@ -47,17 +47,17 @@ std::string describe(const AttentionChoice& choice, const Problem& problem,
   if (problem.ragged() && !choice.only_decodes()) text << ", longest sequences first";
   if (choice.packs_mask) text << "\nmask: packed on each call; pack_mask does it once";
   if (choice.copies) text << "\ncopies: rows are padded to a multiple of 8 elements";
-  if (choice.only_decodes()) return text.str();
 
-  const ForwardChoice& forward = choice.usual.forward;
-  describe_kernel(text, "forward", forward.kernel, forward.work.blocks);
-  if (forward.work.claims) text << "; blocks claim items, since these differ in length";
-  if (forward.column_blocks > 1) text << "; " << forward.column_blocks << " blocks of columns";
-  if (const auto& other = choice.usual.forward_with_lse) {
-    describe_kernel(
-        text,
-        "forward with an LSE, by the slower portable kernel since fp8 sums are too short for one",
-        other->kernel, other->work.blocks);
+  describe_short(text, choice.few_keys);
+  if (choice.runs_usual_forward()) {
+    const ForwardChoice& forward = choice.usual.forward;
+    describe_kernel(text, "forward", forward.kernel, forward.work.blocks);
+    if (forward.work.claims) text << "; blocks claim items, since these differ in length";
+    if (forward.column_blocks > 1) text << "; " << forward.column_blocks << " blocks of columns";
+    if (const auto& other = choice.usual.forward_with_lse) {
+      describe_kernel(text, "forward with an LSE", other->kernel, other->work.blocks);
+      text << "; on the slower portable kernel, since fp8 products round their sums";
+    }
   }
   if (choice.usual.backward) describe_backward(text, *choice.usual.backward, problem);
   return text.str();

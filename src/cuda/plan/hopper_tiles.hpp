@@ -12,10 +12,13 @@
 namespace rapt::cuda::hopper {
 
 /// Each block on a multiprocessor also takes 1 KB for the system.
+inline bool blocks_fit(int blocks, int shared_bytes, const DeviceLimits& limits) {
+  return (shared_bytes + 1024) * blocks <= limits.shared_bytes + 1024;
+}
+
 template <class Config>
 bool fits(const Config& config, const DeviceLimits& limits) {
-  const int blocks = config.groups.blocks_per_sm();
-  return (config.shared_bytes() + 1024) * blocks <= limits.shared_bytes + 1024;
+  return blocks_fit(config.groups.blocks_per_sm(), config.shared_bytes(), limits);
 }
 
 /// Deepens one ring as far as `most`, while the whole still fits.

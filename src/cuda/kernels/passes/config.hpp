@@ -9,7 +9,7 @@ namespace rapt::cuda {
 struct IndexConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/index_sequences.cu";
   static constexpr const char* kEntry = "rapt_index_sequences";
-  static constexpr int kThreads = 1024;
+  static constexpr int kThreads = 256;  ///< Few enough to find room beside another kernel.
   int unused = 0;
 };
 
@@ -20,11 +20,24 @@ struct TileTable {
   int fewest_rows = 0;  ///< Shorter sequences are left out, but not unused rows.
 };
 
+/// Which sequences are short. By default none is.
+struct LengthLimits {
+  int queries = 0;
+  int keys = 0;
+
+  [[nodiscard]] constexpr bool hold(const Sequence& sequence) const {
+    return 0 < sequence.q_rows && sequence.q_rows <= queries && 0 < sequence.k_rows &&
+           sequence.k_rows <= keys;
+  }
+};
+
 /// Block 0 makes the table of query tiles, and block 1, if launched, that of key tiles.
 struct IndexParams {
   BatchLayout batch;
   TileTable queries;  ///< Without entries, there is only `claimed` to clear.
   TileTable keys;
+  /// The sequences that the tables leave out, since the kernel before this one is doing them.
+  LengthLimits short_limits;
   Sequence* sequences = nullptr;  ///< Optional: every sequence, by index.
   int* claimed = nullptr;
   int* status = nullptr;

@@ -3,21 +3,23 @@
 // One block does one side. It checks the offsets, and sorts the sequences coarsely by the length
 // of their other side, so that the longest work items start first. The order within a size class
 // varies from run to run, which no result depends on.
+//
+// Where the short sequences have a kernel of their own, this one runs beside it.
 
-#include "cuda/kernels/passes/config.hpp"
-#include "cuda/kernels/ptx/warp.cuh"
+#include "cuda/kernels/short/ragged.cuh"
 
 namespace rapt::cuda {
 namespace {
 
 constexpr int kThreads = IndexConfig::kThreads;
 constexpr int kClasses = 128;
-static_assert(kThreads == ptx::kWarpThreads * ptx::kWarpThreads);
+constexpr int kWarps = kThreads / ptx::kWarpThreads;
+static_assert(kClasses <= kThreads);
 
 /// Joins the values of all earlier threads, and of all earlier calls with this `carry`.
 template <class Join>
 RAPT_INLINE int scan_before(int value, int& carry, Join join) {
-  __shared__ int warp_totals[ptx::kWarpThreads];
+  __shared__ int warp_totals[kWarps];
   const auto through_lane = [&](int mine) {
     for (int distance = 1; distance < ptx::kWarpThreads; distance *= 2) {
       const int earlier = __shfl_up_sync(ptx::kAllLanes, mine, distance);
@@ -28,7 +30,7 @@ RAPT_INLINE int scan_before(int value, int& carry, Join join) {
   const int within_warp = through_lane(value);
   if (ptx::lane() == ptx::kWarpThreads - 1) warp_totals[threadIdx.x / 32] = within_warp;
   __syncthreads();
-  const int totals = through_lane(warp_totals[ptx::lane()]);
+  const int totals = through_lane(warp_totals[ptx::lane() % kWarps]);
   __syncthreads();
 
   const int warp = ptx::warp();
@@ -36,7 +38,7 @@ RAPT_INLINE int scan_before(int value, int& carry, Join join) {
   const int earlier_lanes = ptx::shfl(within_warp, ptx::lane() - 1);
   const int before =
       join(carry, join(warp > 0 ? earlier_warps : 0, ptx::lane() > 0 ? earlier_lanes : 0));
-  carry = join(carry, ptx::shfl(totals, ptx::kWarpThreads - 1));
+  carry = join(carry, ptx::shfl(totals, kWarps - 1));
   return before;
 }
 
@@ -100,12 +102,8 @@ RAPT_INLINE Pieces read_pieces(const IndexParams& params, bool keys, int index, 
   return {sequence, keys ? Claim(k) : Claim(q)};
 }
 
-}  // namespace
-
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    rapt_index_sequences(const __grid_constant__ IndexParams params) {
+RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits) {
   __shared__ int class_ends[kClasses];
-  ptx::follow_previous_kernel();
   if (threadIdx.x == 0 && params.claimed != nullptr) *params.claimed = 0;
   const bool keys = blockIdx.x == 1;
   const TileTable& table = keys ? params.keys : params.queries;
@@ -126,6 +124,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         pieces = read_pieces(params, keys, first + threadIdx.x, reach);
       }
       pieces.for_each(keys, [&](const Sequence& sequence, int rows, int other_rows) {
+        if (short_limits.hold(sequence)) return;
         if (sequence.index >= 0 && rows < table.fewest_rows) return;
         const int count = ceil_div<u32>(rows, table.tile_rows);
         const int start = atomicAdd(&class_ends[class_of(other_rows)], count);
@@ -142,6 +141,25 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                                   [](int a, int b) { return a + b; });
     if (has_class) class_ends[threadIdx.x] = start;
     if (threadIdx.x == 0) *table.size = total;
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
+    rapt_index_sequences(const __grid_constant__ IndexParams params) {
+  LengthLimits short_limits = params.short_limits;
+  if (short_limits.keys == 0) {
+    ptx::follow_previous_kernel();
+  } else if (!offsets_are_sound(params.batch, [](int, Starts, Starts) {})) {
+    short_limits = {};
+  }
+  index_side(params, short_limits);
+  // The kernel for short sequences let this one start only after all before it had ended. The next
+  // waits for this one alone, and so this one has to outlast it.
+  if (params.short_limits.keys > 0) {
+    ptx::launch_dependents();
+    ptx::wait_for_previous_kernel();
   }
 }
 

@@ -1,0 +1,108 @@
+// Attention forward on Hopper, for sequences whose keys all fit one tile.
+//
+// These are bound by memory: with 128 keys the products and the softmax take under half as long as
+// the bytes do. So nothing is overlapped within a block, which is one warpgroup that does a slab of
+// 64 queries after another, against the keys and values of one head. Several blocks share a
+// multiprocessor, and each reloads a tile as soon as it has been read for the last time, so most of
+// shared memory is always on its way. No product holds two sequences, so none can spoil another.
+
+#include "cuda/kernels/short/feed.cuh"
+#include "cuda/kernels/short/scorer.cuh"
+#include "cuda/kernels/tiles/write_rows.cuh"
+
+namespace rapt::cuda::few_keys {
+namespace {
+
+constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
+constexpr Tiling kTiling = kConfig;
+constexpr Scalar kType = kConfig.scores.type;
+constexpr int kKeys = kConfig.keys();
+constexpr u32 kStaging = kConfig.shared_map().staging;
+
+class Forward {
+ public:
+  explicit RAPT_INLINE Forward(const ForwardParams& params)
+      : params_(params),
+        feed_(params),
+        scorer_(params.scores, feed_.item(0).first, warp_row(), 0) {}
+
+  RAPT_INLINE void run() {
+    feed_.for_each_item([&](u32 number, const Item& item) {
+      feed_.wait_for_keys(number);
+      int row = ptx::uniform(Slab::first_of(item).row);
+#pragma unroll 1
+      for (int left = ptx::uniform(item.steps); left > 0; --left, ++step_, row += kSlabRows) {
+        attend(number, item.first, row, left == 1);
+      }
+    });
+  }
+
+ private:
+  RAPT_INLINE void attend(u32 number, const WorkItem& item, int row, bool last) const {
+    row += warp_row();
+    const bool busy = row < ptx::uniform(item.sequence.q_rows);
+    float scores[kKeys / 2] = {};
+    feed_.wait_for_queries(step_);
+    ptx::wgmma_fence();
+    multiply<kType, kConfig.head_dim>(
+        scores, Operand<kConfig.q_tile(), Over::columns>(feed_.q(step_)),
+        Operand<kConfig.k_tile(), Over::columns>(feed_.k(number)), false);
+    ptx::wgmma_commit();
+    const auto rules = scorer_.rules(item.sequence, item.head, row);
+    Refill refill{};
+    feed_.plan_queries(refill, step_);
+    if (last) feed_.plan_keys(refill, number);
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores);
+    __syncthreads();
+    feed_.start_queries(refill, step_);
+    feed_.start_keys(refill, number);
+
+    OnlineSoftmax<kType> softmax;
+    PackedFragment<kKeys> probabilities{};
+    if (busy) {
+      scorer_.apply(rules, item.sequence, scores);
+      float nothing_yet[4] = {};
+      softmax.exact_tile(scores, nothing_yet, params_.scores.to_exponent);
+    }
+    pack_fragment<kType>(scores, probabilities.pairs);
+    rules.drop(probabilities.pairs);
+
+    float out[kConfig.value_dim / 2] = {};
+    ptx::pin(probabilities.pairs);
+    feed_.wait_for_values(number);
+    ptx::wgmma_fence();
+    multiply<kType, kKeys>(out, probabilities,
+                           Operand<kConfig.v_tile(), Over::rows>(feed_.v(number)), false);
+    ptx::wgmma_commit();
+    const ForwardParams& params = afresh(params_, row);
+    const RowWriter<kType> writer(params.results, params.scores, item, row, {0, kConfig.value_dim},
+                                  softmax);
+    refill = {};
+    if (last) feed_.plan_values(refill, number);
+    ptx::wgmma_wait<0>();
+    ptx::pin(out);
+    if (last) {
+      __syncthreads();
+      feed_.start_values(refill, number);
+    }
+    writer.write(out, ptx::dynamic_shared() + kStaging + warp_ * kStoreStaging.bytes());
+  }
+
+  [[nodiscard]] RAPT_INLINE int warp_row() const { return warp_ * kWarpRows; }
+
+  const ForwardParams& params_;
+  int warp_ = ptx::warp();
+  Feed<kConfig, ForwardParams> feed_;
+  Scorer<kTiling> scorer_;
+  u32 step_ = 0;
+};
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.blocks_per_sm)
+    rapt_short_forward(const __grid_constant__ ForwardParams params) {
+  Forward(params).run();
+}
+
+}  // namespace rapt::cuda::few_keys

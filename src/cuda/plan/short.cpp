@@ -1,0 +1,264 @@
+// These kernels wait for memory, not for arithmetic. So a few sizes of tile serve all lengths, and
+// what matters is to have loads in flight: as many blocks as the registers allow, and then as many
+// slots as shared memory does.
+
+#include "cuda/plan/short.hpp"
+
+#include <algorithm>
+#include <array>
+#include <ostream>
+
+#include "cuda/plan/grid.hpp"
+#include "cuda/plan/hopper.hpp"
+#include "cuda/plan/hopper_tiles.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+using few_keys::BackwardConfig;
+using few_keys::ForwardConfig;
+using few_keys::Tiling;
+using hopper::kSlabRows;
+
+/// Backward fills the registers at 208.
+constexpr std::array kTileKeys{32, 64, 96, 128, 160, 208, 256};
+constexpr int kWidestHead = 128;
+constexpr int kMostRegisters = 255;
+
+bool is_resident(const std::optional<BiasSpec>& bias) { return bias && bias->shape.rows > 1; }
+
+/// Items run through the heads, then the inner batch axis, then the outer. After this many of them
+/// a bias is back at its first matrix.
+i64 period_of(const Problem& problem, const Shape& bias) {
+  if (bias.outer > 1) return i64{problem.sequences()} * problem.heads;
+  if (bias.inner > 1) return i64{problem.inner} * problem.heads;
+  return bias.heads;
+}
+
+/// With a multiple of this many blocks, each of them meets one matrix of each resident bias.
+i64 bias_period(const Problem& problem) {
+  i64 period = 1;
+  for (const auto& bias : problem.bias) {
+    if (is_resident(bias)) period = std::max(period, period_of(problem, bias->shape));
+  }
+  return period;
+}
+
+bool takes_biases(const Problem& problem, const DeviceLimits& limits) {
+  if (std::ranges::none_of(problem.bias, is_resident)) return true;
+  // A block reads its matrix slowly. That has to be rare, unless the call is too small to matter.
+  constexpr int kFewestSharers = 8;
+  const i64 items = i64{problem.sequences()} * problem.heads;
+  return !problem.ragged() && problem.q.rows <= kSlabRows && problem.score.softcap == 0 &&
+         (items >= kFewestSharers * bias_period(problem) || items <= 2 * limits.multiprocessors);
+}
+
+/// Whether the sums that blocks leave for this bias are, in order, parts of its whole gradient.
+bool can_differentiate(const Problem& problem, int which) {
+  const auto& bias = problem.bias.at(which);
+  return is_matrix(bias) && bias->shape.matrices() == period_of(problem, bias->shape);
+}
+
+/// The keys that a tile should hold. Of a packed batch only the mean is known.
+int typical_keys(const Problem& problem) {
+  if (!problem.k.packed) return problem.k.rows;
+  const int mean = mean_rows(problem, problem.k);
+  // Every sequence pays for the whole tile, so beyond these lengths the other kernels are faster.
+  constexpr int kLongestMean = 96;
+  return mean > kLongestMean ? kMaxRows : std::min({problem.k.rows, mean * 7 / 4, 128});
+}
+
+/// What the options hold in registers beside the fragments.
+int option_registers(const Tiling& tiling) {
+  const ScoreOptions& scores = tiling.scores;
+  const int keys = tiling.own_keys();
+  int registers = tiling.has_resident_bias() ? keys / 2 : 0;
+  if (scores.mask) registers += 4 + keys / 32;
+  if (scores.dropout) registers += 8 + keys / 32;
+  if (scores.softcap || scores.alibi) registers += 8;
+  for (const BiasOption& bias : scores.bias) {
+    if (bias.access == BiasAccess::per_key) registers += 4 + keys / 32;
+  }
+  return registers;
+}
+
+int registers_of(const ForwardConfig& config) {
+  const int keys = config.keys();
+  return std::max(keys / 2, keys / 4 + config.value_dim / 2) + 44 + option_registers(config);
+}
+
+int registers_of(const BackwardConfig& config) {
+  const int keys = config.own_keys();
+  const int sums = ceil_div(config.head_dim, 64) + ceil_div(config.value_dim, 64) +
+                   (config.bias_gradient ? 1 : 0);
+  return std::max(keys, config.head_dim / 2) + sums * keys / 2 + 36 + option_registers(config);
+}
+
+/// Sets the blocks and the slots. Returns false if not even one block fits.
+template <class Config>
+bool fill_multiprocessor(Config& config, int most_blocks, const DeviceLimits& limits) {
+  const auto fits = [&] {
+    return hopper::blocks_fit(config.blocks_per_sm, config.shared_bytes(), limits);
+  };
+  const int registers = registers_of(config);
+  if (registers > kMostRegisters) return false;
+  config.blocks_per_sm = std::min(65536 / config.threads() / round_up(registers, 8), most_blocks);
+  config.k_slots = config.v_slots = 1;
+  config.step_slots = Config::kBackward ? 2 : 1;
+  while (config.blocks_per_sm > 0 && !fits()) --config.blocks_per_sm;
+  // Forward has blocks enough to hide its loads, and with more in flight the memory gets slower.
+  if (Config::kBackward || config.blocks_per_sm < 3) {
+    for (int* const slots : {&config.k_slots, &config.v_slots, &config.step_slots}) {
+      if (slots == &config.step_slots && Config::kBackward && config.warpgroups == 1) continue;
+      ++*slots;
+      if (!fits()) --*slots;
+    }
+  }
+  return config.blocks_per_sm > 0;
+}
+
+/// Among how many items to share the steps of one head's keys. Each item costs `overhead` more.
+int best_splits(i64 heads, i64 steps, int resident, double overhead) {
+  const auto time_of = [&](i64 splits) {
+    return static_cast<double>(ceil_div(heads * splits, resident)) *
+           (static_cast<double>(ceil_div(steps, splits)) + (splits > 1 ? overhead : 1));
+  };
+  const i64 most = std::min(steps, ceil_div(i64{4} * resident, heads));
+  i64 best = 1;
+  for (i64 splits = 2; splits <= most; ++splits) {
+    if (time_of(splits) < 0.9 * time_of(best)) best = splits;
+  }
+  return static_cast<int>(best);
+}
+
+/// A multiple of `period` that fills the device well, in as few waves as that takes.
+i64 whole_periods(i64 period, int resident) {
+  constexpr int kMostWaves = 4;
+  for (i64 room = resident; room < i64{kMostWaves} * resident; room += resident) {
+    if (room % period * 8 <= room) return room / period * period;
+  }
+  return std::max<i64>(i64{kMostWaves} * resident / period, 1) * period;
+}
+
+template <class Config>
+ShortPass<Config> divide(const Config& config, const Problem& problem, const DeviceLimits& limits,
+                         double split_overhead) {
+  const int heads = Config::kBackward ? problem.kv_heads : problem.heads;
+  const i64 all_heads = i64{problem.sequences()} * heads;
+  const int steps = countable(i64{ceil_div(problem.q.rows, kSlabRows)} * problem.heads / heads);
+  const int resident = limits.multiprocessors * config.blocks_per_sm;
+  const bool splittable = !problem.ragged() && !config.has_resident_bias();
+  const int splits = splittable ? best_splits(all_heads, steps, resident, split_overhead) : 1;
+  const i64 blocks = whole_periods(problem.ragged() ? heads : bias_period(problem), resident);
+  // Neighbouring blocks take the heads of the same rows, which usually lie side by side.
+  return {.kernel = config,
+          .schedule = {.sequences = problem.sequences(),
+                       .inner = problem.inner,
+                       .heads = heads,
+                       .tiles = splits,
+                       .together = heads},
+          .blocks = std::min(countable(all_heads * splits), countable(blocks))};
+}
+
+std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const Problem& problem,
+                                                     const DeviceLimits& limits) {
+  ForwardConfig config{tiling};
+  // A block alone on its multiprocessor would leave the memory idle while it computes.
+  if (!fill_multiprocessor(config, 6, limits) || config.blocks_per_sm < 2) return {};
+  return divide(config, problem, limits, 1);
+}
+
+/// `gradients` says for which biases.
+std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, const Problem& problem,
+                                                       std::array<bool, 2> gradients,
+                                                       const DeviceLimits& limits) {
+  if (tiling.scores.softcap || problem.has_sinks) return {};
+  if (tiling.has_resident_bias() && problem.group() > 1) return {};
+  for (int which = 0; which < 2; ++which) {
+    if (gradients.at(which) && !can_differentiate(problem, which)) return {};
+  }
+  BackwardConfig config{tiling};
+  config.bias_gradient = gradients[0] || gradients[1];
+  constexpr int kMostBlocks = 3;
+  if (!fill_multiprocessor(config, kMostBlocks, limits) || config.blocks_per_sm < 2) {
+    config.warpgroups = 2;
+    const bool has_bits = config.scores.mask || config.scores.dropout;
+    if (has_bits && config.own_keys() % kBlockSide != 0) return {};
+    if (!fill_multiprocessor(config, kMostBlocks, limits)) return {};
+  }
+  // Partial sums are written and read again in fp32, by launches of their own.
+  ShortPass<BackwardConfig> pass = divide(config, problem, limits, 6);
+  pass.kernel.split = pass.schedule.tiles > 1;
+  return pass;
+}
+
+bool is_candidate(const Problem& problem, const DeviceLimits& limits) {
+  // In deterministic mode a sequence's bits must not depend on the size of its tensors.
+  return hopper::runs_on(limits) && bytes_of(problem.type) == 2 &&
+         problem.kv_type == problem.type && !problem.paging && !problem.deterministic &&
+         widest_head(problem) <= kWidestHead && takes_biases(problem, limits) &&
+         std::min({problem.sequences(), problem.heads, problem.q.rows, problem.k.rows,
+                   problem.head_dim, problem.value_dim}) > 0;
+}
+
+}  // namespace
+
+ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
+  if (!is_candidate(problem, limits)) return {};
+  const auto* const keys = std::ranges::lower_bound(kTileKeys, typical_keys(problem));
+  if (keys == kTileKeys.end()) return {};
+
+  ShortChoice choice;
+  if (problem.ragged()) {
+    // An item is a whole sequence, so there have to be many, and none far longer than the rest. A
+    // small batch would also lose more by a further launch than it gains.
+    if (i64{problem.sequences()} * problem.kv_heads < 2 * limits.multiprocessors) return {};
+    const i64 queries = std::max(4 * i64{mean_rows(problem, problem.q)}, i64{*keys});
+    choice.only = {static_cast<int>(std::min<i64>(queries, kMaxRows)), *keys};
+  }
+
+  const Tiling tiling{.scores = score_options(problem, kNoTiledBias),
+                      .head_dim = padded_columns(problem.head_dim),
+                      .value_dim = padded_columns(problem.value_dim),
+                      .tile_keys = *keys,
+                      .ragged = problem.ragged()};
+  choice.forward = plan_forward(tiling, problem, limits);
+  if (!problem.training) return choice;
+
+  const auto backward_with = [&](auto wanted) {
+    return plan_backward(tiling, problem, {wanted(problem.bias[0]), wanted(problem.bias[1])},
+                         limits);
+  };
+  choice.backward = backward_with([](const auto& bias) { return bias && bias->gradient; });
+  // Backward may be planned apart from forward, and then ask for other gradients.
+  choice.saves = !backward_with([](const auto& bias) { return bias.has_value(); });
+  return choice;
+}
+
+void list_kernels(const ShortChoice& choice, std::vector<KernelSpec>& specs) {
+  if (choice.forward) specs.push_back(spec_of(choice.forward->kernel));
+  if (!choice.backward) return;
+  const BackwardConfig& backward = choice.backward->kernel;
+  specs.push_back(spec_of(backward));
+  if (backward.split || backward.bias_gradient) {
+    specs.push_back(spec_of(kSumFewParts));
+    specs.push_back(spec_of(kSumManyParts));
+  }
+}
+
+void describe_short(std::ostream& text, const ShortChoice& choice) {
+  const auto describe = [&]<class Config>(const char* name, const ShortPass<Config>& pass) {
+    describe_kernel(text, name, std::variant<Config>(pass.kernel), pass.blocks);
+    if (choice.only) {
+      text << "; for the sequences of up to " << choice.only->queries << " queries whose keys fit";
+    }
+    if (pass.schedule.tiles > 1) {
+      text << "; queries split " << pass.schedule.tiles << " ways to fill the GPU";
+    }
+    if (pass.kernel.has_resident_bias()) text << "; each block keeps its bias in registers";
+  };
+  if (choice.forward) describe("short forward", *choice.forward);
+  if (choice.backward) describe("short backward", *choice.backward);
+}
+
+}  // namespace rapt::cuda
