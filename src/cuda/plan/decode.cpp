@@ -206,7 +206,8 @@ void plan_merge(DecodeChoice& choice, const Problem& problem) {
   const int jobs = static_cast<int>(std::min<i64>(most_jobs(problem, division.queries), cuts));
   // The order of the sums follows from the lanes, so with fixed parts they are fixed too.
   const int parts = division.fixed_part > 0 ? 8 : division.teams / jobs + 1;
-  const int lanes = static_cast<int>(std::min(std::bit_ceil(ceil_div<u32>(parts, 6)), 32U));
+  const int lanes = static_cast<int>(
+      std::min(std::bit_ceil(ceil_div<u32>(parts, decode::MergeConfig::kPartsAtOnce)), 32U));
   const i64 quads = i64{division.queries} * problem.heads * choice.kernel.value_dim / 4;
   choice.merge = {.lanes = lanes};
   choice.cuts_per_warp = ceil_div(cuts, jobs);

@@ -78,7 +78,7 @@ class Attend {
       if (row >= rows) continue;
       Math::store_row(result(crew, row) + column_warp * Math::kColumns, out, half);
       if (column_warp == 0 && lane_column() == 0) {
-        weight_of(crew, row) = {weight.max, bad ? Partial::kBad : weight.sum};
+        weight_of(crew, row) = bad ? Weight::bad() : weight;
       }
     }
     __syncthreads();
@@ -90,9 +90,10 @@ class Attend {
   RAPT_INLINE void clear(const JobRows& rows) const {
 #pragma unroll 1
     for (int query = 0; query < rows.count; ++query) {
-      for_each_quad(heads_, [&](int head, int column) {
-        Partial{{.sum = Partial::kBad}}.finish(params_, rows.batch, first_head_ + head,
-                                               rows.first + query, column);
+      for_each_row(heads_, [&](int head, const Quads& quads) {
+        const FinishedRow row(params_, Weight::bad(), rows.batch, first_head_ + head,
+                              rows.first + query, quads.first == 0);
+        quads.for_each([&](int column) { row.write(column, {}); });
       });
     }
   }
@@ -132,32 +133,51 @@ class Attend {
     return !good;
   }
 
-  /// Shares out `visit(row, column)`, for every four columns, among the block's threads.
-  template <class Visit>
-  static RAPT_INLINE void for_each_quad(int rows, Visit visit) {
-    constexpr u32 kQuads = kConfig.value_dim / Partial::kColumns;
-#pragma unroll 1
-    for (u32 quad = threadIdx.x; quad < rows * kQuads; quad += kConfig.threads()) {
-      visit(quad / kQuads, quad % kQuads * Partial::kColumns);
+  /// The columns at which a thread's quads of a row start.
+  struct Quads {
+    int first;
+    int step;
+
+    template <class Visit>
+    RAPT_INLINE void for_each(Visit visit) const {
+#pragma unroll 2
+      for (int column = first; column < kConfig.value_dim; column += step) visit(column);
     }
+  };
+
+  /// Calls `visit(row, quads)` on as many threads for each row as the block has to spare.
+  template <class Visit>
+  static RAPT_INLINE void for_each_row(int rows, Visit visit) {
+    static_assert(kConfig.rows() <= kConfig.threads());
+    const int shift = __clz(rows - 1) - __clz(kConfig.threads() - 1);
+    const int row = threadIdx.x >> shift;
+    const int first = threadIdx.x - (row << shift);
+    if (row < rows) visit(row, Quads{first * kQuad, kQuad << shift});
   }
 
   RAPT_INLINE void join_crews(const Piece& piece) const {
     const JobRows job = piece.rows();
-    for_each_quad(job.count * heads_, [&](int row, int column) {
-      Partial parts[kConfig.crews()];
+    for_each_row(job.count * heads_, [&](int row, const Quads& quads) {
+      Weight weights[kConfig.crews()];
 #pragma unroll
-      for (int crew = 0; crew < kConfig.crews(); ++crew) {
-        parts[crew] = {weight_of(crew, row),
-                       *reinterpret_cast<float4*>(result(crew, row) + column)};
-      }
-      const Partial all = Partial::joined(parts, params_.scores.to_exponent);
+      for (int crew = 0; crew < kConfig.crews(); ++crew) weights[crew] = weight_of(crew, row);
+      const Join all(weights, params_.scores.to_exponent);
+      const auto quad_at = [&](int column) {
+        return all.quad(
+            [&](int crew) { return *reinterpret_cast<float4*>(result(crew, row) + column); });
+      };
       u32 query = row;
       const int head = first_head_ + split_row(piece, query);
       if (piece.slot < 0) {
-        all.finish(params_, job.batch, head, job.first + query, column);
+        const FinishedRow out(params_, all.weight(), job.batch, head, job.first + query,
+                              quads.first == 0);
+        quads.for_each([&](int column) { out.write(column, quad_at(column)); });
       } else {
-        all.park(params_, params_.part_row(piece.slot, query, head), column);
+        const i64 part = params_.part_row(piece.slot, query, head);
+        float* const values = params_.parts.values + part * kConfig.value_dim;
+        if (quads.first == 0) params_.parts.weights[part] = all.weight();
+        quads.for_each(
+            [&](int column) { *reinterpret_cast<float4*>(values + column) = quad_at(column); });
       }
     });
   }

@@ -80,6 +80,7 @@ struct MergeConfig {
   static constexpr const char* kSource = "cuda/kernels/decode/merge.cu";
   static constexpr const char* kEntry = "rapt_decode_merge";
   static constexpr int kThreads = 128;
+  static constexpr int kPartsAtOnce = 6;  ///< That a lane has in flight.
   int lanes = 1;  ///< That share out the parts of the same four columns. A power of two.
 };
 
@@ -131,7 +132,11 @@ struct alignas(16) Cut {
 /// What some of a row's keys weigh in its softmax.
 struct alignas(8) Weight {
   float max = -kInfinity;  ///< The score that gives the reference: see tiles/row_stats.cuh.
-  float sum = 0;           ///< Negative if the sequence has a bad page.
+  float sum = 0;
+
+  /// Stands for a sequence with a bad page.
+  static constexpr Weight bad() { return {.sum = -1}; }
+  [[nodiscard]] constexpr bool is_bad() const { return sum < 0; }
 };
 
 /// The workspace between the two kernels.

@@ -9,7 +9,7 @@ namespace rapt::cuda::decode {
 namespace {
 
 constexpr auto kMerge = RAPT_CONFIG(MergeConfig);
-constexpr int kAtOnce = 6;
+constexpr int kAtOnce = MergeConfig::kPartsAtOnce;
 constexpr int kQuadsPerWarp = ptx::kWarpThreads / kMerge.lanes;
 
 /// What a lane makes of each job.
@@ -26,44 +26,54 @@ RAPT_INLINE void merge(const Params& params, int cut, const JobRows& job, int co
   const int own = ptx::lane() / kQuadsPerWarp;
   const float to_exponent = params.scores.to_exponent;
 
-  Partial all;
+  // Element 0 is what the lane has joined so far.
+  Weight weights[kAtOnce + 1];
+  float4 quads[kAtOnce + 1] = {};
+  const auto join = [&](const auto& some) {
+    const Join all(some, to_exponent);
+    quads[0] = all.quad([&](int i) { return quads[i]; });
+    weights[0] = all.weight();
+  };
 #pragma unroll 1
   for (int first = own; first < count; first += kAtOnce * kMerge.lanes) {
-    Partial parts[kAtOnce + 1] = {all};
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int part = first + i * kMerge.lanes;
+    for (int i = 1; i <= kAtOnce; ++i) {
+      const int part = first + (i - 1) * kMerge.lanes;
       const i64 row = params.part_row(params.division.slot(cut, part), query, head);
-      if (part < count) parts[i + 1] = Partial::parked(params, row, column);
+      const float* const values = params.parts.values + row * params.value_dim + column;
+      weights[i] = {};
+      quads[i] = {};
+      if (part >= count) continue;
+      weights[i] = params.parts.weights[row];
+      quads[i] = *reinterpret_cast<const float4*>(values);
     }
-    all = Partial::joined(parts, to_exponent);
+    join(weights);
   }
 #pragma unroll
   for (int distance = kQuadsPerWarp; distance < ptx::kWarpThreads; distance *= 2) {
     const auto other = [&](float value) { return ptx::shfl_xor(value, distance); };
-    const float4 values = all.values;
-    const Partial both[2] = {
-        all,
-        {{other(all.weight.max), other(all.weight.sum)},
-         {other(values.x), other(values.y), other(values.z), other(values.w)}}};
-    all = Partial::joined(both, to_exponent);
+    const Weight both[2] = {weights[0], {other(weights[0].max), other(weights[0].sum)}};
+    quads[1] = {other(quads[0].x), other(quads[0].y), other(quads[0].z), other(quads[0].w)};
+    join(both);
   }
-  if (own == 0 && count > 0) all.finish(params, job.batch, head, job.first + query, column);
+  if (own > 0 || count == 0) return;
+  FinishedRow(params, weights[0], job.batch, head, job.first + query, column == 0)
+      .write(column, quads[0]);
 }
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(MergeConfig::kThreads, 6)
+extern "C" __global__ void __launch_bounds__(MergeConfig::kThreads, 5)
     rapt_decode_merge(const __grid_constant__ Params params) {
   const Division& division = params.division;
-  const u32 quads = division.queries * params.heads * (params.value_dim / Partial::kColumns);
+  const u32 quads = division.queries * params.heads * (params.value_dim / kQuad);
   u32 warp = blockIdx.x * (MergeConfig::kThreads / ptx::kWarpThreads) + ptx::warp();
   u32 quad =
       peel(warp, ceil_div(quads, kQuadsPerWarp)) * kQuadsPerWarp + ptx::lane() % kQuadsPerWarp;
   const Range cuts =
       tile_range(warp, params.cuts_per_warp).meet({0, division.cuts(params.batch.sequences)});
-  Target target{peel(quad, params.value_dim / Partial::kColumns) * Partial::kColumns,
-                peel(quad, params.heads), static_cast<int>(quad)};
+  Target target{peel(quad, params.value_dim / kQuad) * kQuad, peel(quad, params.heads),
+                static_cast<int>(quad)};
   // Divides while the kernel before is still running.
   asm volatile("" : "+r"(target.column), "+r"(target.head), "+r"(target.query));
   ptx::follow_previous_kernel();

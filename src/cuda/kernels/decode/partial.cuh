@@ -1,4 +1,4 @@
-// Attention over some of a row's keys, and how two of those join.
+// Joins results over some of a row's keys, and finishes the row.
 #pragma once
 
 #include "cuda/kernels/decode/config.hpp"
@@ -10,75 +10,87 @@ namespace rapt::cuda::decode {
 /// Only for the references of the softmax, which are the same in both 16-bit types.
 inline constexpr Scalar kHalf = Scalar::float16;
 
-/// Four columns of one row, not yet normalised.
-struct Partial {
-  static constexpr int kColumns = 4;
-  static constexpr float kBad = -1;
+/// Rows are joined and written in quads: this many columns.
+inline constexpr int kQuad = 4;
 
-  Weight weight;
-  float4 values = {};
-
-  /// Joins `kCount` in one step, so that each is scaled once.
-  template <int kCount>
-  static RAPT_INLINE Partial joined(const Partial (&parts)[kCount], float to_exponent) {
-    Partial all;
+/// The sum of `kCount` results for one row, each over different keys and not yet normalised.
+template <int kCount>
+class Join {
+ public:
+  RAPT_INLINE Join(const Weight (&parts)[kCount], float to_exponent) {
     bool bad = false;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      all.weight.max = fmaxf(all.weight.max, parts[i].weight.max);
-      bad |= parts[i].weight.sum < 0;
+      weight_.max = fmaxf(weight_.max, parts[i].max);
+      bad |= parts[i].is_bad();
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Partial& part = parts[i];
-      const float factor = reference_change<kHalf>(part.weight.max, all.weight.max, to_exponent);
-      all.weight.sum = fmaf(part.weight.sum, factor, all.weight.sum);
-      all.values = {
-          fmaf(part.values.x, factor, all.values.x), fmaf(part.values.y, factor, all.values.y),
-          fmaf(part.values.z, factor, all.values.z), fmaf(part.values.w, factor, all.values.w)};
+      factors_[i] = reference_change<kHalf>(parts[i].max, weight_.max, to_exponent);
+      weight_.sum = fmaf(parts[i].sum, factors_[i], weight_.sum);
     }
-    if (bad) all.weight.sum = kBad;
-    return all;
+    if (bad) weight_ = Weight::bad();
   }
 
-  /// Leaves it for the merge.
-  RAPT_INLINE void park(const Params& params, i64 row, int column) const {
-    if (column == 0) params.parts.weights[row] = weight;
-    *reinterpret_cast<float4*>(params.parts.values + row * params.value_dim + column) = values;
+  [[nodiscard]] RAPT_INLINE Weight weight() const { return weight_; }
+
+  /// `quad_of(i)` is a quad of part i.
+  template <class QuadOf>
+  [[nodiscard]] RAPT_INLINE float4 quad(QuadOf quad_of) const {
+    float4 sum = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float4 part = quad_of(i);
+      sum = {fmaf(part.x, factors_[i], sum.x), fmaf(part.y, factors_[i], sum.y),
+             fmaf(part.z, factors_[i], sum.z), fmaf(part.w, factors_[i], sum.w)};
+    }
+    return sum;
   }
 
-  static RAPT_INLINE Partial parked(const Params& params, i64 row, int column) {
-    const float2 weight = __ldcg(reinterpret_cast<const float2*>(params.parts.weights + row));
-    const float* const values = params.parts.values + row * params.value_dim + column;
-    return {{weight.x, weight.y}, __ldcg(reinterpret_cast<const float4*>(values))};
-  }
+ private:
+  Weight weight_;
+  float factors_[kCount];
+};
 
-  /// Writes the results, given that it covers all the keys. Those of a bad row are the same as if
-  /// no sequence used it.
-  RAPT_INLINE void finish(const Params& params, BatchIndex batch, int head, int row,
-                          int column) const {
+/// Writes the results of a row whose keys are all done. Those of a bad row are the same as if no
+/// sequence used it.
+class FinishedRow {
+ public:
+  /// Of the threads that share the row, one is the `first`.
+  RAPT_INLINE FinishedRow(const Params& params, Weight weight, BatchIndex batch, int head, int row,
+                          bool first)
+      : out_(params.out.at<u16>(params.out.offset(batch, head, row))),
+        type_(params.out.type),
+        bad_(weight.is_bad()) {
     using Writer = RowWriter<kHalf>;
     const ScoreParams& scores = params.scores;
-    const bool bad = weight.sum < 0;
     auto end = Writer::finish(weight.sum, weight.max, scores.to_exponent);
     const float sink = scores.sinks.present ? sink_of(scores, head) : -kInfinity;
     if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.to_exponent);
-    if (params.lse.present && column == 0) {
-      *params.lse.at<float>(params.lse.offset(batch, head, row)) = bad ? -kInfinity : end.lse;
+    if (params.lse.present && first) {
+      *params.lse.at<float>(params.lse.offset(batch, head, row)) = bad_ ? -kInfinity : end.lse;
     }
-    float factor = end.factor * scores.dropout.keep_scale;
+    factor_ = end.factor * scores.dropout.keep_scale;
     if (params.descale[2].present) {
-      factor *= descale_at(params.descale[2], batch, static_cast<u32>(head) / params.group);
+      factor_ *= descale_at(params.descale[2], batch, static_cast<u32>(head) / params.group);
     }
-    const auto pack = [&](float low, float high) -> u32 {
-      if (bad) return 0;
-      return params.out.type == Scalar::float16
-                 ? ptx::pack<Scalar::float16>(low * factor, high * factor)
-                 : ptx::pack<Scalar::bfloat16>(low * factor, high * factor);
-    };
-    *reinterpret_cast<uint2*>(params.out.at<u16>(params.out.offset(batch, head, row) + column)) = {
-        pack(values.x, values.y), pack(values.z, values.w)};
   }
+
+  RAPT_INLINE void write(int column, float4 quad) const {
+    *reinterpret_cast<uint2*>(out_ + column) = {pack(quad.x, quad.y), pack(quad.z, quad.w)};
+  }
+
+ private:
+  [[nodiscard]] RAPT_INLINE u32 pack(float low, float high) const {
+    if (bad_) return 0;
+    return type_ == Scalar::float16 ? ptx::pack<Scalar::float16>(low * factor_, high * factor_)
+                                    : ptx::pack<Scalar::bfloat16>(low * factor_, high * factor_);
+  }
+
+  u16* out_;
+  Scalar type_;
+  bool bad_;
+  float factor_;
 };
 
 }  // namespace rapt::cuda::decode
