@@ -4,7 +4,7 @@
 // free dimension of wgmma, so a warpgroup can have any multiple of 8 of them, not only of 64.
 #pragma once
 
-#include "cuda/kernels/ptx/tma_store.cuh"
+#include "cuda/kernels/ptx/tma_stream.cuh"
 #include "cuda/kernels/ptx/transpose.cuh"
 #include "cuda/kernels/short/feed.cuh"
 
