@@ -22,10 +22,10 @@ int forward_consumers(const Problem& problem, const DeviceLimits& limits) {
   // Two consumers take tiles of 128 keys, half of one more of which lies beyond a band's edge.
   const double edge =
       is_banded(problem) ? 1 + 64.0 / std::max(mean_rows(problem, problem.k), 64) : 1;
-  if (widest > 96) return best({{2, 1.06 * edge}, {3, 1}});
-  if (widest <= 64) return best({{2, 1.3}, {3, 1.13}, {4, 1}});
-  if (is_plain(score_options(problem, kNoTiledBias))) return best({{2, 1.3}, {3, 1.15}, {4, 1}});
-  return best({{2, 1.2}, {3, 1}});
+  if (widest > 96) return best({{1, 1.5}, {2, 1.06 * edge}, {3, 1}});
+  if (widest <= 64) return best({{1, 1.8}, {2, 1.3}, {3, 1.13}, {4, 1}});
+  if (is_plain(score_options(problem, kNoTiledBias))) return best({{1, 1.8}, {2, 1.3}, {3, 1.15}, {4, 1}});
+  return best({{1, 1.7}, {2, 1.2}, {3, 1}});
 }
 
 }  // namespace
@@ -61,7 +61,7 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits)
   const bool heavy = is_heavy(config.scores);
   config.groups = {consumers, consumers > 2 ? 32 : 40};
   const bool room_for_128 = config.fp8_products() ? is_plain(config.scores)
-                            : consumers == 2
+                            : consumers <= 2
                                 ? config.value_dim <= (heavy ? 128 : 160)
                                 : consumers == 3 && widest_head(problem) <= 64 && !heavy;
   config.tile_keys =
