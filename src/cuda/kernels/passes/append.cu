@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(AppendConfig::kThreads, 2)
   const AppendSpan span = append.span(sequence);
   if (block > 0 && block >= span.tokens()) return;
   const bool covered = append.pages.covers(span.batch, span.slots, threadIdx.x, kThreads);
-  const bool good = __syncthreads_and(span.fits && covered) != 0;
+  const bool good = __syncthreads_or(!span.fits || !covered) == 0;
   if (block == 0 && threadIdx.x == 0) append.report(span, good, params.status);
 #pragma unroll 1
   for (int token = block; good && token < span.tokens(); token += params.blocks) {

@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(CheckPagesConfig::kThreads)
   const Claim keys = params.batch.k.claim(batch, 0, true);
   const bool covered =
       params.pages.covers(batch, keys.used, threadIdx.x, CheckPagesConfig::kThreads);
-  const bool good = __syncthreads_and(covered && !keys.bad) != 0;
+  const bool good = __syncthreads_or(keys.bad || !covered) == 0;
   if (threadIdx.x == 0) params.lengths[blockIdx.x] = good ? keys.used.size() : -1;
 }
 

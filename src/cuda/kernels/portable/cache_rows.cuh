@@ -77,7 +77,7 @@ class CacheRows {
       for (int pass = 0; pass < Loader::kPasses; ++pass) {
         const int i = pass * Loader::kWarpPassRows / ptx::kWarpThreads;
         const int ahead = pass * Loader::kWarpPassRows % ptx::kWarpThreads;
-        copy(pass, reinterpret_cast<const Element*>(ptx::shfl(own[i], first_lane + ahead)),
+        copy(pass, __builtin_bit_cast(const Element*, ptx::shfl(own[i], first_lane + ahead)),
              (existing[i] & 1U << (first_lane + ahead)) != 0);
       }
     }
