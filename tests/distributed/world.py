@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import traceback
+from multiprocessing import connection
 
 import torch
 import torch.distributed as dist
@@ -66,16 +67,20 @@ class World:
         """For each rank: what it returned, a `Raised`, or EOFError if it died."""
         for pipe in self.pipes:
             pipe.send_bytes(pickle.dumps((function, arguments)))
-        outcomes = []
-        for rank, pipe in enumerate(self.pipes):
-            if not pipe.poll(PATIENCE):
+        outcomes = {}
+        while waiting := [pipe for pipe in self.pipes if pipe not in outcomes]:
+            ready = connection.wait(waiting, PATIENCE)
+            if not ready:
                 self.close()
-                raise TimeoutError(f"rank {rank} hangs")
-            try:
-                outcomes.append(pickle.loads(pipe.recv_bytes()))
-            except EOFError:
-                outcomes.append(EOFError)
-        return outcomes
+                hung = [self.pipes.index(pipe) for pipe in waiting]
+                traces = (x.trace for x in outcomes.values() if isinstance(x, Raised))
+                raise TimeoutError("\n".join([f"ranks {hung} hang", *traces]))
+            for pipe in ready:
+                try:
+                    outcomes[pipe] = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    outcomes[pipe] = EOFError
+        return [outcomes[pipe] for pipe in self.pipes]
 
     def run(self, function, *arguments):
         """What each rank returned."""
