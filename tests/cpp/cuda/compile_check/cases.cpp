@@ -68,6 +68,18 @@ AttentionInputs attention_inputs(Words& words) {
                          .v = rows(keys, kv_heads, value_dim)};
   if (packed) inputs.cu_seqlens_q = inputs.cu_seqlens_k = shaped(DType::int32, {batch + 1});
   if (words.has("seqlens")) inputs.seqlens_q = inputs.seqlens_k = shaped(DType::int32, {batch});
+  if (const auto page_size = words.number("page", 0)) {
+    const auto pages = keys / page_size;
+    inputs.k = shaped(type, {batch * pages, page_size, kv_heads, head_dim});
+    inputs.v = shaped(type, {batch * pages, page_size, kv_heads, value_dim});
+    inputs.page_table = shaped(DType::int32, {batch, pages});
+    inputs.seqlens_k = shaped(DType::int32, {batch});
+    inputs.cu_seqlens_k.reset();
+  }
+  if (words.has("fp8")) inputs.q.dtype = DType::float8_e4m3;
+  if (words.has("fp8_cache") || inputs.q.dtype == DType::float8_e4m3) {
+    inputs.k.dtype = inputs.v.dtype = DType::float8_e4m3;
+  }
   if (words.has("q_offsets")) inputs.q_offsets = shaped(DType::int32, {batch});
 
   const Extents by_key{batch, 1, 1, keys};
@@ -176,6 +188,17 @@ void add_attention(std::vector<std::string>& cases) {
   cross(cases, {"fp32 d=64"}, {"", "q=64 batch=64", "batch=1 kv_heads=1 q=1024", everything});
 }
 
+void add_caches(std::vector<std::string>& cases) {
+  const char* everything = "window dropout mask bias key_bias alibi softcap sinks";
+  cross(cases, {"inference q=1 k=8192 kv_heads=4 page=16"},
+        {"d=64 fp8", "d=72 fp16", "d=128", "d=128 fp8_cache", "d=256 fp8_cache", "d=576 dv=512",
+         everything});
+  cross(cases, {"inference k=8192"},
+        {"q=8 kv_heads=2 d=128", "q=1 kv_heads=1 d=192 dv=128 deterministic"});
+  cross(cases, {"inference packed causal k=8192 page=16"},
+        {"d=128 fp8_cache", "d=256", "d=576 dv=512 fp8", "d=64 fp32"});
+}
+
 void add_rows(std::vector<std::string>& cases) {
   cross(cases, {"softmax", "layer_norm"},
         {"width=7", "width=128 fp16", "width=768", "width=1001", "width=4096 fp32",
@@ -210,6 +233,7 @@ std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& l
 std::vector<std::string> covering_set() {
   std::vector<std::string> cases;
   add_attention(cases);
+  add_caches(cases);
   add_rows(cases);
   return cases;
 }
