@@ -20,7 +20,7 @@ SOURCES = $(shell find .ci examples include programs python src tests \
 	-name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 DEBIAN_PACKAGES = libcli11-dev libgmock-dev libgtest-dev
 
-.PHONY: run test lint check-install extension everything test-libraries
+.PHONY: run test lint check-install check-sanitizers extension everything test-libraries
 
 run: extension
 	$(PYTHON) examples/train_gpt.py $(ARGS)
@@ -50,6 +50,9 @@ lint: everything
 
 check-install: $(ENVIRONMENT)
 	$(TOOL) .ci/check-install
+
+check-sanitizers: $(ENVIRONMENT)
+	$(TOOL) .ci/check-sanitizers $(ARGS)
 
 extension: $(ENVIRONMENT)
 	$(CONFIGURE)

@@ -41,6 +41,8 @@ def check_on_cpu(case, device):
     rapt.explain(**call)
     planned = system.kernel_counts()
     results = run(call, *(x if x is None else x.to(device) for x in (dout, dlse)))
+    if case.dtype == FP8:  # Without an LSE it gets another kernel.
+        results["out"] = rapt.attention(**call)
     assert system.kernel_counts() == planned, "the plan left out a kernel, so `rapt warm` would too"
     rapt.check_errors()
     require(on_cpu(results), accuracy.expect(for_reference(arguments), dout, dlse))
@@ -73,6 +75,8 @@ def test_long_sequences(case, device):
     [
         Case(sq=49, d=32, bias="hqk"),
         Case(sq=100, dropout_p=0.1, **PACKED),
+        Case(sq=60, **PACKED),
+        Case(sq=197),
         Case(sq=17, d=128, causal=True, mask="bk"),
         Case(sq=300, sk=77, d=40),
     ],
@@ -85,6 +89,7 @@ def test_short_sequences(case, device):
 @over(
     [
         Case(sq=1, d=128, h=8),
+        Case(sq=1, h=8, k_side="used", page=256, deterministic=True),
         Case(sq=3, causal=True, k_side="used", sinks=True, page=16, h=8),
         Case(sq=1, k_side="used", page=7, cache_dtype=FP8, descale="bh", h=8),
         Case(sq=150, causal=True, q_side="packed", k_side="used", page=64, h=4),

@@ -125,6 +125,13 @@ def moved(tree, device):
     return tree_map_only(torch.Tensor, take, tree)
 
 
+def results_of(case, arguments, dout, dlse):
+    """An inference call that asks for no LSE may get another kernel."""
+    if case.inference and not case.dlse:
+        return dict(out=rapt.attention(**arguments))
+    return run(arguments, dout, dlse)
+
+
 def faults_of(case, call, results):
     arguments, dout, dlse = call
     expected = accuracy.expect(for_reference(arguments), dout, dlse)
@@ -135,7 +142,7 @@ def test_an_option_set_in_many_shapes_and_layouts(seed, device, pytestconfig):
     cases = draw_set(seed, 25 if pytestconfig.getoption("stress") else 2)
     host_calls = [draw_call(case) for case in cases]
     calls = moved(host_calls, device)
-    results = [run(*call) for call in calls]
+    results = [results_of(case, *call) for case, call in zip(cases, calls, strict=True)]
     rapt.check_errors()
     host_results = moved(results, CPU)
 

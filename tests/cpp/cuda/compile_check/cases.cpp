@@ -197,6 +197,17 @@ void add_caches(std::vector<std::string>& cases) {
         {"q=8 kv_heads=2 d=128", "q=1 kv_heads=1 d=192 dv=128 deterministic"});
   cross(cases, {"inference packed causal k=8192 page=16"},
         {"d=128 fp8_cache", "d=256", "d=576 dv=512 fp8", "d=64 fp32"});
+  cross(cases, {"inference"},
+        {"fp8 d=64", "fp8 d=128 causal", "fp8 d=256", "fp8 d=96 mask bias", "fp8_cache d=128",
+         "page=16 d=128 causal", "page=16 d=64 dv=96 alibi"});
+}
+
+/// Keys that fit one tile, and a problem too small to fill a GPU.
+void add_short(std::vector<std::string>& cases) {
+  cross(cases, {"batch=256"},
+        {"d=32 q=49 shared_bias dbias", "d=64 q=197", "d=64 q=256 inference", "d=40 q=4096 k=77",
+         "d=64 q=60 packed dropout", "d=80 q=20 causal key_mask"});
+  cases.emplace_back("d=80 batch=1 heads=1 q=1408");
 }
 
 void add_rows(std::vector<std::string>& cases) {
@@ -233,6 +244,7 @@ std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& l
 std::vector<std::string> covering_set() {
   std::vector<std::string> cases;
   add_attention(cases);
+  add_short(cases);
   add_caches(cases);
   add_rows(cases);
   return cases;
