@@ -1,10 +1,14 @@
-"""`append_kv`: the public function and its operator."""
+"""`append_kv`: the public function and its operators."""
 
+import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.auto_functionalize import get_base
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from rapt import _core, _ops
 from rapt._call import Flat, autocast, autocast_dtype, check_tensors, is_autocasting
@@ -132,11 +136,51 @@ def _fake_append(*arguments: Any) -> tuple[Tensor, Tensor]:
     return lengths, lengths.new_empty(0) if q is None else q.new_empty(q.shape)
 
 
-_append = _ops.define(
-    "append_kv",
+def _writable(name: str, cache: Tensor) -> Tensor:
+    """`cache`, or a copy if a compiler would misplace a write to it.
+
+    To declare a write, PyTorch 2.11 rebuilds the tensor from its base and an offset. Inductor reads
+    a symbolic offset as 0, and counts the base's own offset twice.
+    """
+    if not isinstance(cache, FunctionalTensor):
+        return cache
+    base = get_base(cache)
+    if (cache if base is None else base).storage_offset() != 0:
+        warnings.warn(
+            f"{name} is a slice that was taken outside the compiled code, so append_kv copies it "
+            "on every call; slice it inside, or give it memory of its own",
+            stacklevel=2,
+        )
+        return _copy(cache)
+    if cache.storage_offset() != 0:
+        for value in (*cache.shape, *cache.stride(), cache.storage_offset()):
+            operator.index(value)  # Makes it a constant of the graph.
+    return cache
+
+
+def _decompose(k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Flat:
+    caches = (k_cache, v_cache)
+    targets = [*map(_writable, _NAMES, caches)]
+    results = _append_in_place(*targets, *rest)
+    for cache, target in zip(caches, targets, strict=True):
+        if target is not cache:
+            cache.copy_(target)
+    return results
+
+
+_SCHEMA = (
     "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor seqlens_k, "
     + "".join(f"Tensor? {name}, " for name in _NAMES[_REQUIRED:])
-    + "bool rotary_interleaved, bool queries_advance) -> (Tensor, Tensor)",
-    _real_append,
-    _fake_append,
+    + "bool rotary_interleaved, bool queries_advance) -> (Tensor, Tensor)"
 )
+_append_in_place = _ops.define("append_in_place", _SCHEMA, _real_append, _fake_append)
+# Unlike `clone`, no compiler sees through it.
+_copy = _ops.define(
+    "copy_cache",
+    "(Tensor cache) -> Tensor",
+    lambda cache: cache.clone(memory_format=torch.contiguous_format),
+    lambda cache: cache.new_empty(cache.shape),
+)
+_ops.library.define("append_kv" + _SCHEMA, tags=torch.Tag.pt2_compliant_tag)
+_ops.library.impl("append_kv", _decompose, "CompositeImplicitAutograd")
+_append = torch.ops.rapt.append_kv.default

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch._inductor.config
 from support import assert_near, integers, normal, pytorch_sdpa, widened, with_gradients
 from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right
@@ -91,18 +92,18 @@ def test_one_compiled_graph_serves_every_length(device):
 def generation_step(device, dtype, pages):
     """The arguments of `generate` for two sequences, which hold all but three of their slots."""
     q, k, v = (normal(device, 2, 3, heads, 64, dtype=torch.bfloat16) for heads in (4, 2, 2))
-    cache = normal(device, 2, 2 * pages, 4, 2, 64).to(dtype)
+    cache = [normal(device, 2 * pages, 4, 2, 64).detach().to(dtype) for _ in range(2)]
     table = torch.randperm(2 * pages, device=device).view(2, pages)
-    tensors = (q, k, v, cache, table, integers(device, 4 * pages - 3, 0), normal(device, 2, 600, 8))
+    lengths, angles = integers(device, 4 * pages - 3, 0), normal(device, 2, 600, 8).detach()
     descale = (None, *torch.rand(2, 2, device=device) + 1) if dtype.itemsize == 1 else None
-    return (*(x.detach() for x in tensors), descale)
+    return q.detach(), k.detach(), v.detach(), cache, table, lengths, angles, descale
 
 
 def generate(q, k, v, cache, table, lengths, angles, descale):
     both = dict(page_table=table, descale=descale)
     rotary = dict(rotary_cos=angles[0], rotary_sin=angles[1], q=q)
-    lengths, q = rapt.append_kv(cache[0], cache[1], k, v, seqlens_k=lengths, **both, **rotary)
-    return rapt.attention(q, cache[0], cache[1], seqlens_k=lengths, causal=True, **both), lengths
+    lengths, q = rapt.append_kv(*cache, k, v, seqlens_k=lengths, **both, **rotary)
+    return rapt.attention(q, *cache, seqlens_k=lengths, causal=True, **both), lengths
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
@@ -116,16 +117,49 @@ def test_one_compiled_graph_serves_every_cache(dtype, device):
             torch.manual_seed(pages)
             arguments = generation_step(device, dtype, pages)
             with torch.compiler.set_stance("default" if pages == 25 else "fail_on_recompile"):
-                results.append((*function(*arguments), arguments[3].float()))
+                results.append((*function(*arguments), *(x.float() for x in arguments[3])))
         assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("sliced", ["inside", "outside"])
+def test_compiled_code_appends_to_slices_of_one_tensor(sliced, device):
+    def append(k_cache, v_cache, k, lengths):
+        return rapt.append_kv(k_cache, v_cache, k, k, seqlens_k=lengths)
+
+    k, lengths = torch.ones(3, 1, 4, 8, device=device), integers(device, 1, 5, 2)
+    expected, cache = (torch.zeros(2, 3, 9, 4, 8, device=device) for _ in range(2))
+    append(*expected, k, lengths)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        if sliced == "inside":
+            torch.compile(lambda x, *rest: append(*x, *rest), fullgraph=True, dynamic=True)(
+                cache, k, lengths
+            )
+        else:
+            with pytest.warns(UserWarning, match="v_cache is a slice"):
+                torch.compile(append, fullgraph=True, dynamic=False)(*cache, k, lengths)
+    assert torch.equal(cache, expected)
+
+
+def test_export_of_a_cache(device):
+    class Model(torch.nn.Module):
+        def forward(self, *arguments):
+            return generate(*arguments)
+
+    results = []
+    program = torch.export.export(Model(), generation_step(device, torch.bfloat16, 2))
+    for function in (generate, program.module(), program.run_decompositions().module()):
+        torch.manual_seed(1)
+        arguments = generation_step(device, torch.bfloat16, 2)
+        results.append((*function(*arguments), *arguments[3]))
+        assert all(map(torch.equal, results[0], results[-1]))
 
 
 def test_opcheck_of_a_cache(device):
     q, k, v, cache, table, lengths, angles, _ = generation_step(device, torch.bfloat16, 2)
-    k_cache, v_cache = (x.clone() for x in cache)
+    k_cache, v_cache = cache
     for rotary in ((None,) * 4, (*angles, None, q.transpose(1, 2).contiguous().transpose(1, 2))):
         arguments = (k_cache, v_cache, k, v, lengths, table, None, None, None, *rotary, None)
-        torch.library.opcheck(_cache._append, (*arguments, False, True))
+        torch.library.opcheck(_cache._append_in_place, (*arguments, False, True))
     fp8 = (x.to(torch.float8_e4m3fn) for x in (q, k_cache, v_cache))
     tensors, options = flatten(*fp8, page_table=table, seqlens_k=lengths)
     for return_lse in (False, True):
