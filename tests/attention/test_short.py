@@ -1,4 +1,4 @@
-"""Hopper's kernels for sequences whose keys fit one tile. Every test checks that it reaches them."""
+"""Hopper's kernels for sequences whose keys fit one tile. Each test checks that they run."""
 
 import math
 
@@ -66,6 +66,8 @@ def test_every_size_of_tile(case, hopper):
         Case(d=72, sk=90, dtype=FP16),
         Case(d=128, dv=32, sk=30),
         Case(d=128, sk=120),
+        Case(d=160, sk=29),
+        Case(d=256, sk=32, dtype=FP16),
     ],
     [dict(b=2, h=4, hk=2, sq=70, dlse=True)],
 )
@@ -136,6 +138,21 @@ def test_a_bias_and_its_gradient_stay_in_registers(case, hopper):
 @pytest.mark.sanitize
 @over(
     [
+        Case(d=32, sq=144, bias="hqk"),
+        Case(sq=197, bias="hqk"),
+        Case(sq=70, sk=83, bias="bqk", bias_dtype=FP32, hk=2, causal=True, dropout_p=0.1),
+        Case(sq=100, sk=120, bias="bk"),
+        Case(sq=1500, sk=60, bias="qk"),
+    ],
+    [dict(h=4)],
+)
+def test_the_gradient_of_any_other_shared_bias_is_summed_in_l2(case, hopper):
+    check_short(case.but(b=1 if case.sq > 200 else 70), hopper, "short forward", "summed in L2")
+
+
+@pytest.mark.sanitize
+@over(
+    [
         Case(sq=90, **PACKED),
         Case(sq=90, q_side="gaps", k_side="gaps", causal=True, hk=4),
         Case(sq=90, q_side="used", k_side="used", dropout_p=0.2, dlse=True),
@@ -146,6 +163,14 @@ def test_a_bias_and_its_gradient_stay_in_registers(case, hopper):
 )
 def test_ragged_batches(case, hopper):
     check_short(case, hopper)
+
+
+@over([Case(b=70, h=4, sq=90, bias="bqk", **PACKED), Case(b=2, sq=150, bias="bhqk")])
+def test_a_bias_that_is_not_learned_need_not_be_shared(case, hopper):
+    arguments = case.arguments(hopper)
+    arguments["bias"].requires_grad_(False)
+    assert rapt.explain(**arguments).count("short ") == 2
+    check(arguments)
 
 
 def test_a_mixed_batch_keeps_its_sequences_apart(hopper):
@@ -176,7 +201,9 @@ def accuracy_of(results):
     """The long sequences sum their gradients in any order, which may change the last bit."""
     eps = torch.finfo(torch.bfloat16).eps
     return {
-        name: accuracy.Expected(x.double(), eps * float(x.detach().nan_to_num(neginf=0).abs().max()))
+        name: accuracy.Expected(
+            x.double(), eps * float(x.detach().nan_to_num(neginf=0).abs().max())
+        )
         for name, x in results.items()
     }
 

@@ -19,6 +19,39 @@ SumPartsParams take_parts(Call& call, const Strided& sum, Shape shape, int count
           .shape = shape};
 }
 
+using BackwardPass = ShortPass<few_keys::BackwardConfig>;
+using few_keys::BiasSums;
+
+Strided take_bias_sums(Call& call, const Problem& problem, const BackwardPass& pass) {
+  if (pass.kernel.bias_sums == BiasSums::none) return {};
+  if (pass.kernel.bias_sums == BiasSums::in_registers) {
+    return {call.take<float>(i64{pass.blocks} * problem.q.rows * problem.k.rows)};
+  }
+  const auto& first = problem.bias[0];
+  Shape shape = problem.bias.at(first && first->gradient ? 0 : 1).value_or(BiasSpec{}).shape;
+  shape.rows = ceil_div(problem.q.rows, pass.kernel.queries());
+  shape.columns = pass.kernel.queries() * pass.kernel.keys();
+  auto* const sums = call.take<float>(shape.elements());
+  call.clear(sums, shape.elements() * sizeof(float));
+  return contiguous(sums, shape, Scalar::float32);
+}
+
+void finish_bias_gradient(const Call& call, const Problem& problem, const BackwardPass& pass,
+                          const Strided& sums, const Shape& shape, const Strided& gradient) {
+  if (pass.kernel.bias_sums == BiasSums::in_l2) {
+    call.launch(kGatherBiasConfig,
+                few_keys::GatherBiasParams{sums, gradient, shape, problem.q.rows},
+                ceil_div(shape.elements(), few_keys::GatherBiasConfig::kThreads));
+    return;
+  }
+  sum_parts(call, {.parts = sums.at<float>(0),
+                   .count = static_cast<int>(pass.blocks / shape.matrices()),
+                   .part_stride = shape.elements(),
+                   .element_stride = 1,
+                   .sum = gradient,
+                   .shape = shape});
+}
+
 template <class Params, class Config>
 Params common_params(Call& call, const Problem& problem, const ShortChoice& choice,
                      const ShortPass<Config>& pass, const Operands& operands, Inputs& inputs) {
@@ -26,6 +59,8 @@ Params common_params(Call& call, const Problem& problem, const ShortChoice& choi
   inputs.bind(pass.kernel, params);
   params.schedule = pass.schedule;
   params.schedule.shape = Schedules(call, problem, operands).common_sequence();
+  params.run_shift = pass.run_shift;
+  params.early_blocks = pass.early_blocks;
   params.batch = operands.batch;
   params.limits = choice.only.value_or(LengthLimits{});
   return params;
@@ -49,9 +84,10 @@ LengthLimits run_short_backward(Call& call, const Problem& problem, const ShortC
                                 const Operands& operands, Inputs& inputs, const Strided& out,
                                 const GradientOperands& gradients) {
   if (!choice.backward) return {};
-  const auto& [kernel, schedule, blocks] = *choice.backward;
-  auto params = common_params<few_keys::BackwardParams>(call, problem, choice, *choice.backward,
-                                                        operands, inputs);
+  const auto& pass = *choice.backward;
+  const few_keys::BackwardConfig& kernel = pass.kernel;
+  auto params =
+      common_params<few_keys::BackwardParams>(call, problem, choice, pass, operands, inputs);
   if (operands.saved == nullptr) {
     params.out = out;
     params.lse = operands.lse;
@@ -62,8 +98,8 @@ LengthLimits run_short_backward(Call& call, const Problem& problem, const ShortC
   std::array<SumPartsParams, 2> sums;
   if (kernel.split) {
     const Shapes shapes(problem);
-    sums = {take_parts(call, gradients.dk, shapes.k, schedule.tiles, params.dk.layout),
-            take_parts(call, gradients.dv, shapes.v, schedule.tiles, params.dv.layout)};
+    sums = {take_parts(call, gradients.dk, shapes.k, pass.schedule.tiles, params.dk.layout),
+            take_parts(call, gradients.dv, shapes.v, pass.schedule.tiles, params.dv.layout)};
     params.dk_part_stride = sums[0].part_stride;
     params.dv_part_stride = sums[1].part_stride;
   } else {
@@ -72,22 +108,16 @@ LengthLimits run_short_backward(Call& call, const Problem& problem, const ShortC
     call.map(params.dk, kernel.head_dim, kernel.k_tile());
     call.map(params.dv, kernel.value_dim, kernel.v_tile());
   }
-  if (kernel.bias_gradient) {
-    params.bias_parts = call.take<float>(i64{blocks} * problem.q.rows * problem.k.rows);
-    for (int which = 0; which < 2; ++which) {
-      const auto& bias = problem.bias.at(which);
-      if (!bias || !bias->gradient) continue;
-      sums.at(which) = {.parts = params.bias_parts,
-                        .count = static_cast<int>(blocks / bias->shape.matrices()),
-                        .part_stride = bias->shape.elements(),
-                        .element_stride = 1,
-                        .sum = gradients.dbias.at(which),
-                        .shape = bias->shape};
-    }
-  }
-  call.launch(kernel, params, blocks);
+  params.bias_sums = take_bias_sums(call, problem, pass);
+  call.launch(kernel, params, pass.blocks);
   for (const SumPartsParams& sum : sums) {
     if (sum.count > 0) sum_parts(call, sum);
+  }
+  for (int which = 0; which < 2; ++which) {
+    const auto& bias = problem.bias.at(which);
+    if (!bias || !bias->gradient) continue;
+    finish_bias_gradient(call, problem, pass, params.bias_sums, bias->shape,
+                         gradients.dbias.at(which));
   }
   return params.limits;
 }

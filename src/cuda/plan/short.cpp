@@ -16,16 +16,17 @@ namespace rapt::cuda {
 namespace {
 
 using few_keys::BackwardConfig;
+using few_keys::BiasSums;
 using few_keys::ForwardConfig;
 using few_keys::Tiling;
 using hopper::kSlabRows;
 
 /// Backward fills the registers at 208.
 constexpr std::array kTileKeys{32, 64, 96, 128, 160, 208, 256};
-constexpr int kWidestHead = 128;
+constexpr int kWidestHead = 256;
 constexpr int kMostRegisters = 255;
 
-bool is_resident(const std::optional<BiasSpec>& bias) { return bias && bias->shape.rows > 1; }
+bool has_rows(const std::optional<BiasSpec>& bias) { return bias && bias->shape.rows > 1; }
 
 /// Items run through the heads, then the inner batch axis, then the outer. After this many of them
 /// a bias is back at its first matrix.
@@ -39,24 +40,41 @@ i64 period_of(const Problem& problem, const Shape& bias) {
 i64 bias_period(const Problem& problem) {
   i64 period = 1;
   for (const auto& bias : problem.bias) {
-    if (is_resident(bias)) period = std::max(period, period_of(problem, bias->shape));
+    if (has_rows(bias)) period = std::max(period, period_of(problem, bias->shape));
   }
   return period;
 }
 
-bool takes_biases(const Problem& problem, const DeviceLimits& limits) {
-  if (std::ranges::none_of(problem.bias, is_resident)) return true;
+/// Whether blocks can hold every bias that has rows in registers.
+bool can_keep_biases(const Problem& problem, const DeviceLimits& limits) {
   // A block reads its matrix slowly. That has to be rare, unless the call is too small to matter.
   constexpr int kFewestSharers = 8;
   const i64 items = i64{problem.sequences()} * problem.heads;
-  return !problem.ragged() && problem.q.rows <= kSlabRows && problem.score.softcap == 0 &&
+  return !problem.ragged() && problem.q.rows <= kSlabRows && problem.group() == 1 &&
+         problem.score.softcap == 0 &&
          (items >= kFewestSharers * bias_period(problem) || items <= 2 * limits.multiprocessors);
 }
 
-/// Whether the sums that blocks leave for this bias are, in order, parts of its whole gradient.
-bool can_differentiate(const Problem& problem, int which) {
-  const auto& bias = problem.bias.at(which);
-  return is_matrix(bias) && bias->shape.matrices() == period_of(problem, bias->shape);
+/// For these gradients. Empty if the kernel cannot make them.
+std::optional<BiasSums> bias_sums_for(const Tiling& tiling, const Problem& problem,
+                                      const std::vector<Shape>& gradients) {
+  if (gradients.empty()) return BiasSums::none;
+  // The parts that the blocks leave must be, in order, parts of the whole gradient.
+  const auto follows_blocks = [&](const Shape& bias) {
+    return bias.rows > 1 && bias.columns > 1 && bias.matrices() == period_of(problem, bias);
+  };
+  if (tiling.has_resident_bias() && std::ranges::all_of(gradients, follows_blocks)) {
+    return BiasSums::in_registers;
+  }
+  // The sums are whole matrices in fp32, so they have to be far fewer than those of the scores.
+  constexpr int kFewestSharers = 4;
+  const Shape& bias = gradients.front();
+  const bool shared = kFewestSharers * bias.matrices() <= i64{problem.sequences()} * problem.heads;
+  if (gradients.size() > 1 || problem.ragged() || !shared || bias.columns == 1 ||
+      bias.elements() > kMaxRows) {
+    return {};
+  }
+  return BiasSums::in_l2;
 }
 
 /// The keys that a tile should hold. Of a packed batch only the mean is known.
@@ -75,6 +93,7 @@ int option_registers(const Tiling& tiling) {
   int registers = tiling.has_resident_bias() ? keys / 2 : 0;
   if (scores.mask) registers += 4 + keys / 32;
   if (scores.dropout) registers += 8 + keys / 32;
+  if (scores.tiled_bias().access == BiasAccess::tiled) registers += 6;
   if (scores.softcap || scores.alibi) registers += 8;
   for (const BiasOption& bias : scores.bias) {
     if (bias.access == BiasAccess::per_key) registers += 4 + keys / 32;
@@ -90,7 +109,7 @@ int registers_of(const ForwardConfig& config) {
 int registers_of(const BackwardConfig& config) {
   const int keys = config.own_keys();
   const int sums = ceil_div(config.head_dim, 64) + ceil_div(config.value_dim, 64) +
-                   (config.bias_gradient ? 1 : 0);
+                   (config.bias_sums == BiasSums::in_registers ? 1 : 0);
   return std::max(keys, config.head_dim / 2) + sums * keys / 2 + 36 + option_registers(config);
 }
 
@@ -149,7 +168,8 @@ ShortPass<Config> divide(const Config& config, const Problem& problem, const Dev
   const int resident = limits.multiprocessors * config.blocks_per_sm;
   const bool splittable = !problem.ragged() && !config.has_resident_bias();
   const int splits = splittable ? best_splits(all_heads, steps, resident, split_overhead) : 1;
-  const i64 blocks = whole_periods(problem.ragged() ? heads : bias_period(problem), resident);
+  const i64 period = config.has_resident_bias() ? bias_period(problem) : 1;
+  const i64 blocks = whole_periods(problem.ragged() ? heads : period, resident);
   // Neighbouring blocks take the heads of the same rows, which usually lie side by side.
   return {.kernel = config,
           .schedule = {.sequences = problem.sequences(),
@@ -157,7 +177,8 @@ ShortPass<Config> divide(const Config& config, const Problem& problem, const Dev
                        .heads = heads,
                        .tiles = splits,
                        .together = heads},
-          .blocks = std::min(countable(all_heads * splits), countable(blocks))};
+          .blocks = std::min(countable(all_heads * splits), countable(blocks)),
+          .early_blocks = problem.ragged() ? 0 : resident};
 }
 
 std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const Problem& problem,
@@ -165,20 +186,33 @@ std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const
   ForwardConfig config{tiling};
   // A block alone on its multiprocessor would leave the memory idle while it computes.
   if (!fill_multiprocessor(config, 6, limits) || config.blocks_per_sm < 2) return {};
-  return divide(config, problem, limits, 1);
+  ShortPass<ForwardConfig> pass = divide(config, problem, limits, 1);
+  // Some multiprocessors get more of the memory's time than others. Where there is work for several
+  // waves, blocks of a few steps each let the hardware even that out.
+  constexpr int kBlockSteps = 4;
+  const i64 items = i64{problem.sequences()} * problem.heads;
+  if (!problem.ragged() && !config.has_resident_bias() && pass.schedule.tiles == 1) {
+    const int steps = ceil_div(problem.q.rows, kSlabRows);
+    while (steps << pass.run_shift < kBlockSteps &&
+           items >> (pass.run_shift + 1) > pass.blocks * 3 / 2)
+      ++pass.run_shift;
+    pass.blocks = static_cast<int>(ceil_div(items, 1 << pass.run_shift));
+  }
+  return pass;
 }
 
-/// `gradients` says for which biases.
+/// With the gradients that were asked for, or with those of `every_bias`.
 std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, const Problem& problem,
-                                                       std::array<bool, 2> gradients,
+                                                       bool every_bias,
                                                        const DeviceLimits& limits) {
-  if (tiling.scores.softcap || problem.has_sinks) return {};
-  if (tiling.has_resident_bias() && problem.group() > 1) return {};
-  for (int which = 0; which < 2; ++which) {
-    if (gradients.at(which) && !can_differentiate(problem, which)) return {};
+  std::vector<Shape> gradients;
+  for (const auto& bias : problem.bias) {
+    if (bias && (every_bias || bias->gradient)) gradients.push_back(bias->shape);
   }
+  const auto bias_sums = bias_sums_for(tiling, problem, gradients);
+  if (!bias_sums || tiling.scores.softcap || problem.has_sinks) return {};
   BackwardConfig config{tiling};
-  config.bias_gradient = gradients[0] || gradients[1];
+  config.bias_sums = *bias_sums;
   constexpr int kMostBlocks = 3;
   if (!fill_multiprocessor(config, kMostBlocks, limits) || config.blocks_per_sm < 2) {
     config.warpgroups = 2;
@@ -196,7 +230,7 @@ bool is_candidate(const Problem& problem, const DeviceLimits& limits) {
   // In deterministic mode a sequence's bits must not depend on the size of its tensors.
   return hopper::runs_on(limits) && bytes_of(problem.type) == 2 &&
          problem.kv_type == problem.type && !problem.paging && !problem.deterministic &&
-         widest_head(problem) <= kWidestHead && takes_biases(problem, limits) &&
+         widest_head(problem) <= kWidestHead &&
          std::min({problem.sequences(), problem.heads, problem.q.rows, problem.k.rows,
                    problem.head_dim, problem.value_dim}) > 0;
 }
@@ -217,21 +251,20 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
     choice.only = {static_cast<int>(std::min<i64>(queries, kMaxRows)), *keys};
   }
 
-  const Tiling tiling{.scores = score_options(problem, kNoTiledBias),
-                      .head_dim = padded_columns(problem.head_dim),
-                      .value_dim = padded_columns(problem.value_dim),
-                      .tile_keys = *keys,
-                      .ragged = problem.ragged()};
+  const bool resident = can_keep_biases(problem, limits);
+  const Tiling tiling{
+      .scores = score_options(problem, resident ? kNoTiledBias : first_matrix_bias(problem)),
+      .head_dim = padded_columns(problem.head_dim),
+      .value_dim = padded_columns(problem.value_dim),
+      .tile_keys = *keys,
+      .ragged = problem.ragged()};
+  if (tiling.has_resident_bias() && !resident) return {};
   choice.forward = plan_forward(tiling, problem, limits);
   if (!problem.training) return choice;
 
-  const auto backward_with = [&](auto wanted) {
-    return plan_backward(tiling, problem, {wanted(problem.bias[0]), wanted(problem.bias[1])},
-                         limits);
-  };
-  choice.backward = backward_with([](const auto& bias) { return bias && bias->gradient; });
+  choice.backward = plan_backward(tiling, problem, false, limits);
   // Backward may be planned apart from forward, and then ask for other gradients.
-  choice.saves = !backward_with([](const auto& bias) { return bias.has_value(); });
+  choice.saves = !choice.backward || !plan_backward(tiling, problem, true, limits);
   return choice;
 }
 
@@ -240,7 +273,8 @@ void list_kernels(const ShortChoice& choice, std::vector<KernelSpec>& specs) {
   if (!choice.backward) return;
   const BackwardConfig& backward = choice.backward->kernel;
   specs.push_back(spec_of(backward));
-  if (backward.split || backward.bias_gradient) {
+  if (backward.bias_sums == BiasSums::in_l2) specs.push_back(spec_of(kGatherBiasConfig));
+  if (backward.split || backward.bias_sums == BiasSums::in_registers) {
     specs.push_back(spec_of(kSumFewParts));
     specs.push_back(spec_of(kSumManyParts));
   }
@@ -258,7 +292,11 @@ void describe_short(std::ostream& text, const ShortChoice& choice) {
     if (pass.kernel.has_resident_bias()) text << "; each block keeps its bias in registers";
   };
   if (choice.forward) describe("short forward", *choice.forward);
-  if (choice.backward) describe("short backward", *choice.backward);
+  if (!choice.backward) return;
+  describe("short backward", *choice.backward);
+  if (choice.backward->kernel.bias_sums == BiasSums::in_l2) {
+    text << "; the gradient of the bias is summed in L2";
+  }
 }
 
 }  // namespace rapt::cuda

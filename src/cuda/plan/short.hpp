@@ -12,11 +12,15 @@
 
 namespace rapt::cuda {
 
+inline constexpr few_keys::GatherBiasConfig kGatherBiasConfig;
+
 template <class Config>
 struct ShortPass {
   Config kernel;
   Schedule schedule;  ///< Without its pointers.
   int blocks = 0;
+  int run_shift = 0;  ///< As in the kernel's parameters.
+  int early_blocks = 0;
 };
 
 /// A pass that is empty here is left to the kernels for any length.
@@ -28,6 +32,10 @@ struct ShortChoice {
   /// Forward fills `saved`, since backward may be one that reads it.
   bool saves = false;
 
+  [[nodiscard]] bool tiles_bias() const {
+    return (forward && forward->kernel.bias_tile().bytes() > 0) ||
+           (backward && backward->kernel.bias_tile().bytes() > 0);
+  }
   [[nodiscard]] bool does_all_forward() const { return forward && !only; }
   [[nodiscard]] bool does_all_backward() const { return backward && !only; }
 };

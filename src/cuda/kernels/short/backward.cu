@@ -34,6 +34,33 @@ static_assert(!kConfig.scores.softcap, "its slopes would be a third fragment");
 using Rules = Scorer<kTiling>::Rules;
 using Scores = Scorer<kTiling>::Scores;
 
+/// The lengths of a ragged batch leave much of a tile empty, so there the work goes a chunk of
+/// registers at a time, and ends with the keys.
+constexpr int kChunk = kConfig.ragged && kCount % 16 == 0 ? 16 : kCount;
+
+template <class Work>
+RAPT_INLINE void for_each_chunk(int keys, Work work) {
+#pragma unroll
+  for (int first = 0; first < kCount; first += kChunk) {
+    if (first > 0 && 2 * first >= keys) return;
+    work(first);
+  }
+}
+
+template <class Work>
+RAPT_INLINE void for_each_register(int keys, Work work) {
+  for_each_chunk(keys, [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) work(first + i);
+  });
+}
+
+/// Where a step's queries lie.
+struct Slab {
+  int head;
+  int row;
+};
+
 /// What turns a row's weights into probabilities, and its row term.
 struct RowTerms {
   float factor;
@@ -60,33 +87,35 @@ class Backward {
         scorer_(params.scores, feed_.item(0).first, warp_row(), key()) {}
 
   RAPT_INLINE void run() {
-    feed_.for_each_item([&](u32 number, const Item& item) {
+    feed_.for_each_item([&](u32 number, const BackwardItem& item) {
       Dk dk(key(), warp_row());
       Dv dv(key(), warp_row());
       const Sequence& sequence = item.first.sequence;
-      Slab slab = Slab::first_of(item);
+      Slab slab{ptx::uniform(item.first.head), ptx::uniform(item.first.tile) * kSlabRows};
+      const int queries = ptx::uniform(sequence.q_rows);
       feed_.wait_for_keys(number);
       feed_.wait_for_values(number);
 #pragma unroll 1
       for (int left = ptx::uniform(item.steps); left > 0; --left, ++step_) {
-        slab = {ptx::uniform(slab.head), ptx::uniform(slab.row)};
         if (is_told()) read_given(sequence, slab);
-        write_weights(number, sequence, slab);
-        const Place place = multiply_weights(number, item, slab, left == 1, dk, dv);
-        if (left == 1) store(item, place, dk, dv);
-        slab = slab.next(sequence);
+        Scores ds = {};
+        write_weights(number, sequence, slab, ds);
+        multiply_weights(number, sequence, slab, left == 1, ds, dk, dv);
+        slab = slab.row + kSlabRows < queries ? Slab{slab.head, slab.row + kSlabRows}
+                                              : Slab{slab.head + 1, 0};
       }
+      store(item, dk, dv);
     });
     ptx::bulk_wait_group_read();
-    if constexpr (kConfig.bias_gradient) store_bias_part();
+    if constexpr (kConfig.bias_sums == BiasSums::in_registers) store_bias_part();
   }
 
  private:
   using Dk = KeyGradient<kConfig, kConfig.head_dim>;
   using Dv = KeyGradient<kConfig, kConfig.value_dim>;
 
-  /// The first two phases.
-  RAPT_INLINE void write_weights(u32 number, const Sequence& sequence, Slab slab) {
+  /// The first two phases. They leave dS in `dp`.
+  RAPT_INLINE void write_weights(u32 number, const Sequence& sequence, Slab slab, Scores& dp) {
     float products[kCount] = {};
     float dp_products[kCount] = {};
     feed_.wait_for_queries(step_);
@@ -100,21 +129,22 @@ class Backward {
         Operand<kConfig.v_tile(), Over::columns>(feed_.v(number), key()), false);
     ptx::wgmma_commit();
     const Rules rules = scorer_.rules(sequence, slab.head, slab.row + warp_row());
+    const int keys = kChunk < kCount ? ptx::uniform(sequence.k_rows) - key() : kKeys;
 
     ptx::wgmma_wait<1>();
     Scores p = {};
     take(products, p);
-    scorer_.apply(rules, sequence, p);
+    scorer_.apply(rules, sequence, feed_.bias(step_, group(), warp_row()), p);
     RowSums sums[2];
-    weigh(p, sums);
+    weigh(p, keys, sums);
 
     // This passes at once, but keeps ptxas 13.0 from moving the wait for dP above the weights.
     feed_.wait_for_queries(step_);
     ptx::wgmma_wait<0>();
-    Scores dp = {};
     take(dp_products, dp);
     rules.centre(dp, [](int) { return 0.0F; });
-    sum_rows(sums, &RowSums::weighted_dp, [&](int i, float sum) { return fmaf(p[i], dp[i], sum); });
+    sum_rows(sums, &RowSums::weighted_dp, keys,
+             [&](int i, float sum) { return fmaf(p[i], dp[i], sum); });
 
     if constexpr (kGroups > 1) {
       row_sums(group(), 0) = sums[0];
@@ -123,14 +153,16 @@ class Backward {
     ptx::bulk_wait_group_read();  // The last item's dK and dV have left the scratch tiles.
     __syncthreads();
     const RowTerms rows[2] = {row_terms(sums[0], 0), row_terms(sums[1], 1)};
+    for_each_chunk(keys, [&](int first) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      p[i] *= rows[half_of(i)].factor;
-      dp[i] = p[i] * (dp[i] - rows[half_of(i)].delta);
-      if constexpr (kConfig.bias_gradient) dbias_[i] += dp[i];
-    }
-    write_transposed<kWeights, kKeys>(ds_tile(), key(), warp_row(), [&](int i) {
-      return ptx::pack<kType>(dp[2 * i], dp[2 * i + 1]);
+      for (int j = 0; j < kChunk; ++j) {
+        const int i = first + j;
+        p[i] *= rows[half_of(i)].factor;
+        dp[i] = p[i] * (dp[i] - rows[half_of(i)].delta);
+      }
+      write_transposed<kWeights, 2 * kChunk>(ds_tile(), key() + 2 * first, warp_row(), [&](int i) {
+        return ptx::pack<kType>(dp[first + 2 * i], dp[first + 2 * i + 1]);
+      });
     });
     u32 kept[Rules::kCount / 2];
     pack_fragment<kType>(p, kept);
@@ -138,6 +170,23 @@ class Backward {
     write_transposed<kWeights, kKeys>(p_tile(), key(), warp_row(), [&](int i) { return kept[i]; });
     ptx::fence_proxy_async();
     __syncthreads();
+    feed_.replace_bias();
+  }
+
+  RAPT_INLINE void add_bias_gradient(const Sequence& sequence, Slab slab, const Scores& ds) {
+    static_assert(kConfig.bias_sums == BiasSums::none || kChunk == kCount);
+    if constexpr (kConfig.bias_sums == BiasSums::in_registers) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) dbias_[i] += ds[i];
+    } else if constexpr (kConfig.bias_sums == BiasSums::in_l2) {
+      if (slab.row + warp_row() >= ptx::uniform(sequence.q_rows)) return;
+      const Strided& sums = afresh(params_.bias_sums, step_);
+      float* const own =
+          sums.at<float>(sums.offset(sequence.batch, slab.head, slab.row / kSlabRows)) +
+          bias_sum_slot(key(), ptx::thread_here() % ptx::kWarpgroupThreads);
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) ptx::red_add<4>(own + bias_sum_slot(2 * i, 0), ds + i);
+    }
   }
 
   static RAPT_INLINE void take(float (&finished)[kCount], Scores& values) {
@@ -148,16 +197,16 @@ class Backward {
 
   /// Turns scores into weights. The maximum is subtracted before anything is rounded, so the
   /// largest weighs exactly 1, and a row that attends to one key gets the gradient 0.
-  RAPT_INLINE void weigh(Scores& scores, RowSums (&sums)[2]) const {
+  RAPT_INLINE void weigh(Scores& scores, int keys, RowSums (&sums)[2]) const {
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
     float max[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-    for (int i = 4; i < kCount; ++i) max[i % 4] = fmaxf(max[i % 4], scores[i]);
+    for_each_register(keys, [&](int i) { max[i % 4] = fmaxf(max[i % 4], scores[i]); });
     sums[0].max = across_row(fmaxf(max[0], max[1]), larger);
     sums[1].max = across_row(fmaxf(max[2], max[3]), larger);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] = weight(scores[i], sums[half_of(i)].max);
-    sum_rows(sums, &RowSums::weight, [&](int i, float sum) { return sum + scores[i]; });
+    sum_rows(sums, &RowSums::weight, keys, [&](int i, float sum) {
+      scores[i] = weight(scores[i], sums[half_of(i)].max);
+      return sum + scores[i];
+    });
   }
 
   [[nodiscard]] RAPT_INLINE float weight(float score, float max) const {
@@ -165,10 +214,9 @@ class Backward {
   }
 
   template <class Add>
-  static RAPT_INLINE void sum_rows(RowSums (&sums)[2], float RowSums::*field, Add add) {
+  static RAPT_INLINE void sum_rows(RowSums (&sums)[2], float RowSums::*field, int keys, Add add) {
     float parts[2] = {-0.0F, -0.0F};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) parts[half_of(i)] = add(i, parts[half_of(i)]);
+    for_each_register(keys, [&](int i) { parts[half_of(i)] = add(i, parts[half_of(i)]); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sums[half].*field = across_row(parts[half], [](float a, float b) { return a + b; });
@@ -230,48 +278,56 @@ class Backward {
     __syncwarp();
   }
 
-  /// The third phase. After the last step it returns where this warp is to store, if it is.
-  RAPT_INLINE Place multiply_weights(u32 number, const Item& item, Slab slab, bool last, Dk& dk,
-                                     Dv& dv) const {
-    const Sequence& sequence = item.first.sequence;
-    const int queries = ptx::uniform(sequence.q_rows) - slab.row;
-    Refill refill{};
-    Place place{};
-    const auto start_sums = [&] {
+  /// Starts a product over the blocks of 16 terms that are in use. It goes backwards, since ptxas
+  /// 13.0 adds an empty product to a group whose last one is conditional.
+  template <int kTerms, class Step>
+  static RAPT_INLINE void start_product(int terms, Step step) {
 #pragma unroll
-      for (int block = kSlabRows / 16 - 1; block >= 0; --block) {
-        if (block > 0 && 16 * block >= queries) continue;
-        ptx::wgmma_fence();
+    for (int block = kTerms / 16 - 1; block >= 0; --block) {
+      if (block > 0 && 16 * block >= terms) continue;
+      ptx::wgmma_fence();
+      step(block);
+    }
+    ptx::wgmma_commit();
+  }
+
+  /// The third phase.
+  RAPT_INLINE void multiply_weights(u32 number, const Sequence& sequence, Slab slab, bool last,
+                                    const Scores& ds, Dk& dk, Dv& dv) {
+    const int queries = ptx::uniform(sequence.q_rows) - slab.row;
+    const auto start_sums = [&] {
+      start_product<kSlabRows>(queries, [&](int block) {
         dv.add(p_tile(), feed_.dout(step_), block);
         dk.add(ds_tile(), feed_.q(step_), block);
-      }
-      ptx::wgmma_commit();
+      });
     };
-    const auto plan = [&] {
-      feed_.plan_queries(refill, step_);
-      if (!last) return;
-      feed_.plan_keys(refill, number);
-      feed_.plan_values(refill, number);
-      feed_.start_values(refill, number);
-      if (kConfig.split || !(feed_.has_role(Role::k) || feed_.has_role(Role::v))) return;
-      const Source& to = feed_.has_role(Role::k) ? params_.dk : params_.dv;
-      place = hopper::key_rows(afresh(to, number), sequence, item.kv_head).place();
+    const auto start_loads = [&] {
+      if constexpr (kConfig.lag() > 0) feed_.replace_queries(step_ - 1);
+      if (last) feed_.replace_values(number);
     };
 
     dk.pin();
     dv.pin();
     if (group() == 0) {
       float dq[kConfig.head_dim / 2] = {};
-      ptx::wgmma_fence();
-      multiply<kType, kConfig.keys()>(dq, Operand<kWeights, Over::rows>(ds_tile()),
-                                      Operand<kConfig.k_tile(), Over::rows>(feed_.k(number)),
-                                      false);
-      ptx::wgmma_commit();
+      const Operand<kWeights, Over::rows> weights(ds_tile());
+      const Operand<kConfig.k_tile(), Over::rows> k(feed_.k(number));
+      if constexpr (kChunk < kCount) {
+        ptx::pin(dq);
+        start_product<kConfig.keys()>(ptx::uniform(sequence.k_rows), [&](int block) {
+          hopper::multiply_step<kType>(dq, weights, k, block, true);
+        });
+      } else {
+        ptx::wgmma_fence();
+        multiply<kType, kConfig.keys()>(dq, weights, k, false);
+        ptx::wgmma_commit();
+      }
       start_sums();
       const RowSpan rows =
           RowSpan::of(afresh(params_.dq, step_), 2, sequence.batch, slab.head, sequence.q_start,
                       sequence.q_rows, slab.row + warp_row(), {0, kConfig.head_dim});
-      if constexpr (kGroups == 1) plan();
+      if constexpr (kGroups == 1) start_loads();
+      add_bias_gradient(sequence, slab, ds);
       ptx::wgmma_wait<1>();
       ptx::pin(dq);
       const u32 staging = base_ + kShared.staging + warp_ * kStoreStaging.bytes();
@@ -279,39 +335,44 @@ class Backward {
       ptx::wgmma_wait<0>();
     } else {
       start_sums();
-      plan();
+      start_loads();
+      add_bias_gradient(sequence, slab, ds);
       ptx::wgmma_wait<0>();
     }
     dk.pin();
     dv.pin();
-    __syncthreads();
-    feed_.start_queries(refill, step_);
-    feed_.start_keys(refill, number);
-    return place;
+    if (last || kConfig.lag() == 0) __syncthreads();
+    if constexpr (kConfig.lag() == 0) feed_.replace_queries(step_);
+    if (last) feed_.replace_keys(number);
   }
 
-  RAPT_INLINE void store(const Item& item, const Place& place, const Dk& dk, const Dv& dv) const {
+  RAPT_INLINE void store(const BackwardItem& item, const Dk& dk, const Dv& dv) const {
     const float dk_factor = params_.scores.rule.scale;
     const float dv_factor = kConfig.scores.dropout ? params_.scores.dropout.keep_scale : 1;
     if constexpr (kConfig.split) {
-      dk.store_part(params_.dk.layout, item.split * params_.dk_part_stride, item, dk_factor);
-      dv.store_part(params_.dv.layout, item.split * params_.dv_part_stride, item, dv_factor);
+      const BackwardParams& params = afresh(params_, step_);
+      const Sequence& sequence = item.first.sequence;
+      const int head = item.first.head / static_cast<u32>(params.group);
+      dk.store_part(params.dk.layout, item.split * params.dk_part_stride, sequence, head,
+                    dk_factor);
+      dv.store_part(params.dv.layout, item.split * params.dv_part_stride, sequence, head,
+                    dv_factor);
     } else {
       dk.stage(ds_tile(), dk_factor);
       dv.stage(p_tile(), dv_factor);
       ptx::fence_proxy_async();
       __syncthreads();
-      if (feed_.has_role(Role::k)) {
-        hopper::in_one_lane([&] { Dk::store(ds_tile(), params_.dk, place); });
-      } else if (feed_.has_role(Role::v)) {
-        hopper::in_one_lane([&] { Dv::store(p_tile(), params_.dv, place); });
+      if (feed_.moves(kK)) {
+        hopper::in_one_lane([&] { Dk::store(ds_tile(), params_.dk, item.transfers[kDk].place); });
+      } else if (feed_.moves(kV)) {
+        hopper::in_one_lane([&] { Dv::store(p_tile(), params_.dv, item.transfers[kDv].place); });
       }
     }
   }
 
   RAPT_INLINE void store_bias_part() const {
     const Sequence& shape = params_.schedule.shape;
-    float* const part = params_.bias_parts + i64{blockIdx.x} * shape.q_rows * shape.k_rows;
+    float* const part = params_.bias_sums.at<float>(i64{blockIdx.x} * shape.q_rows * shape.k_rows);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int row = lane_query(half_of(i));
@@ -343,7 +404,7 @@ class Backward {
   const BackwardParams& params_;
   u32 base_ = ptx::dynamic_shared();
   u32 warp_ = ptx::warp();
-  Feed<kConfig, BackwardParams> feed_;
+  Feed<kConfig, BackwardParams, BackwardItem> feed_;
   Scorer<kTiling> scorer_;
   u32 step_ = 0;
   float dbias_[kCount] = {};

@@ -12,10 +12,9 @@ using hopper::kSlabRows;
 /// The part of shared memory that feed.cuh keeps.
 struct FeedMap {
   static constexpr int kItems = 32;
-  static constexpr int kItemBytes = 80;
-  static constexpr int kProgressBytes = 48;
+  static constexpr int kItemBytes = 176;
 
-  u32 q, dout, k, v, items, progress, barriers;
+  u32 q, dout, k, v, bias, items, run, barriers;
 };
 
 /// What forward and backward share.
@@ -43,7 +42,14 @@ struct Tiling {
   [[nodiscard]] constexpr TileShape dout_tile() const {
     return TileShape::of(queries(), value_dim);
   }
-  [[nodiscard]] static constexpr TileShape bias_tile() { return {}; }
+  /// Each warpgroup has one.
+  [[nodiscard]] constexpr TileShape bias_tile() const {
+    return hopper::bias_tile_of(scores, queries(), round_up(own_keys(), 16));
+  }
+
+  /// With a slot to spare, two warpgroups replace a step's queries one step late, and so need not
+  /// wait for each other at its end.
+  [[nodiscard]] constexpr int lag() const { return warpgroups > 1 && step_slots > 2 ? 1 : 0; }
 
   [[nodiscard]] constexpr bool has_resident_bias() const {
     return scores.bias[0].access == BiasAccess::strided ||
@@ -55,9 +61,10 @@ struct Tiling {
             .dout = memory.tiles(with_dout ? step_slots : 0, dout_tile()),
             .k = memory.tiles(k_slots, k_tile()),
             .v = memory.tiles(v_slots, v_tile()),
+            .bias = memory.tiles(warpgroups, bias_tile()),
             .items = memory.bytes(FeedMap::kItems * FeedMap::kItemBytes),
-            .progress = memory.bytes(FeedMap::kProgressBytes),
-            .barriers = memory.bytes(8 * (step_slots + k_slots + v_slots))};
+            .run = memory.bytes(sizeof(Range)),
+            .barriers = memory.bytes(8 * (step_slots + k_slots + v_slots + 1))};
   }
 };
 
@@ -92,13 +99,23 @@ struct alignas(8) GivenRow {
   float delta;  ///< dO . O if O is given, minus the gradient of LSE.
 };
 
+/// How the gradient of a bias is summed over the items that share it.
+enum class BiasSums : u8 {
+  none,
+  in_registers,  ///< Of a resident bias. Each block leaves one part.
+  in_l2,         ///< By atomic additions, which gather_bias.cu then puts in order.
+};
+
+/// Where, among a slab's sums in L2, a thread of a warpgroup has the four registers with `key`.
+constexpr int bias_sum_slot(int key, int thread) { return (key / 8 * 128 + thread) * 4; }
+
 struct BackwardConfig : Tiling {
   static constexpr const char* kSource = "cuda/kernels/short/backward.cu";
   static constexpr const char* kEntry = "rapt_short_backward";
   static constexpr bool kBackward = true;
 
-  bool split = false;          ///< Items share the queries of a head, and leave partial sums.
-  bool bias_gradient = false;  ///< Of the resident bias.
+  bool split = false;  ///< Items share the queries of a head, and leave partial sums.
+  BiasSums bias_sums = BiasSums::none;
   u8 more_padding[2] = {};
 
   /// P or dS of a step, with a row for each key.
@@ -131,7 +148,9 @@ struct Params : ProductParams {
   /// are no splits, and the blocks are a multiple of the heads.
   Schedule schedule;
   BatchLayout batch;
-  LengthLimits limits;  ///< Of the sequences to take from a ragged batch.
+  LengthLimits limits;   ///< Of the sequences to take from a ragged batch.
+  u32 run_shift = 0;     ///< Otherwise a block takes runs of 2^this consecutive items.
+  u32 early_blocks = 0;  ///< These may start before the kernel ahead has ended.
 };
 
 struct ForwardParams : Params {
@@ -150,7 +169,22 @@ struct BackwardParams : Params {
   Source dv;
   i64 dk_part_stride = 0;
   i64 dv_part_stride = 0;
-  float* bias_parts = nullptr;  ///< A matrix of queries x keys for each block.
+  /// In registers: a matrix of queries x keys for each block. In L2: its rows are slabs.
+  Strided bias_sums;
+};
+
+struct GatherBiasConfig {
+  static constexpr const char* kSource = "cuda/kernels/short/gather_bias.cu";
+  static constexpr const char* kEntry = "rapt_short_gather_bias";
+  static constexpr int kThreads = 256;
+  int unused = 0;
+};
+
+struct GatherBiasParams {
+  Strided sums;
+  Strided gradient;
+  Shape shape;  ///< Of the bias.
+  int queries = 0;
 };
 
 }  // namespace rapt::cuda::few_keys

@@ -8,7 +8,6 @@
 
 #include "cuda/kernels/short/feed.cuh"
 #include "cuda/kernels/short/scorer.cuh"
-#include "cuda/kernels/tiles/write_rows.cuh"
 
 namespace rapt::cuda::few_keys {
 namespace {
@@ -17,7 +16,17 @@ constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
 constexpr Tiling kTiling = kConfig;
 constexpr Scalar kType = kConfig.scores.type;
 constexpr int kKeys = kConfig.keys();
+constexpr bool kTiledBias = kConfig.bias_tile().bytes() > 0;
 constexpr u32 kStaging = kConfig.shared_map().staging;
+
+RAPT_INLINE RowTargets moved_down(RowTargets targets, const RowResults& results, u32 rows) {
+  targets.out += rows * results.out.row * bytes_of(kType);
+  targets.residual += rows * results.residual.row;
+  targets.stats += rows;
+  targets.lse += rows * results.lse.row;
+  targets.rows -= rows;
+  return targets;
+}
 
 class Forward {
  public:
@@ -27,18 +36,19 @@ class Forward {
         scorer_(params.scores, feed_.item(0).first, warp_row(), 0) {}
 
   RAPT_INLINE void run() {
-    feed_.for_each_item([&](u32 number, const Item& item) {
+    feed_.for_each_item([&](u32 number, const ForwardItem& item) {
       feed_.wait_for_keys(number);
-      int row = ptx::uniform(Slab::first_of(item).row);
+      int row = ptx::uniform(item.first.tile) * kSlabRows;
 #pragma unroll 1
       for (int left = ptx::uniform(item.steps); left > 0; --left, ++step_, row += kSlabRows) {
-        attend(number, item.first, row, left == 1);
+        attend(number, item, row, left == 1);
       }
     });
   }
 
  private:
-  RAPT_INLINE void attend(u32 number, const WorkItem& item, int row, bool last) const {
+  RAPT_INLINE void attend(u32 number, const ForwardItem& own, int row, bool last) {
+    const WorkItem& item = own.first;
     row += warp_row();
     const bool busy = row < ptx::uniform(item.sequence.q_rows);
     float scores[kKeys / 2] = {};
@@ -49,19 +59,19 @@ class Forward {
         Operand<kConfig.k_tile(), Over::columns>(feed_.k(number)), false);
     ptx::wgmma_commit();
     const auto rules = scorer_.rules(item.sequence, item.head, row);
-    Refill refill{};
-    feed_.plan_queries(refill, step_);
-    if (last) feed_.plan_keys(refill, number);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
+    const BiasTile bias = feed_.bias(step_, 0, warp_row());
+    if (kTiledBias && busy) scorer_.apply(rules, item.sequence, bias, scores);
     __syncthreads();
-    feed_.start_queries(refill, step_);
-    feed_.start_keys(refill, number);
+    feed_.replace_queries(step_);
+    feed_.replace_bias();
+    if (last) feed_.replace_keys(number);
 
     OnlineSoftmax<kType> softmax;
     PackedFragment<kKeys> probabilities{};
     if (busy) {
-      scorer_.apply(rules, item.sequence, scores);
+      if (!kTiledBias) scorer_.apply(rules, item.sequence, bias, scores);
       float nothing_yet[4] = {};
       softmax.exact_tile(scores, nothing_yet, params_.scores.to_exponent);
     }
@@ -75,16 +85,14 @@ class Forward {
     multiply<kType, kKeys>(out, probabilities,
                            Operand<kConfig.v_tile(), Over::rows>(feed_.v(number)), false);
     ptx::wgmma_commit();
-    const ForwardParams& params = afresh(params_, row);
-    const RowWriter<kType> writer(params.results, params.scores, item, row, {0, kConfig.value_dim},
+    const RowResults& results = afresh(params_.results, row);
+    const RowWriter<kType> writer(results, moved_down(own.targets, results, row), kConfig.value_dim,
                                   softmax);
-    refill = {};
-    if (last) feed_.plan_values(refill, number);
     ptx::wgmma_wait<0>();
     ptx::pin(out);
     if (last) {
       __syncthreads();
-      feed_.start_values(refill, number);
+      feed_.replace_values(number);
     }
     writer.write(out, ptx::dynamic_shared() + kStaging + warp_ * kStoreStaging.bytes());
   }
@@ -93,7 +101,7 @@ class Forward {
 
   const ForwardParams& params_;
   int warp_ = ptx::warp();
-  Feed<kConfig, ForwardParams> feed_;
+  Feed<kConfig, ForwardParams, ForwardItem> feed_;
   Scorer<kTiling> scorer_;
   u32 step_ = 0;
 };

@@ -73,12 +73,12 @@ class KeyGradient {
   }
 
   /// Stores it as a partial sum in fp32, `first` elements into `to`.
-  RAPT_INLINE void store_part(const Strided& to, i64 first, const Item& item, float factor) const {
-    const Sequence& sequence = item.first.sequence;
+  RAPT_INLINE void store_part(const Strided& to, i64 first, const Sequence& sequence, int head,
+                              float factor) const {
     const int lane = ptx::lane_here();
     const int key = key_ + lane_column(lane);
     const int column = warp_row_ + lane_row(lane);
-    float* const data = to.at<float>(first + to.offset(sequence.batch, item.kv_head)) +
+    float* const data = to.at<float>(first + to.offset(sequence.batch, head)) +
                         i64{sequence.k_start + key} * kDim + column;
 #pragma unroll
     for (int i = 0; i < kParts * kCount; ++i) {

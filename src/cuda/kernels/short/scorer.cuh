@@ -1,8 +1,8 @@
-// Turns a warp's products into scores, with the matrix biases held in registers.
+// Turns a warp's products into scores.
 //
-// Such a bias is resident: the plan gives each block only items that read the same matrix, of at
-// most one slab of queries. So the block reads it once, however it is laid out, and the end of the
-// keys is hidden along with it at no further cost. All other options go through `ScoreRules`.
+// A matrix bias of one slab that many items share is resident: the plan gives each block only items
+// that read the same matrix. So the block reads it once into registers, however it is laid out, and
+// the end of the keys is hidden along with it. All other options go through `ScoreRules`.
 #pragma once
 
 #include "cuda/kernels/short/config.hpp"
@@ -51,12 +51,13 @@ class Scorer {
     return {params_, sequence, head, row, key_, flags, dropout_key_};
   }
 
-  RAPT_INLINE void apply(const Rules& rules, const Sequence& sequence, Scores& scores) const {
+  RAPT_INLINE void apply(const Rules& rules, const Sequence& sequence, const BiasTile& tile,
+                         Scores& scores) const {
     if constexpr (kResident) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = fmaf(scores[i], params_.rule.scale, bias_[i]);
     }
-    rules.apply(scores);
+    rules.apply(scores, tile);
     if constexpr (!kResident) hide_tail(scores, ptx::uniform(sequence.k_rows) - key_);
   }
 
