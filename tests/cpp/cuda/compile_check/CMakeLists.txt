@@ -7,6 +7,7 @@ rapt_add_test(faults_test faults_test.cpp $<TARGET_OBJECTS:kernel_faults>)
 add_library(kernel_cases OBJECT cases.cpp)
 target_link_libraries(kernel_cases PRIVATE rapt_internal)
 rapt_add_test(attention_plan_test attention_plan_test.cpp $<TARGET_OBJECTS:kernel_cases>)
+rapt_add_test(short_plan_test short_plan_test.cpp $<TARGET_OBJECTS:kernel_cases>)
 rapt_add_test(decode_plan_test decode_plan_test.cpp $<TARGET_OBJECTS:kernel_cases>)
 
 add_executable(compile_check main.cpp)

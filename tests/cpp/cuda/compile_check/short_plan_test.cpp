@@ -1,0 +1,71 @@
+// What the kernels for short sequences count on their plans for.
+#include <set>
+#include <string>
+
+#include <gtest/gtest.h>
+
+#include "cases.hpp"
+#include "cuda/plan/attention.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+ShortChoice planned(const std::string& line, const char* card = "sm_90a") {
+  return choose_attention(attention_problem(line), cards().at(card)).few_keys;
+}
+
+TEST(ShortPlan, TakesOneLaunchEachWayAndSavesNothing) {
+  for (const char* line : {"d=64 q=128", "d=64 q=197", "d=32 q=49 dropout", "d=128 q=100 causal"}) {
+    const Problem problem = attention_problem(std::string("batch=64 ") + line);
+    const AttentionChoice choice = choose_attention(problem, cards().at("sm_90a"));
+    EXPECT_EQ(choice.kernels().size(), 2) << line;
+    EXPECT_FALSE(choice.few_keys.saves) << line;
+  }
+}
+
+TEST(ShortPlan, LeavesOtherProblemsAlone) {
+  for (const char* line : {"q=257", "q=64 deterministic", "q=64 fp32", "q=300 packed"}) {
+    const ShortChoice choice = planned(std::string("batch=64 d=64 ") + line);
+    EXPECT_FALSE(choice.forward || choice.backward) << line;
+  }
+  EXPECT_FALSE(planned("batch=64 d=64 q=64", "sm_80").forward);
+}
+
+TEST(ShortPlan, SavesWheneverSomeBackwardWouldReadIt) {
+  for (const std::string head : {"d=32", "d=64 dropout", "d=128", "d=256", "d=64 sinks"}) {
+    for (const char* bias : {" shared_bias", " bias", " key_bias", " bias packed"}) {
+      for (int rows = 8; rows <= 256; rows += 8) {
+        const std::string line = head + bias + " batch=64 q=" + std::to_string(rows);
+        const ShortChoice forward = planned(line);
+        if (!forward.forward || forward.saves) continue;
+        EXPECT_TRUE(forward.backward) << line;
+        EXPECT_TRUE(planned(line + " dbias").backward) << line;
+      }
+    }
+  }
+}
+
+TEST(ShortPlan, KeepsEachBlockToOneHeadWhereItMust) {
+  for (int heads = 1; heads < 700; heads += 37) {
+    for (const char* options : {" shared_bias dbias", " packed"}) {
+      const std::string line = "batch=512 d=32 q=49 heads=" + std::to_string(heads) + options;
+      const ShortChoice choice = planned(line);
+      EXPECT_EQ(choice.forward.value().blocks % heads, 0) << line;
+      EXPECT_EQ(choice.backward.value().blocks % heads, 0) << line;
+    }
+  }
+}
+
+TEST(ShortPlan, ServesAllLengthsWithAFewKernels) {
+  std::set<std::string> configs;
+  for (int rows = 1; rows <= 208; ++rows) {
+    for (const OwnedSpec& kernel :
+         kernels_of("batch=64 d=64 q=" + std::to_string(rows), cards().at("sm_90a"))) {
+      configs.emplace(reinterpret_cast<const char*>(kernel.config.data()), kernel.config.size());
+    }
+  }
+  EXPECT_LE(configs.size(), 12);
+}
+
+}  // namespace
+}  // namespace rapt::cuda
