@@ -73,14 +73,14 @@ def test_long_sequences(case, device):
 
 @over(
     [
-        Case(sq=49, d=32, bias="hqk"),
-        Case(sq=100, dropout_p=0.1, **PACKED),
-        Case(sq=60, **PACKED),
-        Case(sq=197),
-        Case(sq=17, d=128, causal=True, mask="bk"),
-        Case(sq=300, sk=77, d=40),
-    ],
-    [dict(b=5)],
+        Case(b=5, sq=49, d=32, bias="hqk"),
+        Case(b=9, sq=120, bias="hqk", mask="bk"),
+        Case(b=5, sq=100, dropout_p=0.1, **PACKED),
+        Case(b=67, h=4, sq=30, d=32, **PACKED),
+        Case(b=2, sq=197),
+        Case(b=5, sq=17, d=128, causal=True, mask="bk"),
+        Case(b=5, sq=300, sk=77, d=40),
+    ]
 )
 def test_short_sequences(case, device):
     check_on_cpu(case, device)

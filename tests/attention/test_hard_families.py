@@ -28,7 +28,7 @@ from rapt import accuracy
 
 DECODE = dict(b=3, h=8, hk=2, sk=1500, inference=True)
 FAMILIES = [
-    Case(b=5, sq=24, sk=24),
+    Case(b=140, sq=24, sk=24),  # With lengths, it takes this many to reach the short kernels.
     Case(b=3, sq=120, sk=120),
     Case(b=3, sq=300, sk=78),
     Case(b=3, sq=300, sk=450),
@@ -120,8 +120,8 @@ def test_sums_over_queries_stay_in_float32(sq, device):
 @in_each_family
 def test_unused_slots_are_never_read(garbage, case, device):
     arguments = case.arguments(device)
-    lengths = torch.tensor([1, case.sk // 2 + 1, case.sk - 3, 0, 9][: case.b], device=device)
-    arguments["seqlens_k"] = lengths
+    lengths = torch.tensor([1, case.sk // 2 + 1, case.sk - 3, 0, 9], device=device)
+    lengths = arguments["seqlens_k"] = lengths.repeat(case.b)[: case.b]
     dout = dout_of(case, arguments)
     expected = accuracy.expect(for_reference(arguments), dout)
     for name in "kv":

@@ -62,7 +62,7 @@ def crowded(case):
 def short(rng, variant):
     sq = spread(rng, 2, 128)
     case = draw_shape(rng, variant, sq, rng.choice([sq, spread(rng, 2, 128)]))
-    return crowded(case) if rng.random() < 0.06 else thinned(rng, case.but(b=spread(rng, 1, 8)))
+    return crowded(case) if rng.random() < 0.12 else thinned(rng, case.but(b=spread(rng, 1, 8)))
 
 
 def long(rng, variant):

@@ -206,7 +206,8 @@ void add_caches(std::vector<std::string>& cases) {
 void add_short(std::vector<std::string>& cases) {
   cross(cases, {"batch=256"},
         {"d=32 q=49 shared_bias dbias", "d=64 q=197", "d=64 q=256 inference", "d=40 q=4096 k=77",
-         "d=64 q=60 packed dropout", "d=80 q=20 causal key_mask"});
+         "d=64 q=60 packed dropout", "d=80 q=20 causal key_mask", "d=256 q=32",
+         "d=64 q=128 shared_bias dbias key_mask dropout"});
   cases.emplace_back("d=80 batch=1 heads=1 q=1408");
 }
 
