@@ -76,7 +76,8 @@ AttentionChoice choose_attention(const Problem& problem, const DeviceLimits& lim
   }
   if (choice.few_keys.does_all_backward()) choice.usual.backward.reset();
   choice.indexes = problem.ragged() || choice.usual.forward.work.claims;
-  const bool tiles_bias = choice.runs_usual_forward() || choice.usual.backward;
+  const bool tiles_bias =
+      choice.runs_usual_forward() || choice.usual.backward || choice.few_keys.tiles_bias();
   choice.copies = stored_columns(problem.head_dim, problem.kv_type) != problem.head_dim ||
                   stored_columns(problem.value_dim, problem.kv_type) != problem.value_dim ||
                   std::ranges::any_of(problem.bias, [&](const auto& bias) {
