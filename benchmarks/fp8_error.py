@@ -1,7 +1,8 @@
-"""What each input type costs in accuracy: 512 queries over 4096 keys, 4 heads of 128.
+"""What each input type costs in accuracy: 4096 queries and keys, 4 heads of 128.
 
 The error is the root mean square of the output's, over that of the output. "All" is taken against
 float64 attention on the inputs before they were rounded, and "kernel" on the inputs after.
+The first 512 queries are compared.
 """
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 import rapt
 from rapt import reference
 
+ROWS = 512
 FP8 = torch.float8_e4m3fn
 TYPES = {
     "float16": (torch.float16, torch.float16),
@@ -21,7 +23,7 @@ TYPES = {
 
 def data() -> dict[str, list[Tensor]]:
     torch.manual_seed(0)
-    q, k, v = (torch.randn(1, rows, 4, 128, dtype=torch.float64) for rows in (512, 4096, 4096))
+    q, k, v = torch.randn(3, 1, 4096, 4, 128, dtype=torch.float64)
     return {
         "normal": [q, k, v],
         "peaked": [4 * q, k, v],
@@ -40,9 +42,10 @@ def rounded(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
 def errors(exact: list[Tensor], q_type: torch.dtype, kv_type: torch.dtype) -> list[float]:
     inputs, scales = zip(*map(rounded, exact, (q_type, kv_type, kv_type)), strict=True)
     descale = scales if kv_type == FP8 else None
-    out = rapt.attention(*inputs, descale=descale).double()
-    before = reference.attention(*exact)[0]
-    after = reference.attention(*(x.double() for x in inputs), descale=descale)[0]
+    out = rapt.attention(*inputs, descale=descale)[:, :ROWS].double()
+    q, k, v = (x.double() for x in inputs)
+    before = reference.attention(exact[0][:, :ROWS], *exact[1:])[0]
+    after = reference.attention(q[:, :ROWS], k, v, descale=descale)[0]
     return [float((out - expected).norm() / expected.norm()) for expected in (before, after)]
 
 

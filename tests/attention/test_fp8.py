@@ -9,6 +9,9 @@ from cases import BF16, FP8, FP16, Case, check, check_case, over, require_same, 
 ALL_FP8 = Case(dtype=FP8, b=2, h=4, hk=2, d=128, descale="bh")
 CACHE = ALL_FP8.but(dtype=BF16, cache_dtype=FP8, sq=1, sk=700, k_side="used")
 
+# A GPU gives so few queries over many keys to the decode kernel, unless the call is deterministic.
+on_both_kernels = pytest.mark.parametrize("deterministic", [False, True])
+
 
 @over(
     [ALL_FP8.but(d=d) for d in (64, 128, 256)],
@@ -84,33 +87,40 @@ def test_every_value_is_read_exactly(dtype, rows, device):
     require_same(dict(out=out), dict(out=v.float()))
 
 
-@pytest.mark.parametrize("rows", [1, 200])
-def test_a_long_flat_row_is_not_rounded_away(rows, device):
-    q, k = (torch.zeros(1, n, 1, 128, device=device).to(FP8) for n in (rows, 20000))
+@on_both_kernels
+def test_a_long_flat_row_is_not_rounded_away(deterministic, device):
+    q, k = (torch.zeros(1, n, 1, 128, device=device).to(FP8) for n in (200, 20000))
     v = torch.full(k.shape, 3.0, device=device).to(FP8)
-    require_values(run(dict(q=q, k=k, v=v)), out=3, lse=math.log(20000))
+    require_values(
+        run(dict(q=q, k=k, v=v, deterministic=deterministic)), out=3, lse=math.log(20000)
+    )
 
 
+@on_both_kernels
 @pytest.mark.parametrize("place", [0, 1999])
-def test_one_key_far_above_the_rest(place, device):
+def test_one_key_far_above_the_rest(place, deterministic, device):
     arguments = ALL_FP8.but(sq=200, sk=2000, descale=None).arguments(device)
     q, k = arguments["q"].float(), arguments["k"].float()
     q[..., 0], k[..., 0] = 8, 0
     k[:, place, :, 0] = 10
-    check(arguments | dict(q=q.to(FP8), k=k.to(FP8)))
+    check(arguments | dict(q=q.to(FP8), k=k.to(FP8), deterministic=deterministic))
 
 
-def test_a_long_sum_of_values_with_a_large_mean_does_not_drift(device):
+@on_both_kernels
+def test_a_long_sum_of_values_with_a_large_mean_does_not_drift(deterministic, device):
     arguments = ALL_FP8.but(b=1, h=1, hk=1, sq=130, sk=20000, descale=None).arguments(device)
     arguments["v"] = (arguments["v"].float() + 4).to(FP8)
-    check(arguments)
+    check(arguments | dict(deterministic=deterministic))
 
 
-def test_an_attention_sink_does_not_flush_the_other_keys(device):
+@on_both_kernels
+def test_an_attention_sink_does_not_flush_the_other_keys(deterministic, device):
     """Each of them weighs e^-14 of the first, and only they have values."""
     q, k, v = (torch.zeros(1, n, 1, 128, device=device) for n in (130, 8001, 8001))
     q[..., 0], k[:, 0, :, 0], v[:, 1:] = 1, 14, 64
-    results = run(dict(q=q.to(FP8), k=k.to(FP8), v=v.to(FP8), scale=1.0))
+    results = run(
+        dict(q=q.to(FP8), k=k.to(FP8), v=v.to(FP8), scale=1.0, deterministic=deterministic)
+    )
     others = 8000 * math.exp(-14)
     # Half a last place of an fp8 probability is worth 8 of the bfloat16 output.
     require_values(results, roundings=8, out=64 * others / (1 + others))
