@@ -26,12 +26,13 @@ class Backward {
         inputs_(inputs),
         tensors_(tensors),
         sums_{.records = call.take<QueryRecord>(records()),
-
+              .terms = choice.terms ? call.take<QueryTerms>(records()) : nullptr,
               .dq = {call.take<float>(records() * choice.dq_floats),
                      call.take<int>(records() * choice.dq_counters), choice.query_tiles},
               .dq_out = tensors.dq,
               .dk_out = tensors.dk,
               .dv_out = tensors.dv,
+              .exponent_to_product = 1 / (problem.score.scale * kLog2E),
               .group = problem.group(),
               .splits = choice.splits,
               .repeatable = problem.deterministic,
@@ -42,8 +43,8 @@ class Backward {
         schedules.of_both(choice_.prepare_work, choice_.work, choice_.bias[0] || choice_.bias[1]);
     const PrepareParams prepared = prepare(sides.queries, gradients.dlse);
     int* counters = prepared.counters;
-    launch_over_keys(choice_.kernel, sides.keys, counters);
-    if (choice_.dv_kernel) launch_over_keys(*choice_.dv_kernel, sides.keys, counters);
+    launch_over_keys(choice_.kernel, sides.keys, choice_.late_tiles.blocks > 0, counters);
+    if (choice_.dv_kernel) launch_over_keys(*choice_.dv_kernel, sides.keys, false, counters);
     if (choice_.dq_kernel) {
       auto params = gradient_params<BackwardParams>(*choice_.dq_kernel);
       params.schedule = schedules.of_queries(choice_.dq_work);
@@ -91,6 +92,7 @@ class Backward {
         counters_per_launch() * choice_.column_blocks * (choice_.dv_kernel ? 2 : 1);
     PrepareParams params{.guard = inputs_.guard(),
                          .schedule = schedule,
+                         .late = choice_.late_tiles,
                          .scores = inputs_.scores(),
                          .results = tensors_.results,
                          .dout = inputs_.dout(),
@@ -110,14 +112,20 @@ class Backward {
   }
 
   /// Each launch uses up some of the cleared `counters`.
-  void launch_over_keys(const BackwardKernel& kernel, const Schedule& schedule, int*& counters) {
+  void launch_over_keys(const BackwardKernel& kernel, const Schedule& schedule, bool beside,
+                        int*& counters) {
     std::visit(
         [&](const auto& config) {
           auto params = gradient_params<BackwardParams>(config);
           params.schedule = schedule;
+          params.beside = beside;
           params.sums.dkv.numbering = choice_.key_tiles;
           if constexpr (requires { config.dkv_floats(); }) {
             params.sums.dkv.sums = call_.take<float>(split_tiles() * config.dkv_floats());
+          }
+          if constexpr (requires { config.dq_tile(); }) {
+            params.dq.layout = tensors_.dq;
+            call_.map(params.dq, config.head_dim, config.dq_tile());
           }
           if (call_.rehearsal()) return;
           for (int block = 0; block < choice_.column_blocks; ++block) {
@@ -143,6 +151,7 @@ class Backward {
       parts = call_.take<float>(choice.parts * shape.elements());
       work.target = contiguous(parts, shape, Scalar::float32);
       work.part_stride = shape.elements();
+      work.whole_lines = shape.rows > 1 && shape.columns % 8 == 0;
     }
     std::visit(
         [&](const auto& config) {

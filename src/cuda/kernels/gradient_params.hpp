@@ -24,6 +24,9 @@ struct SumScratch {
 };
 
 struct alignas(16) QuerySummary {
+  /// Added to `shifted` until the record is complete: see passes/prepare_backward.cu.
+  static constexpr int kNotYet = -2;
+
   int first_key_tile;  ///< Among those that add to this tile's dQ.
   int last_key_tile;
   int key_tiles;  ///< How many do.
@@ -45,16 +48,30 @@ constexpr int record_slot(int query) {
   return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 
+/// A record's offsets and deltas, negated, in the form in which a matrix product can add them: each
+/// is the sum of three bfloat16 terms. The offsets are in the units of q . k, and 0 if any row has
+/// a shift.
+struct QueryTerms {
+  struct alignas(16) Row {
+    u32 pairs[4];
+  };
+
+  Row offset[QueryRecord::kQueries];
+  Row delta[QueryRecord::kQueries];
+};
+
 /// Where a backward kernel's gradients go, and how they get there.
 struct GradientSums {
   QueryRecord* records = nullptr;  ///< Numbered as the tiles of dQ are.
+  QueryTerms* terms = nullptr;     ///< Likewise, if the kernel wants them.
   SumScratch dq;
   SumScratch dkv;  ///< Only with `splits`.
   Strided dq_out;
   Strided dk_out;
   Strided dv_out;
-  int group = 1;   ///< Query heads for each key head.
-  int splits = 1;  ///< The items that share out the steps of one tile of keys.
+  float exponent_to_product = 0;  ///< What an exponent of 1 is in q . k.
+  int group = 1;                  ///< Query heads for each key head.
+  int splits = 1;                 ///< The items that share out the steps of one tile of keys.
   bool repeatable = false;
   /// Under a sliding window neighbouring items reach a tile a few steps apart, and it stays in L2
   /// only if no other heads come between. Not with `splits`.
@@ -82,7 +99,8 @@ struct BiasGradientWork {
   /// The gradient itself, or fp32 partial sums, `part_stride` elements apart.
   Strided target;
   i64 part_stride = 0;
-  bool whole_lines = false;  ///< The target has the kernel's type and 16-byte aligned rows.
+  /// The target's rows are aligned multiples of 8 elements, of the kernel's type unless partial.
+  bool whole_lines = false;
 
   [[nodiscard]] constexpr i64 items() const {
     return bias.matrices() * chunks * row_tiles * column_tiles;
@@ -92,7 +110,10 @@ struct BiasGradientWork {
 struct PrepareConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/prepare_backward.cu";
   static constexpr const char* kEntry = "rapt_prepare_backward";
-  static constexpr int kThreads = 128;
+  static constexpr int kTeams = 6;
+  static constexpr int kTeamThreads = 128;
+  static constexpr int kThreads = kTeams * kTeamThreads;
+
   int value_dim = 0;
   int keys = 0;  ///< In a tile of the main kernel.
   Scalar type = Scalar::bfloat16;
@@ -101,9 +122,16 @@ struct PrepareConfig {
   bool sinks = false;  ///< Whether their gradient is wanted.
 };
 
+/// The tiles that are prepared while the main kernel runs: see passes/prepare_backward.cu.
+struct LateTiles {
+  u32 first = ~0U;  ///< In the order of the schedule.
+  u32 blocks = 0;   ///< That stay to do them.
+};
+
 struct PrepareParams {
   Guard guard;
   Schedule schedule;
+  LateTiles late;
   ScoreParams scores;
   RowResults results;
   Strided dout;
@@ -122,7 +150,10 @@ struct GradientParams : ProductParams {
 };
 
 struct BackwardParams : GradientParams {
+  Source dq;          ///< For a kernel that writes it by TMA.
   Schedule schedule;  ///< Over keys, its heads are the key heads times the splits.
+  /// The kernel before this one is still running, and this one waits for it only at its end.
+  bool beside = false;
 };
 
 struct BiasGradientParams : GradientParams {

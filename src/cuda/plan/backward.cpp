@@ -47,18 +47,55 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
   const i64 row_bytes =
       (problem.head_dim + problem.value_dim) * bytes_of(problem.type) + problem.head_dim * 4;
   const i64 bytes = i64{mean_rows(problem, problem.q)} * problem.group() * row_bytes;
-  work.schedule.together =
-      heads_together(problem, work.schedule.heads, 1, bytes / splits, limits.l2_bytes * 2 / 5);
+  const i64 budget = i64{limits.l2_bytes} * (is_banded(problem) ? 4 : 3) / 10;
+  Schedule& schedule = work.schedule;
+  schedule.together = heads_together(problem, schedule.heads, 1, bytes / splits, budget);
+  // The items of a long causal head alone would start in bunches, each waiting for the one before.
+  const bool causal = problem.band.left == Band::kOpen && is_banded(problem);
+  if (causal && !problem.ragged() && schedule.tiles > 0) {
+    constexpr int kMostForBalance = 4;
+    const int balanced = std::min(2 * grid.resident / schedule.tiles, kMostForBalance);
+    schedule.together = std::max(schedule.together, balanced);
+  }
   enlarge_last_group(problem, grid, work.schedule);
   return work;
 }
 
-/// One block for each tile of queries.
-TiledWork prepare_work(const Problem& problem) {
+TiledWork prepare_work(const Problem& problem, const DeviceLimits& limits) {
   TiledWork work = tile_side(problem, problem.q, QueryRecord::kQueries, problem.heads);
-  work.blocks = static_cast<int>(std::max<i64>(work.items, 1));
+  work.blocks = static_cast<int>(std::clamp<i64>(work.items, 1, limits.multiprocessors));
   work.schedule.together = std::max(problem.heads, 1);
   return work;
+}
+
+/// Leaves all but the tiles of the first items to be prepared beside the main kernel, by a fifth of
+/// the blocks. Those reach half of the memory's bandwidth, which the main kernel never outruns.
+void overlap_prepare(BackwardChoice& choice, const Problem& problem, const DeviceLimits& limits) {
+  const TiledWork& work = choice.work;
+  const Schedule& keys = work.schedule;
+  const int late_blocks = ceil_div(limits.multiprocessors, 5);
+  const i64 group_items = problem.ragged() ? 0 : i64{keys.together} * keys.tiles;
+  const i64 early_items = std::max<i64>(work.blocks, group_items) * 3 / 2;
+  if (2 * early_items >= work.items || choice.prepare_work.blocks < late_blocks) return;
+
+  // Those blocks start late. Long items then no longer go through their queries side by side, which
+  // costs more in L2 than the pass does. With few of equal length, the rest may even wait for them.
+  if (!problem.ragged() && !problem.mask) {
+    constexpr int kMostSteps = 64;
+    const i64 reach = problem.band.left + problem.band.right + work.tile_rows;
+    const i64 steps = ceil_div(std::min<i64>(problem.q.rows, reach), QueryRecord::kQueries) *
+                      problem.group() / choice.splits;
+    const i64 waves = ceil_div(work.items, work.blocks);
+    const bool no_slack = waves * work.blocks - work.items < late_blocks;
+    if (steps > kMostSteps || (!is_banded(problem) && no_slack && steps > 3 * waves)) return;
+  }
+
+  Schedule& queries = choice.prepare_work.schedule;
+  queries.batch_fastest = keys.batch_fastest;
+  if (!problem.ragged())
+    queries.together = ceil_div(keys.together, choice.splits) * problem.group();
+  choice.late_tiles = {static_cast<u32>(choice.prepare_work.items * early_items / work.items),
+                       static_cast<u32>(late_blocks)};
 }
 
 TileNumbering number_tiles(const Problem& problem, const Side& side, int tile_rows) {
@@ -116,7 +153,7 @@ BackwardChoice plan_backward(Config config, const Problem& problem, const Device
                                     .mask = config.scores.mask,
                                     .dropout = config.scores.dropout,
                                     .sinks = problem.has_sinks},
-                        .prepare_work = prepare_work(problem),
+                        .prepare_work = prepare_work(problem, limits),
                         .query_tiles = number_tiles(problem, problem.q, QueryRecord::kQueries),
                         .key_tiles = number_tiles(problem, problem.k, config.keys())};
   if constexpr (!std::same_as<Config, hopper::WideConfig>) {
@@ -124,11 +161,19 @@ BackwardChoice plan_backward(Config config, const Problem& problem, const Device
     config.split = choice.splits > 1;
     choice.dq_counters = config.dq_counters();
     choice.dq_floats = problem.k.rows > config.keys() ? config.dq_floats() : 0;
-    if (!config.makes_dv) choice.dv_kernel = dv_config(config, limits);
   }
-  if constexpr (kIsPortable<Config>) choice.column_blocks = config.chunks();
+  if constexpr (kIsPortable<Config>) {
+    choice.column_blocks = config.chunks();
+    if (!config.makes_dv) choice.dv_kernel = dv_config(config, limits);
+  } else if constexpr (std::same_as<Config, hopper::BackwardConfig>) {
+    if (!config.makes_dv) choice.dv_kernel = dv_config(config, problem, limits);
+  }
   choice.kernel = config;
   choice.work = key_work(problem, limits, config.keys(), choice.splits, grid);
+  if constexpr (std::same_as<Config, hopper::BackwardConfig>) {
+    choice.terms = config.folds || (choice.dv_kernel && std::get<Config>(*choice.dv_kernel).folds);
+    overlap_prepare(choice, problem, limits);
+  }
   return choice;
 }
 

@@ -40,8 +40,10 @@ struct BackwardChoice {
 
   PrepareConfig prepare;
   TiledWork prepare_work;
+  LateTiles late_tiles;
   TileNumbering query_tiles;
   TileNumbering key_tiles;
+  bool terms = false;   ///< Whether each tile of queries has `QueryTerms`.
   int dq_counters = 0;  ///< For each tile of queries.
   int dq_floats = 0;    ///< Likewise; 0 if no query can meet a second tile of keys.
   std::array<std::optional<BiasGradientChoice>, 2> bias;

@@ -1,4 +1,5 @@
-// Backward holds two results, and so has one consumer fewer than forward: see hopper.cpp.
+// Backward holds two results, and so has one consumer fewer than forward: see hopper.cpp. The rest
+// follows from what is left of a consumer's registers, and then of shared memory.
 
 #include "cuda/plan/hopper_backward.hpp"
 
@@ -7,37 +8,96 @@
 namespace rapt::cuda::hopper {
 namespace {
 
+/// Those that ptxas leaves for addresses and the like, with no option on.
+constexpr int kLooseRegisters = 26;
+/// For the scores and dP of 64 queries.
+constexpr int kScoreRegisters = 64;
+constexpr int kFoldRegisters = 4;
+
+/// The registers that a consumer has beside its sums.
+int working_registers(const BackwardConfig& config) {
+  return config.groups.consumer_registers() - kLooseRegisters -
+         config.dkv_floats() / config.keys() / 2;
+}
+
+Warpgroups backward_groups(const Problem& problem, const DeviceLimits& limits) {
+  const int widest = widest_head(problem);
+  const int options = option_count(problem);
+  if (widest > 96) return {2, options >= 3 ? 24 : 40};
+  if (widest > 64) return {2, 40};
+  if (is_one_slab(problem, problem.k)) return {1, 56};
+  // A consumer without keys skips its steps, but the others hardly go faster for that.
+  const bool three =
+      options <= 1 && problem.score.softcap == 0 &&
+      best_consumers({{2, 1.12}, {3, 1}}, problem, problem.k, problem.kv_heads, 0.6, limits) == 3;
+  return three ? Warpgroups{3, 32} : Warpgroups{2, 40};
+}
+
+/// With every register that the producers can do without, and dP made by halves, up to 320 columns
+/// of dK and dV fit. Wider heads leave dV to a second launch, which repeats a product.
+void fit_wide_heads(BackwardConfig& config) {
+  BackwardConfig whole = config;
+  whole.groups = {2, 24};
+  whole.halves = true;
+  config.makes_dv = false;
+  const int needed = std::max(kScoreRegisters * 3 / 4, config.dq_piece_columns() / 2);
+  if (is_plain(config.scores) && working_registers(whole) >= needed && config.head_dim <= 192) {
+    config = whole;
+  }
+}
+
+/// The offsets are in the units of q . k only if the scores are linear in that. Dropout needs the
+/// deltas in registers anyway.
+bool can_fold(const Problem& problem) {
+  const float scale = problem.score.scale;
+  return problem.score.softcap == 0 && scale > 1e-10F && scale < 1e10F && !problem.dropout;
+}
+
+/// Spends the registers that the scores leave.
+void use_spare_registers(BackwardConfig& config, const Problem& problem) {
+  int spare = working_registers(config) - kScoreRegisters / (config.makes_dk_dq ? 1 : 2);
+  spare -= 4 * (option_count(problem) - int{problem.mask.has_value()});
+  config.folds = spare >= kFoldRegisters && can_fold(problem) && config.makes_dv;
+  if (!is_plain(config.scores) || !config.folds) return;
+  config.held_k = std::clamp(spare / 4 - 3, 0, std::min(config.head_dim / 16, 8));
+}
+
 void deepen_rings(BackwardConfig& config, const DeviceLimits& limits) {
   config.kv_slots = config.step_slots = 1;
-  deepen(config, &BackwardConfig::step_slots, 3, limits);
+  config.dout_slots = config.makes_dv ? 0 : 1;
+  deepen(config, &BackwardConfig::step_slots, 2, limits);
+  if (config.step_slots == 1) {
+    config.dout_slots = 1;
+    deepen(config, &BackwardConfig::step_slots, 2, limits);
+  }
+  if (!config.joint()) deepen(config, &BackwardConfig::dout_slots, config.step_slots, limits);
+  if (config.joint()) deepen(config, &BackwardConfig::step_slots, 4, limits);
   deepen(config, &BackwardConfig::kv_slots, 2, limits);
-  deepen(config, &BackwardConfig::step_slots, 4, limits);
 }
 
 }  // namespace
 
 BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {
   auto config = for_problem<BackwardConfig>(problem, first_matrix_bias(problem));
-  const int widest = widest_head(problem);
-  config.groups = {2, widest > 96 && option_count(problem) >= 3 ? 24 : 40};
-  if (widest <= 64 && is_one_slab(problem, problem.k)) {
-    config.groups = {1, 56};
-  } else if (widest <= 64 && is_plain(config.scores) &&
-             best_consumers({{2, 1.16}, {3, 1}}, problem, problem.k, problem.kv_heads, 1, limits) ==
-                 3) {
-    config.groups = {3, 32};
-  }
-  config.makes_dv = config.stages_dq = widest <= 128;
-  config.kv_slots = config.step_slots = 1;
+  config.groups = backward_groups(problem, limits);
+  if (widest_head(problem) > 128) fit_wide_heads(config);
+  use_spare_registers(config, problem);
+  if (!fits(config, limits)) config.stages_dq = false;
   if (!fits(config, limits)) config.scores = score_options(problem, kNoTiledBias);
   deepen_rings(config, limits);
   return config;
 }
 
-BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits) {
-  config.makes_dk_dq = false;
-  config.makes_dv = true;
-  config.groups = {2, 40};
+BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
+                         const DeviceLimits& limits) {
+  BackwardConfig config{.scores = first.scores,
+                        .groups = {2, 40},
+                        .head_dim = first.head_dim,
+                        .value_dim = first.value_dim,
+                        .makes_dk_dq = false,
+                        .stages_dq = false,
+                        .split = first.split};
+  use_spare_registers(config, problem);
   deepen_rings(config, limits);
   return config;
 }
@@ -46,9 +106,12 @@ BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimi
                                         int which) {
   auto config = for_problem<BiasGradientConfig>(problem, which);
   const bool small = mean_rows(problem, problem.q) <= kSlabRows && widest_head(problem) <= 64;
-  config.groups = {small ? 1 : 2, 72};
-  config.tile_keys =
-      small || mean_rows(problem, problem.k) <= 64 || is_heavy(config.scores) ? 64 : 128;
+  const bool heavy = is_heavy(config.scores);
+  const BiasOption first = config.scores.bias[0];
+  config.holds_bias = !small && !heavy && !config.scores.mask &&
+                      first.access == BiasAccess::tiled && bytes_of(first.type) == 2;
+  config.groups = {small ? 1 : 2, config.holds_bias ? 40 : 72};
+  config.tile_keys = small || heavy || mean_rows(problem, problem.k) <= 64 ? 64 : 128;
   config.step_slots = 2;
   if (!fits(config, limits)) config.tile_keys = 64;
   if (!fits(config, limits)) config.step_slots = 1;

@@ -9,7 +9,8 @@ namespace rapt::cuda::hopper {
 
 BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits);
 /// The second launch, for a first that does not make dV.
-BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits);
+BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
+                         const DeviceLimits& limits);
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which);
 

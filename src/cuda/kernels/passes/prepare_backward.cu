@@ -1,10 +1,15 @@
 // Writes the `QueryRecord` of each tile of queries, and resets what the main backward kernel counts
 // with. A tile that no key adds to gets its zero dQ here.
 //
-// One block does one tile. A thread takes 16 columns of a row at a time, the unit of the residual.
+// A team of threads does one tile at a time. A thread takes 16 columns of a row, the unit of the
+// residual.
+//
+// This pass waits for memory, and the main kernel does not. So where there is enough to do, most
+// blocks leave after the first tiles, and the main kernel takes their place. A few stay to do the
+// `LateTiles` beside it, far enough ahead that it seldom finds one marked `kNotYet`.
 
-#include "cuda/kernels/passes/config.hpp"
-#include "cuda/kernels/passes/elements.cuh"
+#include "cuda/kernels/gradient_params.hpp"
+#include "cuda/kernels/ptx/barrier.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 #include "cuda/kernels/tiles/residual.cuh"
 #include "cuda/kernels/tiles/row_stats.cuh"
@@ -15,11 +20,15 @@ namespace {
 
 constexpr auto kConfig = RAPT_CONFIG(PrepareConfig);
 constexpr Scalar kType = kConfig.type;
-constexpr int kThreads = PrepareConfig::kThreads;
+constexpr int kThreads = PrepareConfig::kTeamThreads;
 constexpr int kQueries = QueryRecord::kQueries;
 constexpr int kGroups = ceil_div(kConfig.value_dim, kResidualGroup);
 constexpr int kRowLanes = kGroups <= 2 ? 2 : kGroups <= 4 ? 4 : kGroups <= 8 ? 8 : 16;
 static_assert(kQueries <= kThreads && kQueries * kRowLanes % kThreads == 0);
+
+RAPT_INLINE int team() { return threadIdx.x / kThreads; }
+RAPT_INLINE int thread() { return threadIdx.x % kThreads; }
+RAPT_INLINE void team_sync() { ptx::bar_sync(1 + team(), kThreads); }
 
 RAPT_INLINE i64 row_of(const Strided& tensor, const WorkItem& item, int row) {
   return tensor.offset(item.sequence.batch, item.head, item.sequence.q_start + row);
@@ -85,10 +94,10 @@ RAPT_INLINE void row_dots(const PrepareParams& params, const WorkItem& item, flo
   constexpr int kPassRows = kThreads / kRowLanes;
   constexpr int kPasses = lesser(kQueries / kPassRows, 4 / bytes_of(kType));
 #pragma unroll 1
-  for (int first = threadIdx.x / kRowLanes; first < kQueries; first += kPasses * kPassRows) {
+  for (int first = thread() / kRowLanes; first < kQueries; first += kPasses * kPassRows) {
     float sums[kPasses] = {};
 #pragma unroll 1
-    for (int group = threadIdx.x % kRowLanes; group < kGroups; group += kRowLanes) {
+    for (int group = thread() % kRowLanes; group < kGroups; group += kRowLanes) {
       Group<kType> groups[kPasses];
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -105,7 +114,7 @@ RAPT_INLINE void row_dots(const PrepareParams& params, const WorkItem& item, flo
       for (int lanes = 1; lanes < kRowLanes; lanes *= 2) {
         sums[pass] += ptx::shfl_xor(sums[pass], lanes);
       }
-      if (threadIdx.x % kRowLanes == 0) dots[first + pass * kPassRows] = sums[pass];
+      if (thread() % kRowLanes == 0) dots[first + pass * kPassRows] = sums[pass];
     }
   }
 }
@@ -137,43 +146,58 @@ RAPT_INLINE void clear_dq(const PrepareParams& params, const WorkItem& item) {
   const Strided& dq = params.sums.dq_out;
   const int pieces = params.head_dim * bytes_of(kType) / 16;
   const Range rows = tile_range(item.tile, kQueries).meet({0, item.sequence.q_rows});
-  for (int i = threadIdx.x; i < rows.size() * pieces; i += kThreads) {
+  for (int i = thread(); i < rows.size() * pieces; i += kThreads) {
     ptx::st_global_v4(
         dq.at<char>(row_of(dq, item, rows.begin + i / pieces) * bytes_of(kType) + i % pieces * 16),
         {});
   }
 }
 
+/// Three terms hold all 24 bits of a float.
+RAPT_INLINE QueryTerms::Row terms_of(float value) {
+  float terms[3];
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    terms[i] = __uint_as_float(__float_as_uint(value) & 0xffff0000U);
+    value = fabsf(value) < kInfinity ? value - terms[i] : 0;
+  }
+  return {{ptx::pack<Scalar::bfloat16>(terms[0], terms[1]),
+           ptx::pack<Scalar::bfloat16>(terms[2], 0), 0, 0}};
+}
+
 /// Sums one value from each of the first `kQueries` threads, in a fixed order, into thread 0.
-RAPT_INLINE float block_sum(float value, float* scratch) {
-  if (threadIdx.x < kQueries) scratch[threadIdx.x] = value;
-  __syncthreads();
+RAPT_INLINE float team_sum(float value, float* scratch) {
+  if (thread() < kQueries) scratch[thread()] = value;
+  team_sync();
   float sum = 0;
-  if (threadIdx.x == 0) {
+  if (thread() == 0) {
     for (int i = 0; i < kQueries; ++i) sum += scratch[i];
   }
   return sum;
 }
 
-}  // namespace
+RAPT_INLINE QueryRecord& record_of(const PrepareParams& params, const WorkItem& item) {
+  return params.sums.records[params.sums.number(item.sequence, item.head, item.tile * kQueries)];
+}
 
-extern "C" __global__ void __launch_bounds__(kThreads, 6)
-    rapt_prepare_backward(const __grid_constant__ PrepareParams params) {
-  __shared__ float dots[kQueries];
-  ptx::follow_previous_kernel();
-  if (!params.guard.passes()) return;
+/// A team's shared memory.
+struct Scratch {
+  WorkItem items[ptx::kWarpThreads];
+  int item_count;
+  float dots[kQueries];
+  bool shifted[kThreads / ptx::kWarpThreads];
+};
+
+/// Ends with a barrier, after which thread 0 writes the summary.
+RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkItem& item, bool late,
+                              Scratch& scratch) {
   const GradientSums& sums = params.sums;
-  for (i64 i = global_thread(); i < params.counter_count; i += i64{kThreads} * gridDim.x) {
-    params.counters[i] = 0;
-  }
-
-  WorkItem item;
-  if (!find_item(params.schedule, blockIdx.x, item)) return;
+  float* const dots = scratch.dots;
   const Sequence& sequence = item.sequence;
   if (sequence.index < 0) return clear_dq(params, item);
 
-  const int row = item.tile * kQueries + threadIdx.x;
-  const bool exists = threadIdx.x < kQueries && row < sequence.q_rows;
+  const int row = item.tile * kQueries + thread();
+  const bool exists = thread() < kQueries && row < sequence.q_rows;
   const float to_exponent = params.scores.to_exponent;
   const RowResults& results = params.results;
   RowStats stats{0, kInfinity};
@@ -186,33 +210,108 @@ extern "C" __global__ void __launch_bounds__(kThreads, 6)
     if (params.dlse.present) dlse = *params.dlse.at<float>(row_of(params.dlse, item, row));
   }
   row_dots(params, item, dots);
-  const bool shifted = __syncthreads_or(stats.shift != 0) != 0;
+  scratch.shifted[thread() / ptx::kWarpThreads] = ptx::any(stats.shift != 0);
+  team_sync();
+  const bool shifted = scratch.shifted[0] || scratch.shifted[1];
 
   const i64 number = sums.number(sequence, item.head, item.tile * kQueries);
   auto& record = sums.records[number];
   // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
   const bool live = stats.offset != kInfinity;
-  const float delta = live ? dots[threadIdx.x] - dlse : 0;
-  if (threadIdx.x < kQueries) {
-    const int slot = record_slot(threadIdx.x);
+  const float delta = live ? dots[thread()] - dlse : 0;
+  if (thread() < kQueries) {
+    const int slot = record_slot(thread());
     record.offset[slot] = stats.offset;
     record.shift[slot] = stats.shift;
     record.delta[slot] = delta;
+    if (sums.terms != nullptr) {
+      const float offset = stats.offset * sums.exponent_to_product;
+      sums.terms[number].offset[thread()] = terms_of(shifted ? 0 : -offset);
+      sums.terms[number].delta[thread()] = terms_of(-delta);
+    }
   }
   if constexpr (kConfig.sinks) {
     const float sink = sink_of(params.scores, item.head);
     const float share = live ? __expf(fminf(sink - log_sum_exp(stats, to_exponent), 0)) : 0;
-    const float part = block_sum(-share * delta, dots);
-    if (threadIdx.x == 0) params.sink_parts[number] = part;
+    const float part = team_sum(-share * delta, dots);
+    if (thread() == 0) params.sink_parts[number] = part;
   }
 
   const Contributors contributors = contributors_to(params, item);
   if (contributors.count == 0) clear_dq(params, item);
-  if (threadIdx.x < params.counters_per_record) {
-    sums.dq.counters[number * params.counters_per_record + threadIdx.x] = 0;
+  if (thread() < params.counters_per_record) {
+    sums.dq.counters[number * params.counters_per_record + thread()] = 0;
   }
-  if (threadIdx.x == 0) {
-    record.summary = {contributors.first, contributors.last, contributors.count, shifted};
+  team_sync();
+  if (thread() == 0) {
+    record.summary = {contributors.first, contributors.last, contributors.count,
+                      int{shifted} + (late ? QuerySummary::kNotYet : 0)};
+  }
+}
+
+/// Does every `stride`th tile from `index` on, up to `end`. Finding a tile, and telling the main
+/// kernel of one, each take as long as the work, so the lanes of a warp do them for several.
+RAPT_INLINE void prepare_tiles(const PrepareParams& params, u32 index, u32 stride, u32 end,
+                               bool late, Scratch& scratch) {
+  constexpr int kToldTogether = 4;
+#pragma unroll 1
+  for (int count = ptx::kWarpThreads; count == ptx::kWarpThreads; index += count * stride) {
+    team_sync();
+    if (thread() < ptx::kWarpThreads) {
+      const u32 mine = index + thread() * stride;
+      scratch.item_count = __popc(
+          ptx::ballot(mine < end && find_item(params.schedule, mine, scratch.items[thread()])));
+    }
+    team_sync();
+    count = scratch.item_count;
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      prepare_tile(params, scratch.items[i], late, scratch);
+      if (!late || (i % kToldTogether != kToldTogether - 1 && i != count - 1)) continue;
+      __syncwarp();
+      const int told = i - thread();
+      if (thread() <= i % kToldTogether && scratch.items[told].sequence.index >= 0) {
+        ptx::red_release_add(&record_of(params, scratch.items[told]).summary.shifted,
+                             -QuerySummary::kNotYet);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(PrepareConfig::kThreads, 1)
+    rapt_prepare_backward(const __grid_constant__ PrepareParams params) {
+  __shared__ Scratch scratch[PrepareConfig::kTeams];
+  const LateTiles late = params.late;
+  ptx::wait_for_previous_kernel();
+  if (late.blocks == 0) ptx::launch_dependents();
+  if (!params.guard.passes()) return;
+  for (u32 i = blockIdx.x * blockDim.x + threadIdx.x; i < params.counter_count;
+       i += gridDim.x * blockDim.x) {
+    params.counters[i] = 0;
+  }
+
+  const u32 late_teams = late.blocks * PrepareConfig::kTeams;
+  const u32 first_late = late.first + team() * late.blocks + blockIdx.x;
+  const bool stays = blockIdx.x < late.blocks;
+  WorkItem item;
+#pragma unroll 1
+  for (u32 index = first_late + thread() * late_teams;
+       stays && find_item(params.schedule, index, item); index += kThreads * late_teams) {
+    if (item.sequence.index >= 0) record_of(params, item).summary.shifted = QuerySummary::kNotYet;
+  }
+
+#pragma unroll 1
+  for (bool is_late = false;; is_late = true) {
+    prepare_tiles(params, is_late ? first_late : team() * gridDim.x + blockIdx.x,
+                  is_late ? late_teams : gridDim.x * PrepareConfig::kTeams,
+                  is_late ? ~0U : late.first, is_late, scratch[team()]);
+    if (is_late || late.blocks == 0) return;
+    __threadfence();
+    __syncthreads();
+    ptx::launch_dependents();
+    if (!stays) return;
   }
 }
 

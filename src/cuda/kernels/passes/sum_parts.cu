@@ -8,19 +8,27 @@ namespace rapt::cuda {
 
 extern "C" __global__ void __launch_bounds__(SumPartsConfig::kThreads)
     rapt_sum_parts(const __grid_constant__ SumPartsParams params) {
+  // Neighbouring threads take neighbouring elements, which lie side by side in a part.
   constexpr int kLanes = RAPT_CONFIG(SumPartsConfig).lanes;
+  constexpr int kElements = SumPartsConfig::kThreads / kLanes;
   ptx::follow_previous_kernel();
-  const i64 element = global_thread() / kLanes;
-  if (element >= params.shape.elements() || !params.guard.passes()) return;
+  if (!params.guard.passes()) return;
+  const i64 element = i64{blockIdx.x} * kElements + threadIdx.x % kElements;
+  const bool exists = element < params.shape.elements();
 
-  const int lane = ptx::lane() % kLanes;
   float sum = 0;
 #pragma unroll 8
-  for (int part = lane; part < params.count; part += kLanes) {
+  for (int part = threadIdx.x / kElements; exists && part < params.count; part += kLanes) {
     sum += params.parts[element * params.element_stride + part * params.part_stride];
   }
-  for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += ptx::shfl_xor(sum, lanes);
-  if (lane != 0) return;
+  if constexpr (kLanes > 1) {
+    __shared__ float sums[SumPartsConfig::kThreads];
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x >= kElements) return;
+    for (int lane = 1; lane < kLanes; ++lane) sum += sums[lane * kElements + threadIdx.x];
+  }
+  if (!exists) return;
   const i64 row = row_offset(params.sum, params.shape, element / params.shape.columns);
   store_float(params.sum, row + element % params.shape.columns * params.sum.column, sum);
 }

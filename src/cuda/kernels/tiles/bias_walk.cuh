@@ -73,9 +73,12 @@ class BiasItem {
     const int first_row = shape.rows == 1 ? 0 : row() + warp * kWarpRows;
     if (work_.whole_lines) {
       const Range columns = tile_range(column_tile_, kKeys).meet({0, shape.columns});
-      const auto rows = RowSpan::of(work_.target, bytes_of(kType), batch_, head_, 0, shape.rows,
-                                    first_row, columns);
-      return store_fragment<kType>(rows, staging, sums, 1);
+      const bool partial = work_.chunks > 1;
+      auto rows = RowSpan::of(work_.target, partial ? sizeof(float) : bytes_of(kType), batch_,
+                              head_, 0, shape.rows, first_row, columns);
+      if (!partial) return store_fragment<kType>(rows, staging, sums, 1);
+      rows.data += chunk_ * work_.part_stride * sizeof(float);
+      return store_fragment<Scalar::float32>(rows, staging, sums, 1);
     }
 
     if (shape.columns == 1) fold_columns(sums);

@@ -32,7 +32,8 @@ class Turn {
   [[nodiscard]] RAPT_INLINE int after() const { return static_cast<int>(bits_ >> kFlagBits); }
   [[nodiscard]] RAPT_INLINE bool first() const { return (bits_ & kFirst) != 0; }
   [[nodiscard]] RAPT_INLINE bool last() const { return (bits_ & kLast) != 0; }
-  [[nodiscard]] RAPT_INLINE Turn uniform() const { return Turn(ptx::uniform(bits_)); }
+  [[nodiscard]] RAPT_INLINE Turn of_lane(int lane) const { return Turn(ptx::shfl(bits_, lane)); }
+  [[nodiscard]] RAPT_INLINE Turn uniform() const { return of_lane(0); }
 
  private:
   enum : u32 { kFirst = 1, kLast = 2, kFlagBits = 2 };

@@ -9,20 +9,22 @@ namespace rapt::cuda {
 /// What a lane knows of its two queries, from the records that the main kernel uses too.
 class QueryPair {
  public:
-  /// The sequence has at least one query.
-  RAPT_INLINE QueryPair(const GradientSums& sums, const Sequence& sequence, int head,
-                        int first_row) {
+  /// `records` cover `rows` queries, at least one.
+  RAPT_INLINE QueryPair(const QueryRecord* records, int rows, int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int wanted = first_row + lane_row(ptx::lane_here()) + 8 * half;
-      const int row = lesser(wanted, sequence.q_rows - 1);
-      const QueryRecord& record = sums.records[sums.number(sequence, head, row)];
+      const u32 row = lesser(wanted, rows - 1);
+      const QueryRecord& record = records[row / QueryRecord::kQueries];
       const int slot = record_slot(row % QueryRecord::kQueries);
-      exists_[half] = wanted == row;
+      exists_[half] = wanted < rows;
       stats_[half] = {record.shift[slot], record.offset[slot]};
       delta_[half] = record.delta[slot];
     }
   }
+
+  RAPT_INLINE QueryPair(const GradientSums& sums, const Sequence& sequence, int head, int first_row)
+      : QueryPair(sums.records + sums.number(sequence, head, 0), sequence.q_rows, first_row) {}
 
   template <class Rules, int kCount>
   RAPT_INLINE void centre(const Rules& rules, float (&dp)[kCount]) const {

@@ -1,6 +1,7 @@
 // The elementwise heart of backward: from a transposed fragment of q.k and dO.v to P and dS.
 #pragma once
 
+#include "cuda/kernels/gradient_params.hpp"
 #include "cuda/kernels/tiles/row_stats.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 
@@ -8,8 +9,8 @@ namespace rapt::cuda {
 
 /// Rows are keys, and columns `kQueries` of the record's queries, from `first` on. Call
 /// `probabilities` and then `gradients`. The first needs dO.v only under a softcap, so otherwise
-/// that product can still be running.
-template <ScoreOptions kOptions, int kQueries>
+/// that product can still be running. If `kFolded`, the products have added their `QueryTerms`.
+template <ScoreOptions kOptions, int kQueries, bool kFolded = false>
 class ScoreGradient {
  public:
   using Rules = ScoreRules<kOptions, kQueries, true>;
@@ -18,8 +19,7 @@ class ScoreGradient {
   RAPT_INLINE ScoreGradient(const Rules& rules, const QueryRecord& record, bool shifted,
                             int first = 0)
       : rules_(rules),
-        record_(record),
-        first_(first + ptx::lane_here() % 4 * 4),
+        record_(ptx::shared_address(&record) + 4 * (first + ptx::lane_here() % 4 * 4)),
         shifted_(shifted) {}
 
   /// Leaves the probabilities, before dropout, in `scores`.
@@ -52,34 +52,64 @@ class ScoreGradient {
   }
 
  private:
-  /// The value for the query of register `i`. The loads of a lane's four queries in 16 merge into
-  /// one, since `record_slot` puts them side by side.
-  [[nodiscard]] RAPT_INLINE float of(const float (&values)[QueryRecord::kQueries], int i) const {
-    const auto& four = reinterpret_cast<const ptx::Words*>(values + first_)[i / 8 * 4];
-    const ptx::Words loaded = four;
-    return __uint_as_float(loaded.word[i / 4 % 2 * 2 + i % 2]);
+  /// The byte at which each of the record's arrays starts.
+  enum Array : u32 { kOffsets = 0, kShifts = 256, kDeltas = 512 };
+
+  /// One of those arrays, for this lane's queries. `record_slot` puts four of them side by side.
+  struct Columns {
+    ptx::Words fours[kQueries / 16];
+
+    /// The value for the query of register `i`.
+    RAPT_INLINE float operator[](int i) const {
+      return __uint_as_float(fours[i / 8].word[i / 4 % 2 * 2 + i % 2]);
+    }
+  };
+
+  [[nodiscard]] RAPT_INLINE Columns columns(Array array) const {
+    Columns loaded;
+#pragma unroll
+    for (int i = 0; i < kQueries / 16; ++i) {
+      loaded.fours[i] = ptx::ld_shared_v4(record_ + array + 64 * i);
+    }
+    return loaded;
   }
 
   RAPT_INLINE void exponentials(float (&scores)[kCount], float to_exponent) const {
+    float factor = to_exponent;
     if (shifted_) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        scores[i] =
-            shifted_score(scores[i], {of(record_.shift, i), of(record_.offset, i)}, to_exponent);
-      }
-    }
+        if (half_of(i) == 1) continue;
+        const u32 query = record_ + 64 * (i / 8) + 4 * (i / 4 % 2 * 2 + i % 2);
+        const RowStats stats{__uint_as_float(ptx::ld_shared(query + kShifts)),
+                             __uint_as_float(ptx::ld_shared(query + kOffsets))};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      scores[i] = ptx::ex2(fmaf(scores[i], to_exponent, -of(record_.offset, i)));
+        for (int j = i; j < i + 4; j += 2) {
+          scores[j] = shifted_score(scores[j], stats, to_exponent);
+          if constexpr (kFolded) scores[j] = fmaf(scores[j], to_exponent, -stats.offset);
+        }
+      }
+      if constexpr (kFolded) factor = 1;
+    }
+    if constexpr (kFolded) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] = ptx::ex2(scores[i] * factor);
+    } else {
+      const Columns offsets = columns(kOffsets);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] = ptx::ex2(fmaf(scores[i], factor, -offsets[i]));
+    }
   }
 
   RAPT_INLINE void centre(float (&dp)[kCount]) const {
-    rules_.centre(dp, [&](int i) { return of(record_.delta, i); });
+    if constexpr (!kFolded) {
+      const Columns deltas = columns(kDeltas);
+      rules_.centre(dp, [&](int i) { return deltas[i]; });
+    }
   }
 
   const Rules& rules_;
-  const QueryRecord& record_;
-  int first_;  ///< The slot of this lane's first query.
+  u32 record_;  ///< In shared memory, moved on to this lane's first query.
   bool shifted_;
 };
 

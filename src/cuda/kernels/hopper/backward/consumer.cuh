@@ -7,10 +7,7 @@
 #pragma once
 
 #include "cuda/kernels/hopper/backward/dq_writer.cuh"
-#include "cuda/kernels/hopper/backward/shared.cuh"
-#include "cuda/kernels/hopper/tile.cuh"
-#include "cuda/kernels/tiles/score_gradient.cuh"
-#include "cuda/kernels/tiles/write_gradients.cuh"
+#include "cuda/kernels/hopper/backward/scores.cuh"
 
 namespace rapt::cuda::hopper {
 
@@ -21,8 +18,7 @@ class BackwardConsumer {
   RAPT_INLINE BackwardConsumer(const BackwardParams& params, int warp)
       : params_(params),
         warp_(warp),
-        handoff_(warp / 4),
-        own_piece_(warp / 4),
+        turn_(warp / 4),
         dropout_key_(load_dropout_key<kScores>(params.scores)) {}
 
   RAPT_INLINE void run() {
@@ -30,7 +26,6 @@ class BackwardConsumer {
       Sums sums;
       if (steps > 0) run_steps(item, steps, sums);
       if constexpr (kConfig.split) {
-        constexpr int kThreads = kConsumers * ptx::kWarpgroupThreads;
         const int thread = threadIdx.x - ptx::kWarpgroupThreads;
         if (!sums.template join_splits<kConfig.keys(), kThreads>(params_.sums, item, thread))
           return;
@@ -38,161 +33,156 @@ class BackwardConsumer {
       sums.template write<kType>(params_.sums, params_.scores, item, first_key(item),
                                  {0, kConfig.head_dim}, {0, kConfig.value_dim}, staging());
     });
-    if constexpr (kDk) handoff_.close();
+    if constexpr (kDk) dismiss_writers();
   }
 
  private:
   using Shared = BackwardShared<kConfig>;
+  using Scores = StepScores<kConfig>;
+  using Piece = DqPiece<kConfig>;
   static constexpr ScoreOptions kScores = kConfig.scores;
   static constexpr Scalar kType = kScores.type;
   static constexpr int kConsumers = kConfig.groups.consumers;
+  static constexpr int kThreads = kConsumers * ptx::kWarpgroupThreads;
   static constexpr int kQueries = BackwardConfig::kQueries;
+  static constexpr int kLastPass = kQueries - Scores::kPassQueries;  ///< Its first query.
   static constexpr int kPieces = kConfig.dq_pieces();
   static constexpr bool kDk = kConfig.makes_dk_dq;
   static constexpr bool kDv = kConfig.makes_dv;
-  /// With one slot for Q, its last product goes first and its first one last, to leave time for
-  /// the next load.
-  static constexpr bool kOneSlot = kConfig.step_slots == 1;
+  /// Whether there are registers to make dQ at once with dK and dV. If not, it comes after them.
+  static constexpr bool kDqBeside = kDv && !kConfig.halves;
+  /// Whether the next step's tiles are likely to be there before this one ends.
+  static constexpr bool kTilesEarly = kConfig.step_slots > 2;
+  /// Whether the wait for room for dS keeps the exponentials ahead of the wait for dP. Dropout's
+  /// bits take long enough, and three consumers have no registers for it beside any option.
+  static constexpr bool kEarlyDs =
+      !kScores.dropout && (kConsumers < 3 || (!kScores.mask && !kScores.scaled));
 
   using Sums = KeyGradients<kDk ? kConfig.head_dim : 0, kDv ? kConfig.value_dim : 0>;
-  using Gradient = ScoreGradient<kScores, kQueries>;
-  using Fragment = PackedFragment<kQueries>;
-  using Dq = float[kConfig.dq_piece_columns() / 2];
+  using Fragment = typename Scores::Fragment;
+  using Dq = typename Piece::Values;
 
-  /// A piece of dQ, whose dS is in the ring.
+  /// This consumer's piece of an earlier step's dQ, whose dS is in the ring.
   struct Pending {
-    Slot ds_slot;
-    int piece;
-    u32 count;  ///< Of its step.
+    StepFlags flags;  ///< None if it has no piece.
+    u32 count;        ///< Of its step.
   };
 
   RAPT_INLINE void run_steps(const WorkItem& item, int steps, Sums& sums) {
-    const Slot k_slot = shared_.k_ring.next_full();
-    const Slot v_slot = shared_.v_beside(k_slot);
+    const Slot k_slot = shared_.k_ring.next();
+    const Slot v_slot = shared_.v_ring.at(k_slot.index, k_slot.parity);
+    const int first = ptx::uniform(first_key(item));
+    StepFlags next = look_ahead();
+    StepFlags owed;
+    k_slot.wait_until_full();
     if constexpr (kDk) v_slot.wait_until_full();
+    const Scores scores(params_.scores, shared_, k_slot, v_slot, warp_, first, dropout_key_);
 
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const Slot slot = shared_.step_ring.next();
-      const Slot dout_slot = shared_.dout_beside(slot);
-      Fragment kept;
-      Fragment ds;
-      const Pending previous = latest();
-      score_gradients(item, slot, dout_slot, k_slot, v_slot, kept, ds);
-      if constexpr (!kDk) {
-        slot.release();
-        k_slot.release(step == steps - 1);
-        dout_slot.wait_until_full();
-        start_sums(sums, kept, ds, slot, dout_slot);
+    for (int left = steps - 1; left >= 0; --left) {
+      const u32 count = count_++;
+      const StepSlots slots = shared_.step(count);
+      const Slot ds_slot = use_of(shared_.ds_ring, count);
+      const StepFlags flags = next;
+      const Pending pending{owed, count - 1};
+      const auto end_step = [&] {
+        if (left > 0) next = look_ahead();
         finish_sums(sums);
-        dout_slot.release();
-        continue;
-      }
-
-      v_slot.release(step == steps - 1);
-      if constexpr (!kDv) dout_slot.release();
-      const Slot ds_slot = shared_.ds_ring.next_empty();
-      write_fragment<Shared::kDs>(ds.pairs, shared_.ds(ds_slot), warp_ * kWarpRows, 0);
-      const auto release_step = [&] {
-        slot.release();
-        if constexpr (kDv) dout_slot.release();
+        release(slots);
       };
+      if constexpr (!kTilesEarly) (kConfig.dp_first() ? slots.dout : slots.q).wait_until_full();
 
-      const bool has_piece = step > 0 && previous.piece < kPieces;
-      if (kOneSlot || !has_piece) {
-        start_sums(sums, kept, ds, slot, dout_slot);
-        share(ds_slot);
-        finish_sums(sums);
-        release_step();
-        if (kOneSlot && has_piece) add_dq(item, previous, k_slot, false);
+      if (!flags.visible(warp_ / 4)) {
+        skip_step(slots, ds_slot, kDk ? v_slot : k_slot, left == 0);
+        end_step();
+        if constexpr (kDk) add_dq(item, pending, k_slot, false);
+      } else if constexpr (!kDk) {
+        Fragment kept;
+        scores.probabilities(item, slots, shared_.note(count), flags, kept);
+        k_slot.release(left == 0);
+        if constexpr (!kConfig.joint()) slots.dout.wait_until_full();
+        start_sums(sums, kept, kept, slots, 0);
+        end_step();
       } else {
-        Dq dq;
-        preset_dq(dq, previous, 1);
-        start_dq(dq, previous, k_slot);
-        start_sums(sums, kept, ds, slot, dout_slot);
-        share(ds_slot);
-        finish_dq<1>(item, dq, previous, k_slot, false);
-        finish_sums(sums);
-        release_step();
+        Fragment kept;
+        Fragment ds;
+        const auto start_half = [&] {
+          if (!kEarlyDs) ds_slot.wait_until_empty();
+          store_ds(ds.pairs, ds_slot, 0);
+          start_sums(sums, kept, ds, slots, 0);
+        };
+        scores.gradients(item, slots, shared_.note(count), flags, kept, ds, start_half, [&] {
+          if (kEarlyDs) ds_slot.wait_until_empty();
+        });
+        v_slot.release(left == 0);
+        if constexpr (!kDv) slots.dout.release();
+        if (!kEarlyDs && !kConfig.halves) ds_slot.wait_until_empty();
+        store_ds(ds.pairs, ds_slot, kLastPass);
+
+        if (kDqBeside && pending.flags.bits != 0) {
+          Dq dq = {};
+          start_dq(dq, pending, k_slot);
+          start_sums(sums, kept, ds, slots, kLastPass);
+          share(ds_slot);
+          finish_dq<1>(dq, pending);
+          send_dq(item, pending, dq);
+          end_step();
+        } else {
+          start_sums(sums, kept, ds, slots, kLastPass);
+          share(ds_slot);
+          end_step();
+          if constexpr (!kDqBeside) add_dq(item, pending, k_slot, false);
+        }
       }
+      owed = turn_ < kPieces ? flags : StepFlags{};
     }
 
     if constexpr (kDk) {
-      const Pending pending = latest();
-      if (pending.piece >= kPieces) return k_slot.release();
-      add_dq(item, pending, k_slot, true);
+      if constexpr (kPieces < kConsumers) k_slot.release(owed.bits == 0);
+      // Knowing that this is 1, ptxas 13.0 would keep the last step's parities in registers.
+      add_dq(item, {owed, count_ - gridDim.z}, k_slot, true);
     }
   }
 
-  RAPT_INLINE void add_dq(const WorkItem& item, const Pending& pending, const Slot& k_slot,
-                          bool ends_item) {
-    Dq dq;
-    preset_dq(dq, pending, ends_item ? 0 : 1);
-    start_dq(dq, pending, k_slot);
-    finish_dq<0>(item, dq, pending, k_slot, ends_item);
+  /// The flags of the next step. If `kTilesEarly`, this waits for its tiles too.
+  [[nodiscard]] RAPT_INLINE StepFlags look_ahead() const {
+    (kTilesEarly ? shared_.step(count_).q : use_of(shared_.note_ring, count_)).wait_until_full();
+    return {ptx::uniform(shared_.note(count_).flags.bits)};
   }
 
-  /// The first two products, and from them P after dropout and dS.
-  RAPT_INLINE void score_gradients(const WorkItem& item, const Slot& slot, const Slot& dout_slot,
-                                   const Slot& k_slot, const Slot& v_slot, Fragment& kept,
-                                   Fragment& ds) {
-    const int row = warp_ / 4 * kSlabRows;
-    float scores[kQueries / 2] = {};
-    float dp[kQueries / 2] = {};
-    const auto start_dp = [&] {
-      dout_slot.wait_until_full();
-      ptx::wgmma_fence();
-      multiply<kType, kConfig.value_dim>(
-          dp, Operand<Shared::kV, Over::columns>(shared_.v(v_slot), row),
-          Operand<Shared::kDout, Over::columns>(shared_.dout(dout_slot)), false);
-      ptx::wgmma_commit();
-    };
-    if constexpr (kDk && kOneSlot) start_dp();
-    slot.wait_until_full();
-    ptx::wgmma_fence();
-    multiply<kType, kConfig.head_dim>(scores,
-                                      Operand<Shared::kK, Over::columns>(shared_.k(k_slot), row),
-                                      Operand<Shared::kQ, Over::columns>(shared_.q(slot)), false);
-    ptx::wgmma_commit();
-    if constexpr (kDk && !kOneSlot) start_dp();
+  static RAPT_INLINE void release(const StepSlots& slots) {
+    slots.q.release();
+    if constexpr (kDv && !kConfig.joint()) slots.dout.release();
+  }
 
-    const QueryStep step = shared_.note(count_++);
-    const u32 flags = ptx::uniform(step.head_and_flags);
-    continues_ = 2 * continues_ + (step.turn.last() && !step.turn.first() ? 1 : 0);
-    const typename Gradient::Rules rules(params_.scores, item.sequence, step.head(),
-                                         first_key(item), step.query, flags, dropout_key_);
-    const Gradient gradient(rules, shared_.record_in(slot), (flags & QueryStep::kShifted) != 0);
-    constexpr bool kDpLater = kDk && !kOneSlot && !kScores.softcap;
-    ptx::wgmma_wait<kDpLater ? 1 : 0>();
-    ptx::pin(scores);
-    if constexpr (kDk && !kDpLater) ptx::pin(dp);
-    const BiasTile bias{Shared::kBias, shared_.bias(slot), 0, warp_ * kWarpRows};
+  /// A step in which this consumer's keys see nothing, as on the diagonal and past the last key.
+  RAPT_INLINE void skip_step(const StepSlots& slots, const Slot& ds_slot, const Slot& keys,
+                             bool ends_item) {
+    if constexpr (!kConfig.joint()) (kConfig.dp_first() ? slots.q : slots.dout).wait_until_full();
+    keys.release(ends_item);
+    if constexpr (!kDv) slots.dout.release();
     if constexpr (kDk) {
-      gradient.probabilities(scores, dp, bias, params_.scores.to_exponent);
-      ptx::pin(scores);
-      ptx::wgmma_wait<0>();
-      ptx::pin(dp);
-      gradient.gradients(scores, dp);
-      pack_fragment<kType>(dp, ds.pairs);
-    } else {
-      gradient.probabilities(scores, bias, params_.scores.to_exponent);
+      ds_slot.wait_until_empty();
+      store_ds(PackedFragment<kQueries>{}.pairs, ds_slot, 0);
+      share(ds_slot);
     }
-    if constexpr (kDv) gradient.pack_kept(scores, kept.pairs);
   }
 
-  RAPT_INLINE void start_sums(Sums& sums, Fragment& kept, Fragment& ds, const Slot& slot,
-                              const Slot& dout_slot) const {
+  /// Over one pass's queries, from `first` on.
+  RAPT_INLINE void start_sums(Sums& sums, Fragment& kept, Fragment& ds, const StepSlots& slots,
+                              int first) const {
+    constexpr int kTerms = Scores::kPassQueries;
     pin(sums);
     if constexpr (kDv) ptx::pin(kept.pairs);
     if constexpr (kDk) ptx::pin(ds.pairs);
     ptx::wgmma_fence();
     if constexpr (kDv) {
-      multiply<kType, kQueries>(sums.dv, kept,
-                                Operand<Shared::kDout, Over::rows>(shared_.dout(dout_slot)), true);
+      const Operand<Shared::kDout, Over::rows> dout(shared_.dout(slots.dout), first);
+      multiply<kType, kTerms>(sums.dv, kept, dout, true);
     }
     if constexpr (kDk) {
-      multiply<kType, kQueries>(sums.dk, ds, Operand<Shared::kQ, Over::rows>(shared_.q(slot)),
-                                true);
+      const Operand<Shared::kQ, Over::rows> q(shared_.q(slots.q), first);
+      multiply<kType, kTerms>(sums.dk, ds, q, true);
     }
     ptx::wgmma_commit();
   }
@@ -207,64 +197,94 @@ class BackwardConsumer {
     if constexpr (kDv) ptx::pin(sums.dv);
   }
 
+  template <int kWords>
+  RAPT_INLINE void store_ds(const u32 (&pairs)[kWords], const Slot& slot, int first_query) const {
+    const u32 corner = shared_.ds(slot) + own_ds_;
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      ptx::stmatrix(Shared::kDs.moved(corner, 0, first_query + 4 * i),
+                    {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
+    }
+  }
+
   /// Publishes the step's dS, and takes this consumer's turn at its pieces.
   RAPT_INLINE void share(const Slot& ds_slot) {
     ptx::fence_proxy_async();
     ds_slot.publish();
 
     if constexpr (kPieces < kConsumers) {
-      own_piece_ += (own_piece_ < kPieces ? kConsumers : 0) - kPieces;
-      ds_slot.release(own_piece_ >= kPieces);
+      turn_ += (turn_ < kPieces ? kConsumers : 0) - kPieces;
+      ds_slot.release(turn_ >= kPieces);
     }
   }
 
-  [[nodiscard]] RAPT_INLINE Pending latest() const {
-    return {shared_.ds_ring.previous(), own_piece_, count_ - 1};
+  RAPT_INLINE void add_dq(const WorkItem& item, const Pending& pending, const Slot& k_slot,
+                          bool ends_item) const {
+    if (pending.flags.bits == 0) return;
+    Dq dq = {};
+    start_dq(dq, pending, k_slot);
+    finish_dq<0>(dq, pending);
+    if (ends_item) k_slot.release();
+    send_dq(item, pending, dq);
   }
 
-  /// The last contributor starts from the sum of the others.
-  RAPT_INLINE void preset_dq(Dq& dq, const Pending& pending, int steps_ago) const {
-    if (ptx::any((continues_ >> steps_ago & 1) != 0)) {
-      const QueryStep step = shared_.note(pending.count);
-      const int sum = step.number * kPieces + pending.piece;
-      wait_for_count(params_.sums.dq.counters + sum, step.turn.uniform().after());
-      handoff_.part(params_.sums.dq, sum).template collect<false>(dq);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kConfig.dq_piece_columns() / 2; ++i) dq[i] = 0;
-    }
-    pending.ds_slot.wait_until_full();
-    ptx::pin(dq);
+  [[nodiscard]] RAPT_INLINE Piece piece_of(const Pending& pending) const {
+    return {pending.count, kPieces == 1 ? 0 : warp_ / 4};
+  }
+
+  [[nodiscard]] RAPT_INLINE SumPart<ptx::kWarpgroupThreads> own_part(const Pending& pending) const {
+    return {piece_of(pending).scratch(params_.sums, shared_.note(pending.count)),
+            static_cast<int>(ptx::thread_here() % ptx::kWarpgroupThreads)};
   }
 
   RAPT_INLINE void start_dq(Dq& dq, const Pending& pending, const Slot& k_slot) const {
+    const Slot ds_slot = use_of(shared_.ds_ring, pending.count);
+    const int column = piece_of(pending).columns().begin;
+    // Without a buffer, the last contributor starts from the sum of the others.
+    if constexpr (!kConfig.stages_dq) {
+      if (pending.flags.last() && !pending.flags.first()) {
+        piece_of(pending).ready().wait_until_full();
+        own_part(pending).template collect<false>(dq);
+      }
+      ptx::pin(dq);
+    }
+    ds_slot.wait_until_full();
     ptx::wgmma_fence();
-    multiply<kType, kConfig.keys()>(
-        dq, Operand<Shared::kDs, Over::rows>(shared_.ds(pending.ds_slot)),
-        Operand<Shared::kK, Over::rows>(shared_.k(k_slot), 0, dq_columns(pending).begin), true);
+    multiply<kType, kConfig.keys()>(dq, Operand<Shared::kDs, Over::rows>(shared_.ds(ds_slot)),
+                                    Operand<Shared::kK, Over::rows>(shared_.k(k_slot), 0, column),
+                                    !kConfig.stages_dq);
     ptx::wgmma_commit();
   }
 
   template <int kLaterProducts>
-  RAPT_INLINE void finish_dq(const WorkItem& item, Dq& dq, const Pending& pending,
-                             const Slot& k_slot, bool ends_item) {
-    const QueryStep step = shared_.note(pending.count);
-    const Turn turn = step.turn.uniform();
-    const int sum = step.number * kPieces + pending.piece;
-    handoff_.expect(params_.sums.dq, sum, turn);
+  RAPT_INLINE void finish_dq(Dq& dq, const Pending& pending) const {
     ptx::wgmma_wait<kLaterProducts>();
     ptx::pin(dq);
-    pending.ds_slot.release();
-    if (ends_item) k_slot.release();
-    if (!turn.last()) return handoff_.send(dq, params_.sums.dq, sum, turn);
-    write_query_gradient<kType>(params_.sums, params_.scores, item.sequence, step.head(),
-                                step.query + warp_ % 4 * kWarpRows, dq_columns(pending), dq,
-                                staging());
+    use_of(shared_.ds_ring, pending.count).release();
   }
 
-  static RAPT_INLINE Range dq_columns(const Pending& pending) {
-    const int piece = kPieces == 1 ? 0 : pending.piece;
-    return tile_range(piece, kConfig.dq_piece_columns()).meet({0, kConfig.head_dim});
+  RAPT_INLINE void send_dq(const WorkItem& item, const Pending& pending, Dq& dq) const {
+    const Piece piece = piece_of(pending);
+    piece.ready().wait_until_full();
+    if constexpr (kConfig.stages_dq) {
+      stage_dq(piece, dq, pending.flags, params_.scores.rule.scale, 2 + warp_ / 4);
+    } else if (pending.flags.last()) {
+      const QueryStep& step = shared_.note(pending.count);
+      write_query_gradient<kType>(params_.sums, params_.scores, item.sequence, step.head,
+                                  step.query + warp_ % 4 * kWarpRows, piece.columns(), dq,
+                                  staging());
+    } else {
+      own_part(pending).contribute(dq, pending.flags.first());
+    }
+    piece.handover().publish();
+  }
+
+  RAPT_INLINE void dismiss_writers() const {
+    ptx::bar_sync(1, kThreads);
+    if (warp_ >= 2) return;
+    const Slot note = use_of(shared_.note_ring, count_ + warp_);
+    note.message<QueryStep>().flags = {};
+    note.publish();
   }
 
   [[nodiscard]] RAPT_INLINE int first_key(const WorkItem& item) const {
@@ -273,7 +293,7 @@ class BackwardConsumer {
 
   /// Borrows the rows to which this warp will write its next dS.
   [[nodiscard]] RAPT_INLINE u32 staging() const {
-    const Slot slot = shared_.ds_ring.peek();
+    const Slot slot = use_of(shared_.ds_ring, kDk ? count_ : 0);
     slot.wait_until_empty();
     return shared_.ds(slot) + warp_ * kStoreStaging.bytes();
   }
@@ -281,10 +301,8 @@ class BackwardConsumer {
   const BackwardParams& params_;
   int warp_;
   Shared shared_;
-  DqHandoff<kConfig> handoff_;
-  int own_piece_;  ///< Of the latest step, or a number past the last piece for none.
-  /// A bit for each recent step: whether its dQ is the last of several contributions.
-  u32 continues_ = 0;
+  u32 own_ds_ = Shared::kDs.offset(warp_ * kWarpRows + matrix_lane_row(), matrix_lane_column());
+  int turn_;  ///< This consumer's piece of the latest step, or a number past the last for none.
   u32 count_ = 0;  ///< Of steps.
   u64 dropout_key_;
 };

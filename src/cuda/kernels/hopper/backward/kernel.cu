@@ -10,15 +10,17 @@
 // dQ is summed over the blocks in global memory, as tiles/ordered_sum.cuh describes.
 //
 // Roles.
-//   producer.cuh   one warp finds items and loads their tiles by TMA
-//   consumer.cuh   one to three warpgroups, each with 64 keys of its own
-//   dq_writer.cuh  one thread for each consumer sends its dQ out
+//   producer.cuh   one or two warps find items and load their tiles by TMA
+//   consumer.cuh   one to three warpgroups, each with 64 keys of its own; scores.cuh is the first
+//                  half of their step
+//   dq_writer.cuh  two or three warps send dQ out
 //
 // Shared memory (BackwardConfig::shared_map) is rings for items, K, V, dO and steps (Q, the
-// queries' record and the bias), which the producer fills and all consumer warps release, and a
-// ring for dS, which they all both fill and release.
+// queries' record and the bias), which the producers fill and all consumer warps release; a ring
+// for dS, which those all both fill and release; two buffers for dQ; and the producers' notes on
+// the latest steps, which everyone reads.
 //
-// plan/hopper.cpp gives the reasons for the tile sizes.
+// plan/hopper_backward.cpp gives the reasons for the tile sizes.
 
 #include "cuda/kernels/hopper/backward/consumer.cuh"
 #include "cuda/kernels/hopper/backward/producer.cuh"
@@ -32,20 +34,20 @@ RAPT_INLINE void backward(const BackwardParams& params) {
   run_roles<kConfig.groups>(
       [&] {
         BackwardShared<kConfig>().initialise();
-        for (int i = 0; i < kConfig.groups.consumers; ++i) DqHandoff<kConfig>(i).initialise();
         ptx::prefetch_tensormap(params.q.map);
         ptx::prefetch_tensormap(params.k.map);
         ptx::prefetch_tensormap(params.v.map);
         ptx::prefetch_tensormap(params.dout.map);
       },
       [&](int warp) {
-        if (warp == 0) {
-          BackwardProducer<kConfig>(params).run();
+        if (warp < kConfig.producers()) {
+          BackwardProducer<kConfig>(params, warp).run();
+          if (params.beside) ptx::follow_previous_kernel();
         } else if constexpr (kConfig.makes_dk_dq) {
-          if (warp <= kConfig.groups.consumers) DqHandoff<kConfig>(warp - 1).write(params.sums.dq);
+          DqWriter<kConfig>(params).run(warp - kConfig.producers());
         }
       },
-      [&](int warp) { BackwardConsumer<kConfig>(params, warp).run(); });
+      [&](int warp) { BackwardConsumer<kConfig>(params, warp).run(); }, !params.beside);
 }
 
 extern "C" __global__ void __launch_bounds__(kBackward.threads(), kBackward.groups.blocks_per_sm())
