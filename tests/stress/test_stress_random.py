@@ -1,8 +1,8 @@
 """Random option sets, each in many random shapes and layouts, against the reference.
 
-A GPU spends most of the time compiling, so each set keeps to one range of lengths. Its problems
-are copied and launched together, and small ones are checked on the CPU, since processes that share a GPU wait
-for one another whenever they synchronise.
+A GPU spends most of the time compiling, so each set keeps to a narrow range of lengths. Its
+problems are copied and launched together, and small ones are checked on the CPU, since processes
+that share a GPU wait for one another whenever they synchronise.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from rapt import accuracy
 pytestmark = pytest.mark.stress
 
 CPU = torch.device("cpu")
-MOST_SCORES_ON_CPU = 600_000
+MOST_SCORES_ON_CPU = 1_000_000
 
 
 def pytest_generate_tests(metafunc):
@@ -38,48 +38,44 @@ def spread(rng, low, high):
 
 
 def scores_of(case):
-    return (case.outer or 1) * case.b * case.h * case.sq * case.sk
+    """To the reference, reading a head's keys costs as much as some more queries."""
+    return (case.outer or 1) * case.b * case.h * (case.sq + 16) * case.sk
 
 
-def thinned(rng, case):
-    """With fewer sequences or heads, until the reference is cheap."""
-    while scores_of(case) > MOST_SCORES_ON_CPU / 2 and case.b * case.h * (case.outer or 1) > 1:
-        steps = [
-            dict(outer=None),
-            dict(b=math.ceil(case.b / 2)),
-            dict(h=case.h // case.hk, hk=1),
-            dict(h=case.hk * math.ceil(case.h / case.hk / 2)),
-        ]
-        case = case.but(**rng.choice(steps))
+def thinned(case):
+    """With fewer sequences or key heads, if that makes the reference cheap."""
+    for fewer in (
+        dict(outer=None),
+        dict(b=min(case.b, 2)),
+        dict(h=case.h // case.hk, hk=1),
+        dict(b=1),
+    ):
+        if scores_of(case) > MOST_SCORES_ON_CPU / 3:
+            case = case.but(**fewer)
     return case
 
 
 def crowded(case):
     """Enough work for the blocks of a GPU to take several items each."""
-    return case.but(b=min(30_000 // max(case.sq, case.sk), 1500) // case.h, outer=None)
+    return case.but(b=max(min(30_000 // max(case.sq, case.sk), 1500) // case.h, 1), outer=None)
 
 
-def short(rng, variant):
-    sq = spread(rng, 2, 128)
-    case = draw_shape(rng, variant, sq, rng.choice([sq, spread(rng, 2, 128)]))
-    return crowded(case) if rng.random() < 0.12 else thinned(rng, case.but(b=spread(rng, 1, 8)))
+def short(rng):
+    sk = spread(rng, 8, 256)
+    return rng.choice([sk, spread(rng, 2, 256)]), sk
 
 
-def long(rng, variant):
-    sq = spread(rng, 129, 600)
-    case = draw_shape(rng, variant, sq, rng.choice([sq, spread(rng, 129, 600)]))
-    return crowded(case) if rng.random() < 0.05 else thinned(rng, case)
+def long(rng):
+    sk = spread(rng, 260, 700)
+    return rng.choice([sk, spread(rng, 130, 700)]), sk
 
 
-def lopsided(rng, variant):
-    lengths = rng.sample([spread(rng, 1, 128), spread(rng, 500, 3000)], 2)
-    return thinned(rng, draw_shape(rng, variant, *lengths))
+def lopsided(rng):
+    return rng.sample([spread(rng, 1, 128), spread(rng, 700, 3000)], 2)
 
 
-def decoding(rng, variant):
-    case = draw_shape(rng, variant, rng.choice([1, 1, spread(rng, 2, 8)]), spread(rng, 2, 5000))
-    batch = spread(rng, 1, 6 if case.sk < 1500 else 2)
-    return case.but(b=batch, h=case.hk * rng.choice([1, 4, 5, 8]), outer=None)
+def decoding(rng):
+    return rng.choice([1, 1, spread(rng, 2, 8)]), spread(rng, 30, 5000)
 
 
 def draw_set(seed, count):
@@ -88,7 +84,19 @@ def draw_set(seed, count):
     variant = draw_variant(rng, [BF16, FP16] * 10 + [FP32], chance=rng.choice([0.1, 0.25, 0.4]))
     if lengths is decoding or rng.random() < 0.25:
         variant = draw_cache(rng, variant)
-    return [lengths(rng, variant) for _ in range(count)]
+    elif lengths is short and rng.random() < 0.6:  # Few ragged batches get the short kernels.
+        variant = variant.but(q_side="fixed", k_side="fixed", deterministic=False)
+    longest_q, longest_k = lengths(rng)
+    group = rng.choice([1, 4, 5, 8] if lengths is decoding else [1, 1, 2, 3])
+    crowding = rng.choice([0, 0, 1 if max(longest_q, longest_k) < 50 else 0.12])
+
+    def draw_case():
+        sq, sk = (spread(rng, math.ceil(0.7 * n), n) for n in (longest_q, longest_k))
+        case = draw_shape(rng, variant, sk if longest_q == longest_k else sq, sk)
+        case = case.but(h=case.hk * group, b=spread(rng, 1, 6))
+        return crowded(case) if rng.random() < crowding else thinned(case)
+
+    return [draw_case() for _ in range(count)]
 
 
 def draw_call(case):
