@@ -232,3 +232,13 @@ def test_a_row_with_one_dominant_key_has_no_gradient(case, hopper):
     results = run(arguments, random_dout(arguments))
     require_finite(results)
     require_same(results, dict(dq=0, dk=0))
+
+
+@over(
+    [Case(deterministic=True), Case(k_side="used", d=40), Case(k_side="used", d=128)],
+    [dict(b=2, sq=sq, sk=sk) for sq, sk in ((1, 33), (31, 2), (33, 1), (127, 129), (129, 127))],
+)
+def test_the_other_kernels_still_take_short_tails(case, hopper):
+    arguments = case.arguments(hopper)
+    assert "short" not in rapt.explain(**arguments)
+    check(arguments)
