@@ -41,7 +41,7 @@ RAPT_INLINE bool offsets_are_sound(const BatchLayout& layout, Visit visit) {
     visit(index, own, next);
     own = next;
   }
-  return __syncthreads_and(sound) != 0;
+  return __syncthreads_or(!sound) == 0;
 }
 
 /// Cuts the batch into `shares` runs of sequences with about as many rows, and leaves one of them
