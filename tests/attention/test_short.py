@@ -157,7 +157,7 @@ def test_the_gradient_of_any_other_shared_bias_is_summed_in_l2(case, hopper):
         Case(sq=90, q_side="gaps", k_side="gaps", causal=True, hk=4),
         Case(sq=90, q_side="used", k_side="used", dropout_p=0.2, dlse=True),
         Case(sq=280, sk=120, k_side="used", q_offset="each", causal=True),
-        Case(sq=170, **PACKED),
+        Case(sq=150, **PACKED),
     ],
     [dict(b=70, h=8)],
 )

@@ -6,17 +6,9 @@
 namespace rapt::cuda {
 namespace {
 
-/// Takes room for `count` partial sums of dK or dV, and says how to add them up.
-SumPartsParams take_parts(Call& call, const Strided& sum, Shape shape, int count, Strided& parts) {
+few_keys::KeyParts take_parts(Call& call, const Strided& sum, Shape shape, int splits) {
   shape.columns = padded_columns(shape.columns);
-  auto* const data = call.take<float>(count * shape.elements());
-  parts = contiguous(data, shape, Scalar::float32);
-  return {.parts = data,
-          .count = count,
-          .part_stride = shape.elements(),
-          .element_stride = 1,
-          .sum = sum,
-          .shape = shape};
+  return {call.take<float>(splits * shape.elements()), shape, sum};
 }
 
 using BackwardPass = ShortPass<few_keys::BackwardConfig>;
@@ -59,7 +51,6 @@ Params common_params(Call& call, const Problem& problem, const ShortChoice& choi
   inputs.bind(pass.kernel, params);
   params.schedule = pass.schedule;
   params.schedule.shape = Schedules(call, problem, operands).common_sequence();
-  params.run_shift = pass.run_shift;
   params.early_blocks = pass.early_blocks;
   params.batch = operands.batch;
   params.limits = choice.only.value_or(LengthLimits{});
@@ -95,13 +86,11 @@ LengthLimits run_short_backward(Call& call, const Problem& problem, const ShortC
   params.dlse = gradients.dlse;
   params.dq = gradients.dq;
 
-  std::array<SumPartsParams, 2> sums;
+  const int splits = pass.schedule.tiles;
   if (kernel.split) {
     const Shapes shapes(problem);
-    sums = {take_parts(call, gradients.dk, shapes.k, pass.schedule.tiles, params.dk.layout),
-            take_parts(call, gradients.dv, shapes.v, pass.schedule.tiles, params.dv.layout)};
-    params.dk_part_stride = sums[0].part_stride;
-    params.dv_part_stride = sums[1].part_stride;
+    params.dk_parts = take_parts(call, gradients.dk, shapes.k, splits);
+    params.dv_parts = take_parts(call, gradients.dv, shapes.v, splits);
   } else {
     params.dk.layout = gradients.dk;
     params.dv.layout = gradients.dv;
@@ -110,8 +99,11 @@ LengthLimits run_short_backward(Call& call, const Problem& problem, const ShortC
   }
   params.bias_sums = take_bias_sums(call, problem, pass);
   call.launch(kernel, params, pass.blocks);
-  for (const SumPartsParams& sum : sums) {
-    if (sum.count > 0) sum_parts(call, sum);
+  if (kernel.split) {
+    call.launch(choice.sum_splits,
+                few_keys::SumSplitsParams{{params.dk_parts, params.dv_parts}, splits},
+                ceil_div(params.dk_parts.pieces() + params.dv_parts.pieces(),
+                         few_keys::SumSplitsConfig::kThreads));
   }
   for (int which = 0; which < 2; ++which) {
     const auto& bias = problem.bias.at(which);

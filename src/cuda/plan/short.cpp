@@ -1,6 +1,5 @@
-// These kernels wait for memory, not for arithmetic. So a few sizes of tile serve all lengths, and
-// what matters is to have loads in flight: as many blocks as the registers allow, and then as many
-// slots as shared memory does.
+// These kernels wait for memory more than for arithmetic, so a few sizes of tile serve all lengths.
+// Nothing overlaps within a block, so a multiprocessor gets as many as its registers allow.
 
 #include "cuda/plan/short.hpp"
 
@@ -82,7 +81,7 @@ int typical_keys(const Problem& problem) {
   if (!problem.k.packed) return problem.k.rows;
   const int mean = mean_rows(problem, problem.k);
   // Every sequence pays for the whole tile, so beyond these lengths the other kernels are faster.
-  constexpr int kLongestMean = 96;
+  constexpr int kLongestMean = 80;
   return mean > kLongestMean ? kMaxRows : std::min({problem.k.rows, mean * 7 / 4, 128});
 }
 
@@ -124,7 +123,9 @@ bool fill_multiprocessor(Config& config, int most_blocks, const DeviceLimits& li
   config.blocks_per_sm = std::min(65536 / config.threads() / round_up(registers, 8), most_blocks);
   config.k_slots = config.v_slots = 1;
   config.step_slots = Config::kBackward ? 2 : 1;
-  while (config.blocks_per_sm > 0 && !fits()) --config.blocks_per_sm;
+  while (!fits()) {
+    if (--config.blocks_per_sm == 0) return false;
+  }
   // Forward has blocks enough to hide its loads, and with more in flight the memory gets slower.
   if (Config::kBackward || config.blocks_per_sm < 3) {
     for (int* const slots : {&config.k_slots, &config.v_slots, &config.step_slots}) {
@@ -133,7 +134,7 @@ bool fill_multiprocessor(Config& config, int most_blocks, const DeviceLimits& li
       if (!fits()) --*slots;
     }
   }
-  return config.blocks_per_sm > 0;
+  return true;
 }
 
 /// Among how many items to share the steps of one head's keys. Each item costs `overhead` more.
@@ -168,8 +169,10 @@ ShortPass<Config> divide(const Config& config, const Problem& problem, const Dev
   const int resident = limits.multiprocessors * config.blocks_per_sm;
   const bool splittable = !problem.ragged() && !config.has_resident_bias();
   const int splits = splittable ? best_splits(all_heads, steps, resident, split_overhead) : 1;
-  const i64 period = config.has_resident_bias() ? bias_period(problem) : 1;
-  const i64 blocks = whole_periods(problem.ragged() ? heads : period, resident);
+  // Some multiprocessors get more of the memory's time than others. Where blocks are cheap to start
+  // and can take any item, a second wave lets the hardware even that out.
+  const i64 period = problem.ragged() ? heads : bias_period(problem);
+  const i64 blocks = splittable ? 2 * resident : whole_periods(period, resident);
   // Neighbouring blocks take the heads of the same rows, which usually lie side by side.
   return {.kernel = config,
           .schedule = {.sequences = problem.sequences(),
@@ -186,19 +189,11 @@ std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const
   ForwardConfig config{tiling};
   // A block alone on its multiprocessor would leave the memory idle while it computes.
   if (!fill_multiprocessor(config, 6, limits) || config.blocks_per_sm < 2) return {};
-  ShortPass<ForwardConfig> pass = divide(config, problem, limits, 1);
-  // Some multiprocessors get more of the memory's time than others. Where there is work for several
-  // waves, blocks of a few steps each let the hardware even that out.
-  constexpr int kBlockSteps = 4;
-  const i64 items = i64{problem.sequences()} * problem.heads;
-  if (!problem.ragged() && !config.has_resident_bias() && pass.schedule.tiles == 1) {
-    const int steps = ceil_div(problem.q.rows, kSlabRows);
-    while (steps << pass.run_shift < kBlockSteps &&
-           items >> (pass.run_shift + 1) > pass.blocks * 3 / 2)
-      ++pass.run_shift;
-    pass.blocks = static_cast<int>(ceil_div(items, 1 << pass.run_shift));
-  }
-  return pass;
+  // With many keys it takes three to beat the kernel for any length, if there is work for that.
+  const i64 slabs = i64{problem.sequences()} * problem.heads * ceil_div(problem.q.rows, kSlabRows);
+  if (config.blocks_per_sm < 3 && config.keys() > 128 && slabs > 4 * limits.multiprocessors)
+    return {};
+  return divide(config, problem, limits, 1);
 }
 
 /// With the gradients that were asked for, or with those of `every_bias`.
@@ -220,7 +215,7 @@ std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, con
     if (has_bits && config.own_keys() % kBlockSide != 0) return {};
     if (!fill_multiprocessor(config, kMostBlocks, limits)) return {};
   }
-  // Partial sums are written and read again in fp32, by launches of their own.
+  // Partial sums are written and read again in fp32, by a launch of their own.
   ShortPass<BackwardConfig> pass = divide(config, problem, limits, 6);
   pass.kernel.split = pass.schedule.tiles > 1;
   return pass;
@@ -243,6 +238,7 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
   if (keys == kTileKeys.end()) return {};
 
   ShortChoice choice;
+  choice.sum_splits.type = problem.type;
   if (problem.ragged()) {
     // An item is a whole sequence, so there have to be many, and none far longer than the rest. A
     // small batch would also lose more by a further launch than it gains.
@@ -274,7 +270,8 @@ void list_kernels(const ShortChoice& choice, std::vector<KernelSpec>& specs) {
   const BackwardConfig& backward = choice.backward->kernel;
   specs.push_back(spec_of(backward));
   if (backward.bias_sums == BiasSums::in_l2) specs.push_back(spec_of(kGatherBiasConfig));
-  if (backward.split || backward.bias_sums == BiasSums::in_registers) {
+  if (backward.split) specs.push_back(spec_of(choice.sum_splits));
+  if (backward.bias_sums == BiasSums::in_registers) {
     specs.push_back(spec_of(kSumFewParts));
     specs.push_back(spec_of(kSumManyParts));
   }

@@ -19,14 +19,14 @@ struct ShortPass {
   Config kernel;
   Schedule schedule;  ///< Without its pointers.
   int blocks = 0;
-  int run_shift = 0;  ///< As in the kernel's parameters.
-  int early_blocks = 0;
+  int early_blocks = 0;  ///< As in the kernel's parameters.
 };
 
 /// A pass that is empty here is left to the kernels for any length.
 struct ShortChoice {
   std::optional<ShortPass<few_keys::ForwardConfig>> forward;
   std::optional<ShortPass<few_keys::BackwardConfig>> backward;
+  few_keys::SumSplitsConfig sum_splits;  ///< If backward has splits.
   /// In a ragged batch: the sequences that these kernels take. The others run too, for the rest.
   std::optional<LengthLimits> only;
   /// Forward fills `saved`, since backward may be one that reads it.

@@ -2,8 +2,8 @@
 //
 // A block holds the keys and values of one head and takes its queries a slab of 64 at a time. With
 // whole rows of scores at hand it can redo the softmax, and find the row term dO . O as the sum of
-// P dP. So it needs nothing from forward, there is no pass before or after it, and every tensor is
-// read or written once. A step has three phases, with a barrier after each:
+// P dP. So it needs nothing from forward and no pass before it, and every tensor is read or written
+// once. A step has three phases, with a barrier between them:
 //
 //   1. S = Q K' and dP = dO V', and each row's maximum and sums
 //   2. P and dS, into the two scratch tiles
@@ -11,8 +11,9 @@
 //
 // S, dP, dK and dV take two registers a thread for each key, so beyond about a hundred keys two
 // warpgroups share the keys out. They then exchange their sums after the first phase, and the first
-// makes dQ while the second starts the loads. As in forward, memory is slower than all three phases
-// one after another, so they do not overlap.
+// makes dQ while the second starts the loads. The phases do not overlap: up to 128 keys, all three
+// together take about as long as their bytes do. Where the heads are too few to fill the GPU, items
+// split the queries, and sum_splits.cu follows.
 
 #include "cuda/kernels/short/key_gradient.cuh"
 #include "cuda/kernels/short/scorer.cuh"
@@ -351,12 +352,8 @@ class Backward {
     const float dv_factor = kConfig.scores.dropout ? params_.scores.dropout.keep_scale : 1;
     if constexpr (kConfig.split) {
       const BackwardParams& params = afresh(params_, step_);
-      const Sequence& sequence = item.first.sequence;
-      const int head = item.first.head / static_cast<u32>(params.group);
-      dk.store_part(params.dk.layout, item.split * params.dk_part_stride, sequence, head,
-                    dk_factor);
-      dv.store_part(params.dv.layout, item.split * params.dv_part_stride, sequence, head,
-                    dv_factor);
+      dk.store_part(params.dk_parts, item, params.group, dk_factor);
+      dv.store_part(params.dv_parts, item, params.group, dv_factor);
     } else {
       dk.stage(ds_tile(), dk_factor);
       dv.stage(p_tile(), dv_factor);

@@ -56,6 +56,13 @@ struct Tiling {
            scores.bias[1].access == BiasAccess::strided;
   }
 
+  /// What a block asks for. A multiprocessor divides its memory between L1 and shared memory only
+  /// while it is idle, so a kernel that starts early inherits the division of the one before. If
+  /// that one needs no more than 196 KB, the next may get too few blocks, and take twice as long.
+  [[nodiscard]] constexpr int claim(u32 needed) const {
+    return greater(static_cast<int>(needed), 197 * 1024 / blocks_per_sm);
+  }
+
   constexpr FeedMap carve_feed(SharedCarver& memory, bool with_dout) const {
     return {.q = memory.tiles(step_slots, q_tile()),
             .dout = memory.tiles(with_dout ? step_slots : 0, dout_tile()),
@@ -83,7 +90,7 @@ struct ForwardConfig : Tiling {
     SharedCarver memory;
     return {memory.tiles(4, kStoreStaging), carve_feed(memory, false), memory.bytes(0)};
   }
-  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
+  [[nodiscard]] constexpr int shared_bytes() const { return claim(shared_map().end); }
 };
 
 /// A row's softmax over the keys of one warpgroup, with weights that are relative to `max`.
@@ -140,7 +147,7 @@ struct BackwardConfig : Tiling {
             .given = memory.bytes(queries() * sizeof(GivenRow)),
             .end = memory.bytes(0)};
   }
-  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
+  [[nodiscard]] constexpr int shared_bytes() const { return claim(shared_map().end); }
 };
 
 struct Params : ProductParams {
@@ -149,12 +156,21 @@ struct Params : ProductParams {
   Schedule schedule;
   BatchLayout batch;
   LengthLimits limits;   ///< Of the sequences to take from a ragged batch.
-  u32 run_shift = 0;     ///< Otherwise a block takes runs of 2^this consecutive items.
   u32 early_blocks = 0;  ///< These may start before the kernel ahead has ended.
 };
 
 struct ForwardParams : Params {
   RowResults results;
+};
+
+/// The partial sums of dK or dV, in fp32: a contiguous tensor for each split.
+struct KeyParts {
+  float* data = nullptr;
+  Shape shape;
+  Strided sum;
+
+  [[nodiscard]] constexpr float* part(int split) const { return data + split * shape.elements(); }
+  [[nodiscard]] constexpr u32 pieces() const { return shape.elements() / 8; }
 };
 
 struct BackwardParams : Params {
@@ -164,13 +180,25 @@ struct BackwardParams : Params {
   Strided lse;
   Strided dlse;
   Strided dq;
-  /// With splits, these are the first of the fp32 partial sums, and the strides lead to the others.
   Source dk;
   Source dv;
-  i64 dk_part_stride = 0;
-  i64 dv_part_stride = 0;
+  KeyParts dk_parts;  ///< With splits, in place of `dk`.
+  KeyParts dv_parts;
   /// In registers: a matrix of queries x keys for each block. In L2: its rows are slabs.
   Strided bias_sums;
+};
+
+struct SumSplitsConfig {
+  static constexpr const char* kSource = "cuda/kernels/short/sum_splits.cu";
+  static constexpr const char* kEntry = "rapt_short_sum_splits";
+  static constexpr int kThreads = 128;
+  Scalar type = Scalar::bfloat16;
+  u8 padding[3] = {};
+};
+
+struct SumSplitsParams {
+  KeyParts gradients[2];
+  int splits = 0;
 };
 
 struct GatherBiasConfig {

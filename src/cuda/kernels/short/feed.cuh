@@ -197,9 +197,7 @@ class Feed {
   RAPT_INLINE void look_up(u32 number, u32 count) const {
     const u32 lane = ptx::lane_here();
     if constexpr (!kConfig.ragged) {
-      const u32 shift = params_.run_shift;
-      const u64 run = blockIdx.x + u64{(number + lane) >> shift} * gridDim.x;
-      const u64 index = run << shift | ((number + lane) & ((1U << shift) - 1));
+      const u64 index = blockIdx.x + u64{number + lane} * gridDim.x;
       WorkItem first{params_.schedule.shape};
       const bool exists = find_item(params_.schedule, lesser<u64>(index, ~0U), first);
       if (lane < count) complete(item(number + lane), first, exists);

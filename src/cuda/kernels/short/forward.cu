@@ -1,10 +1,9 @@
 // Attention forward on Hopper, for sequences whose keys all fit one tile.
 //
-// These are bound by memory: with 128 keys the products and the softmax take under half as long as
-// the bytes do. So nothing is overlapped within a block, which is one warpgroup that does a slab of
-// 64 queries after another, against the keys and values of one head. Several blocks share a
-// multiprocessor, and each reloads a tile as soon as it has been read for the last time, so most of
-// shared memory is always on its way. No product holds two sequences, so none can spoil another.
+// These are bound by memory, so nothing is overlapped within a block. It is one warpgroup that does
+// a slab of 64 queries after another against the keys and values of one head, with a plain softmax
+// over whole rows. Several blocks share a multiprocessor, and each reloads a tile as soon as it has
+// read it for the last time. No product holds two sequences, so none can spoil another.
 
 #include "cuda/kernels/short/feed.cuh"
 #include "cuda/kernels/short/scorer.cuh"

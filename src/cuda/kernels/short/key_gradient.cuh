@@ -72,14 +72,14 @@ class KeyGradient {
     ptx::bulk_commit_group();
   }
 
-  /// Stores it as a partial sum in fp32, `first` elements into `to`.
-  RAPT_INLINE void store_part(const Strided& to, i64 first, const Sequence& sequence, int head,
-                              float factor) const {
+  /// Stores it as a partial sum instead.
+  RAPT_INLINE void store_part(const KeyParts& to, const Item& item, int group, float factor) const {
+    const Sequence& sequence = item.first.sequence;
+    const int matrix = sequence.index * to.shape.heads + item.first.head / static_cast<u32>(group);
     const int lane = ptx::lane_here();
     const int key = key_ + lane_column(lane);
     const int column = warp_row_ + lane_row(lane);
-    float* const data = to.at<float>(first + to.offset(sequence.batch, head)) +
-                        i64{sequence.k_start + key} * kDim + column;
+    float* const data = to.part(item.split) + (i64{matrix} * sequence.k_rows + key) * kDim + column;
 #pragma unroll
     for (int i = 0; i < kParts * kCount; ++i) {
       const int across = i / kCount * 64 + 8 * half_of(i);
