@@ -40,6 +40,9 @@ def set_threads():
         Case(sq=1, sk=77, h=4, hk=2, d=48, dv=7),
         Case(sq=3, sk=2100, d=40, causal=True, **EVERYTHING),
         Case(sq=2, sk=3100, h=4, hk=2, window=(1500, 0)),
+        # Key heads that share a task, in parts of unequal size.
+        Case(sq=1, sk=600, h=21, hk=7, d=32, **EVERYTHING),
+        Case(sq=1, sk=300, h=19, d=16, layout="bhsd", mask="hk", pattern="padding"),
         # Several heads in a tile.
         Case(sq=5, sk=1100, h=6, hk=1, b=2, causal=True, **EVERYTHING),
         Case(sq=21, sk=90, h=8, hk=2, b=2, window=(30, 2), **EVERYTHING),
