@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <iterator>
 
 #include "cpu/batch.hpp"
 #include "cpu/baton.hpp"
@@ -85,18 +86,18 @@ class Schedule {
     if (threads_ == 1) return {};
     double share = 0;
     for (const Chain& chain : chains) share += chain.cost / threads_;
-    const auto is_short = [&](const Chain& chain) { return chain.cost <= share; };
-    auto first = std::stable_partition(chains.begin(), chains.end(), is_short);
-    for (auto left = (first - chains.begin()) % threads_; left > 0; --left, --first) {
-      if (std::prev(first)->cost < kNegligible * share) break;
+    const auto is_long = [&](const Chain& chain) { return chain.cost > share; };
+    std::vector<Chain> shared;
+    std::ranges::copy_if(chains, std::back_inserter(shared), is_long);
+    std::erase_if(chains, is_long);
+    while (chains.size() % threads_ != 0 && chains.back().cost >= kNegligible * share) {
+      shared.push_back(chains.back());
+      chains.pop_back();
     }
-    std::vector<Chain> shared(first, chains.end());
-    chains.erase(first, chains.end());
     return shared;
   }
 
-  /// Adds a chain's tasks, in blocks of at most `block_tiles`. Returns the key tiles it has sums
-  /// of.
+  /// In blocks of at most `block_tiles`. Returns how many key tiles need sums at once.
   int add_tasks(const Chain& chain, i64 block_tiles) {
     int key_tiles = 1;
     for (i64 link = 0; link < chain.count; ++link) {

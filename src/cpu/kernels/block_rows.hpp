@@ -79,8 +79,7 @@ class BlockRows {
   Tiling tiling_;
 };
 
-/// Spreads the fetching of a block's query tiles over the last few key tiles before they are
-/// needed.
+/// Spreads the fetching of a block's query tiles over the last few key tiles before their use.
 class Instalments {
  public:
   explicit Instalments(int tiles) : tiles_(tiles) {}

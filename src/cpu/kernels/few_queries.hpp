@@ -146,8 +146,7 @@ class FewQueries {
   FewQueries(const Call& call, const Block& block, int queries_each, Matrix staging)
       : operands_(call.operands), block_(block), each_(queries_each), staging_(staging) {}
 
-  /// Packs queries for `dot` in the memory of a panel. It takes three as four, so a row of zeros
-  /// follows.
+  /// In the memory of a panel. `dot` takes three queries as four, so a row of zeros follows.
   static Matrix pack(const Rows& rows, Matrix panel) {
     const Matrix packed{panel.data, pitch_of(rows.columns)};
     widen_rows(rows, packed);

@@ -22,8 +22,7 @@ inline Floats column_maximum(Matrix tile, int keys, int lane) {
 /// Raises the maximum of each query that this tile far exceeds, and shrinks its sums to match.
 /// Returns whether there was one; `shrink` then has the factor for every query.
 ///
-/// A weight loses no precision by being somewhat over 1, so after its first tile a query seldom
-/// moves.
+/// A weight loses no precision by being somewhat over 1, so a maximum seldom has to move.
 [[gnu::noinline]] inline bool raise_maximum(Matrix tile, TileShape shape, float to_log2, Sums sums,
                                             float* shrink) {
   constexpr float kGreatestExponent = 3;
