@@ -39,7 +39,7 @@ bool gains_by_splitting(const Problem& problem, const DeviceLimits& limits) {
 /// With no heads to pack and no keys to split, they also start and end their items more cheaply.
 bool has_only_small_jobs(const Problem& problem, const DeviceLimits& limits) {
   return problem.group() == 1 && !problem.paging && problem.kv_type != Scalar::float8_e4m3 &&
-         problem.k.rows <= 256 &&
+         problem.k.rows <= 128 &&
          i64{problem.sequences()} * problem.heads >= limits.multiprocessors;
 }
 
@@ -133,12 +133,15 @@ bool fills(i64 used, i64 room) { return 10 * used >= 9 * room; }
 
 /// A second block hides the arithmetic and the starts of the first. Where there is little of
 /// either, one is faster, since it leaves half as many parts.
-int blocks_per_sm(const Config& config, const Line& line, i64 members, const DeviceLimits& limits) {
+int blocks_per_sm(const Problem& problem, const Config& config, const Line& line, i64 members,
+                  const DeviceLimits& limits) {
   constexpr int kShortShare = 64;
   const i64 teams = limits.multiprocessors / members;
   const bool is_light = config.row_warps == 1 && !config.fp8 && is_plain(config.scores);
   const bool starts_seldom =
-      !config.ragged || (line.jobs <= teams && line.jobs * line.tiles <= kShortShare * teams);
+      problem.ragged() || problem.deterministic
+          ? line.jobs <= teams && line.jobs * line.tiles <= kShortShare * teams
+          : line.jobs <= 4 * teams;
   // Each block also takes 1 KB for the system.
   const bool two_fit = 2 * config.shared_bytes() + 1024 <= limits.shared_bytes;
   const bool one_will_do =
@@ -239,7 +242,7 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
 
   const Line line{most_jobs(problem, division.queries), most_tiles(problem, kernel->keys())};
   if (line.jobs * (line.tiles + kJobOverhead) > std::numeric_limits<int>::max() / 2) return {};
-  const int blocks = blocks_per_sm(*kernel, line, members, limits);
+  const int blocks = blocks_per_sm(problem, *kernel, line, members, limits);
   division.teams = teams_for(members, i64{blocks} * limits.multiprocessors);
   if (problem.deterministic) {
     divide_by_own_length(division, line, kernel->keys());

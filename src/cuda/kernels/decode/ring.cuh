@@ -116,10 +116,15 @@ class Ring {
     if (next_ < piece_.keys.end) {
       met_bad_page_ |= rows_.drop_bad_pages(params_.pages);
       if ((cell_ & kAnyVisible) == 0) rows_.drop_all();
-      copy(keys(stage), rows_.addresses(params_.k, k_));
-      copy(values(stage), rows_.addresses(params_.v, v_));
+      const auto key_rows = rows_.addresses(params_.k, k_);
+      const auto value_rows = rows_.addresses(params_.v, v_);
+      // The next lookup goes ahead of these copies, or it would wait behind them. Only the barrier
+      // keeps ptxas 13.0 from moving it back.
       next_ += kStep;
       find_rows();
+      if (kConfig.paged || kConfig.scores.mask) __syncwarp();
+      copy(keys(stage), key_rows);
+      copy(values(stage), value_rows);
     }
     ptx::cp_async_commit();
   }
