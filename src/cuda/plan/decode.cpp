@@ -17,8 +17,7 @@ constexpr int kFewQueries = 16;
 // In tiles of keys.
 constexpr int kJobOverhead = 2;
 constexpr int kLeastShare = 2;
-constexpr int kWholeTiles =
-    6;  ///< So few take less time than the launch that would merge their parts.
+
 constexpr int kMostRows = 16 * Config::kWarps;
 
 /// Which sequences the kernel takes.
@@ -28,18 +27,21 @@ struct Scope {
 };
 
 /// With more than a few queries the other kernels are the faster, unless they would leave most of
-/// the GPU idle, since they do not split the keys. On an H100 the two meet at a block's worth of
-/// rows for every second multiprocessor.
+/// the GPU idle, since they do not split the keys. On an H100 a block's worth of rows takes this
+/// kernel twice as long, and merging costs as much as 900 keys.
 bool gains_by_splitting(const Problem& problem, const DeviceLimits& limits) {
+  constexpr double kMergeKeys = 900;
   const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), kMostRows);
-  return problem.k.rows >= 1024 &&
-         row_tiles * problem.kv_heads <= limits.multiprocessors * 2 / 5 / problem.sequences();
+  const double blocks = static_cast<double>(row_tiles) * problem.kv_heads * problem.sequences();
+  const double keys = mean_rows(problem, problem.k);
+  return keys * 2 * blocks / limits.multiprocessors + kMergeKeys < keys;
 }
 
 /// With no heads to pack and no keys to split, they also start and end their items more cheaply.
 bool has_only_small_jobs(const Problem& problem, const DeviceLimits& limits) {
+  constexpr i64 kSmallElements = 1 << 16;
   return problem.group() == 1 && !problem.paging && problem.kv_type != Scalar::float8_e4m3 &&
-         problem.k.rows <= 128 &&
+         i64{problem.k.rows} * (problem.head_dim + problem.value_dim) < kSmallElements &&
          i64{problem.sequences()} * problem.heads >= limits.multiprocessors;
 }
 
@@ -126,6 +128,10 @@ i64 most_jobs(const Problem& problem, int queries) {
 struct Line {
   i64 jobs;
   int tiles;  ///< In each.
+
+  /// Whether the jobs are best left whole. A few tiles take less time than the launch that would
+  /// merge their parts, and `many` jobs of a few more come out even enough.
+  [[nodiscard]] bool is_small(i64 many) const { return tiles <= (jobs >= many ? 16 : 6); }
 };
 
 /// A multiprocessor gets only its share of the bandwidth, so the fullest one sets the time.
@@ -163,9 +169,7 @@ int teams_for(i64 members, i64 resident) {
 
 void divide_evenly(Division& division, const Line& line) {
   division.job_overhead = kJobOverhead;
-  const bool are_small =
-      line.tiles <= kWholeTiles || (line.tiles <= 16 && line.jobs >= 8 * i64{division.teams});
-  if (are_small || division.teams == 1) {
+  if (line.is_small(8 * i64{division.teams}) || division.teams == 1) {
     division.fixed_part = line.tiles;
   } else {
     division.least_share = kLeastShare;
@@ -187,7 +191,8 @@ void divide_by_own_length(Division& division, const Line& line, int tile_keys) {
 /// Where all jobs are alike, gives each team either whole ones or one part of one, which saves
 /// starts and often the merge. Returns false if that would leave too many teams out.
 bool divide_along_jobs(Division& division, const Line& line) {
-  const bool are_small = line.tiles <= kWholeTiles;
+  // Small jobs have a team each, and the GPU balances them as it starts the blocks.
+  const bool are_small = line.is_small(2 * i64{division.teams});
   const i64 jobs_each = are_small ? 1 : ceil_div(line.jobs, division.teams);
   const i64 most_parts = are_small ? 1 : std::max<i64>(division.teams / line.jobs, 1);
   if (!are_small && !fills(ceil_div(line.jobs, jobs_each) * most_parts, division.teams)) {
