@@ -14,11 +14,11 @@ using decode::Config;
 using decode::Division;
 
 constexpr int kFewQueries = 16;
+constexpr int kMostRows = 16 * Config::kWarps;
+
 // In tiles of keys.
 constexpr int kJobOverhead = 2;
 constexpr int kLeastShare = 2;
-
-constexpr int kMostRows = 16 * Config::kWarps;
 
 /// Which sequences the kernel takes.
 struct Scope {
@@ -33,7 +33,8 @@ bool gains_by_splitting(const Problem& problem, const DeviceLimits& limits) {
   constexpr double kMergeKeys = 900;
   const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), kMostRows);
   const double blocks = static_cast<double>(row_tiles) * problem.kv_heads * problem.sequences();
-  const double keys = mean_rows(problem, problem.k);
+  const i64 window = problem.band.left + problem.band.right;
+  const auto keys = static_cast<double>(std::min<i64>(mean_rows(problem, problem.k), window));
   return keys * 2 * blocks / limits.multiprocessors + kMergeKeys < keys;
 }
 
@@ -62,8 +63,9 @@ std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits
   // Every job reads all the keys that its sequence sees, most of which a band hides from it if
   // there are about as many queries.
   if (!problem.q.packed && (long_keys || !is_banded(problem)) &&
-      gains_by_splitting(problem, limits))
+      gains_by_splitting(problem, limits)) {
     return Scope{rows, 0};
+  }
   if (!long_keys && !(has_cache && problem.q.packed)) return {};
   if (problem.q.packed) {
     // One query for each sequence is likely but not certain. Any others just make more jobs.
