@@ -147,7 +147,7 @@ def test_a_bias_and_its_gradient_stay_in_registers(case, hopper):
     [dict(h=4)],
 )
 def test_the_gradient_of_any_other_shared_bias_is_summed_in_l2(case, hopper):
-    check_short(case.but(b=1 if case.sq > 200 else 70), hopper, "short forward", "summed in L2")
+    check_short(case.but(b=1 if case.sq > 200 else 70), hopper, "summed in L2")
 
 
 @pytest.mark.sanitize

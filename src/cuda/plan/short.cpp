@@ -160,19 +160,36 @@ i64 whole_periods(i64 period, int resident) {
   return std::max<i64>(i64{kMostWaves} * resident / period, 1) * period;
 }
 
+/// For blocks that can take any item, where one wave would have `steps` for each. Some
+/// multiprocessors get more of the memory's time than others, and further waves even that out.
 template <class Config>
-ShortPass<Config> divide(const Config& config, const Problem& problem, const DeviceLimits& limits,
-                         double split_overhead) {
+i64 waves_of(const Config& config, i64 steps) {
+  constexpr i64 kFewestWaves = Config::kBackward ? 2 : 3;
+  // Narrow heads share their lines of L2 with the next block's. The two have to stay in step to
+  // fetch each line once, and only stay so for a while after they start.
+  constexpr int kStepsTogether = 10;
+  const bool narrow = std::min(config.head_dim, config.value_dim) < 64;
+  return std::max(kFewestWaves, narrow ? steps / kStepsTogether : 0);
+}
+
+template <class Config>
+ShortPass<Config> divide(const Config& config, const Problem& problem, const DeviceLimits& limits) {
   const int heads = Config::kBackward ? problem.kv_heads : problem.heads;
   const i64 all_heads = i64{problem.sequences()} * heads;
   const int steps = countable(i64{ceil_div(problem.q.rows, kSlabRows)} * problem.heads / heads);
   const int resident = limits.multiprocessors * config.blocks_per_sm;
-  const bool splittable = !problem.ragged() && !config.has_resident_bias();
-  const int splits = splittable ? best_splits(all_heads, steps, resident, split_overhead) : 1;
-  // Some multiprocessors get more of the memory's time than others. Where blocks are cheap to start
-  // and can take any item, a second wave lets the hardware even that out.
-  const i64 period = problem.ragged() ? heads : bias_period(problem);
-  const i64 blocks = splittable ? 2 * resident : whole_periods(period, resident);
+  int splits = 1;
+  i64 blocks = whole_periods(problem.ragged() ? heads : bias_period(problem), resident);
+  if (!problem.ragged() && !config.has_resident_bias()) {
+    blocks = waves_of(config, all_heads * steps / resident) * resident;
+    // Backward's partial sums are written and read again in fp32, by a launch of their own.
+    splits = best_splits(all_heads, steps, resident, Config::kBackward ? 6 : 1);
+    if constexpr (!Config::kBackward) {
+      constexpr int kFewestSteps = 4;
+      splits = std::max(splits,
+                        static_cast<int>(std::min<i64>(blocks / all_heads, steps / kFewestSteps)));
+    }
+  }
   // Neighbouring blocks take the heads of the same rows, which usually lie side by side.
   return {.kernel = config,
           .schedule = {.sequences = problem.sequences(),
@@ -193,7 +210,7 @@ std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const
   const i64 slabs = i64{problem.sequences()} * problem.heads * ceil_div(problem.q.rows, kSlabRows);
   if (config.blocks_per_sm < 3 && config.keys() > 128 && slabs > 4 * limits.multiprocessors)
     return {};
-  return divide(config, problem, limits, 1);
+  return divide(config, problem, limits);
 }
 
 /// With the gradients that were asked for, or with those of `every_bias`.
@@ -215,8 +232,7 @@ std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, con
     if (has_bits && config.own_keys() % kBlockSide != 0) return {};
     if (!fill_multiprocessor(config, kMostBlocks, limits)) return {};
   }
-  // Partial sums are written and read again in fp32, by a launch of their own.
-  ShortPass<BackwardConfig> pass = divide(config, problem, limits, 6);
+  ShortPass<BackwardConfig> pass = divide(config, problem, limits);
   pass.kernel.split = pass.schedule.tiles > 1;
   return pass;
 }
