@@ -126,6 +126,12 @@ class Backward {
           if constexpr (requires { config.dq_tile(); }) {
             params.dq.layout = tensors_.dq;
             call_.map(params.dq, config.head_dim, config.dq_tile());
+            if (config.stages_keys()) {
+              params.dk.layout = tensors_.dk;
+              params.dv.layout = tensors_.dv;
+              call_.map(params.dk, config.head_dim, kStoreStaging);
+              call_.map(params.dv, config.value_dim, kStoreStaging);
+            }
           }
           if (call_.rehearsal()) return;
           for (int block = 0; block < choice_.column_blocks; ++block) {

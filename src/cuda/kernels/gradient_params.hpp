@@ -150,7 +150,10 @@ struct GradientParams : ProductParams {
 };
 
 struct BackwardParams : GradientParams {
-  Source dq;          ///< For a kernel that writes it by TMA.
+  // For a kernel that writes them by TMA.
+  Source dq;
+  Source dk;
+  Source dv;
   Schedule schedule;  ///< Over keys, its heads are the key heads times the splits.
   /// The kernel before this one is still running, and this one waits for it only at its end.
   bool beside = false;

@@ -43,7 +43,7 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
   work.claims = true;
   work.schedule.batch_fastest = shared_over_batch(problem);
   // Heads advance together as far as their Q, dO and fp32 dQ stay in L2. That also starts an item
-  // well after the one whose part of dQ it may have to wait for.
+  // well after the one whose part of dQ it may have to wait for. A band uses only part of them.
   const i64 row_bytes =
       (problem.head_dim + problem.value_dim) * bytes_of(problem.type) + problem.head_dim * 4;
   const i64 bytes = i64{mean_rows(problem, problem.q)} * problem.group() * row_bytes;
@@ -69,7 +69,7 @@ TiledWork prepare_work(const Problem& problem, const DeviceLimits& limits) {
 }
 
 /// Leaves all but the tiles of the first items to be prepared beside the main kernel, by a fifth of
-/// the blocks. Those reach half of the memory's bandwidth, which the main kernel never outruns.
+/// the blocks. They keep ahead of it even under a narrow window.
 void overlap_prepare(BackwardChoice& choice, const Problem& problem, const DeviceLimits& limits) {
   const TiledWork& work = choice.work;
   const Schedule& keys = work.schedule;
@@ -92,8 +92,9 @@ void overlap_prepare(BackwardChoice& choice, const Problem& problem, const Devic
 
   Schedule& queries = choice.prepare_work.schedule;
   queries.batch_fastest = keys.batch_fastest;
-  if (!problem.ragged())
+  if (!problem.ragged()) {
     queries.together = ceil_div(keys.together, choice.splits) * problem.group();
+  }
   choice.late_tiles = {static_cast<u32>(choice.prepare_work.items * early_items / work.items),
                        static_cast<u32>(late_blocks)};
 }
@@ -122,8 +123,9 @@ BiasGradientWork bias_gradient_work(const Problem& problem, const Shape& bias, i
   const i64 sharers = work.sharing.matrices();
   if (tiles == 0) return work;
   const i64 most = std::min(sharers / 4, i64{kItemsPerBlock} * resident / tiles);
+  // An item costs its sharers and about two more, or seven if it leaves a partial sum.
   const auto time_of = [&](i64 chunks) {
-    return ceil_div(tiles * chunks, resident) * (ceil_div(sharers, chunks) + 2);
+    return ceil_div(tiles * chunks, resident) * (ceil_div(sharers, chunks) + (chunks > 1 ? 7 : 2));
   };
   for (int chunks = 2; chunks <= most; ++chunks) {
     if (time_of(chunks) < time_of(work.chunks)) work.chunks = chunks;
@@ -234,6 +236,7 @@ void describe_backward(std::ostream& text, const BackwardChoice& backward, const
   }
   if (backward.column_blocks > 1) text << "; " << backward.column_blocks << " blocks of columns";
   if (backward.splits > 1) text << "; queries split " << backward.splits << " ways to fill the GPU";
+  if (backward.late_tiles.blocks > 0) text << "; dO . O is prepared beside it";
   if (problem.deterministic) text << "; sums are in a fixed order";
   for (const auto& bias : backward.bias) {
     if (bias) describe_kernel(text, "bias gradient", bias->kernel, bias->blocks);

@@ -20,6 +20,13 @@ int working_registers(const BackwardConfig& config) {
          config.dkv_floats() / config.keys() / 2;
 }
 
+/// One that three consumers have no registers for, even alone.
+bool has_bulky_option(const ScoreOptions& scores) {
+  const BiasOption bias = scores.bias[0];
+  return scores.softcap || bias.access == BiasAccess::strided ||
+         (bias.access == BiasAccess::tiled && bias.type == Scalar::float32);
+}
+
 Warpgroups backward_groups(const Problem& problem, const DeviceLimits& limits) {
   const int widest = widest_head(problem);
   const int options = option_count(problem);
@@ -28,7 +35,7 @@ Warpgroups backward_groups(const Problem& problem, const DeviceLimits& limits) {
   if (is_one_slab(problem, problem.k)) return {1, 56};
   // A consumer without keys skips its steps, but the others hardly go faster for that.
   const bool three =
-      options <= 1 && problem.score.softcap == 0 &&
+      !has_bulky_option(score_options(problem, first_matrix_bias(problem))) && options <= 1 &&
       best_consumers({{2, 1.12}, {3, 1}}, problem, problem.k, problem.kv_heads, 0.6, limits) == 3;
   return three ? Warpgroups{3, 32} : Warpgroups{2, 40};
 }
@@ -40,10 +47,10 @@ void fit_wide_heads(BackwardConfig& config) {
   whole.groups = {2, 24};
   whole.halves = true;
   config.makes_dv = false;
-  const int needed = std::max(kScoreRegisters * 3 / 4, config.dq_piece_columns() / 2);
-  if (is_plain(config.scores) && working_registers(whole) >= needed && config.head_dim <= 192) {
-    config = whole;
-  }
+  constexpr int kHalvesRegisters = 54;  // The scores, half of dP, and room to pack them.
+  const bool room = working_registers(whole) >= kHalvesRegisters &&
+                    whole.dq_piece_columns() / 2 <= kHalvesRegisters;
+  if (room && is_plain(config.scores)) config = whole;
 }
 
 /// The offsets are in the units of q . k only if the scores are linear in that. Dropout needs the
@@ -53,7 +60,8 @@ bool can_fold(const Problem& problem) {
   return problem.score.softcap == 0 && scale > 1e-10F && scale < 1e10F && !problem.dropout;
 }
 
-/// Spends the registers that the scores leave.
+/// Spends the registers that the scores leave, less four for each option but a mask. A step of K
+/// takes four too, but ptxas needs room to move.
 void use_spare_registers(BackwardConfig& config, const Problem& problem) {
   int spare = working_registers(config) - kScoreRegisters / (config.makes_dk_dq ? 1 : 2);
   spare -= 4 * (option_count(problem) - int{problem.mask.has_value()});
@@ -62,16 +70,21 @@ void use_spare_registers(BackwardConfig& config, const Problem& problem) {
   config.held_k = std::clamp(spare / 4 - 3, 0, std::min(config.head_dim / 16, 8));
 }
 
+/// In the order of what each slot gains. One barrier serves Q and dO where both have two slots.
 void deepen_rings(BackwardConfig& config, const DeviceLimits& limits) {
-  config.kv_slots = config.step_slots = 1;
   config.dout_slots = config.makes_dv ? 0 : 1;
   deepen(config, &BackwardConfig::step_slots, 2, limits);
-  if (config.step_slots == 1) {
-    config.dout_slots = 1;
+  if (config.step_slots == 1) config.dout_slots = 1;
+  if (!config.joint()) {
     deepen(config, &BackwardConfig::step_slots, 2, limits);
+    deepen(config, &BackwardConfig::dout_slots, config.step_slots, limits);
+  } else {
+    deepen(config, &BackwardConfig::step_slots, 3, limits);
+    if (config.makes_dk_dq && config.dq_pieces() == 1) {
+      deepen(config, &BackwardConfig::ds_slots, 3, limits);
+    }
+    deepen(config, &BackwardConfig::step_slots, 4, limits);
   }
-  if (!config.joint()) deepen(config, &BackwardConfig::dout_slots, config.step_slots, limits);
-  if (config.joint()) deepen(config, &BackwardConfig::step_slots, 4, limits);
   deepen(config, &BackwardConfig::kv_slots, 2, limits);
 }
 
@@ -94,6 +107,7 @@ BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
                         .groups = {2, 40},
                         .head_dim = first.head_dim,
                         .value_dim = first.value_dim,
+                        .ds_slots = 1,
                         .makes_dk_dq = false,
                         .stages_dq = false,
                         .split = first.split};
@@ -115,7 +129,10 @@ BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimi
   config.step_slots = 2;
   if (!fits(config, limits)) config.tile_keys = 64;
   if (!fits(config, limits)) config.step_slots = 1;
-  if (!fits(config, limits)) config.scores = score_options(problem, kNoTiledBias);
+  if (!fits(config, limits)) {
+    config.scores = score_options(problem, kNoTiledBias);
+    config.holds_bias = false;
+  }
   deepen(config, &BiasGradientConfig::step_slots, 5, limits);
   return config;
 }

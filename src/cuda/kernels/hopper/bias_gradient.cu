@@ -1,8 +1,8 @@
 // The gradient of one bias on Hopper. tiles/bias_walk.cuh says how the work is divided.
 //
-// Blocks take items in turn. One producer warp loads the item's tile of the bias once, and then
-// Q, dO, K and V for each sharer. Each consumer warpgroup owns 64 rows, and works through 64 keys
-// at a time so that S, dP and the sums fit its registers.
+// Blocks take items in turn. The item's tile of the bias is loaded once, and then Q, dO, K and V
+// for each sharer, by a producer warp each. Each consumer warpgroup owns 64 rows, and works through
+// 64 keys at a time so that S, dP and the sums fit its registers.
 
 #include "cuda/kernels/hopper/backward/config.hpp"
 #include "cuda/kernels/hopper/tile.cuh"

@@ -23,7 +23,8 @@ struct BackwardConfig {
   int kv_slots = 1;
   int step_slots = 1;
   int dout_slots = 0;  ///< 0 if dO shares the steps' slots.
-  int held_k = 0;      ///< The steps of 16 columns that stay in registers: see scores.cuh.
+  int ds_slots = 2;
+  int held_k = 0;  ///< The steps of 16 columns that stay in registers: see scores.cuh.
   // Where dK and dV together would not fit the registers, two launches make one each.
   bool makes_dk_dq = true;
   bool makes_dv = true;
@@ -46,7 +47,10 @@ struct BackwardConfig {
   [[nodiscard]] constexpr int producers() const { return 4 - writers(); }
   /// After this many pieces, the same writer has the same buffer.
   [[nodiscard]] constexpr int piece_slots() const { return writers() * dq_pieces(); }
-  [[nodiscard]] constexpr int ds_slots() const { return makes_dk_dq ? 2 : 1; }
+  /// Whether dK and dV both fit into free slots for dS, to leave from there by TMA.
+  [[nodiscard]] constexpr bool stages_keys() const {
+    return ds_slots > 2 && greater(head_dim, value_dim) <= kStoreStaging.columns;
+  }
   /// A step's dQ is cut by columns, to fit the registers that are left.
   [[nodiscard]] constexpr int dq_pieces() const { return head_dim > 96 ? 2 : 1; }
   [[nodiscard]] constexpr int dq_piece_columns() const {
@@ -89,7 +93,7 @@ struct BackwardConfig {
             .q = memory.tiles(step_slots, q_tile()),
             .dout = memory.tiles(joint() ? step_slots : dout_slots, dout_tile()),
             .bias = memory.tiles(step_slots, bias_tile()),
-            .ds = memory.tiles(ds_slots(), ds_tile()),
+            .ds = memory.tiles(ds_slots, ds_tile()),
             .dq = memory.bytes(kDqBuffers * dq_buffer_bytes()),
             .terms = memory.bytes(step_slots * terms_bytes()),
             .records = memory.bytes(step_slots * sizeof(QueryRecord)),
@@ -100,7 +104,7 @@ struct BackwardConfig {
             .v_ring = memory.bytes(ring_bytes(kv_slots)),
             .step_ring = memory.bytes(ring_bytes(step_slots)),
             .dout_ring = memory.bytes(ring_bytes(dout_slots)),
-            .ds_ring = memory.bytes(ring_bytes(ds_slots())),
+            .ds_ring = memory.bytes(ring_bytes(ds_slots)),
             .ready_ring = memory.bytes(ring_bytes(kDqBuffers)),
             .piece_ring = memory.bytes(ring_bytes(piece_slots())),
             .end = memory.bytes(0)};

@@ -30,9 +30,14 @@ class BackwardConsumer {
         if (!sums.template join_splits<kConfig.keys(), kThreads>(params_.sums, item, thread))
           return;
       }
-      sums.template write<kType>(params_.sums, params_.scores, item, first_key(item),
-                                 {0, kConfig.head_dim}, {0, kConfig.value_dim}, staging());
+      if constexpr (kConfig.stages_keys()) {
+        stage_keys(item, sums);
+      } else {
+        sums.template write<kType>(params_.sums, params_.scores, item, first_key(item),
+                                   {0, kConfig.head_dim}, {0, kConfig.value_dim}, staging());
+      }
     });
+    wait_for_staged_keys();
     if constexpr (kDk) dismiss_writers();
   }
 
@@ -54,9 +59,8 @@ class BackwardConsumer {
   /// Whether the next step's tiles are likely to be there before this one ends.
   static constexpr bool kTilesEarly = kConfig.step_slots > 2;
   /// Whether the wait for room for dS keeps the exponentials ahead of the wait for dP. Dropout's
-  /// bits take long enough, and three consumers have no registers for it beside any option.
-  static constexpr bool kEarlyDs =
-      !kScores.dropout && (kConsumers < 3 || (!kScores.mask && !kScores.scaled));
+  /// bits take long enough without that, and three consumers have each other to fill the gap.
+  static constexpr bool kEarlyDs = !kScores.dropout && kConsumers < 3;
 
   using Sums = KeyGradients<kDk ? kConfig.head_dim : 0, kDv ? kConfig.value_dim : 0>;
   using Fragment = typename Scores::Fragment;
@@ -156,6 +160,7 @@ class BackwardConsumer {
   }
 
   /// A step in which this consumer's keys see nothing, as on the diagonal and past the last key.
+  /// `keys` is the slot that the item's last scores would free.
   RAPT_INLINE void skip_step(const StepSlots& slots, const Slot& ds_slot, const Slot& keys,
                              bool ends_item) {
     if constexpr (!kConfig.joint()) (kConfig.dp_first() ? slots.q : slots.dout).wait_until_full();
@@ -200,6 +205,7 @@ class BackwardConsumer {
   template <int kWords>
   RAPT_INLINE void store_ds(const u32 (&pairs)[kWords], const Slot& slot, int first_query) const {
     const u32 corner = shared_.ds(slot) + own_ds_;
+    wait_for_staged_keys();
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
       ptx::stmatrix(Shared::kDs.moved(corner, 0, first_query + 4 * i),
@@ -279,6 +285,7 @@ class BackwardConsumer {
     piece.handover().publish();
   }
 
+  /// The writers wait at the next step or the one after.
   RAPT_INLINE void dismiss_writers() const {
     ptx::bar_sync(1, kThreads);
     if (warp_ >= 2) return;
@@ -291,9 +298,35 @@ class BackwardConsumer {
     return item.tile * kConfig.keys() + warp_ * kWarpRows;
   }
 
-  /// Borrows the rows to which this warp will write its next dS.
-  [[nodiscard]] RAPT_INLINE u32 staging() const {
-    const Slot slot = use_of(shared_.ds_ring, kDk ? count_ : 0);
+  /// Each warp sends its own rows of dK and dV, and goes on while TMA reads them.
+  RAPT_INLINE void stage_keys(const WorkItem& item, const Sums& sums) const {
+    const int row = ptx::uniform(first_key(item));
+    if (ptx::any(row >= item.sequence.k_rows)) return;
+    const u32 dv = staging();
+    const u32 dk = staging(1);
+    wait_for_staged_keys();
+    write_scaled<kType, kStoreStaging>(
+        sums.dv, kScores.dropout ? params_.scores.dropout.keep_scale : 1, dv, 0);
+    write_scaled<kType, kStoreStaging>(sums.dk, params_.scores.rule.scale, dk, 0);
+    ptx::fence_proxy_async();
+    const int head = kConfig.split ? static_cast<u32>(item.head) / params_.sums.splits : item.head;
+    in_one_lane([&] {
+      store_tile<kStoreStaging>(params_.dv, key_rows(params_.dv, item.sequence, head), row, 0, dv);
+      store_tile<kStoreStaging>(params_.dk, key_rows(params_.dk, item.sequence, head), row, 0, dk);
+      ptx::bulk_commit_group();
+    });
+  }
+
+  static RAPT_INLINE void wait_for_staged_keys() {
+    if constexpr (kConfig.stages_keys()) {
+      ptx::bulk_wait_group_read();
+      __syncwarp();
+    }
+  }
+
+  /// Borrows the rows to which this warp will write its next dS, or the one `later` steps on.
+  [[nodiscard]] RAPT_INLINE u32 staging(int later = 0) const {
+    const Slot slot = use_of(shared_.ds_ring, kDk ? count_ + later : 0);
     slot.wait_until_empty();
     return shared_.ds(slot) + warp_ * kStoreStaging.bytes();
   }

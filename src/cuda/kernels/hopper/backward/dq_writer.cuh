@@ -9,16 +9,15 @@
 #pragma once
 
 #include "cuda/kernels/hopper/backward/shared.cuh"
-#include "cuda/kernels/hopper/tile.cuh"
+#include "cuda/kernels/hopper/backward/store.cuh"
 #include "cuda/kernels/ptx/discard.cuh"
-#include "cuda/kernels/ptx/tma_stream.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"
 
 namespace rapt::cuda::hopper {
 
 /// Piece `index` of the block's step number `count`, and the barriers that it passes in turn:
-/// `ready` from its writer, `full` from its consumer, and `empty` from its writer to the next but
-/// one, who needs the buffer.
+/// `ready` from its writer; then, of its `handover`, `full` from its consumer, and `empty` from its
+/// writer to the next but one, who needs the buffer.
 template <BackwardConfig kConfig>
 class DqPiece {
  public:
@@ -81,13 +80,8 @@ RAPT_INLINE void stage_dq(const DqPiece<kConfig>& piece, typename DqPiece<kConfi
     ptx::pin(dq);
     ptx::bar_sync(barrier, ptx::kWarpgroupThreads);
   }
-  u32 pairs[round_up(kCount / 2, 4)] = {};
-#pragma unroll
-  for (int i = 0; i < kCount / 2; ++i) {
-    pairs[i] = ptx::pack<kConfig.scores.type>(dq[2 * i] * scale, dq[2 * i + 1] * scale);
-  }
-  write_fragment<DqPiece<kConfig>::kTile>(pairs, piece.buffer(),
-                                          thread / ptx::kWarpThreads * kWarpRows, 0);
+  write_scaled<kConfig.scores.type, DqPiece<kConfig>::kTile>(
+      dq, scale, piece.buffer(), thread / ptx::kWarpThreads * kWarpRows);
 }
 
 template <BackwardConfig kConfig>
@@ -159,16 +153,8 @@ class DqWriter {
   }
 
   RAPT_INLINE void store_result(const Piece& piece, const QueryStep& step) const {
-    constexpr TileShape kTile = Piece::kTile;
-    const auto place =
-        MappedRows(params_.dq, 2, step.batch, step.head, step.rows.begin, step.rows.size()).place();
-#pragma unroll
-    for (int panel = 0; panel < kTile.panels(); ++panel) {
-      ptx::cp_async_bulk_tensor_store(params_.dq.map,
-                                      piece.columns().begin + panel * kTile.panel_columns(),
-                                      place.first_row + step.query, place.fine, place.coarse,
-                                      piece.buffer() + panel * kTile.panel_bytes());
-    }
+    const MappedRows rows(params_.dq, 2, step.batch, step.head, step.rows.begin, step.rows.size());
+    store_tile<Piece::kTile>(params_.dq, rows, step.query, piece.columns().begin, piece.buffer());
   }
 
   /// Otherwise every sum would be written to memory when L2 needs its place.

@@ -152,10 +152,11 @@ class BackwardProducer {
             query_rows(params_.dout, item.sequence, step.head).place()};
   }
 
-  /// Those of each consumer in turn, whose scores are one cell of a mask. Queries past the end are
-  /// hidden too, since a bias may hold anything there.
+  /// Those of each consumer in turn, whose scores are one cell of a mask. Queries past the end have
+  /// an infinite offset. They are hidden as well where an option may bring in anything there.
   [[nodiscard]] RAPT_INLINE u32 tile_flags(const WorkItem& item, const Step& step) const {
     static_assert(MaskBits::kCellSide == kSlabRows);
+    constexpr bool kHidesTail = kMask || kConfig.scores.scaled;
     const Sequence& sequence = item.sequence;
     const Strided& cells = params_.scores.mask_cells;
     const Range queries = tile_range(step.tile, kQueries);
@@ -164,7 +165,7 @@ class BackwardProducer {
     for (int consumer = kConfig.groups.consumers - 1; consumer >= 0; --consumer) {
       const int slab = item.tile * kConfig.groups.consumers + consumer;
       u32 own = classify<false>(cells, sequence, 0, queries, tile_range(slab, kSlabRows));
-      if (own != 0 && queries.end > sequence.q_rows) own |= kCutByBand;
+      if (kHidesTail && own != 0 && queries.end > sequence.q_rows) own |= kCutByBand;
       if (kMask && own != 0) {
         const u8 cell = *cells.at<u8>(cells.offset(sequence.batch, step.head, step.tile, slab));
         own = (cell & kAnyVisible) == 0 ? 0 : (cell & kAnyHidden) == 0 ? own : own | kCutByMask;

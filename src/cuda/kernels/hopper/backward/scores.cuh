@@ -47,20 +47,21 @@ class KeyOperand {
   PackedFragment<16 * greater(kHeld, 1)> held_{};
 };
 
-/// Adds a number to each column of a product, given as a row of `QueryTerms`.
+/// Adds a number to each column of a product: a matrix of 0.5s times its `QueryTerms`, twice over.
 class ColumnTerms {
  public:
-  /// Two halves in bfloat16. Told that they are constant, ptxas 13.0 would give each product
+  /// 0.5 twice, in bfloat16. Told that they are constant, ptxas 13.0 would give each product
   /// registers of its own for them.
   static RAPT_INLINE u32 hidden_halves() {
     return 0x3f003f00 | ptx::zero_after(__uint_as_float(ptx::thread_here()));
   }
 
-  /// Call it before the products' fence.
+  /// Call it before the products' fence. Clearing bits that are 0 makes four values of one.
   explicit RAPT_INLINE ColumnTerms(u32 halves) {
-    asm volatile("" : "+r"(halves));
+    u32 fresh[] = {halves};
+    ptx::pin(fresh);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) halves_[i] = halves & ~(1U << i);
+    for (int i = 0; i < 4; ++i) halves_[i] = fresh[0] & ~(1U << i);
     ptx::pin(halves_);
   }
 

@@ -29,8 +29,8 @@ struct StepFlags {
   [[nodiscard]] RAPT_INLINE bool last() const { return (bits & kLast) != 0; }
 };
 
-/// What the producer says of a step. It outlasts the step's tiles and its item, until its dQ is
-/// done. One without flags sends the writers home.
+/// What the producer says of a step. It outlasts the step's tiles, until its dQ is done. One
+/// without flags dismisses the writers.
 struct alignas(16) QueryStep {
   int query;   ///< The tile's first.
   int number;  ///< Of the tile's record and its sum of dQ.
@@ -78,7 +78,7 @@ struct BackwardShared {
   Ring<kConfig.kv_slots> v_ring{base + kMap.v_ring};
   Ring<kConfig.step_slots> step_ring{base + kMap.step_ring};
   Ring<kConfig.dout_slots> dout_ring{base + kMap.dout_ring};
-  Ring<kConfig.ds_slots()> ds_ring{base + kMap.ds_ring};
+  Ring<kConfig.ds_slots> ds_ring{base + kMap.ds_ring};
   Ring<BackwardConfig::kDqBuffers> ready_ring{base + kMap.ready_ring};
   Ring<kConfig.piece_slots()> piece_ring{base + kMap.piece_ring};
 
