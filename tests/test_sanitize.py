@@ -7,6 +7,7 @@ import pytest
 import torch
 from cases import FP8, FP32, Case, for_reference, over, random_dlse, random_dout, require, run
 from row_cases import randn, run_norm, run_softmax
+from test_options import EVERY_OPTION
 
 import rapt
 from rapt import accuracy, accuracy_rows, system
@@ -16,16 +17,6 @@ pytestmark = pytest.mark.sanitize
 CPU = torch.device("cpu")
 PACKED = dict(q_side="packed", k_side="packed")
 GAPS = dict(q_side="gaps", k_side="gaps")
-EVERY_OPTION = Case(
-    window=(100, 30),
-    softcap=5.0,
-    mask="bqk",
-    bias="hqk",
-    bias2="bk",
-    alibi="h",
-    sinks=True,
-    dropout_p=0.2,
-)
 
 
 def on_cpu(results):

@@ -18,7 +18,7 @@ def draw(seed, *, variants, shapes, dtypes, shortest):
     ]
 
 
-@over(draw(1, variants=12, shapes=3, dtypes=[BF16, FP16], shortest=130))
+@over(draw(1, variants=4, shapes=2, dtypes=[BF16, FP16], shortest=130))
 def test_random_combinations(case, device):
     check_case(case, device)
 

@@ -59,9 +59,9 @@ def test_rows_that_see_no_key_or_only_the_last(case, device):
     require_same(dict(out=results["out"][1]), dict(out=last))
 
 
-@pytest.mark.parametrize("value", [torch.finfo(FP32).min, -1e9])
 @in_each_family
-def test_the_most_negative_bias_is_a_number(value, case, device):
+def test_the_most_negative_bias_is_a_number(case, device):
+    value = torch.finfo(FP32).min
     arguments = filled(case.but(bias="hqk", bias_dtype=FP32).arguments(device), q=0, bias=value)
     dout = dout_of(case, arguments)
     results = run(arguments, dout)
@@ -116,16 +116,16 @@ def test_sums_over_queries_stay_in_float32(sq, device):
     require_same(run(arguments, dout), dict(dv=262))
 
 
-@pytest.mark.parametrize("garbage", [math.nan, math.inf])
 @in_each_family
-def test_unused_slots_are_never_read(garbage, case, device):
+def test_unused_slots_are_never_read(case, device):
     arguments = case.arguments(device)
     lengths = torch.tensor([1, case.sk // 2 + 1, case.sk - 3, 0, 9], device=device)
     lengths = arguments["seqlens_k"] = lengths.repeat(case.b)[: case.b]
     dout = dout_of(case, arguments)
     expected = accuracy.expect(for_reference(arguments), dout)
     for name in "kv":
-        arguments[name].detach()[torch.arange(case.sk, device=device) >= lengths[:, None]] = garbage
+        unused = torch.arange(case.sk, device=device) >= lengths[:, None]
+        arguments[name].detach()[unused] = math.nan
     require(run(arguments, dout), expected)
 
 

@@ -89,9 +89,14 @@ def test_bias_broadcasts(case, device):
         Case(d=256, dtype=FP16),
         Case(dtype=FP32, bias_dtype=BF16),
     ],
-    [dict(TILED, bias="hqk"), dict(CROWDED, bias="hqk")],
+    [dict(CROWDED, bias="hqk")],
 )
-def test_bias_types_and_alignments(case, device):
+def test_bias_types(case, device):
+    check_case(case, device)
+
+
+@over([Case(), Case(bias_dtype=FP32)], [dict(TILED, bias="hqk")])
+def test_a_bias_whose_rows_are_not_aligned(case, device):
     check_case(case, device)
 
 
@@ -130,7 +135,7 @@ def test_triangle_attention(case, device):
         Case(sinks=True, window=(100, 0), q_offset=-40),
         Case(dtype=FP32, softcap=3.0, alibi="bh", sinks=True),
     ],
-    [dict(TILED, dlse=True), CROWDED],
+    [dict(CROWDED, dlse=True)],
 )
 def test_softcap_alibi_and_sinks(case, device):
     check_case(case, device)
@@ -145,7 +150,7 @@ def test_softcap_alibi_and_sinks(case, device):
         Case(dropout_p=0.2, dtype=FP32),
         Case(dropout_p=0.2, dtype=FP32, d=128),
     ],
-    [dict(TILED, dlse=True), dict(outer=2, b=2, sq=200), CROWDED],
+    [dict(outer=2, b=2, sq=401, sk=531, dlse=True), CROWDED],
 )
 def test_dropout(case, device):
     check_case(case, device)

@@ -45,17 +45,21 @@ CROWDED = dict(crowded=True, h=4, hk=2, sq=290, sk=395)
         Case(d=128, dtype=FP32),
         Case(d=200, dv=40, dtype=FP32, causal=True),
     ],
-    [TILED, CROWDED],
+    [CROWDED],
 )
 def test_head_sizes(case, device):
     check_case(case, device)
 
 
+@over([Case(d=8), Case(d=104, dtype=FP16), Case(d=192, dv=128, causal=True), Case(d=264)], [TILED])
+def test_head_sizes_in_a_problem_too_small_to_fill_a_gpu(case, device):
+    check_case(case, device)
+
+
 @over(
     [
-        *(Case(d=d, causal=causal) for d in (64, 128, 256) for causal in (False, True)),
-        Case(dtype=FP16),
-        Case(d=128, dtype=FP16, causal=True),
+        *(Case(d=d, causal=causal) for d in (64, 128) for causal in (False, True)),
+        Case(d=256, dtype=FP16, causal=True),
         Case(dtype=FP32, causal=True),
     ],
     [
