@@ -39,7 +39,7 @@ Device named_gpu(std::string_view name) {
   if (found == cuda::kNamedGpus.end()) {
     std::string names;
     for (const std::string& known : gpu_names()) names.append(names.empty() ? "" : ", ") += known;
-    bad_value("gpu is '", name, "', but must be one of ", names);
+    bad_value("gpu is '", name, "', but must be one of ", std::string_view(names));
   }
   return Device::cuda(cuda::kFirstNamedGpu + static_cast<int>(found - cuda::kNamedGpus.begin()));
 }

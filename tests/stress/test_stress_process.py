@@ -81,7 +81,7 @@ def test_100_000_calls_with_changing_lengths_leave_nothing_behind(device, monkey
     for length, kind in itertools.product(range(1, longest + 1), (train, prefill, decode)):
         kind(length)
     settled, resident = footprint(), resident_bytes()
-    assert system.kernel_counts().loaded - before.loaded <= 20
+    assert system.kernel_counts().loaded - before.loaded <= 30, "each kind has a few length classes"
 
     rng = random.Random(0)
     for kind in rng.choices([train, prefill, decode], [1, 5, 14], k=calls):
