@@ -39,6 +39,7 @@ struct alignas(16) QueryStep {
   BatchIndex batch;
   Range rows;  ///< The sequence's queries within their tensor.
   StepFlags flags;
+  u32 padding[3] = {};  ///< NVRTC 13.0 would copy unnamed padding byte by byte.
 };
 
 /// How many of each the block has loaded. The producers share it.
