@@ -56,10 +56,15 @@ class Inputs {
     if constexpr (requires { params.dout; }) params.dout = sources_[kDout];
     if constexpr (requires { config.q_tile(); }) {
       call_.map(params.q, planes_ * config.head_dim, config.q_tile());
-      if (!problem_.paging && problem_.kv_type == problem_.type) {
-        call_.map(params.k, planes_ * config.head_dim, config.k_tile());
-        call_.map(params.v, planes_ * padded_columns(problem_.value_dim), config.v_tile());
-      }
+      const auto map_cached = [&](Source& source, int columns, TileShape tile) {
+        if constexpr (requires { config.gathers(); }) {
+          if (config.gathers()) return;
+          tile = config.box(tile);
+        }
+        call_.map(source, planes_ * padded_columns(columns), tile);
+      };
+      map_cached(params.k, problem_.head_dim, config.k_tile());
+      map_cached(params.v, problem_.value_dim, config.v_tile());
       if constexpr (requires { params.dout; }) {
         call_.map(params.dout, planes_ * config.value_dim, config.dout_tile());
       }

@@ -4,6 +4,7 @@
 
 #include "cuda/plan/grid.hpp"
 #include "cuda/plan/hopper.hpp"
+#include "cuda/plan/hopper_forward.hpp"
 #include "cuda/plan/portable.hpp"
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
@@ -16,34 +17,37 @@ ForwardChoice plan_forward(const Config& config, const Problem& problem,
                            const DeviceLimits& limits) {
   ForwardChoice choice{config,
                        query_work(problem, limits, config.queries(), grid_of(config, limits))};
+  choice.column_blocks = padded_columns(problem.value_dim) / config.value_dim;
   if constexpr (kIsPortable<Config>) choice.column_blocks = config.chunks(config.value_dim);
   return choice;
 }
 
-KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int planes) {
+std::optional<ForwardChoice> hopper_forward(const Problem& problem, const DeviceLimits& limits,
+                                            int planes) {
+  const auto plan = [&](const auto& config) {
+    return config ? std::optional(plan_forward(*config, problem, limits)) : std::nullopt;
+  };
   const hopper::Kernels kernels = hopper::kernels_for(problem, limits, planes);
+  if (kernels == hopper::Kernels::usual) return plan(hopper::forward_config(problem, limits));
+  if (!hopper::runs_on(limits) || problem.paging || problem.kv_type == Scalar::float8_e4m3)
+    return {};
+  if (planes == 2) return plan(hopper::float32_forward_config(problem, limits));
+  if (kernels != hopper::Kernels::wide) return {};
+  return plan_forward(hopper::wide_config(problem, limits, hopper::WideConfig::Result::out),
+                      problem, limits);
+}
+
+KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int planes) {
+  const auto portable_forward = [&] {
+    return plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
+  };
+  const auto on_hopper = hopper_forward(problem, limits, planes);
   KernelSet set{.planes = planes,
                 .splits = {{{padded_columns(problem.head_dim), planes},
-                            {padded_columns(problem.value_dim), planes}}}};
-  if (hopper::takes_forward(problem, limits, planes)) {
-    set.forward = plan_forward(hopper::forward_config(problem, limits), problem, limits);
-    set.forward.column_blocks = hopper::column_blocks(problem);
-    if (hopper::rounds_scores(problem, limits)) {
-      set.forward_with_lse =
-          plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
-    }
-  } else if (problem.paging || problem.kv_type == Scalar::float8_e4m3) {
-    set.forward = plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
-  } else if (kernels == hopper::Kernels::wide) {
-    set.forward = plan_forward(
-        hopper::wide_config(problem, limits, hopper::WideConfig::Result::out), problem, limits);
-  } else if (const auto config = hopper::runs_on(limits) && planes == 2
-                                     ? hopper::float32_forward_config(problem, limits)
-                                     : std::nullopt) {
-    set.forward = plan_forward(*config, problem, limits);
-  } else {
-    set.forward = plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
-  }
+                            {padded_columns(problem.value_dim), planes}}},
+                .forward = on_hopper ? *on_hopper : portable_forward()};
+  // fp8 products sum q . k in 14 bits. The output does not show that, but the LSE would.
+  if (on_hopper && problem.type == Scalar::float8_e4m3) set.forward_with_lse = portable_forward();
   if (problem.training) set.backward = choose_backward(problem, limits, planes);
   return set;
 }

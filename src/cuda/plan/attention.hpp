@@ -23,6 +23,7 @@ namespace rapt::cuda {
 
 using ForwardKernel = std::variant<hopper::ForwardConfig, hopper::Float32ForwardConfig,
                                    hopper::WideConfig, portable::ForwardConfig>;
+
 struct ForwardChoice {
   ForwardKernel kernel;
   TiledWork work;
@@ -34,8 +35,8 @@ struct KernelSet {
   int planes = 1;
   std::array<SplitConfig, 2> splits;  ///< For rows as wide as q, and as v.
   ForwardChoice forward;
-  std::optional<ForwardChoice> forward_with_lse;  ///< If such calls need another kernel.
-  std::optional<BackwardChoice> backward;
+  std::optional<ForwardChoice> forward_with_lse{};  ///< If such calls need another kernel.
+  std::optional<BackwardChoice> backward{};
 };
 
 inline constexpr IndexConfig kIndexConfig;

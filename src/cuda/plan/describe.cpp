@@ -25,7 +25,7 @@ void describe_family(std::ostream& text, const AttentionChoice& choice,
          << " KB of shared memory";
   } else if (const auto& config = std::get<portable::ForwardConfig>(choice.usual.forward.kernel);
              config.paged || config.fp8_kv) {
-    text << "only they read this kind of cache";
+    text << "only they take this cache, or these options in fp8";
   } else {
     text << (choice.usual.planes > 1 ? "the inputs are float32" : "a head size is over 512");
   }

@@ -1,4 +1,4 @@
-// Tile sizes and pipeline depths for the Hopper kernels.
+// Which Hopper kernels take a problem, and the tiles of those for float32 and for wide heads.
 #pragma once
 
 #include "cuda/plan/attention.hpp"
@@ -21,13 +21,6 @@ enum class Kernels : u8 {
 /// Which of the 16-bit kernels take a problem.
 Kernels kernels_for(const Problem& problem, const DeviceLimits& limits, int planes);
 
-/// Whether the usual forward kernel takes a problem. It leaves a few with fp8 queries.
-bool takes_forward(const Problem& problem, const DeviceLimits& limits, int planes);
-/// Whether it then sums q . k in fp8's 14 bits. The output does not show that, but the LSE would.
-bool rounds_scores(const Problem& problem, const DeviceLimits& limits);
-/// Its launches, each of which makes some columns of the output.
-int column_blocks(const Problem& problem);
-ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits);
 /// For two planes. Empty if the kernel does not take these head sizes.
 std::optional<Float32ForwardConfig> float32_forward_config(const Problem& problem,
                                                            const DeviceLimits& limits);

@@ -1,5 +1,5 @@
-// Backward holds two results, and so has one consumer fewer than forward: see hopper.cpp. The rest
-// follows from what is left of a consumer's registers, and then of shared memory.
+// Backward holds two results, and so has one consumer fewer than forward: see hopper_forward.cpp.
+// The rest follows from what is left of a consumer's registers, and then of shared memory.
 
 #include "cuda/plan/hopper_backward.hpp"
 

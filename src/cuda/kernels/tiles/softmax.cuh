@@ -166,12 +166,13 @@ class OnlineSoftmax {
     return {factor[0], factor[1]};
   }
 
+  float max_[2] = {-kInfinity, -kInfinity};  ///< As of the last move.
+
  private:
   // The bits of the mood, which is the same in the whole warp.
   static constexpr u32 kUnsettled = 1;  ///< Some row has no fit reference, or needs a shift.
   static constexpr u32 kFailed = 2;     ///< Hoping has failed once.
 
-  float max_[2] = {-kInfinity, -kInfinity};  ///< As of the last move.
   float offset_[2] = {};
   float sum_[2] = {};  ///< This lane's part.
   u32 mood_ = kUnsettled;

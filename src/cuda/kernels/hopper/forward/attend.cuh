@@ -55,30 +55,23 @@ class Attention {
       start_values(v_slot);
       consumer_.end_turn();
       hopes = kConfig.hopes && softmax_.hopeful() & slab_.whole.contains(step);
-      const Rules rules = consumer_.rules<!kConfig.hopes>(slab_, tile);
+      const Rules rules = consumer_.rules<false>(slab_, tile);
       consumer_.finish_scores<1>(scores, ++step == slab_.steps.end);
       finish_values(v_slot);
       if (!hopes) {
         consumer_.adjust(rules, scores, slab_.descale);
-        if constexpr (!kConfig.hopes) {
-          rules.hide(scores);
-          return check(scores, rules);
-        }
         consumer_.rules(slab_, tile).hide(scores);
         break;
       }
-      consumer_.adjust(rules, scores, kScores.scaled ? slab_.descale : 1);
+      if (kScores.scaled) consumer_.adjust(rules, scores, slab_.descale);
       usual = softmax_.try_tile(scores, weights_.pairs, tile_sum, slab_.to_exponent);
       rules.drop(weights_.pairs);
     } while (usual & (step < slab_.steps.end));
 
     if (hopes && (usual || softmax_.finish_tried_tile(scores, tile_sum, slab_.to_exponent))) return;
-    check(scores, consumer_.rules(slab_, tile));
-  }
-
-  RAPT_INLINE void check(Scores& scores, const Rules& rules) {
     softmax_.checked_tile(scores, weights_.pairs, out_, slab_.to_exponent);
-    rules.drop(weights_.pairs);
+    // Made here, dropout's bits fill the gaps between the exponentials.
+    consumer_.rules<false>(slab_, tile).drop(weights_.pairs);
   }
 
   RAPT_INLINE void pin() {

@@ -20,14 +20,22 @@ struct ForwardConfig {
   int q_slots = 0;
   int kv_slots = 0;  ///< Of K, and as many of V.
   int bias_slots = 0;
+  int page_box = 0;  ///< The rows that TMA takes from a page at once; 0 if pages are gathered.
   bool paged = false;
   bool fp8_kv = false;
   bool hopes = true;  ///< Weighs tiles before it checks them, which takes a few more registers.
   u8 padding = 0;
 
   [[nodiscard]] constexpr bool fp8_products() const { return scores.type == Scalar::float8_e4m3; }
-  /// K and V come by cp.async, since TMA can neither follow a page table nor widen.
-  [[nodiscard]] constexpr bool gathers() const { return paged || fp8_kv != fp8_products(); }
+  /// K and V come by cp.async, since TMA cannot widen, and is slow for a few rows at a time.
+  [[nodiscard]] constexpr bool gathers() const {
+    return (paged && page_box == 0) || fp8_kv != fp8_products();
+  }
+  /// What one TMA instruction loads of a tile of K or V.
+  [[nodiscard]] constexpr TileShape box(TileShape tile) const {
+    if (page_box > 0) tile.rows = page_box;
+    return tile;
+  }
 
   [[nodiscard]] constexpr int queries() const { return kSlabRows * groups.consumers; }
   [[nodiscard]] constexpr int keys() const { return tile_keys; }

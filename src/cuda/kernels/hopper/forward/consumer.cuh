@@ -19,7 +19,7 @@ struct Slab {
   int head;
   int row;
   float to_exponent;
-  float descale;
+  const float& descale;
 };
 
 class Consumer {
@@ -48,11 +48,11 @@ class Consumer {
                       .row = ptx::uniform(share.row),
                       .to_exponent = kConfig.fp8_kv ? ptx::uniform(share.targets.to_exponent)
                                                     : params_.scores.to_exponent,
-                      .descale = descale};
+                      .descale = item.descale};
       q_slot_ = shared_.q_ring.next_full();
       sit_out(own.begin - steps.begin);
       Attention(*this, slab).run();
-      sit_out(steps.end - own.end);
+      sit_out(ptx::uniform(item.steps.end - share.steps.end));
     });
   }
 
@@ -119,7 +119,7 @@ class Consumer {
 
   /// Turns products into scores, with none hidden yet.
   RAPT_INLINE void adjust(const Rules& rules, Scores& scores, float descale) {
-    if (kConfig.fp8_kv && (kScores.scaled || descale != 1)) {
+    if (kConfig.fp8_kv && (kScores.scaled || ptx::any(descale != 1))) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] *= descale;
     }
@@ -158,7 +158,9 @@ class Consumer {
   [[nodiscard]] RAPT_INLINE const Shared& shared() const { return shared_; }
 
  private:
-  static constexpr bool kTakesTurns = kConsumers > 1;
+  /// Products in fp8, or of narrow heads, are too brief to be worth waiting in line for.
+  static constexpr bool kTakesTurns =
+      kConsumers > 1 && !kFp8 && kConfig.head_dim + kConfig.value_dim > 64;
   static constexpr int kTurnThreads = 2 * ptx::kWarpgroupThreads;
   /// With a second slot, the next item's queries need not wait for this one's.
   static constexpr bool kFreesQueriesAtOnce = kConfig.q_slots == 1;

@@ -6,13 +6,10 @@
 
 namespace rapt::cuda::hopper {
 
-/// The first warp of the block drives TMA. Where that will not do, the first three gather.
-inline constexpr int kLoaderWarps = kConfig.gathers() ? 3 : 1;
-
 /// One key head of an item.
 template <TileShape kTile, int kColumns>
 struct Gathered {
-  using Threads = portable::RowLoader<kKTile, kLoaderWarps * ptx::kWarpThreads>;
+  using Threads = portable::RowLoader<kKTile, kGatherWarps * ptx::kWarpThreads>;
   static_assert(!kConfig.gathers() || kTile.span == kKTile.span);
   using Rows = portable::CacheRows<Threads, kConfig.paged>;
   using Tile = portable::Operand<portable::OperandShape{.tile = kTile, .dim = kColumns}>;

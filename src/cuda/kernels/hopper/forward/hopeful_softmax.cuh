@@ -24,10 +24,12 @@ RAPT_INLINE float positive_max(const float (&scores)[kCount], int half) {
   return __int_as_float(greater(bits[0], bits[1]));
 }
 
-/// A float for each of a lane's two rows, kept in shared memory since it is seldom needed.
+/// A float for each of a lane's two rows, kept in shared memory for want of registers.
 class Stashed {
  public:
-  /// The warp has 256 bytes at `address`.
+  static constexpr int kBytes = 8 * ptx::kWarpThreads;  ///< For the warp.
+
+  explicit RAPT_INLINE Stashed(u32 address) : address_(address) {}
   RAPT_INLINE Stashed(u32 address, float initial) : address_(address) {
     own() = {initial, initial};
   }
@@ -35,6 +37,7 @@ class Stashed {
   [[nodiscard]] RAPT_INLINE float2& own() const {
     return ptx::shared_object<float2>(address_ + 8 * ptx::lane_here());
   }
+  RAPT_INLINE float operator[](int half) const { return half == 0 ? own().x : own().y; }
 
  private:
   u32 address_;
@@ -45,14 +48,24 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
   using Base = OnlineSoftmax<kType>;
 
  public:
-  explicit RAPT_INLINE HopefulSoftmax(u32 stash) : rounding_(stash, 0) {}
+  explicit RAPT_INLINE HopefulSoftmax(u32 stash)
+      : rounding_(stash, 0), reference_(stash + Stashed::kBytes) {}
+
+  template <int kCount>
+  RAPT_INLINE void first_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
+                              float to_exponent) {
+    Base::first_tile(scores, weights, to_exponent);
+    reference_.own() = {this->max_[0], this->max_[1]};
+  }
 
   /// For a `hopeful` softmax. If it returns false, `finish_tried_tile` comes next.
   template <int kCount>
   RAPT_INLINE bool try_tile(const float (&scores)[kCount], u32 (&weights)[kCount / 2],
                             float (&tile_sum)[2], float to_exponent) {
     this->weigh(scores, weights, tile_sum, to_exponent);
-    const bool usual = !ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > limit_);
+    // The second limit may keep the first as its low bits.
+    const bool usual = !ptx::any((tile_sum[0] > __uint_as_float(limits_ << 16)) |
+                                 (tile_sum[1] > __uint_as_float(limits_)));
     if (usual) this->add(tile_sum);
     return usual;
   }
@@ -66,7 +79,10 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
       return false;
     }
     this->add(tile_sum);
-    limit_ = fminf(fminf(this->sum(0), this->sum(1)) * Base::kDominance, 1U << kHighestExponent);
+    const auto limit = [&](int half) {
+      return fminf(this->sum(half) * Base::kDominance, 1ULL << kHighestExponent);
+    };
+    limits_ = ptx::pack<Scalar::bfloat16>(limit(0), limit(1));
     return true;
   }
 
@@ -75,16 +91,20 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
   RAPT_INLINE void checked_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
                                 float (&out)[kOutCount], float to_exponent) {
     if (this->unsettled() || !admit_largest(scores, to_exponent)) {
+      this->max_[0] = reference_[0];
+      this->max_[1] = reference_[1];
       const float2 factor = this->move_reference(scores, out, to_exponent);
+      reference_.own() = {this->max_[0], this->max_[1]};
       float2& rounding = rounding_.own();
       rounding = {rounding.x * factor.x, rounding.y * factor.y};
-      limit_ = Base::kDominance;
+      limits_ = kFirstLimits;
     }
     float tile_sum[2];
     this->weigh(scores, weights, tile_sum, to_exponent);
     this->add(tile_sum);
   }
 
+  [[nodiscard]] RAPT_INLINE float max(int half) const { return reference_[half]; }
   [[nodiscard]] RAPT_INLINE float divisor_by_parity(int half, float sum) const {
     const float2 rounding = rounding_.own();
     return sum + Base::summed_by_parity({rounding.x, rounding.y}, half);
@@ -92,7 +112,8 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
 
  private:
   /// bfloat16 could go further, but the sums of values need room too.
-  static constexpr int kHighestExponent = kType == Scalar::bfloat16 ? 30 : 15;
+  static constexpr int kHighestExponent = kType == Scalar::bfloat16 ? 44 : 15;
+  static constexpr u32 kFirstLimits = __builtin_bit_cast(u32, Base::kDominance) / 0x10000 * 0x10001;
 
   /// Whether the tile can keep the reference. If so, notes what rounding does to its large weights.
   template <int kCount>
@@ -116,8 +137,10 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
     return true;
   }
 
-  float limit_ = Base::kDominance;  ///< A key that weighs less is not dominant in either row.
+  /// For each row, in bfloat16: a key that weighs less is not dominant.
+  u32 limits_ = kFirstLimits;
   Stashed rounding_;
+  Stashed reference_;  ///< Stands in for `max_` between moves.
 };
 
 }  // namespace rapt::cuda::hopper

@@ -4,7 +4,7 @@
 // head, and a step is one tile of its keys.
 //
 //   Warps         File            Job
-//   0, or 0 to 2  loader.cuh      loads K, V and the bias: by TMA, or by gathering from a cache
+//   0, up to 2    loader.cuh      loads K, V and the bias: by TMA, or by gathering from a cache
 //   1 and 2       transposer.cuh  for fp8 products, transposes V
 //   3             scheduler.cuh   finds items, skips what is hidden, and loads Q
 //   4 on          attend*.cuh     each warpgroup does the products and the softmax of one slab
@@ -13,7 +13,7 @@
 // complete its full barrier, and every warp that reads it arrives on its empty one. The rings run
 // on from item to item, so the next item's tiles load under this one's last steps.
 //
-// plan/hopper.cpp gives the reasons for the tile sizes.
+// plan/hopper_forward.cpp gives the reasons for the tile sizes.
 
 #include "cuda/kernels/hopper/forward/attend.cuh"
 #include "cuda/kernels/hopper/forward/attend_float8.cuh"
@@ -31,8 +31,8 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.b
         const Shared shared;
         shared.item_ring.initialise(1, kReaders + kLoaderWarps + kTransposerWarps);
         shared.q_ring.initialise(1, kReaders);
-        shared.k_ring.initialise(kLoaderWarps, kReaders);
-        shared.v_ring.initialise(kFp8 ? kTransposerWarps : kLoaderWarps, kReaders);
+        shared.k_ring.initialise(kTileWriters, kReaders);
+        shared.v_ring.initialise(kFp8 ? kTransposerWarps : kTileWriters, kReaders);
         shared.raw_ring.initialise(1, kTransposerWarps);
         shared.bias_ring.initialise(1, kReaders);
         ptx::prefetch_tensormap(params.q.map);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/hopper/forward/gathered.cuh"
+#include "cuda/kernels/hopper/forward/mapped.cuh"
 #include "cuda/kernels/hopper/forward/masked_tiles.cuh"
 
 namespace rapt::cuda::hopper {
@@ -25,7 +26,7 @@ class Loader {
   /// The scheduler looks for the next item when this many steps remain to be loaded.
   static constexpr int kLeadSteps = kScores.mask ? 16 : 8;
 
-  /// Calls `load(k_slot, key)` for each step, with the slot empty.
+  /// Calls `load(k_slot, key)` for each step. The slot is empty if this warp loads keys.
   template <class Load>
   RAPT_INLINE void for_each_step(const Item& item, Load load) {
     const Range steps = uniform(item.steps);
@@ -37,7 +38,8 @@ class Loader {
       if (number == lead) wake_scheduler();
       const Step step = kScores.mask ? walk.next() : Step{.tile = number};
       const int key = step.tile * kKeys;
-      const Slot slot = shared_.k_ring.next_empty();
+      const Slot slot = shared_.k_ring.next();
+      if (!kValuesApart || leads_) slot.wait_until_empty();
       if (kScores.mask && leads_) slot.message<StepMessage>() = {key, step.flags};
       load(slot, key);
       if (kScores.mask && leads_) prefetch_mask(item, key, step.flags);
@@ -76,21 +78,16 @@ class Loader {
   }
 
   RAPT_INLINE void load_item(const Item& item) {
-    const MappedRows k_rows =
-        key_rows(params_.k, item.sequence, item.kv_head, kKTile.element_bytes);
-    const MappedRows v_rows =
-        key_rows(params_.v, item.sequence, item.kv_head, kVTile.element_bytes);
+    const Mapped<kKTile> keys(params_.k, item, 0);
+    const Mapped<kVTile> values(params_.v, item,
+                                kFp8 ? params_.column_block * kConfig.value_dim : 0);
     for_each_step(item, [&](const Slot& k_slot, int key) {
-      fill<kKTile>(k_slot, shared_.k(k_slot), k_rows, key);
-      if constexpr (kFp8) {
-        const Slot slot = shared_.raw_ring.next_empty();
-        fill<kVTile>(slot, shared_.raw_v(slot), v_rows, key,
-                     params_.column_block * kConfig.value_dim);
-      } else {
-        const Slot slot = shared_.beside(k_slot);
-        slot.wait_until_empty();
-        fill<kVTile>(slot, shared_.v(slot), v_rows, key);
-      }
+      const Boxes boxes(params_.pages, item.sequence, key);
+      if (leads_) keys.fill(k_slot, shared_.k(k_slot), boxes);
+      if (kValuesApart && leads_) return;
+      const Slot slot = kFp8 ? shared_.raw_ring.next() : shared_.beside(k_slot);
+      slot.wait_until_empty();
+      values.fill(slot, kFp8 ? shared_.raw_v(slot) : shared_.v(slot), boxes);
     });
   }
 

@@ -21,6 +21,13 @@ inline constexpr bool kTiledBias = kBiasTile.bytes() > 0;
 inline constexpr bool kFp8 = kConfig.fp8_products();
 inline constexpr Scalar kOutType = kFp8 ? Scalar::bfloat16 : kScores.type;
 
+// The first warp of the block drives TMA, and leaves V to the second if there are many boxes to
+// load. Where TMA will not do, the first three gather every tile together.
+inline constexpr int kGatherWarps = 3;
+inline constexpr int kTileWriters = kConfig.gathers() ? kGatherWarps : 1;
+inline constexpr bool kValuesApart = kConfig.page_box > 0 && !kFp8;
+inline constexpr int kLoaderWarps = kValuesApart ? 2 : kTileWriters;
+
 // Named barriers.
 inline constexpr int kLeadBarrier = 1;
 inline constexpr int kFirstTurnBarrier = 2;

@@ -1,0 +1,16 @@
+// Tile sizes and pipeline depths for the Hopper forward kernel.
+#pragma once
+
+#include <optional>
+
+#include "core/problem.hpp"
+#include "cuda/kernels/hopper/forward/config.hpp"
+#include "cuda/plan/limits.hpp"
+
+namespace rapt::cuda::hopper {
+
+/// For a problem with `Kernels::usual`. Empty for the few with fp8 queries that the kernel leaves.
+/// Its `value_dim` may be a part of the output's, which then takes a launch for each part.
+std::optional<ForwardConfig> forward_config(const Problem& problem, const DeviceLimits& limits);
+
+}  // namespace rapt::cuda::hopper
