@@ -167,7 +167,7 @@ i64 waves_of(const Config& config, i64 steps) {
   constexpr i64 kFewestWaves = Config::kBackward ? 2 : 3;
   // Narrow heads share their lines of L2 with the next block's. The two have to stay in step to
   // fetch each line once, and only stay so for a while after they start.
-  constexpr int kStepsTogether = 10;
+  constexpr int kStepsTogether = 6;
   const bool narrow = std::min(config.head_dim, config.value_dim) < 64;
   return std::max(kFewestWaves, narrow ? steps / kStepsTogether : 0);
 }

@@ -56,13 +56,6 @@ struct Tiling {
            scores.bias[1].access == BiasAccess::strided;
   }
 
-  /// What a block asks for. A multiprocessor divides its memory between L1 and shared memory only
-  /// while it is idle, so a kernel that starts early inherits the division of the one before. If
-  /// that one needs no more than 196 KB, the next may get too few blocks, and take twice as long.
-  [[nodiscard]] constexpr int claim(u32 needed) const {
-    return greater(static_cast<int>(needed), 197 * 1024 / blocks_per_sm);
-  }
-
   constexpr FeedMap carve_feed(SharedCarver& memory, bool with_dout) const {
     return {.q = memory.tiles(step_slots, q_tile()),
             .dout = memory.tiles(with_dout ? step_slots : 0, dout_tile()),
@@ -90,7 +83,10 @@ struct ForwardConfig : Tiling {
     SharedCarver memory;
     return {memory.tiles(4, kStoreStaging), carve_feed(memory, false), memory.bytes(0)};
   }
-  [[nodiscard]] constexpr int shared_bytes() const { return claim(shared_map().end); }
+  /// Enough to keep out a further block, which would only slow the memory down.
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return greater(static_cast<int>(shared_map().end), 228 * 1024 / (blocks_per_sm + 1));
+  }
 };
 
 /// A row's softmax over the keys of one warpgroup, with weights that are relative to `max`.
@@ -147,7 +143,7 @@ struct BackwardConfig : Tiling {
             .given = memory.bytes(queries() * sizeof(GivenRow)),
             .end = memory.bytes(0)};
   }
-  [[nodiscard]] constexpr int shared_bytes() const { return claim(shared_map().end); }
+  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
 
 struct Params : ProductParams {

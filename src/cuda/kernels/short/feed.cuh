@@ -215,6 +215,7 @@ class Feed {
         left.begin += __popc(ptx::ballot(place < count));
         filled += __popc(lanes);
       }
+      __syncwarp();
       run() = left;
     }
     __syncwarp();
@@ -316,7 +317,9 @@ class Feed {
       const int head = own.first.head + slab / ceil_div<u32>(sequence.q_rows, kSlabRows);
       transfer.place = head_of(kTensor, afresh(source, head), sequence, head);
     }
+    __syncwarp();
     own.transfers[kTensor] = transfer;
+    __syncwarp();
   }
 
   /// In a ragged batch: the block's sequences that it has yet to look up.
