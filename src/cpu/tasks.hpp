@@ -118,12 +118,14 @@ struct KeyBuffers {
   Matrix k;
   float* v;
   Matrix scores;
-  Matrix staging;  ///< For rows on their way to or from a panel.
+  Matrix other_scores;  ///< For work on two query tiles at once.
+  Matrix staging;       ///< For rows on their way to or from a panel.
 
   KeyBuffers(Arena& arena, const Problem& problem)
       : k(arena.rows(kTile, problem.head_dim)),
         v(arena.rows_or_panel(problem.value_dim)),
         scores(arena.panel(kTile)),
+        other_scores(arena.panel(kTile)),
         staging(arena.rows(kTile, greater(problem.head_dim, problem.value_dim))) {}
 };
 

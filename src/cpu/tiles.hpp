@@ -103,7 +103,8 @@ class Arena {
   constexpr Matrix panel(int count) { return rows(round_up(count, kLine), kTile); }
   /// Room for a tile of rows of `columns` floats, or for their transpose.
   constexpr float* rows_or_panel(int columns) {
-    return floats(greater(kTile * pitch_of(columns), round_up(columns, kLine) * pitch_of(kTile)));
+    return floats(
+        greater(kTile * pitch_of(columns), round_up(columns, 2 * kLine) * pitch_of(kTile)));
   }
 
   [[nodiscard]] constexpr i64 used() const { return used_; }

@@ -49,6 +49,8 @@ def set_threads():
         # Strips of one to four vectors, and odd counts on every summed axis.
         Case(sq=97, sk=131, d=33, dv=47),
         Case(sq=150, d=80, causal=True, q_offset=-21, bias="k"),
+        # Enough keys for AMX to overlap its products with softmax.
+        Case(sq=170, sk=330, d=40, dv=72, causal=True, mask="hqk", bias="qk"),
         # More tiles than a block holds.
         Case(sq=1100, sk=70, h=1, d=16),
         Case(sq=81, sk=72, d=17, dv=1, causal=True, **EVERYTHING),

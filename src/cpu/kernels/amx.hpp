@@ -98,35 +98,56 @@ template <int kRows, int kColumns, class Body>
   if constexpr (kRows == 2 && kColumns == 2) body.template operator()<1, 1>();
 }
 
-/// `kRows` by `kColumns` registers of C. Register 2 * down + across holds a sum, 4 + down a part of
-/// A, and 6 + across a part of B.
+/// `kRows` by `kColumns` registers of C, from `row` and `column` on. Register 2 * down + across
+/// holds a sum, 4 + down a part of A, and 6 + across a part of B.
 template <int kRows, int kColumns>
-[[gnu::flatten]] void multiply_block(const Product& product, int row, int column) {
-  const Range steps =
-      product.steps({row, row + kRows * kSide}, {column, column + kColumns * kSide}, 2 * kSide);
-  const i64 a_pitch = product.a.row_pitch;
-  const Matrix b = product.b;
-  const Matrix c{product.c[row] + column, product.c.pitch};
-  const float* a = product.a.data + row * a_pitch;
-  const bool add = product.add;
+struct RegisterBlock {
+  int row = 0;
+  int column = 0;
 
-  for_each_register<kRows, kColumns>([&]<int kDown, int kAcross> {
-    if (add) {
-      load<2 * kDown + kAcross>(c[kDown * kSide] + kAcross * kSide, c.pitch);
-    } else {
-      zero<2 * kDown + kAcross>();
-    }
-  });
-  for (int step = steps.begin * kSide; step < steps.end * kSide; step += kSide) {
+  /// Returns the steps that the block needs.
+  template <bool kSkipHidden>
+  [[gnu::always_inline]] Range start(const Product& product) const {
+    const Matrix c{product.c[row] + column, product.c.pitch};
+    const bool add = product.add;
     for_each_register<kRows, kColumns>([&]<int kDown, int kAcross> {
-      if constexpr (kAcross == 0) load<4 + kDown>(a + kDown * kSide * a_pitch + step, a_pitch);
-      if constexpr (kDown == 0) load<6 + kAcross>(b[step] + column + kAcross * kSide, b.pitch);
+      if (add) {
+        load<2 * kDown + kAcross>(c[kDown * kSide] + kAcross * kSide, c.pitch);
+      } else {
+        zero<2 * kDown + kAcross>();
+      }
+    });
+    if (!kSkipHidden) return Range{0, product.depth}.tiles(2 * kSide);
+    return product.steps({row, row + kRows * kSide}, {column, column + kColumns * kSide},
+                         2 * kSide);
+  }
+
+  [[gnu::always_inline]] void add_step(const Product& product, int step) const {
+    const i64 a_pitch = product.a.row_pitch;
+    const i64 b_pitch = product.b.pitch;
+    const float* a = product.a.data + row * a_pitch + step * kSide;
+    const float* b = product.b[step * kSide] + column;
+    for_each_register<kRows, kColumns>([&]<int kDown, int kAcross> {
+      if constexpr (kAcross == 0) load<4 + kDown>(a + kDown * kSide * a_pitch, a_pitch);
+      if constexpr (kDown == 0) load<6 + kAcross>(b + kAcross * kSide, b_pitch);
       multiply_add<2 * kDown + kAcross, 4 + kDown, 6 + kAcross>();
     });
   }
-  for_each_register<kRows, kColumns>([&]<int kDown, int kAcross> {
-    store<2 * kDown + kAcross>(c[kDown * kSide] + kAcross * kSide, c.pitch);
-  });
+
+  [[gnu::always_inline]] void finish(const Product& product) const {
+    const Matrix c{product.c[row] + column, product.c.pitch};
+    for_each_register<kRows, kColumns>([&]<int kDown, int kAcross> {
+      store<2 * kDown + kAcross>(c[kDown * kSide] + kAcross * kSide, c.pitch);
+    });
+  }
+};
+
+template <int kRows, int kColumns>
+[[gnu::flatten]] void multiply_block(const Product& product, int row, int column) {
+  const RegisterBlock<kRows, kColumns> block{row, column};
+  const Range steps = block.template start<true>(product);
+  for (int step = steps.begin; step < steps.end; ++step) block.add_step(product, step);
+  block.finish(product);
   product.prefetcher->step();
 }
 
@@ -144,5 +165,42 @@ inline void multiply(const Product& product) {
   for (; product.columns - column > kSide; column += 2 * kSide) multiply_strip<2>(product, column);
   if (column < product.columns) multiply_strip<1>(product, column);
 }
+
+/// Up to two products that run in order, a few instructions at a time, in the midst of vector code.
+/// The two kinds of unit then work side by side. A and C need room for 32 rows at a time.
+class Background {
+ public:
+  void add(const Product& product) { products_[count_++] = product; }
+
+  /// Calls nothing, so that the loop around it keeps its vectors in registers.
+  [[gnu::always_inline]] void step() {
+    if (next_ == count_) return;
+    const Product& product = products_[next_];
+    if (!std::exchange(started_, true)) steps_ = block_.start<false>(product);
+    if (!steps_.empty()) return block_.add_step(product, steps_.begin++);
+    block_.finish(product);
+    started_ = false;
+    block_.row += 2 * kSide;
+    if (block_.row < product.rows) return;
+    block_.row = 0;
+    block_.column += 2 * kSide;
+    if (block_.column < product.columns) return;
+    block_.column = 0;
+    ++next_;
+  }
+
+  [[gnu::noinline, gnu::flatten]] void complete() {
+    while (next_ < count_) step();
+    next_ = count_ = 0;
+  }
+
+ private:
+  Product products_[2];
+  int count_ = 0;
+  int next_ = 0;
+  RegisterBlock<2, 2> block_;
+  Range steps_;
+  bool started_ = false;
+};
 
 }  // namespace rapt::cpu::RAPT_ISA::amx

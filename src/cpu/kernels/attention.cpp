@@ -10,7 +10,7 @@ template <>
 void run_forward<kIsa>(const Call& call, const ForwardTask* tasks, i64 count, Arena scratch) {
   const RAPT_ISA::EngineScope engine(call.engine);
   RAPT_ISA::Prefetcher prefetcher;
-  RAPT_ISA::ForwardTile tiles[kMaxBlockTiles];
+  RAPT_ISA::ForwardTile tiles[RAPT_ISA::ForwardKernel::kMostTiles];
   for (i64 index = 0; index < count; ++index) {
     const ForwardTask* next = index + 1 < count ? &tasks[index + 1] : nullptr;
     Arena memory = scratch;

@@ -20,7 +20,9 @@ struct ForwardTile : ForwardTileBuffers {
 
 class ForwardKernel {
  public:
-  /// `next` is the task that this thread runs afterwards, or null. `tiles` has room for a block.
+  static constexpr int kMostTiles = (kHasPairs ? 2 : 1) * kMaxBlockTiles;
+
+  /// `next` is the task that this thread runs afterwards, or null. `tiles` has `kMostTiles`.
   ForwardKernel(const Call& call, const ForwardTask& task, const ForwardTask* next,
                 Prefetcher& prefetcher, ForwardTile* tiles, Arena& scratch)
       : call_(call),
@@ -33,11 +35,24 @@ class ForwardKernel {
         multiplier_(rows_.engine(), prefetcher, buffers_.staging),
         v_(multiplier_.over_keys(buffers_.v, problem_.value_dim)),
         tiles_(tiles),
-        own_outputs_(task.partial == nullptr ? block_.tiles : 0),
         next_queries_(next == nullptr ? 0 : next->block.tiles) {
     for (int index = 0; index < block_.tiles; ++index) {
-      start(tiles_[index], rows_.tile(index), scratch);
+      ForwardTileBuffers memory(scratch, problem_);
+      QueryTile queries = rows_.tile(index);
+      // Two halves are in the first-level cache together, where two tiles would not be.
+      constexpr int kHalf = kTile / 2;
+      if (may_overlap() && task.partial == nullptr && queries.rows.size() > kHalf) {
+        start(tiles_[count_++], {queries.heads, {queries.rows.begin, queries.rows.begin + kHalf}},
+              memory);
+        queries.rows.begin += kHalf;
+        for (float** lanes : {&memory.q.data, &memory.out, &memory.sums.maximum, &memory.sums.exact,
+                              &memory.sums.rounded}) {
+          *lanes += kHalf;
+        }
+      }
+      start(tiles_[count_++], queries, memory);
     }
+    own_outputs_ = Instalments(task.partial == nullptr ? count_ : 0);
   }
 
   /// Leaves the result of the one tile in `partial` or, if that is null, writes out every tile.
@@ -52,7 +67,7 @@ class ForwardKernel {
       }
       keys = following;
     }
-    for (int index = 0; index < block_.tiles; ++index) {
+    for (int index = 0; index < count_; ++index) {
       const ForwardTile& tile = tiles_[index];
       const int lanes = tile.rules.lanes();
       const Partial result{
@@ -73,13 +88,13 @@ class ForwardKernel {
   /// The first key tile from number `first` on that any query sees.
   [[nodiscard]] Range seen_from(int first) const {
     for (; first * kTile < block_.keys.end; ++first) {
-      if (any_sees(tiles_, block_.tiles, block_.key_tile(first))) return block_.key_tile(first);
+      if (any_sees(tiles_, count_, block_.key_tile(first))) return block_.key_tile(first);
     }
     return {};
   }
 
-  void start(ForwardTile& tile, QueryTile queries, Arena& scratch) const {
-    tile = {{scratch, problem_}, {call_, block_, queries}};
+  void start(ForwardTile& tile, QueryTile queries, const ForwardTileBuffers& memory) const {
+    tile = {memory, {call_, block_, queries}};
     const Rows q = rows_.like_q(call_.operands.q, queries);
     if (rows_.few()) {
       tile.q = FewQueries::pack(q, tile.q);
@@ -116,23 +131,65 @@ class ForwardKernel {
       }
     }
     const int lanes = tiles_[0].rules.lanes();
-    const int each = multiplier_.steps_in(lanes * (keys.size() + problem_.value_dim)) +
-                     (multiplier_.pairs() ? lanes / kLanes : 0);
-    prefetcher_.pace(block_.tiles * each);
+    const int vectors = multiplier_.pairs() ? ceil_div(lanes, kLanes) : 0;
+    const int each =
+        overlaps() ? vectors * (keys.size() / 16)
+                   : vectors + multiplier_.steps_in(lanes * (keys.size() + problem_.value_dim));
+    prefetcher_.pace(count_ * each);
   }
 
   void attend(Range all_keys) const {
     multiplier_.pack_along(rows_.k(all_keys), buffers_.k);
     multiplier_.pack_over_keys(rows_.v(all_keys), v_);
-    for (int index = 0; index < block_.tiles; ++index) {
+    if constexpr (kHasPairs) {
+      if (overlaps()) return attend_overlapped(all_keys);
+    }
+    for (int index = 0; index < count_; ++index) {
       ForwardTile& tile = tiles_[index];
       const Range keys = tile.rules.visible(all_keys);
       if (keys.empty()) continue;
       const TileShape shape = tile.rules.shape(keys);
       multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, buffers_.scores);
-      softmax(tile, keys, shape);
+      softmax(tile, keys, buffers_.scores, nullptr);
       multiplier_.add_over_keys(buffers_.scores, v_, problem_.value_dim, shape, out_of(tile),
                                 std::exchange(tile.started, true));
+    }
+  }
+
+  /// Only where the products dominate: with few keys, or with dropout, it measured slower.
+  [[nodiscard]] bool may_overlap() const {
+    return multiplier_.amx() && block_.sequence->k_rows > 4 * kTile && !problem_.dropout;
+  }
+  [[nodiscard]] bool overlaps() const { return may_overlap() && count_ > 2; }
+
+  /// During the softmax of one tile, the matrix unit weighs the values for the tile before it and
+  /// makes the products of the tile after it, which take the same memory.
+  [[gnu::noinline]] void attend_overlapped(Range all_keys) const {
+    ForwardTile* tiles[kMostTiles];
+    Range keys[kMostTiles];
+    int count = 0;
+    for (int index = 0; index < count_; ++index) {
+      tiles[count] = &tiles_[index];
+      keys[count] = tiles_[index].rules.visible(all_keys);
+      if (!keys[count].empty()) ++count;
+    }
+    amx::Background background;
+    const Multiplier later = multiplier_.queuing_in(background);
+    const Matrix scores[] = {buffers_.scores, buffers_.other_scores};
+    for (int now = -1; now <= count; ++now) {
+      if (const int before = now - 1; before >= 0) {
+        ForwardTile& tile = *tiles[before];
+        later.add_over_keys(scores[before % 2], v_, problem_.value_dim,
+                            tile.rules.shape(keys[before]), out_of(tile),
+                            std::exchange(tile.started, true));
+      }
+      if (const int after = now + 1; after < count) {
+        const ForwardTile& tile = *tiles[after];
+        later.dot(buffers_.k, tile.q, problem_.head_dim, tile.rules.shape(keys[after]),
+                  scores[after % 2]);
+      }
+      if (0 <= now && now < count) softmax(*tiles[now], keys[now], scores[now % 2], &background);
+      background.complete();
     }
   }
 
@@ -146,14 +203,16 @@ class ForwardKernel {
     const FewQueries few(call_, block_, rows_.queries_each(), buffers_.staging);
     HeadRows values(rows_.v(keys), block_.kv_heads);
     few.dot({rows_.k(keys), block_.kv_heads}, tile.q, buffers_.scores, values);
-    softmax(tile, keys, tile.rules.shape(keys));
+    softmax(tile, keys, buffers_.scores, nullptr);
     HeadRows ahead = keys_ahead(following);
     few.weigh(values, buffers_.scores, out_of(tile), ahead);
   }
 
   /// From a tile of products to its weights. Earlier results shrink if a maximum rises.
-  [[gnu::noinline]] void softmax(ForwardTile& tile, Range keys, TileShape shape) const {
-    const Matrix scores = buffers_.scores;
+  template <class Background>
+  [[gnu::noinline]] void softmax(ForwardTile& tile, Range keys, Matrix scores,
+                                 Background background) const {
+    const TileShape shape = tile.rules.shape(keys);
     tile.rules.score(scores, keys);
 
     const float to_log2 = tile.rules.unit() * kLog2E;
@@ -163,9 +222,9 @@ class ForwardKernel {
     }
     const auto weigh = [&](const auto& kept) {
       if (multiplier_.pairs()) {
-        exponentiate<kHasPairs>(scores, shape, to_log2, tile.sums, kept, prefetcher_);
+        exponentiate<kHasPairs>(scores, shape, to_log2, tile.sums, kept, prefetcher_, background);
       } else {
-        exponentiate<false>(scores, shape, to_log2, tile.sums, kept, prefetcher_);
+        exponentiate<false>(scores, shape, to_log2, tile.sums, kept, prefetcher_, nullptr);
       }
     };
     if (problem_.dropout) {
@@ -195,7 +254,8 @@ class ForwardKernel {
   Multiplier multiplier_;
   Matrix v_;
   ForwardTile* tiles_;
-  Instalments own_outputs_;
+  int count_ = 0;
+  Instalments own_outputs_{0};
   Instalments next_queries_;
 };
 

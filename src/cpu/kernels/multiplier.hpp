@@ -41,6 +41,14 @@ class Multiplier {
       : engine_(engine), prefetcher_(&prefetcher), staging_(staging) {}
 
   [[nodiscard]] bool pairs() const { return kHasPairs && engine_ != Engine::floats; }
+  [[nodiscard]] bool amx() const { return kHasPairs && engine_ == Engine::amx; }
+
+  /// For AMX: a copy that only queues its products.
+  [[nodiscard]] Multiplier queuing_in(amx::Background& background) const {
+    Multiplier copy = *this;
+    copy.background_ = &background;
+    return copy;
+  }
 
   /// About how many steps the prefetcher gets from a product whose result has this many elements.
   [[nodiscard]] int steps_in(int elements) const {
@@ -186,10 +194,9 @@ class Multiplier {
   }
 
  private:
-  [[nodiscard]] bool amx() const { return kHasPairs && engine_ == Engine::amx; }
-
   [[gnu::noinline]] void multiply(const Product& product) const {
     if constexpr (kHasPairs) {
+      if (background_ != nullptr) return background_->add(product);
       if (amx()) return amx::multiply(product);
       if (pairs()) return multiply_strips<true>(product);
     }
@@ -214,6 +221,7 @@ class Multiplier {
   Engine engine_;
   Prefetcher* prefetcher_;
   Matrix staging_;
+  amx::Background* background_ = nullptr;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

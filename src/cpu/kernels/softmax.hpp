@@ -53,14 +53,16 @@ template <Precision kPrecision>
 
 /// Turns a tile of scores into the weights of `Multiplier::add_over_keys`, as floats or in pairs,
 /// and adds them to `sums`. Those that `kept` has unset count in the sums, and are then made 0.
-template <bool kPairs, class Bits>
+/// Unless `background` is `nullptr`, it gets a step for every 8 keys of a vector, and the
+/// prefetcher one for every 16.
+template <bool kPairs, class Bits, class Background>
 [[gnu::noinline, gnu::flatten]] void exponentiate(Matrix tile, TileShape shape, float to_log2,
                                                   Sums sums, const Bits& kept,
-                                                  Prefetcher& prefetcher) {
+                                                  Prefetcher& prefetcher, Background background) {
   constexpr Precision kPrecision = kPairs ? Precision::bfloat16 : Precision::float32;
   const Floats ones = floats_of(Words{} + 0x3f803f80U);
   for (int lane = 0; lane < shape.lanes; lane += kLanes) {
-    if (kPairs) prefetcher.step();
+    if (kPairs && std::is_null_pointer_v<Background>) prefetcher.step();
     for (int key = shape.keys; key % kSideBySide != 0; ++key) {
       store(tile[key] + lane, splat(-kInfinity));
     }
@@ -87,6 +89,10 @@ template <bool kPairs, class Bits>
           store(tile[first + 1] + lane, kept.unset(first + 1, lane) ? Floats{} : high);
         }
       });
+      if constexpr (!std::is_null_pointer_v<Background>) {
+        if (key % 8 == 0) background->step();
+        if (key % 16 == 4) prefetcher.step();
+      }
     }
     store(sums.exact + lane, load(sums.exact + lane) + exact);
     if (kPairs) store(sums.rounded + lane, load(sums.rounded + lane) + rounded);
