@@ -66,7 +66,8 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
         needs = (True,) * 3 + (False,) * 3 if may_train and torch.is_grad_enabled() else ()
         static = _Static(options, needed_gradients(tensors) or needs, return_lse)
         return _Transformed.apply(*tensors, static)
-    return _ops.forward(*tensors, *options, needed_gradients(tensors), return_lse)
+    arguments = _ops.spread(tensors, options, needed_gradients(tensors))
+    return _ops.forward(*arguments, return_lse=return_lse)
 
 
 def backward(tensors: Flat, options: Flat, needs: tuple[bool, ...], *results: Any) -> Flat:
@@ -77,7 +78,7 @@ def backward(tensors: Flat, options: Flat, needs: tuple[bool, ...], *results: An
     if not is_compiling() and is_transformed():
         gradients = _TransformedBackward.apply(*everything, _Static(options, needs))
     else:
-        gradients = _ops.backward(*tensors, *options, needs, *results)
+        gradients = _ops.backward(*_ops.spread(tensors, options, needs, results))
     optional = zip(gradients[3:], needs[3:], strict=True)
     return (*gradients[:3], *(gradient if needed else None for gradient, needed in optional))
 
@@ -153,8 +154,9 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Flat:
-        *tensors, static = arguments
-        return _ops.forward(*tensors, *static.options, static.needs, static.return_lse)
+        tensors, static = arguments[:-1], arguments[-1]
+        spread = _ops.spread(tensors, static.options, static.needs)
+        return _ops.forward(*spread, return_lse=static.return_lse)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Flat, output: Flat) -> None:
@@ -170,8 +172,9 @@ class _TransformedBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Flat:
-        tensors, (*results, static) = arguments[:TENSOR_COUNT], arguments[TENSOR_COUNT:]
-        return _ops.backward(*tensors, *static.options, static.needs, *results)
+        tensors, results = arguments[:TENSOR_COUNT], arguments[TENSOR_COUNT:-1]
+        static = arguments[-1]
+        return _ops.backward(*_ops.spread(tensors, static.options, static.needs, results))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Flat, output: Flat) -> None:
@@ -183,23 +186,24 @@ class _TransformedBackward(torch.autograd.Function):
         return (*of_tensors, *of_results, None)
 
 
-def _setup_forward_op(ctx: Any, inputs: Flat, output: Flat) -> None:
-    tensors, options, _ = _ops.split(inputs)
+def _setup_forward_op(ctx: Any, inputs: Flat, keyword_only_inputs: Any, output: Flat) -> None:
+    tensors, options, *_ = _ops.split(inputs)
     _remember(ctx, tensors, options, output)
 
 
 def _differentiate_forward_op(ctx: Any, *cotangents: Any) -> Flat:
-    return _first_derivatives(ctx, *cotangents[:2]) + _NO_GRADIENTS + (None,) * (OPTION_COUNT + 2)
+    of_tensors = _first_derivatives(ctx, *cotangents[:2]) + _NO_GRADIENTS
+    return _ops.spread(of_tensors, (None,) * OPTION_COUNT, None)
 
 
 def _setup_backward_op(ctx: Any, inputs: Flat, output: Flat) -> None:
-    tensors, options, rest = _ops.split(inputs)
-    _remember(ctx, tensors, options, rest[1:])
+    tensors, options, _, results = _ops.split(inputs, has_results=True)
+    _remember(ctx, tensors, options, results)
 
 
 def _differentiate_backward_op(ctx: Any, *cotangents: Any) -> Flat:
     of_tensors, of_results = _second_derivatives(ctx, cotangents)
-    return of_tensors + (None,) * (OPTION_COUNT + 1) + of_results
+    return _ops.spread(of_tensors, (None,) * OPTION_COUNT, None, of_results)
 
 
 torch.library.register_autograd(

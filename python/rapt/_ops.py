@@ -1,9 +1,11 @@
 """The operators under torch.ops.rapt, through which compilers, modes and vmap see a call.
 
 Their arguments are the two tuples of `_call`, spread out. `_dispatch` adds their derivatives.
+Exported programs store calls of them, so a new argument goes last and has a default.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,17 +14,24 @@ import torch
 from torch import Tensor
 
 from rapt import _core
-from rapt._call import OPTION_COUNT, TENSOR_COUNT, Flat, Options, Tensors
+from rapt._call import TENSOR_COUNT, Flat, Options, Tensors
 
-_CALL = (
+_LEADING_TENSORS = Tensors._fields.index("page_table")
+_LEADING_OPTIONS = Options._fields.index("origin")
+_LEADING = (
     "Tensor q, Tensor k, Tensor v, "
-    + "".join(f"Tensor? {name}, " for name in Tensors._fields[3:])
+    + "".join(f"Tensor? {name}, " for name in Tensors._fields[3:_LEADING_TENSORS])
     + "str layout, bool swap_strides, bool causal, SymInt? window_left, SymInt? window_right, "
     "SymInt? q_offset, float? scale, float? softcap, float dropout_p, bool deterministic, "
-    "SymInt[]? packed_mask_shape, SymInt[]? origin"
+    "SymInt[]? packed_mask_shape"
+)
+_TRAILING = (
+    "".join(f"Tensor? {name}=None, " for name in Tensors._fields[_LEADING_TENSORS:])
+    + "SymInt[]? origin=None"
 )
 
 _MASK = Tensors._fields.index("mask")
+_SAVED = _LEADING_TENSORS + _LEADING_OPTIONS + 3  # After needs, out and lse.
 # A second batch axis does not simply go in front of these, or their gradient sums over it.
 _NOT_JOINED = ("sinks", "alibi_slopes", "page_table", "q_descale", "k_descale", "v_descale")
 
@@ -37,10 +46,22 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     return getattr(torch.ops.rapt, name).default
 
 
-def split(arguments: Flat) -> tuple[Flat, Flat, Flat]:
-    """An operator's arguments as the call's tensors, its options and what follows them."""
-    end = TENSOR_COUNT + OPTION_COUNT
-    return arguments[:TENSOR_COUNT], arguments[TENSOR_COUNT:end], arguments[end:]
+def spread(tensors: Flat, options: Flat, needs: Any, results: Flat = ()) -> Flat:
+    """An operator's arguments. Only backward has `results`: (out, lse, saved, dout, dlse)."""
+    leading = (*tensors[:_LEADING_TENSORS], *options[:_LEADING_OPTIONS])
+    return (*leading, needs, *results, *tensors[_LEADING_TENSORS:], *options[_LEADING_OPTIONS:])
+
+
+def split(arguments: Flat, *, has_results: bool = False) -> tuple[Flat, Flat, Any, Flat]:
+    """Undoes `spread`. The dispatcher leaves out final arguments that have their defaults."""
+    given = itertools.chain(arguments, itertools.repeat(None))
+
+    def take(count: int) -> Flat:
+        return tuple(itertools.islice(given, count))
+
+    tensors, options = take(_LEADING_TENSORS), take(_LEADING_OPTIONS)
+    needs, results = next(given), take(5 if has_results else 0)
+    return tensors + take(TENSOR_COUNT - _LEADING_TENSORS), options + take(1), needs, results
 
 
 def _saved_bytes(q: Tensor, v: Tensor) -> int:
@@ -51,8 +72,8 @@ def _saved_bytes(q: Tensor, v: Tensor) -> int:
     return (math.prod(q.shape[:-1]) * row_bytes // 16 + 17) * 16
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    tensors, options, (needs, return_lse) = split(arguments)
+def _forward(*arguments: Any, return_lse: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+    tensors, options, needs, _ = split(arguments)
     q, _, v = tensors[:3]
     if not needs:
         out, lse, _ = _core.forward(tensors, options, (), return_lse, 0)
@@ -69,8 +90,8 @@ def _empty_rows(like: Tensor, shape: Sequence[int], swap_strides: bool) -> Tenso
     return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    flat_tensors, flat_options, (needs, return_lse) = split(arguments)
+def _fake_forward(*arguments: Any, return_lse: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+    flat_tensors, flat_options, needs, _ = split(arguments)
     tensors, options = Tensors(*flat_tensors), Options(*flat_options)
     q, v = tensors.q, tensors.v
     *batch, rows, heads, _ = q.shape
@@ -84,7 +105,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options, (needs, out, lse, saved, dout, dlse) = split(arguments)
+    tensors, options, needs, (out, lse, saved, dout, dlse) = split(arguments, has_results=True)
     if saved is not None and saved.numel() == 0:
         saved = None
     gradients = _core.backward(tensors, options, tuple(needs), out, lse, saved, dout, dlse)
@@ -92,7 +113,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options, (needs, out, *_) = split(arguments)
+    tensors, options, needs, (out, *_) = split(arguments, has_results=True)
     swap_strides = Options(*options).swap_strides
     return (
         *(_empty_rows(t, t.shape, swap_strides) for t in tensors[:3]),
@@ -115,28 +136,30 @@ def _fake_pack_mask(mask: Tensor) -> Tensor:
 
 forward = define(
     "attention_forward",
-    f"({_CALL}, bool[] needs, bool return_lse) -> (Tensor, Tensor, Tensor)",
+    f"({_LEADING}, bool[] needs, {_TRAILING}, *, bool return_lse=True) -> (Tensor, Tensor, Tensor)",
     _forward,
     _fake_forward,
 )
 backward = define(
     "attention_backward",
-    f"({_CALL}, bool[] needs, Tensor out, Tensor? lse, Tensor? saved, Tensor dout, Tensor? dlse)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"({_LEADING}, bool[] needs, Tensor out, Tensor? lse, Tensor? saved, Tensor dout, Tensor? dlse,"
+    f" {_TRAILING}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _fake_backward,
 )
 pack_mask = define("pack_mask", "(Tensor mask) -> Tensor", _core.pack_mask, _fake_pack_mask)
 
 
-def _vmap(operator: Any, info: Any, axes: Flat, *arguments: Any) -> tuple[Flat, int]:
+def _vmap(
+    operator: Any, info: Any, axes: Flat, *arguments: Any, **keywords: bool
+) -> tuple[Flat, int]:
     """Makes the mapped axis a second batch axis where there is room for one, and else loops."""
     size = info.batch_size
     leading = list(arguments)
     for i, (x, axis) in enumerate(zip(arguments, axes, strict=True)):
         if isinstance(x, Tensor):
             leading[i] = x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
-    flat_tensors, flat_options, _ = split(tuple(leading))
+    flat_tensors, flat_options, *_ = split(tuple(leading), has_results=operator is backward)
     tensors, options = Tensors(*flat_tensors), Options(*flat_options)
     # A dropout pattern depends on the position in the batch.
     joins = (
@@ -147,23 +170,23 @@ def _vmap(operator: Any, info: Any, axes: Flat, *arguments: Any) -> tuple[Flat, 
     )
     if operator is backward:
         # `saved` is laid out for the forward call, which was joined only if it was mapped too.
-        saved = leading[-3]
-        joins = joins and (saved is None or axes[-3] is not None)
+        saved = leading[_SAVED]
+        joins = joins and (saved is None or axes[_SAVED] is not None)
     if not joins:
         calls = [[x[i] if isinstance(x, Tensor) else x for x in leading] for i in range(size)]
         if options.packed_mask_shape is not None and axes[_MASK] is not None:
             for call in calls:
                 call[_MASK] = call[_MASK].clone()  # A slice of the stack is not aligned.
-        results = zip(*(operator(*call) for call in calls), strict=True)
+        results = zip(*(operator(*call, **keywords) for call in calls), strict=True)
         return tuple(torch.stack(result) for result in results), 0
 
     if tensors.mask is not None and axes[_MASK] is None:
         leading[_MASK] = tensors.mask[:1]
     if operator is backward:
-        leading[-3] = None if saved is None else saved.flatten()
+        leading[_SAVED] = None if saved is None else saved.flatten()
         gradients = backward(*leading)
         return tuple(x.expand(size, 0) if x.dim() == 1 else x for x in gradients), 0
-    out, lse, saved = forward(*leading)
+    out, lse, saved = forward(*leading, **keywords)
     lse = lse.expand(size, 0) if lse.dim() == 1 else lse
     saved = torch.nn.functional.pad(saved, (0, -saved.shape[0] % size))
     return (out, lse, saved.view(size, saved.shape[0] // size)), 0

@@ -44,12 +44,12 @@ def call(kind, device):
 def test_opcheck(kind, device):
     tensors, options = call(kind, device)
     needs = needed_gradients(tensors)
-    torch.library.opcheck(_ops.forward, (*tensors, *options, needs, True))
+    torch.library.opcheck(_ops.forward, _ops.spread(tensors, options, needs))
 
     tensors = [None if x is None else x.detach() for x in tensors]
-    out, lse, saved = _ops.forward(*tensors, *options, needs, True)
+    out, lse, saved = _ops.forward(*_ops.spread(tensors, options, needs))
     results = (out, lse, saved, torch.randn_like(out), torch.randn_like(lse))
-    torch.library.opcheck(_ops.backward, (*tensors, *options, needs, *results))
+    torch.library.opcheck(_ops.backward, _ops.spread(tensors, options, needs, results))
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_opcheck(kind, device):
 def test_the_traced_size_of_the_saved_buffer_is_enough(dtype, head_size, device):
     x = normal(device, 3, 333, 2, head_size, dtype=dtype)
     tensors, options = flatten(x, x, x)
-    arguments = (*tensors, *options, needed_gradients(tensors), True)
+    arguments = _ops.spread(tensors, options, needed_gradients(tensors))
     torch.library.opcheck(_ops.forward, arguments, test_utils="test_faketensor")
 
 
@@ -163,8 +163,8 @@ def test_opcheck_of_a_cache(device):
     fp8 = (x.to(torch.float8_e4m3fn) for x in (q, k_cache, v_cache))
     tensors, options = flatten(*fp8, page_table=table, seqlens_k=lengths)
     for return_lse in (False, True):
-        arguments = (*tensors, *options, (), return_lse)
-        torch.library.opcheck(_ops.forward, arguments, test_utils="test_faketensor")
+        arguments, keywords = _ops.spread(tensors, options, ()), {"return_lse": return_lse}
+        torch.library.opcheck(_ops.forward, arguments, keywords, test_utils="test_faketensor")
 
 
 def test_vmap_over_queries_that_share_a_cache(device):
@@ -219,6 +219,19 @@ def test_export_with_a_dynamic_length(strict, device, tmp_path):
         torch.manual_seed(1)
         results.append(with_gradients(model, x))
     assert_near(*results, roundings=32)
+
+
+def test_the_call_that_an_exported_program_stores_keeps_its_meaning(device):
+    def stored(q, k, v):
+        options = ("bshd", False, True, None, None, None, 0.2, None, 0.0, False, None)
+        needs = [True] * 3 + [False] * 3
+        return torch.ops.rapt.attention_forward(q, k, v, *[None] * 11, *options, needs)[0]
+
+    def expected(q, k, v):
+        return rapt.attention(q, k, v, causal=True, scale=0.2)
+
+    inputs = qkv(device, 2, 20)
+    assert_near(with_gradients(stored, *inputs), with_gradients(expected, *inputs))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
