@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/rapt)
 configure_file(${CMAKE_CURRENT_LIST_DIR}/raptConfig.cmake.in raptConfig.cmake @ONLY)
-write_basic_package_version_file(raptConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(raptConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 
 install(TARGETS rapt EXPORT raptTargets)
 install(DIRECTORY include/rapt TYPE INCLUDE)
