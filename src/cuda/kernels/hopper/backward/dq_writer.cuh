@@ -106,6 +106,7 @@ class DqWriter {
   using Piece = DqPiece<kConfig>;
   static constexpr bool kStaged = kConfig.stages_dq;
   static constexpr int kBuffers = BackwardConfig::kDqBuffers;
+  static constexpr bool kSharesBuffers = kConfig.writers() > kBuffers;
 
   RAPT_INLINE void write(u32 serial, const QueryStep& step) const {
     const Piece piece(serial);
@@ -121,7 +122,7 @@ class DqWriter {
     };
 
     if (!kStaged || fetches) wait_for_turn();
-    if (kConfig.writers() > kBuffers && serial >= kBuffers) {
+    if (kSharesBuffers && serial >= kBuffers) {
       const Slot earlier = Piece(serial - kBuffers).handover();
       ptx::mbarrier_wait(earlier.empty(), earlier.parity);
     }
@@ -146,7 +147,7 @@ class DqWriter {
         ptx::bulk_commit_group();
         ptx::bulk_wait_group();
       }
-      ptx::mbarrier_arrive(handover.empty());
+      if (kSharesBuffers) ptx::mbarrier_arrive(handover.empty());
       if (!turn.last()) ptx::red_release_add(counter, 1);
     });
     if (turn.last() && !turn.first()) discard(sum, bytes);
