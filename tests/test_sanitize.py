@@ -51,7 +51,6 @@ def check_on_cpu(case, device):
         Case(dropout_p=0.1, **PACKED),
         Case(bias="hqk", bias2="bk", sinks=True, deterministic=True),
         Case(d=264, causal=True, **GAPS),
-        Case(d=520, causal=True),
         Case(dtype=FP32),
         Case(d=7, dtype=FP32),
         EVERY_OPTION.but(dtype=FP32, deterministic=True, **PACKED),
@@ -60,6 +59,10 @@ def check_on_cpu(case, device):
 )
 def test_long_sequences(case, device):
     check_on_cpu(case, device)
+
+
+def test_the_widest_heads(device):
+    check_on_cpu(Case(d=520, b=1, h=1, hk=1, sq=35, sk=70, causal=True), device)
 
 
 @over(

@@ -1,7 +1,7 @@
 // Attention forward on Hopper for float32 in two planes (tiles/planes.cuh), up to head size 128.
 //
-// The roles are those of forward.cu, without the turns: with three products for every one, the
-// consumers keep the tensor cores busy during each other's softmax by themselves.
+// The roles are those of forward/kernel.cu, without the turns: with three products for every one,
+// the consumers keep the tensor cores busy during each other's softmax by themselves.
 // Every sum is formed as in portable/products.cuh, whose backward pass must meet the same scores.
 
 #include "cuda/kernels/hopper/tile.cuh"

@@ -51,13 +51,6 @@ RAPT_INLINE u32 pack_e4m3(const float (&values)[4]) {
   return four;
 }
 
-/// Unlike `fmaxf`, keeps a NaN.
-RAPT_INLINE float max_or_nan(float a, float b) {
-  float most;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(most) : "f"(a), "f"(b));
-  return most;
-}
-
 /// Half 0 (low) or 1 (high) of a packed pair.
 template <Scalar kType>
 RAPT_INLINE float unpack(u32 pair, int half) {

@@ -12,17 +12,6 @@
 
 namespace rapt::cuda::hopper {
 
-/// 2^x for x under 128, to 0.18%, where rounding to fp8 errs by up to 6%. It takes eight ordinary
-/// instructions, but none from the unit that the other exponentials and the packing queue for.
-RAPT_INLINE float rough_exp2(float x) {
-  constexpr float kRounder = (3 << 22) + 127;  // Leaves x's biased exponent in the low bits.
-  x = ptx::max_or_nan(x, -127);
-  const float rounded = __fadd_rn(x, kRounder);
-  const float rest = x - __fadd_rn(rounded, -kRounder);
-  const float parabola = fmaf(fmaf(0.23842894F, rest, 0.70344801F), rest, 1.00044314F);
-  return parabola * __int_as_float(__float_as_int(rounded) << 23);
-}
-
 /// fp8 spans only 2^-9 to 448. Against the row's maximum, a long tail of keys would round to zero
 /// behind one dominant key, such as a model's first token. So the reference follows each tile's own
 /// maximum, down as well as up, unless the tile already fills the range.
@@ -47,8 +36,7 @@ class Float8Weights {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float exponent = fmaf(scores[i], to_exponent, -offset[half_of(i)]);
-      scores[i] = i % 8 < kRoughInEight ? rough_exp2(exponent) : ptx::ex2(exponent);
+      scores[i] = ptx::ex2(fmaf(scores[i], to_exponent, -offset[half_of(i)]));
     }
     return change;
   }
@@ -56,9 +44,6 @@ class Float8Weights {
   [[nodiscard]] RAPT_INLINE float max(int half) const { return level_[half]; }
 
  private:
-  /// The narrower the heads, the more the exponentials decide the time.
-  static constexpr int kRoughInEight = kConfig.value_dim <= 64 ? 2 : 1;
-
   // Exponents. The last is how far below the row's maximum a tile adds nothing anyway.
   static constexpr float kLowestTop = 1;
   static constexpr float kNewTop = 6;
