@@ -1,14 +1,20 @@
 """Dropout seen from outside: its rate, its independence and its ties to PyTorch's generator."""
 
+import itertools
 import math
 
 import pytest
 import torch
 import torch._functorch.config
 from cases import (
+    BF16,
+    FP16,
+    FP32,
     Case,
     attention,
+    check,
     for_reference,
+    random_dlse,
     random_dout,
     require,
     require_same,
@@ -51,6 +57,41 @@ def test_backward_uses_the_mask_that_forward_shows(device):
     dout = random_dout(arguments)
     shown = for_reference(arguments) | {"keep": torch.cat(blocks, -1)}
     require(run(arguments, dout), accuracy.expect(shown, dout))
+
+
+def with_one_key_for_each_row(case, how, device):
+    if how == "length":
+        return case.but(sk=1).arguments(device)
+    if how == "window":
+        return case.but(window=(0, 0)).arguments(device)
+    if how == "causal":  # All rows but the last see nothing.
+        return case.but(causal=True, q_offset=1 - case.sq).arguments(device)
+    chosen = torch.randint(case.sk, (case.sq,), generator=torch.Generator().manual_seed(case.seed))
+    shown = torch.eye(case.sk, dtype=torch.bool)[None, None, chosen].to(device)
+    if how == "mask":
+        return case.arguments(device) | {"mask": shown}
+    return case.arguments(device) | {"bias": ~shown * torch.tensor(-30).to(device, case.dtype)}
+
+
+@pytest.mark.parametrize("how", ["length", "window", "causal", "mask", "dominance"])
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+def test_gradients_cancel_where_a_row_attends_to_one_key(dtype, how, device):
+    shapes = [(1, 5), (3, 300), (70, 70), (130, 300)]
+    rates = [0.001, 0.1, 0.3, 0.9]
+    for seed, ((sq, sk), p) in enumerate(itertools.product(shapes, rates)):
+        case = Case(dtype=dtype, d=32, h=4, sq=sq, sk=sk, dropout_p=p, seed=seed)
+        arguments = with_one_key_for_each_row(case, how, device)
+        # A gradient of the LSE must be this small not to hide an error.
+        check(arguments, dlse=random_dlse(arguments) * 2**-16 if seed % 3 == 0 else None)
+
+
+@pytest.mark.parametrize("sk", [1, 300])
+def test_gradients_cancel_where_the_one_value_is_subnormal(sk, device):
+    for seed, p in enumerate([0.001, 0.1, 0.3, 0.9]):
+        case = Case(dtype=FP16, d=32, h=4, sq=70, sk=sk, window=(0, 0), dropout_p=p, seed=seed)
+        arguments = case.arguments(device)
+        arguments["v"].detach().mul_(2**-16)
+        check(arguments, dout=random_dout(arguments) * 256)
 
 
 def test_masks_are_independent(device):

@@ -20,7 +20,8 @@ namespace rapt::cpu::RAPT_ISA {
 
 /// dout . out for each row, and 0 up to whole vectors. Residuals that are not null refine `out`.
 [[gnu::noinline, gnu::flatten]] inline void dot_outputs(const Rows& dout, const Rows& out,
-                                                        const u8* const* residuals, float* dots) {
+                                                        const u8* const* residuals,
+                                                        float keep_scale, float* dots) {
   const RowStarts dout_starts(dout);
   const RowStarts out_starts(out);
   const int count = out.count();
@@ -40,7 +41,7 @@ namespace rapt::cpu::RAPT_ISA {
           Floats exact = load(rounded + column * out_step, out_step, left);
           if constexpr (sizeof(T) == 2) {
             if (residuals[row] != nullptr) {
-              exact = with_residual<T>(exact, residuals[row] + column, left);
+              exact = restore<T>(exact, residuals[row] + column, left, keep_scale);
             }
           }
           sum += exact * load(gradient + column * step, step, left);
@@ -143,7 +144,8 @@ class BackwardKernel {
     for_each_query([&](int lane, int /*head*/, int /*row*/, i64 index) {
       residuals[lane] = call_.residual(index);
     });
-    dot_outputs(dout, rows_.like_out(call_.operands.out, queries), residuals, tile.delta);
+    dot_outputs(dout, rows_.like_out(call_.operands.out, queries), residuals, keep_scale_,
+                tile.delta);
     // Lanes past the last query get a probability of zero.
     const int last_vector = (queries.lanes() - 1) / kLanes * kLanes;
     store(tile.maximum + last_vector, splat(kInfinity));

@@ -1,26 +1,26 @@
-// What rounding to 16 bits took from an output, in a byte. Backward needs dout . out, and with a
-// rounded output that sum is wrong by far more than the gradients it is subtracted from.
+// Writing and reading the residuals of a vector of outputs: see rules/residual.hpp.
 #pragma once
 
 #include <type_traits>
 
 #include "cpu/kernels/elements.hpp"
+#include "rules/residual.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
 // GCC 12 converts between these types one lane at a time.
 
+/// Each lane must fit a signed byte.
 inline Bytes narrow(Ints value) {
 #if RAPT_X86_BITS == 512
-  return std::bit_cast<Bytes>(_mm512_maskz_cvtsepi32_epi8(0xffff, std::bit_cast<__m512i>(value)));
+  return std::bit_cast<Bytes>(_mm512_maskz_cvtepi32_epi8(0xffff, std::bit_cast<__m512i>(value)));
 #elif RAPT_X86_BITS == 256
   const auto all = std::bit_cast<__m256i>(value);
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
   return std::bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 #else
-  value = value > 127 ? 127 : value;
-  return __builtin_convertvector(value < -128 ? -128 : value, Bytes);
+  return __builtin_convertvector(value, Bytes);
 #endif
 }
 
@@ -34,10 +34,8 @@ inline Ints widen(Bytes value) {
 #endif
 }
 
-/// A residual counts steps of 2^shift in the bit pattern of a float: 1/128 of T's last place,
-/// so that a tie in either direction is exact.
 template <class T>
-inline constexpr int kResidualShift = std::is_same_v<T, BFloat> ? 9 : 6;
+inline constexpr Scalar kScalarOf = std::is_same_v<T, BFloat> ? Scalar::bfloat16 : Scalar::float16;
 
 template <class T>
 Floats rounded_to(Floats exact) {
@@ -49,12 +47,8 @@ Floats rounded_to(Floats exact) {
 
 template <class T>
 void store_residual(u8* to, int count, Floats exact) {
-  const Floats rounded = rounded_to<T>(exact);
-  constexpr int kShift = kResidualShift<T>;
-  const Ints steps =
-      std::bit_cast<Ints>(bits_of(exact) - bits_of(rounded) + (1U << (kShift - 1))) >> kShift;
-  // Only a subnormal float16 can saturate the byte, and it is then off by too little to matter.
-  const Bytes bytes = narrow(steps);
+  const Words words = residual_in_third_byte<kScalarOf<T>>(bits_of(exact));
+  const Bytes bytes = narrow(std::bit_cast<Ints>(words << 8) >> 24);
   if (count >= kLanes) {
     write(to, bytes);
   } else {
@@ -62,16 +56,20 @@ void store_residual(u8* to, int count, Floats exact) {
   }
 }
 
+/// Outputs as they were before rounding. `keep_scale` is dropout's, or 1.
 template <class T>
-Floats with_residual(Floats rounded, const u8* from, int count) {
+Floats restore(Floats rounded, const u8* residuals, int count, float keep_scale) {
   Bytes bytes{};
   if (count >= kLanes) {
-    bytes = read<Bytes>(from);
+    bytes = read<Bytes>(residuals);
   } else {
-    std::memcpy(&bytes, from, count);
+    std::memcpy(&bytes, residuals, count);
   }
-  const auto steps = std::bit_cast<Words>(widen(bytes));
-  return floats_of(bits_of(rounded) + (steps << kResidualShift<T>));
+  const Floats restored =
+      with_residual<kScalarOf<T>, Ints>(rounded, std::bit_cast<Words>(widen(bytes)));
+  if (keep_scale <= 1) return restored;
+  return snapped_to_kept_value<kScalarOf<T>, Words>(rounded, restored, keep_scale, 1 / keep_scale,
+                                                    [](Floats x) { return rounded_to<T>(x); });
 }
 
 }  // namespace rapt::cpu::RAPT_ISA
