@@ -1,8 +1,8 @@
 #include "cuda/plan/backward.hpp"
 
 #include <algorithm>
-#include <concepts>
 
+#include "cuda/plan/band.hpp"
 #include "cuda/plan/grid.hpp"
 #include "cuda/plan/hopper.hpp"
 #include "cuda/plan/hopper_backward.hpp"
@@ -51,8 +51,7 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
   Schedule& schedule = work.schedule;
   schedule.together = heads_together(problem, schedule.heads, 1, bytes / splits, budget);
   // The items of a long causal head alone would start in bunches, each waiting for the one before.
-  const bool causal = problem.band.left == Band::kOpen && is_banded(problem);
-  if (causal && !problem.ragged() && schedule.tiles > 0) {
+  if (is_triangular(problem) && !problem.ragged() && schedule.tiles > 0) {
     constexpr int kMostForBalance = 4;
     const int balanced = std::min(2 * grid.resident / schedule.tiles, kMostForBalance);
     schedule.together = std::max(schedule.together, balanced);
@@ -82,9 +81,8 @@ void overlap_prepare(BackwardChoice& choice, const Problem& problem, const Devic
   // costs more in L2 than the pass does. With few of equal length, the rest may even wait for them.
   if (!problem.ragged() && !problem.mask) {
     constexpr int kMostSteps = 64;
-    const i64 reach = problem.band.left + problem.band.right + work.tile_rows;
-    const i64 steps = ceil_div(std::min<i64>(problem.q.rows, reach), QueryRecord::kQueries) *
-                      problem.group() / choice.splits;
+    const i64 reach = band_reach(problem, work.tile_rows, problem.q.rows);
+    const i64 steps = ceil_div(reach, QueryRecord::kQueries) * problem.group() / choice.splits;
     const i64 waves = ceil_div(work.items, work.blocks);
     const bool no_slack = waves * work.blocks - work.items < late_blocks;
     if (steps > kMostSteps || (!is_banded(problem) && no_slack && steps > 3 * waves)) return;
@@ -145,44 +143,54 @@ BiasGradientChoice plan_bias_gradient(const Config& config, const Shape& bias,
           .blocks = grid.blocks_for(work.items())};
 }
 
-/// All but the kernels that `config` leaves their work to.
+/// The main kernel, whose items own keys, and the pass that prepares the queries for it.
 template <class Config>
-BackwardChoice plan_backward(Config config, const Problem& problem, const DeviceLimits& limits) {
-  const Grid grid = grid_of(config, limits);
-  BackwardChoice choice{.prepare = {.value_dim = config.value_dim,
-                                    .keys = config.keys(),
-                                    .type = problem.type,
-                                    .mask = config.scores.mask,
-                                    .dropout = config.scores.dropout,
-                                    .sinks = problem.has_sinks},
-                        .prepare_work = prepare_work(problem, limits),
-                        .query_tiles = number_tiles(problem, problem.q, QueryRecord::kQueries),
-                        .key_tiles = number_tiles(problem, problem.k, config.keys())};
-  if constexpr (!std::same_as<Config, hopper::WideConfig>) {
-    choice.splits = backward_splits(problem, config.queries(), config.keys(), grid.resident);
-    config.split = choice.splits > 1;
-    choice.dq_counters = config.dq_counters();
-    choice.dq_floats = problem.k.rows > config.keys() ? config.dq_floats() : 0;
-  }
-  if constexpr (kIsPortable<Config>) {
-    choice.column_blocks = config.chunks();
-    if (!config.makes_dv) choice.dv_kernel = dv_config(config, limits);
-  } else if constexpr (std::same_as<Config, hopper::BackwardConfig>) {
-    if (!config.makes_dv) choice.dv_kernel = dv_config(config, problem, limits);
-  }
-  choice.kernel = config;
-  choice.work = key_work(problem, limits, config.keys(), choice.splits, grid);
-  if constexpr (std::same_as<Config, hopper::BackwardConfig>) {
-    choice.terms = config.folds || (choice.dv_kernel && std::get<Config>(*choice.dv_kernel).folds);
-    overlap_prepare(choice, problem, limits);
-  }
+BackwardChoice plan_main_kernel(const Config& config, int splits, const Problem& problem,
+                                const DeviceLimits& limits) {
+  return {.kernel = config,
+          .work = key_work(problem, limits, config.keys(), splits, grid_of(config, limits)),
+          .splits = splits,
+          .prepare = {.value_dim = config.value_dim,
+                      .keys = config.keys(),
+                      .type = problem.type,
+                      .mask = config.scores.mask,
+                      .dropout = config.scores.dropout,
+                      .sinks = problem.has_sinks},
+          .prepare_work = prepare_work(problem, limits),
+          .query_tiles = number_tiles(problem, problem.q, QueryRecord::kQueries),
+          .key_tiles = number_tiles(problem, problem.k, config.keys())};
+}
+
+/// The same for a kernel that sums over blocks: dQ always, and dK and dV if it sets `config.split`.
+template <class Config>
+BackwardChoice plan_summing_kernel(Config& config, const Problem& problem,
+                                   const DeviceLimits& limits) {
+  const int splits =
+      backward_splits(problem, config.queries(), config.keys(), grid_of(config, limits).resident);
+  config.split = splits > 1;
+  BackwardChoice choice = plan_main_kernel(config, splits, problem, limits);
+  choice.dq_counters = config.dq_counters();
+  choice.dq_floats = problem.k.rows > config.keys() ? config.dq_floats() : 0;
   return choice;
 }
 
-BackwardChoice plan_wide_backward(const Problem& problem, const DeviceLimits& limits) {
+BackwardChoice plan_hopper(const Problem& problem, const DeviceLimits& limits) {
+  hopper::BackwardConfig config = hopper::backward_config(problem, limits);
+  BackwardChoice choice = plan_summing_kernel(config, problem, limits);
+  choice.terms = config.folds;
+  if (!config.makes_dv) {
+    const hopper::BackwardConfig dv = hopper::dv_config(config, problem, limits);
+    choice.dv_kernel = dv;
+    choice.terms |= dv.folds;
+  }
+  overlap_prepare(choice, problem, limits);
+  return choice;
+}
+
+BackwardChoice plan_wide(const Problem& problem, const DeviceLimits& limits) {
   using Result = hopper::WideConfig::Result;
   BackwardChoice choice =
-      plan_backward(hopper::wide_config(problem, limits, Result::dk), problem, limits);
+      plan_main_kernel(hopper::wide_config(problem, limits, Result::dk), 1, problem, limits);
   choice.dv_kernel = hopper::wide_config(problem, limits, Result::dv);
   const hopper::WideConfig dq = hopper::wide_config(problem, limits, Result::dq);
   choice.dq_kernel = dq;
@@ -190,24 +198,31 @@ BackwardChoice plan_wide_backward(const Problem& problem, const DeviceLimits& li
   return choice;
 }
 
+BackwardChoice plan_portable(const Problem& problem, const DeviceLimits& limits, int planes) {
+  portable::BackwardConfig config = portable::backward_config(problem, limits, planes);
+  BackwardChoice choice = plan_summing_kernel(config, problem, limits);
+  choice.column_blocks = config.chunks();
+  if (!config.makes_dv) choice.dv_kernel = portable::dv_config(config, limits);
+  return choice;
+}
+
 }  // namespace
 
 BackwardChoice choose_backward(const Problem& problem, const DeviceLimits& limits, int planes) {
-  const hopper::Kernels kernels = hopper::kernels_for(problem, limits, planes);
-  const bool tuned = kernels == hopper::Kernels::usual;
-  BackwardChoice backward =
-      tuned ? plan_backward(hopper::backward_config(problem, limits), problem, limits)
-      : kernels == hopper::Kernels::wide
-          ? plan_wide_backward(problem, limits)
-          : plan_backward(portable::backward_config(problem, limits, planes), problem, limits);
+  using hopper::Kernels;
+  const Kernels kernels = hopper::kernels_for(problem, limits, planes);
+  BackwardChoice backward = kernels == Kernels::usual  ? plan_hopper(problem, limits)
+                            : kernels == Kernels::wide ? plan_wide(problem, limits)
+                                                       : plan_portable(problem, limits, planes);
   for (int which = 0; which < 2; ++which) {
     const auto& bias = problem.bias.at(which);
     if (!bias || !bias->gradient) continue;
-    backward.bias.at(which) =
-        tuned ? plan_bias_gradient(hopper::bias_gradient_config(problem, limits, which),
-                                   bias->shape, problem, limits)
-              : plan_bias_gradient(portable::bias_gradient_config(problem, planes), bias->shape,
-                                   problem, limits);
+    const auto plan = [&](const auto& config) {
+      return plan_bias_gradient(config, bias->shape, problem, limits);
+    };
+    backward.bias.at(which) = kernels == Kernels::usual
+                                  ? plan(hopper::bias_gradient_config(problem, limits, which))
+                                  : plan(portable::bias_gradient_config(problem, planes));
   }
   return backward;
 }

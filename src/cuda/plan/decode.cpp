@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 
+#include "cuda/plan/band.hpp"
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
 
@@ -33,12 +34,11 @@ bool gains_by_splitting(const Problem& problem, const DeviceLimits& limits) {
   constexpr double kMergeKeys = 900;
   const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), kMostRows);
   const double blocks = static_cast<double>(row_tiles) * problem.kv_heads * problem.sequences();
-  const i64 window = problem.band.left + problem.band.right;
-  const auto keys = static_cast<double>(std::min<i64>(mean_rows(problem, problem.k), window));
+  const double keys = band_reach(problem, 0, mean_rows(problem, problem.k));
   return keys * 2 * blocks / limits.multiprocessors + kMergeKeys < keys;
 }
 
-/// With no heads to pack and no keys to split, they also start and end their items more cheaply.
+/// With no heads to pack and no keys to split, the other kernels start and end items more cheaply.
 bool has_only_small_jobs(const Problem& problem, const DeviceLimits& limits) {
   constexpr i64 kSmallElements = 1 << 16;
   return problem.group() == 1 && !problem.paging && problem.kv_type != Scalar::float8_e4m3 &&
@@ -114,10 +114,10 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
   return config;
 }
 
-/// The most tiles of keys that one sequence can see.
+/// The most tiles of keys that one sequence can see. Its window may start anywhere in the first.
 int most_tiles(const Problem& problem, int keys) {
-  const i64 window = problem.band.left + problem.band.right + problem.q.rows + keys - 1;
-  return std::max(ceil_div(static_cast<int>(std::min<i64>(problem.k.rows, window)), keys), 1);
+  const int reach = band_reach(problem, problem.q.rows + keys - 1, problem.k.rows);
+  return std::max(ceil_div(reach, keys), 1);
 }
 
 i64 most_jobs(const Problem& problem, int queries) {
@@ -150,14 +150,13 @@ int blocks_per_sm(const Problem& problem, const Config& config, const Line& line
       problem.ragged() || problem.deterministic
           ? line.jobs <= teams && line.jobs * line.tiles <= kShortShare * teams
           : line.jobs <= 4 * teams;
-  // Each block also takes 1 KB for the system.
-  const bool two_fit = 2 * config.shared_bytes() + 1024 <= limits.shared_bytes;
+  const bool two_fit = config.shared_bytes() <= limits.shared_bytes_each(2);
   const bool one_will_do =
       is_light && starts_seldom && fills(teams * members, limits.multiprocessors);
   return two_fit && !one_will_do ? 2 : 1;
 }
 
-/// Those that the GPU holds at once, or enough for a few turns if that leaves it fuller.
+/// The teams that the GPU holds at once, or enough for a few turns if that leaves it fuller.
 int teams_for(i64 members, i64 resident) {
   constexpr int kMostTurns = 4;
   int turns = 1;
@@ -167,8 +166,9 @@ int teams_for(i64 members, i64 resident) {
   return static_cast<int>(std::max<i64>(turns * resident / members, 1));
 }
 
-// These three are given those teams.
+// Three ways to divide the line. Each is given a division with `teams_for`, and may change that.
 
+/// For lengths that only the device knows, and for jobs that do not come out even.
 void divide_evenly(Division& division, const Line& line) {
   division.job_overhead = kJobOverhead;
   if (line.is_small(8 * i64{division.teams}) || division.teams == 1) {
@@ -182,6 +182,7 @@ void divide_evenly(Division& division, const Line& line) {
   if (division.fixed_part == 0) division.most_parts = division.teams;
 }
 
+/// For results that must not depend on the rest of the batch.
 void divide_by_own_length(Division& division, const Line& line, int tile_keys) {
   constexpr int kLeastPartKeys = 512;
   division.fixed_part = ceil_div(kLeastPartKeys, tile_keys);

@@ -18,8 +18,6 @@ constexpr int kRegisters = 65536;
 constexpr int kMostThreads = 1536;
 constexpr int kMostBlocks = 16;
 constexpr int kFirstWithClusters = 90;
-/// The driver takes this much shared memory for each block.
-constexpr int kReservedSharedBytes = 1024;
 /// What the teams of a multiprocessor should have asked for ahead. On an H100, less leaves memory
 /// idle, and three times as much is 5% slower.
 constexpr int kBytesAhead = 24 * 1024;
@@ -130,8 +128,7 @@ RowTiling completed(RowsConfig config, const Style& style, const DeviceLimits& l
   tiling.blocks = clamped(lesser(fit, wanted), 1, kMostBlocks);
 
   if (style.stays) {
-    const int room = (limits.shared_bytes + kReservedSharedBytes) / tiling.blocks -
-                     kReservedSharedBytes - config.ring_at();
+    const int room = limits.shared_bytes_each(tiling.blocks) - config.ring_at();
     int depth = ceil_div(kBytesAhead, tiling.blocks * config.stage_bytes());
     // A few warps alone on a multiprocessor have nothing to do while they wait for their cluster.
     if (config.sums_columns() && tiling.cluster > 1) depth = greater(depth, 2);

@@ -60,12 +60,11 @@ const Driver::Gpu& Driver::gpu(int device) const {
                                         ", but the number of GPUs is " +
                                         std::to_string(gpus_.size()));
   }
-  const int architecture = gpus_[device].limits.architecture;
-  if (architecture < kOldestArchitecture) {
+  const DeviceLimits& limits = gpus_[device].limits;
+  if (limits.architecture < kOldestArchitecture) {
     throw Error(Error::Kind::unsupported,
                 "cuda:" + std::to_string(device) + " has compute capability " +
-                    std::to_string(architecture / 10) + "." + std::to_string(architecture % 10) +
-                    ", but Rapt needs 8.0 (Ampere) or later");
+                    limits.compute_capability() + ", but Rapt needs 8.0 (Ampere) or later");
   }
   return gpus_[device];
 }

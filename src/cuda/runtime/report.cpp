@@ -14,9 +14,8 @@ void describe_gpu(std::ostream& text, const Driver& driver, int device) {
   text << "GPU " << device << ": " << driver.name(device);
   try {
     const DeviceLimits& limits = driver.limits(device);
-    text << ", compute capability " << limits.architecture / 10 << "." << limits.architecture % 10
-         << ", " << limits.multiprocessors << " multiprocessors, " << limits.shared_bytes / 1024
-         << " KB of shared memory";
+    text << ", compute capability " << limits.compute_capability() << ", " << limits.multiprocessors
+         << " multiprocessors, " << limits.shared_bytes / 1024 << " KB of shared memory";
     for (const NamedGpu& named : kNamedGpus) {
       const DeviceLimits known = named.limits();
       if (known.architecture == limits.architecture && known.l2_bytes == limits.l2_bytes &&
