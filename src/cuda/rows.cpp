@@ -20,14 +20,12 @@ class Launcher {
         rule_(problem.rule),
         order_(problem.mask_order),
         plan_(plan) {
-    const std::vector<KernelSpec> specs = kernels_of(plan_);
-    std::vector<const Kernel*> kernels(specs.size());
-    load_kernels(device_, specs, kernels);
+    load_kernels(device_, kernels_of(plan_));
 
     // Clusters cannot straddle groups of multiprocessors, so fewer may fit than the plan counts on.
     const RowTiling& tiling = plan_.main.tiling;
     if (tiling.cluster > 1 && tiling.depth > 0) {
-      const int resident = resident_clusters(device_, *kernels.front(), tiling.cluster);
+      const int resident = resident_clusters(device_, spec_of(plan_.main), tiling.cluster);
       const int groups = groups_of(plan_.main, rule_, resident);
       plan_.groups = plan_.main.sums_columns() ? lesser(plan_.groups, groups) : groups;
     }

@@ -7,7 +7,6 @@
 #include <cstdlib>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "cuda/attention/inputs.hpp"
 #include "cuda/attention/passes.hpp"
@@ -84,13 +83,13 @@ class Attention final : public Backend {
     with_lse.lse.present = true;
     forward_bytes_ = std::max(rehearse(typical), rehearse(with_lse));
     if (problem.training) {
-      backward_bytes_ =
-          rehearse(typical, {typical.out, {}, typical.q, typical.k, typical.v, typical.bias, {}});
+      backward_bytes_ = rehearse(typical, {.dout = typical.out,
+                                           .dq = typical.q,
+                                           .dk = typical.k,
+                                           .dv = typical.v,
+                                           .dbias = typical.bias});
     }
-    if (problem.sequences() == 0) return;
-    const std::vector<KernelSpec> specs = choice_.kernels();
-    std::vector<const Kernel*> kernels(specs.size());
-    load_kernels(problem.device.index, specs, kernels);
+    if (problem.sequences() > 0) load_kernels(problem.device.index, choice_.kernels());
   }
 
   [[nodiscard]] std::size_t saved_bytes() const override {

@@ -204,9 +204,13 @@ void run_backward(Call& call, const Problem& problem, const AttentionChoice& cho
                   .dv = call.output(gradients.dv, shapes.v)};
   Saved(problem).locate(operands.saved, tensors.results);
   inputs.for_each_set(choice, [&](const KernelSet& set) {
-    const LengthLimits done = run_short_backward(
-        call, problem, choice.few_keys, operands, inputs, tensors.results.out,
-        {{}, gradients.dlse, tensors.dq, tensors.dk, tensors.dv, gradients.dbias, {}});
+    const LengthLimits done =
+        run_short_backward(call, problem, choice.few_keys, operands, inputs, tensors.results.out,
+                           {.dlse = gradients.dlse,
+                            .dq = tensors.dq,
+                            .dk = tensors.dk,
+                            .dv = tensors.dv,
+                            .dbias = gradients.dbias});
     if (!set.backward) return;
     Backward(call, problem, *set.backward, inputs, tensors)
         .run(Schedules(call, problem, operands, done), gradients);

@@ -75,7 +75,7 @@ void Call::copy(const CopyParams& params) const {
 }
 
 void Call::clear(void* data, std::size_t bytes) const {
-  if (queue_ && bytes > 0) queue_->clear(data, bytes);
+  if (queue_) queue_->clear(data, bytes);
 }
 
 void Call::map(Source& source, int columns, const TileShape& tile) const {

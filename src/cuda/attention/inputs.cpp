@@ -1,7 +1,5 @@
 #include "cuda/attention/inputs.hpp"
 
-#include "cuda/plan/scores.hpp"
-
 namespace rapt::cuda {
 namespace {
 

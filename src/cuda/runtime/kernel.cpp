@@ -143,11 +143,10 @@ const Kernel& load_kernel(int device, const KernelSpec& spec) {
   return kernel;
 }
 
-void load_kernels(int device, std::span<const KernelSpec> specs, std::span<const Kernel*> kernels) {
+void load_kernels(int device, std::span<const KernelSpec> specs) {
   std::vector<std::future<void>> loads;
-  for (std::size_t index = 0; index < specs.size(); ++index) {
-    Kernel& kernel = Registry::get().kernel(device, specs[index]);
-    kernels[index] = &kernel;
+  for (const KernelSpec& spec : specs) {
+    Kernel& kernel = Registry::get().kernel(device, spec);
     if (!kernel.loaded()) loads.push_back(std::async(std::launch::async, &Kernel::load, &kernel));
   }
   for (std::future<void>& load : loads) load.get();

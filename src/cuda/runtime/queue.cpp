@@ -89,11 +89,12 @@ void Queue::launch_with(const Kernel& kernel, const void* params,
   }
 }
 
-int resident_clusters(int device, const Kernel& kernel, int cluster) {
+int resident_clusters(int device, const KernelSpec& spec, int cluster) {
   if (const NamedGpu* named = named_gpu_at(device)) return named->multiprocessors / cluster;
+  const Kernel& kernel = load_kernel(device, spec);
   const Queue makes_context_current(device, nullptr);
   CUlaunchAttribute attribute = cluster_attribute(cluster);
-  const CUlaunchConfig config = launch_config(kernel.spec(), cluster, nullptr, {&attribute, 1});
+  const CUlaunchConfig config = launch_config(spec, cluster, nullptr, {&attribute, 1});
   const Driver& driver = Driver::get();
   int clusters = 0;
   driver.check(driver.cuOccupancyMaxActiveClusters(&clusters, kernel.function(), &config),

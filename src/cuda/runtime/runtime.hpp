@@ -51,11 +51,11 @@ class Kernel;
 /// From memory, else from the disk cache, else compiled. Thread-safe; a hit does not allocate.
 const Kernel& load_kernel(int device, const KernelSpec& spec);
 
-/// Compiles, side by side, those of `specs` that `load_kernel` would have to.
-void load_kernels(int device, std::span<const KernelSpec> specs, std::span<const Kernel*> kernels);
+/// Loads several, and compiles side by side those that need it.
+void load_kernels(int device, std::span<const KernelSpec> specs);
 
 /// How many clusters of this many blocks the GPU holds at once. Needs compute capability 9.0.
-int resident_clusters(int device, const Kernel& kernel, int cluster);
+int resident_clusters(int device, const KernelSpec& spec, int cluster);
 
 struct LaunchOptions {
   unsigned blocks = 1;
@@ -95,7 +95,7 @@ struct TensorMapSpec {
   u64 extents[4];
   u64 byte_strides[3];  ///< Of axes 1 to 3.
   u32 box[4];
-  int swizzle_bytes;  ///< 0, 32, 64 or 128.
+  int swizzle_bytes;  ///< 64 or 128.
 
   bool operator==(const TensorMapSpec&) const = default;
 };

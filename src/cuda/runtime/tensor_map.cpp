@@ -11,16 +11,10 @@
 namespace rapt::cuda {
 namespace {
 
-/// Copies move bits, so the type matters only to reductions, which are all in float.
+/// Maps are used only for copies, so any type of the right size will do.
 CUtensorMapDataType data_type(int element_bytes) {
   if (element_bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   return element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
-}
-
-CUtensorMapSwizzle swizzle(int bytes) {
-  if (bytes == 0) return CU_TENSOR_MAP_SWIZZLE_NONE;
-  if (bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
-  return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
 }
 
 std::string describe(const TensorMapSpec& spec) {
@@ -46,7 +40,8 @@ TensorMap ask_driver(const TensorMapSpec& spec) {
   const CUresult result = driver.cuTensorMapEncodeTiled(
       reinterpret_cast<CUtensorMap*>(&map), data_type(spec.element_bytes), extents.size(),
       const_cast<void*>(spec.data), extents.data(), strides.data(), spec.box, kEveryElement.data(),
-      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(spec.swizzle_bytes),
+      CU_TENSOR_MAP_INTERLEAVE_NONE,
+      spec.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) driver.fail(result, describe(spec));
   return map;

@@ -1,6 +1,8 @@
 // Which calls reach the decode kernel, and what their plans must satisfy.
+#include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

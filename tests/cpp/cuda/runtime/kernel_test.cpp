@@ -209,18 +209,16 @@ TEST_F(Runtime, LoadsSeveralDuringGraphCapture) {
   driver.capturing = true;
   const FillConfig other = fresh();
   const std::array specs{spec, spec_of(other), spec};
-  std::array<const Kernel*, 3> kernels{};
-  load_kernels(kHopper, specs, kernels);
-  EXPECT_EQ(kernels[0], kernels[2]);
-  EXPECT_EQ(kernels[1], &load_kernel(kHopper, specs[1]));
+  load_kernels(kHopper, specs);
+  EXPECT_EQ(driver.loads, 2);
+  for (const KernelSpec& each : specs) load_kernel(kHopper, each);
   EXPECT_EQ(driver.loads, 2);
 }
 
 TEST_F(Runtime, CompileErrorReachesTheCaller) {
   const FillConfig bad{.value = -1};
   const std::array specs{spec, spec_of(bad)};
-  std::array<const Kernel*, 2> kernels{};
-  EXPECT_THAT([&] { load_kernels(kHopper, specs, kernels); }, fails_with("negative value"));
+  EXPECT_THAT([&] { load_kernels(kHopper, specs); }, fails_with("negative value"));
 }
 
 TEST_F(Runtime, UnknownGpuGetsPtx) {
