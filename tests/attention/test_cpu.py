@@ -7,7 +7,18 @@ import sys
 
 import pytest
 import torch
-from cases import BF16, FP16, FP32, Case, check, check_case, random_dout, require_same, run
+from cases import (
+    BF16,
+    FP16,
+    FP32,
+    Case,
+    check,
+    check_case,
+    random_dlse,
+    random_dout,
+    require_same,
+    run,
+)
 
 import rapt
 
@@ -54,6 +65,8 @@ def set_threads():
         # More tiles than a block holds.
         Case(sq=1100, sk=70, h=1, d=16),
         Case(sq=81, sk=72, d=17, dv=1, causal=True, **EVERYTHING),
+        # Gradients that cancel only if the output is restored exactly.
+        Case(sq=40, sk=1, d=40, dropout_p=0.3),
     ],
     ids=str,
 )
@@ -85,6 +98,17 @@ def test_a_large_bias_leaves_the_spare_lanes_of_a_tile_empty():
     arguments = Case(sq=37, bias="k", bias_dtype=FP32).arguments(CPU)
     arguments["bias"].detach().add_(128)
     check(arguments)
+
+
+@pytest.mark.parametrize("sq", [3, 70])
+def test_an_empty_row_ignores_the_gradient_of_its_lse(sq):
+    """Merging two LSEs of -inf with `logaddexp` sends NaN back."""
+    arguments = Case(sq=sq, sk=70, mask="qk", bias="qk").arguments(CPU)
+    arguments["mask"][..., 1, :] = False
+    dlse = random_dlse(arguments)
+    clean = check(arguments, dlse=dlse)
+    dlse[..., 1] = math.nan
+    require_same(run(arguments, random_dout(arguments), dlse), clean)
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS[:-1])

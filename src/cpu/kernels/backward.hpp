@@ -151,10 +151,12 @@ class BackwardKernel {
     store(tile.maximum + last_vector, splat(kInfinity));
     store(tile.weight + last_vector, Floats{});
     for_each_query([&](int lane, int head, int row, i64 index) {
-      if (call_.gradients.dlse.present)
-        tile.delta[lane] -= per_row(call_.gradients.dlse, head, row);
       const SavedRow terms =
           call_.operands.saved != nullptr ? call_.saved_row(index) : from_lse(head, row);
+      // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
+      if (call_.gradients.dlse.present && (terms.weight != 0 || terms.sink_probability != 0)) {
+        tile.delta[lane] -= per_row(call_.gradients.dlse, head, row);
+      }
       tile.maximum[lane] = terms.maximum;
       tile.weight[lane] = terms.weight;
       if (call_.sink_terms != nullptr) {
