@@ -26,14 +26,13 @@ Batch::Batch(const Problem& problem, const Operands& operands, const Context& co
   by_size_.reserve(sequences_.size());
   for (const Sequence& sequence : sequences_) {
     by_size_.push_back(&sequence);
-    // Even one query or key costs about as much as a vector of them.
-    operations += (sequence.q_rows + double{kLine}) * (sequence.k_rows + kLine);
+    operations += cost_of(sequence);
   }
   threads_ =
       thread_count(context, operations * problem.heads * (problem.head_dim + problem.value_dim));
   if (problem.ragged()) {
     std::ranges::sort(by_size_, std::greater{},
-                      [](const Sequence* sequence) { return area_of(*sequence); });
+                      [](const Sequence* sequence) { return cost_of(*sequence); });
   }
 
   if (operands.mask.present) {

@@ -46,11 +46,6 @@ class Batch {
   int threads_ = 1;
 };
 
-/// The scores of one head of a sequence, as an estimate of its cost.
-inline double area_of(const Sequence& sequence) {
-  return static_cast<double>(sequence.q_rows) * sequence.k_rows;
-}
-
 void forward(const Batch& batch);
 void backward(const Batch& batch, const GradientOperands& gradients);
 

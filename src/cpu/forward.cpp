@@ -4,6 +4,7 @@
 // in decoding, its keys are split at fixed places instead. Neither choice lets the thread count or
 // the rest of the batch change a bit of the result.
 #include "cpu/batch.hpp"
+#include "cpu/scratch.hpp"
 
 namespace rapt::cpu {
 namespace {

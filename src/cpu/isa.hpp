@@ -14,6 +14,9 @@ namespace rapt::cpu {
 /// own: those of `avx512_bf16` use it when their call says so.
 enum class Isa : std::uint8_t { generic, avx2, avx512, avx512_bf16, amx };
 
+/// Floats in the widest vector, and in a cache line.
+inline constexpr int kLine = 16;
+
 /// The widest set that this processor runs and that `RAPT_CPU_ISA` allows.
 Isa active_isa();
 

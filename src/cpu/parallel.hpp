@@ -1,13 +1,10 @@
-// Threads, and the scratch memory that they work in.
+// Sharing work among threads.
 #pragma once
 
-#include <cstddef>
-#include <memory>
 #include <vector>
 
 #include <rapt/tensor.hpp>
 
-#include "cpu/huge_pages.hpp"
 #include "rules/basics.hpp"
 
 #ifdef _OPENMP
@@ -64,34 +61,5 @@ std::vector<i64> runs_of(i64 count, int threads, Cost cost) {
   starts.push_back(count);
   return starts;
 }
-
-/// Uninitialised floats in `slices` equal parts, each starting on a cache line.
-class Scratch {
- public:
-  Scratch(i64 slices, i64 floats_each) : pitch_(round_up(floats_each, kLine)) {
-    const auto floats = static_cast<std::size_t>(slices * pitch_);
-    if (floats == 0) return;
-    // Aligned by hand: glibc's aligned allocation cannot reuse a freed block of the same size.
-    std::size_t bytes = (floats + kLine) * sizeof(float);
-    memory_.reset(::operator new(bytes));
-    void* start = memory_.get();
-    prefer_huge_pages({start, bytes});
-    data_ = static_cast<float*>(
-        std::align(kLine * sizeof(float), floats * sizeof(float), start, bytes));
-  }
-
-  float* operator[](i64 slice) const { return data_ + slice * pitch_; }
-
- private:
-  static constexpr int kLine = 16;
-
-  struct Delete {
-    void operator()(void* memory) const { ::operator delete(memory); }
-  };
-
-  i64 pitch_;
-  std::unique_ptr<void, Delete> memory_;
-  float* data_ = nullptr;
-};
 
 }  // namespace rapt::cpu

@@ -4,19 +4,20 @@
 #include <algorithm>
 #include <functional>
 
+#include "cpu/convert.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/scratch.hpp"
 
 namespace rapt::cpu {
 namespace {
 
-constexpr int kPadding = 16;
 /// An element costs about as much as this many multiply-adds of a matrix product.
 constexpr double kOperationsPerElement = 8;
 
 class CpuRows final : public RowBackend {
  public:
   explicit CpuRows(const RowProblem& problem)
-      : problem_(problem), padded_width_(round_up(problem.rule.width, kPadding)) {}
+      : problem_(problem), padded_width_(round_up(problem.rule.width, kLine)) {}
 
   [[nodiscard]] std::size_t forward_workspace_bytes() const override { return 0; }
   [[nodiscard]] std::size_t backward_workspace_bytes() const override { return 0; }
@@ -51,13 +52,17 @@ class CpuRows final : public RowBackend {
         std::transform(total, total + padded_width_, sums[2 * task + parameter], total,
                        std::plus{});
       }
-      dispatch([&]<Isa isa> { write_parameter<isa>(total, problem_.rule.width, gradient); });
+      store_floats(total, elements_of(gradient));
     };
     if (problem_.weight_gradient) add_up(0, gradients.weight);
     if (problem_.bias_gradient) add_up(1, gradients.bias);
   }
 
  private:
+  [[nodiscard]] Elements elements_of(const RowTensor& parameter) const {
+    return {parameter.data, parameter.type, parameter.column, problem_.rule.width};
+  }
+
   [[nodiscard]] i64 task_rows(int least) const {
     constexpr int kMostTasks = 256;
     constexpr int kLeastElements = 8192;
@@ -76,7 +81,7 @@ class CpuRows final : public RowBackend {
       if (from.data == nullptr) {
         std::fill_n(parameters[slice], padded_width_, absent);
       } else {
-        dispatch([&]<Isa isa> { read_parameter<isa>(from, rule.width, parameters[slice]); });
+        load_floats(elements_of(from), parameters[slice]);
       }
       return parameters[slice];
     };

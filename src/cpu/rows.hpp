@@ -25,11 +25,4 @@ void rows_forward(const RowTask& task);
 template <Isa>
 void rows_backward(const RowTask& task);
 
-/// Converts between a parameter, or its gradient, and a padded row of floats.
-template <Isa>
-void read_parameter(const RowTensor& from, int width, float* to);
-
-template <Isa>
-void write_parameter(const float* from, int width, const RowTensor& to);
-
 }  // namespace rapt::cpu

@@ -1,4 +1,4 @@
-// The work that the schedulers (forward.cpp, backward.cpp) hand to the kernels.
+// The work that the schedulers (forward.cpp, chains.cpp) hand to the kernels.
 #pragma once
 
 #include "cpu/isa.hpp"
@@ -231,10 +231,6 @@ struct BackwardTask {
 template <Isa>
 void run_backward(const BackwardCall& call, const BackwardTask* tasks, i64 count, Arena scratch,
                   float* own_sums);
-
-/// Rounds `count` floats into a tensor, `stride` elements apart from `offset` on.
-template <Isa>
-void store_floats(const float* from, int count, const Strided& to, i64 offset, i64 stride);
 
 /// How many query tiles of `floats` each make a block that stays in or near a core's second-level
 /// cache. Even where that cache is smaller, packing each tile of keys less often pays.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cpu/isa.hpp"
 
 namespace rapt::cpu {
 
@@ -14,8 +15,6 @@ inline constexpr int kTile = MaskBits::kCellSide;
 inline constexpr int kMaxBlockTiles = 16;
 /// With no more queries than this for a key head, products run along the head instead.
 inline constexpr int kFewQueries = 4;
-/// Floats in the widest vector, and in a cache line.
-inline constexpr int kLine = 16;
 
 /// Queries that share a key head: lane `h * rows.size() + r` is row r of head h.
 struct QueryTile {
@@ -61,6 +60,12 @@ class Tiling {
   int heads_each_;
   int head_tiles_;
 };
+
+/// An estimate for one head of a sequence, in scores. Even one query or key costs about as much as
+/// a vector of them.
+constexpr double cost_of(const Sequence& sequence) {
+  return (sequence.q_rows + double{kLine}) * (sequence.k_rows + kLine);
+}
 
 struct Place {
   BatchIndex batch;

@@ -322,24 +322,4 @@ void rows_backward<RAPT_ISA::kIsa>(const RowTask& task) {
   RAPT_ISA::run<true>(task);
 }
 
-template <>
-void read_parameter<RAPT_ISA::kIsa>(const RowTensor& from, int width, float* to) {
-  RAPT_ISA::with_element(from.type, [&]<class T> {
-    for (int column = 0; column < width; column += RAPT_ISA::kLanes) {
-      const T* first = static_cast<const T*>(from.data) + column * from.column;
-      RAPT_ISA::store(to + column, RAPT_ISA::load(first, from.column, width - column));
-    }
-  });
-}
-
-template <>
-void write_parameter<RAPT_ISA::kIsa>(const float* from, int width, const RowTensor& to) {
-  RAPT_ISA::with_element(to.type, [&]<class T> {
-    for (int column = 0; column < width; column += RAPT_ISA::kLanes) {
-      T* first = static_cast<T*>(to.data) + column * to.column;
-      RAPT_ISA::store(first, to.column, width - column, RAPT_ISA::load(from + column));
-    }
-  });
-}
-
 }  // namespace rapt::cpu
