@@ -28,6 +28,32 @@ auto with_input_element(Scalar type, Function function) {
   return with_element(type, function);
 }
 
+// GCC 12 converts between these types one lane at a time.
+
+/// Each lane must fit a signed byte.
+inline Bytes narrow(Ints value) {
+#if RAPT_X86_BITS == 512
+  return std::bit_cast<Bytes>(_mm512_maskz_cvtepi32_epi8(0xffff, std::bit_cast<__m512i>(value)));
+#elif RAPT_X86_BITS == 256
+  const auto all = std::bit_cast<__m256i>(value);
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  return std::bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+#else
+  return __builtin_convertvector(value, Bytes);
+#endif
+}
+
+inline Ints widen(Bytes value) {
+#if RAPT_X86_BITS == 512
+  return std::bit_cast<Ints>(_mm512_maskz_cvtepi8_epi32(0xffff, std::bit_cast<__m128i>(value)));
+#elif RAPT_X86_BITS == 256
+  return std::bit_cast<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(std::bit_cast<i64>(value))));
+#else
+  return __builtin_convertvector(value, Ints);
+#endif
+}
+
 inline Words widen(Shorts value) {
 #if RAPT_X86_BITS == 512
   return std::bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, std::bit_cast<__m256i>(value)));

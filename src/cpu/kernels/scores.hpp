@@ -3,42 +3,11 @@
 #pragma once
 
 #include "cpu/kernels/exponential.hpp"
+#include "cpu/kernels/lane_bits.hpp"
 #include "cpu/kernels/multiplier.hpp"
 #include "rules/floats.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
-
-/// The bits of a mask or of dropout for one tile: for each block of 16 keys, a word for each query
-/// that has the query's bits where row 0 of a bit block has its own.
-struct LaneBits {
-  static constexpr int kBlocks = kTile / kBlockSide;
-  u32 words[kBlocks][kTile + kBlockSide];  ///< A whole block of rows can be put at any lane.
-
-  /// Which lanes of a vector of scores have a bit of 0.
-  [[nodiscard, gnu::always_inline]] Ints unset(int key, int lane) const {
-    static constexpr u32 kBits[kBlockSide] = {
-        1U << bit_of(0, 0),  1U << bit_of(0, 1),  1U << bit_of(0, 2),  1U << bit_of(0, 3),
-        1U << bit_of(0, 4),  1U << bit_of(0, 5),  1U << bit_of(0, 6),  1U << bit_of(0, 7),
-        1U << bit_of(0, 8),  1U << bit_of(0, 9),  1U << bit_of(0, 10), 1U << bit_of(0, 11),
-        1U << bit_of(0, 12), 1U << bit_of(0, 13), 1U << bit_of(0, 14), 1U << bit_of(0, 15)};
-    const auto index = static_cast<u32>(key);
-    return (read<Words>(words[index / kBlockSide] + lane) & kBits[index % kBlockSide]) == 0;
-  }
-
-  /// Puts `value` wherever the bit is 0.
-  [[gnu::noinline]] void fill_unset(Matrix tile, int keys, int lanes, float value) const {
-    for (int key = 0; key < keys; ++key) {
-      for (int lane = 0; lane < lanes; lane += kLanes) {
-        store(tile[key] + lane, unset(key, lane) ? splat(value) : load(tile[key] + lane));
-      }
-    }
-  }
-};
-
-/// Stands for `LaneBits` that are all set.
-struct AllSet {
-  static constexpr bool unset(int /*key*/, int /*lane*/) { return false; }
-};
 
 /// Replaces each vector of a tile with `function(vector, key, lane)`.
 template <class Function>
@@ -124,36 +93,15 @@ class TileRules {
     }
     if (problem.has_alibi) add_alibi(tile, keys);
     if (!sequence_->keys_of_all(tile_.rows).covers(keys)) hide_outside_band(tile, keys);
-    if ((mask_flags(keys) & kAnyHidden) != 0) hide_masked(tile, keys);
+    if ((mask_flags(keys) & kAnyHidden) != 0) {
+      mask_bits(call_->mask, sequence_->batch, tile_, keys)
+          .fill_unset(tile, keys.size(), lanes(), -kInfinity);
+    }
   }
 
   /// The scores that dropout keeps.
-  [[nodiscard, gnu::noinline, gnu::flatten]] LaneBits kept(const DropoutRule rule,
-                                                           Range keys) const {
-    constexpr int kWordsInBlockRow = LaneBits::kBlocks * kBlockWords;
-    const u64 key = *call_->operands.dropout_key;
-    const u32 sequence = sequence_->index;
-    const u32 first_column = keys.begin / kBlockSide;
-    LaneBits bits{};
-    int lane = 0;
-    for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
-      for (int row = tile_.rows.begin; row < tile_.rows.end; row += kBlockSide) {
-        u32 words[kWordsInBlockRow];
-#pragma GCC unroll 2
-        for (u32 first = 0; first < kWordsInBlockRow; first += kLanes) {
-          const Words i = std::bit_cast<Words>(lane_numbers()) + first;
-          write(words + first,
-                rule.keep_words<high_products>(key, sequence, head, row / kBlockSide,
-                                               first_column + i / kBlockWords, i % kBlockWords));
-        }
-        const int rows = lesser(tile_.rows.end - row, kBlockSide);
-        for (int block = 0; block < LaneBits::kBlocks; ++block) {
-          spread(words + block * kBlockWords, bits.words[block] + lane);
-        }
-        lane += rows;
-      }
-    }
-    return bits;
+  [[nodiscard]] LaneBits kept(const DropoutRule& rule, Range keys) const {
+    return dropout_bits(rule, *call_->operands.dropout_key, sequence_->index, tile_, keys);
   }
 
   /// Adds a tile of the scores' gradient to float32 sums in the shape of a bias.
@@ -177,18 +125,6 @@ class TileRules {
   }
 
  private:
-  /// Gives each row of a bit block a word.
-  static void spread(const u32* block, u32* to) {
-    static_assert(word_of(1) == 1 && bit_of(1, 0) == 0);
-    u32 words[kBlockWords];
-    std::memcpy(words, block, sizeof words);
-    std::memcpy(to, words, sizeof words);
-#pragma omp simd
-    for (int word = 0; word < kBlockWords; ++word) {
-      to[kBlockWords + word] = words[word] >> bit_of(kBlockWords, 0);
-    }
-  }
-
   [[nodiscard]] Rows bias_rows(const Strided& bias, Range keys) const {
     return {bias, sequence_->batch, tile_, 0, keys.size(), keys.begin};
   }
@@ -302,24 +238,6 @@ class TileRules {
         store(tile[key] + lane, key > last ? splat(-kInfinity) : score);
       }
     }
-  }
-
-  [[gnu::noinline]] void hide_masked(Matrix tile, Range keys) const {
-    const MaskBits mask = call_->mask;
-    LaneBits bits{};
-    int lane = 0;
-    for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
-      const i64 matrix = mask.matrix_of(sequence_->batch, head);
-      for (int row = tile_.rows.begin; row < tile_.rows.end; row += kBlockSide) {
-        const int rows = lesser(tile_.rows.end - row, kBlockSide);
-        for (int block = 0; block * kBlockSide < keys.size(); ++block) {
-          spread(mask.block(matrix, row / kBlockSide, keys.begin / kBlockSide + block),
-                 bits.words[block] + lane);
-        }
-        lane += rows;
-      }
-    }
-    bits.fill_unset(tile, keys.size(), lanes(), -kInfinity);
   }
 
   const Call* call_ = nullptr;

@@ -1,0 +1,102 @@
+// The bit blocks of a mask or of dropout, rearranged for a tile with a lane for each query.
+#pragma once
+
+#include "cpu/kernels/simd.hpp"
+#include "cpu/tiles.hpp"
+
+namespace rapt::cpu::RAPT_ISA {
+
+/// For each block of 16 keys, a word for each query
+/// that has the query's bits where row 0 of a bit block has its own.
+struct LaneBits {
+  static constexpr int kBlocks = kTile / kBlockSide;
+  u32 words[kBlocks][kTile + kBlockSide];  ///< A whole block of rows can be put at any lane.
+
+  /// Which lanes of a vector of scores have a bit of 0.
+  [[nodiscard, gnu::always_inline]] Ints unset(int key, int lane) const {
+    static constexpr u32 kBits[kBlockSide] = {
+        1U << bit_of(0, 0),  1U << bit_of(0, 1),  1U << bit_of(0, 2),  1U << bit_of(0, 3),
+        1U << bit_of(0, 4),  1U << bit_of(0, 5),  1U << bit_of(0, 6),  1U << bit_of(0, 7),
+        1U << bit_of(0, 8),  1U << bit_of(0, 9),  1U << bit_of(0, 10), 1U << bit_of(0, 11),
+        1U << bit_of(0, 12), 1U << bit_of(0, 13), 1U << bit_of(0, 14), 1U << bit_of(0, 15)};
+    const auto index = static_cast<u32>(key);
+    return (read<Words>(words[index / kBlockSide] + lane) & kBits[index % kBlockSide]) == 0;
+  }
+
+  /// Takes the words of a bit block, and gives each of its rows a word from `lane` on.
+  void put(int block, int lane, const u32* from) {
+    static_assert(word_of(1) == 1 && bit_of(1, 0) == 0);
+    u32* to = words[block] + lane;
+    u32 both[kBlockWords];
+    std::memcpy(both, from, sizeof both);
+    std::memcpy(to, both, sizeof both);
+#pragma omp simd
+    for (int word = 0; word < kBlockWords; ++word) {
+      to[kBlockWords + word] = both[word] >> bit_of(kBlockWords, 0);
+    }
+  }
+
+  /// Puts `value` wherever the bit is 0.
+  [[gnu::noinline]] void fill_unset(Matrix tile, int keys, int lanes, float value) const {
+    for (int key = 0; key < keys; ++key) {
+      for (int lane = 0; lane < lanes; lane += kLanes) {
+        store(tile[key] + lane, unset(key, lane) ? splat(value) : load(tile[key] + lane));
+      }
+    }
+  }
+};
+
+/// Stands for `LaneBits` that are all set.
+struct AllSet {
+  static constexpr bool unset(int /*key*/, int /*lane*/) { return false; }
+};
+
+/// Calls `body(head, block_row, lane)` for each row of bit blocks in a tile, in order.
+template <class Body>
+[[gnu::always_inline]] inline void for_each_block_row(QueryTile tile, Body body) {
+  int lane = 0;
+  for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
+    for (int row = tile.rows.begin; row < tile.rows.end; row += kBlockSide) {
+      body(head, row / kBlockSide, lane);
+      lane += lesser(tile.rows.end - row, kBlockSide);
+    }
+  }
+}
+
+/// The scores that dropout keeps.
+[[gnu::noinline, gnu::flatten]] inline LaneBits dropout_bits(const DropoutRule rule, u64 key,
+                                                             u32 sequence, QueryTile tile,
+                                                             Range keys) {
+  constexpr int kWordsInBlockRow = LaneBits::kBlocks * kBlockWords;
+  const u32 first_column = keys.begin / kBlockSide;
+  LaneBits bits{};
+  for_each_block_row(tile, [&](int head, int block_row, int lane) {
+    u32 words[kWordsInBlockRow];
+#pragma GCC unroll 2
+    for (u32 first = 0; first < kWordsInBlockRow; first += kLanes) {
+      const Words i = std::bit_cast<Words>(lane_numbers()) + first;
+      write(words + first,
+            rule.keep_words<high_products>(key, sequence, head, block_row,
+                                           first_column + i / kBlockWords, i % kBlockWords));
+    }
+    for (int block = 0; block < LaneBits::kBlocks; ++block) {
+      bits.put(block, lane, words + block * kBlockWords);
+    }
+  });
+  return bits;
+}
+
+/// The scores that a mask shows.
+[[gnu::noinline, gnu::flatten]] inline LaneBits mask_bits(const MaskBits mask, BatchIndex batch,
+                                                          QueryTile tile, Range keys) {
+  LaneBits bits{};
+  for_each_block_row(tile, [&](int head, int block_row, int lane) {
+    const i64 matrix = mask.matrix_of(batch, head);
+    for (int block = 0; block * kBlockSide < keys.size(); ++block) {
+      bits.put(block, lane, mask.block(matrix, block_row, keys.begin / kBlockSide + block));
+    }
+  });
+  return bits;
+}
+
+}  // namespace rapt::cpu::RAPT_ISA
