@@ -109,7 +109,7 @@ void check_per_sequence(const char* name, const std::optional<View>& view, const
 void check_descale(const char* name, const std::optional<View>& view, const Extents& batch,
                    int kv_heads) {
   if (!view) return;
-  check_like(name, *view, view->shape, DType::float32);
+  check_type(name, *view, DType::float32);
   Extents full = batch;
   full.push_back(kv_heads);
   if (!broadcasts(view->shape, full)) {

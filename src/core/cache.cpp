@@ -80,7 +80,7 @@ Extents describe_cache(const AppendInputs& in, const AppendOutputs& out, Append&
                             const char* descale_name, const std::optional<View>& descale) {
     const Heads& axes = tokens.axes;
     const i64 first = in.page_table ? cache.batch[0] : append.sequences;
-    check_like(name, view, {first, cache.rows, axes.heads, axes.dim}, view.dtype);
+    check_shape(name, view.shape, {first, cache.rows, axes.heads, axes.dim});
     check_descale(descale_name, descale, tokens.batch, axes.heads);
     return Transfer{tokens.tensor, rows_of(name, view, Access::write),
                     descale_of(descale_name, descale), axes.heads, axes.dim};

@@ -69,9 +69,17 @@ void check_same_type(std::string_view name, const View& view, std::string_view l
   }
 }
 
-void check_like(std::string_view name, const View& view, const Extents& shape, DType dtype) {
+void check_type(std::string_view name, const View& view, DType dtype) {
   if (view.dtype != dtype) bad_type(name, " has dtype ", view.dtype, ", but must be ", dtype);
-  if (view.shape != shape) bad_value(name, " has shape ", view.shape, ", but must be ", shape);
+}
+
+void check_shape(std::string_view name, const Extents& shape, const Extents& wanted) {
+  if (shape != wanted) bad_value(name, " has shape ", shape, ", but must be ", wanted);
+}
+
+void check_like(std::string_view name, const View& view, const Extents& shape, DType dtype) {
+  check_type(name, view, dtype);
+  check_shape(name, view.shape, shape);
 }
 
 void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes) {

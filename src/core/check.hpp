@@ -36,6 +36,7 @@ template <class... Parts>
 
 constexpr Scalar scalar_of(DType dtype) { return static_cast<Scalar>(dtype); }
 constexpr DType dtype_of(Scalar type) { return static_cast<DType>(type); }
+static_assert(scalar_of(DType::float8_e4m3) == Scalar::float8_e4m3, "Both list the same types");
 
 /// Whether `shape`, padded on the left with 1s, has on each axis 1 or the size of `full`.
 bool broadcasts(const Extents& shape, const Extents& full);
@@ -46,6 +47,8 @@ void check_float(std::string_view name, const View& view);
 void check_float_or_fp8(std::string_view name, const View& view);
 void check_same_type(std::string_view name, const View& view, std::string_view like_name,
                      const View& like);
+void check_type(std::string_view name, const View& view, DType dtype);
+void check_shape(std::string_view name, const Extents& shape, const Extents& wanted);
 void check_like(std::string_view name, const View& view, const Extents& shape, DType dtype);
 void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes);
 void check_context(const Context& context);
@@ -56,6 +59,10 @@ inline void check_presence(std::string_view name, bool given, bool planned) {
     bad_value(name, given ? " is given, but the plan was made without it"
                           : " is missing, but the plan was made with it");
   }
+}
+
+inline void check_training(bool training) {
+  if (!training) bad_value("training is false, but backward needs a plan made with it");
 }
 
 enum class Access : u8 { read, write };

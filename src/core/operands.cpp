@@ -66,9 +66,7 @@ MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signa
   check_presence("a packed mask", mask.has_value(), planned.has_value());
   MaskBits bits{.shape = signature.problem.mask.value_or(Shape{})};
   if (!mask || !planned) return bits;
-  if (mask->shape != planned->shape) {
-    bad_value("mask has shape ", mask->shape, ", but must be ", planned->shape);
-  }
+  check_shape("mask", mask->shape, planned->shape);
   check_buffer("the packed mask's buffer", mask->buffer, bits.bytes());
   bits.data = mask->buffer.data;
   return bits;
@@ -111,7 +109,7 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
 }
 
 GradientOperands Signature::operands(const AttentionGradients& gradients) const {
-  if (!problem.training) bad_value("training is false, but backward needs a plan made with it");
+  check_training(problem.training);
   const auto dbias = [](const char* name, const std::optional<View>& view,
                         const std::optional<BiasSpec>& spec, const std::optional<View>& bias) {
     const bool wanted = spec && spec->gradient;

@@ -85,7 +85,7 @@ std::optional<Scalar> parameter_type(std::string_view name, const OptionalView& 
   }
   if (!parameter) return std::nullopt;
   check_float(name, *parameter);
-  check_like(name, *parameter, {problem.rule.width}, parameter->dtype);
+  check_shape(name, parameter->shape, {problem.rule.width});
   return scalar_of(parameter->dtype);
 }
 
@@ -154,7 +154,7 @@ struct RowPlan::State {
 
   void backward(const RowOperands& operands, const ParameterGradients& gradients,
                 const Context& context) const {
-    if (!problem.training) bad_value("training is false, but backward needs a plan made with it");
+    check_training(problem.training);
     check_context(context);
     check_buffer("workspace", context.workspace, backend->backward_workspace_bytes());
     if (problem.rule.width > 0) backend->backward(operands, gradients, context);

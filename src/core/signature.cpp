@@ -75,6 +75,16 @@ Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& proble
   return batch;
 }
 
+/// Unused rows are cleared by the sequence beside them, so there has to be one.
+void check_rows_have_a_sequence(const Problem& problem) {
+  for (const auto& [name, side] : {std::pair{"q", problem.q}, std::pair{"k", problem.k}}) {
+    if (side.packed && side.rows > 0 && problem.sequences() == 0) {
+      bad_value("cu_seqlens_", name, " holds no sequence, but ", name, " has ", side.rows,
+                " rows; it needs at least two offsets");
+    }
+  }
+}
+
 void describe_descale(const AttentionInputs& in, const Extents& batch, Problem& problem) {
   problem.has_descale = in.q_descale || in.k_descale || in.v_descale;
   if (problem.has_descale && problem.kv_type != Scalar::float8_e4m3) {
@@ -160,9 +170,7 @@ std::optional<DropoutRule> dropout_rule(const AttentionInputs& in,
   if (p == 0) return std::nullopt;
   if (!in.dropout_key) bad_value("dropout_key is missing, but dropout_p is ", p, " and needs one");
   const View& key = *in.dropout_key;
-  if (key.dtype != DType::int64) {
-    bad_type("dropout_key has dtype ", key.dtype, ", but must be int64");
-  }
+  check_type("dropout_key", key, DType::int64);
   if (!std::ranges::all_of(key.shape, [](std::int64_t extent) { return extent == 1; })) {
     bad_value("dropout_key has shape ", key.shape, ", but must hold one value");
   }
@@ -194,11 +202,9 @@ Shape fit_to_scores(const char* name, const Extents& shape, const Extents& batch
     scores[-1] = result.columns;
     if (result.columns != 1) layout.k.limit = lesser(layout.k.limit, result.columns);
   }
-  for (int axis = 0; axis < shape.rank(); ++axis) {
-    if (shape[axis] != 1 && shape[axis] != scores[axis]) {
-      bad_value(name, " has shape ", shape, ", but each axis must be 1 or that of the scores, ",
-                scores);
-    }
+  if (!broadcasts(shape, scores)) {
+    bad_value(name, " has shape ", shape, ", but each axis must be 1 or that of the scores, ",
+              scores);
   }
   return result;
 }
@@ -252,7 +258,7 @@ void describe_per_head(const AttentionInputs& in, const Extents& batch, Problem&
   problem.has_sinks = in.sinks.has_value();
   if (in.sinks) {
     check_float("sinks", *in.sinks);
-    check_like("sinks", *in.sinks, heads, in.sinks->dtype);
+    check_shape("sinks", in.sinks->shape, heads);
   }
 }
 
@@ -282,6 +288,7 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& opti
   problem.training = options.training;
   describe_types(inputs, problem);
   const Extents batch_axes = describe_heads(inputs, options.layout, problem);
+  check_rows_have_a_sequence(problem);
   describe_descale(inputs, batch_axes, problem);
   if (options.training) check_trainable(problem);
   check_per_sequence("seqlens_q", inputs.seqlens_q, batch_axes);
@@ -309,13 +316,6 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& opti
   if (!problem.q.packed) lse_shape = batch_axes;
   lse_shape.push_back(problem.heads);
   lse_shape.push_back(problem.q.rows);
-
-  for (const auto& [name, side] : {std::pair{"q", problem.q}, std::pair{"k", problem.k}}) {
-    if (side.packed && side.rows > 0 && batch.sequences == 0) {
-      bad_value("cu_seqlens_", name, " holds no sequence, but ", name, " has ", side.rows,
-                " rows; it needs at least two offsets");
-    }
-  }
 }
 
 }  // namespace rapt

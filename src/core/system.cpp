@@ -26,12 +26,7 @@ std::string describe_cpu() {
 }  // namespace
 
 std::string describe_system() {
-  const std::string text = "Rapt: " RAPT_VERSION "\nCPU: " + describe_cpu() + "\n";
-#if RAPT_WITH_CUDA
-  return text + cuda::describe_runtime();
-#else
-  return text + "GPU: none; this copy of Rapt was built without CUDA: build it with RAPT_CUDA=ON\n";
-#endif
+  return "Rapt: " RAPT_VERSION "\nCPU: " + describe_cpu() + "\n" + cuda::describe_runtime();
 }
 
 Device named_gpu(std::string_view name) {
@@ -50,12 +45,6 @@ std::vector<std::string> gpu_names() {
   return names;
 }
 
-KernelCounts kernel_counts() {
-#if RAPT_WITH_CUDA
-  return cuda::kernel_counts();
-#else
-  return {};
-#endif
-}
+KernelCounts kernel_counts() { return cuda::kernel_counts(); }
 
 }  // namespace rapt

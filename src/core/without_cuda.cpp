@@ -3,6 +3,8 @@
 #include "core/cache.hpp"
 #include "core/check.hpp"
 #include "core/row_backend.hpp"
+#include "cuda/runtime/report.hpp"
+#include "cuda/runtime/status.hpp"
 
 #if !RAPT_WITH_CUDA
 
@@ -26,6 +28,14 @@ void pack_mask(const Strided& /*mask*/, const MaskBits& /*bits*/, int device,
                const Context& /*context*/) {
   refuse(device);
 }
+
+std::int32_t* status_word(int device) { refuse(device); }
+
+std::string describe_runtime() {
+  return "GPU: none; this copy of Rapt was built without CUDA: build it with RAPT_CUDA=ON\n";
+}
+
+KernelCounts kernel_counts() { return {}; }
 
 }  // namespace rapt::cuda
 
