@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(running_mean LANGUAGES CXX)
 
-find_package(rapt 0.1 REQUIRED)
+find_package(rapt 0.2 REQUIRED)
 
 add_executable(running_mean running_mean.cpp)
 target_link_libraries(running_mean PRIVATE rapt::rapt)

@@ -7,7 +7,8 @@
 
 namespace rapt {
 
-/// The one exception type that Rapt throws. The message names the argument at fault.
+/// The one exception type that Rapt throws, apart from `std::bad_alloc`. The message names the
+/// argument at fault.
 class RAPT_API Error : public std::runtime_error {
  public:
   enum class Kind {
