@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -10,6 +11,9 @@
 #include <vector>
 
 #include "rules/dropout.hpp"
+#include "rules/floats.hpp"
+#include "rules/pages.hpp"
+#include "rules/residual.hpp"
 #include "rules/sequence.hpp"
 
 namespace rapt {
@@ -170,6 +174,91 @@ TEST(Band, IncludesBothEdgesOfAWindow) {
   EXPECT_EQ(keys.end, 11);
   const Band wide{.right = std::numeric_limits<int>::max()};
   EXPECT_EQ(sequence_of(6, 2, wide).keys_of_all({0, 6}).size(), 2);
+}
+
+constexpr Scalar kFp8 = Scalar::float8_e4m3;
+
+/// Each value up to `largest` survives a round trip, and the floats between two of them go to the
+/// nearer, or from the very middle to the even one.
+template <Scalar kType>
+void expect_nearest_even(u32 largest) {
+  for (u32 bits = 0; bits < largest; ++bits) {
+    const float low = to_float<kType>(bits);
+    const float high = to_float<kType>(bits + 1);
+    const float middle = low + (high - low) / 2;
+    const std::array<u32, 5> found{
+        from_float<kType>(low), from_float<kType>(std::nextafter(middle, low)),
+        from_float<kType>(middle), from_float<kType>(std::nextafter(middle, high)),
+        from_float<kType>(high)};
+    ASSERT_THAT(found, ElementsAre(bits, bits, bits + bits % 2, bits + 1, bits + 1));
+    ASSERT_EQ(to_float<kType>(from_float<kType>(-high)), -high);
+  }
+  EXPECT_TRUE(std::isnan(to_float<kType>(from_float<kType>(std::nanf("")))));
+}
+
+TEST(Floats, RoundToNearestEven) {
+  expect_nearest_even<kFp8>(0x7e);
+  expect_nearest_even<Scalar::float16>(0x7bff);
+  expect_nearest_even<Scalar::bfloat16>(0x7f7f);
+}
+
+TEST(Floats, HaveTheirStandardRanges) {
+  EXPECT_EQ(to_float<kFp8>(1), 0x1p-9F);
+  EXPECT_EQ(to_float<kFp8>(from_float<kFp8>(470)), 448);
+  EXPECT_EQ(to_float<kFp8>(from_float<kFp8>(-kInfinity)), -448);
+  EXPECT_EQ(to_float<Scalar::float16>(1), 0x1p-24F);
+  EXPECT_EQ(to_float<Scalar::float16>(from_float<Scalar::float16>(65519)), 65504);
+  EXPECT_EQ(to_float<Scalar::float16>(from_float<Scalar::float16>(65520)), kInfinity);
+}
+
+TEST(Pages, OnlyThoseThatHoldTheRowsAreChecked) {
+  std::array<i64, 4> entries{-1, 6, 0, 7};
+  const PageTable pages{contiguous(entries.data(), {.columns = 4}, Scalar::int64), 7, 3};
+  EXPECT_TRUE(pages.covers({}, {3, 9}));
+  EXPECT_TRUE(pages.covers({}, {10, 10}));
+  EXPECT_FALSE(pages.covers({}, {2, 9}));
+  EXPECT_FALSE(pages.covers({}, {3, 10}));
+  EXPECT_EQ(pages.offset({.inner = i64{1} << 32, .head = 1, .row = 10}, {}, 1, 5),
+            (i64{6} << 32) + 21);
+}
+
+template <Scalar kType>
+float round_to(float value) {
+  return to_float<kType>(from_float<kType>(value));
+}
+
+/// What backward makes of an output that forward computed as `exact`.
+template <Scalar kType>
+float restored(float exact) {
+  return with_residual<kType>(round_to<kType>(exact),
+                              residual_in_third_byte<kType>(bits_from_float(exact)) >> 16);
+}
+
+TEST(Residual, AddsSevenBitsToAnOutput) {
+  for (u32 bits = bits_from_float(-0.5F); bits < bits_from_float(-2); bits += 61) {
+    const float exact = float_from_bits(bits);
+    ASSERT_NEAR(restored<Scalar::bfloat16>(exact), exact, -exact * 0x1p-15F);
+    ASSERT_NEAR(restored<Scalar::float16>(exact), exact, -exact * 0x1p-18F);
+  }
+}
+
+template <Scalar kType>
+void expect_kept_values_exact() {
+  for (const double p : {1e-5, 0.001, 0.1, 0.3, 0.5, 0.9, 0.999}) {
+    const float scale = DropoutRule::with_rate(p).keep_scale;
+    for (u32 bits = 0; std::isfinite(round_to<kType>(to_float<kType>(bits) * scale)); ++bits) {
+      const float exact = to_float<kType>(bits) * scale;
+      ASSERT_EQ(snapped_to_kept_value<kType>(round_to<kType>(exact), restored<kType>(exact), scale,
+                                             1 / scale, round_to<kType>),
+                exact)
+          << "p = " << p;
+    }
+  }
+}
+
+TEST(Residual, RestoresEveryValueThatDropoutKept) {
+  expect_kept_values_exact<Scalar::float16>();
+  expect_kept_values_exact<Scalar::bfloat16>();
 }
 
 }  // namespace
