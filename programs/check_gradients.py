@@ -3,12 +3,14 @@
     python programs/check_gradients.py rapt-attention backward --head-size 128
 
 Each result may stray from float64 by three times as much as PyTorch's own does in the same type,
-plus one rounding of its largest value. The exit status is 1 if one strays further.
+plus one rounding of its largest value. dq and dk, which can cancel to zero, also get 16 float32
+roundings of their sums over absolute values. The exit status is 1 if one strays further.
 """
 
 import argparse
 import json
 import math
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,30 +30,53 @@ def load(folder: Path, name: str, problem: dict[str, Any]) -> Tensor:
     return values.view(problem["sequences"], -1, heads, columns).transpose(1, 2)
 
 
+def for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    return x.repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
+def products(q: Tensor, k: Tensor) -> Tensor:
+    return q @ for_each_head(k, q).mT / math.sqrt(q.shape[-1])
+
+
+def weights(q: Tensor, k: Tensor, causal: bool) -> Tensor:
+    scores = products(q, k)
+    if causal:
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        scores = scores.masked_fill(hidden, -math.inf)
+    return scores.softmax(-1)
+
+
 def by_pytorch(inputs: list[Tensor], causal: bool, dtype: torch.dtype) -> dict[str, Tensor]:
     """The output and the gradients, with every step rounded to `dtype`."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    q, k, v, dout = (x.to(device, dtype, copy=True).requires_grad_() for x in inputs)
-    keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = q @ keys.mT / math.sqrt(q.shape[-1])
-    if causal:
-        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=device).triu(1)
-        scores = scores.masked_fill(hidden, -math.inf)
-    out = scores.softmax(-1) @ values
+    q, k, v, dout = (x.to(dtype, copy=True).requires_grad_() for x in inputs)
+    out = weights(q, k, causal) @ for_each_head(v, q)
     dq, dk, dv = torch.autograd.grad(out, (q, k, v), dout)
     results = {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv}
     return {name: x.double().cpu() for name, x in results.items()}
 
 
+def before_cancelling(inputs: list[Tensor], causal: bool) -> dict[str, float]:
+    """The largest elements of dq and dk if every term of theirs were positive."""
+    probabilities = weights(inputs[0], inputs[1], causal)
+    q, k, v, dout = (x.abs().requires_grad_() for x in inputs)
+    terms = probabilities * (dout @ for_each_head(v, q).mT)
+    dscores = terms + probabilities * terms.sum(-1, keepdim=True)
+    dq, dk = torch.autograd.grad(products(q, k), (q, k), dscores)
+    return {"dq": float(dq.max()), "dk": float(dk.max())}
+
+
 def check(folder: Path) -> bool:
     problem = json.loads((folder / "problem.json").read_text())
     dtype = getattr(torch, problem["dtype"])
-    inputs = [load(folder, name, problem) for name in ("q", "k", "v", "dout")]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    inputs = [load(folder, name, problem).to(device) for name in ("q", "k", "v", "dout")]
     plain = by_pytorch(inputs, problem["causal"], dtype)
+    sizes = before_cancelling(inputs, problem["causal"])
     passed = True
     for name, exact in by_pytorch(inputs, problem["causal"], torch.float64).items():
         error = (load(folder, name, problem) - exact).abs().max()
         allowed = 3 * (plain[name] - exact).abs().max() + torch.finfo(dtype).eps * exact.abs().max()
+        allowed += 16 * 2**-24 * sizes.get(name, 0)
         right = bool(error <= allowed)
         print(f"{name} is {'right' if right else 'WRONG'}: error {error:.3g}, limit {allowed:.3g}")
         passed &= right
@@ -66,6 +91,8 @@ def main() -> int:
     command = parser.parse_args().command
     if "backward" not in command:
         parser.error("give the program, then the mode backward, then any options")
+    if shutil.which(command[0]) is None:
+        parser.error(f"{command[0]} is not a program; give its path")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "tensors")
         if status := subprocess.run([*command, "--no-check", "--save", folder]).returncode:

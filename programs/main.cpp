@@ -5,6 +5,9 @@
 #include <fstream>
 #include <iostream>
 #include <map>
+#include <optional>
+#include <span>
+#include <sstream>
 #include <string>
 
 #include <CLI/CLI.hpp>

@@ -19,6 +19,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 set(check ${Python_EXECUTABLE} ${programs}/check_gradients.py)
 set(backward $<TARGET_FILE:rapt-attention> backward ${shape} --kv-heads 2 --head-size 128)
 add_test(NAME Program.gradients_match_pytorch COMMAND ${check} ${backward})
+add_test(NAME Program.zero_gradients_match_pytorch COMMAND ${check} ${backward} --seq-length-kv 1)
 
 set(spoil ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/spoil_gradient.py)
 add_test(NAME Program.wrong_gradient_fails
