@@ -18,10 +18,9 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// dout . out for each row, and 0 up to whole vectors. Residuals that are not null refine `out`.
+/// dout . out for each row, and 0 up to whole vectors.
 [[gnu::noinline, gnu::flatten]] inline void dot_outputs(const Rows& dout, const Rows& out,
-                                                        const u8* const* residuals,
-                                                        float keep_scale, float* dots) {
+                                                        const RowResidual* residuals, float* dots) {
   const RowStarts dout_starts(dout);
   const RowStarts out_starts(out);
   const int count = out.count();
@@ -34,15 +33,14 @@ namespace rapt::cpu::RAPT_ISA {
       for (int row = first; row < lesser(first + kLanes, count); ++row) {
         const T* gradient = dout_starts.at<T>(row);
         const T* rounded = out_starts.at<T>(row);
+        const RowResidual residual = residuals[row];
         Floats sum{};
         for_each_vector(columns, dense ? 1 : 0, [&](int column, i64 unit, int left) {
           const i64 step = unit == 1 ? 1 : strides[0];
           const i64 out_step = unit == 1 ? 1 : strides[1];
           Floats exact = load(rounded + column * out_step, out_step, left);
           if constexpr (sizeof(T) == 2) {
-            if (residuals[row] != nullptr) {
-              exact = restore<T>(exact, residuals[row] + column, left, keep_scale);
-            }
+            if (residual.bytes != nullptr) exact = residual.restore<T>(exact, column, left);
           }
           sum += exact * load(gradient + column * step, step, left);
         });
@@ -140,12 +138,15 @@ class BackwardKernel {
         }
       }
     };
-    const u8* residuals[kTile];
+    RowResidual residuals[kTile];
     for_each_query([&](int lane, int /*head*/, int /*row*/, i64 index) {
-      residuals[lane] = call_.residual(index);
+      // `weight` is near 1 only where one key has nearly all of a row's probability.
+      constexpr float kNearlyAll = 1 - 0x1p-10F;
+      const u8* bytes = call_.residual(index);
+      const bool one_key = bytes != nullptr && call_.saved_row(index).weight > kNearlyAll;
+      residuals[lane] = {bytes, one_key ? keep_scale_ : 1};
     });
-    dot_outputs(dout, rows_.like_out(call_.operands.out, queries), residuals, keep_scale_,
-                tile.delta);
+    dot_outputs(dout, rows_.like_out(call_.operands.out, queries), residuals, tile.delta);
     // Lanes past the last query get a probability of zero.
     const int last_vector = (queries.lanes() - 1) / kLanes * kLanes;
     store(tile.maximum + last_vector, splat(kInfinity));

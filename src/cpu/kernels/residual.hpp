@@ -30,20 +30,26 @@ void store_residual(u8* to, int count, Floats exact) {
   }
 }
 
-/// Outputs as they were before rounding. `keep_scale` is dropout's, or 1.
-template <class T>
-Floats restore(Floats rounded, const u8* residuals, int count, float keep_scale) {
-  Bytes bytes{};
-  if (count >= kLanes) {
-    bytes = read<Bytes>(residuals);
-  } else {
-    std::memcpy(&bytes, residuals, count);
+/// What restores one row of the output.
+struct RowResidual {
+  const u8* bytes;   ///< Null if the call keeps none.
+  float keep_scale;  ///< Dropout's, if the row attends to one key, and else 1.
+
+  /// The outputs from `column` on, as they were before rounding.
+  template <class T>
+  [[nodiscard]] Floats restore(Floats rounded, int column, int count) const {
+    Bytes own{};
+    if (count >= kLanes) {
+      own = read<Bytes>(bytes + column);
+    } else {
+      std::memcpy(&own, bytes + column, count);
+    }
+    const Floats restored =
+        with_residual<kScalarOf<T>, Ints>(rounded, std::bit_cast<Words>(widen(own)));
+    if (keep_scale <= 1) return restored;
+    return snapped_to_kept_value<kScalarOf<T>, Words>(rounded, restored, keep_scale, 1 / keep_scale,
+                                                      [](Floats x) { return rounded_to<T>(x); });
   }
-  const Floats restored =
-      with_residual<kScalarOf<T>, Ints>(rounded, std::bit_cast<Words>(widen(bytes)));
-  if (keep_scale <= 1) return restored;
-  return snapped_to_kept_value<kScalarOf<T>, Words>(rounded, restored, keep_scale, 1 / keep_scale,
-                                                    [](Floats x) { return rounded_to<T>(x); });
-}
+};
 
 }  // namespace rapt::cpu::RAPT_ISA
