@@ -1,7 +1,5 @@
 #include "exchange.hpp"
 
-#include <dlpack.h>
-
 #include <array>
 #include <cstdint>
 #include <span>
@@ -42,8 +40,7 @@ struct TorchObjects {
   // What PyTorch's compiled code allocates with. They skip the dispatcher, and take no device.
   nb::handle allocate_on_cpu;
   nb::handle allocate_on_current_gpu;
-  nb::handle current_gpu;  ///< This and the next are None in a build of PyTorch without CUDA.
-  nb::handle gpu_count;
+  nb::handle current_gpu;  ///< None in a build of PyTorch without CUDA.
 };
 TorchObjects torch;
 
@@ -72,16 +69,9 @@ void* data_of(const DLTensor& tensor) {
   return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
-std::optional<DLTensor> try_export(nb::handle object) {
-  DLTensor tensor{};  // NOLINT(bugprone-invalid-enum-default-initialization): PyTorch fills it.
-  if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) == 0) return tensor;
-  PyErr_Clear();
-  return std::nullopt;
-}
-
-DLTensor exported(nb::handle object, const char* name) {
+const DLTensor& exported(const TensorArgument& object, const char* name) {
+  if (const DLTensor* tensor = object.exported()) return *tensor;
   if (!is_tensor(object)) reject(object, name, "a tensor");
-  if (const std::optional<DLTensor> tensor = try_export(object)) return *tensor;
   throw Error(Error::Kind::type, std::string(name) +
                                      " must be a dense tensor with memory of its own, not a "
                                      "sparse, nested, meta or wrapped one");
@@ -117,9 +107,7 @@ class RecentTuple {
 /// A function of (shape, strides, dtype) that allocates on `device`, or null if none will do.
 nb::handle quick_allocator(Device device) {
   if (device.kind == Device::Kind::cpu) return torch.allocate_on_cpu;
-  static int gpus = 0;  // Asked once a GPU tensor exists, and then settled. The GIL guards it.
-  if (gpus == 0) gpus = nb::cast<int>(torch.gpu_count());
-  const bool is_current = gpus == 1 || nb::cast<int>(torch.current_gpu()) == device.index;
+  const bool is_current = nb::cast<int>(torch.current_gpu()) == device.index;
   return is_current ? torch.allocate_on_current_gpu : nb::handle();
 }
 
@@ -161,25 +149,37 @@ void bind_exchange(nb::module_& module) {
   torch.allocate_on_cpu = keep(guards.attr("_empty_strided_cpu"));
   torch.allocate_on_current_gpu = keep(guards.attr("_empty_strided_cuda"));
   torch.current_gpu = keep(nb::getattr(source.attr("_C"), "_cuda_getDevice", nb::none()));
-  torch.gpu_count = keep(nb::getattr(source.attr("_C"), "_cuda_getDeviceCount", nb::none()));
 }
 
 bool is_tensor(nb::handle object) {
   return object.type().is(torch.tensor_type) || nb::isinstance(object, torch.tensor_type);
 }
 
-std::optional<Geometry> plain_geometry(nb::handle object) {
+const DLTensor* TensorArgument::exported() const {
+  if (!exported_) {
+    if (!is_tensor(*this)) return nullptr;
+    DLTensor tensor{};  // NOLINT(bugprone-invalid-enum-default-initialization): PyTorch fills it.
+    if (torch.exchange->dltensor_from_py_object_no_sync(ptr(), &tensor) != 0) {
+      PyErr_Clear();
+      return nullptr;
+    }
+    exported_ = tensor;
+  }
+  return &*exported_;
+}
+
+std::optional<Geometry> plain_geometry(const TensorArgument& object) {
   const nb::handle type = object.type();
   if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return std::nullopt;
-  const std::optional<DLTensor> source = try_export(object);
-  if (!source) return std::nullopt;
+  const DLTensor* const source = object.exported();
+  if (source == nullptr) return std::nullopt;
   const DLTensor& tensor = *source;
   const auto rank = static_cast<std::size_t>(tensor.ndim);
   const Geometry geometry{dtype_of(tensor), {tensor.shape, rank}, {tensor.strides, rank}};
   if (tensor.data == nullptr && !geometry.empty()) return std::nullopt;
   // Only the imaginary part of a conjugate is negated lazily, and its last stride is never 1.
   const bool may_be_negated = rank == 0 || geometry.strides.back() != 1;
-  if (may_be_negated && nb::cast<bool>(torch.is_neg(object))) return std::nullopt;
+  if (may_be_negated && nb::cast<bool>(torch.is_neg(nb::handle(object)))) return std::nullopt;
   return geometry;
 }
 
@@ -207,8 +207,8 @@ Buffer Allocated::buffer() const {
   return {view.data, bytes};
 }
 
-Call::Call(nb::handle first, const char* name) : first_(first), first_name_(name) {
-  const DLTensor tensor = exported(first, name);
+Call::Call(const TensorArgument& first, const char* name) : first_(first), first_name_(name) {
+  const DLTensor& tensor = exported(first, name);
   const std::optional<Device> device = device_of(tensor);
   if (!device) {
     throw Error(Error::Kind::unsupported, std::string(name) + " is on " +
@@ -220,8 +220,8 @@ Call::Call(nb::handle first, const char* name) : first_(first), first_name_(name
   if (allocator_.is(torch.usual_allocator)) quick_allocator_ = quick_allocator(device_);
 }
 
-View Call::view(nb::handle tensor, const char* name) const {
-  const DLTensor source = exported(tensor, name);
+View Call::view(const TensorArgument& tensor, const char* name) const {
+  const DLTensor& source = exported(tensor, name);
   if (device_of(source) != device_) {
     throw Error(Error::Kind::value, std::string(name) + " is on " + text_of(tensor.attr("device")) +
                                         ", but must be with " + first_name_ + " on " +
@@ -238,8 +238,8 @@ View Call::view(nb::handle tensor, const char* name) const {
           extents_of(source.strides, source.ndim)};
 }
 
-Buffer Call::buffer(nb::handle tensor, const char* name) const {
-  const DLTensor source = exported(tensor, name);
+Buffer Call::buffer(const TensorArgument& tensor, const char* name) const {
+  const DLTensor& source = exported(tensor, name);
   const bool is_bytes = source.dtype.code == kDLUInt && source.dtype.bits == 8 &&
                         source.ndim == 1 && (source.strides[0] == 1 || source.shape[0] <= 1);
   if (!is_bytes || device_of(source) != device_) {
@@ -266,7 +266,7 @@ Allocated Call::allocate_bytes(std::size_t bytes) const {
 }
 
 Allocated Call::allocate_as(nb::handle torch_dtype, View view) const {
-  // Layer after layer asks for the same. The GIL guards them.
+  // Layer after layer asks for the same, and making them is 4% of a tiny call. The GIL guards them.
   static RecentTuple recent_shape;
   static RecentTuple recent_strides;
   const nb::object shape = recent_shape(view.shape);
@@ -274,7 +274,7 @@ Allocated Call::allocate_as(nb::handle torch_dtype, View view) const {
   nb::object tensor = quick_allocator_.is_valid()
                           ? quick_allocator_(shape, strides, torch_dtype)
                           : allocator_(first_, shape, strides, nb::arg("dtype") = torch_dtype);
-  view.data = data_of(exported(tensor, "a new result"));
+  view.data = data_of(exported(TensorArgument(tensor), "a new result"));
   Allocated result{std::move(tensor), view};
   if (device_.kind == Device::Kind::cpu) cpu::prefer_huge_pages(result.buffer());
   return result;

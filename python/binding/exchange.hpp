@@ -4,6 +4,7 @@
 // calling back into PyTorch, so that they are ordinary tensors in its caching allocator.
 #pragma once
 
+#include <dlpack.h>
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
@@ -16,8 +17,6 @@
 
 #include <rapt/tensor.hpp>
 
-#include "system.hpp"
-
 namespace rapt::python {
 
 namespace nb = nanobind;
@@ -26,6 +25,19 @@ namespace nb = nanobind;
 void bind_exchange(nb::module_& module);
 
 bool is_tensor(nb::handle object);
+
+/// An argument that should be a tensor, borrowed. However many ask what it holds, PyTorch is asked
+/// once.
+class TensorArgument : public nb::handle {
+ public:
+  TensorArgument(nb::handle object = {}) : nb::handle(object) {}
+
+  /// Null unless it is a dense tensor with memory of its own.
+  [[nodiscard]] const DLTensor* exported() const;
+
+ private:
+  mutable std::optional<DLTensor> exported_;
+};
 
 /// What can be said of a tensor without touching it. The spans borrow from the tensor.
 struct Geometry {
@@ -37,7 +49,7 @@ struct Geometry {
 };
 
 /// Unset unless `object` is an ordinary tensor, of no subclass, whose memory holds its values.
-std::optional<Geometry> plain_geometry(nb::handle object);
+std::optional<Geometry> plain_geometry(const TensorArgument& object);
 
 /// Throws "`name` must be `wanted`, but is ...", which Python sees as a TypeError.
 [[noreturn]] void reject(nb::handle object, const char* name, const char* wanted);
@@ -65,9 +77,9 @@ inline nb::handle item_of(const nb::tuple& tuple, std::size_t index) {
 }
 
 /// The items of a tuple, borrowed.
-template <std::size_t kCount>
-std::array<nb::handle, kCount> unpack(const nb::tuple& tuple) {
-  std::array<nb::handle, kCount> items;
+template <std::size_t kCount, class Item = nb::handle>
+std::array<Item, kCount> unpack(const nb::tuple& tuple) {
+  std::array<Item, kCount> items;
   if (tuple.size() != kCount) throw Error(Error::Kind::value, "a call has the wrong length");
   for (std::size_t i = 0; i < kCount; ++i) items[i] = item_of(tuple, i);
   return items;
@@ -86,34 +98,22 @@ inline std::optional<View> view_if_present(const Allocated& allocated) {
   return allocated.view;
 }
 
-/// A first call compiles kernels, which other Python threads need not wait for.
-template <class Plan, class Inputs, class Options>
-Plan make_plan(const Inputs& inputs, const Options& options) {
-  const std::vector<Device> targets = warm_targets();
-  const nb::gil_scoped_release unlocked;
-  for (const Device target : targets) {
-    Options elsewhere = options;
-    elsewhere.device = target;
-    const Plan fills_the_kernel_cache{inputs, elsewhere};
-  }
-  return {inputs, options};
-}
-
 /// One call from Python. Its first tensor sets the device, which all others must share.
 class Call {
  public:
-  Call(nb::handle first, const char* name);
+  Call(const TensorArgument& first, const char* name);
 
   [[nodiscard]] Device device() const { return device_; }
 
   /// Borrows from `tensor`.
-  [[nodiscard]] View view(nb::handle tensor, const char* name) const;
-  [[nodiscard]] std::optional<View> optional_view(nb::handle tensor, const char* name) const {
+  [[nodiscard]] View view(const TensorArgument& tensor, const char* name) const;
+  [[nodiscard]] std::optional<View> optional_view(const TensorArgument& tensor,
+                                                  const char* name) const {
     if (tensor.is_none()) return std::nullopt;
     return view(tensor, name);
   }
   /// The memory of a contiguous uint8 tensor.
-  [[nodiscard]] Buffer buffer(nb::handle tensor, const char* name) const;
+  [[nodiscard]] Buffer buffer(const TensorArgument& tensor, const char* name) const;
 
   /// An uninitialised tensor on the call's device: contiguous, unless `strides` are given.
   [[nodiscard]] Allocated allocate(DType dtype, const Extents& shape) const;

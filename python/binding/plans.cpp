@@ -6,8 +6,6 @@
 #include <list>
 #include <optional>
 
-#include "exchange.hpp"
-
 namespace rapt::python {
 namespace {
 

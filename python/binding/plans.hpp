@@ -1,11 +1,23 @@
-// The attention plans of recent calls. A model repeats a few shapes, layer after layer.
+// Making plans for Python, and remembering those of attention. The caller holds the GIL.
 #pragma once
+
+#include <nanobind/nanobind.h>
 
 #include <rapt/attention.hpp>
 
+#include "system.hpp"
+
 namespace rapt::python {
 
-/// The same as `AttentionPlan(inputs, options)`. The caller holds the GIL.
+/// A first call compiles kernels, which other Python threads need not wait for.
+template <class Plan, class Inputs, class Options>
+Plan make_plan(const Inputs& inputs, const Options& options) {
+  warm([&](Device gpu) { const Plan fills_the_kernel_cache{inputs, on_device(options, gpu)}; });
+  const nanobind::gil_scoped_release unlocked;
+  return {inputs, options};
+}
+
+/// `make_plan`, or the plan of a recent call: a model repeats a few shapes, layer after layer.
 AttentionPlan plan_for(const AttentionInputs& inputs, const AttentionOptions& options);
 
 }  // namespace rapt::python

@@ -18,8 +18,6 @@ struct TorchState {
   nb::handle level_name;
   nb::handle is_grad_enabled;
   nb::handle requires_grad_name;
-  nb::handle is_autocasting;
-  nb::handle is_deterministic;
 };
 TorchState torch;
 
@@ -27,7 +25,7 @@ bool truth_of(nb::handle object) { return PyObject_IsTrue(object.ptr()) == 1; }
 
 std::optional<bool> route_of_tuple(const nb::tuple& tensors) {
   constexpr std::size_t kMostTensors = 32;
-  std::array<nb::handle, kMostTensors> items;
+  std::array<TensorArgument, kMostTensors> items;
   const std::size_t count = tensors.size();
   for (std::size_t index = 0; index < count; ++index) items.at(index) = item_of(tensors, index);
   return direct_route(std::span(items).first(count));
@@ -49,24 +47,20 @@ std::optional<bool> regular_order(nb::handle query, nb::handle key, nb::handle v
 
 }  // namespace
 
-std::optional<bool> direct_route(std::span<const nb::handle> tensors) {
+std::optional<bool> direct_route(std::span<const TensorArgument> tensors) {
   if (std::ranges::any_of(torch.watchers, [](nb::handle watcher) { return truth_of(watcher()); }) ||
       nb::cast<int>(nb::getattr(torch.forward_ad, torch.level_name)) >= 0) {
     return std::nullopt;
   }
   const bool recording = truth_of(torch.is_grad_enabled());
   bool recorded = false;
-  for (const nb::handle tensor : tensors) {
+  for (const TensorArgument& tensor : tensors) {
     if (tensor.is_none()) continue;
     if (!plain_geometry(tensor)) return std::nullopt;
     recorded = recorded || (recording && truth_of(nb::getattr(tensor, torch.requires_grad_name)));
   }
   return recorded;
 }
-
-bool is_autocasting() { return truth_of(torch.is_autocasting()); }
-
-bool is_deterministic() { return truth_of(torch.is_deterministic()); }
 
 void bind_route(nb::module_& module) {
   const nb::module_ source = nb::module_::import_("torch._C");
@@ -76,9 +70,7 @@ void bind_route(nb::module_& module) {
            .forward_ad = nb::module_::import_("torch.autograd.forward_ad").release(),
            .level_name = PyUnicode_InternFromString("_current_level"),
            .is_grad_enabled = keep("is_grad_enabled"),
-           .requires_grad_name = PyUnicode_InternFromString("requires_grad"),
-           .is_autocasting = keep("_is_any_autocast_enabled"),
-           .is_deterministic = keep("_get_deterministic_algorithms")};
+           .requires_grad_name = PyUnicode_InternFromString("requires_grad")};
 
   const auto or_none = nb::arg().none();
   module.def("direct_route", &route_of_tuple);

@@ -2,18 +2,15 @@
 // Python, they would take as long as the kernel launch.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <optional>
 #include <span>
+
+#include "exchange.hpp"
 
 namespace rapt::python {
 
 /// Whether autograd must record a call on these tensors, some of which may be None. Unset if the
 /// dispatcher must see it, or if one is something else than an ordinary tensor.
-std::optional<bool> direct_route(std::span<const nanobind::handle> tensors);
-
-bool is_autocasting();
-bool is_deterministic();
+std::optional<bool> direct_route(std::span<const TensorArgument> tensors);
 
 }  // namespace rapt::python

@@ -3,6 +3,7 @@
 
 #include "exchange.hpp"
 #include "module.hpp"
+#include "plans.hpp"
 
 namespace rapt::python {
 namespace {

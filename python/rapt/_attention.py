@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from rapt import _core, _dispatch
 from rapt._call import (
@@ -151,20 +150,14 @@ def attention(
     if dropout_p and dropout_key is None and isinstance(q, Tensor):
         dropout_key = draw_dropout_key(q)
     # fmt: off
-    arguments = (
+    tensors, options = flatten(
         q, k, v, layout, causal, window, q_offset, scale, mask, bias, alibi_slopes, softcap, sinks,
         dropout_p, dropout_key, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, page_table,
         descale, deterministic,
     )
     # fmt: on
-    if not is_dynamo_compiling():
-        results = _core.attend(arguments, return_lse)
-        if results is not None:
-            return results
-    tensors, options = flatten(*arguments)
-    if return_lse:
-        return _dispatch.forward(tensors, options, True)[:2]
-    return _dispatch.forward(tensors, options, False)[0]
+    results = _dispatch.forward(tensors, options, return_lse)
+    return results[:2] if return_lse else results[0]
 
 
 def attention_backward(

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -27,8 +27,10 @@ def forward(
 ) -> tuple[Tensor, Any, Any]:
     """The output, the LSE or None, and the saved buffer, which is None if `needs` is empty."""
 
-def attend(arguments: tuple[Any, ...], return_lse: bool, /) -> Any:
-    """`rapt.attention` from the arguments of `flatten`, or None if the call needs Python."""
+def try_forward(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], return_lse: bool, /
+) -> tuple[Tensor, Any, None] | Literal[True] | None:
+    """What `direct_route` returns, but in place of False, the results of `forward`."""
 
 def backward(
     tensors: tuple[Any, ...],

@@ -52,11 +52,12 @@ def needs_formula() -> bool:
 
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     """A tuple that starts with the output, and then has the LSE if it was asked for."""
-    recorded = None if is_dynamo_compiling() else _core.direct_route(tensors)
-    if recorded is False:
-        return _core.forward(tensors, options, (), return_lse, 0)
-    if recorded:
-        return _apply_eager(*tensors[:DIFFERENTIABLE_COUNT], (tensors, options, return_lse))
+    outcome = None if is_dynamo_compiling() else _core.try_forward(tensors, options, return_lse)
+    if outcome is True:
+        call = (tensors, options, bool(return_lse))
+        return _apply_eager(*tensors[:DIFFERENTIABLE_COUNT], call)
+    if outcome is not None:
+        return outcome
     check_tensors(tensors)
     # An fp8 call is faster without an LSE. Any other may yet be differentiated, which needs one.
     may_train = not is_forward_only(tensors)

@@ -110,7 +110,7 @@ def test_slips(error, slips, device, subtests):
 
 
 def test_a_call_without_gradients_means_the_same(device):
-    """It reaches the kernels by a way of its own."""
+    """It reaches the kernels through `try_forward`, with nothing saved."""
     case = Case(b=3, sq=20, sk=30, q_side="gaps", k_side="gaps", window=(9, 2), q_offset=4)
     case = case.but(scale=0.2, softcap=3.0, mask="qk", bias="hk", alibi="h", sinks=True)
     arguments = case.but(dropout_p=0.1, deterministic=True).arguments(device)

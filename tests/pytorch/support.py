@@ -69,11 +69,12 @@ def counting_calls():
 
     def counting(function):
         def counted(*arguments):
-            if (results := function(*arguments)) is not None:
+            if isinstance(results := function(*arguments), tuple):
                 calls.append(arguments)
             return results
 
         return counted
 
-    with mock.patch.multiple(_core, forward=counting(_core.forward), attend=counting(_core.attend)):
+    counted = {name: counting(getattr(_core, name)) for name in ("forward", "try_forward")}
+    with mock.patch.multiple(_core, **counted):
         yield calls
