@@ -1,10 +1,10 @@
 """The `device` fixture, which runs a test on every back end, and the handling of GPU faults."""
 
-import math
 import os
 
 import pytest
 import torch
+from poison import new_poisoned
 
 from rapt import _core
 
@@ -20,6 +20,11 @@ def pytest_addoption(parser):
         help="run the stress tests on a GPU too, with N random option sets",
     )
     parser.addoption("--stress-seed", type=int, default=0, help="the first of those option sets")
+    parser.addoption(
+        "--other-python",
+        metavar="PATH",
+        help="an interpreter with another version of PyTorch, to run this build under",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -51,13 +56,7 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _poisoned(monkeypatch):
-    """Fills every output and workspace that Rapt allocates with NaN. 0xFF is NaN in any type."""
-
-    def allocate(like, *arguments, **options):
-        tensor = like.new_empty_strided(*arguments, **options)
-        return tensor.fill_(math.nan if tensor.is_floating_point() else 0xFF)
-
-    monkeypatch.setattr(_core, "new_empty_strided", allocate)
+    monkeypatch.setattr(_core, "new_empty_strided", new_poisoned)
 
 
 def pytest_runtest_setup(item):

@@ -6,13 +6,12 @@ A block that follows the line `<!-- not run: why -->` is left out.
 import os
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from processes import output_of, python
 
 from rapt import cli
 from rapt.bench import load_suite
@@ -62,8 +61,7 @@ def pages_with(language):
 def test_python_examples_run_in_order(page, tmp_path):
     code = "\n".join([PYTHON_CONTEXT, PAGE_CONTEXT.get(page.name, ""), *blocks(page, "python")])
     (script := tmp_path / "example.py").write_text(code.replace('"cuda"', '"cpu"'))
-    environment = os.environ | {"RAPT_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, script], env=environment, check=True)
+    python(script, env={"RAPT_CACHE_DIR": str(tmp_path)})
 
 
 @pages_with("cpp")
@@ -73,7 +71,7 @@ def test_cpp_examples_compile(page):
     bodies = blocks(page, "cpp")
     code = "\n".join([*headers, CPP_CONTEXT, "void example()", *("{\n" + x for x in bodies)])
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", f"-I{ROOT}/include"]
-    subprocess.run([*command, "-xc++", "-"], input=code + "}" * len(bodies), text=True, check=True)
+    output_of(*command, "-xc++", "-", stdin=code + "}" * len(bodies))
 
 
 @pages_with("sh")

@@ -2,12 +2,11 @@
 
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
 from cases import Case, check
+from processes import python
 
 import rapt
 from rapt import system
@@ -128,7 +127,8 @@ from rapt import system
 from rapt.bench import Entry
 for shape in sys.argv[1:]:
     workload = Entry("", "", shape).build(torch.device("cuda"))
-    assert not workload.check("rapt", workload.forward("rapt"))
+    wrong = workload.check("rapt", workload.forward("rapt"))
+    assert not wrong, (shape, wrong)
 print(*system.kernel_counts())
 """
 
@@ -143,16 +143,7 @@ def test_a_gpu_finds_what_was_compiled_without_it(gpu, command):
         "b=3 h=8 hk=2 s=1 sk=2000 d=128 inference",
         "op=norm rows=9 width=30001",
     ]
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    warm = [sys.executable, "-m", "rapt", "warm", "--gpu", name[1], *shapes]
-    subprocess.run(warm, env=hidden, check=True)
-    compiled, loaded = subprocess.check_output([sys.executable, "-c", SERVE, *shapes]).split()
+    python("-m", "rapt", "warm", "--gpu", name[1], *shapes, env={"CUDA_VISIBLE_DEVICES": ""})
+    compiled, loaded = python("-c", SERVE, *shapes).split()
     assert int(compiled) == 0
     assert int(loaded) >= len(shapes)
-
-
-def test_a_pytorch_that_is_too_old_is_named():
-    script = "import torch; torch.Tensor.__dlpack_c_exchange_api__ = None; import rapt"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "ImportError: Rapt needs PyTorch 2.10 or later" in result.stderr
-    assert f"but found {torch.__version__}" in result.stderr

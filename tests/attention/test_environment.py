@@ -1,10 +1,7 @@
 """The variables that restrict a GPU. Each process reads them once, so each case starts its own."""
 
-import os
-import subprocess
-import sys
-
 import pytest
+from processes import python
 
 EXPLAIN = """
 import torch, rapt
@@ -29,6 +26,5 @@ for head_size in (128, 64):
     ids=["portable", "unknown back end", "not a number", "too small"],
 )
 def test_every_call_tells_of_a_restriction(name, value, message):
-    command = [sys.executable, "-c", EXPLAIN]
-    output = subprocess.check_output(command, env=os.environ | {name: value}, text=True)
+    output = python("-c", EXPLAIN, env={name: value})
     assert output.count(message) == 2, output

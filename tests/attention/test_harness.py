@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import Case, attention, check
+from processes import output_of
 
 from rapt import _core, reference
 
@@ -46,6 +47,15 @@ def test_results_are_allocated_through_the_poisoning_hook(monkeypatch):
     results = check(Case(sq=9).arguments(CPU))
     assert len(seen) > len(results)
     assert all(seen)
+
+
+@pytest.mark.parametrize(
+    ("ending", "timeout", "fault"),
+    [("exit 3", 60, "ended with status 3"), ("exec sleep 60", 1, "still ran after 1 s")],
+)
+def test_a_process_that_fails_shows_its_output(ending, timeout, fault):
+    with pytest.raises(pytest.fail.Exception, match=f"(?s){fault}.*said.*complained"):
+        output_of("sh", "-c", f"echo said; echo complained >&2; {ending}", timeout=timeout)
 
 
 def test_the_reference_agrees_with_pytorch():

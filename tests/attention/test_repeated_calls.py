@@ -35,6 +35,11 @@ def test_a_call_does_not_take_the_plan_of_a_similar_one(change, device):
         check_case(case, device)
 
 
+def test_a_call_does_not_take_the_plan_of_another_device(gpu):
+    for device in (gpu, torch.device("cpu"), gpu):
+        check_case(BASE, device)
+
+
 def test_a_known_shape_may_come_with_a_layout_that_needs_copies(device):
     arguments = BASE.arguments(device)
     check(arguments)

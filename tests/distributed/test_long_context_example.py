@@ -5,13 +5,12 @@ import io
 import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from processes import python
 
 COMMAND = [
     str(Path(__file__).parents[2] / "examples" / "train_long_context.py"),
@@ -41,14 +40,8 @@ def run_in_this_world():
 
 def test_two_processes_train_as_one_does(worlds):
     launch = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    result = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launch, *COMMAND],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert result.returncode == 0, result.stderr
+    env = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    output = python("-m", "torch.distributed.run", *launch, *COMMAND, env=env, timeout=300)
     alone = losses(worlds(1).run(run_in_this_world)[0])
     assert alone[2] < alone[0]
-    assert losses(result.stdout) == pytest.approx(alone, abs=1e-3)
+    assert losses(output) == pytest.approx(alone, abs=1e-3)

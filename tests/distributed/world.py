@@ -1,7 +1,6 @@
 """Real processes on loopback that stay up and run whatever function a test hands them."""
 
 import datetime
-import math
 import multiprocessing
 import os
 import pickle
@@ -10,6 +9,7 @@ from multiprocessing import connection
 
 import torch
 import torch.distributed as dist
+from poison import new_poisoned
 
 from rapt import _core
 
@@ -20,15 +20,10 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "rapt", "pytest"])
 
 
-def _poisoned(like, *arguments, **options):
-    tensor = like.new_empty_strided(*arguments, **options)
-    return tensor.fill_(math.nan if tensor.is_floating_point() else 0xFF)
-
-
 def _serve(pipe, backend, store, rank, size):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
-    _core.new_empty_strided = _poisoned
+    _core.new_empty_strided = new_poisoned
     # Longer than the tests wait, so that a timeout cannot pass for the error that they look for.
     timeout = datetime.timedelta(seconds=10 * PATIENCE)
     dist.init_process_group(backend, f"file://{store}", timeout, world_size=size, rank=rank)

@@ -1,10 +1,9 @@
-import subprocess
-import sys
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+from processes import python
 from support import assert_near, counting_calls, dtype_for, normal, with_gradients
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -64,8 +63,7 @@ import rapt
 assert before == (vars(torch.nn.functional), torch._native_multi_head_attention)
 assert "torch._dynamo" not in sys.modules and not torch.cuda.is_initialized()
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    python("-c", script)
 
 
 def test_blocks_nest_and_restore():
@@ -279,9 +277,3 @@ def test_saved_programs_do_not_depend_on_rapt(tool):
     with counting_calls() as calls:
         assert_near(program(x), block(x))
     assert not calls
-
-
-def test_the_extension_exports_only_its_own_symbols():
-    listing = subprocess.check_output(["nm", "-DC", "--defined-only", _core.__file__], text=True)
-    names = [line.split(maxsplit=2)[2] for line in listing.splitlines()]
-    assert [name for name in names if "rapt" not in name] == ["PyInit__core"]

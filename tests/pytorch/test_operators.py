@@ -1,11 +1,9 @@
 """Compilation, export, function transforms and higher derivatives."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch._inductor.config
+from processes import python
 from support import assert_near, integers, normal, pytorch_sdpa, widened, with_gradients
 from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right
@@ -344,7 +342,7 @@ def test_derivatives_that_do_not_exist_raise(device):
         dq.sum().backward()
 
 
-def test_a_graph_can_be_captured_before_anything_is_compiled(gpu, tmp_path, monkeypatch):
+def test_a_graph_can_be_captured_before_anything_is_compiled(gpu, tmp_path):
     script = """
 import torch, rapt
 q = torch.randn(2, 200, 2, 64, device="cuda", dtype=torch.bfloat16)
@@ -369,6 +367,4 @@ try:
 except ValueError:
     print("reported")
 """
-    monkeypatch.setenv("RAPT_CACHE_DIR", str(tmp_path))
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stdout.strip() == "reported", result.stderr
+    assert python("-c", script, env={"RAPT_CACHE_DIR": str(tmp_path)}).strip() == "reported"
