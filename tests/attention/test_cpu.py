@@ -7,18 +7,7 @@ import sys
 
 import pytest
 import torch
-from cases import (
-    BF16,
-    FP16,
-    FP32,
-    Case,
-    check,
-    check_case,
-    random_dlse,
-    random_dout,
-    require_same,
-    run,
-)
+from cases import BF16, FP16, FP32, Case, check, check_case, random_dout, require_same, run
 
 import rapt
 
@@ -98,17 +87,6 @@ def test_a_large_bias_leaves_the_spare_lanes_of_a_tile_empty():
     arguments = Case(sq=37, bias="k", bias_dtype=FP32).arguments(CPU)
     arguments["bias"].detach().add_(128)
     check(arguments)
-
-
-@pytest.mark.parametrize("sq", [3, 70])
-def test_an_empty_row_ignores_the_gradient_of_its_lse(sq):
-    """Merging two LSEs of -inf with `logaddexp` sends NaN back."""
-    arguments = Case(sq=sq, sk=70, mask="qk", bias="qk").arguments(CPU)
-    arguments["mask"][..., 1, :] = False
-    dlse = random_dlse(arguments)
-    clean = check(arguments, dlse=dlse)
-    dlse[..., 1] = math.nan
-    require_same(run(arguments, random_dout(arguments), dlse), clean)
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS[:-1])

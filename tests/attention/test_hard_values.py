@@ -12,6 +12,7 @@ from cases import (
     attention,
     check,
     for_reference,
+    random_dlse,
     random_dout,
     require_finite,
     require_same,
@@ -44,6 +45,17 @@ def as_bias(mask, dtype):
 
 def mean_value(arguments, keys=slice(None)):
     return arguments["v"][:, keys].double().mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize("sq", [3, 70])
+def test_an_empty_row_ignores_the_gradient_of_its_lse(sq, device):
+    """Merging two LSEs of -inf with `logaddexp` sends NaN back."""
+    arguments = Case(sq=sq, sk=70, mask="qk", bias="qk", deterministic=True).arguments(device)
+    arguments["mask"][..., 1, :] = False
+    dlse = random_dlse(arguments)
+    clean = check(arguments, dlse=dlse)
+    dlse[..., 1] = math.nan
+    require_same(run(arguments, random_dout(arguments), dlse), clean)
 
 
 def seen_keys(case, device):
