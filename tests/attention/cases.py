@@ -213,6 +213,30 @@ def paged(arguments, page_size, index_dtype=torch.int32):
     return arguments | dict(k=pooled(k), v=pooled(v), page_table=table.to(device, index_dtype))
 
 
+def integers(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def filled(arguments, **values):
+    """Overwrites the named tensors with values that broadcast to them."""
+    for name, value in values.items():
+        arguments[name].detach().copy_(torch.as_tensor(value))
+    return arguments
+
+
+def mean_value(arguments, keys=slice(None)):
+    return arguments["v"][:, keys].double().mean(1, keepdim=True)
+
+
+def restrided(x, order):
+    """The same values, with the axes stored in this order."""
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def misaligned(x):
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
 def over(variants, shapes=({},)):
     """Runs a test on each variant in each shape.
 

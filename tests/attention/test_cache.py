@@ -13,11 +13,13 @@ from cases import (
     check,
     check_case,
     for_reference,
+    integers,
     over,
     paged,
     require,
     require_same,
     require_values,
+    restrided,
     run,
 )
 
@@ -28,10 +30,6 @@ DECODE = Case(b=5, h=8, hk=2, sq=1, sk=700, d=128, k_side="used", inference=True
 CHUNK = DECODE.but(b=3, h=4, sq=150, causal=True)
 MIXED = CHUNK.but(b=7, q_side="packed")  # Its lengths include 0, 1 and 150.
 STEPS = [DECODE, CHUNK, MIXED]
-
-
-def integers(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 def with_lengths(case, lengths, device):
@@ -107,10 +105,7 @@ def joined(k, v):
 
 
 def stored(*order):
-    def restride(x):
-        return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
-
-    return lambda k, v: (restride(k), restride(v))
+    return lambda k, v: (restrided(k, order), restrided(v, order))
 
 
 CACHE_VIEWS = {
@@ -118,7 +113,7 @@ CACHE_VIEWS = {
     "heads first": stored(0, 2, 1, 3),
     "slots first": stored(1, 0, 2, 3),
     "transposed": stored(0, 2, 3, 1),
-    "unlike each other": lambda k, v: (stored(2, 0, 1, 3)(k, v)[0], v),
+    "unlike each other": lambda k, v: (restrided(k, (2, 0, 1, 3)), v),
     "misaligned": lambda *kv: [torch.cat([x[..., :1], x], -1)[..., 1:] for x in kv],
 }
 

@@ -5,14 +5,10 @@ import math
 
 import pytest
 import torch
-from cases import BF16, FP8, FP16, FP32, require_values
+from cases import BF16, FP8, FP16, FP32, integers, require_values, restrided
 
 import rapt
 from rapt import reference
-
-
-def integers(values, device, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype, device=device)
 
 
 def offsets(counts, device):
@@ -159,8 +155,7 @@ def test_rotary(interleaved, dtype, cache, table, pairs, device):
 def test_strides(order, device):
     arguments = call(device, [3, 20], [9, 9], page=16, packed=False) | rotary(device, 16)
     for name in ("k_cache", "v"):
-        x = arguments[name]
-        arguments[name] = torch.empty_permuted(x.shape, order, dtype=BF16, device=device).copy_(x)
+        arguments[name] = restrided(arguments[name], order)
     arguments["page_table"] = arguments["page_table"].mT.contiguous().mT
     check_append(arguments)
     check_append(arguments | dict(k=normal(device, BF16, 2, 9, 3, 65)[..., 1:]))

@@ -13,7 +13,10 @@ from cases import (
     FP32,
     Case,
     check,
+    filled,
     for_reference,
+    mean_value,
+    misaligned,
     over,
     random_dout,
     require,
@@ -22,7 +25,6 @@ from cases import (
     require_values,
     run,
 )
-from test_hard_values import filled, mean_value
 
 from rapt import accuracy
 
@@ -178,6 +180,5 @@ def test_a_call_that_differs_only_in_alignment(case, device):
     aligned = check(arguments)
     for name in "qkv":
         x = arguments[name]
-        shifted = x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x.detach())
-        results = run(arguments | {name: shifted.requires_grad_(x.requires_grad)})
+        results = run(arguments | {name: misaligned(x.detach()).requires_grad_(x.requires_grad)})
         require_same(results, dict(out=aligned["out"]))

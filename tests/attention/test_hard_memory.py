@@ -12,12 +12,15 @@ from cases import (
     check,
     check_case,
     for_reference,
+    integers,
+    misaligned,
     over,
     random_dlse,
     random_dout,
     require,
     require_same,
     require_values,
+    restrided,
     run,
 )
 from torch.utils._pytree import tree_map
@@ -25,10 +28,6 @@ from torch.utils._pytree import tree_map
 import rapt
 from rapt import _core, accuracy
 from rapt.compat.flash_attn import flash_attn_varlen_func
-
-
-def integers(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 def packed(case, device, offsets_q, offsets_k=None):
@@ -51,15 +50,6 @@ def allocated_bytes(monkeypatch):
 
     monkeypatch.setattr(_core, "new_empty_strided", record)
     return sizes
-
-
-def restrided(x, order):
-    """The same values, with the axes stored in this order."""
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
-
-
-def misaligned(x):
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
 
 
 @pytest.mark.parametrize("garbage", [math.nan, math.inf])

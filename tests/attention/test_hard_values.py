@@ -11,7 +11,9 @@ from cases import (
     Case,
     attention,
     check,
+    filled,
     for_reference,
+    mean_value,
     random_dlse,
     random_dout,
     require_finite,
@@ -32,19 +34,8 @@ def dtype(request):
     return request.param
 
 
-def filled(arguments, **values):
-    """Overwrites the named tensors with values that broadcast to them."""
-    for name, value in values.items():
-        arguments[name].detach().copy_(torch.as_tensor(value))
-    return arguments
-
-
 def as_bias(mask, dtype):
     return torch.where(mask, 0, -math.inf).to(dtype).requires_grad_()
-
-
-def mean_value(arguments, keys=slice(None)):
-    return arguments["v"][:, keys].double().mean(1, keepdim=True)
 
 
 @pytest.mark.parametrize("sq", [3, 70])
