@@ -8,7 +8,7 @@ import torch
 import rapt
 from rapt.bench import Entry, load_suite, measure, runner
 from rapt.bench.shape import AttentionShape
-from rapt.bench.workload import parse_shape
+from rapt.bench.workload import check_fields, parse_shape
 from rapt.cli import main
 
 CPU = torch.device("cpu")
@@ -80,6 +80,26 @@ def test_the_run_goes_on_past_a_bad_shape(tmp_path, capsys):
     )
 
 
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ("s=8", "d is missing"),
+        ("s=8 d=8 causual", "causual is not a field of this shape, which has s, d, b"),
+        ("s=8 d=8 page=-1", "page is -1, but must be at least 0"),
+        ("s=8 d=8 h=0", "h is 0, but must be at least 1"),
+        ("op=norm rows=0 width=4", "rows is 0, but must be at least 1"),
+        ("op=norm rows=4 width=x", "width is 'x', but must be of type int"),
+        ("op=softmax s=4 sk=0", "sk is 0, but must be at least 1"),
+    ],
+)
+def test_a_slip_in_a_shape_is_named(shape, message):
+    assert measure(entry(shape), CPU).failed["rapt"].startswith(message)
+
+
+def test_numbers_are_written_as_in_python():
+    assert parse_shape("dropout=1e-3 first_key=-3") == {"dropout": 0.001, "first_key": -3}
+
+
 @pytest.mark.parametrize("options", [["nothing"], ["--peers=nobody"], ["--json=no/such/folder"]])
 def test_bad_options_stop_before_any_work(options, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -100,8 +120,13 @@ def test_the_suites_hold_valid_shapes_above_their_floors(kind, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     suite = load_suite(torch.device(kind))
     assert len({x.name for x in suite}) == len(suite) > 0
-    for x in (x for x in suite if "op" not in parse_shape(x.shape)):
-        shape = AttentionShape(**parse_shape(x.shape))
+    for x in suite:
+        fields = parse_shape(x.shape)
+        if operation := fields.pop("op", None):
+            check_fields(fields, runner.OPERATIONS[operation])
+            continue
+        check_fields(fields, AttentionShape)
+        shape = AttentionShape(**fields)
         if x.recorded and not shape.mask:
             flops_per_us = 1600e6 if shape.dtype == "float8_e4m3fn" else 800e6
             least_us = 2 * shape.h * shape.band_area() * (shape.d + shape.dv) / flops_per_us

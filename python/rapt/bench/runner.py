@@ -12,8 +12,9 @@ import torch
 
 from rapt.bench import peers, rows
 from rapt.bench.attention import AttentionWorkload
+from rapt.bench.shape import AttentionShape
 from rapt.bench.timing import Call, race
-from rapt.bench.workload import Workload, parse_shape
+from rapt.bench.workload import Workload, check_fields, parse_shape
 
 PASSES = ("forward", "training")
 
@@ -47,6 +48,7 @@ class Entry:
         fields = parse_shape(self.shape)
         if (operation := fields.pop("op", "attention")) not in OPERATIONS:
             raise ValueError(f"op is {operation!r}, but must be one of {', '.join(OPERATIONS)}")
+        check_fields(fields, AttentionShape if operation == "attention" else OPERATIONS[operation])
         return OPERATIONS[operation](device, **fields)
 
 

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -46,16 +46,9 @@ class AttentionShape:
     first_key: float = 0.0
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if type(value) is not field.type and (field.type, type(value)) != (float, int):
-                kind = getattr(field.type, "__name__", "")
-                raise ValueError(f"{field.name} is {value!r}, but must be of type {kind}")
         for name, choices in (("dtype", _DTYPES), ("cache_dtype", _CACHE_DTYPES), ("mask", _MASKS)):
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} is {value!r}, but must be one of {choices}")
-        if min(self.s, self.d, self.b, self.h) < 1:
-            raise ValueError("s, d, b and h must be at least 1")
         if self.shortest and (self.sk or self.bias or self.mask or self.shortest > self.s):
             raise ValueError("shortest must be at most s, and goes with no sk, bias or mask")
         if (self.page or self.least_keys) and (self.shortest or self.bias or self.mask):

@@ -1,5 +1,7 @@
 """What an operation provides in order to be raced."""
 
+import contextlib
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +12,33 @@ from torch import Tensor
 Forward = Callable[[], Tensor]
 
 
+def _value(text: str) -> int | float | str:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
 def parse_shape(text: str) -> dict[str, Any]:
     """'s=512 causal dtype=float16' gives {'s': 512, 'causal': True, 'dtype': 'float16'}."""
-    fields: dict[str, Any] = {}
-    for word in text.split():
-        name, equals, value = word.partition("=")
-        if value.replace(".", "", 1).isdecimal():
-            fields[name] = float(value) if "." in value else int(value)
-        else:
-            fields[name] = value if equals else True
-    return fields
+    words = (word.partition("=") for word in text.split())
+    return {name: _value(value) if equals else True for name, equals, value in words}
+
+
+def check_fields(fields: dict[str, Any], taker: Callable[..., object]) -> None:
+    """Holds a shape to the parameters of `taker`. A size may be 0 only if that is its default."""
+    known = {name: x for name, x in inspect.signature(taker).parameters.items() if name != "device"}
+    for name, value in fields.items():
+        if name not in known:
+            raise ValueError(f"{name} is not a field of this shape, which has {', '.join(known)}")
+        kind, least = known[name].annotation, int(known[name].default != 0)
+        if type(value) is not kind and (kind, type(value)) != (float, int):
+            raise ValueError(f"{name} is {value!r}, but must be of type {kind.__name__}")
+        if kind is int and value < least:
+            raise ValueError(f"{name} is {value}, but must be at least {least}")
+    for name, parameter in known.items():
+        if parameter.default is parameter.empty and name not in fields:
+            raise ValueError(f"{name} is missing, but this shape needs it")
 
 
 class Workload(ABC):
