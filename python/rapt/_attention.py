@@ -1,5 +1,6 @@
 """The public attention functions."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,6 +80,22 @@ def flatten(
          packed_shape, origin),
     )
     # fmt: on
+
+
+_OPTIONS = frozenset(inspect.signature(flatten).parameters)
+
+
+def _flatten_keywords(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+) -> tuple[Flat, Flat]:
+    """For the functions that take whatever `attention` was given."""
+    options = {name: value for name, value in options.items() if name != "return_lse"}
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"{name} is not an option of attention")
+    tensors, flat_options = flatten(q, k, v, **options)
+    check_tensors(tensors)
+    return tensors, flat_options
 
 
 def attention(
@@ -179,8 +196,7 @@ def attention_backward(
     Returns:
         (dq, dk, dv), followed by the gradient of each bias, and of `sinks`, that requires one.
     """
-    tensors, flat_options = flatten(q, k, v, **options)
-    check_tensors(tensors)
+    tensors, flat_options = _flatten_keywords(q, k, v, options)
     needs = (True,) * 3 + tuple(
         t is not None and t.requires_grad for t in tensors[3:DIFFERENTIABLE_COUNT]
     )
@@ -190,7 +206,6 @@ def attention_backward(
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     """Which kernels `attention` would run for these arguments, and why. It compiles them too."""
-    options.pop("return_lse", None)
     if isinstance(q, Tensor) and q.dtype == torch.float64:
         return (
             "float64 has no fused kernel: rapt.attention refuses it, and "
@@ -198,8 +213,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
         )
     if options.get("dropout_p") and options.get("dropout_key") is None and isinstance(q, Tensor):
         options["dropout_key"] = q.new_empty(1, dtype=torch.int64)
-    tensors, flat_options = flatten(q, k, v, **options)
-    check_tensors(tensors)
+    tensors, flat_options = _flatten_keywords(q, k, v, options)
     return _core.explain(tensors, flat_options, needed_gradients(tensors))
 
 

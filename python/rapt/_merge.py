@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rapt._call import check_tensors
+
 
 def merge(
     outs: Sequence[Tensor], lses: Sequence[Tensor], *, layout: str = "bshd"
@@ -17,6 +19,8 @@ def merge(
             f"outs and lses must hold the same number of results, at least one, "
             f"but hold {len(outs)} and {len(lses)}"
         )
+    for i in range(len(outs)):
+        check_tensors((outs[i], lses[i]), (f"outs[{i}]", f"lses[{i}]"))
     shape = outs[0].shape
     if len(shape) < 3:
         raise ValueError(f"outs[0] must have at least 3 axes, but has shape {tuple(shape)}")

@@ -119,6 +119,24 @@ def test_a_call_without_gradients_means_the_same(device):
         check(arguments | dict(window=[9, None], causal=True), dout=None)
 
 
+def test_the_other_functions_take_the_options_of_attention():
+    q = torch.randn(1, 8, 2, 16)
+    out, lse = rapt.attention(q, q, q, causal=True, return_lse=True)
+
+    def backward(**options):
+        return rapt.attention_backward(q, q, q, q, out, lse, **options)
+
+    assert all(map(torch.equal, backward(causal=True, return_lse=True), backward(causal=True)))
+    for function in (backward, lambda **options: rapt.explain(q, q, q, **options)):
+        with pytest.raises(TypeError, match="is_causal is not an option of attention"):
+            function(is_causal=True)
+
+
+def test_merge_names_what_is_no_tensor():
+    with pytest.raises(TypeError, match=r"lses\[1\] must be a tensor"):
+        rapt.merge([zeros(1, 8, 2, 16)] * 2, [zeros(1, 2, 8), None])
+
+
 def test_an_expanded_mask_of_the_wrong_size(device):
     mask = torch.ones((), dtype=torch.bool, device=device).expand(1, 1, 7, 8)
     with pytest.raises(ValueError, match=r"mask has shape \(1, 1, 7, "):
