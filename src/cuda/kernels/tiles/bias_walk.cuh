@@ -115,8 +115,8 @@ class BiasItem {
     for (int i = 0; i < kKeys / 2; ++i) {
       if (column_of(i) != 0) sums[2 * half_of(i)] += sums[i];
     }
-    sums[0] = across_row(sums[0], [](float a, float b) { return a + b; });
-    sums[2] = across_row(sums[2], [](float a, float b) { return a + b; });
+    sums[0] = sum_across_row(sums[0]);
+    sums[2] = sum_across_row(sums[2]);
   }
 
   /// Leaves each column's sum in its row 0.
