@@ -99,7 +99,8 @@ class Ring {
     }
   }
 
-  /// Two fp8 elements count as one here.
+  /// Two fp8 elements count as one here. This is the only cp.async with a hint for L2, and it
+  /// compiles to a legal instruction only because of how `RowLoader::address` is written.
   template <class Tile, class Addresses>
   RAPT_INLINE void copy(const Tile& tile, const Addresses& rows) const {
     rows.for_each(loader_, [&](int pass, const Element* row, bool exists) {

@@ -9,6 +9,7 @@
 // one chunk of the gradients' columns.
 
 #include "cuda/kernels/portable/products.cuh"
+#include "cuda/kernels/portable/take_item.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/walk.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"
@@ -110,7 +111,7 @@ class Backward {
         !item_.sequence.queries_of_any(keys).meet({first, first + kPassQueries}).empty());
   }
 
-  /// For the step's queries from `query` on. Leaves their dS in shared memory.
+  /// The first phase, for the step's queries from `query` on. Leaves their dS in shared memory.
   RAPT_INLINE void add_key_gradients(const Step& step, int query) {
     const auto queries = q(slot()).from_row(query);
     const auto douts = dout(slot()).from_row(query);
@@ -198,10 +199,12 @@ class Backward {
     return turn;
   }
 
+  /// Counts the last step's part of dQ as landed. The block must have synchronised since.
   RAPT_INLINE void report() const {
     if (warp_ == 0 && unreported_ >= 0) report_warp(counter(unreported_));
   }
 
+  /// The second phase.
   RAPT_INLINE void add_dq(const Step& step, Turn turn) {
     const u32 warp = ptx::thread_here() / ptx::kWarpThreads;
     const int first_row = warp % kDqWarpsDown * kDqFragments * kWarpRows;

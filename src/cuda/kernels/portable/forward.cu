@@ -12,6 +12,7 @@
 
 #include "cuda/kernels/portable/cache_rows.cuh"
 #include "cuda/kernels/portable/products.cuh"
+#include "cuda/kernels/portable/take_item.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/walk.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"

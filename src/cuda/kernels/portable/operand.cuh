@@ -5,7 +5,6 @@
 #include "cuda/kernels/ptx/e4m3.cuh"
 #include "cuda/kernels/ptx/eviction.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
-#include "cuda/kernels/tiles/schedule.cuh"
 
 namespace rapt::cuda::portable {
 
@@ -51,8 +50,11 @@ struct RowLoader {
     return (pass + 1) * kPassRows <= kTile.rows || row(pass) < kTile.rows;
   }
   [[nodiscard]] RAPT_INLINE int column() const { return thread % kRowPieces * 8; }
-  /// In the first panel of a tile that starts on 128 bytes. The swizzle repeats every 8 rows. It is
-  /// applied last, which leaves no term that is the same in all lanes: see ptx/eviction.cuh.
+  /// In the first panel of a tile that starts on 128 bytes. The swizzle repeats every 8 rows.
+  ///
+  /// Do not write this as `tile + offset`. `tile` is the same in all lanes, and for a cp.async with
+  /// such a term and a hint for L2, ptxas 13.0 emits an illegal instruction: see ptx/eviction.cuh.
+  /// With the swizzle applied after that sum, only a constant is left to add.
   [[nodiscard]] RAPT_INLINE u32 address(u32 tile, int pass) const {
     const int down = pass * kPassRows;
     const int near = row(0) + down % 8;
@@ -116,7 +118,8 @@ class Operand {
   }
 
   /// Starts loading a thread's pieces of one row, whose chunk at `column` is at `from`. Elements of
-  /// one byte fill the first half of each piece's place. `policy` is for L2, and optional.
+  /// one byte fill the first half of each piece's place. `policy` is for L2, and optional; with
+  /// one, nothing but constants may be added to `RowLoader::address`.
   template <class Loader, class Element, class... Policy>
   RAPT_INLINE void load_row(const Loader& loader, int pass, const Element* from, bool exists,
                             int column, Policy... policy) const {
@@ -222,28 +225,6 @@ RAPT_INLINE void finish_loads() {
   ptx::cp_async_commit();
   ptx::cp_async_wait<0>();
   __syncthreads();
-}
-
-/// Finds a block's one item and leaves it in shared memory, where it takes no registers. Where an
-/// item may wait for an earlier one, blocks claim them, so that the earlier one is running.
-RAPT_INLINE const WorkItem* take_item(const ProductParams& params, const Schedule& schedule,
-                                      u32 address) {
-  static_assert(sizeof(WorkItem) + 4 <= kItemBytes);
-  ptx::follow_previous_kernel();
-  if (!params.guard.passes()) return nullptr;
-  auto& item = ptx::shared_object<WorkItem>(address);
-  u32 index = blockIdx.x;
-  if (schedule.claimed != nullptr) {
-    auto& claimed = ptx::shared_object<u32>(address + sizeof(WorkItem));
-    if (ptx::warp() == 0) claimed = claim_item(schedule, 0);
-    __syncthreads();
-    index = ptx::uniform(claimed);
-  }
-  WorkItem found;
-  if (ptx::any(!find_item(schedule, index, found))) return nullptr;
-  if (ptx::warp() == 0) item = found;
-  __syncthreads();
-  return &item;
 }
 
 }  // namespace rapt::cuda::portable
