@@ -10,6 +10,7 @@
 //   dV       K        Q, dO     P' dO
 //
 // Nothing is summed across blocks, so there are no atomics, and the bits always repeat.
+// This file has what the four have in common, and wide_results.cuh the rest.
 //
 // Roles. One producer warp loads by TMA. Two consumer warpgroups each take half of the columns of
 // every tile. Each so gets half of the sum for every score; they swap these through the streamed
@@ -17,11 +18,8 @@
 // result.
 
 #include "cuda/kernels/hopper/tile.cuh"
-#include "cuda/kernels/tiles/query_pair.cuh"
-#include "cuda/kernels/tiles/score_gradient.cuh"
+#include "cuda/kernels/hopper/wide_results.cuh"
 #include "cuda/kernels/tiles/walk.cuh"
-#include "cuda/kernels/tiles/write_gradients.cuh"
-#include "cuda/kernels/tiles/write_rows.cuh"
 
 namespace rapt::cuda::hopper {
 namespace {
@@ -40,17 +38,8 @@ constexpr TileShape kFirst = WideConfig::half(kRows, kConfig.head_dim);
 constexpr TileShape kSecond = WideConfig::half(kRows, kConfig.value_dim);
 constexpr TileShape kSummed = kNeedsDp ? kFirst : kSecond;
 using Fragment = float[kRows / 2];
-using Rules = ScoreRules<kScores, kRows, kOwnsKeys>;
-
-template <bool kForward>
-struct ParamsOf {
-  using Type = ForwardParams;
-};
-template <>
-struct ParamsOf<false> {
-  using Type = BackwardParams;
-};
-using Params = ParamsOf<kConfig.result == Result::out>::Type;
+using Rules = WideStep<kConfig>::Rules;
+using Params = WideResult<kConfig>::Params;
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
@@ -82,6 +71,7 @@ RAPT_INLINE void load_halves(const MappedRows& rows, int row, u32 left, u32 righ
   rows.load<kShape>(right, row, barrier, kShape.columns);
 }
 
+/// A template, since only backward's parameters have dO.
 template <class Params>
 RAPT_INLINE void load_item(const Params& params, Shared& shared, const Slot& item_slot) {
   const WorkItem& item = item_slot.message<ItemMessage>().item;
@@ -146,7 +136,6 @@ RAPT_INLINE void load_item(const Params& params, Shared& shared, const Slot& ite
   }
 }
 
-template <class Params>
 class Consumer {
  public:
   /// `warp` counts from the first consumer warp.
@@ -156,32 +145,24 @@ class Consumer {
   RAPT_INLINE void run() {
     for_each_item(shared_.item_ring, [&](const WorkItem& item, int steps) {
       Sums sums = {};
-      OnlineSoftmax<kType> softmax;
+      WideResult<kConfig> result{{params_, item}};
       if (steps > 0) {
-        if constexpr (kConfig.result == Result::dq) {
-          const QueryPair queries(params_.sums, item.sequence, item.head, first_row(item));
-          run_steps(item, steps, queries, sums);
-        } else {
-          run_steps(item, steps, softmax, sums);
-        }
+        const auto weigh = result.weigher(first_row(item));
+        const Slot own = shared_.own_ring.next_full();
+#pragma unroll 1
+        for (int left = steps; left > 0; --left) run_step(item, own, left == 1, weigh, sums);
       }
-      write(item, softmax, sums);
+      const Range columns = tile_range(half(), kSummed.columns)
+                                .meet({0, kNeedsDp ? kConfig.head_dim : kConfig.value_dim});
+      result.write(first_row(item), columns, sums);
     });
   }
 
  private:
   using Sums = float[kSummed.columns / 2];
 
-  /// `rows` is what the block keeps for each of its queries: softmax or the saved statistics.
-  template <class RowState>
-  RAPT_INLINE void run_steps(const WorkItem& item, int steps, RowState& rows, Sums& sums) {
-    const Slot own = shared_.own_ring.next_full();
-#pragma unroll 1
-    for (int left = steps; left > 0; --left) run_step(item, own, left == 1, rows, sums);
-  }
-
-  template <class RowState>
-  RAPT_INLINE void run_step(const WorkItem& item, const Slot& own, bool last, RowState& rows,
+  template <class Weigh>
+  RAPT_INLINE void run_step(const WorkItem& item, const Slot& own, bool last, const Weigh& weigh,
                             Sums& sums) {
     Fragment scores = {};
     Fragment dp = {};
@@ -215,7 +196,8 @@ class Consumer {
     constexpr bool kHoldsRecord = kConfig.result == Result::dv;
     if constexpr (!kHoldsRecord) spent.release();
     PackedFragment<kRows> weights;
-    weigh(rules, first, scores, dp, rows, sums, weights.pairs);
+    const auto& record = ptx::shared_object<const QueryRecord>(shared_.record(first));
+    weigh({rules, scores, dp, record, first.message<Step>().tile}, sums, weights.pairs);
     if constexpr (kHoldsRecord) spent.release();
 
     if constexpr (!kNeedsDp) second.wait_until_full();
@@ -243,9 +225,7 @@ class Consumer {
     ptx::bar_sync(kBothBarrier + 1 + half(), kThreads);  // All four warps have read the tile.
 #pragma unroll
     for (int i = 0; i < (kNeedsDp ? 2 : 1) * kCount; i += 4) {
-      ptx::st_shared_v4(address(half(), i),
-                        {{__float_as_uint(value(i)), __float_as_uint(value(i + 1)),
-                          __float_as_uint(value(i + 2)), __float_as_uint(value(i + 3))}});
+      ptx::st_shared_v4(address(half(), i), ptx::words_from(&value(i)));
     }
     ptx::fence_proxy_async();  // TMA writes here next.
     ptx::bar_sync(kBothBarrier, 2 * kThreads);
@@ -254,55 +234,6 @@ class Consumer {
       const ptx::Words other = ptx::ld_shared_v4(address(1 - half(), i));
 #pragma unroll
       for (int j = 0; j < 4; ++j) value(i + j) += __uint_as_float(other.word[j]);
-    }
-  }
-
-  /// From the products to P or dS.
-  template <class RowState, class Rules>
-  RAPT_INLINE void weigh(const Rules& rules, const Slot& first, Fragment& scores, Fragment& dp,
-                         RowState& rows, Sums& sums, u32 (&weights)[kRows / 4]) const {
-    const float to_exponent = params_.scores.to_exponent;
-    if constexpr (kConfig.result == Result::out) {
-      rules.apply(scores);
-      rows.next_tile(scores, weights, sums, to_exponent);
-      rules.drop(weights);
-    } else if constexpr (kConfig.result == Result::dq) {
-      rows.centre(rules, dp);
-      rules.apply(scores, {}, [&](int i, float slope) { dp[i] *= slope; });
-      rows.exponentials(scores, to_exponent);
-#pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) dp[i] *= scores[i];
-      pack_fragment<kType>(dp, weights);
-    } else {
-      const auto& record = ptx::shared_object<const QueryRecord>(shared_.record(first));
-      const int query = first.message<Step>().tile * kRows % QueryRecord::kQueries;
-      const ScoreGradient<kScores, kRows> gradient(rules, record,
-                                                   ptx::any(record.summary.shifted != 0), query);
-      if constexpr (kNeedsDp) {
-        gradient.probabilities(scores, dp, {}, to_exponent);
-        gradient.gradients(scores, dp);
-        pack_fragment<kType>(dp, weights);
-      } else {
-        gradient.probabilities(scores, {}, to_exponent);
-        gradient.pack_kept(scores, weights);
-      }
-    }
-  }
-
-  RAPT_INLINE void write(const WorkItem& item, const OnlineSoftmax<kType>& softmax,
-                         Sums& sums) const {
-    const Range columns = tile_range(half(), kSummed.columns)
-                              .meet({0, kNeedsDp ? kConfig.head_dim : kConfig.value_dim});
-    const ScoreParams& scores = params_.scores;
-    if constexpr (kConfig.result == Result::out) {
-      RowWriter<kType>(params_.results, scores, item, first_row(item), columns, softmax)
-          .write(sums, Unstaged{});
-    } else if constexpr (kConfig.result == Result::dq) {
-      write_query_gradient<kType>(params_.sums, scores, item.sequence, item.head, first_row(item),
-                                  columns, sums, Unstaged{});
-    } else {
-      write_key_gradient<kType, kNeedsDp>(params_.sums, scores, item, first_row(item), columns,
-                                          sums, Unstaged{});
     }
   }
 
@@ -336,7 +267,7 @@ extern "C" __global__ void __launch_bounds__(WideConfig::threads(), 1)
         publish_items(shared.item_ring, params.schedule, kOwnsKeys,
                       [&](const Slot& slot) { load_item(params, shared, slot); });
       },
-      [&](int warp) { Consumer<Params>(params, warp).run(); });
+      [&](int warp) { Consumer(params, warp).run(); });
 }
 
 }  // namespace rapt::cuda::hopper

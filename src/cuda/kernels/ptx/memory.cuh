@@ -13,6 +13,11 @@ struct alignas(16) Words {
   u32 word[4];
 };
 
+RAPT_INLINE Words words_from(const float* four) {
+  return {{__float_as_uint(four[0]), __float_as_uint(four[1]), __float_as_uint(four[2]),
+           __float_as_uint(four[3])}};
+}
+
 RAPT_INLINE u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }

@@ -44,9 +44,7 @@ RAPT_INLINE void write_sums(const Columns& own, float* sums, const RowsParams& p
   for_each_element([&](int p, int e) {
     if (e % 4 != 0) return;
     const int index = seat.team * kColumns + (p * kLanes + seat.lane) * kPacketColumns + e;
-    ptx::st_shared_v4(table + 4 * index,
-                      {{__float_as_uint(own[p][e]), __float_as_uint(own[p][e + 1]),
-                        __float_as_uint(own[p][e + 2]), __float_as_uint(own[p][e + 3])}});
+    ptx::st_shared_v4(table + 4 * index, ptx::words_from(own[p] + e));
   });
   __syncthreads();
 
