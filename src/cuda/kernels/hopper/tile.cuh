@@ -1,8 +1,8 @@
-// Tiles in shared memory: loading them by TMA and multiplying them by wgmma.
+// Tiles in shared memory: moving them by TMA and multiplying them by wgmma.
 #pragma once
 
 #include "cuda/kernels/hopper/pipeline.cuh"
-#include "cuda/kernels/ptx/tma.cuh"
+#include "cuda/kernels/ptx/tma_stream.cuh"
 #include "cuda/kernels/ptx/wgmma.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 
@@ -32,14 +32,26 @@ class MappedRows {
 
   [[nodiscard]] RAPT_INLINE Place place() const { return place_; }
 
-  /// One thread calls this. Rows and columns past the end arrive as zeros.
-  template <TileShape kShape>
-  RAPT_INLINE void load(u32 to, int row, u32 barrier, int column = 0) const {
+  /// One thread calls this. Rows and columns past the end arrive as zeros. `policy` is for L2,
+  /// and optional.
+  template <TileShape kShape, class... Policy>
+  RAPT_INLINE void load(u32 to, int row, u32 barrier, int column = 0, Policy... policy) const {
 #pragma unroll
     for (int panel = 0; panel < kShape.panels(); ++panel) {
       ptx::cp_async_bulk_tensor(to + panel * kShape.panel_bytes(), map_,
                                 column + panel * kShape.panel_columns(), place_.first_row + row,
-                                place_.fine, place_.coarse, barrier);
+                                place_.fine, place_.coarse, barrier, policy...);
+    }
+  }
+
+  /// The reverse. Rows and columns past the end are left out.
+  template <TileShape kShape>
+  RAPT_INLINE void store(u32 from, int row, int column = 0) const {
+#pragma unroll
+    for (int panel = 0; panel < kShape.panels(); ++panel) {
+      ptx::cp_async_bulk_tensor_store(map_, column + panel * kShape.panel_columns(),
+                                      place_.first_row + row, place_.fine, place_.coarse,
+                                      from + panel * kShape.panel_bytes());
     }
   }
 
@@ -134,15 +146,21 @@ RAPT_INLINE void multiply(float (&d)[kCount], const A& a, const B& b, bool add) 
   }
 }
 
-/// Writes a packed fragment into a tile.
-template <TileShape kShape, int kWords>
-RAPT_INLINE void write_fragment(const u32 (&pairs)[kWords], u32 tile, int row, int column) {
+/// Writes a warp's `values` times `factor` into a tile, from `row` on.
+template <Scalar kType, TileShape kShape, int kCount>
+RAPT_INLINE void write_scaled(const float (&values)[kCount], float factor, u32 tile, int row) {
+  constexpr int kWords = round_up(kCount / 2, 4);
+  u32 pairs[kWords] = {};
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i) {
+    pairs[i] = ptx::pack<kType>(values[2 * i] * factor, values[2 * i + 1] * factor);
+  }
   const int lane = ptx::lane_here();
 #pragma unroll
   for (int i = 0; i < kWords; i += 4) {
-    ptx::stmatrix(tile + kShape.offset(row + matrix_lane_row(lane),
-                                       column + 4 * i + matrix_lane_column(lane)),
-                  {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
+    ptx::stmatrix(
+        tile + kShape.offset(row + matrix_lane_row(lane), 4 * i + matrix_lane_column(lane)),
+        {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
   }
 }
 

@@ -5,8 +5,7 @@
 
 namespace rapt::cuda::ptx {
 
-// Policies for L2, as `createpolicy.fractional` makes them.
-inline constexpr u64 kEvictNormal = 0x1000000000000000;
+/// A policy for L2, as `createpolicy.fractional` makes it.
 inline constexpr u64 kEvictFirst = 0x12f0000000000000;
 
 /// The load of tma.cuh, under a policy.

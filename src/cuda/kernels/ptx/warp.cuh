@@ -20,9 +20,12 @@ RAPT_INLINE u32 thread_here() {
 
 RAPT_INLINE int lane_here() { return static_cast<int>(thread_here() % kWarpThreads); }
 
+/// A 1 that the compiler cannot see, since it does not know that every grid has only one axis.
+RAPT_INLINE u32 hidden_one() { return gridDim.z; }
+
 /// A 0 that is not known before `value` is. ptxas 13.0 starts independent work as early as it can,
 /// even if that makes it spill; work that needs this 0 is no longer independent.
-RAPT_INLINE u32 zero_after(float value) { return __float_as_uint(value) & (gridDim.z - 1); }
+RAPT_INLINE u32 zero_after(float value) { return __float_as_uint(value) & (hidden_one() - 1); }
 
 template <class T>
 RAPT_INLINE T shfl(T value, int from_lane) {

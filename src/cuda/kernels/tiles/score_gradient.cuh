@@ -53,7 +53,7 @@ class ScoreGradient {
 
  private:
   /// The byte at which each of the record's arrays starts.
-  enum Array : u32 { kOffsets = 0, kShifts = 256, kDeltas = 512 };
+  enum Array : u32 { kOffsets = 0, kShifts = sizeof(QueryRecord::offset), kDeltas = 2 * kShifts };
 
   /// One of those arrays, for this lane's queries. `record_slot` puts four of them side by side.
   struct Columns {

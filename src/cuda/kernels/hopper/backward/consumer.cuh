@@ -144,7 +144,7 @@ class BackwardConsumer {
     if constexpr (kDk) {
       if constexpr (kPieces < kConsumers) k_slot.release(owed.bits == 0);
       // Knowing that this is 1, ptxas 13.0 would keep the last step's parities in registers.
-      add_dq(item, {owed, count_ - gridDim.z}, k_slot, true);
+      add_dq(item, {owed, count_ - ptx::hidden_one()}, k_slot, true);
     }
   }
 
@@ -273,7 +273,7 @@ class BackwardConsumer {
     const Piece piece = piece_of(pending);
     piece.ready().wait_until_full();
     if constexpr (kConfig.stages_dq) {
-      stage_dq(piece, dq, pending.flags, params_.scores.rule.scale, 2 + warp_ / 4);
+      stage_dq(piece, dq, pending.flags, params_.scores.rule.scale, kOneConsumer + warp_ / 4);
     } else if (pending.flags.last()) {
       const QueryStep& step = shared_.note(pending.count);
       write_query_gradient<kType>(params_.sums, params_.scores, item.sequence, step.head,
@@ -287,7 +287,7 @@ class BackwardConsumer {
 
   /// The writers wait at the next step or the one after.
   RAPT_INLINE void dismiss_writers() const {
-    ptx::bar_sync(1, kThreads);
+    ptx::bar_sync(kAllConsumers, kThreads);
     if (warp_ >= 2) return;
     const Slot note = use_of(shared_.note_ring, count_ + warp_);
     note.message<QueryStep>().flags = {};
@@ -311,8 +311,8 @@ class BackwardConsumer {
     ptx::fence_proxy_async();
     const int head = kConfig.split ? static_cast<u32>(item.head) / params_.sums.splits : item.head;
     in_one_lane([&] {
-      store_tile<kStoreStaging>(params_.dv, key_rows(params_.dv, item.sequence, head), row, 0, dv);
-      store_tile<kStoreStaging>(params_.dk, key_rows(params_.dk, item.sequence, head), row, 0, dk);
+      key_rows(params_.dv, item.sequence, head).store<kStoreStaging>(dv, row);
+      key_rows(params_.dk, item.sequence, head).store<kStoreStaging>(dk, row);
       ptx::bulk_commit_group();
     });
   }

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "cuda/kernels/hopper/backward/shared.cuh"
-#include "cuda/kernels/hopper/backward/store.cuh"
+#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/ptx/discard.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"
 
@@ -63,9 +63,7 @@ RAPT_INLINE void stage_dq(const DqPiece<kConfig>& piece, typename DqPiece<kConfi
   if (!flags.last()) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      ptx::st_shared_v4(mine + i * kStride,
-                        {{__float_as_uint(dq[i]), __float_as_uint(dq[i + 1]),
-                          __float_as_uint(dq[i + 2]), __float_as_uint(dq[i + 3])}});
+      ptx::st_shared_v4(mine + i * kStride, ptx::words_from(dq + i));
     }
     return;
   }
@@ -155,7 +153,7 @@ class DqWriter {
 
   RAPT_INLINE void store_result(const Piece& piece, const QueryStep& step) const {
     const MappedRows rows(params_.dq, 2, step.batch, step.head, step.rows.begin, step.rows.size());
-    store_tile<Piece::kTile>(params_.dq, rows, step.query, piece.columns().begin, piece.buffer());
+    rows.store<Piece::kTile>(piece.buffer(), step.query, piece.columns().begin);
   }
 
   /// Otherwise every sum would be written to memory when L2 needs its place.

@@ -8,7 +8,6 @@
 
 #include "cuda/kernels/hopper/backward/shared.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
-#include "cuda/kernels/ptx/tma_stream.cuh"
 #include "cuda/kernels/tiles/walk.cuh"
 
 namespace rapt::cuda::hopper {
@@ -72,13 +71,10 @@ class BackwardProducer {
     }
   };
 
-  /// Named barriers, one of each for each producer.
-  enum Signal : int { kMayClaim = 5, kMayLoad = 7 };
-
-  RAPT_INLINE void tell_twin(Signal signal) const {
+  RAPT_INLINE void tell_twin(NamedBarrier signal) const {
     if constexpr (kProducers > 1) ptx::bar_arrive(signal + 1 - items_ % 2, 2 * ptx::kWarpThreads);
   }
-  RAPT_INLINE void wait_for_twin(Signal signal) const {
+  RAPT_INLINE void wait_for_twin(NamedBarrier signal) const {
     if constexpr (kProducers > 1) ptx::bar_sync(signal + items_ % 2, 2 * ptx::kWarpThreads);
   }
 
@@ -258,17 +254,12 @@ class BackwardProducer {
   template <TileShape kShape>
   RAPT_INLINE void load_once(const Slot& slot, u32 tile, const Source& tensor,
                              const WorkItem& item) const {
-    const MappedRows::Place place = own_rows(tensor, item).place();
-    const int row = place.first_row + item.tile * kConfig.keys();
+    MappedRows::Place place = own_rows(tensor, item).place();
+    place.first_row += item.tile * kConfig.keys();
     slot.wait_until_empty();
     in_one_lane([&] {
       ptx::mbarrier_arrive_expect_tx(slot.full(), kShape.bytes());
-#pragma unroll
-      for (int panel = 0; panel < kShape.panels(); ++panel) {
-        ptx::cp_async_bulk_tensor(tile + panel * kShape.panel_bytes(), tensor.map,
-                                  panel * kShape.panel_columns(), row, place.fine, place.coarse,
-                                  slot.full(), ptx::kEvictFirst);
-      }
+      MappedRows(tensor, place).load<kShape>(tile, 0, slot.full(), 0, ptx::kEvictFirst);
     });
   }
 

@@ -172,7 +172,7 @@ class StepScores {
     ptx::wgmma_fence();
     const Operand<Shared::kDout, Over::columns> dout(shared_.dout(slots.dout), first);
     // ptxas 13.0 would keep V's descriptors from one half to the next, in too many registers.
-    const u32 zero = first > 0 ? gridDim.z - 1 : 0;
+    const u32 zero = first > 0 ? ptx::hidden_one() - 1 : 0;
     const Operand<Shared::kV, Over::columns> v(v_ + zero, warp_ / 4 * kSlabRows);
     multiply<kType, kConfig.value_dim>(dp, v, dout, false);
     if constexpr (kConfig.folds) {

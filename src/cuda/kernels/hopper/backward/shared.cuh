@@ -7,6 +7,13 @@
 
 namespace rapt::cuda::hopper {
 
+enum NamedBarrier : int {
+  kAllConsumers = 1,
+  kOneConsumer = 2,  ///< One for each consumer.
+  kMayClaim = 5,     ///< One for each producer, at which it waits for its twin.
+  kMayLoad = 7,      ///< Likewise.
+};
+
 /// What a step needs. The low bits are the `TileFlags` of each consumer in turn.
 struct StepFlags {
   enum : u32 { kExists = 1U << 28, kShifted = 1U << 29, kFirst = 1U << 30, kLast = 1U << 31 };
