@@ -5,6 +5,7 @@
 #include "core/cache.hpp"
 #include "cuda/attention/call.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
+#include "cuda/runtime/named_gpus.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -17,17 +18,23 @@ int longest(const SideLayout& side, int sequences) {
 }  // namespace
 
 void append_kv(const Append& append, int device, const Context& context) {
+  const auto config = [&](int width) {
+    return AppendConfig{append.k.from.type, append.k.to.type, static_cast<u16>(width)};
+  };
+  if (named_gpu_at(device) != nullptr) {
+    // The width follows from addresses and strides, which will differ on the GPU itself.
+    for (const int width : {1, Append::kWide}) load_kernel(device, spec_of(config(width)));
+    return;
+  }
   // Enough for one long sequence among short ones to use the GPU, and few enough to be cheap when
   // most of them find nothing to do.
   constexpr int kMostBlocks = 8192;
   const int tokens =
       std::max(longest(append.keys, append.sequences), longest(append.queries, append.sequences));
   const int blocks = std::max(std::min(tokens, kMostBlocks / append.sequences), 1);
-  const AppendConfig config{.type = append.k.from.type,
-                            .cache_type = append.k.to.type,
-                            .width = static_cast<u16>(append.width)};
   Call(device, context)
-      .launch(config, AppendParams{append, blocks, context.status}, i64{blocks} * append.sequences);
+      .launch(config(append.width), AppendParams{append, blocks, context.status},
+              i64{blocks} * append.sequences);
 }
 
 }  // namespace rapt::cuda

@@ -11,6 +11,7 @@
 #include "cuda/attention/inputs.hpp"
 #include "cuda/attention/passes.hpp"
 #include "cuda/attention/saved.hpp"
+#include "cuda/runtime/named_gpus.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -152,7 +153,11 @@ std::unique_ptr<Backend> plan_attention(const Problem& problem) {
 }
 
 void pack_mask(const Strided& mask, const MaskBits& bits, int device, const Context& context) {
-  launch_pack_mask(Call(device, context), mask, bits);
+  if (named_gpu_at(device) != nullptr) {
+    load_kernel(device, spec_of(kPackMaskConfig));
+  } else {
+    launch_pack_mask(Call(device, context), mask, bits);
+  }
 }
 
 }  // namespace rapt::cuda
