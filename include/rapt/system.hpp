@@ -19,6 +19,7 @@ RAPT_API std::string describe_system();
 ///
 /// Making a plan for it needs NVRTC but no driver. It puts the plan's kernels in the disk cache,
 /// or throws if it cannot. The plan reports its sizes and explains itself, but does not run.
+/// `append_kv` and `pack_mask` likewise only compile for it, and touch none of their tensors.
 RAPT_API Device named_gpu(std::string_view name);
 
 /// The names that `named_gpu` takes.
