@@ -25,7 +25,7 @@ struct CheckPagesConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/check_pages.cu";
   static constexpr const char* kEntry = "rapt_check_pages";
   static constexpr int kThreads = 256;
-  int unused = 0;
+  int unused = 0;  ///< A configuration has at least one word.
 };
 
 struct CheckPagesParams {

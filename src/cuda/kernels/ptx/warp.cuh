@@ -70,7 +70,9 @@ RAPT_INLINE void wait_for_previous_kernel() {
 #endif
 }
 
-/// Every attention kernel is launched early, and calls this before it touches global memory.
+/// Every attention kernel is launched early, and calls this before it touches global memory. The
+/// few that run beside the one before call it before they end instead: the next kernel waits only
+/// for its own predecessor, so each has to outlast all the earlier ones.
 RAPT_INLINE void follow_previous_kernel() {
   wait_for_previous_kernel();
   launch_dependents();

@@ -10,7 +10,6 @@
 
 #include "cuda/kernels/hopper/backward/shared.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
-#include "cuda/kernels/ptx/discard.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"
 
 namespace rapt::cuda::hopper {
