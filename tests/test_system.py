@@ -66,6 +66,36 @@ def test_warm_compiles_once_for_each_architecture(command):
     assert "Kernel cache: 4 kernel(s)" in command("info")
 
 
+def test_warm_compiles_the_append_of_a_shape_that_reads_a_cache(command, cache):
+    command("warm", "--gpu", "a100", "s=1 sk=32 d=64 page=16 cache_dtype=float8_e4m3fn")
+    entries = set(cache.iterdir())
+    with system.warm("a100"):
+        for head_size in (64, 5):  # They are moved in pieces of different widths.
+            append(torch.bfloat16, torch.float8_e4m3fn, head_size)
+    assert set(cache.iterdir()) == entries
+
+
+def append(dtype, cache_dtype, head_size):
+    caches = torch.zeros(2, 1, 3, 1, head_size, dtype=cache_dtype)
+    new = torch.ones(1, 1, 1, head_size, dtype=dtype)
+    assert rapt.append_kv(*caches, new, new, seqlens_k=torch.tensor([1])).tolist() == [2]
+    assert caches.float().mean((0, 1, 3, 4)).tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("call", "kernels"),
+    [
+        (lambda: append(torch.float16, torch.float16, 8), 2),
+        (lambda: rapt.pack_mask(torch.ones(1, 1, 2, 2, dtype=torch.bool)), 1),
+    ],
+    ids=["append_kv", "pack_mask"],
+)
+def test_calls_without_a_plan_are_warmed_too(call, kernels, cache):
+    with system.warm("a100"):
+        call()
+    assert len([*cache.iterdir()]) == kernels
+
+
 def test_warm_names_a_bad_shape_and_goes_on(command):
     output = command("warm", "--gpu", "h100", "s=8 d=64 h=3 hk=2", CHEAP, status=1)
     assert "rapt warm: h100: 's=8 d=64 h=3 hk=2': " in output
@@ -122,13 +152,15 @@ def test_two_hundred_lengths_need_few_kernels_and_numbers_need_none(cache):
 
 
 SERVE = """
-import sys, torch
+import sys, torch, rapt
 from rapt import system
 from rapt.bench import Entry
 for shape in sys.argv[1:]:
     workload = Entry("", "", shape).build(torch.device("cuda"))
     wrong = workload.check("rapt", workload.forward("rapt"))
     assert not wrong, (shape, wrong)
+k_cache, v_cache, new = torch.zeros(3, 2, 4, 2, 128, dtype=torch.bfloat16, device="cuda")
+rapt.append_kv(k_cache, v_cache, new, new, seqlens_k=torch.tensor([0, 0], device="cuda"))
 print(*system.kernel_counts())
 """
 

@@ -13,6 +13,7 @@
 #include "plans.hpp"
 #include "route.hpp"
 #include "status.hpp"
+#include "system.hpp"
 
 namespace rapt::python {
 namespace {
@@ -134,6 +135,7 @@ nb::object pack(nb::handle mask) {
   const Call call(mask, "mask");
   const View view = call.view(mask, "mask");
   const Allocated bits = call.allocate_bytes(packed_mask_bytes(view.shape));
+  warm([&](Device gpu) { pack_mask(view, bits.buffer(), gpu); });
   call.run(0,
            [&](const Context& context) { pack_mask(view, bits.buffer(), call.device(), context); });
   return bits.tensor;

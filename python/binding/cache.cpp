@@ -4,6 +4,7 @@
 #include "exchange.hpp"
 #include "module.hpp"
 #include "status.hpp"
+#include "system.hpp"
 
 namespace rapt::python {
 namespace {
@@ -35,6 +36,7 @@ nb::tuple append(const nb::tuple& tensors, nb::handle rotary_interleaved,
       inputs.q ? call.allocate(inputs.q->dtype, inputs.q->shape) : Allocated{};
   const AppendOutputs outputs{call.view(k_cache, "k_cache"), call.view(v_cache, "v_cache"),
                               lengths.view, view_if_present(rotated)};
+  warm([&](Device gpu) { append_kv(inputs, outputs, on_device(options, gpu)); });
   std::int32_t* const status = watch_status(call.device());
   call.run(0, [&](Context context) {
     context.status = status;

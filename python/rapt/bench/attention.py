@@ -53,6 +53,17 @@ class AttentionWorkload(Workload):
 
     def compile(self) -> None:
         rapt.explain(**self.arguments)
+        if self.shape.inference:
+            self._append_a_token()
+
+    def _append_a_token(self) -> None:
+        """A server also fills its cache. The kernel for that depends on the two types alone."""
+        q, k = self.arguments["q"], self.arguments["k"]
+        caches = k.new_empty(2, 1, 1, 1, self.shape.d)
+        lengths = k.new_zeros(1, dtype=torch.int32)
+        # fp8 queries give a bfloat16 output, so the new keys of such a model may have either type.
+        for dtype in (q.dtype, torch.bfloat16) if q.dtype.itemsize == 1 else (q.dtype,):
+            rapt.append_kv(*caches, *torch.zeros_like(caches, dtype=dtype), seqlens_k=lengths)
 
     def _sample(self, name: str, x: Tensor) -> Tensor:
         """The sampled part of the argument `name`, or of a tensor shaped like it."""
