@@ -62,8 +62,15 @@ class Group {
     for (int column = 0; column < kResidualGroup; ++column) {
       float out = element(out_, column);
       if constexpr (kElement != Scalar::float32) {
-        if (params.results.residual.present) out = with_residual<kElement>(out, residual_, column);
-        if (kConfig.dropout) out = snapped_to_kept_value<kElement>(out, keep_scale, keep_rate);
+        const float rounded = out;
+        if (params.results.residual.present) {
+          out = with_residual<kElement>(rounded, residual_of(residual_, column));
+          if (kConfig.dropout) {
+            out = snapped_to_kept_value<kElement>(rounded, out, keep_scale, keep_rate, [](float x) {
+              return ptx::unpack<kElement>(ptx::pack<kElement>(x, 0), 0);
+            });
+          }
+        }
       }
       sum = fmaf(out, element(dout_, column), sum);
     }
