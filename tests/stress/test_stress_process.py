@@ -3,8 +3,6 @@
 import itertools
 import random
 import resource
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from cases import BF16, FP16, FP32, Case, check, for_reference, random_dout, require, run
+from processes import python
 
 import rapt
 from rapt import _core, accuracy, system
@@ -151,4 +150,4 @@ sys.exit(any([os.waitpid(child, 0)[1] for child in children]))
 
 
 def test_children_that_are_forked_after_the_import(device):
-    subprocess.run([sys.executable, "-c", FORK, device.type], check=True, timeout=120)
+    python("-c", FORK, device.type, timeout=120)
