@@ -1,13 +1,11 @@
 """What only the CPU back end has: instruction sets, threads, and products for few queries."""
 
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 from cases import BF16, FP16, FP32, Case, check, check_case, random_dout, require_same, run
+from processes import python
 
 import rapt
 
@@ -16,12 +14,6 @@ INSTRUCTION_SETS = ["generic", "avx2", "avx512", "avx512_bf16", "amx"]
 EVERYTHING = dict(
     mask="bhqk", bias="hqk", bias2="bk", alibi="h", sinks=True, softcap=5.0, dropout_p=0.3
 )
-
-
-def python(*arguments, isa):
-    environment = os.environ | {"RAPT_CPU_ISA": isa}
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
 @pytest.fixture
@@ -96,8 +88,7 @@ def test_each_narrower_instruction_set(isa):
     if INSTRUCTION_SETS.index(isa) >= INSTRUCTION_SETS.index(active):
         pytest.skip(f"the other tests run on {active}")
     tests = [__file__, "-k", "not instruction_set and not thread_count"]
-    finished = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, isa=isa)
-    assert finished.returncode == 0, finished.stdout
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, env={"RAPT_CPU_ISA": isa})
 
 
 @pytest.mark.parametrize(
@@ -105,8 +96,8 @@ def test_each_narrower_instruction_set(isa):
 )
 def test_the_cap_on_the_instruction_set_is_obeyed_or_refused(isa, words):
     program = "import rapt, torch; x = torch.zeros(1, 1, 1, 8); print(rapt.explain(x, x, x))"
-    finished = python("-c", program, isa=isa)
-    assert words in finished.stdout + finished.stderr
+    refused = isa not in INSTRUCTION_SETS
+    assert words in python("-c", program, env={"RAPT_CPU_ISA": isa}, status=int(refused))
 
 
 @pytest.mark.parametrize(
