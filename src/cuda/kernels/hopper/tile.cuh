@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/hopper/pipeline.cuh"
-#include "cuda/kernels/ptx/tma_stream.cuh"
+#include "cuda/kernels/ptx/tma.cuh"
 #include "cuda/kernels/ptx/wgmma.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 

@@ -93,6 +93,21 @@ RAPT_INLINE void stmatrix(u32 row_address, const Words& w) {
       : "memory");
 }
 
+/// Like `stmatrix`, but a lane's address is where a column of its matrix goes.
+RAPT_INLINE void stmatrix_trans(u32 address, const Words& w) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(w.word[0]), "r"(w.word[1]), "r"(w.word[2]), "r"(w.word[3])
+      : "memory");
+}
+
+/// Two matrices, at the addresses of the first 16 lanes.
+RAPT_INLINE void stmatrix_trans(u32 address, u32 first, u32 second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+               "r"(first), "r"(second)
+               : "memory");
+}
+
 RAPT_INLINE Words ld_global_v4(const void* pointer) {
   Words w;
   asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"

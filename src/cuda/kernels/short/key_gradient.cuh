@@ -4,8 +4,6 @@
 // free dimension of wgmma, so a warpgroup can have any multiple of 8 of them, not only of 64.
 #pragma once
 
-#include "cuda/kernels/ptx/tma_stream.cuh"
-#include "cuda/kernels/ptx/transpose.cuh"
 #include "cuda/kernels/short/feed.cuh"
 
 namespace rapt::cuda::few_keys {
