@@ -1,17 +1,15 @@
 // Writes the `QueryRecord` of each tile of queries, and resets what the main backward kernel counts
 // with. A tile that no key adds to gets its zero dQ here.
 //
-// A team of threads does one tile at a time. A thread takes 16 columns of a row, the unit of the
-// residual.
+// A team of threads does one tile at a time.
 //
 // This pass waits for memory, and the main kernel does not. So where there is enough to do, most
 // blocks leave after the first tiles, and the main kernel takes their place. A few stay to do the
 // `LateTiles` beside it, far enough ahead that it seldom finds one marked `kNotYet`.
 
-#include "cuda/kernels/gradient_params.hpp"
+#include "cuda/kernels/passes/row_dots.cuh"
 #include "cuda/kernels/ptx/barrier.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
-#include "cuda/kernels/tiles/residual.cuh"
 #include "cuda/kernels/tiles/row_stats.cuh"
 #include "cuda/kernels/tiles/schedule.cuh"
 
@@ -22,109 +20,11 @@ constexpr auto kConfig = RAPT_CONFIG(PrepareConfig);
 constexpr Scalar kType = kConfig.type;
 constexpr int kThreads = PrepareConfig::kTeamThreads;
 constexpr int kQueries = QueryRecord::kQueries;
-constexpr int kGroups = ceil_div(kConfig.value_dim, kResidualGroup);
-constexpr int kRowLanes = kGroups <= 2 ? 2 : kGroups <= 4 ? 4 : kGroups <= 8 ? 8 : 16;
-static_assert(kQueries <= kThreads && kQueries * kRowLanes % kThreads == 0);
+static_assert(kQueries <= kThreads);
 
 RAPT_INLINE int team() { return threadIdx.x / kThreads; }
 RAPT_INLINE int thread() { return threadIdx.x % kThreads; }
 RAPT_INLINE void team_sync() { ptx::bar_sync(1 + team(), kThreads); }
-
-RAPT_INLINE i64 row_of(const Strided& tensor, const WorkItem& item, int row) {
-  return tensor.offset(item.sequence.batch, item.head, item.sequence.q_start + row);
-}
-
-/// One group of columns of a row, loaded first and used later so that several are in flight.
-template <Scalar kElement>
-class Group {
- public:
-  RAPT_INLINE void load(const PrepareParams& params, const WorkItem& item, int row, int column) {
-    const auto piece_of = [&](const Strided& tensor, int element_bytes, int first) {
-      return *reinterpret_cast<const ptx::Words*>(
-          tensor.at<char>((row_of(tensor, item, row) + first) * element_bytes));
-    };
-    const RowResults& results = params.results;
-    if (results.residual.present) residual_ = piece_of(results.residual, 1, column);
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const int first = column + kPieceColumns * piece;
-      if (first >= kConfig.value_dim) return;
-      out_[piece] = piece_of(results.out, bytes_of(kElement), first);
-      dout_[piece] = piece_of(params.dout, bytes_of(kElement), first);
-    }
-  }
-
-  [[nodiscard]] RAPT_INLINE float dot(const PrepareParams& params) const {
-    const float keep_scale = params.scores.dropout.keep_scale;
-    const float keep_rate = keep_scale == 0 ? 0 : ptx::rcp(keep_scale);
-    float sum = 0;
-#pragma unroll
-    for (int column = 0; column < kResidualGroup; ++column) {
-      float out = element(out_, column);
-      if constexpr (kElement != Scalar::float32) {
-        const float rounded = out;
-        if (params.results.residual.present) {
-          out = with_residual<kElement>(rounded, residual_of(residual_, column));
-          if (kConfig.dropout) {
-            out = snapped_to_kept_value<kElement>(rounded, out, keep_scale, keep_rate, [](float x) {
-              return ptx::unpack<kElement>(ptx::pack<kElement>(x, 0), 0);
-            });
-          }
-        }
-      }
-      sum = fmaf(out, element(dout_, column), sum);
-    }
-    return sum;
-  }
-
- private:
-  static constexpr int kPieceColumns = 16 / bytes_of(kElement);
-  static constexpr int kPieces = kResidualGroup / kPieceColumns;
-
-  static RAPT_INLINE float element(const ptx::Words (&pieces)[kPieces], int column) {
-    const u32 word =
-        pieces[column / kPieceColumns].word[column % kPieceColumns * 4 / kPieceColumns];
-    if constexpr (kElement == Scalar::float32) {
-      return __uint_as_float(word);
-    } else {
-      return ptx::unpack<kElement>(word, column % 2);
-    }
-  }
-
-  ptx::Words out_[kPieces] = {};
-  ptx::Words dout_[kPieces] = {};
-  ptx::Words residual_ = {};
-};
-
-/// Leaves dO . O of each row of the tile in `dots`.
-RAPT_INLINE void row_dots(const PrepareParams& params, const WorkItem& item, float* dots) {
-  constexpr int kPassRows = kThreads / kRowLanes;
-  constexpr int kPasses = lesser(kQueries / kPassRows, 4 / bytes_of(kType));
-#pragma unroll 1
-  for (int first = thread() / kRowLanes; first < kQueries; first += kPasses * kPassRows) {
-    float sums[kPasses] = {};
-#pragma unroll 1
-    for (int group = thread() % kRowLanes; group < kGroups; group += kRowLanes) {
-      Group<kType> groups[kPasses];
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = item.tile * kQueries + first + pass * kPassRows;
-        if (row < item.sequence.q_rows)
-          groups[pass].load(params, item, row, group * kResidualGroup);
-      }
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) sums[pass] += groups[pass].dot(params);
-    }
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-#pragma unroll
-      for (int lanes = 1; lanes < kRowLanes; lanes *= 2) {
-        sums[pass] += ptx::shfl_xor(sums[pass], lanes);
-      }
-      if (thread() % kRowLanes == 0) dots[first + pass * kPassRows] = sums[pass];
-    }
-  }
-}
 
 struct Contributors {
   int first;
@@ -216,7 +116,7 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkItem& item,
                                     to_exponent);
     if (params.dlse.present) dlse = *params.dlse.at<float>(row_of(params.dlse, item, row));
   }
-  row_dots(params, item, dots);
+  row_dots<kConfig>(params, item, thread(), dots);
   scratch.shifted[thread() / ptx::kWarpThreads] = ptx::any(stats.shift != 0);
   team_sync();
   const bool shifted = scratch.shifted[0] || scratch.shifted[1];
