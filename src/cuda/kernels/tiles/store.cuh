@@ -23,12 +23,14 @@ struct RowSpan {
 };
 
 /// Stores the `kWords` packed registers that `word(i)` gives, in whole 128-byte lines. `staging` is
-/// `kStoreStaging` of shared memory that belongs to this warp.
+/// `kStoreStaging` of shared memory that belongs to this warp, and starts on 128 bytes.
 template <int kWords, class Word>
 RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
   constexpr int kPassWords = 16;
   constexpr int kPieceBytes = 16;
   const int lane = ptx::lane_here();
+  const u32 corner =
+      staging + kStoreStaging.offset(matrix_lane_row(lane), matrix_lane_column(lane));
 
 #pragma unroll
   for (int pass = 0; pass < ceil_div(kWords, kPassWords); ++pass) {
@@ -37,8 +39,7 @@ RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
       ptx::Words matrices{};
 #pragma unroll
       for (int m = 0; m < lesser(4, kWords - i); ++m) matrices.word[m] = word(i + m);
-      const int column = i % kPassWords * 4 + matrix_lane_column(lane);
-      ptx::stmatrix(staging + kStoreStaging.offset(matrix_lane_row(lane), column), matrices);
+      ptx::stmatrix(kStoreStaging.moved(corner, 0, i % kPassWords * 4), matrices);
     }
     __syncwarp();
     // Half a line takes four lanes, and the next four then take a row in the other banks.
@@ -46,20 +47,21 @@ RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
     const int piece = lane % (half ? 4 : 8);
     const int first_row = lane / 8 + (half ? lane & 4 : 0);
     const int down = half ? 8 : 4;
+    const u32 first = staging + kStoreStaging.offset(first_row, piece * 8);
     ptx::Words pieces[kWarpRows / 4];
 #pragma unroll
-    for (int i = 0; i < kWarpRows / 4; ++i) {
-      if (down * i >= kWarpRows) continue;
-      pieces[i] =
-          ptx::ld_shared_v4(staging + kStoreStaging.offset(first_row + down * i, piece * 8));
+    for (int row = 0; row < kWarpRows; row += down) {
+      // `row` and `first_row` have no bit in common, so their swizzles combine by XOR.
+      pieces[row / 4] =
+          ptx::ld_shared_v4((first ^ row % 8 * kPieceBytes) + row * kStoreStaging.span);
     }
     const int byte = pass * kStoreStaging.span;
-    char* const lane_data = to.data + first_row * to.pitch + piece * kPieceBytes;
+    const int rows_left = byte + piece * kPieceBytes < to.bytes ? to.rows - first_row : 0;
+    char* line = to.data + first_row * to.pitch + piece * kPieceBytes;
 #pragma unroll
-    for (int i = 0; i < kWarpRows / 4; ++i) {
-      if (down * i >= kWarpRows) continue;
-      ptx::st_global_v4_if(first_row + down * i < to.rows && byte + piece * kPieceBytes < to.bytes,
-                           lane_data + down * i * to.pitch + byte, pieces[i]);
+    for (int row = 0; row < kWarpRows; row += down, line += down * to.pitch) {
+      asm("" : "+l"(line));  // Otherwise each row's address is multiplied out afresh.
+      ptx::st_global_v4_if(row < rows_left, line + byte, pieces[row / 4]);
     }
     __syncwarp();
   }
