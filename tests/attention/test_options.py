@@ -95,6 +95,14 @@ def test_bias_types(case, device):
     check_case(case, device)
 
 
+@over([Case(**TILED), Case(**PACKED)], [dict(bias="1"), dict(bias="bhq")])
+def test_a_bias_that_moves_whole_rows(case, gpu):
+    """Only a sink or a gradient of the LSE can tell that it is there."""
+    require_same(check(case.arguments(gpu)), dict(dbias=0))
+    check_case(case.but(dlse=True), gpu)
+    check_case(case.but(sinks=True), gpu)
+
+
 @over([Case(), Case(bias_dtype=FP32)], [dict(TILED, bias="hqk")])
 def test_a_bias_whose_rows_are_not_aligned(case, device):
     check_case(case, device)

@@ -54,6 +54,12 @@ class Backward {
     for (int which = 0; which < 2; ++which) {
       const auto& bias = choice_.bias.at(which);
       if (!bias) continue;
+      if (bias->work.bias.columns == 1 && rows_sum_to_zero(gradients)) {
+        sum_parts(
+            call_,
+            {.guard = inputs_.guard(), .sum = gradients.dbias.at(which), .shape = bias->work.bias});
+        continue;
+      }
       BiasGradientWork work = bias->work;
       work.shape = schedules.common_sequence();
       work.sequences = sides.sequences;
@@ -72,6 +78,12 @@ class Backward {
   }
 
  private:
+  /// Whether each row's gradients of its scores cancel, of which a sum would show only the
+  /// rounding. Without `saved`, these keys may be just some of a row's.
+  [[nodiscard]] bool rows_sum_to_zero(const GradientOperands& gradients) const {
+    return tensors_.results.stats.present && !problem_.has_sinks && !gradients.dlse.present;
+  }
+
   [[nodiscard]] i64 records() const { return i64{choice_.query_tiles.per_head} * problem_.heads; }
   [[nodiscard]] i64 split_tiles() const {
     return choice_.splits > 1 ? i64{choice_.key_tiles.per_head} * problem_.kv_heads : 0;
