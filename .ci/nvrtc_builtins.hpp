@@ -48,6 +48,7 @@ template <class T> T __ldg(const T*);
 template <class T> T __ldcg(const T*);
 template <class T, class U = T> void __stcg(T*, U);
 template <class T, class U> T atomicAdd(T*, U);
+template <class T, class U> T atomicMax(T*, U);
 template <class T, class U> T atomicOr(T*, U);
 template <class T, class U> T atomicExch(T*, U);
 size_t __cvta_generic_to_shared(const void*);

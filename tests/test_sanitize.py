@@ -61,6 +61,19 @@ def test_long_sequences(case, device):
     check_on_cpu(case, device)
 
 
+@over(
+    [
+        Case(h=1, sq=70, sk=2500, d=40),
+        Case(h=1, sq=70, sk=2500, d=256, causal=True),
+        Case(b=45, h=6, hk=1, sq=65, sk=520, d=8, mask="bk", pattern="padding", inference=True),
+        Case(b=33, h=1, sq=150, sk=230, **GAPS),
+    ]
+)
+def test_forward_schedules(case, device):
+    """Split keys, sorted items and a table of tiles."""
+    check_on_cpu(case, device)
+
+
 def test_the_widest_heads(device):
     check_on_cpu(Case(d=520, b=1, h=1, hk=1, sq=35, sk=70, causal=True), device)
 

@@ -160,6 +160,8 @@ def test_windows(case, device):
         dict(b=3, sq=300, sk=310, k_side="packed"),
         dict(outer=2, b=2, sq=300, q_side="used", k_side="used"),
         dict(CROWDED, b=3, q_side="packed", k_side="packed"),
+        dict(b=32, h=2, hk=1, sq=240, q_side="gaps", k_side="gaps"),
+        dict(b=33, h=2, hk=1, sq=240, q_side="gaps", k_side="gaps"),
     ],
 )
 def test_ragged_batches(case, device):

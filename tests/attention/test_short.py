@@ -69,10 +69,11 @@ def test_every_size_of_tile(case, hopper):
         Case(d=160, sk=29),
         Case(d=256, sk=32, dtype=FP16),
     ],
-    [dict(b=2, h=4, hk=2, sq=70, dlse=True)],
+    [dict(b=2, h=4, hk=2, dlse=True)],
 )
 def test_head_sizes(case, hopper):
-    check_short(case, hopper)
+    check_short(case.but(sq=60), hopper)
+    check_short(case.but(sq=70), hopper, "short backward")  # Some get the usual forward.
 
 
 @over(

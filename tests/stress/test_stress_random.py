@@ -26,7 +26,8 @@ MOST_SCORES_ON_CPU = 1_000_000
 
 def pytest_generate_tests(metafunc):
     first = metafunc.config.getoption("stress_seed")
-    metafunc.parametrize("seed", range(first, first + (metafunc.config.getoption("stress") or 12)))
+    seeds = range(first, first + (metafunc.config.getoption("stress") or 12))
+    metafunc.parametrize("seed", seeds[::4] if "gpu" in metafunc.fixturenames else seeds)
 
 
 def spread(rng, low, high):
@@ -146,8 +147,7 @@ def faults_of(case, call, results):
     return [f"{case}: {text}" for text in accuracy.mismatches(results, expected)]
 
 
-def test_an_option_set_in_many_shapes_and_layouts(seed, device, pytestconfig):
-    cases = draw_set(seed, 25 if pytestconfig.getoption("stress") else 2)
+def check_all(cases, device):
     host_calls = [draw_call(case) for case in cases]
     calls = moved(host_calls, device)
     results = [results_of(case, *call) for case, call in zip(cases, calls, strict=True)]
@@ -162,3 +162,16 @@ def test_an_option_set_in_many_shapes_and_layouts(seed, device, pytestconfig):
             faults += faults_of(case, calls[i], results[i])
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
+
+
+def test_an_option_set_in_many_shapes_and_layouts(seed, device, pytestconfig):
+    check_all(draw_set(seed, 25 if pytestconfig.getoption("stress") else 2), device)
+
+
+def test_an_option_set_with_too_few_queries_to_fill_a_gpu(seed, gpu):
+    rng = random.Random(seed)
+    variant = draw_variant(rng, [BF16, FP16], chance=0.2)
+    variant = variant.but(q_side="fixed", k_side="fixed", deterministic=False)
+    queries = spread(rng, 2, 300)
+    cases = (draw_shape(rng, variant, queries, spread(rng, 1200, 4000)) for _ in range(5))
+    check_all([thinned(x.but(q_offset=rng.choice([None, None, 700]))) for x in cases], gpu)

@@ -5,6 +5,39 @@
 #include "cuda/attention/short.hpp"
 
 namespace rapt::cuda {
+namespace {
+
+/// `params` comes with its results.
+void run_items(Call& call, const ForwardChoice& forward, Schedules schedules, Inputs& inputs,
+               ForwardParams& params) {
+  Tail& tail = params.tail = forward.tail;
+  params.schedule = tail.sorted()
+                        ? schedules.of_queries(forward.work, inputs.scores().mask_cells, tail)
+                        : schedules.of_queries(forward.work);
+  params.beside = tail.sorted() || schedules.follow_short_kernel();
+  params.order = forward.order;
+  const int warps = forward.work.tile_rows / 16;
+  std::visit(
+      [&](const auto& config) {
+        inputs.bind(config, params);
+        if (tail.split()) {
+          tail.results = call.take<char>(i64{tail.items} * tail.parts * warps *
+                                         Tail::warp_bytes(config.value_dim));
+        }
+        for (int block = 0; block < forward.column_blocks; ++block) {
+          if (block > 0 && forward.work.claims) call.clear(params.schedule.claimed, sizeof(int));
+          params.column_block = block;
+          call.launch(config, params, forward.work.blocks);
+        }
+        if (!tail.split()) return;
+        const int pieces = warps * ceil_div(config.value_dim, MergePartsConfig::kColumns);
+        call.launch(forward.merge, MergePartsParams{tail, params.results, config.value_dim, warps},
+                    ceil_div(tail.items * pieces * 32, MergePartsConfig::kThreads));
+      },
+      forward.kernel);
+}
+
+}  // namespace
 
 void run_forward(Call& call, const Problem& problem, const AttentionChoice& choice,
                  const Operands& operands) {
@@ -12,26 +45,18 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
   ForwardParams params{};
   params.results.out = call.output(operands.out, Shapes(problem).out);
   params.results.lse = operands.lse;
-  Saved(problem).locate(operands.saved, params.results);
+  params.batch = operands.batch;
+  params.status = call.status();
+  if (choice.saves()) Saved(problem).locate(operands.saved, params.results);
 
   if (choice.decode) run_decode(call, problem, *choice.decode, operands, inputs, params.results);
   inputs.for_each_set(choice, [&](const KernelSet& set) {
     const LengthLimits done =
         run_short_forward(call, problem, choice.few_keys, operands, inputs, params.results);
     if (!choice.runs_usual_forward()) return;
-    const ForwardChoice& forward =
-        operands.lse.present && set.forward_with_lse ? *set.forward_with_lse : set.forward;
-    params.schedule = Schedules(call, problem, operands, done).of_queries(forward.work);
-    std::visit(
-        [&](const auto& config) {
-          inputs.bind(config, params);
-          for (int block = 0; block < forward.column_blocks; ++block) {
-            if (block > 0 && forward.work.claims) call.clear(params.schedule.claimed, sizeof(int));
-            params.column_block = block;
-            call.launch(config, params, forward.work.blocks);
-          }
-        },
-        forward.kernel);
+    const bool other = operands.lse.present && set.forward_with_lse;
+    run_items(call, other ? *set.forward_with_lse : set.forward,
+              Schedules(call, problem, operands, done), inputs, params);
   });
   call.finish();
 }

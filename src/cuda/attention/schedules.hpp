@@ -17,6 +17,8 @@ class Schedules {
         pages_(operands.pages),
         short_limits_(short_limits) {}
 
+  [[nodiscard]] bool follow_short_kernel() const { return short_limits_.keys > 0; }
+
   /// The one sequence that stands for all in a batch that is not ragged.
   [[nodiscard]] Sequence common_sequence() const {
     if (problem_.ragged() || problem_.sequences() == 0) return {};
@@ -28,7 +30,19 @@ class Schedules {
     IndexParams index{};
     Schedule schedule = place(work, index.queries);
     if (work.claims) schedule.claimed = index.claimed = call_.take<int>(1);
-    if (work.claims || problem_.ragged()) launch(index, 1);
+    if (work.is_indexed()) launch(index, 1);
+    return schedule;
+  }
+
+  /// The same for a `tail` that is to be sorted, which gets its order.
+  Schedule of_queries(const TiledWork& work, const Strided& mask_cells, Tail& tail) {
+    Schedule schedule = work.schedule;
+    schedule.shape = common_sequence();
+    schedule.claimed = call_.take<int>(1);
+    tail.order = call_.take<int>(tail.items);
+    call_.launch(kSortTailConfig,
+                 SortTailParams{schedule, tail, mask_cells, work.tile_rows / 64, problem_.group()},
+                 1);
     return schedule;
   }
 

@@ -46,6 +46,11 @@ struct ScoreOptions {
   }
 };
 
+constexpr ScoreOptions without_mask(ScoreOptions options) {
+  options.mask = false;
+  return options;
+}
+
 struct ScoreParams {
   ScoreRule rule;
   float to_exponent = 0;  ///< A score times this is its exponent in base 2. Always positive.
@@ -148,9 +153,43 @@ struct ProductParams {
   Strided descale[3];  ///< Of q, k and v.
 };
 
+/// The last items of the Hopper forward kernel, which decide how long some blocks stand idle.
+/// Either each is split into parts of its keys, or, under a mask, they are taken longest first.
+struct Tail {
+  static constexpr int kHeaderBytes = 128;
+
+  int first = 0x7fffffff;  ///< In the schedule.
+  int items = 0;
+  int parts = 1;
+  char* results = nullptr;  ///< If split: a `RowPart` for each item, part and warp.
+  int* order = nullptr;     ///< If sorted: the items, counted from `first`.
+
+  [[nodiscard]] constexpr bool split() const { return parts > 1; }
+  [[nodiscard]] constexpr bool sorted() const { return parts == 1 && items > 0; }
+  static constexpr int warp_bytes(int value_dim) { return kHeaderBytes + 16 * (value_dim + 8) * 4; }
+};
+
+/// Numbers the tiles of keys in the order in which they are taken: first to last, or the reverse.
+struct KeyOrder {
+  int reverse = 0;  ///< 0 or -1.
+
+  [[nodiscard]] constexpr int tile_of(int number) const { return number ^ reverse; }
+  [[nodiscard]] constexpr Range numbers_of(Range tiles) const {
+    return reverse == 0 ? tiles : Range{-tiles.end, -tiles.begin};
+  }
+};
+
 struct ForwardParams : ProductParams {
   Schedule schedule;
   RowResults results;
+
+  // The rest is only for the kernel in hopper/forward.
+  Tail tail;
+  KeyOrder order;
+  /// The kernel before this one has left all that the first items need, but may still be running.
+  bool beside = false;
+  BatchLayout batch;
+  int* status = nullptr;
 };
 
 }  // namespace rapt::cuda

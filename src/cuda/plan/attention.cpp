@@ -7,6 +7,7 @@
 #include "cuda/plan/hopper_forward.hpp"
 #include "cuda/plan/portable.hpp"
 #include "cuda/plan/scores.hpp"
+#include "cuda/plan/tail.hpp"
 #include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {
@@ -15,20 +16,32 @@ namespace {
 template <class Config>
 ForwardChoice plan_forward(const Config& config, const Problem& problem,
                            const DeviceLimits& limits) {
-  ForwardChoice choice{config,
-                       query_work(problem, limits, config.queries(), grid_of(config, limits))};
+  const Grid grid = grid_of(config, limits);
+  constexpr bool kHopper = std::same_as<Config, hopper::ForwardConfig>;
+  ForwardChoice choice{config, query_work(problem, limits, config.queries(), grid, kHopper)};
+  if constexpr (kHopper) {
+    if (config.splits()) choice.tail = plan_tail(problem, limits, grid, choice.work);
+    choice.merge.type = problem.type;
+    choice.order = hopper::key_order(problem);
+    if (config.reads_lengths) {
+      choice.work.schedule.heads = problem.kv_heads;
+      choice.work.table_entries = 0;
+      choice.work.claims = false;
+    }
+  }
   choice.column_blocks = padded_columns(problem.value_dim) / config.value_dim;
   if constexpr (kIsPortable<Config>) choice.column_blocks = config.chunks(config.value_dim);
   return choice;
 }
 
 std::optional<ForwardChoice> hopper_forward(const Problem& problem, const DeviceLimits& limits,
-                                            int planes) {
+                                            int planes, bool takes_all) {
   const auto plan = [&](const auto& config) {
     return config ? std::optional(plan_forward(*config, problem, limits)) : std::nullopt;
   };
   const hopper::Kernels kernels = hopper::kernels_for(problem, limits, planes);
-  if (kernels == hopper::Kernels::usual) return plan(hopper::forward_config(problem, limits));
+  if (kernels == hopper::Kernels::usual)
+    return plan(hopper::forward_config(problem, limits, takes_all));
   if (!hopper::runs_on(limits) || problem.paging || problem.kv_type == Scalar::float8_e4m3)
     return {};
   if (planes == 2) return plan(hopper::float32_forward_config(problem, limits));
@@ -37,11 +50,13 @@ std::optional<ForwardChoice> hopper_forward(const Problem& problem, const Device
                       problem, limits);
 }
 
-KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int planes) {
+/// Unless its forward kernel `takes_all` the sequences, another has some of them.
+KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int planes,
+                     bool takes_all) {
   const auto portable_forward = [&] {
     return plan_forward(portable::forward_config(problem, limits, planes), problem, limits);
   };
-  const auto on_hopper = hopper_forward(problem, limits, planes);
+  const auto on_hopper = hopper_forward(problem, limits, planes, takes_all);
   KernelSet set{.planes = planes,
                 .splits = {{{padded_columns(problem.head_dim), planes},
                             {padded_columns(problem.value_dim), planes}}},
@@ -52,12 +67,18 @@ KernelSet choose_set(const Problem& problem, const DeviceLimits& limits, int pla
   return set;
 }
 
-void list_kernels(const KernelSet& set, std::vector<KernelSpec>& specs) {
-  const auto add = [&](const auto& config) { specs.push_back(spec_of(config)); };
-  std::visit(add, set.forward.kernel);
-  if (set.forward_with_lse) std::visit(add, set.forward_with_lse->kernel);
-  if (set.planes > 1) std::ranges::for_each(set.splits, add);
+void list_kernels(const ForwardChoice& forward, std::vector<KernelSpec>& specs) {
+  std::visit([&](const auto& config) { specs.push_back(spec_of(config)); }, forward.kernel);
+  if (forward.tail.split()) specs.push_back(spec_of(forward.merge));
+  if (forward.tail.sorted()) specs.push_back(spec_of(kSortTailConfig));
+}
+
+void list_kernels(const KernelSet& set, bool runs_forward, std::vector<KernelSpec>& specs) {
+  if (runs_forward) list_kernels(set.forward, specs);
+  if (runs_forward && set.forward_with_lse) list_kernels(*set.forward_with_lse, specs);
   if (set.backward) cuda::list_kernels(*set.backward, specs);
+  if (set.planes == 1) return;
+  for (const SplitConfig& config : set.splits) specs.push_back(spec_of(config));
 }
 
 }  // namespace
@@ -66,20 +87,25 @@ AttentionChoice choose_attention(const Problem& problem, const DeviceLimits& lim
   // Which set runs depends on every value in the batch, so repeatable bits need the one that can
   // take them all.
   const int planes = problem.type != Scalar::float32 ? 1 : problem.deterministic ? 3 : 2;
-  AttentionChoice choice{.usual = choose_set(problem, limits, planes),
-                         .decode = choose_decode(problem, limits),
-                         .checks_pages = problem.paging.has_value(),
+  AttentionChoice choice{.decode = choose_decode(problem, limits),
                          .packs_mask = problem.mask && !problem.mask_is_packed};
-  if (planes == 2) choice.wide_range = choose_set(problem, limits, 3);
+  if (!choice.decode) choice.few_keys = choose_short(problem, limits);
+  choice.usual = choose_set(problem, limits, planes, !choice.decode && !choice.few_keys.forward);
+  if (planes == 2) choice.wide_range = choose_set(problem, limits, 3, true);
+
+  ForwardChoice& forward = choice.usual.forward;
+  // Where both kernels split the keys, Hopper's is the faster once its slabs are over half full.
+  if (forward.tail.split() && problem.q.rows > hopper::kSlabRows / 2) choice.decode.reset();
   if (choice.decode) {
-    const int fewest_rows = choice.decode->division.most_queries + 1;
-    choice.usual.forward.work.fewest_rows = fewest_rows;
-    if (auto& other = choice.usual.forward_with_lse) other->work.fewest_rows = fewest_rows;
-  } else {
-    choice.few_keys = choose_short(problem, limits);
+    forward.work.fewest_rows = choice.decode->division.most_queries + 1;
+    if (auto& other = choice.usual.forward_with_lse)
+      other->work.fewest_rows = forward.work.fewest_rows;
   }
   if (choice.few_keys.does_all_backward()) choice.usual.backward.reset();
-  choice.indexes = problem.ragged() || choice.usual.forward.work.claims;
+  choice.checks_pages = problem.paging && choice.runs_usual_forward();
+  choice.indexes =
+      (choice.runs_usual_forward() && !forward.tail.sorted() && forward.work.is_indexed()) ||
+      (choice.usual.backward && (problem.ragged() || choice.usual.backward->dq_work.claims));
   const bool tiles_bias =
       choice.runs_usual_forward() || choice.usual.backward || choice.few_keys.tiles_bias();
   choice.copies = stored_columns(problem.head_dim, problem.kv_type) != problem.head_dim ||
@@ -96,13 +122,10 @@ std::vector<KernelSpec> AttentionChoice::kernels() const {
   if (decode) specs.push_back(spec_of(decode->kernel));
   if (decode && decode->merge) specs.push_back(spec_of(*decode->merge));
   cuda::list_kernels(few_keys, specs);
-  if (few_keys.does_all_forward() && usual.backward) cuda::list_kernels(*usual.backward, specs);
-  if (runs_usual_forward()) {
-    list_kernels(usual, specs);
-    if (wide_range) list_kernels(*wide_range, specs);
-    if (indexes) specs.push_back(spec_of(kIndexConfig));
-    if (checks_pages) specs.push_back(spec_of(kCheckPagesConfig));
-  }
+  list_kernels(usual, runs_usual_forward(), specs);
+  if (wide_range) list_kernels(*wide_range, true, specs);
+  if (indexes) specs.push_back(spec_of(kIndexConfig));
+  if (checks_pages) specs.push_back(spec_of(kCheckPagesConfig));
   if (packs_mask) specs.push_back(spec_of(kPackMaskConfig));
   if (copies) {
     for (const CopyConfig& config : kCopyConfigs) specs.push_back(spec_of(config));

@@ -28,6 +28,9 @@ struct ForwardChoice {
   ForwardKernel kernel;
   TiledWork work;
   int column_blocks = 1;  ///< One launch for each.
+  Tail tail{};            ///< Without its pointers.
+  MergePartsConfig merge{};
+  KeyOrder order{};
 };
 
 /// The kernels for inputs in a given number of planes: see kernels/tiles/planes.cuh.
@@ -40,15 +43,16 @@ struct KernelSet {
 };
 
 inline constexpr IndexConfig kIndexConfig;
+inline constexpr SortTailConfig kSortTailConfig;
 inline constexpr PackMaskConfig kPackMaskConfig;
 inline constexpr std::array kCopyConfigs{
     CopyConfig{.element_bytes = 1}, CopyConfig{.element_bytes = 2}, CopyConfig{.element_bytes = 4}};
 inline constexpr CheckPagesConfig kCheckPagesConfig;
 
 struct AttentionChoice {
-  KernelSet usual;
+  KernelSet usual{};
   /// For float32 inputs whose range is too wide for `usual`. The device decides which set runs.
-  std::optional<KernelSet> wide_range;
+  std::optional<KernelSet> wide_range{};
   /// For the sequences with few queries. If that is all of them, `usual` does not run.
   std::optional<DecodeChoice> decode;
   /// For the sequences with few keys. Where that is all of them, that pass of `usual` does not run.
@@ -59,6 +63,8 @@ struct AttentionChoice {
   bool copies = false;  ///< Even contiguous tensors, since some rows are no multiple of 8 long.
 
   [[nodiscard]] bool only_decodes() const { return decode && decode->takes_all(); }
+  /// Whether backward may read `saved`.
+  [[nodiscard]] bool saves() const { return few_keys.saves || few_keys.only; }
   [[nodiscard]] bool runs_usual_forward() const {
     return !only_decodes() && !few_keys.does_all_forward();
   }

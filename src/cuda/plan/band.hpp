@@ -10,6 +10,11 @@ inline int band_reach(const Problem& problem, int rows, int most) {
   return static_cast<int>(lesser<i64>(problem.band.left + problem.band.right + rows, most));
 }
 
+/// Whether position hides any key, so that tiles differ in their work.
+inline bool is_banded(const Problem& problem) {
+  return problem.band.left != Band::kOpen || problem.band.right != Band::kOpen;
+}
+
 /// Whether position hides only later keys, so that the visible scores form a triangle.
 inline bool is_triangular(const Problem& problem) {
   return problem.band.left == Band::kOpen && problem.band.right != Band::kOpen;

@@ -6,7 +6,7 @@
 
 #include "core/problem.hpp"
 #include "cuda/kernels/decode/config.hpp"
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
 

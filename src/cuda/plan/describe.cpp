@@ -20,9 +20,8 @@ void describe_family(std::ostream& text, const AttentionChoice& choice,
   if (limits.portable_only) {
     text << "RAPT_CUDA_BACKEND asks for them";
   } else if (!hopper::runs_on(limits)) {
-    text << "the GPU has compute capability " << limits.architecture / 10 << "."
-         << limits.architecture % 10 << " and " << limits.shared_bytes / 1024
-         << " KB of shared memory";
+    text << "the GPU has compute capability " << limits.compute_capability() << " and "
+         << limits.shared_bytes / 1024 << " KB of shared memory";
   } else if (const auto& config = std::get<portable::ForwardConfig>(choice.usual.forward.kernel);
              config.paged || config.fp8_kv) {
     text << "only they take this cache, or these options in fp8";
@@ -44,7 +43,8 @@ std::string describe(const AttentionChoice& choice, const Problem& problem,
                                : "six bfloat16 products, whatever the range");
   }
   if (problem.ragged()) text << "\nlengths: read on the device";
-  if (problem.ragged() && !choice.only_decodes()) text << ", longest sequences first";
+  if (choice.runs_usual_forward() && choice.usual.forward.work.table_entries > 0)
+    text << ", longest sequences first";
   if (choice.packs_mask) text << "\nmask: packed on each call; pack_mask does it once";
   if (choice.copies) text << "\ncopies: rows are padded to a multiple of 8 elements";
 
@@ -53,6 +53,12 @@ std::string describe(const AttentionChoice& choice, const Problem& problem,
     const ForwardChoice& forward = choice.usual.forward;
     describe_kernel(text, "forward", forward.kernel, forward.work.blocks);
     if (forward.work.claims) text << "; blocks claim items, since these differ in length";
+    if (const Tail& tail = forward.tail; tail.split()) {
+      text << "; the keys of " << tail.items << " item(s) split " << tail.parts
+           << " ways to fill the GPU";
+    } else if (tail.sorted()) {
+      text << "; the last " << tail.items << " longest first";
+    }
     if (forward.column_blocks > 1) text << "; " << forward.column_blocks << " blocks of columns";
     if (const auto& other = choice.usual.forward_with_lse) {
       describe_kernel(text, "forward with an LSE", other->kernel, other->work.blocks);

@@ -1,7 +1,11 @@
 // Which Hopper kernels take a problem, and the tiles of those for float32 and for wide heads.
 #pragma once
 
-#include "cuda/plan/attention.hpp"
+#include <optional>
+
+#include "core/problem.hpp"
+#include "cuda/kernels/hopper/config.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda::hopper {
 

@@ -3,7 +3,7 @@
 
 #include "core/problem.hpp"
 #include "cuda/kernels/hopper/backward/config.hpp"
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda::hopper {
 

@@ -1,10 +1,11 @@
 // A warp issues its instructions one after another, and one consumer's softmax takes longer than
 // its products. So this kernel runs fastest with as many consumers as the registers allow, even
 // at the price of narrow tiles: four up to head size 96, three up to 128, and two beyond. Shared
-// memory then goes to deeper rings.
+// memory then goes to deeper rings. Fewer consumers are for problems that would leave some idle.
 
 #include "cuda/plan/hopper_forward.hpp"
 
+#include "cuda/plan/band.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
 
 namespace rapt::cuda::hopper {
@@ -14,10 +15,11 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
                      const DeviceLimits& limits) {
   const auto best = [&](std::initializer_list<Candidate> candidates) {
     return best_consumers(candidates, problem, problem.q, problem.kv_heads, 0.85, limits,
-                          problem.group());
+                          problem.group(), true);
   };
   const int widest = widest_head(problem);
-  if (widest > 128 || config.fp8_products()) return 2;
+  if (config.fp8_products()) return 2;
+  if (widest > 128) return best({{1, 1.6}, {2, 1}});
   if (is_one_slab(problem, problem.q) && problem.group() == 1) return 1;
   if (option_count(problem) > 3) return widest > 64 ? 2 : 3;
   if (widest <= 64) return best({{1, 1.8}, {2, 1.3}, {3, 1.13}, {4, 1}});
@@ -40,6 +42,30 @@ int choose_tile_keys(const ForwardConfig& config, const Problem& problem) {
   if (config.fp8_products()) return is_plain(config.scores) ? 128 : 64;
   if (consumers == 3) return narrow && !heavy ? 128 : 64;
   return config.value_dim <= (heavy ? 128 : 160) ? 128 : 64;
+}
+
+/// Products in fp8, or of narrow heads, are too brief to be worth waiting in line for. Four
+/// consumers with items of few, light steps would mostly wait for each other's starts and ends.
+bool gains_by_turns(const ForwardConfig& config, const Problem& problem) {
+  constexpr int kFewKeys = 512;
+  const int consumers = config.groups.consumers;
+  if (consumers == 1 || config.fp8_products() || config.head_dim + config.value_dim <= 64)
+    return false;
+  const int keys = problem.deterministic ? kMaxRows : mean_rows(problem, problem.k);
+  const bool has_few_steps = problem.mask || band_reach(problem, kSlabRows, keys) < kFewKeys;
+  return consumers < 4 || is_heavy(config.scores) || !has_few_steps;
+}
+
+/// Whether a lane can read each sequence, and all the items are likely to run at once.
+bool is_small_ragged_batch(const ForwardConfig& config, const Problem& problem,
+                           const DeviceLimits& limits) {
+  if (!problem.ragged() || problem.sequences() > 32 || config.paged || config.fp8_kv ||
+      problem.deterministic) {
+    return false;
+  }
+  const i64 slabs = i64{ceil_div(mean_rows(problem, problem.q), kSlabRows)} * problem.group();
+  return ceil_div(slabs, config.groups.consumers) * problem.kv_heads * problem.sequences() <=
+         i64{limits.multiprocessors} * config.groups.blocks_per_sm();
 }
 
 /// See `ForwardConfig::page_box`.
@@ -67,7 +93,8 @@ void size_rings(ForwardConfig& config, const DeviceLimits& limits) {
 
 }  // namespace
 
-std::optional<ForwardConfig> forward_config(const Problem& problem, const DeviceLimits& limits) {
+std::optional<ForwardConfig> forward_config(const Problem& problem, const DeviceLimits& limits,
+                                            bool takes_all) {
   auto config = for_problem<ForwardConfig>(problem, first_matrix_bias(problem));
   config.paged = problem.paging.has_value();
   config.fp8_kv = problem.kv_type == Scalar::float8_e4m3;
@@ -80,6 +107,9 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   }
   const int consumers = choose_consumers(config, problem, limits);
   config.groups = {consumers, consumers > 2 ? 32 : 40};
+  if (consumers == 1 && widest_head(problem) > 128) config.groups = Warpgroups::alone();
+  config.takes_turns = gains_by_turns(config, problem);
+  config.reads_lengths = takes_all && is_small_ragged_batch(config, problem, limits);
   config.tile_keys = choose_tile_keys(config, problem);
   // Whether tiles are gathered decides their shape, and their size that of a box.
   config.page_box = choose_page_box(config, problem);
@@ -87,6 +117,14 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   config.page_box = choose_page_box(config, problem);
   if (config.fp8_products() && (config.gathers() || config.scores.dropout)) return {};
   return config;
+}
+
+// The first tile takes a maximum anyway, so it had best be one that is cut, and one in which every
+// row sees a key: the last. But a reference from so few keys is often too low for float16.
+KeyOrder key_order(const Problem& problem) {
+  const bool reverses =
+      problem.band.left != Band::kOpen || (problem.mask && problem.type != Scalar::float16);
+  return {reverses ? -1 : 0};
 }
 
 }  // namespace rapt::cuda::hopper

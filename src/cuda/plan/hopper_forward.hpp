@@ -5,12 +5,16 @@
 
 #include "core/problem.hpp"
 #include "cuda/kernels/hopper/forward/config.hpp"
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda::hopper {
 
 /// For a problem with `Kernels::usual`. Empty for the few with fp8 queries that the kernel leaves.
 /// Its `value_dim` may be a part of the output's, which then takes a launch for each part.
-std::optional<ForwardConfig> forward_config(const Problem& problem, const DeviceLimits& limits);
+/// Unless it `takes_all` the sequences, another kernel has some.
+std::optional<ForwardConfig> forward_config(const Problem& problem, const DeviceLimits& limits,
+                                            bool takes_all);
+
+KeyOrder key_order(const Problem& problem);
 
 }  // namespace rapt::cuda::hopper

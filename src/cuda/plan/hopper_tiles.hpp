@@ -6,19 +6,16 @@
 #include <initializer_list>
 
 #include "cuda/kernels/hopper/config.hpp"
+#include "cuda/plan/band.hpp"
 #include "cuda/plan/scores.hpp"
+#include "cuda/plan/tail.hpp"
 #include "cuda/plan/work.hpp"
 
 namespace rapt::cuda::hopper {
 
-/// Each block on a multiprocessor also takes 1 KB for the system.
-inline bool blocks_fit(int blocks, int shared_bytes, const DeviceLimits& limits) {
-  return (shared_bytes + 1024) * blocks <= limits.shared_bytes + 1024;
-}
-
 template <class Config>
 bool fits(const Config& config, const DeviceLimits& limits) {
-  return blocks_fit(config.groups.blocks_per_sm(), config.shared_bytes(), limits);
+  return config.shared_bytes() <= limits.shared_bytes_each(config.groups.blocks_per_sm());
 }
 
 /// Deepens one ring as far as `most`, while the whole still fits.
@@ -55,10 +52,10 @@ struct Candidate {
 
 /// More consumers are faster, but make larger tiles, and so fewer and less full ones.
 /// `idle_cost` is that of a consumer without rows, relative to a busy one. A tile takes the slabs
-/// of `group` query heads, for each of the `heads`.
+/// of `group` query heads, for each of the `heads`. Only forward `has_tail`.
 inline int best_consumers(std::initializer_list<Candidate> candidates, const Problem& problem,
                           const Side& side, int heads, double idle_cost, const DeviceLimits& limits,
-                          int group = 1) {
+                          int group = 1, bool has_tail = false) {
   // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
   if (problem.deterministic)
     return std::ranges::min(candidates, {}, &Candidate::slab_time).consumers;
@@ -71,10 +68,13 @@ inline int best_consumers(std::initializer_list<Candidate> candidates, const Pro
         side.packed
             ? std::max((all_slabs + (candidate.consumers - 1) / 2.0) / candidate.consumers, 1.0)
             : std::ceil(all_slabs / candidate.consumers);
-    const double waves = tiles * heads * problem.sequences() / limits.multiprocessors;
+    const double items = tiles * heads * problem.sequences();
+    const double waves = items / limits.multiprocessors;
+    double rounds = even ? std::ceil(waves) : std::max(waves, 1.0);
+    if (has_tail && !problem.ragged() && (!problem.mask || waves < 2))
+      rounds = rounds_of(problem, static_cast<i64>(items), limits.multiprocessors);
     const double busy = all_slabs / tiles;
-    return (even ? std::ceil(waves) : std::max(waves, 1.0)) * candidate.slab_time *
-           (busy + idle_cost * (candidate.consumers - busy));
+    return rounds * candidate.slab_time * (busy + idle_cost * (candidate.consumers - busy));
   };
   return std::ranges::min(candidates, {}, time_of).consumers;
 }

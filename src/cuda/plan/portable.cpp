@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "cuda/plan/band.hpp"
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
 

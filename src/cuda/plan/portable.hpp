@@ -1,7 +1,9 @@
 // Tile sizes for the portable kernels.
 #pragma once
 
-#include "cuda/plan/attention.hpp"
+#include "core/problem.hpp"
+#include "cuda/kernels/portable/config.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda::portable {
 

@@ -7,7 +7,7 @@
 
 #include "core/row_backend.hpp"
 #include "cuda/kernels/rows/config.hpp"
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
 

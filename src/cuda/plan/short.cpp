@@ -7,6 +7,7 @@
 #include <array>
 #include <ostream>
 
+#include "cuda/plan/backward.hpp"
 #include "cuda/plan/grid.hpp"
 #include "cuda/plan/hopper.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
@@ -82,7 +83,7 @@ int typical_keys(const Problem& problem) {
   const int mean = mean_rows(problem, problem.k);
   // Every sequence pays for the whole tile, so beyond these lengths the other kernels are faster.
   constexpr int kLongestMean = 80;
-  return mean > kLongestMean ? kMaxRows : std::min({problem.k.rows, mean * 7 / 4, 128});
+  return mean > kLongestMean ? kMaxRows : std::min({problem.k.rows, mean * 3 / 2, 128});
 }
 
 /// What the options hold in registers beside the fragments.
@@ -116,7 +117,7 @@ int registers_of(const BackwardConfig& config) {
 template <class Config>
 bool fill_multiprocessor(Config& config, int most_blocks, const DeviceLimits& limits) {
   const auto fits = [&] {
-    return hopper::blocks_fit(config.blocks_per_sm, config.shared_bytes(), limits);
+    return config.shared_bytes() <= limits.shared_bytes_each(config.blocks_per_sm);
   };
   const int registers = registers_of(config);
   if (registers > kMostRegisters) return false;
@@ -206,10 +207,14 @@ std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const
   ForwardConfig config{tiling};
   // A block alone on its multiprocessor would leave the memory idle while it computes.
   if (!fill_multiprocessor(config, 6, limits) || config.blocks_per_sm < 2) return {};
-  // With many keys it takes three to beat the kernel for any length, if there is work for that.
+  // With many scores it takes three to beat the kernel for any length, if there is work for that.
+  const bool has_slabs = mean_rows(problem, problem.q) > kSlabRows;
   const i64 slabs = i64{problem.sequences()} * problem.heads * ceil_div(problem.q.rows, kSlabRows);
-  if (config.blocks_per_sm < 3 && config.keys() > 128 && slabs > 4 * limits.multiprocessors)
-    return {};
+  const bool is_large = has_slabs || config.keys() > 128;
+  if (config.blocks_per_sm < 3 && is_large && slabs > 4 * limits.multiprocessors) return {};
+  // Narrow panels load slowly, and that kernel does several slabs side by side on one load.
+  const TileShape keys = config.k_tile();
+  if (has_slabs && keys.span < 128 && keys.panels() > 1) return {};
   return divide(config, problem, limits);
 }
 

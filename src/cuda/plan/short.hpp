@@ -29,8 +29,8 @@ struct ShortChoice {
   few_keys::SumSplitsConfig sum_splits;  ///< If backward has splits.
   /// In a ragged batch: the sequences that these kernels take. The others run too, for the rest.
   std::optional<LengthLimits> only;
-  /// Forward fills `saved`, since backward may be one that reads it.
-  bool saves = false;
+  /// Forward fills `saved` for these sequences, since backward may be one that reads it.
+  bool saves = true;
 
   [[nodiscard]] bool tiles_bias() const {
     return (forward && forward->kernel.bias_tile().bytes() > 0) ||

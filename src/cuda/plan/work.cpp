@@ -6,6 +6,8 @@
 
 #include <rapt/error.hpp>
 
+#include "cuda/plan/band.hpp"
+
 namespace rapt::cuda {
 
 int countable(i64 count) {
@@ -43,8 +45,7 @@ int heads_together(const Problem& problem, int heads, int unit, i64 bytes_per_un
 }
 
 void enlarge_last_group(const Problem& problem, Grid grid, Schedule& schedule) {
-  const bool causal = problem.band.left == Band::kOpen && problem.band.right != Band::kOpen;
-  if (!causal || problem.ragged() || schedule.tiles == 0) return;
+  if (!is_triangular(problem) || problem.ragged() || schedule.tiles == 0) return;
   const int heads = ceil_div(grid.resident, schedule.tiles);
   const int earlier = std::max(schedule.heads * schedule.sequences - heads, 0);
   schedule.last_group = earlier / schedule.together * schedule.together;
@@ -61,30 +62,39 @@ int mean_rows(const Problem& problem, const Side& side) {
   return side.packed ? side.rows / std::max(problem.sequences(), 1) : side.rows;
 }
 
-bool is_banded(const Problem& problem) {
-  return problem.band.left != Band::kOpen || problem.band.right != Band::kOpen;
-}
-
 bool is_one_slab(const Problem& problem, const Side& side) {
   // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
   return !problem.deterministic && mean_rows(problem, side) <= 64;
 }
 
-TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid) {
-  TiledWork work = tile_side(problem, problem.q, queries, problem.heads);
+void divide_among_blocks(const Problem& problem, Grid grid, TiledWork& work) {
   work.blocks = grid.blocks_for(work.items);
   work.claims =
       work.items > work.blocks && (problem.ragged() || problem.mask || is_banded(problem));
+}
+
+TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid,
+                     bool joins_heads) {
+  const int joined = joins_heads && !problem.ragged() ? problem.group() : 1;
+  TiledWork work = tile_side(problem, problem.q, queries, problem.heads / joined);
+  if (joined > 1) {
+    work.schedule.tiles = countable(ceil_div(round_up(i64{problem.q.rows}, 64) * joined, queries));
+    work.items = countable(i64{work.schedule.tiles} * problem.kv_heads * problem.sequences());
+  }
+  divide_among_blocks(problem, grid, work);
   work.schedule.batch_fastest = shared_over_batch(problem);
-  if (is_banded(problem) || problem.mask) {
+  if (!is_banded(problem) && !problem.mask) return work;
+  // Items that run at the same time then share the most keys, and only the end needs evening out.
+  const bool goes_head_by_head = joins_heads && !problem.ragged();
+  if (!goes_head_by_head) {
     // Every multiprocessor can keep half of L2 near it, and Q and the output pass through too.
     const i64 kv_bytes = i64{mean_rows(problem, problem.k)} *
                          (problem.head_dim + problem.value_dim) * bytes_of(problem.type);
     work.schedule.together =
         heads_together(problem, problem.heads, problem.group(), kv_bytes, limits.l2_bytes / 4);
-    work.schedule.last_tile_first = problem.band.right != Band::kOpen || !is_banded(problem);
-    enlarge_last_group(problem, grid, work.schedule);
   }
+  work.schedule.last_tile_first = problem.band.right != Band::kOpen || !is_banded(problem);
+  enlarge_last_group(problem, grid, work.schedule);
   return work;
 }
 

@@ -3,7 +3,7 @@
 
 #include "core/problem.hpp"
 #include "cuda/kernels/params.hpp"
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
 
@@ -16,13 +16,13 @@ struct TiledWork {
   i64 items = 0;          ///< Exactly, or the most for a ragged batch.
   int blocks = 0;
   bool claims = false;  ///< Blocks take items from a counter.
+
+  /// Whether a pass has to make its table or clear its counter.
+  [[nodiscard]] bool is_indexed() const { return claims || table_entries > 0; }
 };
 
 /// The rows of a typical sequence, which is all that the host knows of a ragged batch.
 int mean_rows(const Problem& problem, const Side& side);
-
-/// Whether position hides any key, so that tiles differ in their work.
-bool is_banded(const Problem& problem);
 
 /// Whether every sequence is likely to have at most 64 rows on this side, and tiles may follow
 /// that.
@@ -55,6 +55,12 @@ void enlarge_last_group(const Problem& problem, Grid grid, Schedule& schedule);
 /// Whether a large operand is the same for all sequences but not for all heads.
 bool shared_over_batch(const Problem& problem);
 
-TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid);
+/// Sets `blocks` and `claims`, for items of queries.
+void divide_among_blocks(const Problem& problem, Grid grid, TiledWork& work);
+
+/// The items of a kernel that `joins_heads` take slabs of 64 queries from all of a key head's
+/// group.
+TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid,
+                     bool joins_heads = false);
 
 }  // namespace rapt::cuda

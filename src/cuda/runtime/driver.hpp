@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 #include "cuda/runtime/shared_library.hpp"
 
 namespace rapt::cuda {

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
 

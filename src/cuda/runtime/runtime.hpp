@@ -14,7 +14,7 @@
 #include <type_traits>
 
 #include "cuda/kernels/tensor_map.hpp"
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 #include "rules/strided.hpp"
 
 namespace rapt::cuda {

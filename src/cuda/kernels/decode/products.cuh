@@ -185,7 +185,7 @@ class Products {
     for (int i = 0; i < 2 * kSteps; ++i) {
       largest = fmaxf(largest, fmaxf(fabsf(element(i, 0)), fabsf(element(i, 1))));
     }
-    const Unit unit = Unit::of(across_row(largest, [](float a, float b) { return fmaxf(a, b); }));
+    const Unit unit = Unit::of(max_across_row(largest));
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       q_[i / 2][half + i % 2 * 2] =

@@ -199,11 +199,7 @@ class Share {
   template <class Join>
   static RAPT_INLINE Scanned scan(u32 value, Join join) {
     auto& totals = scratch().totals;
-#pragma unroll
-    for (int distance = 1; distance < ptx::kWarpThreads; distance *= 2) {
-      const u32 earlier = __shfl_up_sync(ptx::kAllLanes, value, distance);
-      if (ptx::lane() >= distance) value = join(value, earlier);
-    }
+    value = ptx::scan_through_lane(value, join);
     if (ptx::lane() == ptx::kWarpThreads - 1) totals[threadIdx.x / ptx::kWarpThreads] = value;
     value = __shfl_up_sync(ptx::kAllLanes, value, 1);
     Scanned result{ptx::lane() == 0 ? 0 : value, 0};

@@ -21,14 +21,24 @@ constexpr TileShape bias_tile_of(const ScoreOptions& scores, int queries, int ke
   return {queries, bias.access == BiasAccess::tiled ? keys : 0, bytes_of(bias.type)};
 }
 
-/// The block is a producer warpgroup and its consumers. With one consumer, two blocks share an SM.
+/// The block is a producer warpgroup and its consumers. With one consumer, two blocks share an SM,
+/// unless it is `alone()`: then there are registers enough for both warpgroups to have all.
 struct Warpgroups {
+  static constexpr int kAllRegisters = 255;
+
   int consumers = 2;
   int producer_registers = 40;
 
+  static constexpr Warpgroups alone() { return {1, kAllRegisters}; }
+
+  [[nodiscard]] constexpr bool trades_registers() const {
+    return producer_registers != kAllRegisters;
+  }
   [[nodiscard]] constexpr int threads() const { return 128 * (consumers + 1); }
   [[nodiscard]] constexpr int consumer_warps() const { return 4 * consumers; }
-  [[nodiscard]] constexpr int blocks_per_sm() const { return consumers == 1 ? 2 : 1; }
+  [[nodiscard]] constexpr int blocks_per_sm() const {
+    return consumers == 1 && trades_registers() ? 2 : 1;
+  }
   [[nodiscard]] constexpr int consumer_registers() const {
     const int at_launch = 65536 / (threads() * blocks_per_sm()) / 8 * 8;
     return (at_launch * (consumers + 1) - producer_registers) / consumers / 8 * 8;

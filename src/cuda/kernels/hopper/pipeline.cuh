@@ -169,10 +169,10 @@ RAPT_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume, bool 
 
   const int warp = ptx::warp();
   if (warp < 4) {
-    ptx::setmaxnreg_dec<kGroups.producer_registers>();
+    if constexpr (kGroups.trades_registers()) ptx::setmaxnreg_dec<kGroups.producer_registers>();
     produce(warp);
   } else {
-    ptx::setmaxnreg_inc<kGroups.consumer_registers()>();
+    if constexpr (kGroups.trades_registers()) ptx::setmaxnreg_inc<kGroups.consumer_registers()>();
     consume((warp - 4) % 16U);  // The modulus tells the compiler that it is small.
   }
 }

@@ -43,6 +43,37 @@ struct IndexParams {
   int* status = nullptr;
 };
 
+struct SortTailConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/sort_tail.cu";
+  static constexpr const char* kEntry = "rapt_sort_tail";
+  static constexpr int kThreads = 512;  ///< And so the most items.
+  int unused = 0;
+};
+
+struct SortTailParams {
+  Schedule schedule;  ///< Its counter is cleared too.
+  Tail tail;
+  Strided mask_cells;
+  int slabs = 0;  ///< Of 64 queries, in an item.
+  int group = 1;
+};
+
+struct MergePartsConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/merge_parts.cu";
+  static constexpr const char* kEntry = "rapt_merge_parts";
+  static constexpr int kThreads = 128;
+  static constexpr int kColumns = 16;  ///< For each warp.
+  Scalar type = Scalar::bfloat16;
+  u8 padding[3] = {};
+};
+
+struct MergePartsParams {
+  Tail tail;
+  RowResults results;
+  int value_dim = 0;
+  int item_warps = 0;
+};
+
 struct PackMaskConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/pack_mask.cu";
   static constexpr const char* kEntry = "rapt_pack_mask";

@@ -31,10 +31,8 @@ RAPT_INLINE ptx::Words gather(const u8* first, i64 stride, int count) {
 
 extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
     rapt_pack_mask(const __grid_constant__ PackMaskParams params) {
-  ptx::follow_previous_kernel();
   const MaskBits& bits = params.bits;
   const Strided& mask = params.mask;
-  if (global_thread() / ptx::kWarpThreads >= bits.cell_count()) return;
   u32 matrix = global_thread() / ptx::kWarpThreads;
   const int cell_column = peel(matrix, bits.cell_columns());
   const int cell_row = peel(matrix, bits.cell_rows());
@@ -51,11 +49,16 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
     return data + row_at(i) * mask.row + block_column * kBlockSide * mask.column;
   };
 
+  ptx::follow_previous_kernel();
+  if (global_thread() / ptx::kWarpThreads >= bits.cell_count()) return;
   ptx::Words bytes[2 * kCellBlocks] = {};
   if (params.aligned && count == kBlockSide) {
 #pragma unroll
     for (int i = 0; i < 2 * kCellBlocks; ++i) {
-      if (row_at(i) < rows) bytes[i] = *reinterpret_cast<const ptx::Words*>(start_of(i));
+      if (row_at(i) >= rows) continue;
+      // Marked to leave L2 first, so that the bits stay there.
+      bytes[i] =
+          __builtin_bit_cast(ptx::Words, __ldcs(reinterpret_cast<const uint4*>(start_of(i))));
     }
   } else {
 #pragma unroll

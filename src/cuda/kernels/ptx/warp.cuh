@@ -56,6 +56,17 @@ RAPT_INLINE bool elect() {
 RAPT_INLINE bool any(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
 RAPT_INLINE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 
+/// Joins the values of this lane and of all before it.
+template <class T, class Join>
+RAPT_INLINE T scan_through_lane(T value, Join join) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane() >= distance) value = join(value, earlier);
+  }
+  return value;
+}
+
 /// Lets the next kernel in the stream start, if it was launched to start early.
 RAPT_INLINE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900

@@ -1,5 +1,6 @@
 // Configurations, shared-memory maps and launch parameters of the kernels for short sequences.
-// Host and device both include this file.
+// Their namespace is `few_keys`, since `short` is a keyword. Host and device both include this
+// file.
 #pragma once
 
 #include "cuda/kernels/hopper/config.hpp"

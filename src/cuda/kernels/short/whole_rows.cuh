@@ -19,11 +19,10 @@ class WholeRows {
   /// largest weighs exactly 1, and a row that attends to one key gets the gradient 0.
   template <int kCount>
   RAPT_INLINE void weigh(float (&scores)[kCount]) {
-    const auto larger = [](float a, float b) { return fmaxf(a, b); };
     float max[4] = {scores[0], scores[1], scores[2], scores[3]};
     Own::for_each_register(keys_, [&](int i) { max[i % 4] = fmaxf(max[i % 4], scores[i]); });
-    sums_[0].max = across_row(fmaxf(max[0], max[1]), larger);
-    sums_[1].max = across_row(fmaxf(max[2], max[3]), larger);
+    sums_[0].max = max_across_row(fmaxf(max[0], max[1]));
+    sums_[1].max = max_across_row(fmaxf(max[2], max[3]));
     sum_into(&RowSums::weight, [&](int i, float sum) {
       scores[i] = weight(scores[i], sums_[half_of(i)].max);
       return sum + scores[i];

@@ -31,6 +31,10 @@ RAPT_INLINE float across_row(float value, Join join) {
   return join(value, ptx::shfl_xor(value, 2));
 }
 
+RAPT_INLINE float max_across_row(float value) {
+  return across_row(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
 RAPT_INLINE float sum_across_row(float value) {
   return across_row(value, [](float a, float b) { return a + b; });
 }

@@ -24,6 +24,14 @@ class FragmentBits {
       return (word_ & 1U << (16 * pair_of(i) + 8 * (i % 2) + 4 * nibble_of(i) + 3)) != 0;
     }
 
+    [[nodiscard]] RAPT_INLINE u32 own_bits() const { return word_ & 0x88888888U; }
+    /// The one whose bit is in the word's `nibble`th nibble.
+    static constexpr int register_of(int nibble) {
+      const int across = kTransposed ? nibble / 4 : nibble % 2;
+      const int half = kTransposed ? nibble % 2 : nibble / 4;
+      return 4 * across + 2 * half + nibble / 2 % 2;
+    }
+
     /// All ones in each half of the packed pair (i, i + 1) whose bit is set.
     [[nodiscard]] RAPT_INLINE u32 pair_mask(int i) const {
       return ptx::prmt(nibble_of(i) == 1 ? word_ : word_ << 4, 0,
@@ -77,6 +85,23 @@ class FragmentBits {
       const Block bits = block(index);
 #pragma unroll
       for (int i = 0; i < 8; ++i) apply(8 * index + i, bits.test(i));
+    }
+  }
+
+  /// Sets the scores whose bit is clear to -inf. The bits of four blocks are first gathered in one
+  /// word, since the hardware unpacks neighbouring bits into predicates seven at a time.
+  RAPT_INLINE void hide(float (&scores)[kColumns / 2]) const {
+#pragma unroll
+    for (int first = 0; first < kBlocks; first += 4) {
+      u32 bits = 0;
+#pragma unroll
+      for (int i = 0; i < lesser(kBlocks - first, 4); ++i) bits |= block(first + i).own_bits() >> i;
+      asm("" : "+r"(bits));
+#pragma unroll
+      for (int bit = 0; bit < 32; ++bit) {
+        const int i = 8 * (first + 3 - bit % 4) + Block::register_of(bit / 4);
+        if (i < kColumns / 2) scores[i] = (bits & 1U << bit) != 0 ? scores[i] : -kInfinity;
+      }
     }
   }
 

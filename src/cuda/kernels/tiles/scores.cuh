@@ -88,9 +88,7 @@ class ScoreRules {
 
   RAPT_INLINE void hide(Scores& scores) const {
     if ((flags_ & kCutByBand) != 0) hide_outside_band(scores);
-    if (kOptions.mask && (flags_ & kCutByMask) != 0) {
-      visible_.for_each([&](int i, bool visible) { scores[i] = visible ? scores[i] : -kInfinity; });
-    }
+    if (kOptions.mask && (flags_ & kCutByMask) != 0) visible_.hide(scores);
   }
 
   /// Zeroes the dropped probabilities. Their scale is left to the caller's last step.

@@ -3,17 +3,13 @@
 // Any reference point gives the same softmax; the running maximum only keeps the exponentials in
 // range. So a tile first tries the reference it inherits, and skips the maximum, its shuffles and
 // the rescaling of the output. The row sums, needed anyway, show whether that went well. If not,
-// the scores are still intact: the tile is done again the careful way, and so are all later ones,
-// which bounds the waste at one tile on inputs whose scores keep climbing.
+// the scores are still intact: the tile is done again the careful way. After the second time so are
+// all later ones, which bounds the waste on inputs whose scores keep climbing.
 #pragma once
 
 #include "cuda/kernels/tiles/row_stats.cuh"
 
 namespace rapt::cuda {
-
-RAPT_INLINE float max_across_row(float own) {
-  return across_row(own, [](float a, float b) { return fmaxf(a, b); });
-}
 
 template <int kCount>
 RAPT_INLINE float row_max(const float (&scores)[kCount], int half) {
@@ -90,14 +86,12 @@ class OnlineSoftmax {
   }
 
   /// Whether the next tile may try the reference as it is.
-  [[nodiscard]] RAPT_INLINE bool hopeful() const { return mood_ == 0; }
+  [[nodiscard]] RAPT_INLINE bool hopeful() const { return mood_ <= kFailure; }
 
   // A row's reference and its sum. All four lanes of the row call these.
 
   [[nodiscard]] RAPT_INLINE float max(int half) const { return max_[half]; }
-  [[nodiscard]] RAPT_INLINE float sum(int half) const {
-    return across_row(sum_[half], [](float a, float b) { return a + b; });
-  }
+  [[nodiscard]] RAPT_INLINE float sum(int half) const { return sum_across_row(sum_[half]); }
   /// The same in half the shuffles, where `half` is the lane's parity.
   [[nodiscard]] RAPT_INLINE float sum_by_parity(int half) const {
     return summed_by_parity(sum_, half);
@@ -117,7 +111,7 @@ class OnlineSoftmax {
   }
 
   [[nodiscard]] RAPT_INLINE bool unsettled() const { return (mood_ & kUnsettled) != 0; }
-  RAPT_INLINE void note_failure() { mood_ = kFailed | kUnsettled; }
+  RAPT_INLINE void note_failure() { mood_ = (mood_ + kFailure) | kUnsettled; }
 
   [[nodiscard]] RAPT_INLINE float exponent(float score, int half, float to_exponent) const {
     return fmaf(score, to_exponent, -offset_[half]);
@@ -147,7 +141,7 @@ class OnlineSoftmax {
     max_[0] = fmaxf(max_[0], row_max(scores, 0));
     max_[1] = fmaxf(max_[1], row_max(scores, 1));
     const bool unusual = adopt_reference<kType>(max_, offset_, scores, to_exponent);
-    mood_ = (mood_ & kFailed) | (unusual ? kUnsettled : 0);
+    mood_ = (mood_ & ~kUnsettled) | (unusual ? kUnsettled : 0);
   }
 
   /// The same after the first tile. Returns the factors by which it rescaled the two rows.
@@ -169,9 +163,9 @@ class OnlineSoftmax {
   float max_[2] = {-kInfinity, -kInfinity};  ///< As of the last move.
 
  private:
-  // The bits of the mood, which is the same in the whole warp.
-  static constexpr u32 kUnsettled = 1;  ///< Some row has no fit reference, or needs a shift.
-  static constexpr u32 kFailed = 2;     ///< Hoping has failed once.
+  // The mood is the same in the whole warp. It counts the failures of hope, under one flag.
+  static constexpr u32 kFailure = 1;
+  static constexpr u32 kUnsettled = 4;  ///< Some row has no fit reference, or needs a shift.
 
   float offset_[2] = {};
   float sum_[2] = {};  ///< This lane's part.

@@ -68,9 +68,8 @@ struct Weights {
         joined[i] = values[i] * of_column(right_units, i);
         largest[half_of(i)] = fmaxf(largest[half_of(i)], fabsf(joined[i]));
       }
-      const auto larger = [](float a, float b) { return fmaxf(a, b); };
-      const Unit units[2] = {Unit::of(across_row(largest[0], larger)),
-                             Unit::of(across_row(largest[1], larger))};
+      const Unit units[2] = {Unit::of(max_across_row(largest[0])),
+                             Unit::of(max_across_row(largest[1]))};
       split(joined, [&](int i) { return units[half_of(i)].inverse; });
       unit[0] = units[0].value;
       unit[1] = units[1].value;

@@ -130,6 +130,48 @@ TEST(AttentionPlan, EndsACausalProblemWithAnItemForEveryBlock) {
   }
 }
 
+ForwardChoice hopper_forward(const std::string& line) {
+  return choose_attention(attention_problem(line), cards().at("sm_90a")).usual.forward;
+}
+
+TEST(AttentionPlan, GivesEveryBlockWorkWhenQueriesAreFew) {
+  for (const std::string heads : {"heads=1", "heads=4", "heads=20 kv_heads=5"}) {
+    for (const char* sizes : {" q=57 d=40", " q=500 d=256 causal", " q=300 mask dropout"}) {
+      const std::string line = "batch=3 k=30000 " + heads + sizes;
+      const ForwardChoice forward = hopper_forward(line);
+      EXPECT_GE(forward.work.blocks, 64) << line;
+      EXPECT_EQ(forward.work.items, forward.tail.first + forward.tail.items * forward.tail.parts);
+      EXPECT_LE(forward.tail.items * forward.tail.parts, 3 * 132) << line;
+      EXPECT_FALSE(hopper_forward(line + " deterministic").tail.split()) << line;
+    }
+  }
+}
+
+TEST(AttentionPlan, SortsOnlyItemsThatAreClaimed) {
+  for (int batch = 1; batch < 40; ++batch) {
+    const auto forward = hopper_forward("d=64 q=1000 key_mask batch=" + std::to_string(batch));
+    if (!forward.tail.sorted()) continue;
+    EXPECT_GE(forward.tail.first, forward.work.blocks) << batch;
+    EXPECT_LE(forward.tail.items, SortTailConfig::kThreads) << batch;
+  }
+  EXPECT_TRUE(hopper_forward("d=64 q=1000 key_mask batch=40").tail.sorted());
+}
+
+TEST(AttentionPlan, TakesOneLaunchForASmallRaggedBatch) {
+  const DeviceLimits limits = cards().at("sm_90a");
+  EXPECT_EQ(kernels_of("packed batch=32 heads=2 q=100 inference", limits).size(), 1);
+  EXPECT_EQ(kernels_of("packed batch=33 heads=2 q=100 inference", limits).size(), 2);
+}
+
+TEST(AttentionPlan, ListsTheIndexKernelWhenOnlyBackwardNeedsIt) {
+  const AttentionChoice choice = choose_attention(
+      attention_problem("d=256 batch=55 q=47 mask alibi key_bias"), cards().at("sm_90a"));
+  ASSERT_FALSE(choice.runs_usual_forward());
+  ASSERT_TRUE(choice.usual.backward && choice.usual.backward->dq_work.claims);
+  EXPECT_THAT(choice.kernels(), testing::Contains(testing::Field(
+                                    &KernelSpec::entry, testing::StrEq(IndexConfig::kEntry))));
+}
+
 TEST(AttentionPlan, GivesTheCompilerOnlyNumbersAndAFileOfItsOwn) {
   const std::span<const SourceFile> sources = embedded_sources();
   for (const std::string& line : covering_set()) {

@@ -8,6 +8,7 @@
 
 #include "core/check.hpp"
 #include "core/signature.hpp"
+#include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/plan/attention.hpp"
 #include "cuda/rows.hpp"
 
@@ -152,10 +153,17 @@ std::vector<OwnedSpec> row_kernels(RowOperation operation, Words& words,
   return kernels;
 }
 
+std::vector<OwnedSpec> append_kernels(Words& words) {
+  AppendConfig config{.type = scalar_of(words.type()), .width = Append::kWide};
+  config.cache_type = words.has("fp8_cache") ? Scalar::float8_e4m3 : config.type;
+  return {OwnedSpec(spec_of(config))};
+}
+
 std::vector<OwnedSpec> read_kernels(Words& words, const DeviceLimits& limits) {
   if (words.has("softmax")) return row_kernels(RowOperation::softmax, words, limits);
   if (words.has("layer_norm")) return row_kernels(RowOperation::layer_norm, words, limits);
   if (words.has("rms_norm")) return row_kernels(RowOperation::rms_norm, words, limits);
+  if (words.has("append")) return append_kernels(words);
   return attention_kernels(words, limits);
 }
 
@@ -200,6 +208,7 @@ void add_caches(std::vector<std::string>& cases) {
   cross(cases, {"inference"},
         {"fp8 d=64", "fp8 d=128 causal", "fp8 d=256", "fp8 d=96 mask bias", "fp8_cache d=128",
          "page=16 d=128 causal", "page=16 d=64 dv=96 alibi"});
+  cross(cases, {"append"}, {"fp16", "fp8_cache"});
 }
 
 /// Keys that fit one tile, and a problem too small to fill a GPU.
@@ -208,7 +217,8 @@ void add_short(std::vector<std::string>& cases) {
         {"d=32 q=49 shared_bias dbias", "d=64 q=197", "d=64 q=256 inference", "d=40 q=4096 k=77",
          "d=64 q=60 packed dropout", "d=80 q=20 causal key_mask", "d=256 q=32",
          "d=64 q=128 shared_bias dbias key_mask dropout"});
-  cases.emplace_back("d=80 batch=1 heads=1 q=1408");
+  cross(cases, {"batch=1 heads=1"}, {"d=80 q=1408", "d=256 fp16 q=300 dropout"});
+  cross(cases, {"packed batch=4 heads=4"}, {"d=64 q=80", "d=128 q=1024 causal mask inference"});
 }
 
 void add_rows(std::vector<std::string>& cases) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/problem.hpp"
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 #include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {

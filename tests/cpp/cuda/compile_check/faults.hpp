@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/plan/limits.hpp"
+#include "cuda/runtime/limits.hpp"
 #include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {

@@ -19,7 +19,7 @@ TEST(ShortPlan, TakesOneLaunchEachWayAndSavesNothing) {
     const Problem problem = attention_problem(std::string("batch=64 ") + line);
     const AttentionChoice choice = choose_attention(problem, cards().at("sm_90a"));
     EXPECT_EQ(choice.kernels().size(), 2) << line;
-    EXPECT_FALSE(choice.few_keys.saves) << line;
+    EXPECT_FALSE(choice.saves()) << line;
   }
 }
 
@@ -37,7 +37,7 @@ TEST(ShortPlan, SavesWheneverSomeBackwardWouldReadIt) {
       for (int rows = 8; rows <= 256; rows += 8) {
         const std::string line = head + bias + " batch=64 q=" + std::to_string(rows);
         const ShortChoice forward = planned(line);
-        if (!forward.forward || forward.saves) continue;
+        if (forward.saves) continue;
         EXPECT_TRUE(forward.backward) << line;
         EXPECT_TRUE(planned(line + " dbias").backward) << line;
       }

@@ -18,6 +18,7 @@ class Attention {
       : consumer_(consumer), slab_(slab), softmax_(consumer.staging()) {}
 
   RAPT_INLINE void run() {
+    ptx::pin(out_);  // Cleared any later, ptxas 13.0 moves it to other registers for the last turn.
     consumer_.first_step(slab_, [&](Scores& scores, const Rules& rules) {
       softmax_.first_tile(scores, weights_.pairs, slab_.to_exponent);
       rules.drop(weights_.pairs);
@@ -29,9 +30,7 @@ class Attention {
     const Slot v_slot = consumer_.begin_last_turn();
     start_values(v_slot);
     consumer_.end_turn();
-    const auto writer = consumer_.writer(slab_, softmax_);
-    finish_values(v_slot);
-    writer.write(out_, consumer_.staging());
+    consumer_.write(slab_.item, softmax_, out_, [&] { finish_values(v_slot); });
   }
 
  private:
@@ -55,15 +54,16 @@ class Attention {
       start_values(v_slot);
       consumer_.end_turn();
       hopes = kConfig.hopes && softmax_.hopeful() & slab_.whole.contains(step);
-      const Rules rules = consumer_.rules<false>(slab_, tile);
+      const Rules rules = consumer_.rules(slab_, tile.key);
       consumer_.finish_scores<1>(scores, ++step == slab_.steps.end);
       finish_values(v_slot);
       if (!hopes) {
-        consumer_.adjust(rules, scores, slab_.descale);
-        consumer_.rules(slab_, tile).hide(scores);
+        const Visible visible = consumer_.visible(slab_, tile.key);
+        consumer_.adjust(rules, scores, slab_.item.descale);
+        consumer_.hide(slab_, tile, visible, scores);
         break;
       }
-      if (kScores.scaled) consumer_.adjust(rules, scores, slab_.descale);
+      if (kScores.scaled) consumer_.adjust(rules, scores, slab_.item.descale);
       usual = softmax_.try_tile(scores, weights_.pairs, tile_sum, slab_.to_exponent);
       rules.drop(weights_.pairs);
     } while (usual & (step < slab_.steps.end));
@@ -71,7 +71,7 @@ class Attention {
     if (hopes && (usual || softmax_.finish_tried_tile(scores, tile_sum, slab_.to_exponent))) return;
     softmax_.checked_tile(scores, weights_.pairs, out_, slab_.to_exponent);
     // Made here, dropout's bits fill the gaps between the exponentials.
-    consumer_.rules<false>(slab_, tile).drop(weights_.pairs);
+    consumer_.rules(slab_, tile.key).drop(weights_.pairs);
   }
 
   RAPT_INLINE void pin() {
@@ -93,7 +93,7 @@ class Attention {
 
   Consumer& consumer_;
   const Slab& slab_;
-  float out_[kConfig.value_dim / 2] = {};
+  Output out_ = {};
   PackedFragment<kKeys> weights_{};
   HopefulSoftmax<kType> softmax_;
 };

@@ -100,11 +100,12 @@ class Float8Attention {
       consumer_.start_scores(scores);
       start_values(part, v_slot);
       consumer_.end_turn();
-      const Rules rules = consumer_.rules(slab_, tile);
+      const Visible visible = consumer_.visible(slab_, tile.key);
+      const Rules rules = consumer_.rules(slab_, tile.key);
       consumer_.finish_scores<1>(scores, step == slab_.steps.end - 1);
       if (kScores.scaled || !slab_.whole.contains(step)) {
-        consumer_.adjust(rules, scores, slab_.descale);
-        rules.hide(scores);
+        consumer_.adjust(rules, scores, slab_.item.descale);
+        consumer_.hide(slab_, tile, visible, scores);
       }
       const float2 change = softmax_.exponentiate(scores, slab_.to_exponent);
       ptx::pin(scores);
@@ -122,8 +123,8 @@ class Float8Attention {
     consumer_.end_turn();
     finish_values(part, v_slot);
     ptx::pin(out_);
-    if (ptx::any(slab_.targets.rows <= 0)) return;
-    consumer_.writer(slab_, *this).write(out_, consumer_.staging());
+    if (ptx::any(slab_.share.targets.rows <= 0)) return;
+    consumer_.write(slab_.item, *this, out_, [] {});
   }
 
   // For `RowWriter`.
@@ -168,7 +169,7 @@ class Float8Attention {
 
   Consumer& consumer_;
   const Slab& slab_;
-  float out_[kCount] = {};
+  Output out_ = {};
   float2 sum_{};
   float2 change_{};  ///< From the units of those two to the units of the weights.
   PackedFragment<kKeys / 2> weights_{};

@@ -24,13 +24,17 @@ struct ForwardConfig {
   bool paged = false;
   bool fp8_kv = false;
   bool hopes = true;  ///< Weighs tiles before it checks them, which takes a few more registers.
-  u8 padding = 0;
+  bool takes_turns = true;     ///< Consumers wait in line for the tensor cores.
+  bool reads_lengths = false;  ///< Of a ragged batch, which then has no table of its tiles.
+  u8 padding[3] = {};
 
   [[nodiscard]] constexpr bool fp8_products() const { return scores.type == Scalar::float8_e4m3; }
   /// K and V come by cp.async, since TMA cannot widen, and is slow for a few rows at a time.
   [[nodiscard]] constexpr bool gathers() const {
     return (paged && page_box == 0) || fp8_kv != fp8_products();
   }
+  /// Whether it can leave a `RowPart` in place of finished rows.
+  [[nodiscard]] constexpr bool splits() const { return !paged && !fp8_kv; }
   /// What one TMA instruction loads of a tile of K or V.
   [[nodiscard]] constexpr TileShape box(TileShape tile) const {
     if (page_box > 0) tile.rows = page_box;

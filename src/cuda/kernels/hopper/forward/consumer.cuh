@@ -3,23 +3,27 @@
 #pragma once
 
 #include "cuda/kernels/hopper/forward/shared.cuh"
+#include "cuda/kernels/tiles/row_parts.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 
 namespace rapt::cuda::hopper {
 
 using Scores = float[kKeys / 2];
-using Rules = ScoreRules<kScores, kKeys, false>;
+using Output = float[kConfig.value_dim / 2];
+
+/// A mask is not left to the rules: the scheduler has already found the row of its bits.
+using Rules = ScoreRules<without_mask(kScores), kKeys, false>;
+using Visible = FragmentBits<kKeys, false>;
 
 /// A warp's share of an item, with what every step needs of it in uniform registers.
 struct Slab {
-  const Sequence& sequence;
-  const RowTargets& targets;
+  const Item& item;
+  const Share& share;
   Range steps;
   Range whole;  ///< The steps whose scores need nothing hidden, and no `descale` unless all do.
   int head;
   int row;
   float to_exponent;
-  const float& descale;
 };
 
 class Consumer {
@@ -38,17 +42,16 @@ class Consumer {
       const Share& share = item.shares[warp_];
       const Range steps = uniform(item.steps);
       const Range own = uniform(share.steps);
-      if (own.empty()) return write_zeros(share, steps.size());
+      if (own.empty()) return write_zeros(item, steps.size());
       const float descale = kConfig.fp8_kv ? ptx::uniform(item.descale) : 1;
-      const Slab slab{.sequence = item.sequence,
-                      .targets = share.targets,
+      const Slab slab{.item = item,
+                      .share = share,
                       .steps = own,
                       .whole = kScores.scaled || descale == 1 ? uniform(share.whole) : Range{},
                       .head = ptx::uniform(share.head),
                       .row = ptx::uniform(share.row),
                       .to_exponent = kConfig.fp8_kv ? ptx::uniform(share.targets.to_exponent)
-                                                    : params_.scores.to_exponent,
-                      .descale = item.descale};
+                                                    : params_.scores.to_exponent};
       q_slot_ = shared_.q_ring.next_full();
       sit_out(own.begin - steps.begin);
       Attention(*this, slab).run();
@@ -67,7 +70,7 @@ class Consumer {
 
   RAPT_INLINE void end_turn() const {
     const int next = static_cast<u32>(number() + 1) % kConsumers;
-    if constexpr (kTakesTurns) ptx::bar_arrive(kFirstTurnBarrier + next, kTurnThreads);
+    if constexpr (kConfig.takes_turns) ptx::bar_arrive(kFirstTurnBarrier + next, kTurnThreads);
   }
 
   /// Returns the slot of the last values, which have arrived.
@@ -82,7 +85,7 @@ class Consumer {
   RAPT_INLINE StepMessage next_keys(const Slab& slab, int step) {
     k_slot_ = shared_.k_ring.next_full();
     if constexpr (kScores.mask) return k_slot_.message<StepMessage>();
-    return {step * kKeys, slab.whole.contains(step) ? 0 : u32{kCutByBand}};
+    return {params_.order.tile_of(step) * kKeys, slab.whole.contains(step) ? 0 : u32{kCutByBand}};
   }
 
   /// The slot of the values that belong to those keys.
@@ -105,16 +108,31 @@ class Consumer {
     if constexpr (kFreesQueriesAtOnce) q_slot_.release(last_step);
   }
 
-  /// Unless `kHides`, they hide nothing, and cost nothing for it.
-  template <bool kHides = true>
-  [[nodiscard]] RAPT_INLINE Rules rules(const Slab& slab, StepMessage tile) const {
-    if constexpr (kScores.mask && kHides) {
+  [[nodiscard]] RAPT_INLINE Rules rules(const Slab& slab, int key, u32 flags = 0) const {
+    return {params_.scores, slab.item.sequence, slab.head, slab.row, key, flags, dropout_key_};
+  }
+
+  /// Starts to load the mask's bits for a step, if there is a mask.
+  [[nodiscard]] RAPT_INLINE Visible visible(const Slab& slab, int key) const {
+    Visible bits;
+    if constexpr (kScores.mask) {
+      const u32 last = (static_cast<u32>(params_.scores.mask.shape.columns) - 1) / kBlockSide;
+      bits.fetch(0, key, [&](int /*block_row*/, u32 block_column, int word) {
+        return __ldg(slab.share.mask + (lesser(block_column, last) * kBlockWords + word));
+      });
+    }
+    return bits;
+  }
+
+  RAPT_INLINE void hide(const Slab& slab, StepMessage tile, const Visible& visible,
+                        Scores& scores) const {
+    if constexpr (kScores.mask) {
       tile.flags = flags_of_consumer(ptx::uniform(tile.flags), number());
       // Between two tiles that it sees, a consumer works through any other, and hides it all.
       if (tile.flags == 0) tile.flags = kCutByBand | kCutByMask;
+      if ((tile.flags & kCutByMask) != 0) visible.hide(scores);
     }
-    return {params_.scores, slab.sequence,           slab.head,   slab.row,
-            tile.key,       kHides ? tile.flags : 0, dropout_key_};
+    rules(slab, tile.key, tile.flags).hide(scores);
   }
 
   /// Turns products into scores, with none hidden yet.
@@ -138,17 +156,25 @@ class Consumer {
     begin_turn();
     start_scores(scores);
     end_turn();
-    const Rules first = rules(slab, tile);
+    const Visible bits = visible(slab, tile.key);
+    const Rules first = rules(slab, tile.key);
     finish_scores<0>(scores, slab.steps.size() == 1);
-    adjust(first, scores, slab.descale);
-    first.hide(scores);
+    adjust(first, scores, slab.item.descale);
+    hide(slab, tile, bits, scores);
     weigh(scores, first);
   }
 
-  template <class Softmax>
-  [[nodiscard]] RAPT_INLINE RowWriter<kOutType> writer(const Slab& slab,
-                                                       const Softmax& softmax) const {
-    return {params_.results, slab.targets, kConfig.value_dim, softmax};
+  /// Writes the warp's rows. `finish_output()` is called when they are needed.
+  template <class Softmax, class FinishOutput>
+  RAPT_INLINE void write(const Item& item, const Softmax& softmax, Output& out,
+                         FinishOutput finish_output) const {
+    const RowTargets& targets = item.shares[warp_].targets;
+    const bool whole = !kConfig.splits() || item.part < 0;
+    const RowWriter<kOutType> writer(params_.results, targets, kConfig.value_dim, softmax, whole);
+    finish_output();
+    if (ptx::any(whole)) return writer.write(out, staging());
+    RowPart(params_.tail, kConfig.value_dim, item.part * 4 * kConsumers + warp_)
+        .write(targets, out, softmax);
   }
 
   /// It is free for other uses until the output is written.
@@ -158,9 +184,6 @@ class Consumer {
   [[nodiscard]] RAPT_INLINE const Shared& shared() const { return shared_; }
 
  private:
-  /// Products in fp8, or of narrow heads, are too brief to be worth waiting in line for.
-  static constexpr bool kTakesTurns =
-      kConsumers > 1 && !kFp8 && kConfig.head_dim + kConfig.value_dim > 64;
   static constexpr int kTurnThreads = 2 * ptx::kWarpgroupThreads;
   /// With a second slot, the next item's queries need not wait for this one's.
   static constexpr bool kFreesQueriesAtOnce = kConfig.q_slots == 1;
@@ -168,7 +191,7 @@ class Consumer {
   [[nodiscard]] RAPT_INLINE int number() const { return warp_ / 4; }
 
   RAPT_INLINE void wait_for_turn() const {
-    if constexpr (kTakesTurns) ptx::bar_sync(kFirstTurnBarrier + number(), kTurnThreads);
+    if constexpr (kConfig.takes_turns) ptx::bar_sync(kFirstTurnBarrier + number(), kTurnThreads);
   }
 
   RAPT_INLINE void sit_out(int steps) {
@@ -184,18 +207,16 @@ class Consumer {
     }
   }
 
-  RAPT_INLINE void write_zeros(const Share& share, int steps) {
+  RAPT_INLINE void write_zeros(const Item& item, int steps) {
     if (steps > 0) {
       shared_.q_ring.next_full().release();
       sit_out(steps);
       wait_for_turn();
       end_turn();
     }
-    if (ptx::any(share.targets.rows <= 0)) return;
-    float zeros[kConfig.value_dim / 2] = {};
-    RowWriter<kOutType>(params_.results, share.targets, kConfig.value_dim,
-                        OnlineSoftmax<kOutType>{})
-        .write(zeros, staging());
+    if (ptx::any(item.shares[warp_].targets.rows <= 0 && item.part < 0)) return;
+    Output zeros = {};
+    write(item, OnlineSoftmax<kOutType>{}, zeros, [] {});
   }
 
   const ForwardParams& params_;

@@ -13,6 +13,7 @@
 // complete its full barrier, and every warp that reads it arrives on its empty one. The rings run
 // on from item to item, so the next item's tiles load under this one's last steps.
 //
+// Blocks that ran out of items early would stand idle, so the last items are special: see `Tail`.
 // plan/hopper_forward.cpp gives the reasons for the tile sizes.
 
 #include "cuda/kernels/hopper/forward/attend.cuh"
@@ -42,22 +43,24 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.b
         }
       },
       [&](int warp) {
-        if (warp == 3) {
-          Scheduler(params).run();
-        } else if (warp < kLoaderWarps) {
+        if (warp == 3) return Scheduler(params).run();
+        follow_previous_kernel(params);
+        if (warp < kLoaderWarps) {
           Loader(params, warp).run();
         } else {
           transpose_values(warp - 1);
         }
       },
       [&](int warp) {
+        follow_previous_kernel(params);
         Consumer consumer(params, warp);
         if constexpr (kFp8) {
           consumer.run<Float8Attention<>>();
         } else {
           consumer.run<Attention<>>();
         }
-      });
+      },
+      /*follows=*/false);
 }
 
 }  // namespace rapt::cuda::hopper

@@ -32,36 +32,22 @@ class Loader {
     const Range steps = uniform(item.steps);
     const int lead = greater(steps.end - kLeadSteps, steps.begin);
     if (steps.empty()) wake_scheduler();
-    Walk<MaskedTiles> walk(params_.scores.mask_cells, item);
+    Walk<MaskedTiles> walk(params_.scores.mask_cells, item, params_.order);
 #pragma unroll 1
     for (int number = steps.begin; number < steps.end; ++number) {
       if (number == lead) wake_scheduler();
-      const Step step = kScores.mask ? walk.next() : Step{.tile = number};
+      const Step step = kScores.mask ? walk.next() : Step{.tile = params_.order.tile_of(number)};
       const int key = step.tile * kKeys;
       const Slot slot = shared_.k_ring.next();
       if (!kValuesApart || leads_) slot.wait_until_empty();
       if (kScores.mask && leads_) slot.message<StepMessage>() = {key, step.flags};
       load(slot, key);
-      if (kScores.mask && leads_) prefetch_mask(item, key, step.flags);
       if (kTiledBias && leads_) load_bias(item, key);
     }
   }
 
   RAPT_INLINE void wake_scheduler() const {
     if (leads_) ptx::bar_arrive(kLeadBarrier, 2 * ptx::kWarpThreads);
-  }
-
-  /// A lane brings one end of one consumer warp's bits into L1.
-  RAPT_INLINE void prefetch_mask(const Item& item, int key, u32 flags) const {
-    constexpr u32 kAnyCut = kCutByMask * 01111;
-    static_assert(kTileFlagBits == 3 && kConsumers <= 4);
-    if ((flags & kAnyCut) == 0) return;
-    const int lane = ptx::lane_here();
-    const Share& share = item.shares[lesser(lane / 2, 4 * kConsumers - 1)];
-    const MaskBits& mask = params_.scores.mask;
-    ptx::prefetch_l1(mask.block(mask.matrix_of(item.sequence.batch, share.head),
-                                static_cast<u32>(share.row) / kBlockSide,
-                                static_cast<u32>(key + lane % 2 * (kKeys - 1)) / kBlockSide));
   }
 
   RAPT_INLINE void load_bias(const Item& item, int key) {

@@ -10,12 +10,12 @@ class MaskedTiles {
  public:
   static constexpr bool kAllVisible = false;
 
-  RAPT_INLINE MaskedTiles(const Strided& mask_cells, const Item& item)
-      : mask_cells_(mask_cells), item_(item) {}
+  RAPT_INLINE MaskedTiles(const Strided& mask_cells, const Item& item, const KeyOrder& order)
+      : mask_cells_(mask_cells), item_(item), order_(order) {}
 
   [[nodiscard]] RAPT_INLINE Range candidates() const { return item_.tiles; }
-  [[nodiscard]] static RAPT_INLINE Step step(int candidate, u32 flags) {
-    return {candidate, 0, flags};
+  [[nodiscard]] RAPT_INLINE Step step(int candidate, u32 flags) const {
+    return {order_.tile_of(candidate), 0, flags};
   }
 
   /// The flags of each consumer in turn.
@@ -25,7 +25,8 @@ class MaskedTiles {
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const Share& share = item_.shares[4 * consumer];
       flags |= classify<true>(mask_cells_, item_.sequence, share.head,
-                              {share.row, share.row + kSlabRows}, tile_range(candidate, kKeys))
+                              {share.row, share.row + kSlabRows},
+                              tile_range(order_.tile_of(candidate), kKeys))
                << (kTileFlagBits * consumer);
     }
     return flags;
@@ -34,6 +35,7 @@ class MaskedTiles {
  private:
   const Strided& mask_cells_;
   const Item& item_;
+  const KeyOrder& order_;
 };
 
 }  // namespace rapt::cuda::hopper

@@ -4,6 +4,7 @@
 // instructions an item is done once here, ahead of time.
 #pragma once
 
+#include "cuda/kernels/hopper/forward/few_sequences.cuh"
 #include "cuda/kernels/hopper/forward/masked_tiles.cuh"
 #include "cuda/kernels/ptx/stream.cuh"
 #include "rules/floats.hpp"
@@ -17,41 +18,79 @@ class Scheduler {
   RAPT_INLINE void run() {
     const Schedule& schedule = params_.schedule;
     u32 index = blockIdx.x;
+    // Unless it takes a look at global memory, the first item is found without waiting.
+    if (kScores.mask || kConfig.fp8_kv || kConfig.reads_lengths || schedule.table != nullptr ||
+        params_.scores.sinks.present) {
+      follow_previous_kernel(params_);
+    }
 #pragma unroll 1
     while (true) {
       const Slot slot = shared_.item_ring.peek();
       slot.wait_until_empty();
       Item& item = slot.message<Item>();
       WorkItem found;
-      item.exists = find_item(schedule, index, found);
-      if (!ptx::any(item.exists)) return slot.publish();
-      item.sequence = found.sequence;
+      item.exists = find(index, item, found);
+      if (!ptx::any(item.exists)) {
+        slot.publish();
+        return ptx::follow_previous_kernel();  // If it ran beside this one, it has to end first.
+      }
       if (place_shares(item, found.head, found.tile)) {
         describe_shares(item);
         kScores.mask ? find_masked_steps(item) : find_steps(item);
         shared_.item_ring.next().publish();
+        follow_previous_kernel(params_);
         if (ptx::any(!item.steps.empty())) load_queries(item);
         // An item that is claimed long before its time may keep a block busy while others idle.
         ptx::bar_sync(kLeadBarrier, 2 * ptx::kWarpThreads);
       }
+      // The pass that sorts the tail and clears the counter has been running beside the first item.
+      if (kScores.mask && params_.tail.sorted()) ptx::follow_previous_kernel();
       index = schedule.claimed != nullptr ? claim_item(schedule, gridDim.x) : index + gridDim.x;
     }
   }
 
  private:
+  /// Sets the item's `sequence` and `part`. `index` counts each part of a split item.
+  RAPT_INLINE bool find(u32 index, Item& item, WorkItem& found) const {
+    const Tail& tail = params_.tail;
+    const int rank = static_cast<int>(index) - tail.first;
+    item.part = tail.split() ? rank : -1;
+    if constexpr (kConfig.reads_lengths)
+      return find_item_by_lengths(params_, index, found, item.sequence);
+    // Under a branch, this division makes ptxas 13.0 spill.
+    const u32 into_tail = greater(rank, 0);
+    index += into_tail / tail.parts - into_tail;
+    if (kScores.mask && tail.sorted() && Range{0, tail.items}.contains(rank))
+      index = tail.first + tail.order[rank];
+    if (!find_item(params_.schedule, index, found)) return false;
+    item.sequence = found.sequence;
+    return true;
+  }
+
+  static RAPT_INLINE bool is_part(const Item& item) { return kConfig.splits() && item.part >= 0; }
+
+  /// This part's share of an item's tiles.
+  [[nodiscard]] RAPT_INLINE Range part_of(const Item& item, Range tiles) const {
+    const u32 parts = params_.tail.parts;
+    const int size = ceil_div<u32>(tiles.size(), parts);
+    const int begin = tiles.begin + item.part % parts * size;
+    return tiles.meet({begin, begin + size});
+  }
+
   /// Spare lanes repeat the last one's work.
   static RAPT_INLINE int own_warp() { return lesser(ptx::lane_here(), 4 * kConsumers - 1); }
 
-  /// The schedule has an item for each head and tile of queries. Those of a key head's group divide
-  /// their slabs the other way, heads first: consumers with the same rows need the same keys, so
-  /// none waits out a diagonal or a window's edge. Returns whether this item is left with any rows.
-  RAPT_INLINE bool place_shares(Item& item, u32 head, int tile) const {
+  /// The items of a key head go through its slabs heads first: consumers with the same rows need
+  /// the same keys, so none waits out a diagonal or a window's edge. A table has an item for each
+  /// query head and tile instead, which may be more than that takes. Returns false for the others.
+  RAPT_INLINE bool place_shares(Item& item, u32 head, u32 tile) const {
+    if (params_.schedule.table != nullptr) tile = tile * params_.group + peel(head, params_.group);
     const int warp = own_warp();
-    u32 slab = peel(head, params_.group) * kConsumers + warp / 4;
+    u32 slab = tile * kConsumers + warp / 4;
     Share& share = item.shares[warp];
     item.kv_head = head;
     share.head = head * params_.group + peel(slab, params_.group);
-    share.row = (tile * kConsumers + slab) * kSlabRows + warp % 4 * kWarpRows;
+    share.row = slab * kSlabRows + warp % 4 * kWarpRows;
     __syncwarp();
     return ptx::any(share.row < item.sequence.q_rows);
   }
@@ -61,6 +100,11 @@ class Scheduler {
     Share& share = item.shares[own_warp()];
     if constexpr (kTiledBias) {
       share.bias = bias_rows(params_.bias, kBiasTile, sequence, share.head).place();
+    }
+    if constexpr (kScores.mask) {
+      const MaskBits& mask = params_.scores.mask;
+      share.mask = mask.block(mask.matrix_of(sequence.batch, share.head),
+                              static_cast<u32>(share.row) / kBlockSide, 0);
     }
     RowTargets targets = RowTargets::of<kOutType>(params_.results, params_.scores, sequence,
                                                   share.head, share.row, first_column());
@@ -94,13 +138,15 @@ class Scheduler {
     return all.empty() ? Range{} : all;
   }
 
-  static RAPT_INLINE void find_steps(Item& item) {
+  RAPT_INLINE void find_steps(Item& item) const {
     Share& share = item.shares[own_warp()];
-    const Range steps = item.sequence.keys_of_any(slab_of(share)).tiles(kKeys);
+    Range steps = item.sequence.keys_of_any(slab_of(share)).tiles(kKeys);
+    if (ptx::any(is_part(item))) steps = steps.meet(part_of(item, joined(steps)));
     const Range whole = item.sequence.keys_of_all({share.row, share.row + kWarpRows});
-    share.steps = steps;
-    share.whole = steps.meet({ceil_div(whole.begin, kKeys), whole.end / kKeys});
-    item.steps = joined(steps);
+    share.steps = params_.order.numbers_of(steps);
+    share.whole =
+        params_.order.numbers_of(steps.meet({ceil_div(whole.begin, kKeys), whole.end / kKeys}));
+    item.steps = params_.order.numbers_of(joined(steps));
   }
 
   RAPT_INLINE void find_masked_steps(Item& item) const {
@@ -122,7 +168,8 @@ class Scheduler {
           visible_span<false>(cells, sequence.batch, first.head, sequence.keys_of_any(rows), rows);
       if (own_warp() == consumer) tiles = keys.tiles(kKeys);
     }
-    item.tiles = joined(tiles);
+    tiles = joined(tiles);
+    item.tiles = params_.order.numbers_of(is_part(item) ? part_of(item, tiles) : tiles);
     __syncwarp();
 
     int count = 0;
@@ -132,7 +179,8 @@ class Scheduler {
 #pragma unroll 1
     for (int first = item.tiles.begin; first < item.tiles.end; first += ptx::kWarpThreads) {
       const int tile = first + ptx::lane();
-      const u32 flags = tile < item.tiles.end ? MaskedTiles(cells, item).flags_of(tile) : 0;
+      const u32 flags =
+          tile < item.tiles.end ? MaskedTiles(cells, item, params_.order).flags_of(tile) : 0;
       // Each lane goes through the visible tiles for its own consumer.
 #pragma unroll 1
       for (u32 left = ptx::ballot(flags != 0); left != 0; left &= left - 1, ++count) {

@@ -38,17 +38,19 @@ struct alignas(16) Share {
   Range steps;  ///< Those in which its warpgroup sees anything.
   Range whole;  ///< A run of those, in which the warp sees everything.
   int head;
-  int row;  ///< Its first, within the sequence.
+  int row;          ///< Its first, within the sequence.
+  const u32* mask;  ///< Its row of bit blocks.
   MappedRows::Place bias;
 };
 
-/// Without a mask, steps are numbered as the tiles of keys are. With one they count from 0.
+/// Without a mask, steps have their tiles' numbers in the `KeyOrder`. With one they count from 0.
 struct Item {
   Sequence sequence;
   Range steps;
-  Range tiles;  ///< Of keys: all that may be visible.
+  Range tiles;  ///< Under a mask: the numbers of all that may be visible.
   int kv_head;
   float descale;  ///< What the products have to be multiplied by.
+  int part;       ///< Its number among all the parts of a split `Tail`; negative if it is whole.
   bool exists;
   Share shares[4 * kConsumers];
 };
@@ -98,6 +100,11 @@ struct Shared {
     });
   }
 };
+
+/// Each warp calls this before it touches global memory.
+RAPT_INLINE void follow_previous_kernel(const ForwardParams& params) {
+  if (!params.beside) ptx::follow_previous_kernel();
+}
 
 RAPT_INLINE Range uniform(Range range) {
   return {ptx::uniform(range.begin), ptx::uniform(range.end)};

@@ -1,0 +1,59 @@
+// Reads the sequences of a ragged batch, a thread for each, and checks their lengths.
+#pragma once
+
+#include "cuda/kernels/ptx/warp.cuh"
+#include "rules/sequence.hpp"
+
+namespace rapt::cuda {
+
+/// The rows of one side that one thread answers for: a sequence, and the unused ones around it.
+struct Pieces {
+  Sequence sequence;
+  Claim claim;
+
+  /// Calls `visit(sequence, rows, other_rows)` for each piece that has rows.
+  template <class Visit>
+  RAPT_INLINE void for_each(bool keys, Visit visit) const {
+    if (!claim.used.empty()) {
+      visit(sequence, claim.used.size(), keys ? sequence.q_rows : sequence.k_rows);
+    }
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      const Range rows = side == 0 ? Range{claim.all.begin, claim.used.begin}
+                                   : Range{claim.used.end, claim.all.end};
+      if (rows.empty()) continue;
+      const Sequence unused{.index = -1,
+                            .batch = sequence.batch,
+                            .q_start = rows.begin,
+                            .q_rows = keys ? 0 : rows.size(),
+                            .k_start = rows.begin,
+                            .k_rows = keys ? rows.size() : 0};
+      visit(unused, rows.size(), 0);
+    }
+  }
+};
+
+/// Reads sequence `index`, if there is one. Neighbouring threads call it on consecutive sequences.
+/// `furthest_before(side, reach)` gives the greatest reach of all earlier ones on side 0 or 1.
+template <class FurthestBefore>
+RAPT_INLINE Pieces read_pieces(const BatchLayout& layout, bool keys, int index, int* status,
+                               FurthestBefore furthest_before) {
+  const bool exists = index < layout.sequences;
+  const BatchIndex batch = layout.batch_of(index);
+  const int q_reach = exists ? layout.q.reach(batch) : 0;
+  const int k_reach = exists ? layout.k.reach(batch) : 0;
+  const int q_floor = furthest_before(0, q_reach);
+  const int k_floor = furthest_before(1, k_reach);
+  if (!exists) return {};
+
+  Claim q = layout.q.claim(batch, q_floor, index == layout.sequences - 1);
+  Claim k = layout.k.claim(batch, k_floor, index == layout.sequences - 1);
+  if (q.bad || k.bad) {
+    if (status != nullptr) *status = 1;
+    q.used.end = q.used.begin;
+    k.used.end = k.used.begin;
+  }
+  return {layout.sequence(index, q.used, k.used), keys ? Claim(k) : Claim(q)};
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,52 @@
+// What a warp's 16 rows come to over some of their keys, on its way to passes/merge_parts.cu.
+// Both ends hold it as a fragment, so it is stored lane by lane, and every access is a whole line.
+#pragma once
+
+#include "cuda/kernels/tiles/write_rows.cuh"
+
+namespace rapt::cuda {
+
+class RowPart {
+ public:
+  /// The even lanes of a fragment's row have this for its upper row, and the odd ones its lower.
+  struct alignas(16) Weight {
+    float max;
+    float sum;
+    float divisor;
+  };
+
+  RAPT_INLINE RowPart(const Tail& tail, int value_dim, u32 index)
+      : data_(tail.results + u64{index} * Tail::warp_bytes(value_dim)) {}
+
+  [[nodiscard]] RAPT_INLINE RowTargets& targets() const {
+    static_assert(sizeof(RowTargets) <= Tail::kHeaderBytes);
+    return *reinterpret_cast<RowTargets*>(data_);
+  }
+  [[nodiscard]] RAPT_INLINE Weight& weight() const { return own<Weight>(0); }
+  /// Four registers of the output, not yet normalised: those of the `index`th eight columns.
+  [[nodiscard]] RAPT_INLINE float4& quad(int index) const { return own<float4>(1 + index); }
+
+  template <int kCount, class Softmax>
+  RAPT_INLINE void write(const RowTargets& to, const float (&out)[kCount],
+                         const Softmax& softmax) const {
+    if (lane_ == 0) targets() = to;
+    if (ptx::any(to.rows <= 0)) return;
+    const int half = lane_ % 2;
+    const float sum = softmax.sum_by_parity(half);
+    weight() = {half == 0 ? softmax.max(0) : softmax.max(1), sum,
+                softmax.divisor_by_parity(half, sum)};
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) quad(i / 4) = {out[i], out[i + 1], out[i + 2], out[i + 3]};
+  }
+
+ private:
+  template <class T>
+  [[nodiscard]] RAPT_INLINE T& own(int row) const {
+    return reinterpret_cast<T*>(data_ + Tail::kHeaderBytes)[row * ptx::kWarpThreads + lane_];
+  }
+
+  char* data_;
+  int lane_ = ptx::lane_here();
+};
+
+}  // namespace rapt::cuda

@@ -1,0 +1,15 @@
+// Evens out the end of the Hopper forward pass, where blocks would run out of items at different
+// times: see `Tail`.
+#pragma once
+
+#include "cuda/plan/work.hpp"
+
+namespace rapt::cuda {
+
+/// How long `blocks` take for so many items with the best tail, in units of the longest item.
+double rounds_of(const Problem& problem, i64 items, int blocks);
+
+/// Chooses the tail of `work`, and adds the items and blocks that its parts need.
+Tail plan_tail(const Problem& problem, const DeviceLimits& limits, Grid grid, TiledWork& work);
+
+}  // namespace rapt::cuda
