@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(rapt VERSION 0.2.0 DESCRIPTION "Fused attention, softmax and layer norm" LANGUAGES CXX)
+project(rapt VERSION 0.2.1 DESCRIPTION "Fused attention, softmax and layer norm" LANGUAGES CXX)
 
 option(RAPT_PYTHON "Build the Python extension" OFF)
 option(RAPT_PROGRAMS "Build the command-line program (needs CLI11)" OFF)
