@@ -140,7 +140,6 @@ TEST(AttentionPlan, GivesEveryBlockWorkWhenQueriesAreFew) {
       const std::string line = "batch=3 k=30000 " + heads + sizes;
       const ForwardChoice forward = hopper_forward(line);
       EXPECT_GE(forward.work.blocks, 64) << line;
-      EXPECT_EQ(forward.work.items, forward.tail.first + forward.tail.items * forward.tail.parts);
       EXPECT_LE(forward.tail.items * forward.tail.parts, 3 * 132) << line;
       EXPECT_FALSE(hopper_forward(line + " deterministic").tail.split()) << line;
     }

@@ -15,12 +15,19 @@ ShortChoice planned(const std::string& line, const char* card = "sm_90a") {
 }
 
 TEST(ShortPlan, TakesOneLaunchEachWayAndSavesNothing) {
-  for (const char* line : {"d=64 q=128", "d=64 q=197", "d=32 q=49 dropout", "d=128 q=100 causal"}) {
+  for (const char* line : {"d=64 q=128", "d=64 q=197", "d=32 q=49 dropout", "d=128 q=60 causal"}) {
     const Problem problem = attention_problem(std::string("batch=64 ") + line);
     const AttentionChoice choice = choose_attention(problem, cards().at("sm_90a"));
     EXPECT_EQ(choice.kernels().size(), 2) << line;
     EXPECT_FALSE(choice.saves()) << line;
   }
+}
+
+TEST(ShortPlan, SavesNothingAfterTheUsualForwardEither) {
+  const AttentionChoice choice =
+      choose_attention(attention_problem("batch=64 d=128 q=100"), cards().at("sm_90a"));
+  EXPECT_TRUE(choice.runs_usual_forward());
+  EXPECT_FALSE(choice.saves());
 }
 
 TEST(ShortPlan, LeavesOtherProblemsAlone) {
