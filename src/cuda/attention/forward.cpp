@@ -16,7 +16,7 @@ void run_items(Call& call, const ForwardChoice& forward, Schedules schedules, In
                         : schedules.of_queries(forward.work);
   params.beside = tail.sorted() || schedules.follow_short_kernel();
   params.order = forward.order;
-  const int warps = forward.work.tile_rows / 16;
+  const int warps = forward.work.tile_rows / Tail::kPartRows;
   std::visit(
       [&](const auto& config) {
         inputs.bind(config, params);
@@ -32,7 +32,7 @@ void run_items(Call& call, const ForwardChoice& forward, Schedules schedules, In
         if (!tail.split()) return;
         const int pieces = warps * ceil_div(config.value_dim, MergePartsConfig::kColumns);
         call.launch(forward.merge, MergePartsParams{tail, params.results, config.value_dim, warps},
-                    ceil_div(tail.items * pieces * 32, MergePartsConfig::kThreads));
+                    ceil_div(tail.items * pieces, MergePartsConfig::kWarps));
       },
       forward.kernel);
 }

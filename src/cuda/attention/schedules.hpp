@@ -40,9 +40,9 @@ class Schedules {
     schedule.shape = common_sequence();
     schedule.claimed = call_.take<int>(1);
     tail.order = call_.take<int>(tail.items);
+    const int slabs = work.tile_rows / hopper::kSlabRows;
     call_.launch(kSortTailConfig,
-                 SortTailParams{schedule, tail, mask_cells, work.tile_rows / 64, problem_.group()},
-                 1);
+                 SortTailParams{schedule, tail, mask_cells, slabs, problem_.group()}, 1);
     return schedule;
   }
 

@@ -156,6 +156,7 @@ struct ProductParams {
 /// The last items of the Hopper forward kernel, which decide how long some blocks stand idle.
 /// Either each is split into parts of its keys, or, under a mask, they are taken longest first.
 struct Tail {
+  static constexpr int kPartRows = 16;  ///< Those of a warp.
   static constexpr int kHeaderBytes = 128;
 
   int first = 0x7fffffff;  ///< In the schedule.
@@ -166,7 +167,10 @@ struct Tail {
 
   [[nodiscard]] constexpr bool split() const { return parts > 1; }
   [[nodiscard]] constexpr bool sorted() const { return parts == 1 && items > 0; }
-  static constexpr int warp_bytes(int value_dim) { return kHeaderBytes + 16 * (value_dim + 8) * 4; }
+  /// A row's weights take the room of eight more columns.
+  static constexpr int warp_bytes(int value_dim) {
+    return kHeaderBytes + kPartRows * (value_dim + 8) * 4;
+  }
 };
 
 /// Numbers the tiles of keys in the order in which they are taken: first to last, or the reverse.

@@ -91,7 +91,7 @@ AttentionChoice choose_attention(const Problem& problem, const DeviceLimits& lim
                          .packs_mask = problem.mask && !problem.mask_is_packed};
   if (!choice.decode) choice.few_keys = choose_short(problem, limits);
   choice.usual = choose_set(problem, limits, planes, !choice.decode && !choice.few_keys.forward);
-  if (planes == 2) choice.wide_range = choose_set(problem, limits, 3, true);
+  if (planes == 2) choice.wide_range = choose_set(problem, limits, 3, /*takes_all=*/true);
 
   ForwardChoice& forward = choice.usual.forward;
   // Where both kernels split the keys, Hopper's is the faster once its slabs are over half full.

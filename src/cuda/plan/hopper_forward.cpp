@@ -15,7 +15,7 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
                      const DeviceLimits& limits) {
   const auto best = [&](std::initializer_list<Candidate> candidates) {
     return best_consumers(candidates, problem, problem.q, problem.kv_heads, 0.85, limits,
-                          problem.group(), true);
+                          problem.group(), /*has_tail=*/true);
   };
   const int widest = widest_head(problem);
   if (config.fp8_products()) return 2;

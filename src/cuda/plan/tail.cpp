@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/kernels/hopper/config.hpp"
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/plan/band.hpp"
 
@@ -21,11 +22,12 @@ constexpr int kMostPartsPerBlock = 3;  ///< Bounds the workspace.
 class Items {
  public:
   Items(const Problem& problem, i64 count, int blocks) : count_(count), blocks_(blocks) {
-    longest_ = band_reach(problem, std::min(problem.q.rows, 64), problem.k.rows);
+    longest_ = band_reach(problem, std::min(problem.q.rows, hopper::kSlabRows), problem.k.rows);
     // Along one diagonal the items grow from nothing, or from the keys that all queries see.
     const double ramp = std::min<double>(problem.q.rows, longest_);
     mean_ = longest_ - (is_banded(problem) ? ramp * ramp / 2 / std::max(problem.q.rows, 1) : 0);
-    // A sequence's bits must not depend on the rest of the batch.
+    // In deterministic mode a sequence's bits must not depend on the rest of the batch. Under a
+    // mask the lengths are unknown, and many items are better sorted.
     may_split_ = !problem.deterministic && bytes_of(problem.kv_type) == 2 &&
                  (!problem.mask || count < 2 * blocks);
   }

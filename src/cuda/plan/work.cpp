@@ -6,6 +6,7 @@
 
 #include <rapt/error.hpp>
 
+#include "cuda/kernels/hopper/config.hpp"
 #include "cuda/plan/band.hpp"
 
 namespace rapt::cuda {
@@ -78,7 +79,8 @@ TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int que
   const int joined = joins_heads && !problem.ragged() ? problem.group() : 1;
   TiledWork work = tile_side(problem, problem.q, queries, problem.heads / joined);
   if (joined > 1) {
-    work.schedule.tiles = countable(ceil_div(round_up(i64{problem.q.rows}, 64) * joined, queries));
+    const i64 rows = round_up(i64{problem.q.rows}, hopper::kSlabRows) * joined;
+    work.schedule.tiles = countable(ceil_div(rows, queries));
     work.items = countable(i64{work.schedule.tiles} * problem.kv_heads * problem.sequences());
   }
   divide_among_blocks(problem, grid, work);

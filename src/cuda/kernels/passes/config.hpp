@@ -61,7 +61,8 @@ struct SortTailParams {
 struct MergePartsConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/merge_parts.cu";
   static constexpr const char* kEntry = "rapt_merge_parts";
-  static constexpr int kThreads = 128;
+  static constexpr int kWarps = 4;
+  static constexpr int kThreads = 32 * kWarps;
   static constexpr int kColumns = 16;  ///< For each warp.
   Scalar type = Scalar::bfloat16;
   u8 padding[3] = {};
