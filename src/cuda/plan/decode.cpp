@@ -28,8 +28,9 @@ struct Scope {
 };
 
 /// With more than a few queries the other kernels are the faster, unless they would leave most of
-/// the GPU idle, since they do not split the keys. On an H100 a block's worth of rows takes this
-/// kernel twice as long, and merging costs as much as 900 keys.
+/// the GPU idle. On an H100 a block's worth of rows takes this kernel twice as long, and merging
+/// costs as much as 900 keys. Where Hopper's forward kernel splits the keys too, `choose_attention`
+/// decides between the two.
 bool gains_by_splitting(const Problem& problem, const DeviceLimits& limits) {
   constexpr double kMergeKeys = 900;
   const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), kMostRows);
