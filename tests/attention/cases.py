@@ -213,6 +213,14 @@ def paged(arguments, page_size, index_dtype=torch.int32):
     return arguments | dict(k=pooled(k), v=pooled(v), page_table=table.to(device, index_dtype))
 
 
+def plan_of(arguments):
+    """Skips the test unless the plan is Hopper's."""
+    plan = rapt.explain(**arguments)
+    if "Hopper" not in plan:
+        pytest.skip("these are paths of the Hopper kernels")
+    return plan
+
+
 def integers(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 

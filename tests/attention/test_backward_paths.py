@@ -1,18 +1,8 @@
 """Paths of Hopper's backward pass that only large or wide problems take."""
 
-import pytest
-from cases import FP16, Case, check, over, random_dout, require_same, run
-
-import rapt
+from cases import FP16, Case, check, over, plan_of, random_dout, require_same, run
 
 MANY = dict(b=40, h=8, hk=4, sq=410, sk=570)
-
-
-def plan_of(arguments):
-    plan = rapt.explain(**arguments)
-    if "Hopper" not in plan:
-        pytest.skip("these are paths of the Hopper kernels")
-    return plan
 
 
 @over(

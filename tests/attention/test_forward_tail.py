@@ -4,9 +4,19 @@ import math
 
 import pytest
 import torch
-from cases import BF16, FP16, FP32, Case, check, over, random_dlse, require_same, require_values
-from test_backward_paths import plan_of
-from test_hard_values import filled
+from cases import (
+    BF16,
+    FP16,
+    FP32,
+    Case,
+    check,
+    filled,
+    over,
+    plan_of,
+    random_dlse,
+    require_same,
+    require_values,
+)
 from test_options import EVERY_OPTION
 
 import rapt

@@ -12,6 +12,7 @@ from cases import (
     check,
     for_reference,
     over,
+    plan_of,
     random_dlse,
     random_dout,
     require,
@@ -28,8 +29,7 @@ PACKED = dict(q_side="packed", k_side="packed")
 
 @pytest.fixture
 def hopper(gpu):
-    if "Hopper" not in rapt.explain(**Case().arguments(gpu)):
-        pytest.skip("needs the Hopper kernels")
+    plan_of(Case().arguments(gpu))
     return gpu
 
 
