@@ -13,6 +13,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
+
+# DDP would import this once the process group exists, and the import would keep hold of the group.
+# Gloo's threads would then outlive destroy_process_group, and could abort the process as it exits.
+import torch._dynamo
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -102,9 +106,8 @@ def main() -> None:
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
+    # The model goes when this returns. If DDP were the last to hold the group, gloo could hang.
     train(arguments.length, arguments.steps, arguments.strategy, device)
-    # PyTorch 2.11 can hang or abort at exit if a gloo thread is still releasing a tensor.
-    dist.barrier()
     dist.destroy_process_group()
 
 

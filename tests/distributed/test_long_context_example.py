@@ -17,6 +17,7 @@ COMMAND = [
     "--steps=3",
     "--length=512",
 ]
+CHECK_THREADS_END = str(Path(__file__).with_name("check_threads_end.py"))
 
 
 def losses(output):
@@ -38,8 +39,8 @@ def run_in_this_world():
     return output.getvalue()
 
 
-def test_two_processes_train_as_one_does(worlds):
-    launch = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+def test_two_processes_train_as_one_does_and_end_cleanly(worlds):
+    launch = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", CHECK_THREADS_END]
     env = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     output = python("-m", "torch.distributed.run", *launch, *COMMAND, env=env, timeout=300)
     alone = losses(worlds(1).run(run_in_this_world)[0])
