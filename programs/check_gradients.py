@@ -4,7 +4,8 @@
 
 Each result may stray from float64 by three times as much as PyTorch's own does in the same type,
 plus one rounding of its largest value. dq and dk, which can cancel to zero, also get 16 float32
-roundings of their sums over absolute values. The exit status is 1 if one strays further.
+roundings of their sums over absolute values. For a gradient of fewer than 64 elements, PyTorch's
+error is the largest over eight draws of dout. The exit status is 1 if a result strays further.
 """
 
 import argparse
@@ -55,6 +56,23 @@ def by_pytorch(inputs: list[Tensor], causal: bool, dtype: torch.dtype) -> dict[s
     return {name: x.double().cpu() for name, x in results.items()}
 
 
+def errors_of_pytorch(
+    inputs: list[Tensor], causal: bool, dtype: torch.dtype, exact: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The largest error of each result. A further draw gives dout's elements random signs."""
+    plain = by_pytorch(inputs, causal, dtype)
+    errors = {name: (plain[name] - x).abs().max() for name, x in exact.items()}
+    small = [name for name, x in exact.items() if x.numel() < 64]
+    generator = torch.Generator().manual_seed(0)
+    *qkv, dout = inputs
+    for _ in range(7 if small else 0):
+        signs = torch.randint(2, dout.shape, generator=generator).to(dout) * 2 - 1
+        wide, plain = (by_pytorch([*qkv, dout * signs], causal, t) for t in (torch.float64, dtype))
+        for name in small:
+            errors[name] = errors[name].maximum((plain[name] - wide[name]).abs().max())
+    return errors
+
+
 def before_cancelling(inputs: list[Tensor], causal: bool) -> dict[str, float]:
     """The largest elements of dq and dk if every term of theirs were positive."""
     probabilities = weights(inputs[0], inputs[1], causal)
@@ -70,12 +88,13 @@ def check(folder: Path) -> bool:
     dtype = getattr(torch, problem["dtype"])
     device = "cuda" if torch.cuda.is_available() else "cpu"
     inputs = [load(folder, name, problem).to(device) for name in ("q", "k", "v", "dout")]
-    plain = by_pytorch(inputs, problem["causal"], dtype)
+    results = by_pytorch(inputs, problem["causal"], torch.float64)
+    plain_errors = errors_of_pytorch(inputs, problem["causal"], dtype, results)
     sizes = before_cancelling(inputs, problem["causal"])
     passed = True
-    for name, exact in by_pytorch(inputs, problem["causal"], torch.float64).items():
+    for name, exact in results.items():
         error = (load(folder, name, problem) - exact).abs().max()
-        allowed = 3 * (plain[name] - exact).abs().max() + torch.finfo(dtype).eps * exact.abs().max()
+        allowed = 3 * plain_errors[name] + torch.finfo(dtype).eps * exact.abs().max()
         allowed += 16 * 2**-24 * sizes.get(name, 0)
         right = bool(error <= allowed)
         print(f"{name} is {'right' if right else 'WRONG'}: error {error:.3g}, limit {allowed:.3g}")

@@ -5,14 +5,16 @@ Against the float64 reference, each element of a result may be off by
   - plus one rounding of the largest reference value,
   - plus 16 float32 roundings of that element's sum taken over absolute values, which is what is
     left to a result that cancels to zero.
+For a gradient of fewer than 64 elements, that largest error is taken over eight draws of the
+incoming gradient, since one draw can be near 0 by chance.
 The LSE is within 1e-4, absolute or relative. For fp8 queries, that formula works in bfloat16 and
 rounds its probabilities to fp8; an fp8 cache under 16-bit queries earns no such allowance.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +24,10 @@ from rapt import reference
 
 Arguments = Mapping[str, Any]
 Attention = Callable[..., tuple[Tensor, Tensor]]
+Results = Mapping[str, Tensor]
+
+_FEW_ELEMENTS = 64
+_DRAWS = 8
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 
@@ -37,10 +43,15 @@ def _runs(indices: list[int], most: int = 6) -> str:
 
 @dataclass(frozen=True)
 class Expected:
-    """A result in float64, and how far each element may stray from it."""
+    """A result in float64, and how far each element may stray from it.
+
+    `over_all_draws` gives the tolerance of a small gradient. That is costly and never less than
+    `tolerance`, so it is only called for a result that strays further.
+    """
 
     value: Tensor
     tolerance: Tensor | float
+    over_all_draws: Callable[[], Tensor] | None = None
 
     def mismatch(self, actual: Tensor) -> str | None:
         """Where `actual` is wrong and by how much, or None if it is right."""
@@ -51,6 +62,8 @@ class Expected:
         wrong = ~((error <= self.tolerance) | (actual == self.value))
         if not wrong.any():
             return None
+        if self.over_all_draws is not None:
+            return Expected(self.value, self.over_all_draws()).mismatch(actual)
 
         tolerance = torch.as_tensor(self.tolerance).cpu().expand(wrong.shape)
         actual, value, error, wrong = (x.cpu() for x in (actual, self.value, error, wrong))
@@ -77,12 +90,58 @@ def mismatches(actual: Mapping[str, Tensor], expected: Mapping[str, Expected]) -
     return [f"{name}: {text}" for name, text in found.items() if text]
 
 
-def bound(exact: Tensor, plain: Tensor, magnitude: Tensor, *, factor: int, eps: float) -> Expected:
-    """The rule for one result. Where `plain` overflows, its error earns no allowance."""
+def _largest_error(exact: Tensor, plain: Tensor) -> Tensor:
+    """Where `plain` overflows, its error earns no allowance."""
+    return (plain.double() - exact).abs().nan_to_num(0, 0, 0).max()
+
+
+def further_draws(
+    exact_and_plain: Callable[..., tuple[Results, Results]], seeds: Sequence[Tensor | None]
+) -> Callable[[str], Tensor]:
+    """Plain's largest error in the named result, over the other draws of the incoming gradients.
+
+    A draw gives each element of `seeds` a random sign, which keeps their sizes and their zeros.
+    """
+
+    @cache
+    def draws() -> list[tuple[Results, Results]]:
+        generator = torch.Generator().manual_seed(0)
+
+        def redrawn(seed: Tensor | None) -> Tensor | None:
+            if seed is None:
+                return None
+            keeps_sign = torch.rand(seed.shape, generator=generator, device="cpu") < 0.5
+            return seed.where(keeps_sign.to(seed.device), -seed)
+
+        def small(results: Results) -> Results:
+            return {name: x for name, x in results.items() if x.numel() < _FEW_ELEMENTS}
+
+        found = (exact_and_plain(*map(redrawn, seeds)) for _ in range(_DRAWS - 1))
+        return [(small(exact), small(plain)) for exact, plain in found]
+
+    return lambda name: torch.stack([_largest_error(a[name], b[name]) for a, b in draws()]).max()
+
+
+def bound(
+    exact: Tensor,
+    plain: Tensor,
+    magnitude: Tensor,
+    *,
+    factor: int,
+    eps: float,
+    further_error: Callable[[], Tensor] | None = None,
+) -> Expected:
+    """The rule for one result. A gradient has a `further_error`, from `further_draws`."""
     if exact.numel() == 0:
         return Expected(exact, 0.0)
-    plain_error = (plain.double() - exact).abs().nan_to_num(0, 0, 0).max()
-    return Expected(exact, factor * plain_error + eps * exact.abs().max() + 16 * 2**-24 * magnitude)
+
+    def tolerance(plain_error: Tensor) -> Tensor:
+        return factor * plain_error + eps * exact.abs().max() + 16 * 2**-24 * magnitude
+
+    error = _largest_error(exact, plain)
+    if further_error is None or exact.numel() >= _FEW_ELEMENTS:
+        return Expected(exact, tolerance(error))
+    return Expected(exact, tolerance(error), lambda: tolerance(error.maximum(further_error())))
 
 
 def _map_inputs(function: Callable[[Tensor], Tensor], arguments: Arguments) -> dict[str, Any]:
@@ -155,10 +214,17 @@ def expect(
     magnitude = evaluate(reference.attention, absolute, *seeds)
     plain = evaluate(reference.attention, arguments, dout, dlse)
 
+    def exact_and_plain(*drawn: Tensor | None) -> tuple[Results, Results]:
+        formula = partial(evaluate, reference.attention)
+        return formula(wide, *drawn), formula(arguments, *drawn)
+
+    further = further_draws(exact_and_plain, (dout, dlse))
     lse = exact.pop("lse")
     expected = {"lse": Expected(lse, 1e-4 * lse.masked_fill(lse == -math.inf, 0).abs().clamp(1))}
     for name, value in exact.items():
         eps = max(torch.finfo(x.dtype).eps for x in (plain["out"], plain[name]))
-        factor = 2 if name == "out" else 3
-        expected[name] = bound(value, plain[name], magnitude[name], factor=factor, eps=eps)
+        factor, further_error = (2, None) if name == "out" else (3, partial(further, name))
+        expected[name] = bound(
+            value, plain[name], magnitude[name], factor=factor, eps=eps, further_error=further_error
+        )
     return expected

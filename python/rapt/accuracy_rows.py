@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt import reference
-from rapt.accuracy import Expected, bound
+from rapt.accuracy import Expected, Results, bound, further_draws
 
 Inputs = Mapping[str, Tensor | None]
 
@@ -25,8 +25,13 @@ def _widened(inputs: Inputs) -> dict[str, Tensor]:
 
 
 def _bounds(
-    exact: dict[str, Tensor], plain: dict[str, Tensor], magnitudes: dict[str, Tensor]
+    function: Callable[..., Tensor], inputs: Inputs, dy: Tensor, magnitudes: Results
 ) -> dict[str, Expected]:
+    def exact_and_plain(seed: Tensor) -> tuple[Results, Results]:
+        return evaluate(function, _widened(inputs), seed), evaluate(function, inputs, seed)
+
+    exact, plain = exact_and_plain(dy)
+    further = further_draws(exact_and_plain, (dy,))
     return {
         name: bound(
             value,
@@ -34,6 +39,7 @@ def _bounds(
             magnitudes[name],
             factor=2 if name == "y" else 3,
             eps=torch.finfo(plain[name].dtype).eps,
+            further_error=None if name == "y" else partial(further, name),
         )
         for name, value in exact.items()
     }
@@ -44,11 +50,10 @@ def expect_softmax(
 ) -> dict[str, Expected]:
     """What `evaluate` must give for `rapt.softmax`."""
     function = partial(reference.softmax, mask=mask, scale=scale, causal=causal)
-    exact = evaluate(function, _widened({"x": x}), dy)
-    y = exact["y"]
+    y = function(x.detach().double())
     weighted = y * dy.abs()
     magnitudes = {"y": y, "dx": abs(scale) * (weighted + y * weighted.sum(-1, keepdim=True))}
-    return _bounds(exact, evaluate(function, {"x": x}, dy), magnitudes)
+    return _bounds(function, {"x": x}, dy, magnitudes)
 
 
 def expect_norm(inputs: Inputs, dy: Tensor, *, eps: float, centred: bool) -> dict[str, Expected]:
@@ -72,4 +77,4 @@ def expect_norm(inputs: Inputs, dy: Tensor, *, eps: float, centred: bool) -> dic
         "dweight": (seed * normalised).sum_to_size(x.shape[-1]),
         "dbias": seed.sum_to_size(x.shape[-1]),
     }
-    return _bounds(evaluate(function, wide, dy), evaluate(function, inputs, dy), magnitudes)
+    return _bounds(function, inputs, dy, magnitudes)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from cases import Case, attention, check
+from cases import Case, attention, check, for_reference, random_dout
 from processes import output_of
 
-from rapt import _core, reference
+from rapt import _core, accuracy, reference
 
 CPU = torch.device("cpu")
 
@@ -33,6 +33,18 @@ def drops_other_entries(dropout_key, **arguments):
 def test_a_small_fault_is_found_and_located(case, fault, message):
     with pytest.raises(pytest.fail.Exception, match=message):
         check(case.arguments(CPU), function=fault)
+
+
+def test_only_a_small_gradient_is_allowed_the_error_of_eight_draws():
+    arguments = Case(sq=20, d=16, sinks=True).arguments(CPU)
+    expected = accuracy.expect(for_reference(arguments), random_dout(arguments))
+    assert [name for name, x in expected.items() if x.over_all_draws] == ["dsinks"]
+    dsinks = expected["dsinks"]
+    full = dsinks.over_all_draws()
+    assert (dsinks.tolerance < 0.9 * full).all()
+    assert (full < 0.1 * dsinks.value.abs().max()).all()
+    assert dsinks.mismatch(dsinks.value + 0.9 * full) is None
+    assert "2 of [2] wrong" in dsinks.mismatch(dsinks.value + 1.1 * full)
 
 
 def test_results_are_allocated_through_the_poisoning_hook(monkeypatch):
