@@ -1,0 +1,237 @@
+// Random attention problems, in the classes of size that reach different kernels.
+#include <algorithm>
+#include <optional>
+
+#include <rapt/attention.hpp>
+
+#include "draw.hpp"
+
+namespace random_calls {
+namespace {
+
+using rapt::DType;
+using rapt::Extents;
+using rapt::View;
+
+struct Sizes {
+  Count sequences;
+  Count queries;
+  Count keys;
+};
+
+Sizes draw_sizes(Draw& draw) {
+  const auto length = [&](Count first, Count last) {
+    const Count value = draw.between(first, last);
+    return draw.one_in(2) ? value : (value + 63) / 64 * 64;
+  };
+  const auto lengths = [&](Count sequences, Count first, Count last) -> Sizes {
+    const Count queries = length(first, last);
+    return {sequences, queries, draw.one_in(3) ? length(first, last) : queries};
+  };
+  if (draw.one_in(50)) return {draw.between(1, 2), draw.between(0, 1), draw.between(0, 1)};
+  if (draw.on_cpu()) {
+    if (draw.one_in(3)) return {draw.between(1, 4), draw.between(1, 8), length(1, 600)};
+    return lengths(draw.between(1, 2), 1, draw.pick({40, 300}));
+  }
+  switch (draw.between(0, 6)) {
+    case 0:  // Generation.
+      return {draw.pick({1, 4, 64}), draw.pick({1, 1, 4, 16, 40}), length(1, 40000)};
+    case 1:  // Many short sequences.
+    case 2:
+      return lengths(draw.pick({2, 64, 600}), 1, draw.pick({64, 128, 256}));
+    case 3:  // Cross-attention to a few keys.
+      return {draw.pick({1, 8}), length(300, 5000), length(1, 200)};
+    case 4:  // Too little work to fill a GPU.
+      return lengths(1, 200, 3000);
+    default:
+      return lengths(draw.pick({1, 2, 6, 40}), 257, 9000);
+  }
+}
+
+Count draw_head_size(Draw& draw) {
+  if (draw.one_in(8)) return draw.between(1, 260);
+  if (draw.one_in(draw.on_cpu() ? 30 : 6)) return draw.pick({264, 320, 448, 512, 576, 1024});
+  return draw.pick({16, 32, 40, 64, 64, 64, 80, 96, 128, 128, 128, 160, 192, 256});
+}
+
+class Attention {
+ public:
+  explicit Attention(Draw& draw) : draw_(draw), sizes_(draw_sizes(draw)) {
+    options_.device = draw.device();
+    options_.training = draw.flag("training", 2);
+    draw_heads();
+    draw_positions();
+    draw_scores();
+    draw_mask();
+  }
+
+  void run() {
+    const rapt::AttentionPlan plan(in_, options_);
+    rapt::AttentionOutputs out{.out = draw_.output("out", plan.out_dtype(), plan.out_shape())};
+    if (draw_.one_in(2)) out.lse = draw_.output("lse", DType::float32, plan.lse_shape());
+    if (options_.training) out.saved = draw_.buffer("saved", plan.saved_bytes());
+    draw_.call("attention forward", plan.forward_workspace_bytes(in_, out),
+               [&](const rapt::Context& context) { plan.forward(in_, out, context); });
+    if (!options_.training) return;
+
+    if (out.lse && draw_.flag("without_saved", 4)) out.saved = {};
+    rapt::AttentionGradients grads{.dout = draw_.input("dout", out.out.dtype, out.out.shape),
+                                   .dq = draw_.output_like("dq", in_.q),
+                                   .dk = draw_.output_like("dk", in_.k),
+                                   .dv = draw_.output_like("dv", in_.v)};
+    if (draw_.one_in(5)) grads.dlse = draw_.input("dlse", DType::float32, plan.lse_shape());
+    if (options_.bias_gradient) grads.dbias = draw_.output_like("dbias", *in_.bias);
+    if (options_.second_bias_gradient) {
+      grads.dsecond_bias = draw_.output_like("dsecond_bias", *in_.second_bias);
+    }
+    if (in_.sinks && !draw_.one_in(4)) grads.dsinks = draw_.output_like("dsinks", *in_.sinks);
+    draw_.call("attention backward", plan.backward_workspace_bytes(in_, out, grads),
+               [&](const rapt::Context& context) { plan.backward(in_, out, grads, context); });
+  }
+
+ private:
+  /// One side's batch and row axes, around its heads.
+  [[nodiscard]] Extents shape_of(bool packed, Count rows, Count heads, Count size) const {
+    if (packed) return {packed_rows(rows), heads, size};
+    const bool heads_first = options_.layout == rapt::Layout::bhsd;
+    return join(batch_, heads_first ? Extents{heads, rows, size} : Extents{rows, heads, size});
+  }
+
+  [[nodiscard]] Count packed_rows(Count longest) const {
+    return sizes_.sequences * longest - (sizes_.sequences - 1) * (longest / 3);
+  }
+
+  void draw_heads() {
+    const bool inference = !options_.training;
+    const bool paged = inference && sizes_.keys > 0 && draw_.one_in(4);
+    const bool q_packed = draw_.one_in(4);
+    const bool k_packed = !paged && (q_packed ? !draw_.one_in(5) : draw_.one_in(20));
+    batch_ = {sizes_.sequences};
+    if (!q_packed && !k_packed && sizes_.sequences % 2 == 0 && draw_.one_in(5)) {
+      batch_ = {2, sizes_.sequences / 2};
+    }
+    if (draw_.flag("bhsd", 3)) options_.layout = rapt::Layout::bhsd;
+
+    const Count kv_heads = draw_.on_cpu() ? draw_.pick({1, 2}) : draw_.pick({1, 2, 3, 8, 16});
+    heads_ = kv_heads * (draw_.on_cpu() ? draw_.pick({1, 1, 3}) : draw_.pick({1, 1, 1, 4, 7}));
+    const Count size = draw_head_size(draw_);
+    const Count value_size = draw_.one_in(6) ? draw_head_size(draw_) : size;
+
+    DType type = draw_.one_in(2) ? DType::bfloat16 : draw_.float_type();
+    const bool fp8 = inference && type != DType::float32 && draw_.one_in(4);
+    const DType kv_type = fp8 ? DType::float8_e4m3 : type;
+    if (fp8 && draw_.one_in(2)) type = kv_type;
+
+    in_.q = draw_.input("q", type, shape_of(q_packed, sizes_.queries, heads_, size));
+    Extents keys = shape_of(k_packed, sizes_.keys, kv_heads, size);
+    if (paged) {
+      const Count page_size = draw_.pick({1, 16, 24, 64, 256});
+      const Count pages = (sizes_.keys + page_size - 1) / page_size;
+      sizes_.keys = pages * page_size;
+      keys = {sizes_.sequences * pages, page_size, kv_heads, size};
+      in_.page_table = draw_.page_table(join(batch_, {pages}));
+    }
+    in_.k = draw_.input("k", kv_type, keys);
+    keys[-1] = value_size;
+    in_.v = draw_.input("v", kv_type, keys);
+
+    const auto offsets = [&](const char* name, Count longest) {
+      return draw_.offsets(name, sizes_.sequences, packed_rows(longest), longest);
+    };
+    if (q_packed) in_.cu_seqlens_q = offsets("cu_seqlens_q", sizes_.queries);
+    if (k_packed) in_.cu_seqlens_k = offsets("cu_seqlens_k", sizes_.keys);
+
+    const Extents scales = join(batch_, {kv_heads});
+    if (fp8 && draw_.one_in(2)) in_.q_descale = draw_.descale("q_descale", scales);
+    if (fp8 && draw_.one_in(2)) in_.k_descale = draw_.descale("k_descale", scales);
+    if (fp8 && draw_.one_in(2)) in_.v_descale = draw_.descale("v_descale", scales);
+  }
+
+  void draw_positions() {
+    options_.causal = draw_.flag("causal", 2);
+    if (draw_.one_in(8)) options_.window.left = draw_.note("left", draw_.pick({0, 20, 256, 4096}));
+    if (draw_.one_in(12)) options_.window.right = draw_.note("right", draw_.pick({0, 20, 256}));
+
+    // The CPU reads the lengths, and a packed sequence may be too short for any but 0.
+    const auto lengths = [&](const char* name, bool packed, Count rows) {
+      return draw_.integers(name, batch_, 0, packed ? 0 : rows);
+    };
+    const auto has_lengths = [&](bool packed) { return draw_.one_in(packed ? 20 : 6); };
+    const bool q_packed = in_.cu_seqlens_q.has_value();
+    const bool k_packed = in_.cu_seqlens_k.has_value();
+    if (has_lengths(q_packed)) in_.seqlens_q = lengths("seqlens_q", q_packed, sizes_.queries);
+    if (in_.page_table ? !draw_.one_in(5) : has_lengths(k_packed)) {
+      in_.seqlens_k = lengths("seqlens_k", k_packed, sizes_.keys);
+    }
+    const bool is_ambiguous = in_.seqlens_k && !in_.seqlens_q && sizes_.queries == sizes_.keys;
+    if (draw_.one_in(12)) {
+      in_.q_offsets = draw_.integers("q_offsets", batch_, -20, sizes_.keys);
+    } else if (is_ambiguous || draw_.one_in(12)) {
+      options_.q_offset = draw_.note("q_offset", draw_.between(-20, sizes_.keys));
+    }
+  }
+
+  [[nodiscard]] Extents score_shape() {
+    return draw_.broadcast(join(batch_, {heads_, sizes_.queries, sizes_.keys}));
+  }
+
+  View draw_bias(const char* name) {
+    const bool like_q = in_.q.dtype != DType::float8_e4m3 && draw_.one_in(2);
+    const DType type = like_q ? in_.q.dtype : draw_.float_type();
+    Extents shape = score_shape();
+    if (draw_.one_in(2)) shape[0] = 1;  // As a learnt table of positions is.
+    return draw_.input(name, type, shape);
+  }
+
+  void draw_scores() {
+    const int rarity = draw_.pick<int>({20, 8, 2});
+    options_.deterministic = draw_.flag("deterministic", 6);
+    if (draw_.one_in(8)) options_.scale = draw_.note("scale", draw_.pick<double>({1, 0.05, -0.2}));
+    if (draw_.one_in(rarity)) options_.softcap = draw_.note("softcap", 30.0);
+    if (draw_.one_in(rarity)) {
+      options_.dropout_p = draw_.note("dropout_p", draw_.pick<double>({0.1, 0.5}));
+      in_.dropout_key = draw_.input("dropout_key", DType::int64, {1}, [](Count) { return 12345; });
+      if (draw_.flag("origin", 4)) options_.origin = {1, 2, 32, 48};
+    }
+    if (draw_.one_in(rarity)) {
+      const Extents shape = join(draw_.one_in(2) ? batch_ : Extents{}, {heads_});
+      in_.alibi_slopes = draw_.input("alibi_slopes", draw_.float_type(), shape,
+                                     [](Count index) { return 0.5 / (1 + index % 16); });
+    }
+    if (draw_.one_in(rarity)) in_.sinks = draw_.input("sinks", draw_.float_type(), {heads_});
+    if (draw_.one_in(std::min(rarity, 4))) {
+      in_.bias = draw_bias("bias");
+      options_.bias_gradient = options_.training && !draw_.one_in(4);
+    }
+    if (in_.bias && draw_.one_in(3)) {
+      in_.second_bias = draw_bias("second_bias");
+      options_.second_bias_gradient = options_.training && draw_.one_in(2);
+    }
+  }
+
+  void draw_mask() {
+    if (!draw_.one_in(4)) return;
+    const View mask = draw_.input("mask", DType::boolean, score_shape());
+    if (!draw_.one_in(3)) {
+      in_.mask = mask;
+      return;
+    }
+    const rapt::Buffer buffer = draw_.buffer("packed_mask", rapt::packed_mask_bytes(mask.shape));
+    draw_.call("pack_mask", 0, [&](const rapt::Context& context) {
+      in_.packed_mask = rapt::pack_mask(mask, buffer, draw_.device(), context);
+    });
+  }
+
+  Draw& draw_;
+  Sizes sizes_;
+  Extents batch_;
+  Count heads_ = 0;
+  rapt::AttentionInputs in_;
+  rapt::AttentionOptions options_;
+};
+
+}  // namespace
+
+void draw_attention(Draw& draw) { Attention(draw).run(); }
+
+}  // namespace random_calls
