@@ -19,7 +19,8 @@ template <Config kConfig>
 class Products {
  public:
   static constexpr bool kFp8 = kConfig.fp8;
-  static constexpr Scalar kElement = kFp8 ? Scalar::float16 : kConfig.scores.type;
+  // Without the cast, NVRTC 12.4 and 12.6 take the two arms for different types.
+  static constexpr Scalar kElement = kFp8 ? Scalar::float16 : Scalar{kConfig.scores.type};
   static constexpr int kKeys = kConfig.crew_keys;
   static constexpr int kColumns = kConfig.warp_columns(kConfig.value_dim);  ///< Of the output.
 
