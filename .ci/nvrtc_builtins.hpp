@@ -44,7 +44,6 @@ template <class T> T __reduce_max_sync(unsigned, T);
 template <class T> T __reduce_and_sync(unsigned, T);
 template <class T> T __reduce_or_sync(unsigned, T);
 
-template <class T> T __ldg(const T*);
 template <class T> T __ldcg(const T*);
 template <class T> T __ldcs(const T*);
 template <class T, class U = T> void __stcg(T*, U);

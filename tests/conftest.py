@@ -1,11 +1,13 @@
 """The `device` fixture, which runs a test on every back end, and the handling of GPU faults."""
 
+import contextlib
 import os
 
 import pytest
 import torch
 from poison import new_poisoned
 
+import rapt
 from rapt import _core
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -71,6 +73,8 @@ def pytest_runtest_protocol(item):
     if torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
+            with contextlib.suppress(rapt.BadLengthsError):  # It would fail the next test.
+                rapt.check_errors()
             if torch.cuda.memory_reserved() > 2**31:  # All workers share the one GPU.
                 torch.cuda.empty_cache()
         except RuntimeError:

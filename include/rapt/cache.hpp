@@ -50,9 +50,10 @@ struct AppendOptions {
 /// Writes each sequence's new keys and values behind those that its cache holds, in one launch.
 ///
 /// A sequence is bad if it would outgrow its cache or the rotary tables, if its offsets make no
-/// sense, or if a page that it would write is not in the pool. None of its rows is written, and
-/// the status word is set. The call needs no workspace and never synchronises. The first one for
-/// a pair of types compiles a kernel.
+/// sense, or if a page that it would write is not in the pool. The CPU then throws, and writes
+/// nothing. A GPU writes none of that sequence's keys or values, makes its rotated queries NaN, and
+/// reports it as <rapt/status.hpp> describes. The call needs no workspace and never synchronises.
+/// The first one for a pair of types compiles a kernel.
 RAPT_API void append_kv(const AppendInputs& inputs, const AppendOutputs& outputs,
                         const AppendOptions& options, const Context& context = {});
 

@@ -16,6 +16,8 @@ class RAPT_API Error : public std::runtime_error {
     type,         ///< An argument has a wrong element type.
     unsupported,  ///< The arguments are valid, but this device or build cannot run them.
     runtime,      ///< The driver or the kernel compiler failed.
+    /// Lengths, offsets or pages hold bad values. On a GPU they were those of an earlier call.
+    lengths,
   };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}

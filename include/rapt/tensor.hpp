@@ -79,7 +79,8 @@ struct Buffer {
 struct Context {
   void* stream = nullptr;  ///< A cudaStream_t. The CPU ignores it.
   Buffer workspace{};      ///< Scratch memory on the device, free again when the call has run.
-  /// An optional word that the device can write. Bad lengths, offsets or pages make it non-zero.
+  /// If given, bad lengths, offsets or pages on a GPU set this word in place of the device's own,
+  /// and it is for the caller to read it. See <rapt/status.hpp>.
   std::int32_t* status = nullptr;
   int threads = 0;  ///< CPU threads. 0 leaves the choice to OpenMP.
 };

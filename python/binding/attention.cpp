@@ -12,7 +12,6 @@
 #include "module.hpp"
 #include "plans.hpp"
 #include "route.hpp"
-#include "status.hpp"
 #include "system.hpp"
 
 namespace rapt::python {
@@ -39,17 +38,6 @@ struct Planned {
     return call.allocate(plan.out_dtype(), shape, strides);
   }
 
-  template <class Work>
-  void run(std::size_t workspace_bytes, const Work& work) const {
-    const bool reads_lengths = inputs.cu_seqlens_q || inputs.cu_seqlens_k || inputs.seqlens_q ||
-                               inputs.seqlens_k || inputs.q_offsets || inputs.page_table;
-    std::int32_t* const status = reads_lengths ? watch_status(call.device()) : nullptr;
-    call.run(workspace_bytes, [&](Context context) {
-      context.status = status;
-      work(context);
-    });
-  }
-
   Call call;
   AttentionInputs inputs;
   AttentionPlan plan;
@@ -68,9 +56,8 @@ nb::tuple run_forward(const Planned& planned, bool return_lse,
           : Allocated{};
   const AttentionOutputs outputs{out.view, view_if_present(lse), saved.buffer()};
 
-  planned.run(plan.forward_workspace_bytes(inputs, outputs), [&](const Context& context) {
-    planned.plan.forward(planned.inputs, outputs, context);
-  });
+  call.run(plan.forward_workspace_bytes(inputs, outputs),
+           [&](const Context& context) { planned.plan.forward(planned.inputs, outputs, context); });
   return nb::make_tuple(out.tensor, lse.tensor, saved.tensor);
 }
 
@@ -119,10 +106,9 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb:
                                      .dsecond_bias = view_if_present(dsecond_bias),
                                      .dsinks = view_if_present(dsinks)};
 
-  planned.run(plan.backward_workspace_bytes(inputs, outputs, gradients),
-              [&](const Context& context) {
-                planned.plan.backward(planned.inputs, outputs, gradients, context);
-              });
+  call.run(plan.backward_workspace_bytes(inputs, outputs, gradients), [&](const Context& context) {
+    planned.plan.backward(planned.inputs, outputs, gradients, context);
+  });
   return nb::make_tuple(dq.tensor, dk.tensor, dv.tensor, dbias.tensor, dsecond_bias.tensor,
                         dsinks.tensor);
 }

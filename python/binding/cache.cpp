@@ -3,7 +3,6 @@
 
 #include "exchange.hpp"
 #include "module.hpp"
-#include "status.hpp"
 #include "system.hpp"
 
 namespace rapt::python {
@@ -37,11 +36,7 @@ nb::tuple append(const nb::tuple& tensors, nb::handle rotary_interleaved,
   const AppendOutputs outputs{call.view(k_cache, "k_cache"), call.view(v_cache, "v_cache"),
                               lengths.view, view_if_present(rotated)};
   warm([&](Device gpu) { append_kv(inputs, outputs, on_device(options, gpu)); });
-  std::int32_t* const status = watch_status(call.device());
-  call.run(0, [&](Context context) {
-    context.status = status;
-    append_kv(inputs, outputs, options, context);
-  });
+  call.run(0, [&](const Context& context) { append_kv(inputs, outputs, options, context); });
   return nb::make_tuple(lengths.tensor, rotated.tensor);
 }
 

@@ -8,7 +8,6 @@ namespace rapt::python {
 void bind_route(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_cache(nanobind::module_& module);
-void bind_status(nanobind::module_& module);
 void bind_rows(nanobind::module_& module);
 void bind_system(nanobind::module_& module);
 

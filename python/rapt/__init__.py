@@ -1,10 +1,10 @@
 """Fused attention, softmax and layer norm for PyTorch, on NVIDIA GPUs and CPUs."""
 
 from rapt import distributed
-from rapt._attention import attention, attention_backward, check_errors, explain, pack_mask
+from rapt._attention import attention, attention_backward, explain, pack_mask
 from rapt._cache import append_kv
 from rapt._call import PackedMask
-from rapt._core import __version__
+from rapt._core import BadLengthsError, __version__, check_errors
 from rapt._enable import disable, enable
 from rapt._merge import merge
 from rapt._norm import layer_norm, rms_norm
@@ -12,6 +12,7 @@ from rapt._sdpa import scaled_dot_product_attention
 from rapt._softmax import softmax
 
 __all__ = [
+    "BadLengthsError",
     "PackedMask",
     "__version__",
     "append_kv",

@@ -222,21 +222,3 @@ def pack_mask(mask: Tensor) -> PackedMask:
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask must be a tensor, but is of type {type(mask).__name__}")
     return PackedMask(_dispatch.pack_mask(mask), tuple(mask.shape))
-
-
-def check_errors() -> None:
-    """Waits for the GPUs, then raises if a kernel has met bad lengths or pages since last time."""
-    failed = []
-    for device in _core.watched_devices():
-        if device >= 0:
-            torch.cuda.synchronize(device)
-        if _core.take_status(device):
-            failed.append(f"cuda:{device}" if device >= 0 else "cpu")
-    if failed:
-        raise ValueError(
-            f"attention or append_kv on {', '.join(failed)} met bad lengths or pages and treated "
-            "those sequences as empty: cu_seqlens must rise and stay within their tensors; "
-            "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows that a "
-            "sequence and any mask, bias or rotary table hold; and the entries of page_table that "
-            "are in use must lie within the pool"
-        )

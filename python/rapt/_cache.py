@@ -59,7 +59,8 @@ def append_kv(
     """Writes each sequence's new keys and values behind those in its cache, in one launch.
 
     A sequence that would outgrow its cache or the rotary tables, or write to a page outside the
-    pool, is not written at all, and `check_errors` reports it. There is no gradient.
+    pool, is not written at all. On the CPU the call raises `BadLengthsError`, and on a GPU the next
+    one does. There is no gradient.
 
     Args:
         k_cache: (B, capacity, Hk, D), or (pool, page size, Hk, D) with `page_table`; any strides.

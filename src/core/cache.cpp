@@ -148,6 +148,7 @@ void describe_queries(const AppendInputs& in, const AppendOutputs& out, const Ex
   }
   check_successor("the output q", *out.q, *in.q);
   append.queries = q.side;
+  append.queries.starts_at_zero = true;
   append.q = {
       q.tensor, rows_of("the output q", *out.q, Access::write), {}, q.axes.heads, q.axes.dim};
 }

@@ -304,6 +304,7 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& opti
   batch.sequences = problem.sequences();
   batch.inner = problem.inner;
   batch.q.rows = problem.q.rows;
+  batch.q.starts_at_zero = true;
   batch.k.rows = problem.k.rows;
   batch.band = problem.band;
   batch.q_offset = options.q_offset.value_or(0);

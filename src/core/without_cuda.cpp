@@ -29,6 +29,8 @@ void pack_mask(const Strided& /*mask*/, const MaskBits& /*bits*/, int device,
   refuse(device);
 }
 
+void check_errors() {}
+
 std::int32_t* status_word(int device) { refuse(device); }
 
 std::string describe_runtime() {

@@ -2,6 +2,8 @@
 #include <vector>
 
 #include "core/cache.hpp"
+#include "core/check.hpp"
+#include "cpu/bad_lengths.hpp"
 #include "cpu/parallel.hpp"
 
 namespace rapt::cpu {
@@ -41,16 +43,33 @@ Writer writer_of(const Append& append) {
   return writer_from<Scalar::float8_e4m3>(append);
 }
 
+/// Throws if the sequence is bad.
+void check_span(const Append& append, int sequence) {
+  const AppendSpan span = append.span(sequence);
+  if (span.fits) return check_pages(append.pages, sequence, span.batch, span.slots);
+  const int count =
+      checked_claim(append.keys, {"cu_seqlens", ""}, sequence, span.batch, 0, true).used.size();
+  checked_claim(append.queries, {"cu_seqlens_q", ""}, sequence, span.batch, 0, true);
+  const i64 length = append.lengths.integer(append.lengths.offset(span.batch));
+  if (length < 0 || length > append.capacity - count) {
+    fail(Error::Kind::lengths, "seqlens_k gives sequence ", sequence, " a length of ", length,
+         ", but with ", count, " new tokens it must lie between 0 and the cache's capacity of ",
+         append.capacity);
+  }
+  fail(Error::Kind::lengths, append.rotary.starts.present ? "rotary_positions" : "seqlens_k",
+       " puts the new tokens of sequence ", sequence, " outside the ", append.rotary.positions,
+       " positions of rotary_cos");
+}
+
 }  // namespace
 
 void append_kv(const Append& append, const Context& context) {
+  for (int sequence = 0; sequence < append.sequences; ++sequence) check_span(append, sequence);
   std::vector<Task> tasks;
   double tokens = 0;
   for (int sequence = 0; sequence < append.sequences; ++sequence) {
     const AppendSpan span = append.span(sequence);
-    const bool good = span.fits && append.pages.covers(span.batch, span.slots);
-    append.report(span, good, context.status);
-    if (!good) continue;
+    append.write_length(span, /*good=*/true);
     tokens += span.tokens();
     for (int first = 0; first < span.tokens(); first += kTokensPerTask) {
       tasks.push_back({span, {first, lesser(first + kTokensPerTask, span.tokens())}});

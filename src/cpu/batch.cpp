@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/backend.hpp"
+#include "cpu/bad_lengths.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -20,7 +21,7 @@ Shape without_repeats(Shape shape, const Strided& view) {
 
 Batch::Batch(const Problem& problem, const Operands& operands, const Context& context)
     : call_{problem, operands, operands.mask_bits, engine_for(active_isa(), problem.type)} {
-  find_sequences(context);
+  find_sequences();
 
   double operations = 0;
   by_size_.reserve(sequences_.size());
@@ -43,7 +44,7 @@ Batch::Batch(const Problem& problem, const Operands& operands, const Context& co
   }
 }
 
-void Batch::find_sequences(const Context& context) {
+void Batch::find_sequences() {
   const BatchLayout& layout = call_.operands.batch;
   const auto note_gaps = [](std::vector<Gap>& gaps, BatchIndex batch, const Claim& claim) {
     for (const Range rows :
@@ -57,15 +58,13 @@ void Batch::find_sequences(const Context& context) {
   for (int index = 0; index < layout.sequences; ++index) {
     const BatchIndex batch = layout.batch_of(index);
     const bool last = index == layout.sequences - 1;
-    Claim queries = layout.q.claim(batch, q_floor, last);
-    Claim keys = layout.k.claim(batch, k_floor, last);
-    q_floor = greater(q_floor, layout.q.reach(batch));
-    k_floor = greater(k_floor, layout.k.reach(batch));
-    if (queries.bad || keys.bad || !call_.operands.pages.covers(batch, keys.used)) {
-      queries.used.end = queries.used.begin;
-      keys.used.end = keys.used.begin;
-      if (context.status != nullptr) *context.status = 1;
-    }
+    const Claim queries =
+        checked_claim(layout.q, {"cu_seqlens_q", "seqlens_q"}, index, batch, q_floor, last);
+    const Claim keys =
+        checked_claim(layout.k, {"cu_seqlens_k", "seqlens_k"}, index, batch, k_floor, last);
+    check_pages(call_.operands.pages, index, batch, keys.used);
+    q_floor = queries.all.end;
+    k_floor = keys.all.end;
     sequences_.push_back(layout.sequence(index, queries.used, keys.used));
     note_gaps(q_gaps_, batch, queries);
     note_gaps(k_gaps_, batch, keys);

@@ -10,7 +10,7 @@ namespace rapt::cpu {
 
 class Batch {
  public:
-  /// Sets the context's status word if a length, an offset or a page number is bad.
+  /// Throws if a length, an offset or a page number is bad.
   Batch(const Problem& problem, const Operands& operands, const Context& context);
 
   /// Longest first, so that no thread is left alone with a long one at the end.
@@ -31,7 +31,7 @@ class Batch {
     Range rows;
   };
 
-  void find_sequences(const Context& context);
+  void find_sequences();
   template <class T>
   void fill(const std::vector<Gap>& gaps, const Strided& tensor, int heads, int columns,
             T value) const;

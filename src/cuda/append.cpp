@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/cache.hpp"
-#include "cuda/attention/call.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
+#include "cuda/launch/call.hpp"
 #include "cuda/runtime/named_gpus.hpp"
 
 namespace rapt::cuda {
@@ -32,8 +32,8 @@ void append_kv(const Append& append, int device, const Context& context) {
   const int tokens =
       std::max(longest(append.keys, append.sequences), longest(append.queries, append.sequences));
   const int blocks = std::max(std::min(tokens, kMostBlocks / append.sequences), 1);
-  Call(device, context)
-      .launch(config(append.width), AppendParams{append, blocks, context.status},
+  Call call(device, context);
+  call.launch(config(append.width), AppendParams{append, blocks, call.status()},
               i64{blocks} * append.sequences);
 }
 

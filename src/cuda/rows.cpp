@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/row_backend.hpp"
+#include "cuda/launch/call.hpp"
 #include "cuda/plan/rows.hpp"
 
 namespace rapt::cuda {
@@ -35,7 +36,7 @@ class Launcher {
 
   void run(const RowOperands& operands, const ParameterGradients& gradients,
            const Context& context) const {
-    const Queue queue(device_, context.stream);
+    Call call(device_, context);
     auto* workspace = static_cast<std::byte*>(context.workspace.data);
     RowsParams params{.rule = rule_,
                       .operands = operands,
@@ -56,23 +57,20 @@ class Launcher {
     if (plan_.main.weight_gradient) params.weight_sums = add_job(gradients.weight);
     if (plan_.main.bias_gradient) params.bias_sums = add_job(gradients.bias);
 
-    if (plan_.summarise) launch(queue, *plan_.summarise, params, rule_.rows);
-    launch(queue, plan_.main, params, plan_.groups);
+    if (plan_.summarise) launch(call, *plan_.summarise, params, rule_.rows);
+    launch(call, plan_.main, params, plan_.groups);
     if (jobs > 0) {
       const int blocks = jobs * ceil_div(rule_.width, ColumnSumsConfig::kColumns);
-      queue.launch(load_kernel(device_, spec_of(kColumnSums)), sums,
-                   {.blocks = static_cast<unsigned>(blocks), .early = true});
+      call.launch(kColumnSums, sums, blocks);
     }
   }
 
  private:
-  void launch(const Queue& queue, const RowsConfig& planned, const RowsParams& params,
-              i64 groups) const {
-    if (groups == 0) return;
+  void launch(Call& call, const RowsConfig& planned, const RowsParams& params, i64 groups) const {
     const RowsConfig config = fit_to_layout(planned, rule_, params.operands);
-    queue.launch(load_kernel(device_, spec_of(config)), params,
-                 {.blocks = static_cast<unsigned>(groups * plan_.segments),
-                  .cluster = static_cast<unsigned>(config.tiling.cluster)});
+    call.launch(config, params,
+                {.blocks = static_cast<unsigned>(groups * plan_.segments),
+                 .cluster = static_cast<unsigned>(config.tiling.cluster)});
   }
 
   int device_;

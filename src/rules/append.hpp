@@ -2,7 +2,7 @@
 //
 // A back end only shares out the work. For each sequence it
 //   1. takes its `span`, which is good if `fits` is set and `pages.covers(batch, slots)`;
-//   2. calls `report` once;
+//   2. calls `write_length` once;
 //   3. if the span is good, calls `write_token` for each of its `tokens()`.
 #pragma once
 
@@ -95,8 +95,7 @@ struct Append {
   }
 
   /// The length of a bad sequence becomes -1, so that attention takes it as bad too.
-  void report(const AppendSpan& span, bool good, int* status) const {
-    if (!good && status != nullptr) *status = 1;
+  void write_length(const AppendSpan& span, bool good) const {
     if (!new_lengths.present) return;
     const int length = good ? span.slots.end : -1;
     if (new_lengths.type == Scalar::int64) {

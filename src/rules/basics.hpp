@@ -13,6 +13,7 @@ using u8 = unsigned char;
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 inline constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000U);
+inline constexpr float kNan = __builtin_bit_cast(float, 0x7fc00000U);
 
 template <class T>
 constexpr T lesser(T a, T b) {

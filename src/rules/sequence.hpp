@@ -21,6 +21,11 @@ struct Band {
 /// One sequence: its rows in q and k, and the diagonals between which its scores are visible.
 /// Row and column numbers count from the start of the sequence.
 struct Sequence {
+  /// In place of an index: rows that no sequence uses, whose results are zero.
+  static constexpr int kUnused = -1;
+  /// Likewise: the rows of a sequence with bad lengths or pages, whose results are NaN.
+  static constexpr int kBad = -2;
+
   int index = 0;  ///< Over both batch axes.
   BatchIndex batch;
   int q_start = 0;
@@ -66,6 +71,8 @@ struct SideLayout {
   Strided used;          ///< Present when only the first rows of a sequence are in use.
   int rows = 0;          ///< Of the tensor: in all if packed, else for each sequence.
   int limit = kMaxRows;  ///< The longest sequence that the mask and the biases cover.
+  /// The first offset has to be 0. Otherwise a forgotten leading 0 would look like unused rows.
+  bool starts_at_zero = false;
 
   /// Where a packed sequence ends, or 0 if its offsets make no sense.
   [[nodiscard]] int reach(BatchIndex batch) const {
@@ -89,6 +96,7 @@ struct SideLayout {
     }
     const Claim nothing{all, {all.begin, all.begin}, true};
     if (begin < all.begin || end < begin || end > rows) return nothing;
+    if (starts_at_zero && batch.inner == 0 && begin != 0) return nothing;
     const i64 length = used.present ? used.integer(used.offset(batch)) : end - begin;
     if (length < 0 || length > end - begin || length > limit) return nothing;
     return {all, {static_cast<int>(begin), static_cast<int>(begin + length)}, false};

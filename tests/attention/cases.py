@@ -119,6 +119,7 @@ class _Maker:
             axes = (longest, heads) if self.case.layout == "bshd" else (heads, longest)
             return made, (*self.batch, *axes)
         gaps = [self.random.randint(0, 20) * (kind == "gaps") for _ in range(len(lengths) + 2)]
+        gaps[0] *= name == "k"  # Query offsets start at 0.
         spans = (length + gap for length, gap in zip(lengths, gaps[2:], strict=True))
         offsets = list(itertools.accumulate(spans, initial=gaps[0]))
         made[f"cu_seqlens_{name}"] = self.integers(offsets, -1)
@@ -211,6 +212,23 @@ def paged(arguments, page_size, index_dtype=torch.int32):
         return cache.index_put((places,), pages[pages_in_use]).to(device, dtype)
 
     return arguments | dict(k=pooled(k), v=pooled(v), page_table=table.to(device, index_dtype))
+
+
+def packed(case, device, offsets_q, offsets_k=None):
+    """The case's one sequence, cut at these offsets."""
+    arguments = case.arguments(device)
+    arguments |= {name: arguments[name].detach()[0].requires_grad_() for name in "qkv"}
+    arguments["cu_seqlens_q"] = integers(offsets_q, device)
+    arguments["cu_seqlens_k"] = integers(offsets_k or offsets_q, device)
+    return arguments
+
+
+def with_lengths(case, lengths, device):
+    """The arguments of `case` with these lengths of keys, paged if it is."""
+    capacity = math.ceil(case.sk / (case.page or 1)) * (case.page or 1)
+    arguments = case.but(b=len(lengths), sk=capacity, page=None).arguments(device)
+    arguments["seqlens_k"] = integers(lengths, device)
+    return paged(arguments, case.page) if case.page else arguments
 
 
 def plan_of(arguments):

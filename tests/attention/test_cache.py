@@ -21,6 +21,7 @@ from cases import (
     require_values,
     restrided,
     run,
+    with_lengths,
 )
 
 import rapt
@@ -30,14 +31,6 @@ DECODE = Case(b=5, h=8, hk=2, sq=1, sk=700, d=128, k_side="used", inference=True
 CHUNK = DECODE.but(b=3, h=4, sq=150, causal=True)
 MIXED = CHUNK.but(b=7, q_side="packed")  # Its lengths include 0, 1 and 150.
 STEPS = [DECODE, CHUNK, MIXED]
-
-
-def with_lengths(case, lengths, device):
-    """The arguments of `case` with these lengths of keys, paged if it is."""
-    capacity = math.ceil(case.sk / (case.page or 1)) * (case.page or 1)
-    arguments = case.but(b=len(lengths), sk=capacity, page=None).arguments(device)
-    arguments["seqlens_k"] = integers(lengths, device)
-    return paged(arguments, case.page) if case.page else arguments
 
 
 @over(STEPS, [dict(page=page) for page in (None, 1, 3, 16, 100, 256, 700)])
@@ -165,36 +158,6 @@ def test_pages_beyond_32_bits(case, device):
         x = arguments[name]
         far[name] = storage.as_strided(x.shape, (2**30, *x.stride()[1:]), place * 2**19).copy_(x)
     require(run(arguments | far), accuracy.expect(for_reference(arguments), None))
-
-
-@pytest.mark.sanitize
-@over(STEPS, [dict(page=1), dict(page=64, index_dtype=torch.int64)])
-def test_a_bad_page_empties_its_sequence(case, device, subtests):
-    arguments = with_lengths(case.but(q_side="fixed"), [700, 333, 700], device)
-    if case.q_side == "packed":
-        arguments["q"] = arguments["q"].flatten(0, 1)
-        arguments["cu_seqlens_q"] = integers([0, 1, 200, 450], device)
-    emptied = for_reference(arguments) | dict(seqlens_k=integers([700, 0, 700], device))
-    expected = accuracy.expect(emptied, None)
-    wild = 2**32 if case.index_dtype == torch.int64 else -(2**31)
-    for key, page in [(0, len(arguments["k"])), (170, -1), (332, wild)]:
-        table = arguments["page_table"].to(case.index_dtype, copy=True)
-        table[1, key // case.page] = page
-        with subtests.test(key=key, page=page):
-            require(run(arguments | dict(page_table=table)), expected)
-            with pytest.raises(ValueError, match="page_table"):
-                rapt.check_errors()
-    rapt.check_errors()
-
-
-@over([DECODE, CHUNK], [{}, dict(page=100)])
-def test_a_bad_length_empties_its_sequence(case, device):
-    arguments = with_lengths(case, [700, 700, 700], device)
-    emptied = for_reference(arguments) | dict(seqlens_k=integers([0, 700, 0], device))
-    results = run(arguments | dict(seqlens_k=integers([701, 700, -1], device)))
-    require(results, accuracy.expect(emptied, None))
-    with pytest.raises(ValueError, match="bad lengths"):
-        rapt.check_errors()
 
 
 @over([DECODE, CHUNK], [dict(page=16)])

@@ -85,6 +85,13 @@ def expected_results(arguments, bad=()):
 
 def check_append(arguments, bad=()):
     """Every element is the right value rounded once, give or take float32's arithmetic."""
+    if bad and arguments["k"].device.type == "cpu":
+        caches = [arguments[name].clone() for name in ("k_cache", "v_cache")]
+        with pytest.raises(rapt.BadLengthsError, match=f"sequence {bad[0]}"):
+            rapt.append_kv(**arguments)
+        after = [arguments["k_cache"], arguments["v_cache"]]
+        torch.testing.assert_close(after, caches, rtol=0, atol=0, equal_nan=True)
+        return
     expected = expected_results(arguments, bad)
     before = arguments["seqlens_k"].clone()
     returned = rapt.append_kv(**arguments)
@@ -100,7 +107,8 @@ def check_append(arguments, bad=()):
         wrong = ~(((low <= actual) & (actual <= high)) | value.isnan())
         assert not wrong.any(), f"{name}: {int(wrong.sum())} wrong from {wrong.nonzero()[0]}"
     if bad:
-        with pytest.raises(ValueError, match="append_kv"):
+        assert q is None or q[list(bad)].isnan().all()
+        with pytest.raises(rapt.BadLengthsError, match="append_kv"):
             rapt.check_errors()
     rapt.check_errors()
 

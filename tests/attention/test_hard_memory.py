@@ -1,4 +1,4 @@
-"""Memory outside the problem, extreme sizes, bad lengths and awkward layouts."""
+"""Memory outside the problem, extreme sizes and awkward layouts."""
 
 import math
 
@@ -15,6 +15,7 @@ from cases import (
     integers,
     misaligned,
     over,
+    packed,
     random_dlse,
     random_dout,
     require,
@@ -25,18 +26,8 @@ from cases import (
 )
 from torch.utils._pytree import tree_map
 
-import rapt
 from rapt import _core, accuracy
 from rapt.compat.flash_attn import flash_attn_varlen_func
-
-
-def packed(case, device, offsets_q, offsets_k=None):
-    """The case's one sequence, cut at these offsets."""
-    arguments = case.arguments(device)
-    arguments |= {name: arguments[name].detach()[0].requires_grad_() for name in "qkv"}
-    arguments["cu_seqlens_q"] = integers(offsets_q, device)
-    arguments["cu_seqlens_k"] = integers(offsets_k or offsets_q, device)
-    return arguments
 
 
 def allocated_bytes(monkeypatch):
@@ -96,7 +87,7 @@ def test_a_masked_key_may_hold_nan(device):
     ("offsets", "used", "unowned"),
     [
         ([0, 30, 81], None, [*range(81, 96)]),
-        ([4, 30, 96], [20, 60], [*range(4), *range(24, 30), *range(90, 96)]),
+        ([0, 30, 96], [20, 60], [*range(20, 30), *range(90, 96)]),
     ],
     ids=["after", "between"],
 )
@@ -167,50 +158,6 @@ def test_a_wrong_stated_maximum_changes_neither_results_nor_memory(stated, devic
 @over([Case(sq=5)], [dict(b=0), dict(sq=0, sk=5), dict(sk=0), dict(sk=0, sinks=True, dlse=True)])
 def test_empty_tensors(case, device):
     check_case(case, device)
-
-
-def check_bad_lengths(arguments, **equivalent):
-    """Bad sequences must act as empty ones, which `equivalent` spells out, and be reported once."""
-    dout = random_dout(arguments)
-    results = run(arguments, dout)
-    with pytest.raises(ValueError, match="length"):
-        rapt.check_errors()
-    rapt.check_errors()
-    device = dout.device
-    good = for_reference(arguments) | {name: integers(x, device) for name, x in equivalent.items()}
-    require(results, accuracy.expect(good, dout))
-
-
-@pytest.mark.sanitize
-@pytest.mark.parametrize(
-    ("offsets", "good"),
-    [
-        ([0, 9, 4], [0, 9, 9]),
-        ([0, 9, 301], [0, 9, 9]),
-        ([0, 9, 2**31 - 1], [0, 9, 9]),
-        ([-5, 9, 300], [9, 9, 300]),
-        ([0, 200, 100, 300], [0, 200, 200, 200]),
-    ],
-    ids=str,
-)
-def test_bad_offsets(offsets, good, device):
-    arguments = packed(Case(sq=300, causal=True), device, offsets)
-    check_bad_lengths(arguments, cu_seqlens_q=good, cu_seqlens_k=good)
-
-
-@pytest.mark.sanitize
-@pytest.mark.parametrize("side", ["seqlens_q", "seqlens_k"])
-def test_bad_used_lengths(side, device):
-    arguments = Case(b=3, sq=200, sk=210, causal=True).arguments(device)
-    arguments[side] = integers([211, 200, -1], device)
-    full = dict(seqlens_q=[0, 200, 0], seqlens_k=[0, 210, 0])
-    check_bad_lengths(arguments, **full | {side: [0, 200, 0]})
-
-
-def test_a_sequence_that_outgrows_its_mask_is_bad(device):
-    arguments = packed(Case(sq=400), device, [0, 100, 400])
-    arguments["mask"] = Case(sq=128, mask="qk").arguments(device)["mask"]
-    check_bad_lengths(arguments, cu_seqlens_q=[0, 100, 100], cu_seqlens_k=[0, 100, 100])
 
 
 def unit_axes_strided_oddly(x):

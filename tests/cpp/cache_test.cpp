@@ -26,7 +26,6 @@ class Cache : public testing::Test {
   std::vector<int> table{1, 0};
   int length = 1;
   int new_length = 0;
-  std::int32_t status = 0;
   AppendInputs in{.k = {zeros.data(), DType::float32, {1, 2, 1, 1}},
                   .v = {fresh.data(), DType::float32, {1, 2, 1, 1}},
                   .seqlens_k = {&length, DType::int32, {1}},
@@ -35,7 +34,7 @@ class Cache : public testing::Test {
                     .v_cache = {values.data(), DType::float32, {2, 2, 1, 1}},
                     .seqlens_k = View{&new_length, DType::int32, {1}}};
 
-  void append() { append_kv(in, out, {}, {.status = &status}); }
+  void append() { append_kv(in, out, {}); }
 
   float attend() {
     float result = std::numeric_limits<float>::quiet_NaN();
@@ -52,16 +51,16 @@ class Cache : public testing::Test {
 TEST_F(Cache, AttentionReadsWhatWasAppended) {
   append();
   EXPECT_THAT(values, ElementsAre(7, 9, 3, 5));
-  EXPECT_EQ(status, 0);
   EXPECT_FLOAT_EQ(attend(), 5);
 }
 
-TEST_F(Cache, ABadSequenceIsNotWrittenAndThenEmpty) {
+TEST_F(Cache, ABadPageThrowsAndNothingIsWritten) {
   table[1] = 2;
-  append();
+  const auto names_the_page = ThrowsMessage<Error>(HasSubstr("page_table has 2 in entry 1"));
+  EXPECT_THAT([&] { append(); }, names_the_page);
   EXPECT_THAT(values, ElementsAre(9, 9, 3, 9));
-  EXPECT_NE(status, 0);
-  EXPECT_EQ(attend(), 0);
+  new_length = 3;
+  EXPECT_THAT([&] { attend(); }, names_the_page);
 }
 
 TEST_F(Cache, LengthsAreNotUpdatedInPlace) {

@@ -131,14 +131,20 @@ def test_batch_index_and_left_padding(module, paged, device):
     ("name", "values"),
     [("cache_batch_idx", (0, 2)), ("cache_seqlens", (17, 22)), ("cache_leftpad", (0, -1))],
 )
-def test_a_bad_request_is_empty_and_reported(module, paged, name, values, device):
+def test_a_bad_request_is_reported(module, paged, name, values, device):
     arguments = problem(device)
     expected = one_by_one(**arguments)[0][0]
     arguments = in_pages(arguments, module) if paged else arguments
-    out = module.flash_attn_with_kvcache(**arguments | {name: integers(device, *values)})
-    assert_near(out, torch.stack([expected, expected * 0]))
-    with pytest.raises(ValueError, match="bad lengths or pages"):
+    arguments |= {name: integers(device, *values)}
+    outs = []
+    # A GPU raises in the attention call if the append has already run, and otherwise later.
+    with pytest.raises(rapt.BadLengthsError):  # noqa: PT012
+        outs.append(module.flash_attn_with_kvcache(**arguments))
         rapt.check_errors()
+    assert device.type == "cuda" or not outs
+    for out in outs:
+        assert_near(out[0], expected)
+        assert out[1].isnan().all()
 
 
 def test_packed_queries_and_new_keys_with_their_own_positions(device):

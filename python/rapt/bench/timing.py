@@ -36,7 +36,7 @@ class _GpuTimer:
     def seconds(self, calls: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         for _ in range(3):
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
             time.sleep(_REST_SECONDS)
             torch.cuda._sleep(int((2 * calls * self.host_seconds + 1e-3) * _CYCLES_PER_SECOND))
             start.record()

@@ -3,8 +3,6 @@
 #include "core/backend.hpp"
 
 #include <algorithm>
-#include <charconv>
-#include <cstdlib>
 #include <string>
 #include <string_view>
 
@@ -12,28 +10,19 @@
 #include "cuda/attention/passes.hpp"
 #include "cuda/attention/saved.hpp"
 #include "cuda/runtime/named_gpus.hpp"
+#include "cuda/runtime/settings.hpp"
 
 namespace rapt::cuda {
 namespace {
 
 /// What the environment takes away from every device, so that one GPU can stand in for another.
 DeviceLimits read_restrictions() {
-  const auto read = [](const char* name) -> std::string_view {
-    const char* const value = std::getenv(name);
-    return value == nullptr ? "" : value;
-  };
-  const std::string_view backend = read("RAPT_CUDA_BACKEND");
+  const std::string_view backend = setting("RAPT_CUDA_BACKEND");
   if (!backend.empty() && backend != "portable") {
     throw Error(Error::Kind::value, "RAPT_CUDA_BACKEND is '" + std::string(backend) +
                                         "', but must be 'portable' or unset");
   }
-  const std::string_view cap = read("RAPT_CUDA_SHARED_KB");
-  u16 kilobytes = 0xffff;
-  const auto [end, failure] = std::from_chars(cap.begin(), cap.end(), kilobytes);
-  if (!cap.empty() && (failure != std::errc{} || end != cap.end())) {
-    throw Error(Error::Kind::value, "RAPT_CUDA_SHARED_KB is '" + std::string(cap) +
-                                        "', but must be a number of kilobytes, such as 99");
-  }
+  const int kilobytes = integer_setting("RAPT_CUDA_SHARED_KB", "kilobytes, such as 99", 0xffff);
   return {.shared_bytes = kilobytes * 1024, .portable_only = !backend.empty()};
 }
 
@@ -82,13 +71,13 @@ class Attention final : public Backend {
     const Operands typical = contiguous_operands(problem);
     Operands with_lse = typical;
     with_lse.lse.present = true;
-    forward_bytes_ = std::max(rehearse(typical), rehearse(with_lse));
+    forward_bytes_ = std::max(dry_run(typical), dry_run(with_lse));
     if (problem.training) {
-      backward_bytes_ = rehearse(typical, {.dout = typical.out,
-                                           .dq = typical.q,
-                                           .dk = typical.k,
-                                           .dv = typical.v,
-                                           .dbias = typical.bias});
+      backward_bytes_ = dry_run(typical, {.dout = typical.out,
+                                          .dq = typical.q,
+                                          .dk = typical.k,
+                                          .dv = typical.v,
+                                          .dbias = typical.bias});
     }
     if (problem.sequences() > 0) load_kernels(problem.device.index, choice_.kernels());
   }
@@ -99,7 +88,7 @@ class Attention final : public Backend {
 
   [[nodiscard]] std::size_t forward_workspace_bytes(const Operands* operands) const override {
     const bool typical = operands == nullptr || as_good_as_contiguous(*operands, shapes_);
-    return typical ? forward_bytes_ : rehearse(*operands);
+    return typical ? forward_bytes_ : dry_run(*operands);
   }
 
   [[nodiscard]] std::size_t backward_workspace_bytes(
@@ -107,7 +96,7 @@ class Attention final : public Backend {
     if (!problem_.training) return 0;
     const bool typical = operands == nullptr || (as_good_as_contiguous(*operands, shapes_) &&
                                                  as_good_as_contiguous(*gradients, shapes_));
-    return typical ? backward_bytes_ : rehearse(*operands, *gradients);
+    return typical ? backward_bytes_ : dry_run(*operands, *gradients);
   }
 
   [[nodiscard]] std::string explain() const override {
@@ -126,17 +115,17 @@ class Attention final : public Backend {
   }
 
  private:
-  [[nodiscard]] std::size_t rehearse(const Operands& operands) const {
-    Call rehearsal;
-    run_forward(rehearsal, problem_, choice_, operands);
-    return rehearsal.workspace_bytes();
+  [[nodiscard]] std::size_t dry_run(const Operands& operands) const {
+    Call call;
+    run_forward(call, problem_, choice_, operands);
+    return call.workspace_bytes();
   }
 
-  [[nodiscard]] std::size_t rehearse(const Operands& operands,
-                                     const GradientOperands& gradients) const {
-    Call rehearsal;
-    run_backward(rehearsal, problem_, choice_, operands, gradients);
-    return rehearsal.workspace_bytes();
+  [[nodiscard]] std::size_t dry_run(const Operands& operands,
+                                    const GradientOperands& gradients) const {
+    Call call;
+    run_backward(call, problem_, choice_, operands, gradients);
+    return call.workspace_bytes();
   }
 
   Problem problem_;
@@ -156,7 +145,8 @@ void pack_mask(const Strided& mask, const MaskBits& bits, int device, const Cont
   if (named_gpu_at(device) != nullptr) {
     load_kernel(device, spec_of(kPackMaskConfig));
   } else {
-    launch_pack_mask(Call(device, context), mask, bits);
+    Call call(device, context);
+    launch_pack_mask(call, mask, bits);
   }
 }
 

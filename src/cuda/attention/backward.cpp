@@ -39,12 +39,14 @@ class Backward {
               .heads_outermost = problem.band.left != Band::kOpen && choice.splits == 1} {}
 
   void run(Schedules schedules, const GradientOperands& gradients) {
+    std::visit([&](const auto& config) { inputs_.stage_bias_for(config); }, choice_.kernel);
     const auto sides =
-        schedules.of_both(choice_.prepare_work, choice_.work, choice_.bias[0] || choice_.bias[1]);
+        schedules.of_both(choice_.prepare_work, choice_.work, choice_.bias[0] || choice_.bias[1],
+                          tensors_.dq, tensors_.dk, tensors_.dv);
     const PrepareParams prepared = prepare(sides.queries, gradients.dlse);
     int* counters = prepared.counters;
-    launch_over_keys(choice_.kernel, sides.keys, choice_.late_tiles.blocks > 0, counters);
-    if (choice_.dv_kernel) launch_over_keys(*choice_.dv_kernel, sides.keys, false, counters);
+    launch_over_keys(choice_.kernel, sides.keys, counters);
+    if (choice_.dv_kernel) launch_over_keys(*choice_.dv_kernel, sides.keys, counters);
     if (choice_.dq_kernel) {
       auto params = gradient_params<BackwardParams>(*choice_.dq_kernel);
       params.schedule = schedules.of_queries(choice_.dq_work);
@@ -63,7 +65,7 @@ class Backward {
       BiasGradientWork work = bias->work;
       work.shape = schedules.common_sequence();
       work.sequences = sides.sequences;
-      bias_gradient(*bias, work, gradients.dbias.at(which));
+      bias_gradient(*bias, work, gradients.dbias.at(which), counters++);
     }
     if (gradients.dsinks.present) {
       const int tiles = choice_.query_tiles.per_head;
@@ -101,7 +103,8 @@ class Backward {
 
   PrepareParams prepare(const Schedule& schedule, const Strided& dlse) {
     const int counters =
-        counters_per_launch() * choice_.column_blocks * (choice_.dv_kernel ? 2 : 1);
+        counters_per_launch() * choice_.column_blocks * (choice_.dv_kernel ? 2 : 1) +
+        static_cast<int>(choice_.bias.size());
     PrepareParams params{.guard = inputs_.guard(),
                          .schedule = schedule,
                          .late = choice_.late_tiles,
@@ -124,28 +127,25 @@ class Backward {
   }
 
   /// Each launch uses up some of the cleared `counters`.
-  void launch_over_keys(const BackwardKernel& kernel, const Schedule& schedule, bool beside,
-                        int*& counters) {
+  void launch_over_keys(const BackwardKernel& kernel, const Schedule& schedule, int*& counters) {
     std::visit(
         [&](const auto& config) {
           auto params = gradient_params<BackwardParams>(config);
           params.schedule = schedule;
-          params.beside = beside;
           params.sums.dkv.numbering = choice_.key_tiles;
           if constexpr (requires { config.dkv_floats(); }) {
             params.sums.dkv.sums = call_.take<float>(split_tiles() * config.dkv_floats());
           }
           if constexpr (requires { config.dq_tile(); }) {
             params.dq.layout = tensors_.dq;
-            call_.map(params.dq, config.head_dim, config.dq_tile());
+            map_source(call_, params.dq, config.head_dim, config.dq_tile());
             if (config.stages_keys()) {
               params.dk.layout = tensors_.dk;
               params.dv.layout = tensors_.dv;
-              call_.map(params.dk, config.head_dim, kStoreStaging);
-              call_.map(params.dv, config.value_dim, kStoreStaging);
+              map_source(call_, params.dk, config.head_dim, kStoreStaging);
+              map_source(call_, params.dv, config.value_dim, kStoreStaging);
             }
           }
-          if (call_.rehearsal()) return;
           for (int block = 0; block < choice_.column_blocks; ++block) {
             params.column_block = block;
             params.schedule.claimed = counters;
@@ -158,7 +158,7 @@ class Backward {
   }
 
   void bias_gradient(const BiasGradientChoice& choice, BiasGradientWork work,
-                     const Strided& gradient) {
+                     const Strided& gradient, int* counter) {
     const Shape& shape = work.bias;
     float* parts = nullptr;
     if (choice.parts == 1) {
@@ -175,6 +175,7 @@ class Backward {
         [&](const auto& config) {
           auto params = gradient_params<BiasGradientParams>(config);
           params.work = work;
+          params.claimed = counter;
           call_.launch(config, params, choice.blocks);
         },
         choice.kernel);
@@ -198,7 +199,7 @@ class Backward {
 
 }  // namespace
 
-void sum_parts(const Call& call, const SumPartsParams& params) {
+void sum_parts(Call& call, const SumPartsParams& params) {
   constexpr int kEnoughThreads = 1 << 16;
   const i64 elements = params.shape.elements();
   const auto& config =
@@ -210,10 +211,12 @@ void run_backward(Call& call, const Problem& problem, const AttentionChoice& cho
                   const Operands& operands, const GradientOperands& gradients) {
   Inputs inputs(call, problem, operands, gradients.dout);
   const Shapes shapes(problem);
-  Tensors tensors{.results = {.out = call.input(operands.out, shapes.out), .lse = operands.lse},
-                  .dq = call.output(gradients.dq, shapes.q),
-                  .dk = call.output(gradients.dk, shapes.k),
-                  .dv = call.output(gradients.dv, shapes.v)};
+  StagedOutputs outputs(call);
+  Tensors tensors{
+      .results = {.out = staged_input(call, operands.out, shapes.out), .lse = operands.lse},
+      .dq = outputs.add(gradients.dq, shapes.q),
+      .dk = outputs.add(gradients.dk, shapes.k),
+      .dv = outputs.add(gradients.dv, shapes.v)};
   Saved(problem).locate(operands.saved, tensors.results);
   inputs.for_each_set(choice, [&](const KernelSet& set) {
     const LengthLimits done =
@@ -227,7 +230,7 @@ void run_backward(Call& call, const Problem& problem, const AttentionChoice& cho
     Backward(call, problem, *set.backward, inputs, tensors)
         .run(Schedules(call, problem, operands, done), gradients);
   });
-  call.finish();
+  outputs.copy_back();
 }
 
 }  // namespace rapt::cuda

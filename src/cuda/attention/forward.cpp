@@ -10,11 +10,11 @@ namespace {
 /// `params` comes with its results.
 void run_items(Call& call, const ForwardChoice& forward, Schedules schedules, Inputs& inputs,
                ForwardParams& params) {
+  std::visit([&](const auto& config) { inputs.stage_bias_for(config); }, forward.kernel);
   Tail& tail = params.tail = forward.tail;
   params.schedule = tail.sorted()
                         ? schedules.of_queries(forward.work, inputs.scores().mask_cells, tail)
                         : schedules.of_queries(forward.work);
-  params.beside = tail.sorted() || schedules.follow_short_kernel();
   params.order = forward.order;
   const int warps = forward.work.tile_rows / Tail::kPartRows;
   std::visit(
@@ -42,8 +42,9 @@ void run_items(Call& call, const ForwardChoice& forward, Schedules schedules, In
 void run_forward(Call& call, const Problem& problem, const AttentionChoice& choice,
                  const Operands& operands) {
   Inputs inputs(call, problem, operands, {});
+  StagedOutputs outputs(call);
   ForwardParams params{};
-  params.results.out = call.output(operands.out, Shapes(problem).out);
+  params.results.out = outputs.add(operands.out, Shapes(problem).out);
   params.results.lse = operands.lse;
   params.batch = operands.batch;
   params.status = call.status();
@@ -58,7 +59,7 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
     run_items(call, other ? *set.forward_with_lse : set.forward,
               Schedules(call, problem, operands, done), inputs, params);
   });
-  call.finish();
+  outputs.copy_back();
 }
 
 }  // namespace rapt::cuda

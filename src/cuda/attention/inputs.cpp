@@ -32,14 +32,14 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands, con
   shapes_ = {shapes.q, shapes.k, shapes.v, shapes.out};
   aligned_ = {operands.q, operands.k, operands.v, dout};
   for (int i = 0; i < kCount; ++i) {
-    if (aligned_.at(i).present) aligned_.at(i) = call.input(aligned_.at(i), shapes_.at(i));
+    if (aligned_.at(i).present) aligned_.at(i) = staged_input(call, aligned_.at(i), shapes_.at(i));
   }
   if (problem.mask && !problem.mask_is_packed) {
     scores_.mask.shape = *problem.mask;
     scores_.mask.data = call.take<std::byte>(scores_.mask.bytes());
     launch_pack_mask(call, operands.mask, scores_.mask);
   }
-  if (problem.mask && !call.rehearsal()) scores_.mask_cells = scores_.mask.cells();
+  if (problem.mask && scores_.mask.data != nullptr) scores_.mask_cells = scores_.mask.cells();
 }
 
 void Inputs::split(const KernelSet& set, Guard own, Guard later) {
@@ -70,7 +70,7 @@ void Inputs::split(const KernelSet& set, Guard own, Guard later) {
   }
 }
 
-Source Inputs::map_bias(int which, const TileShape& tile) {
+const Strided& Inputs::aligned_bias(int which) {
   Shape shape = problem_.bias.at(which).value_or(BiasSpec{}).shape;
   Strided& aligned = aligned_bias_.at(which);
   if (!aligned.present) {
@@ -79,14 +79,12 @@ Source Inputs::map_bias(int which, const TileShape& tile) {
     if (bias.outer == 0) shape.outer = 1;
     if (bias.inner == 0) shape.inner = 1;
     if (bias.head == 0) shape.heads = 1;
-    aligned = call_.input(bias, shape);
+    aligned = staged_input(call_, bias, shape);
   }
-  Source source{.layout = aligned};
-  call_.map(source, shape.columns, tile);
-  return source;
+  return aligned;
 }
 
-void launch_pack_mask(const Call& call, const Strided& mask, const MaskBits& bits) {
+void launch_pack_mask(Call& call, const Strided& mask, const MaskBits& bits) {
   call.launch(kPackMaskConfig, PackMaskParams{mask, bits, has_aligned_rows(mask)},
               ceil_div(bits.cell_count() * 32, PackMaskConfig::kThreads));
 }

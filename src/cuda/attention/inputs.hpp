@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cuda/attention/call.hpp"
+#include "cuda/attention/staging.hpp"
 #include "cuda/plan/attention.hpp"
 #include "cuda/plan/scores.hpp"
 
@@ -33,13 +33,22 @@ class Inputs {
       too_wide_ = call_.take<int>(1);
       call_.clear(too_wide_, sizeof(int));
     }
-    const Call::Mark mark = call_.mark();
+    const Workspace::Mark mark = call_.mark();
     split(choice.usual, {}, {too_wide_, 0});
     launch(choice.usual);
     if (!choice.wide_range) return;
     call_.give_back(mark);
     split(*choice.wide_range, {too_wide_, 1}, {too_wide_, 1});
     launch(*choice.wide_range);
+  }
+
+  /// Copies the bias now, if this kernel will need a copy. Otherwise `bind` does, which would come
+  /// between the kernel and a pass that it could have overlapped.
+  template <class Config>
+  void stage_bias_for(const Config& config) {
+    for (int which = 0; which < 2; ++which) {
+      if (config.scores.bias[which].access == BiasAccess::tiled) aligned_bias(which);
+    }
   }
 
   /// Fills in the inputs among a kernel's parameters.
@@ -55,22 +64,24 @@ class Inputs {
     params.group = problem_.group();
     if constexpr (requires { params.dout; }) params.dout = sources_[kDout];
     if constexpr (requires { config.q_tile(); }) {
-      call_.map(params.q, planes_ * config.head_dim, config.q_tile());
+      map_source(call_, params.q, planes_ * config.head_dim, config.q_tile());
       const auto map_cached = [&](Source& source, int columns, TileShape tile) {
         if constexpr (requires { config.gathers(); }) {
           if (config.gathers()) return;
           tile = config.box(tile);
         }
-        call_.map(source, planes_ * padded_columns(columns), tile);
+        map_source(call_, source, planes_ * padded_columns(columns), tile);
       };
       map_cached(params.k, problem_.head_dim, config.k_tile());
       map_cached(params.v, problem_.value_dim, config.v_tile());
       if constexpr (requires { params.dout; }) {
-        call_.map(params.dout, planes_ * config.value_dim, config.dout_tile());
+        map_source(call_, params.dout, planes_ * config.value_dim, config.dout_tile());
       }
       for (int which = 0; which < 2; ++which) {
         if (config.scores.bias[which].access == BiasAccess::tiled) {
-          params.bias = map_bias(which, config.bias_tile());
+          params.bias = {.layout = aligned_bias(which)};
+          const int columns = problem_.bias.at(which).value_or(BiasSpec{}).shape.columns;
+          map_source(call_, params.bias, columns, config.bias_tile());
         }
       }
     }
@@ -88,7 +99,7 @@ class Inputs {
 
   /// `own` guards the split, and `later` the kernels that read it.
   void split(const KernelSet& set, Guard own, Guard later);
-  Source map_bias(int which, const TileShape& tile);
+  const Strided& aligned_bias(int which);
 
   Call& call_;
   const Problem& problem_;
@@ -103,6 +114,6 @@ class Inputs {
   int planes_ = 1;
 };
 
-void launch_pack_mask(const Call& call, const Strided& mask, const MaskBits& bits);
+void launch_pack_mask(Call& call, const Strided& mask, const MaskBits& bits);
 
 }  // namespace rapt::cuda

@@ -1,7 +1,7 @@
 // The launches of forward and backward.
 #pragma once
 
-#include "cuda/attention/call.hpp"
+#include "cuda/attention/staging.hpp"
 #include "cuda/plan/attention.hpp"
 
 namespace rapt::cuda {
@@ -13,6 +13,6 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
 void run_backward(Call& call, const Problem& problem, const AttentionChoice& choice,
                   const Operands& operands, const GradientOperands& gradients);
 
-void sum_parts(const Call& call, const SumPartsParams& params);
+void sum_parts(Call& call, const SumPartsParams& params);
 
 }  // namespace rapt::cuda

@@ -1,14 +1,14 @@
 // Completes planned schedules with their memory, and launches the kernel that fills it.
 #pragma once
 
-#include "cuda/attention/call.hpp"
+#include "cuda/attention/staging.hpp"
 #include "cuda/plan/attention.hpp"
 
 namespace rapt::cuda {
 
 class Schedules {
  public:
-  /// With `short_limits`, the last launch must be the kernel for the sequences within them.
+  /// The sequences within `short_limits` are left to another kernel.
   Schedules(Call& call, const Problem& problem, const Operands& operands,
             LengthLimits short_limits = {})
       : call_(call),
@@ -16,8 +16,6 @@ class Schedules {
         batch_(operands.batch),
         pages_(operands.pages),
         short_limits_(short_limits) {}
-
-  [[nodiscard]] bool follow_short_kernel() const { return short_limits_.keys > 0; }
 
   /// The one sequence that stands for all in a batch that is not ragged.
   [[nodiscard]] Sequence common_sequence() const {
@@ -52,9 +50,12 @@ class Schedules {
     const Sequence* sequences = nullptr;  ///< Of a ragged batch, if asked for.
   };
 
-  /// Without counters.
-  BothSides of_both(const TiledWork& queries, const TiledWork& keys, bool list_sequences) {
-    IndexParams index{};
+  /// Without counters. Bad rows of the gradients become NaN.
+  BothSides of_both(const TiledWork& queries, const TiledWork& keys, bool list_sequences,
+                    const Strided& dq, const Strided& dk, const Strided& dv) {
+    IndexParams index{.gradients = {{dq, problem_.heads, problem_.head_dim},
+                                    {dk, problem_.kv_heads, problem_.head_dim},
+                                    {dv, problem_.kv_heads, problem_.value_dim}}};
     BothSides sides{place(queries, index.queries), place(keys, index.keys)};
     if (!problem_.ragged()) return sides;
     if (list_sequences)

@@ -28,7 +28,7 @@ Strided take_bias_sums(Call& call, const Problem& problem, const BackwardPass& p
   return contiguous(sums, shape, Scalar::float32);
 }
 
-void finish_bias_gradient(const Call& call, const Problem& problem, const BackwardPass& pass,
+void finish_bias_gradient(Call& call, const Problem& problem, const BackwardPass& pass,
                           const Strided& sums, const Shape& shape, const Strided& gradient) {
   if (pass.kernel.bias_sums == BiasSums::in_l2) {
     call.launch(kGatherBiasConfig,
@@ -94,8 +94,8 @@ LengthLimits run_short_backward(Call& call, const Problem& problem, const ShortC
   } else {
     params.dk.layout = gradients.dk;
     params.dv.layout = gradients.dv;
-    call.map(params.dk, kernel.head_dim, kernel.k_tile());
-    call.map(params.dv, kernel.value_dim, kernel.v_tile());
+    map_source(call, params.dk, kernel.head_dim, kernel.k_tile());
+    map_source(call, params.dv, kernel.value_dim, kernel.v_tile());
   }
   params.bias_sums = take_bias_sums(call, problem, pass);
   call.launch(kernel, params, pass.blocks);

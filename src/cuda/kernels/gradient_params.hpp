@@ -82,6 +82,13 @@ struct GradientSums {
     constexpr u32 kQueries = QueryRecord::kQueries;
     return dq.numbering.of(sequence.index, sequence.q_start / kQueries, head, query / kQueries);
   }
+
+  void declare(auto& access) const {
+    // prepare_backward publishes each record as it is done, and zeroes only those tiles of dQ that
+    // no key adds to.
+    access.shares(records, terms, dq.counters, dkv.counters, dq_out);
+    access.writes(dq.sums, dkv.sums, dk_out, dv_out);
+  }
 };
 
 /// How the gradient of one bias divides into work items: see tiles/bias_walk.cuh.
@@ -142,11 +149,26 @@ struct PrepareParams {
   int counters_per_record = 1;
   int* counters = nullptr;  ///< The main kernel's other counters, to be cleared.
   int counter_count = 0;
+
+  void declare(auto& access) const {
+    scores.declare(access);
+    access.reads(guard.word, schedule.table, schedule.table_size, results, dout, dlse);
+    access.writes(sink_parts);
+    access.shares(sums.records, sums.terms, sums.dq.counters, sums.dq_out, counters);
+    access.ignores(sums.dq.sums, sums.dk_out, sums.dv_out);
+    access.admits_overlap(late.blocks > 0);
+  }
 };
 
 struct GradientParams : ProductParams {
   Source dout;
   GradientSums sums;
+
+  void declare(auto& access) const {
+    ProductParams::declare(access);
+    sums.declare(access);
+    access.reads(dout);
+  }
 };
 
 struct BackwardParams : GradientParams {
@@ -154,13 +176,27 @@ struct BackwardParams : GradientParams {
   Source dq;
   Source dk;
   Source dv;
-  Schedule schedule;  ///< Over keys, its heads are the key heads times the splits.
-  /// The kernel before this one is still running, and this one waits for it only at its end.
-  bool beside = false;
+  Schedule schedule;        ///< Over keys, its heads are the key heads times the splits.
+  bool concurrent = false;  ///< prepare_backward may still be running: see launch/overlap.hpp.
+
+  void declare(auto& access) const {
+    GradientParams::declare(access);
+    access.reads(schedule.table, schedule.table_size);
+    access.writes(dk, dv);
+    access.shares(dq, schedule.claimed);
+  }
 };
 
 struct BiasGradientParams : GradientParams {
   BiasGradientWork work;
+  int* claimed =
+      nullptr;  ///< Counts the items that persistent blocks have taken after their first.
+
+  void declare(auto& access) const {
+    GradientParams::declare(access);
+    access.reads(work.sequences);
+    access.writes(work.target, claimed);
+  }
 };
 
 }  // namespace rapt::cuda

@@ -1,5 +1,7 @@
 // The parts of configurations and launch parameters that several attention kernels have in common.
 // Host and device both include this file.
+//
+// Launch parameters `declare` every buffer that they point to: see cuda/launch/access.hpp.
 #pragma once
 
 #include "cuda/kernels/tensor_map.hpp"
@@ -61,6 +63,10 @@ struct ScoreParams {
   Strided sinks;
   DropoutRule dropout;
   const u64* dropout_key = nullptr;
+
+  void declare(auto& access) const {
+    access.reads(mask.data, mask_cells, bias, alibi_slopes, sinks, dropout_key);
+  }
 };
 
 /// A row's probabilities are 2^((score - shift) * to_exponent - offset). `shift` is 0 unless the
@@ -78,8 +84,8 @@ struct RowResults {
   Strided residual;  ///< Bytes, when training: see residual.cuh.
 };
 
-/// One tile of a ragged batch. Rows that no sequence uses form pieces of their own, with `index`
-/// -1 and nothing on the other side, so that the main kernels write their zeros in passing.
+/// One tile of a ragged batch. Unused and bad rows form pieces of their own, with a negative
+/// `index` and nothing on the other side, so that the main kernels fill them in passing.
 struct alignas(16) TileEntry {
   Sequence sequence;
   int first = 0;  ///< The entry of the sequence's first tile.
@@ -151,6 +157,11 @@ struct ProductParams {
   int column_block = 0;
   PageTable pages;     ///< Those that a sequence uses are in the pool: see passes/check_pages.cu.
   Strided descale[3];  ///< Of q, k and v.
+
+  void declare(auto& access) const {
+    scores.declare(access);
+    access.reads(q, k, v, bias, guard.word, pages, descale);
+  }
 };
 
 /// The last items of the Hopper forward kernel, which decide how long some blocks stand idle.
@@ -190,10 +201,22 @@ struct ForwardParams : ProductParams {
   // The rest is only for the kernel in hopper/forward.
   Tail tail;
   KeyOrder order;
-  /// The kernel before this one has left all that the first items need, but may still be running.
-  bool beside = false;
+  bool concurrent = false;  ///< Earlier kernels may still be running: see launch/overlap.hpp.
   BatchLayout batch;
   int* status = nullptr;
+
+  void declare(auto& access) const {
+    ProductParams::declare(access);
+    access.reads(batch);
+    access.writes(tail.results);
+    // The kernel for short sequences writes other rows, and index_sequences publishes its table.
+    access.shares(results, status, schedule.table, schedule.table_size);
+    if (tail.sorted()) {
+      access.after_wait(schedule.claimed, tail.order);
+    } else {
+      access.shares(schedule.claimed);
+    }
+  }
 };
 
 }  // namespace rapt::cuda

@@ -52,7 +52,7 @@ std::string describe(const AttentionChoice& choice, const Problem& problem,
   if (choice.runs_usual_forward()) {
     const ForwardChoice& forward = choice.usual.forward;
     describe_kernel(text, "forward", forward.kernel, forward.work.blocks);
-    if (forward.work.claims) text << "; blocks claim items, since these differ in length";
+    if (forward.work.claims) text << "; blocks claim items";
     if (const Tail& tail = forward.tail; tail.split()) {
       text << "; the keys of " << tail.items << " item(s) split " << tail.parts
            << " ways to fill the GPU";

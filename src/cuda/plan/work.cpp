@@ -70,8 +70,10 @@ bool is_one_slab(const Problem& problem, const Side& side) {
 
 void divide_among_blocks(const Problem& problem, Grid grid, TiledWork& work) {
   work.blocks = grid.blocks_for(work.items);
-  work.claims =
-      work.items > work.blocks && (problem.ragged() || problem.mask || is_banded(problem));
+  // Equal items need no counter while every block runs. But other work, such as a collective, may
+  // hold some multiprocessors, and the blocks that wait for those would double the time.
+  const bool uneven = problem.ragged() || problem.mask || is_banded(problem);
+  work.claims = work.items > i64{work.blocks} * (uneven ? 1 : 2);
 }
 
 TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid,

@@ -7,6 +7,8 @@
 #include <memory>
 #include <string_view>
 
+#include "cuda/runtime/settings.hpp"
+
 namespace rapt::cuda {
 namespace {
 
@@ -74,7 +76,10 @@ std::string translation_unit(const KernelSpec& spec) {
   std::string text = "struct RaptConfigWords { unsigned words[" + std::to_string(words.size()) +
                      "]; };\n#define RAPT_CONFIG(Type) __builtin_bit_cast(Type, (RaptConfigWords{{";
   for (const u32 word : words) text += std::to_string(word) + "U,";
-  return text + "}}))\n#include \"" + spec.source + "\"\n";
+  text += "}}))\n";
+  static const int delay = integer_setting("RAPT_CUDA_DELAY_US", "microseconds, such as 50", 0);
+  if (spec.auxiliary && delay > 0) text += "#define RAPT_DELAY_US " + std::to_string(delay) + "\n";
+  return text + "#include \"" + spec.source + "\"\n";
 }
 
 Compiler::Compiler(int newest_major, std::span<const SourceFile> sources)

@@ -86,6 +86,11 @@ CUcontext Driver::primary_context(int device) const {
   return context;
 }
 
+std::atomic<std::int32_t*>& Driver::status_word(int device) const {
+  // A GPU that Rapt does not support has a word too, which stays null.
+  return (0 <= device && device < count() ? gpus_[device] : gpu(device)).status_word;
+}
+
 int Driver::major_version() const {
   int version = 0;
   check(cuDriverGetVersion(&version), "reading the driver's version");

@@ -4,10 +4,12 @@
 #include <cuda.h>
 
 #include <atomic>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "cuda/runtime/context.hpp"
 #include "cuda/runtime/limits.hpp"
 #include "cuda/runtime/shared_library.hpp"
 
@@ -24,7 +26,10 @@ class Driver {
   [[nodiscard]] std::string name(int device) const;
   /// Throws for a GPU that does not exist or that Rapt does not support.
   [[nodiscard]] const DeviceLimits& limits(int device) const { return gpu(device).limits; }
+  [[nodiscard]] CUdevice handle(int device) const { return gpu(device).handle; }
   [[nodiscard]] CUcontext primary_context(int device) const;
+  /// Null until status.cpp has allocated it.
+  [[nodiscard]] std::atomic<std::int32_t*>& status_word(int device) const;
   /// The newest major version of CUDA whose code this driver loads.
   [[nodiscard]] int major_version() const;
 
@@ -34,22 +39,25 @@ class Driver {
   [[noreturn]] void fail(CUresult result, std::string_view action) const;
 
   RAPT_IMPORT(cuCtxGetCurrent);
+  RAPT_IMPORT(cuCtxGetDevice);
   RAPT_IMPORT(cuCtxPopCurrent);
   RAPT_IMPORT(cuCtxPushCurrent);
+  RAPT_IMPORT(cuCtxSynchronize);
   RAPT_IMPORT(cuDeviceGet);
   RAPT_IMPORT(cuDeviceGetAttribute);
   RAPT_IMPORT(cuDeviceGetCount);
   RAPT_IMPORT(cuDeviceGetName);
   RAPT_IMPORT(cuDevicePrimaryCtxRetain);
   RAPT_IMPORT(cuDriverGetVersion);
-  RAPT_IMPORT(cuFuncSetAttribute);
   RAPT_IMPORT(cuGetErrorString);
   RAPT_IMPORT(cuInit);
+  RAPT_IMPORT(cuKernelGetFunction);
+  RAPT_IMPORT(cuKernelSetAttribute);
   RAPT_IMPORT(cuLaunchKernelEx);
+  RAPT_IMPORT(cuLibraryGetKernel);
+  RAPT_IMPORT(cuLibraryLoadData);
   RAPT_IMPORT(cuMemHostAlloc);
   RAPT_IMPORT(cuMemsetD8Async);
-  RAPT_IMPORT(cuModuleGetFunction);
-  RAPT_IMPORT(cuModuleLoadData);
   RAPT_IMPORT(cuOccupancyMaxActiveClusters);
   RAPT_IMPORT(cuTensorMapEncodeTiled);
   RAPT_IMPORT(cuThreadExchangeStreamCaptureMode);
@@ -60,6 +68,7 @@ class Driver {
     DeviceLimits limits;
     /// Retained on first use, since a context takes memory on a GPU that may never be asked for.
     mutable std::atomic<CUcontext> context = nullptr;
+    mutable std::atomic<std::int32_t*> status_word = nullptr;
   };
 
   Driver();

@@ -118,18 +118,22 @@ void Kernel::compile_to_disk() const {
 CUresult Kernel::load_image(const std::string& image) {
   const Driver& driver = Driver::get();
   const RelaxedCapture relaxed;
-  const Queue makes_context_current(device_, nullptr);
+  const CurrentContext primary(device_, CurrentContext::Choice::primary);
 
-  CUmodule module = nullptr;
-  CUfunction function = nullptr;
-  CUresult result = driver.cuModuleLoadData(&module, image.c_str());
-  if (result == CUDA_SUCCESS) result = driver.cuModuleGetFunction(&function, module, spec_.entry);
+  CUlibrary library = nullptr;
+  CUkernel kernel = nullptr;
+  CUfunction in_primary = nullptr;
+  CUresult result =
+      driver.cuLibraryLoadData(&library, image.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+  if (result == CUDA_SUCCESS) result = driver.cuLibraryGetKernel(&kernel, library, spec_.entry);
+  // A library is loaded lazily. This finds a bad image now, and spares the first launch the wait.
+  if (result == CUDA_SUCCESS) result = driver.cuKernelGetFunction(&in_primary, kernel);
   if (result == CUDA_SUCCESS) {
-    result = driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                       spec_.shared_bytes);
+    result = driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                         spec_.shared_bytes, kernel, driver.handle(device_));
   }
   if (result == CUDA_SUCCESS) {
-    function_.store(function);
+    function_.store(reinterpret_cast<CUfunction>(kernel));
     ++loaded_count;
   }
   return result;

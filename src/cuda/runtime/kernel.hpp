@@ -21,6 +21,7 @@ class Kernel {
   void load();
   [[nodiscard]] bool loaded() const { return function() != nullptr; }
 
+  /// It belongs to no context: a launch takes that of its stream, or the current one.
   [[nodiscard]] CUfunction function() const { return function_.load(); }
   [[nodiscard]] const KernelSpec& spec() const { return spec_; }
   [[nodiscard]] int architecture() const { return architecture_; }

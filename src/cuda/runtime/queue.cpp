@@ -34,27 +34,6 @@ CUlaunchConfig launch_config(const KernelSpec& spec, unsigned blocks, void* stre
 
 }  // namespace
 
-// The null stream takes its context from the thread, and a thread of autograd may have none.
-Queue::Queue(int device, void* stream) : stream_(stream) {
-  if (const NamedGpu* named = named_gpu_at(device)) {
-    throw Error(Error::Kind::value, "device is the named GPU '" + std::string(named->name) +
-                                        "', which only compiles; to run, use Device::cuda");
-  }
-  const Driver& driver = Driver::get();
-  CUcontext wanted = driver.primary_context(device);
-  CUcontext current = nullptr;
-  driver.check(driver.cuCtxGetCurrent(&current), "reading the current context");
-  if (current != wanted) {
-    driver.check(driver.cuCtxPushCurrent(wanted), "making a GPU current");
-    pushed_ = true;
-  }
-}
-
-Queue::~Queue() {
-  CUcontext popped = nullptr;
-  if (pushed_) Driver::get().cuCtxPopCurrent(&popped);
-}
-
 void Queue::clear(void* data, std::size_t bytes) const {
   if (bytes == 0) return;
   const Driver& driver = Driver::get();
@@ -92,7 +71,8 @@ void Queue::launch_with(const Kernel& kernel, const void* params,
 int resident_clusters(int device, const KernelSpec& spec, int cluster) {
   if (const NamedGpu* named = named_gpu_at(device)) return named->multiprocessors / cluster;
   const Kernel& kernel = load_kernel(device, spec);
-  const Queue makes_context_current(device, nullptr);
+  // Plans outlive the caller's context, so the answer is for the whole GPU.
+  const CurrentContext primary(device, CurrentContext::Choice::primary);
   CUlaunchAttribute attribute = cluster_attribute(cluster);
   const CUlaunchConfig config = launch_config(spec, cluster, nullptr, {&attribute, 1});
   const Driver& driver = Driver::get();

@@ -2,7 +2,8 @@
 //
 // A kernel is one file under kernels/ and one configuration: a struct without padding that host
 // and device both include. The struct names its file in `kSource` and its entry point in `kEntry`,
-// and has `threads()` and `shared_bytes()`, or just `kThreads`. The file reads it as
+// and has `threads()` and `shared_bytes()`; an auxiliary kernel, one of the small ones around the
+// main kernels, has just `kThreads`. The file reads it as
 //
 //   constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
 //
@@ -14,6 +15,7 @@
 #include <type_traits>
 
 #include "cuda/kernels/tensor_map.hpp"
+#include "cuda/runtime/context.hpp"
 #include "cuda/runtime/limits.hpp"
 #include "rules/strided.hpp"
 
@@ -30,6 +32,7 @@ struct KernelSpec {
   std::span<const std::byte> config;
   int threads;
   int shared_bytes;
+  bool auxiliary = false;
 };
 
 /// The result borrows from `config`.
@@ -41,7 +44,7 @@ KernelSpec spec_of(const Config& config) {
   if constexpr (requires { config.threads(); }) {
     return {Config::kSource, Config::kEntry, bytes, config.threads(), config.shared_bytes()};
   } else {
-    return {Config::kSource, Config::kEntry, bytes, Config::kThreads, 0};
+    return {Config::kSource, Config::kEntry, bytes, Config::kThreads, 0, true};
   }
 }
 
@@ -65,13 +68,11 @@ struct LaunchOptions {
   bool early = false;
 };
 
-/// Makes a device's primary context current while it lives, and queues work on one stream.
+/// Queues work on one stream, in the caller's context if that belongs to the device.
 class Queue {
  public:
-  Queue(int device, void* stream);
-  ~Queue();
-  Queue(const Queue&) = delete;
-  Queue& operator=(const Queue&) = delete;
+  Queue(int device, void* stream)
+      : context_(device, CurrentContext::Choice::callers), stream_(stream) {}
 
   /// Every kernel takes one struct, by value. A launch of no blocks does nothing.
   template <class Params>
@@ -84,8 +85,8 @@ class Queue {
  private:
   void launch_with(const Kernel& kernel, const void* params, const LaunchOptions& options) const;
 
+  CurrentContext context_;
   void* stream_;
-  bool pushed_ = false;
 };
 
 /// A tiled tensor map of rank 4, innermost axis first. Elements out of range load as zero.

@@ -1,32 +1,69 @@
-// A status word is pinned host memory, which the GPU reaches under the same address. So clearing
-// it needs no stream, and nothing about it ends up inside a graph that is being captured.
+// A status word is pinned host memory, which the GPU reaches under the same address. So reading and
+// clearing it needs no stream, and nothing about it ends up inside a graph that is being captured.
 #include "cuda/runtime/status.hpp"
 
-#include <map>
+#include <atomic>
 #include <mutex>
+#include <string>
 
 #include "cuda/runtime/driver.hpp"
-#include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {
+namespace {
+
+/// Until then, `check_errors` must not open the driver: there may be none.
+std::atomic<bool> any_word = false;
+
+std::int32_t* allocate_word(int device) {
+  const Driver& driver = Driver::get();
+  const RelaxedCapture relaxed;
+  // The memory lives as long as its context, and every other context of the GPU can reach it.
+  const CurrentContext primary(device, CurrentContext::Choice::primary);
+  void* memory = nullptr;
+  driver.check(driver.cuMemHostAlloc(&memory, sizeof(std::int32_t),
+                                     CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE),
+               "allocating a status word");
+  return new (memory) std::int32_t{0};
+}
+
+}  // namespace
 
 std::int32_t* status_word(int device) {
-  static std::mutex mutex;
-  static std::map<int, std::int32_t*> words;
-
-  const std::scoped_lock lock(mutex);
-  std::int32_t*& word = words[device];
+  std::atomic<std::int32_t*>& word = Driver::get().status_word(device);
   if (word == nullptr) {
-    const Driver& driver = Driver::get();
-    const RelaxedCapture relaxed;
-    const Queue makes_context_current(device, nullptr);
-    void* memory = nullptr;
-    driver.check(driver.cuMemHostAlloc(&memory, sizeof(*word), CU_MEMHOSTALLOC_DEVICEMAP),
-                 "allocating a status word");
-    word = static_cast<std::int32_t*>(memory);
-    *word = 0;
+    static std::mutex mutex;
+    const std::scoped_lock lock(mutex);
+    if (word == nullptr) word = allocate_word(device);
+    any_word = true;
   }
   return word;
+}
+
+void throw_if_set(std::int32_t* word, int device) {
+  const std::atomic_ref status(*word);
+  if (status.load(std::memory_order_relaxed) == 0 || status.exchange(0) == 0) return;
+  throw Error(Error::Kind::lengths,
+              "an earlier call of attention or append_kv on cuda:" + std::to_string(device) +
+                  " met bad lengths or pages, and those sequences' results are NaN: cu_seqlens "
+                  "must rise and stay within their tensors, and cu_seqlens_q must start at 0; "
+                  "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows "
+                  "that a sequence and any mask, bias or rotary table hold; and the entries of "
+                  "page_table that are in use must lie within the pool");
+}
+
+void check_errors() {
+  if (!any_word) return;
+  const Driver& driver = Driver::get();
+  for (int device = 0; device < driver.count(); ++device) {
+    std::int32_t* const word = driver.status_word(device);
+    if (word == nullptr) continue;
+    // Waiting for a primary context waits for its green contexts too.
+    for (const auto choice : {CurrentContext::Choice::primary, CurrentContext::Choice::callers}) {
+      const CurrentContext context(device, choice);
+      driver.check(driver.cuCtxSynchronize(), "waiting for a GPU");
+    }
+    throw_if_set(word, device);
+  }
 }
 
 }  // namespace rapt::cuda

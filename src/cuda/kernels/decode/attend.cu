@@ -70,7 +70,7 @@ class Attend {
     });
 
     const bool bad = __syncthreads_or(ring.met_bad_page() || skips_bad_page(piece)) != 0;
-    if (bad && params_.status != nullptr) *params_.status = 1;
+    if (bad) *params_.status = 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Weight weight{softmax.max(half), softmax.sum(half)};
@@ -86,14 +86,22 @@ class Attend {
     __syncthreads();
   }
 
-  /// Gives rows that no sequence uses their zeros.
-  RAPT_INLINE void clear(const JobRows& rows) const {
+  /// Gives rows that no sequence uses their zeros, or NaN if they are `bad`.
+  RAPT_INLINE void clear(const JobRows& rows, bool bad) const {
+    const u32 pair = bad ? ~0U : 0;  // All bits set is a NaN in both 16-bit types.
+    const Strided& out = params_.out;
+    const Strided& lse = params_.lse;
 #pragma unroll 1
-    for (int query = 0; query < rows.count; ++query) {
-      for_each_row(heads_, [&](int head, const Quads& quads) {
-        const FinishedRow row(params_, Weight::bad(), rows.batch, first_head_ + head,
-                              rows.first + query, quads.first == 0);
-        quads.for_each([&](int column) { row.write(column, {}); });
+    for (int row = rows.first; row < rows.first + rows.count; ++row) {
+      for_each_row(heads_, [&](int own, const Quads& quads) {
+        const int head = first_head_ + own;
+        if (lse.present && quads.first == 0) {
+          *lse.at<float>(lse.offset(rows.batch, head, row)) = bad ? kNan : -kInfinity;
+        }
+        u16* const first = out.at<u16>(out.offset(rows.batch, head, row));
+        quads.for_each([&](int column) {
+          *reinterpret_cast<uint2*>(first + column) = {pair, pair};
+        });
       });
     }
   }
@@ -198,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(kDecode.threads(), 1)
   if (kDecode.ragged) ptx::follow_previous_kernel();
   Share<kDecode> share(params, team, member == 0 && params.division.most_parts > 1);
   share.for_each([&](const Piece& piece) { attend.run(piece); },
-                 [&](const JobRows& rows) { attend.clear(rows); });
+                 [&](const JobRows& rows, bool bad) { attend.clear(rows, bad); });
 }
 
 }  // namespace rapt::cuda::decode

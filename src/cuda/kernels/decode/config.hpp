@@ -168,6 +168,12 @@ struct Params {
   [[nodiscard]] constexpr i64 part_row(i64 slot, int query, int head) const {
     return (slot * division.queries + query) * heads + head;
   }
+
+  void declare(auto& access) const {
+    scores.declare(access);
+    access.reads(batch, q, k, v, pages, descale);
+    access.writes(parts.cuts, parts.weights, parts.values, status, out, lse);
+  }
 };
 
 }  // namespace rapt::cuda::decode

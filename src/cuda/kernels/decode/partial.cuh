@@ -52,23 +52,21 @@ class Join {
   float factors_[kCount];
 };
 
-/// Writes the results of a row whose keys are all done. Those of a bad row are the same as if no
-/// sequence used it.
+/// Writes the results of a row whose keys are all done. Those of a bad row are NaN.
 class FinishedRow {
  public:
   /// Of the threads that share the row, one is the `first`.
   RAPT_INLINE FinishedRow(const Params& params, Weight weight, BatchIndex batch, int head, int row,
                           bool first)
-      : out_(params.out.at<u16>(params.out.offset(batch, head, row))),
-        type_(params.out.type),
-        bad_(weight.is_bad()) {
+      : out_(params.out.at<u16>(params.out.offset(batch, head, row))), type_(params.out.type) {
     using Writer = RowWriter<kHalf>;
     const ScoreParams& scores = params.scores;
     auto end = Writer::finish(weight.sum, weight.max, scores.to_exponent);
     const float sink = scores.sinks.present ? sink_of(scores, head) : -kInfinity;
     if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.to_exponent);
+    if (weight.is_bad()) end.factor = end.lse = kNan;
     if (params.lse.present && first) {
-      *params.lse.at<float>(params.lse.offset(batch, head, row)) = bad_ ? -kInfinity : end.lse;
+      *params.lse.at<float>(params.lse.offset(batch, head, row)) = end.lse;
     }
     factor_ = end.factor * scores.dropout.keep_scale;
     if (params.descale[2].present) {
@@ -82,14 +80,12 @@ class FinishedRow {
 
  private:
   [[nodiscard]] RAPT_INLINE u32 pack(float low, float high) const {
-    if (bad_) return 0;
     return type_ == Scalar::float16 ? ptx::pack<Scalar::float16>(low * factor_, high * factor_)
                                     : ptx::pack<Scalar::bfloat16>(low * factor_, high * factor_);
   }
 
   u16* out_;
   Scalar type_;
-  bool bad_;
   float factor_;
 };
 

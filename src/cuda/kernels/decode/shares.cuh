@@ -44,7 +44,7 @@ class Share {
     }
   }
 
-  /// Calls `attend(piece)` for the team's pieces, and `clear(rows)` for its rows without a query.
+  /// Calls `attend(piece)` for the team's pieces, and `clear(rows, bad)` for its other rows.
   template <class Attend, class Clear>
   RAPT_INLINE void for_each(Attend attend, Clear clear) {
 #pragma unroll 1
@@ -218,7 +218,7 @@ class Share {
   /// What is done once for a sequence, by the team in whose stretch it begins.
   template <class Clear>
   RAPT_INLINE void open(const Entry& entry, Clear clear) const {
-    if (entry.bad && params_.status != nullptr) *params_.status = 1;
+    if (entry.bad) *params_.status = 1;
     if (division_.fixed_part > 0 && entry.jobs == 0) record(at_.index, 0, {});
     if (division_.most_queries > 0) return;
     const Sequence& sequence = entry.sequence;
@@ -226,7 +226,9 @@ class Share {
     for (int side = 0; side < 2; ++side) {
       const Range rows = side == 0 ? Range{entry.rows.begin, sequence.q_start}
                                    : Range{sequence.q_start + sequence.q_rows, entry.rows.end};
-      if (!rows.empty()) clear(JobRows{sequence.batch, rows.begin, rows.size()});
+      // Query offsets leave no gaps, so any rows before a sequence are a bad one's.
+      const bool bad = entry.bad || side == 0;
+      if (!rows.empty()) clear(JobRows{sequence.batch, rows.begin, rows.size()}, bad);
     }
   }
 

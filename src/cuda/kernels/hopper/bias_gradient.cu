@@ -1,8 +1,8 @@
 // The gradient of one bias on Hopper. tiles/bias_walk.cuh says how the work is divided.
 //
-// Blocks take items in turn. The item's tile of the bias is loaded once, and then Q, dO, K and V
-// for each sharer, by a producer warp each. Each consumer warpgroup owns 64 rows, and works through
-// 64 keys at a time so that S, dP and the sums fit its registers.
+// Blocks are persistent, and claim items from a counter. The item's tile of the bias is loaded
+// once, and then Q, dO, K and V for each sharer, by a producer warp each. Each consumer warpgroup
+// owns 64 rows, and works through 64 keys at a time so that S, dP and the sums fit its registers.
 
 #include "cuda/kernels/hopper/backward/config.hpp"
 #include "cuda/kernels/hopper/tile.cuh"
@@ -22,6 +22,7 @@ constexpr TileShape kVTile = kConfig.v_tile();
 constexpr TileShape kBiasTile = kConfig.bias_tile();
 constexpr bool kTiledBias = kBiasTile.bytes() > 0;
 constexpr int kPassKeys = 64;
+constexpr int kProducersBarrier = 1;
 static_assert(sizeof(BiasStep) <= BiasGradientConfig::kMessageBytes);
 
 using Item = BiasItem<kConfig.queries(), kConfig.keys()>;
@@ -76,10 +77,25 @@ RAPT_INLINE void load_step(const BiasGradientParams& params, Shared& shared, con
   }
 }
 
+/// Ends an item with a step that has no flags, and whose `query` is the block's next item.
+RAPT_INLINE u32 claim_next_item(const BiasGradientParams& params, Shared& shared, int warp) {
+  const Slot end = shared.step_ring.next_empty();
+  BiasStep& message = end.message<BiasStep>();
+  if (warp == 0 && ptx::lane() == 0) {
+    message.flags = 0;
+    message.query = gridDim.x + atomicAdd(params.claimed, 1);
+  }
+  ptx::bar_sync(kProducersBarrier, ptx::kWarpgroupThreads);
+  const u32 next = ptx::uniform(message.query);
+  end.publish();
+  return next;
+}
+
 RAPT_INLINE void produce(const BiasGradientParams& params, int warp) {
   Shared shared;
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < params.work.items(); index += gridDim.x) {
+  for (u32 index = blockIdx.x; index < params.work.items();
+       index = claim_next_item(params, shared, warp)) {
     const Item item(params.work, index);
     if constexpr (kTiledBias) {
       const Slot slot = shared.next_bias();
@@ -95,9 +111,6 @@ RAPT_INLINE void produce(const BiasGradientParams& params, int warp) {
     item.for_each_step<kScores.mask>(params.scores.mask_cells, [&](const BiasStep& step) {
       load_step(params, shared, step, warp);
     });
-    const Slot end = shared.step_ring.next_empty();
-    if (warp == 0) end.message<BiasStep>().flags = 0;
-    end.publish();
   }
 }
 
@@ -204,7 +217,7 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
   Shared shared;
   const u64 dropout_key = load_dropout_key<kScores>(params.scores);
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < params.work.items(); index += gridDim.x) {
+  for (u32 index = blockIdx.x; index < params.work.items();) {
     Sums sums = {};
     Slot bias_slot{};
     if constexpr (kTiledBias) {
@@ -215,6 +228,7 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
     if constexpr (kConfig.holds_bias) bias_slot.release();
 
     bool more = true;
+    u32 next = 0;
 #pragma unroll 1
     while (more) {
       const Slot slot = shared.step_ring.next_full();
@@ -223,6 +237,7 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
       if (more) {
         add_passes(params, shared, slot, ptx::uniform(flags), bias, warp, dropout_key, sums);
       } else {
+        next = ptx::uniform(slot.message<BiasStep>().query);
         slot.release();
       }
     }
@@ -230,6 +245,7 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
     const u32 staging = shared.base + kShared.staging + warp * kStoreStaging.bytes();
     Item(params.work, index).write<kScores.type>(sums, warp, staging);
     __syncwarp();
+    index = next;
   }
 }
 

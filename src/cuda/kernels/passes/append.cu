@@ -3,11 +3,25 @@
 // rows written.
 
 #include "cuda/kernels/passes/cache_config.hpp"
-#include "cuda/kernels/ptx/warp.cuh"
+#include "cuda/kernels/tiles/nan_rows.cuh"
 
 namespace rapt::cuda {
 
 constexpr auto kAppend = RAPT_CONFIG(AppendConfig);
+
+/// Fills a bad sequence's rotated queries with NaN. The whole block calls it.
+RAPT_INLINE void spoil_queries(const Append& append, int sequence) {
+  const SideLayout& queries = append.queries;
+  int floor = 0;
+#pragma unroll 1
+  for (int earlier = 0; earlier < sequence; ++earlier) {
+    floor = greater(floor, queries.reach({0, earlier}));
+  }
+  const BatchIndex batch{0, sequence};
+  const Claim claim = queries.claim(batch, floor, sequence == append.sequences - 1);
+  fill_with_nan(append.q.to, batch, claim.bad ? claim.all : claim.used, append.q.heads,
+                append.q.dim);
+}
 
 extern "C" __global__ void __launch_bounds__(AppendConfig::kThreads, 2)
     rapt_append(const __grid_constant__ AppendParams params) {
@@ -20,7 +34,11 @@ extern "C" __global__ void __launch_bounds__(AppendConfig::kThreads, 2)
   if (block > 0 && block >= span.tokens()) return;
   const bool covered = append.pages.covers(span.batch, span.slots, threadIdx.x, kThreads);
   const bool good = __syncthreads_or(!span.fits || !covered) == 0;
-  if (block == 0 && threadIdx.x == 0) append.report(span, good, params.status);
+  if (block == 0 && threadIdx.x == 0) append.write_length(span, good);
+  if (block == 0 && !good) {
+    *params.status = 1;
+    spoil_queries(append, sequence);
+  }
 #pragma unroll 1
   for (int token = block; good && token < span.tokens(); token += params.blocks) {
     append.write_token<kAppend.type, kAppend.cache_type, kAppend.width>(span, token, threadIdx.x,

@@ -19,6 +19,15 @@ struct AppendParams {
   Append append;
   int blocks = 1;  ///< For each sequence.
   int* status = nullptr;
+
+  void declare(auto& access) const {
+    access.reads(append.k.from, append.v.from, append.q.from, append.k.descale, append.v.descale);
+    access.writes(append.k.to, append.v.to, append.q.to);
+    const Rotary& rotary = append.rotary;
+    access.reads(append.keys, append.queries, append.lengths, append.pages);
+    access.reads(rotary.cos, rotary.sin, rotary.starts);
+    access.writes(append.new_lengths, status);
+  }
 };
 
 struct CheckPagesConfig {
@@ -32,6 +41,11 @@ struct CheckPagesParams {
   BatchLayout batch;
   PageTable pages;
   int* lengths = nullptr;  ///< By sequence.
+
+  void declare(auto& access) const {
+    access.reads(batch, pages);
+    access.writes(lengths);
+  }
 };
 
 }  // namespace rapt::cuda

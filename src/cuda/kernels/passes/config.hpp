@@ -10,6 +10,7 @@ struct IndexConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/index_sequences.cu";
   static constexpr const char* kEntry = "rapt_index_sequences";
   static constexpr int kThreads = 256;  ///< Few enough to find room beside another kernel.
+  static constexpr bool kCanOverlap = true;
   int unused = 0;
 };
 
@@ -31,6 +32,13 @@ struct LengthLimits {
   }
 };
 
+/// A gradient whose rows are those of one side.
+struct SideGradient {
+  Strided tensor;
+  int heads = 0;
+  int columns = 0;
+};
+
 /// Block 0 makes the table of query tiles, and block 1, if launched, that of key tiles.
 struct IndexParams {
   BatchLayout batch;
@@ -41,6 +49,18 @@ struct IndexParams {
   Sequence* sequences = nullptr;  ///< Optional: every sequence, by index.
   int* claimed = nullptr;
   int* status = nullptr;
+  /// In backward: dQ, dK and dV. Bad rows are filled with NaN here, and left out of the tables.
+  SideGradient gradients[3];
+  bool concurrent = false;  ///< The kernel for short sequences may still be running.
+
+  void declare(auto& access) const {
+    access.reads(batch);
+    access.writes(sequences);
+    // The tables and the counter are complete before the next kernel starts.
+    access.shares(queries.entries, queries.size, keys.entries, keys.size, claimed, status);
+    for (const SideGradient& gradient : gradients) access.shares(gradient.tensor);
+    access.admits_overlap(concurrent);
+  }
 };
 
 struct SortTailConfig {
@@ -56,6 +76,12 @@ struct SortTailParams {
   Strided mask_cells;
   int slabs = 0;  ///< Of 64 queries, in an item.
   int group = 1;
+
+  void declare(auto& access) const {
+    access.reads(mask_cells);
+    access.writes(schedule.claimed, tail.order);
+    access.admits_overlap(true);
+  }
 };
 
 struct MergePartsConfig {
@@ -73,6 +99,11 @@ struct MergePartsParams {
   RowResults results;
   int value_dim = 0;
   int item_warps = 0;
+
+  void declare(auto& access) const {
+    access.reads(tail.results);
+    access.writes(results);
+  }
 };
 
 struct PackMaskConfig {
@@ -86,6 +117,11 @@ struct PackMaskParams {
   Strided mask;
   MaskBits bits;
   bool aligned = false;  ///< Rows are contiguous and start on 16 bytes.
+
+  void declare(auto& access) const {
+    access.reads(mask);
+    access.writes(bits.data);
+  }
 };
 
 struct CopyConfig {
@@ -101,6 +137,11 @@ struct CopyParams {
   Shape shape;
   void* staged = nullptr;
   bool inbound = true;
+
+  void declare(auto& access) const {
+    access.reads(inbound ? tensor.data : staged);
+    access.writes(inbound ? staged : tensor.data);
+  }
 };
 
 struct SplitConfig {
@@ -128,6 +169,11 @@ struct SplitParams {
   u16* planes = nullptr;
   float* units = nullptr;
   int* too_wide = nullptr;  ///< If given, set to 1 when two planes would not do.
+
+  void declare(auto& access) const {
+    access.reads(guard.word, tensor);
+    access.writes(planes, units, too_wide);
+  }
 };
 
 struct SumPartsConfig {
@@ -145,6 +191,11 @@ struct SumPartsParams {
   i64 element_stride = 0;
   Strided sum;
   Shape shape;
+
+  void declare(auto& access) const {
+    access.reads(guard.word, parts);
+    access.writes(sum);
+  }
 };
 
 }  // namespace rapt::cuda

@@ -7,6 +7,7 @@
 // Where the short sequences have a kernel of their own, this one runs beside it.
 
 #include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/tiles/nan_rows.cuh"
 #include "cuda/kernels/tiles/offsets.cuh"
 #include "cuda/kernels/tiles/pieces.cuh"
 
@@ -42,6 +43,28 @@ RAPT_INLINE int class_of(int length) {
   return kClasses - 1 - ((__float_as_int(length + 1.0F) - __float_as_int(1.0F)) >> 21);
 }
 
+/// Fills the bad rows among every thread's `pieces` with NaN. The whole block calls it.
+RAPT_INLINE void spoil_gradients(const IndexParams& params, bool keys, const Pieces& pieces) {
+  __shared__ BatchIndex batch;
+  __shared__ Range rows;
+  const Range own = pieces.bad_rows();
+  if (__syncthreads_or(!own.empty()) == 0) return;
+#pragma unroll 1
+  for (int thread = 0; thread < kThreads; ++thread) {
+    if (thread == threadIdx.x) {
+      batch = pieces.sequence.batch;
+      rows = own;
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int which = keys ? 1 : 0; which < (keys ? 3 : 1); ++which) {
+      const SideGradient& gradient = params.gradients[which];
+      fill_with_nan(gradient.tensor, batch, rows, gradient.heads, gradient.columns);
+    }
+    __syncthreads();
+  }
+}
+
 RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits) {
   __shared__ int class_ends[kClasses];
   if (threadIdx.x == 0 && params.claimed != nullptr) *params.claimed = 0;
@@ -53,6 +76,7 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
   const bool has_class = threadIdx.x < kClasses;
   if (has_class) class_ends[threadIdx.x] = 0;
   const int sequences = params.batch.sequences;
+  const bool backward = params.gradients[0].tensor.present;
   Pieces pieces;
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
@@ -67,9 +91,10 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
         });
         if (!keys && params.sequences != nullptr && index < sequences)
           params.sequences[index] = pieces.sequence;
+        if (backward && round == 0) spoil_gradients(params, keys, pieces);
       }
       pieces.for_each(keys, [&](const Sequence& sequence, int rows, int other_rows) {
-        if (short_limits.hold(sequence)) return;
+        if (short_limits.hold(sequence) || (backward && sequence.index == Sequence::kBad)) return;
         if (sequence.index >= 0 && rows < table.fewest_rows) return;
         const int count = ceil_div<u32>(rows, table.tile_rows);
         const int start = atomicAdd(&class_ends[class_of(other_rows)], count);
@@ -93,21 +118,19 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
     rapt_index_sequences(const __grid_constant__ IndexParams params) {
-  LengthLimits short_limits = params.short_limits;
-  if (short_limits.keys == 0) {
+  if (params.concurrent) {
+    ptx::acquire_published();
+  } else {
     // The next kernel waits for this one, and so can set itself up beside the one before.
     ptx::launch_dependents();
     ptx::wait_for_previous_kernel();
-  } else if (!offsets_are_sound(params.batch, [](int, Starts, Starts) {})) {
-    short_limits = {};
   }
-  index_side(params, short_limits);
-  // The kernel for short sequences let this one start only after all before it had ended. The next
-  // may run beside both, but waits for this one alone, and so this one has to outlast it.
-  if (params.short_limits.keys > 0) {
-    __threadfence();
-    __syncthreads();
-    ptx::launch_dependents();
+  ptx::delay_for_tests();
+  const bool leaves_out_short =
+      params.short_limits.keys > 0 && offsets_are_sound(params.batch, [](int, Starts, Starts) {});
+  index_side(params, leaves_out_short ? params.short_limits : LengthLimits{});
+  if (params.concurrent) {
+    ptx::publish_and_launch_dependents();
     ptx::wait_for_previous_kernel();
   }
 }

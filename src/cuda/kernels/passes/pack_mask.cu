@@ -22,7 +22,7 @@ RAPT_INLINE ptx::Words gather(const u8* first, i64 stride, int count) {
   ptx::Words bytes{};
 #pragma unroll
   for (int i = 0; i < kBlockSide; ++i) {
-    if (i < count) bytes.word[i / 4] |= u32{__ldg(first + i * stride)} << 8 * (i % 4);
+    if (i < count) bytes.word[i / 4] |= ptx::ld_global(first + i * stride) << 8 * (i % 4);
   }
   return bytes;
 }

@@ -215,9 +215,7 @@ extern "C" __global__ void __launch_bounds__(PrepareConfig::kThreads, 1)
                   is_late ? late_teams : gridDim.x * PrepareConfig::kTeams,
                   is_late ? ~0U : late.first, is_late, scratch[team()]);
     if (is_late || late.blocks == 0) return;
-    __threadfence();
-    __syncthreads();
-    ptx::launch_dependents();
+    ptx::publish_and_launch_dependents();
     if (!stays) return;
   }
 }

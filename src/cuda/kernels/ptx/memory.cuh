@@ -108,6 +108,17 @@ RAPT_INLINE void stmatrix_trans(u32 address, u32 first, u32 second) {
                : "memory");
 }
 
+/// Loads up to 32 bits, in no particular order with other accesses but after any earlier
+/// `griddepcontrol.wait`. It stands in for `__ldg`, whose data must not change while the kernel
+/// lives: a kernel that is launched early already lives while its inputs are being written.
+template <class T>
+RAPT_INLINE u32 ld_global(const T* pointer) {
+  static_assert(sizeof(T) <= 4);
+  u32 bits;
+  asm volatile("ld.global.u%2 %0, [%1];" : "=r"(bits) : "l"(pointer), "n"(8 * sizeof(T)));
+  return bits;
+}
+
 RAPT_INLINE Words ld_global_v4(const void* pointer) {
   Words w;
   asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"

@@ -1,6 +1,7 @@
-// What the threads of a warp do together, and the order of dependent kernels.
+// What the threads of a warp do together.
 #pragma once
 
+#include "cuda/kernels/ptx/griddepcontrol.cuh"
 #include "cuda/kernels/ptx/math.cuh"
 
 namespace rapt::cuda::ptx {
@@ -65,28 +66,6 @@ RAPT_INLINE T scan_through_lane(T value, Join join) {
     if (lane() >= distance) value = join(value, earlier);
   }
   return value;
-}
-
-/// Lets the next kernel in the stream start, if it was launched to start early.
-RAPT_INLINE void launch_dependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-/// In a kernel launched early: waits until the one before it has ended and its writes are visible.
-RAPT_INLINE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-/// Every attention kernel is launched early, and calls this before it touches global memory. The
-/// few that run beside the one before call it before they end instead: the next kernel waits only
-/// for its own predecessor, so each has to outlast all the earlier ones.
-RAPT_INLINE void follow_previous_kernel() {
-  wait_for_previous_kernel();
-  launch_dependents();
 }
 
 }  // namespace rapt::cuda::ptx

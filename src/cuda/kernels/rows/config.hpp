@@ -107,6 +107,14 @@ struct RowsParams {
   void* summaries = nullptr;     ///< (rows, segments), for a row in two passes.
   float* weight_sums = nullptr;  ///< (groups, width): each group's share of the gradient.
   float* bias_sums = nullptr;
+
+  void declare(auto& access) const {
+    const auto& [values, dy, result, mask, weight, bias, statistics] = operands;
+    access.reads(values.data, dy.data, mask.data, weight.data, bias.data);
+    access.writes(result.data, summaries, weight_sums, bias_sums);
+    const bool backward = dy.data != nullptr;
+    backward ? access.reads(statistics) : access.writes(statistics);
+  }
 };
 
 /// The kernel that adds up the groups' shares of the parameter gradients.
@@ -132,6 +140,13 @@ struct ColumnSumsParams {
   Job jobs[2];
   int groups = 0;
   int width = 0;
+
+  void declare(auto& access) const {
+    for (const Job& job : jobs) {
+      access.reads(job.sums);
+      access.writes(job.result);
+    }
+  }
 };
 
 }  // namespace rapt::cuda

@@ -154,10 +154,21 @@ struct Params : ProductParams {
   BatchLayout batch;
   LengthLimits limits;   ///< Of the sequences to take from a ragged batch.
   u32 early_blocks = 0;  ///< These may start before the kernel ahead has ended.
+
+  void declare(auto& access) const {
+    ProductParams::declare(access);
+    access.reads(batch);
+    access.admits_overlap(limits.keys > 0);
+  }
 };
 
 struct ForwardParams : Params {
   RowResults results;
+
+  void declare(auto& access) const {
+    Params::declare(access);
+    access.shares(results);  // Other kernels write the rows of the sequences outside `limits`.
+  }
 };
 
 /// The partial sums of dK or dV, in fp32: a contiguous tensor for each split.
@@ -183,6 +194,14 @@ struct BackwardParams : Params {
   KeyParts dv_parts;
   /// In registers: a matrix of queries x keys for each block. In L2: its rows are slabs.
   Strided bias_sums;
+
+  void declare(auto& access) const {
+    Params::declare(access);
+    access.reads(dout, out, lse, dlse);
+    access.writes(dk_parts.data, dv_parts.data, bias_sums);
+    access.shares(dq, dk, dv);  // As in forward.
+    access.ignores(dk_parts.sum, dv_parts.sum);
+  }
 };
 
 struct SumSplitsConfig {
@@ -196,6 +215,13 @@ struct SumSplitsConfig {
 struct SumSplitsParams {
   KeyParts gradients[2];
   int splits = 0;
+
+  void declare(auto& access) const {
+    for (const KeyParts& parts : gradients) {
+      access.reads(parts.data);
+      access.writes(parts.sum);
+    }
+  }
 };
 
 struct GatherBiasConfig {
@@ -210,6 +236,11 @@ struct GatherBiasParams {
   Strided gradient;
   Shape shape;  ///< Of the bias.
   int queries = 0;
+
+  void declare(auto& access) const {
+    access.reads(sums);
+    access.writes(gradient);
+  }
 };
 
 }  // namespace rapt::cuda::few_keys

@@ -54,8 +54,8 @@ RAPT_INLINE void pack_fragment(const float (&values)[kCount], u32 (&pairs)[kCoun
 
 /// Reads a float of a type known only at run time.
 RAPT_INLINE float load_float(const Strided& tensor, i64 element, Scalar type) {
-  if (type == Scalar::float32) return __ldg(tensor.at<float>(element));
-  const u32 bits = __ldg(tensor.at<u16>(element));
+  if (type == Scalar::float32) return __uint_as_float(ptx::ld_global(tensor.at<float>(element)));
+  const u32 bits = ptx::ld_global(tensor.at<u16>(element));
   return type == Scalar::bfloat16 ? ptx::unpack<Scalar::bfloat16>(bits, 0)
                                   : ptx::unpack<Scalar::float16>(bits, 0);
 }

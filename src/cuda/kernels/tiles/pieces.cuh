@@ -11,6 +11,12 @@ struct Pieces {
   Sequence sequence;
   Claim claim;
 
+  /// Offsets leave no gaps, so any rows before a sequence but the first are a bad one's.
+  [[nodiscard]] RAPT_INLINE Range bad_rows() const {
+    if (claim.bad) return claim.all;
+    return {claim.all.begin, sequence.index > 0 ? claim.used.begin : claim.all.begin};
+  }
+
   /// Calls `visit(sequence, rows, other_rows)` for each piece that has rows.
   template <class Visit>
   RAPT_INLINE void for_each(bool keys, Visit visit) const {
@@ -22,7 +28,8 @@ struct Pieces {
       const Range rows = side == 0 ? Range{claim.all.begin, claim.used.begin}
                                    : Range{claim.used.end, claim.all.end};
       if (rows.empty()) continue;
-      const Sequence unused{.index = -1,
+      const bool bad = bad_rows().contains(rows.begin);
+      const Sequence unused{.index = bad ? Sequence::kBad : Sequence::kUnused,
                             .batch = sequence.batch,
                             .q_start = rows.begin,
                             .q_rows = keys ? 0 : rows.size(),
@@ -49,9 +56,9 @@ RAPT_INLINE Pieces read_pieces(const BatchLayout& layout, bool keys, int index, 
   Claim q = layout.q.claim(batch, q_floor, index == layout.sequences - 1);
   Claim k = layout.k.claim(batch, k_floor, index == layout.sequences - 1);
   if (q.bad || k.bad) {
-    if (status != nullptr) *status = 1;
-    q.used.end = q.used.begin;
-    k.used.end = k.used.begin;
+    *status = 1;
+    q = {q.all, {q.all.begin, q.all.begin}, true};
+    k = {k.all, {k.all.begin, k.all.begin}, true};
   }
   return {layout.sequence(index, q.used, k.used), keys ? Claim(k) : Claim(q)};
 }

@@ -37,7 +37,7 @@ class ScoreRules {
     if (kOptions.mask && (flags & kCutByMask) != 0) {
       const i64 matrix = params.mask.matrix_of(sequence.batch, head);
       visible_.fetch(row, column, [&](int block_row, int block_column, int word) {
-        return __ldg(params.mask.block(matrix, block_row, block_column) + word);
+        return ptx::ld_global(params.mask.block(matrix, block_row, block_column) + word);
       });
     }
     if constexpr (kOptions.alibi) {

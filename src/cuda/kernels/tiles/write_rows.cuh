@@ -26,15 +26,16 @@ struct alignas(16) RowTargets {
     const auto first = [&](const Strided& tensor) {
       return tensor.offset(sequence.batch, head, sequence.q_start + row);
     };
-    return {
-        .out = results.out.at<char>((first(results.out) + column) * bytes_of(kType)),
-        .residual = results.residual.at<char>(first(results.residual) + column),
-        .stats = results.stats.at<RowStats>(first(results.stats)),
-        .lse = results.lse.at<float>(first(results.lse)),
-        .rows = sequence.q_rows - row,
-        .to_exponent = params.to_exponent,
-        .sink = params.sinks.present && sequence.index >= 0 ? sink_of(params, head) : -kInfinity,
-        .scale = params.dropout.keep_scale};
+    // A sink of NaN turns both the output and the LSE of a bad sequence into NaN.
+    const float no_sink = sequence.index == Sequence::kBad ? kNan : -kInfinity;
+    return {.out = results.out.at<char>((first(results.out) + column) * bytes_of(kType)),
+            .residual = results.residual.at<char>(first(results.residual) + column),
+            .stats = results.stats.at<RowStats>(first(results.stats)),
+            .lse = results.lse.at<float>(first(results.lse)),
+            .rows = sequence.q_rows - row,
+            .to_exponent = params.to_exponent,
+            .sink = params.sinks.present && sequence.index >= 0 ? sink_of(params, head) : no_sink,
+            .scale = params.dropout.keep_scale};
   }
 };
 

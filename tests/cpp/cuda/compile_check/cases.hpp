@@ -6,25 +6,10 @@
 #include <vector>
 
 #include "core/problem.hpp"
+#include "cuda/launch/trace.hpp"
 #include "cuda/runtime/limits.hpp"
-#include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {
-
-/// A `KernelSpec` that owns its configuration.
-struct OwnedSpec {
-  explicit OwnedSpec(const KernelSpec& spec)
-      : borrowed(spec), config(spec.config.begin(), spec.config.end()) {}
-
-  [[nodiscard]] KernelSpec spec() const {
-    KernelSpec spec = borrowed;
-    spec.config = config;
-    return spec;
-  }
-
-  KernelSpec borrowed;
-  std::vector<std::byte> config;
-};
 
 /// One GPU of each architecture, by the name of its compiler target.
 std::map<std::string, DeviceLimits> cards();

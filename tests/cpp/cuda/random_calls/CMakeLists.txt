@@ -19,5 +19,5 @@ target_compile_definitions(random_calls PRIVATE FAKE_NVRTC="$<TARGET_FILE:fake_n
 target_link_libraries(random_calls PUBLIC rapt fake_driver PRIVATE kernel_parameters)
 add_dependencies(random_calls fake_nvrtc)
 
-rapt_add_test(random_calls_test random_calls_test.cpp)
+rapt_add_test(random_calls_test random_calls_test.cpp launch_order_test.cpp status_test.cpp)
 target_link_libraries(random_calls_test PRIVATE random_calls)

@@ -205,6 +205,10 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   return owner == nullptr ? CUDA_ERROR_INVALID_CONTEXT : answer(context, owner);
 }
 
+CUresult cuCtxSynchronize() {
+  return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+}
+
 CUresult cuCtxPushCurrent(CUcontext context) {
   context_stack.push_back(context);
   return CUDA_SUCCESS;

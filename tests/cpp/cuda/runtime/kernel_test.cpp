@@ -241,6 +241,16 @@ TEST_F(Runtime, QueueRestoresTheThreadsContext) {
   EXPECT_EQ(fake::current_device(), -1);
 }
 
+TEST_F(Runtime, LaunchesInTheCallersContextIfItIsOfThatGpu) {
+  const fake::CallersContext callers(kHopper, 16);
+  Queue(kHopper, nullptr).launch(load_kernel(kHopper, spec), 0, {});
+  Queue(kSecondHopper, nullptr).launch(load_kernel(kSecondHopper, spec), 0, {});
+  ASSERT_THAT(driver.launches, SizeIs(2));
+  EXPECT_EQ(driver.launches[0].context, callers.handle());
+  EXPECT_EQ(driver.launches[1].device, kSecondHopper);
+  EXPECT_EQ(fake::current_device(), kHopper);
+}
+
 TEST_F(Runtime, LaunchCarriesItsOptions) {
   config.shared = 70000;
   int stream = 0;

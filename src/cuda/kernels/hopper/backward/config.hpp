@@ -10,6 +10,7 @@ namespace rapt::cuda::hopper {
 struct BackwardConfig {
   static constexpr const char* kSource = "cuda/kernels/hopper/backward/kernel.cu";
   static constexpr const char* kEntry = "rapt_hopper_backward";
+  static constexpr bool kCanOverlap = true;
   static constexpr int kItemSlots = 3;
   static constexpr int kStepNotes = 8;
   static constexpr int kNoteBytes = 48;

@@ -33,6 +33,7 @@ template <BackwardConfig kConfig>
 RAPT_INLINE void backward(const BackwardParams& params) {
   run_roles<kConfig.groups>(
       [&] {
+        if (params.concurrent) ptx::acquire_published();
         BackwardShared<kConfig>().initialise();
         ptx::prefetch_tensormap(params.q.map);
         ptx::prefetch_tensormap(params.k.map);
@@ -42,12 +43,12 @@ RAPT_INLINE void backward(const BackwardParams& params) {
       [&](int warp) {
         if (warp < kConfig.producers()) {
           BackwardProducer<kConfig>(params, warp).run();
-          if (params.beside) ptx::follow_previous_kernel();
+          if (params.concurrent) ptx::follow_previous_kernel();
         } else if constexpr (kConfig.makes_dk_dq) {
           DqWriter<kConfig>(params).run(warp - kConfig.producers());
         }
       },
-      [&](int warp) { BackwardConsumer<kConfig>(params, warp).run(); }, !params.beside);
+      [&](int warp) { BackwardConsumer<kConfig>(params, warp).run(); }, !params.concurrent);
 }
 
 extern "C" __global__ void __launch_bounds__(kBackward.threads(), kBackward.groups.blocks_per_sm())

@@ -125,7 +125,7 @@ class BackwardProducer {
     const u32 flags = tile_flags(item, step);
     const int number = tiles.number(step);
     const QuerySummary& published = params_.sums.records[number].summary;
-    while (params_.beside && ptx::any(ptx::ld_acquire(&published.shifted) < 0)) {
+    while (params_.concurrent && ptx::any(ptx::ld_acquire(&published.shifted) < 0)) {
     }
     const QuerySummary summary = published;
     int landed = 0;

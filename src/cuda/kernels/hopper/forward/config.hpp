@@ -9,6 +9,7 @@ namespace rapt::cuda::hopper {
 struct ForwardConfig {
   static constexpr const char* kSource = "cuda/kernels/hopper/forward/kernel.cu";
   static constexpr const char* kEntry = "rapt_hopper_forward";
+  static constexpr bool kCanOverlap = true;
   static constexpr int kItemSlots = 3;
   static constexpr int kRawSlots = 3;
 

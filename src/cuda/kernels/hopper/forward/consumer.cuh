@@ -118,7 +118,7 @@ class Consumer {
     if constexpr (kScores.mask) {
       const u32 last = (static_cast<u32>(params_.scores.mask.shape.columns) - 1) / kBlockSide;
       bits.fetch(0, key, [&](int /*block_row*/, u32 block_column, int word) {
-        return __ldg(slab.share.mask + (lesser(block_column, last) * kBlockWords + word));
+        return ptx::ld_global(slab.share.mask + (lesser(block_column, last) * kBlockWords + word));
       });
     }
     return bits;

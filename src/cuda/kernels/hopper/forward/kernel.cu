@@ -29,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.b
   run_roles<kConfig.groups>(
       [&] {
         constexpr int kReaders = kConfig.groups.consumer_warps();
+        if (params.concurrent) ptx::acquire_published();
         const Shared shared;
         shared.item_ring.initialise(1, kReaders + kLoaderWarps + kTransposerWarps);
         shared.q_ring.initialise(1, kReaders);

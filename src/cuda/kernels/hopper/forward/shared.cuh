@@ -103,7 +103,7 @@ struct Shared {
 
 /// Each warp calls this before it touches global memory.
 RAPT_INLINE void follow_previous_kernel(const ForwardParams& params) {
-  if (!params.beside) ptx::follow_previous_kernel();
+  if (!params.concurrent) ptx::follow_previous_kernel();
 }
 
 RAPT_INLINE Range uniform(Range range) {

@@ -1,7 +1,6 @@
-#include "cuda/attention/call.hpp"
+#include "cuda/attention/staging.hpp"
 
 #include <bit>
-#include <cstdint>
 
 #include "cuda/plan/attention.hpp"
 #include "cuda/plan/scores.hpp"
@@ -18,6 +17,19 @@ Strided staged_view(const CopyParams& copy) {
   return contiguous(copy.staged, padded(copy.shape, copy.tensor.type), copy.tensor.type);
 }
 
+std::optional<CopyParams> stage(Call& call, const Strided& tensor, const Shape& shape) {
+  const Shape whole = padded(shape, tensor.type);
+  if (shape.elements() == 0) return {};
+  if (has_usable_layout(tensor, shape) && whole.columns == shape.columns) return {};
+  return CopyParams{tensor, shape, call.take<std::byte>(whole.elements() * bytes_of(tensor.type))};
+}
+
+void copy(Call& call, const CopyParams& params) {
+  const int element_bytes = bytes_of(params.tensor.type);
+  const i64 pieces = padded(params.shape, params.tensor.type).elements() * element_bytes / 16;
+  call.launch(kCopyConfigs.at(element_bytes / 2), params, ceil_div(pieces, CopyConfig::kThreads));
+}
+
 }  // namespace
 
 bool has_aligned_rows(const Strided& tensor) {
@@ -32,56 +44,31 @@ bool has_usable_layout(const Strided& tensor, const Shape& shape) {
          (shape.rows == 1 || (tensor.row > 0 && tensor.row < kLargestMappedStride));
 }
 
-Call::Call(int device, const Context& context)
-    : device_(device),
-      queue_(std::in_place, device, context.stream),
-      status_(context.status),
-      workspace_(static_cast<std::byte*>(context.workspace.data)) {
-  workspace_ += -std::bit_cast<std::uintptr_t>(workspace_) % kAlignment;
-}
-
-std::optional<CopyParams> Call::stage(const Strided& tensor, const Shape& shape) {
-  const Shape whole = padded(shape, tensor.type);
-  if (shape.elements() == 0) return {};
-  if (has_usable_layout(tensor, shape) && whole.columns == shape.columns) return {};
-  return CopyParams{tensor, shape, take<std::byte>(whole.elements() * bytes_of(tensor.type))};
-}
-
-Strided Call::input(const Strided& tensor, const Shape& shape) {
-  const auto staged = stage(tensor, shape);
+Strided staged_input(Call& call, const Strided& tensor, const Shape& shape) {
+  const auto staged = stage(call, tensor, shape);
   if (!staged) return tensor;
-  copy(*staged);
+  copy(call, *staged);
   return staged_view(*staged);
 }
 
-Strided Call::output(const Strided& tensor, const Shape& shape) {
-  auto staged = stage(tensor, shape);
+Strided StagedOutputs::add(const Strided& tensor, const Shape& shape) {
+  auto staged = stage(call_, tensor, shape);
   if (!staged) return tensor;
   staged->inbound = false;
-  outputs_.at(output_count_++) = staged;
+  copies_.at(count_++) = staged;
   return staged_view(*staged);
 }
 
-void Call::finish() {
-  for (const auto& output : outputs_) {
-    if (output) copy(*output);
+void StagedOutputs::copy_back() {
+  for (const auto& params : copies_) {
+    if (params) copy(call_, *params);
   }
 }
 
-void Call::copy(const CopyParams& params) const {
-  const int element_bytes = bytes_of(params.tensor.type);
-  const i64 pieces = padded(params.shape, params.tensor.type).elements() * element_bytes / 16;
-  launch(kCopyConfigs.at(element_bytes / 2), params, ceil_div(pieces, CopyConfig::kThreads));
-}
-
-void Call::clear(void* data, std::size_t bytes) const {
-  if (queue_) queue_->clear(data, bytes);
-}
-
-void Call::map(Source& source, int columns, const TileShape& tile) const {
+void map_source(const Call& call, Source& source, int columns, const TileShape& tile) {
   const Strided& tensor = source.layout;
   // An empty tensor may have no address, and is never loaded.
-  if (rehearsal() || tensor.data == nullptr || !has_aligned_rows(tensor)) return;
+  if (call.is_dry_run() || tensor.data == nullptr || !has_aligned_rows(tensor)) return;
   // A single row has no stride, and any will do.
   if (tensor.row <= 0) source.layout.row = 16;
   constexpr u64 kRows = Source::kRows;
