@@ -60,6 +60,31 @@ struct alignas(8) RowStatistics {
   float inverse_deviation = 0;
 };
 
+/// A norm measures a row again, times the power of two that this returns, if the first try's sum of
+/// squares came near either end of float32's range. Squares too small to matter beside `eps` are
+/// left alone. There is room to add up 2^16 sums that passed, or that were scaled.
+constexpr float measuring_scale(float sum_of_squares, float eps) {
+  if (sum_of_squares + eps < 0x1p-44F) return 0x1p72F;
+  return sum_of_squares < 0x1p108F ? 1 : 0x1p-80F;
+}
+
+/// From the mean and variance of a row that was multiplied by `scale`.
+template <class Rsqrt>
+RowStatistics unscaled_statistics(float mean, float variance, float scale, float eps, Rsqrt rsqrt) {
+  // Scaled down, `eps` vanishes, and a constant row has nothing else.
+  return {mean / scale, variance == 0 ? rsqrt(eps) : rsqrt(variance + eps * scale * scale) * scale};
+}
+
+/// (x - mean) / deviation. Halving both first rounds nothing, and their difference cannot overflow.
+template <bool kCentred, class F>
+F normalised(F x, RowStatistics row) {
+  if constexpr (kCentred) {
+    return (x * 0.5F - row.mean * 0.5F) * (row.inverse_deviation * 2);
+  } else {
+    return x * row.inverse_deviation;
+  }
+}
+
 /// The sizes and constants of a call.
 struct RowRule {
   i64 rows = 0;

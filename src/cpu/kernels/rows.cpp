@@ -80,37 +80,62 @@ void softmax_backward(const RowTask& task, const Row<T>& row) {
   });
 }
 
+struct Moments {
+  float mean = 0;
+  float squares = 0;  ///< About the mean.
+};
+
+/// Of the vectors that `value(column, count)` returns.
+template <bool kCentred, class Value>
+[[gnu::always_inline]] inline Moments moments_of(Sweep all, Value value) {
+  const auto width = static_cast<float>(all.end);
+  float mean = 0;
+  if constexpr (kCentred) {
+    // Summing differences from one element makes the mean of a constant row exact. If that element
+    // is an outlier the sum is coarse, which the next sweep corrects.
+    const float pivot = all.end >= kLanes ? value(0, Whole{})[0] : value(0, 1)[0];
+    mean = pivot + all.sum([&](int c, auto count) { return value(c, count) - pivot; }) / width;
+  }
+  Floats residue{};
+  const float squares = all.sum([&](int column, auto count) {
+    const Floats deviation = first_lanes(value(column, count) - mean, count);
+    residue += deviation;
+    return deviation * deviation;
+  });
+  if constexpr (kCentred) mean += sum_of_lanes(residue) / width;
+  return {mean, squares};
+}
+
+template <class T, bool kCentred>
+[[gnu::noinline, gnu::cold]] Moments scaled_moments(Line<T> x, Sweep all, float scale) {
+  return moments_of<kCentred>(all,
+                              [&](int column, auto count) { return x.get(column, count) * scale; });
+}
+
 template <class T, bool kCentred>
 void norm_forward(const RowTask& task, const Row<T>& row) {
   const Line<T> x = row.values;
   const Line<T> y = row.result;
   const Sweep all = row.visible;
   const auto width = static_cast<float>(all.end);
+  const float eps = task.problem.rule.eps;
   const float* const weight = task.weight;
   const float* const bias = task.bias;
 
-  float mean = 0;
-  if constexpr (kCentred) {
-    // Summing differences from one element makes the mean of a constant row exact. If that element
-    // is an outlier the sum is coarse, which the next sweep corrects.
-    const float pivot = all.end >= kLanes ? x.get(0, Whole{})[0] : x.get(0, 1)[0];
-    mean = pivot + all.sum([&](int c, auto count) { return x.get(c, count) - pivot; }) / width;
+  const auto rsqrt = [](float value) { return 1 / std::sqrt(value); };
+  const auto [mean, squares] =
+      moments_of<kCentred>(all, [&](int column, auto count) { return x.get(column, count); });
+  RowStatistics statistics{mean, rsqrt(squares / width + eps)};
+  if (const float scale = measuring_scale(squares + mean * mean * width, eps); scale != 1) {
+    const Moments scaled = scaled_moments<T, kCentred>(x, all, scale);
+    statistics = unscaled_statistics(scaled.mean, scaled.squares / width, scale, eps, rsqrt);
   }
-  Floats residue{};
-  const float squares = all.sum([&](int column, auto count) {
-    const Floats deviation = first_lanes(x.get(column, count) - mean, count);
-    residue += deviation;
-    return deviation * deviation;
-  });
-  if constexpr (kCentred) mean += sum_of_lanes(residue) / width;
-  const float inverse_deviation = 1 / std::sqrt(squares / width + task.problem.rule.eps);
 
-  if (task.operands.statistics != nullptr)
-    task.operands.statistics[row.index] = {mean, inverse_deviation};
+  if (task.operands.statistics != nullptr) task.operands.statistics[row.index] = statistics;
   all.each([&](int column, auto count) {
     x.prefetch_next(column, all.end);
-    const Floats normalised = (x.get(column, count) - mean) * inverse_deviation;
-    y.set(column, count, normalised * load(weight + column) + load(bias + column));
+    const Floats n = normalised<kCentred>(x.get(column, count), statistics);
+    y.set(column, count, n * load(weight + column) + load(bias + column));
   });
 }
 
@@ -134,7 +159,7 @@ void norm_backward(const RowTask& task, const Row<T>& row) {
     const Floats value = values.get(column, count);
     const Floats gradient = dy.get(column, count);
     const Floats w = load(weight + column);
-    Floats n = (value - statistics.mean) * statistics.inverse_deviation;
+    Floats n = rapt::normalised<kCentred>(value, statistics);
     if (from_output) n = abs(w) < kLeastWeight ? Floats{} : (value - load(task.bias + column)) / w;
     store(normalised + column, n);
     if (weight_sums != nullptr) {

@@ -28,8 +28,7 @@ RAPT_INLINE float normalised(const RowInputs& inputs, const Parameters& paramete
     const float weight = parameters.weight(p, e);
     return fabsf(weight) < kLeastWeight ? 0.0F : (value - parameters.bias(p, e)) * ptx::rcp(weight);
   } else {
-    const RowStatistics& row = inputs.statistics;
-    return (kConfig.centred ? value - row.mean : value) * row.inverse_deviation;
+    return rapt::normalised<kConfig.centred>(value, inputs.statistics);
   }
 }
 
