@@ -69,6 +69,7 @@ class FinishedRow {
       *params.lse.at<float>(params.lse.offset(batch, head, row)) = end.lse;
     }
     factor_ = end.factor * scores.dropout.keep_scale;
+    if (params.v.type == Scalar::bfloat16) factor_ /= kUnitWeight<Scalar::bfloat16>;
     if (params.descale[2].present) {
       factor_ *= descale_at(params.descale[2], batch, static_cast<u32>(head) / params.group);
     }

@@ -176,7 +176,7 @@ class Products {
   }
 
   /// bfloat16 has fewer digits than float16 and more range, so a row goes from one to the other
-  /// exactly once it is divided by its unit: see tiles/planes.cuh. Returns the unit.
+  /// exactly once it is scaled: see tiles/planes.cuh. Returns the factor that undoes that.
   RAPT_INLINE float narrow_range(int half) {
     const auto element = [&](int i, int which) {
       return ptx::unpack<kQuery>(q_[i / 2][half + i % 2 * 2], which);
@@ -190,9 +190,9 @@ class Products {
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       q_[i / 2][half + i % 2 * 2] =
-          ptx::pack<kElement>(element(i, 0) * unit.inverse, element(i, 1) * unit.inverse);
+          ptx::pack<kElement>(element(i, 0) * unit.to_planes, element(i, 1) * unit.to_planes);
     }
-    return unit.value;
+    return unit.value / Unit::kTop;
   }
 
   int column_warp_;

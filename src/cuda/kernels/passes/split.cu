@@ -4,6 +4,9 @@
 // That matters only if the small elements carry the result. They cannot in a sum along the row when
 // most of both operands' elements are within 2^-8 of their largest, nor in a sum down a column
 // unless the whole column is small. So those are the two things looked for.
+//
+// Rows so large that a sum of them could overflow also go to the kernels for three planes, which
+// alone guard against that.
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
@@ -86,13 +89,14 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
       int large = 0;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const float size = fabsf(values[row][i] *= unit.inverse);
+        const float size = fabsf(values[row][i] *= unit.to_planes);
         large += size < 64 ? 0 : 1;
         not_small |= size < 0.25F ? 0 : 1U << i;
         not_zero |= size > 0 ? 1U << i : 0;
       }
       large = across_lanes(large, [](int a, int b) { return a + b; });
-      too_wide |= largest > 0 && largest < kInfinity && 2 * large <= params.used_columns;
+      too_wide |= largest > 0 && largest < kInfinity &&
+                  (2 * large <= params.used_columns || largest >= kHugeValue);
 
       if (first + row >= rows) continue;
       store_row(params, first + row, values[row]);

@@ -172,7 +172,7 @@ class Backward {
       raise_to_column_maxima(largest(0) + query, joined);
       clear_largest(1);
       __syncthreads();
-      ds.split(joined, [&](int i) { return Unit::of(of_column(largest(0) + query, i)).inverse; });
+      ds.split(joined, [&](int i) { return Unit::of(of_column(largest(0) + query, i)).to_planes; });
     }
 #pragma unroll
     for (int plane = 0; plane < kConfig.planes; ++plane) {
@@ -223,7 +223,9 @@ class Backward {
       if constexpr (kConfig.planes > 1) {
         const float* const rows = largest(0) + first_row + i * kWarpRows + lane_row();
 #pragma unroll
-        for (int j = 0; j < kDqColumns / 2; ++j) dq[i][j] *= Unit::of(rows[8 * half_of(j)]).value;
+        for (int j = 0; j < kDqColumns / 2; ++j) {
+          dq[i][j] *= Unit::for_product(Unit::of(rows[8 * half_of(j)]).value);
+        }
       }
       SumPart<kThreads>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here()).join(dq[i], turn);
       if (!turn.last()) continue;

@@ -20,6 +20,38 @@
 
 namespace rapt::cuda::portable {
 
+/// For float32 of any size. From its first huge term on, a row's output is summed at a lower scale.
+class WideRangeSoftmax : public OnlineSoftmax<Scalar::float32> {
+ public:
+  /// Call this before `out` gains a product that is multiplied by `unit`.
+  template <int kCount>
+  RAPT_INLINE void make_room(float (&unit)[2], float (&out)[kCount]) {
+    float change[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool huge = unit[half] >= Unit::for_product(kHugeValue);
+      change[half] = huge && scale_[half] == 1 ? kHugeValue * 0x1p-128F : 1;
+      scale_[half] *= change[half];
+      unit[half] *= scale_[half];
+    }
+    if (!ptx::any(change[0] != 1 || change[1] != 1)) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) out[i] *= change[half_of(i)];
+  }
+
+  [[nodiscard]] RAPT_INLINE float divisor_by_parity(int half, float sum) const {
+    return sum * (half == 0 ? scale_[0] : scale_[1]);
+  }
+
+ private:
+  float scale_[2] = {1, 1};
+};
+
+template <Scalar kType, int kPlanes>
+struct ForwardSoftmax : OnlineSoftmax<kType> {};
+template <>
+struct ForwardSoftmax<Scalar::float32, 3> : WideRangeSoftmax {};
+
 template <ForwardConfig kConfig>
 class Forward {
  public:
@@ -59,8 +91,10 @@ class Forward {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       if constexpr (kConfig.fp8_kv) multiply(out_[i], descale(2));
-      RowWriter<kScores.type>(params_.results, params_.scores, item_, first_row(i), columns,
-                              softmax_[i])
+      const auto targets = RowTargets::of<kScores.type>(
+          params_.results, params_.scores, item_.sequence, item_.head, first_row(i), columns.begin);
+      RowWriter<kScores.type>(params_.results, targets, columns.size(), softmax_[i],
+                              columns.begin == 0)
           .write(out_[i], Unstaged{});
     }
   }
@@ -122,6 +156,9 @@ class Forward {
       softmax_[fragment].exact_tile(scores, out_[fragment], to_exponent);
       rules.drop(scores);
       probabilities.set(scores, v_.units());
+      if constexpr (kConfig.planes == 3) {
+        softmax_[fragment].make_room(probabilities.unit, out_[fragment]);
+      }
     }
   }
 
@@ -178,7 +215,7 @@ class Forward {
   Operand<kConfig.q()> q_{ptx::dynamic_shared() + kMap.q};
   Operand<kConfig.k()> k_{ptx::dynamic_shared() + kMap.k};
   Operand<kConfig.v()> v_{ptx::dynamic_shared() + kMap.v};
-  OnlineSoftmax<kScores.type> softmax_[kFragments];
+  ForwardSoftmax<kScores.type, kConfig.planes> softmax_[kFragments];
   float out_[kFragments][kConfig.columns(kConfig.value_dim) / 2] = {};
 };
 

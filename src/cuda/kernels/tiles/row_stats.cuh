@@ -6,12 +6,22 @@
 
 namespace rapt::cuda {
 
-/// Up to 2^7 the rounded product of a row's maximum serves as its `offset`, and exponents take one
-/// fused multiply-add. Beyond, its rounding would show, so the maximum itself is subtracted first.
-/// For float32 inputs it always would.
+/// Forward divides by a row's sum only at the end, and bfloat16 values can be as large as the
+/// float32 that adds them up. So their weights are scaled down by 2 to this power, which rounds
+/// nothing. More would take digits from the smallest values, whose sums are then subnormal.
+template <Scalar kType>
+inline constexpr int kHeadroom = kType == Scalar::bfloat16 ? 16 : 0;
+
+/// The weight of a score that equals its row's reference.
+template <Scalar kType>
+inline constexpr float kUnitWeight = 1.0F / (1 << kHeadroom<kType>);
+
+/// Up to 2^7, headroom included, the rounded product of a row's maximum serves as its `offset`, and
+/// exponents take one fused multiply-add. Beyond, its rounding would show, so the maximum itself is
+/// subtracted first. For float32 inputs it always would.
 template <Scalar kType>
 RAPT_INLINE bool needs_no_shift(float offset) {
-  return fabsf(offset) < (kType == Scalar::float32 ? 0.0F : 128.0F);
+  return fabsf(offset) < (kType == Scalar::float32 ? 0.0F : 128.0F - kHeadroom<Scalar::bfloat16>);
 }
 
 /// The reference for a row whose scores reach `max`.
@@ -49,8 +59,10 @@ RAPT_INLINE float shifted_score(float score, RowStats stats, float to_exponent) 
   return fminf(score - stats.shift, (stats.offset + 1) * ptx::rcp(to_exponent));
 }
 
+/// A softmax over a score of +inf is NaN, so such a sink acts as NaN does.
 RAPT_INLINE float sink_of(const ScoreParams& params, int head) {
-  return load_float(params.sinks, head * params.sinks.head, params.sinks.type);
+  const float sink = load_float(params.sinks, head * params.sinks.head, params.sinks.type);
+  return sink == kInfinity ? sink - sink : sink;
 }
 
 }  // namespace rapt::cuda

@@ -5,6 +5,8 @@
 // the rescaling of the output. The row sums, needed anyway, show whether that went well. If not,
 // the scores are still intact: the tile is done again the careful way. After the second time so are
 // all later ones, which bounds the waste on inputs whose scores keep climbing.
+//
+// Weights and the output are scaled by `kUnitWeight`. The sums that this class reports are not.
 #pragma once
 
 #include "cuda/kernels/tiles/row_stats.cuh"
@@ -65,14 +67,14 @@ class OnlineSoftmax {
     while (true) {
       if (careful) move_reference(scores, out, to_exponent);
       weigh(scores, weights, tile_sum, to_exponent);
-      if (careful || !ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kDominance)) break;
+      if (careful || !ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kDominance * kUnit)) break;
       note_failure();
       careful = true;
     }
     add(tile_sum);
   }
 
-  /// For float32 inputs: always careful, and leaves the weights in `scores`.
+  /// Always careful, and leaves the weights in `scores`.
   template <int kCount, int kOutCount>
   RAPT_INLINE void exact_tile(float (&scores)[kCount], float (&out)[kOutCount], float to_exponent) {
     move_reference(scores, out, to_exponent);
@@ -91,17 +93,18 @@ class OnlineSoftmax {
   // A row's reference and its sum. All four lanes of the row call these.
 
   [[nodiscard]] RAPT_INLINE float max(int half) const { return max_[half]; }
-  [[nodiscard]] RAPT_INLINE float sum(int half) const { return sum_across_row(sum_[half]); }
+  [[nodiscard]] RAPT_INLINE float sum(int half) const { return sum_across_row(sum_[half]) / kUnit; }
   /// The same in half the shuffles, where `half` is the lane's parity.
   [[nodiscard]] RAPT_INLINE float sum_by_parity(int half) const {
-    return summed_by_parity(sum_, half);
+    return summed_by_parity(sum_, half) / kUnit;
   }
   /// What that row's output is divided by.
-  static RAPT_INLINE float divisor_by_parity(int /*half*/, float sum) { return sum; }
+  static RAPT_INLINE float divisor_by_parity(int /*half*/, float sum) { return sum * kUnit; }
 
  protected:
-  /// A key that outweighs the rest of its row by more than this must get a weight of exactly 1, or
-  /// its rounding would spoil the row's small gradients.
+  static constexpr float kUnit = kUnitWeight<kType>;
+  /// A key that outweighs the rest of its row by more than this must get a weight of exactly
+  /// `kUnit`, or its rounding would spoil the row's small gradients.
   static constexpr float kDominance = 256;
 
   static RAPT_INLINE float summed_by_parity(const float (&own)[2], int half) {
@@ -141,6 +144,10 @@ class OnlineSoftmax {
     max_[0] = fmaxf(max_[0], row_max(scores, 0));
     max_[1] = fmaxf(max_[1], row_max(scores, 1));
     const bool unusual = adopt_reference<kType>(max_, offset_, scores, to_exponent);
+    if constexpr (kHeadroom < kType >> 0) {
+      offset_[0] += kHeadroom<kType>;
+      offset_[1] += kHeadroom<kType>;
+    }
     mood_ = (mood_ & ~kUnsettled) | (unusual ? kUnsettled : 0);
   }
 

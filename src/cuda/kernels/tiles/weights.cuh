@@ -15,8 +15,9 @@ RAPT_INLINE float of_column(const float* values, int i) {
 /// Gives a product of rows by rows the units of its operands.
 template <int kCount>
 RAPT_INLINE void apply_units(float (&d)[kCount], const float (&rows)[2], const float* columns) {
+  const float factors[2] = {Unit::for_product(rows[0]), Unit::for_product(rows[1])};
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) d[i] *= rows[half_of(i)] * of_column(columns, i);
+  for (int i = 0; i < kCount; ++i) d[i] *= factors[half_of(i)] * of_column(columns, i);
 }
 
 /// Raises each of `largest`, in shared memory, to the largest magnitude in its column. In each
@@ -50,7 +51,7 @@ RAPT_INLINE void raise_to_column_maxima(float* largest, const float (&values)[kC
   }
 }
 
-/// 16 rows as the left operand of a product. Row h of a lane stands for `unit[h]` times itself.
+/// 16 rows as the left operand of a product. A lane multiplies row h of the result by `unit[h]`.
 template <Scalar kType, int kPlanes, int kColumns>
 struct Weights {
   PackedFragment<kColumns> planes[kPlanes];
@@ -70,9 +71,9 @@ struct Weights {
       }
       const Unit units[2] = {Unit::of(max_across_row(largest[0])),
                              Unit::of(max_across_row(largest[1]))};
-      split(joined, [&](int i) { return units[half_of(i)].inverse; });
-      unit[0] = units[0].value;
-      unit[1] = units[1].value;
+      split(joined, [&](int i) { return units[half_of(i)].to_planes; });
+      unit[0] = Unit::for_product(units[0].value);
+      unit[1] = Unit::for_product(units[1].value);
     }
   }
 

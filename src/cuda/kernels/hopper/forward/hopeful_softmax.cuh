@@ -2,9 +2,9 @@
 //
 // One warp that stops to rescale holds up the whole block, and on scores as wide as a trained
 // model's some warp would at most steps. Floats have the range to let the weights grow instead. The
-// one harm is to a key that outweighs the rest of its row: unless its weight is exactly 1, rounding
-// it for P V leaves an error in the output that swamps the row's small gradients. So where such a
-// key may be, its rounding error is added to the sum that the output is divided by.
+// one harm is to a key that outweighs the rest of its row: unless its weight is a power of two,
+// rounding it for P V leaves an error in the output that swamps the row's small gradients. So where
+// such a key may be, its rounding error is added to the sum that the output is divided by.
 #pragma once
 
 #include "cuda/kernels/tiles/softmax.cuh"
@@ -80,7 +80,7 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
     }
     this->add(tile_sum);
     const auto limit = [&](int half) {
-      return fminf(this->sum(half) * Base::kDominance, 1ULL << kHighestExponent);
+      return fminf(this->sum(half) * Base::kDominance, 1 << kHighestExponent) * Base::kUnit;
     };
     limits_ = ptx::pack<Scalar::bfloat16>(limit(0), limit(1));
     return true;
@@ -107,26 +107,31 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
   [[nodiscard]] RAPT_INLINE float max(int half) const { return reference_[half]; }
   [[nodiscard]] RAPT_INLINE float divisor_by_parity(int half, float sum) const {
     const float2 rounding = rounding_.own();
-    return sum + Base::summed_by_parity({rounding.x, rounding.y}, half);
+    return Base::divisor_by_parity(half, sum) +
+           Base::summed_by_parity({rounding.x, rounding.y}, half);
   }
 
  private:
-  /// bfloat16 could go further, but the sums of values need room too.
-  static constexpr int kHighestExponent = kType == Scalar::bfloat16 ? 44 : 15;
-  static constexpr u32 kFirstLimits = __builtin_bit_cast(u32, Base::kDominance) / 0x10000 * 0x10001;
+  /// Of a weight over the reference's. In float16 it is the type's limit. In bfloat16 it keeps
+  /// every weight under 1, so that the output cannot overflow unless the sum of |V| would.
+  static constexpr int kHighestExponent = 15;
+  static_assert(kHighestExponent < kHeadroom<Scalar::bfloat16>);
+  static constexpr u32 kFirstLimits =
+      __builtin_bit_cast(u32, Base::kDominance* Base::kUnit) / 0x10000 * 0x10001;
 
   /// Whether the tile can keep the reference. If so, notes what rounding does to its large weights.
   template <int kCount>
   RAPT_INLINE bool admit_largest(const float (&scores)[kCount], float to_exponent) {
-    constexpr int kHarmless = 8;
-    static_assert(Base::kDominance == 1 << kHarmless);
+    constexpr int kHarmless = 8 - kHeadroom<kType>;
+    constexpr int kHighest = kHighestExponent - kHeadroom<kType>;
+    static_assert(Base::kDominance == 1 << (kHarmless + kHeadroom<kType>));
     const float top[2] = {positive_max(scores, 0), positive_max(scores, 1)};
     const float exponent[2] = {this->exponent(top[0], 0, to_exponent),
                                this->exponent(top[1], 1, to_exponent)};
     if (!ptx::any(fmaxf(exponent[0], exponent[1]) > kHarmless)) return true;
     // Where all its scores are negative, a lane knows only a bound on them.
     const auto too_high = [&](int half) {
-      return exponent[half] > (top[half] > 0 ? kHighestExponent : kHarmless);
+      return exponent[half] > (top[half] > 0 ? kHighest : kHarmless);
     };
     if (ptx::any(too_high(0) | too_high(1))) return false;
     const auto weight = [&](int half) { return ptx::ex2(top[half] > 0 ? exponent[half] : 0); };

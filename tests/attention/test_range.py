@@ -1,0 +1,103 @@
+"""Inputs near the ends of their type's range, in each family of kernels.
+
+Multiplying by a power of two rounds nothing. So these tests scale ordinary inputs, scale the
+results back, and hold them to the ordinary call's tolerance, which no overflow of plain's widens.
+"""
+
+import math
+
+import pytest
+import torch
+from cases import FP8, FP32, Case, check, for_reference, over, random_dout, require, run
+
+from rapt import accuracy
+
+# The comments name the forward kernels that a Hopper GPU takes.
+FAMILIES = [
+    Case(b=3, sq=120),  # short
+    Case(sq=300, sk=450),  # hopper/forward
+    Case(h=1, sq=70, sk=4200),  # the same, and merge_parts
+    Case(b=3, h=8, hk=2, sq=1, sk=1500, inference=True),  # decode
+    Case(d=512, h=1, sq=70, sk=300),  # hopper/wide
+    Case(d=520, h=1, sq=70, sk=300),  # portable
+    Case(FP32, sq=130, sk=450),  # hopper/forward_float32
+    Case(FP32, d=72, sq=130, sk=450),  # portable, in two planes
+    Case(FP32, sq=130, sk=450, deterministic=True),  # portable, in three
+]
+in_each_family = over(FAMILIES)
+
+
+def check_scaled(arguments, *, q=0, v=0, dout=0):
+    """Checks a call with v and dout times 2 to these powers, and q and 1 / k times 2 to `q`."""
+    seed = random_dout(arguments) if accuracy.learned(arguments) else None
+    expected = accuracy.expect(for_reference(arguments), seed)
+    scaled = {
+        name: (arguments[name].detach() * 2.0**power).requires_grad_(seed is not None)
+        for name, power in dict(q=q, k=-q, v=v).items()
+    }
+    results = run(arguments | scaled, None if seed is None else seed * 2.0**dout)
+    powers = dict(out=v, lse=0, dq=v + dout - q, dk=v + dout + q, dv=dout)
+    require({name: x.double() / 2.0 ** powers[name] for name, x in results.items()}, expected)
+
+
+def add_to_scores(arguments, scores):
+    """Uses the first channel to add about this much to the scores of each key."""
+    q, k = (arguments[name].detach().float() for name in "qk")
+    q[..., 0] = 8
+    k[..., 0] = scores[:, None] * math.sqrt(q.shape[-1]) / 8
+    arguments["q"].detach().copy_(q)
+    arguments["k"].detach().copy_(k)
+    return arguments
+
+
+@pytest.mark.parametrize("height", [5, 12, 30])
+@in_each_family
+def test_huge_values_and_a_late_key_above_the_rest(height, case, device):
+    arguments = case.arguments(device)
+    keys = torch.arange(arguments["k"].shape[1])
+    check_scaled(add_to_scores(arguments, height * (keys == keys[-2])), v=118, dout=-20)
+
+
+@pytest.mark.parametrize(
+    "powers",
+    [
+        dict(v=-113),
+        dict(v=-113, dout=110),
+        dict(dout=110),
+        dict(dout=-110),
+        dict(q=-110),
+        dict(q=110),
+    ],
+    ids=lambda powers: ",".join(f"{name}=2^{power}" for name, power in powers.items()),
+)
+@in_each_family
+def test_inputs_far_from_one(powers, case, device):
+    check_scaled(case.arguments(device), **powers)
+
+
+@in_each_family
+def test_infinite_and_nan_sinks(case, device):
+    """A softmax over +inf or NaN is NaN, in that head alone. A sink of -inf is no sink."""
+    arguments = case.but(h=4, hk=4, sinks=True).arguments(device)
+    sinks = arguments["sinks"].detach()
+    sinks[2] = -math.inf
+    dout = None if case.inference else random_dout(arguments)
+    expected = accuracy.expect(for_reference(arguments), dout)
+    sinks[0], sinks[1] = math.inf, math.nan
+    results = run(arguments, dout)
+
+    numbers = {}
+    for name, x in results.items():
+        axis = dict(lse=1, dsinks=0).get(name, 2)
+        for head, sink in enumerate(["+inf", "NaN"]):
+            if count := int((~x.select(axis, head).isnan()).sum()):
+                numbers[f"{name} under a sink of {sink}"] = count
+        x.narrow(axis, 0, 2).copy_(expected[name].value.narrow(axis, 0, 2))
+    assert not numbers, f"so many elements are not NaN: {numbers}"
+    require(results, expected)
+
+
+@pytest.mark.parametrize(("first", "last"), [(-300, 300), (300, -300)])
+@over([Case(FP8, d=128, sq=200, sk=2048)], [dict(deterministic=True), dict(sq=1)])
+def test_fp8_scores_that_climb_or_fall(first, last, case, device):
+    check(add_to_scores(case.arguments(device), torch.linspace(first, last, case.sk)))
