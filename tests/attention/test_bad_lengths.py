@@ -168,7 +168,7 @@ def test_any_next_call_on_the_gpu_raises(operation, gpu):
         attention=lambda: rapt.attention(x, x, x),
         pack_mask=lambda: rapt.pack_mask(x > 0),
         append_kv=lambda: rapt.append_kv(*caches, x + 1, x + 1, seqlens_k=integers([0], gpu)),
-        layer_norm=lambda: rapt.layer_norm(x),
+        layer_norm=lambda: rapt.layer_norm(x, (64,)),
     )[operation]
     rapt.attention(x, x, x, seqlens_k=integers([5], gpu))
     torch.cuda.synchronize()

@@ -49,7 +49,7 @@ class Backward {
     if (choice_.dv_kernel) launch_over_keys(*choice_.dv_kernel, sides.keys, counters);
     if (choice_.dq_kernel) {
       auto params = gradient_params<BackwardParams>(*choice_.dq_kernel);
-      params.schedule = schedules.of_queries(choice_.dq_work);
+      params.schedule = schedules.of_queries(choice_.dq_work, tensors_.dq);
       call_.launch(*choice_.dq_kernel, params, choice_.dq_work.blocks);
     }
 

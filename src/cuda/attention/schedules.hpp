@@ -23,9 +23,9 @@ class Schedules {
     return batch_.sequence(0, {0, problem_.q.rows}, {0, problem_.k.rows});
   }
 
-  /// With its counter cleared, if it has one.
-  Schedule of_queries(const TiledWork& work) {
-    IndexParams index{};
+  /// With its counter cleared, if it has one. In backward, bad rows of `dq` become NaN.
+  Schedule of_queries(const TiledWork& work, const Strided& dq = {}) {
+    IndexParams index{.gradients = {{dq, problem_.heads, problem_.head_dim}}};
     Schedule schedule = place(work, index.queries);
     if (work.claims) schedule.claimed = index.claimed = call_.take<int>(1);
     if (work.is_indexed()) launch(index, 1);

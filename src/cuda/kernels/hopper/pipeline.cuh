@@ -117,8 +117,8 @@ RAPT_INLINE void publish_item(const Slot& slot, int steps) {
 template <class ItemRing, class Load>
 RAPT_INLINE void publish_items(ItemRing& items, const Schedule& schedule, bool claims_first,
                                Load load) {
-  const u32 given = claims_first ? 0 : gridDim.x;
-  u32 index = claims_first ? claim_item(schedule, 0) : blockIdx.x;
+  const u32 given = claims_first ? 0 : preassigned_items(schedule);
+  u32 index = blockIdx.x < given ? blockIdx.x : claim_item(schedule, given);
 #pragma unroll 1
   while (true) {
     const Slot slot = items.next_empty();

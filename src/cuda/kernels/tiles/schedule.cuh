@@ -61,6 +61,13 @@ RAPT_INLINE u32 claim_item(const Schedule& schedule, u32 first) {
   return ptx::uniform(index);
 }
 
+/// How many blocks of a persistent grid start with the item of their own number, which spares them
+/// the wait for the counter. The last quarter claim even their first: if other work holds some
+/// multiprocessors, those blocks start only when the rest end, and must find nothing left to do.
+RAPT_INLINE u32 preassigned_items(const Schedule& schedule) {
+  return schedule.claimed != nullptr ? gridDim.x - gridDim.x / 4 : gridDim.x;
+}
+
 constexpr Range tile_range(int tile, int side) { return {tile * side, (tile + 1) * side}; }
 
 /// What a rectangle of scores needs.

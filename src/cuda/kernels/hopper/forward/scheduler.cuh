@@ -17,12 +17,16 @@ class Scheduler {
 
   RAPT_INLINE void run() {
     const Schedule& schedule = params_.schedule;
+    // The counter of a sorted tail is not cleared until the first items are under way.
+    const bool sorted = kScores.mask && params_.tail.sorted();
+    const u32 preassigned = sorted ? gridDim.x : preassigned_items(schedule);
     u32 index = blockIdx.x;
     // Unless it takes a look at global memory, the first item is found without waiting.
     if (kScores.mask || kConfig.fp8_kv || kConfig.reads_lengths || schedule.table != nullptr ||
-        params_.scores.sinks.present) {
+        params_.scores.sinks.present || index >= preassigned) {
       follow_previous_kernel(params_);
     }
+    if (index >= preassigned) index = claim_item(schedule, preassigned);
 #pragma unroll 1
     while (true) {
       const Slot slot = shared_.item_ring.peek();
@@ -44,8 +48,8 @@ class Scheduler {
         ptx::bar_sync(kLeadBarrier, 2 * ptx::kWarpThreads);
       }
       // The pass that sorts the tail and clears the counter has been running beside the first item.
-      if (kScores.mask && params_.tail.sorted()) ptx::follow_previous_kernel();
-      index = schedule.claimed != nullptr ? claim_item(schedule, gridDim.x) : index + gridDim.x;
+      if (sorted) ptx::follow_previous_kernel();
+      index = schedule.claimed != nullptr ? claim_item(schedule, preassigned) : index + gridDim.x;
     }
   }
 
