@@ -19,7 +19,8 @@ inline constexpr TileShape kVOperand = kConfig.v_operand();
 inline constexpr TileShape kBiasTile = kConfig.bias_tile();
 inline constexpr bool kTiledBias = kBiasTile.bytes() > 0;
 inline constexpr bool kFp8 = kConfig.fp8_products();
-inline constexpr Scalar kOutType = kFp8 ? Scalar::bfloat16 : kScores.type;
+// Without the cast, NVRTC 12.4 and 12.6 take the two arms for different types.
+inline constexpr Scalar kOutType = kFp8 ? Scalar::bfloat16 : Scalar{kScores.type};
 
 // The first warp of the block drives TMA, and leaves V to the second if there are many boxes to
 // load. Where TMA will not do, the first three gather every tile together.
