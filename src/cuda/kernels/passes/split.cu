@@ -58,6 +58,27 @@ RAPT_INLINE void store_row(const SplitParams& params, u64 row, const float (&val
   }
 }
 
+RAPT_INLINE float largest_in(const float (&values)[kCount]) {
+  float largest = 0;
+#pragma unroll
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  return across_lanes(largest, [](float a, float b) { return fmaxf(a, b); });
+}
+
+/// Once scaled, an element under this loses bits.
+constexpr float kSmall = 0.25F;
+
+/// One bit for each of the lane's columns that is not small in `row`. None unless it is `wanted`.
+RAPT_INLINE u32 columns_not_small(const SplitParams& params, u64 row, bool wanted) {
+  float values[kCount] = {};
+  if (wanted) load_row(params, row, values);
+  const Unit unit = Unit::of(largest_in(values));
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) bits |= fabsf(values[i] * unit.to_planes) < kSmall ? 0 : 1U << i;
+  return bits;
+}
+
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
@@ -78,12 +99,11 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
     // One bit for each of the lane's columns.
     u32 not_small = 0;
     u32 not_zero = 0;
+    bool only_first = true;  // The other rows are zeros.
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      float largest = 0;
-#pragma unroll
-      for (const float value : values[row]) largest = fmaxf(largest, fabsf(value));
-      largest = across_lanes(largest, [](float a, float b) { return fmaxf(a, b); });
+      const float largest = largest_in(values[row]);
+      if (row > 0) only_first &= largest == 0;
       const Unit unit = Unit::of(largest);
 
       int large = 0;
@@ -91,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
       for (int i = 0; i < kCount; ++i) {
         const float size = fabsf(values[row][i] *= unit.to_planes);
         large += size < 64 ? 0 : 1;
-        not_small |= size < 0.25F ? 0 : 1U << i;
+        not_small |= size < kSmall ? 0 : 1U << i;
         not_zero |= size > 0 ? 1U << i : 0;
       }
       large = across_lanes(large, [](int a, int b) { return a + b; });
@@ -102,7 +122,13 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
       store_row(params, first + row, values[row]);
       if (ptx::lane() % kLanes == 0) params.units[first + row] = unit.value;
     }
-    too_wide |= (not_zero & ~not_small) != 0;
+    u32 small = not_zero & ~not_small;
+    // In the last row before padding, one element is often small by chance. So the row before it
+    // has a say too.
+    if (ptx::any(small != 0 && only_first)) {
+      small &= ~columns_not_small(params, first - 1, only_first && first > 0 && first < rows);
+    }
+    too_wide |= small != 0;
   }
   if (too_wide && params.too_wide != nullptr) *params.too_wide = 1;
 }
