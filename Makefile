@@ -12,15 +12,16 @@ TOOL = PATH="$(dir $(INTERPRETER)):$$PATH"
 CONFIGURE = $(TOOL) cmake -B $(BUILD) -G Ninja --log-level WARNING \
 	-DRAPT_PYTHON=ON -DPython_EXECUTABLE=$(INTERPRETER)
 
-in_venv = $(if $(ENVIRONMENT),$(shell find $(CURDIR)/.venv -name $(1) -print -quit))
+in_venv = $(if $(ENVIRONMENT),$(shell find $(CURDIR)/.venv/$(1) -name $(2) -print -quit))
+OLDER_NVRTCS = $(if $(ENVIRONMENT),.venv/nvrtc-oldest/installed .venv/nvrtc-blackwell/installed)
 # C++ programs do not look for NVRTC among Python's packages.
-WITH_NVRTC = RAPT_NVRTC=$${RAPT_NVRTC:-$(call in_venv,libnvrtc.so.13)}
+WITH_NVRTC = RAPT_NVRTC=$${RAPT_NVRTC:-$(call in_venv,lib,libnvrtc.so.13)}
 
 SOURCES = $(shell find .ci examples include programs python src tests \
 	-name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 DEBIAN_PACKAGES = libcli11-dev libgmock-dev libgtest-dev
 
-.PHONY: run test lint check-install check-sanitizers extension everything test-libraries
+.PHONY: run test lint compare check-install check-sanitizers extension everything test-libraries
 
 run: extension
 	$(PYTHON) examples/train_gpt.py $(ARGS)
@@ -48,6 +49,10 @@ lint: everything
 		-x c++ -std=c++20 --target=nvptx64 -D__CUDA_ARCH__=900 -Wno-assume -I$(CURDIR)/src \
 		-include .ci/nvrtc_builtins.hpp
 
+compare: $(ENVIRONMENT) test-libraries
+	$(if $(BASE),,$(error Name the commit to compare with: make compare BASE=commit))
+	$(TOOL) $(PYTHON) -m tools.compare $(BASE) $(NEW) --jobs $(JOBS) --folder $(BUILD)/compare $(ARGS)
+
 check-install: $(ENVIRONMENT)
 	$(TOOL) .ci/check-install
 
@@ -58,9 +63,10 @@ extension: $(ENVIRONMENT)
 	$(CONFIGURE)
 	$(TOOL) cmake --build $(BUILD) --target _core
 
-everything: $(ENVIRONMENT) $(ENVIRONMENT:%=.venv/cuda12/installed) test-libraries
+everything: $(ENVIRONMENT) $(OLDER_NVRTCS) test-libraries
 	$(CONFIGURE) -DRAPT_PROGRAMS=ON -DRAPT_TESTS=ON \
-		-DRAPT_SECOND_NVRTC=$(call in_venv,libnvrtc.so.12)
+		-DRAPT_SECOND_NVRTC=$(call in_venv,nvrtc-oldest,libnvrtc.so.12) \
+		-DRAPT_BLACKWELL_NVRTC=$(call in_venv,nvrtc-blackwell,libnvrtc.so.12)
 	$(TOOL) cmake --build $(BUILD) --parallel $(JOBS)
 
 test-libraries:
@@ -74,7 +80,7 @@ test-libraries:
 	.venv/bin/uv pip install --python .venv --requirements pyproject.toml --group dev
 	touch $@
 
-# Kept out of site-packages, where PyTorch would load it in place of its own.
-.venv/cuda12/installed: .venv/installed
-	.venv/bin/uv pip install --python .venv --target $(@D) --group cuda12
+# Kept out of site-packages, where PyTorch would load them in place of its own.
+.venv/nvrtc-%/installed: .venv/installed
+	.venv/bin/uv pip install --python .venv --target $(@D) --group nvrtc-$*
 	touch $@

@@ -1,3 +1,4 @@
+# tools/compare builds this folder against other commits too, so the library is rapt_SOURCE_DIR.
 set(root ${rapt_SOURCE_DIR}/src)
 set(script ${CMAKE_CURRENT_SOURCE_DIR}/kernel_parameters.cmake)
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/kernel_parameters.inc)
@@ -9,6 +10,7 @@ add_custom_command(
   VERBATIM)
 add_library(kernel_parameters STATIC kernel_parameters.cpp ${generated})
 target_include_directories(kernel_parameters SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(kernel_parameters PRIVATE ${rapt_SOURCE_DIR})
 target_compile_options(kernel_parameters PRIVATE -Wno-missing-braces)
 target_link_libraries(kernel_parameters PRIVATE rapt_internal fake_driver)
 
@@ -18,6 +20,9 @@ target_compile_options(random_calls PRIVATE $<TARGET_PROPERTY:rapt_internal,INTE
 target_compile_definitions(random_calls PRIVATE FAKE_NVRTC="$<TARGET_FILE:fake_nvrtc>")
 target_link_libraries(random_calls PUBLIC rapt fake_driver PRIVATE kernel_parameters)
 add_dependencies(random_calls fake_nvrtc)
+
+add_executable(record_calls record_calls.cpp)
+target_link_libraries(record_calls PRIVATE random_calls)
 
 rapt_add_test(random_calls_test random_calls_test.cpp launch_order_test.cpp status_test.cpp)
 target_link_libraries(random_calls_test PRIVATE random_calls)

@@ -198,7 +198,8 @@ rapt::Buffer Draw::buffer(const std::string& name, std::size_t bytes) {
 void Draw::call(const std::string& operation, std::size_t workspace_bytes,
                 const std::function<void(const rapt::Context&)>& body) {
   const auto lasting = std::ssize(ranges_);
-  rapt::Context context{.workspace = buffer("workspace", workspace_bytes), .threads = 1};
+  rapt::Context context{.workspace = buffer("workspace", workspace_bytes),
+                        .threads = on_cpu() ? pick<int>({1, 1, 3}) : 0};
   std::int32_t* const status = rapt::status_word(device_);
   ranges_.push_back({"status", reinterpret_cast<std::uintptr_t>(status), sizeof(*status), true});
   if (!one_in(4)) context.status = status;

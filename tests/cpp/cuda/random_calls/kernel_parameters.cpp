@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "../runtime/fake_driver.hpp"
-#include "cuda/kernels/tensor_map.hpp"
+#include "tests/cpp/cuda/random_calls/library_types.hpp"
 
 namespace random_calls {
 namespace {
@@ -42,7 +42,7 @@ struct Ones {
       return std::bit_cast<T>(bytes);
     }
   }
-  constexpr operator rapt::cuda::TensorMap() const { return {{kStartsMap}}; }
+  constexpr operator TensorMap() const { return {{kStartsMap}}; }
 };
 
 template <class T, std::size_t... kIndex>
@@ -118,15 +118,9 @@ namespace random_calls {
 
 Words read_parameter(const std::string& source, std::span<const std::uint32_t> configuration,
                      const void* parameter) {
-  // This kernel's configuration chooses the type.
-  using rapt::cuda::hopper::WideConfig;
-  if (source == WideConfig::kSource) {
-    WideConfig config;
-    std::memcpy(static_cast<void*>(&config), configuration.data(), sizeof(config));
-    return config.result == WideConfig::Result::out
-               ? read_as<rapt::cuda::ForwardParams>(parameter)
-               : read_as<rapt::cuda::BackwardParams>(parameter);
-  }
+  Words words;
+  const auto read = [&]<class Params>() { words = read_as<Params>(parameter); };
+  if (with_configured_type(source, configuration, read)) return words;
   if (readers().empty()) add_readers();
   const auto reader = readers().find(source);
   if (reader == readers().end()) {

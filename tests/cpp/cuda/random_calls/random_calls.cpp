@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <sstream>
-#include <stdexcept>
 
 #include "draw.hpp"
 #include "kernel_parameters.hpp"
@@ -37,8 +36,8 @@ void run(std::uint64_t seed, rapt::Device device, const std::function<void(const
       draw_attention(draw);
     }
   } catch (const rapt::Error& error) {
-    throw std::runtime_error("seed " + std::to_string(seed) + ": " + draw.problem() +
-                             "was refused: " + error.what());
+    throw Refusal("seed " + std::to_string(seed) + ": " + draw.problem() +
+                  "was refused: " + error.what());
   }
 }
 

@@ -10,7 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <span>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -47,10 +47,13 @@ struct Call {
   [[nodiscard]] const Range* range_of(std::uint64_t word) const;
 };
 
+/// Every problem is valid, so this is a fault of the library's. The message describes the problem.
+struct Refusal : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 /// Draws one problem and runs its calls, such as `pack_mask`, forward and backward. `visit` sees
 /// each one as it returns. The seed and the kind of device alone decide the problem.
-///
-/// Every problem is valid. If the library refuses one, the exception's message describes it.
 void run(std::uint64_t seed, rapt::Device device, const std::function<void(const Call&)>& visit);
 
 /// A launch on one line, with each address written as a range's name and an offset.

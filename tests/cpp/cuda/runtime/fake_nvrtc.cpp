@@ -1,5 +1,6 @@
 // A stand-in for libnvrtc.so that compiles nothing. Its image names the kernel's source file and
-// configuration, which the stand-in driver then records with each launch.
+// configuration, which the stand-in driver then records with each launch. Its log lists the
+// options.
 #include <nvrtc.h>
 
 #include <algorithm>
@@ -18,9 +19,12 @@ std::string_view between(std::string_view text, std::string_view before, std::st
   return text.substr(0, text.find(after));
 }
 
-const std::string& image_of(nvrtcProgram program) {
-  return *reinterpret_cast<std::string*>(program);
-}
+struct Program {
+  std::string image;
+  std::string log{};
+};
+
+Program& unwrap(nvrtcProgram program) { return *reinterpret_cast<Program*>(program); }
 
 template <class T, class U>
 nvrtcResult answer(T* result, U value) {
@@ -52,32 +56,34 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* text, const ch
   std::ranges::replace_if(
       words, [](char letter) { return letter == 'U' || letter == ','; }, ' ');
   const std::string source(between(text, "#include \"", "\""));
-  auto* image = new std::string(fake::kImageHeader + source + " " + words);
-  return answer(program, reinterpret_cast<nvrtcProgram>(image));
+  auto* made = new Program{fake::kImageHeader + source + " " + words};
+  return answer(program, reinterpret_cast<nvrtcProgram>(made));
 }
 
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
-  delete &image_of(*program);
+  delete &unwrap(*program);
   return answer(program, nullptr);
 }
 
-nvrtcResult nvrtcCompileProgram(nvrtcProgram /*program*/, int /*count*/,
-                                const char* const* /*options*/) {
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
+  for (int i = 0; i < count; ++i) unwrap(program).log.append(options[i]).append("\n");
   return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram /*program*/, size_t* size) {
-  return answer(size, 1);
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* size) {
+  return answer(size, unwrap(program).log.size() + 1);
 }
 
-nvrtcResult nvrtcGetProgramLog(nvrtcProgram /*program*/, char* log) { return answer(log, '\0'); }
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* log) {
+  return answer(std::ranges::copy(unwrap(program).log, log).out, '\0');
+}
 
 nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) {
-  return answer(size, image_of(program).size());
+  return answer(size, unwrap(program).image.size());
 }
 
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* image) {
-  std::ranges::copy(image_of(program), image);
+  std::ranges::copy(unwrap(program).image, image);
   return NVRTC_SUCCESS;
 }
 
