@@ -27,8 +27,7 @@ class Launcher {
     const RowTiling& tiling = plan_.main.tiling;
     if (tiling.cluster > 1 && tiling.depth > 0) {
       const int resident = resident_clusters(device_, spec_of(plan_.main), tiling.cluster);
-      const int groups = groups_of(plan_.main, rule_, resident);
-      plan_.groups = plan_.main.sums_columns() ? lesser(plan_.groups, groups) : groups;
+      share_rows(plan_, rule_, resident);
     }
   }
 
@@ -45,7 +44,8 @@ class Launcher {
                       .segments = plan_.segments,
                       .summaries = workspace};
 
-    ColumnSumsParams sums{.jobs = {}, .groups = plan_.groups, .width = rule_.width};
+    ColumnSumsParams sums{
+        .jobs = {}, .groups = static_cast<int>(plan_.groups.blocks()), .width = rule_.width};
     int jobs = 0;
     const auto add_job = [&](const RowTensor& gradient) {
       auto* rows =
@@ -58,7 +58,7 @@ class Launcher {
     if (plan_.main.bias_gradient) params.bias_sums = add_job(gradients.bias);
 
     if (plan_.summarise) launch(call, *plan_.summarise, params, rule_.rows);
-    launch(call, plan_.main, params, plan_.groups);
+    launch(call, plan_.main, params, plan_.groups.blocks());
     if (jobs > 0) {
       const int blocks = jobs * ceil_div(rule_.width, ColumnSumsConfig::kColumns);
       call.launch(kColumnSums, sums, blocks);

@@ -17,7 +17,7 @@ using few_keys::BiasSums;
 Strided take_bias_sums(Call& call, const Problem& problem, const BackwardPass& pass) {
   if (pass.kernel.bias_sums == BiasSums::none) return {};
   if (pass.kernel.bias_sums == BiasSums::in_registers) {
-    return {call.take<float>(i64{pass.blocks} * problem.q.rows * problem.k.rows)};
+    return {call.take<float>(i64{pass.shares.blocks()} * problem.q.rows * problem.k.rows)};
   }
   const auto& first = problem.bias[0];
   Shape shape = problem.bias.at(first && first->gradient ? 0 : 1).value_or(BiasSpec{}).shape;
@@ -37,7 +37,7 @@ void finish_bias_gradient(Call& call, const Problem& problem, const BackwardPass
     return;
   }
   sum_parts(call, {.parts = sums.at<float>(0),
-                   .count = static_cast<int>(pass.blocks / shape.matrices()),
+                   .count = static_cast<int>(pass.shares.blocks() / shape.matrices()),
                    .part_stride = shape.elements(),
                    .element_stride = 1,
                    .sum = gradient,
@@ -51,6 +51,7 @@ Params common_params(Call& call, const Problem& problem, const ShortChoice& choi
   inputs.bind(pass.kernel, params);
   params.schedule = pass.schedule;
   params.schedule.shape = Schedules(call, problem, operands).common_sequence();
+  params.shares = pass.shares;
   params.early_blocks = pass.early_blocks;
   params.batch = operands.batch;
   params.limits = choice.only.value_or(LengthLimits{});
@@ -67,7 +68,7 @@ LengthLimits run_short_forward(Call& call, const Problem& problem, const ShortCh
   auto params =
       common_params<few_keys::ForwardParams>(call, problem, choice, pass, operands, inputs);
   params.results = choice.saves ? results : RowResults{.out = results.out, .lse = results.lse};
-  call.launch(pass.kernel, params, pass.blocks);
+  call.launch(pass.kernel, params, pass.shares.blocks());
   return params.limits;
 }
 
@@ -98,7 +99,7 @@ LengthLimits run_short_backward(Call& call, const Problem& problem, const ShortC
     map_source(call, params.dv, kernel.value_dim, kernel.v_tile());
   }
   params.bias_sums = take_bias_sums(call, problem, pass);
-  call.launch(kernel, params, pass.blocks);
+  call.launch(kernel, params, pass.shares.blocks());
   if (kernel.split) {
     call.launch(choice.sum_splits,
                 few_keys::SumSplitsParams{{params.dk_parts, params.dv_parts}, splits},

@@ -253,6 +253,12 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
   if (line.jobs * (line.tiles + kJobOverhead) > std::numeric_limits<int>::max() / 2) return {};
   const int blocks = blocks_per_sm(problem, *kernel, line, members, limits);
   division.teams = teams_for(members, i64{blocks} * limits.multiprocessors);
+  // If other work holds some multiprocessors, their blocks run after all the rest. Halving long
+  // shares halves that delay, and with a job for each team it cuts few more jobs.
+  constexpr int kLongShare = 64;
+  if (line.jobs > division.teams && line.jobs * line.tiles >= i64{kLongShare} * division.teams) {
+    division.teams = teams_for(members, i64{2} * blocks * limits.multiprocessors);
+  }
   if (problem.deterministic) {
     divide_by_own_length(division, line, kernel->keys());
   } else if (problem.ragged() || !divide_along_jobs(division, line)) {

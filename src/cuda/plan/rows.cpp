@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/check.hpp"
+#include "cuda/plan/static_schedule.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -194,8 +195,7 @@ RowsPlan lay_out(const RowsConfig& config, const RowRule& rule, const DeviceLimi
     plan.main.pass = RowPass::finish;
     plan.summary_bytes = rule.rows * segments * RowsConfig::kSummaryBytes;
   }
-  plan.groups = groups_of(config, rule, limits.multiprocessors * tiling.blocks / plan.segments);
-  if (config.sums_columns()) plan.sum_bytes = sizeof(float) * plan.groups * rule.width;
+  share_rows(plan, rule, limits.multiprocessors * tiling.blocks / plan.segments);
   return plan;
 }
 
@@ -236,17 +236,23 @@ RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceL
   return lay_out(config, problem.rule, limits);
 }
 
-int groups_of(const RowsConfig& config, const RowRule& rule, int resident) {
+void share_rows(RowsPlan& plan, const RowRule& rule, int resident) {
+  const RowsConfig& config = plan.main;
   const int teams = config.tiling.teams;
-  const i64 one_row_each = ceil_div(rule.rows, teams);
-  if (config.tiling.depth == 0) return static_cast<int>(one_row_each);
-  // A team's rows are `groups * teams` apart, and must all have the same phase.
+  const i64 items = ceil_div(rule.rows, teams);
+  plan.groups = StaticSchedule::even(items, items);
+  if (config.tiling.depth == 0) return;
+  // All the rows of a team must have the same phase.
   const int columns = config.keeps_columns() ? config.packet_columns() : 1;
-  const int multiple = columns / static_cast<int>(std::gcd(i64{teams} * rule.width, columns));
+  const int period = columns / static_cast<int>(std::gcd(i64{teams} * rule.width, columns));
   // Whole waves of groups keep the GPU full, but each group costs a row of sums.
-  const int groups = config.sums_columns() ? greater(resident / multiple, 1) * multiple
-                                           : std::lcm(greater(resident, 1), multiple);
-  return static_cast<int>(lesser<i64>(one_row_each, groups));
+  const int groups = config.sums_columns() ? greater(resident / period, 1) * period
+                                           : std::lcm(greater(resident, 1), period);
+  // One multiprocessor that other work holds can take the place of a whole large cluster away.
+  const int whole = config.tiling.cluster > 4 ? resident / 2 : resident * 3 / 4;
+  plan.groups = tapered_schedule(items, resident, whole, period)
+                    .value_or(StaticSchedule::even(items, groups));
+  if (config.sums_columns()) plan.sum_bytes = sizeof(float) * plan.groups.blocks() * rule.width;
 }
 
 RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperands& operands) {
@@ -278,8 +284,8 @@ std::string describe(const RowsPlan& plan) {
     text << " to a row, " << tiling.teams << " to a block";
   }
   if (tiling.depth > 0) {
-    text << "; " << plan.groups * plan.segments << " blocks stay and fetch " << tiling.depth
-         << " ahead";
+    text << "; " << plan.groups.blocks() * plan.segments << " blocks stay and fetch "
+         << tiling.depth << " ahead";
   }
   if (plan.main.mask_order) text << "; rows that share a mask run together";
   return text.str();

@@ -17,8 +17,8 @@ enum class Direction : u8 { forward, backward };
 struct RowsPlan {
   std::optional<RowsConfig> summarise;  ///< Runs first, for rows that take two passes.
   RowsConfig main;
-  int segments = 1;  ///< Blocks on one row.
-  int groups = 0;    ///< Of the main launch.
+  int segments = 1;       ///< Blocks on one row.
+  StaticSchedule groups;  ///< Of the main launch.
 
   // The workspace holds the summaries, and then the sums for each parameter that has a gradient.
   std::size_t summary_bytes = 0;
@@ -31,8 +31,8 @@ struct RowsPlan {
 
 RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceLimits& limits);
 
-/// The groups to launch, if the GPU holds `resident` of them at once.
-int groups_of(const RowsConfig& config, const RowRule& rule, int resident);
+/// Shares the rows among groups, of which the GPU holds `resident` at once.
+void share_rows(RowsPlan& plan, const RowRule& rule, int resident);
 
 /// `config`, adapted to where these tensors lie.
 RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperands& operands);

@@ -11,6 +11,7 @@
 #include "cuda/plan/grid.hpp"
 #include "cuda/plan/hopper.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
+#include "cuda/plan/static_schedule.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -180,8 +181,10 @@ ShortPass<Config> divide(const Config& config, const Problem& problem, const Dev
   const int steps = countable(i64{ceil_div(problem.q.rows, kSlabRows)} * problem.heads / heads);
   const int resident = limits.multiprocessors * config.blocks_per_sm;
   int splits = 1;
-  i64 blocks = whole_periods(problem.ragged() ? heads : bias_period(problem), resident);
-  if (!problem.ragged() && !config.has_resident_bias()) {
+  const bool has_period = problem.ragged() || config.has_resident_bias();
+  const i64 period = !has_period ? 1 : problem.ragged() ? heads : bias_period(problem);
+  i64 blocks = whole_periods(period, resident);
+  if (!has_period) {
     blocks = waves_of(config, all_heads * steps / resident) * resident;
     // Backward's partial sums are written and read again in fp32, by a launch of their own.
     splits = best_splits(all_heads, steps, resident, Config::kBackward ? 6 : 1);
@@ -191,6 +194,12 @@ ShortPass<Config> divide(const Config& config, const Problem& problem, const Dev
                         static_cast<int>(std::min<i64>(blocks / all_heads, steps / kFewestSteps)));
     }
   }
+  const int items = countable(all_heads * splits);
+  auto shares = StaticSchedule::even(items, countable(blocks));
+  // With more waves than this, the last is a small part of the whole anyway.
+  if (blocks <= 2 * i64{resident}) {
+    shares = tapered_schedule(items, resident, resident * 3 / 4, period).value_or(shares);
+  }
   // Neighbouring blocks take the heads of the same rows, which usually lie side by side.
   return {.kernel = config,
           .schedule = {.sequences = problem.sequences(),
@@ -198,7 +207,7 @@ ShortPass<Config> divide(const Config& config, const Problem& problem, const Dev
                        .heads = heads,
                        .tiles = splits,
                        .together = heads},
-          .blocks = std::min(countable(all_heads * splits), countable(blocks)),
+          .shares = shares,
           .early_blocks = problem.ragged() ? 0 : resident};
 }
 
@@ -300,7 +309,7 @@ void list_kernels(const ShortChoice& choice, std::vector<KernelSpec>& specs) {
 
 void describe_short(std::ostream& text, const ShortChoice& choice) {
   const auto describe = [&]<class Config>(const char* name, const ShortPass<Config>& pass) {
-    describe_kernel(text, name, std::variant<Config>(pass.kernel), pass.blocks);
+    describe_kernel(text, name, std::variant<Config>(pass.kernel), pass.shares.blocks());
     if (choice.only) {
       text << "; for the sequences of up to " << choice.only->queries << " queries whose keys fit";
     }

@@ -18,7 +18,7 @@ template <class Config>
 struct ShortPass {
   Config kernel;
   Schedule schedule;  ///< Without its pointers.
-  int blocks = 0;
+  StaticSchedule shares;
   int early_blocks = 0;  ///< As in the kernel's parameters.
 };
 

@@ -42,11 +42,19 @@ void expect_sound(const RowsPlan& plan, const RowRule& rule, const DeviceLimits&
   ASSERT_EQ(plan.summarise.has_value(), plan.segments > tiling.cluster);
   ASSERT_TRUE(plan.segments == 1 || (tiling.lanes > 32 && tiling.teams == 1));
 
-  const i64 step = i64{plan.groups} * tiling.teams;
-  ASSERT_TRUE(step >= rule.rows || (tiling.depth > 0 && step > 0));
-  if (config.keeps_columns() && step < rule.rows) {
-    ASSERT_EQ(step * rule.width % columns, 0) << "a team must meet a single phase";
+  const StaticSchedule& groups = plan.groups;
+  i64 items = 0;
+  for (u32 group = 0; group < groups.blocks(); ++group) {
+    const i64 first = groups.first(group);
+    const i64 own = ceil_div(groups.end(group) - first, groups.stride(group));
+    ASSERT_TRUE(own == 1 || (tiling.depth > 0 && own > 1));
+    if (config.keeps_columns() && own > 1) {
+      ASSERT_EQ(i64{groups.stride(group)} * tiling.teams * rule.width % columns, 0)
+          << "a team must meet a single phase";
+    }
+    items += own;
   }
+  ASSERT_EQ(items, ceil_div(rule.rows, tiling.teams));
   ASSERT_TRUE(!config.sums_columns() || tiling.depth > 0);
 }
 

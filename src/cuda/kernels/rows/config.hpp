@@ -1,6 +1,7 @@
 // What the host tells the row kernels: at compile time, and with each launch.
 #pragma once
 
+#include "cuda/kernels/static_schedule.hpp"
 #include "rules/rows.hpp"
 
 namespace rapt::cuda {
@@ -102,7 +103,7 @@ struct RowsParams {
   RowRule rule;
   RowOperands operands;
   RowMap order;
-  int groups = 0;
+  StaticSchedule groups;  ///< Its blocks are groups, and an item is a row for each of their teams.
   int segments = 1;
   void* summaries = nullptr;     ///< (rows, segments), for a row in two passes.
   float* weight_sums = nullptr;  ///< (groups, width): each group's share of the gradient.

@@ -38,6 +38,7 @@ struct Seat {
   int team;
   int segment;
   int group;
+  i64 first_item;
 
   RAPT_INLINE explicit Seat(const RowsParams& params) {
     const u32 segments = kConfig.pass == RowPass::whole ? kCluster : params.segments;
@@ -45,10 +46,11 @@ struct Seat {
     team = kTeams == 1 ? 0 : static_cast<int>(threadIdx.x / kLanes);
     segment = static_cast<int>(blockIdx.x % segments);
     group = static_cast<int>(blockIdx.x / segments);
+    first_item = kDepth > 0 ? params.groups.first(group) : group;
   }
 
   /// The rows are numbered in the order in which they are taken. This is the block's first.
-  [[nodiscard]] RAPT_INLINE i64 first_turn() const { return static_cast<i64>(group) * kTeams; }
+  [[nodiscard]] RAPT_INLINE i64 first_turn() const { return first_item * kTeams; }
 };
 
 /// The row that is taken at `turn`. A second pass runs backwards, to meet what L2 still holds.

@@ -93,18 +93,22 @@ RAPT_INLINE void for_each_row(const RowsParams& params, const Seat& seat, Body b
     const Frame frame(params, seat, seat.first_turn());
     body(frame, Stage(0).read(params.operands, frame));
   } else {
-    const i64 step = static_cast<i64>(params.groups) * kTeams;
+    const i64 step = i64{params.groups.stride(seat.group)} * kTeams;
+    const i64 end = params.groups.end(seat.group) * kTeams;
+    const auto ahead = [&](i64 turn) {
+      return Frame(params, seat, turn < end ? turn : params.rule.rows);
+    };
 #pragma unroll 1
     for (int stage = 0; stage < kDepth; ++stage) {
-      Stage(stage).fetch(params.operands, Frame(params, seat, seat.first_turn() + stage * step));
+      Stage(stage).fetch(params.operands, ahead(seat.first_turn() + stage * step));
     }
     int stage = 0;
 #pragma unroll 1
-    for (i64 turn = seat.first_turn(); turn < params.rule.rows; turn += step) {
+    for (i64 turn = seat.first_turn(); turn < end; turn += step) {
       const Frame frame(params, seat, turn);
       ptx::cp_async_wait<kDepth - 1>();
       const RowInputs inputs = Stage(stage).read(params.operands, frame);
-      Stage(stage).fetch(params.operands, Frame(params, seat, turn + kDepth * step));
+      Stage(stage).fetch(params.operands, ahead(turn + kDepth * step));
       stage = stage + 1 == kDepth ? 0 : stage + 1;
       body(frame, inputs);
     }

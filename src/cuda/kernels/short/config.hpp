@@ -5,6 +5,7 @@
 
 #include "cuda/kernels/hopper/config.hpp"
 #include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/static_schedule.hpp"
 
 namespace rapt::cuda::few_keys {
 
@@ -151,6 +152,7 @@ struct Params : ProductParams {
   /// Its tiles are the splits, and in backward its heads are the key heads. In a ragged batch there
   /// are no splits, and the blocks are a multiple of the heads.
   Schedule schedule;
+  StaticSchedule shares;
   BatchLayout batch;
   LengthLimits limits;   ///< Of the sequences to take from a ragged batch.
   u32 early_blocks = 0;  ///< These may start before the kernel ahead has ended.

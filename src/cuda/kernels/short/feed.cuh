@@ -74,7 +74,7 @@ class Feed {
     if constexpr (kConfig.ragged) {
       ptx::follow_previous_kernel();
       const u32 heads = params.schedule.heads;
-      const bool any = find_run(params.batch, blockIdx.x / heads, gridDim.x / heads, run());
+      const bool any = find_run(params.batch, params.shares, heads, run());
       if (!any && threadIdx.x == 0) run() = {};
       __syncwarp();
     } else if (params.scores.sinks.present) {
@@ -197,9 +197,11 @@ class Feed {
   RAPT_INLINE void look_up(u32 number, u32 count) const {
     const u32 lane = ptx::lane_here();
     if constexpr (!kConfig.ragged) {
-      const u64 index = blockIdx.x + u64{number + lane} * gridDim.x;
+      const StaticSchedule& shares = params_.shares;
+      const i64 index = shares.first(blockIdx.x) + i64{number + lane} * shares.stride(blockIdx.x);
       WorkItem first{params_.schedule.shape};
-      const bool exists = find_item(params_.schedule, lesser<u64>(index, ~0U), first);
+      const bool exists =
+          find_item(params_.schedule, index < shares.end(blockIdx.x) ? index : ~0U, first);
       if (lane < count) complete(item(number + lane), first, exists);
     } else {
       Range left = run();

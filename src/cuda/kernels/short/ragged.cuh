@@ -5,28 +5,35 @@
 // looks at all the offsets, as that pass does too, and if any is wrong then no sequence is short.
 #pragma once
 
+#include "cuda/kernels/static_schedule.hpp"
 #include "cuda/kernels/tiles/offsets.cuh"
 
 namespace rapt::cuda {
 
-/// Cuts the batch into `shares` runs of sequences with about as many rows, and leaves one of them
-/// in `run`, which is in shared memory. Returns false if there are no short sequences. The whole
-/// block calls it.
-RAPT_INLINE bool find_run(const BatchLayout& layout, u32 share, u32 shares, Range& run) {
+/// Cuts the batch into runs of sequences, one for every `heads` blocks, whose rows are in
+/// proportion to those blocks' share. Leaves this block's in `run`, which is in shared memory.
+/// Returns false if there are no short sequences. The whole block calls it.
+RAPT_INLINE bool find_run(const BatchLayout& layout, const StaticSchedule& schedule, u32 heads,
+                          Range& run) {
+  const u32 first_block = blockIdx.x / heads * heads;
+  const u32 begin = schedule.shares_before(first_block);
+  const u32 end = schedule.shares_before(first_block + heads);
+  const u32 shares = schedule.shares_before(gridDim.x);
+  const bool one_each = gridDim.x / heads >= static_cast<u32>(layout.sequences);
   constexpr u64 kSequenceCost = 32;  // In rows.
   const Starts first = Starts::of(layout, 0);
   const auto cost_before = [&](int index, Starts starts) {
     const u64 rows = static_cast<u64>(starts.q) - first.q + starts.k - first.k;
-    return (shares < static_cast<u32>(layout.sequences) ? rows : 0) + kSequenceCost * index;
+    return (one_each ? 0 : rows) + kSequenceCost * index;
   };
   const u64 total = cost_before(layout.sequences, Starts::of(layout, layout.sequences));
-  if (threadIdx.x == 0 && share == shares - 1) run.end = layout.sequences;
+  if (threadIdx.x == 0 && end == shares) run.end = layout.sequences;
   return offsets_are_sound(layout, [&](int index, Starts own, Starts next) {
     const auto holds = [&](u64 cut) {
       return cost_before(index, own) * shares <= cut && cut < cost_before(index + 1, next) * shares;
     };
-    if (holds(total * share)) run.begin = index;
-    if (holds(total * (share + 1))) run.end = index;
+    if (holds(total * begin)) run.begin = index;
+    if (holds(total * end)) run.end = index;
   });
 }
 

@@ -39,7 +39,8 @@ std::vector<std::string> kernel_codes(const std::string& line, const DeviceLimit
   for (const OwnedSpec& kernel : kernels_of(line, limits)) {
     const std::string source = kernel.spec().source;
     if (source.ends_with("index_sequences.cu")) continue;  // It only orders the work.
-    codes.push_back(source + testing::PrintToString(kernel.config));
+    const auto config = kernel.spec().config;
+    codes.push_back(source + testing::PrintToString(std::vector(config.begin(), config.end())));
   }
   return codes;
 }

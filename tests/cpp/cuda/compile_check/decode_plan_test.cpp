@@ -70,7 +70,7 @@ TEST(DecodePlan, KeepsNoMorePartsForALargerBatchOrCache) {
     const std::string sizes = " batch=" + std::to_string(batch) + " k=" + std::to_string(keys);
     return chosen("q=1 page=16 kv_heads=4" + sizes).division.slots(batch);
   };
-  EXPECT_EQ(slots(500, 1 << 20), slots(50, 1 << 12));
+  EXPECT_EQ(slots(500, 1 << 20), slots(100, 1 << 12));
 }
 
 TEST(DecodePlan, KeepsItsOrderOfSumsWhateverTheBatchWhenDeterministic) {

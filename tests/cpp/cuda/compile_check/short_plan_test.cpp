@@ -57,8 +57,8 @@ TEST(ShortPlan, KeepsEachBlockToOneHeadWhereItMust) {
     for (const char* options : {" shared_bias dbias", " packed"}) {
       const std::string line = "batch=512 d=32 q=49 heads=" + std::to_string(heads) + options;
       const ShortChoice choice = planned(line);
-      EXPECT_EQ(choice.forward.value().blocks % heads, 0) << line;
-      EXPECT_EQ(choice.backward.value().blocks % heads, 0) << line;
+      EXPECT_EQ(choice.forward.value().shares.blocks() % heads, 0) << line;
+      EXPECT_EQ(choice.backward.value().shares.blocks() % heads, 0) << line;
     }
   }
 }
@@ -68,7 +68,8 @@ TEST(ShortPlan, ServesAllLengthsWithAFewKernels) {
   for (int rows = 1; rows <= 208; ++rows) {
     for (const OwnedSpec& kernel :
          kernels_of("batch=64 d=64 q=" + std::to_string(rows), cards().at("sm_90a"))) {
-      configs.emplace(reinterpret_cast<const char*>(kernel.config.data()), kernel.config.size());
+      configs.emplace(reinterpret_cast<const char*>(kernel.spec().config.data()),
+                      kernel.spec().config.size());
     }
   }
   EXPECT_LE(configs.size(), 12);
