@@ -88,6 +88,8 @@ struct AttentionOptions {
   bool training = false;
   bool bias_gradient = false;         ///< Backward computes `dbias`.
   bool second_bias_gradient = false;  ///< Backward computes `dsecond_bias`.
+  /// Backward computes `dalibi_slopes`. The plan that filled `saved` must have had it too.
+  bool alibi_gradient = false;
   Origin origin{};
 
   bool operator==(const AttentionOptions&) const = default;
@@ -113,6 +115,7 @@ struct AttentionGradients {
   std::optional<View> dbias{};
   std::optional<View> dsecond_bias{};
   std::optional<View> dsinks{};
+  std::optional<View> dalibi_slopes{};
 };
 
 /// Attention for one set of shapes, types and options.

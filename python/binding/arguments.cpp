@@ -1,5 +1,6 @@
 #include "arguments.hpp"
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -76,23 +77,25 @@ Origin origin_of(nb::handle origin) {
 
 }  // namespace
 
-bool needs_gradient(const nb::tuple& needs, std::size_t slot) {
-  return slot < needs.size() && nb::cast<bool>(needs[slot]);
+Needs::Needs(const nb::tuple& needs) {
+  const std::size_t count = std::min(needs.size(), needed_.size());
+  training_ = count > 0;
+  for (std::size_t i = 0; i < count; ++i) needed_[i] = nb::cast<bool>(item_of(needs, i));
 }
 
 AttentionInputs read_inputs(const Call& call, const Tensors& tensors, const Options& options,
-                            const nb::tuple& needs) {
+                            const Needs& needs) {
   AttentionInputs inputs = view_inputs(call, tensors, options[kPackedMaskShape]);
   const auto compact = [&](std::optional<View>& view) {
     if (view) drop_repeats(*view, inputs, layout_of(options[kLayout]));
   };
   compact(inputs.mask);
-  if (!needs_gradient(needs, kBias)) compact(inputs.bias);
-  if (!needs_gradient(needs, kSecondBias)) compact(inputs.second_bias);
+  if (!needs[kDbias]) compact(inputs.bias);
+  if (!needs[kDsecondBias]) compact(inputs.second_bias);
   return inputs;
 }
 
-AttentionOptions read_options(Device device, const Options& options, const nb::tuple& needs) {
+AttentionOptions read_options(Device device, const Options& options, const Needs& needs) {
   return {.device = device,
           .layout = layout_of(options[kLayout]),
           .causal = scalar<bool>(options[kCausal], "causal"),
@@ -103,9 +106,10 @@ AttentionOptions read_options(Device device, const Options& options, const nb::t
           .softcap = optional_scalar<double>(options[kSoftcap], "softcap"),
           .dropout_p = scalar<double>(options[kDropoutP], "dropout_p"),
           .deterministic = scalar<bool>(options[kDeterministic], "deterministic"),
-          .training = !needs.empty(),
-          .bias_gradient = needs_gradient(needs, kBias),
-          .second_bias_gradient = needs_gradient(needs, kSecondBias),
+          .training = needs.training(),
+          .bias_gradient = needs[kDbias],
+          .second_bias_gradient = needs[kDsecondBias],
+          .alibi_gradient = needs[kDalibiSlopes],
           .origin = origin_of(options[kOrigin])};
 }
 

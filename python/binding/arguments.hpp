@@ -1,5 +1,5 @@
 // Reading a call of attention. It arrives as two tuples, laid out as in rapt/_call.py, and a third,
-// `needs`, which says which of the first six tensors need a gradient and is empty in inference.
+// `needs`, which says which tensors need a gradient and is empty in inference.
 #pragma once
 
 #include <array>
@@ -34,6 +34,18 @@ enum TensorSlot : std::uint8_t {
   kTensorSlots
 };
 
+/// The items of `needs`.
+enum GradientSlot : std::uint8_t {
+  kDq,
+  kDk,
+  kDv,
+  kDbias,
+  kDsecondBias,
+  kDsinks,
+  kDalibiSlopes,
+  kGradientSlots
+};
+
 enum OptionSlot : std::uint8_t {
   kLayout,
   kSwapStrides,
@@ -53,10 +65,22 @@ enum OptionSlot : std::uint8_t {
 using Tensors = std::array<TensorArgument, kTensorSlots>;
 using Options = std::array<nb::handle, kOptionSlots>;
 
-bool needs_gradient(const nb::tuple& needs, std::size_t slot);
+/// `needs`, read once. An item that it lacks is false.
+class Needs {
+ public:
+  Needs() = default;
+  explicit Needs(const nb::tuple& needs);
+
+  [[nodiscard]] bool training() const { return training_; }
+  [[nodiscard]] bool operator[](GradientSlot slot) const { return needed_[slot]; }
+
+ private:
+  bool training_ = false;
+  std::array<bool, kGradientSlots> needed_{};
+};
 
 AttentionInputs read_inputs(const Call& call, const Tensors& tensors, const Options& options,
-                            const nb::tuple& needs);
-AttentionOptions read_options(Device device, const Options& options, const nb::tuple& needs);
+                            const Needs& needs);
+AttentionOptions read_options(Device device, const Options& options, const Needs& needs);
 
 }  // namespace rapt::python

@@ -21,8 +21,8 @@ namespace {
 struct Planned {
   Planned(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs)
       : Planned(unpack<kTensorSlots, TensorArgument>(tensors), unpack<kOptionSlots>(options),
-                needs) {}
-  Planned(const Tensors& tensors, const Options& options, const nb::tuple& needs)
+                Needs(needs)) {}
+  Planned(const Tensors& tensors, const Options& options, const Needs& needs)
       : call(tensors[kQ], "q"),
         inputs(read_inputs(call, tensors, options, needs)),
         plan(plan_for(inputs, read_options(call.device(), options, needs))),
@@ -38,6 +38,11 @@ struct Planned {
     return call.allocate(plan.out_dtype(), shape, strides);
   }
 
+  /// An empty buffer would have no address, and backward would take it for none.
+  [[nodiscard]] std::size_t saved_bytes() const {
+    return std::max<std::size_t>(plan.saved_bytes(), 1);
+  }
+
   Call call;
   AttentionInputs inputs;
   AttentionPlan plan;
@@ -51,9 +56,8 @@ nb::tuple run_forward(const Planned& planned, bool return_lse,
   const Allocated out = planned.allocate_rows(plan.out_shape());
   const Allocated lse = return_lse ? call.allocate(DType::float32, plan.lse_shape()) : Allocated{};
   const Allocated saved =
-      least_saved_bytes
-          ? call.allocate_bytes(std::max({plan.saved_bytes(), *least_saved_bytes, std::size_t{1}}))
-          : Allocated{};
+      least_saved_bytes ? call.allocate_bytes(std::max(planned.saved_bytes(), *least_saved_bytes))
+                        : Allocated{};
   const AttentionOutputs outputs{out.view, view_if_present(lse), saved.buffer()};
 
   call.run(plan.forward_workspace_bytes(inputs, outputs),
@@ -74,7 +78,7 @@ nb::object try_forward(const nb::tuple& flat_tensors, const nb::tuple& options,
   const std::optional<bool> recorded = direct_route(tensors);
   if (!recorded) return nb::none();
   if (*recorded) return nb::bool_(true);
-  return run_forward(Planned(tensors, unpack<kOptionSlots>(options), nb::tuple()),
+  return run_forward(Planned(tensors, unpack<kOptionSlots>(options), Needs()),
                      static_cast<bool>(nb::bool_(return_lse)), {});
 }
 
@@ -84,16 +88,17 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb:
   const Planned planned(tensors, options, needs);
   const auto& [call, inputs, plan, swap_strides] = planned;
 
-  const auto allocate_if_needed = [&](TensorSlot slot, const std::optional<View>& input) {
-    return input && needs_gradient(needs, slot) ? planned.call.allocate(input->dtype, input->shape)
-                                                : Allocated{};
+  const Needs needed(needs);
+  const auto allocate_if_needed = [&](GradientSlot slot, const std::optional<View>& input) {
+    return input && needed[slot] ? planned.call.allocate(input->dtype, input->shape) : Allocated{};
   };
   const Allocated dq = planned.allocate_rows(inputs.q.shape);
   const Allocated dk = planned.allocate_rows(inputs.k.shape);
   const Allocated dv = planned.allocate_rows(inputs.v.shape);
-  const Allocated dbias = allocate_if_needed(kBias, inputs.bias);
-  const Allocated dsecond_bias = allocate_if_needed(kSecondBias, inputs.second_bias);
-  const Allocated dsinks = allocate_if_needed(kSinks, inputs.sinks);
+  const Allocated dbias = allocate_if_needed(kDbias, inputs.bias);
+  const Allocated dsecond_bias = allocate_if_needed(kDsecondBias, inputs.second_bias);
+  const Allocated dsinks = allocate_if_needed(kDsinks, inputs.sinks);
+  const Allocated dslopes = allocate_if_needed(kDalibiSlopes, inputs.alibi_slopes);
 
   const AttentionOutputs outputs{call.view(out, "out"), call.optional_view(lse, "lse"),
                                  saved.is_none() ? Buffer{} : call.buffer(saved, "saved")};
@@ -104,17 +109,23 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb:
                                      .dv = dv.view,
                                      .dbias = view_if_present(dbias),
                                      .dsecond_bias = view_if_present(dsecond_bias),
-                                     .dsinks = view_if_present(dsinks)};
+                                     .dsinks = view_if_present(dsinks),
+                                     .dalibi_slopes = view_if_present(dslopes)};
 
   call.run(plan.backward_workspace_bytes(inputs, outputs, gradients), [&](const Context& context) {
     planned.plan.backward(planned.inputs, outputs, gradients, context);
   });
   return nb::make_tuple(dq.tensor, dk.tensor, dv.tensor, dbias.tensor, dsecond_bias.tensor,
-                        dsinks.tensor);
+                        dsinks.tensor, dslopes.tensor);
 }
 
 std::string explain(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs) {
   return Planned(tensors, options, needs).plan.explain();
+}
+
+std::size_t saved_bytes(const nb::tuple& tensors, const nb::tuple& options,
+                        const nb::tuple& needs) {
+  return Planned(tensors, options, needs).saved_bytes();
 }
 
 nb::object pack(nb::handle mask) {
@@ -136,6 +147,7 @@ void bind_attention(nb::module_& module) {
   module.def("backward", &backward, nb::arg(), nb::arg(), nb::arg(), or_none, or_none, or_none,
              or_none, or_none);
   module.def("explain", &explain);
+  module.def("saved_bytes", &saved_bytes);
   module.def("pack_mask", &pack, or_none);
 }
 

@@ -31,6 +31,13 @@ std::optional<bool> route_of_tuple(const nb::tuple& tensors) {
   return direct_route(std::span(items).first(count));
 }
 
+bool are_plain(const nb::tuple& tensors) {
+  for (const nb::handle tensor : tensors) {
+    if (!tensor.is_none() && !plain_geometry(tensor)) return false;
+  }
+  return true;
+}
+
 std::optional<bool> regular_order(nb::handle query, nb::handle key, nb::handle value,
                                   bool grouped) {
   const std::optional<Geometry> q = plain_geometry(query);
@@ -74,6 +81,7 @@ void bind_route(nb::module_& module) {
 
   const auto or_none = nb::arg().none();
   module.def("direct_route", &route_of_tuple);
+  module.def("are_plain", &are_plain);
   module.def("regular_order", &regular_order, or_none, or_none, or_none, nb::arg());
 }
 

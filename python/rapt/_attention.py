@@ -9,7 +9,6 @@ from torch import Tensor
 
 from rapt import _core, _dispatch
 from rapt._call import (
-    DIFFERENTIABLE_COUNT,
     Flat,
     PackedMask,
     autocast,
@@ -18,6 +17,7 @@ from rapt._call import (
     is_autocasting,
     is_deterministic,
     needed_gradients,
+    required_gradients,
 )
 
 Window = tuple[int | None, int | None]
@@ -143,7 +143,7 @@ def attention(
         scale: By default 1 / sqrt(D).
         mask: Boolean (..., H, Sq, Sk) with any axis 1, or the result of `pack_mask`. True attends.
         bias: One or two float tensors, shaped like a mask, that are added to the scores.
-        alibi_slopes: (H) or (..., H). Adds -slope * |position - key index|. It has no gradient.
+        alibi_slopes: (H) or (..., H). Adds -slope * |position - key index| to the scores.
         softcap: Replaces a score s by softcap * tanh(s / softcap).
         sinks: (H): one more logit in each row's denominator.
         dropout_p: Applies whenever it is not 0.
@@ -194,12 +194,11 @@ def attention_backward(
     was given in `attention`, with the same `dropout_key`.
 
     Returns:
-        (dq, dk, dv), followed by the gradient of each bias, and of `sinks`, that requires one.
+        (dq, dk, dv), followed by the gradients of those that require one among the biases, `sinks`
+        and `alibi_slopes`, in that order.
     """
     tensors, flat_options = _flatten_keywords(q, k, v, options)
-    needs = (True,) * 3 + tuple(
-        t is not None and t.requires_grad for t in tensors[3:DIFFERENTIABLE_COUNT]
-    )
+    needs = (True,) * 3 + required_gradients(tensors)[3:]
     gradients = _dispatch.backward(tensors, flat_options, needs, out, lse, None, dout, dlse)
     return tuple(gradient for gradient in gradients if gradient is not None)
 

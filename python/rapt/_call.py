@@ -54,7 +54,9 @@ class Options(NamedTuple):
 
 TENSOR_COUNT = len(Tensors._fields)
 OPTION_COUNT = len(Options._fields)
-DIFFERENTIABLE_COUNT = 6  # The tensors that can have a gradient come first.
+# The tensors that can have a gradient, in the order of `needs` and of the results of backward.
+DIFFERENTIABLE = ("q", "k", "v", "bias", "second_bias", "sinks", "alibi_slopes")
+DIFFERENTIABLE_SLOTS = tuple(map(Tensors._fields.index, DIFFERENTIABLE))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +67,14 @@ class PackedMask:
     shape: tuple[int, ...]
 
 
+def required_gradients(tensors: Flat) -> tuple[bool, ...]:
+    """`requires_grad` of each differentiable tensor."""
+    return tuple(tensors[i] is not None and tensors[i].requires_grad for i in DIFFERENTIABLE_SLOTS)
+
+
 def needed_gradients(tensors: Flat) -> tuple[bool, ...]:
     """Whether each differentiable tensor needs a gradient now. Empty if none does."""
-    needs = tuple(t is not None and t.requires_grad for t in tensors[:DIFFERENTIABLE_COUNT])
+    needs = required_gradients(tensors)
     return needs if torch.is_grad_enabled() and any(needs) else ()
 
 

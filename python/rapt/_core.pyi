@@ -11,6 +11,9 @@ new_empty_strided: Callable[..., Tensor]
 def direct_route(tensors: tuple[Any, ...], /) -> bool | None:
     """Whether autograd must record a call on these tensors; None if the dispatcher must see it."""
 
+def are_plain(tensors: tuple[Any, ...], /) -> bool:
+    """Whether each is None or an ordinary tensor, of no subclass, whose memory holds its values."""
+
 def regular_order(query: Any, key: Any, value: Any, grouped: bool, /) -> bool | None:
     """Whether query's heads lie inside its rows in memory.
 
@@ -43,7 +46,12 @@ def backward(
     dlse: Tensor | None,
     /,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of the first six tensors. The last three are None unless needed."""
+    """The gradients of the differentiable tensors. Those after dv are None unless needed."""
+
+def saved_bytes(
+    tensors: tuple[Any, ...], options: tuple[Any, ...], needs: tuple[bool, ...], /
+) -> int:
+    """The size of the saved buffer that `forward` returns if it is given no least size."""
 
 def explain(
     tensors: tuple[Any, ...], options: tuple[Any, ...], needs: tuple[bool, ...], /

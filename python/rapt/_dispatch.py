@@ -5,18 +5,20 @@ dispatcher. Anything that has to see the call (a compiler, a mode, a tensor subc
 transform) gets the operator.
 """
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
+from torch._C import _are_functorch_transforms_active, _get_dispatch_mode, _TorchDispatchModeKey
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from rapt import _core, _ops
 from rapt._call import (
-    DIFFERENTIABLE_COUNT,
+    DIFFERENTIABLE,
+    DIFFERENTIABLE_SLOTS,
     OPTION_COUNT,
     TENSOR_COUNT,
     Flat,
@@ -25,10 +27,15 @@ from rapt._call import (
     check_tensors,
     is_forward_only,
     needed_gradients,
+    required_gradients,
 )
 from rapt._second_order import differentiate_gradients
 
-_NO_GRADIENTS = (None,) * (TENSOR_COUNT - DIFFERENTIABLE_COUNT)
+_DIFFERENTIABLE_COUNT = len(DIFFERENTIABLE)
+_SLOPES = DIFFERENTIABLE.index("alibi_slopes")
+_TRACING_MODES = (_TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.PROXY)
+
+_differentiable = operator.itemgetter(*DIFFERENTIABLE_SLOTS)
 
 
 def direct_route(tensors: Flat) -> bool | None:
@@ -45,6 +52,17 @@ def is_transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_eager(tensors: Flat) -> bool:
+    """Whether this call would be direct but for modes that only watch, such as a FLOP counter.
+
+    What autograd saves may depend on this and not on `is_direct`: a checkpoint repeats a call
+    outside the mode, and requires the same tensors.
+    """
+    if is_compiling() or is_transformed() or torch.jit.is_tracing():
+        return False
+    return not any(map(_get_dispatch_mode, _TRACING_MODES)) and _core.are_plain(tensors)
+
+
 def needs_formula() -> bool:
     """Whether this backward pass is itself being differentiated or transformed."""
     return torch.is_grad_enabled() or is_transformed()
@@ -55,7 +73,7 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     outcome = None if is_dynamo_compiling() else _core.try_forward(tensors, options, return_lse)
     if outcome is True:
         call = (tensors, options, bool(return_lse))
-        return _apply_eager(*tensors[:DIFFERENTIABLE_COUNT], call)
+        return _apply_eager(*_differentiable(tensors), call)
     if outcome is not None:
         return outcome
     check_tensors(tensors)
@@ -63,10 +81,13 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     may_train = not is_forward_only(tensors)
     return_lse = bool(return_lse or may_train)
     if not is_compiling() and is_transformed():
-        # A batched tensor does not say whether it needs a gradient.
-        needs = (True,) * 3 + (False,) * 3 if may_train and torch.is_grad_enabled() else ()
-        static = _Static(options, needed_gradients(tensors) or needs, return_lse)
-        return _Transformed.apply(*tensors, static)
+        needs = needed_gradients(tensors)
+        if may_train and torch.is_grad_enabled():
+            # A batched tensor does not say whether it needs a gradient. Backward can add that of a
+            # bias, but not that of the slopes.
+            has_slopes = Tensors(*tensors).alibi_slopes is not None
+            needs = (True, True, True, *required_gradients(tensors)[3:_SLOPES], has_slopes)
+        return _Transformed.apply(*tensors, _Static(options, needs, return_lse))
     arguments = _ops.spread(tensors, options, needed_gradients(tensors))
     return _ops.forward(*arguments, return_lse=return_lse)
 
@@ -103,15 +124,21 @@ def _remember(ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
     ctx.options = options
 
 
-def _first_derivatives(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Flat:
+def _first_derivatives(ctx: Any, needs: Flat, dout: Tensor | None, dlse: Tensor | None) -> Flat:
     """One item for each differentiable tensor."""
     remembered = ctx.saved_tensors
     out, lse, saved = remembered[TENSOR_COUNT:]
     if dout is None:
         dout = torch.zeros_like(out)
-    needs = ctx.needs_input_grad[:DIFFERENTIABLE_COUNT]
     tensors = remembered[:TENSOR_COUNT]
     return backward(tensors, ctx.options, needs, out, lse, saved, dout, dlse)
+
+
+def _derivatives_by_slot(ctx: Any, cotangents: Flat) -> Flat:
+    """One item for each of the call's tensors, for a node whose inputs start as those do."""
+    gradients = _first_derivatives(ctx, _differentiable(ctx.needs_input_grad), *cotangents[:2])
+    found = dict(zip(DIFFERENTIABLE, gradients, strict=True))
+    return tuple(map(found.get, Tensors._fields))
 
 
 def _second_derivatives(ctx: Any, cotangents: Flat) -> tuple[Flat, Flat]:
@@ -132,14 +159,15 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Flat:
         tensors, options, return_lse = arguments[-1]
-        needs = ctx.needs_input_grad[:DIFFERENTIABLE_COUNT]
-        results = _core.forward(tensors, options, needs, return_lse, 0)
-        _remember(ctx, tensors, options, results)
-        return results[:2]
+        needs = ctx.needs_input_grad[:_DIFFERENTIABLE_COUNT]
+        out, lse, saved = _core.forward(tensors, options, needs, return_lse, 0)
+        _remember(ctx, tensors, options, (out, None, saved))
+        return out, lse
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Flat:
-        return (*_first_derivatives(ctx, *cotangents), None)
+        needs = ctx.needs_input_grad[:_DIFFERENTIABLE_COUNT]
+        return (*_first_derivatives(ctx, needs, *cotangents), None)
 
 
 # Function.apply only adds support for the function transforms, at twice the cost of the rest.
@@ -165,7 +193,7 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Flat:
-        return (*_first_derivatives(ctx, *cotangents[:2]), *_NO_GRADIENTS, None)
+        return (*_derivatives_by_slot(ctx, cotangents), None)
 
 
 class _TransformedBackward(torch.autograd.Function):
@@ -188,13 +216,20 @@ class _TransformedBackward(torch.autograd.Function):
 
 
 def _setup_forward_op(ctx: Any, inputs: Flat, keyword_only_inputs: Any, output: Flat) -> None:
-    tensors, options, *_ = _ops.split(inputs)
-    _remember(ctx, tensors, options, output)
+    tensors, options, needs, _ = _ops.split(inputs)
+    out, lse, saved = output
+    # A traced call keeps the `needs` of its example. Backward works from the LSE if that was of
+    # inference, or of fixed slopes, for which a short kernel may have saved nothing.
+    if not needs or (required_gradients(tensors)[_SLOPES] and not any(needs[_SLOPES:])):
+        _remember(ctx, tensors, options, (out, lse, saved[:0]))
+        return
+    if is_eager((*tensors, saved)):
+        saved = saved[: _core.saved_bytes(tensors, options, tuple(needs))]  # As `_Eager` has it.
+    _remember(ctx, tensors, options, (out, None, saved))
 
 
 def _differentiate_forward_op(ctx: Any, *cotangents: Any) -> Flat:
-    of_tensors = _first_derivatives(ctx, *cotangents[:2]) + _NO_GRADIENTS
-    return _ops.spread(of_tensors, (None,) * OPTION_COUNT, None)
+    return _ops.spread(_derivatives_by_slot(ctx, cotangents), (None,) * OPTION_COUNT, None)
 
 
 def _setup_backward_op(ctx: Any, inputs: Flat, output: Flat) -> None:

@@ -1,7 +1,8 @@
 """The operators under torch.ops.rapt, through which compilers, modes and vmap see a call.
 
 Their arguments are the two tuples of `_call`, spread out. `_dispatch` adds their derivatives.
-Exported programs store calls of them, so a new argument goes last and has a default.
+Exported programs store calls of them, so a new argument goes last and has a default, a new result
+goes last, and `needs` may be short.
 """
 
 import functools
@@ -12,9 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_map
 
 from rapt import _core
-from rapt._call import TENSOR_COUNT, Flat, Options, Tensors
+from rapt._call import DIFFERENTIABLE, DIFFERENTIABLE_SLOTS, TENSOR_COUNT, Flat, Options, Tensors
 
 _LEADING_TENSORS = Tensors._fields.index("page_table")
 _LEADING_OPTIONS = Options._fields.index("origin")
@@ -38,12 +42,85 @@ _NOT_JOINED = ("sinks", "alibi_slopes", "page_table", "q_descale", "k_descale", 
 library = torch.library.Library("rapt", "FRAGMENT")
 
 
-def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Registers an operator that reads any strides, on every device."""
+Function = Callable[..., Any]
+
+
+def _loop(operator: Any, size: int, axes: Flat, stacks: list[Any], **keywords: bool) -> Any:
+    calls = ([x[i] if isinstance(x, Tensor) else x for x in stacks] for i in range(size))
+    return tree_map(lambda *each: torch.stack(each), *(operator(*x, **keywords) for x in calls))
+
+
+def _no_results(fake: Function, stacks: list[Any], **keywords: bool) -> Any:
+    """The results for an axis of size 0. They depend on the inputs, whose gradients are zero."""
+    example = [x.new_empty(x.shape[1:]) if isinstance(x, Tensor) else x for x in stacks]
+    zero = sum(x.sum() for x in stacks if isinstance(x, Tensor) and x.requires_grad)
+
+    def empty(result: Tensor) -> Tensor:
+        stack = result.new_empty(0, *result.shape)
+        return stack + zero if stack.is_floating_point() else stack
+
+    return tree_map(empty, fake(*example, **keywords))
+
+
+def _vmap(
+    operator: Any,
+    fake: Function,
+    batched: Function,
+    info: Any,
+    axes: Flat,
+    *given: Any,
+    **keywords: bool,
+) -> tuple[Any, int]:
+    """Gives every tensor the mapped axis as its first."""
+    size = info.batch_size
+    stacks = list(given)
+    for i, (x, axis) in enumerate(zip(given, axes, strict=True)):
+        if isinstance(x, Tensor):
+            stacks[i] = x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
+    if size == 0:
+        return _no_results(fake, stacks, **keywords), 0
+    return batched(operator, size, axes, stacks, **keywords), 0
+
+
+def accept_negated_views(operator: Any) -> None:
+    """Replaces PyTorch's rule for lazily negated tensors, which goes wrong in two ways.
+
+    It takes the copy of a tensor that is written to for the result. And it leaves a `clone` in a
+    traced graph, which Inductor 2.11 compiles to a copy of the memory.
+    """
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        for parameter, x in zip(operator._schema.arguments, arguments, strict=False):
+            if parameter.is_write and x.is_neg():
+                raise ValueError(
+                    f"{parameter.name} is a lazily negated view, but its memory is written to; "
+                    f"use {parameter.name}.resolve_neg() from the start"
+                )
+        if any(map(is_fake, arguments)):
+            with _ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.Negative)):
+                return operator(*arguments, **keywords)
+        resolved = (x.resolve_neg() if isinstance(x, Tensor) else x for x in arguments)
+        return operator(*resolved, **keywords)
+
+    library.impl(operator, run, "Negative")
+
+
+def define(
+    name: str, schema: str, run: Function, fake: Function, batched: Function | None = _loop
+) -> Any:
+    """Registers an operator that reads any strides, on every device.
+
+    `batched` runs it under vmap, which it does not support if that is None.
+    """
     library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"rapt::{name}", fake, lib=library)
-    return getattr(torch.ops.rapt, name).default
+    operator = getattr(torch.ops.rapt, name).default
+    accept_negated_views(operator)
+    if batched is not None:
+        rule = functools.partial(_vmap, operator, fake, batched)
+        torch.library.register_vmap(operator, rule, lib=library)
+    return operator
 
 
 def spread(tensors: Flat, options: Flat, needs: Any, results: Flat = ()) -> Flat:
@@ -118,8 +195,8 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return (
         *(_empty_rows(t, t.shape, swap_strides) for t in tensors[:3]),
         *(
-            t.new_empty(t.shape) if needed else out.new_empty(0)
-            for t, needed in zip(tensors[3:], needs[3:], strict=False)
+            tensors[slot].new_empty(tensors[slot].shape) if needed else out.new_empty(0)
+            for slot, needed in itertools.zip_longest(DIFFERENTIABLE_SLOTS[3:], needs[3:])
         ),
     )
 
@@ -134,32 +211,15 @@ def _fake_pack_mask(mask: Tensor) -> Tensor:
     return mask.new_empty(math.prod(matrices) * (32 * squares(16) + squares(64)), dtype=torch.uint8)
 
 
-forward = define(
-    "attention_forward",
-    f"({_LEADING}, bool[] needs, {_TRAILING}, *, bool return_lse=True) -> (Tensor, Tensor, Tensor)",
-    _forward,
-    _fake_forward,
-)
-backward = define(
-    "attention_backward",
-    f"({_LEADING}, bool[] needs, Tensor out, Tensor? lse, Tensor? saved, Tensor dout, Tensor? dlse,"
-    f" {_TRAILING}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _backward,
-    _fake_backward,
-)
-pack_mask = define("pack_mask", "(Tensor mask) -> Tensor", _core.pack_mask, _fake_pack_mask)
+def _with_aligned_mask(operator: Any, *arguments: Any, **keywords: bool) -> Flat:
+    """A slice of a stack of packed masks is not aligned."""
+    mask = arguments[_MASK].clone()
+    return operator(*arguments[:_MASK], mask, *arguments[_MASK + 1 :], **keywords)
 
 
-def _vmap(
-    operator: Any, info: Any, axes: Flat, *arguments: Any, **keywords: bool
-) -> tuple[Flat, int]:
+def _join(operator: Any, size: int, axes: Flat, stacks: list[Any], **keywords: bool) -> Flat:
     """Makes the mapped axis a second batch axis where there is room for one, and else loops."""
-    size = info.batch_size
-    leading = list(arguments)
-    for i, (x, axis) in enumerate(zip(arguments, axes, strict=True)):
-        if isinstance(x, Tensor):
-            leading[i] = x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
-    flat_tensors, flat_options, *_ = split(tuple(leading), has_results=operator is backward)
+    flat_tensors, flat_options, *_ = split(tuple(stacks), has_results=operator is backward)
     tensors, options = Tensors(*flat_tensors), Options(*flat_options)
     # A dropout pattern depends on the position in the batch.
     joins = (
@@ -170,32 +230,37 @@ def _vmap(
     )
     if operator is backward:
         # `saved` is laid out for the forward call, which was joined only if it was mapped too.
-        saved = leading[_SAVED]
+        saved = stacks[_SAVED]
         joins = joins and (saved is None or axes[_SAVED] is not None)
     if not joins:
-        calls = [[x[i] if isinstance(x, Tensor) else x for x in leading] for i in range(size)]
-        if options.packed_mask_shape is not None and axes[_MASK] is not None:
-            for call in calls:
-                call[_MASK] = call[_MASK].clone()  # A slice of the stack is not aligned.
-        results = zip(*(operator(*call, **keywords) for call in calls), strict=True)
-        return tuple(torch.stack(result) for result in results), 0
+        stacked_bits = options.packed_mask_shape is not None and axes[_MASK] is not None
+        run = functools.partial(_with_aligned_mask, operator) if stacked_bits else operator
+        return _loop(run, size, axes, stacks, **keywords)
 
     if tensors.mask is not None and axes[_MASK] is None:
-        leading[_MASK] = tensors.mask[:1]
+        stacks[_MASK] = tensors.mask[:1]
     if operator is backward:
-        leading[_SAVED] = None if saved is None else saved.flatten()
-        gradients = backward(*leading)
-        return tuple(x.expand(size, 0) if x.dim() == 1 else x for x in gradients), 0
-    out, lse, saved = forward(*leading, **keywords)
+        stacks[_SAVED] = None if saved is None else saved.flatten()
+        return tuple(x.expand(size, 0) if x.dim() == 1 else x for x in backward(*stacks))
+    out, lse, saved = forward(*stacks, **keywords)
     lse = lse.expand(size, 0) if lse.dim() == 1 else lse
     saved = torch.nn.functional.pad(saved, (0, -saved.shape[0] % size))
-    return (out, lse, saved.view(size, saved.shape[0] // size)), 0
+    return out, lse, saved.view(size, saved.shape[0] // size)
 
 
-def _vmap_pack_mask(info: Any, axes: Flat, mask: Tensor) -> tuple[Tensor, int]:
-    return torch.stack([pack_mask(one) for one in mask.unbind(axes[0])]), 0
-
-
-for _operator in (forward, backward):
-    torch.library.register_vmap(_operator, functools.partial(_vmap, _operator), lib=library)
-torch.library.register_vmap(pack_mask, _vmap_pack_mask, lib=library)
+forward = define(
+    "attention_forward",
+    f"({_LEADING}, bool[] needs, {_TRAILING}, *, bool return_lse=True) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    _join,
+)
+backward = define(
+    "attention_backward",
+    f"({_LEADING}, bool[] needs, Tensor out, Tensor? lse, Tensor? saved, Tensor dout, Tensor? dlse,"
+    f" {_TRAILING}) -> ({', '.join('Tensor' for _ in DIFFERENTIABLE)})",
+    _backward,
+    _fake_backward,
+    _join,
+)
+pack_mask = define("pack_mask", "(Tensor mask) -> Tensor", _core.pack_mask, _fake_pack_mask)

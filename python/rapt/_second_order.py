@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt import reference
-from rapt._call import DIFFERENTIABLE_COUNT, Options, Tensors
-
-_DIFFERENTIABLE = Tensors._fields[:DIFFERENTIABLE_COUNT]
+from rapt._call import DIFFERENTIABLE, Options, Tensors
 
 
 def _dropout_keep(tensors: Tensors, options: Options) -> Tensor | None:
@@ -53,7 +51,7 @@ def differentiate_gradients(
             scale=options.scale,
             mask=tensors.mask,
             bias=tuple(inputs[name] for name in ("bias", "second_bias") if name in inputs),
-            alibi_slopes=tensors.alibi_slopes,
+            alibi_slopes=inputs.get("alibi_slopes"),
             softcap=options.softcap,
             sinks=inputs.get("sinks"),
             dropout_p=options.dropout_p,
@@ -68,11 +66,11 @@ def differentiate_gradients(
     def present(**values: Any) -> dict[str, Tensor]:
         return {name: value for name, value in values.items() if value is not None}
 
-    inputs = present(**dict(zip(_DIFFERENTIABLE, tensors, strict=False)))
+    inputs = present(**{name: getattr(tensors, name) for name in DIFFERENTIABLE})
     # The operator returns an empty tensor for a gradient that was not needed.
     wanted = {
         name: cotangent
-        for name, cotangent in zip(_DIFFERENTIABLE, cotangents, strict=True)
+        for name, cotangent in zip(DIFFERENTIABLE, cotangents, strict=True)
         if name in inputs and cotangent is not None and cotangent.numel() > 0
     }
 

@@ -141,7 +141,7 @@ def attention(
     for term in (bias,) if isinstance(bias, Tensor) else bias or ():
         scores = scores + term[..., :rows, :columns].to(q.dtype)
     if alibi_slopes is not None:
-        scores = scores - (alibi_slopes.detach().double()[..., None, None] * ahead.abs()).to(q)
+        scores = scores - (alibi_slopes.double()[..., None, None] * ahead.abs()).to(q)
 
     visible = queries.used[..., None, :, None] & keys.used[..., None, None, :]
     left, right = window or (None, None)

@@ -26,6 +26,14 @@ constexpr auto kColumn = &Strided::column;
   return matches(name, view, like) && view ? strided_of(name, *view, axes, access) : Strided{};
 }
 
+/// A gradient that must be given exactly if the plan `wanted` it.
+[[gnu::always_inline]] inline Strided planned_gradient(const char* name,
+                                                       const std::optional<View>& view, bool wanted,
+                                                       const std::optional<View>& like, Axes axes) {
+  check_presence(name, view.has_value(), wanted);
+  return wanted ? matching(name, view, like, axes, Access::write) : Strided{};
+}
+
 Strided descale(const char* name, const std::optional<View>& view,
                 const std::optional<View>& like) {
   return matches(name, view, like) ? descale_of(name, view) : Strided{};
@@ -112,9 +120,7 @@ GradientOperands Signature::operands(const AttentionGradients& gradients) const 
   check_training(problem.training);
   const auto dbias = [](const char* name, const std::optional<View>& view,
                         const std::optional<BiasSpec>& spec, const std::optional<View>& bias) {
-    const bool wanted = spec && spec->gradient;
-    check_presence(name, view.has_value(), wanted);
-    return wanted ? matching(name, view, bias, {kHead, kRow, kColumn}, Access::write) : Strided{};
+    return planned_gradient(name, view, spec && spec->gradient, bias, {kHead, kRow, kColumn});
   };
   const SideReader queries{query_heads_first};
   const SideReader keys{key_heads_first};
@@ -128,7 +134,10 @@ GradientOperands Signature::operands(const AttentionGradients& gradients) const 
                           planned.second_bias)},
           .dsinks = gradients.dsinks ? matching("dsinks", gradients.dsinks, planned.sinks, {kHead},
                                                 Access::write)
-                                     : Strided{}};
+                                     : Strided{},
+          .dalibi_slopes =
+              planned_gradient("dalibi_slopes", gradients.dalibi_slopes,
+                               problem.alibi_gradient.has_value(), planned.alibi_slopes, {kHead})};
 }
 
 }  // namespace rapt

@@ -58,6 +58,7 @@ struct Problem {
   bool mask_is_packed = false;
   std::array<std::optional<BiasSpec>, 2> bias;
   bool has_alibi = false;
+  std::optional<Shape> alibi_gradient;  ///< The extents of the slopes, if they get one.
   bool has_sinks = false;
 
   bool deterministic = false;
@@ -111,6 +112,13 @@ struct GradientOperands {
   Strided dv;
   std::array<Strided, 2> dbias;  ///< Present exactly where `BiasSpec::gradient` is set.
   Strided dsinks;
+  Strided dalibi_slopes;  ///< Present exactly if `Problem::alibi_gradient` is.
 };
+
+/// Whether the gradients of each row's scores cancel, so that their sum would show only rounding.
+/// Without `saved`, these keys may be just some of a row's.
+inline bool rows_sum_to_zero(const Operands& operands, const GradientOperands& gradients) {
+  return operands.saved != nullptr && !operands.sinks.present && !gradients.dlse.present;
+}
 
 }  // namespace rapt

@@ -221,14 +221,19 @@ void describe_mask(const AttentionInputs& in, const Extents& batch, Problem& pro
   }
 }
 
+void check_gradient_request(const char* name, bool asked, const std::optional<View>& input,
+                            const AttentionOptions& options) {
+  if (asked && !(input && options.training)) {
+    bad_value("the gradient of ", name, " is asked for, but that needs ",
+              input ? "training" : "the tensor itself");
+  }
+}
+
 void describe_biases(const AttentionInputs& in, const AttentionOptions& options,
                      const Extents& batch, Problem& problem, BatchLayout& layout) {
   const auto describe = [&](const char* name, const std::optional<View>& bias,
                             bool gradient) -> std::optional<BiasSpec> {
-    if (gradient && !(bias && options.training)) {
-      bad_value("the gradient of ", name, " is asked for, but that needs ",
-                bias ? "training" : "the tensor itself");
-    }
+    check_gradient_request(name, gradient, bias, options);
     if (!bias) return std::nullopt;
     if (bias->dtype == DType::boolean) {
       bad_type(name, " has dtype bool, but must be a float tensor; pass a boolean one as mask");
@@ -243,8 +248,10 @@ void describe_biases(const AttentionInputs& in, const AttentionOptions& options,
                   describe("bias[1]", in.second_bias, options.second_bias_gradient)};
 }
 
-void describe_per_head(const AttentionInputs& in, const Extents& batch, Problem& problem) {
+void describe_per_head(const AttentionInputs& in, const AttentionOptions& options,
+                       const Extents& batch, Problem& problem) {
   const Extents heads{problem.heads};
+  check_gradient_request("alibi_slopes", options.alibi_gradient, in.alibi_slopes, options);
   problem.has_alibi = in.alibi_slopes.has_value();
   if (in.alibi_slopes) {
     check_float("alibi_slopes", *in.alibi_slopes);
@@ -253,6 +260,11 @@ void describe_per_head(const AttentionInputs& in, const Extents& batch, Problem&
     if (in.alibi_slopes->shape != heads && in.alibi_slopes->shape != each) {
       bad_value("alibi_slopes has shape ", in.alibi_slopes->shape, ", but must be ", heads, " or ",
                 each);
+    }
+    if (options.alibi_gradient) {
+      problem.alibi_gradient = in.alibi_slopes->shape == heads
+                                   ? Shape{.heads = problem.heads}
+                                   : Shape{problem.outer, problem.inner, problem.heads};
     }
   }
   problem.has_sinks = in.sinks.has_value();
@@ -299,7 +311,7 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& opti
   problem.dropout = dropout_rule(inputs, options);
   describe_mask(inputs, batch_axes, problem, batch);
   describe_biases(inputs, options, batch_axes, problem, batch);
-  describe_per_head(inputs, batch_axes, problem);
+  describe_per_head(inputs, options, batch_axes, problem);
 
   batch.sequences = problem.sequences();
   batch.inner = problem.inner;

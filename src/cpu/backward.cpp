@@ -21,16 +21,22 @@ void run_heads(const Batch& batch, const BackwardCall& call) {
   run_chains(call, batch.threads(), heads, std::move(chains), /*may_share=*/true);
 }
 
-void sum_sink_terms(const Batch& batch, const BackwardCall& call) {
-  const Strided& dsinks = call.gradients.dsinks;
-  parallel_for(call.problem.heads, batch.threads(), [&](i64 head, int /*thread*/) {
+/// Sums a term of each query into a gradient of this shape: one value for each head, of each
+/// sequence or of all together.
+void sum_terms(const Batch& batch, const float* terms, const Shape& shape,
+               const Strided& gradient) {
+  const Call& call = batch.call();
+  const bool shared = shape.outer * shape.inner == 1;
+  parallel_for(shape.matrices(), batch.threads(), [&](i64 matrix, int /*thread*/) {
+    const auto [place, head] = place_of(shape, matrix);
+    const i64 own = matrix / shape.heads;
     double sum = 0;
-    for (const Sequence* sequence : batch.by_size()) {
-      const i64 first = call.row_index(*sequence, static_cast<int>(head), 0);
-      for (int row = 0; row < sequence->q_rows; ++row) sum += call.sink_terms[first + row];
+    for (i64 index = own; index < (shared ? call.problem.sequences() : own + 1); ++index) {
+      const i64 first = call.row_index(batch[index], head, 0);
+      for (int row = 0; row < batch[index].q_rows; ++row) sum += terms[first + row];
     }
     const auto total = static_cast<float>(sum);
-    store_floats(&total, Elements::of(dsinks, head * dsinks.head, 1));
+    store_floats(&total, Elements::of(gradient, gradient.offset(place, head), 1));
   });
 }
 
@@ -39,13 +45,19 @@ void sum_sink_terms(const Batch& batch, const BackwardCall& call) {
 void backward(const Batch& batch, const GradientOperands& gradients) {
   const Problem& problem = batch.call().problem;
   const Scratch sink_terms(1, gradients.dsinks.present ? Call::row_count(problem) : 0);
-  const BackwardCall call{batch.call(), gradients, sink_terms[0]};
+  const Scratch slope_terms(1, problem.alibi_gradient ? Call::row_count(problem) : 0);
+  const BackwardCall call{batch.call(), gradients, sink_terms[0], slope_terms[0]};
   if (gradients.dbias[0].present || gradients.dbias[1].present) {
     run_with_bias_gradient(batch, call);
   } else {
     run_heads(batch, call);
   }
-  if (gradients.dsinks.present) sum_sink_terms(batch, call);
+  if (gradients.dsinks.present) {
+    sum_terms(batch, call.sink_terms, {.heads = problem.heads}, gradients.dsinks);
+  }
+  if (problem.alibi_gradient) {
+    sum_terms(batch, call.slope_terms, *problem.alibi_gradient, gradients.dalibi_slopes);
+  }
   batch.clear_unused_queries(gradients.dq, problem.head_dim);
   batch.clear_unused_keys(gradients.dk, problem.head_dim);
   batch.clear_unused_keys(gradients.dv, problem.value_dim);

@@ -23,11 +23,13 @@ class BiasChains {
     for (int which = 0; which < 2; ++which) {
       if (!call.gradients.dbias[which].present) continue;
       const Shape& shape = shapes_[which] = problem_.bias[which].value_or(BiasSpec{}).shape;
+      starts_[which] = floats_;
+      floats_ += shape.elements();
+      summed_[which] = shape.columns > 1 || !rows_sum_to_zero(call.operands, call.gradients);
+      if (!summed_[which]) continue;
       shared_ = {shared_[0] || shape.outer == 1, shared_[1] || shape.inner == 1,
                  shared_[2] || shape.heads == 1};
       by_key_ &= shape.columns > 1;
-      starts_[which] = floats_;
-      floats_ += shape.elements();
     }
     for (int axis = 0; axis < 3; ++axis) (shared_[axis] ? links_ : chains_) *= extents_[axis];
     copies_ = copy_count();
@@ -88,7 +90,7 @@ class BiasChains {
   }
 
   [[nodiscard]] Strided view(int which, i64 copy) const {
-    if (!call_.gradients.dbias[which].present) return {};
+    if (!summed_[which]) return {};
     return contiguous(sums_[copy] + starts_[which], shapes_[which], Scalar::float32);
   }
 
@@ -118,7 +120,8 @@ class BiasChains {
   std::array<bool, 3> shared_{};
   std::array<Shape, 2> shapes_{};
   std::array<i64, 2> starts_{};
-  bool by_key_ = true;  ///< Key tiles have separate sums, so that a baton guards them.
+  std::array<bool, 2> summed_{};  ///< Otherwise a gradient is known to be 0, and stays cleared.
+  bool by_key_ = true;            ///< Key tiles have separate sums, so that a baton guards them.
   i64 floats_ = 0;
   i64 chains_ = 1;
   i64 links_ = 1;

@@ -179,7 +179,8 @@ struct BackwardTileBuffers {
   Matrix dout_rows;
   float* maximum = nullptr;
   float* weight = nullptr;
-  float* delta = nullptr;  ///< dout . out - dlse
+  float* delta = nullptr;   ///< dout . out - dlse
+  float* dslope = nullptr;  ///< Each query's part of dalibi_slopes, over the keys so far.
 
   BackwardTileBuffers() = default;
   BackwardTileBuffers(Arena& arena, const Problem& problem)
@@ -190,7 +191,8 @@ struct BackwardTileBuffers {
         dout_rows(arena.rows(kTile, problem.value_dim)),
         maximum(arena.floats(kTile)),
         weight(arena.floats(kTile)),
-        delta(arena.floats(kTile)) {}
+        delta(arena.floats(kTile)),
+        dslope(arena.floats(kTile)) {}
 };
 
 /// The float32 sums of dk and dv over the queries, for one tile of keys.
@@ -204,7 +206,8 @@ struct KeyGradients {
 
 struct BackwardCall : Call {
   const GradientOperands& gradients;
-  float* sink_terms = nullptr;  ///< Each query's part of dsinks, by `row_index`.
+  float* sink_terms = nullptr;   ///< Each query's part of dsinks, by `row_index`.
+  float* slope_terms = nullptr;  ///< Likewise, of dalibi_slopes.
 };
 
 /// Float32 sums of the biases' gradients.

@@ -51,6 +51,7 @@ class Case:
     bias2: str | None = None
     bias_dtype: torch.dtype | None = None
     alibi: str | None = None
+    learned_alibi: bool = False
     sinks: bool = False
     dropout_p: float = 0.0
     deterministic: bool = False
@@ -73,7 +74,7 @@ class Case:
         return dataclasses.replace(self, **changes)
 
     def arguments(self, device):
-        """The keyword arguments of `rapt.attention`, with every possible gradient asked for."""
+        """The keyword arguments of `rapt.attention`, asking for every gradient that is learned."""
         case = self.but(dv=self.dv or self.d, hk=self.hk or self.h)
         if self.sk is None:
             case = case.but(sk=self.sq)
@@ -172,7 +173,8 @@ class _Maker:
         if case.alibi:
             shape = (*self.batch, case.h) if "b" in case.alibi else (case.h,)
             slopes = 2 ** (-8 * torch.rand(shape, generator=self.generator) - 2)
-            made["alibi_slopes"] = slopes.to(self.device)
+            learned = case.learned_alibi and not case.inference
+            made["alibi_slopes"] = slopes.to(self.device).requires_grad_(learned)
         if case.sinks:
             made["sinks"] = self.normal((case.h,), FP32)
             made["sinks"].detach().add_(3)

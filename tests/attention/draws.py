@@ -6,6 +6,7 @@ import torch
 from cases import FP8, FP32, Case
 
 SIDES = ["fixed", "used", "packed", "gaps"]
+SLOPES = [dict(alibi=axes, learned_alibi=x) for axes in ("h", "bh") for x in (False, True)]
 
 
 def draw_variant(rng, dtypes, chance=0.4):
@@ -31,7 +32,7 @@ def draw_variant(rng, dtypes, chance=0.4):
         bias=bias,
         bias2=bias and sometimes(axes()),
         bias_dtype=bias and sometimes(FP32),
-        alibi=sometimes(rng.choice(["h", "bh"])),
+        **sometimes(rng.choice(SLOPES), {}),
         sinks=sometimes(True, False),
         dropout_p=sometimes(rng.choice([0.1, 0.5]), 0.0),
         deterministic=sometimes(True, False),

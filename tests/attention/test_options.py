@@ -96,11 +96,16 @@ def test_bias_types(case, device):
 
 
 @over([Case(**TILED), Case(**PACKED)], [dict(bias="1"), dict(bias="bhq")])
-def test_a_bias_that_moves_whole_rows(case, gpu):
+def test_a_bias_that_moves_whole_rows(case, device):
     """Only a sink or a gradient of the LSE can tell that it is there."""
-    require_same(check(case.arguments(gpu)), dict(dbias=0))
-    check_case(case.but(dlse=True), gpu)
-    check_case(case.but(sinks=True), gpu)
+    require_same(check(case.arguments(device)), dict(dbias=0))
+    check_case(case.but(dlse=True), device)
+    check_case(case.but(sinks=True), device)
+
+
+@over([Case(**TILED, bias="bhq", bias2="hk")])
+def test_such_a_bias_beside_another(case, device):
+    require_same(check(case.arguments(device)), dict(dbias=0))
 
 
 @over([Case(), Case(bias_dtype=FP32)], [dict(TILED, bias="hqk")])

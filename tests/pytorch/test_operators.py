@@ -1,5 +1,7 @@
 """Compilation, export, function transforms and higher derivatives."""
 
+import contextlib
+
 import pytest
 import torch
 import torch._inductor.config
@@ -8,6 +10,7 @@ from support import assert_near, integers, normal, pytorch_sdpa, widened, with_g
 from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
 from rapt import _cache, _ops, reference
@@ -31,6 +34,7 @@ def call(kind, device):
         mask=rapt.pack_mask(normal(device, 3, 1, 2, 2) > -1),
         bias=normal(device, 1, 5, 2, 2),
         sinks=normal(device, 5),
+        alibi_slopes=normal(device, 3, 5),
         window=(1, None),
         dropout_p=0.2,
         dropout_key=torch.tensor([7], device=device),
@@ -246,16 +250,93 @@ def test_checkpointing_sdpa_with_dropout(reentrant, device):
     assert_near(*results)
 
 
-@pytest.mark.parametrize("kind", ["joined", "looped"])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@pytest.mark.parametrize("kind", ["plain", "lse", "sdpa"])
+def test_checkpointing_with_a_mode_round_one_pass(kind, watched, device):
+    """The mode sends one of the two runs through the operator."""
+
+    def attend(x):
+        if kind == "sdpa":
+            return sdpa(x, x, x)
+        if kind == "plain":
+            return rapt.attention(x, x, x, causal=True)
+        out, lse = rapt.attention(x, x, x, return_lse=True)
+        return out * lse.mT[..., None]
+
+    def mode(name):
+        return FlopCounterMode(display=False) if name == watched else contextlib.nullcontext()
+
+    x = normal(device, 2, 20, 2, 64)
+    with mode("forward"):
+        loss = checkpoint(attend, x, use_reentrant=False).square().sum()
+    with mode("backward"):
+        loss.backward()
+    assert_near(x.grad, torch.autograd.grad(attend(x).square().sum(), x))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["joined", "looped", "packed_mask", "sdpa", "merged"])
+def test_vmap_over_nothing(kind, compiled, device):
+    def attend(q, k, mask):
+        if kind == "sdpa":
+            return sdpa(*(x.transpose(1, 2) for x in (q, k, k)), mask).transpose(1, 2)
+        mask = rapt.pack_mask(mask) if kind == "packed_mask" else mask
+        sinks = k[0, 0, :, 0] if kind == "looped" else None
+        out, lse = rapt.attention(q, k, k, mask=mask, sinks=sinks, return_lse=True)
+        return rapt.merge([out, out], [lse, lse])[0] if kind == "merged" else out
+
+    q, k = normal(device, 0, 3, 5, 2, 64), normal(device, 3, 7, 2, 64)
+    mask = normal(device, 0, 3, 1, 5, 7) > 0
+    mapped = torch.vmap(attend, (0, None, 0))
+    if compiled:
+        torch.compiler.reset()
+        mapped = torch.compile(mapped, backend="aot_eager", fullgraph=True)
+    out = mapped(q, k, mask)
+    assert (out.shape, out.dtype) == (q.shape, q.dtype)
+    assert_near(torch.autograd.grad(out.sum(), (q, k)), [q, torch.zeros_like(k)], roundings=0)
+    per_sample = torch.func.grad(lambda *x: attend(*x).sum(), 1)
+    assert torch.vmap(per_sample, (0, None, 0))(q, k, mask).shape == (0, *k.shape)
+
+
+@pytest.mark.parametrize("route", ["eager", "compiled", "exported", "grad", "vmap", "by_hand"])
+def test_alibi_slopes_get_their_gradient(route, device):
+    class Model(torch.nn.Module):
+        def forward(self, slopes):
+            return rapt.attention(q, k, v, alibi_slopes=slopes, causal=True)
+
+    # So few keys that on Hopper fixed slopes would take the short kernels, which save nothing.
+    q, k, v = qkv(device, 3, 20)
+    slopes = (normal(device, 3, 2, dtype=torch.float32) / 8).detach().requires_grad_()
+    dout, wide, model = torch.randn_like(q), widened(slopes), Model()
+    out = reference.attention(*widened((q, k, v)), alibi_slopes=wide, causal=True)[0]
+    expected = torch.autograd.grad(out, wide, dout.double())
+
+    if route == "compiled":
+        model = torch.compile(model, backend="aot_eager", fullgraph=True)
+    elif route == "exported":
+        model = torch.export.export(model, (slopes.detach(),)).module()
+    if route == "grad":
+        found = torch.func.grad(lambda x: (model(x) * dout).sum())(slopes)
+    elif route == "vmap":
+        found = torch.autograd.grad(torch.vmap(model)(slopes[None]), slopes, dout[None])[0]
+    elif route == "by_hand":
+        options = dict(alibi_slopes=slopes, causal=True)
+        results = rapt.attention(q, k, v, return_lse=True, **options)
+        _, _, _, found = rapt.attention_backward(dout, q, k, v, *results, **options)
+    else:
+        found = torch.autograd.grad(model(slopes), slopes, dout)[0]
+    assert found.dtype == slopes.dtype
+    assert_near(found.to(q.dtype), expected)
+
+
+@pytest.mark.parametrize("kind", ["bias", "sinks", "alibi_slopes"])
 def test_vmap_equals_a_loop(kind, device):
     queries, (_, k, v) = normal(device, 2, 9, 3, 2, 64), qkv(device, 2, 11)
     mask = normal(device, 2, 1, 9, 11) > -1
-    learned = normal(device, 1, 2, 9, 11) if kind == "joined" else normal(device, 2)
+    learned = normal(device, 1, 2, 9, 11) if kind == "bias" else normal(device, 2)
 
     def attend(q, k, v, learned):
-        return rapt.attention(
-            q, k, v, mask=mask, **{"bias" if kind == "joined" else "sinks": learned}
-        )
+        return rapt.attention(q, k, v, mask=mask, **{kind: learned})
 
     def loop(function):
         return lambda queries, *rest: torch.stack([function(q, *rest) for q in queries.unbind(2)])
@@ -303,15 +384,16 @@ def test_second_derivatives(dropout_p, device):
     keep = reference.dropout_keep(key, 0.3, range(3), range(2), range(9), 9) if dropout_p else None
 
     def penalty(function, **options):
-        def run(q, k, v, bias):
-            out, lse = function(q, k, v, bias=bias, causal=True, dropout_p=dropout_p, **options)
+        def run(q, k, v, bias, slopes):
+            scores = dict(bias=bias, alibi_slopes=slopes / 8, causal=True, dropout_p=dropout_p)
+            out, lse = function(q, k, v, **scores, **options)
             loss = out.square().sum() + lse.sum()
-            dq, dbias = torch.autograd.grad(loss, (q, bias), create_graph=True)
-            return dq * dbias.sum((0, 1, 2))[:, None, None] / 100
+            dq, dbias, dslopes = torch.autograd.grad(loss, (q, bias, slopes), create_graph=True)
+            return dq * (dbias.sum((0, 1, 2))[:, None, None] + dslopes[:, None]) / 100
 
         return run
 
-    arguments = (*qkv(device, 3, 9), normal(device, 1, 2, 9, 9))
+    arguments = (*qkv(device, 3, 9), normal(device, 1, 2, 9, 9), normal(device, 2))
     actual = with_gradients(penalty(rapt.attention, dropout_key=key, return_lse=True), *arguments)
     expected = with_gradients(penalty(reference.attention, keep=keep), *widened(arguments))
     assert_near(actual, expected, roundings=32)

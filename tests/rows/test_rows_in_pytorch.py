@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
 
@@ -62,6 +64,25 @@ def test_second_derivatives(device):
 def test_function_transforms(device, transform):
     inputs = inputs_of(4, 10, device)
     torch.testing.assert_close(transform(fused)(*inputs), transform(plain)(*inputs))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("rows", [0, 3])
+def test_vmap_over_few_rows_or_none(device, rows, compiled):
+    inputs = inputs_of(rows, 10, device)
+    mapped = torch.vmap(fused, (0, None, None))
+    if compiled:
+        mapped = torch.compile(mapped, fullgraph=True, dynamic=False, backend="aot_eager")
+    torch.testing.assert_close(with_gradients(mapped, inputs), with_gradients(plain, inputs))
+
+
+def test_checkpointing_with_a_mode_round_forward(device):
+    def watched(*inputs):
+        with FlopCounterMode(display=False):
+            return checkpoint(fused, *inputs, use_reentrant=False)
+
+    inputs = inputs_of(4, 10, device)
+    torch.testing.assert_close(with_gradients(watched, inputs), with_gradients(plain, inputs))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

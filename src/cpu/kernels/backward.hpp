@@ -100,6 +100,10 @@ class BackwardKernel {
       store_rows(
           multiplier_.query_rows(dq_of(tile), tile.rules.lanes(), problem_.head_dim, tile.started),
           problem_.score.scale, rows_.like_q(call_.gradients.dq, tile.rules.tile()));
+      if (call_.slope_terms == nullptr) continue;
+      for_each_query(tile, [&](int lane, int /*head*/, int /*row*/, i64 query) {
+        call_.slope_terms[query] = tile.dslope[lane];
+      });
     }
   }
 
@@ -124,22 +128,29 @@ class BackwardKernel {
       multiplier_.pack_across(dout, tile.dout_rows);
     }
     read_row_terms(tile, dout);
+    for (int lane = 0; call_.slope_terms != nullptr && lane < kTile; lane += kLanes) {
+      store(tile.dslope + lane, Floats{});
+    }
+  }
+
+  /// Calls `body(lane, head, row, row_index)`.
+  template <class Body>
+  void for_each_query(const BackwardTile& tile, Body body) const {
+    const QueryTile queries = tile.rules.tile();
+    int lane = 0;
+    for (int head = queries.heads.begin; head < queries.heads.end; ++head) {
+      const i64 first = call_.row_index(*block_.sequence, head, 0);
+      for (int row = queries.rows.begin; row < queries.rows.end; ++row) {
+        body(lane++, head, row, first + row);
+      }
+    }
   }
 
   /// Fills in the tile's maximum, weight and delta.
   void read_row_terms(BackwardTile& tile, const Rows& dout) const {
     const QueryTile queries = tile.rules.tile();
-    const auto for_each_query = [&](auto body) {
-      int lane = 0;
-      for (int head = queries.heads.begin; head < queries.heads.end; ++head) {
-        const i64 first = call_.row_index(*block_.sequence, head, 0);
-        for (int row = queries.rows.begin; row < queries.rows.end; ++row) {
-          body(lane++, head, row, first + row);
-        }
-      }
-    };
     RowResidual residuals[kTile];
-    for_each_query([&](int lane, int /*head*/, int /*row*/, i64 index) {
+    for_each_query(tile, [&](int lane, int /*head*/, int /*row*/, i64 index) {
       // `weight` is near 1 only where one key has nearly all of a row's probability.
       constexpr float kNearlyAll = 1 - 0x1p-10F;
       const u8* bytes = call_.residual(index);
@@ -151,7 +162,7 @@ class BackwardKernel {
     const int last_vector = (queries.lanes() - 1) / kLanes * kLanes;
     store(tile.maximum + last_vector, splat(kInfinity));
     store(tile.weight + last_vector, Floats{});
-    for_each_query([&](int lane, int head, int row, i64 index) {
+    for_each_query(tile, [&](int lane, int head, int row, i64 index) {
       const SavedRow terms =
           call_.operands.saved != nullptr ? call_.saved_row(index) : from_lse(head, row);
       // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
@@ -276,6 +287,7 @@ class BackwardKernel {
       const Strided& sums = task_.dbias->of[which];
       if (sums.present) tile.rules.add_to_dbias(dscores, keys, sums, buffers_.spare);
     }
+    if (call_.slope_terms != nullptr) tile.rules.add_to_dslope(dscores, keys, tile.dslope);
     if (problem_.score.softcap != 0) {
       update(dscores, shape.keys, shape.lanes, [=](Floats gradient, int key, int lane) {
         return gradient * load(slopes[key] + lane);

@@ -124,6 +124,18 @@ class TileRules {
     }
   }
 
+  /// Adds what a tile of the scores' gradient gives to each query's gradient of its ALiBi slope.
+  [[gnu::noinline]] void add_to_dslope(Matrix tile, Range keys, float* sums) const {
+    for (int lane = 0; lane < lanes(); lane += kLanes) {
+      const Floats first = first_distances(lane, keys);
+      Floats sum{};
+      for (int key = 0; key < keys.size(); ++key) {
+        sum += load(tile[key] + lane) * add_alibi(Floats{}, 1, first, key);
+      }
+      store(sums + lane, load(sums + lane) + sum);
+    }
+  }
+
  private:
   [[nodiscard]] Rows bias_rows(const Strided& bias, Range keys) const {
     return {bias, sequence_->batch, tile_, 0, keys.size(), keys.begin};
@@ -208,21 +220,29 @@ class TileRules {
     });
   }
 
+  /// For each lane, its query's position minus that of the first key.
+  [[nodiscard]] Floats first_distances(int lane, Range keys) const {
+    const auto corner = static_cast<float>(sequence_->offset + tile_.rows.begin - keys.begin);
+    return __builtin_convertvector(rows_of(lane), Floats) + corner;
+  }
+
+  static Floats add_alibi(Floats scores, float slope, Floats first_distances, int key) {
+    return with_alibi(scores, slope, first_distances - static_cast<float>(key),
+                      [](Floats x) { return abs(x); });
+  }
+
   [[gnu::noinline]] void add_alibi(Matrix tile, Range keys) const {
     const Strided& slopes = call_->operands.alibi_slopes;
-    const auto corner = static_cast<float>(sequence_->offset + tile_.rows.begin - keys.begin);
     for (int head = 0; head < tile_.heads.size(); ++head) {
       const float slope =
           element_of(slopes, slopes.offset(sequence_->batch, tile_.heads.begin + head));
       const int rows = tile_.rows.size();
       for (int lane = head * rows / kLanes * kLanes; lane < (head + 1) * rows; lane += kLanes) {
         const auto of_head = heads_of(lane) == head;
-        const Floats first = __builtin_convertvector(rows_of(lane), Floats) + corner;
+        const Floats first = first_distances(lane, keys);
         for (int key = 0; key < keys.size(); ++key) {
           const Floats before = load(tile[key] + lane);
-          const Floats after = with_alibi(before, slope, first - static_cast<float>(key),
-                                          [](Floats x) { return abs(x); });
-          store(tile[key] + lane, of_head ? after : before);
+          store(tile[key] + lane, of_head ? add_alibi(before, slope, first, key) : before);
         }
       }
     }

@@ -7,6 +7,7 @@
 #include "cuda/plan/hopper.hpp"
 #include "cuda/plan/hopper_backward.hpp"
 #include "cuda/plan/portable.hpp"
+#include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -137,10 +138,38 @@ BiasGradientChoice plan_bias_gradient(const Config& config, const Shape& bias,
   const Grid grid = grid_of(config, limits);
   const BiasGradientWork work =
       bias_gradient_work(problem, bias, config.queries(), config.keys(), grid.resident);
-  return {.kernel = config,
+  return {.kernel = BiasKernelConfig<Config>{config, BiasKind::tensor},
           .work = work,
           .parts = work.chunks * (bias.rows == 1 ? config.queries() / 16 : 1),
           .blocks = grid.blocks_for(work.items())};
+}
+
+/// An item for each row of tiles, and for a part of one if that leaves the device idle.
+template <class Config>
+BiasGradientChoice plan_alibi_gradient(const Config& config, const Problem& problem,
+                                       const DeviceLimits& limits) {
+  // Where lengths are unknown, or may not change the order of a sum. Blocks take items in turn, and
+  // with a prime they all get their share of the first ones, which alone have work in a short
+  // sequence.
+  constexpr int kRowItems = 7;
+  constexpr int kItemsPerBlock = 4;
+  constexpr int kFewestSteps = 8;
+  const Grid grid = grid_of(config, limits);
+  BiasGradientWork work{.bias = {problem.outer, problem.inner, problem.heads},
+                        .row_tiles = kRowItems,
+                        .inner = problem.inner};
+  if (!problem.deterministic) {
+    work.row_tiles = std::max(ceil_div(mean_rows(problem, problem.q), config.queries()),
+                              problem.q.packed ? kRowItems : 1);
+    const i64 steps = ceil_div(mean_rows(problem, problem.k), config.keys());
+    const i64 wanted = i64{kItemsPerBlock} * grid.resident / std::max<i64>(work.items(), 1);
+    work.column_tiles = static_cast<int>(std::max<i64>(std::min(wanted, steps / kFewestSteps), 1));
+  }
+  const int warps = config.queries() / 16;
+  return {.kernel = BiasKernelConfig<Config>{config, BiasKind::alibi},
+          .work = work,
+          .parts = work.row_tiles * work.column_tiles * warps,
+          .blocks = grid.blocks_for(countable(work.items() * warps) / warps)};
 }
 
 /// The main kernel, whose items own keys, and the pass that prepares the queries for it.
@@ -224,6 +253,14 @@ BackwardChoice choose_backward(const Problem& problem, const DeviceLimits& limit
                                   ? plan(hopper::bias_gradient_config(problem, limits, which))
                                   : plan(portable::bias_gradient_config(problem, planes));
   }
+  if (problem.alibi_gradient) {
+    const auto plan = [&](const auto& config) {
+      return plan_alibi_gradient(config, problem, limits);
+    };
+    backward.alibi = kernels == Kernels::usual
+                         ? plan(hopper::bias_gradient_config(problem, limits, kNoTiledBias))
+                         : plan(portable::bias_gradient_config(problem, planes));
+  }
   return backward;
 }
 
@@ -236,7 +273,8 @@ void list_kernels(const BackwardChoice& backward, std::vector<KernelSpec>& specs
   for (const auto& bias : backward.bias) {
     if (bias) std::visit(add, bias->kernel);
   }
-  if (backward.bias[0] || backward.bias[1] || backward.prepare.sinks) {
+  if (backward.alibi) std::visit(add, backward.alibi->kernel);
+  if (backward.has_bias_kernel() || backward.prepare.sinks) {
     add(kSumFewParts);
     add(kSumManyParts);
   }
@@ -255,6 +293,9 @@ void describe_backward(std::ostream& text, const BackwardChoice& backward, const
   if (problem.deterministic) text << "; sums are in a fixed order";
   for (const auto& bias : backward.bias) {
     if (bias) describe_kernel(text, "bias gradient", bias->kernel, bias->blocks);
+  }
+  if (const auto& alibi = backward.alibi) {
+    describe_kernel(text, "ALiBi gradient", alibi->kernel, alibi->blocks);
   }
 }
 

@@ -17,7 +17,8 @@ namespace rapt::cuda {
 
 using BackwardKernel =
     std::variant<hopper::BackwardConfig, hopper::WideConfig, portable::BackwardConfig>;
-using BiasGradientKernel = std::variant<hopper::BiasGradientConfig, portable::BiasGradientConfig>;
+using BiasGradientKernel = std::variant<BiasKernelConfig<hopper::BiasGradientConfig>,
+                                        BiasKernelConfig<portable::BiasGradientConfig>>;
 
 inline constexpr SumPartsConfig kSumFewParts{.lanes = 1};
 inline constexpr SumPartsConfig kSumManyParts{.lanes = 32};
@@ -47,6 +48,11 @@ struct BackwardChoice {
   int dq_counters = 0;  ///< For each tile of queries.
   int dq_floats = 0;    ///< Likewise; 0 if no query can meet a second tile of keys.
   std::array<std::optional<BiasGradientChoice>, 2> bias;
+  /// Its parts are those of each sequence and head. `kSumManyParts` adds them up whatever their
+  /// number, so that the order of a sequence's sum does not depend on the batch.
+  std::optional<BiasGradientChoice> alibi;
+
+  [[nodiscard]] bool has_bias_kernel() const { return bias[0] || bias[1] || alibi; }
 };
 
 BackwardChoice choose_backward(const Problem& problem, const DeviceLimits& limits, int planes);

@@ -119,7 +119,10 @@ BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which) {
   auto config = for_problem<BiasGradientConfig>(problem, which);
-  const bool small = mean_rows(problem, problem.q) <= kSlabRows && widest_head(problem) <= 64;
+  // The order of a slope's sum follows the tiles, which must then not depend on the batch.
+  const bool fixed_tiles = problem.deterministic && which == kNoTiledBias;
+  const bool small =
+      !fixed_tiles && mean_rows(problem, problem.q) <= kSlabRows && widest_head(problem) <= 64;
   const bool heavy = is_heavy(config.scores);
   const BiasOption first = config.scores.bias[0];
   config.holds_bias = !small && !heavy && !config.scores.mask &&

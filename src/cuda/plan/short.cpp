@@ -236,7 +236,7 @@ std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, con
     if (bias && (every_bias || bias->gradient)) gradients.push_back(bias->shape);
   }
   const auto bias_sums = bias_sums_for(tiling, problem, gradients);
-  if (!bias_sums || tiling.scores.softcap || problem.has_sinks) return {};
+  if (!bias_sums || tiling.scores.softcap || problem.has_sinks || problem.alibi_gradient) return {};
   BackwardConfig config{tiling};
   config.bias_sums = *bias_sums;
   constexpr int kMostBlocks = 3;
@@ -289,7 +289,7 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
   if (!problem.training) return choice;
 
   choice.backward = plan_backward(tiling, problem, false, limits);
-  // Backward may be planned apart from forward, and then ask for other gradients.
+  // Backward may be planned apart from forward, and then ask for the gradients of other biases.
   choice.saves = !choice.backward || !plan_backward(tiling, problem, true, limits);
   return choice;
 }

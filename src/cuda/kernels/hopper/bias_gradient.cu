@@ -11,7 +11,7 @@
 namespace rapt::cuda::hopper {
 namespace {
 
-constexpr auto kConfig = RAPT_CONFIG(BiasGradientConfig);
+constexpr auto kConfig = RAPT_CONFIG(BiasKernelConfig<BiasGradientConfig>);
 constexpr auto kShared = kConfig.shared_map();
 constexpr auto kSlot = kConfig.slot_map();
 constexpr ScoreOptions kScores = kConfig.scores;
@@ -24,8 +24,9 @@ constexpr bool kTiledBias = kBiasTile.bytes() > 0;
 constexpr int kPassKeys = 64;
 constexpr int kProducersBarrier = 1;
 static_assert(sizeof(BiasStep) <= BiasGradientConfig::kMessageBytes);
+static_assert(kConfig.kind == BiasKind::tensor || !kTiledBias, "an item loads one tile of a bias");
 
-using Item = BiasItem<kConfig.queries(), kConfig.keys()>;
+using Item = BiasItem<kConfig.queries(), kConfig.keys(), kConfig.kind>;
 using Sums = float[kConfig.keys() / 2];
 
 struct Shared {
@@ -202,10 +203,12 @@ RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shar
   rules.apply(scores, {kBiasTile, shared.base + kShared.bias, warp * kWarpRows, kKey});
   const QueryPair queries(&ptx::shared_object<const QueryRecord>(shared.records(slot)),
                           step.sequence.q_rows - step.query, warp * kWarpRows);
+  const BiasTerms<kConfig.kind> terms(step.sequence, step.query + warp * kWarpRows,
+                                      step.key + kKey);
   ptx::wgmma_wait<0>();
   ptx::pin(dp);
   if constexpr (kLast) slot.release();
-  queries.add_gradients<kKey / 2>(rules, scores, dp, params.scores.to_exponent, sums);
+  terms.add<kKey / 2>(queries, rules, scores, dp, params.scores.to_exponent, sums);
 
   if constexpr (!kLast) {
     add_passes<kKey + kPassKeys>(params, shared, slot, flags, bias, warp, dropout_key, sums);

@@ -7,7 +7,7 @@
 namespace rapt::cuda::portable {
 namespace {
 
-constexpr auto kConfig = RAPT_CONFIG(BiasGradientConfig);
+constexpr auto kConfig = RAPT_CONFIG(BiasKernelConfig<BiasGradientConfig>);
 constexpr auto kMap = kConfig.shared_map();
 constexpr ScoreOptions kScores = kConfig.scores;
 constexpr int kThreads = kConfig.threads();
@@ -45,8 +45,9 @@ RAPT_INLINE void add_step(const BiasGradientParams& params, const BiasStep& step
                                                 step.query + row, step.key, step.flags,
                                                 load_dropout_key<kScores>(params.scores));
   rules.apply(scores[0]);
-  QueryPair(params.sums, sequence, step.head, step.query + row)
-      .add_gradients<0>(rules, scores[0], dp[0], params.scores.to_exponent, sums);
+  BiasTerms<kConfig.kind>(sequence, step.query + row, step.key)
+      .add<0>(QueryPair(params.sums, sequence, step.head, step.query + row), rules, scores[0],
+              dp[0], params.scores.to_exponent, sums);
 }
 
 }  // namespace
@@ -55,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     rapt_portable_bias_gradient(const __grid_constant__ BiasGradientParams params) {
   ptx::follow_previous_kernel();
   if (!params.guard.passes()) return;
-  const BiasItem<kConfig.queries(), kKeys> item(params.work, blockIdx.x);
+  const BiasItem<kConfig.queries(), kKeys, kConfig.kind> item(params.work, blockIdx.x);
   float sums[kKeys / 2] = {};
   item.for_each_step<kScores.mask>(params.scores.mask_cells,
                                    [&](const BiasStep& step) { add_step(params, step, sums); });

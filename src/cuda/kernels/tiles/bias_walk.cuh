@@ -4,6 +4,11 @@
 // backward kernel would need an atomic add for each score to do that. A kernel of its own instead
 // gives each tile of the bias to one block, which recomputes dS for all the sharers and sums it in
 // registers: no atomics, no temporary of the scores' size, and the same bits every time.
+//
+// The gradient of an ALiBi slope is the same sum with a weight of -|distance| on each term. Its
+// "bias" has one element for each sequence and head. Items share out that element's tiles of
+// scores, each taking every `row_tiles`th row of tiles and every `column_tiles`th column, and each
+// warp leaves one partial sum.
 #pragma once
 
 #include "cuda/kernels/tiles/query_pair.cuh"
@@ -20,9 +25,46 @@ struct BiasStep {
   u32 flags;  ///< `TileFlags`. 0 ends the item.
 };
 
+/// Adds a warp's fragment of dS to the sums of its item.
+template <BiasKind kKind>
+class BiasTerms {
+ public:
+  /// `row` and `key` are the fragment's first. The sequence is not read after this.
+  RAPT_INLINE BiasTerms(const Sequence& sequence, int row, int key) {
+    if constexpr (kKind == BiasKind::alibi) {
+      const int lane = ptx::lane_here();
+      first_distance_ =
+          static_cast<float>(row + lane_row(lane) - key - lane_column(lane) + sequence.offset);
+    }
+  }
+
+  /// As `QueryPair::add_gradients`. A slope's terms all go to the first register.
+  template <int kFirst, class Rules, int kCount, int kSums>
+  RAPT_INLINE void add(const QueryPair& queries, const Rules& rules, float (&scores)[kCount],
+                       float (&dp)[kCount], float to_exponent, float (&sums)[kSums]) const {
+    if constexpr (kKind == BiasKind::tensor) {
+      queries.add_gradients<kFirst>(rules, scores, dp, to_exponent, sums);
+    } else {
+      float gradients[kCount] = {};
+      queries.add_gradients<0>(rules, scores, dp, to_exponent, gradients);
+      float of_row[2] = {};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const float distance = first_distance_ + static_cast<float>(8 * half_of(i) - column_of(i));
+        float& sum = of_row[half_of(i)];
+        sum = with_alibi(sum, gradients[i], distance, [](float x) { return fabsf(x); });
+      }
+      sums[0] += of_row[0] + of_row[1];
+    }
+  }
+
+ private:
+  float first_distance_ = 0;
+};
+
 /// One tile of one matrix of the bias, and one chunk of its sharers. Where the bias broadcasts over
 /// queries or keys, the item covers all of them.
-template <int kQueries, int kKeys>
+template <int kQueries, int kKeys, BiasKind kKind>
 class BiasItem {
  public:
   RAPT_INLINE BiasItem(const BiasGradientWork& work, u32 index) : work_(work) {
@@ -47,15 +89,18 @@ class BiasItem {
 #pragma unroll 1
     for (u32 sharer = chunk_ * each; sharer < lesser((chunk_ + 1) * each, sharers); ++sharer) {
       BiasStep step = step_of(sharer);
-      const Range down = work_.bias.rows == 1 ? Range{0, ceil_div(step.sequence.q_rows, kQueries)}
-                                              : tile_range(row_tile_, 1);
+      Range down = work_.bias.rows == 1 ? Range{0, ceil_div(step.sequence.q_rows, kQueries)}
+                                        : tile_range(row_tile_, 1);
+      if constexpr (kAlibi) down.begin += row_tile_;
 #pragma unroll 1
-      for (int row_tile = down.begin; row_tile < down.end; ++row_tile) {
+      for (int row_tile = down.begin; row_tile < down.end; row_tile += row_stride()) {
         const Range rows = tile_range(row_tile, kQueries);
-        const Range across = work_.bias.columns == 1 ? step.sequence.keys_of_any(rows).tiles(kKeys)
-                                                     : tile_range(column_tile_, 1);
+        Range across = work_.bias.columns == 1 ? step.sequence.keys_of_any(rows).tiles(kKeys)
+                                               : tile_range(column_tile_, 1);
+        if constexpr (kAlibi) across.begin += column_tile_;
 #pragma unroll 1
-        for (int column_tile = across.begin; column_tile < across.end; ++column_tile) {
+        for (int column_tile = across.begin; column_tile < across.end;
+             column_tile += column_stride()) {
           const Range keys = tile_range(column_tile, kKeys);
           step.query = rows.begin;
           step.key = keys.begin;
@@ -69,6 +114,32 @@ class BiasItem {
   /// Writes the sums of the `warp`th 16 rows. If the bias has one row, each warp leaves a partial.
   template <Scalar kType, class Staging>
   RAPT_INLINE void write(float (&sums)[kKeys / 2], int warp, Staging staging) const {
+    if constexpr (kAlibi) {
+      write_slope_part(sums[0], warp);
+    } else {
+      write_tile<kType>(sums, warp, staging);
+    }
+  }
+
+ private:
+  static constexpr bool kAlibi = kKind == BiasKind::alibi;
+
+  [[nodiscard]] RAPT_INLINE int row_stride() const { return kAlibi ? work_.row_tiles : 1; }
+  [[nodiscard]] RAPT_INLINE int column_stride() const { return kAlibi ? work_.column_tiles : 1; }
+
+  RAPT_INLINE void write_slope_part(float sum, int warp) const {
+    const float total = sum_down_column(sum_across_row(sum));
+    const int part =
+        (row_tile_ * work_.column_tiles + column_tile_) * (kQueries / kWarpRows) + warp;
+    const Strided& target = work_.target;
+    if (ptx::lane() == 0) {
+      *target.at<float>(part * work_.part_stride + target.offset(batch_, head_)) = total;
+    }
+    __syncwarp();
+  }
+
+  template <Scalar kType, class Staging>
+  RAPT_INLINE void write_tile(float (&sums)[kKeys / 2], int warp, Staging staging) const {
     const Shape& shape = work_.bias;
     const int first_row = shape.rows == 1 ? 0 : row() + warp * kWarpRows;
     if (work_.whole_lines) {
@@ -98,7 +169,6 @@ class BiasItem {
     __syncwarp();
   }
 
- private:
   [[nodiscard]] RAPT_INLINE BiasStep step_of(u32 sharer) const {
     BiasStep step{.sequence = work_.shape, .head = head_ + peel(sharer, work_.sharing.heads)};
     Sequence& sequence = step.sequence;
@@ -123,13 +193,15 @@ class BiasItem {
   static RAPT_INLINE void fold_rows(float (&sums)[kKeys / 2]) {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      if (half_of(i) == 1) continue;
-      sums[i] += sums[i + 2];
-#pragma unroll
-      for (int lanes = 4; lanes < ptx::kWarpThreads; lanes *= 2) {
-        sums[i] += ptx::shfl_xor(sums[i], lanes);
-      }
+      if (half_of(i) == 0) sums[i] = sum_down_column(sums[i] + sums[i + 2]);
     }
+  }
+
+  /// Over the eight lanes that share a column.
+  static RAPT_INLINE float sum_down_column(float value) {
+#pragma unroll
+    for (int lanes = 4; lanes < ptx::kWarpThreads; lanes *= 2) value += ptx::shfl_xor(value, lanes);
+    return value;
   }
 
   const BiasGradientWork& work_;

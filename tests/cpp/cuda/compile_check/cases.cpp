@@ -104,7 +104,8 @@ Problem read_problem(Words& words) {
                            .deterministic = words.has("deterministic"),
                            .training = !words.has("inference"),
                            .bias_gradient = words.has("dbias"),
-                           .second_bias_gradient = words.has("dbias2")};
+                           .second_bias_gradient = words.has("dbias2"),
+                           .alibi_gradient = words.has("dalibi")};
   if (words.has("window")) options.window.left = 256;
   if (words.has("softcap")) options.softcap = 30;
   if (words.has("dropout")) {
@@ -187,6 +188,9 @@ void add_attention(std::vector<std::string>& cases) {
          "q=1 k=8192 kv_heads=2 inference", "window seqlens q_offsets", "deterministic", "dropout",
          "mask", "key_mask", "bias", "shared_bias dbias", "fp32_bias dbias", "key_bias dbias",
          "alibi causal", "softcap sinks", "fp16 causal packed dropout", everything});
+  cross(cases, {"d=64", "d=128", "d=256"}, {"alibi dalibi causal"});
+  cross(cases, {"d=64 q=64 batch=64"}, {"alibi dalibi"});
+  cross(cases, {"d=64 dalibi", "d=128 dalibi", "d=256 dalibi", "fp32 d=64 dalibi"}, {everything});
   cross(cases, {"d=64", "d=128", "d=256", "d=512"}, {"batch=1 kv_heads=1 q=1024"});
 
   cross(cases, {"d=264", "d=320", "d=64 dv=384", "d=448 dv=128", "d=576 dv=512", "d=1024"},
