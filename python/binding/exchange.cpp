@@ -5,6 +5,7 @@
 #include <span>
 
 #include "cpu/huge_pages.hpp"
+#include "negation.hpp"
 
 namespace rapt::python {
 namespace {
@@ -30,7 +31,6 @@ struct TorchObjects {
   const DLPackExchangeAPI* exchange = nullptr;
   nb::handle tensor_type;
   nb::handle parameter_type;
-  nb::handle is_neg;
   nb::handle get_num_threads;
   std::array<nb::handle, kElementTypes.size()> dtypes;
   nb::handle uint8;
@@ -132,7 +132,7 @@ void bind_exchange(nb::module_& module) {
   }
 
   torch.parameter_type = keep(source.attr("nn").attr("Parameter"));
-  torch.is_neg = keep(source.attr("is_neg"));
+  bind_negation();
   torch.get_num_threads = keep(source.attr("get_num_threads"));
   for (std::size_t i = 0; i < kElementTypes.size(); ++i) {
     torch.dtypes.at(i) = keep(source.attr(kElementTypes.at(i).name));
@@ -177,9 +177,7 @@ std::optional<Geometry> plain_geometry(const TensorArgument& object) {
   const auto rank = static_cast<std::size_t>(tensor.ndim);
   const Geometry geometry{dtype_of(tensor), {tensor.shape, rank}, {tensor.strides, rank}};
   if (tensor.data == nullptr && !geometry.empty()) return std::nullopt;
-  // Only the imaginary part of a conjugate is negated lazily, and its last stride is never 1.
-  const bool may_be_negated = rank == 0 || geometry.strides.back() != 1;
-  if (may_be_negated && nb::cast<bool>(torch.is_neg(nb::handle(object)))) return std::nullopt;
+  if (is_negated(object)) return std::nullopt;
   return geometry;
 }
 

@@ -162,7 +162,9 @@ def _writable(name: str, cache: Tensor) -> Tensor:
 def _decompose(k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Flat:
     caches = (k_cache, v_cache)
     targets = [*map(_writable, _NAMES, caches)]
-    results = _append_in_place(*targets, *rest)
+    # The node that stands for a write in a traced graph takes no lazily negated tensor.
+    inputs = (_copy(x) if isinstance(x, Tensor) and x.is_neg() else x for x in rest)
+    results = _append_in_place(*targets, *inputs)
     for cache, target in zip(caches, targets, strict=True):
         if target is not cache:
             cache.copy_(target)
@@ -174,7 +176,7 @@ _SCHEMA = (
     + "".join(f"Tensor? {name}, " for name in _NAMES[_REQUIRED:])
     + "bool rotary_interleaved, bool queries_advance) -> (Tensor, Tensor)"
 )
-_append_in_place = _ops.define("append_in_place", _SCHEMA, _real_append, _fake_append)
+_append_in_place = _ops.define("append_in_place", _SCHEMA, _real_append, _fake_append, batched=None)
 # Unlike `clone`, no compiler sees through it.
 _copy = _ops.define(
     "copy_cache",
@@ -185,3 +187,4 @@ _copy = _ops.define(
 _ops.library.define("append_kv" + _SCHEMA, tags=torch.Tag.pt2_compliant_tag)
 _ops.library.impl("append_kv", _decompose, "CompositeImplicitAutograd")
 _append = torch.ops.rapt.append_kv.default
+_ops.accept_negated_views(_append)

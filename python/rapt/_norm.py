@@ -85,11 +85,17 @@ def _norm_formula(
     return reference.norm(x.float(), weight, bias, eps=eps, centred=centred).to(x.dtype)
 
 
+def _run_norm_forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+    x, weight, bias, centred, eps = inputs
+    return _core.norm_forward(x, weight, bias, centred, eps, True)
+
+
 def norm_with_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the bytes that `norm_backward` needs. Autograd does not see this call."""
-    return _core.norm_forward(x, weight, bias, centred, eps, True)
+    """The output, and the bytes that `norm_backward` needs, for callers outside autograd."""
+    run = _run_norm_forward if is_direct((x, weight, bias)) else _norm_forward
+    return run(x, weight, bias, centred, eps)
 
 
 def norm_backward(tensors: Flat, centred: bool, from_output: bool, needs: Sequence[bool]) -> Flat:
@@ -129,7 +135,7 @@ def _differentiate_norm(ctx: Any, dy: Tensor, *_: Any) -> Flat:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        results = norm_with_statistics(*inputs)
+        results = _run_norm_forward(*inputs)
         _remember_norm(ctx, inputs, results)
         return results[0]
 
@@ -153,7 +159,7 @@ def _fake_norm_backward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> 
 _norm_forward = _ops.define(
     "norm_forward",
     "(Tensor x, Tensor? weight, Tensor? bias, bool centred, float eps) -> (Tensor, Tensor)",
-    norm_with_statistics,
+    _run_norm_forward,
     _fake_norm_forward,
 )
 _norm_backward = _ops.define(
