@@ -148,10 +148,8 @@ BiasGradientChoice plan_bias_gradient(const Config& config, const Shape& bias,
 template <class Config>
 BiasGradientChoice plan_alibi_gradient(const Config& config, const Problem& problem,
                                        const DeviceLimits& limits) {
-  // Where lengths are unknown, or may not change the order of a sum. Blocks take items in turn, and
-  // with a prime they all get their share of the first ones, which alone have work in a short
-  // sequence.
-  constexpr int kRowItems = 7;
+  // Where lengths are unknown, or may not change the order of a sum.
+  constexpr int kRowItems = 8;
   constexpr int kItemsPerBlock = 4;
   constexpr int kFewestSteps = 8;
   const Grid grid = grid_of(config, limits);
@@ -166,10 +164,11 @@ BiasGradientChoice plan_alibi_gradient(const Config& config, const Problem& prob
     work.column_tiles = static_cast<int>(std::max<i64>(std::min(wanted, steps / kFewestSteps), 1));
   }
   const int warps = config.queries() / 16;
+  countable(work.items() * warps);  // All parts may add to one slope.
   return {.kernel = BiasKernelConfig<Config>{config, BiasKind::alibi},
           .work = work,
           .parts = work.row_tiles * work.column_tiles * warps,
-          .blocks = grid.blocks_for(countable(work.items() * warps) / warps)};
+          .blocks = grid.blocks_for(work.items())};
 }
 
 /// The main kernel, whose items own keys, and the pass that prepares the queries for it.
