@@ -50,10 +50,11 @@ def check_on_cpu(case, device):
         Case(bias="hqk"),
         Case(dropout_p=0.1, **PACKED),
         Case(bias="hqk", bias2="bk", sinks=True, deterministic=True),
+        Case(alibi="bh", learned_alibi=True, causal=True, **GAPS),
         Case(d=264, causal=True, **GAPS),
         Case(dtype=FP32),
         Case(d=7, dtype=FP32),
-        EVERY_OPTION.but(dtype=FP32, deterministic=True, **PACKED),
+        EVERY_OPTION.but(dtype=FP32, deterministic=True, learned_alibi=True, **PACKED),
     ],
     [dict(b=3, sq=267, sk=273)],
 )

@@ -29,7 +29,7 @@ Results = Mapping[str, Tensor]
 _FEW_ELEMENTS = 64
 _DRAWS = 8
 
-_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "alibi_slopes")
 
 
 def _runs(indices: list[int], most: int = 6) -> str:
@@ -165,10 +165,7 @@ def learned(arguments: Arguments) -> dict[str, Tensor]:
 def evaluate(
     attention: Attention, arguments: Arguments, dout: Tensor | None, dlse: Tensor | None = None
 ) -> dict[str, Tensor]:
-    """`out`, `lse` and, given a gradient of either, `dq`, `dk`, `dv`, `dbias`, `dbias2`, `dsinks`.
-
-    Only the arguments that require a gradient get one.
-    """
+    """`out`, `lse` and, given a gradient of either, those of the `learned` arguments."""
     out, lse = attention(**arguments)
     results = {"out": out.detach(), "lse": lse.detach()}
     seeds = [(y, dy.to(y.dtype)) for y, dy in ((out, dout), (lse, dlse)) if dy is not None]
@@ -211,7 +208,8 @@ def expect(
     if (descale := arguments.get("descale")) is not None:
         absolute["descale"] = [x if x is None else x.abs() for x in descale]
     seeds = (None if seed is None else seed.abs() for seed in (dout, dlse))
-    magnitude = evaluate(reference.attention, absolute, *seeds)
+    # ALiBi subtracts, so all the terms of its slopes' gradient are negative here.
+    magnitude = {n: x.abs() for n, x in evaluate(reference.attention, absolute, *seeds).items()}
     plain = evaluate(reference.attention, arguments, dout, dlse)
 
     def exact_and_plain(*drawn: Tensor | None) -> tuple[Results, Results]:

@@ -10,6 +10,8 @@ import pytest
 import torch
 from row_cases import randn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from rapt import accuracy, accuracy_rows, reference
 from rapt.compat import apex
@@ -165,6 +167,15 @@ def test_layer_norm_module_under_autocast(device, memory_efficient):
     assert (z.dtype, module.weight.grad.dtype) == (torch.bfloat16, torch.float32)
     results = (z, x.grad, module.weight.grad, module.bias.grad)
     assert_near_layer_norm(results, x, module.weight.bfloat16(), module.bias, dz)
+
+
+def test_memory_efficient_in_a_checkpoint_with_a_mode_round_forward(device):
+    module = apex.FastLayerNorm(64, memory_efficient=True).to(device)
+    x, dz = torch.randn(2, 10, 64, device=device, requires_grad=True)
+    with FlopCounterMode(display=False):
+        z = checkpoint(module, x, use_reentrant=False)
+    expected = functional.layer_norm(x, [64])
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, dz) for y in (z, expected)))
 
 
 @pytest.mark.parametrize("has_zero", [False, True])

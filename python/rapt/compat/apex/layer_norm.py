@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from rapt import _norm
 from rapt._call import autocast
-from rapt._dispatch import is_direct
+from rapt._dispatch import is_eager
 
 _LEAST_WEIGHT = 1e-30  # Below this the kernels do not divide by a weight.
 
@@ -61,7 +61,7 @@ class _KeepsOutput(torch.autograd.Function):
 
 def _can_keep_output(x: Tensor, gamma: Tensor, beta: Tensor) -> bool:
     """The output holds no trace of a column whose weight is 0. Finding out waits for the GPU."""
-    if not (torch.is_grad_enabled() and is_direct((x, gamma, beta))):
+    if not (torch.is_grad_enabled() and is_eager((x, gamma, beta))):
         return False
     if gamma.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
