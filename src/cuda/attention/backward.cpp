@@ -38,10 +38,10 @@ class Backward {
               .repeatable = problem.deterministic,
               .heads_outermost = problem.band.left != Band::kOpen && choice.splits == 1} {}
 
-  void run(Schedules schedules, const GradientOperands& gradients) {
+  void run(Schedules schedules, const Operands& operands, const GradientOperands& gradients) {
     std::visit([&](const auto& config) { inputs_.stage_bias_for(config); }, choice_.kernel);
     const auto sides =
-        schedules.of_both(choice_.prepare_work, choice_.work, choice_.bias[0] || choice_.bias[1],
+        schedules.of_both(choice_.prepare_work, choice_.work, choice_.has_bias_kernel(),
                           tensors_.dq, tensors_.dk, tensors_.dv);
     const PrepareParams prepared = prepare(sides.queries, gradients.dlse);
     int* counters = prepared.counters;
@@ -53,19 +53,25 @@ class Backward {
       call_.launch(*choice_.dq_kernel, params, choice_.dq_work.blocks);
     }
 
+    const auto work_of = [&](const BiasGradientChoice& bias) {
+      BiasGradientWork work = bias.work;
+      work.shape = schedules.common_sequence();
+      work.sequences = sides.sequences;
+      return work;
+    };
     for (int which = 0; which < 2; ++which) {
       const auto& bias = choice_.bias.at(which);
       if (!bias) continue;
-      if (bias->work.bias.columns == 1 && rows_sum_to_zero(gradients)) {
+      if (bias->work.bias.columns == 1 && rows_sum_to_zero(operands, gradients)) {
         sum_parts(
             call_,
             {.guard = inputs_.guard(), .sum = gradients.dbias.at(which), .shape = bias->work.bias});
         continue;
       }
-      BiasGradientWork work = bias->work;
-      work.shape = schedules.common_sequence();
-      work.sequences = sides.sequences;
-      bias_gradient(*bias, work, gradients.dbias.at(which), counters++);
+      bias_gradient(*bias, work_of(*bias), gradients.dbias.at(which), counters++);
+    }
+    if (const auto& alibi = choice_.alibi) {
+      alibi_gradient(*alibi, work_of(*alibi), gradients.dalibi_slopes, counters++);
     }
     if (gradients.dsinks.present) {
       const int tiles = choice_.query_tiles.per_head;
@@ -80,12 +86,6 @@ class Backward {
   }
 
  private:
-  /// Whether each row's gradients of its scores cancel, of which a sum would show only the
-  /// rounding. Without `saved`, these keys may be just some of a row's.
-  [[nodiscard]] bool rows_sum_to_zero(const GradientOperands& gradients) const {
-    return tensors_.results.stats.present && !problem_.has_sinks && !gradients.dlse.present;
-  }
-
   [[nodiscard]] i64 records() const { return i64{choice_.query_tiles.per_head} * problem_.heads; }
   [[nodiscard]] i64 split_tiles() const {
     return choice_.splits > 1 ? i64{choice_.key_tiles.per_head} * problem_.kv_heads : 0;
@@ -104,7 +104,7 @@ class Backward {
   PrepareParams prepare(const Schedule& schedule, const Strided& dlse) {
     const int counters =
         counters_per_launch() * choice_.column_blocks * (choice_.dv_kernel ? 2 : 1) +
-        static_cast<int>(choice_.bias.size());
+        static_cast<int>(choice_.bias.size()) + (choice_.alibi ? 1 : 0);
     PrepareParams params{.guard = inputs_.guard(),
                          .schedule = schedule,
                          .late = choice_.late_tiles,
@@ -157,6 +157,41 @@ class Backward {
         kernel);
   }
 
+  void launch_bias_kernel(const BiasGradientChoice& choice, const BiasGradientWork& work,
+                          int* counter) {
+    std::visit(
+        [&](const auto& config) {
+          auto params = gradient_params<BiasGradientParams>(config);
+          params.work = work;
+          params.claimed = counter;
+          call_.launch(config, params, choice.blocks);
+        },
+        choice.kernel);
+  }
+
+  /// The parts lie by part, sequence and head, so shared slopes simply have more of them.
+  void alibi_gradient(const BiasGradientChoice& choice, BiasGradientWork work,
+                      const Strided& gradient, int* counter) {
+    work.part_stride = work.bias.elements();
+    const i64 floats = choice.parts * work.part_stride;
+    auto* const parts = call_.take<float>(floats);
+    work.target = contiguous(parts, work.bias, Scalar::float32);
+    launch_bias_kernel(choice, work, counter);
+
+    const Shape shape = problem_.alibi_gradient.value_or(Shape{});
+    const i64 slopes = shape.elements();
+    if (slopes == 0) return;
+    const SumPartsParams sum{.guard = inputs_.guard(),
+                             .parts = parts,
+                             .count = static_cast<int>(floats / slopes),
+                             .part_stride = slopes,
+                             .element_stride = 1,
+                             .sum = gradient,
+                             .shape = shape};
+    call_.launch(kSumManyParts, sum,
+                 ceil_div(slopes * kSumManyParts.lanes, SumPartsConfig::kThreads));
+  }
+
   void bias_gradient(const BiasGradientChoice& choice, BiasGradientWork work,
                      const Strided& gradient, int* counter) {
     const Shape& shape = work.bias;
@@ -171,14 +206,7 @@ class Backward {
       work.part_stride = shape.elements();
       work.whole_lines = shape.rows > 1 && shape.columns % 8 == 0;
     }
-    std::visit(
-        [&](const auto& config) {
-          auto params = gradient_params<BiasGradientParams>(config);
-          params.work = work;
-          params.claimed = counter;
-          call_.launch(config, params, choice.blocks);
-        },
-        choice.kernel);
+    launch_bias_kernel(choice, work, counter);
     if (choice.parts == 1) return;
     sum_parts(call_, {.guard = inputs_.guard(),
                       .parts = parts,
@@ -228,7 +256,7 @@ void run_backward(Call& call, const Problem& problem, const AttentionChoice& cho
                             .dbias = gradients.dbias});
     if (!set.backward) return;
     Backward(call, problem, *set.backward, inputs, tensors)
-        .run(Schedules(call, problem, operands, done), gradients);
+        .run(Schedules(call, problem, operands, done), operands, gradients);
   });
   outputs.copy_back();
 }

@@ -305,7 +305,7 @@ def _flash_attn_varlen_backward(
         (dq, dk, dv),
         *(dout, q, k, v, out, softmax_lse.masked_fill(softmax_lse == torch.inf, -torch.inf)),
         **_flash.options(softmax_scale, causal, window_size, softcap, deterministic),
-        alibi_slopes=alibi_slopes,
+        alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
         dropout_p=dropout_p,
         dropout_key=None if rng_state is None else rng_state[:1],
         cu_seqlens_q=cu_seqlens_q,

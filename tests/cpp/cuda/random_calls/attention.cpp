@@ -63,6 +63,7 @@ class Attention {
     draw_positions();
     draw_scores();
     draw_mask();
+    options_.alibi_gradient = options_.training && in_.alibi_slopes && draw_.one_in(2);
   }
 
   void run() {
@@ -85,6 +86,9 @@ class Attention {
       grads.dsecond_bias = draw_.output_like("dsecond_bias", *in_.second_bias);
     }
     if (in_.sinks && !draw_.one_in(4)) grads.dsinks = draw_.output_like("dsinks", *in_.sinks);
+    if (options_.alibi_gradient) {
+      grads.dalibi_slopes = draw_.output_like("dalibi_slopes", *in_.alibi_slopes);
+    }
     draw_.call("attention backward", plan.backward_workspace_bytes(in_, out, grads),
                [&](const rapt::Context& context) { plan.backward(in_, out, grads, context); });
   }
