@@ -106,36 +106,50 @@ template <bool kCentred, class Value>
   return {mean, squares};
 }
 
+float rsqrt(float value) { return 1 / std::sqrt(value); }
+
+/// Writes a row's statistics, and its result from `normalise(x)`.
+template <class T, class Normalise>
+[[gnu::always_inline]] inline void write_norm(const RowTask& task, const Row<T>& row,
+                                              RowStatistics statistics, Normalise normalise) {
+  const Line<T> x = row.values;
+  const Line<T> y = row.result;
+  const Sweep all = row.visible;
+  const float* const weight = task.weight;
+  const float* const bias = task.bias;
+  if (task.operands.statistics != nullptr) task.operands.statistics[row.index] = statistics;
+  all.each([&](int column, auto count) {
+    x.prefetch_next(column, all.end);
+    y.set(column, count,
+          normalise(x.get(column, count)) * load(weight + column) + load(bias + column));
+  });
+}
+
+/// For a row whose squares leave the range of float32 unless it is multiplied by `scale`.
 template <class T, bool kCentred>
-[[gnu::noinline, gnu::cold]] Moments scaled_moments(Line<T> x, Sweep all, float scale) {
-  return moments_of<kCentred>(all,
-                              [&](int column, auto count) { return x.get(column, count) * scale; });
+[[gnu::noinline]] void scaled_norm_forward(const RowTask& task, const Row<T>& row, float scale) {
+  const auto [mean, squares] = moments_of<kCentred>(
+      row.visible, [&](int column, auto count) { return row.values.get(column, count) * scale; });
+  const RowStatistics statistics =
+      unscaled_statistics(mean, squares / static_cast<float>(row.visible.end), scale,
+                          task.problem.rule.eps, [](float value) { return rsqrt(value); });
+  write_norm(task, row, statistics, [=](Floats x) { return normalised<kCentred>(x, statistics); });
 }
 
 template <class T, bool kCentred>
 void norm_forward(const RowTask& task, const Row<T>& row) {
   const Line<T> x = row.values;
-  const Line<T> y = row.result;
-  const Sweep all = row.visible;
-  const auto width = static_cast<float>(all.end);
+  const auto width = static_cast<float>(row.visible.end);
   const float eps = task.problem.rule.eps;
-  const float* const weight = task.weight;
-  const float* const bias = task.bias;
-
-  const auto rsqrt = [](float value) { return 1 / std::sqrt(value); };
-  const auto [mean, squares] =
-      moments_of<kCentred>(all, [&](int column, auto count) { return x.get(column, count); });
-  RowStatistics statistics{mean, rsqrt(squares / width + eps)};
-  if (const float scale = measuring_scale(squares + mean * mean * width, eps); scale != 1) {
-    const Moments scaled = scaled_moments<T, kCentred>(x, all, scale);
-    statistics = unscaled_statistics(scaled.mean, scaled.squares / width, scale, eps, rsqrt);
+  const auto [mean, squares] = moments_of<kCentred>(
+      row.visible, [&](int column, auto count) { return x.get(column, count); });
+  if (const float scale = measuring_scale(squares + mean * mean * width, eps); scale != 1)
+      [[unlikely]] {
+    return scaled_norm_forward<T, kCentred>(task, row, scale);
   }
-
-  if (task.operands.statistics != nullptr) task.operands.statistics[row.index] = statistics;
-  all.each([&](int column, auto count) {
-    x.prefetch_next(column, all.end);
-    const Floats n = normalised<kCentred>(x.get(column, count), statistics);
-    y.set(column, count, n * load(weight + column) + load(bias + column));
+  const RowStatistics statistics{mean, rsqrt(squares / width + eps)};
+  write_norm(task, row, statistics, [=](Floats value) {
+    return (value - statistics.mean) * statistics.inverse_deviation;
   });
 }
 
