@@ -5,7 +5,6 @@
 #include <span>
 
 #include "cpu/huge_pages.hpp"
-#include "negation.hpp"
 
 namespace rapt::python {
 namespace {
@@ -32,6 +31,7 @@ struct TorchObjects {
   nb::handle tensor_type;
   nb::handle parameter_type;
   nb::handle get_num_threads;
+  nb::handle is_neg;
   std::array<nb::handle, kElementTypes.size()> dtypes;
   nb::handle uint8;
   nb::handle module;
@@ -132,7 +132,7 @@ void bind_exchange(nb::module_& module) {
   }
 
   torch.parameter_type = keep(source.attr("nn").attr("Parameter"));
-  bind_negation();
+  torch.is_neg = keep(torch.tensor_type.attr("is_neg"));
   torch.get_num_threads = keep(source.attr("get_num_threads"));
   for (std::size_t i = 0; i < kElementTypes.size(); ++i) {
     torch.dtypes.at(i) = keep(source.attr(kElementTypes.at(i).name));
@@ -177,7 +177,7 @@ std::optional<Geometry> plain_geometry(const TensorArgument& object) {
   const auto rank = static_cast<std::size_t>(tensor.ndim);
   const Geometry geometry{dtype_of(tensor), {tensor.shape, rank}, {tensor.strides, rank}};
   if (tensor.data == nullptr && !geometry.empty()) return std::nullopt;
-  if (is_negated(object)) return std::nullopt;
+  if (nb::cast<bool>(torch.is_neg(nb::handle(object)))) return std::nullopt;
   return geometry;
 }
 
