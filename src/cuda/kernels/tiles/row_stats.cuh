@@ -62,7 +62,7 @@ RAPT_INLINE float shifted_score(float score, RowStats stats, float to_exponent) 
 /// A softmax over a score of +inf is NaN, so such a sink acts as NaN does.
 RAPT_INLINE float sink_of(const ScoreParams& params, int head) {
   const float sink = load_float(params.sinks, head * params.sinks.head, params.sinks.type);
-  return sink == kInfinity ? sink - sink : sink;
+  return sink == kInfinity ? kNan : sink;
 }
 
 }  // namespace rapt::cuda
