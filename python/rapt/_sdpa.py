@@ -11,8 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from rapt import _core, _dispatch, reference
 from rapt._attention import attention
 from rapt._call import autocast, draw_dropout_key, is_autocasting, is_deterministic
+from rapt._memory_order import BHSD, BSHD, Order, copy_in_order, order_like
 
 _FEW_KEYS = 256
+
+# q, k, v, mask, bias, causal and q_offset, for `rapt.attention` with layout="bhsd".
+Arguments = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, bool, int]
 
 
 def scaled_dot_product_attention(
@@ -30,19 +34,72 @@ def scaled_dot_product_attention(
 
     float64 runs as PyTorch's plain formula. Bad arguments raise ValueError or TypeError.
     """
-    if attn_mask is None and not is_dynamo_compiling() and not is_autocasting():
-        swap_strides = _core.regular_order(query, key, value, enable_gqa)
-        if swap_strides is not None:
-            return _fused(
-                query, key, value, None, None, dropout_p, is_causal, 0, scale, swap_strides
-            )
+    if type(scale) is Tensor or type(dropout_p) is Tensor:
+        scale, dropout_p = as_number("scale", scale), as_number("dropout_p", dropout_p)
+    if (
+        attn_mask is None
+        and not is_dynamo_compiling()
+        and not is_autocasting()
+        and _core.regular_order(query, key, value, enable_gqa) is not None
+    ):
+        order = order_like(query)
+        return fused(query, key, value, None, None, is_causal, 0, dropout_p, scale, order)
+    return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, None)
 
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    order: Order | None,
+) -> Tensor:
+    """The output has the memory order `order`, or by default the query's, as that of PyTorch's
+    fused kernels does. The caller's next permutation then needs no copy, and allows `view`."""
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         found = ", ".join(type(x).__name__ for x in (query, key, value))
         raise TypeError(f"query, key and value must be tensors, but are of types {found}")
     if query.is_nested or key.is_nested or value.is_nested:
         return _jagged(query, key, value, attn_mask, dropout_p, is_causal, scale)
 
+    arguments, out_shape = translate(query, key, value, attn_mask, is_causal, enable_gqa)
+    query, _, value = arguments[:3]
+    if order is None and out_shape is None:
+        order = order_like(query)
+    elif order is None:
+        order = BSHD if query.stride(-3) < query.stride(-2) else BHSD
+    if query.dtype == torch.float64 or query.numel() == 0 or value.shape[-1] == 0:
+        out = _plain(*arguments, dropout_p, scale)
+        out = copy_in_order(out, order) if out_shape is None else out
+    else:
+        out = fused(*arguments, dropout_p, scale, order)
+    return out if out_shape is None else out.reshape(out_shape)
+
+
+def as_number(name: str, value: Any) -> Any:
+    """PyTorch's bindings take a tensor of one element for a number."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.numel() != 1:
+        raise TypeError(f"{name} must be a number, but is a tensor of shape {tuple(value.shape)}")
+    if value.requires_grad and torch.is_grad_enabled():
+        raise TypeError(f"{name} requires a gradient, but is read as a number and would get none")
+    return value.item()
+
+
+def translate(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    enable_gqa: bool,
+) -> tuple[Arguments, tuple[int, ...] | None]:
+    """A dense call in Rapt's terms, and the output's shape if the inputs had to be broadcast."""
     q_offset = 0
     if is_causal_bias(attn_mask):
         q_offset = _causal_bias_offset(attn_mask, query, key, is_causal)
@@ -67,39 +124,62 @@ def scaled_dot_product_attention(
             mask = attn_mask
         else:
             mask, bias = _visible_in(attn_mask), attn_mask
-
-    arguments = (query, key, value, mask, bias, dropout_p, is_causal, q_offset, scale)
-    if query.dtype == torch.float64 or query.numel() == 0 or v_shape[-1] == 0:
-        out = _plain(*arguments)
-    else:
-        out = _fused(*arguments, query.stride(-3) < query.stride(-2))
-    return out if out_shape is None else out.reshape(out_shape)
+    return (query, key, value, mask, bias, is_causal, q_offset), out_shape
 
 
-def _fused(
+def fused(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
-    dropout_p: float,
     is_causal: bool,
     q_offset: int,
+    dropout_p: float,
     scale: float | None,
-    swap_strides: bool,
+    order: Order,
 ) -> Tensor:
-    """Like PyTorch's fused kernels, it can keep the memory order of a query that is a transposed
-    view. The caller's next transpose then needs no copy, and may be followed by `view`."""
+    """Runs what `translate` gives."""
     dropout_key = draw_dropout_key(query) if dropout_p else None
+    packed_shape = None
+    if mask is not None and may_train(query, key, value, bias):
+        mask, packed_shape = _kept_for_backward(mask)
     # fmt: off
-    return _dispatch.forward(
+    out = _dispatch.forward(
         (query, key, value, bias, None, None, mask, None, dropout_key,
          None, None, None, None, None, None, None, None, None),
-        ("bhsd", swap_strides, is_causal, None, None, q_offset, scale, None, dropout_p,
-         is_deterministic(), None, None),
+        ("bhsd", order != BHSD, is_causal, None, None, q_offset, scale, None, dropout_p,
+         is_deterministic(), packed_shape, None),
         False,
     )[0]
     # fmt: on
+    return out if order in (BHSD, BSHD) else copy_in_order(out, order)
+
+
+def may_train(*tensors: Tensor | None) -> bool:
+    """Whether a backward pass may follow. A batched tensor does not say if it needs a gradient."""
+    if not torch.is_grad_enabled():
+        return False
+    for x in tensors:
+        if x is not None and x.requires_grad:
+            return True
+    return _dispatch.is_transformed()
+
+
+def _kept_for_backward(mask: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
+    """What backward reads in place of a boolean mask, and the mask's shape if that is packed.
+
+    PyTorch saves a float copy, so a program may refill its mask, or have made it under
+    inference_mode. The bits are a sixteenth of that or less, and both passes need them anyway.
+    """
+    if _dispatch.is_transformed():
+        # Given a packed mask, vmap would make one call for each sample.
+        return without_repeats(mask).clone(), None
+    # An exported program must be right for any strides. torch.compile checks them on every call.
+    is_guarded = is_dynamo_compiling() and not torch.compiler.is_exporting()
+    if not all(mask.stride()) and (is_guarded or _dispatch.is_eager((mask,))):
+        mask = without_repeats(mask)
+    return _dispatch.pack_mask(mask), tuple(mask.shape)
 
 
 def is_causal_bias(mask: Any) -> bool:
@@ -211,7 +291,7 @@ def _visible_in(bias: Tensor) -> Tensor | None:
     if bias.requires_grad:
         return None
     # A traced program must be right for other strides and lengths than those it was traced with.
-    if _dispatch.is_direct((bias,)):
+    if _dispatch.is_eager((bias,)):
         if bias.shape[-1] <= _FEW_KEYS:
             return None
         bias = without_repeats(bias)
@@ -226,9 +306,9 @@ def _plain(
     value: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
-    dropout_p: float,
     is_causal: bool,
     q_offset: int,
+    dropout_p: float,
     scale: float | None,
 ) -> Tensor:
     """For float64, and for heads of size 0 or results without elements."""
@@ -260,6 +340,12 @@ def _plain(
     )[0]
 
 
+def _after_zero(values: Tensor | None) -> Tensor | None:
+    """A nested tensor's offsets may start anywhere, and those of a packed batch start at 0. So the
+    rows before the first sequence become one more."""
+    return None if values is None else torch.nn.functional.pad(values, (1, 0))
+
+
 def _jagged(
     query: Any,
     key: Any,
@@ -285,15 +371,15 @@ def _jagged(
         )
 
     q, k, v = (x.transpose(1, 2).values() if rank == 4 else x.values()[:, None] for x in inputs)
-    options = {
+    options: dict[str, Any] = {
         "causal": is_causal,
         "q_offset": 0,
         "scale": scale,
         "dropout_p": dropout_p,
-        "cu_seqlens_q": query.offsets(),
-        "cu_seqlens_k": key.offsets(),
-        "seqlens_q": query.lengths(),
-        "seqlens_k": key.lengths(),
+        "cu_seqlens_q": _after_zero(query.offsets()),
+        "cu_seqlens_k": _after_zero(key.offsets()),
+        "seqlens_q": _after_zero(query.lengths()),
+        "seqlens_k": _after_zero(key.lengths()),
     }
     if q.dtype == torch.float64:
         out = reference.attention(q, k, v, **options)[0]

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -164,6 +165,54 @@ def test_results_keep_the_memory_order_of_the_query(device):
     check(q, k, v)
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_the_output_keeps_any_order_of_the_leading_axes(order, device):
+    q, k, v = inputs(device)
+    q = q.permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)
+    for mask in (None, normal(device, 19, 23) > -1):
+        assert sdpa(q, k, v, mask).stride() == q.stride()
+        check(q, k, v, mask)
+
+
+@pytest.mark.parametrize("route", ["eager", "compiled", "mapped"])
+@pytest.mark.parametrize("use", ["made_for_inference", "refilled"])
+def test_backward_does_not_read_a_boolean_mask(use, route, device):
+    q, k, v = inputs(device)
+    shown = normal(device, 2, 1, 19, 23) > -0.5
+    functions = dict(compiled=torch.compile(sdpa, backend="aot_eager"), mapped=torch.vmap(sdpa))
+
+    def attend(q, k, v):
+        with torch.inference_mode(use == "made_for_inference"):
+            mask = shown.clone()
+        out = functions.get(route, sdpa)(q, k, v, mask)
+        with torch.inference_mode(use == "made_for_inference"):
+            mask.fill_(True)
+        return out
+
+    expected = with_gradients(pytorch_sdpa, *widened((q, k, v)), shown)
+    assert_near(with_gradients(attend, q, k, v), expected)
+
+
+def test_backward_keeps_about_a_bit_for_each_distinct_element_of_a_boolean_mask(device):
+    q, k, v = inputs(device, rows=128, columns=256)
+
+    def saved_bytes(mask):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), print):
+            sdpa(q, k, v, mask)
+        return sum(sizes)
+
+    mask = (normal(device, 128, 256) > 0).expand(2, 4, -1, -1)
+    assert saved_bytes(mask) - saved_bytes(None) < 128 * 256 / 7
+
+
+def test_a_scale_in_a_tensor(device):
+    q, k, v = inputs(device)
+    assert torch.equal(sdpa(q, k, v, scale=torch.tensor(0.25)), sdpa(q, k, v, scale=0.25))
+    with pytest.raises(TypeError, match="scale requires a gradient"):
+        sdpa(q, k, v, scale=torch.tensor(0.25, requires_grad=True))
+
+
 def test_a_lazily_negated_input(device):
     q, k, v = (x.detach() for x in inputs(device))
     negated = torch.stack([q, q], -1)[..., 0]._neg_view()
@@ -174,7 +223,7 @@ def test_a_lazily_negated_input(device):
 @pytest.mark.parametrize("holes", [False, True])
 def test_jagged_nested_tensors(causal, holes, device):
     q, k, v = normal(device, 30, 2, 64), normal(device, 40, 2, 64), normal(device, 40, 2, 64)
-    q_offsets, k_offsets = (0, 7, 7, 30), (0, 20, 25, 40)
+    q_offsets, k_offsets = (2 * holes, 7, 7, 30), (0, 20, 25, 40)
     q_lengths, k_lengths = ((5, 0, 20), (20, 1, 9)) if holes else ((7, 0, 23), (20, 5, 15))
 
     def nested(x, offsets, lengths):
