@@ -189,6 +189,35 @@ def test_fp8_scales(device):
     assert torch.equal(fa3.flash_attn_func(q, *new, **descale), fa3.flash_attn_func(q, *new))
 
 
+def test_fp8_rotary_tables(device):
+    arguments = {
+        name: x.to(FP8) if x.is_floating_point() else x for name, x in problem(device).items()
+    }
+    tables = {name: x.to(FP8) for name, x in rotary(device, 16).items()}
+    expected = fa3.flash_attn_with_kvcache(
+        **arguments, **{name: x.float() for name, x in tables.items()}
+    )
+    assert torch.equal(fa3.flash_attn_with_kvcache(**arguments, **tables), expected)
+
+
+@pytest.mark.parametrize("kind", ["paged", "fp8"])
+def test_a_call_without_a_backward_pass_raises_only_there(kind, device):
+    def attend(q):
+        if kind == "fp8":
+            return fa3.flash_attn_func(*[q.to(FP8)] * 3)
+        offsets, table = integers(device, 0, 8), integers(device, 1, 0)[None]
+        return fa2.flash_attn_varlen_func(
+            q.flatten(0, 1), q, q, offsets, offsets, 8, 8, block_table=table
+        )
+
+    q = normal(device, 2, 4, 2, 64)
+    expected = attend(q)
+    out = attend(q.requires_grad_())
+    assert torch.equal(out, expected)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        out.sum().backward()
+
+
 def test_latent_attention_and_chunks_over_a_cache(device):
     q, qv, cache = (
         normal(device, 2, 1, 4, 16),

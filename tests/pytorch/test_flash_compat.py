@@ -193,3 +193,14 @@ def test_unpadding_concatenated_samples():
     x = torch.arange(8).view(2, 4)
     tokens, _, offsets, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
     assert (tokens.tolist(), offsets.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 7], 4)
+
+
+@pytest.mark.parametrize("module", [fa2, fa3], ids=["2", "3"])
+def test_numbers_may_come_in_tensors(module, device):
+    q = normal(device, 2, 15, 2, 64)
+    numbers = dict(window_size=(5, -1), softmax_scale=0.25, softcap=3.0)
+    tensors = {name: torch.tensor(value) for name, value in numbers.items()}
+    expected = module.flash_attn_func(q, q, q, **numbers)
+    assert torch.equal(module.flash_attn_func(q, q, q, **tensors), expected)
+    with pytest.raises(TypeError, match="softmax_scale requires a gradient"):
+        module.flash_attn_func(q, q, q, softmax_scale=tensors["softmax_scale"].requires_grad_())

@@ -6,8 +6,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 import rapt
+from rapt._sdpa import as_number, may_train
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -22,8 +24,10 @@ def options(
 ) -> dict[str, Any]:
     """FlashAttention's arguments as keywords of `rapt.attention`."""
     left, right = window_size
+    left, right = as_number("window_size", left), as_number("window_size", right)
+    softcap = as_number("softcap", softcap)
     return {
-        "scale": softmax_scale,
+        "scale": as_number("softmax_scale", softmax_scale),
         "causal": bool(causal),
         "window": (None if left < 0 else left, None if right < 0 else right),
         "softcap": softcap if softcap > 0 else None,
@@ -47,6 +51,30 @@ def without_gradients(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapper
 
 
+class _WithoutBackward(torch.autograd.Function):
+    """Ties a result to the inputs that need a gradient, so that asking for one raises."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *inputs: Tensor | None) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise NotImplementedError("attention with a page table or fp8 inputs has no backward pass")
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
+    """`rapt.attention`. As in the originals, a call that has no backward pass still runs forward
+    on inputs that require a gradient."""
+    if keywords.get("page_table") is not None or k.dtype == torch.float8_e4m3fn:
+        inputs = (q, k, v, keywords.get("alibi_slopes"))
+        if may_train(*inputs):
+            with torch.no_grad():
+                results = rapt.attention(q, k, v, **keywords)
+            return tree_map(lambda result: _WithoutBackward.apply(result, *inputs), results)
+    return rapt.attention(q, k, v, **keywords)
+
+
 def unpack(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ...]:
     if packed.dim() != rank or packed.shape[-3] != count:
         rows = "B, S" if rank == 5 else "T"
@@ -65,6 +93,6 @@ def backward_into(destinations: Sequence[Tensor | None], *tensors: Tensor, **key
                 f"{name} has shape {tuple(destination.shape)}, but must be {tuple(like.shape)}"
             )
     gradients = rapt.attention_backward(*tensors, **keywords)
-    for destination, gradient in zip(destinations, gradients, strict=True):
+    for destination, gradient in zip(destinations, gradients[:3], strict=True):
         if destination is not None:
             destination.copy_(gradient)

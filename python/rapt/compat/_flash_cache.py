@@ -81,6 +81,13 @@ def lengths_of(cache_seqlens: int | Tensor | None, batch: int, like: Tensor) -> 
     return like.new_full((batch,), cache_seqlens, dtype=torch.int32)
 
 
+def _widened(table: Tensor | None) -> Tensor | None:
+    """FlashAttention 3 takes fp8 rotary tables with fp8 inputs. bfloat16 holds them exactly."""
+    if isinstance(table, Tensor) and table.dtype == torch.float8_e4m3fn:
+        return table.bfloat16()
+    return table
+
+
 def append(
     keys: Keys,
     q: Tensor,
@@ -107,8 +114,8 @@ def append(
         *(keys.k, keys.v, k, v),
         seqlens_k=keys.lengths,
         page_table=keys.page_table,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
+        rotary_cos=_widened(rotary_cos),
+        rotary_sin=_widened(rotary_sin),
         q=q if rotary else None,
         cu_seqlens_q=cu_seqlens_q if rotary else None,
         **keywords,

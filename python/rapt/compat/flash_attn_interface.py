@@ -73,7 +73,7 @@ def _attend(
         options["mask"] = _chunk_mask(q, k, options, attention_chunk, longest)
     if qv is not None:
         q, k = _with_qv(q, qv, k, v)
-    return rapt.attention(q, k, v, **options)
+    return _flash.attention(q, k, v, **options)
 
 
 def flash_attn_func(

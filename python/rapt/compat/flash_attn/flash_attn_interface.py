@@ -38,8 +38,8 @@ def _attend(
     _refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
     options = options | {"dropout_p": dropout_p, "alibi_slopes": alibi_slopes}
     if not return_attn_probs:
-        return rapt.attention(q, k, v, **options)
-    out, lse = rapt.attention(q, k, v, return_lse=True, **options)
+        return _flash.attention(q, k, v, **options)
+    out, lse = _flash.attention(q, k, v, return_lse=True, **options)
     return out, _with_positive_infinity(lse), q.new_empty(0)
 
 
