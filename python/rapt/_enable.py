@@ -1,27 +1,30 @@
 """The switch that routes PyTorch's own attention through Rapt."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+_lock = threading.RLock()
 # What `enable` has replaced, as (module, name, original, replacement).
 _replaced: list[tuple[Any, str, Callable[..., Any], Callable[..., Any]]] = []
+# One for each `enable` that is in force. Blocks in different threads may end in any order.
+_holders: set["_Enabled"] = set()
 
 
 class _Enabled:
-    """Used in a `with` statement, it undoes the `enable` that returned it."""
-
-    def __init__(self, was_enabled: bool) -> None:
-        self._was_enabled = was_enabled
+    """Used in a `with` statement, it undoes the `enable` that returned it, and no other."""
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        if not self._was_enabled:
-            disable()
+        with _lock:
+            _holders.discard(self)
+            if not _holders:
+                disable()
 
 
 def enable() -> _Enabled:
@@ -31,34 +34,39 @@ def enable() -> _Enabled:
     until `disable`, or to the end of the block in `with rapt.enable():`.
     """
     # They import PyTorch's compiler, which takes a second or two.
-    from rapt import _replacements, _routing
+    from rapt import _originals, _replacements, _routing
 
-    was_enabled = bool(_replaced)
-    if was_enabled:
-        return _Enabled(was_enabled)
-    if torch.nn.functional.scaled_dot_product_attention is not _routing.PYTORCH_ATTENTION:
-        # Context parallelism does this, and the shards it passes must not be taken for the whole.
-        warnings.warn(
-            "rapt.enable() does nothing, because something else has already replaced "
-            "torch.nn.functional.scaled_dot_product_attention",
-            stacklevel=2,
-        )
-        return _Enabled(was_enabled)
-    for module, name, replacement in _replacements.REPLACEMENTS:
-        _replaced.append((module, name, getattr(module, name), replacement))
-        setattr(module, name, replacement)
-    _routing.enabled = True
-    return _Enabled(was_enabled)
+    holder = _Enabled()
+    with _lock:
+        if not _replaced:
+            # Something that wrapped Rapt's function may have put it back after `disable`.
+            known = (_originals.PYTORCH_ATTENTION, _routing.scaled_dot_product_attention)
+            if vars(torch.nn.functional)["scaled_dot_product_attention"] not in known:
+                # Context parallelism does this. Its shards must not be taken for the whole.
+                warnings.warn(
+                    "rapt.enable() does nothing, because something else has already replaced "
+                    "torch.nn.functional.scaled_dot_product_attention",
+                    stacklevel=2,
+                )
+                return holder
+            for module, name, replacement in _replacements.REPLACEMENTS:
+                _replaced.append((module, name, vars(module)[name], replacement))
+                setattr(module, name, replacement)
+            _routing.enabled = True
+        _holders.add(holder)
+    return holder
 
 
 def disable() -> None:
-    """Undoes `enable`."""
-    if not _replaced:
-        return
-    from rapt import _routing
+    """Undoes every `enable`."""
+    with _lock:
+        if not _replaced:
+            return
+        from rapt import _routing
 
-    _routing.enabled = False
-    while _replaced:
-        module, name, original, replacement = _replaced.pop()
-        if getattr(module, name) is replacement:
-            setattr(module, name, original)
+        _routing.enabled = False
+        _holders.clear()
+        while _replaced:
+            module, name, original, replacement = _replaced.pop()
+            if vars(module)[name] is replacement:
+                setattr(module, name, original)

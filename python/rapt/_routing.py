@@ -13,34 +13,36 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nested._internal.nested_tensor import NestedTensor
-from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import CausalBias
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
 
-from rapt import _sdpa
-from rapt._attention import explain
-from rapt._call import autocast_dtype, is_deterministic
+from rapt import _core, _originals, _probe, _pytorch_choice, _sdpa
+from rapt._call import autocast, autocast_dtype, draw_dropout_key, is_autocasting, is_deterministic
 from rapt._dispatch import is_direct
-
-PYTORCH_ATTENTION = torch._C._nn.scaled_dot_product_attention
+from rapt._memory_order import BHSD
+from rapt._originals import PYTORCH_ATTENTION
+from rapt._pytorch_choice import NO_BACKEND, Verdict, backend_for, verdict
+from rapt._traced_verdict import traced_verdict
+from rapt._unsaved import attend_with_copies
 
 # Fake and functional tensors stand for ordinary ones while a compiler traces.
-_KNOWN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor, NestedTensor, CausalBias)
-
-_MATH = SDPBackend.MATH.value
-_EFFICIENT = SDPBackend.EFFICIENT_ATTENTION.value
+_KNOWN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor, NestedTensor)
 
 enabled = False  # `enable` and `disable` set it.
 _noticed: set[str] = set()
+# The classes of calls for which a kernel could not be compiled. Trying again would take seconds.
+_not_compiled: set[tuple[Any, ...]] = set()
 
 
 # The compiler runs the functions marked like this while it traces, and keeps only their results.
 @torch.compiler.assume_constant_result
 def notice(reason: str) -> bool:
-    if reason not in _noticed:
-        _noticed.add(reason)
+    # A compiler that fails on one kernel is likely to fail on many.
+    kind = _probe.NOT_COMPILED if reason.startswith(_probe.NOT_COMPILED) else reason
+    if kind not in _noticed:
+        _noticed.add(kind)
         warnings.warn(f"Rapt leaves this attention call to PyTorch: {reason}", stacklevel=4)
     return True
 
@@ -52,17 +54,19 @@ def _tracer_refusal() -> str:
         return "an exported program should run without Rapt"
     if forward_ad._current_level >= 0:
         return "Rapt has no forward-mode derivative"
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    if any(x.key() == torch._C._functorch.TransformType.Functionalize for x in transforms):
+        return "torch.func.functionalize has no rule for it"
     return ""
 
 
 @torch.compiler.assume_constant_result
 def _context_refusal() -> str:
     """Why no call should run on Rapt just now, or ""."""
-    backends = torch.backends.cuda
     if not (
-        backends.flash_sdp_enabled()
-        or backends.mem_efficient_sdp_enabled()
-        or backends.cudnn_sdp_enabled()
+        torch._C._get_flash_sdp_enabled()
+        or torch._C._get_mem_efficient_sdp_enabled()
+        or torch._C._get_cudnn_sdp_enabled()
     ):
         return "sdpa_kernel asks for the math back end"
     if torch._C._is_torch_function_mode_enabled() and not torch.compiler.is_compiling():
@@ -85,18 +89,19 @@ def _plan_refusal(
     """Why the library refuses calls of this kind, or "". It plans an empty batch to find out."""
     if device.type not in ("cuda", "cpu") or dtype.itemsize not in (2, 4):
         return f"Rapt has no kernels for {dtype} on {device.type}"
-    with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
-        empty = functools.partial(torch.empty, 0, 1, 1, device=device)
-        q, v = (empty(size, dtype=dtype, requires_grad=learned[0]) for size in head_sizes)
-        options: dict[str, Any] = {"dropout_p": dropout_p, "deterministic": deterministic}
-        if mask_dtype is not None:
-            mask = empty(1, dtype=mask_dtype, requires_grad=learned[1])
-            options["mask" if mask_dtype == torch.bool else "bias"] = mask
-        try:
-            with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-                explain(q, q, v, **options)
-        except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
-            return str(error)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        return "there is no GPU behind its fake tensors"
+    q, v = (((0, 1, 1, size), dtype, learned[0]) for size in head_sizes)
+    sketches: dict[str, _probe.Sketch] = {"q": q, "k": q, "v": v}
+    if mask_dtype is not None:
+        name = "mask" if mask_dtype == torch.bool else "bias"
+        sketches[name] = ((0, 1, 1, 1), mask_dtype, learned[1])
+    try:
+        _probe.plan(device, sketches, dropout_p=dropout_p, deterministic=deterministic)
+    except (_core.BadLengthsError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, TypeError, ValueError) as error:
+        return str(error)
     return ""
 
 
@@ -110,8 +115,10 @@ def _indirect_refusal(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> s
     for x in (query, key, value) if mask is None else (query, key, value, mask):
         if type(x) not in _KNOWN_TYPES:
             return f"Rapt does not know {type(x).__name__}"
-    if query.is_nested and query.layout != torch.jagged:
-        return "Rapt takes nested tensors only with layout=torch.jagged"
+        if x.is_nested and x.layout != torch.jagged:
+            return "Rapt takes nested tensors only with layout=torch.jagged"
+        if x.layout not in (torch.strided, torch.jagged):
+            return f"Rapt has no kernels for {x.layout}"
     if torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
         return "it is compiled inside a function transform"
     return _tracer_refusal()
@@ -122,9 +129,9 @@ def refusal(
 ) -> str:
     """Why this call should not run on Rapt, or "". `direct` is what `is_direct` says of it."""
     if not direct or query is None or key is None or value is None:
+        mask = None if type(mask) is CausalBias else mask
         if reason := _indirect_refusal(query, key, value, mask):
             return reason
-        mask = None if isinstance(mask, CausalBias) else mask
     q_shape, v_shape = query.shape, value.shape
     if len(q_shape) < 2 or len(v_shape) < 2:
         return "query or value has fewer than 2 axes"
@@ -132,7 +139,7 @@ def refusal(
         return reason
 
     training = torch.is_grad_enabled()
-    return _library_refusal(
+    return (_plan_refusal if direct else _library_refusal)(
         query.device,
         autocast_dtype(query),
         (operator.index(q_shape[-1]), operator.index(v_shape[-1])),
@@ -146,6 +153,72 @@ def refusal(
     )
 
 
+def _class_of(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Calls of one class are likely to need the same kernels."""
+    tensors = [x for x in arguments[:4] if x is not None]
+    sizes = [size.bit_length() for x in tensors for size in x.shape if isinstance(size, int)]
+    types = [(x.device, x.dtype, x.shape[-1:]) for x in tensors[:3]]
+    return (*sizes, *types, _sdpa.may_train(*tensors), bool(arguments[4]), arguments[5])
+
+
+def _indirect_verdict(arguments: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Verdict:
+    query, key, value, mask, dropout_p, is_causal = arguments
+    if query.is_nested or key.is_nested or value.is_nested:
+        if is_causal and query.is_cuda and query.shape[-2] != key.shape[-2]:
+            return "PyTorch's back ends align is_causal differently in jagged tensors", BHSD, 0
+        return "", BHSD, 0
+    lower_right = False
+    if type(mask) is CausalBias:
+        lower_right = _pytorch_choice.is_lower_right(mask)
+        mask, is_causal = None, not lower_right
+    arguments = (query, key, value, mask, dropout_p, is_causal)
+    if is_dynamo_compiling():
+        return traced_verdict(*arguments, scale, enable_gqa, lower_right)
+    return _pytorch_choice.indirect_verdict(arguments, enable_gqa, lower_right)
+
+
+def _attend(
+    arguments: tuple[Any, ...], scale: float | None, enable_gqa: bool, direct: bool
+) -> Tensor | str:
+    """Runs a call that `refusal` has passed, or returns why PyTorch should after all."""
+    if is_autocasting():
+        arguments = tuple(x if type(x) is CausalBias else autocast(x) for x in arguments)
+    try:
+        if direct:
+            backend = backend_for(arguments, enable_gqa, True)
+            reason, order, unsaved = verdict(backend, arguments, True)
+        else:
+            backend = NO_BACKEND
+            reason, order, unsaved = _indirect_verdict(arguments, scale, enable_gqa)
+        if reason:
+            return reason
+        if (
+            (direct or not is_dynamo_compiling())
+            and _not_compiled
+            and _class_of(arguments) in _not_compiled
+        ):
+            if arguments[4]:
+                # As the call that failed did, which checkpointing may now be repeating.
+                draw_dropout_key(arguments[0])
+            return _probe.NOT_COMPILED
+        if unsaved:
+            return attend_with_copies(arguments, scale, enable_gqa, order, unsaved)
+        query, key, value, mask, dropout_p, is_causal = arguments
+        if mask is None and backend != NO_BACKEND:
+            # What one of PyTorch's fused kernels takes needs no translation.
+            return _sdpa.fused(query, key, value, None, None, is_causal, 0, dropout_p, scale, order)
+        return _sdpa.attend(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, order)
+    except (RuntimeError, TypeError, ValueError) as error:
+        if is_dynamo_compiling():
+            return _probe.REFUSED
+        if _probe.is_real_fault(error):
+            raise
+        # PyTorch either accepts these arguments or raises the error that callers expect.
+        if (reason := _probe.reason_for(error)) != _probe.REFUSED:
+            _not_compiled.add(_class_of(arguments))
+        return reason
+
+
 def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:
     if (
         torch.compiler.is_compiling()
@@ -153,32 +226,7 @@ def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:
         or not torch.overrides.has_torch_function(arguments[:4])
     ):
         return PYTORCH_ATTENTION(*arguments, **options)
-    # Tensor subclasses and modes recognise the call by comparing it with the function that
-    # torch.nn.functional holds, so that has to be the original while they look.
-    F.scaled_dot_product_attention = PYTORCH_ATTENTION
-    try:
-        return PYTORCH_ATTENTION(*arguments, **options)
-    finally:
-        if enabled:
-            F.scaled_dot_product_attention = scaled_dot_product_attention
-
-
-def _as_pytorch_would_return(out: Tensor, arguments: tuple[Any, ...], enable_gqa: bool) -> Tensor:
-    """Programs come to rely on what the back end that PyTorch picks for them happens to return."""
-    # Without the math back end there may be no choice to ask for, and asking would raise.
-    if not torch.backends.cuda.math_sdp_enabled():
-        return out
-    backend = torch._fused_sdp_choice(*arguments, enable_gqa=enable_gqa)
-    if backend == _MATH:
-        # It is contiguous, and may be overwritten because the backward pass does not need it.
-        return (
-            out.clone(memory_format=torch.contiguous_format)
-            if out.requires_grad
-            else out.contiguous()
-        )
-    if backend == _EFFICIENT and out.stride(1) > out.stride(2):
-        return out.transpose(1, 2).contiguous().transpose(1, 2)
-    return out
+    return _originals.showing(PYTORCH_ATTENTION, lambda: PYTORCH_ATTENTION(*arguments, **options))
 
 
 def scaled_dot_product_attention(
@@ -194,20 +242,14 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     # Code that took this function while Rapt was enabled may still hold it afterwards.
-    if enabled:
-        direct = is_direct((query, key, value, attn_mask))
-        reason = refusal(query, key, value, attn_mask, dropout_p, direct)
-        if not reason:
-            try:
-                out = _sdpa.scaled_dot_product_attention(
-                    *arguments, scale=scale, enable_gqa=enable_gqa
-                )
-            except (NotImplementedError, TypeError, ValueError):
-                # PyTorch either accepts these arguments or raises the error that callers expect.
-                reason = "Rapt refuses its arguments; rapt.scaled_dot_product_attention says why"
-            else:
-                return _as_pytorch_would_return(out, arguments, enable_gqa) if direct else out
-        out = _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-        notice(reason)
-        return out
-    return _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    if not enabled:
+        return _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    direct = is_direct((query, key, value, attn_mask))
+    outcome = refusal(query, key, value, attn_mask, dropout_p, direct) or _attend(
+        arguments, scale, enable_gqa, direct
+    )
+    if not isinstance(outcome, str):
+        return outcome
+    out = _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+    notice(outcome)
+    return out

@@ -5,12 +5,14 @@ the subject of tests/attention.
 """
 
 import contextlib
+import warnings
 from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import rapt
 from rapt import _core, accuracy
 
 
@@ -78,3 +80,55 @@ def counting_calls():
     counted = {name: counting(getattr(_core, name)) for name in ("forward", "try_forward")}
     with mock.patch.multiple(_core, **counted):
         yield calls
+
+
+def memory_order(x):
+    """The axes that hold more than one element, from the outermost in."""
+    axes = [axis for axis, size in enumerate(x.shape) if size > 1 and x.numel()]
+    return sorted(axes, key=x.stride, reverse=True)
+
+
+@contextlib.contextmanager
+def enabled_afresh():
+    """`rapt.enable()` with no memory of earlier calls. Afterwards, the list has its warnings."""
+    from rapt import _routing  # It imports PyTorch's compiler.
+
+    def forget():
+        _routing._noticed.clear()
+        _routing._not_compiled.clear()
+        _routing._plan_refusal.cache_clear()
+
+    notices = []
+    forget()
+    try:
+        with rapt.enable(), warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            yield notices
+    finally:
+        forget()
+    notices += [str(warning.message) for warning in seen if "Rapt" in str(warning.message)]
+
+
+def check_routed(run, calls_expected=1):
+    """`run` gives the same with Rapt as without, and reaches Rapt only while it is enabled."""
+    with counting_calls() as calls:
+        expected = run()
+        with rapt.enable():
+            actual = run()
+        run()
+    assert len(calls) == calls_expected
+    assert_near(actual, expected, roundings=16)
+
+
+def check_left_to_pytorch(run, reason):
+    """`run` gives the same bits with Rapt as without, and one notice however often it runs."""
+    torch.manual_seed(1)
+    expected = run()
+    with counting_calls() as calls, enabled_afresh() as notices:
+        run()
+        torch.manual_seed(1)
+        actual = run()
+    assert len(notices) == 1
+    assert reason in notices[0]
+    assert not calls
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

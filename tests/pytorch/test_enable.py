@@ -1,58 +1,37 @@
+import contextlib
+import functools
+import threading
+import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from processes import python
-from support import assert_near, counting_calls, dtype_for, normal, with_gradients
+from support import (
+    assert_near,
+    check_left_to_pytorch,
+    check_routed,
+    counting_calls,
+    dtype_for,
+    normal,
+    with_gradients,
+)
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 import rapt
-from rapt import _core, _routing
+from rapt import _core, _pytorch_choice, _routing
 
 STOCK = torch._C._nn.scaled_dot_product_attention
-
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    _routing._noticed.clear()
-    _routing._plan_refusal.cache_clear()
-    yield
-    rapt.disable()
 
 
 def on_the_math_back_end(x, **options):
     """On the CPU, PyTorch has no fused kernel for values with a head size of their own."""
     return F.scaled_dot_product_attention(x, x, x[..., :4], **options)
-
-
-def check_routed(run, calls_expected=1):
-    """`run` gives the same with Rapt as without, and reaches Rapt only while it is enabled."""
-    with counting_calls() as calls:
-        expected = run()
-        with rapt.enable():
-            actual = run()
-        run()
-    assert len(calls) == calls_expected
-    assert_near(actual, expected, roundings=16)
-
-
-def check_left_to_pytorch(run, reason):
-    """`run` gives the same bits with Rapt as without, and one notice however often it runs."""
-    torch.manual_seed(1)
-    expected = run()
-    with counting_calls() as calls, rapt.enable(), warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        run()
-        torch.manual_seed(1)
-        actual = run()
-    notices = [str(warning.message) for warning in seen if "Rapt" in str(warning.message)]
-    assert len(notices) == 1
-    assert reason in notices[0]
-    assert not calls
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_importing_rapt_changes_nothing():
@@ -78,6 +57,84 @@ def test_blocks_nest_and_restore():
     assert not calls
 
 
+def test_a_block_undoes_only_its_own_enable():
+    with rapt.enable():
+        rapt.enable()
+    try:
+        assert F.scaled_dot_product_attention is not STOCK
+    finally:
+        rapt.disable()
+    assert F.scaled_dot_product_attention is STOCK
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_is_repeated_on_rapt_after_the_block(reentrant, device):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    gradients = []
+    for function in (attend, functools.partial(checkpoint, attend, use_reentrant=reentrant)):
+        torch.manual_seed(1)
+        x = normal(device, 1, 2, 9, 64)
+        with rapt.enable():
+            out = function(x)
+        out.sum().backward()
+        gradients.append(x.grad)
+    assert_near(*gradients)
+    assert F.scaled_dot_product_attention is STOCK
+
+
+@contextlib.contextmanager
+def paused_thread(work):
+    """Runs `work(pause)` in a thread, which waits in `pause` for as long as the block lasts."""
+    arrived, released = threading.Event(), threading.Event()
+
+    def pause():
+        arrived.set()
+        assert released.wait(60)
+
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(work, pause)
+        try:
+            assert arrived.wait(60)
+            yield
+        finally:
+            released.set()
+        result.result()
+
+
+def test_a_block_outlasts_that_of_another_thread():
+    def work(pause):
+        with rapt.enable():
+            pause()
+
+    with contextlib.ExitStack() as mine:
+        with paused_thread(work):
+            mine.enter_context(rapt.enable())
+        assert F.scaled_dot_product_attention is not STOCK
+    assert F.scaled_dot_product_attention is STOCK
+
+
+@pytest.mark.filterwarnings("ignore:Rapt leaves")
+def test_a_subclass_in_one_thread_does_not_take_rapt_from_another():
+    x = torch.randn(1, 2, 9, 8)
+
+    def work(pause):
+        class Slow(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                pause()
+                return func is F.scaled_dot_product_attention
+
+        assert F.scaled_dot_product_attention(x.as_subclass(Slow), x, x) is True
+
+    with rapt.enable(), paused_thread(work), counting_calls() as calls:
+        F.scaled_dot_product_attention(x, x, x)
+    assert len(calls) == 1
+    assert F.scaled_dot_product_attention is STOCK
+    assert type(F) is types.ModuleType
+
+
 def test_the_function_is_routed(device):
     q, k = normal(device, 2, 2, 9, 64), normal(device, 2, 2, 12, 64)
     check_routed(
@@ -88,70 +145,11 @@ def test_the_function_is_routed(device):
         check_routed(lambda: F.scaled_dot_product_attention(q, k, k))
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("option", ["none", "dropout", "bias"])
-def test_the_output_has_the_strides_that_pytorch_gives(option, transposed, device):
-    x = normal(device, 2, 16, 3, 64).transpose(1, 2) if transposed else normal(device, 2, 3, 16, 64)
-    options = dict(dropout=dict(dropout_p=0.5), bias=dict(attn_mask=normal(device, 1, 3, 16, 16)))
-    with rapt.enable(), counting_calls() as calls:
-        out = F.scaled_dot_product_attention(x, x, x, **options.get(option, {}))
-    assert calls
-    assert out.stride() == STOCK(x, x, x, **options.get(option, {})).stride()
-
-
-def test_an_output_that_pytorch_does_not_keep_may_be_overwritten():
-    x = torch.randn(2, 9, 64, requires_grad=True)
-    check_routed(lambda: with_gradients(lambda x: on_the_math_back_end(x).add_(1), x))
-
-
 def test_a_first_call_may_come_from_inside_a_transform(device):
+    _routing._plan_refusal.cache_clear()
     x = normal(device, 3, 2, 9, 64)
     gradient = torch.func.grad(lambda q: F.scaled_dot_product_attention(q, x[0], x[1]).sum())
     check_routed(lambda: torch.vmap(gradient)(x))
-
-
-@pytest.mark.parametrize("training", [False, True], ids=["fast_path", "training"])
-@pytest.mark.parametrize("masks", ["none", "padding", "both"])
-@pytest.mark.parametrize("kind", ["attention", "post_norm", "pre_norm"])
-def test_modules_are_routed(kind, masks, training, device):
-    sizes = dict(batch_first=True, dropout=0.0, device=device, dtype=dtype_for(device))
-    if kind == "attention":
-        module = nn.MultiheadAttention(128, 2, **sizes)
-    else:
-        options = dict(norm_first=True, activation="gelu") if kind == "pre_norm" else {}
-        module = nn.TransformerEncoderLayer(128, 2, 32, **options, **sizes)
-    module.train(training)
-    padding = torch.arange(9, device=device) >= torch.tensor([[9], [4]], device=device)
-    future = torch.ones(9, 9, dtype=torch.bool, device=device).triu(1)
-    padding, future = None if masks == "none" else padding, future if masks == "both" else None
-
-    def forward(x):
-        if kind == "attention":
-            return module(x, x, x, padding, need_weights=False, attn_mask=future)[0]
-        return module(x, future, padding)
-
-    x = normal(device, 2, 9, 128)
-    with torch.set_grad_enabled(training):
-        check_routed(lambda: with_gradients(forward, x) if training else forward(x))
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_calls_that_need_weights_stay_with_pytorch(training):
-    module, x = (
-        nn.MultiheadAttention(16, 2, batch_first=True).train(training),
-        torch.randn(2, 9, 16),
-    )
-    with torch.no_grad():
-        check_routed(lambda: module(x, x, x), calls_expected=0)
-
-
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_an_encoder_that_nests_its_input_still_zeroes_the_padding():
-    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
-    encoder, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 9, 16)
-    padding = torch.arange(9) >= torch.tensor([[9], [4]])
-    with torch.no_grad():
-        check_left_to_pytorch(lambda: encoder(x, src_key_padding_mask=padding), "nested")
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -224,6 +222,70 @@ def test_forward_mode_derivatives():
     check_left_to_pytorch(lambda: torch.func.jvp(on_the_math_back_end, (x,), (x,)), "forward-mode")
 
 
+def test_functionalization():
+    x = torch.randn(2, 9, 8)
+    check_left_to_pytorch(
+        lambda: torch.func.functionalize(on_the_math_back_end)(x), "functionalize"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_strided_nested_keys_with_a_dense_query(device):
+    q = normal(device, 1, 2, 1, 64).detach()
+    k = torch.nested.nested_tensor([normal(device, n, 2, 64).detach() for n in (3, 5)])
+
+    def run():
+        try:
+            out = F.scaled_dot_product_attention(q, k.transpose(1, 2), k.transpose(1, 2))
+        except RuntimeError as error:  # The CPU has no kernel for it.
+            return str(error)
+        return [x.tolist() for x in out.unbind()]
+
+    expected = run()
+    with rapt.enable(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert run() == expected
+
+
+def test_is_causal_on_jagged_tensors_of_unequal_lengths(gpu):
+    def jagged(*lengths):
+        parts = [normal(gpu, length, 2, 64).detach() for length in lengths]
+        return torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
+
+    q, k = jagged(3, 5), jagged(9, 7)
+    check_left_to_pytorch(
+        lambda: F.scaled_dot_product_attention(q, k, k, is_causal=True).values(), "is_causal"
+    )
+
+
+@pytest.mark.parametrize("major", [8, 9, 10, 11, 12])
+@pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION])
+def test_cudnn_keeps_its_calls_where_it_has_faster_instructions(backend, major, monkeypatch):
+    monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *_, **__: backend.value)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    monkeypatch.setattr(_pytorch_choice, "_has_tcgen05", _pytorch_choice._has_tcgen05.__wrapped__)
+    x = torch.randn(1, 2, 9, 8)
+    if backend == SDPBackend.CUDNN_ATTENTION and major in (10, 11):
+        check_left_to_pytorch(lambda: F.scaled_dot_product_attention(x, x, x), "cuDNN")
+    else:
+        check_routed(lambda: F.scaled_dot_product_attention(x, x, x))
+
+
+def test_a_subclass_still_recognises_multi_head_attention():
+    handled = {F.multi_head_attention_forward: (torch.tensor(42), None)}
+
+    class Intercepting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is F.multi_head_attention_forward:
+                return handled[func]
+            return super().__torch_function__(func, types, args, kwargs)
+
+    x = torch.randn(9, 2, 16).as_subclass(Intercepting)
+    with rapt.enable():
+        assert nn.MultiheadAttention(16, 2)(x, x, x)[0] == 42
+
+
 def test_a_subclass_still_recognises_the_call():
     class Intercepting(torch.Tensor):
         @classmethod
@@ -252,6 +314,14 @@ def test_another_replacement_is_left_in_place(monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", print)
     with pytest.warns(UserWarning, match="already replaced"), rapt.enable():
         assert F.scaled_dot_product_attention is print
+
+
+def test_a_wrapper_that_puts_rapt_back_does_not_jam_the_switch(monkeypatch):
+    with rapt.enable():
+        held = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", held)
+    x = torch.randn(1, 2, 9, 8)
+    check_routed(lambda: F.scaled_dot_product_attention(x, x, x))
 
 
 class Block(nn.Module):
