@@ -78,11 +78,12 @@ def _is_mapped(x: Tensor | None) -> bool:
 
 
 def verdict(backend: int, arguments: tuple[Any, ...], direct: bool) -> Verdict:
-    query, mask = arguments[0], arguments[3]
+    query = arguments[0]
     if backend == _MATH:
         return "", BHSD, INPUTS | MASK | OUTPUT
     if backend == _EFFICIENT:
         # It pads wherever a stride is symbolic, too. A learned bias is no buffer to be refilled.
+        mask = arguments[3]
         strides = () if mask is None or mask.requires_grad else mask.stride()[:-1]
         is_padded = any(not isinstance(stride, int) or stride % _PADDED_TO for stride in strides)
         return "", BSHD, MASK if is_padded else 0

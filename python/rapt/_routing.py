@@ -20,7 +20,7 @@ from torch.utils._device import DeviceContext
 
 from rapt import _core, _originals, _probe, _pytorch_choice, _sdpa
 from rapt._call import autocast, autocast_dtype, draw_dropout_key, is_autocasting, is_deterministic
-from rapt._dispatch import is_direct
+from rapt._dispatch import direct_route
 from rapt._memory_order import BHSD
 from rapt._originals import PYTORCH_ATTENTION
 from rapt._pytorch_choice import NO_BACKEND, Verdict, backend_for, verdict
@@ -138,11 +138,14 @@ def refusal(
     if reason := _context_refusal():
         return reason
 
+    head_sizes = q_shape[-1], v_shape[-1]
+    if not direct:
+        head_sizes = operator.index(head_sizes[0]), operator.index(head_sizes[1])  # Symbolic ones.
     training = torch.is_grad_enabled()
     return (_plan_refusal if direct else _library_refusal)(
         query.device,
         autocast_dtype(query),
-        (operator.index(q_shape[-1]), operator.index(v_shape[-1])),
+        head_sizes,
         None if mask is None else autocast_dtype(mask),
         (
             training and (query.requires_grad or key.requires_grad or value.requires_grad),
@@ -244,7 +247,7 @@ def scaled_dot_product_attention(
     # Code that took this function while Rapt was enabled may still hold it afterwards.
     if not enabled:
         return _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-    direct = is_direct((query, key, value, attn_mask))
+    direct = direct_route((query, key, value, attn_mask)) is not None
     outcome = refusal(query, key, value, attn_mask, dropout_p, direct) or _attend(
         arguments, scale, enable_gqa, direct
     )
