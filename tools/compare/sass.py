@@ -113,6 +113,6 @@ def compare(base: Tree, new: Tree, choice: Choice, cache: Path, pool: Executor) 
         for pair in pairs:
             first_calls.setdefault(describe(*pair), f"{card} [{call}]")
     return Report(
-        f"{len(first_calls)} kernels differ, in {differing} of {len(calls)} calls",
+        f"{differing} of {len(calls)} calls differ, in {len(first_calls)} kernel(s)",
         [f"{call} {difference}" for difference, call in first_calls.items()],
     )

@@ -11,7 +11,6 @@ add_custom_command(
 add_library(kernel_parameters STATIC kernel_parameters.cpp ${generated})
 target_include_directories(kernel_parameters SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(kernel_parameters PRIVATE ${rapt_SOURCE_DIR})
-target_compile_options(kernel_parameters PRIVATE -Wno-missing-braces)
 target_link_libraries(kernel_parameters PRIVATE rapt_internal fake_driver)
 
 # It does not link rapt_internal, so it can include only the public headers.

@@ -21,6 +21,7 @@ using Words = std::vector<std::uint64_t>;
 
 // GCC 12.2's __builtin_clear_padding clears the wrong bytes after an array of structs. So the
 // padding is found as the zeros of a constant whose scalars are all set, with braces elided.
+#pragma GCC diagnostic ignored "-Wmissing-braces"
 
 constexpr std::uint64_t kEveryByte = 0x0101'0101'0101'0101;
 constexpr std::uint64_t kStartsMap = 2 * kEveryByte;

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
+#include <list>
 #include <map>
 #include <mutex>
 #include <span>
@@ -37,10 +37,10 @@ struct CUfunc_st {
 namespace {
 
 std::mutex mutex;  ///< Guards the four containers below.
-std::deque<CUctx_st> contexts;
+std::list<CUctx_st> contexts;
 std::map<int, CUcontext> primary_contexts;
-std::deque<CUmod_st> modules;
-std::deque<CUfunc_st> functions;
+std::list<CUmod_st> modules;
+std::list<CUfunc_st> functions;
 
 thread_local std::vector<CUcontext> context_stack;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
