@@ -8,7 +8,18 @@ import math
 
 import pytest
 import torch
-from cases import FP8, FP32, Case, check, for_reference, over, random_dout, require, run
+from cases import (
+    FP8,
+    FP32,
+    Case,
+    check,
+    for_reference,
+    over,
+    random_dout,
+    require,
+    require_values,
+    run,
+)
 
 from rapt import accuracy
 
@@ -101,3 +112,35 @@ def test_infinite_and_nan_sinks(case, device):
 @over([Case(FP8, d=128, sq=200, sk=2048)], [dict(deterministic=True), dict(sq=1)])
 def test_fp8_scores_that_climb_or_fall(first, last, case, device):
     check(add_to_scores(case.arguments(device), torch.linspace(first, last, case.sk)))
+
+
+GRADIENT_CASES = [
+    Case(FP32),
+    Case(FP32, d=72, b=4, h=4, hk=2, sq=130, q_side="packed", k_side="packed", causal=True),
+    Case(FP32, d=7, sq=130, mask="qk", bias="hqk", sinks=True, dropout_p=0.2),
+]
+
+
+@over(GRADIENT_CASES)
+def test_each_column_of_the_gradient_has_its_own_scale(case, device):
+    arguments = case.arguments(device)
+    dout = random_dout(arguments)
+    scales = torch.linspace(0, -40, case.d, device=device).round().exp2()
+    dv = check(arguments, dout * scales)["dv"] / scales
+    require(dict(dv=dv), accuracy.expect(for_reference(arguments), dout))
+
+
+def test_a_huge_column_of_the_gradient_that_meets_only_zeros(device):
+    arguments = Case(FP32).arguments(device)
+    arguments["v"].detach()[..., 0] = 0
+    dout = random_dout(arguments)
+    dout[..., 0] *= 2.0**40
+    check(arguments, dout)
+
+
+def test_a_wide_gradient_meets_the_probabilities_that_forward_had(device):
+    """Each query sees one key, whose probability is 1 however its large score is rounded."""
+    arguments = Case(FP32, window=(0, 0), scale=100.0).arguments(device)
+    dout = random_dout(arguments)
+    dout[..., 5] *= 2.0**-40
+    require_values(run(arguments, dout), roundings=4, dv=dout)

@@ -10,6 +10,8 @@ namespace {
 /// The tensors that every set of kernels works on.
 struct Tensors {
   RowResults results;
+  /// These replace `results` if only dO needs the wide-range scheme.
+  std::optional<RowResults> repeated{};
   Strided dq;
   Strided dk;
   Strided dv;
@@ -121,6 +123,13 @@ class Backward {
       // Not every number of a ragged batch has a tile.
       params.sink_parts = call_.take<float>(records());
       call_.clear(params.sink_parts, records() * sizeof(float));
+    }
+    if (tensors_.repeated) {
+      PrepareParams other = params;
+      other.guard = inputs_.only_for(TooWide::kOnlyDout).guard();
+      other.results = *tensors_.repeated;
+      call_.launch(choice_.prepare, other, choice_.prepare_work.blocks);
+      params.guard = inputs_.only_for(TooWide::kInputs).guard();
     }
     call_.launch(choice_.prepare, params, choice_.prepare_work.blocks);
     return params;
@@ -255,6 +264,12 @@ void run_backward(Call& call, const Problem& problem, const AttentionChoice& cho
                             .dv = tensors.dv,
                             .dbias = gradients.dbias});
     if (!set.backward) return;
+    // Forward could not know of dO. If it took the other scheme, its scores were rounded
+    // differently, and these kernels need statistics of their own. Without `saved`, the given LSE
+    // has to do, as these keys may be just some of a row's.
+    if (&set != &choice.usual && (operands.saved != nullptr || call.is_dry_run())) {
+      tensors.repeated = repeat_forward(call, problem, set.forward, operands, inputs);
+    }
     Backward(call, problem, *set.backward, inputs, tensors)
         .run(Schedules(call, problem, operands, done), operands, gradients);
   });

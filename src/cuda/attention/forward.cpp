@@ -39,6 +39,21 @@ void run_items(Call& call, const ForwardChoice& forward, Schedules schedules, In
 
 }  // namespace
 
+RowResults repeat_forward(Call& call, const Problem& problem, const ForwardChoice& forward,
+                          const Operands& operands, const Inputs& all_inputs) {
+  Inputs inputs = all_inputs.only_for(TooWide::kOnlyDout);
+  Shape shape = Shapes(problem).out;
+  shape.columns = padded_columns(shape.columns);
+  const Saved saved(problem);
+  ForwardParams params{};
+  params.results.out = contiguous(call.take<float>(shape.elements()), shape, Scalar::float32);
+  saved.locate(call.take<std::byte>(static_cast<i64>(saved.bytes())), params.results);
+  params.batch = operands.batch;
+  params.status = call.status();
+  run_items(call, forward, Schedules(call, problem, operands), inputs, params);
+  return params.results;
+}
+
 void run_forward(Call& call, const Problem& problem, const AttentionChoice& choice,
                  const Operands& operands) {
   Inputs inputs(call, problem, operands, {});

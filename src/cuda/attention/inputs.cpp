@@ -60,8 +60,8 @@ void Inputs::split(const KernelSet& set, Guard own, Guard later) {
                              .used_columns = shape.columns,
                              .planes = call_.take<u16>(rows * set.planes * config.columns),
                              .units = call_.take<float>(rows),
-                             // dO has no say, or the two passes would round scores differently.
-                             .too_wide = set.planes == 2 && i != kDout ? too_wide_ : nullptr};
+                             .too_wide = set.planes == 2 ? too_wide_ : nullptr,
+                             .cause = i == kDout ? TooWide::kOnlyDout : TooWide::kInputs};
     call_.launch(config, params, std::min(ceil_div(rows, config.block_rows()), kMostBlocks));
     shape.columns = set.planes * config.columns;
     source.layout = contiguous(params.planes, shape, Scalar::float16);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 
 #include "cuda/attention/staging.hpp"
 #include "cuda/plan/attention.hpp"
@@ -30,16 +31,24 @@ class Inputs {
   template <class Launch>
   void for_each_set(const AttentionChoice& choice, Launch launch) {
     if (choice.wide_range) {
-      too_wide_ = call_.take<int>(1);
-      call_.clear(too_wide_, sizeof(int));
+      too_wide_ = call_.take<TooWide>(1);
+      call_.clear(too_wide_, sizeof(TooWide));
     }
     const Workspace::Mark mark = call_.mark();
-    split(choice.usual, {}, {too_wide_, 0});
+    split(choice.usual, {}, guard_on(offsetof(TooWide, any), 0));
     launch(choice.usual);
     if (!choice.wide_range) return;
     call_.give_back(mark);
-    split(*choice.wide_range, {too_wide_, 1}, {too_wide_, 1});
+    const Guard wide = guard_on(offsetof(TooWide, any), 1);
+    split(*choice.wide_range, wide, wide);
     launch(*choice.wide_range);
+  }
+
+  /// The same inputs, for kernels of the wide-range set that run only if it has this cause.
+  [[nodiscard]] Inputs only_for(TooWide::Cause cause) const {
+    Inputs same = *this;
+    same.guard_ = guard_on(offsetof(TooWide, cause), static_cast<int>(cause));
+    return same;
   }
 
   /// Copies the bias now, if this kernel will need a copy. Otherwise `bind` does, which would come
@@ -97,6 +106,11 @@ class Inputs {
  private:
   enum Index { kQ, kK, kV, kDout, kCount };
 
+  [[nodiscard]] Guard guard_on(std::size_t field, int value) const {
+    if (too_wide_ == nullptr) return {};
+    return {reinterpret_cast<const int*>(too_wide_) + field / sizeof(int), value};
+  }
+
   /// `own` guards the split, and `later` the kernels that read it.
   void split(const KernelSet& set, Guard own, Guard later);
   const Strided& aligned_bias(int which);
@@ -109,7 +123,7 @@ class Inputs {
   std::array<Source, kCount> sources_;
   ScoreParams scores_;
   std::array<Strided, 2> aligned_bias_;
-  int* too_wide_ = nullptr;
+  TooWide* too_wide_ = nullptr;
   Guard guard_;
   int planes_ = 1;
 };

@@ -161,6 +161,14 @@ struct SplitConfig {
   [[nodiscard]] constexpr int block_rows() const { return kThreads / row_lanes() * kGroupRows; }
 };
 
+/// What the splits into two planes found. It starts as zeros.
+struct TooWide {
+  enum Cause : u32 { kNone, kOnlyDout, kInputs };
+
+  int any;    ///< 1 if two planes would not do for some tensor.
+  u32 cause;  ///< The greatest among those tensors.
+};
+
 struct SplitParams {
   Guard guard;
   Strided tensor;
@@ -168,7 +176,8 @@ struct SplitParams {
   int used_columns = 0;  ///< The rest are padding.
   u16* planes = nullptr;
   float* units = nullptr;
-  int* too_wide = nullptr;  ///< If given, set to 1 when two planes would not do.
+  TooWide* too_wide = nullptr;  ///< Null if there are three planes.
+  TooWide::Cause cause = TooWide::kInputs;
 
   void declare(auto& access) const {
     access.reads(guard.word, tensor);

@@ -130,7 +130,10 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
     }
     too_wide |= small != 0;
   }
-  if (too_wide && params.too_wide != nullptr) *params.too_wide = 1;
+  if (ptx::any(too_wide) && ptx::lane() == 0 && params.too_wide != nullptr) {
+    params.too_wide->any = 1;
+    atomicMax(&params.too_wide->cause, u32{params.cause});
+  }
 }
 
 }  // namespace rapt::cuda
