@@ -139,7 +139,8 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkItem& item,
   }
   if constexpr (kConfig.sinks) {
     const float sink = sink_of(params.scores, item.head);
-    const float share = live ? __expf(fminf(sink - log_sum_exp(stats, to_exponent), 0)) : 0;
+    // Unlike `fminf`, this keeps a NaN.
+    const float share = live ? __expf(lesser(sink - log_sum_exp(stats, to_exponent), 0.0F)) : 0;
     const float part = team_sum(-share * delta, dots);
     if (thread() == 0) params.sink_parts[number] = part;
   }
