@@ -231,6 +231,16 @@ def softmax(
     return softmax_with_lse(scores)[0]
 
 
+def _range_scale(x: Tensor, eps: float) -> Tensor:
+    """For each row, a power of two that keeps its squares within float32's range; usually 1."""
+    scale = x.new_ones(*x.shape[:-1], 1)
+    if x.dtype not in (torch.bfloat16, torch.float32) or x.shape[-1] == 0:
+        return scale
+    largest = x.detach().abs().amax(-1, keepdim=True).clamp(min=eps**0.5)
+    exponent = largest.log2().floor().clamp(-126, 126)
+    return torch.where(exponent.abs() > 30, (-exponent).exp2(), scale)
+
+
 def norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -240,9 +250,16 @@ def norm(
     centred: bool,
 ) -> Tensor:
     """Layer norm over the last axis if `centred`, else RMS norm, in the type of x."""
+    scale = _range_scale(x, eps)
+    x = x * scale
     if centred:
         x = x - x.mean(-1, keepdim=True)
-    y = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    # Scaled down, eps would vanish, and a constant row has nothing else.
+    constant = (x == 0).all(-1, keepdim=True)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    scaled_eps = torch.where(constant, eps, eps * scale.to(wide) * scale)
+    x = torch.where(constant, x / scale, x)
+    y = x * (x.square().mean(-1, keepdim=True) + scaled_eps).to(x.dtype).rsqrt()
     if weight is not None:
         y = y * weight.to(x.dtype)
     return y if bias is None else y + bias.to(x.dtype)

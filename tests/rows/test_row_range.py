@@ -92,3 +92,15 @@ def test_a_huge_row_leaves_the_bits_of_its_neighbours_alone(device, dtype, centr
     inputs["x"][::2] *= 2.0**83
     after = run_norm(inputs, dy, centred)
     assert_same_bits(*({name: x[name][1::2] for name in ("y", "dx")} for x in (before, after)))
+
+
+@pytest.mark.parametrize("power", [83, -83, 45, 120])
+@pytest.mark.parametrize("centred", [True, False])
+def test_function_transforms_have_the_same_range(device, centred, power):
+    norm = rapt.layer_norm if centred else rapt.rms_norm
+    x, tangent = torch.randn(2, 3, 24, device=device)
+
+    def jvp(scale):
+        return torch.func.jvp(lambda x: norm(x * scale, 24, eps=0.0), (x,), (tangent,))
+
+    torch.testing.assert_close(jvp(2.0**power), jvp(1.0))
