@@ -3,6 +3,8 @@
 // A task is a block of query tiles against all their keys. Where a key head has one tile only, as
 // in decoding, its keys are split at fixed places instead. Neither choice lets the thread count or
 // the rest of the batch change a bit of the result.
+#include <algorithm>
+
 #include "cpu/batch.hpp"
 #include "cpu/scratch.hpp"
 
@@ -10,6 +12,8 @@ namespace rapt::cpu {
 namespace {
 
 constexpr int kTasksPerThread = 4;
+/// Brings the sum of any row's weights under 1: there are fewer than 2^31, and none is over 8.
+constexpr float kSafeWeightScale = 0x1p-35F;
 
 /// The partial results of one tile.
 struct Merge {
@@ -75,8 +79,7 @@ class Schedule {
     for (const Sequence* sequence : batch.by_size()) add(*sequence, arena);
   }
 
-  void run() const {
-    const Call& call = batch_.call();
+  void run(const Call& call) const {
     const int threads = batch_.threads();
     const Scratch scratch(threads, floats_for<KeyBuffers>(problem_) +
                                        block_tiles_ * floats_for<ForwardTileBuffers>(problem_));
@@ -145,7 +148,15 @@ class Schedule {
 }  // namespace
 
 void forward(const Batch& batch) {
-  Schedule(batch).run();
+  const Schedule schedule(batch);
+  Call call = batch.call();
+  std::vector<u8> overflowed(Call::row_count(call.problem));
+  call.overflowed = overflowed.data();
+  schedule.run(call);
+  if (std::ranges::count(overflowed, u8{1}) > 0) {
+    call.weight_scale = kSafeWeightScale;
+    schedule.run(call);
+  }
   batch.clear_unused_queries(batch.call().operands.out, batch.call().problem.value_dim);
   batch.clear_unused_lse();
 }

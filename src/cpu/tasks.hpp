@@ -31,6 +31,10 @@ struct Call {
   const Operands& operands;
   MaskBits mask;
   Engine engine = Engine::floats;
+  /// Forward marks here, by `row_index`, the rows whose weighted values did not have a finite sum.
+  u8* overflowed = nullptr;
+  /// If it is not 1, forward multiplies the weights by this, and writes only the marked rows.
+  float weight_scale = 1;
 
   /// Query rows in the problem, over all heads.
   static i64 row_count(const Problem& problem) {

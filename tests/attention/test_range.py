@@ -87,6 +87,26 @@ def test_inputs_far_from_one(powers, case, device):
 
 
 @in_each_family
+def test_long_sums_of_values_near_the_largest(case, device):
+    arguments = case.arguments(device)
+    arguments["v"].detach().add_(8)
+    check_scaled(arguments, v=124, dout=-30)
+
+
+@over([Case(sq=300, causal=True), Case(FP32, sq=300, causal=True)])
+def test_huge_values_leave_the_rows_that_see_only_tiny_ones_alone(case, device):
+    arguments = case.arguments(device)
+    arguments["v"].detach().add_(8)
+    expected = accuracy.expect(for_reference(arguments), None)["out"]
+    arguments["v"].detach()[:, :40] *= 2.0**-110
+    arguments["v"].detach()[:, 40:] *= 2.0**124
+    out = run(arguments)["out"]
+    assert out.isfinite().all(), f"rows {(~out.isfinite()).nonzero()[:, 1].unique()} are not finite"
+    early = accuracy.Expected(expected.value[:, :40], expected.tolerance[:, :40])
+    require(dict(out=out[:, :40] * 2.0**110), dict(out=early))
+
+
+@in_each_family
 def test_infinite_and_nan_sinks(case, device):
     """A softmax over +inf or NaN is NaN, in that head alone. A sink of -inf is no sink."""
     arguments = case.but(h=4, hk=4, sinks=True).arguments(device)

@@ -22,30 +22,50 @@ inline float add_sink(SavedRow& row, float sum, float unit, double sink) {
 }
 
 /// Writes each row times its factor to the output, and what rounding takes from it to its residual,
-/// unless that is null.
-[[gnu::noinline, gnu::flatten]] inline void store_output(Matrix from, const float* factors,
-                                                         u8* const* residuals, const Rows& out) {
+/// unless that is null. Only the lanes that are `wanted` are written, or all if that is null.
+/// Returns whether all that it wrote was finite.
+[[gnu::noinline, gnu::flatten]] inline bool store_output(Matrix from, const float* factors,
+                                                         u8* const* residuals, const bool* wanted,
+                                                         const Rows& out) {
   const RowStarts starts(out);
   const int count = out.count();
   const int columns = out.columns;
   const i64 stride = out.tensor.column;
+  Floats poison{};
   with_element(out.tensor.type, [&]<class T> {
     for (int lane = 0; lane < count; ++lane) {
+      if (wanted != nullptr && !wanted[lane]) continue;
+      Words not_finite{};
       const float factor = factors[lane];
       float* row = from[lane];
       T* to = starts.at<T>(lane);
       u8* residual = residuals[lane];
       // A query that sees nothing gives zeros, even beside a NaN in V.
       if (factor == 0) clear({row, round_up(columns, kLanes)}, 1);
-      for_each_vector(columns, stride, [=](int column, i64 stride, int left) {
+      for_each_vector(columns, stride, [=, &not_finite](int column, i64 stride, int left) {
         const Floats exact = load(row + column) * factor;
+        not_finite |= bits_of(exact * 0.0F);
         store(to + column * stride, stride, left, exact);
         if constexpr (sizeof(T) == 2) {
           if (residual != nullptr) store_residual<T>(residual + column, left, exact);
         }
       });
+      poison += floats_of(not_finite);
     }
   });
+  return sum_of_lanes(poison) == 0;
+}
+
+/// Calls `visit(lane, flag)` with each query's place in `Call::overflowed`.
+template <class Visit>
+void for_each_overflow_flag(const Call& call, const TileRules& rules, Visit visit) {
+  const QueryTile tile = rules.tile();
+  int lane = 0;
+  for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
+    for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+      visit(lane++, call.overflowed[call.row_index(rules.sequence(), head, row)]);
+    }
+  }
 }
 
 /// Normalises the result of a tile, and writes it out.
@@ -97,10 +117,23 @@ inline float add_sink(SavedRow& row, float sum, float unit, double sink) {
     const Floats rounded = load(sums.rounded + lane);
     const Floats weight =
         load(weights + lane) * (rounded > 0 ? load(sums.exact + lane) / rounded : splat(1));
-    store(factors + lane, weight == 0 ? Floats{} : weight * rules.value_scale());
+    store(factors + lane,
+          weight == 0 ? Floats{} : weight * (rules.value_scale() / call.weight_scale));
   }
-  store_output(result.out, factors, residuals,
-               Rows::of_queries(operands.out, sequence, tile, problem.value_dim));
+  const Rows out = Rows::of_queries(operands.out, sequence, tile, problem.value_dim);
+  if (call.weight_scale != 1) {
+    bool wanted[kTile];
+    for_each_overflow_flag(call, rules, [&](int query, u8 flag) { wanted[query] = flag != 0; });
+    store_output(result.out, factors, residuals, wanted, out);
+  } else if (!store_output(result.out, factors, residuals, nullptr, out)) {
+    for_each_overflow_flag(call, rules, [&](int query, u8& flag) {
+      // A factor of NaN comes from the scores, which a second pass would not change.
+      if (__builtin_isnan(factors[query])) return;
+      for (int column = 0; column < problem.value_dim; ++column) {
+        if (!__builtin_isfinite(result.out[query][column])) flag = 1;
+      }
+    });
+  }
 }
 
 }  // namespace rapt::cpu::RAPT_ISA

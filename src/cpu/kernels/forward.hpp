@@ -232,6 +232,8 @@ class ForwardKernel {
     } else {
       weigh(AllSet{});
     }
+    if (call_.weight_scale != 1)
+      scale_weights(scores, shape, multiplier_.pairs(), call_.weight_scale);
   }
 
   void copy(const Partial& from, const Partial& to, int lanes) const {

@@ -99,6 +99,19 @@ template <bool kPairs, class Bits, class Background>
   }
 }
 
+/// Multiplies what `exponentiate` left by a power of two.
+[[gnu::noinline, gnu::cold]] inline void scale_weights(Matrix tile, TileShape shape, bool pairs,
+                                                       float scale) {
+  for (int row = 0; row < (pairs ? ceil_div(shape.keys, 2) : shape.keys); ++row) {
+    for (int lane = 0; lane < shape.lanes; lane += kLanes) {
+      const Floats weights = load(tile[row] + lane);
+      const Words high = bits_of(floats_of(bits_of(weights) & 0xffff0000U) * scale) & 0xffff0000U;
+      const Words low = bits_of(floats_of(bits_of(weights) << 16) * scale) >> 16;
+      store(tile[row] + lane, pairs ? floats_of(high | low) : weights * scale);
+    }
+  }
+}
+
 /// Adds `other` to `total`. Both are results of the same queries.
 inline void merge(const Partial& total, const Partial& other, int lanes, int columns, float unit) {
   for (int lane = 0; lane < lanes; lane += kLanes) {
