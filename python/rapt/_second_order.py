@@ -29,6 +29,17 @@ def _dropout_keep(tensors: Tensors, options: Options) -> Tensor | None:
     return keep.unflatten(0, batch)
 
 
+def _unpacked(bits: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The boolean mask that `pack_mask` was given. src/rules/bit_block.hpp has the layout."""
+    *matrices, rows, columns = shape
+    blocks = (*matrices, (rows + 15) // 16, (columns + 15) // 16, 32)
+    row, column = (torch.arange(count, device=bits.device) for count in (rows, columns))
+    row = row[:, None]
+    byte = row % 8 * 4 + row // 8 % 2 * 2 + column % 2
+    holders = bits[: math.prod(blocks)].view(blocks)[..., row // 16, column // 16, byte]
+    return (holders >> (column % 16 // 2).byte()) & 1 != 0
+
+
 def differentiate_gradients(
     tensors: Tensors,
     options: Options,
@@ -37,8 +48,8 @@ def differentiate_gradients(
     cotangents: tuple[Tensor | None, ...],
 ) -> dict[str, Tensor]:
     """Pulls `cotangents` of the first derivatives back to the call's tensors, dout and dlse."""
-    if options.packed_mask_shape is not None:
-        raise NotImplementedError("a second derivative needs the mask itself, not a packed one")
+    if tensors.mask is not None and options.packed_mask_shape is not None:
+        tensors = tensors._replace(mask=_unpacked(tensors.mask, options.packed_mask_shape))
     keep = _dropout_keep(tensors, options)
 
     def attend(inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -206,6 +206,16 @@ def test_backward_keeps_about_a_bit_for_each_distinct_element_of_a_boolean_mask(
     assert saved_bytes(mask) - saved_bytes(None) < 128 * 256 / 7
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 19, 23), (4, 1, 23), (19, 1)], ids=str)
+def test_a_second_derivative_with_a_boolean_mask(shape, device):
+    def gradient(function, q, *rest):
+        return torch.autograd.grad(function(q, *rest).square().sum(), q, create_graph=True)[0]
+
+    arguments = (*inputs(device), normal(device, *shape) > -0.5)
+    expected = with_gradients(gradient, pytorch_sdpa, *widened(arguments))
+    assert_near(with_gradients(gradient, sdpa, *arguments), expected, roundings=32)
+
+
 def test_a_scale_in_a_tensor(device):
     q, k, v = inputs(device)
     assert torch.equal(sdpa(q, k, v, scale=torch.tensor(0.25)), sdpa(q, k, v, scale=0.25))
