@@ -72,7 +72,7 @@ def test_huge_values_and_a_late_key_above_the_rest(height, case, device):
 @pytest.mark.parametrize(
     "powers",
     [
-        dict(v=-113),
+        dict(v=-113, dout=8),  # Atomic additions flush the terms of dq that are under 2^-126.
         dict(v=-113, dout=110),
         dict(dout=110),
         dict(dout=-110),
