@@ -97,8 +97,17 @@ struct AttentionOptions {
 
 /// What forward writes and backward reads.
 struct AttentionOutputs {
-  View out;                   ///< Like q, with head size Dv. bfloat16 if q is fp8.
-  std::optional<View> lse{};  ///< float32 (..., H, Sq), or (H, T) for packed queries.
+  /// Like q, with head size Dv. bfloat16 if q is fp8. Unless the plan is for training it may be
+  /// float32 instead, with 15 or more significant bits, for results that are to be merged. That
+  /// needs more workspace than `forward_workspace_bytes()` without arguments gives.
+  View out;
+  /// float32 (..., H, Sq), or (H, T) for packed queries: `lse_shape()`.
+  ///
+  /// One float loses a row's log-sum beside a huge maximum. With a further last axis of 3, the view
+  /// holds three terms whose sum is the LSE: that float, what must be added to it to give the
+  /// maximum, and the log-sum. Use them to merge results. If backward has neither them nor `saved`,
+  /// a row whose LSE is 2^17 or more in size makes the gradients NaN.
+  std::optional<View> lse{};
   /// `saved_bytes()` of memory, when training. Backward without it works from `lse`, which lets it
   /// take results that were merged over several blocks of keys.
   Buffer saved{};

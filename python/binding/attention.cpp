@@ -29,13 +29,25 @@ struct Planned {
         swap_strides(nb::cast<bool>(options[kSwapStrides])) {}
 
   /// The output, or the gradient of q, k or v.
-  [[nodiscard]] Allocated allocate_rows(Extents shape) const {
-    if (!swap_strides) return call.allocate(plan.out_dtype(), shape);
+  [[nodiscard]] Allocated allocate_rows(Extents shape, bool float32 = false) const {
+    const DType dtype = float32 ? DType::float32 : plan.out_dtype();
+    if (!swap_strides) return call.allocate(dtype, shape);
     std::swap(shape[-2], shape[-3]);
     Extents strides = contiguous_strides(shape);
     std::swap(shape[-2], shape[-3]);
     std::swap(strides[-2], strides[-3]);
-    return call.allocate(plan.out_dtype(), shape, strides);
+    return call.allocate(dtype, shape, strides);
+  }
+
+  /// With three `terms`, each is a contiguous tensor of the usual shape.
+  [[nodiscard]] Allocated allocate_lse(int terms) const {
+    if (terms == 0) return {};
+    Extents shape = plan.lse_shape();
+    if (terms == 1) return call.allocate(DType::float32, shape);
+    Extents strides = contiguous_strides(shape);
+    strides.push_back(shape[0] * strides[0]);
+    shape.push_back(terms);
+    return call.allocate(DType::float32, shape, strides);
   }
 
   /// An empty buffer would have no address, and backward would take it for none.
@@ -50,11 +62,11 @@ struct Planned {
 };
 
 /// The output, the LSE and the saved buffer. The last two may be None.
-nb::tuple run_forward(const Planned& planned, bool return_lse,
-                      std::optional<std::size_t> least_saved_bytes) {
+nb::tuple run_forward(const Planned& planned, int lse_terms,
+                      std::optional<std::size_t> least_saved_bytes, bool float32_out = false) {
   const auto& [call, inputs, plan, swap_strides] = planned;
-  const Allocated out = planned.allocate_rows(plan.out_shape());
-  const Allocated lse = return_lse ? call.allocate(DType::float32, plan.lse_shape()) : Allocated{};
+  const Allocated out = planned.allocate_rows(plan.out_shape(), float32_out);
+  const Allocated lse = planned.allocate_lse(lse_terms);
   const Allocated saved =
       least_saved_bytes ? call.allocate_bytes(std::max(planned.saved_bytes(), *least_saved_bytes))
                         : Allocated{};
@@ -66,20 +78,18 @@ nb::tuple run_forward(const Planned& planned, bool return_lse,
 }
 
 nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
-                  bool return_lse, std::size_t least_saved_bytes) {
-  return run_forward(Planned(tensors, options, needs), return_lse,
-                     needs.empty() ? std::nullopt : std::optional(least_saved_bytes));
+                  int lse_terms, std::size_t least_saved_bytes, bool float32_out) {
+  return run_forward(Planned(tensors, options, needs), lse_terms,
+                     needs.empty() ? std::nullopt : std::optional(least_saved_bytes), float32_out);
 }
 
 /// `direct_route`, and if that says False, `forward` in the same step.
-nb::object try_forward(const nb::tuple& flat_tensors, const nb::tuple& options,
-                       nb::handle return_lse) {
+nb::object try_forward(const nb::tuple& flat_tensors, const nb::tuple& options, int lse_terms) {
   const auto tensors = unpack<kTensorSlots, TensorArgument>(flat_tensors);
   const std::optional<bool> recorded = direct_route(tensors);
   if (!recorded) return nb::none();
   if (*recorded) return nb::bool_(true);
-  return run_forward(Planned(tensors, unpack<kOptionSlots>(options), Needs()),
-                     static_cast<bool>(nb::bool_(return_lse)), {});
+  return run_forward(Planned(tensors, unpack<kOptionSlots>(options), Needs()), lse_terms, {});
 }
 
 nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
@@ -143,7 +153,7 @@ nb::object pack(nb::handle mask) {
 void bind_attention(nb::module_& module) {
   const auto or_none = nb::arg().none();
   module.def("forward", &forward);
-  module.def("try_forward", &try_forward, nb::arg(), nb::arg(), or_none);
+  module.def("try_forward", &try_forward);
   module.def("backward", &backward, nb::arg(), nb::arg(), nb::arg(), or_none, or_none, or_none,
              or_none, or_none);
   module.def("explain", &explain);

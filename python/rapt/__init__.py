@@ -6,6 +6,7 @@ from rapt._cache import append_kv
 from rapt._call import PackedMask
 from rapt._core import BadLengthsError, __version__, check_errors
 from rapt._enable import disable, enable
+from rapt._lse import lse_terms
 from rapt._merge import merge
 from rapt._norm import layer_norm, rms_norm
 from rapt._sdpa import scaled_dot_product_attention
@@ -24,6 +25,7 @@ __all__ = [
     "enable",
     "explain",
     "layer_norm",
+    "lse_terms",
     "merge",
     "pack_mask",
     "rms_norm",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt import _core, _dispatch
+from rapt import _core, _dispatch, _lse
 from rapt._call import (
     Flat,
     PackedMask,
@@ -174,7 +174,7 @@ def attention(
     )
     # fmt: on
     results = _dispatch.forward(tensors, options, return_lse)
-    return results[:2] if return_lse else results[0]
+    return (results[0], _lse.rounded(results[1])) if return_lse else results[0]
 
 
 def attention_backward(
@@ -191,7 +191,9 @@ def attention_backward(
     """The gradients that these keys contribute, for callers who merge blocks of keys themselves.
 
     `out` and `lse` may be the merged results over all blocks. `options` are those that the block
-    was given in `attention`, with the same `dropout_key`.
+    was given in `attention`, with the same `dropout_key`. `lse` is the tensor that `attention` or
+    `merge` returned, or its `lse_terms`. Any other tensor has only the digits of a float32, and a
+    row whose LSE is 2^17 or more in size then makes the gradients NaN, unless its `dout` is 0.
 
     Returns:
         (dq, dk, dv), followed by the gradients of those that require one among the biases, `sinks`
@@ -199,6 +201,8 @@ def attention_backward(
     """
     tensors, flat_options = _flatten_keywords(q, k, v, options)
     needs = (True,) * 3 + required_gradients(tensors)[3:]
+    if (terms := _lse.carried_terms(lse)) is not None:
+        lse = terms
     gradients = _dispatch.backward(tensors, flat_options, needs, out, lse, None, dout, dlse)
     return tuple(gradient for gradient in gradients if gradient is not None)
 

@@ -24,14 +24,18 @@ def forward(
     tensors: tuple[Any, ...],
     options: tuple[Any, ...],
     needs: tuple[bool, ...],
-    return_lse: bool,
+    lse_terms: int,
     least_saved_bytes: int,
+    float32_out: bool,
     /,
 ) -> tuple[Tensor, Any, Any]:
-    """The output, the LSE or None, and the saved buffer, which is None if `needs` is empty."""
+    """The output, the LSE or None, and the saved buffer, which is None if `needs` is empty.
+
+    `lse_terms` is 0 for no LSE, 1 for a plain one, and 3 for its terms on a last axis.
+    """
 
 def try_forward(
-    tensors: tuple[Any, ...], options: tuple[Any, ...], return_lse: bool, /
+    tensors: tuple[Any, ...], options: tuple[Any, ...], lse_terms: int, /
 ) -> tuple[Tensor, Any, None] | Literal[True] | None:
     """What `direct_route` returns, but in place of False, the results of `forward`."""
 

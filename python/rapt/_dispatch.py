@@ -15,7 +15,7 @@ from torch._C import _are_functorch_transforms_active, _get_dispatch_mode, _Torc
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from rapt import _core, _ops
+from rapt import _core, _lse, _ops
 from rapt._call import (
     DIFFERENTIABLE,
     DIFFERENTIABLE_SLOTS,
@@ -69,10 +69,11 @@ def needs_formula() -> bool:
 
 
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
-    """A tuple that starts with the output, and then has the LSE if it was asked for."""
-    outcome = None if is_dynamo_compiling() else _core.try_forward(tensors, options, return_lse)
+    """A tuple that starts with the output, and then has the LSE's terms if it was asked for."""
+    lse_terms = _lse.TERMS if return_lse else 0
+    outcome = None if is_dynamo_compiling() else _core.try_forward(tensors, options, lse_terms)
     if outcome is True:
-        call = (tensors, options, bool(return_lse))
+        call = (tensors, options, lse_terms)
         return _apply_eager(*_differentiable(tensors), call)
     if outcome is not None:
         return outcome
@@ -89,7 +90,7 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
             needs = (True, True, True, *required_gradients(tensors)[3:_SLOPES], has_slopes)
         return _Transformed.apply(*tensors, _Static(options, needs, return_lse))
     arguments = _ops.spread(tensors, options, needed_gradients(tensors))
-    return _ops.forward(*arguments, return_lse=return_lse)
+    return _ops.forward(*arguments, return_lse=return_lse, lse_terms=True)
 
 
 def backward(tensors: Flat, options: Flat, needs: tuple[bool, ...], *results: Any) -> Flat:
@@ -130,6 +131,8 @@ def _first_derivatives(ctx: Any, needs: Flat, dout: Tensor | None, dlse: Tensor 
     out, lse, saved = remembered[TENSOR_COUNT:]
     if dout is None:
         dout = torch.zeros_like(out)
+    if dlse is not None and dlse.dim() == out.dim():
+        dlse = dlse[..., 0]  # The LSE's gradient flows through its first term.
     tensors = remembered[:TENSOR_COUNT]
     return backward(tensors, ctx.options, needs, out, lse, saved, dout, dlse)
 
@@ -158,9 +161,9 @@ class _Eager(torch.autograd.Function):
     # A separate setup_context would make every call inspect the signature of forward.
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Flat:
-        tensors, options, return_lse = arguments[-1]
+        tensors, options, lse_terms = arguments[-1]
         needs = ctx.needs_input_grad[:_DIFFERENTIABLE_COUNT]
-        out, lse, saved = _core.forward(tensors, options, needs, return_lse, 0)
+        out, lse, saved = _core.forward(tensors, options, needs, lse_terms, 0, False)
         _remember(ctx, tensors, options, (out, None, saved))
         return out, lse
 
@@ -185,7 +188,7 @@ class _Transformed(torch.autograd.Function):
     def forward(*arguments: Any) -> Flat:
         tensors, static = arguments[:-1], arguments[-1]
         spread = _ops.spread(tensors, static.options, static.needs)
-        return _ops.forward(*spread, return_lse=static.return_lse)
+        return _ops.forward(*spread, return_lse=static.return_lse, lse_terms=True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Flat, output: Flat) -> None:

@@ -17,7 +17,7 @@ from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_map
 
-from rapt import _core
+from rapt import _core, _lse
 from rapt._call import DIFFERENTIABLE, DIFFERENTIABLE_SLOTS, TENSOR_COUNT, Flat, Options, Tensors
 
 _LEADING_TENSORS = Tensors._fields.index("page_table")
@@ -149,14 +149,19 @@ def _saved_bytes(q: Tensor, v: Tensor) -> int:
     return (math.prod(q.shape[:-1]) * row_bytes // 16 + 17) * 16
 
 
-def _forward(*arguments: Any, return_lse: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(
+    *arguments: Any, return_lse: bool = True, lse_terms: bool = False, float32_out: bool = False
+) -> Flat:
     tensors, options, needs, _ = split(arguments)
     q, _, v = tensors[:3]
+    terms = _lse.TERMS if lse_terms else 1
     if not needs:
-        out, lse, _ = _core.forward(tensors, options, (), return_lse, 0)
+        out, lse, _ = _core.forward(
+            tensors, options, (), terms if return_lse else 0, 0, float32_out
+        )
         lse = lse if return_lse else q.new_empty(0, dtype=torch.float32)
         return out, lse, q.new_empty(0, dtype=torch.uint8)
-    return _core.forward(tensors, options, tuple(needs), True, _saved_bytes(q, v))
+    return _core.forward(tensors, options, tuple(needs), terms, _saved_bytes(q, v), float32_out)
 
 
 def _empty_rows(like: Tensor, shape: Sequence[int], swap_strides: bool) -> Tensor:
@@ -167,16 +172,24 @@ def _empty_rows(like: Tensor, shape: Sequence[int], swap_strides: bool) -> Tenso
     return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
 
 
-def _fake_forward(*arguments: Any, return_lse: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_forward(
+    *arguments: Any, return_lse: bool = True, lse_terms: bool = False, float32_out: bool = False
+) -> Flat:
     flat_tensors, flat_options, needs, _ = split(arguments)
     tensors, options = Tensors(*flat_tensors), Options(*flat_options)
     q, v = tensors.q, tensors.v
     *batch, rows, heads, _ = q.shape
     if options.layout == "bhsd" and tensors.cu_seqlens_q is None:
         rows, heads = heads, rows
+    lse = q.new_empty((*batch, heads, rows) if needs or return_lse else 0, dtype=torch.float32)
+    if lse_terms and (needs or return_lse):
+        order = (lse.dim(), *range(lse.dim()))
+        shape = (*lse.shape, _lse.TERMS)
+        lse = torch.empty_permuted(shape, order, dtype=lse.dtype, device=lse.device)
+    out = _empty_rows(q, (*q.shape[:-1], v.shape[-1]), options.swap_strides)
     return (
-        _empty_rows(q, (*q.shape[:-1], v.shape[-1]), options.swap_strides),
-        q.new_empty((*batch, heads, rows) if needs or return_lse else 0, dtype=torch.float32),
+        out.float() if float32_out else out,
+        lse,
         q.new_empty(_saved_bytes(q, v) if needs else 0, dtype=torch.uint8),
     )
 
@@ -250,7 +263,8 @@ def _join(operator: Any, size: int, axes: Flat, stacks: list[Any], **keywords: b
 
 forward = define(
     "attention_forward",
-    f"({_LEADING}, bool[] needs, {_TRAILING}, *, bool return_lse=True) -> (Tensor, Tensor, Tensor)",
+    f"({_LEADING}, bool[] needs, {_TRAILING}, *, bool return_lse=True, bool lse_terms=False,"
+    " bool float32_out=False) -> (Tensor, Tensor, Tensor)",
     _forward,
     _fake_forward,
     _join,

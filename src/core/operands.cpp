@@ -2,6 +2,7 @@
 #include "core/axes.hpp"
 #include "core/check.hpp"
 #include "core/signature.hpp"
+#include "rules/lse.hpp"
 
 namespace rapt {
 namespace {
@@ -57,6 +58,14 @@ Strided per_row(const char* name, const std::optional<View>& view, const Extents
   return strided_of(name, *view, {kHead, kRow}, access);
 }
 
+/// The LSE's columns, if it has an axis for them, are its terms.
+Strided lse_of(const std::optional<View>& view, Extents shape, Access access) {
+  if (!view || view->shape.rank() <= shape.rank()) return per_row("lse", view, shape, access);
+  shape.push_back(kLseTerms);
+  check_like("lse", *view, shape, DType::float32);
+  return strided_of("lse", *view, {kHead, kRow, kColumn}, access);
+}
+
 void read_lengths(const AttentionInputs& in, const AttentionInputs& planned, BatchLayout& batch) {
   const auto read = [](Strided& target, const char* name, const std::optional<View>& view,
                        const std::optional<View>& like) {
@@ -88,6 +97,7 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
   const SideReader keys{key_heads_first};
   const Access result = writes_outputs ? Access::write : Access::read;
   const Paging paging = problem.paging.value_or(Paging{});
+  const bool widens = writes_outputs && !problem.training && outputs.out.dtype == DType::float32;
   Operands operands{
       .batch = batch,
       .q = queries("q", inputs.q, planned.q, Access::read),
@@ -105,8 +115,9 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
                         {kHead, kRow, kColumn})},
       .alibi_slopes = matching("alibi_slopes", inputs.alibi_slopes, planned.alibi_slopes, {kHead}),
       .sinks = matching("sinks", inputs.sinks, planned.sinks, {kHead}),
-      .out = queries("out", outputs.out, out, result),
-      .lse = per_row("lse", outputs.lse, lse_shape, result),
+      .out = queries("out", outputs.out, widens ? View{nullptr, DType::float32, out.shape} : out,
+                     result),
+      .lse = lse_of(outputs.lse, lse_shape, result),
       .saved = problem.training ? outputs.saved.data : nullptr};
   read_lengths(inputs, planned, operands.batch);
   if (problem.dropout) {

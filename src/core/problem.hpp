@@ -99,7 +99,7 @@ struct Operands {
   const u64* dropout_key = nullptr;
 
   Strided out;
-  Strided lse;            ///< By batch, head and row.
+  Strided lse;            ///< By batch, head and row. Any columns are its `LseTerms`.
   void* saved = nullptr;  ///< Null in inference, and in a backward pass that works from `lse`.
 };
 

@@ -5,6 +5,7 @@
 
 #include "core/backend.hpp"
 #include "cpu/bad_lengths.hpp"
+#include "rules/lse.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -108,6 +109,7 @@ void Batch::clear_unused_keys(const Strided& tensor, int columns) const {
 
 void Batch::clear_unused_lse() const {
   const Strided& lse = call_.operands.lse;
+  if (lse.column != 0) clear_unused_queries(lse, kLseTerms);
   if (lse.present) fill(q_gaps_, lse, call_.problem.heads, 1, -kInfinity);
 }
 

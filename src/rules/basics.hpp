@@ -15,6 +15,8 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 inline constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000U);
 inline constexpr float kNan = __builtin_bit_cast(float, 0x7fc00000U);
 
+constexpr bool is_finite(float x) { return -kInfinity < x && x < kInfinity; }
+
 template <class T>
 constexpr T lesser(T a, T b) {
   return b < a ? b : a;

@@ -171,6 +171,18 @@ TEST_F(Running, TakesTheWidestWindowAndOffset) {
   EXPECT_THAT(memory[0], Each(3));
 }
 
+TEST_F(Running, GivesTheLseAsThreeTerms) {
+  float bias = -1e9F;
+  in.bias = View{&bias, DType::float32, {1, 1, 1, 1}};
+  plan = AttentionPlan(in, {.scale = 0});
+  std::vector<float> terms(6);
+  out.lse = View{terms.data(), DType::float32, {1, 1, 2, 2}};
+  EXPECT_THAT(forward, refuses("lse has shape (1, 1, 2, 2), but must be (1, 1, 2, 3)"));
+  out.lse->shape[3] = 3;
+  forward();
+  EXPECT_EQ(terms, std::vector({bias, 0.0F, std::log(2.0F), bias, 0.0F, std::log(2.0F)}));
+}
+
 TEST_F(Running, TrainingNeedsItsBuffers) {
   EXPECT_THAT(backward, refuses("training is false"));
   plan = AttentionPlan(in, {.training = true});

@@ -32,6 +32,18 @@ def whole(case=BASE, q_documents=None, k_documents=None, **changes):
     return arguments
 
 
+def with_enormous_scores(**changes):
+    """Causal, with every score and any sink at -2^27. Every type holds those, so plain is exact."""
+    arguments = whole(causal=True, scale=0.25, **changes)
+    q, k = (arguments[name].detach() for name in "qk")
+    half = q.shape[-1] // 2
+    q[..., :half], k[..., half:] = 0, 0
+    q[..., 0], k[..., 0] = 2**15, -(2**14)
+    if "sinks" in arguments:
+        arguments["sinks"].detach().fill_(-(2**27))
+    return arguments
+
+
 def row_axis(arguments):
     return -2 if arguments.get("layout") == "bhsd" and arguments["q"].dim() > 3 else -3
 
@@ -58,7 +70,7 @@ def evaluate(arguments, strategy, dout, dlse, group=None, device=CPU):
     assert results["out"].is_contiguous()
     assert results["out"].dtype == arguments["q"].dtype
     for name, x in results.items():
-        if name == "dsinks":
+        if name in ("dsinks", "dalibi_slopes"):
             dist.all_reduce(x, group=group)
         else:
             results[name] = unshard(x, -1 if name == "lse" else axis, group=group)

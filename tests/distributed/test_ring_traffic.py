@@ -65,7 +65,7 @@ def record(arguments):
 
     with (
         mock.patch.object(dist, "batch_isend_irecv", start),
-        mock.patch.object(_core, "try_forward", logged("kernel", _core.try_forward)),
+        mock.patch.object(_core, "forward", logged("kernel", _core.forward)),
         mock.patch.object(_core, "backward", logged("kernel", _core.backward)),
     ):
         attention(**local(arguments)).sum().backward()

@@ -121,7 +121,7 @@ def train_until_rank_1_dies(arguments, strategy, moment):
     attention(**local(arguments), strategy=strategy).sum().backward()
 
 
-@pytest.mark.parametrize("moment", ["explain", "try_forward", "backward"])
+@pytest.mark.parametrize("moment", ["explain", "forward", "backward"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_rank_that_dies(world, strategy, moment):
     """It dies while it checks its arguments, or in the first kernel of a pass."""

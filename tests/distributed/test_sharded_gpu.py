@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from sharded import check, evaluate, whole
+from attention.cases import BF16, FP32
+from sharded import check, evaluate, whole, with_enormous_scores
 
 from rapt.distributed._ranks import Ranks
 
@@ -16,6 +17,7 @@ PROBLEMS = {
     "documents": dict(
         q_documents=[70, 0, 333, 5, 104], causal=True, d=64, dropout_p=0.2, sinks=True
     ),
+    "learned slopes": dict(causal=True, sq=400, d=64, alibi="h", learned_alibi=True),
     "padded": dict(window=(150, 20), sq=400, b=3, d=64, q_side="used", k_side="used", alibi="h"),
 }
 
@@ -31,6 +33,11 @@ def test_problem(worlds, backend, ranks, name):
     if backend == "nccl" and torch.cuda.device_count() < ranks:
         pytest.skip(f"NCCL needs a GPU for each of {ranks} ranks")
     check(worlds(ranks, backend), whole(**PROBLEMS[name]), function=evaluate_on_gpu)
+
+
+@pytest.mark.parametrize(("dtype", "sq"), [(BF16, 96), (BF16, 1200), (FP32, 96)], ids=str)
+def test_enormous_scores(worlds, dtype, sq):
+    check(worlds(2), with_enormous_scores(dtype=dtype, sq=sq, d=64), function=evaluate_on_gpu)
 
 
 def transfer_to_self():

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from attention import cases
 from attention.cases import FP16, FP32
-from sharded import STRATEGIES, check, evaluate, local, whole
+from sharded import STRATEGIES, check, evaluate, local, whole, with_enormous_scores
 from torch.utils.checkpoint import checkpoint
 
 import rapt
@@ -41,6 +41,8 @@ PROBLEMS = {
     "top left": dict(causal=True, sq=40, sk=96, q_offset=0),
     "an offset each": dict(window=(20, 2), q_offset="each", b=3),
     "alibi": dict(alibi="h"),
+    "learned slopes": dict(alibi="h", learned_alibi=True, causal=True),
+    "learned slopes of documents": dict(q_documents=DOCUMENTS, learned_alibi=True, **EVERYTHING),
     "dropout on the grid": dict(causal=True, sq=128, dropout_p=0.5),
     "dropout off the grid": dict(sq=104, dropout_p=0.5),
     "padded": dict(causal=True, b=5, q_side="used", k_side="used", sinks=True),
@@ -117,11 +119,18 @@ def test_keys_and_values_far_from_zero(world):
     check(world, arguments)
 
 
+@pytest.mark.parametrize("dtype", [cases.BF16, FP32], ids=str)
+@pytest.mark.parametrize("sinks", [False, True])
+def test_enormous_scores(world, dtype, sinks):
+    check(world, with_enormous_scores(dtype=dtype, sinks=sinks))
+
+
+@pytest.mark.parametrize("high", [slice(1, 3), slice(0, 2)], ids=["across", "within blocks"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_backward_uses_the_unrounded_output(worlds, strategy):
+def test_backward_uses_the_unrounded_output(worlds, strategy, high):
     """The output is 257, which bfloat16 makes 256. Taken as that, dq would be 8."""
     q, k, v = (torch.zeros(1, 4, 2, 8, dtype=torch.bfloat16) for _ in "qkv")
-    k[..., 0], v[..., 0], v[:, 1:3, :, 0] = 8, 256, 258
+    k[..., 0], v[..., 0], v[:, high, :, 0] = 8, 256, 258
     arguments = dict(q=q.requires_grad_(), k=k, v=v, scale=1.0)
     results = worlds(2).run(evaluate, arguments, strategy, torch.ones_like(q), None)[0]
     assert results["dq"].abs().max() < 1e-3

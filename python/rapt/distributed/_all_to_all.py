@@ -48,7 +48,7 @@ class _Trade(torch.autograd.Function):
 def attend(
     ranks: Ranks, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], return_lse: bool
 ) -> tuple[Tensor, ...]:
-    """The output, followed by the LSE if it is asked for."""
+    """The output, followed by the terms of the LSE if it is asked for."""
     # A key head that query heads on several ranks read goes to each of them.
     copies = ranks.count // math.gcd(k.shape[2], ranks.count)
     k, v = (x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
@@ -62,6 +62,6 @@ def attend(
     if packed:
         q, k, v = (x.squeeze(0) for x in (q, k, v))
     results = _dispatch.forward(*flatten(q, k, v, **options), return_lse)
-    wholes = (results[0], results[1].mT[..., None]) if return_lse else results[:1]
+    wholes = (results[0], results[1].transpose(-2, -3)) if return_lse else results[:1]
     out, *lse = _Trade.apply(ranks, False, *(x[None] if packed else x for x in wholes))
-    return out, *(x.squeeze(-1).mT for x in lse)
+    return out, *(x.transpose(-2, -3) for x in lse)

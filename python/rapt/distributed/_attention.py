@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rapt import _attention
+from rapt import _attention, _lse
 from rapt._call import autocast, check_tensors, draw_dropout_key, is_deterministic
 from rapt.distributed import _all_to_all
 from rapt.distributed._ranks import Ranks
@@ -50,8 +50,8 @@ def attention(
             them as CPU tensors to avoid waiting for the GPU. Rank 0's `dropout_key` rules.
 
     Returns:
-        This rank's shard of the output, or of (output, lse). The gradient of `sinks` is this
-        rank's part, to be summed over the ranks like that of any other parameter.
+        This rank's shard of the output, or of (output, lse). The gradients of `sinks` and
+        `alibi_slopes` are this rank's parts, to be summed over the ranks like any parameter's.
     """
     # What a rank does depends on values that it reads from the others, so no graph can hold it.
     run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
@@ -87,7 +87,8 @@ def _run(q: Tensor, k: Tensor, v: Tensor, group: Any, strategy: str, given: dict
     out = out.transpose(-2, -3).contiguous() if call.heads_first else out
     if not return_lse:
         return out
-    return out, results[1].contiguous().view(*call.batch, *results[1].shape[1:])
+    terms = results[1].movedim(-1, 0).contiguous()  # So that the first is contiguous.
+    return out, _lse.rounded(terms.view(_lse.TERMS, *call.batch, *terms.shape[2:]).movedim(0, -1))
 
 
 def _given_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Keys come straight from their owner rather than being passed on, so that a rank 
 can see. The next keys travel while the kernels work on these. In backward, each block's gradients
 go home as the kernel wrote them and are summed there, so no sum is ever rounded to 16 bits.
 
-Tensors are (B, S, H, D) here, with B = 1 for packed documents.
+Tensors are (B, S, H, D) here, with B = 1 for packed documents. An LSE is its terms, (B, H, S, 3).
 """
 
 from collections.abc import Iterator
@@ -15,13 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rapt import _dispatch
+from rapt import _lse, _ops
 from rapt._attention import attention_backward, flatten
 from rapt.distributed._ranks import Ranks, Transfer
 from rapt.distributed._schedule import Block, Geometry, Step, keys_of, schedule
 from rapt.distributed._sharding import positions
 
-_ROW_AXIS = -3  # Of q, k, v and the output. In the LSE it is the last.
+_ROW_AXIS = -3  # Of q, k, v and the output.
+_LSE_ROW_AXIS = -2
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Ring:
     options: dict[str, Any]  # Those that do not depend on position, less the sinks.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, ...]:
-        return _Attend.apply(q, k, v, sinks, self)
+        return _Attend.apply(q, k, v, sinks, self.options.get("alibi_slopes"), self)
 
     def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step, list[Tensor]]]:
         """Each step with the keys and values that it needs, once the next ones are on their way."""
@@ -51,7 +52,7 @@ class Ring:
         yield step, held
 
     def no_keys_lse(self, q: Tensor, sinks: Tensor | None) -> Tensor:
-        """The LSE before any key is seen. A sink enters here, and so only once."""
+        """The LSE, in one term, before any key is seen. A sink enters here, and so only once."""
         batch, rows, heads, _ = q.shape
         lse = q.new_full((batch, heads, rows), -torch.inf, dtype=torch.float32)
         if sinks is None:
@@ -87,9 +88,10 @@ class _Call:
             name: _upload(x, like.device) if isinstance(x, list) else x
             for name, x in block.options.items()
         }
-        slopes = shared.get("alibi_slopes")
-        if block.documents and slopes is not None and slopes.dim() > 1:
-            self.options["alibi_slopes"] = _take(slopes, block.documents, 0)
+        if (slopes := shared.get("alibi_slopes")) is not None:
+            # In float32, so that the block's part of their gradient is not rounded.
+            own = self.slopes_in(slopes.detach()).float()
+            self.options["alibi_slopes"] = own.requires_grad_(slopes.requires_grad)
         if block.key_padding:
             keys = torch.arange(-block.key_padding, len(block.keys), device=like.device)
             self.options["mask"] = (keys >= 0).view(1, 1, 1, -1)
@@ -100,6 +102,10 @@ class _Call:
 
     def _leave(self, x: Tensor, padding: int, axis: int) -> Tensor:
         return _take(x[None] if self.packed else x, range(padding, x.shape[axis]), axis)
+
+    def slopes_in(self, x: Tensor) -> Tensor:
+        """Of the ALiBi slopes or their gradient."""
+        return _take(x, self.block.documents, 0) if self.block.documents and x.dim() > 1 else x
 
     def rows_in(self, x: Tensor, axis: int = _ROW_AXIS) -> Tensor:
         return self._enter(x, self.block.rows, self.block.row_padding, axis)
@@ -115,10 +121,17 @@ class _Call:
 
 
 def _absorb(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
-    """`rapt.merge` in place, which spares a float32 copy of the output for every block."""
-    lead = (part_lse - lse).nan_to_num_(0).mT[..., None]  # 0 where both are empty.
-    out.mul_(torch.sigmoid(-lead)).addcmul_(part, torch.sigmoid(lead))
-    torch.logaddexp(lse, part_lse, out=lse)
+    """`rapt.merge` in place, in few launches and with no copy of the output.
+
+    `lse` takes the terms of the heavier side, and the other side adds to their log-sum. So their
+    sum stays right, but the first term is not yet that sum.
+    """
+    lead = (part_lse - lse).sum(-1, dtype=torch.float64).float().nan_to_num_(0)  # 0: both empty.
+    by_row = lead.mT[..., None]
+    out.mul_(torch.sigmoid(-by_row)).addcmul_(part, torch.sigmoid(by_row))
+    takes_part = (lead > 0) | part_lse[..., 0].isnan()
+    torch.where(takes_part[..., None], part_lse, lse, out=lse)
+    lse[..., 2] -= F.logsigmoid(lead.abs())
 
 
 def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor:
@@ -129,14 +142,21 @@ def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor
             call = _Call(block, step, ring.options, q)
             keys, values = map(call.keys_in, held)
             tensors, options = flatten(call.rows_in(q), keys, values, **call.options)
-            part, part_lse = _dispatch.forward(tensors, options, True)[:2]
-            so_far = _take(out, block.rows), _take(lse, block.rows, -1)
-            _absorb(*so_far, call.rows_out(part), call.rows_out(part_lse, -1))
+            # Backward's dout . out needs more bits than a part that was rounded to 16 would leave.
+            arguments = _ops.spread(tensors, options, ())
+            part, part_lse, _ = _ops.forward(*arguments, lse_terms=True, float32_out=True)
+            so_far = _take(out, block.rows), _take(lse, block.rows, _LSE_ROW_AXIS)
+            _absorb(*so_far, call.rows_out(part), call.rows_out(part_lse, _LSE_ROW_AXIS))
     return out
 
 
-def _backward(ring: Ring, inputs: list[Tensor], *results: Tensor) -> list[Tensor]:
-    """The gradients of q, k and v in float32. `results` are (out, lse, dout, dlse)."""
+def _backward(
+    ring: Ring, inputs: list[Tensor], dslopes: Tensor | None, *results: Tensor
+) -> list[Tensor]:
+    """The gradients of q, k and v in float32. It adds this rank's part to any `dslopes`.
+
+    `results` are (out, lse, dout, dlse).
+    """
     q, k, v = inputs
     out, lse, dout, dlse = results
     dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in inputs)
@@ -152,18 +172,20 @@ def _backward(ring: Ring, inputs: list[Tensor], *results: Tensor) -> list[Tensor
         for block in step.blocks:
             call = _Call(block, step, ring.options, q)
             keys, values = map(call.keys_in, held)
-            of_queries, *of_keys = attention_backward(
+            of_queries, of_keys, of_values, *of_slopes = attention_backward(
                 call.rows_in(dout),
                 call.rows_in(q),
                 keys,
                 values,
                 call.rows_in(out),
-                call.rows_in(lse, -1),
+                call.rows_in(lse, _LSE_ROW_AXIS),
                 dlse=call.rows_in(dlse, -1),
                 **call.options,
             )
             _take(dq, block.rows).add_(call.rows_out(of_queries))
-            parts += map(call.keys_out, of_keys)
+            parts += map(call.keys_out, (of_keys, of_values))
+            if dslopes is not None:
+                call.slopes_in(dslopes).add_(*of_slopes)
         if returning:
             add(returning[0], returning[1].wait())
         if step.source == ring.ranks.rank:
@@ -180,34 +202,39 @@ def _backward(ring: Ring, inputs: list[Tensor], *results: Tensor) -> list[Tensor
 
 
 def _row_products(a: Tensor, b: Tensor) -> Tensor:
-    """Shaped like the LSE."""
+    """(B, H, S)."""
     return a.to(torch.float32, copy=True).mul_(b).sum(-1).mT
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        q, k, v, sinks, ctx.ring = arguments
-        lse = ctx.ring.no_keys_lse(q, sinks)
+        q, k, v, sinks, slopes, ctx.ring = arguments
+        lse = _lse.with_other_terms(ctx.ring.no_keys_lse(q, sinks), 0)
         exact = _forward(ctx.ring, q, k, v, lse)
+        _, lse = _lse.combine(lse[None])  # Makes the first term the rounded LSE.
         out = exact.to(q.dtype)
         rounded_away = None
         if any(ctx.needs_input_grad) and out is not exact:
             rounded_away = exact.sub_(out).to(q.dtype)
-        ctx.save_for_backward(q, k, v, sinks, out, lse, rounded_away)
+        ctx.save_for_backward(q, k, v, sinks, slopes, out, lse, rounded_away)
         return out, lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, sinks, out, lse, rounded_away = ctx.saved_tensors
+        *inputs, sinks, slopes, out, lse, rounded_away = ctx.saved_tensors
+        dlse = dlse[..., 0]
         if rounded_away is not None:
             # The kernels need each row's dlse - dout . out, so dlse can carry what `out` lacks.
             dlse = dlse - _row_products(dout, rounded_away)
+        dslopes = torch.zeros_like(slopes, dtype=torch.float32) if ctx.needs_input_grad[4] else None
         with torch.autocast(out.device.type, enabled=False):
-            sums = _backward(ctx.ring, inputs, out, lse, dout, dlse)
+            sums = _backward(ctx.ring, inputs, dslopes, out, lse, dout, dlse)
         dsinks = None
         if ctx.needs_input_grad[3]:
-            each = (sinks[:, None] - lse).exp() * (dlse - _row_products(dout, out))
-            dsinks = each.masked_fill(lse == -torch.inf, 0).sum((0, 2)).to(sinks.dtype)
-        return *(total.to(out.dtype) for total in sums), dsinks, None
+            rounded, to_maximum, log_sum = lse.unbind(-1)
+            share = (sinks[:, None] - rounded - to_maximum - log_sum).exp()
+            each = share * (dlse - _row_products(dout, out))
+            dsinks = each.masked_fill(rounded == -torch.inf, 0).sum((0, 2)).to(sinks.dtype)
+        return *(total.to(out.dtype) for total in sums), dsinks, dslopes, None

@@ -15,6 +15,7 @@
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/residual.hpp"
 #include "cpu/kernels/softmax.hpp"
+#include "rules/lse.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -108,6 +109,8 @@ class BackwardKernel {
   }
 
  private:
+  static constexpr int kFewRows = 4;  ///< See `sum_deltas`.
+
   [[nodiscard]] i64 sums_floats() const {
     return kTile * (pitch_of(problem_.head_dim) + pitch_of(problem_.value_dim));
   }
@@ -117,7 +120,6 @@ class BackwardKernel {
 
   [[gnu::noinline]] void start(BackwardTile& tile, QueryTile queries, Arena& memory) const {
     tile = {{memory, problem_}, {call_, block_, queries}};
-    if (call_.operands.saved == nullptr) tile.rules.use_true_scores();
     const Rows q = rows_.like_q(call_.operands.q, queries);
     const Rows dout = rows_.like_out(call_.gradients.dout, queries);
     multiplier_.pack_panel(q, tile.q_rows, tile.q);
@@ -150,21 +152,31 @@ class BackwardKernel {
   void read_row_terms(BackwardTile& tile, const Rows& dout) const {
     const QueryTile queries = tile.rules.tile();
     RowResidual residuals[kTile];
+    bool any_one_key = false;
     for_each_query(tile, [&](int lane, int /*head*/, int /*row*/, i64 index) {
       // `weight` is near 1 only where one key has nearly all of a row's probability.
       constexpr float kNearlyAll = 1 - 0x1p-10F;
       const u8* bytes = call_.residual(index);
       const bool one_key = bytes != nullptr && call_.saved_row(index).weight > kNearlyAll;
       residuals[lane] = {bytes, one_key ? keep_scale_ : 1};
+      any_one_key |= one_key;
     });
     dot_outputs(dout, rows_.like_out(call_.operands.out, queries), residuals, tile.delta);
     // Lanes past the last query get a probability of zero.
     const int last_vector = (queries.lanes() - 1) / kLanes * kLanes;
     store(tile.maximum + last_vector, splat(kInfinity));
     store(tile.weight + last_vector, Floats{});
+    if (any_one_key && block_.sequence->q_rows <= kFewRows) {
+      for_each_query(tile, [&](int lane, int /*head*/, int /*row*/, i64 index) {
+        tile.maximum[lane] = call_.saved_row(index).maximum;
+        tile.weight[lane] = call_.saved_row(index).weight;
+      });
+      sum_deltas(tile);
+    }
     for_each_query(tile, [&](int lane, int head, int row, i64 index) {
-      const SavedRow terms =
-          call_.operands.saved != nullptr ? call_.saved_row(index) : from_lse(head, row);
+      const SavedRow terms = call_.operands.saved != nullptr
+                                 ? call_.saved_row(index)
+                                 : from_lse(head, row, tile.rules.unit());
       // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
       if (call_.gradients.dlse.present && (terms.weight != 0 || terms.sink_probability != 0)) {
         tile.delta[lane] -= per_row(call_.gradients.dlse, head, row);
@@ -177,16 +189,67 @@ class BackwardKernel {
     });
   }
 
-  [[nodiscard]] float per_row(const Strided& tensor, int head, int row) const {
-    const Sequence& sequence = *block_.sequence;
-    return *tensor.at<float>(tensor.offset(sequence.batch, head, sequence.q_start + row));
+  /// Replaces each delta with the sum of P dP, which costs a further pass over the keys.
+  ///
+  /// Where one key has nearly all of a row's probability, the row's gradient can be as small as the
+  /// error of the restored output. In a longer sequence, the gradients of other rows are far
+  /// larger.
+  [[gnu::noinline]] void sum_deltas(BackwardTile& tile) const {
+    const int lanes = round_up(tile.rules.lanes(), kLanes);
+    clear({tile.delta, lanes}, 1);
+    float sums[kTile] = {};
+    const Range key_tiles = block_.keys.tiles(kTile);
+    for (int index = key_tiles.begin; index < key_tiles.end; ++index) {
+      const Range keys = tile.rules.visible(block_.key_tile(index));
+      if (keys.empty()) continue;
+      const TileShape shape = tile.rules.shape(keys);
+      multiplier_.pack_along(rows_.k(keys), buffers_.k);
+      multiplier_.pack_along(rows_.v(keys), v_);
+      differentiate_softmax(tile, keys, shape);
+      for (int key = 0; key < keys.size(); ++key) {
+        for (int lane = 0; lane < lanes; lane += kLanes) {
+          store(sums + lane, load(sums + lane) + load(buffers_.dscores[key] + lane));
+        }
+      }
+    }
+    for (int lane = 0; lane < lanes; lane += kLanes) store(tile.delta + lane, load(sums + lane));
   }
 
-  [[nodiscard]] SavedRow from_lse(int head, int row) const {
-    const float lse = per_row(call_.operands.lse, head, row);
-    if (lse == -kInfinity) return {0, 0, 0};
-    const Strided& sinks = call_.operands.sinks;
-    return {lse, 1, sinks.present ? expf(element_of(sinks, head * sinks.head) - lse) : 0};
+  [[nodiscard]] i64 start_of(const Strided& tensor, int head, int row) const {
+    return tensor.offset(block_.sequence->batch, head, block_.sequence->q_start + row);
+  }
+
+  [[nodiscard]] float per_row(const Strided& tensor, int head, int row) const {
+    return *tensor.at<float>(start_of(tensor, head, row));
+  }
+
+  [[nodiscard]] bool has_gradient(int head, int row) const {
+    const Strided& dout = call_.gradients.dout;
+    for (int column = 0; column < problem_.value_dim; ++column) {
+      if (element_of(dout, start_of(dout, head, row) + column * dout.column) != 0) return true;
+    }
+    return call_.gradients.dlse.present && per_row(call_.gradients.dlse, head, row) != 0;
+  }
+
+  /// An LSE that is too coarse makes the gradients NaN, unless its row adds nothing to them.
+  [[nodiscard]] SavedRow from_lse(int head, int row, float unit) const {
+    constexpr SavedRow kNothing{kInfinity, 0, 0};
+    const Strided& given = call_.operands.lse;
+    const auto terms = LseTerms::load(given.at<float>(start_of(given, head, row)), given.column);
+    if (terms.rounded == -kInfinity) return kNothing;
+    if (terms.is_too_coarse()) return has_gradient(head, row) ? SavedRow{0, kNan, kNan} : kNothing;
+
+    const LseTerms lse = terms.known();
+    const auto [shift, rest] = lse.shifted(unit, 1 / unit);
+    // A weight beyond this would only multiply zeros: no score of these keys is near the shift.
+    constexpr float kLargestLogWeight = 80;
+    SavedRow found{rest == kInfinity ? kInfinity : shift, expf(lesser(-rest, kLargestLogWeight)),
+                   0};
+    if (const Strided& sinks = call_.operands.sinks; sinks.present) {
+      const float sink = element_of(sinks, head * sinks.head);
+      found.sink_probability = expf(sink - lse.rounded - lse.to_maximum - lse.log_sum);
+    }
+    return found;
   }
 
   /// Queues what is needed after key tile number `index`, to arrive while that is worked on.
@@ -260,8 +323,8 @@ class BackwardKernel {
     if (task_.baton != nullptr) task_.baton->pass(index);
   }
 
-  /// Leaves the probabilities, after dropout, in `scores`, and the products' gradient in `dscores`.
-  void score_gradients(const BackwardTile& tile, Range keys, TileShape shape) const {
+  /// Leaves the probabilities, after dropout, in `scores`, and the scores' gradient in `dscores`.
+  void differentiate_softmax(const BackwardTile& tile, Range keys, TileShape shape) const {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
     const Matrix slopes = buffers_.slopes;
@@ -283,6 +346,13 @@ class BackwardKernel {
     } else {
       softmax_gradient<Precision::float32>(tile, shape, AllSet{});
     }
+  }
+
+  /// The same, with the products' gradient in `dscores`.
+  void score_gradients(const BackwardTile& tile, Range keys, TileShape shape) const {
+    differentiate_softmax(tile, keys, shape);
+    const Matrix dscores = buffers_.dscores;
+    const Matrix slopes = buffers_.slopes;
     for (int which = 0; task_.dbias != nullptr && which < 2; ++which) {
       const Strided& sums = task_.dbias->of[which];
       if (sums.present) tile.rules.add_to_dbias(dscores, keys, sums, buffers_.spare);

@@ -5,12 +5,13 @@
 
 #include "cpu/kernels/residual.hpp"
 #include "cpu/kernels/scores.hpp"
+#include "rules/lse.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
 /// Adds a sink to one query's softmax, and returns its LSE. In double precision, where the product
 /// of the maximum and the unit is exact.
-inline float add_sink(SavedRow& row, float sum, float unit, double sink) {
+inline LseTerms add_sink(SavedRow& row, float sum, float unit, double sink) {
   const double score = sum == 0 ? -kInfinity : static_cast<double>(row.maximum) * unit;
   const double top = greater(score, sink);
   const double keys = exp(score - top);
@@ -18,7 +19,10 @@ inline float add_sink(SavedRow& row, float sum, float unit, double sink) {
   const double total = keys * sum + extra;
   row.weight = static_cast<float>(keys / total);
   row.sink_probability = static_cast<float>(extra / total);
-  return static_cast<float>(top + log(total));
+  const auto lse = static_cast<float>(top + log(total));
+  const auto log_sum = static_cast<float>(log(total));
+  return sink > score ? LseTerms::of(lse, static_cast<float>(sink), 1, log_sum)
+                      : LseTerms::of(lse, row.maximum, unit, log_sum);
 }
 
 /// Writes each row times its factor to the output, and what rounding takes from it to its residual,
@@ -94,16 +98,16 @@ void for_each_overflow_flag(const Call& call, const TileRules& rules, Visit visi
     u8* const residual = call.residual(first);
     for (int row = tile.rows.begin; row < tile.rows.end; ++row, ++lane) {
       SavedRow saved{maxima[lane], weights[lane], 0};
-      float lse = 0;
+      LseTerms lse;
       if (sink != -kInfinity) {
         lse = add_sink(saved, sums.exact[lane], unit, sink);
         weights[lane] = saved.weight;
       } else if (operands.lse.present) {
-        lse = saved.maximum * unit + logf(sums.exact[lane]);
+        const float log_sum = logf(sums.exact[lane]);
+        lse = LseTerms::of(saved.maximum * unit + log_sum, saved.maximum, unit, log_sum);
       }
-      if (operands.lse.present) {
-        *operands.lse.at<float>(operands.lse.offset(sequence.batch, head, sequence.q_start + row)) =
-            lse;
+      if (const Strided& to = operands.lse; to.present) {
+        lse.store(to.at<float>(to.offset(sequence.batch, head, sequence.q_start + row)), to.column);
       }
       if (operands.saved != nullptr) call.saved_row(first + row) = saved;
       residuals[lane] = residual == nullptr ? nullptr : residual + i64{row} * problem.value_dim;

@@ -56,9 +56,6 @@ class TileRules {
     return {keys.size(), lanes(), cuts ? diagonal : kTile};
   }
 
-  /// Makes the entries the scores themselves, to compare with an LSE.
-  void use_true_scores() { unit_ = 1; }
-
   /// A tile of keys without the hidden ones at its end, or nothing if all are hidden.
   [[nodiscard]] Range visible(Range keys) const {
     const Range seen = sequence_->keys_of_any(tile_.rows).meet(keys);

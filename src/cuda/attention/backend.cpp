@@ -87,7 +87,8 @@ class Attention final : public Backend {
   }
 
   [[nodiscard]] std::size_t forward_workspace_bytes(const Operands* operands) const override {
-    const bool typical = operands == nullptr || as_good_as_contiguous(*operands, shapes_);
+    const bool typical = operands == nullptr || (operands->out.type == problem_.out_type() &&
+                                                 as_good_as_contiguous(*operands, shapes_));
     return typical ? forward_bytes_ : dry_run(*operands);
   }
 

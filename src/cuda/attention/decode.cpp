@@ -16,6 +16,7 @@ void run_decode(Call& call, const Problem& problem, const DecodeChoice& choice,
                         .v = inputs.v(),
                         .pages = operands.pages,
                         .out = results.out,
+                        .residual = results.residual,
                         .lse = results.lse,
                         .descale = {operands.descale[0], operands.descale[1], operands.descale[2]},
                         .scores = inputs.scores()};

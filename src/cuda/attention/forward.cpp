@@ -1,4 +1,5 @@
 #include "cuda/attention/decode.hpp"
+#include "cuda/attention/float32_output.hpp"
 #include "cuda/attention/inputs.hpp"
 #include "cuda/attention/passes.hpp"
 #include "cuda/attention/saved.hpp"
@@ -59,7 +60,13 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
   Inputs inputs(call, problem, operands, {});
   StagedOutputs outputs(call);
   ForwardParams params{};
-  params.results.out = outputs.add(operands.out, Shapes(problem).out);
+  const Shape shape = Shapes(problem).out;
+  std::optional<Float32Output> float32_output;
+  if (operands.out.type == problem.out_type()) {
+    params.results.out = outputs.add(operands.out, shape);
+  } else {
+    float32_output.emplace(call, problem.out_type(), operands.out, shape, params.results);
+  }
   params.results.lse = operands.lse;
   params.batch = operands.batch;
   params.status = call.status();
@@ -75,6 +82,7 @@ void run_forward(Call& call, const Problem& problem, const AttentionChoice& choi
               Schedules(call, problem, operands, done), inputs, params);
   });
   outputs.copy_back();
+  if (float32_output) float32_output->write();
 }
 
 }  // namespace rapt::cuda

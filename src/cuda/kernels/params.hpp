@@ -81,7 +81,7 @@ struct RowResults {
   Strided out;
   Strided lse;
   Strided stats;     ///< `RowStats`, when training.
-  Strided residual;  ///< Bytes, when training: see residual.cuh.
+  Strided residual;  ///< Bytes, when training or for a float32 output: see residual.cuh.
 };
 
 /// One tile of a ragged batch. Unused and bad rows form pieces of their own, with a negative

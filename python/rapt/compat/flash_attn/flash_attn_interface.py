@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt import _lse
 from rapt._call import draw_dropout_key
 from rapt.compat import _flash, _flash_cache
 
 
 def _with_positive_infinity(lse: Tensor) -> Tensor:
-    return lse.masked_fill(lse == -torch.inf, torch.inf)
+    return _lse.with_empty_rows_as(lse, torch.inf)
 
 
 def _refuse_probabilities(name: str, wanted: bool, dropout_p: float) -> None:
@@ -303,7 +304,7 @@ def _flash_attn_varlen_backward(
     window_size = (window_size_left, window_size_right)
     _flash.backward_into(
         (dq, dk, dv),
-        *(dout, q, k, v, out, softmax_lse.masked_fill(softmax_lse == torch.inf, -torch.inf)),
+        *(dout, q, k, v, out, _lse.with_empty_rows_as(softmax_lse, -torch.inf)),
         **_flash.options(softmax_scale, causal, window_size, softcap, deterministic),
         alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
         dropout_p=dropout_p,

@@ -96,7 +96,8 @@ class Attend {
       for_each_row(heads_, [&](int own, const Quads& quads) {
         const int head = first_head_ + own;
         if (lse.present && quads.first == 0) {
-          *lse.at<float>(lse.offset(rows.batch, head, row)) = bad ? kNan : -kInfinity;
+          const LseTerms terms{bad ? kNan : -kInfinity};
+          terms.store(lse.at<float>(lse.offset(rows.batch, head, row)), lse.column);
         }
         u16* const first = out.at<u16>(out.offset(rows.batch, head, row));
         quads.for_each([&](int column) {

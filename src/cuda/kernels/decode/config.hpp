@@ -160,6 +160,7 @@ struct Params {
   Strided v;
   PageTable pages;
   Strided out;
+  Strided residual;  ///< If present, it has the strides of `out`.
   Strided lse;
   Strided descale[3];
   ScoreParams scores;
@@ -172,7 +173,7 @@ struct Params {
   void declare(auto& access) const {
     scores.declare(access);
     access.reads(batch, q, k, v, pages, descale);
-    access.writes(parts.cuts, parts.weights, parts.values, status, out, lse);
+    access.writes(parts.cuts, parts.weights, parts.values, status, out, residual, lse);
   }
 };
 

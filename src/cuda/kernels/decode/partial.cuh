@@ -58,7 +58,7 @@ class FinishedRow {
   /// Of the threads that share the row, one is the `first`.
   RAPT_INLINE FinishedRow(const Params& params, Weight weight, BatchIndex batch, int head, int row,
                           bool first)
-      : out_(params.out.at<u16>(params.out.offset(batch, head, row))), type_(params.out.type) {
+      : params_(params), start_(params.out.offset(batch, head, row)) {
     using Writer = RowWriter<kHalf>;
     const ScoreParams& scores = params.scores;
     auto end = Writer::finish(weight.sum, weight.max, scores.to_exponent);
@@ -66,7 +66,8 @@ class FinishedRow {
     if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.to_exponent);
     if (weight.is_bad()) end.factor = end.lse = kNan;
     if (params.lse.present && first) {
-      *params.lse.at<float>(params.lse.offset(batch, head, row)) = end.lse;
+      lse_terms(end.lse, end.stats, scores.to_exponent)
+          .store(params.lse.at<float>(params.lse.offset(batch, head, row)), params.lse.column);
     }
     factor_ = end.factor * scores.dropout.keep_scale;
     if (params.v.type == Scalar::bfloat16) factor_ /= kUnitWeight<Scalar::bfloat16>;
@@ -76,17 +77,28 @@ class FinishedRow {
   }
 
   RAPT_INLINE void write(int column, float4 quad) const {
-    *reinterpret_cast<uint2*>(out_ + column) = {pack(quad.x, quad.y), pack(quad.z, quad.w)};
+    quad = {quad.x * factor_, quad.y * factor_, quad.z * factor_, quad.w * factor_};
+    if (params_.out.type == Scalar::float16) {
+      store<Scalar::float16>(column, quad);
+    } else {
+      store<Scalar::bfloat16>(column, quad);
+    }
   }
 
  private:
-  [[nodiscard]] RAPT_INLINE u32 pack(float low, float high) const {
-    return type_ == Scalar::float16 ? ptx::pack<Scalar::float16>(low * factor_, high * factor_)
-                                    : ptx::pack<Scalar::bfloat16>(low * factor_, high * factor_);
+  template <Scalar kType>
+  RAPT_INLINE void store(int column, float4 quad) const {
+    *reinterpret_cast<uint2*>(params_.out.at<u16>(start_ + column)) = {
+        ptx::pack<kType>(quad.x, quad.y), ptx::pack<kType>(quad.z, quad.w)};
+    if (!params_.residual.present) return;
+    const u32 bytes = residual_word<kType>(quad.x, quad.y, quad.z, quad.w);
+    u8* const row = params_.residual.at<u8>(start_);
+    *reinterpret_cast<u16*>(row + residual_place(column)) = static_cast<u16>(bytes);
+    *reinterpret_cast<u16*>(row + residual_place(column + 2)) = static_cast<u16>(bytes >> 16);
   }
 
-  u16* out_;
-  Scalar type_;
+  const Params& params_;
+  i64 start_;  ///< Of the row in the output.
   float factor_;
 };
 

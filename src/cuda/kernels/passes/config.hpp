@@ -144,6 +144,28 @@ struct CopyParams {
   }
 };
 
+struct WidenConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/widen_output.cu";
+  static constexpr const char* kEntry = "rapt_widen_output";
+  static constexpr int kThreads = 256;
+  static constexpr int kColumns = 16;  ///< For each thread.
+  Scalar type = Scalar::bfloat16;
+  u8 padding[3] = {};
+};
+
+/// `rounded` and `residual` are contiguous, with rows padded to a multiple of `kColumns`.
+struct WidenParams {
+  Strided rounded;
+  Strided residual;
+  Strided out;
+  Shape shape;
+
+  void declare(auto& access) const {
+    access.reads(rounded, residual);
+    access.writes(out);
+  }
+};
+
 struct SplitConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/split.cu";
   static constexpr const char* kEntry = "rapt_split";

@@ -110,11 +110,15 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkItem& item,
   RowStats stats{0, kInfinity};
   float dlse = 0;
   if (exists) {
-    stats = results.stats.present
-                ? *results.stats.at<RowStats>(row_of(results.stats, item, row))
-                : stats_from<kType>(*results.lse.at<float>(row_of(results.lse, item, row)),
-                                    to_exponent);
     if (params.dlse.present) dlse = *params.dlse.at<float>(row_of(params.dlse, item, row));
+    if (results.stats.present) {
+      stats = *results.stats.at<RowStats>(row_of(results.stats, item, row));
+    } else {
+      const Strided& lse = results.lse;
+      stats = given_stats<kType, kConfig.value_dim>(
+          LseTerms::load(lse.at<float>(row_of(lse, item, row)), lse.column), to_exponent,
+          params.dout.at<u32>(row_of(params.dout, item, row) * bytes_of(kType) / 4), dlse);
+    }
   }
   row_dots<kConfig>(params, item, thread(), dots);
   scratch.shifted[thread() / ptx::kWarpThreads] = ptx::any(stats.shift != 0);
@@ -140,7 +144,7 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkItem& item,
   if constexpr (kConfig.sinks) {
     const float sink = sink_of(params.scores, item.head);
     // Unlike `fminf`, this keeps a NaN.
-    const float share = live ? __expf(lesser(sink - log_sum_exp(stats, to_exponent), 0.0F)) : 0;
+    const float share = live ? ptx::ex2(lesser(sink_exponent(sink, stats, to_exponent), 0.0F)) : 0;
     const float part = team_sum(-share * delta, dots);
     if (thread() == 0) params.sink_parts[number] = part;
   }

@@ -99,8 +99,9 @@ struct alignas(16) RowSums {
 };
 
 /// What backward is told of a row, if anything.
-struct alignas(8) GivenRow {
-  float lse;
+struct GivenRow {
+  float shift;  ///< With `offset`, its `RowStats`.
+  float offset;
   float delta;  ///< dO . O if O is given, minus the gradient of LSE.
 };
 

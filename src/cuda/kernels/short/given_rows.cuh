@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/short/feed.cuh"
 #include "cuda/kernels/short/seat.cuh"
+#include "cuda/kernels/tiles/row_stats.cuh"
 
 namespace rapt::cuda::few_keys {
 
@@ -29,19 +30,23 @@ class GivenRows {
     const auto element = [&](const Strided& tensor) {
       return tensor.offset(sequence.batch, slab.head, sequence.q_start + slab.row + thread);
     };
-    GivenRow row{kInfinity, 0};
+    GivenRow row{0, kInfinity, 0};
     if (thread < lesser(kSlabRows, sequence.q_rows - slab.row)) {
+      if (params.dlse.present) row.delta = -*params.dlse.at<float>(element(params.dlse));
       if (params.lse.present) {
-        row.lse = *params.lse.at<float>(element(params.lse));
         const u16* const out = params.out.at<u16>(element(params.out));
         const u16* const dout = params.dout.layout.at<u16>(element(params.dout.layout));
+        const RowStats stats = given_stats<kType, kConfig.value_dim>(
+            LseTerms::load(params.lse.at<float>(element(params.lse)), params.lse.column),
+            params.scores.to_exponent, reinterpret_cast<const u32*>(dout), row.delta);
+        row.shift = stats.shift;
+        row.offset = stats.offset;
 #pragma unroll 4
         for (int column = 0; column < kConfig.value_dim; column += 8) {
           row.delta =
               dot(ptx::ld_global_v4(out + column), ptx::ld_global_v4(dout + column), row.delta);
         }
       }
-      if (params.dlse.present) row.delta -= *params.dlse.at<float>(element(params.dlse));
     }
     if (thread < kSlabRows) given(thread) = row;
     __syncwarp();
@@ -51,9 +56,9 @@ class GivenRows {
   RAPT_INLINE void amend(RowTerms& row, int query, float max) const {
     const GivenRow told = given(query);
     if (params_.lse.present) {
-      // More keys can only lower a probability, however the rounding of a huge LSE fell.
-      const float natural = __fmul_rn(max, params_.scores.to_exponent * kLn2);
-      row = {fminf(row.factor, ptx::ex2((natural - told.lse) * kLog2E)), 0};
+      // More keys can only lower a probability, however the LSE was rounded. A NaN must stay.
+      const float exponent = fmaf(max - told.shift, params_.scores.to_exponent, -told.offset);
+      row = {lesser(ptx::ex2(exponent), row.factor), 0};
     }
     row.delta += told.delta;
   }

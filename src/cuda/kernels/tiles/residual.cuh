@@ -19,9 +19,15 @@ RAPT_INLINE u32 residual_word(float a, float b, float c, float d) {
                    ptx::prmt(in_third_byte(c), in_third_byte(d), 0x62), 0x5410);
 }
 
+/// The byte of its row at which a column's residual lies.
+constexpr u32 residual_place(u32 column) {
+  return column / kResidualGroup * kResidualGroup + column % 8 / 2 * 4 + column / 8 % 2 * 2 +
+         column % 2;
+}
+
 /// The residual of column `column` of a group, in the low byte.
 RAPT_INLINE u32 residual_of(const ptx::Words& group, int column) {
-  return group.word[column % 8 / 2] >> (8 * (column / 8 * 2 + column % 2));
+  return group.word[residual_place(column) / 4] >> (8 * (residual_place(column) % 4));
 }
 
 }  // namespace rapt::cuda

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/params.hpp"
 #include "cuda/kernels/tiles/fragment.cuh"
+#include "rules/lse.hpp"
 
 namespace rapt::cuda {
 
@@ -41,20 +42,48 @@ RAPT_INLINE float reference_change(float max_before, float max, float to_exponen
   return ptx::ex2(max_before == -kInfinity ? 0 : change);
 }
 
+/// What a kernel's score of 1 is in the LSE. It is exactly 1 where the scores are already scaled.
+RAPT_INLINE float score_unit(float to_exponent) { return __fmul_rn(to_exponent, kLn2); }
+static_assert(kLog2E * kLn2 == 1);
+
 RAPT_INLINE float log_sum_exp(RowStats stats, float to_exponent) {
-  return fmaf(stats.shift, to_exponent * kLn2, stats.offset * kLn2);
+  return fmaf(stats.shift, score_unit(to_exponent), stats.offset * kLn2);
+}
+
+/// A row without a shift has so small an LSE that one float is enough.
+RAPT_INLINE LseTerms lse_terms(float lse, RowStats stats, float to_exponent) {
+  if (stats.shift == 0) return {lse};
+  return LseTerms::of(lse, stats.shift, score_unit(to_exponent), stats.offset * kLn2);
 }
 
 template <Scalar kType>
-RAPT_INLINE RowStats stats_from(float lse, float to_exponent) {
-  if (lse == -kInfinity) return {0, kInfinity};
-  const RowStats natural = reference_for<kType>(lse, kLog2E);
-  const float to_score = to_exponent == kLog2E ? 1 : kLog2E * ptx::rcp(to_exponent);
-  return {natural.shift * to_score, natural.offset};
+RAPT_INLINE RowStats stats_from(LseTerms lse, float to_exponent) {
+  const float offset = __fmul_rn(lse.rounded, kLog2E);
+  if (needs_no_shift<kType>(offset)) return {0, offset};
+  const float unit = score_unit(to_exponent);
+  const ShiftedLse parts = lse.shifted(unit, unit == 1 ? 1 : ptx::rcp(unit));
+  return {parts.shift, __fmul_rn(parts.rest, kLog2E)};
+}
+
+/// The statistics of a row from a caller's LSE. If that is too coarse they make the gradients NaN,
+/// unless the row adds nothing to them: its `dlse` and its `kColumns` elements of `dout` are 0.
+template <Scalar kType, int kColumns>
+RAPT_INLINE RowStats given_stats(LseTerms lse, float to_exponent, const u32* dout, float dlse) {
+  if (!lse.is_too_coarse()) return stats_from<kType>(lse.known(), to_exponent);
+  u32 bits = 0;
+#pragma unroll 1
+  for (int i = 0; i < kColumns * bytes_of(kType) / 4; ++i) bits |= dout[i];
+  const u32 without_signs = bits & (kType == Scalar::float32 ? 0x7fffffffU : 0x7fff7fffU);
+  return {0, without_signs == 0 && dlse == 0 ? kInfinity : kNan};
+}
+
+/// Log2 of the probability that a sink of this value would have under these statistics.
+RAPT_INLINE float sink_exponent(float sink, RowStats stats, float to_exponent) {
+  return __fmul_rn(fmaf(-stats.shift, score_unit(to_exponent), sink), kLog2E) - stats.offset;
 }
 
 /// A score less its row's shift. The bound changes no true probability; it keeps them finite when
-/// all that is known of a row is a huge, rounded LSE.
+/// a huge LSE was made from scores that were rounded differently.
 RAPT_INLINE float shifted_score(float score, RowStats stats, float to_exponent) {
   return fminf(score - stats.shift, (stats.offset + 1) * ptx::rcp(to_exponent));
 }

@@ -66,8 +66,16 @@ class RowWriter {
 
     const int row = lane_row(lane) + 8 * half;
     const bool writes = lane % 4 < 2 && row < rows_ && writes_statistics;
-    if (results.lse.present)
-      ptx::st_global_if(writes, targets.lse + row * results.lse.row, own.lse);
+    if (results.lse.present) {
+      float* const lse = targets.lse + row * results.lse.row;
+      ptx::st_global_if(writes, lse, own.lse);
+      if (results.lse.column != 0) {
+        // Predicated stores, since the warp must not diverge while its last product is running.
+        const LseTerms terms = lse_terms(own.lse, own.stats, targets.to_exponent);
+        ptx::st_global_if(writes, lse + results.lse.column, terms.to_maximum);
+        ptx::st_global_if(writes, lse + 2 * results.lse.column, terms.log_sum);
+      }
+    }
     ptx::st_global_v2_if(writes && results.stats.present, targets.stats + row, own.stats.shift,
                          own.stats.offset);
     asm volatile("" : "+l"(out_), "+r"(rows_), "+f"(factor_[0]), "+f"(factor_[1]));
@@ -119,11 +127,12 @@ class RowWriter {
   }
 
   static RAPT_INLINE Row with_sink(Row row, float sink, float to_exponent) {
-    const float excess = (sink - row.lse) * kLog2E;
+    if (row.lse == -kInfinity) row.stats.offset = -kInfinity;
+    const float excess = sink_exponent(sink, row.stats, to_exponent);
     const float gain = log2_of(1 + ptx::ex2(-fabsf(excess)));  // Over the larger of the two.
     row.factor *= ptx::ex2(-gain - fmaxf(excess, 0));
     row.lse = fmaf(gain, kLn2, fmaxf(row.lse, sink));
-    if (excess > 0) row.stats = stats_from<kType>(sink, to_exponent);
+    if (excess > 0) row.stats = stats_from<kType>({sink}, to_exponent);
     row.stats.offset += gain;
     return row;
   }

@@ -165,6 +165,7 @@ std::vector<OwnedSpec> read_kernels(Words& words, const DeviceLimits& limits) {
   if (words.has("layer_norm")) return row_kernels(RowOperation::layer_norm, words, limits);
   if (words.has("rms_norm")) return row_kernels(RowOperation::rms_norm, words, limits);
   if (words.has("append")) return append_kernels(words);
+  if (words.has("widen")) return {OwnedSpec(spec_of(WidenConfig{scalar_of(words.type())}))};
   return attention_kernels(words, limits);
 }
 
@@ -213,6 +214,7 @@ void add_caches(std::vector<std::string>& cases) {
         {"fp8 d=64", "fp8 d=128 causal", "fp8 d=256", "fp8 d=96 mask bias", "fp8_cache d=128",
          "page=16 d=128 causal", "page=16 d=64 dv=96 alibi"});
   cross(cases, {"append"}, {"fp16", "fp8_cache"});
+  cross(cases, {"widen"}, {"fp16", "bf16"});
 }
 
 /// Keys that fit one tile, and a problem too small to fill a GPU.

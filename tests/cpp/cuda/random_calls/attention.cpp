@@ -68,8 +68,12 @@ class Attention {
 
   void run() {
     const rapt::AttentionPlan plan(in_, options_);
-    rapt::AttentionOutputs out{.out = draw_.output("out", plan.out_dtype(), plan.out_shape())};
-    if (draw_.one_in(2)) out.lse = draw_.output("lse", DType::float32, plan.lse_shape());
+    const bool widens = !options_.training && draw_.flag("float32_out", 6);
+    const DType out_dtype = widens ? DType::float32 : plan.out_dtype();
+    rapt::AttentionOutputs out{.out = draw_.output("out", out_dtype, plan.out_shape())};
+    rapt::Extents lse_shape = plan.lse_shape();
+    if (draw_.one_in(2)) lse_shape.push_back(3);
+    if (draw_.one_in(2)) out.lse = draw_.output("lse", DType::float32, lse_shape);
     if (options_.training) out.saved = draw_.buffer("saved", plan.saved_bytes());
     draw_.call("attention forward", plan.forward_workspace_bytes(in_, out),
                [&](const rapt::Context& context) { plan.forward(in_, out, context); });
