@@ -178,16 +178,24 @@ def test_memory_efficient_in_a_checkpoint_with_a_mode_round_forward(device):
     torch.testing.assert_close(*(torch.autograd.grad(y, x, dz) for y in (z, expected)))
 
 
-@pytest.mark.parametrize("has_zero", [False, True])
-def test_memory_efficient_frees_the_input_unless_a_weight_is_zero(device, has_zero):
+def test_a_gradient_that_the_output_cannot_give_is_nan(device, extension):
+    module, x = extension("fast_layer_norm"), torch.randn(10, 4, device=device)
+    gamma = torch.tensor([1.0, 0, 2, 3], device=device)
+    z, _, rstd = module.ln_fwd(x, gamma, gamma, 1e-5)
+    dgamma = module.ln_bwd(x, z, None, rstd, gamma, gamma, True)[1]
+    assert dgamma.isnan().tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize(("weight", "bias", "kept"), [(2, 1, False), (0, 0, True), (1e-6, 1, True)])
+def test_memory_efficient_frees_the_input_unless_the_output_loses_it(device, weight, bias, kept):
     module = apex.FastLayerNorm(64, memory_efficient=True).to(device)
-    module.weight.detach()[3] = 0 if has_zero else 2
+    module.weight.detach()[3], module.bias.detach()[3] = weight, bias
     source = torch.randn(10, 64, device=device, requires_grad=True)
     x = source + 1
     storage = weakref.ref(x.untyped_storage())
     z = module(x)
     del x
-    assert (storage() is not None) == has_zero
+    assert (storage() is not None) == kept
     inputs, dz = (source, module.weight, module.bias), torch.randn_like(z)
     expected = functional.layer_norm(source + 1, [64], *inputs[1:])
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, dz) for y in (z, expected)))

@@ -11,6 +11,7 @@ from rapt._call import autocast
 from rapt._dispatch import is_eager
 
 _LEAST_WEIGHT = 1e-30  # Below this the kernels do not divide by a weight.
+_MOST_BIAS = 8  # In multiples of the weight. The output then keeps all but 3 bits of the input.
 
 
 def _promoted(x: Tensor, gamma: Tensor) -> Tensor:
@@ -41,6 +42,8 @@ def ln_bwd(
     values = _promoted(x_or_z, gamma)
     tensors = (values, gamma, gamma if beta is None else beta, statistics, dz.to(values.dtype))
     dx, dgamma, dbeta = _norm.norm_backward(tensors, True, memory_efficient, (True, True))
+    if memory_efficient:  # The output holds no trace of such a column's input.
+        dgamma.masked_fill_(gamma.abs() <= _LEAST_WEIGHT, torch.nan)
     return dx.to(x_or_z.dtype), dgamma, dbeta, dgamma[None], dbeta[None]
 
 
@@ -60,12 +63,13 @@ class _KeepsOutput(torch.autograd.Function):
 
 
 def _can_keep_output(x: Tensor, gamma: Tensor, beta: Tensor) -> bool:
-    """The output holds no trace of a column whose weight is 0. Finding out waits for the GPU."""
+    """Whether every column's input can be found from the output. This waits for the GPU."""
     if not (torch.is_grad_enabled() and is_eager((x, gamma, beta))):
         return False
     if gamma.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
-    return bool((gamma.detach().abs() > _LEAST_WEIGHT).all())
+    least = (beta.detach().abs() / _MOST_BIAS).clamp(min=_LEAST_WEIGHT)
+    return bool((gamma.detach().abs() > least).all())
 
 
 class FastLayerNormFN:
