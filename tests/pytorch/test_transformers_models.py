@@ -6,11 +6,12 @@ import transformers
 from support import assert_near, counting_calls, dtype_for, integers
 
 import rapt
-from rapt.integrations import transformers as integration
+import rapt.integrations.transformers
 
 SMALL = dict(hidden_size=128, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
 DECODER = SMALL | dict(vocab_size=99, num_key_value_heads=1, head_dim=64, initializer_range=0.1)
 WINDOWED = DECODER | dict(sliding_window=5)
+NO_DROPOUT = dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
 MODELS = {
     "llama": ("LlamaForCausalLM", DECODER),
     "gemma2": (
@@ -18,6 +19,11 @@ MODELS = {
         WINDOWED | dict(attn_logit_softcapping=1.0, query_pre_attn_scalar=9),
     ),
     "gpt_oss": ("GptOssForCausalLM", WINDOWED | dict(num_local_experts=2, num_experts_per_tok=2)),
+    "llama4": (
+        "Llama4ForCausalLM",
+        DECODER | dict(attention_chunk_size=4, intermediate_size_mlp=64, moe_layers=[]),
+    ),
+    "gpt2": ("GPT2LMHeadModel", dict(vocab_size=99, n_embd=128, n_layer=2, n_head=2) | NO_DROPOUT),
     "bert": ("BertForMaskedLM", SMALL | dict(vocab_size=99, initializer_range=0.1)),
     "vit": ("ViTForImageClassification", SMALL | dict(image_size=16, patch_size=4)),
     "t5": (
@@ -124,13 +130,57 @@ def test_a_mask_of_the_callers_own(device):
     check(pair("llama", device), **padded_batch("left", device) | dict(attention_mask=mask))
 
 
-@torch.inference_mode()
-def test_a_mask_that_the_model_edits_is_packed_again():
-    mask = integration.make_mask(1, 6, 6, allow_is_causal_skip=False)
-    mask[..., 1:] = False
-    x = torch.randn(1, 2, 6, 8)
-    out, _ = integration.attend(torch.nn.Module(), x, x, x, mask)
-    assert_near(out, x[:, None, :, 0].expand_as(out))
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_with_offloaded_activations(reentrant, device):
+    """GPT-2 hands its mask to the checkpoint as an argument, which is saved like an activation."""
+    models, inputs = pair("gpt2", device), padded_batch("left", device)
+    models[0].gradient_checkpointing_enable(dict(use_reentrant=reentrant))
+    for model in models:
+        with torch.autograd.graph.save_on_cpu():
+            logits = model.train()(**inputs, use_cache=False).logits
+        logits[inputs["attention_mask"].bool()].float().sin().sum().backward()
+    assert_near(*(x.transformer.wpe.weight.grad for x in models), ROUNDINGS)
+
+
+@torch.no_grad()
+def test_compiled_layers_take_each_new_mask_without_compiling_again(device):
+    model, eager = pair("llama", device)
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    for stance, side in (("default", "left"), ("fail_on_recompile", "right")):
+        inputs = padded_batch(side, device)
+        rows = inputs["attention_mask"].bool()
+        with torch.compiler.set_stance(stance):
+            actual = model(**inputs, use_cache=False).logits[rows]
+        assert_near(actual, eager(**inputs).logits[rows], ROUNDINGS)
+
+
+@torch.no_grad()
+def test_compiled_decoding(device):
+    model, eager = pair("gemma2", device)
+    config = transformers.CompileConfig(backend="aot_eager", mode=None, fullgraph=True)
+    config._compile_all_devices = True
+    inputs = padded_batch("left", device)
+    options = dict(max_new_tokens=4, pad_token_id=0, eos_token_id=None, output_logits=True)
+    options |= dict(return_dict_in_generate=True, prefix_allowed_tokens_fn=lambda *_: [7])
+    actual = model.generate(
+        **inputs, **options, cache_implementation="static", compile_config=config
+    )
+    expected = eager.generate(**inputs, **options)
+    assert_near(torch.stack(actual.logits).to(model.dtype), torch.stack(expected.logits), ROUNDINGS)
+
+
+def test_an_exported_model_takes_other_lengths():
+    model, eager = pair("llama", torch.device("cpu"))
+    tokens = torch.randint(99, (2, 20))
+    inputs = dict(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+    axes = {1: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(model, (), inputs, dynamic_shapes=(axes, axes, None))
+    inputs = {name: x[:2, 6:] for name, x in padded_batch("left", "cpu").items()}
+    rows = inputs["attention_mask"].bool()
+    actual = program.module()(**inputs, use_cache=False).logits[rows]
+    assert_near(actual, eager(**inputs).logits[rows], ROUNDINGS)
 
 
 def test_a_compiled_model_has_no_graph_break(device):

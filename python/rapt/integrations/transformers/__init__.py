@@ -1,0 +1,18 @@
+"""Importing this module makes `attn_implementation="rapt"` available in transformers 5.
+
+A model then gives the results of "eager", or is refused when it is loaded.
+"""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from rapt.integrations.transformers import _loading
+from rapt.integrations.transformers._arguments import IGNORED_ARGUMENTS
+from rapt.integrations.transformers._attend import attend
+from rapt.integrations.transformers._mask import make_mask
+from rapt.integrations.transformers._parts import NAME
+
+__all__ = ["IGNORED_ARGUMENTS", "attend", "make_mask"]
+
+AttentionInterface.register(NAME, attend)
+AttentionMaskInterface.register(NAME, make_mask)
+_loading.install()

@@ -1,0 +1,166 @@
+"""The attention function that the layers of a model call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import rapt
+from rapt._sdpa import without_repeats
+from rapt.integrations.transformers._arguments import refuse_unknown, refuse_weights
+from rapt.integrations.transformers._mask import LazyMask
+from rapt.integrations.transformers._packing import packed_options
+from rapt.integrations.transformers._pattern import Pattern, both
+from rapt.integrations.transformers._records import IS_CAUSAL_UNUSED
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | LazyMask | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    deterministic: bool | None = None,
+    output_attentions: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (B, H, S, D) tensors and gives (B, Sq, H, Dv), with no attention weights.
+
+    A mask holds the whole pattern, as under "eager". `is_causal` and `sliding_window` describe it
+    for a caller that has none.
+    """
+    refuse_unknown(module, others)
+    refuse_weights(module, output_attentions)
+    if s_aux is not None and sinks is not None:
+        raise ValueError("s_aux and sinks are two names for one argument, but both were given")
+    if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together, but only one was given")
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.shape[0] != k.shape[0]:  # Learned queries are shared by the batch.
+        batch = max(q.shape[0], k.shape[0])
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
+    shape = (q.shape[0], q.shape[1], k.shape[1])
+
+    selected = None if indices is None else _selection("indices", indices, 1, q, k)
+    if block_indices is not None:
+        blocks = _selection("block_indices", block_indices, _block_size(module), q, k)
+        selected = both(selected, blocks)
+
+    biases = [] if position_bias is None else [_with_four_axes(position_bias)]
+    if attention_mask is None:
+        declared = type(module) not in IS_CAUSAL_UNUSED and getattr(module, "is_causal", False)
+        causal = declared if is_causal is None else is_causal
+        # A bidirectional layer that is given no mask sees every key under "eager" and "sdpa".
+        window = sliding_window if causal or cu_seq_lens_q is not None else None
+        pattern = _implied_pattern(shape, q.device, causal, window)
+    else:
+        pattern, bias = _read_mask(attention_mask, shape, q)
+        if bias is not None and selected is not None:
+            # As under "eager", a row that sees nothing then takes the mean of all the values.
+            bias, selected = torch.where(selected, bias, torch.finfo(bias.dtype).min), None
+        biases += [] if bias is None else [bias]
+    if selected is not None:
+        pattern = pattern.restricted(selected)
+
+    if cu_seq_lens_q is None or cu_seq_lens_k is None:
+        options = pattern.options()
+    else:
+        offsets = (cu_seq_lens_q, cu_seq_lens_k)
+        options = packed_options(pattern, offsets, bool(biases), attention_mask is not None)
+    packed = "cu_seqlens_q" in options
+    sinks = sinks if s_aux is None else s_aux
+    row_sinks, sinks = (sinks, None) if sinks is not None and sinks.ndim == 4 else (None, sinks)
+    results = rapt.attention(
+        *(x.flatten(0, 1) if packed else x for x in (q, k, v)),
+        scale=scaling,
+        softcap=softcap or None,
+        sinks=sinks,
+        bias=biases if len(biases) == 2 else biases[0] if biases else None,
+        dropout_p=dropout if getattr(module, "training", True) else 0.0,
+        deterministic=deterministic or None,
+        return_lse=row_sinks is not None,
+        **options,
+    )
+    out = results if row_sinks is None else _with_row_sinks(results, row_sinks, shape[:2])
+    return out.unflatten(0, shape[:2]) if packed else out, None
+
+
+def _with_row_sinks(results: tuple[Tensor, Tensor], sinks: Tensor, rows: tuple[int, int]) -> Tensor:
+    """Applies a (B, H, Sq, 1) sink for each query, which takes its share of the row's weight."""
+    out, lse = results
+    sinks = sinks.squeeze(3).mT.expand(*rows, -1).reshape(*out.shape[:-2], -1)
+    return (out * (lse.mT - sinks).sigmoid().unsqueeze(-1)).to(out.dtype)
+
+
+def _with_four_axes(x: Tensor) -> Tensor:
+    return x if x.ndim >= 4 else x[(None,) * (4 - x.ndim)]
+
+
+def _implied_pattern(
+    shape: tuple[int, int, int], device: torch.device, causal: bool, window: int | None
+) -> Pattern:
+    """As under "sdpa", one query follows all the keys, and several start at the first key."""
+    if not isinstance(window, int | None):
+        raise ValueError(f"sliding_window must be a number of keys, but is {window!r}")
+    _, queries, keys = shape
+    reach = None if window is None else window - 1  # The window counts the query's own position.
+    return Pattern(shape, device, reach, 0 if causal else reach, keys - 1 if queries == 1 else 0)
+
+
+def _read_mask(
+    mask: Tensor | LazyMask, shape: tuple[int, int, int], q: Tensor
+) -> tuple[Pattern, Tensor | None]:
+    """The pattern that `mask` stands for, and the bias that it adds."""
+    if isinstance(mask, LazyMask):
+        pattern = mask.pattern
+        if not mask.is_edited():
+            if pattern.shape == shape:
+                return pattern, None
+            return Pattern(shape, q.device, visible=pattern.dense()), None
+        mask = mask.tensor()
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attention_mask must be a tensor, but is of type {type(mask).__name__}")
+    mask = without_repeats(_with_four_axes(mask))
+    if mask.dtype == torch.bool:
+        return Pattern(shape, q.device, visible=mask), None
+    return Pattern(shape, q.device), mask if mask.is_floating_point() else mask.float()
+
+
+def _block_size(module: nn.Module) -> int:
+    size = getattr(getattr(module, "indexer", None), "block_size", None)
+    if not isinstance(size, int):
+        raise ValueError(
+            f"{type(module).__name__} passed block_indices, but has no indexer.block_size to say "
+            'how many keys a block holds. Use attn_implementation="eager"'
+        )
+    return size
+
+
+def _selection(name: str, indices: Tensor, block: int, q: Tensor, k: Tensor) -> Tensor:
+    """The mask that shows each query the blocks of keys in its list. A negative entry is none."""
+    (_, queries, heads, _), keys = q.shape, k.shape[1]
+    lists = indices[:, None] if indices.ndim == 3 else indices
+    if lists.ndim != 4 or lists.shape[2] != queries or heads % lists.shape[1]:
+        raise ValueError(
+            f"{name} has shape {tuple(indices.shape)}, but must be (batch, {queries} queries, n) "
+            f"or (batch, a divisor of {heads} heads, {queries} queries, n)"
+        )
+    blocks = -(-keys // block)
+    chosen = lists.new_zeros((*lists.shape[:3], blocks + 1), dtype=torch.bool)
+    chosen = chosen.scatter(3, lists.long().masked_fill(lists < 0, blocks), True)
+    chosen = (chosen if block == 1 else chosen.repeat_interleave(block, 3))[..., :keys]
+    groups = lists.shape[1]
+    return chosen if groups == 1 else chosen.repeat_interleave(heads // groups, 1)
