@@ -217,7 +217,7 @@ INPUTS = {
     "VoxtralRealtimeForConditionalGeneration": lambda c: dict(
         input_ids=tokens(BATCH, LENGTH), input_features=randn(BATCH, 128, 8 * LENGTH)
     ),
-    "PI0ForConditionalGeneration PI05ForConditionalGeneration": lambda c: dict(
+    "PI0ForConditionalGeneration": lambda c: dict(
         state=randn(BATCH, c.max_state_dim),
         noise=_states(c.chunk_size, c.max_action_dim),
         timestep=torch.rand(BATCH),
