@@ -6,7 +6,7 @@
 #include <cstddef>
 
 #include "cuda/attention/staging.hpp"
-#include "cuda/plan/attention.hpp"
+#include "cuda/attention/plan.hpp"
 #include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/staging.hpp"
-#include "cuda/plan/attention.hpp"
+#include "cuda/attention/plan.hpp"
 
 namespace rapt::cuda {
 

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "cuda/plan/attention.hpp"
+#include "cuda/attention/plan.hpp"
 #include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {

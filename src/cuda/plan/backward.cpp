@@ -4,9 +4,8 @@
 
 #include "cuda/plan/band.hpp"
 #include "cuda/plan/grid.hpp"
-#include "cuda/plan/hopper.hpp"
-#include "cuda/plan/hopper_backward.hpp"
-#include "cuda/plan/portable.hpp"
+#include "cuda/families/hopper/backward/plan.hpp"
+#include "cuda/families/portable/plan.hpp"
 #include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {

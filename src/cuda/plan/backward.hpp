@@ -7,9 +7,9 @@
 #include <variant>
 #include <vector>
 
-#include "cuda/kernels/hopper/backward/config.hpp"
+#include "cuda/families/hopper/backward/config.hpp"
 #include "cuda/kernels/passes/config.hpp"
-#include "cuda/kernels/portable/config.hpp"
+#include "cuda/families/portable/config.hpp"
 #include "cuda/plan/work.hpp"
 #include "cuda/runtime/runtime.hpp"
 

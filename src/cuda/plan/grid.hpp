@@ -8,7 +8,7 @@
 
 #include <rapt/error.hpp>
 
-#include "cuda/plan/portable.hpp"
+#include "cuda/families/portable/plan.hpp"
 #include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {

@@ -47,7 +47,7 @@ struct Warpgroups {
 
 /// Both head sizes are multiples of 16, so that no product runs from one plane into the next.
 struct Float32ForwardConfig {
-  static constexpr const char* kSource = "cuda/kernels/hopper/forward_float32.cu";
+  static constexpr const char* kSource = "cuda/families/float32/forward.cu";
   static constexpr const char* kEntry = "rapt_hopper_forward_float32";
   static constexpr int kItemSlots = 2;
   static constexpr int kMessageBytes = 272;
@@ -88,7 +88,7 @@ struct Float32ForwardConfig {
 
 /// The four kernels for head sizes up to 512.
 struct WideConfig {
-  static constexpr const char* kSource = "cuda/kernels/hopper/wide.cu";
+  static constexpr const char* kSource = "cuda/families/wide/kernel.cu";
   static constexpr const char* kEntry = "rapt_hopper_wide";
   static constexpr int kItemSlots = 2;
   static constexpr Warpgroups groups{2, 40};

@@ -10,7 +10,7 @@
 #include <gtest/gtest.h>
 
 #include "cases.hpp"
-#include "cuda/plan/attention.hpp"
+#include "cuda/attention/plan.hpp"
 #include "cuda/runtime/compiler.hpp"
 
 namespace rapt::cuda {

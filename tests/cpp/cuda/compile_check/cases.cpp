@@ -9,7 +9,7 @@
 #include "core/check.hpp"
 #include "core/signature.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
-#include "cuda/plan/attention.hpp"
+#include "cuda/attention/plan.hpp"
 #include "cuda/rows.hpp"
 
 namespace rapt::cuda {

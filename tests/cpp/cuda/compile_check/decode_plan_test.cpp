@@ -8,7 +8,7 @@
 #include <gtest/gtest.h>
 
 #include "cases.hpp"
-#include "cuda/plan/attention.hpp"
+#include "cuda/attention/plan.hpp"
 
 namespace rapt::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "cases.hpp"
-#include "cuda/plan/attention.hpp"
+#include "cuda/attention/plan.hpp"
 
 namespace rapt::cuda {
 namespace {

@@ -1,0 +1,105 @@
+// Joins results over some of a row's keys, and finishes the row.
+#pragma once
+
+#include "cuda/families/decode/config.hpp"
+#include "cuda/kernels/tiles/write_rows.cuh"
+#include "rules/floats.hpp"
+
+namespace rapt::cuda::decode {
+
+/// Only for the references of the softmax, which are the same in both 16-bit types.
+inline constexpr Scalar kHalf = Scalar::float16;
+
+/// Rows are joined and written in quads: this many columns.
+inline constexpr int kQuad = 4;
+
+/// The sum of `kCount` results for one row, each over different keys and not yet normalised.
+template <int kCount>
+class Join {
+ public:
+  RAPT_INLINE Join(const Weight (&parts)[kCount], float to_exponent) {
+    bool bad = false;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      weight_.max = fmaxf(weight_.max, parts[i].max);
+      bad |= parts[i].is_bad();
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      factors_[i] = reference_change<kHalf>(parts[i].max, weight_.max, to_exponent);
+      weight_.sum = fmaf(parts[i].sum, factors_[i], weight_.sum);
+    }
+    if (bad) weight_ = Weight::bad();
+  }
+
+  [[nodiscard]] RAPT_INLINE Weight weight() const { return weight_; }
+
+  /// `quad_of(i)` is a quad of part i.
+  template <class QuadOf>
+  [[nodiscard]] RAPT_INLINE float4 quad(QuadOf quad_of) const {
+    float4 sum = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float4 part = quad_of(i);
+      sum = {fmaf(part.x, factors_[i], sum.x), fmaf(part.y, factors_[i], sum.y),
+             fmaf(part.z, factors_[i], sum.z), fmaf(part.w, factors_[i], sum.w)};
+    }
+    return sum;
+  }
+
+ private:
+  Weight weight_;
+  float factors_[kCount];
+};
+
+/// Writes the results of a row whose keys are all done. Those of a bad row are NaN.
+class FinishedRow {
+ public:
+  /// Of the threads that share the row, one is the `first`.
+  RAPT_INLINE FinishedRow(const Params& params, Weight weight, BatchIndex batch, int head, int row,
+                          bool first)
+      : params_(params), start_(params.out.offset(batch, head, row)) {
+    using Writer = RowWriter<kHalf>;
+    const ScoreParams& scores = params.scores;
+    auto end = Writer::finish(weight.sum, weight.max, scores.to_exponent);
+    const float sink = scores.sinks.present ? sink_of(scores, head) : -kInfinity;
+    if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.to_exponent);
+    if (weight.is_bad()) end.factor = end.lse = kNan;
+    if (params.lse.present && first) {
+      lse_terms(end.lse, end.stats, scores.to_exponent)
+          .store(params.lse.at<float>(params.lse.offset(batch, head, row)), params.lse.column);
+    }
+    factor_ = end.factor * scores.dropout.keep_scale;
+    if (params.v.type == Scalar::bfloat16) factor_ /= kUnitWeight<Scalar::bfloat16>;
+    if (params.descale[2].present) {
+      factor_ *= descale_at(params.descale[2], batch, static_cast<u32>(head) / params.group);
+    }
+  }
+
+  RAPT_INLINE void write(int column, float4 quad) const {
+    quad = {quad.x * factor_, quad.y * factor_, quad.z * factor_, quad.w * factor_};
+    if (params_.out.type == Scalar::float16) {
+      store<Scalar::float16>(column, quad);
+    } else {
+      store<Scalar::bfloat16>(column, quad);
+    }
+  }
+
+ private:
+  template <Scalar kType>
+  RAPT_INLINE void store(int column, float4 quad) const {
+    *reinterpret_cast<uint2*>(params_.out.at<u16>(start_ + column)) = {
+        ptx::pack<kType>(quad.x, quad.y), ptx::pack<kType>(quad.z, quad.w)};
+    if (!params_.residual.present) return;
+    const u32 bytes = residual_word<kType>(quad.x, quad.y, quad.z, quad.w);
+    u8* const row = params_.residual.at<u8>(start_);
+    *reinterpret_cast<u16*>(row + residual_place(column)) = static_cast<u16>(bytes);
+    *reinterpret_cast<u16*>(row + residual_place(column + 2)) = static_cast<u16>(bytes >> 16);
+  }
+
+  const Params& params_;
+  i64 start_;  ///< Of the row in the output.
+  float factor_;
+};
+
+}  // namespace rapt::cuda::decode

@@ -1,0 +1,131 @@
+// The score options, for a fragment in which every row has a head and a query of its own.
+//
+// tiles/scores.cuh shares its work among the 16 queries of one head. Here a lane applies the rules
+// to its two rows by itself, which a kernel that waits for memory has the time for.
+#pragma once
+
+#include "cuda/families/decode/config.hpp"
+#include "cuda/kernels/tiles/scores.cuh"
+
+namespace rapt::cuda::decode {
+
+struct Row {
+  int head;
+  int query;  ///< Within the sequence.
+};
+
+template <ScoreOptions kOptions, int kKeys>
+class RowScores {
+ public:
+  static constexpr int kCount = kKeys / 2;
+
+  RAPT_INLINE RowScores(const ScoreParams& params, const Sequence& sequence, Range queries,
+                        const Row (&rows)[2])
+      : params_(params),
+        sequence_(sequence),
+        seen_by_all_(sequence.keys_of_all(queries)),
+        rows_{rows[0], rows[1]} {
+#pragma unroll
+    for (int half = 0; kOptions.alibi && half < 2; ++half) {
+      const Strided& slopes = params.alibi_slopes;
+      slopes_[half] =
+          load_float(slopes, slopes.offset(sequence.batch, rows[half].head), slopes.type);
+    }
+  }
+
+  /// Turns the products with the keys from `first` on into scores, with -inf for the hidden ones.
+  RAPT_INLINE void apply(float (&scores)[kCount], int first) const {
+    const int lane_key = first + lane_column();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Row& row = rows_[half_of(i)];
+      const int key = lane_key + column_of(i);
+      float score = scores[i];
+      if constexpr (kOptions.softcap) {
+        float slope = 0;
+        score = params_.rule.capped(score, slope, [](float x) { return tanhf(x); });
+      } else if constexpr (kOptions.scaled) {
+        score *= params_.rule.scale;
+      }
+      add_bias<0>(score, row, key);
+      add_bias<1>(score, row, key);
+      if constexpr (kOptions.alibi) {
+        const auto distance = static_cast<float>(sequence_.offset + row.query - lane_key);
+        score = with_alibi(score, slopes_[half_of(i)], distance - static_cast<float>(column_of(i)),
+                           [](float x) { return fabsf(x); });
+      }
+      scores[i] = score;
+    }
+    if (!seen_by_all_.covers({first, first + kKeys})) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int query = rows_[half_of(i)].query;
+        const Range visible = sequence_.keys_of_all({query, query + 1});
+        scores[i] = visible.contains(lane_key + column_of(i)) ? scores[i] : -kInfinity;
+      }
+    }
+    if constexpr (kOptions.mask) {
+      const MaskBits& mask = params_.mask;
+      for_each_bit(
+          first,
+          [&](int head, int block_row, int block_column, int word) {
+            return mask.block(mask.matrix_of(sequence_.batch, head), block_row, block_column)[word];
+          },
+          [&](int i, bool visible) { scores[i] = visible ? scores[i] : -kInfinity; });
+    }
+  }
+
+  /// Zeroes the dropped probabilities. Their scale is left to the caller's last step.
+  RAPT_INLINE void drop(u32 (&probabilities)[kCount / 2], int first) const {
+    if constexpr (kOptions.dropout) {
+      for_each_bit(
+          first,
+          [&](int head, int block_row, int block_column, int word) {
+            return params_.dropout.keep_bits(dropout_key_, sequence_.index, head, block_row,
+                                             block_column, word);
+          },
+          [&](int i, bool kept) {
+            probabilities[i / 2] &= kept ? ~0U : 0xffff0000U >> i % 2 * 16;
+          });
+    }
+  }
+
+ private:
+  /// Keys past the end of the sequence are hidden anyway, and read its last element.
+  template <int kWhich>
+  RAPT_INLINE void add_bias(float& score, const Row& row, int key) const {
+    constexpr BiasOption kBias = kOptions.bias[kWhich];
+    if constexpr (kBias.access != BiasAccess::none) {
+      const Strided& bias = params_.bias[kWhich];
+      key = lesser(key, sequence_.k_rows - 1);
+      score += load_float(bias, bias.offset(sequence_.batch, row.head, row.query, key), kBias.type);
+    }
+  }
+
+  /// Calls `apply(i, bit)` for every register, with bits in the form of rules/bit_block.hpp.
+  template <class WordAt, class Apply>
+  RAPT_INLINE void for_each_bit(u32 first, WordAt word_at, Apply apply) const {
+#pragma unroll
+    for (int line = 0; line < 2 * kKeys / kBlockSide; ++line) {
+      const int block = line / 2;
+      const Row& row = rows_[line % 2];
+      const u32 word = word_at(row.head, row.query / kBlockSide, first / kBlockSide + block,
+                               word_of(row.query)) >>
+                       bit_of(row.query, lane_column());
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int i = 8 * block + j / 2 * 4 + line % 2 * 2 + j % 2;
+        apply(i, (word >> bit_of(0, column_of(i)) & 1) != 0);
+      }
+    }
+  }
+
+  const ScoreParams& params_;
+  const Sequence& sequence_;
+  Range seen_by_all_;
+  Row rows_[2];
+  float slopes_[2] = {};
+  u64 dropout_key_ = load_dropout_key<kOptions>(params_);
+};
+
+}  // namespace rapt::cuda::decode

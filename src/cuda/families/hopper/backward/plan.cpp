@@ -1,0 +1,143 @@
+// Backward holds two results, and so has one consumer fewer than forward: see hopper_forward.cpp.
+// The rest follows from what is left of a consumer's registers, and then of shared memory.
+
+#include "cuda/families/hopper/backward/plan.hpp"
+
+#include "cuda/plan/hopper_tiles.hpp"
+
+namespace rapt::cuda::hopper {
+namespace {
+
+/// Those that ptxas leaves for addresses and the like, with no option on.
+constexpr int kLooseRegisters = 26;
+/// For the scores and dP of 64 queries.
+constexpr int kScoreRegisters = 64;
+constexpr int kFoldRegisters = 4;
+
+/// The registers that a consumer has beside its sums.
+int working_registers(const BackwardConfig& config) {
+  return config.groups.consumer_registers() - kLooseRegisters -
+         config.dkv_floats() / config.keys() / 2;
+}
+
+/// One that three consumers have no registers for, even alone.
+bool has_bulky_option(const ScoreOptions& scores) {
+  const BiasOption bias = scores.bias[0];
+  return scores.softcap || bias.access == BiasAccess::strided ||
+         (bias.access == BiasAccess::tiled && bias.type == Scalar::float32);
+}
+
+Warpgroups backward_groups(const Problem& problem, const DeviceLimits& limits) {
+  const int widest = widest_head(problem);
+  const int options = option_count(problem);
+  if (widest > 96) return {2, options >= 3 ? 24 : 40};
+  if (widest > 64) return {2, 40};
+  if (is_one_slab(problem, problem.k)) return {1, 56};
+  // A consumer without keys skips its steps, but the others hardly go faster for that.
+  const bool three =
+      !has_bulky_option(score_options(problem, first_matrix_bias(problem))) && options <= 1 &&
+      best_consumers({{2, 1.12}, {3, 1}}, problem, problem.k, problem.kv_heads, 0.6, limits) == 3;
+  return three ? Warpgroups{3, 32} : Warpgroups{2, 40};
+}
+
+/// With every register that the producers can do without, and dP made by halves, up to 320 columns
+/// of dK and dV fit. Wider heads leave dV to a second launch, which repeats a product.
+void fit_wide_heads(BackwardConfig& config) {
+  BackwardConfig whole = config;
+  whole.groups = {2, 24};
+  whole.halves = true;
+  config.makes_dv = false;
+  constexpr int kHalvesRegisters = 54;  // The scores, half of dP, and room to pack them.
+  const bool room = working_registers(whole) >= kHalvesRegisters &&
+                    whole.dq_piece_columns() / 2 <= kHalvesRegisters;
+  if (room && is_plain(config.scores)) config = whole;
+}
+
+/// The offsets are in the units of q . k only if the scores are linear in that. Dropout needs the
+/// deltas in registers anyway.
+bool can_fold(const Problem& problem) {
+  const float scale = problem.score.scale;
+  return problem.score.softcap == 0 && scale > 1e-10F && scale < 1e10F && !problem.dropout;
+}
+
+/// Spends the registers that the scores leave, less four for each option but a mask. A step of K
+/// takes four too, but ptxas needs room to move.
+void use_spare_registers(BackwardConfig& config, const Problem& problem) {
+  int spare = working_registers(config) - kScoreRegisters / (config.makes_dk_dq ? 1 : 2);
+  spare -= 4 * (option_count(problem) - int{problem.mask.has_value()});
+  config.folds = spare >= kFoldRegisters && can_fold(problem) && config.makes_dv;
+  if (!is_plain(config.scores) || !config.folds) return;
+  config.held_k = std::clamp(spare / 4 - 3, 0, std::min(config.head_dim / 16, 8));
+}
+
+/// In the order of what each slot gains. One barrier serves Q and dO where both have two slots.
+void deepen_rings(BackwardConfig& config, const DeviceLimits& limits) {
+  config.dout_slots = config.makes_dv ? 0 : 1;
+  deepen(config, &BackwardConfig::step_slots, 2, limits);
+  if (config.step_slots == 1) config.dout_slots = 1;
+  if (!config.joint()) {
+    deepen(config, &BackwardConfig::step_slots, 2, limits);
+    deepen(config, &BackwardConfig::dout_slots, config.step_slots, limits);
+  } else {
+    deepen(config, &BackwardConfig::step_slots, 3, limits);
+    if (config.makes_dk_dq && config.dq_pieces() == 1) {
+      deepen(config, &BackwardConfig::ds_slots, 3, limits);
+    }
+    deepen(config, &BackwardConfig::step_slots, 4, limits);
+  }
+  deepen(config, &BackwardConfig::kv_slots, 2, limits);
+}
+
+}  // namespace
+
+BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {
+  auto config = for_problem<BackwardConfig>(problem, first_matrix_bias(problem));
+  config.groups = backward_groups(problem, limits);
+  if (widest_head(problem) > 128) fit_wide_heads(config);
+  use_spare_registers(config, problem);
+  if (!fits(config, limits)) config.stages_dq = false;
+  if (!fits(config, limits)) config.scores = score_options(problem, kNoTiledBias);
+  deepen_rings(config, limits);
+  return config;
+}
+
+BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
+                         const DeviceLimits& limits) {
+  BackwardConfig config{.scores = first.scores,
+                        .groups = {2, 40},
+                        .head_dim = first.head_dim,
+                        .value_dim = first.value_dim,
+                        .ds_slots = 1,
+                        .makes_dk_dq = false,
+                        .stages_dq = false,
+                        .split = first.split};
+  use_spare_registers(config, problem);
+  deepen_rings(config, limits);
+  return config;
+}
+
+BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
+                                        int which) {
+  auto config = for_problem<BiasGradientConfig>(problem, which);
+  // The order of a slope's sum follows the tiles, which must then not depend on the batch.
+  const bool fixed_tiles = problem.deterministic && which == kNoTiledBias;
+  const bool small =
+      !fixed_tiles && mean_rows(problem, problem.q) <= kSlabRows && widest_head(problem) <= 64;
+  const bool heavy = is_heavy(config.scores);
+  const BiasOption first = config.scores.bias[0];
+  config.holds_bias = !small && !heavy && !config.scores.mask &&
+                      first.access == BiasAccess::tiled && bytes_of(first.type) == 2;
+  config.groups = {small ? 1 : 2, config.holds_bias ? 40 : 72};
+  config.tile_keys = small || heavy || mean_rows(problem, problem.k) <= 64 ? 64 : 128;
+  config.step_slots = 2;
+  if (!fits(config, limits)) config.tile_keys = 64;
+  if (!fits(config, limits)) config.step_slots = 1;
+  if (!fits(config, limits)) {
+    config.scores = score_options(problem, kNoTiledBias);
+    config.holds_bias = false;
+  }
+  deepen(config, &BiasGradientConfig::step_slots, 5, limits);
+  return config;
+}
+
+}  // namespace rapt::cuda::hopper

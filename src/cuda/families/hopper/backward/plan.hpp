@@ -1,0 +1,18 @@
+// Tile sizes and pipeline depths for the Hopper kernels that make gradients.
+#pragma once
+
+#include "core/problem.hpp"
+#include "cuda/families/hopper/backward/config.hpp"
+#include "cuda/runtime/limits.hpp"
+
+namespace rapt::cuda::hopper {
+
+BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits);
+/// The second launch, for a first that does not make dV.
+BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
+                         const DeviceLimits& limits);
+/// `which` is the bias whose gradient it makes, or `kNoTiledBias` for that of the ALiBi slopes.
+BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
+                                        int which);
+
+}  // namespace rapt::cuda::hopper

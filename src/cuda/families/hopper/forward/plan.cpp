@@ -1,0 +1,130 @@
+// A warp issues its instructions one after another, and one consumer's softmax takes longer than
+// its products. So this kernel runs fastest with as many consumers as the registers allow, even
+// at the price of narrow tiles: four up to head size 96, three up to 128, and two beyond. Shared
+// memory then goes to deeper rings. Fewer consumers are for problems that would leave some idle.
+
+#include "cuda/families/hopper/forward/plan.hpp"
+
+#include "cuda/plan/band.hpp"
+#include "cuda/plan/hopper_tiles.hpp"
+
+namespace rapt::cuda::hopper {
+namespace {
+
+int choose_consumers(const ForwardConfig& config, const Problem& problem,
+                     const DeviceLimits& limits) {
+  const auto best = [&](std::initializer_list<Candidate> candidates) {
+    return best_consumers(candidates, problem, problem.q, problem.kv_heads, 0.85, limits,
+                          problem.group(), /*has_tail=*/true);
+  };
+  const int widest = widest_head(problem);
+  if (config.fp8_products()) return 2;
+  if (widest > 128) return best({{1, 1.6}, {2, 1}});
+  if (is_one_slab(problem, problem.q) && problem.group() == 1) return 1;
+  if (option_count(problem) > 3) return widest > 64 ? 2 : 3;
+  if (widest <= 64) return best({{1, 1.8}, {2, 1.3}, {3, 1.13}, {4, 1}});
+  if (widest <= 96) {
+    return is_plain(config.scores) ? best({{1, 1.8}, {2, 1.3}, {3, 1.15}, {4, 1}})
+                                   : best({{1, 1.7}, {2, 1.2}, {3, 1}});
+  }
+  // Two consumers take tiles of 128 keys, of which more lies beyond a band's edge.
+  const double edge = is_banded(problem) ? 64.0 / std::max(mean_rows(problem, problem.k), 64) : 0;
+  return best({{1, 1.5}, {2, 1.06 * (1 + edge)}, {3, 1}});
+}
+
+/// As many as the registers hold beside the output.
+int choose_tile_keys(const ForwardConfig& config, const Problem& problem) {
+  const int consumers = config.groups.consumers;
+  const bool narrow = widest_head(problem) <= 64;
+  const bool heavy = is_heavy(config.scores);
+  if (consumers == 4) return narrow ? 64 : 48;
+  if (is_one_slab(problem, problem.k) || option_count(problem) > 3) return 64;
+  if (config.fp8_products()) return is_plain(config.scores) ? 128 : 64;
+  if (consumers == 3) return narrow && !heavy ? 128 : 64;
+  return config.value_dim <= (heavy ? 128 : 160) ? 128 : 64;
+}
+
+/// Products in fp8, or of narrow heads, are too brief to be worth waiting in line for. Four
+/// consumers with items of few, light steps would mostly wait for each other's starts and ends.
+bool gains_by_turns(const ForwardConfig& config, const Problem& problem) {
+  constexpr int kFewKeys = 512;
+  const int consumers = config.groups.consumers;
+  if (consumers == 1 || config.fp8_products() || config.head_dim + config.value_dim <= 64)
+    return false;
+  const int keys = problem.deterministic ? kMaxRows : mean_rows(problem, problem.k);
+  const bool has_few_steps = problem.mask || band_reach(problem, kSlabRows, keys) < kFewKeys;
+  return consumers < 4 || is_heavy(config.scores) || !has_few_steps;
+}
+
+/// Whether a lane can read each sequence, and all the items are likely to run at once.
+bool is_small_ragged_batch(const ForwardConfig& config, const Problem& problem,
+                           const DeviceLimits& limits) {
+  if (!problem.ragged() || problem.sequences() > 32 || config.paged || config.fp8_kv ||
+      problem.deterministic) {
+    return false;
+  }
+  const i64 slabs = i64{ceil_div(mean_rows(problem, problem.q), kSlabRows)} * problem.group();
+  return ceil_div(slabs, config.groups.consumers) * problem.kv_heads * problem.sequences() <=
+         i64{limits.multiprocessors} * config.groups.blocks_per_sm();
+}
+
+/// See `ForwardConfig::page_box`.
+int choose_page_box(const ForwardConfig& config, const Problem& problem) {
+  constexpr int kFewestRows = 16;
+  if (!problem.paging || problem.kv_type != problem.type) return 0;
+  if (problem.paging->page_size % config.tile_keys == 0) return config.tile_keys;
+  return problem.paging->page_size % kFewestRows == 0 ? kFewestRows : 0;
+}
+
+void size_rings(ForwardConfig& config, const DeviceLimits& limits) {
+  config.q_slots = 1;
+  config.kv_slots = 2;
+  config.bias_slots = config.bias_tile().bytes() > 0 ? 1 : 0;
+  while (!fits(config, limits) && config.tile_keys > 32) config.tile_keys /= 2;
+  const auto deepen_bias = [&](int most) {
+    if (config.bias_slots > 0) deepen(config, &ForwardConfig::bias_slots, most, limits);
+  };
+  deepen_bias(2);
+  deepen(config, &ForwardConfig::q_slots, 2, limits);
+  deepen(config, &ForwardConfig::kv_slots, 4, limits);
+  deepen_bias(3);
+  deepen(config, &ForwardConfig::kv_slots, 6, limits);
+}
+
+}  // namespace
+
+std::optional<ForwardConfig> forward_config(const Problem& problem, const DeviceLimits& limits,
+                                            bool takes_all) {
+  auto config = for_problem<ForwardConfig>(problem, first_matrix_bias(problem));
+  config.paged = problem.paging.has_value();
+  config.fp8_kv = problem.kv_type == Scalar::float8_e4m3;
+  config.hopes =
+      !is_heavy(config.scores) && (!problem.bias[0] || problem.bias[0]->type != Scalar::float32);
+  // fp8 products need registers for two copies of the output.
+  if (config.fp8_products() && config.value_dim > 128) {
+    if (problem.value_dim % 32 != 0) return {};
+    config.value_dim /= 2;
+  }
+  const int consumers = choose_consumers(config, problem, limits);
+  config.groups = {consumers, consumers > 2 ? 32 : 40};
+  if (consumers == 1 && widest_head(problem) > 128) config.groups = Warpgroups::alone();
+  config.takes_turns = gains_by_turns(config, problem);
+  config.reads_lengths = takes_all && is_small_ragged_batch(config, problem, limits);
+  config.tile_keys = choose_tile_keys(config, problem);
+  // Whether tiles are gathered decides their shape, and their size that of a box.
+  config.page_box = choose_page_box(config, problem);
+  size_rings(config, limits);
+  config.page_box = choose_page_box(config, problem);
+  if (config.fp8_products() && (config.gathers() || config.scores.dropout)) return {};
+  return config;
+}
+
+// The first tile takes a maximum anyway, so it had best be one that is cut, and one in which every
+// row sees a key: the last. But a reference from so few keys is often too low for float16.
+KeyOrder key_order(const Problem& problem) {
+  const bool reverses =
+      problem.band.left != Band::kOpen || (problem.mask && problem.type != Scalar::float16);
+  return {reverses ? -1 : 0};
+}
+
+}  // namespace rapt::cuda::hopper

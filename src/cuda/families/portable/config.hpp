@@ -1,0 +1,147 @@
+// Configurations and shared-memory maps of the portable kernels.
+// Host and device both include this file.
+#pragma once
+
+#include "cuda/kernels/gradient_params.hpp"
+#include "cuda/kernels/tiles/tile_shape.hpp"
+
+namespace rapt::cuda::portable {
+
+inline constexpr int kItemBytes = 64;
+
+/// Some rows of an input in shared memory: a tile for each plane, then the rows' units.
+struct OperandShape {
+  TileShape tile;
+  int dim = 0;  ///< The input's columns, of which the tile may hold only a chunk.
+  int planes = 1;
+
+  [[nodiscard]] constexpr int units_offset() const { return planes * tile.bytes(); }
+  [[nodiscard]] constexpr int bytes() const {
+    return units_offset() + (planes > 1 ? round_up(4 * tile.rows, 128) : 0);
+  }
+};
+
+/// What the three kernels share. A head wider than `chunk` is streamed through shared memory a
+/// chunk at a time, and each launch makes one chunk of the result.
+struct Tiling {
+  ScoreOptions scores;
+  int head_dim = 0;
+  int value_dim = 0;
+  int planes = 1;  ///< More than one for float32: see tiles/planes.cuh.
+  int chunk = 0;   ///< A multiple of 32.
+  int warps = 0;
+
+  [[nodiscard]] constexpr int threads() const { return 32 * warps; }
+  [[nodiscard]] constexpr int chunks(int dim) const { return ceil_div(dim, chunk); }
+  [[nodiscard]] constexpr int chunks() const { return chunks(greater(head_dim, value_dim)); }
+  [[nodiscard]] constexpr bool resident() const { return chunks() == 1; }
+  /// The columns of a chunk that the products take.
+  [[nodiscard]] constexpr int columns(int dim) const { return lesser(round_up(dim, 16), chunk); }
+  [[nodiscard]] constexpr OperandShape operand(int rows, int dim) const {
+    return {TileShape::of(rows, round_up(columns(dim), 32)), dim, planes};
+  }
+};
+
+struct ForwardConfig : Tiling {
+  static constexpr const char* kSource = "cuda/families/portable/forward.cu";
+  static constexpr const char* kEntry = "rapt_portable_forward";
+
+  int fragments = 0;  ///< Of 16 queries, in each warp.
+  int tile_keys = 0;
+  bool paged = false;
+  // fp8 inputs are widened in shared memory, to the type of the scores.
+  bool fp8_q = false;
+  bool fp8_kv = false;
+  u8 padding = 0;
+
+  [[nodiscard]] constexpr int queries() const { return 16 * fragments * warps; }
+  [[nodiscard]] constexpr int keys() const { return tile_keys; }
+  [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
+  [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
+  [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
+
+  struct SharedMap {
+    u32 q, k, v, item, end;
+  };
+
+  [[nodiscard]] constexpr SharedMap shared_map() const {
+    SharedCarver memory;
+    return {memory.bytes(q().bytes()), memory.bytes(k().bytes()), memory.bytes(v().bytes()),
+            memory.bytes(kItemBytes), memory.bytes(0)};
+  }
+  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
+};
+
+struct BackwardConfig : Tiling {
+  static constexpr const char* kSource = "cuda/families/portable/backward.cu";
+  static constexpr const char* kEntry = "rapt_portable_backward";
+
+  int fragments = 1;  ///< Of 16 keys, in each warp. More than one only with one plane.
+  int passes = 1;     ///< In which a warp takes a step's queries.
+  // Where dK and dV together would not fit the registers, two launches make one each.
+  bool makes_dk_dq = true;
+  bool makes_dv = true;
+  bool split = false;          ///< See `GradientSums::splits`.
+  bool double_buffer = false;  ///< For a step's tiles. Else they load under the step before's dQ.
+
+  [[nodiscard]] static constexpr int queries() { return 64; }
+  [[nodiscard]] constexpr int keys() const { return 16 * fragments * warps; }
+  [[nodiscard]] constexpr int step_slots() const { return double_buffer ? 2 : 1; }
+  [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
+  [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
+  [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
+  [[nodiscard]] constexpr OperandShape dout() const { return operand(queries(), value_dim); }
+  [[nodiscard]] constexpr OperandShape ds() const {
+    return {TileShape::of(keys(), queries()), queries(), planes};
+  }
+
+  /// Each launch has a sum of dQ to itself.
+  [[nodiscard]] constexpr int dq_counters() const { return chunks(); }
+  [[nodiscard]] constexpr int dq_floats() const { return queries() * k().tile.columns; }
+  [[nodiscard]] constexpr int dkv_floats() const {
+    return keys() * ((makes_dk_dq ? columns(head_dim) : 0) + (makes_dv ? columns(value_dim) : 0));
+  }
+
+  struct SharedMap {
+    u32 k, v, q, dout, ds, records, item, end;
+  };
+
+  [[nodiscard]] constexpr SharedMap shared_map() const {
+    SharedCarver memory;
+    return {.k = memory.bytes(k().bytes()),
+            .v = memory.bytes(makes_dk_dq ? v().bytes() : 0),
+            .q = memory.bytes(step_slots() * q().bytes()),
+            .dout = memory.bytes(step_slots() * dout().bytes()),
+            .ds = memory.bytes(
+                makes_dk_dq ? ds().units_offset() + (planes > 1 ? 2 * 4 * queries() : 0) : 0),
+            .records = memory.bytes(step_slots() * sizeof(QueryRecord)),
+            .item = memory.bytes(kItemBytes),
+            .end = memory.bytes(0)};
+  }
+  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
+};
+
+struct BiasGradientConfig : Tiling {
+  static constexpr const char* kSource = "cuda/families/portable/bias_gradient.cu";
+  static constexpr const char* kEntry = "rapt_portable_bias_gradient";
+
+  [[nodiscard]] constexpr int queries() const { return 16 * warps; }
+  [[nodiscard]] constexpr int keys() const { return planes > 2 ? 32 : 64; }
+  [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
+  [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
+  [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
+  [[nodiscard]] constexpr OperandShape dout() const { return operand(queries(), value_dim); }
+
+  struct SharedMap {
+    u32 q, k, v, dout, end;
+  };
+
+  [[nodiscard]] constexpr SharedMap shared_map() const {
+    SharedCarver memory;
+    return {memory.bytes(q().bytes()), memory.bytes(k().bytes()), memory.bytes(v().bytes()),
+            memory.bytes(dout().bytes()), memory.bytes(0)};
+  }
+  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
+};
+
+}  // namespace rapt::cuda::portable

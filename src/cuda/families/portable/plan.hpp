@@ -1,0 +1,22 @@
+// Tile sizes for the portable kernels.
+#pragma once
+
+#include "core/problem.hpp"
+#include "cuda/families/portable/config.hpp"
+#include "cuda/runtime/limits.hpp"
+
+namespace rapt::cuda::portable {
+
+ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits, int planes);
+BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, int planes);
+/// The second launch, for a first that does not make dV.
+BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits);
+BiasGradientConfig bias_gradient_config(const Problem& problem, int planes);
+
+/// Assumes that a thread takes all the registers it can have.
+template <class Config>
+int blocks_per_sm(const Config& config, const DeviceLimits& limits) {
+  return clamped(limits.shared_bytes / config.shared_bytes(), 1, 256 / config.threads());
+}
+
+}  // namespace rapt::cuda::portable

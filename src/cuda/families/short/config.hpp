@@ -1,0 +1,249 @@
+// Configurations, shared-memory maps and launch parameters of the kernels for short sequences.
+// Their namespace is `few_keys`, since `short` is a keyword. Host and device both include this
+// file.
+#pragma once
+
+#include "cuda/kernels/hopper/config.hpp"
+#include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/static_schedule.hpp"
+
+namespace rapt::cuda::few_keys {
+
+using hopper::kSlabRows;
+
+/// The part of shared memory that feed.cuh keeps.
+struct FeedMap {
+  static constexpr int kItems = 32;
+  static constexpr int kItemBytes = 176;
+
+  u32 q, dout, k, v, bias, items, run, barriers;
+};
+
+/// What forward and backward share.
+struct Tiling {
+  ScoreOptions scores;  ///< A `strided` bias is resident: see scorer.cuh.
+  int head_dim = 0;
+  int value_dim = 0;
+  int tile_keys = 0;   ///< The most that a sequence may have; a multiple of 16.
+  int warpgroups = 1;  ///< They share out the keys.
+  int blocks_per_sm = 1;
+  int k_slots = 1;
+  int v_slots = 1;
+  int step_slots = 1;
+  bool ragged = false;
+  u8 padding[3] = {};
+
+  [[nodiscard]] static constexpr int queries() { return kSlabRows; }
+  [[nodiscard]] constexpr int keys() const { return tile_keys; }
+  [[nodiscard]] constexpr int own_keys() const { return tile_keys / warpgroups; }
+  [[nodiscard]] constexpr int threads() const { return 128 * warpgroups; }
+
+  [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(queries(), head_dim); }
+  [[nodiscard]] constexpr TileShape k_tile() const { return TileShape::of(keys(), head_dim); }
+  [[nodiscard]] constexpr TileShape v_tile() const { return TileShape::of(keys(), value_dim); }
+  [[nodiscard]] constexpr TileShape dout_tile() const {
+    return TileShape::of(queries(), value_dim);
+  }
+  /// Each warpgroup has one.
+  [[nodiscard]] constexpr TileShape bias_tile() const {
+    return hopper::bias_tile_of(scores, queries(), round_up(own_keys(), 16));
+  }
+
+  /// With a slot to spare, two warpgroups replace a step's queries one step late, and so need not
+  /// wait for each other at its end.
+  [[nodiscard]] constexpr int lag() const { return warpgroups > 1 && step_slots > 2 ? 1 : 0; }
+
+  [[nodiscard]] constexpr bool has_resident_bias() const {
+    return scores.bias[0].access == BiasAccess::strided ||
+           scores.bias[1].access == BiasAccess::strided;
+  }
+
+  constexpr FeedMap carve_feed(SharedCarver& memory, bool with_dout) const {
+    return {.q = memory.tiles(step_slots, q_tile()),
+            .dout = memory.tiles(with_dout ? step_slots : 0, dout_tile()),
+            .k = memory.tiles(k_slots, k_tile()),
+            .v = memory.tiles(v_slots, v_tile()),
+            .bias = memory.tiles(warpgroups, bias_tile()),
+            .items = memory.bytes(FeedMap::kItems * FeedMap::kItemBytes),
+            .run = memory.bytes(sizeof(Range)),
+            .barriers = memory.bytes(8 * (step_slots + k_slots + v_slots + 1))};
+  }
+};
+
+struct ForwardConfig : Tiling {
+  static constexpr const char* kSource = "cuda/families/short/forward.cu";
+  static constexpr const char* kEntry = "rapt_short_forward";
+  static constexpr bool kBackward = false;
+
+  struct SharedMap {
+    u32 staging;
+    FeedMap feed;
+    u32 end;
+  };
+
+  [[nodiscard]] constexpr SharedMap shared_map() const {
+    SharedCarver memory;
+    return {memory.tiles(4, kStoreStaging), carve_feed(memory, false), memory.bytes(0)};
+  }
+  /// Enough to keep out a further block, which would only slow the memory down.
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return greater(static_cast<int>(shared_map().end), 228 * 1024 / (blocks_per_sm + 1));
+  }
+};
+
+/// A row's softmax over the keys of one warpgroup, with weights that are relative to `max`.
+struct alignas(16) RowSums {
+  float max;
+  float weight;
+  float weighted_dp;
+};
+
+/// What backward is told of a row, if anything.
+struct GivenRow {
+  float shift;  ///< With `offset`, its `RowStats`.
+  float offset;
+  float delta;  ///< dO . O if O is given, minus the gradient of LSE.
+};
+
+/// How the gradient of a bias is summed over the items that share it.
+enum class BiasSums : u8 {
+  none,
+  in_registers,  ///< Of a resident bias. Each block leaves one part.
+  in_l2,         ///< By atomic additions, which gather_bias.cu then puts in order.
+};
+
+/// Where, among a slab's sums in L2, a thread of a warpgroup has the four registers with `key`.
+constexpr int bias_sum_slot(int key, int thread) { return (key / 8 * 128 + thread) * 4; }
+
+struct BackwardConfig : Tiling {
+  static constexpr const char* kSource = "cuda/families/short/backward.cu";
+  static constexpr const char* kEntry = "rapt_short_backward";
+  static constexpr bool kBackward = true;
+
+  bool split = false;  ///< Items share the queries of a head, and leave partial sums.
+  BiasSums bias_sums = BiasSums::none;
+  u8 more_padding[2] = {};
+
+  /// P or dS of a step, with a row for each key.
+  [[nodiscard]] constexpr TileShape weight_tile() const { return TileShape::of(keys(), queries()); }
+  /// Each holds P or dS, and in the end dV or dK.
+  [[nodiscard]] constexpr TileShape scratch_tile() const {
+    return TileShape::of(keys(), greater(queries(), greater(head_dim, value_dim)));
+  }
+
+  struct SharedMap {
+    u32 scratch, staging;
+    FeedMap feed;
+    u32 sums, given, end;
+  };
+
+  [[nodiscard]] constexpr SharedMap shared_map() const {
+    SharedCarver memory;
+    return {.scratch = memory.tiles(2, scratch_tile()),
+            .staging = memory.tiles(4, kStoreStaging),
+            .feed = carve_feed(memory, true),
+            .sums = memory.bytes(warpgroups > 1 ? warpgroups * queries() * sizeof(RowSums) : 0),
+            .given = memory.bytes(queries() * sizeof(GivenRow)),
+            .end = memory.bytes(0)};
+  }
+  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
+};
+
+struct Params : ProductParams {
+  /// Its tiles are the splits, and in backward its heads are the key heads. In a ragged batch there
+  /// are no splits, and the blocks are a multiple of the heads.
+  Schedule schedule;
+  StaticSchedule shares;
+  BatchLayout batch;
+  LengthLimits limits;   ///< Of the sequences to take from a ragged batch.
+  u32 early_blocks = 0;  ///< These may start before the kernel ahead has ended.
+
+  void declare(auto& access) const {
+    ProductParams::declare(access);
+    access.reads(batch);
+    access.admits_overlap(limits.keys > 0);
+  }
+};
+
+struct ForwardParams : Params {
+  RowResults results;
+
+  void declare(auto& access) const {
+    Params::declare(access);
+    access.shares(results);  // Other kernels write the rows of the sequences outside `limits`.
+  }
+};
+
+/// The partial sums of dK or dV, in fp32: a contiguous tensor for each split.
+struct KeyParts {
+  float* data = nullptr;
+  Shape shape;
+  Strided sum;
+
+  [[nodiscard]] constexpr float* part(int split) const { return data + split * shape.elements(); }
+  [[nodiscard]] constexpr u32 pieces() const { return shape.elements() / 8; }
+};
+
+struct BackwardParams : Params {
+  Source dout;
+  /// Both are present, or neither. They are results merged over more keys than these.
+  Strided out;
+  Strided lse;
+  Strided dlse;
+  Strided dq;
+  Source dk;
+  Source dv;
+  KeyParts dk_parts;  ///< With splits, in place of `dk`.
+  KeyParts dv_parts;
+  /// In registers: a matrix of queries x keys for each block. In L2: its rows are slabs.
+  Strided bias_sums;
+
+  void declare(auto& access) const {
+    Params::declare(access);
+    access.reads(dout, out, lse, dlse);
+    access.writes(dk_parts.data, dv_parts.data, bias_sums);
+    access.shares(dq, dk, dv);  // As in forward.
+    access.ignores(dk_parts.sum, dv_parts.sum);
+  }
+};
+
+struct SumSplitsConfig {
+  static constexpr const char* kSource = "cuda/families/short/sum_splits.cu";
+  static constexpr const char* kEntry = "rapt_short_sum_splits";
+  static constexpr int kThreads = 128;
+  Scalar type = Scalar::bfloat16;
+  u8 padding[3] = {};
+};
+
+struct SumSplitsParams {
+  KeyParts gradients[2];
+  int splits = 0;
+
+  void declare(auto& access) const {
+    for (const KeyParts& parts : gradients) {
+      access.reads(parts.data);
+      access.writes(parts.sum);
+    }
+  }
+};
+
+struct GatherBiasConfig {
+  static constexpr const char* kSource = "cuda/families/short/gather_bias.cu";
+  static constexpr const char* kEntry = "rapt_short_gather_bias";
+  static constexpr int kThreads = 256;
+  int unused = 0;
+};
+
+struct GatherBiasParams {
+  Strided sums;
+  Strided gradient;
+  Shape shape;  ///< Of the bias.
+  int queries = 0;
+
+  void declare(auto& access) const {
+    access.reads(sums);
+    access.writes(gradient);
+  }
+};
+
+}  // namespace rapt::cuda::few_keys

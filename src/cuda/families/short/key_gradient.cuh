@@ -1,0 +1,102 @@
+// dK or dV of all of a head's keys, summed in registers.
+//
+// It is held transposed, with the head's columns as the rows of the product. The keys are then the
+// free dimension of wgmma, so a warpgroup can have any multiple of 8 of them, not only of 64.
+#pragma once
+
+#include "cuda/families/short/feed.cuh"
+
+namespace rapt::cuda::few_keys {
+
+/// Writes a warp's 16 x `kKeys` fragment, whose packed registers `word(i)` gives, into a tile that
+/// has a row for each key.
+template <TileShape kShape, int kKeys, class Word>
+RAPT_INLINE void write_transposed(u32 tile, int key, int column, Word word) {
+  const int lane = ptx::lane_here();
+  const u32 first = tile + kShape.offset(key + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8);
+#pragma unroll
+  for (int i = 0; i < kKeys / 4; i += 4) {
+    const u32 address = first + 4 * i * kShape.span;
+    if (i + 4 <= kKeys / 4) {
+      ptx::stmatrix_trans(address, {{word(i), word(i + 1), word(i + 2), word(i + 3)}});
+    } else {
+      ptx::stmatrix_trans(address, word(i), word(i + 1));
+    }
+  }
+}
+
+/// One warpgroup's keys, from `key` on, and all `kDim` columns.
+template <BackwardConfig kConfig, int kDim>
+class KeyGradient {
+ public:
+  RAPT_INLINE KeyGradient(int key, int warp_row) : key_(key), warp_row_(warp_row) {}
+
+  /// Starts adding one `block` of 16 queries: its `weights`, P or dS, times its `rows`, dO or Q. If
+  /// the head does not fill the last 64 columns, the rest come from the next tile, and are never
+  /// stored.
+  RAPT_INLINE void add(u32 weights, u32 rows, int block) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      hopper::multiply_step<kType>(
+          sums_[part], Operand<TileShape::of(kSlabRows, kDim), Over::rows>(rows, 0, 64 * part),
+          Operand<kConfig.weight_tile(), Over::columns>(weights, key_), block, true);
+    }
+  }
+
+  RAPT_INLINE void pin() {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) ptx::pin(sums_[part]);
+  }
+
+  /// The first half of a store: into a tile, in the input's type.
+  RAPT_INLINE void stage(u32 tile, float factor) const {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      if (64 * part + warp_row_ >= kDim) return;
+      write_transposed<kTile, kKeys>(tile, key_, 64 * part + warp_row_, [&](int i) {
+        return ptx::pack<kType>(sums_[part][2 * i] * factor, sums_[part][2 * i + 1] * factor);
+      });
+    }
+  }
+
+  /// The second half, for one thread, once the block has synchronised. The tile is in use until
+  /// that thread's `bulk_wait_group_read`.
+  static RAPT_INLINE void store(u32 tile, const Source& to, const Place& place) {
+#pragma unroll
+    for (int panel = 0; panel < kTile.panels(); ++panel) {
+      ptx::cp_async_bulk_tensor_store(to.map, panel * kTile.panel_columns(), place.first_row,
+                                      place.fine, place.coarse, tile + panel * kTile.panel_bytes());
+    }
+    ptx::bulk_commit_group();
+  }
+
+  /// Stores it as a partial sum instead.
+  RAPT_INLINE void store_part(const KeyParts& to, const Item& item, int group, float factor) const {
+    const Sequence& sequence = item.first.sequence;
+    const int matrix = sequence.index * to.shape.heads + item.first.head / static_cast<u32>(group);
+    const int lane = ptx::lane_here();
+    const int key = key_ + lane_column(lane);
+    const int column = warp_row_ + lane_row(lane);
+    float* const data = to.part(item.split) + (i64{matrix} * sequence.k_rows + key) * kDim + column;
+#pragma unroll
+    for (int i = 0; i < kParts * kCount; ++i) {
+      const int across = i / kCount * 64 + 8 * half_of(i);
+      const int down = column_of(i % kCount);
+      ptx::st_global_if(column + across < kDim && down < sequence.k_rows - key,
+                        data + down * kDim + across, sums_[i / kCount][i % kCount] * factor);
+    }
+  }
+
+ private:
+  static constexpr Scalar kType = kConfig.scores.type;
+  static constexpr int kKeys = kConfig.own_keys();
+  static constexpr int kCount = kKeys / 2;
+  static constexpr int kParts = ceil_div(kDim, 64);
+  static constexpr TileShape kTile = TileShape::of(kConfig.keys(), kDim);
+
+  int key_;
+  int warp_row_;
+  float sums_[kParts][kCount] = {};
+};
+
+}  // namespace rapt::cuda::few_keys

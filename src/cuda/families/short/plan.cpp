@@ -1,0 +1,328 @@
+// These kernels wait for memory more than for arithmetic, so a few sizes of tile serve all lengths.
+// Nothing overlaps within a block, so a multiprocessor gets as many as its registers allow.
+
+#include "cuda/families/short/plan.hpp"
+
+#include <algorithm>
+#include <array>
+#include <ostream>
+
+#include "cuda/plan/backward.hpp"
+#include "cuda/plan/grid.hpp"
+#include "cuda/plan/hopper_tiles.hpp"
+#include "cuda/plan/static_schedule.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+using few_keys::BackwardConfig;
+using few_keys::BiasSums;
+using few_keys::ForwardConfig;
+using few_keys::Tiling;
+using hopper::kSlabRows;
+
+/// Backward fills the registers at 208.
+constexpr std::array kTileKeys{32, 64, 96, 128, 160, 208, 256};
+constexpr int kWidestHead = 256;
+constexpr int kMostRegisters = 255;
+
+bool has_rows(const std::optional<BiasSpec>& bias) { return bias && bias->shape.rows > 1; }
+
+/// Items run through the heads, then the inner batch axis, then the outer. After this many of them
+/// a bias is back at its first matrix.
+i64 period_of(const Problem& problem, const Shape& bias) {
+  if (bias.outer > 1) return i64{problem.sequences()} * problem.heads;
+  if (bias.inner > 1) return i64{problem.inner} * problem.heads;
+  return bias.heads;
+}
+
+/// With a multiple of this many blocks, each of them meets one matrix of each resident bias.
+i64 bias_period(const Problem& problem) {
+  i64 period = 1;
+  for (const auto& bias : problem.bias) {
+    if (has_rows(bias)) period = std::max(period, period_of(problem, bias->shape));
+  }
+  return period;
+}
+
+/// Whether blocks can hold every bias that has rows in registers.
+bool can_keep_biases(const Problem& problem, const DeviceLimits& limits) {
+  // A block reads its matrix slowly. That has to be rare, unless the call is too small to matter.
+  constexpr int kFewestSharers = 8;
+  const i64 items = i64{problem.sequences()} * problem.heads;
+  return !problem.ragged() && problem.q.rows <= kSlabRows && problem.group() == 1 &&
+         problem.score.softcap == 0 &&
+         (items >= kFewestSharers * bias_period(problem) || items <= 2 * limits.multiprocessors);
+}
+
+/// For these gradients. Empty if the kernel cannot make them.
+std::optional<BiasSums> bias_sums_for(const Tiling& tiling, const Problem& problem,
+                                      const std::vector<Shape>& gradients) {
+  if (gradients.empty()) return BiasSums::none;
+  // The parts that the blocks leave must be, in order, parts of the whole gradient.
+  const auto follows_blocks = [&](const Shape& bias) {
+    return bias.rows > 1 && bias.columns > 1 && bias.matrices() == period_of(problem, bias);
+  };
+  if (tiling.has_resident_bias() && std::ranges::all_of(gradients, follows_blocks)) {
+    return BiasSums::in_registers;
+  }
+  // The sums are whole matrices in fp32, so they have to be far fewer than those of the scores.
+  constexpr int kFewestSharers = 4;
+  const Shape& bias = gradients.front();
+  const bool shared = kFewestSharers * bias.matrices() <= i64{problem.sequences()} * problem.heads;
+  if (gradients.size() > 1 || problem.ragged() || !shared || bias.columns == 1 ||
+      bias.elements() > kMaxRows) {
+    return {};
+  }
+  return BiasSums::in_l2;
+}
+
+/// The keys that a tile should hold. Of a packed batch only the mean is known.
+int typical_keys(const Problem& problem) {
+  if (!problem.k.packed) return problem.k.rows;
+  const int mean = mean_rows(problem, problem.k);
+  // Every sequence pays for the whole tile, so beyond these lengths the other kernels are faster.
+  constexpr int kLongestMean = 80;
+  return mean > kLongestMean ? kMaxRows : std::min({problem.k.rows, mean * 3 / 2, 128});
+}
+
+/// What the options hold in registers beside the fragments.
+int option_registers(const Tiling& tiling) {
+  const ScoreOptions& scores = tiling.scores;
+  const int keys = tiling.own_keys();
+  int registers = tiling.has_resident_bias() ? keys / 2 : 0;
+  if (scores.mask) registers += 4 + keys / 32;
+  if (scores.dropout) registers += 8 + keys / 32;
+  if (scores.tiled_bias().access == BiasAccess::tiled) registers += 6;
+  if (scores.softcap || scores.alibi) registers += 8;
+  for (const BiasOption& bias : scores.bias) {
+    if (bias.access == BiasAccess::per_key) registers += 4 + keys / 32;
+  }
+  return registers;
+}
+
+int registers_of(const ForwardConfig& config) {
+  const int keys = config.keys();
+  return std::max(keys / 2, keys / 4 + config.value_dim / 2) + 44 + option_registers(config);
+}
+
+int registers_of(const BackwardConfig& config) {
+  const int keys = config.own_keys();
+  const int sums = ceil_div(config.head_dim, 64) + ceil_div(config.value_dim, 64) +
+                   (config.bias_sums == BiasSums::in_registers ? 1 : 0);
+  return std::max(keys, config.head_dim / 2) + sums * keys / 2 + 36 + option_registers(config);
+}
+
+/// Sets the blocks and the slots. Returns false if not even one block fits.
+template <class Config>
+bool fill_multiprocessor(Config& config, int most_blocks, const DeviceLimits& limits) {
+  const auto fits = [&] {
+    return config.shared_bytes() <= limits.shared_bytes_each(config.blocks_per_sm);
+  };
+  const int registers = registers_of(config);
+  if (registers > kMostRegisters) return false;
+  config.blocks_per_sm = std::min(65536 / config.threads() / round_up(registers, 8), most_blocks);
+  config.k_slots = config.v_slots = 1;
+  config.step_slots = Config::kBackward ? 2 : 1;
+  while (!fits()) {
+    if (--config.blocks_per_sm == 0) return false;
+  }
+  // Forward has blocks enough to hide its loads, and with more in flight the memory gets slower.
+  if (Config::kBackward || config.blocks_per_sm < 3) {
+    for (int* const slots : {&config.k_slots, &config.v_slots, &config.step_slots}) {
+      if (slots == &config.step_slots && Config::kBackward && config.warpgroups == 1) continue;
+      ++*slots;
+      if (!fits()) --*slots;
+    }
+  }
+  return true;
+}
+
+/// Among how many items to share the steps of one head's keys. Each item costs `overhead` more.
+int best_splits(i64 heads, i64 steps, int resident, double overhead) {
+  const auto time_of = [&](i64 splits) {
+    return static_cast<double>(ceil_div(heads * splits, resident)) *
+           (static_cast<double>(ceil_div(steps, splits)) + (splits > 1 ? overhead : 1));
+  };
+  const i64 most = std::min(steps, ceil_div(i64{4} * resident, heads));
+  i64 best = 1;
+  for (i64 splits = 2; splits <= most; ++splits) {
+    if (time_of(splits) < 0.9 * time_of(best)) best = splits;
+  }
+  return static_cast<int>(best);
+}
+
+/// A multiple of `period` that fills the device well, in as few waves as that takes.
+i64 whole_periods(i64 period, int resident) {
+  constexpr int kMostWaves = 4;
+  for (i64 room = resident; room < i64{kMostWaves} * resident; room += resident) {
+    if (room % period * 8 <= room) return room / period * period;
+  }
+  return std::max<i64>(i64{kMostWaves} * resident / period, 1) * period;
+}
+
+/// For blocks that can take any item, where one wave would have `steps` for each. Some
+/// multiprocessors get more of the memory's time than others, and further waves even that out.
+template <class Config>
+i64 waves_of(const Config& config, i64 steps) {
+  constexpr i64 kFewestWaves = Config::kBackward ? 2 : 3;
+  // Narrow heads share their lines of L2 with the next block's. The two have to stay in step to
+  // fetch each line once, and only stay so for a while after they start.
+  constexpr int kStepsTogether = 6;
+  const bool narrow = std::min(config.head_dim, config.value_dim) < 64;
+  return std::max(kFewestWaves, narrow ? steps / kStepsTogether : 0);
+}
+
+template <class Config>
+ShortPass<Config> divide(const Config& config, const Problem& problem, const DeviceLimits& limits) {
+  const int heads = Config::kBackward ? problem.kv_heads : problem.heads;
+  const i64 all_heads = i64{problem.sequences()} * heads;
+  const int steps = countable(i64{ceil_div(problem.q.rows, kSlabRows)} * problem.heads / heads);
+  const int resident = limits.multiprocessors * config.blocks_per_sm;
+  int splits = 1;
+  const bool has_period = problem.ragged() || config.has_resident_bias();
+  const i64 period = !has_period ? 1 : problem.ragged() ? heads : bias_period(problem);
+  i64 blocks = whole_periods(period, resident);
+  if (!has_period) {
+    blocks = waves_of(config, all_heads * steps / resident) * resident;
+    // Backward's partial sums are written and read again in fp32, by a launch of their own.
+    splits = best_splits(all_heads, steps, resident, Config::kBackward ? 6 : 1);
+    if constexpr (!Config::kBackward) {
+      constexpr int kFewestSteps = 4;
+      splits = std::max(splits,
+                        static_cast<int>(std::min<i64>(blocks / all_heads, steps / kFewestSteps)));
+    }
+  }
+  const int items = countable(all_heads * splits);
+  auto shares = StaticSchedule::even(items, countable(blocks));
+  // With more waves than this, the last is a small part of the whole anyway.
+  if (blocks <= 2 * i64{resident}) {
+    shares = tapered_schedule(items, resident, resident * 3 / 4, period).value_or(shares);
+  }
+  // Neighbouring blocks take the heads of the same rows, which usually lie side by side.
+  return {.kernel = config,
+          .schedule = {.sequences = problem.sequences(),
+                       .inner = problem.inner,
+                       .heads = heads,
+                       .tiles = splits,
+                       .together = heads},
+          .shares = shares,
+          .early_blocks = problem.ragged() ? 0 : resident};
+}
+
+std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const Problem& problem,
+                                                     const DeviceLimits& limits) {
+  ForwardConfig config{tiling};
+  // A block alone on its multiprocessor would leave the memory idle while it computes.
+  if (!fill_multiprocessor(config, 6, limits) || config.blocks_per_sm < 2) return {};
+  // With many scores it takes three to beat the kernel for any length, if there is work for that.
+  const bool has_slabs = mean_rows(problem, problem.q) > kSlabRows;
+  const i64 slabs = i64{problem.sequences()} * problem.heads * ceil_div(problem.q.rows, kSlabRows);
+  const bool is_large = has_slabs || config.keys() > 128;
+  if (config.blocks_per_sm < 3 && is_large && slabs > 4 * limits.multiprocessors) return {};
+  // Narrow panels load slowly, and that kernel does several slabs side by side on one load.
+  const TileShape keys = config.k_tile();
+  if (has_slabs && keys.span < 128 && keys.panels() > 1) return {};
+  return divide(config, problem, limits);
+}
+
+/// With the gradients that were asked for, or with those of `every_bias`.
+std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, const Problem& problem,
+                                                       bool every_bias,
+                                                       const DeviceLimits& limits) {
+  std::vector<Shape> gradients;
+  for (const auto& bias : problem.bias) {
+    if (bias && (every_bias || bias->gradient)) gradients.push_back(bias->shape);
+  }
+  const auto bias_sums = bias_sums_for(tiling, problem, gradients);
+  if (!bias_sums || tiling.scores.softcap || problem.has_sinks || problem.alibi_gradient) return {};
+  BackwardConfig config{tiling};
+  config.bias_sums = *bias_sums;
+  constexpr int kMostBlocks = 3;
+  if (!fill_multiprocessor(config, kMostBlocks, limits) || config.blocks_per_sm < 2) {
+    config.warpgroups = 2;
+    const bool has_bits = config.scores.mask || config.scores.dropout;
+    if (has_bits && config.own_keys() % kBlockSide != 0) return {};
+    if (!fill_multiprocessor(config, kMostBlocks, limits)) return {};
+  }
+  ShortPass<BackwardConfig> pass = divide(config, problem, limits);
+  pass.kernel.split = pass.schedule.tiles > 1;
+  return pass;
+}
+
+bool is_candidate(const Problem& problem, const DeviceLimits& limits) {
+  // In deterministic mode a sequence's bits must not depend on the size of its tensors.
+  return hopper::runs_on(limits) && bytes_of(problem.type) == 2 &&
+         problem.kv_type == problem.type && !problem.paging && !problem.deterministic &&
+         widest_head(problem) <= kWidestHead &&
+         std::min({problem.sequences(), problem.heads, problem.q.rows, problem.k.rows,
+                   problem.head_dim, problem.value_dim}) > 0;
+}
+
+}  // namespace
+
+ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
+  if (!is_candidate(problem, limits)) return {};
+  const auto* const keys = std::ranges::lower_bound(kTileKeys, typical_keys(problem));
+  if (keys == kTileKeys.end()) return {};
+
+  ShortChoice choice;
+  choice.sum_splits.type = problem.type;
+  if (problem.ragged()) {
+    // An item is a whole sequence, so there have to be many, and none far longer than the rest. A
+    // small batch would also lose more by a further launch than it gains.
+    if (i64{problem.sequences()} * problem.kv_heads < 2 * limits.multiprocessors) return {};
+    const i64 queries = std::max(4 * i64{mean_rows(problem, problem.q)}, i64{*keys});
+    choice.only = {static_cast<int>(std::min<i64>(queries, kMaxRows)), *keys};
+  }
+
+  const bool resident = can_keep_biases(problem, limits);
+  const Tiling tiling{
+      .scores = score_options(problem, resident ? kNoTiledBias : first_matrix_bias(problem)),
+      .head_dim = padded_columns(problem.head_dim),
+      .value_dim = padded_columns(problem.value_dim),
+      .tile_keys = *keys,
+      .ragged = problem.ragged()};
+  if (tiling.has_resident_bias() && !resident) return {};
+  choice.forward = plan_forward(tiling, problem, limits);
+  if (!problem.training) return choice;
+
+  choice.backward = plan_backward(tiling, problem, false, limits);
+  // Backward may be planned apart from forward, and then ask for the gradients of other biases.
+  choice.saves = !choice.backward || !plan_backward(tiling, problem, true, limits);
+  return choice;
+}
+
+void list_kernels(const ShortChoice& choice, std::vector<KernelSpec>& specs) {
+  if (choice.forward) specs.push_back(spec_of(choice.forward->kernel));
+  if (!choice.backward) return;
+  const BackwardConfig& backward = choice.backward->kernel;
+  specs.push_back(spec_of(backward));
+  if (backward.bias_sums == BiasSums::in_l2) specs.push_back(spec_of(kGatherBiasConfig));
+  if (backward.split) specs.push_back(spec_of(choice.sum_splits));
+  if (backward.bias_sums == BiasSums::in_registers) {
+    specs.push_back(spec_of(kSumFewParts));
+    specs.push_back(spec_of(kSumManyParts));
+  }
+}
+
+void describe_short(std::ostream& text, const ShortChoice& choice) {
+  const auto describe = [&]<class Config>(const char* name, const ShortPass<Config>& pass) {
+    describe_kernel(text, name, std::variant<Config>(pass.kernel), pass.shares.blocks());
+    if (choice.only) {
+      text << "; for the sequences of up to " << choice.only->queries << " queries whose keys fit";
+    }
+    if (pass.schedule.tiles > 1) {
+      text << "; queries split " << pass.schedule.tiles << " ways to fill the GPU";
+    }
+    if (pass.kernel.has_resident_bias()) text << "; each block keeps its bias in registers";
+  };
+  if (choice.forward) describe("short forward", *choice.forward);
+  if (!choice.backward) return;
+  describe("short backward", *choice.backward);
+  if (choice.backward->kernel.bias_sums == BiasSums::in_l2) {
+    text << "; the gradient of the bias is summed in L2";
+  }
+}
+
+}  // namespace rapt::cuda
