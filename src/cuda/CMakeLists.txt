@@ -3,7 +3,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 # Device code is compiled at run time, so the library carries it as text.
 set(root ${PROJECT_SOURCE_DIR}/src)
 file(GLOB_RECURSE device_files CONFIGURE_DEPENDS RELATIVE ${root}
-  ${root}/rules/*.hpp kernels/*.hpp kernels/*.cuh kernels/*.cu)
+  ${root}/rules/*.hpp kernels/*.hpp *config.hpp *.cuh *.cu)
+list(REMOVE_DUPLICATES device_files)
 list(TRANSFORM device_files PREPEND ${root}/ OUTPUT_VARIABLE device_paths)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_sources.cpp)
 add_custom_command(

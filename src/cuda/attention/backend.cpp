@@ -6,8 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "cuda/attention/inputs.hpp"
-#include "cuda/attention/passes.hpp"
+#include "cuda/attention/plan.hpp"
 #include "cuda/attention/saved.hpp"
 #include "cuda/runtime/named_gpus.hpp"
 #include "cuda/runtime/settings.hpp"
@@ -34,22 +33,6 @@ DeviceLimits planning_limits(int device) {
   return limits;
 }
 
-/// Stands in for the caller's tensors when only the plan is known.
-Operands contiguous_operands(const Problem& problem) {
-  const Shapes shapes(problem);
-  Operands operands{};
-  operands.q = contiguous(nullptr, shapes.q, problem.type);
-  operands.k = contiguous(nullptr, shapes.k, problem.kv_type);
-  operands.v = contiguous(nullptr, shapes.v, problem.kv_type);
-  operands.out = contiguous(nullptr, shapes.out, problem.out_type());
-  for (int which = 0; which < 2; ++which) {
-    if (const auto& bias = problem.bias.at(which)) {
-      operands.bias.at(which) = contiguous(nullptr, bias->shape, bias->type);
-    }
-  }
-  return operands;
-}
-
 /// Whether these tensors are sure to need the same workspace as contiguous ones.
 bool as_good_as_contiguous(const Operands& operands, const Shapes& shapes) {
   return !operands.bias[0].present && has_usable_layout(operands.q, shapes.q) &&
@@ -67,19 +50,11 @@ class Attention final : public Backend {
   explicit Attention(const Problem& problem)
       : problem_(problem),
         shapes_(problem),
-        choice_(choose_attention(problem, planning_limits(problem.device.index))) {
-    const Operands typical = contiguous_operands(problem);
-    Operands with_lse = typical;
-    with_lse.lse.present = true;
-    forward_bytes_ = std::max(dry_run(typical), dry_run(with_lse));
-    if (problem.training) {
-      backward_bytes_ = dry_run(typical, {.dout = typical.out,
-                                          .dq = typical.q,
-                                          .dk = typical.k,
-                                          .dv = typical.v,
-                                          .dbias = typical.bias});
-    }
-    if (problem.sequences() > 0) load_kernels(problem.device.index, choice_.kernels());
+        schemes_(plan_schemes(problem, planning_limits(problem.device.index))) {
+    const DryRuns runs(problem, schemes_);
+    forward_bytes_ = runs.forward_bytes;
+    backward_bytes_ = runs.backward_bytes;
+    if (problem.sequences() > 0) load_kernels(problem.device.index, runs.kernels());
   }
 
   [[nodiscard]] std::size_t saved_bytes() const override {
@@ -100,38 +75,36 @@ class Attention final : public Backend {
     return typical ? backward_bytes_ : dry_run(*operands, *gradients);
   }
 
-  [[nodiscard]] std::string explain() const override {
-    return describe(choice_, problem_, planning_limits(problem_.device.index));
-  }
+  [[nodiscard]] std::string explain() const override { return describe(problem_, schemes_); }
 
   void forward(const Operands& operands, const Context& context) const override {
     Call call(problem_.device.index, context);
-    run_forward(call, problem_, choice_, operands);
+    run_forward(call, problem_, schemes_, operands);
   }
 
   void backward(const Operands& operands, const GradientOperands& gradients,
                 const Context& context) const override {
     Call call(problem_.device.index, context);
-    run_backward(call, problem_, choice_, operands, gradients);
+    run_backward(call, problem_, schemes_, operands, gradients);
   }
 
  private:
   [[nodiscard]] std::size_t dry_run(const Operands& operands) const {
     Call call;
-    run_forward(call, problem_, choice_, operands);
+    run_forward(call, problem_, schemes_, operands);
     return call.workspace_bytes();
   }
 
   [[nodiscard]] std::size_t dry_run(const Operands& operands,
                                     const GradientOperands& gradients) const {
     Call call;
-    run_backward(call, problem_, choice_, operands, gradients);
+    run_backward(call, problem_, schemes_, operands, gradients);
     return call.workspace_bytes();
   }
 
   Problem problem_;
   Shapes shapes_;
-  AttentionChoice choice_;
+  Schemes schemes_;
   std::size_t forward_bytes_ = 0;  ///< The workspace for contiguous tensors.
   std::size_t backward_bytes_ = 0;
 };
@@ -144,7 +117,7 @@ std::unique_ptr<Backend> plan_attention(const Problem& problem) {
 
 void pack_mask(const Strided& mask, const MaskBits& bits, int device, const Context& context) {
   if (named_gpu_at(device) != nullptr) {
-    load_kernel(device, spec_of(kPackMaskConfig));
+    load_kernel(device, spec_of(PackMaskConfig{}));
   } else {
     Call call(device, context);
     launch_pack_mask(call, mask, bits);

@@ -42,28 +42,28 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands, con
   if (problem.mask && scores_.mask.data != nullptr) scores_.mask_cells = scores_.mask.cells();
 }
 
-void Inputs::split(const KernelSet& set, Guard own, Guard later) {
+void Inputs::split(int planes, Guard own, Guard later) {
   constexpr i64 kMostBlocks = 4096;  // Enough for any GPU, and few to start if the guard fails.
   guard_ = later;
-  planes_ = set.planes;
+  planes_ = planes;
   for (int i = 0; i < kCount; ++i) {
     Source& source = sources_.at(i);
     source.layout = aligned_.at(i);
-    if (set.planes == 1 || !source.layout.present) continue;
+    if (planes == 1 || !source.layout.present) continue;
 
-    const SplitConfig& config = set.splits.at(i < kV ? 0 : 1);
     Shape shape = shapes_.at(i);
+    const SplitConfig config{padded_columns(shape.columns), planes};
     const i64 rows = shape.matrices() * shape.rows;
     const SplitParams params{.guard = own,
                              .tensor = source.layout,
                              .shape = shape,
                              .used_columns = shape.columns,
-                             .planes = call_.take<u16>(rows * set.planes * config.columns),
+                             .planes = call_.take<u16>(rows * planes * config.columns),
                              .units = call_.take<float>(rows),
-                             .too_wide = set.planes == 2 ? too_wide_ : nullptr,
+                             .too_wide = planes == 2 ? too_wide_ : nullptr,
                              .cause = i == kDout ? TooWide::kOnlyDout : TooWide::kInputs};
     call_.launch(config, params, std::min(ceil_div(rows, config.block_rows()), kMostBlocks));
-    shape.columns = set.planes * config.columns;
+    shape.columns = planes * config.columns;
     source.layout = contiguous(params.planes, shape, Scalar::float16);
     shape.columns = 1;
     source.units = contiguous(params.units, shape, Scalar::float32);
@@ -85,7 +85,7 @@ const Strided& Inputs::aligned_bias(int which) {
 }
 
 void launch_pack_mask(Call& call, const Strided& mask, const MaskBits& bits) {
-  call.launch(kPackMaskConfig, PackMaskParams{mask, bits, has_aligned_rows(mask)},
+  call.launch(PackMaskConfig{}, PackMaskParams{mask, bits, has_aligned_rows(mask)},
               ceil_div(bits.cell_count() * 32, PackMaskConfig::kThreads));
 }
 

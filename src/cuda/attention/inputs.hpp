@@ -6,7 +6,6 @@
 #include <cstddef>
 
 #include "cuda/attention/staging.hpp"
-#include "cuda/attention/plan.hpp"
 #include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {
@@ -27,21 +26,21 @@ class Inputs {
   /// `dout` is absent in forward.
   Inputs(Call& call, const Problem& problem, const Operands& operands, const Strided& dout);
 
-  /// Calls `launch(set)` for each set of kernels, which share their workspace.
-  template <class Launch>
-  void for_each_set(const AttentionChoice& choice, Launch launch) {
-    if (choice.wide_range) {
+  /// Calls `launch(scheme)` for each of one or two schemes, which share their workspace.
+  template <class Schemes, class Launch>
+  void for_each_scheme(const Schemes& schemes, Launch launch) {
+    if (schemes.size() > 1) {
       too_wide_ = call_.take<TooWide>(1);
       call_.clear(too_wide_, sizeof(TooWide));
     }
     const Workspace::Mark mark = call_.mark();
-    split(choice.usual, {}, guard_on(offsetof(TooWide, any), 0));
-    launch(choice.usual);
-    if (!choice.wide_range) return;
+    split(schemes.front().planes, {}, guard_on(offsetof(TooWide, any), 0));
+    launch(schemes.front());
+    if (schemes.size() == 1) return;
     call_.give_back(mark);
     const Guard wide = guard_on(offsetof(TooWide, any), 1);
-    split(*choice.wide_range, wide, wide);
-    launch(*choice.wide_range);
+    split(schemes.back().planes, wide, wide);
+    launch(schemes.back());
   }
 
   /// The same inputs, for kernels of the wide-range set that run only if it has this cause.
@@ -112,7 +111,7 @@ class Inputs {
   }
 
   /// `own` guards the split, and `later` the kernels that read it.
-  void split(const KernelSet& set, Guard own, Guard later);
+  void split(int planes, Guard own, Guard later);
   const Strided& aligned_bias(int which);
 
   Call& call_;

@@ -1,82 +1,52 @@
-// Chooses the kernels for an attention problem, and how their work is divided. All of it is a pure
+// Chooses the kernel families for an attention problem, and runs that choice. Planning is a pure
 // function of the problem and the device's limits.
 #pragma once
 
-#include <array>
-#include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
-#include "core/problem.hpp"
-#include "cuda/families/hopper/forward/config.hpp"
-#include "cuda/kernels/passes/cache_config.hpp"
-#include "cuda/kernels/passes/config.hpp"
-#include "cuda/families/portable/config.hpp"
-#include "cuda/plan/backward.hpp"
-#include "cuda/families/decode/plan.hpp"
-#include "cuda/families/short/plan.hpp"
-#include "cuda/plan/work.hpp"
-#include "cuda/runtime/runtime.hpp"
+#include "cuda/families/family.hpp"
 
 namespace rapt::cuda {
 
-using ForwardKernel = std::variant<hopper::ForwardConfig, hopper::Float32ForwardConfig,
-                                   hopper::WideConfig, portable::ForwardConfig>;
-
-struct ForwardChoice {
-  ForwardKernel kernel;
-  TiledWork work;
-  int column_blocks = 1;  ///< One launch for each.
-  Tail tail{};            ///< Without its pointers.
-  MergePartsConfig merge{};
-  KeyOrder order{};
-};
-
-/// The kernels for inputs in a given number of planes: see kernels/tiles/planes.cuh.
-struct KernelSet {
+/// The passes for inputs of a given number of planes. In each list, only the last offer takes
+/// whatever sequences are left.
+struct Scheme {
   int planes = 1;
-  std::array<SplitConfig, 2> splits;  ///< For rows as wide as q, and as v.
-  ForwardChoice forward;
-  std::optional<ForwardChoice> forward_with_lse{};  ///< If such calls need another kernel.
-  std::optional<BackwardChoice> backward{};
+  std::vector<ForwardOffer> forward;
+  std::vector<ForwardOffer> forward_with_lse{};  ///< Empty unless such calls need other kernels.
+  std::vector<BackwardOffer> backward{};
 };
 
-inline constexpr IndexConfig kIndexConfig;
-inline constexpr SortTailConfig kSortTailConfig;
-inline constexpr PackMaskConfig kPackMaskConfig;
-inline constexpr std::array kCopyConfigs{
-    CopyConfig{.element_bytes = 1}, CopyConfig{.element_bytes = 2}, CopyConfig{.element_bytes = 4}};
-inline constexpr CheckPagesConfig kCheckPagesConfig;
-
-struct AttentionChoice {
-  KernelSet usual{};
-  /// For float32 inputs whose range is too wide for `usual`. The device decides which set runs.
-  std::optional<KernelSet> wide_range{};
-  /// For the sequences with few queries. If that is all of them, `usual` does not run.
-  std::optional<DecodeChoice> decode;
-  /// For the sequences with few keys. Where that is all of them, that pass of `usual` does not run.
-  ShortChoice few_keys{};
-  bool indexes = false;
-  bool checks_pages = false;
-  bool packs_mask = false;
-  bool copies = false;  ///< Even contiguous tensors, since some rows are no multiple of 8 long.
-
-  [[nodiscard]] bool only_decodes() const { return decode && decode->takes_all(); }
-  /// Whether backward may read `saved`.
-  [[nodiscard]] bool saves() const { return few_keys.saves || few_keys.only; }
-  [[nodiscard]] bool runs_usual_forward() const {
-    return !only_decodes() && !few_keys.does_all_forward();
-  }
-
-  /// All that contiguous tensors need. The specs borrow from this choice.
-  [[nodiscard]] std::vector<KernelSpec> kernels() const;
-};
+/// float32 may have a second scheme, for inputs of a wide range. The device decides which runs.
+using Schemes = std::vector<Scheme>;
 
 /// Throws `Error::Kind::unsupported` if no kernel can run the problem on this device.
-AttentionChoice choose_attention(const Problem& problem, const DeviceLimits& limits);
+Schemes plan_schemes(const Problem& problem, const DeviceLimits& limits);
 
-std::string describe(const AttentionChoice& choice, const Problem& problem,
-                     const DeviceLimits& limits);
+void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
+                 const Operands& operands);
+
+/// The problem is one for training.
+void run_backward(Call& call, const Problem& problem, const Schemes& schemes,
+                  const Operands& operands, const GradientOperands& gradients);
+
+/// What dry runs on contiguous tensors show.
+struct DryRuns {
+  DryRuns(const Problem& problem, const Schemes& schemes);
+
+  /// Every kernel that the plan launches, once. The specs borrow from this object.
+  [[nodiscard]] std::vector<KernelSpec> kernels() const;
+
+  struct Pass {
+    const char* name;
+    std::vector<Trace::Launch> launches;
+  };
+  std::vector<Pass> passes;
+  std::size_t forward_bytes = 0;  ///< Of workspace.
+  std::size_t backward_bytes = 0;
+};
+
+std::string describe(const Problem& problem, const Schemes& schemes);
 
 }  // namespace rapt::cuda

@@ -1,20 +1,20 @@
 // Completes planned schedules with their memory, and launches the kernel that fills it.
 #pragma once
 
-#include "cuda/attention/staging.hpp"
-#include "cuda/attention/plan.hpp"
+#include "cuda/families/family.hpp"
+#include "cuda/kernels/passes/cache_config.hpp"
+#include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {
 
 class Schedules {
  public:
   /// The sequences within `short_limits` are left to another kernel.
-  Schedules(Call& call, const Problem& problem, const Operands& operands,
-            LengthLimits short_limits = {})
-      : call_(call),
-        problem_(problem),
-        batch_(operands.batch),
-        pages_(operands.pages),
+  explicit Schedules(const ForwardCall& forward, LengthLimits short_limits = {})
+      : call_(forward.call),
+        problem_(forward.problem),
+        batch_(forward.operands.batch),
+        pages_(forward.operands.pages),
         short_limits_(short_limits) {}
 
   /// The one sequence that stands for all in a batch that is not ragged.
@@ -32,18 +32,6 @@ class Schedules {
     return schedule;
   }
 
-  /// The same for a `tail` that is to be sorted, which gets its order.
-  Schedule of_queries(const TiledWork& work, const Strided& mask_cells, Tail& tail) {
-    Schedule schedule = work.schedule;
-    schedule.shape = common_sequence();
-    schedule.claimed = call_.take<int>(1);
-    tail.order = call_.take<int>(tail.items);
-    const int slabs = work.tile_rows / hopper::kSlabRows;
-    call_.launch(kSortTailConfig,
-                 SortTailParams{schedule, tail, mask_cells, slabs, problem_.group()}, 1);
-    return schedule;
-  }
-
   struct BothSides {
     Schedule queries;
     Schedule keys;
@@ -52,10 +40,10 @@ class Schedules {
 
   /// Without counters. Bad rows of the gradients become NaN.
   BothSides of_both(const TiledWork& queries, const TiledWork& keys, bool list_sequences,
-                    const Strided& dq, const Strided& dk, const Strided& dv) {
-    IndexParams index{.gradients = {{dq, problem_.heads, problem_.head_dim},
-                                    {dk, problem_.kv_heads, problem_.head_dim},
-                                    {dv, problem_.kv_heads, problem_.value_dim}}};
+                    const GradientOperands& gradients) {
+    IndexParams index{.gradients = {{gradients.dq, problem_.heads, problem_.head_dim},
+                                    {gradients.dk, problem_.kv_heads, problem_.head_dim},
+                                    {gradients.dv, problem_.kv_heads, problem_.value_dim}}};
     BothSides sides{place(queries, index.queries), place(keys, index.keys)};
     if (!problem_.ragged()) return sides;
     if (list_sequences)
@@ -80,7 +68,7 @@ class Schedules {
   /// The used keys of each sequence, and -1 for one with a bad page.
   [[nodiscard]] Strided checked_lengths() const {
     int* const lengths = call_.take<int>(problem_.sequences());
-    call_.launch(kCheckPagesConfig, CheckPagesParams{batch_, pages_, lengths},
+    call_.launch(CheckPagesConfig{}, CheckPagesParams{batch_, pages_, lengths},
                  problem_.sequences());
     return contiguous(lengths, {problem_.outer, problem_.inner}, Scalar::int32);
   }
@@ -90,7 +78,7 @@ class Schedules {
     index.status = call_.status();
     if (problem_.paging) index.batch.k.used = checked_lengths();
     index.short_limits = short_limits_;
-    call_.launch(kIndexConfig, index, sides);
+    call_.launch(IndexConfig{}, index, sides);
   }
 
   Call& call_;

@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "cuda/attention/plan.hpp"
 #include "cuda/plan/scores.hpp"
 
 namespace rapt::cuda {
@@ -27,7 +26,7 @@ std::optional<CopyParams> stage(Call& call, const Strided& tensor, const Shape& 
 void copy(Call& call, const CopyParams& params) {
   const int element_bytes = bytes_of(params.tensor.type);
   const i64 pieces = padded(params.shape, params.tensor.type).elements() * element_bytes / 16;
-  call.launch(kCopyConfigs.at(element_bytes / 2), params, ceil_div(pieces, CopyConfig::kThreads));
+  call.launch(CopyConfig{element_bytes}, params, ceil_div(pieces, CopyConfig::kThreads));
 }
 
 }  // namespace

@@ -1,122 +1,171 @@
-#include "cuda/attention/inputs.hpp"
-#include "cuda/attention/passes.hpp"
-#include "cuda/attention/saved.hpp"
-#include "cuda/attention/short.hpp"
-#include "cuda/plan/scores.hpp"
+// The plan and launches of a backward pass whose main kernel takes tiles of keys.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "cuda/attention/schedules.hpp"
+#include "cuda/attention/sum_parts.hpp"
+#include "cuda/plan/backward.hpp"
+#include "cuda/plan/grid.hpp"
 
 namespace rapt::cuda {
-namespace {
 
-/// The tensors that every set of kernels works on.
-struct Tensors {
-  RowResults results;
-  /// These replace `results` if only dO needs the wide-range scheme.
-  std::optional<RowResults> repeated{};
-  Strided dq;
-  Strided dk;
-  Strided dv;
+template <class Config, class BiasConfig>
+struct TiledBackward : BackwardWork {
+  struct BiasGradient : BiasGradientPlan {
+    BiasKernelConfig<BiasConfig> kernel;
+  };
+
+  /// `bias_config(which)` configures the gradient kernel of a bias, or with `kNoTiledBias` that of
+  /// the ALiBi slopes.
+  TiledBackward(const Config& config, const Request& request, const auto& bias_config)
+      : kernel(config), short_limits(request.taken.value_or(Subset{}).lengths) {
+    const Problem& problem = request.problem;
+    const DeviceLimits& limits = request.limits;
+    constexpr bool kSumsOverBlocks = requires { config.dq_floats(); };
+    const Grid grid = grid_of(config, limits);
+    const int ways = kSumsOverBlocks
+                         ? backward_splits(problem, config.queries(), config.keys(), grid.resident)
+                         : 1;
+    static_cast<BackwardWork&>(*this) =
+        plan_backward_work(problem, limits, config.scores, config.keys(), ways, grid);
+    if constexpr (kSumsOverBlocks) {
+      kernel.split = splits > 1;
+      dq_counters = config.dq_counters();
+      dq_floats = problem.k.rows > config.keys() ? config.dq_floats() : 0;
+    }
+    for (int which = 0; which < 2; ++which) {
+      const auto& spec = problem.bias.at(which);
+      if (!spec || !spec->gradient) continue;
+      const BiasConfig tiles = bias_config(which);
+      bias.at(which) = {plan_bias_gradient(problem, spec->shape, tiles.queries(), tiles.keys(),
+                                           grid_of(tiles, limits)),
+                        {tiles, BiasKind::tensor}};
+    }
+    if (problem.alibi_gradient) {
+      const BiasConfig tiles = bias_config(kNoTiledBias);
+      alibi = {plan_alibi_gradient(problem, tiles.queries(), tiles.keys(), grid_of(tiles, limits)),
+               {tiles, BiasKind::alibi}};
+    }
+  }
+
+  void launch(const BackwardCall& backward) const { Launches(*this, backward).run(); }
+
+  void describe(std::ostream& text, const Problem& problem) const {
+    describe_kernel(text, "backward", kernel, work.blocks);
+    if (dv_kernel) {
+      text << (dq_kernel ? "; dQ and dV have launches of their own"
+                         : "; dV has a launch of its own")
+           << ", since the heads are wide";
+    }
+    if (column_blocks > 1) text << "; " << column_blocks << " blocks of columns";
+    if (splits > 1) text << "; queries split " << splits << " ways to fill the GPU";
+    if (late_tiles.blocks > 0) text << "; dO . O is prepared beside it";
+    if (problem.deterministic) text << "; sums are in a fixed order";
+    for (const auto& each : bias) {
+      if (each) describe_kernel(text, "bias gradient", each->kernel, each->blocks);
+    }
+    if (alibi) describe_kernel(text, "ALiBi gradient", alibi->kernel, alibi->blocks);
+  }
+
+  Config kernel;                    ///< Makes dK, and dV and dQ unless those below do.
+  std::optional<Config> dv_kernel;  ///< With the same work.
+  std::optional<Config> dq_kernel;
+  std::array<std::optional<BiasGradient>, 2> bias;
+  std::optional<BiasGradient> alibi;
+  LengthLimits short_limits;
+
+ private:
+  class Launches;
 };
 
-/// The launches of one set of kernels.
-class Backward {
+template <class Config, class BiasConfig>
+class TiledBackward<Config, BiasConfig>::Launches {
  public:
-  Backward(Call& call, const Problem& problem, const BackwardChoice& choice, Inputs& inputs,
-           const Tensors& tensors)
-      : call_(call),
-        problem_(problem),
-        choice_(choice),
-        inputs_(inputs),
-        tensors_(tensors),
-        sums_{.records = call.take<QueryRecord>(records()),
-              .terms = choice.terms ? call.take<QueryTerms>(records()) : nullptr,
-              .dq = {call.take<float>(records() * choice.dq_floats),
-                     call.take<int>(records() * choice.dq_counters), choice.query_tiles},
-              .dq_out = tensors.dq,
-              .dk_out = tensors.dk,
-              .dv_out = tensors.dv,
-              .exponent_to_product = 1 / (problem.score.scale * kLog2E),
-              .group = problem.group(),
-              .splits = choice.splits,
-              .repeatable = problem.deterministic,
-              .heads_outermost = problem.band.left != Band::kOpen && choice.splits == 1} {}
+  Launches(const TiledBackward& plan, const BackwardCall& backward)
+      : plan_(plan),
+        backward_(backward),
+        sums_{.records = call_.take<QueryRecord>(records()),
+              .terms = plan.terms ? call_.take<QueryTerms>(records()) : nullptr,
+              .dq = {call_.take<float>(records() * plan.dq_floats),
+                     call_.take<int>(records() * plan.dq_counters), plan.query_tiles},
+              .dq_out = gradients_.dq,
+              .dk_out = gradients_.dk,
+              .dv_out = gradients_.dv,
+              .exponent_to_product = 1 / (problem_.score.scale * kLog2E),
+              .group = problem_.group(),
+              .splits = plan.splits,
+              .repeatable = problem_.deterministic,
+              .heads_outermost = problem_.band.left != Band::kOpen && plan.splits == 1} {}
 
-  void run(Schedules schedules, const Operands& operands, const GradientOperands& gradients) {
-    std::visit([&](const auto& config) { inputs_.stage_bias_for(config); }, choice_.kernel);
-    const auto sides =
-        schedules.of_both(choice_.prepare_work, choice_.work, choice_.has_bias_kernel(),
-                          tensors_.dq, tensors_.dk, tensors_.dv);
-    const PrepareParams prepared = prepare(sides.queries, gradients.dlse);
-    int* counters = prepared.counters;
-    launch_over_keys(choice_.kernel, sides.keys, counters);
-    if (choice_.dv_kernel) launch_over_keys(*choice_.dv_kernel, sides.keys, counters);
-    if (choice_.dq_kernel) {
-      auto params = gradient_params<BackwardParams>(*choice_.dq_kernel);
-      params.schedule = schedules.of_queries(choice_.dq_work, tensors_.dq);
-      call_.launch(*choice_.dq_kernel, params, choice_.dq_work.blocks);
+  void run() {
+    inputs_.stage_bias_for(plan_.kernel);
+    Schedules schedules(backward_, plan_.short_limits);
+    const auto sides = schedules.of_both(plan_.prepare_work, plan_.work,
+                                         plan_.bias[0] || plan_.bias[1] || plan_.alibi, gradients_);
+    const PrepareParams prepared = prepare(sides.queries);
+    counters_ = prepared.counters;
+    launch_over_keys(plan_.kernel, sides.keys);
+    if (plan_.dv_kernel) launch_over_keys(*plan_.dv_kernel, sides.keys);
+    if (plan_.dq_kernel) {
+      auto params = gradient_params<BackwardParams>(*plan_.dq_kernel);
+      params.schedule = schedules.of_queries(plan_.dq_work, gradients_.dq);
+      call_.launch(*plan_.dq_kernel, params, plan_.dq_work.blocks);
     }
 
-    const auto work_of = [&](const BiasGradientChoice& bias) {
+    const auto work_of = [&](const BiasGradient& bias) {
       BiasGradientWork work = bias.work;
       work.shape = schedules.common_sequence();
       work.sequences = sides.sequences;
       return work;
     };
     for (int which = 0; which < 2; ++which) {
-      const auto& bias = choice_.bias.at(which);
-      if (!bias) continue;
-      if (bias->work.bias.columns == 1 && rows_sum_to_zero(operands, gradients)) {
-        sum_parts(
-            call_,
-            {.guard = inputs_.guard(), .sum = gradients.dbias.at(which), .shape = bias->work.bias});
-        continue;
-      }
-      bias_gradient(*bias, work_of(*bias), gradients.dbias.at(which), counters++);
+      const auto& bias = plan_.bias.at(which);
+      if (bias) bias_gradient(*bias, work_of(*bias), gradients_.dbias.at(which));
     }
-    if (const auto& alibi = choice_.alibi) {
-      alibi_gradient(*alibi, work_of(*alibi), gradients.dalibi_slopes, counters++);
-    }
-    if (gradients.dsinks.present) {
-      const int tiles = choice_.query_tiles.per_head;
-      sum_parts(call_, {.guard = inputs_.guard(),
-                        .parts = prepared.sink_parts,
-                        .count = tiles,
-                        .part_stride = 1,
-                        .element_stride = tiles,
-                        .sum = gradients.dsinks,
-                        .shape = {.heads = problem_.heads}});
+    if (plan_.alibi) alibi_gradient(*plan_.alibi, work_of(*plan_.alibi));
+    if (gradients_.dsinks.present) {
+      const int tiles = plan_.query_tiles.per_head;
+      sum_parts(call_, {inputs_.guard(),
+                        prepared.sink_parts,
+                        tiles,
+                        1,
+                        tiles,
+                        gradients_.dsinks,
+                        {.heads = problem_.heads}});
     }
   }
 
  private:
-  [[nodiscard]] i64 records() const { return i64{choice_.query_tiles.per_head} * problem_.heads; }
+  [[nodiscard]] i64 records() const { return i64{plan_.query_tiles.per_head} * problem_.heads; }
   [[nodiscard]] i64 split_tiles() const {
-    return choice_.splits > 1 ? i64{choice_.key_tiles.per_head} * problem_.kv_heads : 0;
+    return plan_.splits > 1 ? i64{plan_.key_tiles.per_head} * problem_.kv_heads : 0;
   }
   /// One to claim items with, and one for each tile of keys that is split.
   [[nodiscard]] int counters_per_launch() const { return 1 + static_cast<int>(split_tiles()); }
 
-  template <class Params, class Config>
-  Params gradient_params(const Config& config) {
+  template <class Params>
+  Params gradient_params(const auto& config) {
     Params params{};
     inputs_.bind(config, params);
     params.sums = sums_;
     return params;
   }
 
-  PrepareParams prepare(const Schedule& schedule, const Strided& dlse) {
-    const int counters =
-        counters_per_launch() * choice_.column_blocks * (choice_.dv_kernel ? 2 : 1) +
-        static_cast<int>(choice_.bias.size()) + (choice_.alibi ? 1 : 0);
+  PrepareParams prepare(const Schedule& schedule) {
+    const int counters = counters_per_launch() * plan_.column_blocks * (plan_.dv_kernel ? 2 : 1) +
+                         static_cast<int>(plan_.bias.size()) + (plan_.alibi ? 1 : 0);
     PrepareParams params{.guard = inputs_.guard(),
                          .schedule = schedule,
-                         .late = choice_.late_tiles,
+                         .late = plan_.late_tiles,
                          .scores = inputs_.scores(),
-                         .results = tensors_.results,
+                         .results = backward_.results,
                          .dout = inputs_.dout(),
-                         .dlse = dlse,
+                         .dlse = gradients_.dlse,
                          .sums = sums_,
                          .head_dim = padded_columns(problem_.head_dim),
-                         .counters_per_record = choice_.dq_counters,
+                         .counters_per_record = plan_.dq_counters,
                          .counters = call_.take<int>(counters),
                          .counter_count = counters};
     if (problem_.has_sinks) {
@@ -124,156 +173,96 @@ class Backward {
       params.sink_parts = call_.take<float>(records());
       call_.clear(params.sink_parts, records() * sizeof(float));
     }
-    if (tensors_.repeated) {
+    if (backward_.repeated) {
       PrepareParams other = params;
       other.guard = inputs_.only_for(TooWide::kOnlyDout).guard();
-      other.results = *tensors_.repeated;
-      call_.launch(choice_.prepare, other, choice_.prepare_work.blocks);
+      other.results = *backward_.repeated;
+      call_.launch(plan_.prepare, other, plan_.prepare_work.blocks);
       params.guard = inputs_.only_for(TooWide::kInputs).guard();
     }
-    call_.launch(choice_.prepare, params, choice_.prepare_work.blocks);
+    call_.launch(plan_.prepare, params, plan_.prepare_work.blocks);
     return params;
   }
 
-  /// Each launch uses up some of the cleared `counters`.
-  void launch_over_keys(const BackwardKernel& kernel, const Schedule& schedule, int*& counters) {
-    std::visit(
-        [&](const auto& config) {
-          auto params = gradient_params<BackwardParams>(config);
-          params.schedule = schedule;
-          params.sums.dkv.numbering = choice_.key_tiles;
-          if constexpr (requires { config.dkv_floats(); }) {
-            params.sums.dkv.sums = call_.take<float>(split_tiles() * config.dkv_floats());
-          }
-          if constexpr (requires { config.dq_tile(); }) {
-            params.dq.layout = tensors_.dq;
-            map_source(call_, params.dq, config.head_dim, config.dq_tile());
-            if (config.stages_keys()) {
-              params.dk.layout = tensors_.dk;
-              params.dv.layout = tensors_.dv;
-              map_source(call_, params.dk, config.head_dim, kStoreStaging);
-              map_source(call_, params.dv, config.value_dim, kStoreStaging);
-            }
-          }
-          for (int block = 0; block < choice_.column_blocks; ++block) {
-            params.column_block = block;
-            params.schedule.claimed = counters;
-            params.sums.dkv.counters = counters + 1;
-            counters += counters_per_launch();
-            call_.launch(config, params, choice_.work.blocks);
-          }
-        },
-        kernel);
+  void launch_over_keys(const Config& config, const Schedule& schedule) {
+    auto params = gradient_params<BackwardParams>(config);
+    params.schedule = schedule;
+    params.sums.dkv.numbering = plan_.key_tiles;
+    if constexpr (requires { config.dkv_floats(); }) {
+      params.sums.dkv.sums = call_.take<float>(split_tiles() * config.dkv_floats());
+    }
+    if constexpr (requires { config.dq_tile(); }) {
+      params.dq.layout = gradients_.dq;
+      map_source(call_, params.dq, config.head_dim, config.dq_tile());
+      if (config.stages_keys()) {
+        params.dk.layout = gradients_.dk;
+        params.dv.layout = gradients_.dv;
+        map_source(call_, params.dk, config.head_dim, kStoreStaging);
+        map_source(call_, params.dv, config.value_dim, kStoreStaging);
+      }
+    }
+    for (int block = 0; block < plan_.column_blocks; ++block) {
+      params.column_block = block;
+      params.schedule.claimed = counters_;
+      params.sums.dkv.counters = counters_ + 1;
+      counters_ += counters_per_launch();
+      call_.launch(config, params, plan_.work.blocks);
+    }
   }
 
-  void launch_bias_kernel(const BiasGradientChoice& choice, const BiasGradientWork& work,
-                          int* counter) {
-    std::visit(
-        [&](const auto& config) {
-          auto params = gradient_params<BiasGradientParams>(config);
-          params.work = work;
-          params.claimed = counter;
-          call_.launch(config, params, choice.blocks);
-        },
-        choice.kernel);
+  void launch_bias_kernel(const BiasGradient& bias, const BiasGradientWork& work) {
+    auto params = gradient_params<BiasGradientParams>(bias.kernel);
+    params.work = work;
+    params.claimed = counters_++;
+    call_.launch(bias.kernel, params, bias.blocks);
   }
 
   /// The parts lie by part, sequence and head, so shared slopes simply have more of them.
-  void alibi_gradient(const BiasGradientChoice& choice, BiasGradientWork work,
-                      const Strided& gradient, int* counter) {
+  void alibi_gradient(const BiasGradient& alibi, BiasGradientWork work) {
     work.part_stride = work.bias.elements();
-    const i64 floats = choice.parts * work.part_stride;
+    const i64 floats = alibi.parts * work.part_stride;
     auto* const parts = call_.take<float>(floats);
     work.target = contiguous(parts, work.bias, Scalar::float32);
-    launch_bias_kernel(choice, work, counter);
+    launch_bias_kernel(alibi, work);
 
     const Shape shape = problem_.alibi_gradient.value_or(Shape{});
     const i64 slopes = shape.elements();
     if (slopes == 0) return;
-    const SumPartsParams sum{.guard = inputs_.guard(),
-                             .parts = parts,
-                             .count = static_cast<int>(floats / slopes),
-                             .part_stride = slopes,
-                             .element_stride = 1,
-                             .sum = gradient,
-                             .shape = shape};
-    call_.launch(kSumManyParts, sum,
-                 ceil_div(slopes * kSumManyParts.lanes, SumPartsConfig::kThreads));
+    const int count = static_cast<int>(floats / slopes);
+    sum_parts(call_, {inputs_.guard(), parts, count, slopes, 1, gradients_.dalibi_slopes, shape},
+              /*by_warps=*/true);
   }
 
-  void bias_gradient(const BiasGradientChoice& choice, BiasGradientWork work,
-                     const Strided& gradient, int* counter) {
+  void bias_gradient(const BiasGradient& bias, BiasGradientWork work, const Strided& gradient) {
     const Shape& shape = work.bias;
-    float* parts = nullptr;
-    if (choice.parts == 1) {
+    const SumPartsParams zeros{.guard = inputs_.guard(), .sum = gradient, .shape = shape};
+    if (shape.columns == 1 && rows_sum_to_zero(backward_.operands, gradients_)) {
+      return sum_parts(call_, zeros);
+    }
+    // A dry run cannot tell which way a real call will go, so it takes both.
+    if (shape.columns == 1 && call_.is_dry_run()) sum_parts(call_, zeros);
+    if (bias.parts == 1) {
       work.target = gradient;
       work.whole_lines =
           gradient.type == problem_.type && has_aligned_rows(gradient) && shape.columns % 8 == 0;
-    } else {
-      parts = call_.take<float>(choice.parts * shape.elements());
-      work.target = contiguous(parts, shape, Scalar::float32);
-      work.part_stride = shape.elements();
-      work.whole_lines = shape.rows > 1 && shape.columns % 8 == 0;
+      return launch_bias_kernel(bias, work);
     }
-    launch_bias_kernel(choice, work, counter);
-    if (choice.parts == 1) return;
-    sum_parts(call_, {.guard = inputs_.guard(),
-                      .parts = parts,
-                      .count = choice.parts,
-                      .part_stride = work.part_stride,
-                      .element_stride = 1,
-                      .sum = gradient,
-                      .shape = shape});
+    auto* const parts = call_.take<float>(bias.parts * shape.elements());
+    work.target = contiguous(parts, shape, Scalar::float32);
+    work.part_stride = shape.elements();
+    work.whole_lines = shape.rows > 1 && shape.columns % 8 == 0;
+    launch_bias_kernel(bias, work);
+    sum_parts(call_, {inputs_.guard(), parts, bias.parts, work.part_stride, 1, gradient, shape});
   }
 
-  Call& call_;
-  const Problem& problem_;
-  const BackwardChoice& choice_;
-  Inputs& inputs_;
-  const Tensors& tensors_;
+  const TiledBackward& plan_;
+  const BackwardCall& backward_;
+  Call& call_ = backward_.call;
+  const Problem& problem_ = backward_.problem;
+  Inputs& inputs_ = backward_.inputs;
+  const GradientOperands& gradients_ = backward_.gradients;
   GradientSums sums_;
+  int* counters_ = nullptr;  ///< Those that `prepare` clears and no launch has used yet.
 };
-
-}  // namespace
-
-void sum_parts(Call& call, const SumPartsParams& params) {
-  constexpr int kEnoughThreads = 1 << 16;
-  const i64 elements = params.shape.elements();
-  const auto& config =
-      params.count >= 32 && elements < kEnoughThreads ? kSumManyParts : kSumFewParts;
-  call.launch(config, params, ceil_div(elements * config.lanes, SumPartsConfig::kThreads));
-}
-
-void run_backward(Call& call, const Problem& problem, const AttentionChoice& choice,
-                  const Operands& operands, const GradientOperands& gradients) {
-  Inputs inputs(call, problem, operands, gradients.dout);
-  const Shapes shapes(problem);
-  StagedOutputs outputs(call);
-  Tensors tensors{
-      .results = {.out = staged_input(call, operands.out, shapes.out), .lse = operands.lse},
-      .dq = outputs.add(gradients.dq, shapes.q),
-      .dk = outputs.add(gradients.dk, shapes.k),
-      .dv = outputs.add(gradients.dv, shapes.v)};
-  Saved(problem).locate(operands.saved, tensors.results);
-  inputs.for_each_set(choice, [&](const KernelSet& set) {
-    const LengthLimits done =
-        run_short_backward(call, problem, choice.few_keys, operands, inputs, tensors.results.out,
-                           {.dlse = gradients.dlse,
-                            .dq = tensors.dq,
-                            .dk = tensors.dk,
-                            .dv = tensors.dv,
-                            .dbias = gradients.dbias});
-    if (!set.backward) return;
-    // Forward could not know of dO. If it took the other scheme, its scores were rounded
-    // differently, and these kernels need statistics of their own. Without `saved`, the given LSE
-    // has to do, as these keys may be just some of a row's.
-    if (&set != &choice.usual && (operands.saved != nullptr || call.is_dry_run())) {
-      tensors.repeated = repeat_forward(call, problem, set.forward, operands, inputs);
-    }
-    Backward(call, problem, *set.backward, inputs, tensors)
-        .run(Schedules(call, problem, operands, done), operands, gradients);
-  });
-  outputs.copy_back();
-}
 
 }  // namespace rapt::cuda

@@ -1,21 +1,17 @@
 // How many blocks of a kernel a device runs at once, and the same in words.
 #pragma once
 
-#include <concepts>
 #include <ostream>
 #include <string>
-#include <variant>
 
 #include <rapt/error.hpp>
 
-#include "cuda/families/portable/plan.hpp"
 #include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {
 
-template <class Config>
-constexpr bool kIsPortable = std::derived_from<Config, portable::Tiling>;
-
+/// A kernel with warp-specialised `groups` is persistent. Any other has a block for each item, and
+/// is taken to use all the registers that it can have.
 template <class Config>
 Grid grid_of(const Config& config, const DeviceLimits& limits) {
   if (config.shared_bytes() > limits.shared_bytes) {
@@ -24,23 +20,20 @@ Grid grid_of(const Config& config, const DeviceLimits& limits) {
                     " bytes of shared memory for each block, and the GPU has " +
                     std::to_string(limits.shared_bytes));
   }
-  if constexpr (kIsPortable<Config>) {
-    return {limits.multiprocessors * portable::blocks_per_sm(config, limits), false};
-  } else {
+  if constexpr (requires { config.groups; }) {
     return {limits.multiprocessors * config.groups.blocks_per_sm(), true};
+  } else {
+    const int fit = limits.shared_bytes / config.shared_bytes();
+    return {limits.multiprocessors * clamped(fit, 1, 256 / config.threads()), false};
   }
 }
 
-template <class Kernel>
-void describe_kernel(std::ostream& text, const char* name, const Kernel& kernel, int blocks) {
-  std::visit(
-      [&](const auto& config) {
-        text << "\n"
-             << name << ": tiles of " << config.queries() << " queries x " << config.keys()
-             << " keys, " << blocks << " block(s) of " << config.threads() << " threads and "
-             << config.shared_bytes() / 1024 << " KB";
-      },
-      kernel);
+template <class Config>
+void describe_kernel(std::ostream& text, const char* name, const Config& config, i64 blocks) {
+  text << "\n"
+       << name << ": tiles of " << config.queries() << " queries x " << config.keys() << " keys, "
+       << blocks << " block(s) of " << config.threads() << " threads and "
+       << config.shared_bytes() / 1024 << " KB";
 }
 
 }  // namespace rapt::cuda

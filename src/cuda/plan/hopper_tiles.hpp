@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
+#include <string>
 
 #include "cuda/kernels/hopper/config.hpp"
 #include "cuda/plan/band.hpp"
@@ -12,6 +13,20 @@
 #include "cuda/plan/work.hpp"
 
 namespace rapt::cuda::hopper {
+
+/// wgmma exists on compute capability 9.0 alone, and the tiles count on all its shared memory.
+inline bool runs_on(const DeviceLimits& limits) {
+  return limits.architecture == 90 && limits.shared_bytes >= 227 * 1024 && !limits.portable_only;
+}
+
+inline std::string title() {
+  return "Hopper kernels (wgmma, TMA), since the GPU has compute capability 9.0";
+}
+
+/// Whether one warpgroup has the registers for 64 rows of a result, and for the options.
+inline bool fits_one_warpgroup(const Problem& problem) {
+  return widest_head(problem) <= (option_count(problem) >= 3 ? 224 : 256);
+}
 
 template <class Config>
 bool fits(const Config& config, const DeviceLimits& limits) {

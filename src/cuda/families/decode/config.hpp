@@ -2,7 +2,7 @@
 // Host and device both include this file.
 #pragma once
 
-#include "cuda/families/portable/config.hpp"
+#include "cuda/kernels/mma_sync/operand_shape.hpp"
 #include "rules/pages.hpp"
 
 namespace rapt::cuda::decode {

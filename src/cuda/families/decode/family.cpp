@@ -1,31 +1,64 @@
-#include "cuda/attention/decode.hpp"
+// Inference with few queries, on any GPU: split-KV over the cache, then a combine kernel.
 
-namespace rapt::cuda {
+#include "cuda/families/family.hpp"
+#include "cuda/families/decode/plan.hpp"
 
-void run_decode(Call& call, const Problem& problem, const DecodeChoice& choice,
-                const Operands& operands, const Inputs& inputs, const RowResults& results) {
-  decode::Params params{.division = choice.division,
-                        .heads = problem.heads,
-                        .group = problem.group(),
-                        .value_dim = choice.kernel.value_dim,
-                        .cuts_per_warp = choice.cuts_per_warp,
-                        .status = call.status(),
-                        .batch = operands.batch,
-                        .q = inputs.q(),
-                        .k = inputs.k(),
-                        .v = inputs.v(),
-                        .pages = operands.pages,
-                        .out = results.out,
-                        .residual = results.residual,
-                        .lse = results.lse,
-                        .descale = {operands.descale[0], operands.descale[1], operands.descale[2]},
-                        .scores = inputs.scores()};
-  const i64 rows = params.part_row(choice.division.slots(problem.sequences()), 0, 0);
-  params.parts = {.cuts = call.take<decode::Cut>(choice.division.cuts(problem.sequences())),
-                  .weights = call.take<decode::Weight>(rows),
-                  .values = call.take<float>(rows * params.value_dim)};
-  call.launch(choice.kernel, params, choice.blocks);
-  if (choice.merge) call.launch(*choice.merge, params, choice.merge_blocks);
+namespace rapt::cuda::decode {
+namespace {
+
+struct Pass : DecodeChoice {
+  void launch(const ForwardCall& forward) const {
+    const auto& [call, problem, operands, inputs, results] = forward;
+    Params params{.division = division,
+                  .heads = problem.heads,
+                  .group = problem.group(),
+                  .value_dim = kernel.value_dim,
+                  .cuts_per_warp = cuts_per_warp,
+                  .status = call.status(),
+                  .batch = operands.batch,
+                  .q = inputs.q(),
+                  .k = inputs.k(),
+                  .v = inputs.v(),
+                  .pages = operands.pages,
+                  .out = results.out,
+                  .residual = results.residual,
+                  .lse = results.lse,
+                  .descale = {operands.descale[0], operands.descale[1], operands.descale[2]},
+                  .scores = inputs.scores()};
+    const i64 rows = params.part_row(division.slots(problem.sequences()), 0, 0);
+    params.parts = {.cuts = call.take<Cut>(division.cuts(problem.sequences())),
+                    .weights = call.take<Weight>(rows),
+                    .values = call.take<float>(rows * params.value_dim)};
+    call.launch(kernel, params, blocks);
+    if (merge) call.launch(*merge, params, merge_blocks);
+  }
+
+  void describe(std::ostream& text, const Problem& /*problem*/) const {
+    text << "\ndecode: tiles of " << division.queries << " queries x " << division.heads
+         << " heads x " << kernel.keys() << " keys, " << blocks << " block(s) of "
+         << Config::threads() << " threads and " << kernel.shared_bytes() / 1024 << " KB";
+    if (!merge) return;
+    text << (division.fixed_part > 0 ? "; keys are split by each sequence's own length"
+                                     : "; keys are split evenly among the blocks")
+         << ", then merged";
+  }
+};
+
+std::optional<ForwardOffer> forward(const Request& request) {
+  const auto choice = choose_decode(request.problem, request.limits);
+  if (!choice) return {};
+  const int most = choice->division.most_queries;
+  ForwardOffer offer(0.4, Pass{*choice}, [most] {
+    return "decode kernel (mma.sync, cp.async), " +
+           (most == 0 ? "since the queries are few"
+                      : "for sequences of up to " + std::to_string(most) + " queries");
+  });
+  if (!choice->takes_all()) offer.only = {.most_queries = most};
+  return offer;
 }
 
-}  // namespace rapt::cuda
+}  // namespace
+
+extern const Family kFamily{forward};
+
+}  // namespace rapt::cuda::decode

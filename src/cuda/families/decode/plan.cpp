@@ -29,8 +29,8 @@ struct Scope {
 
 /// With more than a few queries the other kernels are the faster, unless they would leave most of
 /// the GPU idle. On an H100 a block's worth of rows takes this kernel twice as long, and merging
-/// costs as much as 900 keys. Where Hopper's forward kernel splits the keys too, `choose_attention`
-/// decides between the two.
+/// costs as much as 900 keys. Where Hopper's forward kernel splits the keys too, the costs of
+/// their offers decide.
 bool gains_by_splitting(const Problem& problem, const DeviceLimits& limits) {
   constexpr double kMergeKeys = 900;
   const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), kMostRows);
@@ -274,24 +274,6 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
       .kernel = *kernel, .division = division, .blocks = countable(members * division.teams)};
   if (division.most_parts > 1) plan_merge(choice, problem);
   return choice;
-}
-
-void describe_decode(std::ostream& text, const DecodeChoice& choice) {
-  const Config& kernel = choice.kernel;
-  const Division& division = choice.division;
-  text << "decode kernel (mma.sync, cp.async), ";
-  if (choice.takes_all()) {
-    text << "since the queries are few";
-  } else {
-    text << "for sequences of up to " << division.most_queries << " queries";
-  }
-  text << "\ndecode: tiles of " << division.queries << " queries x " << division.heads
-       << " heads x " << kernel.keys() << " keys, " << choice.blocks << " block(s) of "
-       << Config::threads() << " threads and " << kernel.shared_bytes() / 1024 << " KB";
-  if (!choice.merge) return;
-  text << (division.fixed_part > 0 ? "; keys are split by each sequence's own length"
-                                   : "; keys are split evenly among the blocks")
-       << ", then merged";
 }
 
 }  // namespace rapt::cuda

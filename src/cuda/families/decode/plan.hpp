@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <ostream>
 
 #include "core/problem.hpp"
 #include "cuda/families/decode/config.hpp"
@@ -24,7 +23,5 @@ struct DecodeChoice {
 };
 
 std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits);
-
-void describe_decode(std::ostream& text, const DecodeChoice& choice);
 
 }  // namespace rapt::cuda

@@ -4,6 +4,7 @@
 // the consumers keep the tensor cores busy during each other's softmax by themselves.
 // Every sum is formed as in portable/products.cuh, whose backward pass must meet the same scores.
 
+#include "cuda/families/float32/config.hpp"
 #include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/walk.cuh"

@@ -2,24 +2,11 @@
 // Host and device both include this file.
 #pragma once
 
-#include "cuda/kernels/gradient_params.hpp"
-#include "cuda/kernels/tiles/tile_shape.hpp"
+#include "cuda/kernels/mma_sync/operand_shape.hpp"
 
 namespace rapt::cuda::portable {
 
 inline constexpr int kItemBytes = 64;
-
-/// Some rows of an input in shared memory: a tile for each plane, then the rows' units.
-struct OperandShape {
-  TileShape tile;
-  int dim = 0;  ///< The input's columns, of which the tile may hold only a chunk.
-  int planes = 1;
-
-  [[nodiscard]] constexpr int units_offset() const { return planes * tile.bytes(); }
-  [[nodiscard]] constexpr int bytes() const {
-    return units_offset() + (planes > 1 ? round_up(4 * tile.rows, 128) : 0);
-  }
-};
 
 /// What the three kernels share. A head wider than `chunk` is streamed through shared memory a
 /// chunk at a time, and each launch makes one chunk of the result.

@@ -10,9 +10,9 @@
 //
 // Only the loads know of pages and of fp8.
 
-#include "cuda/kernels/mma_sync/cache_rows.cuh"
 #include "cuda/families/portable/products.cuh"
 #include "cuda/families/portable/take_item.cuh"
+#include "cuda/kernels/mma_sync/cache_rows.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/walk.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"

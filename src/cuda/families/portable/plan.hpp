@@ -13,10 +13,4 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
 BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits);
 BiasGradientConfig bias_gradient_config(const Problem& problem, int planes);
 
-/// Assumes that a thread takes all the registers it can have.
-template <class Config>
-int blocks_per_sm(const Config& config, const DeviceLimits& limits) {
-  return clamped(limits.shared_bytes / config.shared_bytes(), 1, 256 / config.threads());
-}
-
 }  // namespace rapt::cuda::portable

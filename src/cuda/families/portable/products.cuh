@@ -1,6 +1,7 @@
 // The matrix products of one warp, by mma.sync, in one plane or several.
 #pragma once
 
+#include "cuda/families/portable/config.hpp"
 #include "cuda/kernels/mma_sync/operand.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
 #include "cuda/kernels/tiles/weights.cuh"

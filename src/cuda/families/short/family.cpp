@@ -1,20 +1,22 @@
-#include "cuda/attention/short.hpp"
+// Hopper's kernels for sequences whose keys all fit one tile.
 
-#include "cuda/attention/passes.hpp"
-#include "cuda/plan/scores.hpp"
+#include "cuda/attention/schedules.hpp"
+#include "cuda/attention/sum_parts.hpp"
+#include "cuda/families/short/plan.hpp"
+#include "cuda/plan/grid.hpp"
+#include "cuda/plan/hopper_tiles.hpp"
 
-namespace rapt::cuda {
+namespace rapt::cuda::few_keys {
 namespace {
 
-few_keys::KeyParts take_parts(Call& call, const Strided& sum, Shape shape, int splits) {
+KeyParts take_parts(Call& call, const Strided& sum, Shape shape, int splits) {
   shape.columns = padded_columns(shape.columns);
   return {call.take<float>(splits * shape.elements()), shape, sum};
 }
 
-using BackwardPass = ShortPass<few_keys::BackwardConfig>;
-using few_keys::BiasSums;
+using BackwardPlan = ShortPass<BackwardConfig>;
 
-Strided take_bias_sums(Call& call, const Problem& problem, const BackwardPass& pass) {
+Strided take_bias_sums(Call& call, const Problem& problem, const BackwardPlan& pass) {
   if (pass.kernel.bias_sums == BiasSums::none) return {};
   if (pass.kernel.bias_sums == BiasSums::in_registers) {
     return {call.take<float>(i64{pass.shares.blocks()} * problem.q.rows * problem.k.rows)};
@@ -28,12 +30,11 @@ Strided take_bias_sums(Call& call, const Problem& problem, const BackwardPass& p
   return contiguous(sums, shape, Scalar::float32);
 }
 
-void finish_bias_gradient(Call& call, const Problem& problem, const BackwardPass& pass,
+void finish_bias_gradient(Call& call, const Problem& problem, const BackwardPlan& pass,
                           const Strided& sums, const Shape& shape, const Strided& gradient) {
   if (pass.kernel.bias_sums == BiasSums::in_l2) {
-    call.launch(kGatherBiasConfig,
-                few_keys::GatherBiasParams{sums, gradient, shape, problem.q.rows},
-                ceil_div(shape.elements(), few_keys::GatherBiasConfig::kThreads));
+    call.launch(GatherBiasConfig{}, GatherBiasParams{sums, gradient, shape, problem.q.rows},
+                ceil_div(shape.elements(), GatherBiasConfig::kThreads));
     return;
   }
   sum_parts(call, {.parts = sums.at<float>(0),
@@ -44,75 +45,100 @@ void finish_bias_gradient(Call& call, const Problem& problem, const BackwardPass
                    .shape = shape});
 }
 
-template <class Params, class Config>
-Params common_params(Call& call, const Problem& problem, const ShortChoice& choice,
-                     const ShortPass<Config>& pass, const Operands& operands, Inputs& inputs) {
-  Params params{};
-  inputs.bind(pass.kernel, params);
-  params.schedule = pass.schedule;
-  params.schedule.shape = Schedules(call, problem, operands).common_sequence();
-  params.shares = pass.shares;
-  params.early_blocks = pass.early_blocks;
-  params.batch = operands.batch;
-  params.limits = choice.only.value_or(LengthLimits{});
-  return params;
+template <class Config>
+struct Pass : ShortPass<Config> {
+  std::optional<LengthLimits> only;
+  bool saves;
+
+  template <class Params>
+  [[nodiscard]] Params common_params(const ForwardCall& forward) const {
+    Params params{};
+    forward.inputs.bind(this->kernel, params);
+    params.schedule = this->schedule;
+    params.schedule.shape = Schedules(forward).common_sequence();
+    params.shares = this->shares;
+    params.early_blocks = this->early_blocks;
+    params.batch = forward.operands.batch;
+    params.limits = only.value_or(LengthLimits{});
+    return params;
+  }
+
+  void launch(const ForwardCall& forward) const {
+    auto params = common_params<ForwardParams>(forward);
+    params.results = forward.results;
+    if (!saves) params.results.stats = params.results.residual = {};
+    forward.call.launch(this->kernel, params, this->shares.blocks());
+  }
+
+  void launch(const BackwardCall& backward) const {
+    Call& call = backward.call;
+    const Problem& problem = backward.problem;
+    const GradientOperands& gradients = backward.gradients;
+    const BackwardConfig& kernel = this->kernel;
+    auto params = common_params<BackwardParams>(backward);
+    if (backward.operands.saved == nullptr) {
+      params.out = backward.results.out;
+      params.lse = backward.results.lse;
+    }
+    params.dlse = gradients.dlse;
+    params.dq = gradients.dq;
+
+    const int splits = this->schedule.tiles;
+    if (kernel.split) {
+      const Shapes shapes(problem);
+      params.dk_parts = take_parts(call, gradients.dk, shapes.k, splits);
+      params.dv_parts = take_parts(call, gradients.dv, shapes.v, splits);
+    } else {
+      params.dk.layout = gradients.dk;
+      params.dv.layout = gradients.dv;
+      map_source(call, params.dk, kernel.head_dim, kernel.k_tile());
+      map_source(call, params.dv, kernel.value_dim, kernel.v_tile());
+    }
+    params.bias_sums = take_bias_sums(call, problem, *this);
+    call.launch(kernel, params, this->shares.blocks());
+    if (kernel.split) {
+      call.launch(
+          SumSplitsConfig{problem.type},
+          SumSplitsParams{{params.dk_parts, params.dv_parts}, splits},
+          ceil_div(params.dk_parts.pieces() + params.dv_parts.pieces(), SumSplitsConfig::kThreads));
+    }
+    for (int which = 0; which < 2; ++which) {
+      const auto& bias = problem.bias.at(which);
+      if (!bias || !bias->gradient) continue;
+      finish_bias_gradient(call, problem, *this, params.bias_sums, bias->shape,
+                           gradients.dbias.at(which));
+    }
+  }
+
+  void describe(std::ostream& text, const Problem& /*problem*/) const {
+    const Config& kernel = this->kernel;
+    describe_kernel(text, Config::kBackward ? "short backward" : "short forward", kernel,
+                    this->shares.blocks());
+    if (only) text << "; for the sequences of up to " << only->queries << " queries whose keys fit";
+    if (const int splits = this->schedule.tiles; splits > 1) {
+      text << "; queries split " << splits << " ways to fill the GPU";
+    }
+    if (kernel.has_resident_bias()) text << "; each block keeps its bias in registers";
+    if constexpr (Config::kBackward) {
+      if (kernel.bias_sums == BiasSums::in_l2) text << "; the bias's gradient is summed in L2";
+    }
+  }
+};
+
+template <class AnOffer, auto kPass>
+std::optional<AnOffer> offer_for(const Request& request) {
+  const ShortChoice choice = choose_short(request.problem, request.limits);
+  const auto& plan = choice.*kPass;
+  if (!plan) return {};
+  AnOffer offer(0.5, Pass<decltype(plan->kernel)>{*plan, choice.only, choice.saves}, hopper::title);
+  if (choice.only) offer.only = {.lengths = *choice.only};
+  offer.reads_saved = choice.saves;
+  return offer;
 }
 
 }  // namespace
 
-LengthLimits run_short_forward(Call& call, const Problem& problem, const ShortChoice& choice,
-                               const Operands& operands, Inputs& inputs,
-                               const RowResults& results) {
-  if (!choice.forward) return {};
-  const auto& pass = *choice.forward;
-  auto params =
-      common_params<few_keys::ForwardParams>(call, problem, choice, pass, operands, inputs);
-  params.results = choice.saves ? results : RowResults{.out = results.out, .lse = results.lse};
-  call.launch(pass.kernel, params, pass.shares.blocks());
-  return params.limits;
-}
+extern const Family kFamily{offer_for<ForwardOffer, &ShortChoice::forward>,
+                            offer_for<BackwardOffer, &ShortChoice::backward>};
 
-LengthLimits run_short_backward(Call& call, const Problem& problem, const ShortChoice& choice,
-                                const Operands& operands, Inputs& inputs, const Strided& out,
-                                const GradientOperands& gradients) {
-  if (!choice.backward) return {};
-  const auto& pass = *choice.backward;
-  const few_keys::BackwardConfig& kernel = pass.kernel;
-  auto params =
-      common_params<few_keys::BackwardParams>(call, problem, choice, pass, operands, inputs);
-  if (operands.saved == nullptr) {
-    params.out = out;
-    params.lse = operands.lse;
-  }
-  params.dlse = gradients.dlse;
-  params.dq = gradients.dq;
-
-  const int splits = pass.schedule.tiles;
-  if (kernel.split) {
-    const Shapes shapes(problem);
-    params.dk_parts = take_parts(call, gradients.dk, shapes.k, splits);
-    params.dv_parts = take_parts(call, gradients.dv, shapes.v, splits);
-  } else {
-    params.dk.layout = gradients.dk;
-    params.dv.layout = gradients.dv;
-    map_source(call, params.dk, kernel.head_dim, kernel.k_tile());
-    map_source(call, params.dv, kernel.value_dim, kernel.v_tile());
-  }
-  params.bias_sums = take_bias_sums(call, problem, pass);
-  call.launch(kernel, params, pass.shares.blocks());
-  if (kernel.split) {
-    call.launch(choice.sum_splits,
-                few_keys::SumSplitsParams{{params.dk_parts, params.dv_parts}, splits},
-                ceil_div(params.dk_parts.pieces() + params.dv_parts.pieces(),
-                         few_keys::SumSplitsConfig::kThreads));
-  }
-  for (int which = 0; which < 2; ++which) {
-    const auto& bias = problem.bias.at(which);
-    if (!bias || !bias->gradient) continue;
-    finish_bias_gradient(call, problem, pass, params.bias_sums, bias->shape,
-                         gradients.dbias.at(which));
-  }
-  return params.limits;
-}
-
-}  // namespace rapt::cuda
+}  // namespace rapt::cuda::few_keys

@@ -9,9 +9,9 @@
 // and then refill the slots that they have finished with.
 #pragma once
 
-#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/families/short/config.hpp"
 #include "cuda/families/short/ragged.cuh"
+#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
 

@@ -1,8 +1,8 @@
 // Turns the sums that backward.cu left for a bias, in the order of its registers, into the bias's
 // gradient. A thread does one element. For a bias that is the same for all queries it adds up rows.
 
-#include "cuda/kernels/passes/elements.cuh"
 #include "cuda/families/short/config.hpp"
+#include "cuda/kernels/passes/elements.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda::few_keys {

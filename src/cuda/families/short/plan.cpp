@@ -5,10 +5,8 @@
 
 #include <algorithm>
 #include <array>
-#include <ostream>
+#include <vector>
 
-#include "cuda/plan/backward.hpp"
-#include "cuda/plan/grid.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
 #include "cuda/plan/static_schedule.hpp"
 
@@ -267,7 +265,6 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
   if (keys == kTileKeys.end()) return {};
 
   ShortChoice choice;
-  choice.sum_splits.type = problem.type;
   if (problem.ragged()) {
     // An item is a whole sequence, so there have to be many, and none far longer than the rest. A
     // small batch would also lose more by a further launch than it gains.
@@ -291,38 +288,6 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
   // Backward may be planned apart from forward, and then ask for the gradients of other biases.
   choice.saves = !choice.backward || !plan_backward(tiling, problem, true, limits);
   return choice;
-}
-
-void list_kernels(const ShortChoice& choice, std::vector<KernelSpec>& specs) {
-  if (choice.forward) specs.push_back(spec_of(choice.forward->kernel));
-  if (!choice.backward) return;
-  const BackwardConfig& backward = choice.backward->kernel;
-  specs.push_back(spec_of(backward));
-  if (backward.bias_sums == BiasSums::in_l2) specs.push_back(spec_of(kGatherBiasConfig));
-  if (backward.split) specs.push_back(spec_of(choice.sum_splits));
-  if (backward.bias_sums == BiasSums::in_registers) {
-    specs.push_back(spec_of(kSumFewParts));
-    specs.push_back(spec_of(kSumManyParts));
-  }
-}
-
-void describe_short(std::ostream& text, const ShortChoice& choice) {
-  const auto describe = [&]<class Config>(const char* name, const ShortPass<Config>& pass) {
-    describe_kernel(text, name, std::variant<Config>(pass.kernel), pass.shares.blocks());
-    if (choice.only) {
-      text << "; for the sequences of up to " << choice.only->queries << " queries whose keys fit";
-    }
-    if (pass.schedule.tiles > 1) {
-      text << "; queries split " << pass.schedule.tiles << " ways to fill the GPU";
-    }
-    if (pass.kernel.has_resident_bias()) text << "; each block keeps its bias in registers";
-  };
-  if (choice.forward) describe("short forward", *choice.forward);
-  if (!choice.backward) return;
-  describe("short backward", *choice.backward);
-  if (choice.backward->kernel.bias_sums == BiasSums::in_l2) {
-    text << "; the gradient of the bias is summed in L2";
-  }
 }
 
 }  // namespace rapt::cuda

@@ -1,8 +1,8 @@
 // Adds up the partial sums of dK and of dV that the splits of backward.cu left. A thread does 8
 // columns of a row.
 
-#include "cuda/kernels/passes/elements.cuh"
 #include "cuda/families/short/config.hpp"
+#include "cuda/kernels/passes/elements.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda::few_keys {

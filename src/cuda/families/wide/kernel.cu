@@ -17,8 +17,8 @@
 // tile that the step no longer needs, and then both have all the scores for their half of the
 // result.
 
-#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/families/wide/results.cuh"
+#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/walk.cuh"
 
 namespace rapt::cuda::hopper {

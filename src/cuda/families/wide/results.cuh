@@ -5,7 +5,7 @@
 // end `write` stores some columns of the sums.
 #pragma once
 
-#include "cuda/kernels/hopper/config.hpp"
+#include "cuda/families/wide/config.hpp"
 #include "cuda/kernels/tiles/query_pair.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"

@@ -1,7 +1,7 @@
 // Inputs in shared memory: loading them by cp.async, and reading them as fragments.
 #pragma once
 
-#include "cuda/families/portable/config.hpp"
+#include "cuda/kernels/mma_sync/operand_shape.hpp"
 #include "cuda/kernels/ptx/e4m3.cuh"
 #include "cuda/kernels/ptx/eviction.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"

@@ -11,12 +11,15 @@
 
 #include "cases.hpp"
 #include "cuda/attention/plan.hpp"
+#include "cuda/families/hopper/backward/plan.hpp"
+#include "cuda/families/hopper/forward/pass.hpp"
 #include "cuda/runtime/compiler.hpp"
 
 namespace rapt::cuda {
 namespace {
 
 using testing::HasSubstr;
+using testing::Not;
 
 constexpr int kWidestHead = 1024;
 constexpr std::array kOptionSets{
@@ -47,13 +50,14 @@ std::vector<std::string> kernel_codes(const std::string& line, const DeviceLimit
 
 void expect_fit(const Problem& problem, const DeviceLimits& limits) {
   SCOPED_TRACE(testing::Message() << "d=" << problem.head_dim << " dv=" << problem.value_dim);
-  AttentionChoice choice;
-  ASSERT_NO_THROW(choice = choose_attention(problem, limits));
+  const DryRuns runs(problem, plan_schemes(problem, limits));
   const bool has_wgmma = limits.architecture == 90 && !limits.portable_only;
-  for (const KernelSpec& spec : choice.kernels()) {
+  for (const KernelSpec& spec : runs.kernels()) {
     ASSERT_LE(spec.shared_bytes, limits.shared_bytes) << spec.entry;
     ASSERT_LE(spec.threads, 1024) << spec.entry;
-    ASSERT_TRUE(has_wgmma || !std::string_view(spec.source).starts_with("cuda/kernels/hopper"));
+    const std::string_view entry = spec.entry;
+    ASSERT_TRUE(has_wgmma ||
+                !(entry.starts_with("rapt_hopper") || entry.starts_with("rapt_short")));
   }
 }
 
@@ -82,7 +86,7 @@ TEST(AttentionPlan, NamesTheLimitWhenNothingFits) {
   for (auto [card, limits] : all_limits()) {
     limits.shared_bytes = 1024;
     for (const char* line : {"d=8", "d=512", "d=1024 inference", "fp32 d=64"}) {
-      const auto plan = [line, tiny = limits] { choose_attention(attention_problem(line), tiny); };
+      const auto plan = [line, tiny = limits] { plan_schemes(attention_problem(line), tiny); };
       EXPECT_THAT(plan, testing::ThrowsMessage<Error>(
                             HasSubstr("shared memory for each block, and the GPU has 1024")))
           << card << ": " << line;
@@ -106,23 +110,29 @@ TEST(AttentionPlan, KeepsItsKernelsWhateverTheBatchWhenDeterministic) {
 }
 
 TEST(AttentionPlan, SplitsBackwardOnlyToFillTheGpu) {
-  const auto splits = [](const char* line, const DeviceLimits& limits) {
-    const auto backward = choose_attention(attention_problem(line), limits).usual.backward;
-    return backward ? backward->splits : 0;
-  };
+  const auto splits = HasSubstr("queries split");
   for (const auto& [card, limits] : all_limits()) {
     SCOPED_TRACE(card);
-    EXPECT_GT(splits("batch=1 kv_heads=1 q=1024", limits), 1);
-    EXPECT_EQ(splits("batch=1 kv_heads=1 q=1024 deterministic", limits), 1);
-    EXPECT_EQ(splits("batch=64", limits), 1);
+    EXPECT_THAT(explain("batch=1 kv_heads=1 q=1024", limits), splits);
+    EXPECT_THAT(explain("batch=1 kv_heads=1 q=1024 deterministic", limits), Not(splits));
+    EXPECT_THAT(explain("batch=64", limits), Not(splits));
   }
+}
+
+hopper::ForwardPass hopper_forward(const std::string& line) {
+  const Problem problem = attention_problem(line);
+  const DeviceLimits limits = cards().at("sm_90a");
+  return {hopper::forward_config(problem, limits, true).value(), {problem, limits}};
 }
 
 TEST(AttentionPlan, EndsACausalProblemWithAnItemForEveryBlock) {
   const DeviceLimits limits = cards().at("sm_90a");
   for (const char* line : {"causal batch=4 kv_heads=2 q=4096", "causal d=256 batch=5 q=4096"}) {
-    const KernelSet set = choose_attention(attention_problem(line), limits).usual;
-    for (const TiledWork& work : {set.forward.work, set.backward.value().work}) {
+    const Problem problem = attention_problem(line);
+    const auto config = hopper::backward_config(problem, limits);
+    const BackwardWork backward = plan_backward_work(problem, limits, config.scores, config.keys(),
+                                                     1, grid_of(config, limits));
+    for (const TiledWork& work : {hopper_forward(line).work, backward.work}) {
       const Schedule& schedule = work.schedule;
       const int last_heads = schedule.heads * schedule.sequences - schedule.last_group;
       EXPECT_GE(i64{last_heads} * schedule.tiles, work.blocks) << line;
@@ -131,15 +141,11 @@ TEST(AttentionPlan, EndsACausalProblemWithAnItemForEveryBlock) {
   }
 }
 
-ForwardChoice hopper_forward(const std::string& line) {
-  return choose_attention(attention_problem(line), cards().at("sm_90a")).usual.forward;
-}
-
 TEST(AttentionPlan, GivesEveryBlockWorkWhenQueriesAreFew) {
   for (const std::string heads : {"heads=1", "heads=4", "heads=20 kv_heads=5"}) {
     for (const char* sizes : {" q=57 d=40", " q=500 d=256 causal", " q=300 mask dropout"}) {
       const std::string line = "batch=3 k=30000 " + heads + sizes;
-      const ForwardChoice forward = hopper_forward(line);
+      const auto forward = hopper_forward(line);
       EXPECT_GE(forward.work.blocks, 64) << line;
       EXPECT_LE(forward.tail.items * forward.tail.parts, 3 * 132) << line;
       EXPECT_FALSE(hopper_forward(line + " deterministic").tail.split()) << line;
@@ -164,12 +170,9 @@ TEST(AttentionPlan, TakesOneLaunchForASmallRaggedBatch) {
 }
 
 TEST(AttentionPlan, ListsTheIndexKernelWhenOnlyBackwardNeedsIt) {
-  const AttentionChoice choice = choose_attention(
-      attention_problem("d=256 batch=55 q=47 mask alibi key_bias"), cards().at("sm_90a"));
-  ASSERT_FALSE(choice.runs_usual_forward());
-  ASSERT_TRUE(choice.usual.backward && choice.usual.backward->dq_work.claims);
-  EXPECT_THAT(choice.kernels(), testing::Contains(testing::Field(
-                                    &KernelSpec::entry, testing::StrEq(IndexConfig::kEntry))));
+  const std::string text = explain("d=256 batch=55 q=47 mask alibi key_bias", cards().at("sm_90a"));
+  EXPECT_THAT(text, HasSubstr("launches of forward: rapt_pack_mask, rapt_short_forward\n"));
+  EXPECT_THAT(text, HasSubstr("rapt_index_sequences"));
 }
 
 TEST(AttentionPlan, GivesTheCompilerOnlyNumbersAndAFileOfItsOwn) {
@@ -187,9 +190,7 @@ TEST(AttentionPlan, GivesTheCompilerOnlyNumbersAndAFileOfItsOwn) {
 
 TEST(AttentionPlan, SaysWhyItChoseItsKernels) {
   const auto explained = [](const char* line, const char* card) {
-    const Problem problem = attention_problem(line);
-    const DeviceLimits limits = all_limits().at(card);
-    return describe(choose_attention(problem, limits), problem, limits);
+    return explain(line, all_limits().at(card));
   };
   EXPECT_THAT(explained("d=512", "sm_90a"), HasSubstr("Hopper kernels"));
   EXPECT_THAT(explained("d=520", "sm_90a"), HasSubstr("a head size is over 512"));

@@ -8,8 +8,8 @@
 
 #include "core/check.hpp"
 #include "core/signature.hpp"
-#include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/attention/plan.hpp"
+#include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/rows.hpp"
 
 namespace rapt::cuda {
@@ -116,8 +116,9 @@ Problem read_problem(Words& words) {
 }
 
 std::vector<OwnedSpec> attention_kernels(Words& words, const DeviceLimits& limits) {
-  const AttentionChoice choice = choose_attention(read_problem(words), limits);
-  const std::vector<KernelSpec> specs = choice.kernels();
+  const Problem problem = read_problem(words);
+  const DryRuns runs(problem, plan_schemes(problem, limits));
+  const std::vector<KernelSpec> specs = runs.kernels();
   return {specs.begin(), specs.end()};
 }
 
@@ -249,6 +250,11 @@ Problem attention_problem(const std::string& line) {
   const Problem problem = read_problem(words);
   words.finish();
   return problem;
+}
+
+std::string explain(const std::string& line, const DeviceLimits& limits) {
+  const Problem problem = attention_problem(line);
+  return describe(problem, plan_schemes(problem, limits));
 }
 
 std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& limits) {

@@ -20,6 +20,8 @@ std::vector<std::string> covering_set();
 /// Throws for a word that it does not know.
 Problem attention_problem(const std::string& line);
 
+std::string explain(const std::string& line, const DeviceLimits& limits);
+
 /// The kernels that the planner chooses for a case. Throws for a word it does not know.
 std::vector<OwnedSpec> kernels_of(const std::string& line, const DeviceLimits& limits);
 

@@ -8,12 +8,10 @@
 #include <gtest/gtest.h>
 
 #include "cases.hpp"
-#include "cuda/attention/plan.hpp"
+#include "cuda/families/decode/plan.hpp"
 
 namespace rapt::cuda {
 namespace {
-
-using testing::HasSubstr;
 
 std::optional<DecodeChoice> decode_of(const std::string& line, const char* card = "sm_90a") {
   return choose_decode(attention_problem(line), cards().at(card));
@@ -58,11 +56,8 @@ TEST(DecodePlan, FillsEveryCardWithOneSequence) {
 }
 
 TEST(DecodePlan, TakesOneLaunchForAShortCache) {
-  const Problem problem = attention_problem("inference q=1 k=128 page=16");
-  const DeviceLimits limits = cards().at("sm_90a");
-  const AttentionChoice choice = choose_attention(problem, limits);
-  EXPECT_EQ(choice.kernels().size(), 1);
-  EXPECT_THAT(describe(choice, problem, limits), HasSubstr("decode kernel"));
+  EXPECT_THAT(explain("inference q=1 k=128 page=16", cards().at("sm_90a")),
+              testing::EndsWith("launches of forward: rapt_decode"));
 }
 
 TEST(DecodePlan, KeepsNoMorePartsForALargerBatchOrCache) {

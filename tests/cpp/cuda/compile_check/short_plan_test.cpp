@@ -6,28 +6,33 @@
 
 #include "cases.hpp"
 #include "cuda/attention/plan.hpp"
+#include "cuda/families/short/plan.hpp"
 
 namespace rapt::cuda {
 namespace {
 
 ShortChoice planned(const std::string& line, const char* card = "sm_90a") {
-  return choose_attention(attention_problem(line), cards().at(card)).few_keys;
+  return choose_short(attention_problem(line), cards().at(card));
+}
+
+bool reads_saved(const std::string& line) {
+  return plan_schemes(attention_problem(line), cards().at("sm_90a"))
+      .at(0)
+      .backward.at(0)
+      .reads_saved;
 }
 
 TEST(ShortPlan, TakesOneLaunchEachWayAndSavesNothing) {
-  for (const char* line : {"d=64 q=128", "d=64 q=197", "d=32 q=49 dropout", "d=128 q=60 causal"}) {
-    const Problem problem = attention_problem(std::string("batch=64 ") + line);
-    const AttentionChoice choice = choose_attention(problem, cards().at("sm_90a"));
-    EXPECT_EQ(choice.kernels().size(), 2) << line;
-    EXPECT_FALSE(choice.saves()) << line;
+  for (const std::string line :
+       {"d=64 q=128", "d=64 q=197", "d=32 q=49 dropout", "d=128 q=60 causal"}) {
+    EXPECT_EQ(kernels_of("batch=64 " + line, cards().at("sm_90a")).size(), 2) << line;
+    EXPECT_FALSE(reads_saved("batch=64 " + line)) << line;
   }
 }
 
 TEST(ShortPlan, SavesNothingAfterTheUsualForwardEither) {
-  const AttentionChoice choice =
-      choose_attention(attention_problem("batch=64 d=128 q=100"), cards().at("sm_90a"));
-  EXPECT_TRUE(choice.runs_usual_forward());
-  EXPECT_FALSE(choice.saves());
+  EXPECT_FALSE(planned("batch=64 d=128 q=100").forward);
+  EXPECT_FALSE(reads_saved("batch=64 d=128 q=100"));
 }
 
 TEST(ShortPlan, LeavesOtherProblemsAlone) {

@@ -2,7 +2,7 @@
 set(root ${rapt_SOURCE_DIR}/src)
 set(script ${CMAKE_CURRENT_SOURCE_DIR}/kernel_parameters.cmake)
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/kernel_parameters.inc)
-file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${root}/cuda/kernels/*.cu ${root}/cuda/kernels/*.hpp)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${root}/cuda/*.cu ${root}/cuda/*.hpp)
 add_custom_command(
   OUTPUT ${generated}
   COMMAND ${CMAKE_COMMAND} -DROOT=${root} -DOUTPUT=${generated} -P ${script}

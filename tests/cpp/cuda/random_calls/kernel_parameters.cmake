@@ -2,13 +2,13 @@
 # the kernels under ROOT. It leaves out a kernel that defines its parameter's type itself.
 
 set(text "")
-file(GLOB_RECURSE headers RELATIVE ${ROOT} ${ROOT}/cuda/kernels/*.hpp)
+file(GLOB_RECURSE headers RELATIVE ${ROOT} ${ROOT}/cuda/kernels/*.hpp ${ROOT}/cuda/*config.hpp)
 foreach(header IN LISTS headers)
   string(APPEND text "#include \"${header}\"\n")
 endforeach()
 
 set(calls "")
-file(GLOB_RECURSE sources RELATIVE ${ROOT} ${ROOT}/cuda/kernels/*.cu)
+file(GLOB_RECURSE sources RELATIVE ${ROOT} ${ROOT}/cuda/*.cu)
 foreach(source IN LISTS sources)
   file(READ ${ROOT}/${source} code)
   string(REGEX MATCH "\nnamespace ([a-z0-9_:]+) {" found "${code}")

@@ -7,8 +7,8 @@
 #include <span>
 #include <string_view>
 
+#include "cuda/families/wide/config.hpp"
 #include "cuda/kernels/gradient_params.hpp"
-#include "cuda/kernels/hopper/config.hpp"
 #include "cuda/kernels/tensor_map.hpp"
 
 namespace random_calls {

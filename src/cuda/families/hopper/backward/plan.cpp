@@ -1,4 +1,4 @@
-// Backward holds two results, and so has one consumer fewer than forward: see hopper_forward.cpp.
+// Backward holds two results, and so has one consumer fewer than forward: see forward/plan.cpp.
 // The rest follows from what is left of a consumer's registers, and then of shared memory.
 
 #include "cuda/families/hopper/backward/plan.hpp"
@@ -138,6 +138,34 @@ BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimi
   }
   deepen(config, &BiasGradientConfig::step_slots, 5, limits);
   return config;
+}
+
+void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceLimits& limits) {
+  const TiledWork& work = choice.work;
+  const Schedule& keys = work.schedule;
+  const int late_blocks = ceil_div(limits.multiprocessors, 5);
+  const i64 group_items = problem.ragged() ? 0 : i64{keys.together} * keys.tiles;
+  const i64 early_items = std::max<i64>(work.blocks, group_items) * 3 / 2;
+  if (2 * early_items >= work.items || choice.prepare_work.blocks < late_blocks) return;
+
+  // Those blocks start late. Long items then no longer go through their queries side by side, which
+  // costs more in L2 than the pass does. With few of equal length, the rest may even wait for them.
+  if (!problem.ragged() && !problem.mask) {
+    constexpr int kMostSteps = 64;
+    const i64 reach = band_reach(problem, work.tile_rows, problem.q.rows);
+    const i64 steps = ceil_div(reach, QueryRecord::kQueries) * problem.group() / choice.splits;
+    const i64 waves = ceil_div(work.items, work.blocks);
+    const bool no_slack = waves * work.blocks - work.items < late_blocks;
+    if (steps > kMostSteps || (!is_banded(problem) && no_slack && steps > 3 * waves)) return;
+  }
+
+  Schedule& queries = choice.prepare_work.schedule;
+  queries.batch_fastest = keys.batch_fastest;
+  if (!problem.ragged()) {
+    queries.together = ceil_div(keys.together, choice.splits) * problem.group();
+  }
+  choice.late_tiles = {static_cast<u32>(choice.prepare_work.items * early_items / work.items),
+                       static_cast<u32>(late_blocks)};
 }
 
 }  // namespace rapt::cuda::hopper

@@ -3,7 +3,7 @@
 
 #include "core/problem.hpp"
 #include "cuda/families/hopper/backward/config.hpp"
-#include "cuda/runtime/limits.hpp"
+#include "cuda/plan/backward.hpp"
 
 namespace rapt::cuda::hopper {
 
@@ -14,5 +14,9 @@ BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
 /// `which` is the bias whose gradient it makes, or `kNoTiledBias` for that of the ALiBi slopes.
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which);
+
+/// Leaves all but the tiles of the first items to be prepared beside the main kernel, by a fifth of
+/// the blocks. They keep ahead of it even under a narrow window.
+void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceLimits& limits);
 
 }  // namespace rapt::cuda::hopper

@@ -9,7 +9,7 @@
 
 namespace rapt::cuda::hopper {
 
-/// For a problem with `Kernels::usual`. Empty for the few with fp8 queries that the kernel leaves.
+/// Empty for the few problems with fp8 queries that the kernel leaves.
 /// Its `value_dim` may be a part of the output's, which then takes a launch for each part.
 /// Unless it `takes_all` the sequences, another kernel has some.
 std::optional<ForwardConfig> forward_config(const Problem& problem, const DeviceLimits& limits,

@@ -1,0 +1,58 @@
+// The plan and launches of a forward kernel whose work items are tiles of queries.
+#pragma once
+
+#include "cuda/attention/schedules.hpp"
+#include "cuda/plan/grid.hpp"
+
+namespace rapt::cuda {
+
+template <class Config>
+struct TiledForward {
+  TiledForward(const Config& config, const Request& request, bool joins_heads = false)
+      : kernel(config),
+        grid(grid_of(config, request.limits)),
+        work(query_work(request.problem, request.limits, config.queries(), grid, joins_heads)) {
+    if (!request.taken) return;
+    short_limits = request.taken->lengths;
+    if (request.taken->most_queries > 0) work.fewest_rows = request.taken->most_queries + 1;
+  }
+
+  [[nodiscard]] Schedule schedule(const ForwardCall& forward) const {
+    forward.inputs.stage_bias_for(kernel);
+    return Schedules(forward, short_limits).of_queries(work);
+  }
+
+  /// `params` comes with its schedule.
+  void launch(const ForwardCall& forward, ForwardParams& params) const {
+    params.results = forward.results;
+    params.batch = forward.operands.batch;
+    params.status = forward.call.status();
+    forward.inputs.bind(kernel, params);
+    for (int block = 0; block < column_blocks; ++block) {
+      if (block > 0 && work.claims) forward.call.clear(params.schedule.claimed, sizeof(int));
+      params.column_block = block;
+      forward.call.launch(kernel, params, work.blocks);
+    }
+  }
+
+  void launch(const ForwardCall& forward) const {
+    ForwardParams params{};
+    params.schedule = schedule(forward);
+    launch(forward, params);
+  }
+
+  void describe(std::ostream& text, const Problem& /*problem*/) const {
+    describe_kernel(text, "forward", kernel, work.blocks);
+    if (work.claims) text << "; blocks claim items";
+    if (work.table_entries > 0) text << "; longest sequences first";
+    if (column_blocks > 1) text << "; " << column_blocks << " blocks of columns";
+  }
+
+  Config kernel;
+  Grid grid;
+  TiledWork work;
+  int column_blocks = 1;  ///< Of the output. Each takes a launch.
+  LengthLimits short_limits{};
+};
+
+}  // namespace rapt::cuda

@@ -1,0 +1,30 @@
+// Hopper's float32 forward kernel, for the scheme with two float16 planes.
+
+#include "cuda/attention/tiled_forward.hpp"
+#include "cuda/families/float32/config.hpp"
+#include "cuda/plan/hopper_tiles.hpp"
+
+namespace rapt::cuda::float32 {
+namespace {
+
+std::optional<ForwardOffer> forward(const Request& request) {
+  const Problem& problem = request.problem;
+  if (!hopper::runs_on(request.limits) || request.planes != 2 || problem.paging) return {};
+  auto config = hopper::for_problem<hopper::Float32ForwardConfig>(problem, kNoTiledBias);
+  const int widest = widest_head(problem);
+  if (widest > 128 || config.head_dim % 16 != 0 || config.value_dim % 16 != 0) return {};
+  config.groups = {2, 40};
+  if (widest <= 64 && is_plain(config.scores) && mean_rows(problem, problem.q) > 256) {
+    config.groups = {3, 32};
+  }
+  deepen(config, &hopper::Float32ForwardConfig::kv_slots, 4, request.limits);
+  return ForwardOffer(0.6, TiledForward(config, request), [] {
+    return hopper::title() + "; the rest of float32 is on the portable ones";
+  });
+}
+
+}  // namespace
+
+extern const Family kFamily{forward};
+
+}  // namespace rapt::cuda::float32
