@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import fnmatch
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -28,7 +29,7 @@ class Holder:
     def __init__(self, multiprocessors: int) -> None:
         self.blocks = multiprocessors
         self.shared_bytes = torch.cuda.get_device_properties().shared_memory_per_block_optin
-        self.kernel = torch.cuda._compile_kernel(SOURCE, "hold")
+        self.kernel: Any = torch.cuda._compile_kernel(SOURCE, "hold")
         self.kernel.set_shared_memory_config(self.shared_bytes)
         self.stream = torch.cuda.Stream()
 

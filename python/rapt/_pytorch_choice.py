@@ -81,25 +81,27 @@ def verdict(backend: int, arguments: tuple[Any, ...], direct: bool) -> Verdict:
     query = arguments[0]
     if backend == _MATH:
         return "", BHSD, INPUTS | MASK | OUTPUT
+    # On the CPU, vmap calls the kernel for each sample and stacks the results. On a GPU it reshapes
+    # its axis into the batch, which makes a contiguous copy unless the batch is outermost.
+    is_mapped = not direct and any(_is_mapped(x) for x in arguments[:4])
+    copied = INPUTS | MASK if is_mapped and query.is_cuda else 0
     if backend == _EFFICIENT:
         # It pads wherever a stride is symbolic, too. A learned bias is no buffer to be refilled.
         mask = arguments[3]
         strides = () if mask is None or mask.requires_grad else mask.stride()[:-1]
         is_padded = any(not isinstance(stride, int) or stride % _PADDED_TO for stride in strides)
-        return "", BSHD, MASK if is_padded else 0
+        return "", BSHD, copied | (MASK if is_padded else 0)
     if backend == _CUDNN and _has_tcgen05(query.get_device()):
         # It uses tcgen05.mma, for which 3 to 4 times the rate of Rapt's mma.sync is published.
         return "on compute capability 10 and 11, its cuDNN kernels are faster", BHSD, 0
     if backend == _FLASH and query.is_cuda and query.shape[-1] % _PADDED_TO:
         return "", BHSD, INPUTS
     order = order_like(query)
-    if direct or not any(_is_mapped(x) for x in arguments[:4]):
+    if not is_mapped:
         return "", order, 0
-    # On the CPU, vmap calls the kernel for each sample and stacks the results. On a GPU it reshapes
-    # its axis into the batch, which makes a contiguous copy unless the batch is outermost.
     if query.is_cpu:
         return "", BHSD, OUTPUT
-    return "", order if order[0] == 0 and _is_mapped(query) else BHSD, 0
+    return "", order if order[0] == 0 and _is_mapped(query) else BHSD, copied
 
 
 def indirect_verdict(arguments: tuple[Any, ...], enable_gqa: bool, lower_right: bool) -> Verdict:

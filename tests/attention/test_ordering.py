@@ -73,6 +73,7 @@ def test_changing_inputs(name, gpu):
     # Each pass is repeated on one input until every copy that it could find is a right one.
     settled = [[run(*given, function=function) for _ in range(3)][-1] for given in inputs]
 
+    torch.cuda.synchronize()  # The other stream must not get memory that these calls still use.
     memory = torch.empty(2, 2**26, dtype=torch.uint8, device=gpu)
     traffic = torch.cuda.Stream()
     torch.cuda._sleep(20_000_000)  # The calls queue up, and so run back to back.
@@ -81,6 +82,7 @@ def test_changing_inputs(name, gpu):
         with torch.cuda.stream(traffic):
             memory[0].copy_(memory[1])
         results.append(run(*inputs[turn % 2], function=function))
+    torch.cuda.synchronize()
     for turn, result in enumerate(results):
         # Gradients are summed in an order that varies.
         require_values(result, roundings=2, **settled[turn % 2])

@@ -86,6 +86,13 @@ def test_inputs_far_from_one(powers, case, device):
     check_scaled(case.arguments(device), **powers)
 
 
+@over(FAMILIES[:6])
+def test_bfloat16_values_near_the_smallest(case, device):
+    arguments = case.but(inference=True).arguments(device)
+    arguments["v"] = (arguments["v"] * 2.0**-119).double().mul(2.0**119).bfloat16()
+    check_scaled(arguments, v=-119)
+
+
 @in_each_family
 def test_long_sums_of_values_near_the_largest(case, device):
     arguments = case.arguments(device)

@@ -85,7 +85,9 @@ def test_the_fast_path_adds_a_float_mask_as_training_does(kind, norm_first, devi
 def test_a_learned_mask_gets_its_gradient_through_a_frozen_layer(device):
     layer = encoder_layer(device).requires_grad_(False)
     x, mask = normal(device, 2, 9, 128).detach(), normal(device, 9, 9)
-    expected = with_gradients(layer, x, mask)
+    # PyTorch's memory-efficient back end raises if only the mask needs a gradient.
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = with_gradients(layer, x, mask)
     with rapt.enable():
         assert_near(with_gradients(layer.eval(), x, mask), expected, roundings=16)
 

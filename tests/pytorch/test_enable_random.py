@@ -153,7 +153,7 @@ def check_program(seed, context, device):
     """Whether the program runs without Rapt, and then reaches it."""
     try:
         expected = run_program(seed, context, device)
-    except (RuntimeError, IndexError):
+    except (AssertionError, IndexError, RuntimeError):
         return False
     if not all(x.isfinite().all() for x in (expected[1], *expected[2])):
         return False

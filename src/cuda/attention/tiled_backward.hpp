@@ -14,7 +14,7 @@ namespace rapt::cuda {
 template <class Config, class BiasConfig>
 struct TiledBackward : BackwardWork {
   struct BiasGradient : BiasGradientPlan {
-    BiasKernelConfig<BiasConfig> kernel;
+    BiasConfig kernel;
   };
 
   /// `bias_config(which)` configures the gradient kernel of a bias, or with `kNoTiledBias` that of
@@ -41,12 +41,13 @@ struct TiledBackward : BackwardWork {
       const BiasConfig tiles = bias_config(which);
       bias.at(which) = {plan_bias_gradient(problem, spec->shape, tiles.queries(), tiles.keys(),
                                            grid_of(tiles, limits)),
-                        {tiles, BiasKind::tensor}};
+                        tiles};
     }
     if (problem.alibi_gradient) {
-      const BiasConfig tiles = bias_config(kNoTiledBias);
+      BiasConfig tiles = bias_config(kNoTiledBias);
+      tiles.kind = BiasKind::alibi;
       alibi = {plan_alibi_gradient(problem, tiles.queries(), tiles.keys(), grid_of(tiles, limits)),
-               {tiles, BiasKind::alibi}};
+               tiles};
     }
   }
 

@@ -8,6 +8,7 @@
 //   constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
 //
 // so a configuration reaches the compiler as plain words, with no text to format or to get wrong.
+// It may have a base, but that may not have one: NVRTC 13.0's bit cast would read wrong values.
 #pragma once
 
 #include <cstddef>

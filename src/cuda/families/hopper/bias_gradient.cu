@@ -11,7 +11,7 @@
 namespace rapt::cuda::hopper {
 namespace {
 
-constexpr auto kConfig = RAPT_CONFIG(BiasKernelConfig<BiasGradientConfig>);
+constexpr auto kConfig = RAPT_CONFIG(BiasGradientConfig);
 constexpr auto kShared = kConfig.shared_map();
 constexpr auto kSlot = kConfig.slot_map();
 constexpr ScoreOptions kScores = kConfig.scores;

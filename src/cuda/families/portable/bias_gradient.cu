@@ -7,7 +7,7 @@
 namespace rapt::cuda::portable {
 namespace {
 
-constexpr auto kConfig = RAPT_CONFIG(BiasKernelConfig<BiasGradientConfig>);
+constexpr auto kConfig = RAPT_CONFIG(BiasGradientConfig);
 constexpr auto kMap = kConfig.shared_map();
 constexpr ScoreOptions kScores = kConfig.scores;
 constexpr int kThreads = kConfig.threads();

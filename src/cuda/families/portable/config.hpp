@@ -112,6 +112,8 @@ struct BiasGradientConfig : Tiling {
   static constexpr const char* kSource = "cuda/families/portable/bias_gradient.cu";
   static constexpr const char* kEntry = "rapt_portable_bias_gradient";
 
+  BiasKind kind = BiasKind::tensor;
+
   [[nodiscard]] constexpr int queries() const { return 16 * warps; }
   [[nodiscard]] constexpr int keys() const { return planes > 2 ? 32 : 64; }
   [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }

@@ -129,6 +129,7 @@ struct BiasGradientConfig {
   /// Whether the first bias stays in registers. It then arrives in one of the steps' slots.
   bool holds_bias = false;
   u8 padding[3] = {};
+  BiasKind kind = BiasKind::tensor;
 
   [[nodiscard]] constexpr int queries() const { return kSlabRows * groups.consumers; }
   [[nodiscard]] constexpr int keys() const { return tile_keys; }
