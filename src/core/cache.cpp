@@ -155,7 +155,7 @@ void describe_queries(const AppendInputs& in, const AppendOutputs& out, const Ex
 
 bool has_wide_pieces(const Transfer& transfer) {
   const auto aligned = [](const Strided& tensor) {
-    const int bytes = lesser(16, bytes_of(tensor.type) * Append::kWide);
+    const int bytes = min(16, bytes_of(tensor.type) * Append::kWide);
     return tensor.column == 1 && (tensor.inner | tensor.row | tensor.head) % Append::kWide == 0 &&
            reinterpret_cast<std::uintptr_t>(tensor.data) % bytes == 0;
   };

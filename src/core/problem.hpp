@@ -70,7 +70,7 @@ struct Problem {
     return type == Scalar::float8_e4m3 ? Scalar::bfloat16 : type;
   }
   /// Whether lengths, offsets or pages have to be read from the device.
-  [[nodiscard]] bool ragged() const {
+  [[nodiscard]] bool varlen() const {
     return q.packed || k.packed || q.has_used_lengths || k.has_used_lengths || has_q_offsets ||
            paging;
   }

@@ -54,7 +54,7 @@ Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& proble
               q_source, " has ", batch, "; they must be equal");
   }
   const i64 outer = batch.rank() == 2 ? batch[0] : 1;
-  if (greater<i64>(outer, 1) * greater<i64>(batch[-1], 1) > kMaxRows) {
+  if (max<i64>(outer, 1) * max<i64>(batch[-1], 1) > kMaxRows) {
     bad_value(q_source, " has a batch of shape ", batch, ", but may hold at most ", kMaxRows,
               " sequences");
   }
@@ -112,7 +112,7 @@ i64 window_side(const char* side, std::optional<std::int64_t> reach) {
     bad_value("window has ", side, " side ", *reach,
               ", but a side must be at least 0, or None to leave it open");
   }
-  return lesser<i64>(reach.value_or(Band::kOpen), Band::kOpen);
+  return min<i64>(reach.value_or(Band::kOpen), Band::kOpen);
 }
 
 void describe_positions(const AttentionInputs& in, const AttentionOptions& options,
@@ -196,11 +196,11 @@ Shape fit_to_scores(const char* name, const Extents& shape, const Extents& batch
   const Shape result = score_shape(name, shape);
   if (problem.q.packed) {
     scores[-2] = result.rows;
-    if (result.rows != 1) layout.q.limit = lesser(layout.q.limit, result.rows);
+    if (result.rows != 1) layout.q.limit = min(layout.q.limit, result.rows);
   }
   if (problem.k.packed) {
     scores[-1] = result.columns;
-    if (result.columns != 1) layout.k.limit = lesser(layout.k.limit, result.columns);
+    if (result.columns != 1) layout.k.limit = min(layout.k.limit, result.columns);
   }
   if (!broadcasts(shape, scores)) {
     bad_value(name, " has shape ", shape, ", but each axis must be 1 or that of the scores, ",

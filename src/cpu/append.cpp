@@ -48,8 +48,8 @@ void check_span(const Append& append, int sequence) {
   const AppendSpan span = append.span(sequence);
   if (span.fits) return check_pages(append.pages, sequence, span.batch, span.slots);
   const int count =
-      checked_claim(append.keys, {"cu_seqlens", ""}, sequence, span.batch, 0, true).used.size();
-  checked_claim(append.queries, {"cu_seqlens_q", ""}, sequence, span.batch, 0, true);
+      checked_rows(append.keys, {"cu_seqlens", ""}, sequence, span.batch, 0, true).used.size();
+  checked_rows(append.queries, {"cu_seqlens_q", ""}, sequence, span.batch, 0, true);
   const i64 length = append.lengths.integer(append.lengths.offset(span.batch));
   if (length < 0 || length > append.capacity - count) {
     fail(Error::Kind::lengths, "seqlens_k gives sequence ", sequence, " a length of ", length,
@@ -72,7 +72,7 @@ void append_kv(const Append& append, const Context& context) {
     append.write_length(span, /*good=*/true);
     tokens += span.tokens();
     for (int first = 0; first < span.tokens(); first += kTokensPerTask) {
-      tasks.push_back({span, {first, lesser(first + kTokensPerTask, span.tokens())}});
+      tasks.push_back({span, {first, min(first + kTokensPerTask, span.tokens())}});
     }
   }
   const Writer writer = writer_of(append);

@@ -4,21 +4,21 @@
 
 namespace rapt::cpu {
 
-Claim checked_claim(const SideLayout& side, const SideNames& names, int index, BatchIndex batch,
-                    int floor, bool last) {
-  const Claim claim = side.claim(batch, floor, last);
+OwnedRows checked_rows(const SideLayout& side, const SideNames& names, int index, BatchIndex batch,
+                       int floor, bool last) {
+  const OwnedRows claim = side.claim(batch, floor, last);
   if (!claim.bad) return claim;
 
   // Take the constraints away one by one, until the claim is good.
   SideLayout relaxed = side;
   relaxed.limit = kMaxRows;
-  if (const Claim unlimited = relaxed.claim(batch, floor, last); !unlimited.bad) {
+  if (const OwnedRows unlimited = relaxed.claim(batch, floor, last); !unlimited.bad) {
     fail(Error::Kind::lengths, side.used.present ? names.used : names.offsets, " gives sequence ",
          index, " a length of ", unlimited.used.size(), ", but the mask or bias covers only ",
          side.limit);
   }
   relaxed.used.present = false;
-  if (const Claim whole = relaxed.claim(batch, floor, last); !whole.bad) {
+  if (const OwnedRows whole = relaxed.claim(batch, floor, last); !whole.bad) {
     fail(Error::Kind::lengths, names.used, " gives sequence ", index, " a length of ",
          side.used.integer(side.used.offset(batch)), ", but it must lie between 0 and ",
          whole.used.size());

@@ -14,8 +14,8 @@ struct SideNames {
 };
 
 /// The rows that sequence `index` claims. Throws if the claim is bad.
-Claim checked_claim(const SideLayout& side, const SideNames& names, int index, BatchIndex batch,
-                    int floor, bool last);
+OwnedRows checked_rows(const SideLayout& side, const SideNames& names, int index, BatchIndex batch,
+                       int floor, bool last);
 
 /// Throws unless every page that these rows of sequence `index` touch is in the pool.
 void check_pages(const PageTable& pages, int index, BatchIndex batch, Range rows);

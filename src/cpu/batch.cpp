@@ -12,7 +12,7 @@ namespace {
 
 /// An axis that a view only repeats is packed once.
 Shape without_repeats(Shape shape, const Strided& view) {
-  const auto extent = [](int size, i64 stride) { return stride == 0 ? lesser(size, 1) : size; };
+  const auto extent = [](int size, i64 stride) { return stride == 0 ? min(size, 1) : size; };
   return {extent(shape.outer, view.outer), extent(shape.inner, view.inner),
           extent(shape.heads, view.head), extent(shape.rows, view.row),
           extent(shape.columns, view.column)};
@@ -32,7 +32,7 @@ Batch::Batch(const Problem& problem, const Operands& operands, const Context& co
   }
   threads_ =
       thread_count(context, operations * problem.heads * (problem.head_dim + problem.value_dim));
-  if (problem.ragged()) {
+  if (problem.varlen()) {
     std::ranges::sort(by_size_, std::greater{},
                       [](const Sequence* sequence) { return cost_of(*sequence); });
   }
@@ -47,7 +47,7 @@ Batch::Batch(const Problem& problem, const Operands& operands, const Context& co
 
 void Batch::find_sequences() {
   const BatchLayout& layout = call_.operands.batch;
-  const auto note_gaps = [](std::vector<Gap>& gaps, BatchIndex batch, const Claim& claim) {
+  const auto note_gaps = [](std::vector<Gap>& gaps, BatchIndex batch, const OwnedRows& claim) {
     for (const Range rows :
          {Range{claim.all.begin, claim.used.begin}, Range{claim.used.end, claim.all.end}}) {
       if (!rows.empty()) gaps.push_back({batch, rows});
@@ -59,10 +59,10 @@ void Batch::find_sequences() {
   for (int index = 0; index < layout.sequences; ++index) {
     const BatchIndex batch = layout.batch_of(index);
     const bool last = index == layout.sequences - 1;
-    const Claim queries =
-        checked_claim(layout.q, {"cu_seqlens_q", "seqlens_q"}, index, batch, q_floor, last);
-    const Claim keys =
-        checked_claim(layout.k, {"cu_seqlens_k", "seqlens_k"}, index, batch, k_floor, last);
+    const OwnedRows queries =
+        checked_rows(layout.q, {"cu_seqlens_q", "seqlens_q"}, index, batch, q_floor, last);
+    const OwnedRows keys =
+        checked_rows(layout.k, {"cu_seqlens_k", "seqlens_k"}, index, batch, k_floor, last);
     check_pages(call_.operands.pages, index, batch, keys.used);
     q_floor = queries.all.end;
     k_floor = keys.all.end;

@@ -42,7 +42,7 @@ class BiasChains {
     const i64 stretches = ceil_div(floats_, kStretch);
     parallel_for(copies_ * stretches, threads, [&](i64 index, int /*thread*/) {
       const i64 first = index % stretches * kStretch;
-      std::fill_n(sums_[index / stretches] + first, lesser(kStretch, floats_ - first), 0.0F);
+      std::fill_n(sums_[index / stretches] + first, min(kStretch, floats_ - first), 0.0F);
     });
     std::vector<BiasSums> dbias;
     dbias.reserve(copies_);
@@ -74,9 +74,9 @@ class BiasChains {
     const i64 budget =
         problem_.shape_on(problem_.q, problem_.heads, problem_.head_dim).elements() +
         problem_.shape_on(problem_.k, problem_.kv_heads, problem_.head_dim).elements() + kSmall;
-    return greater<i64>(std::min({ceil_div(wanted, greater<i64>(chains_, 1)),
-                                  budget / greater<i64>(floats_, 1), links_}),
-                        1);
+    return max<i64>(
+        std::min({ceil_div(wanted, max<i64>(chains_, 1)), budget / max<i64>(floats_, 1), links_}),
+        1);
   }
 
   [[nodiscard]] KeyHead head_of(i64 chain, i64 link) const {
@@ -102,7 +102,7 @@ class BiasChains {
       const i64 matrix = index / bands;
       const auto [batch, head] = place_of(shape, matrix);
       const int top = static_cast<int>(index % bands) * kTile;
-      for (int row = top; row < lesser(top + kTile, shape.rows); ++row) {
+      for (int row = top; row < min(top + kTile, shape.rows); ++row) {
         const i64 first = starts_[which] + (matrix * shape.rows + row) * shape.columns;
         float* total = sums_[0] + first;
         for (i64 copy = 1; copy < copies_; ++copy) {

@@ -80,8 +80,8 @@ class Schedule {
     for (i64 link = 0; link < chain.count; ++link) {
       const auto [sequence, kv_head] = head_of(chain, link);
       const Tiling tiling = tiling_of(head_of(chain, link));
-      const i64 blocks = greater<i64>(ceil_div(tiling.count(), block_tiles), 1);
-      if (blocks > 1) key_tiles = greater(key_tiles, ceil_div(sequence->k_rows, kTile));
+      const i64 blocks = max<i64>(ceil_div(tiling.count(), block_tiles), 1);
+      if (blocks > 1) key_tiles = max(key_tiles, ceil_div(sequence->k_rows, kTile));
       i64 first = 0;
       for (i64 index = 0; index < blocks; ++index) {
         const auto tiles = static_cast<int>(ceil_div(tiling.count() - first, blocks - index));
@@ -89,7 +89,7 @@ class Schedule {
                           index == blocks - 1, chain.dbias};
         if (task.first || task.last) task.block.keys = {0, sequence->k_rows};
         tasks_.push_back(task);
-        most_tiles_ = greater(most_tiles_, tiles);
+        most_tiles_ = max(most_tiles_, tiles);
         first += tiles;
       }
     }
@@ -102,7 +102,7 @@ class Schedule {
     for (std::size_t run = 1; run < starts.size(); ++run) {
       const i64 first = std::ssize(tasks_);
       for (i64 index = starts[run - 1]; index < starts[run]; ++index) {
-        own_key_tiles_ = greater(own_key_tiles_, add_tasks(chains[index], cache_tiles_));
+        own_key_tiles_ = max(own_key_tiles_, add_tasks(chains[index], cache_tiles_));
       }
       runs_.push_back({first, std::ssize(tasks_) - first});
     }
@@ -118,8 +118,7 @@ class Schedule {
       }
     }
     const i64 least = tiles >= 4 * i64{threads_} ? 2 : 1;
-    const i64 block_tiles =
-        clamped<i64>(tiles / (kBlocksPerThread * threads_), least, cache_tiles_);
+    const i64 block_tiles = clamp<i64>(tiles / (kBlocksPerThread * threads_), least, cache_tiles_);
 
     const i64 first_shared = std::ssize(tasks_);
     std::vector<Run> spans;

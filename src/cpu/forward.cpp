@@ -36,12 +36,10 @@ struct Cuts {
       // Key heads usually interleave in memory, which is read faster in longer pieces. Their
       // queries also share the vectors of the softmax.
       constexpr int kPieceBytes = 2048;
-      const int row_bytes =
-          greater(problem.head_dim, problem.value_dim) * bytes_of(problem.kv_type);
-      const int most = clamped(kPieceBytes / greater(row_bytes, 1), 1,
-                               kLine / static_cast<int>(tiling.queries()));
-      heads_each =
-          greater(ceil_div(problem.kv_heads, greater(ceil_div(problem.kv_heads, most), 1)), 1);
+      const int row_bytes = max(problem.head_dim, problem.value_dim) * bytes_of(problem.kv_type);
+      const int most =
+          clamp(kPieceBytes / max(row_bytes, 1), 1, kLine / static_cast<int>(tiling.queries()));
+      heads_each = max(ceil_div(problem.kv_heads, max(ceil_div(problem.kv_heads, most), 1)), 1);
       keys_each = heads_each >= 4 ? 256 : 512;
     }
     splits = sequence.keys_of_any({0, sequence.q_rows}).tiles(keys_each);
@@ -61,7 +59,7 @@ class Schedule {
     for (const Sequence* sequence : batch.by_size()) {
       const Cuts cuts(problem_, *sequence);
       tiles += cuts.tiling.count() * problem_.kv_heads;
-      most_tiles = greater(most_tiles, cuts.tiling.count());
+      most_tiles = max(most_tiles, cuts.tiling.count());
       if (const i64 count =
               i64{cuts.splits.size()} * ceil_div(problem_.kv_heads, cuts.heads_each)) {
         partial_count += count;
@@ -70,8 +68,8 @@ class Schedule {
     }
     const i64 fair =
         batch.threads() == 1 ? tiles : tiles / (i64{kTasksPerThread} * batch.threads());
-    block_tiles_ = clamped<i64>(lesser(fair, most_tiles), 1,
-                                tiles_in_cache(floats_for<ForwardTileBuffers>(problem_)));
+    block_tiles_ = clamp<i64>(min(fair, most_tiles), 1,
+                              tiles_in_cache(floats_for<ForwardTileBuffers>(problem_)));
 
     partial_memory_ = Scratch(1, partial_floats);
     partials_.reserve(partial_count);  // Tasks point into it.
@@ -110,7 +108,7 @@ class Schedule {
         continue;
       }
       Block whole = Block::of(sequence, kv_head, cuts.tiling, 0, 1);
-      whole.kv_heads = lesser(cuts.heads_each, problem_.kv_heads - kv_head);
+      whole.kv_heads = min(cuts.heads_each, problem_.kv_heads - kv_head);
       if (splits.empty()) {
         tasks_.push_back({whole});
         continue;
@@ -121,7 +119,8 @@ class Schedule {
         // The same split of each head follows, since it usually lies in the same pages.
         ForwardTask& task = tasks_[first_task + i64{split - splits.begin} * parts + part];
         task = {whole, &partials_.back()};
-        task.block.keys = whole.keys.meet({split * cuts.keys_each, (split + 1) * cuts.keys_each});
+        task.block.keys =
+            whole.keys.intersect({split * cuts.keys_each, (split + 1) * cuts.keys_each});
       }
     }
   }

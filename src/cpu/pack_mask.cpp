@@ -42,11 +42,11 @@ void pack_cells(const Strided& mask, const u8* source, const MaskBits& bits, i64
   u8* cells = bits.cell(matrix, cell_row, 0);
   std::memset(cells, 0, bits.cell_columns());
 
-  const int last_block_row = lesser((cell_row + 1) * kBlocksInCell, bits.block_rows());
+  const int last_block_row = min((cell_row + 1) * kBlocksInCell, bits.block_rows());
   for (int block_row = cell_row * kBlocksInCell; block_row < last_block_row; ++block_row) {
-    const int height = lesser(rows - block_row * kBlockSide, kBlockSide);
+    const int height = min(rows - block_row * kBlockSide, kBlockSide);
     for (int block = 0; block < bits.block_columns(); ++block) {
-      const int width = lesser(columns - block * kBlockSide, kBlockSide);
+      const int width = min(columns - block * kBlockSide, kBlockSide);
       const u32 all = width == kBlockSide ? 0xffff : row_bits(&kVisible, 0, width);
       const u8* corner = source + (block_row * mask.row + block * mask.column) * kBlockSide;
       std::array<u32, kBlockWords> words{};

@@ -82,7 +82,7 @@ struct Block {
 
   /// Key tile number `index` of the sequence, as far as the block has it.
   [[nodiscard]] constexpr Range key_tile(int index) const {
-    return keys.meet({index * kTile, (index + 1) * kTile});
+    return keys.intersect({index * kTile, (index + 1) * kTile});
   }
   [[nodiscard]] constexpr Range first_key_tile() const { return key_tile(keys.begin / kTile); }
   [[nodiscard]] constexpr Range last_key_tile() const { return key_tile((keys.end - 1) / kTile); }
@@ -130,7 +130,7 @@ struct KeyBuffers {
         v(arena.rows_or_panel(problem.value_dim)),
         scores(arena.panel(kTile)),
         other_scores(arena.panel(kTile)),
-        staging(arena.rows(kTile, greater(problem.head_dim, problem.value_dim))) {}
+        staging(arena.rows(kTile, max(problem.head_dim, problem.value_dim))) {}
 };
 
 /// A thread's memory for each query tile of its block.
@@ -243,7 +243,7 @@ void run_backward(const BackwardCall& call, const BackwardTask* tasks, i64 count
 /// cache. Even where that cache is smaller, packing each tile of keys less often pays.
 constexpr int tiles_in_cache(i64 floats) {
   constexpr i64 kCacheFloats = 768 * 1024 / 4;
-  return static_cast<int>(clamped<i64>(kCacheFloats / floats, 2, kMaxBlockTiles));
+  return static_cast<int>(clamp<i64>(kCacheFloats / floats, 2, kMaxBlockTiles));
 }
 
 }  // namespace rapt::cpu

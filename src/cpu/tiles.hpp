@@ -32,7 +32,7 @@ class Tiling {
   constexpr Tiling(int q_rows, int group)
       : q_rows_(q_rows),
         group_(group),
-        heads_each_(greater(kTile / greater(q_rows, 1), 1)),
+        heads_each_(max(kTile / max(q_rows, 1), 1)),
         head_tiles_(ceil_div(group, heads_each_)) {}
 
   [[nodiscard]] constexpr i64 count() const {
@@ -44,8 +44,8 @@ class Tiling {
   [[nodiscard]] constexpr QueryTile tile(int kv_head, i64 index) const {
     const int head = kv_head * group_ + static_cast<int>(index % head_tiles_) * heads_each_;
     const int row = static_cast<int>(index / head_tiles_) * kTile;
-    return {{head, lesser(head + heads_each_, (kv_head + 1) * group_)},
-            {row, lesser(row + kTile, q_rows_)}};
+    return {{head, min(head + heads_each_, (kv_head + 1) * group_)},
+            {row, min(row + kTile, q_rows_)}};
   }
 
   /// The rows that `count` tiles from `first` on span.
@@ -108,8 +108,7 @@ class Arena {
   constexpr Matrix panel(int count) { return rows(round_up(count, kLine), kTile); }
   /// Room for a tile of rows of `columns` floats, or for their transpose.
   constexpr float* rows_or_panel(int columns) {
-    return floats(
-        greater(kTile * pitch_of(columns), round_up(columns, 2 * kLine) * pitch_of(kTile)));
+    return floats(max(kTile * pitch_of(columns), round_up(columns, 2 * kLine) * pitch_of(kTile)));
   }
 
   [[nodiscard]] constexpr i64 used() const { return used_; }

@@ -32,7 +32,7 @@ struct AppendSpan {
   int position = 0;  ///< Of the first new token, in the rotary tables.
   bool fits = false;
 
-  [[nodiscard]] constexpr int tokens() const { return greater(keys.size(), queries.size()); }
+  [[nodiscard]] constexpr int tokens() const { return max(keys.size(), queries.size()); }
 };
 
 /// A tensor that is read, and the one it goes to.
@@ -46,7 +46,7 @@ struct Transfer {
 
 /// `kWidth` neighbouring channels, which one instruction moves.
 template <Scalar kType, int kWidth>
-struct alignas(lesser(16, bytes_of(kType) * kWidth)) Piece {
+struct alignas(min(16, bytes_of(kType) * kWidth)) Piece {
   FloatBits<kType> elements[kWidth];
 };
 
@@ -76,16 +76,16 @@ struct Append {
   [[nodiscard]] AppendSpan span(int sequence) const {
     const BatchIndex batch{0, sequence};
     const i64 length = lengths.integer(lengths.offset(batch));
-    const Claim new_keys = keys.claim(batch, 0, true);
-    const Claim new_queries = queries.claim(batch, 0, true);
+    const OwnedRows new_keys = keys.claim(batch, 0, true);
+    const OwnedRows new_queries = queries.claim(batch, 0, true);
     const int count = new_keys.used.size();
     bool fits = !new_keys.bad && !new_queries.bad && 0 <= length && length <= capacity - count;
     i64 position = 0;
     if (rotary.cos.present) {
       const Strided& starts = rotary.starts;
       position = starts.present ? starts.integer(starts.offset(batch)) : length;
-      const int turned = lesser(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
-      fits &= 0 <= position && position <= rotary.positions - greater(count, turned);
+      const int turned = min(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
+      fits &= 0 <= position && position <= rotary.positions - max(count, turned);
     }
     if (!fits) return {.batch = batch};
     const int first = static_cast<int>(length);
@@ -144,7 +144,7 @@ struct Append {
 
   template <Scalar kFrom, Scalar kTo, int kWidth>
   void write(const Transfer& transfer, const Row& row, u32 piece) const {
-    const int column = peel(piece, transfer.dim / kWidth) * kWidth;
+    const int column = divmod(piece, transfer.dim / kWidth) * kWidth;
     const int head = static_cast<int>(piece);
     const auto read = [&](int at) {
       const i64 offset = transfer.from.offset(row.batch, head, row.from, at);

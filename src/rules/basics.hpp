@@ -18,18 +18,18 @@ inline constexpr float kNan = __builtin_bit_cast(float, 0x7fc00000U);
 constexpr bool is_finite(float x) { return -kInfinity < x && x < kInfinity; }
 
 template <class T>
-constexpr T lesser(T a, T b) {
+constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-constexpr T greater(T a, T b) {
+constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
-constexpr T clamped(T value, T low, T high) {
-  return lesser(greater(value, low), high);
+constexpr T clamp(T value, T low, T high) {
+  return min(max(value, low), high);
 }
 
 template <class T, class U>
@@ -43,7 +43,7 @@ constexpr T round_up(T value, U multiple) {
 }
 
 /// Takes the fastest-running digit off a flat index.
-constexpr int peel(u32& index, u32 extent) {
+constexpr int divmod(u32& index, u32 extent) {
   const u32 rest = index / extent;
   const u32 digit = index - rest * extent;
   index = rest;
@@ -55,14 +55,14 @@ struct Range {
   int begin = 0;
   int end = 0;
 
-  [[nodiscard]] constexpr int size() const { return greater(end - begin, 0); }
+  [[nodiscard]] constexpr int size() const { return max(end - begin, 0); }
   [[nodiscard]] constexpr bool empty() const { return end <= begin; }
   [[nodiscard]] constexpr bool contains(int index) const { return begin <= index && index < end; }
   [[nodiscard]] constexpr bool covers(Range other) const {
     return begin <= other.begin && other.end <= end;
   }
-  [[nodiscard]] constexpr Range meet(Range other) const {
-    return {greater(begin, other.begin), lesser(end, other.end)};
+  [[nodiscard]] constexpr Range intersect(Range other) const {
+    return {max(begin, other.begin), min(end, other.end)};
   }
   /// The tiles of `side` indices that this range, which is not negative, touches.
   [[nodiscard]] constexpr Range tiles(int side) const {

@@ -48,21 +48,21 @@ struct MaskBits {
   // Clamping an index to its axis serves both broadcasting and tiles that overhang the mask.
 
   [[nodiscard]] constexpr i64 matrix_of(BatchIndex batch, int head) const {
-    const i64 outer = lesser(batch.outer, shape.outer - 1);
-    return (outer * shape.inner + lesser(batch.inner, shape.inner - 1)) * shape.heads +
-           lesser(head, shape.heads - 1);
+    const i64 outer = min(batch.outer, shape.outer - 1);
+    return (outer * shape.inner + min(batch.inner, shape.inner - 1)) * shape.heads +
+           min(head, shape.heads - 1);
   }
 
   [[nodiscard]] u32* block(i64 matrix, int block_row, int block_column) const {
-    const i64 row = matrix * block_rows() + lesser(block_row, block_rows() - 1);
+    const i64 row = matrix * block_rows() + min(block_row, block_rows() - 1);
     return static_cast<u32*>(data) +
-           (row * block_columns() + lesser(block_column, block_columns() - 1)) * kBlockWords;
+           (row * block_columns() + min(block_column, block_columns() - 1)) * kBlockWords;
   }
 
   [[nodiscard]] u8* cell(i64 matrix, int cell_row, int cell_column) const {
-    const i64 row = matrix * cell_rows() + lesser(cell_row, cell_rows() - 1);
+    const i64 row = matrix * cell_rows() + min(cell_row, cell_rows() - 1);
     return static_cast<u8*>(data) + word_count() * 4 + row * cell_columns() +
-           lesser(cell_column, cell_columns() - 1);
+           min(cell_column, cell_columns() - 1);
   }
 
   /// The cells of all matrices, with stride 0 where the mask broadcasts.
@@ -79,7 +79,7 @@ inline int cell_flags(const Strided& cells, BatchIndex batch, int head, Range ro
   const Range down = rows.tiles(MaskBits::kCellSide);
   const Range across = columns.tiles(MaskBits::kCellSide);
   const u8* row = cells.at<u8>(cells.offset(batch, head, down.begin, across.begin));
-  const int count = cells.column == 0 ? lesser(across.size(), 1) : across.size();
+  const int count = cells.column == 0 ? min(across.size(), 1) : across.size();
   int joined = 0;
 #pragma unroll 1
   for (int left = down.size(); left > 0; --left, row += cells.row) {

@@ -55,7 +55,7 @@ struct DropoutRule {
   /// Needs 0 < p <= 1.
   static constexpr DropoutRule with_rate(double p) {
     constexpr u64 kOne = 1ULL << (32 + kDigits);
-    const u64 keep = lesser(static_cast<u64>((1 - p) * static_cast<double>(kOne)), kOne - 1);
+    const u64 keep = min(static_cast<u64>((1 - p) * static_cast<double>(kOne)), kOne - 1);
     DropoutRule rule{.remainder = static_cast<u32>(keep),
                      .keep_scale = p < 1 ? static_cast<float>(1 / (1 - p)) : 0};
     for (int digit = 0; digit < kDigits; ++digit) {

@@ -89,7 +89,7 @@ constexpr FloatBits<kType> from_float(float value) {
     const u32 normal =
         shift_rounding(magnitude - ((127 - Format::kBias) << 23), 23 - Format::kMantissa);
     const u32 number =
-        magnitude < (128 - Format::kBias) << 23 ? subnormal : lesser(normal, Format::kOverflow);
+        magnitude < (128 - Format::kBias) << 23 ? subnormal : min(normal, Format::kOverflow);
     const u32 sign = bits >> (32 - 8 * sizeof(Bits)) & Format::kSign;
     return static_cast<Bits>((is_nan ? Format::kNan : number) | sign);
   }

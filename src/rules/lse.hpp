@@ -55,7 +55,7 @@ struct LseTerms {
 
   /// Whether too little is known to give the row's probabilities.
   [[nodiscard]] constexpr bool is_too_coarse() const {
-    return !is_finite(log_sum) && is_finite(rounded) && greater(rounded, -rounded) >= kCoarseLse;
+    return !is_finite(log_sum) && is_finite(rounded) && max(rounded, -rounded) >= kCoarseLse;
   }
 
   /// Without the terms that are unknown.

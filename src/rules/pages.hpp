@@ -35,7 +35,7 @@ struct PageTable {
   [[nodiscard]] i64 offset(const Strided& cache, BatchIndex batch, int head, int row) const {
     if (!table.present) return cache.offset(batch, head, row);
     auto index = static_cast<u32>(row);
-    const int slot = peel(index, page_size);
+    const int slot = divmod(index, page_size);
     return cache.offset({0, static_cast<int>(entry(batch, static_cast<int>(index)))}, head, slot);
   }
 };

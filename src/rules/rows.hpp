@@ -96,7 +96,7 @@ struct RowRule {
   /// How many columns a causal row sees. As in attention, the last row of a matrix sees them all.
   [[nodiscard]] constexpr int causal_width(i64 row) const {
     const auto position = static_cast<i64>(static_cast<u64>(row) % static_cast<u64>(causal_rows));
-    return static_cast<int>(greater<i64>(width - (causal_rows - 1 - position), 0));
+    return static_cast<int>(max<i64>(width - (causal_rows - 1 - position), 0));
   }
 };
 

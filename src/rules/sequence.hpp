@@ -38,28 +38,28 @@ struct Sequence {
 
   /// The keys that any query in `rows` sees.
   [[nodiscard]] constexpr Range keys_of_any(Range rows) const {
-    rows.end = lesser(rows.end, q_rows);
+    rows.end = min(rows.end, q_rows);
     if (rows.empty()) return {};
-    return {greater(rows.begin + low, 0), lesser(rows.end + high, k_rows)};
+    return {max(rows.begin + low, 0), min(rows.end + high, k_rows)};
   }
 
   /// The keys that every query in `rows` sees. Rows past the last query do not count.
   [[nodiscard]] constexpr Range keys_of_all(Range rows) const {
-    rows = {lesser(rows.begin, q_rows - 1), lesser(rows.end, q_rows)};
-    return {greater(rows.end - 1 + low, 0), lesser(rows.begin + high + 1, k_rows)};
+    rows = {min(rows.begin, q_rows - 1), min(rows.end, q_rows)};
+    return {max(rows.end - 1 + low, 0), min(rows.begin + high + 1, k_rows)};
   }
 
   /// The queries that see any key in `keys`.
   [[nodiscard]] constexpr Range queries_of_any(Range keys) const {
-    keys.end = lesser(keys.end, k_rows);
+    keys.end = min(keys.end, k_rows);
     if (keys.empty()) return {};
-    return {greater(keys.begin - high, 0), lesser(keys.end - low, q_rows)};
+    return {max(keys.begin - high, 0), min(keys.end - low, q_rows)};
   }
 };
 
 /// The rows of one side (queries or keys) that one sequence answers for: those it uses, and the
 /// unused ones around them, whose results are zero.
-struct Claim {
+struct OwnedRows {
   Range all;
   Range used;
   bool bad = false;
@@ -85,16 +85,16 @@ struct SideLayout {
   /// `floor` is the greatest `reach` of the sequences before this one. Starting from it, and with
   /// the `last` sequence taking what is left, the claims cover every row exactly once whatever the
   /// offsets hold. A bad sequence uses no rows.
-  [[nodiscard]] Claim claim(BatchIndex batch, int floor, bool last) const {
+  [[nodiscard]] OwnedRows claim(BatchIndex batch, int floor, bool last) const {
     i64 begin = 0;
     i64 end = rows;
     Range all{0, rows};
     if (offsets.present) {
       begin = offsets.integer(offsets.offset(batch));
       end = offsets.integer(offsets.offset(batch) + offsets.inner);
-      all = {floor, last ? rows : greater(floor, reach(batch))};
+      all = {floor, last ? rows : max(floor, reach(batch))};
     }
-    const Claim nothing{all, {all.begin, all.begin}, true};
+    const OwnedRows nothing{all, {all.begin, all.begin}, true};
     if (begin < all.begin || end < begin || end > rows) return nothing;
     if (starts_at_zero && batch.inner == 0 && begin != 0) return nothing;
     const i64 length = used.present ? used.integer(used.offset(batch)) : end - begin;
@@ -123,10 +123,10 @@ struct BatchLayout {
     const BatchIndex batch = batch_of(index);
     i64 offset = bottom_right ? keys.size() - queries.size() : q_offset;
     if (q_offsets.present) offset = q_offsets.integer(q_offsets.offset(batch));
-    offset = clamped(offset, -Band::kMaxOffset, Band::kMaxOffset);
+    offset = clamp(offset, -Band::kMaxOffset, Band::kMaxOffset);
     // Diagonals outside the matrix all mean the same, which brings them into the range of an int.
     const auto diagonal = [&](i64 value) {
-      return static_cast<int>(clamped<i64>(value, -queries.size(), keys.size()));
+      return static_cast<int>(clamp<i64>(value, -queries.size(), keys.size()));
     };
     return {.index = index,
             .batch = batch,

@@ -27,7 +27,7 @@ from rapt import accuracy
 FAMILIES = [
     Case(b=3, sq=120),  # short
     Case(sq=300, sk=450),  # hopper/forward
-    Case(h=1, sq=70, sk=4200),  # the same, and merge_parts
+    Case(h=1, sq=70, sk=4200),  # the same, and combine_splits
     Case(b=3, h=8, hk=2, sq=1, sk=1500, inference=True),  # decode
     Case(d=512, h=1, sq=70, sk=300),  # hopper/wide
     Case(d=520, h=1, sq=70, sk=300),  # portable

@@ -107,18 +107,18 @@ TEST(BitBlock, GivesEachScoreABitOfItsOwn) {
   EXPECT_EQ(*places.rbegin(), kBlockWords * 32 - 1);
 }
 
-std::vector<Claim> claims_of(std::vector<i64> offsets, int rows, int limit = kMaxRows) {
+std::vector<OwnedRows> claims_of(std::vector<i64> offsets, int rows, int limit = kMaxRows) {
   const SideLayout side{
       .offsets = {.data = offsets.data(), .inner = 1, .type = Scalar::int64, .present = true},
       .used = {},
       .rows = rows,
       .limit = limit};
   const int count = static_cast<int>(offsets.size()) - 1;
-  std::vector<Claim> claims;
+  std::vector<OwnedRows> claims;
   int floor = 0;
   for (int index = 0; index < count; ++index) {
     claims.push_back(side.claim({0, index}, floor, index == count - 1));
-    floor = greater(floor, side.reach({0, index}));
+    floor = max(floor, side.reach({0, index}));
   }
   return claims;
 }
@@ -146,7 +146,7 @@ TEST(Claims, CoverEveryRowOnceWhateverTheOffsetsHold) {
     std::vector<i64> offsets(2 + trial % 5);
     for (i64& offset : offsets) offset = values[random() % values.size()];
     int next = 0;
-    for (const Claim& claim : claims_of(offsets, kRows)) {
+    for (const OwnedRows& claim : claims_of(offsets, kRows)) {
       ASSERT_TRUE(claim.all.begin == next && claim.all.covers(claim.used))
           << testing::PrintToString(offsets);
       next = claim.all.end;

@@ -31,7 +31,7 @@ namespace rapt::cpu::RAPT_ISA {
   for (int first = 0; first < count; first += kLanes) {
     Square sums{};
     with_element(out.tensor.type, [&]<class T> {
-      for (int row = first; row < lesser(first + kLanes, count); ++row) {
+      for (int row = first; row < min(first + kLanes, count); ++row) {
         const T* gradient = dout_starts.at<T>(row);
         const T* rounded = out_starts.at<T>(row);
         const RowResidual residual = residuals[row];
@@ -243,8 +243,7 @@ class BackwardKernel {
     const auto [shift, rest] = lse.shifted(unit, 1 / unit);
     // A weight beyond this would only multiply zeros: no score of these keys is near the shift.
     constexpr float kLargestLogWeight = 80;
-    SavedRow found{rest == kInfinity ? kInfinity : shift, expf(lesser(-rest, kLargestLogWeight)),
-                   0};
+    SavedRow found{rest == kInfinity ? kInfinity : shift, expf(min(-rest, kLargestLogWeight)), 0};
     if (const Strided& sinks = call_.operands.sinks; sinks.present) {
       const float sink = element_of(sinks, head * sinks.head);
       found.sink_probability = expf(sink - lse.rounded - lse.to_maximum - lse.log_sum);
@@ -302,7 +301,7 @@ class BackwardKernel {
     if (seen_by_any) {
       // Keys past the last one in sight may hold anything, even NaN, so they are not read.
       const Range rows = tiles_[block_.tiles - 1].rules.tile().rows;
-      const Range read{keys.begin, lesser(keys.end, block_.sequence->keys_of_any(rows).end)};
+      const Range read{keys.begin, min(keys.end, block_.sequence->keys_of_any(rows).end)};
       multiplier_.pack_along(rows_.k(read), buffers_.k);
       if (multiplier_.pairs()) multiplier_.pack_over_keys(rows_.k(read), k_across_);
       multiplier_.pack_along(rows_.v(read), v_);

@@ -49,7 +49,7 @@ class BlockRows {
                                       Range keys) const {
     for (int index = 0; tensor.present && index < block_.tiles; ++index) {
       const QueryTile queries = tile(index);
-      if (block_.sequence->keys_of_any(queries.rows).meet(keys).empty()) continue;
+      if (block_.sequence->keys_of_any(queries.rows).intersect(keys).empty()) continue;
       prefetcher.add({tensor, block_.sequence->batch, queries, 0, keys.size(), keys.begin});
     }
   }

@@ -174,7 +174,7 @@ template <class T>
   if (stride == 1 && count >= kLanes) [[likely]] {
     return load(from);
   }
-  return gather(from, stride, lesser(count, kLanes));
+  return gather(from, stride, min(count, kLanes));
 }
 
 template <class T>
@@ -182,7 +182,7 @@ template <class T>
   if (stride == 1 && count >= kLanes) [[likely]] {
     store(to, value);
   } else {
-    scatter(to, stride, lesser(count, kLanes), value);
+    scatter(to, stride, min(count, kLanes), value);
   }
 }
 

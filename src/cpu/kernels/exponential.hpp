@@ -45,7 +45,7 @@ struct PowersOfTwo {
     constexpr float kFit[] = {0.00015403512F, 0.0013390735F, 0.009618238F,
                               0.055503573F,   0.24022649F,   0.6931472F};
     Floats f[kCount];
-    side_by_side<kCount>([&](int i) { f[i] = max(splat(-127), x[i]); });
+    side_by_side<kCount>([&](int i) { f[i] = lanewise_max(splat(-127), x[i]); });
     side_by_side<kCount>([&](int i) { power[i] = f[i] + kRound; });
     side_by_side<kCount>([&](int i) { f[i] -= power[i] - kRound; });
     polynomial(kFit, f, fraction);

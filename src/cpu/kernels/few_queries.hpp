@@ -73,7 +73,7 @@ template <int kQueries, class T>
                                 HeadRows& ahead) {
   constexpr int kKeys = kLanes / kQueries;
   // More rows than this at once may not fit one set of the cache.
-  constexpr int kAtOnce = lesser(kKeys, 4);
+  constexpr int kAtOnce = min(kKeys, 4);
   const int count = keys.count;
   const int columns = keys.columns;
   for (int first = 0; first < count; first += kKeys) {
@@ -83,7 +83,7 @@ template <int kQueries, class T>
       ahead.fetch(kAtOnce);
       const T* rows[kAtOnce];
       for (int i = 0; i < kAtOnce; ++i) {
-        rows[i] = keys.starts.at<T>(lesser(first + group + i, count - 1));
+        rows[i] = keys.starts.at<T>(min(first + group + i, count - 1));
       }
       for (int column = 0; column < columns; column += kLanes) {
 #pragma GCC unroll 4
@@ -180,8 +180,8 @@ class FewQueries {
       dense.scale *= descale(2, head);
       with_queries(each_, dense.type, [&]<int kQueries, class T> {
         for (int key = 0; key < dense.count; key += kKeys) {
-          weigh_rows<kQueries, lesser(kSums / kQueries, 8), T>(
-              dense, {key, lesser(key + kKeys, dense.count)}, lanes_from(weights, head), each_,
+          weigh_rows<kQueries, min(kSums / kQueries, 8), T>(
+              dense, {key, min(key + kKeys, dense.count)}, lanes_from(weights, head), each_,
               out.from_row(head * each_), ahead);
         }
       });

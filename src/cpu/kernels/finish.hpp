@@ -13,7 +13,7 @@ namespace rapt::cpu::RAPT_ISA {
 /// of the maximum and the unit is exact.
 inline LseTerms add_sink(SavedRow& row, float sum, float unit, double sink) {
   const double score = sum == 0 ? -kInfinity : static_cast<double>(row.maximum) * unit;
-  const double top = greater(score, sink);
+  const double top = max(score, sink);
   const double keys = exp(score - top);
   const double extra = exp(sink - top);
   const double total = keys * sum + extra;

@@ -58,7 +58,7 @@ template <class Body>
   for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
     for (int row = tile.rows.begin; row < tile.rows.end; row += kBlockSide) {
       body(head, row / kBlockSide, lane);
-      lane += lesser(tile.rows.end - row, kBlockSide);
+      lane += min(tile.rows.end - row, kBlockSide);
     }
   }
 }

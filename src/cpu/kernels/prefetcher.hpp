@@ -45,8 +45,8 @@ class Prefetcher {
 
   /// Spreads all that is queued over about this many calls of `step`.
   void pace(int steps) {
-    steps = greater(steps, 1);
-    period_ = greater(kRowsAtOnce * steps / greater(rows_, 1), 1);
+    steps = max(steps, 1);
+    period_ = max(kRowsAtOnce * steps / max(rows_, 1), 1);
     rows_each_ = ceil_div(rows_ * period_, steps);
     wait_ = 1;
   }
@@ -61,7 +61,7 @@ class Prefetcher {
     int left = rows_each_;
     do {
       Run& run = runs_[next_ % kCapacity];
-      const int count = lesser(left, run.rows);
+      const int count = min(left, run.rows);
       const std::uintptr_t start = run.start;
       for (int row = 0; row < count; ++row) prefetch(start + row * run.pitch);
       for (int row = 0; row < count; ++row) prefetch_rest(start + row * run.pitch, run.bytes);

@@ -53,8 +53,8 @@ struct Product {
     const int first_key = axes[key_axis].begin;
     const int end_of_keys = axes[query_axis].end + diagonal;
     if (first_key >= end_of_keys) return {};
-    if (key_axis == kDepth) return all.meet({0, end_of_keys});
-    return query_axis == kDepth ? all.meet({first_key - diagonal, depth}) : all;
+    if (key_axis == kDepth) return all.intersect({0, end_of_keys});
+    return query_axis == kDepth ? all.intersect({first_key - diagonal, depth}) : all;
   }
 };
 

@@ -48,9 +48,9 @@ void softmax_forward(const RowTask& task, const Row<T>& row) {
       score = mask_at(mask, column, count) != 0 ? score : splat(-kInfinity);
     score = first_lanes(score, count, -kInfinity);
     store(held + column, score);
-    top = max(score, top);
+    top = lanewise_max(score, top);
   });
-  const float maximum = reduce(top, [](Floats a, Floats b) { return max(a, b); });
+  const float maximum = reduce(top, [](Floats a, Floats b) { return lanewise_max(a, b); });
   const float sum = visible.sum([&](int column, auto /*count*/) {
     const Floats weight = exp2((load(held + column) - maximum) * kLog2E);
     store(held + column, weight);

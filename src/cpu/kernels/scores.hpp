@@ -58,12 +58,12 @@ class TileRules {
 
   /// A tile of keys without the hidden ones at its end, or nothing if all are hidden.
   [[nodiscard]] Range visible(Range keys) const {
-    const Range seen = sequence_->keys_of_any(tile_.rows).meet(keys);
+    const Range seen = sequence_->keys_of_any(tile_.rows).intersect(keys);
     if (seen.empty()) return {};
     const int flags = mask_flags(keys);
     if ((flags & kAnyVisible) == 0) return {};
     keys.end = seen.end;
-    if ((flags & kAnyHidden) != 0) keys.end = lesser(keys.end, end_of_unmasked(keys));
+    if ((flags & kAnyHidden) != 0) keys.end = min(keys.end, end_of_unmasked(keys));
     return keys;
   }
 
@@ -205,7 +205,7 @@ class TileRules {
           Square square;
 #pragma GCC unroll 16
           for (int i = 0; i < kLanes; ++i) {
-            square.row[i] = load(dense.starts.at<T>(lesser(lane + i, last)) + key);
+            square.row[i] = load(dense.starts.at<T>(min(lane + i, last)) + key);
           }
           square.transpose();
 #pragma GCC unroll 16

@@ -51,7 +51,7 @@ inline Ints lane_numbers() {
 }
 
 /// Gives `b` where either is NaN.
-inline Floats max(Floats a, Floats b) {
+inline Floats lanewise_max(Floats a, Floats b) {
 #if RAPT_X86_BITS == 512
   return _mm512_maskz_max_ps(0xffff, a, b);
 #elif RAPT_X86_BITS == 256

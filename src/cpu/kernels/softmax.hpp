@@ -12,11 +12,11 @@ inline Floats finite_or_zero(Floats maximum) { return maximum == -kInfinity ? Fl
 inline Floats column_maximum(Matrix tile, int keys, int lane) {
   constexpr int kChains = 4;
   Floats top[kChains];
-  for (int i = 0; i < kChains; ++i) top[i] = load(tile[greater(keys - 1 - i, 0)] + lane);
+  for (int i = 0; i < kChains; ++i) top[i] = load(tile[max(keys - 1 - i, 0)] + lane);
   for (int key = 0; key + kChains < keys; key += kChains) {
-    for (int i = 0; i < kChains; ++i) top[i] = max(top[i], load(tile[key + i] + lane));
+    for (int i = 0; i < kChains; ++i) top[i] = lanewise_max(top[i], load(tile[key + i] + lane));
   }
-  return max(max(top[0], top[1]), max(top[2], top[3]));
+  return lanewise_max(lanewise_max(top[0], top[1]), lanewise_max(top[2], top[3]));
 }
 
 /// Raises the maximum of each query that this tile far exceeds, and shrinks its sums to match.
@@ -117,15 +117,15 @@ inline void merge(const Partial& total, const Partial& other, int lanes, int col
   for (int lane = 0; lane < lanes; lane += kLanes) {
     const Floats first = load(total.sums.maximum + lane);
     const Floats second = load(other.sums.maximum + lane);
-    const Floats maximum = finite_or_zero(max(first, second));
+    const Floats maximum = finite_or_zero(lanewise_max(first, second));
     const Floats keep = exp2((first - maximum) * (unit * kLog2E));
     const Floats take = exp2((second - maximum) * (unit * kLog2E));
-    store(total.sums.maximum + lane, max(first, second));
+    store(total.sums.maximum + lane, lanewise_max(first, second));
     for (const auto sum : {&Sums::exact, &Sums::rounded}) {
       float* to = total.sums.*sum + lane;
       store(to, load(to) * keep + load(other.sums.*sum + lane) * take);
     }
-    for (int row = lane; row < lesser(lane + kLanes, lanes); ++row) {
+    for (int row = lane; row < min(lane + kLanes, lanes); ++row) {
       for (int column = 0; column < columns; column += kLanes) {
         float* to = total.out[row] + column;
         store(to, load(to) * keep[row - lane] + load(other.out[row] + column) * take[row - lane]);

@@ -117,7 +117,7 @@ struct Sweep {
       // Two sums take turns, so that an addition need not wait for the one before it.
       Floats next{};
       Floats waiting{};
-      Sweep{first, lesser(first + kBlock, end)}.each([&](int column, auto count) {
+      Sweep{first, min(first + kBlock, end)}.each([&](int column, auto count) {
         const Floats added = next + first_lanes(term(column, count), count);
         next = waiting;
         waiting = added;

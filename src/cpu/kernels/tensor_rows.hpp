@@ -57,7 +57,7 @@ struct Rows {
     int entry = first / table.page_size;
     int slot = first % table.page_size;
     for (int left = size; left > 0; slot = 0) {
-      const int count = lesser(left, table.page_size - slot);
+      const int count = min(left, table.page_size - slot);
       body(corner + table.entry(batch, entry++) * tensor.inner + slot * tensor.row, count);
       left -= count;
     }

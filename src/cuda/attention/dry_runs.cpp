@@ -95,7 +95,7 @@ std::string describe(const Problem& problem, const Schemes& schemes) {
          << (schemes.size() > 1 ? "three float16 GEMMs, or six bfloat16 ones if the range is wide"
                                 : "six bfloat16 GEMMs, whatever the range");
   }
-  if (problem.ragged()) text << "\nlengths: read on the device";
+  if (problem.varlen()) text << "\nlengths: read on the device";
   if (problem.mask && !problem.mask_is_packed) {
     text << "\nmask: packed on each call; pack_mask does it once";
   }

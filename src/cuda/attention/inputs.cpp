@@ -21,7 +21,7 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands, con
       problem_(problem),
       operands_(operands),
       scores_{.rule = problem.score,
-              .to_exponent = scales_first(problem) ? kLog2E : problem.score.scale * kLog2E,
+              .scale_log2 = scales_first(problem) ? kLog2E : problem.score.scale * kLog2E,
               .mask = operands.mask_bits,
               .bias = {operands.bias[0], operands.bias[1]},
               .alibi_slopes = operands.alibi_slopes,

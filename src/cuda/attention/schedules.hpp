@@ -19,7 +19,7 @@ class Schedules {
 
   /// The one sequence that stands for all in a batch that is not ragged.
   [[nodiscard]] Sequence common_sequence() const {
-    if (problem_.ragged() || problem_.sequences() == 0) return {};
+    if (problem_.varlen() || problem_.sequences() == 0) return {};
     return batch_.sequence(0, {0, problem_.q.rows}, {0, problem_.k.rows});
   }
 
@@ -27,7 +27,7 @@ class Schedules {
   Schedule of_queries(const TiledWork& work, const Strided& dq = {}) {
     IndexParams index{.gradients = {{dq, problem_.heads, problem_.head_dim}}};
     Schedule schedule = place(work, index.queries);
-    if (work.claims) schedule.claimed = index.claimed = call_.take<int>(1);
+    if (work.claims) schedule.tile_counter = index.tile_counter = call_.take<int>(1);
     if (work.is_indexed()) launch(index, 1);
     return schedule;
   }
@@ -45,7 +45,7 @@ class Schedules {
                                     {gradients.dk, problem_.kv_heads, problem_.head_dim},
                                     {gradients.dv, problem_.kv_heads, problem_.value_dim}}};
     BothSides sides{place(queries, index.queries), place(keys, index.keys)};
-    if (!problem_.ragged()) return sides;
+    if (!problem_.varlen()) return sides;
     if (list_sequences)
       sides.sequences = index.sequences = call_.take<Sequence>(problem_.sequences());
     launch(index, 2);

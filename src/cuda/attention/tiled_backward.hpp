@@ -87,14 +87,14 @@ class TiledBackward<Config, BiasConfig>::Launches {
   Launches(const TiledBackward& plan, const BackwardCall& backward)
       : plan_(plan),
         backward_(backward),
-        sums_{.records = call_.take<QueryRecord>(records()),
-              .terms = plan.terms ? call_.take<QueryTerms>(records()) : nullptr,
+        sums_{.records = call_.take<LseDeltaTile>(records()),
+              .terms = plan.terms ? call_.take<LseDeltaOperand>(records()) : nullptr,
               .dq = {call_.take<float>(records() * plan.dq_floats),
                      call_.take<int>(records() * plan.dq_counters), plan.query_tiles},
               .dq_out = gradients_.dq,
               .dk_out = gradients_.dk,
               .dv_out = gradients_.dv,
-              .exponent_to_product = 1 / (problem_.score.scale * kLog2E),
+              .inv_scale_log2 = 1 / (problem_.score.scale * kLog2E),
               .group = problem_.group(),
               .splits = plan.splits,
               .repeatable = problem_.deterministic,
@@ -204,7 +204,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
     }
     for (int block = 0; block < plan_.column_blocks; ++block) {
       params.column_block = block;
-      params.schedule.claimed = counters_;
+      params.schedule.tile_counter = counters_;
       params.sums.dkv.counters = counters_ + 1;
       counters_ += counters_per_launch();
       call_.launch(config, params, plan_.work.blocks);
@@ -214,7 +214,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
   void launch_bias_kernel(const BiasGradient& bias, const BiasGradientWork& work) {
     auto params = gradient_params<BiasGradientParams>(bias.kernel);
     params.work = work;
-    params.claimed = counters_++;
+    params.tile_counter = counters_++;
     call_.launch(bias.kernel, params, bias.blocks);
   }
 

@@ -29,7 +29,7 @@ struct TiledForward {
     params.status = forward.call.status();
     forward.inputs.bind(kernel, params);
     for (int block = 0; block < column_blocks; ++block) {
-      if (block > 0 && work.claims) forward.call.clear(params.schedule.claimed, sizeof(int));
+      if (block > 0 && work.claims) forward.call.clear(params.schedule.tile_counter, sizeof(int));
       params.column_block = block;
       forward.call.launch(kernel, params, work.blocks);
     }

@@ -34,7 +34,7 @@ struct alignas(16) QuerySummary {
 };
 
 /// What backward needs to know of a tile of queries. Plain arrays, so that it moves as one copy.
-struct alignas(16) QueryRecord {
+struct alignas(16) LseDeltaTile {
   static constexpr int kQueries = 64;
 
   float offset[kQueries];  ///< As in `RowStats`.
@@ -44,34 +44,34 @@ struct alignas(16) QueryRecord {
 };
 
 /// Where a query's values stand in those arrays: in the order of a fragment's columns.
-constexpr int record_slot(int query) {
+constexpr int lse_delta_index(int query) {
   return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 
 /// A record's offsets and deltas, negated, in the form in which a matrix product can add them: each
 /// is the sum of three bfloat16 terms. The offsets are in the units of q . k, and 0 if any row has
 /// a shift.
-struct QueryTerms {
+struct LseDeltaOperand {
   struct alignas(16) Row {
     u32 pairs[4];
   };
 
-  Row offset[QueryRecord::kQueries];
-  Row delta[QueryRecord::kQueries];
+  Row offset[LseDeltaTile::kQueries];
+  Row delta[LseDeltaTile::kQueries];
 };
 
 /// Where a backward kernel's gradients go, and how they get there.
 struct GradientSums {
-  QueryRecord* records = nullptr;  ///< Numbered as the tiles of dQ are.
-  QueryTerms* terms = nullptr;     ///< Likewise, if the kernel wants them.
+  LseDeltaTile* records = nullptr;   ///< Numbered as the tiles of dQ are.
+  LseDeltaOperand* terms = nullptr;  ///< Likewise, if the kernel wants them.
   SumScratch dq;
   SumScratch dkv;  ///< Only with `splits`.
   Strided dq_out;
   Strided dk_out;
   Strided dv_out;
-  float exponent_to_product = 0;  ///< What an exponent of 1 is in q . k.
-  int group = 1;                  ///< Query heads for each key head.
-  int splits = 1;                 ///< The items that share out the steps of one tile of keys.
+  float inv_scale_log2 = 0;  ///< What an exponent of 1 is in q . k.
+  int group = 1;             ///< Query heads for each key head.
+  int splits = 1;            ///< The items that share out the steps of one tile of keys.
   bool repeatable = false;
   /// Under a sliding window neighbouring items reach a tile a few steps apart, and it stays in L2
   /// only if no other heads come between. Not with `splits`.
@@ -79,7 +79,7 @@ struct GradientSums {
 
   /// Of the record, and the sum of dQ, that a query belongs to.
   [[nodiscard]] constexpr int number(const Sequence& sequence, int head, u32 query) const {
-    constexpr u32 kQueries = QueryRecord::kQueries;
+    constexpr u32 kQueries = LseDeltaTile::kQueries;
     return dq.numbering.of(sequence.index, sequence.q_start / kQueries, head, query / kQueries);
   }
 
@@ -163,12 +163,12 @@ struct PrepareParams {
   }
 };
 
-struct GradientParams : ProductParams {
+struct GradientParams : MainloopParams {
   Source dout;
   GradientSums sums;
 
   void declare(auto& access) const {
-    ProductParams::declare(access);
+    MainloopParams::declare(access);
     sums.declare(access);
     access.reads(dout);
   }
@@ -186,19 +186,19 @@ struct BackwardParams : GradientParams {
     GradientParams::declare(access);
     access.reads(schedule.table, schedule.table_size);
     access.writes(dk, dv);
-    access.shares(dq, schedule.claimed);
+    access.shares(dq, schedule.tile_counter);
   }
 };
 
 struct BiasGradientParams : GradientParams {
   BiasGradientWork work;
-  int* claimed =
+  int* tile_counter =
       nullptr;  ///< Counts the items that persistent blocks have taken after their first.
 
   void declare(auto& access) const {
     GradientParams::declare(access);
     access.reads(work.sequences);
-    access.writes(work.target, claimed);
+    access.writes(work.target, tile_counter);
   }
 };
 

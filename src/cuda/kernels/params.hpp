@@ -55,7 +55,7 @@ constexpr ScoreOptions without_mask(ScoreOptions options) {
 
 struct ScoreParams {
   ScoreRule rule;
-  float to_exponent = 0;  ///< A score times this is its exponent in base 2. Always positive.
+  float scale_log2 = 0;  ///< A score times this is its exponent in base 2. Always positive.
   MaskBits mask;
   Strided mask_cells;
   Strided bias[2];
@@ -69,7 +69,7 @@ struct ScoreParams {
   }
 };
 
-/// A row's probabilities are 2^((score - shift) * to_exponent - offset). `shift` is 0 unless the
+/// A row's probabilities are 2^((score - shift) * scale_log2 - offset). `shift` is 0 unless the
 /// scores are so large that one float could not hold both their maximum and their log-sum.
 struct alignas(8) RowStats {
   float shift;
@@ -111,7 +111,7 @@ struct Schedule {
 
   const TileEntry* table = nullptr;
   const int* table_size = nullptr;
-  int* claimed = nullptr;  ///< Counts the items taken. Null: block b takes b, b + blocks, ...
+  int* tile_counter = nullptr;  ///< Counts the items taken. Null: block b takes b, b + blocks, ...
 };
 
 /// The terms that a product in several planes sums before it rounds. It is the same in every
@@ -145,7 +145,7 @@ struct Guard {
 };
 
 /// What every kernel with matrix products is given.
-struct ProductParams {
+struct MainloopParams {
   Source q;
   Source k;
   Source v;
@@ -166,14 +166,14 @@ struct ProductParams {
 
 /// The last items of the Hopper forward kernel, which decide how long some blocks stand idle.
 /// Either each is split into parts of its keys, or, under a mask, they are taken longest first.
-struct Tail {
+struct LastWave {
   static constexpr int kPartRows = 16;  ///< Those of a warp.
   static constexpr int kHeaderBytes = 128;
 
   int first = 0x7fffffff;  ///< In the schedule.
   int items = 0;
   int parts = 1;
-  char* results = nullptr;  ///< If split: a `RowPart` for each item, part and warp.
+  char* results = nullptr;  ///< If split: a `SplitResult` for each item, part and warp.
   int* order = nullptr;     ///< If sorted: the items, counted from `first`.
 
   [[nodiscard]] constexpr bool split() const { return parts > 1; }
@@ -194,27 +194,27 @@ struct KeyOrder {
   }
 };
 
-struct ForwardParams : ProductParams {
+struct ForwardParams : MainloopParams {
   Schedule schedule;
   RowResults results;
 
   // The rest is only for the kernel in hopper/forward.
-  Tail tail;
+  LastWave last_wave;
   KeyOrder order;
   bool concurrent = false;  ///< Earlier kernels may still be running: see launch/overlap.hpp.
   BatchLayout batch;
   int* status = nullptr;
 
   void declare(auto& access) const {
-    ProductParams::declare(access);
+    MainloopParams::declare(access);
     access.reads(batch);
-    access.writes(tail.results);
+    access.writes(last_wave.results);
     // The kernel for short sequences writes other rows, and index_sequences publishes its table.
     access.shares(results, status, schedule.table, schedule.table_size);
-    if (tail.sorted()) {
-      access.after_wait(schedule.claimed, tail.order);
+    if (last_wave.sorted()) {
+      access.after_wait(schedule.tile_counter, last_wave.order);
     } else {
-      access.shares(schedule.claimed);
+      access.shares(schedule.tile_counter);
     }
   }
 };

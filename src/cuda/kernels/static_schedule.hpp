@@ -22,7 +22,7 @@ struct StaticSchedule {
 
   /// Every block has a whole share.
   static constexpr StaticSchedule even(i64 items, i64 blocks) {
-    return {.large = static_cast<u32>(lesser(items, blocks)), .split = items, .items = items};
+    return {.large = static_cast<u32>(min(items, blocks)), .split = items, .items = items};
   }
 
   [[nodiscard]] constexpr u32 blocks() const { return large + small; }

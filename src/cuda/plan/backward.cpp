@@ -23,7 +23,7 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
   Schedule& schedule = work.schedule;
   schedule.together = heads_together(problem, schedule.heads, 1, bytes / splits, budget);
   // The items of a long causal head alone would start in bunches, each waiting for the one before.
-  if (is_triangular(problem) && !problem.ragged() && schedule.tiles > 0) {
+  if (is_triangular(problem) && !problem.varlen() && schedule.tiles > 0) {
     constexpr int kMostForBalance = 4;
     const int balanced = std::min(2 * grid.resident / schedule.tiles, kMostForBalance);
     schedule.together = std::max(schedule.together, balanced);
@@ -33,7 +33,7 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
 }
 
 TiledWork prepare_work(const Problem& problem, const DeviceLimits& limits) {
-  TiledWork work = tile_side(problem, problem.q, QueryRecord::kQueries, problem.heads);
+  TiledWork work = tile_side(problem, problem.q, LseDeltaTile::kQueries, problem.heads);
   work.blocks = static_cast<int>(std::clamp<i64>(work.items, 1, limits.multiprocessors));
   work.schedule.together = std::max(problem.heads, 1);
   return work;
@@ -110,7 +110,7 @@ BackwardWork plan_backward_work(const Problem& problem, const DeviceLimits& limi
                       .dropout = scores.dropout,
                       .sinks = problem.has_sinks},
           .prepare_work = prepare_work(problem, limits),
-          .query_tiles = number_tiles(problem, problem.q, QueryRecord::kQueries),
+          .query_tiles = number_tiles(problem, problem.q, LseDeltaTile::kQueries),
           .key_tiles = number_tiles(problem, problem.k, keys)};
 }
 

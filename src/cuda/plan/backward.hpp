@@ -17,7 +17,7 @@ struct BackwardWork {
   LateTiles late_tiles{};
   TileNumbering query_tiles;
   TileNumbering key_tiles;
-  bool terms = false;   ///< Whether each tile of queries has `QueryTerms`.
+  bool terms = false;   ///< Whether each tile of queries has `LseDeltaOperand`.
   int dq_counters = 0;  ///< For each tile of queries.
   int dq_floats = 0;    ///< Likewise; 0 if no query can meet a second tile of keys.
 };

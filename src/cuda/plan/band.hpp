@@ -7,7 +7,7 @@ namespace rapt::cuda {
 
 /// How many rows of the other side this many neighbouring rows can meet, if that side has `most`.
 inline int band_reach(const Problem& problem, int rows, int most) {
-  return static_cast<int>(lesser<i64>(problem.band.left + problem.band.right + rows, most));
+  return static_cast<int>(min<i64>(problem.band.left + problem.band.right + rows, most));
 }
 
 /// Whether position hides any key, so that tiles differ in their work.

@@ -24,7 +24,7 @@ Grid grid_of(const Config& config, const DeviceLimits& limits) {
     return {limits.multiprocessors * config.groups.blocks_per_sm(), true};
   } else {
     const int fit = limits.shared_bytes / config.shared_bytes();
-    return {limits.multiprocessors * clamped(fit, 1, 256 / config.threads()), false};
+    return {limits.multiprocessors * clamp(fit, 1, 256 / config.threads()), false};
   }
 }
 

@@ -8,8 +8,8 @@
 
 #include "cuda/kernels/hopper/config.hpp"
 #include "cuda/plan/band.hpp"
+#include "cuda/plan/last_wave.hpp"
 #include "cuda/plan/scores.hpp"
-#include "cuda/plan/tail.hpp"
 #include "cuda/plan/work.hpp"
 
 namespace rapt::cuda::hopper {
@@ -35,11 +35,11 @@ bool fits(const Config& config, const DeviceLimits& limits) {
 
 /// Deepens one ring as far as `most`, while the whole still fits.
 template <class Config>
-void deepen(Config& config, int Config::*slots, int most, const DeviceLimits& limits) {
-  while (config.*slots < most) {
-    ++(config.*slots);
+void deepen(Config& config, int Config::*stages, int most, const DeviceLimits& limits) {
+  while (config.*stages < most) {
+    ++(config.*stages);
     if (!fits(config, limits)) {
-      --(config.*slots);
+      --(config.*stages);
       return;
     }
   }
@@ -67,15 +67,15 @@ struct Candidate {
 
 /// More consumers are faster, but make larger tiles, and so fewer and less full ones.
 /// `idle_cost` is that of a consumer without rows, relative to a busy one. A tile takes the slabs
-/// of `group` query heads, for each of the `heads`. Only forward `has_tail`.
+/// of `group` query heads, for each of the `heads`. Only forward `has_last_wave`.
 inline int best_consumers(std::initializer_list<Candidate> candidates, const Problem& problem,
                           const Side& side, int heads, double idle_cost, const DeviceLimits& limits,
-                          int group = 1, bool has_tail = false) {
+                          int group = 1, bool has_last_wave = false) {
   // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
   if (problem.deterministic)
     return std::ranges::min(candidates, {}, &Candidate::slab_time).consumers;
-  const int slabs = std::max(ceil_div(mean_rows(problem, side), kSlabRows), 1);
-  const bool even = !problem.ragged() && !problem.mask && !is_banded(problem);
+  const int slabs = std::max(ceil_div(mean_rows(problem, side), kWarpgroupRows), 1);
+  const bool even = !problem.varlen() && !problem.mask && !is_banded(problem);
   const auto time_of = [&](const Candidate& candidate) {
     const double all_slabs = 1.0 * slabs * group;
     // Where lengths vary, a sequence's last tile is half empty on average.
@@ -86,7 +86,7 @@ inline int best_consumers(std::initializer_list<Candidate> candidates, const Pro
     const double items = tiles * heads * problem.sequences();
     const double waves = items / limits.multiprocessors;
     double rounds = even ? std::ceil(waves) : std::max(waves, 1.0);
-    if (has_tail && !problem.ragged() && (!problem.mask || waves < 2))
+    if (has_last_wave && !problem.varlen() && (!problem.mask || waves < 2))
       rounds = rounds_of(problem, static_cast<i64>(items), limits.multiprocessors);
     const double busy = all_slabs / tiles;
     return rounds * candidate.slab_time * (busy + idle_cost * (candidate.consumers - busy));

@@ -28,7 +28,7 @@ RowsConfig features_of(const RowProblem& problem, Direction direction) {
   const bool backward = direction == Direction::backward;
   RowsConfig config;
   config.type = problem.type;
-  config.ragged = problem.rule.width % config.packet_columns() != 0;
+  config.varlen = problem.rule.width % config.packet_columns() != 0;
   if (problem.operation == RowOperation::softmax) {
     config.kernel = backward ? RowKernel::softmax_backward : RowKernel::softmax_forward;
     config.causal = problem.rule.causal_rows > 0;
@@ -50,7 +50,7 @@ RowsConfig features_of(const RowProblem& problem, Direction direction) {
 /// The packets that cover a row at its worst phase.
 int packets_of_row(const RowsConfig& config, int width) {
   const int columns = config.packet_columns();
-  return ceil_div(greater(width, 1) + columns - std::gcd(width, columns), columns);
+  return ceil_div(max(width, 1) + columns - std::gcd(width, columns), columns);
 }
 
 /// Roughly the registers that a thread takes, as ptxas reports them.
@@ -63,7 +63,7 @@ int registers_of(const RowsConfig& config, int packets, bool stays, const Device
       words(config.has_weight, config.weight_type) + words(config.has_bias, config.bias_type);
   // For GPUs after Hopper, NVRTC 13.0 holds more of a tile unpacked.
   const int margin = limits.architecture > kFirstWithClusters ? 8 * (packets + 1) : 0;
-  const int fixed = margin + (stays && (config.ragged || config.from_output) ? 40 : 32);
+  const int fixed = margin + (stays && (config.varlen || config.from_output) ? 40 : 32);
   switch (config.kernel) {
     case RowKernel::norm_forward:
       return fixed + packets * (stays ? 10 + parameters : 6 + parameters / 4);
@@ -77,12 +77,12 @@ int registers_of(const RowsConfig& config, int packets, bool stays, const Device
 /// Rounds up to a number of threads that a team can have, with four steps to an octave.
 int round_lanes(int lanes) {
   const auto power = static_cast<int>(std::bit_ceil<unsigned>(lanes));
-  return lanes <= kWarp ? power : round_up(lanes, greater(power / 8, kWarp));
+  return lanes <= kWarp ? power : round_up(lanes, max(power / 8, kWarp));
 }
 
 /// The fewest lanes for a short row. Fewer make stores narrow, and more make the exchange long.
 int least_lanes(const RowsConfig& config) {
-  if (!config.ragged) return 4;
+  if (!config.varlen) return 4;
   return config.keeps_columns() ? 8 : 16;
 }
 
@@ -99,7 +99,7 @@ struct Style {
 std::vector<Style> styles_of(const RowsConfig& config) {
   if (config.sums_columns()) {
     // The edges of ragged rows take more instructions, and so more warps to issue them.
-    const int threads = config.ragged ? 384 : 256;
+    const int threads = config.varlen ? 384 : 256;
     return {{.stays = true, .most_lanes = threads, .resident_threads = threads},
             {.stays = true, .most_packets = 6, .resident_threads = 256}};
   }
@@ -109,31 +109,31 @@ std::vector<Style> styles_of(const RowsConfig& config) {
   // Shifting the parameters into a ragged row's phase, or fetching those of a wide row from L2,
   // costs more than a team should pay for a single row.
   const Style keeps_parameters{.stays = true, .resident_threads = 512};
-  if (config.ragged) return {keeps_parameters, widest};
+  if (config.varlen) return {keeps_parameters, widest};
   return {one_block, keeps_parameters, widest};
 }
 
 /// Fills in how many teams share a block and how many blocks a multiprocessor, and the depth.
 RowTiling completed(RowsConfig config, const Style& style, const DeviceLimits& limits) {
   RowTiling& tiling = config.tiling;
-  const int shared_block = config.sums_columns() && !config.ragged ? 256 : 128;
+  const int shared_block = config.sums_columns() && !config.varlen ? 256 : 128;
   tiling.teams = tiling.lanes > kWarp ? 1 : shared_block / tiling.lanes;
   const int threads = config.threads();
 
   // Each of a multiprocessor's four schedulers holds whole warps in its own quarter of the
   // registers.
   const int registers = round_up(registers_of(config, tiling.packets, style.stays, limits), 8);
-  const int fit = lesser(kRegisters / 4 / kWarp / registers * 4 * kWarp, kMostThreads) / threads;
+  const int fit = min(kRegisters / 4 / kWarp / registers * 4 * kWarp, kMostThreads) / threads;
   const int resident = style.resident_threads * (tiling.packets < 3 ? 3 : 2) / 2;
   const int wanted = style.stays ? resident / threads : ceil_div(resident, threads);
-  tiling.blocks = clamped(lesser(fit, wanted), 1, kMostBlocks);
+  tiling.blocks = clamp(min(fit, wanted), 1, kMostBlocks);
 
   if (style.stays) {
     const int room = limits.shared_bytes_each(tiling.blocks) - config.ring_at();
     int depth = ceil_div(kBytesAhead, tiling.blocks * config.stage_bytes());
     // A few warps alone on a multiprocessor have nothing to do while they wait for their cluster.
-    if (config.sums_columns() && tiling.cluster > 1) depth = greater(depth, 2);
-    tiling.depth = clamped(depth, 1, greater(room / config.stage_bytes(), 1));
+    if (config.sums_columns() && tiling.cluster > 1) depth = max(depth, 2);
+    tiling.depth = clamp(depth, 1, max(room / config.stage_bytes(), 1));
   }
   return tiling;
 }
@@ -144,21 +144,21 @@ RowTiling choose_tiling(RowsConfig config, int width, const DeviceLimits& limits
   const int row_packets = packets_of_row(config, width);
   const std::vector<Style> styles = styles_of(config);
   const auto most_packets = [&](const Style& style) {
-    const int budget = lesser(kRegisters / style.most_lanes / 8 * 8, 255);
+    const int budget = min(kRegisters / style.most_lanes / 8 * 8, 255);
     int packets = style.most_packets;
     while (packets > 1 && registers_of(config, packets, style.stays, limits) > budget) --packets;
     return packets;
   };
   // Sums over ragged rows may need a multiple of eight groups. An H100 holds 15 clusters of eight
   // blocks, but 17 of six.
-  const int largest_cluster = config.ragged && config.sums_columns() ? 6 : RowsConfig::kMaxCluster;
+  const int largest_cluster = config.varlen && config.sums_columns() ? 6 : RowsConfig::kMaxCluster;
 
   RowTiling& tiling = config.tiling;
   for (const Style& style : styles) {
     for (const int cluster : {1, 2, 4, largest_cluster}) {
       if (cluster > 1 && !(style.clusters && limits.architecture >= kFirstWithClusters)) break;
-      const int lanes = round_lanes(greater(ceil_div(row_packets, cluster * most_packets(style)),
-                                            lesser(row_packets, least_lanes(config))));
+      const int lanes = round_lanes(max(ceil_div(row_packets, cluster * most_packets(style)),
+                                        min(row_packets, least_lanes(config))));
       if (lanes > style.most_lanes) continue;
       const int packets = ceil_div(row_packets, cluster * lanes);
       tiling = {.lanes = lanes, .packets = packets, .cluster = cluster};
@@ -182,7 +182,7 @@ bool follows_mask(const RowProblem& problem, const DeviceLimits& limits) {
 RowsPlan lay_out(const RowsConfig& config, const RowRule& rule, const DeviceLimits& limits) {
   const RowTiling& tiling = config.tiling;
   const int segments = ceil_div(packets_of_row(config, rule.width), tiling.lanes * tiling.packets);
-  RowsPlan plan{.summarise = {}, .main = config, .segments = greater(segments, tiling.cluster)};
+  RowsPlan plan{.summarise = {}, .main = config, .segments = max(segments, tiling.cluster)};
   if (ceil_div(rule.rows, tiling.teams) * plan.segments > std::numeric_limits<int>::max()) {
     fail(Error::Kind::unsupported, "x has ", rule.rows, " rows of ", rule.width,
          ", which is more than one launch can cover; split it");
@@ -217,9 +217,9 @@ bool is_in_phase(const RowTensor& tensor, int width, int columns) {
 /// Whether the mask or a parameter can be read in chunks. Ragged kernels align those themselves.
 bool reads_in_chunks(const RowTensor& tensor, const RowsConfig& config, int width) {
   if (tensor.column != 1 && width > 1) return false;
-  if (config.ragged) return true;
+  if (config.varlen) return true;
   const int bytes = bytes_of(tensor.type);
-  const int chunk = lesser(config.packet_columns() * bytes, kPacketBytes);
+  const int chunk = min(config.packet_columns() * bytes, kPacketBytes);
   bool aligned = is_aligned(tensor.data, chunk);
   for (int axis = 0; axis < tensor.rows.axes; ++axis) {
     aligned = aligned && tensor.rows.strides[axis] * bytes % chunk == 0;
@@ -246,8 +246,8 @@ void share_rows(RowsPlan& plan, const RowRule& rule, int resident) {
   const int columns = config.keeps_columns() ? config.packet_columns() : 1;
   const int period = columns / static_cast<int>(std::gcd(i64{teams} * rule.width, columns));
   // Whole waves of groups keep the GPU full, but each group costs a row of sums.
-  const int groups = config.sums_columns() ? greater(resident / period, 1) * period
-                                           : std::lcm(greater(resident, 1), period);
+  const int groups = config.sums_columns() ? max(resident / period, 1) * period
+                                           : std::lcm(max(resident, 1), period);
   // One multiprocessor that other work holds can take the place of a whole large cluster away.
   const int whole = config.tiling.cluster > 4 ? resident / 2 : resident * 3 / 4;
   plan.groups = tapered_schedule(items, resident, whole, period)

@@ -15,7 +15,7 @@ constexpr int stored_columns(int columns, Scalar type) {
 }
 
 inline int widest_head(const Problem& problem) {
-  return padded_columns(greater(problem.head_dim, problem.value_dim));
+  return padded_columns(max(problem.head_dim, problem.value_dim));
 }
 
 constexpr bool is_matrix(const std::optional<BiasSpec>& bias) {

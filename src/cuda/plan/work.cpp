@@ -27,7 +27,7 @@ TiledWork tile_side(const Problem& problem, const Side& side, int tile_rows, int
                  .tile_rows = tile_rows};
   const i64 sequences = problem.sequences();
   i64 tiles = work.schedule.tiles * sequences;
-  if (problem.ragged()) {
+  if (problem.varlen()) {
     // Each piece may end in a partial tile. There is one for every sequence, one more for its
     // unused rows, and in a packed batch one for the rows at either end.
     const i64 pieces = sequences * (side.has_used_lengths ? 2 : 1);
@@ -40,13 +40,13 @@ TiledWork tile_side(const Problem& problem, const Side& side, int tile_rows, int
 
 int heads_together(const Problem& problem, int heads, int unit, i64 bytes_per_unit, i64 budget) {
   const i64 units =
-      std::max<i64>(i64{heads / unit} * (problem.ragged() ? 1 : problem.sequences()), 1);
+      std::max<i64>(i64{heads / unit} * (problem.varlen() ? 1 : problem.sequences()), 1);
   const i64 fitting = std::clamp<i64>(budget / std::max<i64>(bytes_per_unit, 1), 1, units);
   return static_cast<int>(ceil_div(units, ceil_div(units, fitting))) * unit;
 }
 
 void enlarge_last_group(const Problem& problem, Grid grid, Schedule& schedule) {
-  if (!is_triangular(problem) || problem.ragged() || schedule.tiles == 0) return;
+  if (!is_triangular(problem) || problem.varlen() || schedule.tiles == 0) return;
   const int heads = ceil_div(grid.resident, schedule.tiles);
   const int earlier = std::max(schedule.heads * schedule.sequences - heads, 0);
   schedule.last_group = earlier / schedule.together * schedule.together;
@@ -72,16 +72,16 @@ void divide_among_blocks(const Problem& problem, Grid grid, TiledWork& work) {
   work.blocks = grid.blocks_for(work.items);
   // Equal items need no counter while every block runs. But other work, such as a collective, may
   // hold some multiprocessors, and the blocks that wait for those would double the time.
-  const bool uneven = problem.ragged() || problem.mask || is_banded(problem);
+  const bool uneven = problem.varlen() || problem.mask || is_banded(problem);
   work.claims = work.items > i64{work.blocks} * (uneven ? 1 : 2);
 }
 
 TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid,
                      bool joins_heads) {
-  const int joined = joins_heads && !problem.ragged() ? problem.group() : 1;
+  const int joined = joins_heads && !problem.varlen() ? problem.group() : 1;
   TiledWork work = tile_side(problem, problem.q, queries, problem.heads / joined);
   if (joined > 1) {
-    const i64 rows = round_up(i64{problem.q.rows}, hopper::kSlabRows) * joined;
+    const i64 rows = round_up(i64{problem.q.rows}, hopper::kWarpgroupRows) * joined;
     work.schedule.tiles = countable(ceil_div(rows, queries));
     work.items = countable(i64{work.schedule.tiles} * problem.kv_heads * problem.sequences());
   }
@@ -89,7 +89,7 @@ TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int que
   work.schedule.batch_fastest = shared_over_batch(problem);
   if (!is_banded(problem) && !problem.mask) return work;
   // Items that run at the same time then share the most keys, and only the end needs evening out.
-  const bool goes_head_by_head = joins_heads && !problem.ragged();
+  const bool goes_head_by_head = joins_heads && !problem.varlen();
   if (!goes_head_by_head) {
     // Every multiprocessor can keep half of L2 near it, and Q and the output pass through too.
     const i64 kv_bytes = i64{mean_rows(problem, problem.k)} *

@@ -34,7 +34,7 @@ struct Grid {
   bool persistent;  ///< Those are all there are. Otherwise each item has a block.
 
   [[nodiscard]] int blocks_for(i64 items) const {
-    return static_cast<int>(persistent ? lesser<i64>(items, resident) : items);
+    return static_cast<int>(persistent ? min<i64>(items, resident) : items);
   }
 };
 

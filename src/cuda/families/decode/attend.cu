@@ -18,22 +18,22 @@ class Attend {
  public:
   /// `member` is the block's number within its team.
   RAPT_INLINE Attend(const Params& params, u32 member) : params_(params) {
-    const int first = peel(member, params.division.head_tiles) * params.division.heads;
+    const int first = divmod(member, params.division.head_tiles) * params.division.heads;
     kv_head_ = member;
     first_head_ = kv_head_ * params.group + first;
-    heads_ = lesser(params.division.heads, params.group - first);
+    heads_ = min(params.division.heads, params.group - first);
   }
 
   RAPT_INLINE void run(const Piece& piece) const {
     u32 crew = ptx::warp();
-    const int column_warp = peel(crew, kConfig.column_warps);
-    const int first_row = peel(crew, kConfig.row_warps) * kWarpRows;
+    const int column_warp = divmod(crew, kConfig.column_warps);
+    const int first_row = divmod(crew, kConfig.row_warps) * kWarpRows;
     const int rows = piece.queries.size() * heads_;
     const Sequence& sequence = piece.sequence;
 
     Ring<kConfig> ring(params_, piece, {first_head_, first_head_ + heads_}, kv_head_, crew);
     // Without lengths to read, all up to here overlaps the kernel before.
-    if (!kConfig.ragged) ptx::follow_previous_kernel();
+    if (!kConfig.varlen) ptx::follow_previous_kernel();
     Math math(column_warp);
     Row own[2];
     float descale = 1;
@@ -41,7 +41,7 @@ class Attend {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = first_row + lane_row() + 8 * half;
-        u32 query = lesser(row, rows - 1);
+        u32 query = min(row, rows - 1);
         const int head = first_head_ + split_row(piece, query);
         own[half] = {head, piece.queries.begin + static_cast<int>(query)};
         math.load_query(params_.q, half,
@@ -64,7 +64,7 @@ class Attend {
       u32 weights[kKeys / 4];
       math.multiply_keys(scores, keys);
       rules.apply(scores, first_key);
-      softmax.next_tile(scores, weights, out, params_.scores.to_exponent);
+      softmax.next_tile(scores, weights, out, params_.scores.scale_log2);
       rules.drop(weights, first_key);
       math.add_values(out, weights, values);
     });
@@ -113,7 +113,7 @@ class Attend {
 
   /// Turns a row into its query, and returns its head, both counted from the block's first.
   [[nodiscard]] RAPT_INLINE int split_row(const Piece& piece, u32& row) const {
-    if (piece.queries.size() > 1) return peel(row, heads_);
+    if (piece.queries.size() > 1) return divmod(row, heads_);
     const int head = row;
     row = 0;
     return head;
@@ -136,8 +136,8 @@ class Attend {
 #pragma unroll 1
     for (int side = 0; side < 2; ++side) {
       const Range keys = side == 0 ? Range{0, seen.begin} : Range{seen.end, sequence.k_rows};
-      good &= params_.pages.covers(sequence.batch, keys.meet({0, sequence.k_rows}), threadIdx.x,
-                                   kConfig.threads());
+      good &= params_.pages.covers(sequence.batch, keys.intersect({0, sequence.k_rows}),
+                                   threadIdx.x, kConfig.threads());
     }
     return !good;
   }
@@ -170,7 +170,7 @@ class Attend {
       Weight weights[kConfig.crews()];
 #pragma unroll
       for (int crew = 0; crew < kConfig.crews(); ++crew) weights[crew] = weight_of(crew, row);
-      const Join all(weights, params_.scores.to_exponent);
+      const Join all(weights, params_.scores.scale_log2);
       const auto quad_at = [&](int column) {
         return all.quad(
             [&](int crew) { return *reinterpret_cast<float4*>(result(crew, row) + column); });
@@ -202,9 +202,9 @@ constexpr auto kDecode = RAPT_CONFIG(Config);
 extern "C" __global__ void __launch_bounds__(kDecode.threads(), 1)
     rapt_decode(const __grid_constant__ Params params) {
   u32 team = blockIdx.x;
-  const int member = peel(team, gridDim.x / params.division.teams);
+  const int member = divmod(team, gridDim.x / params.division.teams);
   const Attend<kDecode> attend(params, member);
-  if (kDecode.ragged) ptx::follow_previous_kernel();
+  if (kDecode.varlen) ptx::follow_previous_kernel();
   Share<kDecode> share(params, team, member == 0 && params.division.most_parts > 1);
   share.for_each([&](const Piece& piece) { attend.run(piece); },
                  [&](const JobRows& rows, bool bad) { attend.clear(rows, bad); });

@@ -24,7 +24,7 @@ struct Config {
   int stages = 0;
   bool fp8 = false;  ///< K and V.
   bool paged = false;
-  bool ragged = false;
+  bool varlen = false;
   bool read_once = false;  ///< K and V are not worth keeping in L2.
 
   [[nodiscard]] static constexpr int threads() { return 32 * kWarps; }
@@ -46,7 +46,7 @@ struct Config {
   /// K and V have the same panels, so that a thread loads the same rows of both.
   [[nodiscard]] constexpr portable::OperandShape operand(int dim) const {
     TileShape tile = whole(dim);
-    tile.span = greater(whole(head_dim).span, whole(value_dim).span);
+    tile.span = max(whole(head_dim).span, whole(value_dim).span);
     return {tile, dim / per_word()};
   }
   [[nodiscard]] constexpr portable::OperandShape k() const { return operand(head_dim); }
@@ -69,7 +69,7 @@ struct Config {
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
-    return {memory.bytes(crews() * greater(stages * stage_bytes(), rows() * result_pitch())),
+    return {memory.bytes(crews() * max(stages * stage_bytes(), rows() * result_pitch())),
             memory.bytes(column_warps > 1 ? kWarps * 16 * crew_keys * 4 : 0),
             memory.bytes(kWarps * kEntryBytes), memory.bytes(0)};
   }

@@ -24,13 +24,13 @@ RAPT_INLINE void merge(const Params& params, int cut, const JobRows& job, int co
   const auto [column, head, query] = target;
   if (query >= job.count) count = 0;
   const int own = ptx::lane() / kQuadsPerWarp;
-  const float to_exponent = params.scores.to_exponent;
+  const float scale_log2 = params.scores.scale_log2;
 
   // Element 0 is what the lane has joined so far.
   Weight weights[kAtOnce + 1];
   float4 quads[kAtOnce + 1] = {};
   const auto join = [&](const auto& some) {
-    const Join all(some, to_exponent);
+    const Join all(some, scale_log2);
     quads[0] = all.quad([&](int i) { return quads[i]; });
     weights[0] = all.weight();
   };
@@ -69,10 +69,10 @@ extern "C" __global__ void __launch_bounds__(MergeConfig::kThreads, 5)
   const u32 quads = division.queries * params.heads * (params.value_dim / kQuad);
   u32 warp = blockIdx.x * (MergeConfig::kThreads / ptx::kWarpThreads) + ptx::warp();
   u32 quad =
-      peel(warp, ceil_div(quads, kQuadsPerWarp)) * kQuadsPerWarp + ptx::lane() % kQuadsPerWarp;
+      divmod(warp, ceil_div(quads, kQuadsPerWarp)) * kQuadsPerWarp + ptx::lane() % kQuadsPerWarp;
   const Range cuts =
-      tile_range(warp, params.cuts_per_warp).meet({0, division.cuts(params.batch.sequences)});
-  Target target{peel(quad, params.value_dim / kQuad) * kQuad, peel(quad, params.heads),
+      tile_range(warp, params.cuts_per_warp).intersect({0, division.cuts(params.batch.sequences)});
+  Target target{divmod(quad, params.value_dim / kQuad) * kQuad, divmod(quad, params.heads),
                 static_cast<int>(quad)};
   // Divides while the kernel before is still running.
   asm volatile("" : "+r"(target.column), "+r"(target.head), "+r"(target.query));
@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(MergeConfig::kThreads, 5)
             {{its(job.batch.outer), its(job.batch.inner)}, its(job.first), its(job.count)},
             its(cut.parts), target);
       // No job starts in a team that this one fills.
-      if (division.fixed_part == 0) next = greater(next, first + lane + its(cut.parts) - 1);
+      if (division.fixed_part == 0) next = max(next, first + lane + its(cut.parts) - 1);
     }
   }
 }

@@ -17,7 +17,7 @@ inline constexpr int kQuad = 4;
 template <int kCount>
 class Join {
  public:
-  RAPT_INLINE Join(const Weight (&parts)[kCount], float to_exponent) {
+  RAPT_INLINE Join(const Weight (&parts)[kCount], float scale_log2) {
     bool bad = false;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -26,7 +26,7 @@ class Join {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      factors_[i] = reference_change<kHalf>(parts[i].max, weight_.max, to_exponent);
+      factors_[i] = rescale_factor<kHalf>(parts[i].max, weight_.max, scale_log2);
       weight_.sum = fmaf(parts[i].sum, factors_[i], weight_.sum);
     }
     if (bad) weight_ = Weight::bad();
@@ -61,16 +61,16 @@ class FinishedRow {
       : params_(params), start_(params.out.offset(batch, head, row)) {
     using Writer = RowWriter<kHalf>;
     const ScoreParams& scores = params.scores;
-    auto end = Writer::finish(weight.sum, weight.max, scores.to_exponent);
+    auto end = Writer::finish(weight.sum, weight.max, scores.scale_log2);
     const float sink = scores.sinks.present ? sink_of(scores, head) : -kInfinity;
-    if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.to_exponent);
+    if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.scale_log2);
     if (weight.is_bad()) end.factor = end.lse = kNan;
     if (params.lse.present && first) {
-      lse_terms(end.lse, end.stats, scores.to_exponent)
+      lse_terms(end.lse, end.stats, scores.scale_log2)
           .store(params.lse.at<float>(params.lse.offset(batch, head, row)), params.lse.column);
     }
     factor_ = end.factor * scores.dropout.keep_scale;
-    if (params.v.type == Scalar::bfloat16) factor_ /= kUnitWeight<Scalar::bfloat16>;
+    if (params.v.type == Scalar::bfloat16) factor_ /= kMaxProbability<Scalar::bfloat16>;
     if (params.descale[2].present) {
       factor_ *= descale_at(params.descale[2], batch, static_cast<u32>(head) / params.group);
     }

@@ -82,7 +82,7 @@ std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits
 
 /// Gives the warps as many of the `rows` as the registers allow, and aims at steps of 32 KB.
 std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& limits, i64 rows) {
-  constexpr int kStepBytes = 32 * 1024;
+  constexpr int kIterationBytes = 32 * 1024;
   constexpr int kFragmentRegisters = 144;
   Config config{.scores = score_options(problem, kNoTiledBias),
                 .head_dim = padded_columns(problem.head_dim),
@@ -93,14 +93,14 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
                 .crew_keys = 16,
                 .fp8 = problem.kv_type == Scalar::float8_e4m3,
                 .paged = problem.paging.has_value(),
-                .ragged = problem.ragged()};
+                .varlen = problem.varlen()};
   config.scores.type = problem.type;
   const auto registers = [&] {
     return config.warp_columns(config.head_dim) / 4 + config.warp_columns(config.value_dim) / 2;
   };
   const auto step_bytes = [&] { return config.crews() * config.stage_bytes(); };
   while (config.column_warps < Config::kWarps &&
-         (registers() > kFragmentRegisters || step_bytes() > kStepBytes * 5 / 4)) {
+         (registers() > kFragmentRegisters || step_bytes() > kIterationBytes * 5 / 4)) {
     config.column_warps *= 2;
     config.row_warps = std::min(config.row_warps, Config::kWarps / config.column_warps);
   }
@@ -108,9 +108,9 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
   const int most_keys = option_count(problem) > 1                       ? 16
                         : registers() > 96 || option_count(problem) > 0 ? 32
                                                                         : 64;
-  while (config.crew_keys < most_keys && 2 * step_bytes() <= kStepBytes) config.crew_keys *= 2;
+  while (config.crew_keys < most_keys && 2 * step_bytes() <= kIterationBytes) config.crew_keys *= 2;
   // More in flight gains no bandwidth, and every other load has to queue behind it.
-  config.stages = std::clamp(2 * kStepBytes / step_bytes(), 2, 4);
+  config.stages = std::clamp(2 * kIterationBytes / step_bytes(), 2, 4);
   if (config.shared_bytes() > limits.shared_bytes) return {};
   return config;
 }
@@ -148,7 +148,7 @@ int blocks_per_sm(const Problem& problem, const Config& config, const Line& line
   const i64 teams = limits.multiprocessors / members;
   const bool is_light = config.row_warps == 1 && !config.fp8 && is_plain(config.scores);
   const bool starts_seldom =
-      problem.ragged() || problem.deterministic
+      problem.varlen() || problem.deterministic
           ? line.jobs <= teams && line.jobs * line.tiles <= kShortShare * teams
           : line.jobs <= 4 * teams;
   const bool two_fit = config.shared_bytes() <= limits.shared_bytes_each(2);
@@ -261,7 +261,7 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
   }
   if (problem.deterministic) {
     divide_by_own_length(division, line, kernel->keys());
-  } else if (problem.ragged() || !divide_along_jobs(division, line)) {
+  } else if (problem.varlen() || !divide_along_jobs(division, line)) {
     divide_evenly(division, line);
   }
   // Blocks that differ only in their query heads find each other's loads in L2. The hint has been

@@ -186,13 +186,13 @@ class Products {
     for (int i = 0; i < 2 * kSteps; ++i) {
       largest = fmaxf(largest, fmaxf(fabsf(element(i, 0)), fabsf(element(i, 1))));
     }
-    const Unit unit = Unit::of(max_across_row(largest));
+    const RowScale unit = RowScale::of(max_across_row(largest));
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       q_[i / 2][half + i % 2 * 2] =
           ptx::pack<kElement>(element(i, 0) * unit.to_planes, element(i, 1) * unit.to_planes);
     }
-    return unit.value / Unit::kTop;
+    return unit.value / RowScale::kTop;
   }
 
   int column_warp_;

@@ -97,7 +97,7 @@ class RowScores {
     constexpr BiasOption kBias = kOptions.bias[kWhich];
     if constexpr (kBias.access != BiasAccess::none) {
       const Strided& bias = params_.bias[kWhich];
-      key = lesser(key, sequence_.k_rows - 1);
+      key = min(key, sequence_.k_rows - 1);
       score += load_float(bias, bias.offset(sequence_.batch, row.head, row.query, key), kBias.type);
     }
   }

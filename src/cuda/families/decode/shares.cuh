@@ -34,7 +34,7 @@ class Share {
   /// The whole block makes it. Only a ragged batch is read from memory.
   RAPT_INLINE Share(const Params& params, int team, bool records)
       : params_(params), division_(params.division), team_(team), records_(records) {
-    if (kConfig.ragged && params.batch.sequences > 1) {
+    if (kConfig.varlen && params.batch.sequences > 1) {
       search();
     } else {
       const u32 cost = read(at_).cost();
@@ -50,7 +50,7 @@ class Share {
 #pragma unroll 1
     while (at_.index < params_.batch.sequences && at_.position < begin_ + length_) {
       const Entry& entry = keep(read(at_));
-      if (kConfig.ragged && at_.position >= begin_) open(entry, clear);
+      if (kConfig.varlen && at_.position >= begin_) open(entry, clear);
 #pragma unroll 1
       for (int job = 0; job < entry.jobs; ++job) take(entry, job, attend);
       at_.pass(entry);
@@ -73,10 +73,10 @@ class Share {
     u32 job_cost;
     bool bad;
 
-    [[nodiscard]] RAPT_INLINE u32 cost() const { return greater(jobs * job_cost, 1U); }
+    [[nodiscard]] RAPT_INLINE u32 cost() const { return max(jobs * job_cost, 1U); }
     [[nodiscard]] RAPT_INLINE Range keys_of(Range own_tiles) const {
       const int origin = keys.begin / kKeys;
-      return keys.meet({(origin + own_tiles.begin) * kKeys, (origin + own_tiles.end) * kKeys});
+      return keys.intersect({(origin + own_tiles.begin) * kKeys, (origin + own_tiles.end) * kKeys});
     }
   };
 
@@ -88,7 +88,7 @@ class Share {
     RAPT_INLINE void pass(const Entry& entry) {
       *this = {index + 1,
                position + entry.cost(),
-               {greater(floor[0], entry.reach[0]), greater(floor[1], entry.reach[1])}};
+               {max(floor[0], entry.reach[0]), max(floor[1], entry.reach[1])}};
     }
   };
 
@@ -103,10 +103,10 @@ class Share {
 
   [[nodiscard]] RAPT_INLINE Entry read(const Cursor& at) const {
     const BatchLayout& layout = params_.batch;
-    Claim q{{0, layout.q.rows}, {0, layout.q.rows}};
-    Claim k{{0, layout.k.rows}, {0, layout.k.rows}};
+    OwnedRows q{{0, layout.q.rows}, {0, layout.q.rows}};
+    OwnedRows k{{0, layout.k.rows}, {0, layout.k.rows}};
     Entry entry{};
-    if constexpr (kConfig.ragged) {
+    if constexpr (kConfig.varlen) {
       const BatchIndex batch = layout.batch_of(at.index);
       const bool last = at.index == layout.sequences - 1;
       q = layout.q.claim(batch, at.floor[0], last);
@@ -121,11 +121,11 @@ class Share {
     const int queries = q.used.size();
     entry.keys = entry.sequence.keys_of_any({0, queries});
     if (entry.keys.empty()) entry.keys = {};
-    entry.tiles = greater(entry.keys.tiles(kKeys).size(), 1);
-    entry.job_cost = greater(division_.job_overhead + entry.tiles, division_.least_job);
+    entry.tiles = max(entry.keys.tiles(kKeys).size(), 1);
+    entry.job_cost = max(division_.job_overhead + entry.tiles, division_.least_job);
     const bool is_left = division_.most_queries > 0 && queries > division_.most_queries;
     entry.jobs = is_left                        ? 0
-                 : queries <= division_.queries ? lesser(queries, 1)
+                 : queries <= division_.queries ? min(queries, 1)
                                                 : ceil_div<u32>(queries, division_.queries);
     return entry;
   }
@@ -143,7 +143,7 @@ class Share {
   }
 
   RAPT_INLINE void divide(u32 total) {
-    length_ = greater<u32>(ceil_div(total, division_.teams), division_.least_share);
+    length_ = max<u32>(ceil_div(total, division_.teams), division_.least_share);
     begin_ = team_ * length_;
   }
 
@@ -153,7 +153,7 @@ class Share {
     const BatchLayout& layout = params_.batch;
     const int each = ceil_div(layout.sequences, kConfig.threads());
     const int first = static_cast<int>(threadIdx.x) * each;
-    const int end = lesser(first + each, layout.sequences);
+    const int end = min(first + each, layout.sequences);
     Cursor start{first};
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -162,9 +162,9 @@ class Share {
       u32 reach = 0;
 #pragma unroll 1
       for (int index = first; index < end; ++index) {
-        reach = greater<u32>(reach, rows.reach(layout.batch_of(index)));
+        reach = max<u32>(reach, rows.reach(layout.batch_of(index)));
       }
-      start.floor[side] = scan(reach, greater<u32>).before;
+      start.floor[side] = scan(reach, max<u32>).before;
     }
     if (threadIdx.x == 0) found.index = layout.sequences;
 
@@ -237,7 +237,8 @@ class Share {
   RAPT_INLINE void take(const Entry& entry, int job, Attend attend) {
     const u32 start = at_.position + job * entry.job_cost + division_.job_overhead;
     const auto skipped = static_cast<int>(begin_ - start);
-    const Range own = Range{skipped, skipped + static_cast<int>(length_)}.meet({0, entry.tiles});
+    const Range own =
+        Range{skipped, skipped + static_cast<int>(length_)}.intersect({0, entry.tiles});
     if (own.empty()) return;
 
     int tile = own.begin;
@@ -246,17 +247,17 @@ class Share {
     int part = team_ - cut;
     int parts = (start + entry.tiles - 1) / length_ - cut + 1;
     if (division_.fixed_part > 0) {
-      step = greater(ceil_div(entry.tiles, Division::kMostFixedParts), division_.fixed_part);
+      step = max(ceil_div(entry.tiles, Division::kMostFixedParts), division_.fixed_part);
       cut = at_.index;
       part = ceil_div<u32>(tile, step);
       parts = ceil_div<u32>(entry.tiles, step);
       tile = part * step;
     }
-    const Range queries = tile_range(job, division_.queries).meet({0, entry.sequence.q_rows});
+    const Range queries = tile_range(job, division_.queries).intersect({0, entry.sequence.q_rows});
 #pragma unroll 1
     for (; tile < own.end; tile += step, ++part) {
       const Piece piece{entry.sequence, queries,
-                        entry.keys_of({tile, lesser(tile + step, entry.tiles)}),
+                        entry.keys_of({tile, min(tile + step, entry.tiles)}),
                         parts > 1 ? division_.slot(cut, part) : -1, part == 0};
       attend(piece);
       if (part > 0 || (parts == 1 && division_.fixed_part == 0)) continue;

@@ -10,7 +10,7 @@ namespace rapt::cuda::hopper {
 struct Float32ForwardConfig {
   static constexpr const char* kSource = "cuda/families/float32/forward.cu";
   static constexpr const char* kEntry = "rapt_hopper_forward_float32";
-  static constexpr int kItemSlots = 2;
+  static constexpr int kWorkStages = 2;
   static constexpr int kMessageBytes = 272;
   static constexpr int planes = 2;
 
@@ -18,9 +18,9 @@ struct Float32ForwardConfig {
   Warpgroups groups;
   int head_dim = 0;
   int value_dim = 0;
-  int kv_slots = 0;
+  int kv_stages = 0;
 
-  [[nodiscard]] constexpr int queries() const { return kSlabRows * groups.consumers; }
+  [[nodiscard]] constexpr int queries() const { return kWarpgroupRows * groups.consumers; }
   [[nodiscard]] static constexpr int keys() { return 64; }
   [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(queries(), head_dim); }
   [[nodiscard]] constexpr TileShape k_tile() const { return TileShape::of(keys(), head_dim); }
@@ -28,18 +28,18 @@ struct Float32ForwardConfig {
   [[nodiscard]] static constexpr TileShape bias_tile() { return {}; }
 
   struct SharedMap {
-    u32 q, k, v, item_ring, q_ring, k_ring, v_ring, end;
+    u32 q, k, v, work_pipeline, q_pipeline, k_pipeline, v_pipeline, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
     return {.q = memory.tiles(planes, q_tile()),
-            .k = memory.tiles(kv_slots * planes, k_tile()),
-            .v = memory.tiles(kv_slots * planes, v_tile()),
-            .item_ring = memory.bytes(ring_bytes(kItemSlots, kItemBytes)),
-            .q_ring = memory.bytes(ring_bytes(1)),
-            .k_ring = memory.bytes(ring_bytes(kv_slots, kMessageBytes)),
-            .v_ring = memory.bytes(ring_bytes(kv_slots, kMessageBytes)),
+            .k = memory.tiles(kv_stages * planes, k_tile()),
+            .v = memory.tiles(kv_stages * planes, v_tile()),
+            .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, kWorkTileBytes)),
+            .q_pipeline = memory.bytes(pipeline_bytes(1)),
+            .k_pipeline = memory.bytes(pipeline_bytes(kv_stages, kMessageBytes)),
+            .v_pipeline = memory.bytes(pipeline_bytes(kv_stages, kMessageBytes)),
             .end = memory.bytes(0)};
   }
 

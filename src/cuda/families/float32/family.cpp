@@ -17,7 +17,7 @@ std::optional<ForwardOffer> forward(const Request& request) {
   if (widest <= 64 && is_plain(config.scores) && mean_rows(problem, problem.q) > 256) {
     config.groups = {3, 32};
   }
-  deepen(config, &hopper::Float32ForwardConfig::kv_slots, 4, request.limits);
+  deepen(config, &hopper::Float32ForwardConfig::kv_stages, 4, request.limits);
   return ForwardOffer(0.6, TiledForward(config, request), [] {
     return hopper::title() + "; the rest of float32 is on the portable ones";
   });

@@ -13,7 +13,7 @@ namespace {
 
 constexpr auto kConfig = RAPT_CONFIG(BiasGradientConfig);
 constexpr auto kShared = kConfig.shared_map();
-constexpr auto kSlot = kConfig.slot_map();
+constexpr auto kStage = kConfig.stage_map();
 constexpr ScoreOptions kScores = kConfig.scores;
 constexpr TileShape kQTile = kConfig.q_tile();
 constexpr TileShape kDoutTile = kConfig.dout_tile();
@@ -31,60 +31,65 @@ using Sums = float[kConfig.keys() / 2];
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
-  Ring<kConfig.step_slots, BiasGradientConfig::kMessageBytes> step_ring{base + kShared.step_ring};
-  Ring<1> bias_ring{base + kShared.bias_ring};
+  Pipeline<kConfig.iteration_stages, BiasGradientConfig::kMessageBytes> iteration_pipeline{
+      base + kShared.iteration_pipeline};
+  Pipeline<1> bias_pipeline{base + kShared.bias_pipeline};
 
-  RAPT_INLINE u32 start(Slot slot) const { return base + kShared.slots + slot.index * kSlot.end; }
-  RAPT_INLINE u32 q(Slot slot) const { return start(slot) + kSlot.q; }
-  RAPT_INLINE u32 dout(Slot slot) const { return start(slot) + kSlot.dout; }
-  RAPT_INLINE u32 k(Slot slot) const { return start(slot) + kSlot.k; }
-  RAPT_INLINE u32 v(Slot slot) const { return start(slot) + kSlot.v; }
-  RAPT_INLINE u32 records(Slot slot) const {
-    return base + kShared.records + slot.index * kConfig.groups.consumers * sizeof(QueryRecord);
+  RAPT_INLINE u32 start(Stage stage) const {
+    return base + kShared.stages + stage.index * kStage.end;
+  }
+  RAPT_INLINE u32 q(Stage stage) const { return start(stage) + kStage.q; }
+  RAPT_INLINE u32 dout(Stage stage) const { return start(stage) + kStage.dout; }
+  RAPT_INLINE u32 k(Stage stage) const { return start(stage) + kStage.k; }
+  RAPT_INLINE u32 v(Stage stage) const { return start(stage) + kStage.v; }
+  RAPT_INLINE u32 records(Stage stage) const {
+    return base + kShared.records + stage.index * kConfig.groups.consumers * sizeof(LseDeltaTile);
   }
 
-  RAPT_INLINE Slot next_bias() { return kConfig.holds_bias ? step_ring.next() : bias_ring.next(); }
-  RAPT_INLINE u32 bias(Slot slot) const {
-    return kConfig.holds_bias ? start(slot) : base + kShared.bias;
+  RAPT_INLINE Stage next_bias() {
+    return kConfig.holds_bias ? iteration_pipeline.next() : bias_pipeline.next();
+  }
+  RAPT_INLINE u32 bias(Stage stage) const {
+    return kConfig.holds_bias ? start(stage) : base + kShared.bias;
   }
 };
 
 /// Each of the four producer warps loads one tile of a step. The first adds the rest.
 RAPT_INLINE void load_step(const BiasGradientParams& params, Shared& shared, const BiasStep& step,
                            int warp) {
-  const Slot slot = shared.step_ring.next_empty();
+  const Stage stage = shared.iteration_pipeline.next_empty();
   const Sequence& sequence = step.sequence;
   const int kv_head = static_cast<u32>(step.head) / params.group;
   if (warp == 1) {
-    fill<kKTile>(slot, shared.k(slot), key_rows(params.k, sequence, kv_head), step.key);
+    fill<kKTile>(stage, shared.k(stage), key_rows(params.k, sequence, kv_head), step.key);
   } else if (warp == 2) {
-    fill<kVTile>(slot, shared.v(slot), key_rows(params.v, sequence, kv_head), step.key);
+    fill<kVTile>(stage, shared.v(stage), key_rows(params.v, sequence, kv_head), step.key);
   } else if (warp == 3) {
-    fill<kDoutTile>(slot, shared.dout(slot), query_rows(params.dout, sequence, step.head),
+    fill<kDoutTile>(stage, shared.dout(stage), query_rows(params.dout, sequence, step.head),
                     step.query);
   } else {
     in_one_lane([&] {
-      slot.message<BiasStep>() = step;
+      stage.message<BiasStep>() = step;
       const int records =
-          lesser(ceil_div(sequence.q_rows - step.query, kSlabRows), kConfig.groups.consumers);
-      const int bytes = records * sizeof(QueryRecord);
-      ptx::mbarrier_arrive_expect_tx(slot.full(), kQTile.bytes() + bytes);
+          min(ceil_div(sequence.q_rows - step.query, kWarpgroupRows), kConfig.groups.consumers);
+      const int bytes = records * sizeof(LseDeltaTile);
+      ptx::mbarrier_arrive_expect_tx(stage.full(), kQTile.bytes() + bytes);
       query_rows(params.q, sequence, step.head)
-          .load<kQTile>(shared.q(slot), step.query, slot.full());
-      ptx::cp_async_bulk(shared.records(slot),
+          .load<kQTile>(shared.q(stage), step.query, stage.full());
+      ptx::cp_async_bulk(shared.records(stage),
                          params.sums.records + params.sums.number(sequence, step.head, step.query),
-                         bytes, slot.full());
+                         bytes, stage.full());
     });
   }
 }
 
 /// Ends an item with a step that has no flags, and whose `query` is the block's next item.
 RAPT_INLINE u32 claim_next_item(const BiasGradientParams& params, Shared& shared, int warp) {
-  const Slot end = shared.step_ring.next_empty();
+  const Stage end = shared.iteration_pipeline.next_empty();
   BiasStep& message = end.message<BiasStep>();
   if (warp == 0 && ptx::lane() == 0) {
     message.flags = 0;
-    message.query = gridDim.x + atomicAdd(params.claimed, 1);
+    message.query = gridDim.x + atomicAdd(params.tile_counter, 1);
   }
   ptx::bar_sync(kProducersBarrier, ptx::kWarpgroupThreads);
   const u32 next = ptx::uniform(message.query);
@@ -99,14 +104,14 @@ RAPT_INLINE void produce(const BiasGradientParams& params, int warp) {
        index = claim_next_item(params, shared, warp)) {
     const Item item(params.work, index);
     if constexpr (kTiledBias) {
-      const Slot slot = shared.next_bias();
-      slot.wait_until_empty();
+      const Stage stage = shared.next_bias();
+      stage.wait_until_empty();
       if (warp == 0) {
         const MappedRows rows(params.bias, kBiasTile.element_bytes, item.batch(), item.head(), 0,
                               params.work.bias.rows);
-        fill<kBiasTile>(slot, shared.bias(slot), rows, item.row(), item.column());
+        fill<kBiasTile>(stage, shared.bias(stage), rows, item.row(), item.column());
       } else {
-        slot.publish();
+        stage.publish();
       }
     }
     item.for_each_step<kScores.mask>(params.scores.mask_cells, [&](const BiasStep& step) {
@@ -169,31 +174,30 @@ class HeldBias {
   u32 pairs_[kPacked / 2];
 };
 
-RAPT_INLINE void start_products(const Shared& shared, const Slot& slot, int warp, int key,
+RAPT_INLINE void start_products(const Shared& shared, const Stage& stage, int warp, int key,
                                 float (&scores)[kPassKeys / 2], float (&dp)[kPassKeys / 2]) {
-  const int row = warp / 4 * kSlabRows;
+  const int row = warp / 4 * kWarpgroupRows;
   ptx::wgmma_fence();
-  multiply<kScores.type, kConfig.head_dim>(
-      scores, Operand<kQTile, Over::columns>(shared.q(slot), row),
-      Operand<kKTile, Over::columns>(shared.k(slot), key), false);
+  gemm<kScores.type, kConfig.head_dim>(scores, Operand<kQTile, Over::columns>(shared.q(stage), row),
+                                       Operand<kKTile, Over::columns>(shared.k(stage), key), false);
   ptx::wgmma_commit();
-  multiply<kScores.type, kConfig.value_dim>(
-      dp, Operand<kDoutTile, Over::columns>(shared.dout(slot), row),
-      Operand<kVTile, Over::columns>(shared.v(slot), key), false);
+  gemm<kScores.type, kConfig.value_dim>(
+      dp, Operand<kDoutTile, Over::columns>(shared.dout(stage), row),
+      Operand<kVTile, Over::columns>(shared.v(stage), key), false);
   ptx::wgmma_commit();
 }
 
 /// Frees the slot as soon as it can.
 template <int kKey = 0>
 RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shared,
-                            const Slot& slot, u32 flags, const HeldBias& bias, int warp,
+                            const Stage& stage, u32 flags, const HeldBias& bias, int warp,
                             u64 dropout_key, Sums& sums) {
   constexpr bool kLast = kKey + kPassKeys == kConfig.keys();
   float scores[kPassKeys / 2] = {};
   float dp[kPassKeys / 2] = {};
-  start_products(shared, slot, warp, kKey, scores, dp);
+  start_products(shared, stage, warp, kKey, scores, dp);
 
-  const BiasStep& step = slot.message<BiasStep>();
+  const BiasStep& step = stage.message<BiasStep>();
   const ScoreRules<HeldBias::kOtherOptions, kPassKeys, false> rules(
       params.scores, step.sequence, step.head, step.query + warp * kWarpRows, step.key + kKey,
       flags, dropout_key);
@@ -201,17 +205,17 @@ RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shar
   ptx::pin(scores);
   bias.add_to(scores, kKey, params.scores.rule.scale);
   rules.apply(scores, {kBiasTile, shared.base + kShared.bias, warp * kWarpRows, kKey});
-  const QueryPair queries(&ptx::shared_object<const QueryRecord>(shared.records(slot)),
+  const QueryPair queries(&ptx::shared_object<const LseDeltaTile>(shared.records(stage)),
                           step.sequence.q_rows - step.query, warp * kWarpRows);
   const BiasTerms<kConfig.kind> terms(step.sequence, step.query + warp * kWarpRows,
                                       step.key + kKey);
   ptx::wgmma_wait<0>();
   ptx::pin(dp);
-  if constexpr (kLast) slot.release();
-  terms.add<kKey / 2>(queries, rules, scores, dp, params.scores.to_exponent, sums);
+  if constexpr (kLast) stage.release();
+  terms.add<kKey / 2>(queries, rules, scores, dp, params.scores.scale_log2, sums);
 
   if constexpr (!kLast) {
-    add_passes<kKey + kPassKeys>(params, shared, slot, flags, bias, warp, dropout_key, sums);
+    add_passes<kKey + kPassKeys>(params, shared, stage, flags, bias, warp, dropout_key, sums);
   }
 }
 
@@ -222,29 +226,29 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
 #pragma unroll 1
   for (u32 index = blockIdx.x; index < params.work.items();) {
     Sums sums = {};
-    Slot bias_slot{};
+    Stage bias_stage{};
     if constexpr (kTiledBias) {
-      bias_slot = shared.next_bias();
-      bias_slot.wait_until_full();
+      bias_stage = shared.next_bias();
+      bias_stage.wait_until_full();
     }
-    const HeldBias bias(params.scores, {kBiasTile, shared.bias(bias_slot), warp * kWarpRows, 0});
-    if constexpr (kConfig.holds_bias) bias_slot.release();
+    const HeldBias bias(params.scores, {kBiasTile, shared.bias(bias_stage), warp * kWarpRows, 0});
+    if constexpr (kConfig.holds_bias) bias_stage.release();
 
     bool more = true;
     u32 next = 0;
 #pragma unroll 1
     while (more) {
-      const Slot slot = shared.step_ring.next_full();
-      const u32 flags = slot.message<BiasStep>().flags;
+      const Stage stage = shared.iteration_pipeline.next_full();
+      const u32 flags = stage.message<BiasStep>().flags;
       more = ptx::any(flags != 0);
       if (more) {
-        add_passes(params, shared, slot, ptx::uniform(flags), bias, warp, dropout_key, sums);
+        add_passes(params, shared, stage, ptx::uniform(flags), bias, warp, dropout_key, sums);
       } else {
-        next = ptx::uniform(slot.message<BiasStep>().query);
-        slot.release();
+        next = ptx::uniform(stage.message<BiasStep>().query);
+        stage.release();
       }
     }
-    if constexpr (kTiledBias && !kConfig.holds_bias) bias_slot.release();
+    if constexpr (kTiledBias && !kConfig.holds_bias) bias_stage.release();
     const u32 staging = shared.base + kShared.staging + warp * kStoreStaging.bytes();
     Item(params.work, index).write<kScores.type>(sums, warp, staging);
     __syncwarp();
@@ -259,8 +263,8 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.b
   run_roles<kConfig.groups>(
       [&] {
         const Shared shared;
-        shared.step_ring.initialise(4, kConfig.groups.consumer_warps());
-        shared.bias_ring.initialise(4, kConfig.groups.consumer_warps());
+        shared.iteration_pipeline.initialise(4, kConfig.groups.consumer_warps());
+        shared.bias_pipeline.initialise(4, kConfig.groups.consumer_warps());
       },
       [&](int warp) { produce(params, warp); }, [&](int warp) { consume(params, warp); });
 }

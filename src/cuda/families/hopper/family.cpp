@@ -21,7 +21,7 @@ std::optional<ForwardOffer> forward(const Request& request) {
   if (!config) return {};
   const ForwardPass pass(*config, request);
   // With split-KV it also beats the decode kernel, once its 64-row tiles are over half full.
-  const bool beats_decode = pass.tail.split() && problem.q.rows > kSlabRows / 2;
+  const bool beats_decode = pass.last_wave.split() && problem.q.rows > kWarpgroupRows / 2;
   return ForwardOffer(beats_decode ? kCost / 2 : kCost, pass, title);
 }
 

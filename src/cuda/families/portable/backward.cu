@@ -19,12 +19,14 @@ namespace rapt::cuda::portable {
 template <BackwardConfig kConfig>
 class Backward {
  public:
-  RAPT_INLINE Backward(const BackwardParams& params, const WorkItem& item)
-      : params_(params), item_(item), walk_(params.scores.mask_cells, item, params.sums) {}
+  RAPT_INLINE Backward(const BackwardParams& params, const WorkTile& work_tile)
+      : params_(params),
+        work_tile_(work_tile),
+        walk_(params.scores.mask_cells, work_tile, params.sums) {}
 
   RAPT_INLINE void run() {
     if constexpr (kConfig.planes > 1) clear_largest(0);
-    Step step = walk_.next();
+    Iteration step = walk_.next();
     if (kResident && step.flags != 0) {
       load_keys(0, kDk);
       load_step(step, 0, 0);
@@ -38,7 +40,8 @@ class Backward {
     report();
 
     if constexpr (kConfig.split) {
-      if (!sums_.template join_splits<kKeys, kThreads>(params_.sums, item_, threadIdx.x)) return;
+      if (!sums_.template join_splits<kKeys, kThreads>(params_.sums, work_tile_, threadIdx.x))
+        return;
     }
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
@@ -74,8 +77,8 @@ class Backward {
   using Fragment = float[kPassQueries / 2];
 
   /// Returns the next step.
-  RAPT_INLINE Step run_step(const Step& step) {
-    Step next{};
+  RAPT_INLINE Iteration run_step(const Iteration& step) {
+    Iteration next{};
     if constexpr (kConfig.double_buffer) next = walk_.next();
     if constexpr (kResident) {
       finish_loads();
@@ -83,7 +86,7 @@ class Backward {
     } else {
       load_chunk(step, 0, kDk);
     }
-    const Turn turn = kDk ? take_turn(step) : Turn::only();
+    const SumOrder turn = kDk ? take_turn(step) : SumOrder::only();
 #pragma unroll 1
     for (int query = 0; query < kQueries; query += kPassQueries) {
       if (sees_any(step, query)) {
@@ -103,16 +106,16 @@ class Backward {
 
   /// On the diagonal, and past the last key, some warps have nothing to do. They may skip it unless
   /// it has barriers.
-  [[nodiscard]] RAPT_INLINE bool sees_any(const Step& step, int query) const {
-    if (!kResident || kConfig.planes > 1 || (step.flags & kCutByBand) == 0) return true;
+  [[nodiscard]] RAPT_INLINE bool sees_any(const Iteration& step, int query) const {
+    if (!kResident || kConfig.planes > 1 || (step.flags & kPartialByBand) == 0) return true;
     const Range keys{first_key(0), first_key(kFragments)};
     const int first = step.tile * kQueries + query;
     return ptx::any(
-        !item_.sequence.queries_of_any(keys).meet({first, first + kPassQueries}).empty());
+        !work_tile_.sequence.queries_of_any(keys).intersect({first, first + kPassQueries}).empty());
   }
 
   /// The first phase, for the step's queries from `query` on. Leaves their dS in shared memory.
-  RAPT_INLINE void add_key_gradients(const Step& step, int query) {
+  RAPT_INLINE void add_key_gradients(const Iteration& step, int query) {
     const auto queries = q(slot()).from_row(query);
     const auto douts = dout(slot()).from_row(query);
     Fragment scores[kFragments] = {};
@@ -133,17 +136,18 @@ class Backward {
     Left ds[kFragments];
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const typename Gradient::Rules rules(params_.scores, item_.sequence, step.head, first_key(i),
-                                           step.tile * kQueries + query, step.flags, dropout_key_);
+      const typename Gradient::Rules rules(params_.scores, work_tile_.sequence, step.head,
+                                           first_key(i), step.tile * kQueries + query, step.flags,
+                                           dropout_key_);
       const Gradient gradient(rules, record(), ptx::uniform(record().summary.shifted) != 0, query);
-      Math::apply_units(scores[i], k_, row(i), queries);
+      Math::apply_row_scales(scores[i], k_, row(i), queries);
       if constexpr (kDk) {
-        Math::apply_units(dp[i], v_, row(i), douts);
-        gradient.probabilities(scores[i], dp[i], {}, params_.scores.to_exponent);
+        Math::apply_row_scales(dp[i], v_, row(i), douts);
+        gradient.probabilities(scores[i], dp[i], {}, params_.scores.scale_log2);
         gradient.gradients(scores[i], dp[i]);
         share(dp[i], ds[i], row(i), query);
       } else {
-        gradient.probabilities(scores[i], {}, params_.scores.to_exponent);
+        gradient.probabilities(scores[i], {}, params_.scores.scale_log2);
       }
       if constexpr (kDv && kConfig.planes == 1) {
         gradient.pack_kept(scores[i], kept[i].planes[0].pairs);
@@ -172,7 +176,8 @@ class Backward {
       raise_to_column_maxima(largest(0) + query, joined);
       clear_largest(1);
       __syncthreads();
-      ds.split(joined, [&](int i) { return Unit::of(of_column(largest(0) + query, i)).to_planes; });
+      ds.split(joined,
+               [&](int i) { return RowScale::of(of_column(largest(0) + query, i)).to_planes; });
     }
 #pragma unroll
     for (int plane = 0; plane < kConfig.planes; ++plane) {
@@ -191,9 +196,10 @@ class Backward {
 
   /// One warp reports the last step's dQ and another waits for this one's turn, while the rest go
   /// on. The step's barriers pass both on to the block.
-  RAPT_INLINE Turn take_turn(const Step& step) {
-    const Turn turn =
-        turn_at(record().summary, item_.tile, params_.sums.repeatable, walk_.rank(step)).uniform();
+  RAPT_INLINE SumOrder take_turn(const Iteration& step) {
+    const SumOrder turn =
+        sum_order_at(record().summary, work_tile_.tile, params_.sums.repeatable, walk_.rank(step))
+            .uniform();
     report();
     if (warp_ == 1) wait_for_count(counter(walk_.number(step)), turn.after());
     return turn;
@@ -205,7 +211,7 @@ class Backward {
   }
 
   /// The second phase.
-  RAPT_INLINE void add_dq(const Step& step, Turn turn) {
+  RAPT_INLINE void add_dq(const Iteration& step, SumOrder turn) {
     const u32 warp = ptx::thread_here() / ptx::kWarpThreads;
     const int first_row = warp % kDqWarpsDown * kDqFragments * kWarpRows;
     const int first_column = warp / kDqWarpsDown * kDqColumns;
@@ -214,7 +220,7 @@ class Backward {
 
     const Range own = own_columns(kConfig.head_dim);
     const Range columns =
-        own.meet({own.begin + first_column, own.begin + first_column + kDqColumns});
+        own.intersect({own.begin + first_column, own.begin + first_column + kDqColumns});
     const i64 number = walk_.number(step);
     unreported_ = turn.last() ? -1 : number;
     float* const sum = params_.sums.dq.sums + number * kConfig.dq_floats();
@@ -224,18 +230,18 @@ class Backward {
         const float* const rows = largest(0) + first_row + i * kWarpRows + lane_row();
 #pragma unroll
         for (int j = 0; j < kDqColumns / 2; ++j) {
-          dq[i][j] *= Unit::for_product(Unit::of(rows[8 * half_of(j)]).value);
+          dq[i][j] *= RowScale::for_product(RowScale::of(rows[8 * half_of(j)]).value);
         }
       }
       SumPart<kThreads>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here()).join(dq[i], turn);
       if (!turn.last()) continue;
-      write_query_gradient<kType>(params_.sums, params_.scores, item_.sequence, step.head,
+      write_query_gradient<kType>(params_.sums, params_.scores, work_tile_.sequence, step.head,
                                   step.tile * kQueries + first_row + i * kWarpRows, columns, dq[i],
                                   Unstaged{});
     }
   }
 
-  RAPT_INLINE void load_chunk(const Step& step, int column, bool with_values) const {
+  RAPT_INLINE void load_chunk(const Iteration& step, int column, bool with_values) const {
     __syncthreads();
     load_keys(column, with_values);
     load_step(step, 0, column);
@@ -243,18 +249,18 @@ class Backward {
   }
 
   RAPT_INLINE void load_keys(int column, bool with_values) const {
-    const int kv_head = static_cast<u32>(item_.head) / params_.sums.splits;
-    const auto rows = Rows::keys(item_.sequence, kv_head, item_.tile * kKeys);
+    const int kv_head = static_cast<u32>(work_tile_.head) / params_.sums.splits;
+    const auto rows = Rows::keys(work_tile_.sequence, kv_head, work_tile_.tile * kKeys);
     k_.template load<kThreads>(params_.k, rows, column, column == 0);
     if (with_values) v_.template load<kThreads>(params_.v, rows, column, column == 0);
   }
 
-  RAPT_INLINE void load_step(const Step& step, int slot, int column) const {
-    const auto rows = Rows::queries(item_.sequence, step.head, step.tile * kQueries);
+  RAPT_INLINE void load_step(const Iteration& step, int slot, int column) const {
+    const auto rows = Rows::queries(work_tile_.sequence, step.head, step.tile * kQueries);
     q(slot).template load<kThreads>(params_.q, rows, column, column == 0);
     dout(slot).template load<kThreads>(params_.dout, rows, column, column == 0);
     const u32 byte = 16 * ptx::thread_here();
-    if (column == 0 && byte < sizeof(QueryRecord)) {
+    if (column == 0 && byte < sizeof(LseDeltaTile)) {
       ptx::cp_async<16>(
           record_address(slot) + byte,
           reinterpret_cast<const char*>(params_.sums.records + walk_.number(step)) + byte);
@@ -263,7 +269,7 @@ class Backward {
 
   template <bool kIsDk, int kCount>
   RAPT_INLINE void write_keys(int fragment, const float (&values)[kCount]) const {
-    write_key_gradient<kType, kIsDk>(params_.sums, params_.scores, item_, first_key(fragment),
+    write_key_gradient<kType, kIsDk>(params_.sums, params_.scores, work_tile_, first_key(fragment),
                                      own_columns(kIsDk ? kConfig.head_dim : kConfig.value_dim),
                                      values, Unstaged{});
   }
@@ -273,8 +279,8 @@ class Backward {
     return reinterpret_cast<float(&)[kFragments][kCount / kFragments]>(sums);
   }
 
-  [[nodiscard]] RAPT_INLINE const QueryRecord& record() const {
-    return ptx::shared_object<const QueryRecord>(record_address(slot()));
+  [[nodiscard]] RAPT_INLINE const LseDeltaTile& record() const {
+    return ptx::shared_object<const LseDeltaTile>(record_address(slot()));
   }
   static RAPT_INLINE auto q(int slot) {
     constexpr OperandShape kShape = kConfig.q();
@@ -285,26 +291,26 @@ class Backward {
     return Operand<kShape>(ptx::dynamic_shared() + kMap.dout + slot * kShape.bytes());
   }
   static RAPT_INLINE u32 record_address(int slot) {
-    return ptx::dynamic_shared() + kMap.records + slot * sizeof(QueryRecord);
+    return ptx::dynamic_shared() + kMap.records + slot * sizeof(LseDeltaTile);
   }
   [[nodiscard]] RAPT_INLINE int* counter(i64 number) const {
     constexpr int kCounters = kConfig.dq_counters();
     return params_.sums.dq.counters + number * kCounters + params_.column_block;
   }
   [[nodiscard]] RAPT_INLINE Range own_columns(int dim) const {
-    return tile_range(kResident ? 0 : params_.column_block, kConfig.chunk).meet({0, dim});
+    return tile_range(kResident ? 0 : params_.column_block, kConfig.chunk).intersect({0, dim});
   }
   [[nodiscard]] RAPT_INLINE int slot() const { return count_ % kConfig.step_slots(); }
   [[nodiscard]] RAPT_INLINE int row(int fragment) const {
     return (warp_ * kFragments + fragment) * kWarpRows;
   }
   [[nodiscard]] RAPT_INLINE int first_key(int fragment) const {
-    return item_.tile * kKeys + row(fragment);
+    return work_tile_.tile * kKeys + row(fragment);
   }
 
   const BackwardParams& params_;
-  const WorkItem& item_;
-  Walk<QueryTiles<kScores.mask, kQueries, kKeys>> walk_;
+  const WorkTile& work_tile_;
+  TileIterator<QueryTiles<kScores.mask, kQueries, kKeys>> walk_;
   int warp_ = ptx::warp();
   u32 count_ = 0;        ///< Of steps.
   int unreported_ = -1;  ///< The sum of dQ that the last step added to.
@@ -319,9 +325,10 @@ constexpr auto kBackward = RAPT_CONFIG(BackwardConfig);
 
 extern "C" __global__ void __launch_bounds__(kBackward.threads(), 1)
     rapt_portable_backward(const __grid_constant__ BackwardParams params) {
-  constexpr u32 kItem = kBackward.shared_map().item;
-  if (const WorkItem* item = take_item(params, params.schedule, ptx::dynamic_shared() + kItem)) {
-    Backward<kBackward>(params, *item).run();
+  constexpr u32 kItem = kBackward.shared_map().work_tile;
+  if (const WorkTile* work_tile =
+          take_item(params, params.schedule, ptx::dynamic_shared() + kItem)) {
+    Backward<kBackward>(params, *work_tile).run();
   }
 }
 

@@ -38,8 +38,8 @@ RAPT_INLINE void add_step(const BiasGradientParams& params, const BiasStep& step
     Math::rows_by_rows<kConfig.columns(kConfig.head_dim), false>(scores, q, row, k);
     Math::rows_by_rows<kConfig.columns(kConfig.value_dim), false>(dp, dout, row, v);
   }
-  Math::apply_units(scores[0], q, row, k);
-  Math::apply_units(dp[0], dout, row, v);
+  Math::apply_row_scales(scores[0], q, row, k);
+  Math::apply_row_scales(dp[0], dout, row, v);
 
   const ScoreRules<kScores, kKeys, false> rules(params.scores, sequence, step.head,
                                                 step.query + row, step.key, step.flags,
@@ -47,7 +47,7 @@ RAPT_INLINE void add_step(const BiasGradientParams& params, const BiasStep& step
   rules.apply(scores[0]);
   BiasTerms<kConfig.kind>(sequence, step.query + row, step.key)
       .add<0>(QueryPair(params.sums, sequence, step.head, step.query + row), rules, scores[0],
-              dp[0], params.scores.to_exponent, sums);
+              dp[0], params.scores.scale_log2, sums);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 namespace rapt::cuda::portable {
 
-inline constexpr int kItemBytes = 64;
+inline constexpr int kWorkTileBytes = 64;
 
 /// What the three kernels share. A head wider than `chunk` is streamed through shared memory a
 /// chunk at a time, and each launch makes one chunk of the result.
@@ -20,10 +20,10 @@ struct Tiling {
 
   [[nodiscard]] constexpr int threads() const { return 32 * warps; }
   [[nodiscard]] constexpr int chunks(int dim) const { return ceil_div(dim, chunk); }
-  [[nodiscard]] constexpr int chunks() const { return chunks(greater(head_dim, value_dim)); }
+  [[nodiscard]] constexpr int chunks() const { return chunks(max(head_dim, value_dim)); }
   [[nodiscard]] constexpr bool resident() const { return chunks() == 1; }
   /// The columns of a chunk that the products take.
-  [[nodiscard]] constexpr int columns(int dim) const { return lesser(round_up(dim, 16), chunk); }
+  [[nodiscard]] constexpr int columns(int dim) const { return min(round_up(dim, 16), chunk); }
   [[nodiscard]] constexpr OperandShape operand(int rows, int dim) const {
     return {TileShape::of(rows, round_up(columns(dim), 32)), dim, planes};
   }
@@ -48,13 +48,13 @@ struct ForwardConfig : Tiling {
   [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
 
   struct SharedMap {
-    u32 q, k, v, item, end;
+    u32 q, k, v, work_tile, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
     return {memory.bytes(q().bytes()), memory.bytes(k().bytes()), memory.bytes(v().bytes()),
-            memory.bytes(kItemBytes), memory.bytes(0)};
+            memory.bytes(kWorkTileBytes), memory.bytes(0)};
   }
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
@@ -90,7 +90,7 @@ struct BackwardConfig : Tiling {
   }
 
   struct SharedMap {
-    u32 k, v, q, dout, ds, records, item, end;
+    u32 k, v, q, dout, ds, records, work_tile, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
@@ -101,8 +101,8 @@ struct BackwardConfig : Tiling {
             .dout = memory.bytes(step_slots() * dout().bytes()),
             .ds = memory.bytes(
                 makes_dk_dq ? ds().units_offset() + (planes > 1 ? 2 * 4 * queries() : 0) : 0),
-            .records = memory.bytes(step_slots() * sizeof(QueryRecord)),
-            .item = memory.bytes(kItemBytes),
+            .records = memory.bytes(step_slots() * sizeof(LseDeltaTile)),
+            .work_tile = memory.bytes(kWorkTileBytes),
             .end = memory.bytes(0)};
   }
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }

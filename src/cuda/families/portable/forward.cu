@@ -29,7 +29,7 @@ class WideRangeSoftmax : public OnlineSoftmax<Scalar::float32> {
     float change[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const bool huge = unit[half] >= Unit::for_product(kHugeValue);
+      const bool huge = unit[half] >= RowScale::for_product(kHugeValue);
       change[half] = huge && scale_[half] == 1 ? kHugeValue * 0x1p-128F : 1;
       scale_[half] *= change[half];
       unit[half] *= scale_[half];
@@ -55,12 +55,15 @@ struct ForwardSoftmax<Scalar::float32, 3> : WideRangeSoftmax {};
 template <ForwardConfig kConfig>
 class Forward {
  public:
-  RAPT_INLINE Forward(const ForwardParams& params, const WorkItem& item)
-      : params_(params), item_(item), kv_head_(static_cast<u32>(item.head) / params.group) {}
+  RAPT_INLINE Forward(const ForwardParams& params, const WorkTile& work_tile)
+      : params_(params),
+        work_tile_(work_tile),
+        kv_head_(static_cast<u32>(work_tile.head) / params.group) {}
 
   RAPT_INLINE void run() {
-    Walk<KeyTiles<kScores.mask, kConfig.queries(), kKeys>> walk(params_.scores.mask_cells, item_);
-    Step step = walk.next();
+    TileIterator<KeyTiles<kScores.mask, kConfig.queries(), kKeys>> walk(params_.scores.mask_cells,
+                                                                        work_tile_);
+    Iteration step = walk.next();
     if (kConfig.resident() && step.flags != 0) {
       load_queries(0);
       load_keys(step, 0);
@@ -71,7 +74,7 @@ class Forward {
       float scores[kFragments][kKeys / 2] = {};
       const bool sees = sees_any(step);
       multiply_keys(scores, step, sees);
-      const Step next = walk.next();
+      const Iteration next = walk.next();
       if constexpr (kConfig.resident()) {
         widen<kConfig.fp8_kv>(v_);
         finish_loads();
@@ -87,12 +90,13 @@ class Forward {
     }
 
     const Range columns =
-        tile_range(params_.column_block, kConfig.chunk).meet({0, kConfig.value_dim});
+        tile_range(params_.column_block, kConfig.chunk).intersect({0, kConfig.value_dim});
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      if constexpr (kConfig.fp8_kv) multiply(out_[i], descale(2));
-      const auto targets = RowTargets::of<kScores.type>(
-          params_.results, params_.scores, item_.sequence, item_.head, first_row(i), columns.begin);
+      if constexpr (kConfig.fp8_kv) gemm(out_[i], descale(2));
+      const auto targets =
+          RowTargets::of<kScores.type>(params_.results, params_.scores, work_tile_.sequence,
+                                       work_tile_.head, first_row(i), columns.begin);
       RowWriter<kScores.type>(params_.results, targets, columns.size(), softmax_[i],
                               columns.begin == 0)
           .write(out_[i], Unstaged{});
@@ -109,13 +113,14 @@ class Forward {
   using Left = typename Math::template Left<kKeys>;
 
   /// On the diagonal, and past the last query, some warps have nothing to do.
-  [[nodiscard]] RAPT_INLINE bool sees_any(const Step& step) const {
+  [[nodiscard]] RAPT_INLINE bool sees_any(const Iteration& step) const {
     const Range rows{first_row(0), first_row(kFragments)};
-    return ptx::any(!item_.sequence.keys_of_any(rows).meet(tile_range(step.tile, kKeys)).empty());
+    return ptx::any(
+        !work_tile_.sequence.keys_of_any(rows).intersect(tile_range(step.tile, kKeys)).empty());
   }
 
   /// Also starts loading the step's values.
-  RAPT_INLINE void multiply_keys(float (&scores)[kFragments][kKeys / 2], const Step& step,
+  RAPT_INLINE void multiply_keys(float (&scores)[kFragments][kKeys / 2], const Iteration& step,
                                  bool sees) const {
 #pragma unroll 1
     for (int column = 0; column < kConfig.head_dim; column += kConfig.chunk) {
@@ -137,23 +142,23 @@ class Forward {
       Math::template rows_by_rows<kConfig.columns(kConfig.head_dim), false>(scores, q_, row(0), k_);
     }
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) Math::apply_units(scores[i], q_, row(i), k_);
+    for (int i = 0; i < kFragments; ++i) Math::apply_row_scales(scores[i], q_, row(i), k_);
   }
 
-  RAPT_INLINE void weigh(int fragment, const Step& step, float (&scores)[kKeys / 2],
+  RAPT_INLINE void weigh(int fragment, const Iteration& step, float (&scores)[kKeys / 2],
                          Left& probabilities) {
-    const ScoreRules<kScores, kKeys, false> rules(params_.scores, item_.sequence, item_.head,
-                                                  first_row(fragment), step.tile * kKeys,
-                                                  step.flags, dropout_key_);
-    if constexpr (kConfig.fp8_kv) multiply(scores, descale(0) * descale(1));
+    const ScoreRules<kScores, kKeys, false> rules(params_.scores, work_tile_.sequence,
+                                                  work_tile_.head, first_row(fragment),
+                                                  step.tile * kKeys, step.flags, dropout_key_);
+    if constexpr (kConfig.fp8_kv) gemm(scores, descale(0) * descale(1));
     rules.apply(scores);
-    const float to_exponent = params_.scores.to_exponent;
+    const float scale_log2 = params_.scores.scale_log2;
     if constexpr (kConfig.planes == 1) {
       auto& pairs = probabilities.planes[0].pairs;
-      softmax_[fragment].next_tile(scores, pairs, out_[fragment], to_exponent);
+      softmax_[fragment].next_tile(scores, pairs, out_[fragment], scale_log2);
       rules.drop(pairs);
     } else {
-      softmax_[fragment].exact_tile(scores, out_[fragment], to_exponent);
+      softmax_[fragment].exact_tile(scores, out_[fragment], scale_log2);
       rules.drop(scores);
       probabilities.set(scores, v_.units());
       if constexpr (kConfig.planes == 3) {
@@ -163,15 +168,16 @@ class Forward {
   }
 
   RAPT_INLINE void load_queries(int column) const {
-    const auto rows = Rows::queries(item_.sequence, item_.head, item_.tile * kConfig.queries());
+    const auto rows =
+        Rows::queries(work_tile_.sequence, work_tile_.head, work_tile_.tile * kConfig.queries());
     load_cached<kThreads, false, kConfig.fp8_q>(q_, params_.q, params_.pages, rows, column,
                                                 column == 0);
   }
-  RAPT_INLINE void load_keys(const Step& step, int column) const {
+  RAPT_INLINE void load_keys(const Iteration& step, int column) const {
     load_cached<kThreads, kConfig.paged, kConfig.fp8_kv>(k_, params_.k, params_.pages,
                                                          key_rows(step), column, column == 0);
   }
-  RAPT_INLINE void load_values(const Step& step) const {
+  RAPT_INLINE void load_values(const Iteration& step) const {
     const int column = kConfig.resident() ? 0 : params_.column_block * kConfig.chunk;
     load_cached<kThreads, kConfig.paged, kConfig.fp8_kv>(v_, params_.v, params_.pages,
                                                          key_rows(step), column, true);
@@ -188,27 +194,27 @@ class Forward {
 
   /// Of q, k or v.
   [[nodiscard]] RAPT_INLINE float descale(int which) const {
-    return descale_at(params_.descale[which], item_.sequence.batch, kv_head_);
+    return descale_at(params_.descale[which], work_tile_.sequence.batch, kv_head_);
   }
 
   template <int kCount>
-  static RAPT_INLINE void multiply(float (&values)[kCount], float factor) {
+  static RAPT_INLINE void gemm(float (&values)[kCount], float factor) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] *= factor;
   }
 
-  [[nodiscard]] RAPT_INLINE Rows key_rows(const Step& step) const {
-    return Rows::keys(item_.sequence, kv_head_, step.tile * kKeys);
+  [[nodiscard]] RAPT_INLINE Rows key_rows(const Iteration& step) const {
+    return Rows::keys(work_tile_.sequence, kv_head_, step.tile * kKeys);
   }
   [[nodiscard]] RAPT_INLINE int row(int fragment) const {
     return (warp_ * kFragments + fragment) * kWarpRows;
   }
   [[nodiscard]] RAPT_INLINE int first_row(int fragment) const {
-    return item_.tile * kConfig.queries() + row(fragment);
+    return work_tile_.tile * kConfig.queries() + row(fragment);
   }
 
   const ForwardParams& params_;
-  const WorkItem& item_;
+  const WorkTile& work_tile_;
   int kv_head_;
   int warp_ = ptx::warp();
   u64 dropout_key_ = load_dropout_key<kScores>(params_.scores);
@@ -223,9 +229,10 @@ constexpr auto kForward = RAPT_CONFIG(ForwardConfig);
 
 extern "C" __global__ void __launch_bounds__(kForward.threads(), 1)
     rapt_portable_forward(const __grid_constant__ ForwardParams params) {
-  constexpr u32 kItem = kForward.shared_map().item;
-  if (const WorkItem* item = take_item(params, params.schedule, ptx::dynamic_shared() + kItem)) {
-    Forward<kForward>(params, *item).run();
+  constexpr u32 kItem = kForward.shared_map().work_tile;
+  if (const WorkTile* work_tile =
+          take_item(params, params.schedule, ptx::dynamic_shared() + kItem)) {
+    Forward<kForward>(params, *work_tile).run();
   }
 }
 

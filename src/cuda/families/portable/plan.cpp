@@ -37,7 +37,7 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
     int keys;
   };
   const bool few_queries = is_one_slab(problem, problem.q);
-  const bool few_keys = is_one_slab(problem, problem.k);
+  const bool short_keys = is_one_slab(problem, problem.k);
   ForwardConfig config{};
   for (const int chunk : {256, 128, 64}) {
     for (const Tiles tiles :
@@ -57,7 +57,7 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
       const int columns = config.columns(config.value_dim);
       const int registers = tiles.fragments * (2 * columns + per_key * tiles.keys) / 4;
       if (registers > (planes > 1 ? 200 : 208) || (few_queries && config.queries() > 64) ||
-          (few_keys && tiles.keys > 64) || (tiles.warps == 8 && is_banded(problem))) {
+          (short_keys && tiles.keys > 64) || (tiles.warps == 8 && is_banded(problem))) {
         continue;
       }
       if (config.shared_bytes() <= limits.shared_bytes) return config;
@@ -67,14 +67,14 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
 }
 
 BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, int planes) {
-  const bool few_keys = is_one_slab(problem, problem.k);
+  const bool short_keys = is_one_slab(problem, problem.k);
   BackwardConfig config{};
   for (const int chunk : {256, 128, 64, 32}) {
     for (const int warps : {8, 4}) {
       config = {tiling(problem, planes, chunk, warps)};
       config.makes_dv = config.chunk <= 128;
       if (!config.makes_dv && (warps < 8 || planes > 1 || !config.resident())) continue;
-      if (config.makes_dv && few_keys && warps > 4) continue;
+      if (config.makes_dv && short_keys && warps > 4) continue;
       if (planes > 1 && !config.resident() && chunk % run_of(planes) != 0) continue;
       if (planes > 1 && config.chunk > 64 && (planes > 2 || warps < 8 || !is_light(config)))
         continue;

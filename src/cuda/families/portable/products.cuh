@@ -4,7 +4,7 @@
 #include "cuda/families/portable/config.hpp"
 #include "cuda/kernels/mma_sync/operand.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
-#include "cuda/kernels/tiles/weights.cuh"
+#include "cuda/kernels/tiles/left_operand.cuh"
 
 namespace rapt::cuda::portable {
 
@@ -14,7 +14,7 @@ struct Products {
   using Block = u32[kPlanes][4];
 
   template <int kColumns>
-  using Left = Weights<kType, kPlanes, kColumns>;
+  using Left = LeftOperand<kType, kPlanes, kColumns>;
 
   /// d += A B', over the first `kTerms` columns of both, for the warp's rows of A from `row` on.
   /// `kSwapped` says that A is the keys, and makes the sums come out as they did when it was not.
@@ -30,10 +30,10 @@ struct Products {
 
   /// Gives the result of `rows_by_rows` the units of its operands.
   template <int kCount, class A, class B>
-  static RAPT_INLINE void apply_units(float (&d)[kCount], const A& a, int row, const B& b) {
+  static RAPT_INLINE void apply_row_scales(float (&d)[kCount], const A& a, int row, const B& b) {
     if constexpr (kPlanes > 1) {
       const float rows[2] = {a.units()[row + lane_row()], a.units()[row + lane_row() + 8]};
-      cuda::apply_units(d, rows, b.units());
+      cuda::apply_row_scales(d, rows, b.units());
     }
   }
 

@@ -21,7 +21,7 @@
 #include "cuda/families/short/whole_rows.cuh"
 #include "cuda/kernels/tiles/store.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 namespace {
 
 constexpr auto kConfig = RAPT_CONFIG(BackwardConfig);
@@ -46,11 +46,11 @@ class Backward {
         scorer_(params.scores, feed_.item(0).first, seat_.row(), seat_.key()) {}
 
   RAPT_INLINE void run() {
-    feed_.for_each_item([&](u32 number, const BackwardItem& item) {
+    feed_.for_each_work_tile([&](u32 number, const BackwardItem& item) {
       Dk dk(seat_.key(), seat_.row());
       Dv dv(seat_.key(), seat_.row());
       const Sequence& sequence = item.first.sequence;
-      Slab slab{ptx::uniform(item.first.head), ptx::uniform(item.first.tile) * kSlabRows};
+      Slab slab{ptx::uniform(item.first.head), ptx::uniform(item.first.tile) * kWarpgroupRows};
       const int queries = ptx::uniform(sequence.q_rows);
       feed_.wait_for_keys(number);
       feed_.wait_for_values(number);
@@ -60,8 +60,8 @@ class Backward {
         Scores ds = {};
         write_weights(number, sequence, slab, ds);
         multiply_weights(number, sequence, slab, left == 1, ds, dk, dv);
-        slab = slab.row + kSlabRows < queries ? Slab{slab.head, slab.row + kSlabRows}
-                                              : Slab{slab.head + 1, 0};
+        slab = slab.row + kWarpgroupRows < queries ? Slab{slab.head, slab.row + kWarpgroupRows}
+                                                   : Slab{slab.head + 1, 0};
       }
       store(item, dk, dv);
     });
@@ -79,11 +79,11 @@ class Backward {
     float dp_products[kCount] = {};
     feed_.wait_for_queries(step_);
     ptx::wgmma_fence();
-    multiply<kType, kConfig.head_dim>(
+    gemm<kType, kConfig.head_dim>(
         products, Operand<kConfig.q_tile(), Over::columns>(feed_.q(step_)),
         Operand<kConfig.k_tile(), Over::columns>(feed_.k(number), seat_.key()), false);
     ptx::wgmma_commit();
-    multiply<kType, kConfig.value_dim>(
+    gemm<kType, kConfig.value_dim>(
         dp_products, Operand<kConfig.dout_tile(), Over::columns>(feed_.dout(step_)),
         Operand<kConfig.v_tile(), Over::columns>(feed_.v(number), seat_.key()), false);
     ptx::wgmma_commit();
@@ -153,7 +153,7 @@ class Backward {
                                     const Scores& ds, Dk& dk, Dv& dv) {
     const int queries = ptx::uniform(sequence.q_rows) - slab.row;
     const auto start_sums = [&] {
-      start_product<kSlabRows>(queries, [&](int block) {
+      start_product<kWarpgroupRows>(queries, [&](int block) {
         dv.add(p_tile(), feed_.dout(step_), block);
         dk.add(ds_tile(), feed_.q(step_), block);
       });
@@ -176,7 +176,7 @@ class Backward {
         });
       } else {
         ptx::wgmma_fence();
-        multiply<kType, kConfig.keys()>(dq, weights, k, false);
+        gemm<kType, kConfig.keys()>(dq, weights, k, false);
         ptx::wgmma_commit();
       }
       start_sums();
@@ -245,4 +245,4 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.blocks_p
   Backward(params).run();
 }
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

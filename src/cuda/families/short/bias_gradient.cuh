@@ -4,7 +4,7 @@
 #include "cuda/families/short/feed.cuh"
 #include "cuda/families/short/seat.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 
 template <BackwardConfig kConfig>
 class BiasGradient {
@@ -21,7 +21,7 @@ class BiasGradient {
       if (slab.row + seat_.row() >= ptx::uniform(sequence.q_rows)) return;
       const Strided& sums = afresh(params_.bias_sums, step);
       float* const own =
-          sums.at<float>(sums.offset(sequence.batch, slab.head, slab.row / kSlabRows)) +
+          sums.at<float>(sums.offset(sequence.batch, slab.head, slab.row / kWarpgroupRows)) +
           bias_sum_slot(seat_.key(), ptx::thread_here() % ptx::kWarpgroupThreads);
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) ptx::red_add<4>(own + bias_sum_slot(2 * i, 0), ds + i);
@@ -52,4 +52,4 @@ class BiasGradient {
   float sums_[kCount] = {};
 };
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

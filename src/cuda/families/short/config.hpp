@@ -1,5 +1,5 @@
 // Configurations, shared-memory maps and launch parameters of the kernels for short sequences.
-// Their namespace is `few_keys`, since `short` is a keyword. Host and device both include this
+// Their namespace is `short_keys`, since `short` is a keyword. Host and device both include this
 // file.
 #pragma once
 
@@ -7,14 +7,14 @@
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/static_schedule.hpp"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 
-using hopper::kSlabRows;
+using hopper::kWarpgroupRows;
 
 /// The part of shared memory that feed.cuh keeps.
 struct FeedMap {
   static constexpr int kItems = 32;
-  static constexpr int kItemBytes = 176;
+  static constexpr int kWorkTileBytes = 176;
 
   u32 q, dout, k, v, bias, items, run, barriers;
 };
@@ -27,13 +27,13 @@ struct Tiling {
   int tile_keys = 0;   ///< The most that a sequence may have; a multiple of 16.
   int warpgroups = 1;  ///< They share out the keys.
   int blocks_per_sm = 1;
-  int k_slots = 1;
-  int v_slots = 1;
-  int step_slots = 1;
-  bool ragged = false;
+  int k_stages = 1;
+  int v_stages = 1;
+  int step_stages = 1;
+  bool varlen = false;
   u8 padding[3] = {};
 
-  [[nodiscard]] static constexpr int queries() { return kSlabRows; }
+  [[nodiscard]] static constexpr int queries() { return kWarpgroupRows; }
   [[nodiscard]] constexpr int keys() const { return tile_keys; }
   [[nodiscard]] constexpr int own_keys() const { return tile_keys / warpgroups; }
   [[nodiscard]] constexpr int threads() const { return 128 * warpgroups; }
@@ -51,7 +51,7 @@ struct Tiling {
 
   /// With a slot to spare, two warpgroups replace a step's queries one step late, and so need not
   /// wait for each other at its end.
-  [[nodiscard]] constexpr int lag() const { return warpgroups > 1 && step_slots > 2 ? 1 : 0; }
+  [[nodiscard]] constexpr int lag() const { return warpgroups > 1 && step_stages > 2 ? 1 : 0; }
 
   [[nodiscard]] constexpr bool has_resident_bias() const {
     return scores.bias[0].access == BiasAccess::strided ||
@@ -59,14 +59,14 @@ struct Tiling {
   }
 
   constexpr FeedMap carve_feed(SharedCarver& memory, bool with_dout) const {
-    return {.q = memory.tiles(step_slots, q_tile()),
-            .dout = memory.tiles(with_dout ? step_slots : 0, dout_tile()),
-            .k = memory.tiles(k_slots, k_tile()),
-            .v = memory.tiles(v_slots, v_tile()),
+    return {.q = memory.tiles(step_stages, q_tile()),
+            .dout = memory.tiles(with_dout ? step_stages : 0, dout_tile()),
+            .k = memory.tiles(k_stages, k_tile()),
+            .v = memory.tiles(v_stages, v_tile()),
             .bias = memory.tiles(warpgroups, bias_tile()),
-            .items = memory.bytes(FeedMap::kItems * FeedMap::kItemBytes),
+            .items = memory.bytes(FeedMap::kItems * FeedMap::kWorkTileBytes),
             .run = memory.bytes(sizeof(Range)),
-            .barriers = memory.bytes(8 * (step_slots + k_slots + v_slots + 1))};
+            .barriers = memory.bytes(8 * (step_stages + k_stages + v_stages + 1))};
   }
 };
 
@@ -87,7 +87,7 @@ struct ForwardConfig : Tiling {
   }
   /// Enough to keep out a further block, which would only slow the memory down.
   [[nodiscard]] constexpr int shared_bytes() const {
-    return greater(static_cast<int>(shared_map().end), 228 * 1024 / (blocks_per_sm + 1));
+    return max(static_cast<int>(shared_map().end), 228 * 1024 / (blocks_per_sm + 1));
   }
 };
 
@@ -128,7 +128,7 @@ struct BackwardConfig : Tiling {
   [[nodiscard]] constexpr TileShape weight_tile() const { return TileShape::of(keys(), queries()); }
   /// Each holds P or dS, and in the end dV or dK.
   [[nodiscard]] constexpr TileShape scratch_tile() const {
-    return TileShape::of(keys(), greater(queries(), greater(head_dim, value_dim)));
+    return TileShape::of(keys(), max(queries(), max(head_dim, value_dim)));
   }
 
   struct SharedMap {
@@ -149,7 +149,7 @@ struct BackwardConfig : Tiling {
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
 
-struct Params : ProductParams {
+struct Params : MainloopParams {
   /// Its tiles are the splits, and in backward its heads are the key heads. In a ragged batch there
   /// are no splits, and the blocks are a multiple of the heads.
   Schedule schedule;
@@ -159,7 +159,7 @@ struct Params : ProductParams {
   u32 early_blocks = 0;  ///< These may start before the kernel ahead has ended.
 
   void declare(auto& access) const {
-    ProductParams::declare(access);
+    MainloopParams::declare(access);
     access.reads(batch);
     access.admits_overlap(limits.keys > 0);
   }
@@ -246,4 +246,4 @@ struct GatherBiasParams {
   }
 };
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

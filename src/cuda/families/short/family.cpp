@@ -6,7 +6,7 @@
 #include "cuda/plan/grid.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 namespace {
 
 KeyParts take_parts(Call& call, const Strided& sum, Shape shape, int splits) {
@@ -141,4 +141,4 @@ std::optional<AnOffer> offer_for(const Request& request) {
 extern const Family kFamily{offer_for<ForwardOffer, &ShortChoice::forward>,
                             offer_for<BackwardOffer, &ShortChoice::backward>};
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

@@ -10,14 +10,14 @@
 #pragma once
 
 #include "cuda/families/short/config.hpp"
-#include "cuda/families/short/ragged.cuh"
+#include "cuda/families/short/varlen.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 
-using hopper::multiply;
+using hopper::gemm;
 using hopper::Operand;
 using hopper::Over;
 using Place = hopper::MappedRows::Place;
@@ -33,7 +33,7 @@ struct alignas(16) Transfer {
 /// What a block does with one load of keys and values: `steps` slabs of queries, from the head and
 /// the slab in `first` on. After a head's last slab comes the first of the next head.
 struct alignas(16) Item {
-  WorkItem first;
+  WorkTile first;
   int split;  ///< Among the items that have these keys.
   int steps;  ///< 0 after the block's last item.
 };
@@ -61,17 +61,17 @@ class Feed {
   /// The whole block calls it. It starts the first loads.
   explicit RAPT_INLINE Feed(const Params& params) : params_(params) {
     if (threadIdx.x == ptx::kWarpThreads) {
-      for (u32 slot = 0; slot < kStepSlots; ++slot) {
+      for (u32 slot = 0; slot < kStepStages; ++slot) {
         ptx::mbarrier_init(q_barrier(slot), kConfig.kBackward ? 2 : 1);
       }
-      for (u32 i = 0; i <= kKSlots + kVSlots; ++i) ptx::mbarrier_init(barrier(i), 1);
+      for (u32 i = 0; i <= kKStages + kVStages; ++i) ptx::mbarrier_init(barrier(i), 1);
       ptx::fence_proxy_async();
       ptx::prefetch_tensormap(params.q.map);
       ptx::prefetch_tensormap(params.k.map);
       ptx::prefetch_tensormap(params.v.map);
       if constexpr (kConfig.kBackward) ptx::prefetch_tensormap(params.dout.map);
     }
-    if constexpr (kConfig.ragged) {
+    if constexpr (kConfig.varlen) {
       ptx::follow_previous_kernel();
       const u32 heads = params.schedule.heads;
       const bool any = find_run(params.batch, params.shares, heads, run());
@@ -93,10 +93,10 @@ class Feed {
     ptx::wait_for_previous_kernel();
     // Each ring starts as if it had just finished the lap before its first.
 #pragma unroll 1
-    for (int old = -kMostSlots; old < 0; ++old) {
-      if (old >= -kStepSlots && old < -kConfig.lag()) replace_queries(old);
-      if (old >= -kKSlots) replace_keys(old);
-      if (old >= -kVSlots) replace_values(old);
+    for (int old = -kMostStages; old < 0; ++old) {
+      if (old >= -kStepStages && old < -kConfig.lag()) replace_queries(old);
+      if (old >= -kKStages) replace_keys(old);
+      if (old >= -kVStages) replace_values(old);
     }
     replace_bias();
     ptx::launch_dependents();
@@ -114,7 +114,7 @@ class Feed {
 
   /// Calls `work(number, item)` for each item. It has to synchronise the block at least once.
   template <class Work>
-  RAPT_INLINE void for_each_item(Work work) {
+  RAPT_INLINE void for_each_work_tile(Work work) {
     constexpr u32 kHalf = kItems / 2;
 #pragma unroll 1
     for (u32 number = 0; ptx::uniform(item(number).steps) > 0; ++number) {
@@ -125,16 +125,16 @@ class Feed {
   }
 
   [[nodiscard]] RAPT_INLINE u32 q(u32 step) const {
-    return base_ + kMap.q + step % kStepSlots * kQTile.bytes();
+    return base_ + kMap.q + step % kStepStages * kQTile.bytes();
   }
   [[nodiscard]] RAPT_INLINE u32 dout(u32 step) const {
-    return base_ + kMap.dout + step % kStepSlots * kDoutTile.bytes();
+    return base_ + kMap.dout + step % kStepStages * kDoutTile.bytes();
   }
   [[nodiscard]] RAPT_INLINE u32 k(u32 item) const {
-    return base_ + kMap.k + item % kKSlots * kKTile.bytes();
+    return base_ + kMap.k + item % kKStages * kKTile.bytes();
   }
   [[nodiscard]] RAPT_INLINE u32 v(u32 item) const {
-    return base_ + kMap.v + item % kVSlots * kVTile.bytes();
+    return base_ + kMap.v + item % kVStages * kVTile.bytes();
   }
 
   /// Waits for a step's tiled bias, if there is one. `row` is the warp's first within the slab.
@@ -144,19 +144,19 @@ class Feed {
   }
 
   RAPT_INLINE void wait_for_queries(u32 step) const {
-    ptx::mbarrier_wait(q_barrier(step), step / kStepSlots % 2);
+    ptx::mbarrier_wait(q_barrier(step), step / kStepStages % 2);
   }
   RAPT_INLINE void wait_for_keys(u32 item) const {
-    ptx::mbarrier_wait(k_barrier(item), item / kKSlots % 2);
+    ptx::mbarrier_wait(k_barrier(item), item / kKStages % 2);
   }
   RAPT_INLINE void wait_for_values(u32 item) const {
-    ptx::mbarrier_wait(v_barrier(item), item / kVSlots % 2);
+    ptx::mbarrier_wait(v_barrier(item), item / kVStages % 2);
   }
 
   // Every warp calls these, once all are done with the tiles of that step or item.
 
   RAPT_INLINE void replace_queries(u32 step) {
-    step += kStepSlots;
+    step += kStepStages;
     load_slab<kQ>(params_.q, q(step), q_barrier(step));
     if constexpr (kConfig.kBackward) load_slab<kDout>(params_.dout, dout(step), q_barrier(step));
   }
@@ -164,29 +164,29 @@ class Feed {
     if constexpr (kTiledBias) load_slab<kBias>(params_.bias, base_ + kMap.bias, bias_barrier());
   }
   RAPT_INLINE void replace_keys(u32 number) const {
-    number += kKSlots;
+    number += kKStages;
     if (moves(kK)) load<kK>(params_.k, item(number).transfers[kK], k(number), k_barrier(number));
   }
   RAPT_INLINE void replace_values(u32 number) const {
-    number += kVSlots;
+    number += kVStages;
     if (moves(kV)) load<kV>(params_.v, item(number).transfers[kV], v(number), v_barrier(number));
   }
 
  private:
   static constexpr FeedMap kMap = kConfig.shared_map().feed;
   static constexpr u32 kItems = FeedMap::kItems;
-  static constexpr int kKSlots = kConfig.k_slots;
-  static constexpr int kVSlots = kConfig.v_slots;
-  static constexpr int kStepSlots = kConfig.step_slots;
+  static constexpr int kKStages = kConfig.k_stages;
+  static constexpr int kVStages = kConfig.v_stages;
+  static constexpr int kStepStages = kConfig.step_stages;
   static constexpr TileShape kQTile = kConfig.q_tile();
   static constexpr TileShape kDoutTile = kConfig.dout_tile();
   static constexpr TileShape kKTile = kConfig.k_tile();
   static constexpr TileShape kVTile = kConfig.v_tile();
   static constexpr TileShape kBiasTile = kConfig.bias_tile();
   static constexpr bool kTiledBias = kBiasTile.bytes() > 0;
-  static constexpr int kMostSlots = greater(greater(kKSlots, kVSlots), kStepSlots);
-  static_assert(kMostSlots < kItems / 4, "loads must stay within the table");
-  static_assert(sizeof(Item) <= FeedMap::kItemBytes);
+  static constexpr int kMostStages = max(max(kKStages, kVStages), kStepStages);
+  static_assert(kMostStages < kItems / 4, "loads must stay within the table");
+  static_assert(sizeof(Item) <= FeedMap::kWorkTileBytes);
 
   static constexpr TileShape tile_of(Tensor tensor) {
     constexpr TileShape kTiles[] = {kQTile, kKTile, kVTile, kBiasTile, kDoutTile};
@@ -196,12 +196,12 @@ class Feed {
   /// One warp fills in `count` items, from `number` on.
   RAPT_INLINE void look_up(u32 number, u32 count) const {
     const u32 lane = ptx::lane_here();
-    if constexpr (!kConfig.ragged) {
+    if constexpr (!kConfig.varlen) {
       const StaticSchedule& shares = params_.shares;
       const i64 index = shares.first(blockIdx.x) + i64{number + lane} * shares.stride(blockIdx.x);
-      WorkItem first{params_.schedule.shape};
+      WorkTile first{params_.schedule.shape};
       const bool exists =
-          find_item(params_.schedule, index < shares.end(blockIdx.x) ? index : ~0U, first);
+          find_work_tile(params_.schedule, index < shares.end(blockIdx.x) ? index : ~0U, first);
       if (lane < count) complete(item(number + lane), first, exists);
     } else {
       Range left = run();
@@ -225,20 +225,20 @@ class Feed {
 
   /// From the schedule's head and tile. Backward sums over the query heads of a key head, so its
   /// items take them all.
-  RAPT_INLINE void complete(Item& entry, WorkItem first, bool exists) const {
+  RAPT_INLINE void complete(Item& entry, WorkTile first, bool exists) const {
     const Params& params = afresh(params_, first.head);
     const Sequence& sequence = first.sequence;
     const u32 heads = kConfig.kBackward ? params.group : 1;
-    const u32 slabs = ceil_div<u32>(sequence.q_rows, kSlabRows);
+    const u32 slabs = ceil_div<u32>(sequence.q_rows, kWarpgroupRows);
     const int kv_head =
         kConfig.kBackward ? first.head : first.head / static_cast<u32>(params.group);
     const u32 split = first.tile;
     u32 steps = slabs * heads;
     first.head *= heads;
-    if (!kConfig.ragged && params.schedule.tiles > 1) {
+    if (!kConfig.varlen && params.schedule.tiles > 1) {
       const u32 share = steps / params.schedule.tiles;
       const u32 longer = steps - share * params.schedule.tiles;
-      const u32 begin = split * share + lesser(split, longer);
+      const u32 begin = split * share + min(split, longer);
       steps = share + (split < longer ? 1 : 0);
       first.head += begin / slabs;
       first.tile = begin % slabs;
@@ -249,7 +249,7 @@ class Feed {
 
     const auto of_queries = [&](Tensor tensor, const Source& source) {
       Place place = head_of(tensor, source, sequence, first.head);
-      place.first_row += first.tile * kSlabRows;
+      place.first_row += first.tile * kWarpgroupRows;
       entry.transfers[tensor] = {place, static_cast<int>(steps)};
     };
     const auto of_keys = [&](Tensor tensor, const Source& source) {
@@ -312,11 +312,11 @@ class Feed {
       return;
     }
     --transfer.tiles;
-    transfer.place.first_row += kSlabRows;
+    transfer.place.first_row += kWarpgroupRows;
     if (kConfig.kBackward && ptx::any(transfer.place.first_row >= Source::kRows)) {
       const Sequence& sequence = own.first.sequence;
       const u32 slab = own.first.tile + own.steps - transfer.tiles;
-      const int head = own.first.head + slab / ceil_div<u32>(sequence.q_rows, kSlabRows);
+      const int head = own.first.head + slab / ceil_div<u32>(sequence.q_rows, kWarpgroupRows);
       transfer.place = head_of(kTensor, afresh(source, head), sequence, head);
     }
     __syncwarp();
@@ -331,13 +331,13 @@ class Feed {
   [[nodiscard]] RAPT_INLINE u32 barrier(u32 index) const {
     return base_ + kMap.barriers + index * ptx::kBarrierBytes;
   }
-  [[nodiscard]] RAPT_INLINE u32 k_barrier(u32 item) const { return barrier(item % kKSlots); }
+  [[nodiscard]] RAPT_INLINE u32 k_barrier(u32 item) const { return barrier(item % kKStages); }
   [[nodiscard]] RAPT_INLINE u32 v_barrier(u32 item) const {
-    return barrier(kKSlots + item % kVSlots);
+    return barrier(kKStages + item % kVStages);
   }
-  [[nodiscard]] RAPT_INLINE u32 bias_barrier() const { return barrier(kKSlots + kVSlots); }
+  [[nodiscard]] RAPT_INLINE u32 bias_barrier() const { return barrier(kKStages + kVStages); }
   [[nodiscard]] RAPT_INLINE u32 q_barrier(u32 step) const {
-    return barrier(kKSlots + kVSlots + 1 + step % kStepSlots);
+    return barrier(kKStages + kVStages + 1 + step % kStepStages);
   }
 
   const Params& params_;
@@ -346,4 +346,4 @@ class Feed {
   u32 loading_ = 0;  ///< The item whose queries are loaded next.
 };
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

@@ -8,7 +8,7 @@
 #include "cuda/families/short/feed.cuh"
 #include "cuda/families/short/scorer.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 namespace {
 
 constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
@@ -35,11 +35,11 @@ class Forward {
         scorer_(params.scores, feed_.item(0).first, warp_row(), 0) {}
 
   RAPT_INLINE void run() {
-    feed_.for_each_item([&](u32 number, const ForwardItem& item) {
+    feed_.for_each_work_tile([&](u32 number, const ForwardItem& item) {
       feed_.wait_for_keys(number);
-      int row = ptx::uniform(item.first.tile) * kSlabRows;
+      int row = ptx::uniform(item.first.tile) * kWarpgroupRows;
 #pragma unroll 1
-      for (int left = ptx::uniform(item.steps); left > 0; --left, ++step_, row += kSlabRows) {
+      for (int left = ptx::uniform(item.steps); left > 0; --left, ++step_, row += kWarpgroupRows) {
         attend(number, item, row, left == 1);
       }
     });
@@ -47,15 +47,14 @@ class Forward {
 
  private:
   RAPT_INLINE void attend(u32 number, const ForwardItem& own, int row, bool last) {
-    const WorkItem& item = own.first;
+    const WorkTile& item = own.first;
     row += warp_row();
     const bool busy = row < ptx::uniform(item.sequence.q_rows);
     float scores[kKeys / 2] = {};
     feed_.wait_for_queries(step_);
     ptx::wgmma_fence();
-    multiply<kType, kConfig.head_dim>(
-        scores, Operand<kConfig.q_tile(), Over::columns>(feed_.q(step_)),
-        Operand<kConfig.k_tile(), Over::columns>(feed_.k(number)), false);
+    gemm<kType, kConfig.head_dim>(scores, Operand<kConfig.q_tile(), Over::columns>(feed_.q(step_)),
+                                  Operand<kConfig.k_tile(), Over::columns>(feed_.k(number)), false);
     ptx::wgmma_commit();
     const auto rules = scorer_.rules(item.sequence, item.head, row);
     ptx::wgmma_wait<0>();
@@ -72,7 +71,7 @@ class Forward {
     if (busy) {
       if (!kTiledBias) scorer_.apply(rules, item.sequence, bias, scores);
       float nothing_yet[4] = {};
-      softmax.exact_tile(scores, nothing_yet, params_.scores.to_exponent);
+      softmax.exact_tile(scores, nothing_yet, params_.scores.scale_log2);
     }
     pack_fragment<kType>(scores, probabilities.pairs);
     rules.drop(probabilities.pairs);
@@ -81,8 +80,8 @@ class Forward {
     ptx::pin(probabilities.pairs);
     feed_.wait_for_values(number);
     ptx::wgmma_fence();
-    multiply<kType, kKeys>(out, probabilities,
-                           Operand<kConfig.v_tile(), Over::rows>(feed_.v(number)), false);
+    gemm<kType, kKeys>(out, probabilities, Operand<kConfig.v_tile(), Over::rows>(feed_.v(number)),
+                       false);
     ptx::wgmma_commit();
     const RowResults& results = afresh(params_.results, row);
     const RowWriter<kType> writer(results, moved_down(own.targets, results, row), kConfig.value_dim,
@@ -112,4 +111,4 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.blocks_p
   Forward(params).run();
 }
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

@@ -8,7 +8,7 @@
 #include "cuda/families/short/seat.cuh"
 #include "cuda/kernels/tiles/row_stats.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 
 /// What turns a row's weights into probabilities, and its row term.
 struct RowTerms {
@@ -31,14 +31,14 @@ class GivenRows {
       return tensor.offset(sequence.batch, slab.head, sequence.q_start + slab.row + thread);
     };
     GivenRow row{0, kInfinity, 0};
-    if (thread < lesser(kSlabRows, sequence.q_rows - slab.row)) {
+    if (thread < min(kWarpgroupRows, sequence.q_rows - slab.row)) {
       if (params.dlse.present) row.delta = -*params.dlse.at<float>(element(params.dlse));
       if (params.lse.present) {
         const u16* const out = params.out.at<u16>(element(params.out));
         const u16* const dout = params.dout.layout.at<u16>(element(params.dout.layout));
         const RowStats stats = given_stats<kType, kConfig.value_dim>(
             LseTerms::load(params.lse.at<float>(element(params.lse)), params.lse.column),
-            params.scores.to_exponent, reinterpret_cast<const u32*>(dout), row.delta);
+            params.scores.scale_log2, reinterpret_cast<const u32*>(dout), row.delta);
         row.shift = stats.shift;
         row.offset = stats.offset;
 #pragma unroll 4
@@ -48,7 +48,7 @@ class GivenRows {
         }
       }
     }
-    if (thread < kSlabRows) given(thread) = row;
+    if (thread < kWarpgroupRows) given(thread) = row;
     __syncwarp();
   }
 
@@ -57,8 +57,8 @@ class GivenRows {
     const GivenRow told = given(query);
     if (params_.lse.present) {
       // More keys can only lower a probability, however the LSE was rounded. A NaN must stay.
-      const float exponent = fmaf(max - told.shift, params_.scores.to_exponent, -told.offset);
-      row = {lesser(ptx::ex2(exponent), row.factor), 0};
+      const float exponent = fmaf(max - told.shift, params_.scores.scale_log2, -told.offset);
+      row = {min(ptx::ex2(exponent), row.factor), 0};
     }
     row.delta += told.delta;
   }
@@ -83,4 +83,4 @@ class GivenRows {
   const BackwardParams& params_;
 };
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

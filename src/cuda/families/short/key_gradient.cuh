@@ -6,7 +6,7 @@
 
 #include "cuda/families/short/feed.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 
 /// Writes a warp's 16 x `kKeys` fragment, whose packed registers `word(i)` gives, into a tile that
 /// has a row for each key.
@@ -38,7 +38,7 @@ class KeyGradient {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       hopper::multiply_step<kType>(
-          sums_[part], Operand<TileShape::of(kSlabRows, kDim), Over::rows>(rows, 0, 64 * part),
+          sums_[part], Operand<TileShape::of(kWarpgroupRows, kDim), Over::rows>(rows, 0, 64 * part),
           Operand<kConfig.weight_tile(), Over::columns>(weights, key_), block, true);
     }
   }
@@ -99,4 +99,4 @@ class KeyGradient {
   float sums_[kParts][kCount] = {};
 };
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

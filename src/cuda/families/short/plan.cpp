@@ -13,11 +13,11 @@
 namespace rapt::cuda {
 namespace {
 
-using few_keys::BackwardConfig;
-using few_keys::BiasSums;
-using few_keys::ForwardConfig;
-using few_keys::Tiling;
-using hopper::kSlabRows;
+using hopper::kWarpgroupRows;
+using short_keys::BackwardConfig;
+using short_keys::BiasSums;
+using short_keys::ForwardConfig;
+using short_keys::Tiling;
 
 /// Backward fills the registers at 208.
 constexpr std::array kTileKeys{32, 64, 96, 128, 160, 208, 256};
@@ -48,7 +48,7 @@ bool can_keep_biases(const Problem& problem, const DeviceLimits& limits) {
   // A block reads its matrix slowly. That has to be rare, unless the call is too small to matter.
   constexpr int kFewestSharers = 8;
   const i64 items = i64{problem.sequences()} * problem.heads;
-  return !problem.ragged() && problem.q.rows <= kSlabRows && problem.group() == 1 &&
+  return !problem.varlen() && problem.q.rows <= kWarpgroupRows && problem.group() == 1 &&
          problem.score.softcap == 0 &&
          (items >= kFewestSharers * bias_period(problem) || items <= 2 * limits.multiprocessors);
 }
@@ -68,7 +68,7 @@ std::optional<BiasSums> bias_sums_for(const Tiling& tiling, const Problem& probl
   constexpr int kFewestSharers = 4;
   const Shape& bias = gradients.front();
   const bool shared = kFewestSharers * bias.matrices() <= i64{problem.sequences()} * problem.heads;
-  if (gradients.size() > 1 || problem.ragged() || !shared || bias.columns == 1 ||
+  if (gradients.size() > 1 || problem.varlen() || !shared || bias.columns == 1 ||
       bias.elements() > kMaxRows) {
     return {};
   }
@@ -120,15 +120,15 @@ bool fill_multiprocessor(Config& config, int most_blocks, const DeviceLimits& li
   const int registers = registers_of(config);
   if (registers > kMostRegisters) return false;
   config.blocks_per_sm = std::min(65536 / config.threads() / round_up(registers, 8), most_blocks);
-  config.k_slots = config.v_slots = 1;
-  config.step_slots = Config::kBackward ? 2 : 1;
+  config.k_stages = config.v_stages = 1;
+  config.step_stages = Config::kBackward ? 2 : 1;
   while (!fits()) {
     if (--config.blocks_per_sm == 0) return false;
   }
   // Forward has blocks enough to hide its loads, and with more in flight the memory gets slower.
   if (Config::kBackward || config.blocks_per_sm < 3) {
-    for (int* const slots : {&config.k_slots, &config.v_slots, &config.step_slots}) {
-      if (slots == &config.step_slots && Config::kBackward && config.warpgroups == 1) continue;
+    for (int* const slots : {&config.k_stages, &config.v_stages, &config.step_stages}) {
+      if (slots == &config.step_stages && Config::kBackward && config.warpgroups == 1) continue;
       ++*slots;
       if (!fits()) --*slots;
     }
@@ -175,11 +175,12 @@ template <class Config>
 ShortPass<Config> divide(const Config& config, const Problem& problem, const DeviceLimits& limits) {
   const int heads = Config::kBackward ? problem.kv_heads : problem.heads;
   const i64 all_heads = i64{problem.sequences()} * heads;
-  const int steps = countable(i64{ceil_div(problem.q.rows, kSlabRows)} * problem.heads / heads);
+  const int steps =
+      countable(i64{ceil_div(problem.q.rows, kWarpgroupRows)} * problem.heads / heads);
   const int resident = limits.multiprocessors * config.blocks_per_sm;
   int splits = 1;
-  const bool has_period = problem.ragged() || config.has_resident_bias();
-  const i64 period = !has_period ? 1 : problem.ragged() ? heads : bias_period(problem);
+  const bool has_period = problem.varlen() || config.has_resident_bias();
+  const i64 period = !has_period ? 1 : problem.varlen() ? heads : bias_period(problem);
   i64 blocks = whole_periods(period, resident);
   if (!has_period) {
     blocks = waves_of(config, all_heads * steps / resident) * resident;
@@ -205,7 +206,7 @@ ShortPass<Config> divide(const Config& config, const Problem& problem, const Dev
                        .tiles = splits,
                        .together = heads},
           .shares = shares,
-          .early_blocks = problem.ragged() ? 0 : resident};
+          .early_blocks = problem.varlen() ? 0 : resident};
 }
 
 std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const Problem& problem,
@@ -214,8 +215,9 @@ std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const
   // A block alone on its multiprocessor would leave the memory idle while it computes.
   if (!fill_multiprocessor(config, 6, limits) || config.blocks_per_sm < 2) return {};
   // With many scores it takes three to beat the kernel for any length, if there is work for that.
-  const bool has_slabs = mean_rows(problem, problem.q) > kSlabRows;
-  const i64 slabs = i64{problem.sequences()} * problem.heads * ceil_div(problem.q.rows, kSlabRows);
+  const bool has_slabs = mean_rows(problem, problem.q) > kWarpgroupRows;
+  const i64 slabs =
+      i64{problem.sequences()} * problem.heads * ceil_div(problem.q.rows, kWarpgroupRows);
   const bool is_large = has_slabs || config.keys() > 128;
   if (config.blocks_per_sm < 3 && is_large && slabs > 4 * limits.multiprocessors) return {};
   // Narrow panels load slowly, and that kernel does several slabs side by side on one load.
@@ -265,7 +267,7 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
   if (keys == kTileKeys.end()) return {};
 
   ShortChoice choice;
-  if (problem.ragged()) {
+  if (problem.varlen()) {
     // An item is a whole sequence, so there have to be many, and none far longer than the rest. A
     // small batch would also lose more by a further launch than it gains.
     if (i64{problem.sequences()} * problem.kv_heads < 2 * limits.multiprocessors) return {};
@@ -279,7 +281,7 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
       .head_dim = padded_columns(problem.head_dim),
       .value_dim = padded_columns(problem.value_dim),
       .tile_keys = *keys,
-      .ragged = problem.ragged()};
+      .varlen = problem.varlen()};
   if (tiling.has_resident_bias() && !resident) return {};
   choice.forward = plan_forward(tiling, problem, limits);
   if (!problem.training) return choice;

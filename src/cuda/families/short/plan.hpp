@@ -20,8 +20,8 @@ struct ShortPass {
 
 /// A pass that is empty here is left to the kernels for any length.
 struct ShortChoice {
-  std::optional<ShortPass<few_keys::ForwardConfig>> forward;
-  std::optional<ShortPass<few_keys::BackwardConfig>> backward;
+  std::optional<ShortPass<short_keys::ForwardConfig>> forward;
+  std::optional<ShortPass<short_keys::BackwardConfig>> backward;
   /// In a ragged batch: the sequences that these kernels take. The others run too, for the rest.
   std::optional<LengthLimits> only;
   /// Forward fills `saved` for these sequences, since backward may be one that reads it.

@@ -8,7 +8,7 @@
 #include "cuda/families/short/config.hpp"
 #include "cuda/kernels/tiles/scores.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 
 template <Tiling kTiling>
 class Scorer {
@@ -34,20 +34,20 @@ class Scorer {
   using Scores = typename Rules::Scores;
 
   /// The warp has the keys from `key` on, and of a resident bias the rows from `row` on.
-  RAPT_INLINE Scorer(const ScoreParams& params, const WorkItem& first, int row, int key)
+  RAPT_INLINE Scorer(const ScoreParams& params, const WorkTile& first, int row, int key)
       : params_(params), key_(key) {
     if constexpr (kResident) {
       ScoreRules<options(true), kColumns, false>(params, first.sequence, first.head, row, key,
-                                                 kCutByBand, 0)
+                                                 kPartialByBand, 0)
           .apply(bias_);
     }
   }
 
   /// Make them while the product is running.
   [[nodiscard]] RAPT_INLINE Rules rules(const Sequence& sequence, int head, int row) const {
-    const Range keys{key_, lesser(key_ + kKeys, sequence.k_rows)};
+    const Range keys{key_, min(key_ + kKeys, sequence.k_rows)};
     const bool whole = sequence.keys_of_all({row, row + kWarpRows}).covers(keys);
-    const u32 flags = kVisible | kCutByMask | (ptx::any(!whole) ? kCutByBand : 0);
+    const u32 flags = kVisible | kPartialByMask | (ptx::any(!whole) ? kPartialByBand : 0);
     return {params_, sequence, head, row, key_, flags, dropout_key_};
   }
 
@@ -67,7 +67,7 @@ class Scorer {
     const int lane_keys = keys - lane_column(ptx::lane_here());
 #pragma unroll
     for (int block = kColumns / kBlockSide - 1; block >= 0; --block) {
-      if (keys >= lesser(kBlockSide * (block + 1), kKeys)) return;
+      if (keys >= min(kBlockSide * (block + 1), kKeys)) return;
 #pragma unroll
       for (int i = 8 * block; i < 8 * (block + 1); ++i) {
         scores[i] = column_of(i) < lane_keys ? scores[i] : -kInfinity;
@@ -81,4 +81,4 @@ class Scorer {
   Scores bias_ = {};
 };
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

@@ -4,7 +4,7 @@
 #include "cuda/families/short/config.hpp"
 #include "cuda/kernels/tiles/fragment.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 
 /// Where a step's queries lie.
 struct Slab {
@@ -19,7 +19,7 @@ struct Seat {
   static constexpr int kCount = kKeys / 2;  ///< Of registers in a fragment.
   /// The lengths of a ragged batch leave much of a tile empty, so there the work goes a chunk of
   /// registers at a time, and ends with the keys.
-  static constexpr int kChunk = kConfig.ragged && kCount % 16 == 0 ? 16 : kCount;
+  static constexpr int kChunk = kConfig.varlen && kCount % 16 == 0 ? 16 : kCount;
 
   u32 warp = ptx::warp();
 
@@ -51,4 +51,4 @@ struct Seat {
   }
 };
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

@@ -5,7 +5,7 @@
 #include "cuda/kernels/passes/elements.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 
 extern "C" __global__ void __launch_bounds__(SumSplitsConfig::kThreads)
     rapt_short_sum_splits(const __grid_constant__ SumSplitsParams params) {
@@ -14,8 +14,8 @@ extern "C" __global__ void __launch_bounds__(SumSplitsConfig::kThreads)
   const KeyParts& gradient = params.gradients[is_dv ? 1 : 0];
   const u32 piece = global_thread() - (is_dv ? dk_pieces : 0);
   u32 index = piece;
-  const int column = 8 * peel(index, gradient.shape.columns / 8);
-  const int row = peel(index, gradient.shape.rows);
+  const int column = 8 * divmod(index, gradient.shape.columns / 8);
+  const int row = divmod(index, gradient.shape.rows);
   ptx::follow_previous_kernel();
   if (piece >= gradient.pieces()) return;
 
@@ -36,4 +36,4 @@ extern "C" __global__ void __launch_bounds__(SumSplitsConfig::kThreads)
                     rounded);
 }
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

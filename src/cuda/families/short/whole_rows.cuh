@@ -5,7 +5,7 @@
 
 #include "cuda/families/short/given_rows.cuh"
 
-namespace rapt::cuda::few_keys {
+namespace rapt::cuda::short_keys {
 
 /// A lane's two rows. Call `weigh` and `sum_dp`, synchronise the block, and then ask for `terms`.
 template <BackwardConfig kConfig>
@@ -66,7 +66,7 @@ class WholeRows {
   static RAPT_INLINE float finite_max(float max) { return max == -kInfinity ? 0 : max; }
 
   [[nodiscard]] RAPT_INLINE float weight(float score, float max) const {
-    return ptx::ex2((score - finite_max(max)) * params_.to_exponent);
+    return ptx::ex2((score - finite_max(max)) * params_.scale_log2);
   }
 
   /// `add(i, sum)` returns `sum` with the term of register `i` added.
@@ -80,7 +80,8 @@ class WholeRows {
 
   [[nodiscard]] RAPT_INLINE RowSums& swapped(int group, int half) const {
     return ptx::shared_object<RowSums>(ptx::dynamic_shared() + kSums +
-                                       (group * kSlabRows + seat_.query(half)) * sizeof(RowSums));
+                                       (group * kWarpgroupRows + seat_.query(half)) *
+                                           sizeof(RowSums));
   }
 
   const ScoreParams& params_;
@@ -89,4 +90,4 @@ class WholeRows {
   RowSums sums_[2];
 };
 
-}  // namespace rapt::cuda::few_keys
+}  // namespace rapt::cuda::short_keys

@@ -27,10 +27,10 @@ WideConfig config_for(const Request& request, Result result) {
   config.result = result;
   // With two operands of its own, a block has room to stream only half as many rows.
   config.step_rows = config.needs_dp() || hopper::is_heavy(config.scores) ? 32 : 64;
-  config.first_slots = config.second_slots = 1;
+  config.first_stages = config.second_stages = 1;
   for (const int most : {2, 3}) {
-    deepen(config, &WideConfig::first_slots, most, request.limits);
-    deepen(config, &WideConfig::second_slots, most, request.limits);
+    deepen(config, &WideConfig::first_stages, most, request.limits);
+    deepen(config, &WideConfig::second_stages, most, request.limits);
   }
   return config;
 }

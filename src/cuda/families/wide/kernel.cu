@@ -32,8 +32,8 @@ constexpr Scalar kType = kScores.type;
 constexpr int kRows = kConfig.step_rows;
 constexpr bool kOwnsKeys = kConfig.owns_keys();
 constexpr bool kNeedsDp = kConfig.needs_dp();
-constexpr TileShape kOwnFirst = WideConfig::half(kSlabRows, kConfig.head_dim);
-constexpr TileShape kOwnSecond = WideConfig::half(kSlabRows, kConfig.value_dim);
+constexpr TileShape kOwnFirst = WideConfig::half(kWarpgroupRows, kConfig.head_dim);
+constexpr TileShape kOwnSecond = WideConfig::half(kWarpgroupRows, kConfig.value_dim);
 constexpr TileShape kFirst = WideConfig::half(kRows, kConfig.head_dim);
 constexpr TileShape kSecond = WideConfig::half(kRows, kConfig.value_dim);
 constexpr TileShape kSummed = kNeedsDp ? kFirst : kSecond;
@@ -43,10 +43,10 @@ using Params = WideResult<kConfig>::Params;
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
-  Ring<WideConfig::kItemSlots, kItemBytes> item_ring{base + kMap.item_ring};
-  Ring<1> own_ring{base + kMap.own_ring};
-  Ring<kConfig.first_slots, kStepBytes> first_ring{base + kMap.first_ring};
-  Ring<kConfig.second_slots> second_ring{base + kMap.second_ring};
+  Pipeline<WideConfig::kWorkStages, kWorkTileBytes> work_pipeline{base + kMap.work_pipeline};
+  Pipeline<1> own_pipeline{base + kMap.own_pipeline};
+  Pipeline<kConfig.first_stages, kIterationBytes> first_pipeline{base + kMap.first_pipeline};
+  Pipeline<kConfig.second_stages> second_pipeline{base + kMap.second_pipeline};
 
   RAPT_INLINE u32 own_first(int half) const {
     return base + kMap.own_first + half * kOwnFirst.bytes();
@@ -54,14 +54,14 @@ struct Shared {
   RAPT_INLINE u32 own_second(int half) const {
     return base + kMap.own_second + half * kOwnSecond.bytes();
   }
-  RAPT_INLINE u32 first(Slot slot, int half) const {
-    return base + kMap.first + (2 * slot.index + half) * kConfig.first_bytes();
+  RAPT_INLINE u32 first(Stage stage, int half) const {
+    return base + kMap.first + (2 * stage.index + half) * kConfig.first_bytes();
   }
-  RAPT_INLINE u32 second(Slot slot, int half) const {
-    return base + kMap.second + (2 * slot.index + half) * kConfig.second_bytes();
+  RAPT_INLINE u32 second(Stage stage, int half) const {
+    return base + kMap.second + (2 * stage.index + half) * kConfig.second_bytes();
   }
-  RAPT_INLINE u32 record(Slot slot) const {
-    return base + kMap.records + slot.index * sizeof(QueryRecord);
+  RAPT_INLINE u32 record(Stage stage) const {
+    return base + kMap.records + stage.index * sizeof(LseDeltaTile);
   }
 };
 
@@ -73,19 +73,20 @@ RAPT_INLINE void load_halves(const MappedRows& rows, int row, u32 left, u32 righ
 
 /// A template, since only backward's parameters have dO.
 template <class Params>
-RAPT_INLINE void load_item(const Params& params, Shared& shared, const Slot& item_slot) {
-  const WorkItem& item = item_slot.message<ItemMessage>().item;
-  const Sequence& sequence = item.sequence;
+RAPT_INLINE void load_item(const Params& params, Shared& shared, const Stage& work_stage) {
+  const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
+  const Sequence& sequence = work_tile.sequence;
   const Strided& cells = params.scores.mask_cells;
   auto walk = [&] {
     if constexpr (kOwnsKeys) {
-      return Walk<QueryTiles<kScores.mask, kRows, kSlabRows>>(cells, item, params.sums);
+      return TileIterator<QueryTiles<kScores.mask, kRows, kWarpgroupRows>>(cells, work_tile,
+                                                                           params.sums);
     } else {
-      return Walk<KeyTiles<kScores.mask, kSlabRows, kRows>>(cells, item);
+      return TileIterator<KeyTiles<kScores.mask, kWarpgroupRows, kRows>>(cells, work_tile);
     }
   }();
   const int steps = walk.steps();
-  publish_item(item_slot, steps);
+  publish_work_tile(work_stage, steps);
   if (steps == 0) return;
 
   // Q or dO for a query head, and K or V for this item's key head.
@@ -96,38 +97,39 @@ RAPT_INLINE void load_item(const Params& params, Shared& shared, const Slot& ite
     return query_rows(params.q, sequence, head);
   };
   const auto keys = [&](bool second) {
-    const u32 kv_head = kOwnsKeys ? item.head : static_cast<u32>(item.head) / params.group;
+    const u32 kv_head =
+        kOwnsKeys ? work_tile.head : static_cast<u32>(work_tile.head) / params.group;
     return second ? key_rows(params.v, sequence, kv_head) : key_rows(params.k, sequence, kv_head);
   };
 
-  const Slot own = shared.own_ring.next_empty();
+  const Stage own = shared.own_pipeline.next_empty();
   in_one_lane([&] {
-    const int row = item.tile * kSlabRows;
+    const int row = work_tile.tile * kWarpgroupRows;
     ptx::mbarrier_arrive_expect_tx(own.full(),
                                    2 * (kOwnFirst.bytes() + (kNeedsDp ? kOwnSecond.bytes() : 0)));
-    load_halves<kOwnFirst>(kOwnsKeys ? keys(false) : queries(false, item.head), row,
+    load_halves<kOwnFirst>(kOwnsKeys ? keys(false) : queries(false, work_tile.head), row,
                            shared.own_first(0), shared.own_first(1), own.full());
     if constexpr (kNeedsDp) {
-      load_halves<kOwnSecond>(kOwnsKeys ? keys(true) : queries(true, item.head), row,
+      load_halves<kOwnSecond>(kOwnsKeys ? keys(true) : queries(true, work_tile.head), row,
                               shared.own_second(0), shared.own_second(1), own.full());
     }
   });
 
 #pragma unroll 1
-  for (Step step = walk.next(); step.flags != 0; step = walk.next()) {
-    const Slot first = shared.first_ring.next_empty();
+  for (Iteration step = walk.next(); step.flags != 0; step = walk.next()) {
+    const Stage first = shared.first_pipeline.next_empty();
     in_one_lane([&] {
-      first.message<Step>() = step;
+      first.message<Iteration>() = step;
       ptx::mbarrier_arrive_expect_tx(first.full(),
-                                     2 * kFirst.bytes() + (kOwnsKeys ? sizeof(QueryRecord) : 0));
+                                     2 * kFirst.bytes() + (kOwnsKeys ? sizeof(LseDeltaTile) : 0));
       load_halves<kFirst>(kOwnsKeys ? queries(false, step.head) : keys(false), step.tile * kRows,
                           shared.first(first, 0), shared.first(first, 1), first.full());
       if constexpr (kOwnsKeys) {
         ptx::cp_async_bulk(shared.record(first), params.sums.records + walk.number(step),
-                           sizeof(QueryRecord), first.full());
+                           sizeof(LseDeltaTile), first.full());
       }
     });
-    const Slot second = shared.second_ring.next_empty();
+    const Stage second = shared.second_pipeline.next_empty();
     in_one_lane([&] {
       ptx::mbarrier_arrive_expect_tx(second.full(), 2 * kSecond.bytes());
       load_halves<kSecond>(kOwnsKeys ? queries(true, step.head) : keys(true), step.tile * kRows,
@@ -143,18 +145,18 @@ class Consumer {
       : params_(params), warp_(warp), dropout_key_(load_dropout_key<kScores>(params.scores)) {}
 
   RAPT_INLINE void run() {
-    for_each_item(shared_.item_ring, [&](const WorkItem& item, int steps) {
+    for_each_work_tile(shared_.work_pipeline, [&](const WorkTile& work_tile, int steps) {
       Sums sums = {};
-      WideResult<kConfig> result{{params_, item}};
+      WideResult<kConfig> result{{params_, work_tile}};
       if (steps > 0) {
-        const auto weigh = result.weigher(first_row(item));
-        const Slot own = shared_.own_ring.next_full();
+        const auto weigh = result.weigher(first_row(work_tile));
+        const Stage own = shared_.own_pipeline.next_full();
 #pragma unroll 1
-        for (int left = steps; left > 0; --left) run_step(item, own, left == 1, weigh, sums);
+        for (int left = steps; left > 0; --left) run_step(work_tile, own, left == 1, weigh, sums);
       }
       const Range columns = tile_range(half(), kSummed.columns)
-                                .meet({0, kNeedsDp ? kConfig.head_dim : kConfig.value_dim});
-      result.write(first_row(item), columns, sums);
+                                .intersect({0, kNeedsDp ? kConfig.head_dim : kConfig.value_dim});
+      result.write(first_row(work_tile), columns, sums);
     });
   }
 
@@ -162,42 +164,42 @@ class Consumer {
   using Sums = float[kSummed.columns / 2];
 
   template <class Weigh>
-  RAPT_INLINE void run_step(const WorkItem& item, const Slot& own, bool last, const Weigh& weigh,
-                            Sums& sums) {
+  RAPT_INLINE void run_step(const WorkTile& work_tile, const Stage& own, bool last,
+                            const Weigh& weigh, Sums& sums) {
     Fragment scores = {};
     Fragment dp = {};
-    const Slot first = shared_.first_ring.next_full();
-    const Slot second = shared_.second_ring.next();
+    const Stage first = shared_.first_pipeline.next_full();
+    const Stage second = shared_.second_pipeline.next();
     ptx::wgmma_fence();
-    multiply<kType, kFirst.columns>(
+    gemm<kType, kFirst.columns>(
         scores, Operand<kOwnFirst, Over::columns>(shared_.own_first(half())),
         Operand<kFirst, Over::columns>(shared_.first(first, half())), false);
     ptx::wgmma_commit();
     if constexpr (kNeedsDp) {
       second.wait_until_full();
       ptx::wgmma_fence();
-      multiply<kType, kSecond.columns>(
+      gemm<kType, kSecond.columns>(
           dp, Operand<kOwnSecond, Over::columns>(shared_.own_second(half())),
           Operand<kSecond, Over::columns>(shared_.second(second, half())), false);
       ptx::wgmma_commit();
     }
-    const Step step = first.message<Step>();
-    const Rules rules(params_.scores, item.sequence, step.head, first_row(item), step.tile * kRows,
-                      ptx::uniform(step.flags), dropout_key_);
+    const Iteration step = first.message<Iteration>();
+    const Rules rules(params_.scores, work_tile.sequence, step.head, first_row(work_tile),
+                      step.tile * kRows, ptx::uniform(step.flags), dropout_key_);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
     if constexpr (kNeedsDp) ptx::pin(dp);
     own.release(last);
 
-    const Slot spent = kNeedsDp ? second : first;
+    const Stage spent = kNeedsDp ? second : first;
     swap_halves(scores, dp, [&](int half) {
       return kNeedsDp ? shared_.second(spent, half) : shared_.first(spent, half);
     });
     constexpr bool kHoldsRecord = kConfig.result == Result::dv;
     if constexpr (!kHoldsRecord) spent.release();
     PackedFragment<kRows> weights;
-    const auto& record = ptx::shared_object<const QueryRecord>(shared_.record(first));
-    weigh({rules, scores, dp, record, first.message<Step>().tile}, sums, weights.pairs);
+    const auto& record = ptx::shared_object<const LseDeltaTile>(shared_.record(first));
+    weigh({rules, scores, dp, record, first.message<Iteration>().tile}, sums, weights.pairs);
     if constexpr (kHoldsRecord) spent.release();
 
     if constexpr (!kNeedsDp) second.wait_until_full();
@@ -205,7 +207,7 @@ class Consumer {
     ptx::pin(weights.pairs);
     ptx::wgmma_fence();
     const u32 summed = kNeedsDp ? shared_.first(first, half()) : shared_.second(second, half());
-    multiply<kType, kRows>(sums, weights, Operand<kSummed, Over::rows>(summed), true);
+    gemm<kType, kRows>(sums, weights, Operand<kSummed, Over::rows>(summed), true);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
@@ -238,8 +240,8 @@ class Consumer {
   }
 
   [[nodiscard]] RAPT_INLINE int half() const { return warp_ / 4; }
-  [[nodiscard]] RAPT_INLINE int first_row(const WorkItem& item) const {
-    return item.tile * kSlabRows + warp_ % 4 * kWarpRows;
+  [[nodiscard]] RAPT_INLINE int first_row(const WorkTile& work_tile) const {
+    return work_tile.tile * kWarpgroupRows + warp_ % 4 * kWarpRows;
   }
 
   const Params& params_;
@@ -256,16 +258,16 @@ extern "C" __global__ void __launch_bounds__(WideConfig::threads(), 1)
       [&] {
         constexpr int kReaders = WideConfig::groups.consumer_warps();
         const Shared shared;
-        shared.item_ring.initialise(1, kReaders);
-        shared.own_ring.initialise(1, kReaders);
-        shared.first_ring.initialise(1, kReaders);
-        shared.second_ring.initialise(1, kReaders);
+        shared.work_pipeline.initialise(1, kReaders);
+        shared.own_pipeline.initialise(1, kReaders);
+        shared.first_pipeline.initialise(1, kReaders);
+        shared.second_pipeline.initialise(1, kReaders);
       },
       [&](int warp) {
         if (warp > 0) return;
         Shared shared;
-        publish_items(shared.item_ring, params.schedule, kOwnsKeys,
-                      [&](const Slot& slot) { load_item(params, shared, slot); });
+        publish_work_tiles(shared.work_pipeline, params.schedule, kOwnsKeys,
+                           [&](const Stage& stage) { load_item(params, shared, stage); });
       },
       [&](int warp) { Consumer(params, warp).run(); });
 }

@@ -23,7 +23,7 @@ struct WideStep {
   float (&scores)[kRows / 2];
   float (&dp)[kRows / 2];  ///< Only if the result `needs_dp`.
   // Only if the block owns keys. Both are in shared memory.
-  const QueryRecord& record;
+  const LseDeltaTile& record;
   const int& tile;  ///< Of the streamed queries.
 };
 
@@ -33,21 +33,21 @@ struct WideOutput {
   static constexpr Scalar kType = kConfig.scores.type;
 
   const Params& params;
-  const WorkItem& item;
+  const WorkTile& work_tile;
   OnlineSoftmax<kType> softmax;
 
   RAPT_INLINE auto weigher(int /*row*/) {
     return [this](const WideStep<kConfig>& step, auto& sums, auto& weights) {
-      const float to_exponent = params.scores.to_exponent;
+      const float scale_log2 = params.scores.scale_log2;
       step.rules.apply(step.scores);
-      softmax.next_tile(step.scores, weights, sums, to_exponent);
+      softmax.next_tile(step.scores, weights, sums, scale_log2);
       step.rules.drop(weights);
     };
   }
 
   template <int kCount>
   RAPT_INLINE void write(int row, Range columns, float (&sums)[kCount]) const {
-    RowWriter<kType>(params.results, params.scores, item, row, columns, softmax)
+    RowWriter<kType>(params.results, params.scores, work_tile, row, columns, softmax)
         .write(sums, Unstaged{});
   }
 };
@@ -58,15 +58,15 @@ struct WideQueryGradient {
   static constexpr Scalar kType = kConfig.scores.type;
 
   const Params& params;
-  const WorkItem& item;
+  const WorkTile& work_tile;
 
   [[nodiscard]] RAPT_INLINE auto weigher(int row) const {
-    const QueryPair queries(params.sums, item.sequence, item.head, row);
+    const QueryPair queries(params.sums, work_tile.sequence, work_tile.head, row);
     return [this, queries](const WideStep<kConfig>& step, auto& /*sums*/, auto& weights) {
-      const float to_exponent = params.scores.to_exponent;
+      const float scale_log2 = params.scores.scale_log2;
       queries.centre(step.rules, step.dp);
       step.rules.apply(step.scores, {}, [&](int i, float slope) { step.dp[i] *= slope; });
-      queries.exponentials(step.scores, to_exponent);
+      queries.exponentials(step.scores, scale_log2);
 #pragma unroll
       for (int i = 0; i < kConfig.step_rows / 2; ++i) step.dp[i] *= step.scores[i];
       pack_fragment<kType>(step.dp, weights);
@@ -75,8 +75,8 @@ struct WideQueryGradient {
 
   template <int kCount>
   RAPT_INLINE void write(int row, Range columns, const float (&sums)[kCount]) const {
-    write_query_gradient<kType>(params.sums, params.scores, item.sequence, item.head, row, columns,
-                                sums, Unstaged{});
+    write_query_gradient<kType>(params.sums, params.scores, work_tile.sequence, work_tile.head, row,
+                                columns, sums, Unstaged{});
   }
 };
 
@@ -88,20 +88,20 @@ struct WideKeyGradient {
   static constexpr bool kIsDk = kConfig.result == WideConfig::Result::dk;
 
   const Params& params;
-  const WorkItem& item;
+  const WorkTile& work_tile;
 
   [[nodiscard]] RAPT_INLINE auto weigher(int /*row*/) const {
     return [this](const WideStep<kConfig>& step, auto& /*sums*/, auto& weights) {
-      const float to_exponent = params.scores.to_exponent;
-      const int query = step.tile * kConfig.step_rows % QueryRecord::kQueries;
+      const float scale_log2 = params.scores.scale_log2;
+      const int query = step.tile * kConfig.step_rows % LseDeltaTile::kQueries;
       const ScoreGradient<kConfig.scores, kConfig.step_rows> gradient(
           step.rules, step.record, ptx::any(step.record.summary.shifted != 0), query);
       if constexpr (kIsDk) {
-        gradient.probabilities(step.scores, step.dp, {}, to_exponent);
+        gradient.probabilities(step.scores, step.dp, {}, scale_log2);
         gradient.gradients(step.scores, step.dp);
         pack_fragment<kType>(step.dp, weights);
       } else {
-        gradient.probabilities(step.scores, {}, to_exponent);
+        gradient.probabilities(step.scores, {}, scale_log2);
         gradient.pack_kept(step.scores, weights);
       }
     };
@@ -109,7 +109,7 @@ struct WideKeyGradient {
 
   template <int kCount>
   RAPT_INLINE void write(int row, Range columns, const float (&sums)[kCount]) const {
-    write_key_gradient<kType, kIsDk>(params.sums, params.scores, item, row, columns, sums,
+    write_key_gradient<kType, kIsDk>(params.sums, params.scores, work_tile, row, columns, sums,
                                      Unstaged{});
   }
 };

@@ -8,13 +8,15 @@
 namespace rapt::cuda::hopper {
 
 /// The rows of one wgmma, and so of one consumer warpgroup.
-inline constexpr int kSlabRows = 64;
+inline constexpr int kWarpgroupRows = 64;
 
 /// A ring's slots each have two barriers and room for a message: see pipeline.cuh.
-constexpr int ring_bytes(int slots, int message_bytes = 0) { return slots * (16 + message_bytes); }
+constexpr int pipeline_bytes(int stages, int message_bytes = 0) {
+  return stages * (16 + message_bytes);
+}
 
-inline constexpr int kItemBytes = 64;
-inline constexpr int kStepBytes = 16;
+inline constexpr int kWorkTileBytes = 64;
+inline constexpr int kIterationBytes = 16;
 
 constexpr TileShape bias_tile_of(const ScoreOptions& scores, int queries, int keys) {
   const BiasOption bias = scores.tiled_bias();

@@ -11,10 +11,10 @@ namespace rapt::cuda::hopper {
 
 /// One use of a slot. It has a `full` barrier that its writers complete, an `empty` one that its
 /// readers do, and room for a message.
-struct Slot {
+struct Stage {
   u32 address;
   int index;
-  u32 parity;  ///< Of the lap.
+  u32 phase;  ///< Of the lap.
 
   [[nodiscard]] RAPT_INLINE u32 full() const { return address; }
   [[nodiscard]] RAPT_INLINE u32 empty() const { return address + ptx::kBarrierBytes; }
@@ -24,8 +24,8 @@ struct Slot {
     return ptx::shared_object<Message>(address + 2 * ptx::kBarrierBytes);
   }
 
-  RAPT_INLINE void wait_until_empty() const { ptx::mbarrier_wait(empty(), parity ^ 1); }
-  RAPT_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(), parity); }
+  RAPT_INLINE void wait_until_empty() const { ptx::mbarrier_wait(empty(), phase ^ 1); }
+  RAPT_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(), phase); }
 
   // A warp arrives once, for all its lanes.
   RAPT_INLINE void publish() const { arrive(full(), true); }
@@ -39,48 +39,48 @@ struct Slot {
 };
 
 /// One warp's position in a ring. Every warp that takes part passes through every slot in order.
-template <int kSlots, int kMessageBytes = 0>
-class Ring {
+template <int kStages, int kMessageBytes = 0>
+class Pipeline {
  public:
-  explicit RAPT_INLINE Ring(u32 address) : address_(address) {}
+  explicit RAPT_INLINE Pipeline(u32 address) : address_(address) {}
 
   /// One thread calls this, before the block synchronises.
   RAPT_INLINE void initialise(int writers, int readers) const {
-    for (int index = 0; index < kSlots; ++index) {
+    for (int index = 0; index < kStages; ++index) {
       ptx::mbarrier_init(at(index).full(), writers);
       ptx::mbarrier_init(at(index).empty(), readers);
     }
   }
 
-  [[nodiscard]] RAPT_INLINE Slot at(int index, u32 parity = 0) const {
-    return {address_ + index * ring_bytes(1, kMessageBytes), index, parity};
+  [[nodiscard]] RAPT_INLINE Stage at(int index, u32 phase = 0) const {
+    return {address_ + index * pipeline_bytes(1, kMessageBytes), index, phase};
   }
 
-  [[nodiscard]] RAPT_INLINE Slot peek() const { return at(position_ >> 1, position_ & 1); }
+  [[nodiscard]] RAPT_INLINE Stage peek() const { return at(position_ >> 1, position_ & 1); }
 
-  [[nodiscard]] RAPT_INLINE Slot before(const Slot& slot) const {
-    return slot.index == 0 ? at(kSlots - 1, slot.parity ^ 1) : at(slot.index - 1, slot.parity);
+  [[nodiscard]] RAPT_INLINE Stage before(const Stage& stage) const {
+    return stage.index == 0 ? at(kStages - 1, stage.phase ^ 1) : at(stage.index - 1, stage.phase);
   }
 
   /// What `next` last returned.
-  [[nodiscard]] RAPT_INLINE Slot previous() const { return before(peek()); }
+  [[nodiscard]] RAPT_INLINE Stage previous() const { return before(peek()); }
 
-  RAPT_INLINE Slot next() {
-    const Slot slot = peek();
-    position_ = slot.index == kSlots - 1 ? slot.parity ^ 1 : position_ + 2;
-    return slot;
+  RAPT_INLINE Stage next() {
+    const Stage stage = peek();
+    position_ = stage.index == kStages - 1 ? stage.phase ^ 1 : position_ + 2;
+    return stage;
   }
 
-  RAPT_INLINE Slot next_empty() {
-    const Slot slot = next();
-    slot.wait_until_empty();
-    return slot;
+  RAPT_INLINE Stage next_empty() {
+    const Stage stage = next();
+    stage.wait_until_empty();
+    return stage;
   }
 
-  RAPT_INLINE Slot next_full() {
-    const Slot slot = next();
-    slot.wait_until_full();
-    return slot;
+  RAPT_INLINE Stage next_full() {
+    const Stage stage = next();
+    stage.wait_until_full();
+    return stage;
   }
 
  private:
@@ -98,58 +98,58 @@ RAPT_INLINE void in_one_lane(Action action) {
 }
 
 /// The producer's message about a work item. It stays in its slot until the item is done.
-struct ItemMessage {
-  static constexpr int kNoMoreItems = -1;
+struct WorkTileMessage {
+  static constexpr int kNoMoreWork = -1;
 
-  WorkItem item;
+  WorkTile work_tile;
   int steps;
 };
-static_assert(sizeof(ItemMessage) <= kItemBytes);
+static_assert(sizeof(WorkTileMessage) <= kWorkTileBytes);
 
-RAPT_INLINE void publish_item(const Slot& slot, int steps) {
-  slot.message<ItemMessage>().steps = steps;
-  slot.publish();
+RAPT_INLINE void publish_work_tile(const Stage& stage, int steps) {
+  stage.message<WorkTileMessage>().steps = steps;
+  stage.publish();
 }
 
 /// The producer warp's loop. It leaves each of the block's items in a slot's message and calls
-/// `load(slot)`, which has to `publish_item`. Where an item may wait for an earlier one, that one
-/// must be with a block that is running, so the first item too is claimed: `claims_first`.
-template <class ItemRing, class Load>
-RAPT_INLINE void publish_items(ItemRing& items, const Schedule& schedule, bool claims_first,
-                               Load load) {
-  const u32 given = claims_first ? 0 : preassigned_items(schedule);
-  u32 index = blockIdx.x < given ? blockIdx.x : claim_item(schedule, given);
+/// `load(stage)`, which has to `publish_work_tile`. Where an item may wait for an earlier one, that
+/// one must be with a block that is running, so the first item too is claimed: `claims_first`.
+template <class WorkPipeline, class Load>
+RAPT_INLINE void publish_work_tiles(WorkPipeline& items, const Schedule& schedule,
+                                    bool claims_first, Load load) {
+  const u32 given = claims_first ? 0 : preassigned_blocks(schedule);
+  u32 index = blockIdx.x < given ? blockIdx.x : next_work_index(schedule, given);
 #pragma unroll 1
   while (true) {
-    const Slot slot = items.next_empty();
-    const bool found = find_item(schedule, index, slot.message<ItemMessage>().item);
+    const Stage stage = items.next_empty();
+    const bool found = find_work_tile(schedule, index, stage.message<WorkTileMessage>().work_tile);
     __syncwarp();
-    if (!ptx::any(found)) return publish_item(slot, ItemMessage::kNoMoreItems);
-    load(slot);
-    index = schedule.claimed != nullptr ? claim_item(schedule, given) : index + gridDim.x;
+    if (!ptx::any(found)) return publish_work_tile(stage, WorkTileMessage::kNoMoreWork);
+    load(stage);
+    index = schedule.tile_counter != nullptr ? next_work_index(schedule, given) : index + gridDim.x;
   }
 }
 
 /// Calls `work(message)` for each slot of a ring, until it returns false.
-template <class Message, class MessageRing, class Work>
-RAPT_INLINE void for_each_message(MessageRing& ring, Work work) {
+template <class Message, class MessagePipeline, class Work>
+RAPT_INLINE void for_each_message(MessagePipeline& pipeline, Work work) {
 #pragma unroll 1
   while (true) {
-    const Slot slot = ring.next_full();
-    if (!work(slot.message<Message>())) return;
-    slot.release();
+    const Stage stage = pipeline.next_full();
+    if (!work(stage.message<Message>())) return;
+    stage.release();
     // Without this, ptxas 13.0 may lose track of convergence and, with it, of uniform registers.
     __syncwarp();
   }
 }
 
-/// Calls `work(item, steps)` for each item that the producer publishes.
-template <class ItemRing, class Work>
-RAPT_INLINE void for_each_item(ItemRing& items, Work work) {
-  for_each_message<ItemMessage>(items, [&](const ItemMessage& message) {
+/// Calls `work(work_tile, steps)` for each item that the producer publishes.
+template <class WorkPipeline, class Work>
+RAPT_INLINE void for_each_work_tile(WorkPipeline& items, Work work) {
+  for_each_message<WorkTileMessage>(items, [&](const WorkTileMessage& message) {
     const int steps = ptx::uniform(message.steps);
-    if (steps == ItemMessage::kNoMoreItems) return false;
-    work(message.item, steps);
+    if (steps == WorkTileMessage::kNoMoreWork) return false;
+    work(message.work_tile, steps);
     return true;
   });
 }

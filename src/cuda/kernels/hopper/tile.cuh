@@ -86,10 +86,11 @@ RAPT_INLINE MappedRows bias_rows(const Source& bias, const TileShape& tile,
 
 /// Loads a slot's one tile. A whole warp calls it.
 template <TileShape kShape>
-RAPT_INLINE void fill(const Slot& slot, u32 tile, const MappedRows& rows, int row, int column = 0) {
+RAPT_INLINE void fill(const Stage& stage, u32 tile, const MappedRows& rows, int row,
+                      int column = 0) {
   in_one_lane([&] {
-    ptx::mbarrier_arrive_expect_tx(slot.full(), kShape.bytes());
-    rows.load<kShape>(tile, row, slot.full(), column);
+    ptx::mbarrier_arrive_expect_tx(stage.full(), kShape.bytes());
+    rows.load<kShape>(tile, row, stage.full(), column);
   });
 }
 
@@ -139,7 +140,7 @@ RAPT_INLINE void multiply_step(float (&d)[kCount], const PackedFragment<kColumns
 /// Over the first `kTerms`. Even to be overwritten, `d` must have a value, which costs nothing:
 /// ptxas 13.0 has taken two undefined ones for the same, and dropped a product.
 template <Scalar kType, int kTerms, int kCount, class A, class B>
-RAPT_INLINE void multiply(float (&d)[kCount], const A& a, const B& b, bool add) {
+RAPT_INLINE void gemm(float (&d)[kCount], const A& a, const B& b, bool add) {
 #pragma unroll
   for (int step = 0; step < ceil_div(kTerms * bytes_of(kType), 32); ++step) {
     multiply_step<kType>(d, a, b, step, add || step > 0);

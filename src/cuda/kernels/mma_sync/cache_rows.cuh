@@ -27,7 +27,7 @@ class CacheRows {
       place.slot = first + row;
       if constexpr (kPaged) {
         auto index = static_cast<u32>(first + row);
-        place.slot = peel(index, pages.page_size);
+        place.slot = divmod(index, pages.page_size);
         // As two words, since widening an int32 here would wait for it.
         const Strided& table = pages.table;
         const bool wide = table.type == Scalar::int64;

@@ -15,10 +15,10 @@ RAPT_INLINE void spoil_queries(const Append& append, int sequence) {
   int floor = 0;
 #pragma unroll 1
   for (int earlier = 0; earlier < sequence; ++earlier) {
-    floor = greater(floor, queries.reach({0, earlier}));
+    floor = max(floor, queries.reach({0, earlier}));
   }
   const BatchIndex batch{0, sequence};
-  const Claim claim = queries.claim(batch, floor, sequence == append.sequences - 1);
+  const OwnedRows claim = queries.claim(batch, floor, sequence == append.sequences - 1);
   fill_with_nan(append.q.to, batch, claim.bad ? claim.all : claim.used, append.q.heads,
                 append.q.dim);
 }
@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(AppendConfig::kThreads, 2)
   constexpr int kThreads = AppendConfig::kThreads;
   const Append& append = params.append;
   u32 sequence = blockIdx.x;
-  const int block = peel(sequence, params.blocks);
+  const int block = divmod(sequence, params.blocks);
   ptx::follow_previous_kernel();
   const AppendSpan span = append.span(sequence);
   if (block > 0 && block >= span.tokens()) return;

@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(CheckPagesConfig::kThreads)
     rapt_check_pages(const __grid_constant__ CheckPagesParams params) {
   const BatchIndex batch = params.batch.batch_of(blockIdx.x);
   ptx::follow_previous_kernel();
-  const Claim keys = params.batch.k.claim(batch, 0, true);
+  const OwnedRows keys = params.batch.k.claim(batch, 0, true);
   const bool covered =
       params.pages.covers(batch, keys.used, threadIdx.x, CheckPagesConfig::kThreads);
   const bool good = __syncthreads_or(keys.bad || !covered) == 0;

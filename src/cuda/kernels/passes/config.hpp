@@ -42,12 +42,12 @@ struct SideGradient {
 /// Block 0 makes the table of query tiles, and block 1, if launched, that of key tiles.
 struct IndexParams {
   BatchLayout batch;
-  TileTable queries;  ///< Without entries, there is only `claimed` to clear.
+  TileTable queries;  ///< Without entries, there is only `tile_counter` to clear.
   TileTable keys;
   /// The sequences that the tables leave out, since the kernel before this one is doing them.
   LengthLimits short_limits;
   Sequence* sequences = nullptr;  ///< Optional: every sequence, by index.
-  int* claimed = nullptr;
+  int* tile_counter = nullptr;
   int* status = nullptr;
   /// In backward: dQ, dK and dV. Bad rows are filled with NaN here, and left out of the tables.
   SideGradient gradients[3];
@@ -57,36 +57,36 @@ struct IndexParams {
     access.reads(batch);
     access.writes(sequences);
     // The tables and the counter are complete before the next kernel starts.
-    access.shares(queries.entries, queries.size, keys.entries, keys.size, claimed, status);
+    access.shares(queries.entries, queries.size, keys.entries, keys.size, tile_counter, status);
     for (const SideGradient& gradient : gradients) access.shares(gradient.tensor);
     access.admits_overlap(concurrent);
   }
 };
 
-struct SortTailConfig {
-  static constexpr const char* kSource = "cuda/kernels/passes/sort_tail.cu";
-  static constexpr const char* kEntry = "rapt_sort_tail";
+struct SortLastWaveConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/sort_last_wave.cu";
+  static constexpr const char* kEntry = "rapt_sort_last_wave";
   static constexpr int kThreads = 512;  ///< And so the most items.
   int unused = 0;
 };
 
-struct SortTailParams {
+struct SortLastWaveParams {
   Schedule schedule;  ///< Its counter is cleared too.
-  Tail tail;
+  LastWave last_wave;
   Strided mask_cells;
   int slabs = 0;  ///< Of 64 queries, in an item.
   int group = 1;
 
   void declare(auto& access) const {
     access.reads(mask_cells);
-    access.writes(schedule.claimed, tail.order);
+    access.writes(schedule.tile_counter, last_wave.order);
     access.admits_overlap(true);
   }
 };
 
-struct MergePartsConfig {
-  static constexpr const char* kSource = "cuda/kernels/passes/merge_parts.cu";
-  static constexpr const char* kEntry = "rapt_merge_parts";
+struct CombineSplitsConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/combine_splits.cu";
+  static constexpr const char* kEntry = "rapt_combine_splits";
   static constexpr int kWarps = 4;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kColumns = 16;  ///< For each warp.
@@ -94,14 +94,14 @@ struct MergePartsConfig {
   u8 padding[3] = {};
 };
 
-struct MergePartsParams {
-  Tail tail;
+struct CombineSplitsParams {
+  LastWave last_wave;
   RowResults results;
   int value_dim = 0;
   int item_warps = 0;
 
   void declare(auto& access) const {
-    access.reads(tail.results);
+    access.reads(last_wave.results);
     access.writes(results);
   }
 };

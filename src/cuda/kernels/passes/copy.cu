@@ -16,7 +16,7 @@ RAPT_INLINE void copy(const CopyParams& params) {
     Element elements[kCount];
   };
   const Shape& shape = params.shape;
-  const u64 pieces = round_up(shape.columns, greater(kCount, 8)) / kCount;
+  const u64 pieces = round_up(shape.columns, max(kCount, 8)) / kCount;
   const u64 row = global_thread() / pieces;
   if (row >= shape.matrices() * shape.rows) return;
   const auto column = static_cast<int>(global_thread() - row * pieces) * kCount;

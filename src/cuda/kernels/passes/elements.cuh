@@ -9,8 +9,8 @@ RAPT_INLINE i64 global_thread() { return static_cast<i64>(blockIdx.x) * blockDim
 
 /// The offset in `tensor` of the `index`th matrix of `shape`.
 RAPT_INLINE i64 matrix_offset(const Strided& tensor, const Shape& shape, u32 index) {
-  const int head = peel(index, shape.heads);
-  const int inner = peel(index, shape.inner);
+  const int head = divmod(index, shape.heads);
+  const int inner = divmod(index, shape.inner);
   return tensor.offset({static_cast<int>(index), inner}, head);
 }
 

@@ -67,7 +67,7 @@ RAPT_INLINE void spoil_gradients(const IndexParams& params, bool keys, const Pie
 
 RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits) {
   __shared__ int class_ends[kClasses];
-  if (threadIdx.x == 0 && params.claimed != nullptr) *params.claimed = 0;
+  if (threadIdx.x == 0 && params.tile_counter != nullptr) *params.tile_counter = 0;
   const bool keys = blockIdx.x == 1;
   const TileTable& table = keys ? params.keys : params.queries;
   if (table.entries == nullptr) return;
@@ -87,7 +87,7 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
       if (round == 0 || sequences > kThreads) {
         const int index = first + threadIdx.x;
         pieces = read_pieces(params.batch, keys, index, params.status, [&](int side, int own) {
-          return scan_before(own, reach[side], greater<int>);
+          return scan_before(own, reach[side], max<int>);
         });
         if (!keys && params.sequences != nullptr && index < sequences)
           params.sequences[index] = pieces.sequence;

@@ -34,8 +34,8 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
   const MaskBits& bits = params.bits;
   const Strided& mask = params.mask;
   u32 matrix = global_thread() / ptx::kWarpThreads;
-  const int cell_column = peel(matrix, bits.cell_columns());
-  const int cell_row = peel(matrix, bits.cell_rows());
+  const int cell_column = divmod(matrix, bits.cell_columns());
+  const int cell_row = divmod(matrix, bits.cell_rows());
   const u8* const data = mask.at<u8>(matrix_offset(mask, bits.shape, matrix));
 
   // An axis that broadcasts has stride 0, and fills its one block.
@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
   const int columns = bits.shape.columns == 1 ? kBlockSide : bits.shape.columns;
   const int block_column = cell_column * kCellBlocks + ptx::lane() / kBlockWords;
   const int word = ptx::lane() % kBlockWords;
-  const int count = clamped(columns - block_column * kBlockSide, 0, kBlockSide);
+  const int count = clamp(columns - block_column * kBlockSide, 0, kBlockSide);
   const auto row_at = [&](int i) { return cell_row * MaskBits::kCellSide + word + 8 * i; };
   const auto start_of = [&](int i) {
     return data + row_at(i) * mask.row + block_column * kBlockSide * mask.column;

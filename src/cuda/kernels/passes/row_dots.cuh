@@ -8,18 +8,19 @@
 
 namespace rapt::cuda {
 
-RAPT_INLINE i64 row_of(const Strided& tensor, const WorkItem& item, int row) {
-  return tensor.offset(item.sequence.batch, item.head, item.sequence.q_start + row);
+RAPT_INLINE i64 row_of(const Strided& tensor, const WorkTile& work_tile, int row) {
+  return tensor.offset(work_tile.sequence.batch, work_tile.head, work_tile.sequence.q_start + row);
 }
 
 /// One group of columns of a row, loaded first and used later so that several are in flight.
 template <PrepareConfig kConfig, Scalar kElement = kConfig.type>
 class ColumnGroup {
  public:
-  RAPT_INLINE void load(const PrepareParams& params, const WorkItem& item, int row, int column) {
+  RAPT_INLINE void load(const PrepareParams& params, const WorkTile& work_tile, int row,
+                        int column) {
     const auto piece_of = [&](const Strided& tensor, int element_bytes, int first) {
       return *reinterpret_cast<const ptx::Words*>(
-          tensor.at<char>((row_of(tensor, item, row) + first) * element_bytes));
+          tensor.at<char>((row_of(tensor, work_tile, row) + first) * element_bytes));
     };
     const RowResults& results = params.results;
     if (results.residual.present) residual_ = piece_of(results.residual, 1, column);
@@ -76,15 +77,15 @@ class ColumnGroup {
 
 /// Leaves one for each row of the tile in `dots`. `thread` counts within the team.
 template <PrepareConfig kConfig>
-RAPT_INLINE void row_dots(const PrepareParams& params, const WorkItem& item, int thread,
+RAPT_INLINE void row_dots(const PrepareParams& params, const WorkTile& work_tile, int thread,
                           float* dots) {
   constexpr int kThreads = PrepareConfig::kTeamThreads;
-  constexpr int kQueries = QueryRecord::kQueries;
+  constexpr int kQueries = LseDeltaTile::kQueries;
   constexpr int kGroups = ceil_div(kConfig.value_dim, kResidualGroup);
   constexpr int kRowLanes = kGroups <= 2 ? 2 : kGroups <= 4 ? 4 : kGroups <= 8 ? 8 : 16;
   static_assert(kQueries * kRowLanes % kThreads == 0);
   constexpr int kPassRows = kThreads / kRowLanes;
-  constexpr int kPasses = lesser(kQueries / kPassRows, 4 / bytes_of(kConfig.type));
+  constexpr int kPasses = min(kQueries / kPassRows, 4 / bytes_of(kConfig.type));
 #pragma unroll 1
   for (int first = thread / kRowLanes; first < kQueries; first += kPasses * kPassRows) {
     float sums[kPasses] = {};
@@ -93,9 +94,9 @@ RAPT_INLINE void row_dots(const PrepareParams& params, const WorkItem& item, int
       ColumnGroup<kConfig> groups[kPasses];
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = item.tile * kQueries + first + pass * kPassRows;
-        if (row < item.sequence.q_rows)
-          groups[pass].load(params, item, row, group * kResidualGroup);
+        const int row = work_tile.tile * kQueries + first + pass * kPassRows;
+        if (row < work_tile.sequence.q_rows)
+          groups[pass].load(params, work_tile, row, group * kResidualGroup);
       }
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) sums[pass] += groups[pass].dot(params);

@@ -72,7 +72,7 @@ constexpr float kSmall = 0.25F;
 RAPT_INLINE u32 columns_not_small(const SplitParams& params, u64 row, bool wanted) {
   float values[kCount] = {};
   if (wanted) load_row(params, row, values);
-  const Unit unit = Unit::of(largest_in(values));
+  const RowScale unit = RowScale::of(largest_in(values));
   u32 bits = 0;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) bits |= fabsf(values[i] * unit.to_planes) < kSmall ? 0 : 1U << i;
@@ -104,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
     for (int row = 0; row < kRows; ++row) {
       const float largest = largest_in(values[row]);
       if (row > 0) only_first &= largest == 0;
-      const Unit unit = Unit::of(largest);
+      const RowScale unit = RowScale::of(largest);
 
       int large = 0;
 #pragma unroll

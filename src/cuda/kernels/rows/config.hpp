@@ -45,7 +45,7 @@ struct RowsConfig {
   RowKernel kernel = RowKernel::softmax_forward;
   RowPass pass = RowPass::whole;
   Scalar type = Scalar::float32;
-  bool ragged = false;  ///< The width is not a whole number of packets.
+  bool varlen = false;  ///< The width is not a whole number of packets.
   Scattered scattered;
   bool uneven = false;  ///< The rows of x, y or a gradient are not all the same distance apart.
 

@@ -60,7 +60,7 @@ RAPT_INLINE i64 row_at(const RowsParams& params, i64 turn) {
 }
 
 RAPT_INLINE int phase_of(const RowsParams& params, i64 row) {
-  if (!kConfig.ragged) return 0;
+  if (!kConfig.varlen) return 0;
   return static_cast<int>(static_cast<u32>(row) * params.rule.width % kPacketColumns);
 }
 
@@ -77,7 +77,7 @@ struct Frame {
     first = seat.segment * kConfig.segment_columns() + seat.lane * kPacketColumns -
             phase_of(params, row);
     width = turn < params.rule.rows ? params.rule.width : 0;
-    visible = kConfig.causal ? lesser(params.rule.causal_width(row), width) : width;
+    visible = kConfig.causal ? min(params.rule.causal_width(row), width) : width;
   }
 
   [[nodiscard]] RAPT_INLINE int start(int packet) const {
@@ -86,16 +86,16 @@ struct Frame {
 
   /// Whether any element of a packet is visible.
   [[nodiscard]] RAPT_INLINE bool reads(int packet) const {
-    return (kConfig.ragged && packet == 0 ? greater(first, 0) : start(packet)) < visible;
+    return (kConfig.varlen && packet == 0 ? max(first, 0) : start(packet)) < visible;
   }
 
   [[nodiscard]] RAPT_INLINE bool sees(int packet, int element) const {
-    if (!kConfig.ragged && !kConfig.causal) return reads(packet);
+    if (!kConfig.varlen && !kConfig.causal) return reads(packet);
     return within(packet, element, visible);
   }
 
   [[nodiscard]] RAPT_INLINE bool owns(int packet, int element) const {
-    return within(packet, kConfig.ragged ? element : 0, width);
+    return within(packet, kConfig.varlen ? element : 0, width);
   }
 
   /// How many elements the thread sees.
@@ -103,14 +103,14 @@ struct Frame {
     int count = 0;
 #pragma unroll
     for (int packet = 0; packet < kPackets; ++packet) {
-      count += clamped(visible - start(packet), 0, kPacketColumns);
+      count += clamp(visible - start(packet), 0, kPacketColumns);
     }
-    return count + lesser(first, 0);
+    return count + min(first, 0);
   }
 
  private:
   [[nodiscard]] RAPT_INLINE bool within(int packet, int element, int end) const {
-    if (kConfig.ragged && packet == 0 && first < -element) return false;
+    if (kConfig.varlen && packet == 0 && first < -element) return false;
     return start(packet) - first + element < end - first;
   }
 };

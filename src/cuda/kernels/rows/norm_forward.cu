@@ -79,7 +79,7 @@ RAPT_INLINE auto summarise(const MainTile& x, float scale, const Frame& frame) {
     // mean.
     float pivot = 0;
 #pragma unroll
-    for (int e = kConfig.ragged ? kPacketColumns - 1 : 0; e >= 0; --e) {
+    for (int e = kConfig.varlen ? kPacketColumns - 1 : 0; e >= 0; --e) {
       if (frame.sees(0, e)) pivot = x.at(0, e) * scale;
     }
     const Moments own = measured_from(pivot, x, scale, frame);

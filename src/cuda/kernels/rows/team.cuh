@@ -42,7 +42,7 @@ class Team {
         own = own.then(summary_of(stored[segment]));
       }
     }
-    Summary total = across_lanes<lesser(kLanes, ptx::kWarpThreads)>(own);
+    Summary total = across_lanes<min(kLanes, ptx::kWarpThreads)>(own);
     if constexpr (kLanes > ptx::kWarpThreads) total = across_warps(total);
     if constexpr (kCluster > 1) total = across_blocks(total);
     if (kConfig.pass == RowPass::summarise && seat_.lane == 0) {

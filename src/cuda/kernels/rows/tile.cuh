@@ -121,7 +121,7 @@ struct alignas(4 * kWords) Chunk {
 /// Drops the first `bytes` bytes from `run`, which are fewer than `kWords` words.
 template <int kWords, int kRunWords>
 RAPT_INLINE void shift_down(u32 (&run)[kRunWords], int bytes) {
-  constexpr int kStep = greater(kWords / 2, 1);
+  constexpr int kStep = max(kWords / 2, 1);
 #pragma unroll
   for (int w = 0; w < kRunWords - kStep; ++w) {
     if constexpr (kWords > 1) {
@@ -139,12 +139,12 @@ template <Scalar kType>
 RAPT_INLINE Tile<kType> load_side(u8* row, i64 stride, const Frame& frame) {
   if constexpr (kConfig.scattered.side) return gather<kType>(row, stride, frame);
   constexpr int kBytes = Tile<kType>::kBytes;
-  constexpr int kChunkWords = lesser(Tile<kType>::kWords, 4);
+  constexpr int kChunkWords = min(Tile<kType>::kWords, 4);
   constexpr int kChunkBytes = 4 * kChunkWords;
-  constexpr int kChunks = Tile<kType>::kWords / kChunkWords + (kConfig.ragged ? 1 : 0);
+  constexpr int kChunks = Tile<kType>::kWords / kChunkWords + (kConfig.varlen ? 1 : 0);
 
   u8* exact = row + frame.first * kBytes;
-  const int skew = kConfig.ragged ? reinterpret_cast<u64>(exact) % kChunkBytes : 0;
+  const int skew = kConfig.varlen ? reinterpret_cast<u64>(exact) % kChunkBytes : 0;
   const u8* first = ptx::computed_once(exact - skew);
   Tile<kType> tile;
 #pragma unroll
@@ -157,12 +157,12 @@ RAPT_INLINE Tile<kType> load_side(u8* row, i64 stride, const Frame& frame) {
       const int ahead = packet * kLanes * kPacketColumns * kBytes + c * kChunkBytes;
       const int begin = frame.first * kBytes - skew + ahead;
       const bool overlaps = (packet > 0 || begin > -kChunkBytes) && begin < frame.visible * kBytes;
-      if (!frame.reads(packet) || (kConfig.ragged && !overlaps)) continue;
+      if (!frame.reads(packet) || (kConfig.varlen && !overlaps)) continue;
       const auto chunk = *reinterpret_cast<const Chunk<kChunkWords>*>(first + ahead);
 #pragma unroll
       for (int w = 0; w < kChunkWords; ++w) run.word[c * kChunkWords + w] = chunk.word[w];
     }
-    if constexpr (kConfig.ragged) shift_down<kChunkWords>(run.word, skew);
+    if constexpr (kConfig.varlen) shift_down<kChunkWords>(run.word, skew);
     tile.set(packet, run);
   }
   return tile;
@@ -189,7 +189,7 @@ RAPT_INLINE void store_result(const RowTensor& tensor, const Frame& frame, Value
     u8* address = first + packet * kLanes * kPacketColumns * step;
     if (!kScattered && frame.owns(packet, 0) && frame.owns(packet, kPacketColumns - 1)) {
       ptx::st_global_v4(address, words);
-    } else if ((kScattered || kConfig.ragged) && frame.start(packet) < frame.width) {
+    } else if ((kScattered || kConfig.varlen) && frame.start(packet) < frame.width) {
 #pragma unroll
       for (int element = 0; element < kPacketColumns; ++element) {
         if (!frame.owns(packet, element)) continue;

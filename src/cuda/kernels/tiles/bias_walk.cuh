@@ -41,12 +41,12 @@ class BiasTerms {
   /// As `QueryPair::add_gradients`. A slope's terms all go to the first register.
   template <int kFirst, class Rules, int kCount, int kSums>
   RAPT_INLINE void add(const QueryPair& queries, const Rules& rules, float (&scores)[kCount],
-                       float (&dp)[kCount], float to_exponent, float (&sums)[kSums]) const {
+                       float (&dp)[kCount], float scale_log2, float (&sums)[kSums]) const {
     if constexpr (kKind == BiasKind::tensor) {
-      queries.add_gradients<kFirst>(rules, scores, dp, to_exponent, sums);
+      queries.add_gradients<kFirst>(rules, scores, dp, scale_log2, sums);
     } else {
       float gradients[kCount] = {};
-      queries.add_gradients<0>(rules, scores, dp, to_exponent, gradients);
+      queries.add_gradients<0>(rules, scores, dp, scale_log2, gradients);
       float of_row[2] = {};
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -68,11 +68,11 @@ template <int kQueries, int kKeys, BiasKind kKind>
 class BiasItem {
  public:
   RAPT_INLINE BiasItem(const BiasGradientWork& work, u32 index) : work_(work) {
-    column_tile_ = peel(index, work.column_tiles);
-    row_tile_ = peel(index, work.row_tiles);
-    chunk_ = peel(index, work.chunks);
-    head_ = peel(index, work.bias.heads);
-    batch_.inner = peel(index, work.bias.inner);
+    column_tile_ = divmod(index, work.column_tiles);
+    row_tile_ = divmod(index, work.row_tiles);
+    chunk_ = divmod(index, work.chunks);
+    head_ = divmod(index, work.bias.heads);
+    batch_.inner = divmod(index, work.bias.inner);
     batch_.outer = index;
   }
 
@@ -87,7 +87,7 @@ class BiasItem {
     const auto sharers = static_cast<u32>(work_.sharing.matrices());
     const u32 each = ceil_div(sharers, work_.chunks);
 #pragma unroll 1
-    for (u32 sharer = chunk_ * each; sharer < lesser((chunk_ + 1) * each, sharers); ++sharer) {
+    for (u32 sharer = chunk_ * each; sharer < min((chunk_ + 1) * each, sharers); ++sharer) {
       BiasStep step = step_of(sharer);
       Range down = work_.bias.rows == 1 ? Range{0, ceil_div(step.sequence.q_rows, kQueries)}
                                         : tile_range(row_tile_, 1);
@@ -143,7 +143,7 @@ class BiasItem {
     const Shape& shape = work_.bias;
     const int first_row = shape.rows == 1 ? 0 : row() + warp * kWarpRows;
     if (work_.whole_lines) {
-      const Range columns = tile_range(column_tile_, kKeys).meet({0, shape.columns});
+      const Range columns = tile_range(column_tile_, kKeys).intersect({0, shape.columns});
       const bool partial = work_.chunks > 1;
       auto rows = RowSpan::of(work_.target, partial ? sizeof(float) : bytes_of(kType), batch_,
                               head_, 0, shape.rows, first_row, columns);
@@ -170,9 +170,9 @@ class BiasItem {
   }
 
   [[nodiscard]] RAPT_INLINE BiasStep step_of(u32 sharer) const {
-    BiasStep step{.sequence = work_.shape, .head = head_ + peel(sharer, work_.sharing.heads)};
+    BiasStep step{.sequence = work_.shape, .head = head_ + divmod(sharer, work_.sharing.heads)};
     Sequence& sequence = step.sequence;
-    sequence.batch.inner = batch_.inner + peel(sharer, work_.sharing.inner);
+    sequence.batch.inner = batch_.inner + divmod(sharer, work_.sharing.inner);
     sequence.batch.outer = batch_.outer + sharer;
     sequence.index = sequence.batch.outer * work_.inner + sequence.batch.inner;
     if (work_.sequences != nullptr) sequence = work_.sequences[sequence.index];

@@ -90,12 +90,12 @@ class FragmentBits {
 
   /// Sets the scores whose bit is clear to -inf. The bits of four blocks are first gathered in one
   /// word, since the hardware unpacks neighbouring bits into predicates seven at a time.
-  RAPT_INLINE void hide(float (&scores)[kColumns / 2]) const {
+  RAPT_INLINE void apply_mask(float (&scores)[kColumns / 2]) const {
 #pragma unroll
     for (int first = 0; first < kBlocks; first += 4) {
       u32 bits = 0;
 #pragma unroll
-      for (int i = 0; i < lesser(kBlocks - first, 4); ++i) bits |= block(first + i).own_bits() >> i;
+      for (int i = 0; i < min(kBlocks - first, 4); ++i) bits |= block(first + i).own_bits() >> i;
       asm("" : "+r"(bits));
 #pragma unroll
       for (int bit = 0; bit < 32; ++bit) {

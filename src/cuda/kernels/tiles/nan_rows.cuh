@@ -15,7 +15,7 @@ RAPT_INLINE void fill_with_nan(const Strided& tensor, BatchIndex batch, Range ro
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < heads * columns; i += blockDim.x) {
       u32 head = i;
-      const int column = peel(head, columns);
+      const int column = divmod(head, columns);
       u8* const element = tensor.at<u8>(tensor.offset(batch, head, row, column) * bytes);
       // All bits set is a NaN in every float type.
 #pragma unroll 1

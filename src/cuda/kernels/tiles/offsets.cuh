@@ -25,8 +25,8 @@ template <class Visit>
 RAPT_INLINE bool offsets_are_sound(const BatchLayout& layout, Visit visit) {
   // A thread's sequences are consecutive, so that only its first load has far to go.
   const u32 count = ceil_div<u32>(layout.sequences, blockDim.x);
-  const int begin = lesser<u32>(threadIdx.x * count, layout.sequences);
-  const int end = lesser<u32>(begin + count, layout.sequences);
+  const int begin = min<u32>(threadIdx.x * count, layout.sequences);
+  const int end = min<u32>(begin + count, layout.sequences);
   Starts own = Starts::of(layout, begin);
   bool sound = own.q >= 0 && own.k >= 0;
 #pragma unroll 1

@@ -13,40 +13,43 @@
 
 namespace rapt::cuda {
 
-class Turn {
+class SumOrder {
  public:
   /// `rank` counts the earlier contributors. It matters only if `repeatable`.
-  static RAPT_INLINE Turn of(bool first, bool last, int count, bool repeatable, int rank) {
+  static RAPT_INLINE SumOrder of(bool first, bool last, int count, bool repeatable, int rank) {
     const int after = first ? 0 : last ? count - 1 : repeatable ? rank : 1;
-    return Turn(after << kFlagBits | (first ? kFirst : 0) | (last ? kLast : 0));
+    return SumOrder(after << kFlagBits | (first ? kFirst : 0) | (last ? kLast : 0));
   }
 
-  static RAPT_INLINE Turn only() { return Turn(kFirst | kLast); }
+  static RAPT_INLINE SumOrder only() { return SumOrder(kFirst | kLast); }
 
   /// The same turn, for one who has seen `landed` contributions finish.
-  [[nodiscard]] RAPT_INLINE Turn given(int landed) const {
-    return Turn(landed >= after() ? bits_ & (kFirst | kLast) : bits_);
+  [[nodiscard]] RAPT_INLINE SumOrder given(int landed) const {
+    return SumOrder(landed >= after() ? bits_ & (kFirst | kLast) : bits_);
   }
 
   /// The count to wait for before contributing; 0 for none.
   [[nodiscard]] RAPT_INLINE int after() const { return static_cast<int>(bits_ >> kFlagBits); }
   [[nodiscard]] RAPT_INLINE bool first() const { return (bits_ & kFirst) != 0; }
   [[nodiscard]] RAPT_INLINE bool last() const { return (bits_ & kLast) != 0; }
-  [[nodiscard]] RAPT_INLINE Turn of_lane(int lane) const { return Turn(ptx::shfl(bits_, lane)); }
-  [[nodiscard]] RAPT_INLINE Turn uniform() const { return of_lane(0); }
+  [[nodiscard]] RAPT_INLINE SumOrder of_lane(int lane) const {
+    return SumOrder(ptx::shfl(bits_, lane));
+  }
+  [[nodiscard]] RAPT_INLINE SumOrder uniform() const { return of_lane(0); }
 
  private:
   enum : u32 { kFirst = 1, kLast = 2, kFlagBits = 2 };
 
-  explicit RAPT_INLINE Turn(u32 bits) : bits_(bits) {}
+  explicit RAPT_INLINE SumOrder(u32 bits) : bits_(bits) {}
 
   u32 bits_;
 };
 
 /// The turn of key tile `key_tile` at a tile of dQ.
-RAPT_INLINE Turn turn_at(const QuerySummary& tile, int key_tile, bool repeatable, int rank) {
-  return Turn::of(key_tile == tile.first_key_tile, key_tile == tile.last_key_tile, tile.key_tiles,
-                  repeatable, rank);
+RAPT_INLINE SumOrder sum_order_at(const QuerySummary& tile, int key_tile, bool repeatable,
+                                  int rank) {
+  return SumOrder::of(key_tile == tile.first_key_tile, key_tile == tile.last_key_tile,
+                      tile.key_tiles, repeatable, rank);
 }
 
 /// A whole warp waits, for the same count.
@@ -87,7 +90,7 @@ class SumPart {
 
   /// Contributes `values`, or, as the last, adds the others' to them.
   template <int kCount>
-  RAPT_INLINE void join(float (&values)[kCount], Turn turn) const {
+  RAPT_INLINE void join(float (&values)[kCount], SumOrder turn) const {
     if (!turn.last()) return contribute(values, turn.first());
     if (!turn.first()) collect<true>(values);
   }
@@ -101,7 +104,7 @@ class SumPart {
 };
 
 /// Counts a warp's contribution as landed. Sums that warps report for themselves wait for
-/// `Turn::after` times the number of warps.
+/// `SumOrder::after` times the number of warps.
 RAPT_INLINE void report_warp(int* counter) {
   __syncwarp();
   ptx::red_release_add(counter, 1, ptx::lane() == 0);

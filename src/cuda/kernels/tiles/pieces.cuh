@@ -9,7 +9,7 @@ namespace rapt::cuda {
 /// The rows of one side that one thread answers for: a sequence, and the unused ones around it.
 struct Pieces {
   Sequence sequence;
-  Claim claim;
+  OwnedRows claim;
 
   /// Offsets leave no gaps, so any rows before a sequence but the first are a bad one's.
   [[nodiscard]] RAPT_INLINE Range bad_rows() const {
@@ -53,14 +53,14 @@ RAPT_INLINE Pieces read_pieces(const BatchLayout& layout, bool keys, int index, 
   const int k_floor = furthest_before(1, k_reach);
   if (!exists) return {};
 
-  Claim q = layout.q.claim(batch, q_floor, index == layout.sequences - 1);
-  Claim k = layout.k.claim(batch, k_floor, index == layout.sequences - 1);
+  OwnedRows q = layout.q.claim(batch, q_floor, index == layout.sequences - 1);
+  OwnedRows k = layout.k.claim(batch, k_floor, index == layout.sequences - 1);
   if (q.bad || k.bad) {
     *status = 1;
     q = {q.all, {q.all.begin, q.all.begin}, true};
     k = {k.all, {k.all.begin, k.all.begin}, true};
   }
-  return {layout.sequence(index, q.used, k.used), keys ? Claim(k) : Claim(q)};
+  return {layout.sequence(index, q.used, k.used), keys ? OwnedRows(k) : OwnedRows(q)};
 }
 
 }  // namespace rapt::cuda

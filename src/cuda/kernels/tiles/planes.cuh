@@ -19,15 +19,15 @@ inline constexpr float kHugeValue = 0x1p95F;
 
 /// A row is its planes times `value / kTop`. With `value` as large as the row itself, a weight
 /// times it underflows no sooner than the weight times the row.
-struct Unit {
+struct RowScale {
   static constexpr float kTop = 0x1p14F;
 
   float value;
   float to_planes;  ///< `kTop / value`.
 
   /// Brings a magnitude to between `kTop` and twice that, as far as normal floats allow.
-  static RAPT_INLINE Unit of(float largest) {
-    const u32 exponent = clamped(__float_as_uint(largest) >> 23, 15U, 254U);
+  static RAPT_INLINE RowScale of(float largest) {
+    const u32 exponent = clamp(__float_as_uint(largest) >> 23, 15U, 254U);
     return {__uint_as_float(exponent << 23), __uint_as_float((254 + 14 - exponent) << 23)};
   }
 

@@ -10,13 +10,13 @@ namespace rapt::cuda {
 class QueryPair {
  public:
   /// `records` cover `rows` queries, at least one.
-  RAPT_INLINE QueryPair(const QueryRecord* records, int rows, int first_row) {
+  RAPT_INLINE QueryPair(const LseDeltaTile* records, int rows, int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int wanted = first_row + lane_row(ptx::lane_here()) + 8 * half;
-      const u32 row = lesser(wanted, rows - 1);
-      const QueryRecord& record = records[row / QueryRecord::kQueries];
-      const int slot = record_slot(row % QueryRecord::kQueries);
+      const u32 row = min(wanted, rows - 1);
+      const LseDeltaTile& record = records[row / LseDeltaTile::kQueries];
+      const int slot = lse_delta_index(row % LseDeltaTile::kQueries);
       exists_[half] = wanted < rows;
       stats_[half] = {record.shift[slot], record.offset[slot]};
       delta_[half] = record.delta[slot];
@@ -33,24 +33,24 @@ class QueryPair {
 
   /// Turns scores, their rules applied, into probabilities.
   template <int kCount>
-  RAPT_INLINE void exponentials(float (&scores)[kCount], float to_exponent) const {
+  RAPT_INLINE void exponentials(float (&scores)[kCount], float scale_log2) const {
     if (ptx::any(stats_[0].shift != 0 || stats_[1].shift != 0)) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        scores[i] = shifted_score(scores[i], stats_[half_of(i)], to_exponent);
+        scores[i] = shifted_score(scores[i], stats_[half_of(i)], scale_log2);
       }
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::ex2(fmaf(scores[i], to_exponent, -stats_[half_of(i)].offset));
+      scores[i] = ptx::ex2(fmaf(scores[i], scale_log2, -stats_[half_of(i)].offset));
     }
   }
 
   /// Adds the gradient of the scores to `sums`, from register `kFirst` on.
   template <int kFirst, class Rules, int kCount, int kSums>
   RAPT_INLINE void add_gradients(const Rules& rules, float (&scores)[kCount], float (&dp)[kCount],
-                                 float to_exponent, float (&sums)[kSums]) const {
-    exponentials(scores, to_exponent);
+                                 float scale_log2, float (&sums)[kSums]) const {
+    exponentials(scores, scale_log2);
     centre(rules, dp);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

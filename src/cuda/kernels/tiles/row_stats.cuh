@@ -15,7 +15,7 @@ inline constexpr int kHeadroom = kType == Scalar::bfloat16 ? 16 : 0;
 
 /// The weight of a score that equals its row's reference.
 template <Scalar kType>
-inline constexpr float kUnitWeight = 1.0F / (1 << kHeadroom<kType>);
+inline constexpr float kMaxProbability = 1.0F / (1 << kHeadroom<kType>);
 
 /// Up to 2^7, headroom included, the rounded product of a row's maximum serves as its `offset`, and
 /// exponents take one fused multiply-add. Beyond, its rounding would show, so the maximum itself is
@@ -27,40 +27,40 @@ RAPT_INLINE bool needs_no_shift(float offset) {
 
 /// The reference for a row whose scores reach `max`.
 template <Scalar kType>
-RAPT_INLINE RowStats reference_for(float max, float to_exponent) {
-  const float offset = max * to_exponent;
+RAPT_INLINE RowStats stats_for_max(float max, float scale_log2) {
+  const float offset = max * scale_log2;
   if (needs_no_shift<kType>(offset)) return {0, offset};
   return {max == -kInfinity ? 0 : max, 0};
 }
 
 /// The factor by which a row's weights change when its maximum grows.
 template <Scalar kType>
-RAPT_INLINE float reference_change(float max_before, float max, float to_exponent) {
-  const RowStats before = reference_for<kType>(max_before, to_exponent);
-  const RowStats now = reference_for<kType>(max, to_exponent);
-  const float change = fmaf(before.shift - now.shift, to_exponent, before.offset - now.offset);
+RAPT_INLINE float rescale_factor(float max_before, float max, float scale_log2) {
+  const RowStats before = stats_for_max<kType>(max_before, scale_log2);
+  const RowStats now = stats_for_max<kType>(max, scale_log2);
+  const float change = fmaf(before.shift - now.shift, scale_log2, before.offset - now.offset);
   return ptx::ex2(max_before == -kInfinity ? 0 : change);
 }
 
 /// What a kernel's score of 1 is in the LSE. It is exactly 1 where the scores are already scaled.
-RAPT_INLINE float score_unit(float to_exponent) { return __fmul_rn(to_exponent, kLn2); }
+RAPT_INLINE float score_unit(float scale_log2) { return __fmul_rn(scale_log2, kLn2); }
 static_assert(kLog2E * kLn2 == 1);
 
-RAPT_INLINE float log_sum_exp(RowStats stats, float to_exponent) {
-  return fmaf(stats.shift, score_unit(to_exponent), stats.offset * kLn2);
+RAPT_INLINE float log_sum_exp(RowStats stats, float scale_log2) {
+  return fmaf(stats.shift, score_unit(scale_log2), stats.offset * kLn2);
 }
 
 /// A row without a shift has so small an LSE that one float is enough.
-RAPT_INLINE LseTerms lse_terms(float lse, RowStats stats, float to_exponent) {
+RAPT_INLINE LseTerms lse_terms(float lse, RowStats stats, float scale_log2) {
   if (stats.shift == 0) return {lse};
-  return LseTerms::of(lse, stats.shift, score_unit(to_exponent), stats.offset * kLn2);
+  return LseTerms::of(lse, stats.shift, score_unit(scale_log2), stats.offset * kLn2);
 }
 
 template <Scalar kType>
-RAPT_INLINE RowStats stats_from(LseTerms lse, float to_exponent) {
+RAPT_INLINE RowStats stats_from(LseTerms lse, float scale_log2) {
   const float offset = __fmul_rn(lse.rounded, kLog2E);
   if (needs_no_shift<kType>(offset)) return {0, offset};
-  const float unit = score_unit(to_exponent);
+  const float unit = score_unit(scale_log2);
   const ShiftedLse parts = lse.shifted(unit, unit == 1 ? 1 : ptx::rcp(unit));
   return {parts.shift, __fmul_rn(parts.rest, kLog2E)};
 }
@@ -68,8 +68,8 @@ RAPT_INLINE RowStats stats_from(LseTerms lse, float to_exponent) {
 /// The statistics of a row from a caller's LSE. If that is too coarse they make the gradients NaN,
 /// unless the row adds nothing to them: its `dlse` and its `kColumns` elements of `dout` are 0.
 template <Scalar kType, int kColumns>
-RAPT_INLINE RowStats given_stats(LseTerms lse, float to_exponent, const u32* dout, float dlse) {
-  if (!lse.is_too_coarse()) return stats_from<kType>(lse.known(), to_exponent);
+RAPT_INLINE RowStats given_stats(LseTerms lse, float scale_log2, const u32* dout, float dlse) {
+  if (!lse.is_too_coarse()) return stats_from<kType>(lse.known(), scale_log2);
   u32 bits = 0;
 #pragma unroll 1
   for (int i = 0; i < kColumns * bytes_of(kType) / 4; ++i) bits |= dout[i];
@@ -78,14 +78,14 @@ RAPT_INLINE RowStats given_stats(LseTerms lse, float to_exponent, const u32* dou
 }
 
 /// Log2 of the probability that a sink of this value would have under these statistics.
-RAPT_INLINE float sink_exponent(float sink, RowStats stats, float to_exponent) {
-  return __fmul_rn(fmaf(-stats.shift, score_unit(to_exponent), sink), kLog2E) - stats.offset;
+RAPT_INLINE float sink_exponent(float sink, RowStats stats, float scale_log2) {
+  return __fmul_rn(fmaf(-stats.shift, score_unit(scale_log2), sink), kLog2E) - stats.offset;
 }
 
 /// A score less its row's shift. The bound changes no true probability; it keeps them finite when
 /// a huge LSE was made from scores that were rounded differently.
-RAPT_INLINE float shifted_score(float score, RowStats stats, float to_exponent) {
-  return fminf(score - stats.shift, (stats.offset + 1) * ptx::rcp(to_exponent));
+RAPT_INLINE float shifted_score(float score, RowStats stats, float scale_log2) {
+  return fminf(score - stats.shift, (stats.offset + 1) * ptx::rcp(scale_log2));
 }
 
 /// A softmax over a score of +inf is NaN, so such a sink acts as NaN does.

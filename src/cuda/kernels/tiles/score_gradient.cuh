@@ -9,14 +9,15 @@ namespace rapt::cuda {
 
 /// Rows are keys, and columns `kQueries` of the record's queries, from `first` on. Call
 /// `probabilities` and then `gradients`. The first needs dO.v only under a softcap, so otherwise
-/// that product can still be running. If `kFolded`, the products have added their `QueryTerms`.
+/// that product can still be running. If `kFolded`, the products have added their
+/// `LseDeltaOperand`.
 template <ScoreOptions kOptions, int kQueries, bool kFolded = false>
 class ScoreGradient {
  public:
   using Rules = ScoreRules<kOptions, kQueries, true>;
   static constexpr int kCount = Rules::kCount;
 
-  RAPT_INLINE ScoreGradient(const Rules& rules, const QueryRecord& record, bool shifted,
+  RAPT_INLINE ScoreGradient(const Rules& rules, const LseDeltaTile& record, bool shifted,
                             int first = 0)
       : rules_(rules),
         record_(ptx::shared_address(&record) + 4 * (first + ptx::lane_here() % 4 * 4)),
@@ -24,18 +25,18 @@ class ScoreGradient {
 
   /// Leaves the probabilities, before dropout, in `scores`.
   RAPT_INLINE void probabilities(float (&scores)[kCount], const BiasTile& bias,
-                                 float to_exponent) const {
+                                 float scale_log2) const {
     rules_.apply(scores, bias);
-    exponentials(scores, to_exponent);
+    exponentials(scores, scale_log2);
   }
 
   /// The same, for a kernel that goes on to `gradients`.
   RAPT_INLINE void probabilities(float (&scores)[kCount], float (&dp)[kCount], const BiasTile& bias,
-                                 float to_exponent) const {
+                                 float scale_log2) const {
     // Folding the cap's slope into dP at once saves keeping a third fragment.
     if constexpr (kOptions.softcap) centre(dp);
     rules_.apply(scores, bias, [&](int i, float slope) { dp[i] *= slope; });
-    exponentials(scores, to_exponent);
+    exponentials(scores, scale_log2);
   }
 
   /// The probabilities after dropout, as dV needs them.
@@ -53,9 +54,10 @@ class ScoreGradient {
 
  private:
   /// The byte at which each of the record's arrays starts.
-  enum Array : u32 { kOffsets = 0, kShifts = sizeof(QueryRecord::offset), kDeltas = 2 * kShifts };
+  enum Array : u32 { kOffsets = 0, kShifts = sizeof(LseDeltaTile::offset), kDeltas = 2 * kShifts };
 
-  /// One of those arrays, for this lane's queries. `record_slot` puts four of them side by side.
+  /// One of those arrays, for this lane's queries. `lse_delta_index` puts four of them side by
+  /// side.
   struct Columns {
     ptx::Words fours[kQueries / 16];
 
@@ -74,8 +76,8 @@ class ScoreGradient {
     return loaded;
   }
 
-  RAPT_INLINE void exponentials(float (&scores)[kCount], float to_exponent) const {
-    float factor = to_exponent;
+  RAPT_INLINE void exponentials(float (&scores)[kCount], float scale_log2) const {
+    float factor = scale_log2;
     if (shifted_) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -85,8 +87,8 @@ class ScoreGradient {
                              __uint_as_float(ptx::ld_shared(query + kOffsets))};
 #pragma unroll
         for (int j = i; j < i + 4; j += 2) {
-          scores[j] = shifted_score(scores[j], stats, to_exponent);
-          if constexpr (kFolded) scores[j] = fmaf(scores[j], to_exponent, -stats.offset);
+          scores[j] = shifted_score(scores[j], stats, scale_log2);
+          if constexpr (kFolded) scores[j] = fmaf(scores[j], scale_log2, -stats.offset);
         }
       }
       if constexpr (kFolded) factor = 1;

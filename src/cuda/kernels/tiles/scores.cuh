@@ -34,7 +34,7 @@ class ScoreRules {
         row_(row),
         column_(column),
         flags_(flags) {
-    if (kOptions.mask && (flags & kCutByMask) != 0) {
+    if (kOptions.mask && (flags & kPartialByMask) != 0) {
       const i64 matrix = params.mask.matrix_of(sequence.batch, head);
       visible_.fetch(row, column, [&](int block_row, int block_column, int word) {
         return ptx::ld_global(params.mask.block(matrix, block_row, block_column) + word);
@@ -60,7 +60,7 @@ class ScoreRules {
   template <class OnSlope>
   RAPT_INLINE void apply(Scores& scores, const BiasTile& tile, OnSlope on_slope) const {
     adjust(scores, tile, on_slope);
-    hide(scores);
+    apply_mask(scores);
   }
 
   RAPT_INLINE void apply(Scores& scores, const BiasTile& tile = {}) const {
@@ -86,9 +86,9 @@ class ScoreRules {
     if constexpr (kOptions.alibi) add_alibi(scores);
   }
 
-  RAPT_INLINE void hide(Scores& scores) const {
-    if ((flags_ & kCutByBand) != 0) hide_outside_band(scores);
-    if (kOptions.mask && (flags_ & kCutByMask) != 0) visible_.hide(scores);
+  RAPT_INLINE void apply_mask(Scores& scores) const {
+    if ((flags_ & kPartialByBand) != 0) mask_outside_band(scores);
+    if (kOptions.mask && (flags_ & kPartialByMask) != 0) visible_.apply_mask(scores);
   }
 
   /// Zeroes the dropped probabilities. Their scale is left to the caller's last step.
@@ -124,8 +124,8 @@ class ScoreRules {
   template <int kWhich>
   [[nodiscard]] RAPT_INLINE float bias_at(int query, int key) const {
     const Strided& bias = params_.bias[kWhich];
-    const i64 element = bias.offset(sequence_.batch, head_, lesser(query, sequence_.q_rows - 1),
-                                    lesser(key, sequence_.k_rows - 1));
+    const i64 element = bias.offset(sequence_.batch, head_, min(query, sequence_.q_rows - 1),
+                                    min(key, sequence_.k_rows - 1));
     constexpr Scalar kType = kOptions.bias[kWhich].type;
     return load_float(bias, element, kType);
   }
@@ -235,7 +235,7 @@ class ScoreRules {
 
   /// Builds a word with one bit for each of the lane's columns, since the hardware unpacks bits
   /// into predicates seven at a time, where a comparison would cost an instruction for each score.
-  RAPT_INLINE void hide_outside_band(Scores& scores) const {
+  RAPT_INLINE void mask_outside_band(Scores& scores) const {
     constexpr int kWordColumns = 128;
     const int lane = ptx::lane_here();
     const int row = row_ + lane_row(lane);
@@ -254,11 +254,11 @@ class ScoreRules {
 #pragma unroll
       for (int word = 0; word < ceil_div(kColumns, kWordColumns); ++word) {
         const auto ones = [&](int count) {
-          return __funnelshift_lc(~0U, 0, greater(count - 32 * word, 0));
+          return __funnelshift_lc(~0U, 0, max(count - 32 * word, 0));
         };
-        const u32 bits = ones(exists ? lesser(end + 2 * half, limit) : 0) & ~ones(begin + 2 * half);
+        const u32 bits = ones(exists ? min(end + 2 * half, limit) : 0) & ~ones(begin + 2 * half);
 #pragma unroll
-        for (int bit = 0; bit < lesser(kColumns, kWordColumns) / 4; ++bit) {
+        for (int bit = 0; bit < min(kColumns, kWordColumns) / 4; ++bit) {
           const int i = word * kWordColumns / 2 + bit / 2 * 4 + 2 * half + bit % 2;
           if (i < kCount) scores[i] = (bits & 1U << bit) != 0 ? scores[i] : -kInfinity;
         }

@@ -35,10 +35,10 @@ RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
 #pragma unroll
   for (int pass = 0; pass < ceil_div(kWords, kPassWords); ++pass) {
 #pragma unroll
-    for (int i = pass * kPassWords; i < lesser(kWords, (pass + 1) * kPassWords); i += 4) {
+    for (int i = pass * kPassWords; i < min(kWords, (pass + 1) * kPassWords); i += 4) {
       ptx::Words matrices{};
 #pragma unroll
-      for (int m = 0; m < lesser(4, kWords - i); ++m) matrices.word[m] = word(i + m);
+      for (int m = 0; m < min(4, kWords - i); ++m) matrices.word[m] = word(i + m);
       ptx::stmatrix(kStoreStaging.moved(corner, 0, i % kPassWords * 4), matrices);
     }
     __syncwarp();

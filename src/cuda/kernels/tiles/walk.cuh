@@ -6,7 +6,7 @@
 
 namespace rapt::cuda {
 
-struct Step {
+struct Iteration {
   int tile;
   int head;   ///< The query head.
   u32 flags;  ///< `TileFlags`; 0 after the last step.
@@ -41,11 +41,11 @@ RAPT_INLINE Range visible_span(const Strided& mask_cells, BatchIndex batch, int 
 #pragma unroll 2
     for (int cell = cells.begin + ptx::lane(); cell < cells.end; cell += ptx::kWarpThreads) {
       if ((line[cell * along_stride] & kAnyVisible) == 0) continue;
-      span = {lesser(span.begin, cell), greater(span.end, cell + 1)};
+      span = {min(span.begin, cell), max(span.end, cell + 1)};
     }
   }
-  return along.meet({__reduce_min_sync(ptx::kAllLanes, span.begin) * kSide,
-                     __reduce_max_sync(ptx::kAllLanes, span.end) * kSide});
+  return along.intersect({__reduce_min_sync(ptx::kAllLanes, span.begin) * kSide,
+                          __reduce_max_sync(ptx::kAllLanes, span.end) * kSide});
 }
 
 /// The tiles of keys for an item of queries, first to last.
@@ -54,27 +54,29 @@ class KeyTiles {
  public:
   static constexpr bool kAllVisible = !kMask;
 
-  RAPT_INLINE KeyTiles(const Strided& mask_cells, const WorkItem& item)
-      : mask_cells_(mask_cells), item_(item) {
-    const Range rows = tile_range(item.tile, kQueries).meet({0, item.sequence.q_rows});
-    Range keys = item.sequence.keys_of_any(rows);
-    if (kMask) keys = visible_span<false>(mask_cells, item.sequence.batch, item.head, keys, rows);
+  RAPT_INLINE KeyTiles(const Strided& mask_cells, const WorkTile& work_tile)
+      : mask_cells_(mask_cells), work_tile_(work_tile) {
+    const Range rows =
+        tile_range(work_tile.tile, kQueries).intersect({0, work_tile.sequence.q_rows});
+    Range keys = work_tile.sequence.keys_of_any(rows);
+    if (kMask)
+      keys = visible_span<false>(mask_cells, work_tile.sequence.batch, work_tile.head, keys, rows);
     candidates_ = keys.tiles(kKeys);
   }
 
   [[nodiscard]] RAPT_INLINE Range candidates() const { return candidates_; }
-  [[nodiscard]] RAPT_INLINE Step step(int candidate, u32 flags) const {
-    return {candidate, item_.head, flags};
+  [[nodiscard]] RAPT_INLINE Iteration step(int candidate, u32 flags) const {
+    return {candidate, work_tile_.head, flags};
   }
 
   [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
-    return classify<kMask>(mask_cells_, item_.sequence, item_.head,
-                           tile_range(item_.tile, kQueries), tile_range(candidate, kKeys));
+    return classify<kMask>(mask_cells_, work_tile_.sequence, work_tile_.head,
+                           tile_range(work_tile_.tile, kQueries), tile_range(candidate, kKeys));
   }
 
  private:
   const Strided& mask_cells_;
-  const WorkItem& item_;
+  const WorkTile& work_tile_;
   Range candidates_;
 };
 
@@ -90,16 +92,18 @@ class QueryTiles {
 
   /// With several splits, an item takes every nth (tile, head) pair. Which ones does not depend on
   /// the keys, so the contributors to a tile of dQ all belong to one split.
-  RAPT_INLINE QueryTiles(const Strided& mask_cells, const WorkItem& item, const GradientSums& sums)
-      : mask_cells_(mask_cells), item_(item), sums_(sums) {
+  RAPT_INLINE QueryTiles(const Strided& mask_cells, const WorkTile& work_tile,
+                         const GradientSums& sums)
+      : mask_cells_(mask_cells), work_tile_(work_tile), sums_(sums) {
     const u32 splits = sums.splits;
-    u32 kv_head = item.head;
-    const u32 split = peel(kv_head, splits);
+    u32 kv_head = work_tile.head;
+    const u32 split = divmod(kv_head, splits);
     first_head_ = kv_head * sums.group;
-    const Range keys = tile_range(item.tile, kKeys).meet({0, item.sequence.k_rows});
-    Range queries = item.sequence.queries_of_any(keys);
+    const Range keys = tile_range(work_tile.tile, kKeys).intersect({0, work_tile.sequence.k_rows});
+    Range queries = work_tile.sequence.queries_of_any(keys);
     if (kMask && (sums.group == 1 || mask_cells.head == 0)) {
-      queries = visible_span<true>(mask_cells, item.sequence.batch, first_head_, queries, keys);
+      queries =
+          visible_span<true>(mask_cells, work_tile.sequence.batch, first_head_, queries, keys);
     }
     const Range tiles = queries.tiles(kQueries);
     const auto own_pairs_before = [&](u32 tile) {
@@ -112,49 +116,50 @@ class QueryTiles {
 
   [[nodiscard]] RAPT_INLINE Range candidates() const { return {0, static_cast<int>(candidates_)}; }
 
-  [[nodiscard]] RAPT_INLINE Step step(u32 candidate, u32 flags) const {
+  [[nodiscard]] RAPT_INLINE Iteration step(u32 candidate, u32 flags) const {
     if (sums_.group == 1) {
       return {static_cast<int>(last_pair_ - candidate * sums_.splits), first_head_, flags};
     }
     u32 tile = last_pair_ - (sums_.heads_outermost ? 0 : candidate * sums_.splits);
-    u32 head = peel(tile, sums_.group);
+    u32 head = divmod(tile, sums_.group);
     if (sums_.heads_outermost) {
       head = candidate;
-      tile -= peel(head, candidates_ / sums_.group);
+      tile -= divmod(head, candidates_ / sums_.group);
     }
     return {static_cast<int>(tile), static_cast<int>(first_head_ + head), flags};
   }
 
   /// Queries past the end are hidden too, since a bias may hold anything there.
   [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
-    const Step at = step(candidate, 0);
-    const u32 flags = flags_at(at, item_.tile);
-    return flags != 0 && (at.tile + 1) * kQueries > item_.sequence.q_rows ? flags | kCutByBand
-                                                                          : flags;
+    const Iteration at = step(candidate, 0);
+    const u32 flags = flags_at(at, work_tile_.tile);
+    return flags != 0 && (at.tile + 1) * kQueries > work_tile_.sequence.q_rows
+               ? flags | kPartialByBand
+               : flags;
   }
 
   /// The number of the step's record, and of its sum of dQ.
-  [[nodiscard]] RAPT_INLINE int number(const Step& at) const {
-    return sums_.number(item_.sequence, at.head, at.tile * kQueries);
+  [[nodiscard]] RAPT_INLINE int number(const Iteration& at) const {
+    return sums_.number(work_tile_.sequence, at.head, at.tile * kQueries);
   }
 
   /// How many earlier key tiles add to the step's dQ. Only repeatable sums need to know.
-  [[nodiscard]] RAPT_INLINE int rank(const Step& at) const {
+  [[nodiscard]] RAPT_INLINE int rank(const Iteration& at) const {
     if (!sums_.repeatable) return 0;
-    const u32 first_key = item_.sequence.keys_of_any(tile_range(at.tile, kQueries)).begin;
-    const Range earlier{static_cast<int>(first_key / kKeys), item_.tile};
+    const u32 first_key = work_tile_.sequence.keys_of_any(tile_range(at.tile, kQueries)).begin;
+    const Range earlier{static_cast<int>(first_key / kKeys), work_tile_.tile};
     if constexpr (!kMask) return earlier.size();
     return count_visible(earlier, [&](int key_tile) { return flags_at(at, key_tile); });
   }
 
  private:
-  [[nodiscard]] RAPT_INLINE u32 flags_at(const Step& at, int key_tile) const {
-    return classify<kMask>(mask_cells_, item_.sequence, at.head, tile_range(at.tile, kQueries),
+  [[nodiscard]] RAPT_INLINE u32 flags_at(const Iteration& at, int key_tile) const {
+    return classify<kMask>(mask_cells_, work_tile_.sequence, at.head, tile_range(at.tile, kQueries),
                            tile_range(key_tile, kKeys));
   }
 
   const Strided& mask_cells_;
-  const WorkItem& item_;
+  const WorkTile& work_tile_;
   const GradientSums& sums_;
   u32 candidates_;
   u32 last_pair_;
@@ -163,10 +168,10 @@ class QueryTiles {
 
 /// Goes through `KeyTiles` or `QueryTiles`.
 template <class Tiles>
-class Walk : public Tiles {
+class TileIterator : public Tiles {
  public:
   template <class... Arguments>
-  explicit RAPT_INLINE Walk(const Arguments&... arguments)
+  explicit RAPT_INLINE TileIterator(const Arguments&... arguments)
       : Tiles(arguments...), first_(this->candidates().begin - ptx::kWarpThreads) {}
 
   [[nodiscard]] RAPT_INLINE int steps() const {
@@ -174,7 +179,7 @@ class Walk : public Tiles {
     return count_visible(this->candidates(), [&](int i) { return this->flags_of(i); });
   }
 
-  RAPT_INLINE Step next() {
+  RAPT_INLINE Iteration next() {
     u32 left = ptx::ballot(flags_ != 0);
 #pragma unroll 1
     while (left == 0) {

@@ -10,11 +10,11 @@ namespace rapt::cuda {
 /// Writes a warp's finished rows of dK, or of dV.
 template <Scalar kType, bool kIsDk, int kCount, class Staging>
 RAPT_INLINE void write_key_gradient(const GradientSums& sums, const ScoreParams& scores,
-                                    const WorkItem& item, int row, Range columns,
+                                    const WorkTile& work_tile, int row, Range columns,
                                     const float (&values)[kCount], Staging staging) {
-  const Sequence& sequence = item.sequence;
+  const Sequence& sequence = work_tile.sequence;
   const RowSpan rows = RowSpan::of(kIsDk ? sums.dk_out : sums.dv_out, bytes_of(kType),
-                                   sequence.batch, static_cast<u32>(item.head) / sums.splits,
+                                   sequence.batch, static_cast<u32>(work_tile.head) / sums.splits,
                                    sequence.k_start, sequence.k_rows, row, columns);
   store_fragment<kType>(rows, staging, values,
                         kIsDk ? scores.rule.scale : scores.dropout.keep_scale);
@@ -23,22 +23,22 @@ RAPT_INLINE void write_key_gradient(const GradientSums& sums, const ScoreParams&
 /// A warp's 16 rows of dK and dV. A gradient that this kernel does not make has 0 columns.
 template <int kDkColumns, int kDvColumns>
 struct KeyGradients {
-  float dk[greater(kDkColumns / 2, 1)] = {};
-  float dv[greater(kDvColumns / 2, 1)] = {};
+  float dk[max(kDkColumns / 2, 1)] = {};
+  float dv[max(kDvColumns / 2, 1)] = {};
 
   /// When several items share a tile of keys, sums over them. Returns whether this item now has
   /// the whole sum. `thread` counts the `kThreads` that hold the tile.
   template <int kKeys, int kThreads>
-  RAPT_INLINE bool join_splits(const GradientSums& sums, const WorkItem& item, int thread) {
-    u32 kv_head = ptx::uniform(item.head);
-    const int split = peel(kv_head, sums.splits);
-    const Turn turn =
-        Turn::of(split == 0, split == sums.splits - 1, sums.splits, sums.repeatable, split);
-    const Sequence& sequence = item.sequence;
+  RAPT_INLINE bool join_splits(const GradientSums& sums, const WorkTile& work_tile, int thread) {
+    u32 kv_head = ptx::uniform(work_tile.head);
+    const int split = divmod(kv_head, sums.splits);
+    const SumOrder turn =
+        SumOrder::of(split == 0, split == sums.splits - 1, sums.splits, sums.repeatable, split);
+    const Sequence& sequence = work_tile.sequence;
     if (ptx::any(sequence.index < 0)) return turn.last();
 
     const i64 number = sums.dkv.numbering.of(
-        sequence.index, static_cast<u32>(sequence.k_start) / kKeys, kv_head, item.tile);
+        sequence.index, static_cast<u32>(sequence.k_start) / kKeys, kv_head, work_tile.tile);
     float* const sum = sums.dkv.sums + number * (kDkColumns + kDvColumns) / 2 * kThreads;
     int* const counter = sums.dkv.counters + number;
     wait_for_count(counter, turn.after() * (kThreads / ptx::kWarpThreads));
@@ -52,14 +52,15 @@ struct KeyGradients {
 
   /// `row` is the warp's first within the sequence.
   template <Scalar kType, class Staging>
-  RAPT_INLINE void write(const GradientSums& sums, const ScoreParams& scores, const WorkItem& item,
-                         int row, Range dk_columns, Range dv_columns, Staging staging) const {
-    if (ptx::any(row >= item.sequence.k_rows)) return;
+  RAPT_INLINE void write(const GradientSums& sums, const ScoreParams& scores,
+                         const WorkTile& work_tile, int row, Range dk_columns, Range dv_columns,
+                         Staging staging) const {
+    if (ptx::any(row >= work_tile.sequence.k_rows)) return;
     if constexpr (kDvColumns > 0) {
-      write_key_gradient<kType, false>(sums, scores, item, row, dv_columns, dv, staging);
+      write_key_gradient<kType, false>(sums, scores, work_tile, row, dv_columns, dv, staging);
     }
     if constexpr (kDkColumns > 0) {
-      write_key_gradient<kType, true>(sums, scores, item, row, dk_columns, dk, staging);
+      write_key_gradient<kType, true>(sums, scores, work_tile, row, dk_columns, dk, staging);
     }
   }
 };

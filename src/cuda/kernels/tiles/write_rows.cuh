@@ -15,7 +15,7 @@ struct alignas(16) RowTargets {
   RowStats* stats;
   float* lse;
   int rows;  ///< That the sequence has left.
-  float to_exponent;
+  float scale_log2;
   float sink;
   float scale;  ///< Of the output.
 
@@ -33,7 +33,7 @@ struct alignas(16) RowTargets {
             .stats = results.stats.at<RowStats>(first(results.stats)),
             .lse = results.lse.at<float>(first(results.lse)),
             .rows = sequence.q_rows - row,
-            .to_exponent = params.to_exponent,
+            .scale_log2 = params.scale_log2,
             .sink = params.sinks.present && sequence.index >= 0 ? sink_of(params, head) : no_sink,
             .scale = params.dropout.keep_scale};
   }
@@ -55,11 +55,11 @@ class RowWriter {
     const int lane = ptx::lane_here();
     const int half = lane % 2;
     const float sum = softmax.sum_by_parity(half);
-    Row own = finish(sum, half == 0 ? softmax.max(0) : softmax.max(1), targets.to_exponent);
+    Row own = finish(sum, half == 0 ? softmax.max(0) : softmax.max(1), targets.scale_log2);
     const float divisor = softmax.divisor_by_parity(half, sum);
     own.factor = sum == 0 ? 0 : ptx::rcp(divisor);
     if (ptx::any(targets.sink != -kInfinity))
-      own = with_sink(own, targets.sink, targets.to_exponent);
+      own = with_sink(own, targets.sink, targets.scale_log2);
     own.factor *= targets.scale;
     factor_[0] = ptx::shfl(own.factor, lane & ~1);
     factor_[1] = ptx::shfl(own.factor, lane | 1);
@@ -71,7 +71,7 @@ class RowWriter {
       ptx::st_global_if(writes, lse, own.lse);
       if (results.lse.column != 0) {
         // Predicated stores, since the warp must not diverge while its last product is running.
-        const LseTerms terms = lse_terms(own.lse, own.stats, targets.to_exponent);
+        const LseTerms terms = lse_terms(own.lse, own.stats, targets.scale_log2);
         ptx::st_global_if(writes, lse + results.lse.column, terms.to_maximum);
         ptx::st_global_if(writes, lse + 2 * results.lse.column, terms.log_sum);
       }
@@ -82,12 +82,13 @@ class RowWriter {
   }
 
   /// `row` is the warp's first within the sequence.
-  RAPT_INLINE RowWriter(const RowResults& results, const ScoreParams& params, const WorkItem& item,
-                        int row, Range columns, const OnlineSoftmax<kType>& softmax)
-      : RowWriter(
-            results,
-            RowTargets::of<kType>(results, params, item.sequence, item.head, row, columns.begin),
-            columns.size(), softmax, columns.begin == 0) {}
+  RAPT_INLINE RowWriter(const RowResults& results, const ScoreParams& params,
+                        const WorkTile& work_tile, int row, Range columns,
+                        const OnlineSoftmax<kType>& softmax)
+      : RowWriter(results,
+                  RowTargets::of<kType>(results, params, work_tile.sequence, work_tile.head, row,
+                                        columns.begin),
+                  columns.size(), softmax, columns.begin == 0) {}
 
   template <int kCount, class Staging>
   RAPT_INLINE void write(float (&out)[kCount], Staging staging) const {
@@ -118,21 +119,21 @@ class RowWriter {
     return kType == Scalar::float32 ? log2f(x) : ptx::lg2(x);
   }
 
-  static RAPT_INLINE Row finish(float sum, float max, float to_exponent) {
-    RowStats stats = reference_for<kType>(max, to_exponent);
+  static RAPT_INLINE Row finish(float sum, float max, float scale_log2) {
+    RowStats stats = stats_for_max<kType>(max, scale_log2);
     stats.offset += log2_of(sum);  // -inf for an empty row, as its LSE should be.
     return {sum == 0 ? 0 : ptx::rcp(sum),
-            log_sum_exp(stats, to_exponent),
+            log_sum_exp(stats, scale_log2),
             {stats.shift, sum == 0 ? kInfinity : stats.offset}};
   }
 
-  static RAPT_INLINE Row with_sink(Row row, float sink, float to_exponent) {
+  static RAPT_INLINE Row with_sink(Row row, float sink, float scale_log2) {
     if (row.lse == -kInfinity) row.stats.offset = -kInfinity;
-    const float excess = sink_exponent(sink, row.stats, to_exponent);
+    const float excess = sink_exponent(sink, row.stats, scale_log2);
     const float gain = log2_of(1 + ptx::ex2(-fabsf(excess)));  // Over the larger of the two.
     row.factor *= ptx::ex2(-gain - fmaxf(excess, 0));
     row.lse = fmaf(gain, kLn2, fmaxf(row.lse, sink));
-    if (excess > 0) row.stats = stats_from<kType>({sink}, to_exponent);
+    if (excess > 0) row.stats = stats_from<kType>({sink}, scale_log2);
     row.stats.offset += gain;
     return row;
   }

@@ -147,8 +147,8 @@ TEST(AttentionPlan, GivesEveryBlockWorkWhenQueriesAreFew) {
       const std::string line = "batch=3 k=30000 " + heads + sizes;
       const auto forward = hopper_forward(line);
       EXPECT_GE(forward.work.blocks, 64) << line;
-      EXPECT_LE(forward.tail.items * forward.tail.parts, 3 * 132) << line;
-      EXPECT_FALSE(hopper_forward(line + " deterministic").tail.split()) << line;
+      EXPECT_LE(forward.last_wave.items * forward.last_wave.parts, 3 * 132) << line;
+      EXPECT_FALSE(hopper_forward(line + " deterministic").last_wave.split()) << line;
     }
   }
 }
@@ -156,14 +156,14 @@ TEST(AttentionPlan, GivesEveryBlockWorkWhenQueriesAreFew) {
 TEST(AttentionPlan, SortsOnlyItemsThatAreClaimed) {
   for (int batch = 1; batch < 40; ++batch) {
     const auto forward = hopper_forward("d=64 q=1000 key_mask batch=" + std::to_string(batch));
-    if (!forward.tail.sorted()) continue;
-    EXPECT_GE(forward.tail.first, forward.work.blocks) << batch;
-    EXPECT_LE(forward.tail.items, SortTailConfig::kThreads) << batch;
+    if (!forward.last_wave.sorted()) continue;
+    EXPECT_GE(forward.last_wave.first, forward.work.blocks) << batch;
+    EXPECT_LE(forward.last_wave.items, SortLastWaveConfig::kThreads) << batch;
   }
-  EXPECT_TRUE(hopper_forward("d=64 q=1000 key_mask batch=40").tail.sorted());
+  EXPECT_TRUE(hopper_forward("d=64 q=1000 key_mask batch=40").last_wave.sorted());
 }
 
-TEST(AttentionPlan, TakesOneLaunchForASmallRaggedBatch) {
+TEST(AttentionPlan, TakesOneLaunchForASmallVarlenBatch) {
   const DeviceLimits limits = cards().at("sm_90a");
   EXPECT_EQ(kernels_of("packed batch=32 heads=2 q=100 inference", limits).size(), 1);
   EXPECT_EQ(kernels_of("packed batch=33 heads=2 q=100 inference", limits).size(), 2);

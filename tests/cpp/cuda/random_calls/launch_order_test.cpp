@@ -37,7 +37,7 @@ bool is_concurrent(const fake::Launch& launch) {
 // The kernels of each pair were read together for their protocol. A new pair needs the same.
 TEST(LaunchOrder, OnlyTheAuditedPairsOverlap) {
   std::map<std::pair<std::string, std::string>, int> pairs{
-      {{"rapt_sort_tail", "rapt_hopper_forward"}, 0},
+      {{"rapt_sort_last_wave", "rapt_hopper_forward"}, 0},
       {{"rapt_index_sequences", "rapt_hopper_forward"}, 0},
       {{"rapt_short_forward", "rapt_index_sequences"}, 0},
       {{"rapt_short_backward", "rapt_index_sequences"}, 0},

@@ -22,18 +22,18 @@ class BackwardConsumer {
         dropout_key_(load_dropout_key<kScores>(params.scores)) {}
 
   RAPT_INLINE void run() {
-    for_each_item(shared_.item_ring, [&](const WorkItem& item, int steps) {
+    for_each_work_tile(shared_.work_pipeline, [&](const WorkTile& work_tile, int steps) {
       Sums sums;
-      if (steps > 0) run_steps(item, steps, sums);
+      if (steps > 0) run_steps(work_tile, steps, sums);
       if constexpr (kConfig.split) {
         const int thread = threadIdx.x - ptx::kWarpgroupThreads;
-        if (!sums.template join_splits<kConfig.keys(), kThreads>(params_.sums, item, thread))
+        if (!sums.template join_splits<kConfig.keys(), kThreads>(params_.sums, work_tile, thread))
           return;
       }
       if constexpr (kConfig.stages_keys()) {
-        stage_keys(item, sums);
+        stage_keys(work_tile, sums);
       } else {
-        sums.template write<kType>(params_.sums, params_.scores, item, first_key(item),
+        sums.template write<kType>(params_.sums, params_.scores, work_tile, first_key(work_tile),
                                    {0, kConfig.head_dim}, {0, kConfig.value_dim}, staging());
       }
     });
@@ -57,7 +57,7 @@ class BackwardConsumer {
   /// Whether there are registers to make dQ at once with dK and dV. If not, it comes after them.
   static constexpr bool kDqBeside = kDv && !kConfig.halves;
   /// Whether the next step's tiles are likely to be there before this one ends.
-  static constexpr bool kTilesEarly = kConfig.step_slots > 2;
+  static constexpr bool kTilesEarly = kConfig.iteration_stages > 2;
   /// Whether the wait for room for dS keeps the exponentials ahead of the wait for dP. Dropout's
   /// bits take long enough without that, and three consumers have each other to fill the gap.
   static constexpr bool kEarlyDs = !kScores.dropout && kConsumers < 3;
@@ -72,109 +72,110 @@ class BackwardConsumer {
     u32 count;        ///< Of its step.
   };
 
-  RAPT_INLINE void run_steps(const WorkItem& item, int steps, Sums& sums) {
-    const Slot k_slot = shared_.k_ring.next();
-    const Slot v_slot = shared_.v_ring.at(k_slot.index, k_slot.parity);
-    const int first = ptx::uniform(first_key(item));
+  RAPT_INLINE void run_steps(const WorkTile& work_tile, int steps, Sums& sums) {
+    const Stage k_stage = shared_.k_pipeline.next();
+    const Stage v_stage = shared_.v_pipeline.at(k_stage.index, k_stage.phase);
+    const int first = ptx::uniform(first_key(work_tile));
     StepFlags next = look_ahead();
     StepFlags owed;
-    k_slot.wait_until_full();
-    if constexpr (kDk) v_slot.wait_until_full();
-    const Scores scores(params_.scores, shared_, k_slot, v_slot, warp_, first, dropout_key_);
+    k_stage.wait_until_full();
+    if constexpr (kDk) v_stage.wait_until_full();
+    const Scores scores(params_.scores, shared_, k_stage, v_stage, warp_, first, dropout_key_);
 
 #pragma unroll 1
     for (int left = steps - 1; left >= 0; --left) {
       const u32 count = count_++;
-      const StepSlots slots = shared_.step(count);
-      const Slot ds_slot = use_of(shared_.ds_ring, count);
+      const StepStages stages = shared_.step(count);
+      const Stage ds_stage = use_of(shared_.ds_pipeline, count);
       const StepFlags flags = next;
       const Pending pending{owed, count - 1};
       const auto end_step = [&] {
         if (left > 0) next = look_ahead();
         finish_sums(sums);
-        release(slots);
+        release(stages);
       };
-      if constexpr (!kTilesEarly) (kConfig.dp_first() ? slots.dout : slots.q).wait_until_full();
+      if constexpr (!kTilesEarly) (kConfig.dp_first() ? stages.dout : stages.q).wait_until_full();
 
       if (!flags.visible(warp_ / 4)) {
-        skip_step(slots, ds_slot, kDk ? v_slot : k_slot, left == 0);
+        skip_step(stages, ds_stage, kDk ? v_stage : k_stage, left == 0);
         end_step();
-        if constexpr (kDk) add_dq(item, pending, k_slot, false);
+        if constexpr (kDk) add_dq(work_tile, pending, k_stage, false);
       } else if constexpr (!kDk) {
         Fragment kept;
-        scores.probabilities(item, slots, shared_.note(count), flags, kept);
-        k_slot.release(left == 0);
-        if constexpr (!kConfig.joint()) slots.dout.wait_until_full();
-        start_sums(sums, kept, kept, slots, 0);
+        scores.probabilities(work_tile, stages, shared_.note(count), flags, kept);
+        k_stage.release(left == 0);
+        if constexpr (!kConfig.joint()) stages.dout.wait_until_full();
+        start_sums(sums, kept, kept, stages, 0);
         end_step();
       } else {
         Fragment kept;
         Fragment ds;
         const auto start_half = [&] {
-          if (!kEarlyDs) ds_slot.wait_until_empty();
-          store_ds(ds.pairs, ds_slot, 0);
-          start_sums(sums, kept, ds, slots, 0);
+          if (!kEarlyDs) ds_stage.wait_until_empty();
+          store_ds(ds.pairs, ds_stage, 0);
+          start_sums(sums, kept, ds, stages, 0);
         };
-        scores.gradients(item, slots, shared_.note(count), flags, kept, ds, start_half, [&] {
-          if (kEarlyDs) ds_slot.wait_until_empty();
+        scores.gradients(work_tile, stages, shared_.note(count), flags, kept, ds, start_half, [&] {
+          if (kEarlyDs) ds_stage.wait_until_empty();
         });
-        v_slot.release(left == 0);
-        if constexpr (!kDv) slots.dout.release();
-        if (!kEarlyDs && !kConfig.halves) ds_slot.wait_until_empty();
-        store_ds(ds.pairs, ds_slot, kLastPass);
+        v_stage.release(left == 0);
+        if constexpr (!kDv) stages.dout.release();
+        if (!kEarlyDs && !kConfig.halves) ds_stage.wait_until_empty();
+        store_ds(ds.pairs, ds_stage, kLastPass);
 
         if (kDqBeside && pending.flags.bits != 0) {
           Dq dq = {};
-          start_dq(dq, pending, k_slot);
-          start_sums(sums, kept, ds, slots, kLastPass);
-          share(ds_slot);
+          start_dq(dq, pending, k_stage);
+          start_sums(sums, kept, ds, stages, kLastPass);
+          share(ds_stage);
           finish_dq<1>(dq, pending);
-          send_dq(item, pending, dq);
+          send_dq(work_tile, pending, dq);
           end_step();
         } else {
-          start_sums(sums, kept, ds, slots, kLastPass);
-          share(ds_slot);
+          start_sums(sums, kept, ds, stages, kLastPass);
+          share(ds_stage);
           end_step();
-          if constexpr (!kDqBeside) add_dq(item, pending, k_slot, false);
+          if constexpr (!kDqBeside) add_dq(work_tile, pending, k_stage, false);
         }
       }
       owed = turn_ < kPieces ? flags : StepFlags{};
     }
 
     if constexpr (kDk) {
-      if constexpr (kPieces < kConsumers) k_slot.release(owed.bits == 0);
+      if constexpr (kPieces < kConsumers) k_stage.release(owed.bits == 0);
       // Knowing that this is 1, ptxas 13.0 would keep the last step's parities in registers.
-      add_dq(item, {owed, count_ - ptx::hidden_one()}, k_slot, true);
+      add_dq(work_tile, {owed, count_ - ptx::hidden_one()}, k_stage, true);
     }
   }
 
   /// The flags of the next step. If `kTilesEarly`, this waits for its tiles too.
   [[nodiscard]] RAPT_INLINE StepFlags look_ahead() const {
-    (kTilesEarly ? shared_.step(count_).q : use_of(shared_.note_ring, count_)).wait_until_full();
+    (kTilesEarly ? shared_.step(count_).q : use_of(shared_.note_pipeline, count_))
+        .wait_until_full();
     return {ptx::uniform(shared_.note(count_).flags.bits)};
   }
 
-  static RAPT_INLINE void release(const StepSlots& slots) {
-    slots.q.release();
-    if constexpr (kDv && !kConfig.joint()) slots.dout.release();
+  static RAPT_INLINE void release(const StepStages& stages) {
+    stages.q.release();
+    if constexpr (kDv && !kConfig.joint()) stages.dout.release();
   }
 
   /// A step in which this consumer's keys see nothing, as on the diagonal and past the last key.
   /// `keys` is the slot that the item's last scores would free.
-  RAPT_INLINE void skip_step(const StepSlots& slots, const Slot& ds_slot, const Slot& keys,
+  RAPT_INLINE void skip_step(const StepStages& stages, const Stage& ds_stage, const Stage& keys,
                              bool ends_item) {
-    if constexpr (!kConfig.joint()) (kConfig.dp_first() ? slots.q : slots.dout).wait_until_full();
+    if constexpr (!kConfig.joint()) (kConfig.dp_first() ? stages.q : stages.dout).wait_until_full();
     keys.release(ends_item);
-    if constexpr (!kDv) slots.dout.release();
+    if constexpr (!kDv) stages.dout.release();
     if constexpr (kDk) {
-      ds_slot.wait_until_empty();
-      store_ds(PackedFragment<kQueries>{}.pairs, ds_slot, 0);
-      share(ds_slot);
+      ds_stage.wait_until_empty();
+      store_ds(PackedFragment<kQueries>{}.pairs, ds_stage, 0);
+      share(ds_stage);
     }
   }
 
   /// Over one pass's queries, from `first` on.
-  RAPT_INLINE void start_sums(Sums& sums, Fragment& kept, Fragment& ds, const StepSlots& slots,
+  RAPT_INLINE void start_sums(Sums& sums, Fragment& kept, Fragment& ds, const StepStages& stages,
                               int first) const {
     constexpr int kTerms = Scores::kPassQueries;
     pin(sums);
@@ -182,12 +183,12 @@ class BackwardConsumer {
     if constexpr (kDk) ptx::pin(ds.pairs);
     ptx::wgmma_fence();
     if constexpr (kDv) {
-      const Operand<Shared::kDout, Over::rows> dout(shared_.dout(slots.dout), first);
-      multiply<kType, kTerms>(sums.dv, kept, dout, true);
+      const Operand<Shared::kDout, Over::rows> dout(shared_.dout(stages.dout), first);
+      gemm<kType, kTerms>(sums.dv, kept, dout, true);
     }
     if constexpr (kDk) {
-      const Operand<Shared::kQ, Over::rows> q(shared_.q(slots.q), first);
-      multiply<kType, kTerms>(sums.dk, ds, q, true);
+      const Operand<Shared::kQ, Over::rows> q(shared_.q(stages.q), first);
+      gemm<kType, kTerms>(sums.dk, ds, q, true);
     }
     ptx::wgmma_commit();
   }
@@ -203,8 +204,8 @@ class BackwardConsumer {
   }
 
   template <int kWords>
-  RAPT_INLINE void store_ds(const u32 (&pairs)[kWords], const Slot& slot, int first_query) const {
-    const u32 corner = shared_.ds(slot) + own_ds_;
+  RAPT_INLINE void store_ds(const u32 (&pairs)[kWords], const Stage& stage, int first_query) const {
+    const u32 corner = shared_.ds(stage) + own_ds_;
     wait_for_staged_keys();
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
@@ -214,24 +215,24 @@ class BackwardConsumer {
   }
 
   /// Publishes the step's dS, and takes this consumer's turn at its pieces.
-  RAPT_INLINE void share(const Slot& ds_slot) {
+  RAPT_INLINE void share(const Stage& ds_stage) {
     ptx::fence_proxy_async();
-    ds_slot.publish();
+    ds_stage.publish();
 
     if constexpr (kPieces < kConsumers) {
       turn_ += (turn_ < kPieces ? kConsumers : 0) - kPieces;
-      ds_slot.release(turn_ >= kPieces);
+      ds_stage.release(turn_ >= kPieces);
     }
   }
 
-  RAPT_INLINE void add_dq(const WorkItem& item, const Pending& pending, const Slot& k_slot,
+  RAPT_INLINE void add_dq(const WorkTile& work_tile, const Pending& pending, const Stage& k_stage,
                           bool ends_item) const {
     if (pending.flags.bits == 0) return;
     Dq dq = {};
-    start_dq(dq, pending, k_slot);
+    start_dq(dq, pending, k_stage);
     finish_dq<0>(dq, pending);
-    if (ends_item) k_slot.release();
-    send_dq(item, pending, dq);
+    if (ends_item) k_stage.release();
+    send_dq(work_tile, pending, dq);
   }
 
   [[nodiscard]] RAPT_INLINE Piece piece_of(const Pending& pending) const {
@@ -243,8 +244,8 @@ class BackwardConsumer {
             static_cast<int>(ptx::thread_here() % ptx::kWarpgroupThreads)};
   }
 
-  RAPT_INLINE void start_dq(Dq& dq, const Pending& pending, const Slot& k_slot) const {
-    const Slot ds_slot = use_of(shared_.ds_ring, pending.count);
+  RAPT_INLINE void start_dq(Dq& dq, const Pending& pending, const Stage& k_stage) const {
+    const Stage ds_stage = use_of(shared_.ds_pipeline, pending.count);
     const int column = piece_of(pending).columns().begin;
     // Without a buffer, the last contributor starts from the sum of the others.
     if constexpr (!kConfig.stages_dq) {
@@ -254,11 +255,11 @@ class BackwardConsumer {
       }
       ptx::pin(dq);
     }
-    ds_slot.wait_until_full();
+    ds_stage.wait_until_full();
     ptx::wgmma_fence();
-    multiply<kType, kConfig.keys()>(dq, Operand<Shared::kDs, Over::rows>(shared_.ds(ds_slot)),
-                                    Operand<Shared::kK, Over::rows>(shared_.k(k_slot), 0, column),
-                                    !kConfig.stages_dq);
+    gemm<kType, kConfig.keys()>(dq, Operand<Shared::kDs, Over::rows>(shared_.ds(ds_stage)),
+                                Operand<Shared::kK, Over::rows>(shared_.k(k_stage), 0, column),
+                                !kConfig.stages_dq);
     ptx::wgmma_commit();
   }
 
@@ -266,17 +267,17 @@ class BackwardConsumer {
   RAPT_INLINE void finish_dq(Dq& dq, const Pending& pending) const {
     ptx::wgmma_wait<kLaterProducts>();
     ptx::pin(dq);
-    use_of(shared_.ds_ring, pending.count).release();
+    use_of(shared_.ds_pipeline, pending.count).release();
   }
 
-  RAPT_INLINE void send_dq(const WorkItem& item, const Pending& pending, Dq& dq) const {
+  RAPT_INLINE void send_dq(const WorkTile& work_tile, const Pending& pending, Dq& dq) const {
     const Piece piece = piece_of(pending);
     piece.ready().wait_until_full();
     if constexpr (kConfig.stages_dq) {
       stage_dq(piece, dq, pending.flags, params_.scores.rule.scale, kOneConsumer + warp_ / 4);
     } else if (pending.flags.last()) {
       const QueryStep& step = shared_.note(pending.count);
-      write_query_gradient<kType>(params_.sums, params_.scores, item.sequence, step.head,
+      write_query_gradient<kType>(params_.sums, params_.scores, work_tile.sequence, step.head,
                                   step.query + warp_ % 4 * kWarpRows, piece.columns(), dq,
                                   staging());
     } else {
@@ -289,19 +290,19 @@ class BackwardConsumer {
   RAPT_INLINE void dismiss_writers() const {
     ptx::bar_sync(kAllConsumers, kThreads);
     if (warp_ >= 2) return;
-    const Slot note = use_of(shared_.note_ring, count_ + warp_);
+    const Stage note = use_of(shared_.note_pipeline, count_ + warp_);
     note.message<QueryStep>().flags = {};
     note.publish();
   }
 
-  [[nodiscard]] RAPT_INLINE int first_key(const WorkItem& item) const {
-    return item.tile * kConfig.keys() + warp_ * kWarpRows;
+  [[nodiscard]] RAPT_INLINE int first_key(const WorkTile& work_tile) const {
+    return work_tile.tile * kConfig.keys() + warp_ * kWarpRows;
   }
 
   /// Each warp sends its own rows of dK and dV, and goes on while TMA reads them.
-  RAPT_INLINE void stage_keys(const WorkItem& item, const Sums& sums) const {
-    const int row = ptx::uniform(first_key(item));
-    if (ptx::any(row >= item.sequence.k_rows)) return;
+  RAPT_INLINE void stage_keys(const WorkTile& work_tile, const Sums& sums) const {
+    const int row = ptx::uniform(first_key(work_tile));
+    if (ptx::any(row >= work_tile.sequence.k_rows)) return;
     const u32 dv = staging();
     const u32 dk = staging(1);
     wait_for_staged_keys();
@@ -309,10 +310,11 @@ class BackwardConsumer {
         sums.dv, kScores.dropout ? params_.scores.dropout.keep_scale : 1, dv, 0);
     write_scaled<kType, kStoreStaging>(sums.dk, params_.scores.rule.scale, dk, 0);
     ptx::fence_proxy_async();
-    const int head = kConfig.split ? static_cast<u32>(item.head) / params_.sums.splits : item.head;
+    const int head =
+        kConfig.split ? static_cast<u32>(work_tile.head) / params_.sums.splits : work_tile.head;
     in_one_lane([&] {
-      key_rows(params_.dv, item.sequence, head).store<kStoreStaging>(dv, row);
-      key_rows(params_.dk, item.sequence, head).store<kStoreStaging>(dk, row);
+      key_rows(params_.dv, work_tile.sequence, head).store<kStoreStaging>(dv, row);
+      key_rows(params_.dk, work_tile.sequence, head).store<kStoreStaging>(dk, row);
       ptx::bulk_commit_group();
     });
   }
@@ -326,9 +328,9 @@ class BackwardConsumer {
 
   /// Borrows the rows to which this warp will write its next dS, or the one `later` steps on.
   [[nodiscard]] RAPT_INLINE u32 staging(int later = 0) const {
-    const Slot slot = use_of(shared_.ds_ring, kDk ? count_ + later : 0);
-    slot.wait_until_empty();
-    return shared_.ds(slot) + warp_ * kStoreStaging.bytes();
+    const Stage stage = use_of(shared_.ds_pipeline, kDk ? count_ + later : 0);
+    stage.wait_until_empty();
+    return shared_.ds(stage) + warp_ * kStoreStaging.bytes();
   }
 
   const BackwardParams& params_;

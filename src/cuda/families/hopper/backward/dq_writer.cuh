@@ -32,7 +32,7 @@ class DqPiece {
   [[nodiscard]] RAPT_INLINE u32 count() const { return serial_ / kPieces; }
   [[nodiscard]] RAPT_INLINE int index() const { return serial_ % kPieces; }
   [[nodiscard]] RAPT_INLINE Range columns() const {
-    return tile_range(index(), kColumns).meet({0, kConfig.head_dim});
+    return tile_range(index(), kColumns).intersect({0, kConfig.head_dim});
   }
   [[nodiscard]] RAPT_INLINE int sum(const QueryStep& step) const {
     return step.number * kPieces + index();
@@ -41,8 +41,10 @@ class DqPiece {
     return sums.dq.sums + i64{sum(step)} * kConfig.dq_piece_floats();
   }
 
-  [[nodiscard]] RAPT_INLINE Slot ready() const { return use_of(Shared().ready_ring, serial_); }
-  [[nodiscard]] RAPT_INLINE Slot handover() const { return use_of(Shared().piece_ring, serial_); }
+  [[nodiscard]] RAPT_INLINE Stage ready() const { return use_of(Shared().ready_pipeline, serial_); }
+  [[nodiscard]] RAPT_INLINE Stage handover() const {
+    return use_of(Shared().piece_pipeline, serial_);
+  }
   [[nodiscard]] RAPT_INLINE u32 buffer() const { return Shared().dq(ready()); }
 
  private:
@@ -91,7 +93,7 @@ class DqWriter {
 #pragma unroll 1
     for (u32 serial = writer;; serial += kConfig.writers()) {
       const Piece piece(serial);
-      const Slot note = use_of(shared_.note_ring, piece.count());
+      const Stage note = use_of(shared_.note_pipeline, piece.count());
       note.wait_until_full();
       const QueryStep step = note.message<QueryStep>();
       if (ptx::any(step.flags.bits == 0)) return;
@@ -107,11 +109,11 @@ class DqWriter {
 
   RAPT_INLINE void write(u32 serial, const QueryStep& step) const {
     const Piece piece(serial);
-    const Turn turn = step.turn.uniform();
+    const SumOrder turn = step.turn.uniform();
     int* const counter = params_.sums.dq.counters + piece.sum(step);
     float* const sum = piece.scratch(params_.sums, step);
     // The columns past the head's end are not summed.
-    const int bytes = kSlabRows * piece.columns().size() * 4;
+    const int bytes = kWarpgroupRows * piece.columns().size() * 4;
     const bool fetches = kStaged && turn.last() && !turn.first();
     const auto wait_for_turn = [&] {
       wait_for_count(counter, turn.after());
@@ -120,8 +122,8 @@ class DqWriter {
 
     if (!kStaged || fetches) wait_for_turn();
     if (kSharesBuffers && serial >= kBuffers) {
-      const Slot earlier = Piece(serial - kBuffers).handover();
-      ptx::mbarrier_wait(earlier.empty(), earlier.parity);
+      const Stage earlier = Piece(serial - kBuffers).handover();
+      ptx::mbarrier_wait(earlier.empty(), earlier.phase);
     }
     in_one_lane([&] {
       ptx::mbarrier_arrive_expect_tx(piece.ready().full(), fetches ? bytes : 0);
@@ -129,7 +131,7 @@ class DqWriter {
     });
     if (kStaged && !fetches) wait_for_turn();
 
-    const Slot handover = piece.handover();
+    const Stage handover = piece.handover();
     handover.wait_until_full();
     in_one_lane([&] {
       if constexpr (kStaged) {

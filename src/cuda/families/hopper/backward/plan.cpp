@@ -71,21 +71,21 @@ void use_spare_registers(BackwardConfig& config, const Problem& problem) {
 }
 
 /// In the order of what each slot gains. One barrier serves Q and dO where both have two slots.
-void deepen_rings(BackwardConfig& config, const DeviceLimits& limits) {
-  config.dout_slots = config.makes_dv ? 0 : 1;
-  deepen(config, &BackwardConfig::step_slots, 2, limits);
-  if (config.step_slots == 1) config.dout_slots = 1;
+void deepen_pipelines(BackwardConfig& config, const DeviceLimits& limits) {
+  config.dout_stages = config.makes_dv ? 0 : 1;
+  deepen(config, &BackwardConfig::iteration_stages, 2, limits);
+  if (config.iteration_stages == 1) config.dout_stages = 1;
   if (!config.joint()) {
-    deepen(config, &BackwardConfig::step_slots, 2, limits);
-    deepen(config, &BackwardConfig::dout_slots, config.step_slots, limits);
+    deepen(config, &BackwardConfig::iteration_stages, 2, limits);
+    deepen(config, &BackwardConfig::dout_stages, config.iteration_stages, limits);
   } else {
-    deepen(config, &BackwardConfig::step_slots, 3, limits);
+    deepen(config, &BackwardConfig::iteration_stages, 3, limits);
     if (config.makes_dk_dq && config.dq_pieces() == 1) {
-      deepen(config, &BackwardConfig::ds_slots, 3, limits);
+      deepen(config, &BackwardConfig::ds_stages, 3, limits);
     }
-    deepen(config, &BackwardConfig::step_slots, 4, limits);
+    deepen(config, &BackwardConfig::iteration_stages, 4, limits);
   }
-  deepen(config, &BackwardConfig::kv_slots, 2, limits);
+  deepen(config, &BackwardConfig::kv_stages, 2, limits);
 }
 
 }  // namespace
@@ -97,7 +97,7 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
   use_spare_registers(config, problem);
   if (!fits(config, limits)) config.stages_dq = false;
   if (!fits(config, limits)) config.scores = score_options(problem, kNoTiledBias);
-  deepen_rings(config, limits);
+  deepen_pipelines(config, limits);
   return config;
 }
 
@@ -107,12 +107,12 @@ BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
                         .groups = {2, 40},
                         .head_dim = first.head_dim,
                         .value_dim = first.value_dim,
-                        .ds_slots = 1,
+                        .ds_stages = 1,
                         .makes_dk_dq = false,
                         .stages_dq = false,
                         .split = first.split};
   use_spare_registers(config, problem);
-  deepen_rings(config, limits);
+  deepen_pipelines(config, limits);
   return config;
 }
 
@@ -122,21 +122,21 @@ BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimi
   // The order of a slope's sum follows the tiles, which must then not depend on the batch.
   const bool fixed_tiles = problem.deterministic && which == kNoTiledBias;
   const bool small =
-      !fixed_tiles && mean_rows(problem, problem.q) <= kSlabRows && widest_head(problem) <= 64;
+      !fixed_tiles && mean_rows(problem, problem.q) <= kWarpgroupRows && widest_head(problem) <= 64;
   const bool heavy = is_heavy(config.scores);
   const BiasOption first = config.scores.bias[0];
   config.holds_bias = !small && !heavy && !config.scores.mask &&
                       first.access == BiasAccess::tiled && bytes_of(first.type) == 2;
   config.groups = {small ? 1 : 2, config.holds_bias ? 40 : 72};
   config.tile_keys = small || heavy || mean_rows(problem, problem.k) <= 64 ? 64 : 128;
-  config.step_slots = 2;
+  config.iteration_stages = 2;
   if (!fits(config, limits)) config.tile_keys = 64;
-  if (!fits(config, limits)) config.step_slots = 1;
+  if (!fits(config, limits)) config.iteration_stages = 1;
   if (!fits(config, limits)) {
     config.scores = score_options(problem, kNoTiledBias);
     config.holds_bias = false;
   }
-  deepen(config, &BiasGradientConfig::step_slots, 5, limits);
+  deepen(config, &BiasGradientConfig::iteration_stages, 5, limits);
   return config;
 }
 
@@ -144,16 +144,16 @@ void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceL
   const TiledWork& work = choice.work;
   const Schedule& keys = work.schedule;
   const int late_blocks = ceil_div(limits.multiprocessors, 5);
-  const i64 group_items = problem.ragged() ? 0 : i64{keys.together} * keys.tiles;
+  const i64 group_items = problem.varlen() ? 0 : i64{keys.together} * keys.tiles;
   const i64 early_items = std::max<i64>(work.blocks, group_items) * 3 / 2;
   if (2 * early_items >= work.items || choice.prepare_work.blocks < late_blocks) return;
 
   // Those blocks start late. Long items then no longer go through their queries side by side, which
   // costs more in L2 than the pass does. With few of equal length, the rest may even wait for them.
-  if (!problem.ragged() && !problem.mask) {
+  if (!problem.varlen() && !problem.mask) {
     constexpr int kMostSteps = 64;
     const i64 reach = band_reach(problem, work.tile_rows, problem.q.rows);
-    const i64 steps = ceil_div(reach, QueryRecord::kQueries) * problem.group() / choice.splits;
+    const i64 steps = ceil_div(reach, LseDeltaTile::kQueries) * problem.group() / choice.splits;
     const i64 waves = ceil_div(work.items, work.blocks);
     const bool no_slack = waves * work.blocks - work.items < late_blocks;
     if (steps > kMostSteps || (!is_banded(problem) && no_slack && steps > 3 * waves)) return;
@@ -161,7 +161,7 @@ void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceL
 
   Schedule& queries = choice.prepare_work.schedule;
   queries.batch_fastest = keys.batch_fastest;
-  if (!problem.ragged()) {
+  if (!problem.varlen()) {
     queries.together = ceil_div(keys.together, choice.splits) * problem.group();
   }
   choice.late_tiles = {static_cast<u32>(choice.prepare_work.items * early_items / work.items),

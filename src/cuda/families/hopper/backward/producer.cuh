@@ -24,16 +24,17 @@ class BackwardProducer {
 #pragma unroll 1
     for (;; items_ += kProducers) {
       if (items_ > 0) wait_for_twin(kMayClaim);
-      const Slot slot = use_of(shared_.item_ring, items_);
-      slot.wait_until_empty();
-      WorkItem& item = slot.message<ItemMessage>().item;
-      const bool found = find_item(params_.schedule, claim_item(params_.schedule, 0), item);
+      const Stage stage = use_of(shared_.work_pipeline, items_);
+      stage.wait_until_empty();
+      WorkTile& work_tile = stage.message<WorkTileMessage>().work_tile;
+      const bool found =
+          find_work_tile(params_.schedule, next_work_index(params_.schedule, 0), work_tile);
       __syncwarp();
       if (!ptx::any(found)) {
         tell_twin(kMayClaim);
-        return publish_item(slot, ItemMessage::kNoMoreItems);
+        return publish_work_tile(stage, WorkTileMessage::kNoMoreWork);
       }
-      load_item(slot);
+      load_item(stage);
     }
   }
 
@@ -47,14 +48,14 @@ class BackwardProducer {
   /// The steps of an item yet to be loaded when the next is claimed. An item claimed long before it
   /// starts would hold up those that wait for it, but a mask or a bias takes longer to look up.
   static constexpr int kClaimAhead = kMask || Shared::kBias.bytes() > 0 ? 3 : 1;
-  using Tiles = Walk<QueryTiles<kMask, kQueries, kConfig.keys()>>;
+  using Tiles = TileIterator<QueryTiles<kMask, kQueries, kConfig.keys()>>;
 
   /// What differs between the steps of an item.
   struct Candidate {
     int query = 0;
     int number = 0;
     int head = 0;
-    Turn turn = Turn::only();
+    SumOrder turn = SumOrder::only();
     StepFlags flags;
     MappedRows::Place q{};
     MappedRows::Place dout{};
@@ -78,12 +79,12 @@ class BackwardProducer {
     if constexpr (kProducers > 1) ptx::bar_sync(signal + items_ % 2, 2 * ptx::kWarpThreads);
   }
 
-  RAPT_INLINE void load_item(const Slot& item_slot) const {
-    const WorkItem& item = item_slot.message<ItemMessage>().item;
-    const Tiles tiles(params_.scores.mask_cells, item, params_.sums);
+  RAPT_INLINE void load_item(const Stage& work_stage) const {
+    const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
+    const Tiles tiles(params_.scores.mask_cells, work_tile, params_.sums);
     int steps = tiles.steps();
-    publish_item(item_slot, steps);
-    if (steps > 0) prefetch_keys(item);
+    publish_work_tile(work_stage, steps);
+    if (steps > 0) prefetch_keys(work_tile);
 
     bool has_keys = false;
     int first = 0;
@@ -93,7 +94,7 @@ class BackwardProducer {
       const bool exists = index < tiles.candidates().end && (!kMask || tiles.flags_of(index) != 0);
       u32 left = ptx::ballot(exists);
       Candidate mine;
-      if (kByLanes && left != 0) mine = look_up(item, tiles, exists ? index : first);
+      if (kByLanes && left != 0) mine = look_up(work_tile, tiles, exists ? index : first);
       if (first == 0) {
         if (items_ > 0) wait_for_twin(kMayLoad);
         if (steps < kClaimAhead) tell_twin(kMayClaim);
@@ -103,13 +104,13 @@ class BackwardProducer {
       for (; left != 0; left &= left - 1) {
         if (steps-- == kClaimAhead) tell_twin(kMayClaim);
         const int lane = __ffs(left) - 1;
-        Candidate step = kByLanes ? mine.of_lane(lane, Source::kRows - item.sequence.q_rows)
-                                  : look_up(item, tiles, first + lane);
+        Candidate step = kByLanes ? mine.of_lane(lane, Source::kRows - work_tile.sequence.q_rows)
+                                  : look_up(work_tile, tiles, first + lane);
         // Under a mask it takes the whole warp to count the earlier contributors.
         if (kMask && params_.sums.repeatable && ptx::any(!step.turn.first() && !step.turn.last())) {
-          step.turn = Turn::of(false, false, 0, true, tiles.rank(tiles.step(first + lane, 0)));
+          step.turn = SumOrder::of(false, false, 0, true, tiles.rank(tiles.step(first + lane, 0)));
         }
-        load_step(item, step, has_keys);
+        load_step(work_tile, step, has_keys);
         has_keys = true;
       }
       first += ptx::kWarpThreads;
@@ -119,52 +120,53 @@ class BackwardProducer {
 
   /// A whole warp calls it. A look at the sum's counter now often spares its writer a wait for
   /// global memory.
-  RAPT_INLINE Candidate look_up(const WorkItem& item, const Tiles& tiles, int index) const {
+  RAPT_INLINE Candidate look_up(const WorkTile& work_tile, const Tiles& tiles, int index) const {
     constexpr int kPieces = kConfig.dq_pieces();
-    const Step step = tiles.step(index, 0);
-    const u32 flags = tile_flags(item, step);
+    const Iteration step = tiles.step(index, 0);
+    const u32 flags = tile_flags(work_tile, step);
     const int number = tiles.number(step);
     const QuerySummary& published = params_.sums.records[number].summary;
     while (params_.concurrent && ptx::any(ptx::ld_acquire(&published.shifted) < 0)) {
     }
     const QuerySummary summary = published;
     int landed = 0;
-    if (kConfig.makes_dk_dq && item.tile > 0) {
+    if (kConfig.makes_dk_dq && work_tile.tile > 0) {
       const int* const counters = params_.sums.dq.counters + number * kPieces;
       landed = ptx::ld_acquire(counters);
-      if constexpr (kPieces > 1) landed = lesser(landed, ptx::ld_acquire(counters + 1));
+      if constexpr (kPieces > 1) landed = min(landed, ptx::ld_acquire(counters + 1));
     }
     __syncwarp();
     ptx::fence_proxy_async_global();
 
     const int rank = kMask ? 1 : tiles.rank(step);
-    const Turn turn = turn_at(summary, item.tile, params_.sums.repeatable, rank).given(landed);
+    const SumOrder turn =
+        sum_order_at(summary, work_tile.tile, params_.sums.repeatable, rank).given(landed);
     return {step.tile * kQueries,
             number,
             step.head,
             turn,
             StepFlags::with(flags, summary.shifted != 0, turn),
-            query_rows(params_.q, item.sequence, step.head).place(),
-            query_rows(params_.dout, item.sequence, step.head).place()};
+            query_rows(params_.q, work_tile.sequence, step.head).place(),
+            query_rows(params_.dout, work_tile.sequence, step.head).place()};
   }
 
   /// Those of each consumer in turn, whose scores are one cell of a mask. Queries past the end have
   /// an infinite offset. They are hidden as well where an option may bring in anything there.
-  [[nodiscard]] RAPT_INLINE u32 tile_flags(const WorkItem& item, const Step& step) const {
-    static_assert(MaskBits::kCellSide == kSlabRows);
+  [[nodiscard]] RAPT_INLINE u32 tile_flags(const WorkTile& work_tile, const Iteration& step) const {
+    static_assert(MaskBits::kCellSide == kWarpgroupRows);
     constexpr bool kHidesTail = kMask || kConfig.scores.scaled;
-    const Sequence& sequence = item.sequence;
+    const Sequence& sequence = work_tile.sequence;
     const Strided& cells = params_.scores.mask_cells;
     const Range queries = tile_range(step.tile, kQueries);
     u32 flags = 0;
 #pragma unroll 1
     for (int consumer = kConfig.groups.consumers - 1; consumer >= 0; --consumer) {
-      const int slab = item.tile * kConfig.groups.consumers + consumer;
-      u32 own = classify<false>(cells, sequence, 0, queries, tile_range(slab, kSlabRows));
-      if (kHidesTail && own != 0 && queries.end > sequence.q_rows) own |= kCutByBand;
+      const int slab = work_tile.tile * kConfig.groups.consumers + consumer;
+      u32 own = classify<false>(cells, sequence, 0, queries, tile_range(slab, kWarpgroupRows));
+      if (kHidesTail && own != 0 && queries.end > sequence.q_rows) own |= kPartialByBand;
       if (kMask && own != 0) {
         const u8 cell = *cells.at<u8>(cells.offset(sequence.batch, step.head, step.tile, slab));
-        own = (cell & kAnyVisible) == 0 ? 0 : (cell & kAnyHidden) == 0 ? own : own | kCutByMask;
+        own = (cell & kAnyVisible) == 0 ? 0 : (cell & kAnyHidden) == 0 ? own : own | kPartialByMask;
       }
       flags = flags << kTileFlagBits | own;
     }
@@ -172,11 +174,12 @@ class BackwardProducer {
   }
 
   /// K and V come after the first step's tiles, whose slots are free sooner.
-  RAPT_INLINE void load_step(const WorkItem& item, const Candidate& step, bool has_keys) const {
+  RAPT_INLINE void load_step(const WorkTile& work_tile, const Candidate& step,
+                             bool has_keys) const {
     LoadCounts& counts = shared_.load_counts();
     const u32 count = ptx::uniform(counts.steps);
-    const Sequence& sequence = item.sequence;
-    const Slot note = use_of(shared_.note_ring, count);
+    const Sequence& sequence = work_tile.sequence;
+    const Stage note = use_of(shared_.note_pipeline, count);
     note.message<QueryStep>() = {.query = step.query,
                                  .number = step.number,
                                  .head = step.head,
@@ -187,23 +190,23 @@ class BackwardProducer {
     note.publish();
     counts.steps = count + 1;
 
-    load_queries(item, step, count);
+    load_queries(work_tile, step, count);
     if (has_keys) return;
     const u32 keys = ptx::uniform(counts.keys);
-    const Slot k_slot = use_of(shared_.k_ring, keys);
-    const Slot v_slot = use_of(shared_.v_ring, keys);
+    const Stage k_stage = use_of(shared_.k_pipeline, keys);
+    const Stage v_stage = use_of(shared_.v_pipeline, keys);
     if constexpr (kConfig.makes_dk_dq) {
-      load_once<Shared::kV>(v_slot, shared_.v(v_slot), params_.v, item);
+      load_once<Shared::kV>(v_stage, shared_.v(v_stage), params_.v, work_tile);
     }
-    load_once<Shared::kK>(k_slot, shared_.k(k_slot), params_.k, item);
+    load_once<Shared::kK>(k_stage, shared_.k(k_stage), params_.k, work_tile);
     counts.keys = keys + 1;
   }
 
-  RAPT_INLINE void load_queries(const WorkItem& item, const Candidate& step, u32 count) const {
+  RAPT_INLINE void load_queries(const WorkTile& work_tile, const Candidate& step, u32 count) const {
     static constexpr TileShape kQ = Shared::kQ;
     static constexpr TileShape kDout = Shared::kDout;
     static constexpr TileShape kBias = Shared::kBias;
-    constexpr int kRecordBytes = sizeof(QueryRecord);
+    constexpr int kRecordBytes = sizeof(LseDeltaTile);
     constexpr int kTermsBytes = kConfig.terms_bytes();
     constexpr int kBytes = kQ.bytes() + kBias.bytes() + kRecordBytes + kTermsBytes +
                            (kConfig.joint() ? kDout.bytes() : 0);
@@ -211,55 +214,58 @@ class BackwardProducer {
     const MappedRows dout(params_.dout, step.dout);
 
     // In the order in which the consumers need them.
-    const StepSlots slots = shared_.step(count);
+    const StepStages stages = shared_.step(count);
     const auto load_dout = [&] {
-      slots.dout.wait_until_empty();
-      fill<kDout>(slots.dout, shared_.dout(slots.dout), dout, step.query);
+      stages.dout.wait_until_empty();
+      fill<kDout>(stages.dout, shared_.dout(stages.dout), dout, step.query);
     };
     if constexpr (kConfig.dp_first()) load_dout();
-    const Slot& slot = slots.q;
-    slot.wait_until_empty();
+    const Stage& stage = stages.q;
+    stage.wait_until_empty();
     in_one_lane([&] {
-      ptx::mbarrier_arrive_expect_tx(slot.full(), kBytes);
-      q.load<kQ>(shared_.q(slot), step.query, slot.full());
-      if constexpr (kConfig.joint()) dout.load<kDout>(shared_.dout(slot), step.query, slot.full());
-      ptx::cp_async_bulk(shared_.record(slot), params_.sums.records + step.number, kRecordBytes,
-                         slot.full());
+      ptx::mbarrier_arrive_expect_tx(stage.full(), kBytes);
+      q.load<kQ>(shared_.q(stage), step.query, stage.full());
+      if constexpr (kConfig.joint())
+        dout.load<kDout>(shared_.dout(stage), step.query, stage.full());
+      ptx::cp_async_bulk(shared_.record(stage), params_.sums.records + step.number, kRecordBytes,
+                         stage.full());
       if constexpr (kTermsBytes > 0) {
-        ptx::cp_async_bulk(shared_.terms(slot), params_.sums.terms + step.number, kTermsBytes,
-                           slot.full());
+        ptx::cp_async_bulk(shared_.terms(stage), params_.sums.terms + step.number, kTermsBytes,
+                           stage.full());
       }
       if constexpr (kBias.bytes() > 0) {
-        bias_rows(params_.bias, kBias, item.sequence, step.head)
-            .template load<kBias>(shared_.bias(slot), step.query, slot.full(),
-                                  item.tile * kConfig.keys());
+        bias_rows(params_.bias, kBias, work_tile.sequence, step.head)
+            .template load<kBias>(shared_.bias(stage), step.query, stage.full(),
+                                  work_tile.tile * kConfig.keys());
       }
     });
     if constexpr (!kConfig.dp_first() && !kConfig.joint()) load_dout();
   }
 
-  [[nodiscard]] RAPT_INLINE MappedRows own_rows(const Source& tensor, const WorkItem& item) const {
-    return key_rows(tensor, item.sequence, static_cast<u32>(item.head) / params_.sums.splits);
+  [[nodiscard]] RAPT_INLINE MappedRows own_rows(const Source& tensor,
+                                                const WorkTile& work_tile) const {
+    return key_rows(tensor, work_tile.sequence,
+                    static_cast<u32>(work_tile.head) / params_.sums.splits);
   }
 
-  RAPT_INLINE void prefetch_keys(const WorkItem& item) const {
-    const int key = item.tile * kConfig.keys();
+  RAPT_INLINE void prefetch_keys(const WorkTile& work_tile) const {
+    const int key = work_tile.tile * kConfig.keys();
     in_one_lane([&] {
-      own_rows(params_.k, item).template prefetch<Shared::kK>(key);
-      if (kConfig.makes_dk_dq) own_rows(params_.v, item).template prefetch<Shared::kV>(key);
+      own_rows(params_.k, work_tile).template prefetch<Shared::kK>(key);
+      if (kConfig.makes_dk_dq) own_rows(params_.v, work_tile).template prefetch<Shared::kV>(key);
     });
   }
 
   /// Nobody will want these rows again, and L2 has Q, dO and the sums of dQ to keep.
   template <TileShape kShape>
-  RAPT_INLINE void load_once(const Slot& slot, u32 tile, const Source& tensor,
-                             const WorkItem& item) const {
-    MappedRows::Place place = own_rows(tensor, item).place();
-    place.first_row += item.tile * kConfig.keys();
-    slot.wait_until_empty();
+  RAPT_INLINE void load_once(const Stage& stage, u32 tile, const Source& tensor,
+                             const WorkTile& work_tile) const {
+    MappedRows::Place place = own_rows(tensor, work_tile).place();
+    place.first_row += work_tile.tile * kConfig.keys();
+    stage.wait_until_empty();
     in_one_lane([&] {
-      ptx::mbarrier_arrive_expect_tx(slot.full(), kShape.bytes());
-      MappedRows(tensor, place).load<kShape>(tile, 0, slot.full(), 0, ptx::kEvictFirst);
+      ptx::mbarrier_arrive_expect_tx(stage.full(), kShape.bytes());
+      MappedRows(tensor, place).load<kShape>(tile, 0, stage.full(), 0, ptx::kEvictFirst);
     });
   }
 

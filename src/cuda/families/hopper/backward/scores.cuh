@@ -17,7 +17,7 @@ namespace rapt::cuda::hopper {
 template <Scalar kType, TileShape kShape, int kColumns, int kHeld>
 class KeyOperand {
  public:
-  RAPT_INLINE KeyOperand(u32 tile, int warp) : shared_(tile, warp / 4 * kSlabRows) {
+  RAPT_INLINE KeyOperand(u32 tile, int warp) : shared_(tile, warp / 4 * kWarpgroupRows) {
     const int lane = ptx::lane_here();
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) {
@@ -31,7 +31,7 @@ class KeyOperand {
 
   /// Starts d = this B.
   template <int kCount, class B>
-  RAPT_INLINE void multiply(float (&d)[kCount], const B& b) const {
+  RAPT_INLINE void gemm(float (&d)[kCount], const B& b) const {
 #pragma unroll
     for (int step = 0; step < ceil_div(kColumns, 16); ++step) {
       if (step < kHeld) {
@@ -44,10 +44,11 @@ class KeyOperand {
 
  private:
   Operand<kShape, Over::columns> shared_;
-  PackedFragment<16 * greater(kHeld, 1)> held_{};
+  PackedFragment<16 * max(kHeld, 1)> held_{};
 };
 
-/// Adds a number to each column of a product: a matrix of 0.5s times its `QueryTerms`, twice over.
+/// Adds a number to each column of a product: a matrix of 0.5s times its `LseDeltaOperand`, twice
+/// over.
 class ColumnTerms {
  public:
   /// 0.5 twice, in bfloat16. Told that they are constant, ptxas 13.0 would give each product
@@ -86,26 +87,26 @@ class StepScores {
   static constexpr int kPassQueries = BackwardConfig::kQueries / kPasses;
   using Fragment = PackedFragment<kPassQueries>;
 
-  RAPT_INLINE StepScores(const ScoreParams& params, const Shared& shared, const Slot& k_slot,
-                         const Slot& v_slot, int warp, int first_key, u64 dropout_key)
+  RAPT_INLINE StepScores(const ScoreParams& params, const Shared& shared, const Stage& k_stage,
+                         const Stage& v_stage, int warp, int first_key, u64 dropout_key)
       : params_(params),
         shared_(shared),
         warp_(warp),
         first_key_(first_key),
         dropout_key_(dropout_key),
-        k_(shared.k(k_slot), warp),
-        v_(shared.v(v_slot)) {}
+        k_(shared.k(k_stage), warp),
+        v_(shared.v(v_stage)) {}
 
   /// P after dropout, for a kernel that makes only dV.
-  RAPT_INLINE void probabilities(const WorkItem& item, const StepSlots& slots,
+  RAPT_INLINE void probabilities(const WorkTile& work_tile, const StepStages& stages,
                                  const QueryStep& step, StepFlags flags, Fragment& kept) const {
     float scores[kQueries / 2] = {};
-    start_scores(scores, slots, ColumnTerms(halves_));
-    const Rules rules = rules_of(item, step, flags, 0);
-    const Gradient gradient(rules, shared_.record_in(slots.q), flags.shifted());
+    start_scores(scores, stages, ColumnTerms(halves_));
+    const Rules rules = rules_of(work_tile, step, flags, 0);
+    const Gradient gradient(rules, shared_.record_in(stages.q), flags.shifted());
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
-    gradient.probabilities(scores, bias_of(slots, 0), params_.to_exponent);
+    gradient.probabilities(scores, bias_of(stages, 0), params_.scale_log2);
     gradient.pack_kept(scores, kept.pairs);
   }
 
@@ -113,9 +114,9 @@ class StepScores {
   /// those of the first there, and starts their products. `between()` runs after the first
   /// exponentials. If it has a branch, ptxas 13.0 cannot move the wait for dP ahead of them.
   template <class UseFirst, class Between>
-  RAPT_INLINE void gradients(const WorkItem& item, const StepSlots& slots, const QueryStep& step,
-                             StepFlags flags, Fragment& kept, Fragment& ds, UseFirst use_first,
-                             Between between) const {
+  RAPT_INLINE void gradients(const WorkTile& work_tile, const StepStages& stages,
+                             const QueryStep& step, StepFlags flags, Fragment& kept, Fragment& ds,
+                             UseFirst use_first, Between between) const {
     const ColumnTerms terms(halves_);
     float scores[kPasses][kPassQueries / 2] = {};
     auto& all_scores = reinterpret_cast<float(&)[kQueries / 2]>(scores);
@@ -124,23 +125,23 @@ class StepScores {
       const int first = pass * kPassQueries;
       float dp[kPassQueries / 2] = {};
       if constexpr (kConfig.dp_first()) {
-        start_dp(dp, slots, terms, first);
-        slots.q.wait_until_full();
-        start_scores(all_scores, slots, terms);
+        start_dp(dp, stages, terms, first);
+        stages.q.wait_until_full();
+        start_scores(all_scores, stages, terms);
       } else {
-        if (pass == 0) start_scores(all_scores, slots, terms);
-        if (pass == 0 && !kConfig.joint()) slots.dout.wait_until_full();
-        start_dp(dp, slots, terms, first);
+        if (pass == 0) start_scores(all_scores, stages, terms);
+        if (pass == 0 && !kConfig.joint()) stages.dout.wait_until_full();
+        start_dp(dp, stages, terms, first);
       }
       if (pass > 0) use_first();
 
-      const Rules rules = rules_of(item, step, flags, first);
-      Gradient gradient(rules, shared_.record_in(slots.q), flags.shifted(), first);
+      const Rules rules = rules_of(work_tile, step, flags, first);
+      Gradient gradient(rules, shared_.record_in(stages.q), flags.shifted(), first);
       constexpr bool kDpLater = !kConfig.dp_first() && !kScores.softcap;
       if (pass == 0 || !kDpLater) ptx::wgmma_wait<kDpLater ? 1 : 0>();
       if (pass == 0) ptx::pin(all_scores);
       if constexpr (!kDpLater) ptx::pin(dp);
-      gradient.probabilities(scores[pass], dp, bias_of(slots, first), params_.to_exponent);
+      gradient.probabilities(scores[pass], dp, bias_of(stages, first), params_.scale_log2);
       ptx::pin(scores[pass]);
       if (pass == 0) between();
       ptx::wgmma_wait<0>();
@@ -159,37 +160,37 @@ class StepScores {
   using Gradient = ScoreGradient<kScores, kPassQueries, kConfig.folds>;
   using Rules = typename Gradient::Rules;
 
-  RAPT_INLINE void start_scores(float (&scores)[kQueries / 2], const StepSlots& slots,
+  RAPT_INLINE void start_scores(float (&scores)[kQueries / 2], const StepStages& stages,
                                 const ColumnTerms& terms) const {
     ptx::wgmma_fence();
-    k_.multiply(scores, Operand<Shared::kQ, Over::columns>(shared_.q(slots.q)));
-    if constexpr (kConfig.folds) terms.add(scores, shared_.terms(slots.q));
+    k_.gemm(scores, Operand<Shared::kQ, Over::columns>(shared_.q(stages.q)));
+    if constexpr (kConfig.folds) terms.add(scores, shared_.terms(stages.q));
     ptx::wgmma_commit();
   }
 
-  RAPT_INLINE void start_dp(float (&dp)[kPassQueries / 2], const StepSlots& slots,
+  RAPT_INLINE void start_dp(float (&dp)[kPassQueries / 2], const StepStages& stages,
                             const ColumnTerms& terms, int first) const {
     ptx::wgmma_fence();
-    const Operand<Shared::kDout, Over::columns> dout(shared_.dout(slots.dout), first);
+    const Operand<Shared::kDout, Over::columns> dout(shared_.dout(stages.dout), first);
     // ptxas 13.0 would keep V's descriptors from one half to the next, in too many registers.
     const u32 zero = first > 0 ? ptx::hidden_one() - 1 : 0;
-    const Operand<Shared::kV, Over::columns> v(v_ + zero, warp_ / 4 * kSlabRows);
-    multiply<kType, kConfig.value_dim>(dp, v, dout, false);
+    const Operand<Shared::kV, Over::columns> v(v_ + zero, warp_ / 4 * kWarpgroupRows);
+    gemm<kType, kConfig.value_dim>(dp, v, dout, false);
     if constexpr (kConfig.folds) {
-      terms.add(dp, shared_.terms(slots.q) + (kQueries + first) * sizeof(QueryTerms::Row));
+      terms.add(dp, shared_.terms(stages.q) + (kQueries + first) * sizeof(LseDeltaOperand::Row));
     }
     ptx::wgmma_commit();
   }
 
-  [[nodiscard]] RAPT_INLINE Rules rules_of(const WorkItem& item, const QueryStep& step,
+  [[nodiscard]] RAPT_INLINE Rules rules_of(const WorkTile& work_tile, const QueryStep& step,
                                            StepFlags flags, int first) const {
-    return {params_,     item.sequence,      step.head,
+    return {params_,     work_tile.sequence, step.head,
             first_key_,  step.query + first, flags.of(warp_ / 4),
             dropout_key_};
   }
 
-  [[nodiscard]] RAPT_INLINE BiasTile bias_of(const StepSlots& slots, int first) const {
-    return {Shared::kBias, shared_.bias(slots.q), first, warp_ * kWarpRows};
+  [[nodiscard]] RAPT_INLINE BiasTile bias_of(const StepStages& stages, int first) const {
+    return {Shared::kBias, shared_.bias(stages.q), first, warp_ * kWarpRows};
   }
 
   const ScoreParams& params_;

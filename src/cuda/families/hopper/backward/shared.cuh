@@ -20,7 +20,7 @@ struct StepFlags {
 
   u32 bits = 0;
 
-  static RAPT_INLINE StepFlags with(u32 tile_flags, bool shifted, Turn turn) {
+  static RAPT_INLINE StepFlags with(u32 tile_flags, bool shifted, SumOrder turn) {
     return {kExists | tile_flags | (shifted ? kShifted : 0) | (turn.first() ? kFirst : 0) |
             (turn.last() ? kLast : 0)};
   }
@@ -31,7 +31,7 @@ struct StepFlags {
   }
   /// Whether any of its queries has a shift.
   [[nodiscard]] RAPT_INLINE bool shifted() const { return (bits & kShifted) != 0; }
-  // As in its `Turn`.
+  // As in its `SumOrder`.
   [[nodiscard]] RAPT_INLINE bool first() const { return (bits & kFirst) != 0; }
   [[nodiscard]] RAPT_INLINE bool last() const { return (bits & kLast) != 0; }
 };
@@ -42,7 +42,7 @@ struct alignas(16) QueryStep {
   int query;   ///< The tile's first.
   int number;  ///< Of the tile's record and its sum of dQ.
   int head;
-  Turn turn;
+  SumOrder turn;
   BatchIndex batch;
   Range rows;  ///< The sequence's queries within their tensor.
   StepFlags flags;
@@ -56,15 +56,15 @@ struct alignas(8) LoadCounts {
 };
 
 /// The slot of a ring that follows `count` earlier ones.
-template <int kSlots, int kMessageBytes>
-RAPT_INLINE Slot use_of(const Ring<kSlots, kMessageBytes>& ring, u32 count) {
-  return ring.at(count % kSlots, count / kSlots % 2);
+template <int kStages, int kMessageBytes>
+RAPT_INLINE Stage use_of(const Pipeline<kStages, kMessageBytes>& pipeline, u32 count) {
+  return pipeline.at(count % kStages, count / kStages % 2);
 }
 
 /// The same slot twice, where dO has no ring of its own.
-struct StepSlots {
-  Slot q;
-  Slot dout;
+struct StepStages {
+  Stage q;
+  Stage dout;
 };
 
 template <BackwardConfig kConfig>
@@ -77,55 +77,57 @@ struct BackwardShared {
   static constexpr TileShape kBias = kConfig.bias_tile();
   static constexpr TileShape kDs = kConfig.ds_tile();
   static_assert(sizeof(QueryStep) == BackwardConfig::kNoteBytes &&
-                kConfig.step_slots + 3 <= BackwardConfig::kStepNotes);
+                kConfig.iteration_stages + 3 <= BackwardConfig::kStepNotes);
 
   u32 base = ptx::dynamic_shared();
-  Ring<BackwardConfig::kItemSlots, kItemBytes> item_ring{base + kMap.item_ring};
-  Ring<BackwardConfig::kStepNotes, sizeof(QueryStep)> note_ring{base + kMap.note_ring};
-  Ring<kConfig.kv_slots> k_ring{base + kMap.k_ring};
-  Ring<kConfig.kv_slots> v_ring{base + kMap.v_ring};
-  Ring<kConfig.step_slots> step_ring{base + kMap.step_ring};
-  Ring<kConfig.dout_slots> dout_ring{base + kMap.dout_ring};
-  Ring<kConfig.ds_slots> ds_ring{base + kMap.ds_ring};
-  Ring<BackwardConfig::kDqBuffers> ready_ring{base + kMap.ready_ring};
-  Ring<kConfig.piece_slots()> piece_ring{base + kMap.piece_ring};
+  Pipeline<BackwardConfig::kWorkStages, kWorkTileBytes> work_pipeline{base + kMap.work_pipeline};
+  Pipeline<BackwardConfig::kStepNotes, sizeof(QueryStep)> note_pipeline{base + kMap.note_pipeline};
+  Pipeline<kConfig.kv_stages> k_pipeline{base + kMap.k_pipeline};
+  Pipeline<kConfig.kv_stages> v_pipeline{base + kMap.v_pipeline};
+  Pipeline<kConfig.iteration_stages> iteration_pipeline{base + kMap.iteration_pipeline};
+  Pipeline<kConfig.dout_stages> dout_pipeline{base + kMap.dout_pipeline};
+  Pipeline<kConfig.ds_stages> ds_pipeline{base + kMap.ds_pipeline};
+  Pipeline<BackwardConfig::kDqBuffers> ready_pipeline{base + kMap.ready_pipeline};
+  Pipeline<kConfig.piece_stages()> piece_pipeline{base + kMap.piece_pipeline};
 
   RAPT_INLINE void initialise() const {
     constexpr int kWarps = kConfig.groups.consumer_warps();
-    item_ring.initialise(1, kWarps);
-    note_ring.initialise(1, 1);
-    k_ring.initialise(1, kWarps);
-    v_ring.initialise(1, kWarps);
-    step_ring.initialise(1, kWarps);
-    dout_ring.initialise(1, kWarps);
-    ds_ring.initialise(kWarps, kWarps);
-    ready_ring.initialise(1, 1);
-    piece_ring.initialise(4, 1);
+    work_pipeline.initialise(1, kWarps);
+    note_pipeline.initialise(1, 1);
+    k_pipeline.initialise(1, kWarps);
+    v_pipeline.initialise(1, kWarps);
+    iteration_pipeline.initialise(1, kWarps);
+    dout_pipeline.initialise(1, kWarps);
+    ds_pipeline.initialise(kWarps, kWarps);
+    ready_pipeline.initialise(1, 1);
+    piece_pipeline.initialise(4, 1);
     load_counts() = {};
   }
 
   /// `count` is the number of the block's steps before this one, here and below.
-  [[nodiscard]] RAPT_INLINE StepSlots step(u32 count) const {
-    const Slot slot = use_of(step_ring, count);
+  [[nodiscard]] RAPT_INLINE StepStages step(u32 count) const {
+    const Stage stage = use_of(iteration_pipeline, count);
     if constexpr (kConfig.joint()) {
-      return {slot, slot};
+      return {stage, stage};
     } else {
-      return {slot, use_of(dout_ring, count)};
+      return {stage, use_of(dout_pipeline, count)};
     }
   }
 
-  RAPT_INLINE u32 k(Slot slot) const { return at<kMap.k, kK.bytes()>(slot); }
-  RAPT_INLINE u32 v(Slot slot) const { return at<kMap.v, kV.bytes()>(slot); }
-  RAPT_INLINE u32 q(Slot slot) const { return at<kMap.q, kQ.bytes()>(slot); }
-  RAPT_INLINE u32 dout(Slot slot) const { return at<kMap.dout, kDout.bytes()>(slot); }
-  RAPT_INLINE u32 bias(Slot slot) const { return at<kMap.bias, kBias.bytes()>(slot); }
-  RAPT_INLINE u32 record(Slot slot) const { return at<kMap.records, sizeof(QueryRecord)>(slot); }
-  RAPT_INLINE u32 terms(Slot slot) const { return at<kMap.terms, kConfig.terms_bytes()>(slot); }
-  RAPT_INLINE u32 dq(Slot slot) const { return at<kMap.dq, kConfig.dq_buffer_bytes()>(slot); }
-  RAPT_INLINE u32 ds(Slot slot) const { return at<kMap.ds, kDs.bytes()>(slot); }
+  RAPT_INLINE u32 k(Stage stage) const { return at<kMap.k, kK.bytes()>(stage); }
+  RAPT_INLINE u32 v(Stage stage) const { return at<kMap.v, kV.bytes()>(stage); }
+  RAPT_INLINE u32 q(Stage stage) const { return at<kMap.q, kQ.bytes()>(stage); }
+  RAPT_INLINE u32 dout(Stage stage) const { return at<kMap.dout, kDout.bytes()>(stage); }
+  RAPT_INLINE u32 bias(Stage stage) const { return at<kMap.bias, kBias.bytes()>(stage); }
+  RAPT_INLINE u32 record(Stage stage) const {
+    return at<kMap.records, sizeof(LseDeltaTile)>(stage);
+  }
+  RAPT_INLINE u32 terms(Stage stage) const { return at<kMap.terms, kConfig.terms_bytes()>(stage); }
+  RAPT_INLINE u32 dq(Stage stage) const { return at<kMap.dq, kConfig.dq_buffer_bytes()>(stage); }
+  RAPT_INLINE u32 ds(Stage stage) const { return at<kMap.ds, kDs.bytes()>(stage); }
 
-  RAPT_INLINE const QueryRecord& record_in(Slot slot) const {
-    return ptx::shared_object<const QueryRecord>(record(slot));
+  RAPT_INLINE const LseDeltaTile& record_in(Stage stage) const {
+    return ptx::shared_object<const LseDeltaTile>(record(stage));
   }
 
   RAPT_INLINE LoadCounts& load_counts() const {
@@ -133,13 +135,13 @@ struct BackwardShared {
   }
 
   RAPT_INLINE QueryStep& note(u32 count) const {
-    return use_of(note_ring, count).template message<QueryStep>();
+    return use_of(note_pipeline, count).template message<QueryStep>();
   }
 
  private:
   template <u32 kStart, u32 kBytes>
-  RAPT_INLINE u32 at(Slot slot) const {
-    return base + kStart + slot.index * kBytes;
+  RAPT_INLINE u32 at(Stage stage) const {
+    return base + kStart + stage.index * kBytes;
   }
 };
 

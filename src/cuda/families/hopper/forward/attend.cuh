@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/families/hopper/forward/consumer.cuh"
-#include "cuda/families/hopper/forward/hopeful_softmax.cuh"
+#include "cuda/families/hopper/forward/speculative_softmax.cuh"
 
 namespace rapt::cuda::hopper {
 
@@ -20,17 +20,17 @@ class Attention {
   RAPT_INLINE void run() {
     ptx::pin(out_);  // Cleared any later, ptxas 13.0 moves it to other registers for the last turn.
     consumer_.first_step(slab_, [&](Scores& scores, const Rules& rules) {
-      softmax_.first_tile(scores, weights_.pairs, slab_.to_exponent);
+      softmax_.first_tile(scores, weights_.pairs, slab_.scale_log2);
       rules.drop(weights_.pairs);
     });
 #pragma unroll 1
     for (int step = slab_.steps.begin + 1; step < slab_.steps.end;) take_steps(step);
 
     pin();
-    const Slot v_slot = consumer_.begin_last_turn();
-    start_values(v_slot);
+    const Stage v_stage = consumer_.begin_last_turn();
+    start_values(v_stage);
     consumer_.end_turn();
-    consumer_.write(slab_.item, softmax_, out_, [&] { finish_values(v_slot); });
+    consumer_.write(slab_.work_tile, softmax_, out_, [&] { finish_values(v_stage); });
   }
 
  private:
@@ -39,37 +39,38 @@ class Attention {
   /// for the others: all four warps must run the same wgmma.
   RAPT_INLINE void take_steps(int& step) {
     Scores scores;
-    StepMessage tile{};
+    IterationMessage tile{};
     float tile_sum[2] = {};
-    bool hopes = false;
+    bool speculative = false;
     bool usual = false;
 #pragma unroll 1
     do {
-      const Slot v_slot = consumer_.values();
-      v_slot.wait_until_full();
+      const Stage v_stage = consumer_.values();
+      v_stage.wait_until_full();
       tile = consumer_.next_keys(slab_, step);
       pin();
       consumer_.begin_turn();
       consumer_.start_scores(scores);
-      start_values(v_slot);
+      start_values(v_stage);
       consumer_.end_turn();
-      hopes = kConfig.hopes && softmax_.hopeful() & slab_.whole.contains(step);
+      speculative = kConfig.speculative && softmax_.may_speculate() & slab_.whole.contains(step);
       const Rules rules = consumer_.rules(slab_, tile.key);
       consumer_.finish_scores<1>(scores, ++step == slab_.steps.end);
-      finish_values(v_slot);
-      if (!hopes) {
+      finish_values(v_stage);
+      if (!speculative) {
         const Visible visible = consumer_.visible(slab_, tile.key);
-        consumer_.adjust(rules, scores, slab_.item.descale);
-        consumer_.hide(slab_, tile, visible, scores);
+        consumer_.adjust(rules, scores, slab_.work_tile.descale);
+        consumer_.apply_mask(slab_, tile, visible, scores);
         break;
       }
-      if (kScores.scaled) consumer_.adjust(rules, scores, slab_.item.descale);
-      usual = softmax_.try_tile(scores, weights_.pairs, tile_sum, slab_.to_exponent);
+      if (kScores.scaled) consumer_.adjust(rules, scores, slab_.work_tile.descale);
+      usual = softmax_.try_tile(scores, weights_.pairs, tile_sum, slab_.scale_log2);
       rules.drop(weights_.pairs);
     } while (usual & (step < slab_.steps.end));
 
-    if (hopes && (usual || softmax_.finish_tried_tile(scores, tile_sum, slab_.to_exponent))) return;
-    softmax_.checked_tile(scores, weights_.pairs, out_, slab_.to_exponent);
+    if (speculative && (usual || softmax_.finish_tried_tile(scores, tile_sum, slab_.scale_log2)))
+      return;
+    softmax_.checked_tile(scores, weights_.pairs, out_, slab_.scale_log2);
     // Made here, dropout's bits fill the gaps between the exponentials.
     consumer_.rules(slab_, tile.key).drop(weights_.pairs);
   }
@@ -79,15 +80,15 @@ class Attention {
     ptx::pin(weights_.pairs);
   }
 
-  RAPT_INLINE void start_values(const Slot& v_slot) {
-    multiply<kType, kKeys>(out_, weights_,
-                           Operand<kVOperand, Over::rows>(consumer_.shared().v(v_slot)), true);
+  RAPT_INLINE void start_values(const Stage& v_stage) {
+    gemm<kType, kKeys>(out_, weights_,
+                       Operand<kVOperand, Over::rows>(consumer_.shared().v(v_stage)), true);
     ptx::wgmma_commit();
   }
 
-  RAPT_INLINE void finish_values(const Slot& v_slot) {
+  RAPT_INLINE void finish_values(const Stage& v_stage) {
     ptx::wgmma_wait<0>();
-    v_slot.release();
+    v_stage.release();
     pin();
   }
 
@@ -95,7 +96,7 @@ class Attention {
   const Slab& slab_;
   Output out_ = {};
   PackedFragment<kKeys> weights_{};
-  HopefulSoftmax<kType> softmax_;
+  SpeculativeSoftmax<kType> softmax_;
 };
 
 }  // namespace rapt::cuda::hopper

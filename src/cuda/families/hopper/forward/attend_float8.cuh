@@ -8,7 +8,7 @@
 #pragma once
 
 #include "cuda/families/hopper/forward/consumer.cuh"
-#include "cuda/families/hopper/forward/hopeful_softmax.cuh"
+#include "cuda/families/hopper/forward/speculative_softmax.cuh"
 
 namespace rapt::cuda::hopper {
 
@@ -21,22 +21,22 @@ class Float8Weights {
 
   /// Turns scores into weights. Returns the factors that bring earlier sums into their units.
   template <int kCount>
-  RAPT_INLINE float2 exponentiate(float (&scores)[kCount], float to_exponent) {
+  RAPT_INLINE float2 exponentiate(float (&scores)[kCount], float scale_log2) {
     float top[2] = {positive_max(scores, 0), positive_max(scores, 1)};
-    float offset[2] = {level_[0] * to_exponent, level_[1] * to_exponent};
+    float offset[2] = {level_[0] * scale_log2, level_[1] * scale_log2};
     const auto fills_range = [&](int half) {
-      const float exponent = fmaf(top[half], to_exponent, -offset[half]);
+      const float exponent = fmaf(top[half], scale_log2, -offset[half]);
       return needs_no_shift<kOutType>(offset[half]) & (top[half] > 0) & (exponent > kLowestTop) &
              (exponent < kHighestTop);
     };
     float2 change{1, 1};
     if (ptx::any(!fills_range(0) | !fills_range(1))) {
-      change = follow(scores, top, to_exponent);
-      adopt_reference<kOutType>(level_, offset, scores, to_exponent);
+      change = follow(scores, top, scale_log2);
+      adopt_row_max<kOutType>(level_, offset, scores, scale_log2);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::ex2(fmaf(scores[i], to_exponent, -offset[half_of(i)]));
+      scores[i] = ptx::ex2(fmaf(scores[i], scale_log2, -offset[half_of(i)]));
     }
     return change;
   }
@@ -51,14 +51,14 @@ class Float8Weights {
   static constexpr float kDeepest = 24;
 
   template <int kCount>
-  RAPT_INLINE float2 follow(const float (&scores)[kCount], float (&top)[2], float to_exponent) {
+  RAPT_INLINE float2 follow(const float (&scores)[kCount], float (&top)[2], float scale_log2) {
     top[0] = max_across_row(top[0]);
     top[1] = max_across_row(top[1]);
     if (ptx::any(top[0] == 0 || top[1] == 0)) {
       top[0] = row_max(scores, 0);
       top[1] = row_max(scores, 1);
     }
-    const float octave = ptx::rcp(to_exponent);
+    const float octave = ptx::rcp(scale_log2);
     // Rounded up, since for huge scores the next float down is many octaves away.
     const float2 floor{fmaxf(floor_.own().x, __fmaf_ru(-kDeepest, octave, top[0])),
                        fmaxf(floor_.own().y, __fmaf_ru(-kDeepest, octave, top[1]))};
@@ -68,7 +68,7 @@ class Float8Weights {
     for (int half = 0; half < 2; ++half) {
       const float before = level_[half];
       level_[half] = fmaxf(half == 0 ? floor.x : floor.y, __fmaf_ru(-kNewTop, octave, top[half]));
-      change[half] = reference_change<kOutType>(before, level_[half], to_exponent);
+      change[half] = rescale_factor<kOutType>(before, level_[half], scale_log2);
     }
     return {change[0], change[1]};
   }
@@ -85,7 +85,7 @@ class Float8Attention {
 
   RAPT_INLINE void run() {
     consumer_.first_step(slab_, [&](Scores& scores, const Rules& /*rules*/) {
-      softmax_.exponentiate(scores, slab_.to_exponent);
+      softmax_.exponentiate(scores, slab_.scale_log2);
       pack(scores);
     });
     consumer_.values().wait_until_full();
@@ -93,38 +93,38 @@ class Float8Attention {
     for (int step = slab_.steps.begin + 1; step < slab_.steps.end; ++step) {
       Scores scores;
       Part part = {};
-      const Slot v_slot = consumer_.values();
-      const StepMessage tile = consumer_.next_keys(slab_, step);
+      const Stage v_stage = consumer_.values();
+      const IterationMessage tile = consumer_.next_keys(slab_, step);
       ptx::pin(weights_.pairs);
       consumer_.begin_turn();
       consumer_.start_scores(scores);
-      start_values(part, v_slot);
+      start_values(part, v_stage);
       consumer_.end_turn();
       const Visible visible = consumer_.visible(slab_, tile.key);
       const Rules rules = consumer_.rules(slab_, tile.key);
       consumer_.finish_scores<1>(scores, step == slab_.steps.end - 1);
       if (kScores.scaled || !slab_.whole.contains(step)) {
-        consumer_.adjust(rules, scores, slab_.item.descale);
-        consumer_.hide(slab_, tile, visible, scores);
+        consumer_.adjust(rules, scores, slab_.work_tile.descale);
+        consumer_.apply_mask(slab_, tile, visible, scores);
       }
-      const float2 change = softmax_.exponentiate(scores, slab_.to_exponent);
+      const float2 change = softmax_.exponentiate(scores, slab_.scale_log2);
       ptx::pin(scores);
       // Needed by the next turn. Here its loop also keeps ptxas 13.0 from waiting for P V earlier.
       consumer_.values().wait_until_full();
-      finish_values(part, v_slot);
+      finish_values(part, v_stage);
       change_ = change;
       pack(scores);
     }
 
     Part part = {};
     ptx::pin(weights_.pairs);
-    const Slot v_slot = consumer_.begin_last_turn();
-    start_values(part, v_slot);
+    const Stage v_stage = consumer_.begin_last_turn();
+    start_values(part, v_stage);
     consumer_.end_turn();
-    finish_values(part, v_slot);
+    finish_values(part, v_stage);
     ptx::pin(out_);
     if (ptx::any(slab_.share.targets.rows <= 0)) return;
-    consumer_.write(slab_.item, *this, out_, [] {});
+    consumer_.write(slab_.work_tile, *this, out_, [] {});
   }
 
   // For `RowWriter`.
@@ -148,15 +148,15 @@ class Float8Attention {
     }
   }
 
-  RAPT_INLINE void start_values(Part& part, const Slot& v_slot) {
-    multiply<kType, kKeys>(part, weights_,
-                           Operand<kVOperand, Over::columns>(consumer_.shared().v(v_slot)), false);
+  RAPT_INLINE void start_values(Part& part, const Stage& v_stage) {
+    gemm<kType, kKeys>(part, weights_,
+                       Operand<kVOperand, Over::columns>(consumer_.shared().v(v_stage)), false);
     ptx::wgmma_commit();
   }
 
-  RAPT_INLINE void finish_values(Part& part, const Slot& v_slot) {
+  RAPT_INLINE void finish_values(Part& part, const Stage& v_stage) {
     ptx::wgmma_wait<0>();
-    v_slot.release();
+    v_stage.release();
     ptx::pin(weights_.pairs);
     ptx::pin(part);
 #pragma unroll

@@ -10,21 +10,22 @@ struct ForwardConfig {
   static constexpr const char* kSource = "cuda/families/hopper/forward/kernel.cu";
   static constexpr const char* kEntry = "rapt_hopper_forward";
   static constexpr bool kCanOverlap = true;
-  static constexpr int kItemSlots = 3;
-  static constexpr int kRawSlots = 3;
+  static constexpr int kWorkStages = 3;
+  static constexpr int kRawStages = 3;
 
   ScoreOptions scores;  ///< Its type is that of the products' operands.
   Warpgroups groups;
   int head_dim = 0;
   int value_dim = 0;  ///< Of one block of columns.
   int tile_keys = 0;
-  int q_slots = 0;
-  int kv_slots = 0;  ///< Of K, and as many of V.
-  int bias_slots = 0;
+  int q_stages = 0;
+  int kv_stages = 0;  ///< Of K, and as many of V.
+  int bias_stages = 0;
   int page_box = 0;  ///< The rows that TMA takes from a page at once; 0 if pages are gathered.
   bool paged = false;
   bool fp8_kv = false;
-  bool hopes = true;  ///< Weighs tiles before it checks them, which takes a few more registers.
+  bool speculative =
+      true;  ///< Weighs tiles before it checks them, which takes a few more registers.
   bool takes_turns = true;     ///< Consumers wait in line for the tensor cores.
   bool reads_lengths = false;  ///< Of a ragged batch, which then has no table of its tiles.
   u8 padding[3] = {};
@@ -34,7 +35,7 @@ struct ForwardConfig {
   [[nodiscard]] constexpr bool gathers() const {
     return (paged && page_box == 0) || fp8_kv != fp8_products();
   }
-  /// Whether it can leave a `RowPart` in place of finished rows.
+  /// Whether it can leave a `SplitResult` in place of finished rows.
   [[nodiscard]] constexpr bool splits() const { return !paged && !fp8_kv; }
   /// What one TMA instruction loads of a tile of K or V.
   [[nodiscard]] constexpr TileShape box(TileShape tile) const {
@@ -42,16 +43,16 @@ struct ForwardConfig {
     return tile;
   }
 
-  [[nodiscard]] constexpr int queries() const { return kSlabRows * groups.consumers; }
+  [[nodiscard]] constexpr int queries() const { return kWarpgroupRows * groups.consumers; }
   [[nodiscard]] constexpr int keys() const { return tile_keys; }
 
   [[nodiscard]] constexpr TileShape tile(int rows, int columns) const {
     return TileShape::of(rows, columns, bytes_of(scores.type));
   }
   // Q and the bias have a tile for each consumer.
-  [[nodiscard]] constexpr TileShape q_tile() const { return tile(kSlabRows, head_dim); }
+  [[nodiscard]] constexpr TileShape q_tile() const { return tile(kWarpgroupRows, head_dim); }
   [[nodiscard]] constexpr TileShape bias_tile() const {
-    return bias_tile_of(scores, kSlabRows, tile_keys);
+    return bias_tile_of(scores, kWarpgroupRows, tile_keys);
   }
   [[nodiscard]] constexpr TileShape k_tile() const { return tile(tile_keys, head_dim); }
   [[nodiscard]] constexpr TileShape v_tile() const {
@@ -64,28 +65,28 @@ struct ForwardConfig {
     return fp8_products() ? tile(round_up(value_dim, 16) + 8, tile_keys) : v_tile();
   }
 
-  [[nodiscard]] constexpr int raw_slots() const { return fp8_products() ? kRawSlots : 0; }
+  [[nodiscard]] constexpr int raw_stages() const { return fp8_products() ? kRawStages : 0; }
   [[nodiscard]] constexpr int item_bytes() const { return 80 + 96 * groups.consumer_warps(); }
 
   struct SharedMap {
     u32 q, k, v, raw_v, bias, staging;
-    u32 item_ring, q_ring, k_ring, v_ring, raw_ring, bias_ring, end;
+    u32 work_pipeline, q_pipeline, k_pipeline, v_pipeline, raw_pipeline, bias_pipeline, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
-    return {.q = memory.tiles(q_slots * groups.consumers, q_tile()),
-            .k = memory.tiles(kv_slots, k_tile()),
-            .v = memory.tiles(kv_slots, v_operand()),
-            .raw_v = memory.tiles(raw_slots(), v_tile()),
-            .bias = memory.tiles(bias_slots * groups.consumers, bias_tile()),
+    return {.q = memory.tiles(q_stages * groups.consumers, q_tile()),
+            .k = memory.tiles(kv_stages, k_tile()),
+            .v = memory.tiles(kv_stages, v_operand()),
+            .raw_v = memory.tiles(raw_stages(), v_tile()),
+            .bias = memory.tiles(bias_stages * groups.consumers, bias_tile()),
             .staging = memory.tiles(groups.consumer_warps(), kStoreStaging),
-            .item_ring = memory.bytes(ring_bytes(kItemSlots, item_bytes())),
-            .q_ring = memory.bytes(ring_bytes(q_slots)),
-            .k_ring = memory.bytes(ring_bytes(kv_slots, kStepBytes)),
-            .v_ring = memory.bytes(ring_bytes(kv_slots, kStepBytes)),
-            .raw_ring = memory.bytes(ring_bytes(raw_slots())),
-            .bias_ring = memory.bytes(ring_bytes(bias_slots)),
+            .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, item_bytes())),
+            .q_pipeline = memory.bytes(pipeline_bytes(q_stages)),
+            .k_pipeline = memory.bytes(pipeline_bytes(kv_stages, kIterationBytes)),
+            .v_pipeline = memory.bytes(pipeline_bytes(kv_stages, kIterationBytes)),
+            .raw_pipeline = memory.bytes(pipeline_bytes(raw_stages())),
+            .bias_pipeline = memory.bytes(pipeline_bytes(bias_stages)),
             .end = memory.bytes(0)};
   }
 

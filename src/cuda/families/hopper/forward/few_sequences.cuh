@@ -7,19 +7,20 @@
 
 namespace rapt::cuda::hopper {
 
-/// As `find_item`, for a whole warp. The sequence is left in `shared`, and not in `item`.
-RAPT_INLINE bool find_item_by_lengths(const ForwardParams& params, u32 index, WorkItem& item,
+/// As `find_work_tile`, for a whole warp. The sequence is left in `shared`, and not in `work_tile`.
+RAPT_INLINE bool find_item_by_lengths(const ForwardParams& params, u32 index, WorkTile& work_tile,
                                       Sequence& shared) {
-  item.head = peel(index, params.schedule.heads);
+  work_tile.head = divmod(index, params.schedule.heads);
   const Pieces pieces =
       read_pieces(params.batch, false, ptx::lane_here(), params.status, [](int /*side*/, int own) {
         const int before = __shfl_up_sync(ptx::kAllLanes, own, 1);
-        return ptx::scan_through_lane(ptx::lane() > 0 ? before : 0, greater<int>);
+        return ptx::scan_through_lane(ptx::lane() > 0 ? before : 0, max<int>);
       });
   const auto items_of = [&](int rows) {
-    return static_cast<int>(ceil_div(ceil_div<u32>(rows, kSlabRows) * params.group, kConsumers));
+    return static_cast<int>(
+        ceil_div(ceil_div<u32>(rows, kWarpgroupRows) * params.group, kConsumers));
   };
-  const Claim& claim = pieces.claim;
+  const OwnedRows& claim = pieces.claim;
   const int own = items_of(claim.used.begin - claim.all.begin) + items_of(claim.used.size()) +
                   items_of(claim.all.end - claim.used.end);
   int rank = static_cast<int>(index) + own -
@@ -34,7 +35,7 @@ RAPT_INLINE bool find_item_by_lengths(const ForwardParams& params, u32 index, Wo
     rank -= items_of(rows);
   });
   __syncwarp();
-  item.tile = __reduce_max_sync(ptx::kAllLanes, tile);
+  work_tile.tile = __reduce_max_sync(ptx::kAllLanes, tile);
   return owners != 0;
 }
 

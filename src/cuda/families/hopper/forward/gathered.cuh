@@ -18,27 +18,28 @@ struct Gathered {
   const Strided& cache;
   const Element* origin;
 
-  RAPT_INLINE Gathered(const Source& source, const Item& item)
+  RAPT_INLINE Gathered(const Source& source, const Item& work_tile)
       : cache(source.layout),
-        origin(Rows::template origin<Element>(cache, item.sequence.batch, item.kv_head)) {}
+        origin(Rows::template origin<Element>(cache, work_tile.sequence.batch, work_tile.kv_head)) {
+  }
 
   /// Starts the copies. 16-bit ones hand the slot over by themselves.
-  RAPT_INLINE void start(const Rows& rows, u32 tile, const Slot& slot) const {
+  RAPT_INLINE void start(const Rows& rows, u32 tile, const Stage& stage) const {
     const Threads threads{ptx::thread_here()};
     rows.addresses(cache, origin).for_each(threads, [&](int pass, const Element* row, bool exists) {
       Tile(tile).load_row(threads, pass, row, exists, 0);
     });
     if constexpr (kConfig.fp8_kv) return ptx::cp_async_commit();
-    ptx::cp_async_mbarrier_arrive(slot.full());
-    slot.publish();
+    ptx::cp_async_mbarrier_arrive(stage.full());
+    stage.publish();
   }
 
   /// A tile in fp8 is widened and handed over once the next has been started.
-  static RAPT_INLINE void finish(u32 tile, const Slot& slot) {
+  static RAPT_INLINE void finish(u32 tile, const Stage& stage) {
     if constexpr (!kConfig.fp8_kv) return;
     ptx::cp_async_wait<1>();
     Tile(tile).template widen<kOutType>(Threads{ptx::thread_here()});
-    slot.publish();
+    stage.publish();
   }
 };
 

@@ -13,8 +13,8 @@
 // complete its full barrier, and every warp that reads it arrives on its empty one. The rings run
 // on from item to item, so the next item's tiles load under this one's last steps.
 //
-// Blocks that ran out of items early would stand idle, so the last items are special: see `Tail`.
-// plan/hopper_forward.cpp gives the reasons for the tile sizes.
+// Blocks that ran out of items early would stand idle, so the last items are special: see
+// `LastWave`. plan/hopper_forward.cpp gives the reasons for the tile sizes.
 
 #include "cuda/families/hopper/forward/attend.cuh"
 #include "cuda/families/hopper/forward/attend_float8.cuh"
@@ -31,12 +31,12 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.b
         constexpr int kReaders = kConfig.groups.consumer_warps();
         if (params.concurrent) ptx::acquire_published();
         const Shared shared;
-        shared.item_ring.initialise(1, kReaders + kLoaderWarps + kTransposerWarps);
-        shared.q_ring.initialise(1, kReaders);
-        shared.k_ring.initialise(kTileWriters, kReaders);
-        shared.v_ring.initialise(kFp8 ? kTransposerWarps : kTileWriters, kReaders);
-        shared.raw_ring.initialise(1, kTransposerWarps);
-        shared.bias_ring.initialise(1, kReaders);
+        shared.work_pipeline.initialise(1, kReaders + kLoaderWarps + kTransposerWarps);
+        shared.q_pipeline.initialise(1, kReaders);
+        shared.k_pipeline.initialise(kTileWriters, kReaders);
+        shared.v_pipeline.initialise(kFp8 ? kTransposerWarps : kTileWriters, kReaders);
+        shared.raw_pipeline.initialise(1, kTransposerWarps);
+        shared.bias_pipeline.initialise(1, kReaders);
         ptx::prefetch_tensormap(params.q.map);
         if constexpr (!kConfig.gathers()) {
           ptx::prefetch_tensormap(params.k.map);

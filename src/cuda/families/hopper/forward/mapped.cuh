@@ -16,11 +16,11 @@ struct Boxes {
 
   RAPT_INLINE Boxes(const PageTable& pages, const Sequence& sequence, int key) : first(key) {
     if constexpr (kConfig.paged) {
-      u32 row = key + lesser(ptx::lane_here(), kCount - 1) * kRows;
-      rows = clamped<int>(sequence.k_rows - row, 0, kRows);
+      u32 row = key + min(ptx::lane_here(), kCount - 1) * kRows;
+      rows = clamp<int>(sequence.k_rows - row, 0, kRows);
       // A box past the end arrives as zeros, whatever its page.
-      row = lesser<u32>(row, sequence.k_rows - 1);
-      first = peel(row, pages.page_size) / kRows * kRows;
+      row = min<u32>(row, sequence.k_rows - 1);
+      first = divmod(row, pages.page_size) / kRows * kRows;
       page = static_cast<int>(pages.entry(sequence.batch, row));
     }
   }
@@ -30,25 +30,26 @@ struct Boxes {
 template <TileShape kTile>
 class Mapped {
  public:
-  RAPT_INLINE Mapped(const Source& source, const Item& item, int column)
+  RAPT_INLINE Mapped(const Source& source, const Item& work_tile, int column)
       : source_(source),
-        whole_(key_rows(source, item.sequence, item.kv_head, kTile.element_bytes)),
-        head_(item.kv_head),
+        whole_(key_rows(source, work_tile.sequence, work_tile.kv_head, kTile.element_bytes)),
+        head_(work_tile.kv_head),
         column_(column) {}
 
-  RAPT_INLINE void fill(const Slot& slot, u32 tile, const Boxes& boxes) const {
+  RAPT_INLINE void fill(const Stage& stage, u32 tile, const Boxes& boxes) const {
     if constexpr (!kConfig.paged)
-      return hopper::fill<kTile>(slot, tile, whole_, boxes.first, column_);
+      return hopper::fill<kTile>(stage, tile, whole_, boxes.first, column_);
     const MappedRows::Place own =
         MappedRows(source_, kTile.element_bytes, {0, boxes.page}, head_, boxes.first, boxes.rows)
             .place();
-    in_one_lane([&] { ptx::mbarrier_arrive_expect_tx(slot.full(), kTile.bytes()); });
+    in_one_lane([&] { ptx::mbarrier_arrive_expect_tx(stage.full(), kTile.bytes()); });
 #pragma unroll
     for (int box = 0; box < Boxes::kCount; ++box) {
       const MappedRows rows(source_, {ptx::shfl(own.first_row, box), ptx::shfl(own.fine, box),
                                       ptx::shfl(own.coarse, box)});
       in_one_lane([&] {
-        rows.load<kTile>(tile + kTile.plain_offset(box * Boxes::kRows, 0), 0, slot.full(), column_);
+        rows.load<kTile>(tile + kTile.plain_offset(box * Boxes::kRows, 0), 0, stage.full(),
+                         column_);
       });
     }
   }

@@ -10,11 +10,11 @@ class MaskedTiles {
  public:
   static constexpr bool kAllVisible = false;
 
-  RAPT_INLINE MaskedTiles(const Strided& mask_cells, const Item& item, const KeyOrder& order)
-      : mask_cells_(mask_cells), item_(item), order_(order) {}
+  RAPT_INLINE MaskedTiles(const Strided& mask_cells, const Item& work_tile, const KeyOrder& order)
+      : mask_cells_(mask_cells), work_tile_(work_tile), order_(order) {}
 
-  [[nodiscard]] RAPT_INLINE Range candidates() const { return item_.tiles; }
-  [[nodiscard]] RAPT_INLINE Step step(int candidate, u32 flags) const {
+  [[nodiscard]] RAPT_INLINE Range candidates() const { return work_tile_.tiles; }
+  [[nodiscard]] RAPT_INLINE Iteration step(int candidate, u32 flags) const {
     return {order_.tile_of(candidate), 0, flags};
   }
 
@@ -23,9 +23,9 @@ class MaskedTiles {
     u32 flags = 0;
 #pragma unroll 1
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      const Share& share = item_.shares[4 * consumer];
-      flags |= classify<true>(mask_cells_, item_.sequence, share.head,
-                              {share.row, share.row + kSlabRows},
+      const Share& share = work_tile_.shares[4 * consumer];
+      flags |= classify<true>(mask_cells_, work_tile_.sequence, share.head,
+                              {share.row, share.row + kWarpgroupRows},
                               tile_range(order_.tile_of(candidate), kKeys))
                << (kTileFlagBits * consumer);
     }
@@ -34,7 +34,7 @@ class MaskedTiles {
 
  private:
   const Strided& mask_cells_;
-  const Item& item_;
+  const Item& work_tile_;
   const KeyOrder& order_;
 };
 

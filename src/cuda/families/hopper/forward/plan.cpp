@@ -15,7 +15,7 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
                      const DeviceLimits& limits) {
   const auto best = [&](std::initializer_list<Candidate> candidates) {
     return best_consumers(candidates, problem, problem.q, problem.kv_heads, 0.85, limits,
-                          problem.group(), /*has_tail=*/true);
+                          problem.group(), /*has_last_wave=*/true);
   };
   const int widest = widest_head(problem);
   if (config.fp8_products()) return 2;
@@ -52,18 +52,18 @@ bool gains_by_turns(const ForwardConfig& config, const Problem& problem) {
   if (consumers == 1 || config.fp8_products() || config.head_dim + config.value_dim <= 64)
     return false;
   const int keys = problem.deterministic ? kMaxRows : mean_rows(problem, problem.k);
-  const bool has_few_steps = problem.mask || band_reach(problem, kSlabRows, keys) < kFewKeys;
+  const bool has_few_steps = problem.mask || band_reach(problem, kWarpgroupRows, keys) < kFewKeys;
   return consumers < 4 || is_heavy(config.scores) || !has_few_steps;
 }
 
 /// Whether a lane can read each sequence, and all the items are likely to run at once.
-bool is_small_ragged_batch(const ForwardConfig& config, const Problem& problem,
+bool is_small_varlen_batch(const ForwardConfig& config, const Problem& problem,
                            const DeviceLimits& limits) {
-  if (!problem.ragged() || problem.sequences() > 32 || config.paged || config.fp8_kv ||
+  if (!problem.varlen() || problem.sequences() > 32 || config.paged || config.fp8_kv ||
       problem.deterministic) {
     return false;
   }
-  const i64 slabs = i64{ceil_div(mean_rows(problem, problem.q), kSlabRows)} * problem.group();
+  const i64 slabs = i64{ceil_div(mean_rows(problem, problem.q), kWarpgroupRows)} * problem.group();
   return ceil_div(slabs, config.groups.consumers) * problem.kv_heads * problem.sequences() <=
          i64{limits.multiprocessors} * config.groups.blocks_per_sm();
 }
@@ -76,19 +76,19 @@ int choose_page_box(const ForwardConfig& config, const Problem& problem) {
   return problem.paging->page_size % kFewestRows == 0 ? kFewestRows : 0;
 }
 
-void size_rings(ForwardConfig& config, const DeviceLimits& limits) {
-  config.q_slots = 1;
-  config.kv_slots = 2;
-  config.bias_slots = config.bias_tile().bytes() > 0 ? 1 : 0;
+void size_pipelines(ForwardConfig& config, const DeviceLimits& limits) {
+  config.q_stages = 1;
+  config.kv_stages = 2;
+  config.bias_stages = config.bias_tile().bytes() > 0 ? 1 : 0;
   while (!fits(config, limits) && config.tile_keys > 32) config.tile_keys /= 2;
   const auto deepen_bias = [&](int most) {
-    if (config.bias_slots > 0) deepen(config, &ForwardConfig::bias_slots, most, limits);
+    if (config.bias_stages > 0) deepen(config, &ForwardConfig::bias_stages, most, limits);
   };
   deepen_bias(2);
-  deepen(config, &ForwardConfig::q_slots, 2, limits);
-  deepen(config, &ForwardConfig::kv_slots, 4, limits);
+  deepen(config, &ForwardConfig::q_stages, 2, limits);
+  deepen(config, &ForwardConfig::kv_stages, 4, limits);
   deepen_bias(3);
-  deepen(config, &ForwardConfig::kv_slots, 6, limits);
+  deepen(config, &ForwardConfig::kv_stages, 6, limits);
 }
 
 }  // namespace
@@ -98,7 +98,7 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   auto config = for_problem<ForwardConfig>(problem, first_matrix_bias(problem));
   config.paged = problem.paging.has_value();
   config.fp8_kv = problem.kv_type == Scalar::float8_e4m3;
-  config.hopes =
+  config.speculative =
       !is_heavy(config.scores) && (!problem.bias[0] || problem.bias[0]->type != Scalar::float32);
   // fp8 products need registers for two copies of the output.
   if (config.fp8_products() && config.value_dim > 128) {
@@ -109,11 +109,11 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   config.groups = {consumers, consumers > 2 ? 32 : 40};
   if (consumers == 1 && widest_head(problem) > 128) config.groups = Warpgroups::alone();
   config.takes_turns = gains_by_turns(config, problem);
-  config.reads_lengths = takes_all && is_small_ragged_batch(config, problem, limits);
+  config.reads_lengths = takes_all && is_small_varlen_batch(config, problem, limits);
   config.tile_keys = choose_tile_keys(config, problem);
   // Whether tiles are gathered decides their shape, and their size that of a box.
   config.page_box = choose_page_box(config, problem);
-  size_rings(config, limits);
+  size_pipelines(config, limits);
   config.page_box = choose_page_box(config, problem);
   if (config.fp8_products() && (config.gathers() || config.scores.dropout)) return {};
   return config;

@@ -51,14 +51,14 @@ struct Item {
   Range tiles;  ///< Under a mask: the numbers of all that may be visible.
   int kv_head;
   float descale;  ///< What the products have to be multiplied by.
-  int part;       ///< Its number among all the parts of a split `Tail`; negative if it is whole.
+  int part;  ///< Its number among all the parts of a split `LastWave`; negative if it is whole.
   bool exists;
   Share shares[4 * kConsumers];
 };
 static_assert(sizeof(Item) <= kConfig.item_bytes());
 
 /// Under a mask, this travels with each tile of K.
-struct alignas(8) StepMessage {
+struct alignas(8) IterationMessage {
   int key;    ///< The tile's first.
   u32 flags;  ///< `TileFlags` for each consumer in turn.
 };
@@ -69,34 +69,39 @@ constexpr u32 flags_of_consumer(u32 flags, int consumer) {
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
-  Ring<ForwardConfig::kItemSlots, kConfig.item_bytes()> item_ring{base + kShared.item_ring};
-  Ring<kConfig.q_slots> q_ring{base + kShared.q_ring};
-  Ring<kConfig.kv_slots, kStepBytes> k_ring{base + kShared.k_ring};
-  Ring<kConfig.kv_slots, kStepBytes> v_ring{base + kShared.v_ring};
-  Ring<kConfig.raw_slots()> raw_ring{base + kShared.raw_ring};
-  Ring<kConfig.bias_slots> bias_ring{base + kShared.bias_ring};
+  Pipeline<ForwardConfig::kWorkStages, kConfig.item_bytes()> work_pipeline{base +
+                                                                           kShared.work_pipeline};
+  Pipeline<kConfig.q_stages> q_pipeline{base + kShared.q_pipeline};
+  Pipeline<kConfig.kv_stages, kIterationBytes> k_pipeline{base + kShared.k_pipeline};
+  Pipeline<kConfig.kv_stages, kIterationBytes> v_pipeline{base + kShared.v_pipeline};
+  Pipeline<kConfig.raw_stages()> raw_pipeline{base + kShared.raw_pipeline};
+  Pipeline<kConfig.bias_stages> bias_pipeline{base + kShared.bias_pipeline};
 
   /// The slot of V that belongs to the same step.
-  RAPT_INLINE Slot beside(Slot k_slot) const { return v_ring.at(k_slot.index, k_slot.parity); }
-
-  RAPT_INLINE u32 q(Slot slot, int consumer) const {
-    return base + kShared.q + (slot.index * kConsumers + consumer) * kQTile.bytes();
-  }
-  RAPT_INLINE u32 bias(Slot slot, int consumer) const {
-    return base + kShared.bias + (slot.index * kConsumers + consumer) * kBiasTile.bytes();
-  }
-  RAPT_INLINE u32 k(Slot slot) const { return base + kShared.k + slot.index * kKTile.bytes(); }
-  RAPT_INLINE u32 v(Slot slot) const { return base + kShared.v + slot.index * kVOperand.bytes(); }
-  RAPT_INLINE u32 raw_v(Slot slot) const {
-    return base + kShared.raw_v + slot.index * kVTile.bytes();
+  RAPT_INLINE Stage beside(Stage k_stage) const {
+    return v_pipeline.at(k_stage.index, k_stage.phase);
   }
 
-  /// Calls `work(item)` for each item that the scheduler publishes.
+  RAPT_INLINE u32 q(Stage stage, int consumer) const {
+    return base + kShared.q + (stage.index * kConsumers + consumer) * kQTile.bytes();
+  }
+  RAPT_INLINE u32 bias(Stage stage, int consumer) const {
+    return base + kShared.bias + (stage.index * kConsumers + consumer) * kBiasTile.bytes();
+  }
+  RAPT_INLINE u32 k(Stage stage) const { return base + kShared.k + stage.index * kKTile.bytes(); }
+  RAPT_INLINE u32 v(Stage stage) const {
+    return base + kShared.v + stage.index * kVOperand.bytes();
+  }
+  RAPT_INLINE u32 raw_v(Stage stage) const {
+    return base + kShared.raw_v + stage.index * kVTile.bytes();
+  }
+
+  /// Calls `work(work_tile)` for each item that the scheduler publishes.
   template <class Work>
-  RAPT_INLINE void for_each_item(Work work) {
-    for_each_message<Item>(item_ring, [&](const Item& item) {
-      if (!ptx::any(item.exists)) return false;
-      work(item);
+  RAPT_INLINE void for_each_work_tile(Work work) {
+    for_each_message<Item>(work_pipeline, [&](const Item& work_tile) {
+      if (!ptx::any(work_tile.exists)) return false;
+      work(work_tile);
       return true;
     });
   }

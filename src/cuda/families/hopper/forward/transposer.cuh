@@ -28,18 +28,18 @@ RAPT_INLINE void transpose_values(int warp) {
   constexpr int kColumns = kVOperand.rows - 8;
   constexpr u32 kFourOnes = 0x38383838;
   if (const int piece = warp * ptx::kWarpThreads + lane; piece < 8 * kKeys / 16) {
-    for (int index = 0; index < kConfig.kv_slots; ++index) {
-      ptx::st_shared_v4(shared.v(shared.v_ring.at(index)) + kColumns * kKeys + 16 * piece,
+    for (int index = 0; index < kConfig.kv_stages; ++index) {
+      ptx::st_shared_v4(shared.v(shared.v_pipeline.at(index)) + kColumns * kKeys + 16 * piece,
                         {{kFourOnes, kFourOnes, kFourOnes, kFourOnes}});
     }
   }
   __syncwarp();
 
-  shared.for_each_item([&](const Item& item) {
+  shared.for_each_work_tile([&](const Item& work_tile) {
 #pragma unroll 1
-    for (int left = ptx::uniform(item.steps.size()); left > 0; --left) {
-      const Slot raw = shared.raw_ring.next_full();
-      const Slot slot = shared.v_ring.next_empty();
+    for (int left = ptx::uniform(work_tile.steps.size()); left > 0; --left) {
+      const Stage raw = shared.raw_pipeline.next_full();
+      const Stage stage = shared.v_pipeline.next_empty();
       const auto load = [&](int block) {
         return ptx::ldmatrix<true>(shared.raw_v(raw) + kVTile.moved(from,
                                                                     block % (kWarpKeys / 32) * 32,
@@ -57,12 +57,12 @@ RAPT_INLINE void transpose_values(int warp) {
           fours.word[i] = ptx::prmt(pairs.word[i / 2 * 2], pairs.word[i / 2 * 2 + 1],
                                     first_bytes ^ (i % 2 * 0x1111));
         }
-        ptx::stmatrix(shared.v(slot) + kVOperand.moved(to, block / (kWarpKeys / 32) * 16,
-                                                       block % (kWarpKeys / 32) * 32),
+        ptx::stmatrix(shared.v(stage) + kVOperand.moved(to, block / (kWarpKeys / 32) * 16,
+                                                        block % (kWarpKeys / 32) * 32),
                       fours);
       }
       ptx::fence_proxy_async();
-      slot.publish();
+      stage.publish();
       raw.release();
     }
   });

@@ -10,7 +10,7 @@
 namespace rapt::cuda {
 namespace {
 
-constexpr int kThreads = SortTailConfig::kThreads;
+constexpr int kThreads = SortLastWaveConfig::kThreads;
 constexpr int kSide = MaskBits::kCellSide;
 static_assert(kAnyVisible == 1);
 constexpr int kLengths = ptx::kWarpThreads + 1;
@@ -22,14 +22,14 @@ struct Lines {
   int cells = 0;
 };
 
-RAPT_INLINE Lines lines_of(const SortTailParams& params, u32 index) {
-  WorkItem item;
-  if (!find_item(params.schedule, index, item)) return {};
+RAPT_INLINE Lines lines_of(const SortLastWaveParams& params, u32 index) {
+  WorkTile item;
+  if (!find_work_tile(params.schedule, index, item)) return {};
   const Sequence& sequence = item.sequence;
   // An item's slabs are as high as a cell, and go through the query heads of its key head first.
   const Range down = tile_range(item.tile, params.slabs)
                          .tiles(params.group)
-                         .meet({0, ceil_div(sequence.q_rows, kSide)});
+                         .intersect({0, ceil_div(sequence.q_rows, kSide)});
   const Range across = sequence.keys_of_any({down.begin * kSide, down.end * kSide}).tiles(kSide);
   const auto line = [&](int row) {
     return params.mask_cells.offset(sequence.batch, item.head * params.group, row, across.begin);
@@ -40,16 +40,16 @@ RAPT_INLINE Lines lines_of(const SortTailParams& params, u32 index) {
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    rapt_sort_tail(const __grid_constant__ SortTailParams params) {
+    rapt_sort_last_wave(const __grid_constant__ SortLastWaveParams params) {
   __shared__ Lines lines[kThreads];
   __shared__ int counts[kLengths];
-  const Tail& tail = params.tail;
+  const LastWave& last_wave = params.last_wave;
   const int own = threadIdx.x;
-  lines[own] = lines_of(params, tail.first + own);
+  lines[own] = lines_of(params, last_wave.first + own);
   if (own < kLengths) counts[own] = 0;
   __syncthreads();
   ptx::follow_previous_kernel();
-  if (own == 0) *params.schedule.claimed = 0;
+  if (own == 0) *params.schedule.tile_counter = 0;
 
   // The warp measures its lanes' items one by one, each at 32 evenly spaced columns of cells.
   const Strided& cells = params.mask_cells;
@@ -69,11 +69,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     if (lane == ptx::lane()) length = __popc(its);
   }
 
-  int rank = own < tail.items ? atomicAdd(&counts[length], 1) : 0;
+  int rank = own < last_wave.items ? atomicAdd(&counts[length], 1) : 0;
   __syncthreads();
 #pragma unroll
   for (int other = 1; other < kLengths; ++other) rank += other > length ? counts[other] : 0;
-  if (own < tail.items) tail.order[rank] = own;
+  if (own < last_wave.items) last_wave.order[rank] = own;
 }
 
 }  // namespace rapt::cuda

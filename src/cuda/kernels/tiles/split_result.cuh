@@ -1,4 +1,4 @@
-// What a warp's 16 rows come to over some of their keys, on its way to passes/merge_parts.cu.
+// What a warp's 16 rows come to over some of their keys, on its way to passes/combine_splits.cu.
 // Both ends hold it as a fragment, so it is stored lane by lane, and every access is a whole line.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace rapt::cuda {
 
-class RowPart {
+class SplitResult {
  public:
   /// The even lanes of a fragment's row have this for its upper row, and the odd ones its lower.
   struct alignas(16) Weight {
@@ -15,11 +15,11 @@ class RowPart {
     float divisor;
   };
 
-  RAPT_INLINE RowPart(const Tail& tail, int value_dim, u32 index)
-      : data_(tail.results + u64{index} * Tail::warp_bytes(value_dim)) {}
+  RAPT_INLINE SplitResult(const LastWave& last_wave, int value_dim, u32 index)
+      : data_(last_wave.results + u64{index} * LastWave::warp_bytes(value_dim)) {}
 
   [[nodiscard]] RAPT_INLINE RowTargets& targets() const {
-    static_assert(sizeof(RowTargets) <= Tail::kHeaderBytes);
+    static_assert(sizeof(RowTargets) <= LastWave::kHeaderBytes);
     return *reinterpret_cast<RowTargets*>(data_);
   }
   [[nodiscard]] RAPT_INLINE Weight& weight() const { return own<Weight>(0); }
@@ -42,7 +42,7 @@ class RowPart {
  private:
   template <class T>
   [[nodiscard]] RAPT_INLINE T& own(int row) const {
-    return reinterpret_cast<T*>(data_ + Tail::kHeaderBytes)[row * ptx::kWarpThreads + lane_];
+    return reinterpret_cast<T*>(data_ + LastWave::kHeaderBytes)[row * ptx::kWarpThreads + lane_];
   }
 
   char* data_;

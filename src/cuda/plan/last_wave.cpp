@@ -1,4 +1,4 @@
-#include "cuda/plan/tail.hpp"
+#include "cuda/plan/last_wave.hpp"
 
 #include <algorithm>
 
@@ -22,7 +22,8 @@ constexpr int kMostPartsPerBlock = 3;  ///< Bounds the workspace.
 class Items {
  public:
   Items(const Problem& problem, i64 count, int blocks) : count_(count), blocks_(blocks) {
-    longest_ = band_reach(problem, std::min(problem.q.rows, hopper::kSlabRows), problem.k.rows);
+    longest_ =
+        band_reach(problem, std::min(problem.q.rows, hopper::kWarpgroupRows), problem.k.rows);
     // Along one diagonal the items grow from nothing, or from the keys that all queries see.
     const double ramp = std::min<double>(problem.q.rows, longest_);
     mean_ = longest_ - (is_banded(problem) ? ramp * ramp / 2 / std::max(problem.q.rows, 1) : 0);
@@ -79,23 +80,25 @@ double rounds_of(const Problem& problem, i64 items, int blocks) {
   return all.rounds(all.best_parts());
 }
 
-Tail plan_tail(const Problem& problem, const DeviceLimits& limits, Grid grid, TiledWork& work) {
-  if (problem.ragged()) return {};
+LastWave plan_last_wave(const Problem& problem, const DeviceLimits& limits, Grid grid,
+                        TiledWork& work) {
+  if (problem.varlen()) return {};
   const Items all(problem, work.items, limits.multiprocessors);
   const auto last = [&](i64 items) {
-    return Tail{.first = static_cast<int>(work.items - items), .items = static_cast<int>(items)};
+    return LastWave{.first = static_cast<int>(work.items - items),
+                    .items = static_cast<int>(items)};
   };
   if (const int parts = all.best_parts(); parts > 1) {
-    Tail tail = last(all.split_count());
-    tail.parts = parts;
-    work.items = tail.first + tail.items * parts;
+    LastWave last_wave = last(all.split_count());
+    last_wave.parts = parts;
+    work.items = last_wave.first + last_wave.items * parts;
     divide_among_blocks(problem, grid, work);
-    return tail;
+    return last_wave;
   }
   // Shorter items are over before their order would be known.
   constexpr int kFewestSortedKeys = 512;
   if (!problem.mask || !work.claims || problem.k.rows < kFewestSortedKeys) return {};
-  return last(std::min<i64>(work.items - work.blocks, SortTailConfig::kThreads));
+  return last(std::min<i64>(work.items - work.blocks, SortLastWaveConfig::kThreads));
 }
 
 }  // namespace rapt::cuda

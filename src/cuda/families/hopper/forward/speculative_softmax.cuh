@@ -19,9 +19,9 @@ RAPT_INLINE float positive_max(const float (&scores)[kCount], int half) {
 #pragma unroll
   for (int i = 2 * half; i < kCount; i += 4) {
     int& most = bits[i / 4 % 2];
-    most = greater(most, greater(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
+    most = max(most, max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
   }
-  return __int_as_float(greater(bits[0], bits[1]));
+  return __int_as_float(max(bits[0], bits[1]));
 }
 
 /// A float for each of a lane's two rows, kept in shared memory for want of registers.
@@ -44,25 +44,25 @@ class Stashed {
 };
 
 template <Scalar kType>
-class HopefulSoftmax : public OnlineSoftmax<kType> {
+class SpeculativeSoftmax : public OnlineSoftmax<kType> {
   using Base = OnlineSoftmax<kType>;
 
  public:
-  explicit RAPT_INLINE HopefulSoftmax(u32 stash)
+  explicit RAPT_INLINE SpeculativeSoftmax(u32 stash)
       : rounding_(stash, 0), reference_(stash + Stashed::kBytes) {}
 
   template <int kCount>
   RAPT_INLINE void first_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
-                              float to_exponent) {
-    Base::first_tile(scores, weights, to_exponent);
+                              float scale_log2) {
+    Base::first_tile(scores, weights, scale_log2);
     reference_.own() = {this->max_[0], this->max_[1]};
   }
 
-  /// For a `hopeful` softmax. If it returns false, `finish_tried_tile` comes next.
+  /// For a `may_speculate` softmax. If it returns false, `finish_tried_tile` comes next.
   template <int kCount>
   RAPT_INLINE bool try_tile(const float (&scores)[kCount], u32 (&weights)[kCount / 2],
-                            float (&tile_sum)[2], float to_exponent) {
-    this->weigh(scores, weights, tile_sum, to_exponent);
+                            float (&tile_sum)[2], float scale_log2) {
+    this->weigh(scores, weights, tile_sum, scale_log2);
     // The second limit may keep the first as its low bits.
     const bool usual = !ptx::any((tile_sum[0] > __uint_as_float(limits_ << 16)) |
                                  (tile_sum[1] > __uint_as_float(limits_)));
@@ -73,8 +73,8 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
   /// Returns false if the tile has to be done again, by `checked_tile`.
   template <int kCount>
   RAPT_INLINE bool finish_tried_tile(const float (&scores)[kCount], const float (&tile_sum)[2],
-                                     float to_exponent) {
-    if (!admit_largest(scores, to_exponent)) {
+                                     float scale_log2) {
+    if (!admit_largest(scores, scale_log2)) {
       this->note_failure();
       return false;
     }
@@ -89,18 +89,18 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
   /// Looks before it weighs. Rescales `out` if the reference moves after all.
   template <int kCount, int kOutCount>
   RAPT_INLINE void checked_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
-                                float (&out)[kOutCount], float to_exponent) {
-    if (this->unsettled() || !admit_largest(scores, to_exponent)) {
+                                float (&out)[kOutCount], float scale_log2) {
+    if (this->unsettled() || !admit_largest(scores, scale_log2)) {
       this->max_[0] = reference_[0];
       this->max_[1] = reference_[1];
-      const float2 factor = this->move_reference(scores, out, to_exponent);
+      const float2 factor = this->update_row_max(scores, out, scale_log2);
       reference_.own() = {this->max_[0], this->max_[1]};
       float2& rounding = rounding_.own();
       rounding = {rounding.x * factor.x, rounding.y * factor.y};
       limits_ = kFirstLimits;
     }
     float tile_sum[2];
-    this->weigh(scores, weights, tile_sum, to_exponent);
+    this->weigh(scores, weights, tile_sum, scale_log2);
     this->add(tile_sum);
   }
 
@@ -121,13 +121,13 @@ class HopefulSoftmax : public OnlineSoftmax<kType> {
 
   /// Whether the tile can keep the reference. If so, notes what rounding does to its large weights.
   template <int kCount>
-  RAPT_INLINE bool admit_largest(const float (&scores)[kCount], float to_exponent) {
+  RAPT_INLINE bool admit_largest(const float (&scores)[kCount], float scale_log2) {
     constexpr int kHarmless = 8 - kHeadroom<kType>;
     constexpr int kHighest = kHighestExponent - kHeadroom<kType>;
     static_assert(Base::kDominance == 1 << (kHarmless + kHeadroom<kType>));
     const float top[2] = {positive_max(scores, 0), positive_max(scores, 1)};
-    const float exponent[2] = {this->exponent(top[0], 0, to_exponent),
-                               this->exponent(top[1], 1, to_exponent)};
+    const float exponent[2] = {this->exponent(top[0], 0, scale_log2),
+                               this->exponent(top[1], 1, scale_log2)};
     if (!ptx::any(fmaxf(exponent[0], exponent[1]) > kHarmless)) return true;
     // Where all its scores are negative, a lane knows only a bound on them.
     const auto too_high = [&](int half) {

@@ -3,25 +3,25 @@
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
-#include "cuda/kernels/tiles/row_parts.cuh"
+#include "cuda/kernels/tiles/split_result.cuh"
 
 namespace rapt::cuda {
 namespace {
 
-constexpr Scalar kType = RAPT_CONFIG(MergePartsConfig).type;
-constexpr int kColumns = MergePartsConfig::kColumns;
+constexpr Scalar kType = RAPT_CONFIG(CombineSplitsConfig).type;
+constexpr int kColumns = CombineSplitsConfig::kColumns;
 constexpr int kAtOnce = 4;  ///< Parts whose loads are in flight together.
 
 /// Stands in for a softmax that has seen all the keys.
 struct Joined {
-  RowPart::Weight weight{-kInfinity, 0, 0};
+  SplitResult::Weight weight{-kInfinity, 0, 0};
   float out[kColumns / 2] = {};
 
-  RAPT_INLINE void add(const RowPart::Weight& part, const float4 (&quads)[kColumns / 8],
-                       float to_exponent) {
+  RAPT_INLINE void add(const SplitResult::Weight& part, const float4 (&quads)[kColumns / 8],
+                       float scale_log2) {
     const float max = fmaxf(weight.max, part.max);
-    const float old_factor = reference_change<kType>(weight.max, max, to_exponent);
-    const float new_factor = reference_change<kType>(part.max, max, to_exponent);
+    const float old_factor = rescale_factor<kType>(weight.max, max, scale_log2);
+    const float new_factor = rescale_factor<kType>(part.max, max, scale_log2);
     weight = {max, weight.sum * old_factor + part.sum * new_factor,
               weight.divisor * old_factor + part.divisor * new_factor};
 #pragma unroll
@@ -43,36 +43,37 @@ struct Joined {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(MergePartsConfig::kThreads)
-    rapt_merge_parts(const __grid_constant__ MergePartsParams params) {
-  const Tail& tail = params.tail;
+extern "C" __global__ void __launch_bounds__(CombineSplitsConfig::kThreads)
+    rapt_combine_splits(const __grid_constant__ CombineSplitsParams params) {
+  const LastWave& last_wave = params.last_wave;
   u32 item = global_thread() / ptx::kWarpThreads;
-  const int column = peel(item, ceil_div(params.value_dim, kColumns)) * kColumns;
-  const int columns = lesser(params.value_dim - column, kColumns);
-  const int warp = peel(item, params.item_warps);
+  const int column = divmod(item, ceil_div(params.value_dim, kColumns)) * kColumns;
+  const int columns = min(params.value_dim - column, kColumns);
+  const int warp = divmod(item, params.item_warps);
   const auto part_at = [&](int part) {
-    return RowPart(tail, params.value_dim, (item * tail.parts + part) * params.item_warps + warp);
+    return SplitResult(last_wave, params.value_dim,
+                       (item * last_wave.parts + part) * params.item_warps + warp);
   };
   ptx::follow_previous_kernel();
-  if (item >= tail.items) return;
+  if (item >= last_wave.items) return;
   // A warp without rows joins what nobody wrote, and stores none of it. Asking first takes longer.
   RowTargets targets = part_at(0).targets();
 
   Joined joined;
 #pragma unroll 1
-  for (int first = 0; first < tail.parts; first += kAtOnce) {
-    RowPart::Weight weights[kAtOnce];
+  for (int first = 0; first < last_wave.parts; first += kAtOnce) {
+    SplitResult::Weight weights[kAtOnce];
     float4 quads[kAtOnce][kColumns / 8];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const RowPart part = part_at(lesser(first + i, tail.parts - 1));
+      const SplitResult part = part_at(min(first + i, last_wave.parts - 1));
       weights[i] = part.weight();
       quads[i][0] = part.quad(column / 8);
       quads[i][1] = part.quad((column + columns) / 8 - 1);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i < tail.parts) joined.add(weights[i], quads[i], targets.to_exponent);
+      if (first + i < last_wave.parts) joined.add(weights[i], quads[i], targets.scale_log2);
     }
   }
   targets.out += column * bytes_of(kType);

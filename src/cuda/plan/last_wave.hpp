@@ -1,5 +1,5 @@
 // Evens out the end of the Hopper forward pass, where blocks would run out of items at different
-// times: see `Tail`.
+// times: see `LastWave`.
 #pragma once
 
 #include "cuda/plan/work.hpp"
@@ -10,6 +10,7 @@ namespace rapt::cuda {
 double rounds_of(const Problem& problem, i64 items, int blocks);
 
 /// Chooses the tail of `work`, and adds the items and blocks that its parts need.
-Tail plan_tail(const Problem& problem, const DeviceLimits& limits, Grid grid, TiledWork& work);
+LastWave plan_last_wave(const Problem& problem, const DeviceLimits& limits, Grid grid,
+                        TiledWork& work);
 
 }  // namespace rapt::cuda

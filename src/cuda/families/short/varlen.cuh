@@ -40,8 +40,8 @@ RAPT_INLINE bool find_run(const BatchLayout& layout, const StaticSchedule& sched
 /// Needs sound offsets. It is empty if its used lengths are bad.
 RAPT_INLINE Sequence read_sequence(const BatchLayout& layout, int index) {
   const BatchIndex batch = layout.batch_of(index);
-  const Claim q = layout.q.claim(batch, 0, false);
-  const Claim k = layout.k.claim(batch, 0, false);
+  const OwnedRows q = layout.q.claim(batch, 0, false);
+  const OwnedRows k = layout.k.claim(batch, 0, false);
   return layout.sequence(index, q.used, k.used);
 }
 

@@ -14,8 +14,9 @@ RAPT_INLINE float of_column(const float* values, int i) {
 
 /// Gives a product of rows by rows the units of its operands.
 template <int kCount>
-RAPT_INLINE void apply_units(float (&d)[kCount], const float (&rows)[2], const float* columns) {
-  const float factors[2] = {Unit::for_product(rows[0]), Unit::for_product(rows[1])};
+RAPT_INLINE void apply_row_scales(float (&d)[kCount], const float (&rows)[2],
+                                  const float* columns) {
+  const float factors[2] = {RowScale::for_product(rows[0]), RowScale::for_product(rows[1])};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) d[i] *= factors[half_of(i)] * of_column(columns, i);
 }
@@ -53,7 +54,7 @@ RAPT_INLINE void raise_to_column_maxima(float* largest, const float (&values)[kC
 
 /// 16 rows as the left operand of a product. A lane multiplies row h of the result by `unit[h]`.
 template <Scalar kType, int kPlanes, int kColumns>
-struct Weights {
+struct LeftOperand {
   PackedFragment<kColumns> planes[kPlanes];
   float unit[2] = {1, 1};
 
@@ -69,11 +70,11 @@ struct Weights {
         joined[i] = values[i] * of_column(right_units, i);
         largest[half_of(i)] = fmaxf(largest[half_of(i)], fabsf(joined[i]));
       }
-      const Unit units[2] = {Unit::of(max_across_row(largest[0])),
-                             Unit::of(max_across_row(largest[1]))};
+      const RowScale units[2] = {RowScale::of(max_across_row(largest[0])),
+                                 RowScale::of(max_across_row(largest[1]))};
       split(joined, [&](int i) { return units[half_of(i)].to_planes; });
-      unit[0] = Unit::for_product(units[0].value);
-      unit[1] = Unit::for_product(units[1].value);
+      unit[0] = RowScale::for_product(units[0].value);
+      unit[1] = RowScale::for_product(units[1].value);
     }
   }
 
