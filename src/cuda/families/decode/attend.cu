@@ -172,7 +172,7 @@ class Attend {
       for (int crew = 0; crew < kConfig.crews(); ++crew) weights[crew] = weight_of(crew, row);
       const Join all(weights, params_.scores.scale_log2);
       const auto quad_at = [&](int column) {
-        return all.quad(
+        return all.combine_quad(
             [&](int crew) { return *reinterpret_cast<float4*>(result(crew, row) + column); });
       };
       u32 query = row;

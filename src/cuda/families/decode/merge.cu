@@ -31,7 +31,7 @@ RAPT_INLINE void merge(const Params& params, int cut, const JobRows& job, int co
   float4 quads[kAtOnce + 1] = {};
   const auto join = [&](const auto& some) {
     const Join all(some, scale_log2);
-    quads[0] = all.quad([&](int i) { return quads[i]; });
+    quads[0] = all.combine_quad([&](int i) { return quads[i]; });
     weights[0] = all.weight();
   };
 #pragma unroll 1

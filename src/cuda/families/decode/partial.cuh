@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/families/decode/config.hpp"
+#include "cuda/kernels/tiles/combine.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
 #include "rules/floats.hpp"
 
@@ -13,43 +14,23 @@ inline constexpr Scalar kHalf = Scalar::float16;
 /// Rows are joined and written in quads: this many columns.
 inline constexpr int kQuad = 4;
 
-/// The sum of `kCount` results for one row, each over different keys and not yet normalised.
 template <int kCount>
-class Join {
+class Join : public Combiner<kHalf, kCount> {
  public:
-  RAPT_INLINE Join(const Weight (&parts)[kCount], float scale_log2) {
+  RAPT_INLINE Join(const Weight (&parts)[kCount], float scale_log2)
+      : Combiner<kHalf, kCount>(parts, scale_log2) {
     bool bad = false;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      weight_.max = fmaxf(weight_.max, parts[i].max);
-      bad |= parts[i].is_bad();
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      factors_[i] = rescale_factor<kHalf>(parts[i].max, weight_.max, scale_log2);
-      weight_.sum = fmaf(parts[i].sum, factors_[i], weight_.sum);
-    }
+    for (int i = 0; i < kCount; ++i) bad |= parts[i].is_bad();
+    weight_.max = this->max();
+    weight_.sum = this->sum();
     if (bad) weight_ = Weight::bad();
   }
 
   [[nodiscard]] RAPT_INLINE Weight weight() const { return weight_; }
 
-  /// `quad_of(i)` is a quad of part i.
-  template <class QuadOf>
-  [[nodiscard]] RAPT_INLINE float4 quad(QuadOf quad_of) const {
-    float4 sum = {};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float4 part = quad_of(i);
-      sum = {fmaf(part.x, factors_[i], sum.x), fmaf(part.y, factors_[i], sum.y),
-             fmaf(part.z, factors_[i], sum.z), fmaf(part.w, factors_[i], sum.w)};
-    }
-    return sum;
-  }
-
  private:
   Weight weight_;
-  float factors_[kCount];
 };
 
 /// Writes the results of a row whose keys are all done. Those of a bad row are NaN.

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "cuda/families/decode/config.hpp"
+#include "cuda/kernels/tiles/block_scan.cuh"
 #include "cuda/kernels/tiles/schedule.cuh"
 
 namespace rapt::cuda::decode {
@@ -164,7 +165,7 @@ class Share {
       for (int index = first; index < end; ++index) {
         reach = max<u32>(reach, rows.reach(layout.batch_of(index)));
       }
-      start.floor[side] = scan(reach, max<u32>).before;
+      start.floor[side] = block_scan(reach, scratch().totals, max<u32>).before;
     }
     if (threadIdx.x == 0) found.index = layout.sequences;
 
@@ -172,7 +173,7 @@ class Share {
 #pragma unroll 1
     while (at.index < end) at.pass(read(at));
     const u32 own = at.position;
-    const Scanned costs = scan(own, [](u32 a, u32 b) { return a + b; });
+    const auto costs = block_scan(own, scratch().totals, [](u32 a, u32 b) { return a + b; });
     divide(costs.total);
     if (costs.before <= begin_ && begin_ < costs.before + own) {
       at = start;
@@ -188,31 +189,6 @@ class Share {
     __syncthreads();
     at_ = found;
     __syncthreads();
-  }
-
-  struct Scanned {
-    u32 before;
-    u32 total;
-  };
-
-  /// Joins the values of the earlier threads, and those of all.
-  template <class Join>
-  static RAPT_INLINE Scanned scan(u32 value, Join join) {
-    auto& totals = scratch().totals;
-    value = ptx::scan_through_lane(value, join);
-    if (ptx::lane() == ptx::kWarpThreads - 1) totals[threadIdx.x / ptx::kWarpThreads] = value;
-    value = __shfl_up_sync(ptx::kAllLanes, value, 1);
-    Scanned result{ptx::lane() == 0 ? 0 : value, 0};
-    __syncthreads();
-#pragma unroll
-    for (int warp = 0; warp < Config::kWarps; ++warp) {
-      if (warp == threadIdx.x / ptx::kWarpThreads) {
-        result.before = join(result.before, result.total);
-      }
-      result.total = join(result.total, totals[warp]);
-    }
-    __syncthreads();
-    return result;
   }
 
   /// What is done once for a sequence, by the team in whose stretch it begins.

@@ -62,11 +62,7 @@ class KeyGradient {
   /// The second half, for one thread, once the block has synchronised. The tile is in use until
   /// that thread's `bulk_wait_group_read`.
   static RAPT_INLINE void store(u32 tile, const Source& to, const Place& place) {
-#pragma unroll
-    for (int panel = 0; panel < kTile.panels(); ++panel) {
-      ptx::cp_async_bulk_tensor_store(to.map, panel * kTile.panel_columns(), place.first_row,
-                                      place.fine, place.coarse, tile + panel * kTile.panel_bytes());
-    }
+    hopper::MappedRows(to, place).store<kTile>(tile, 0);
     ptx::bulk_commit_group();
   }
 

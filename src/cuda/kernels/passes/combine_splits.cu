@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
+#include "cuda/kernels/tiles/combine.cuh"
 #include "cuda/kernels/tiles/split_result.cuh"
 
 namespace rapt::cuda {
@@ -19,18 +20,16 @@ struct Joined {
 
   RAPT_INLINE void add(const SplitResult::Weight& part, const float4 (&quads)[kColumns / 8],
                        float scale_log2) {
-    const float max = fmaxf(weight.max, part.max);
-    const float old_factor = rescale_factor<kType>(weight.max, max, scale_log2);
-    const float new_factor = rescale_factor<kType>(part.max, max, scale_log2);
-    weight = {max, weight.sum * old_factor + part.sum * new_factor,
-              weight.divisor * old_factor + part.divisor * new_factor};
+    const SplitResult::Weight both[] = {part, weight};
+    const Combiner<kType, 2> own(both, scale_log2);
+    weight = {own.max(), own.sum(), own.combine([&](int i) { return both[i].divisor; })};
+    const Combiner<kType, 2> rows[] = {own.of_lane(ptx::lane() & ~1), own.of_lane(ptx::lane() | 1)};
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
-      const int holder = (ptx::lane() & ~1) + half_of(i);
       const float4& quad = quads[i / 4];
       const float values[] = {quad.x, quad.y, quad.z, quad.w};
       out[i] =
-          out[i] * ptx::shfl(old_factor, holder) + values[i % 4] * ptx::shfl(new_factor, holder);
+          rows[half_of(i)].combine([&](int which) { return which == 0 ? values[i % 4] : out[i]; });
     }
   }
 
@@ -47,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(CombineSplitsConfig::kThreads)
     rapt_combine_splits(const __grid_constant__ CombineSplitsParams params) {
   const LastWave& last_wave = params.last_wave;
   u32 item = global_thread() / ptx::kWarpThreads;
-  const int column = divmod(item, ceil_div(params.value_dim, kColumns)) * kColumns;
+  const int column = divmod(item, ceil_div<u32>(params.value_dim, kColumns)) * kColumns;
   const int columns = min(params.value_dim - column, kColumns);
   const int warp = divmod(item, params.item_warps);
   const auto part_at = [&](int part) {
@@ -68,8 +67,8 @@ extern "C" __global__ void __launch_bounds__(CombineSplitsConfig::kThreads)
     for (int i = 0; i < kAtOnce; ++i) {
       const SplitResult part = part_at(min(first + i, last_wave.parts - 1));
       weights[i] = part.weight();
-      quads[i][0] = part.quad(column / 8);
-      quads[i][1] = part.quad((column + columns) / 8 - 1);
+      quads[i][0] = part.quad(static_cast<u32>(column) / 8);
+      quads[i][1] = part.quad(static_cast<u32>(column + columns) / 8 - 1);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {

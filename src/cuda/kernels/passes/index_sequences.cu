@@ -7,6 +7,7 @@
 // Where the short sequences have a kernel of their own, this one runs beside it.
 
 #include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/tiles/block_scan.cuh"
 #include "cuda/kernels/tiles/nan_rows.cuh"
 #include "cuda/kernels/tiles/offsets.cuh"
 #include "cuda/kernels/tiles/pieces.cuh"
@@ -18,25 +19,6 @@ constexpr int kThreads = IndexConfig::kThreads;
 constexpr int kClasses = 128;
 constexpr int kWarps = kThreads / ptx::kWarpThreads;
 static_assert(kClasses <= kThreads);
-
-/// Joins the values of all earlier threads, and of all earlier calls with this `carry`.
-template <class Join>
-RAPT_INLINE int scan_before(int value, int& carry, Join join) {
-  __shared__ int warp_totals[kWarps];
-  const int within_warp = ptx::scan_through_lane(value, join);
-  if (ptx::lane() == ptx::kWarpThreads - 1) warp_totals[threadIdx.x / 32] = within_warp;
-  __syncthreads();
-  const int totals = ptx::scan_through_lane(warp_totals[ptx::lane() % kWarps], join);
-  __syncthreads();
-
-  const int warp = ptx::warp();
-  const int earlier_warps = ptx::shfl(totals, warp - 1);
-  const int earlier_lanes = ptx::shfl(within_warp, ptx::lane() - 1);
-  const int before =
-      join(carry, join(warp > 0 ? earlier_warps : 0, ptx::lane() > 0 ? earlier_lanes : 0));
-  carry = join(carry, ptx::shfl(totals, kWarps - 1));
-  return before;
-}
 
 /// Four classes to an octave, longest first.
 RAPT_INLINE int class_of(int length) {
@@ -67,6 +49,7 @@ RAPT_INLINE void spoil_gradients(const IndexParams& params, bool keys, const Pie
 
 RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits) {
   __shared__ int class_ends[kClasses];
+  __shared__ int warp_totals[kWarps];
   if (threadIdx.x == 0 && params.tile_counter != nullptr) *params.tile_counter = 0;
   const bool keys = blockIdx.x == 1;
   const TileTable& table = keys ? params.keys : params.queries;
@@ -87,7 +70,10 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
       if (round == 0 || sequences > kThreads) {
         const int index = first + threadIdx.x;
         pieces = read_pieces(params.batch, keys, index, params.status, [&](int side, int own) {
-          return scan_before(own, reach[side], max<int>);
+          const auto scan = block_scan(own, warp_totals, max<int>);
+          const int before = max(reach[side], scan.before);
+          reach[side] = max(reach[side], scan.total);
+          return before;
         });
         if (!keys && params.sequences != nullptr && index < sequences)
           params.sequences[index] = pieces.sequence;
@@ -106,11 +92,10 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
     }
     if (round == 1) return;
     __syncthreads();
-    int total = 0;
-    const int start = scan_before(has_class ? class_ends[threadIdx.x] : 0, total,
+    const auto tiles = block_scan(has_class ? class_ends[threadIdx.x] : 0, warp_totals,
                                   [](int a, int b) { return a + b; });
-    if (has_class) class_ends[threadIdx.x] = start;
-    if (threadIdx.x == 0) *table.size = total;
+    if (has_class) class_ends[threadIdx.x] = tiles.before;
+    if (threadIdx.x == 0) *table.size = tiles.total;
   }
 }
 
