@@ -32,6 +32,6 @@ struct Batch : Settings {
   /// How many of its sequence's keys a query sees. Causal attention is aligned top-left.
   [[nodiscard]] std::int64_t visible_keys(int sequence, std::int64_t row) const;
 
-  /// In the matrix products of one pass, over visible scores only.
+  /// In the GEMMs of one pass, over visible scores only.
   [[nodiscard]] double flops(bool backward) const;
 };

@@ -35,22 +35,22 @@ def for_each_head(x: Tensor, q: Tensor) -> Tensor:
     return x.repeat_interleave(q.shape[1] // x.shape[1], 1)
 
 
-def products(q: Tensor, k: Tensor) -> Tensor:
+def scaled_scores(q: Tensor, k: Tensor) -> Tensor:
     return q @ for_each_head(k, q).mT / math.sqrt(q.shape[-1])
 
 
-def weights(q: Tensor, k: Tensor, causal: bool) -> Tensor:
-    scores = products(q, k)
+def probabilities_of(q: Tensor, k: Tensor, causal: bool) -> Tensor:
+    scores = scaled_scores(q, k)
     if causal:
-        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        scores = scores.masked_fill(hidden, -math.inf)
+        masked = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        scores = scores.masked_fill(masked, -math.inf)
     return scores.softmax(-1)
 
 
 def by_pytorch(inputs: list[Tensor], causal: bool, dtype: torch.dtype) -> dict[str, Tensor]:
     """The output and the gradients, with every step rounded to `dtype`."""
     q, k, v, dout = (x.to(dtype, copy=True).requires_grad_() for x in inputs)
-    out = weights(q, k, causal) @ for_each_head(v, q)
+    out = probabilities_of(q, k, causal) @ for_each_head(v, q)
     dq, dk, dv = torch.autograd.grad(out, (q, k, v), dout)
     results = {"out": out.detach(), "dq": dq, "dk": dk, "dv": dv}
     return {name: x.double().cpu() for name, x in results.items()}
@@ -75,11 +75,11 @@ def errors_of_pytorch(
 
 def before_cancelling(inputs: list[Tensor], causal: bool) -> dict[str, float]:
     """The largest elements of dq and dk if every term of theirs were positive."""
-    probabilities = weights(inputs[0], inputs[1], causal)
+    probabilities = probabilities_of(inputs[0], inputs[1], causal)
     q, k, v, dout = (x.abs().requires_grad_() for x in inputs)
     terms = probabilities * (dout @ for_each_head(v, q).mT)
     dscores = terms + probabilities * terms.sum(-1, keepdim=True)
-    dq, dk = torch.autograd.grad(products(q, k), (q, k), dscores)
+    dq, dk = torch.autograd.grad(scaled_scores(q, k), (q, k), dscores)
     return {"dq": float(dq.max()), "dk": float(dk.max())}
 
 

@@ -47,8 +47,8 @@ class Reference {
     for (std::int64_t row = first; row < batch_.q_offsets[sequence + 1]; ++row) {
       for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         const std::size_t query = row * batch_.heads + head;
-        const auto weights = forward(query, first_key, batch_.visible_keys(sequence, row - first));
-        if (!dout_.empty()) backward(query, first_key, weights);
+        const auto probs = forward(query, first_key, batch_.visible_keys(sequence, row - first));
+        if (!dout_.empty()) backward(query, first_key, probs);
       }
     }
   }
@@ -62,44 +62,44 @@ class Reference {
 
   std::vector<double> forward(std::size_t query, std::size_t first_key, std::size_t keys) {
     const Row q = row_of(q_, query, batch_.head_dim);
-    std::vector<double> weights(keys);
+    std::vector<double> probs(keys);
     for (std::size_t j = 0, key = first_key; j < keys; ++j, key += batch_.kv_heads) {
-      weights[j] = scale_ * dot(q, row_of(k_, key, batch_.head_dim));
+      probs[j] = scale_ * dot(q, row_of(k_, key, batch_.head_dim));
     }
-    const double top = std::ranges::max(weights);
-    for (double& weight : weights) weight = std::exp(weight - top);
-    const double total = std::reduce(weights.begin(), weights.end());
+    const double maximum = std::ranges::max(probs);
+    for (double& p : probs) p = std::exp(p - maximum);
+    const double total = std::reduce(probs.begin(), probs.end());
 
     Expected& out = results.at("out");
     for (std::size_t j = 0, key = first_key; j < keys; ++j, key += batch_.kv_heads) {
-      weights[j] /= total;
-      add(out, query, weights[j], weights[j], row_of(v_, key, batch_.value_dim));
+      probs[j] /= total;
+      add(out, query, probs[j], probs[j], row_of(v_, key, batch_.value_dim));
     }
-    return weights;
+    return probs;
   }
 
-  void backward(std::size_t query, std::size_t first_key, std::span<const double> weights) {
+  void backward(std::size_t query, std::size_t first_key, std::span<const double> probs) {
     const Row q = row_of(q_, query, batch_.head_dim);
     const Row dout = row_of(dout_, query, batch_.value_dim);
     const double* out = &results.at("out").values[query * batch_.value_dim];
-    double mean = 0;
-    double mean_squares = 0;
+    double delta = 0;
+    double delta_squares = 0;
     for (int column = 0; column < batch_.value_dim; ++column) {
       const double term = out[column] * dout[column];
-      mean += term;
-      mean_squares += term * term;
+      delta += term;
+      delta_squares += term * term;
     }
 
     Expected& dq = results.at("dq");
     Expected& dk = results.at("dk");
     Expected& dv = results.at("dv");
-    for (std::size_t j = 0, key = first_key; j < weights.size(); ++j, key += batch_.kv_heads) {
-      const double dweight = dot(dout, row_of(v_, key, batch_.value_dim));
-      const double dscore = scale_ * weights[j] * (dweight - mean);
-      const double size = std::abs(dscore) + scale_ * weights[j] * std::sqrt(mean_squares);
+    for (std::size_t j = 0, key = first_key; j < probs.size(); ++j, key += batch_.kv_heads) {
+      const double dprob = dot(dout, row_of(v_, key, batch_.value_dim));
+      const double dscore = scale_ * probs[j] * (dprob - delta);
+      const double size = std::abs(dscore) + scale_ * probs[j] * std::sqrt(delta_squares);
       add(dq, query, dscore, size, row_of(k_, key, batch_.head_dim));
       add(dk, key, dscore, size, q);
-      add(dv, key, weights[j], weights[j], dout);
+      add(dv, key, probs[j], probs[j], dout);
     }
   }
 

@@ -11,7 +11,7 @@
 namespace rapt::cuda {
 namespace {
 
-constexpr ColumnSumsConfig kColumnSums{.slices = 8};
+constexpr ColumnSumsConfig kColumnSums{.warps = 8};
 
 /// The kernels of one direction, loaded for contiguous tensors.
 class Launcher {
@@ -23,11 +23,11 @@ class Launcher {
         plan_(plan) {
     load_kernels(device_, kernels_of(plan_));
 
-    // Clusters cannot straddle groups of multiprocessors, so fewer may fit than the plan counts on.
+    // A cluster cannot straddle GPCs, so fewer may be resident than the plan counts on.
     const RowTiling& tiling = plan_.main.tiling;
-    if (tiling.cluster > 1 && tiling.depth > 0) {
+    if (tiling.cluster > 1 && tiling.stages > 0) {
       const int resident = resident_clusters(device_, spec_of(plan_.main), tiling.cluster);
-      share_rows(plan_, rule_, resident);
+      schedule_rows(plan_, rule_, resident);
     }
   }
 
@@ -42,25 +42,25 @@ class Launcher {
                       .order = order_,
                       .groups = plan_.groups,
                       .segments = plan_.segments,
-                      .summaries = workspace};
+                      .partials = workspace};
 
     ColumnSumsParams sums{
-        .jobs = {}, .groups = static_cast<int>(plan_.groups.blocks()), .width = rule_.width};
-    int jobs = 0;
-    const auto add_job = [&](const RowTensor& gradient) {
+        .gradients = {}, .groups = static_cast<int>(plan_.groups.blocks()), .width = rule_.width};
+    int count = 0;
+    const auto add_gradient = [&](const RowTensor& gradient) {
       auto* rows =
-          reinterpret_cast<float*>(workspace + plan_.summary_bytes + jobs * plan_.sum_bytes);
-      sums.jobs[jobs++] = {
+          reinterpret_cast<float*>(workspace + plan_.partial_bytes + count * plan_.sum_bytes);
+      sums.gradients[count++] = {
           .sums = rows, .result = gradient.data, .stride = gradient.column, .type = gradient.type};
       return rows;
     };
-    if (plan_.main.weight_gradient) params.weight_sums = add_job(gradients.weight);
-    if (plan_.main.bias_gradient) params.bias_sums = add_job(gradients.bias);
+    if (plan_.main.weight_gradient) params.weight_sums = add_gradient(gradients.weight);
+    if (plan_.main.bias_gradient) params.bias_sums = add_gradient(gradients.bias);
 
-    if (plan_.summarise) launch(call, *plan_.summarise, params, rule_.rows);
+    if (plan_.reduce) launch(call, *plan_.reduce, params, rule_.rows);
     launch(call, plan_.main, params, plan_.groups.blocks());
-    if (jobs > 0) {
-      const int blocks = jobs * ceil_div(rule_.width, ColumnSumsConfig::kColumns);
+    if (count > 0) {
+      const int blocks = count * ceil_div(rule_.width, ColumnSumsConfig::kColumns);
       call.launch(kColumnSums, sums, blocks);
     }
   }
@@ -132,7 +132,7 @@ KernelSpec spec_of(const RowsConfig& config) {
 
 std::vector<KernelSpec> kernels_of(const RowsPlan& plan) {
   std::vector specs{spec_of(plan.main)};
-  if (plan.summarise) specs.push_back(spec_of(*plan.summarise));
+  if (plan.reduce) specs.push_back(spec_of(*plan.reduce));
   if (plan.main.sums_columns()) specs.push_back(spec_of(kColumnSums));
   return specs;
 }

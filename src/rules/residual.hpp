@@ -1,10 +1,9 @@
-// What rounding the output to 16 bits took away, in a byte for each element.
+// The residual of the output: a byte for each element that holds what rounding to 16 bits took.
 //
-// Backward subtracts dO . O from numbers of the same size, so it needs O more exactly than the
-// output holds it. The byte is the float's bits from the last one that the output keeps to seven
-// below. That overlap of one bit tells which way the output was rounded.
-//
-// `F`, `Word` and `Int` are float, u32 and int, or vectors of them on the CPU.
+// Backward subtracts delta = dO . O from dP, which is of the same size. FlashAttention takes delta
+// from the rounded O, whose error can swamp that difference. The residual is the float's bits from
+// the last one that the output keeps to seven below. The bit of overlap tells which way the output
+// was rounded. `F`, `Word` and `Int` are float, u32 and int, or vectors of them on the CPU.
 #pragma once
 
 #include "rules/strided.hpp"
@@ -30,10 +29,10 @@ constexpr F with_residual(F rounded, Word residual) {
   return rounded == 0 ? F{} : __builtin_bit_cast(F, bits + __builtin_bit_cast(Word, change));
 }
 
-/// A row that attends to one key has the gradient 0, which backward finds only from the exact
-/// output. With dropout that is a 16-bit value times `keep_scale`, which no byte can hold. So this
-/// gives the nearest such number if forward would have stored the same for it, and else `restored`.
-/// `round` takes floats to the nearest of the output's type.
+/// A row that attends to one key has dS = 0, which backward finds only from the exact output. With
+/// dropout that output is a 16-bit value times `keep_scale`, which the residual cannot restore. So
+/// this returns the nearest such number if forward would have stored the same bits for it, and else
+/// `restored`. `round` takes floats to the nearest of the output's type.
 template <Scalar kType, class Word = u32, class F, class Round>
 constexpr F snapped_to_kept_value(F rounded, F restored, float keep_scale, float keep_rate,
                                   Round round) {

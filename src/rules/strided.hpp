@@ -33,7 +33,7 @@ struct Shape {
 };
 
 /// A tensor on the canonical axes, with strides in elements. An axis that the tensor lacks, or has
-/// with size 1, has stride 0; that is all there is to broadcasting and to packed batches.
+/// with size 1, has stride 0. Broadcasting and packed (varlen) batches need nothing more.
 struct Strided {
   void* data = nullptr;
   i64 outer = 0;

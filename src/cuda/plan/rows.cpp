@@ -14,21 +14,21 @@ namespace rapt::cuda {
 namespace {
 
 constexpr int kWarp = 32;
-// What a multiprocessor of every supported GPU holds.
+// What an SM of every supported GPU holds.
 constexpr int kRegisters = 65536;
-constexpr int kMostThreads = 1536;
-constexpr int kMostBlocks = 16;
+constexpr int kMaxThreads = 1536;
+constexpr int kMaxCtas = 16;
 constexpr int kFirstWithClusters = 90;
-/// What the teams of a multiprocessor should have asked for ahead. On an H100, less leaves memory
-/// idle, and three times as much is 5% slower.
-constexpr int kBytesAhead = 24 * 1024;
+/// The loads that an SM's pipelines should keep in flight. On an H100, less leaves memory idle, and
+/// three times as much is 5% slower.
+constexpr int kBytesInFlight = 24 * 1024;
 
 /// Everything about a kernel but its tiling.
 RowsConfig features_of(const RowProblem& problem, Direction direction) {
   const bool backward = direction == Direction::backward;
   RowsConfig config;
   config.type = problem.type;
-  config.varlen = problem.rule.width % config.packet_columns() != 0;
+  config.unaligned = problem.rule.width % config.vector_columns() != 0;
   if (problem.operation == RowOperation::softmax) {
     config.kernel = backward ? RowKernel::softmax_backward : RowKernel::softmax_forward;
     config.causal = problem.rule.causal_rows > 0;
@@ -47,155 +47,158 @@ RowsConfig features_of(const RowProblem& problem, Direction direction) {
   return config;
 }
 
-/// The packets that cover a row at its worst phase.
-int packets_of_row(const RowsConfig& config, int width) {
-  const int columns = config.packet_columns();
+/// The vectors that cover a row at its worst misalignment.
+int vectors_of_row(const RowsConfig& config, int width) {
+  const int columns = config.vector_columns();
   return ceil_div(max(width, 1) + columns - std::gcd(width, columns), columns);
 }
 
 /// Roughly the registers that a thread takes, as ptxas reports them.
-int registers_of(const RowsConfig& config, int packets, bool stays, const DeviceLimits& limits) {
-  const int columns = config.packet_columns();
+int registers_of(const RowsConfig& config, int vectors, bool persistent,
+                 const DeviceLimits& limits) {
+  const int columns = config.vector_columns();
   const auto words = [&](bool present, Scalar type) {
     return present ? columns * bytes_of(type) / 4 : 0;
   };
   const int parameters =
       words(config.has_weight, config.weight_type) + words(config.has_bias, config.bias_type);
-  // For GPUs after Hopper, NVRTC 13.0 holds more of a tile unpacked.
-  const int margin = limits.architecture > kFirstWithClusters ? 8 * (packets + 1) : 0;
-  const int fixed = margin + (stays && (config.varlen || config.from_output) ? 40 : 32);
+  // For GPUs after Hopper, NVRTC 13.0 holds more of a fragment unpacked.
+  const int margin = limits.architecture > kFirstWithClusters ? 8 * (vectors + 1) : 0;
+  const int fixed = margin + (persistent && (config.unaligned || config.from_output) ? 40 : 32);
   switch (config.kernel) {
     case RowKernel::norm_forward:
-      return fixed + packets * (stays ? 10 + parameters : 6 + parameters / 4);
+      return fixed + vectors * (persistent ? 10 + parameters : 6 + parameters / 4);
     case RowKernel::norm_backward:
-      return fixed + packets * ((config.sums_columns() ? 4 : 2) * columns + parameters);
+      return fixed + vectors * ((config.sums_columns() ? 4 : 2) * columns + parameters);
     default:
-      return fixed + (packets - 1) * 8;
+      return fixed + (vectors - 1) * 8;
   }
 }
 
-/// Rounds up to a number of threads that a team can have, with four steps to an octave.
-int round_lanes(int lanes) {
-  const auto power = static_cast<int>(std::bit_ceil<unsigned>(lanes));
-  return lanes <= kWarp ? power : round_up(lanes, max(power / 8, kWarp));
+/// Rounds up to a power of two within a warp, else to whole warps, with four sizes to an octave.
+int round_threads(int row_threads) {
+  const auto power = static_cast<int>(std::bit_ceil<unsigned>(row_threads));
+  return row_threads <= kWarp ? power : round_up(row_threads, max(power / 8, kWarp));
 }
 
-/// The fewest lanes for a short row. Fewer make stores narrow, and more make the exchange long.
-int least_lanes(const RowsConfig& config) {
-  if (!config.varlen) return 4;
+/// The fewest threads for a short row. Fewer make stores narrow, and more lengthen the all-reduce.
+int min_threads(const RowsConfig& config) {
+  if (!config.unaligned) return 4;
   return config.keeps_columns() ? 8 : 16;
 }
 
-/// A family of tilings.
-struct Style {
-  bool stays = false;  ///< A team takes row after row, and fetches ahead.
-  int most_packets = 4;
-  int most_lanes = 256;
+/// Limits within which to look for a tiling.
+struct Policy {
+  bool persistent = false;
+  int max_vectors = 4;
+  int max_threads = 256;
   bool clusters = true;
-  int resident_threads = 1024;  ///< Wanted on a multiprocessor.
+  int resident_threads = 1024;  ///< Wanted on an SM.
 };
 
-/// The styles to try, best first.
-std::vector<Style> styles_of(const RowsConfig& config) {
+/// The policies to try, best first.
+std::vector<Policy> policies_of(const RowsConfig& config) {
   if (config.sums_columns()) {
-    // The edges of ragged rows take more instructions, and so more warps to issue them.
-    const int threads = config.varlen ? 384 : 256;
-    return {{.stays = true, .most_lanes = threads, .resident_threads = threads},
-            {.stays = true, .most_packets = 6, .resident_threads = 256}};
+    // The edges of unaligned rows take more instructions, and so more warps to issue them.
+    const int threads = config.unaligned ? 384 : 256;
+    return {{.persistent = true, .max_threads = threads, .resident_threads = threads},
+            {.persistent = true, .max_vectors = 6, .resident_threads = 256}};
   }
-  const Style one_block{.most_lanes = 512, .clusters = false};
-  const Style widest{.stays = true, .most_packets = 10, .most_lanes = 512, .resident_threads = 512};
-  if (!config.keeps_columns()) return {one_block, {}, {.most_lanes = 512}, widest};
-  // Shifting the parameters into a ragged row's phase, or fetching those of a wide row from L2,
-  // costs more than a team should pay for a single row.
-  const Style keeps_parameters{.stays = true, .resident_threads = 512};
-  if (config.varlen) return {keeps_parameters, widest};
-  return {one_block, keeps_parameters, widest};
+  const Policy one_cta{.max_threads = 512, .clusters = false};
+  const Policy widest{
+      .persistent = true, .max_vectors = 10, .max_threads = 512, .resident_threads = 512};
+  if (!config.keeps_columns()) return {one_cta, {}, {.max_threads = 512}, widest};
+  // Shifting the weight and bias to match an unaligned row, or loading those of a wide row from L2,
+  // costs too much to do for every row.
+  const Policy keeps_parameters{.persistent = true, .resident_threads = 512};
+  if (config.unaligned) return {keeps_parameters, widest};
+  return {one_cta, keeps_parameters, widest};
 }
 
-/// Fills in how many teams share a block and how many blocks a multiprocessor, and the depth.
-RowTiling completed(RowsConfig config, const Style& style, const DeviceLimits& limits) {
+/// Fills in the rows of a CTA, the CTAs of an SM and the pipeline's stages.
+RowTiling completed(RowsConfig config, const Policy& policy, const DeviceLimits& limits) {
   RowTiling& tiling = config.tiling;
-  const int shared_block = config.sums_columns() && !config.varlen ? 256 : 128;
-  tiling.teams = tiling.lanes > kWarp ? 1 : shared_block / tiling.lanes;
+  const int cta_threads = config.sums_columns() && !config.unaligned ? 256 : 128;
+  tiling.cta_rows = tiling.row_threads > kWarp ? 1 : cta_threads / tiling.row_threads;
   const int threads = config.threads();
 
-  // Each of a multiprocessor's four schedulers holds whole warps in its own quarter of the
-  // registers.
-  const int registers = round_up(registers_of(config, tiling.packets, style.stays, limits), 8);
-  const int fit = min(kRegisters / 4 / kWarp / registers * 4 * kWarp, kMostThreads) / threads;
-  const int resident = style.resident_threads * (tiling.packets < 3 ? 3 : 2) / 2;
-  const int wanted = style.stays ? resident / threads : ceil_div(resident, threads);
-  tiling.blocks = clamp(min(fit, wanted), 1, kMostBlocks);
+  // Each of an SM's four schedulers holds whole warps in its own quarter of the registers.
+  const int registers =
+      round_up(registers_of(config, tiling.vectors, policy.persistent, limits), 8);
+  const int fit = min(kRegisters / 4 / kWarp / registers * 4 * kWarp, kMaxThreads) / threads;
+  const int resident = policy.resident_threads * (tiling.vectors < 3 ? 3 : 2) / 2;
+  const int wanted = policy.persistent ? resident / threads : ceil_div(resident, threads);
+  tiling.ctas_per_sm = clamp(min(fit, wanted), 1, kMaxCtas);
 
-  if (style.stays) {
-    const int room = limits.shared_bytes_each(tiling.blocks) - config.ring_at();
-    int depth = ceil_div(kBytesAhead, tiling.blocks * config.stage_bytes());
-    // A few warps alone on a multiprocessor have nothing to do while they wait for their cluster.
-    if (config.sums_columns() && tiling.cluster > 1) depth = max(depth, 2);
-    tiling.depth = clamp(depth, 1, max(room / config.stage_bytes(), 1));
+  if (policy.persistent) {
+    const int room = limits.shared_bytes_each(tiling.ctas_per_sm) - config.pipeline_at();
+    int stages = ceil_div(kBytesInFlight, tiling.ctas_per_sm * config.stage_bytes());
+    // A few warps alone on an SM have nothing to do while they wait for their cluster.
+    if (config.sums_columns() && tiling.cluster > 1) stages = max(stages, 2);
+    tiling.stages = clamp(stages, 1, max(room / config.stage_bytes(), 1));
   }
   return tiling;
 }
 
-/// The first style that holds a whole row, in the smallest cluster. Failing all, a tiling for one
-/// segment of a row in two passes.
+/// The first policy that holds a whole row, in the smallest cluster. If none does, a tiling for
+/// one segment of a row in two passes.
 RowTiling choose_tiling(RowsConfig config, int width, const DeviceLimits& limits) {
-  const int row_packets = packets_of_row(config, width);
-  const std::vector<Style> styles = styles_of(config);
-  const auto most_packets = [&](const Style& style) {
-    const int budget = min(kRegisters / style.most_lanes / 8 * 8, 255);
-    int packets = style.most_packets;
-    while (packets > 1 && registers_of(config, packets, style.stays, limits) > budget) --packets;
-    return packets;
+  const int row_vectors = vectors_of_row(config, width);
+  const std::vector<Policy> policies = policies_of(config);
+  const auto max_vectors = [&](const Policy& policy) {
+    const int budget = min(kRegisters / policy.max_threads / 8 * 8, 255);
+    int most = policy.max_vectors;
+    while (most > 1 && registers_of(config, most, policy.persistent, limits) > budget) --most;
+    return most;
   };
-  // Sums over ragged rows may need a multiple of eight groups. An H100 holds 15 clusters of eight
-  // blocks, but 17 of six.
-  const int largest_cluster = config.varlen && config.sums_columns() ? 6 : RowsConfig::kMaxCluster;
+  // Column sums over unaligned rows may need a multiple of eight groups. An H100 holds 15 clusters
+  // of eight CTAs, but 17 of six.
+  const int max_cluster = config.unaligned && config.sums_columns() ? 6 : RowsConfig::kMaxCluster;
 
   RowTiling& tiling = config.tiling;
-  for (const Style& style : styles) {
-    for (const int cluster : {1, 2, 4, largest_cluster}) {
-      if (cluster > 1 && !(style.clusters && limits.architecture >= kFirstWithClusters)) break;
-      const int lanes = round_lanes(max(ceil_div(row_packets, cluster * most_packets(style)),
-                                        min(row_packets, least_lanes(config))));
-      if (lanes > style.most_lanes) continue;
-      const int packets = ceil_div(row_packets, cluster * lanes);
-      tiling = {.lanes = lanes, .packets = packets, .cluster = cluster};
-      tiling = completed(config, style, limits);
+  for (const Policy& policy : policies) {
+    for (const int cluster : {1, 2, 4, max_cluster}) {
+      if (cluster > 1 && !(policy.clusters && limits.architecture >= kFirstWithClusters)) break;
+      const int needed = ceil_div(row_vectors, cluster * max_vectors(policy));
+      const int threads = round_threads(max(needed, min(row_vectors, min_threads(config))));
+      if (threads > policy.max_threads) continue;
+      const int vectors = ceil_div(row_vectors, cluster * threads);
+      tiling = {.row_threads = threads, .vectors = vectors, .cluster = cluster};
+      tiling = completed(config, policy, limits);
       if (config.shared_bytes() <= limits.shared_bytes) return tiling;
     }
   }
-  tiling = {.lanes = 256, .packets = most_packets(styles.front())};
-  return completed(config, styles.front(), limits);
+  tiling = {.row_threads = 256, .vectors = max_vectors(policies.front())};
+  return completed(config, policies.front(), limits);
 }
 
 /// Whether to take the rows that share a row of the mask together. That scatters the accesses to x,
 /// so it pays only for long rows whose mask would leave L2 between one use and the next.
 bool follows_mask(const RowProblem& problem, const DeviceLimits& limits) {
-  constexpr int kLeastWidth = 1024;
+  constexpr int kMinWidth = 1024;
   const RowMap& order = problem.mask_order;
-  return order.axes > 1 && problem.rule.width >= kLeastWidth &&
+  return order.axes > 1 && problem.rule.width >= kMinWidth &&
          order.strides[0] * problem.rule.width > limits.l2_bytes / 8;
 }
 
 RowsPlan lay_out(const RowsConfig& config, const RowRule& rule, const DeviceLimits& limits) {
   const RowTiling& tiling = config.tiling;
-  const int segments = ceil_div(packets_of_row(config, rule.width), tiling.lanes * tiling.packets);
-  RowsPlan plan{.summarise = {}, .main = config, .segments = max(segments, tiling.cluster)};
-  if (ceil_div(rule.rows, tiling.teams) * plan.segments > std::numeric_limits<int>::max()) {
+  const int segments =
+      ceil_div(vectors_of_row(config, rule.width), tiling.row_threads * tiling.vectors);
+  RowsPlan plan{.reduce = {}, .main = config, .segments = max(segments, tiling.cluster)};
+  if (ceil_div(rule.rows, tiling.cta_rows) * plan.segments > std::numeric_limits<int>::max()) {
     fail(Error::Kind::unsupported, "x has ", rule.rows, " rows of ", rule.width,
          ", which is more than one launch can cover; split it");
   }
   if (segments > tiling.cluster) {
-    RowsConfig& summarise = plan.summarise.emplace(config);
-    summarise.pass = RowPass::summarise;
-    summarise.tiling.depth = 0;
-    summarise.weight_gradient = summarise.bias_gradient = false;
-    plan.main.pass = RowPass::finish;
-    plan.summary_bytes = rule.rows * segments * RowsConfig::kSummaryBytes;
+    RowsConfig& reduce = plan.reduce.emplace(config);
+    reduce.pass = RowPass::reduce;
+    reduce.tiling.stages = 0;
+    reduce.weight_gradient = reduce.bias_gradient = false;
+    plan.main.pass = RowPass::apply;
+    plan.partial_bytes = rule.rows * segments * RowsConfig::kPartialBytes;
   }
-  share_rows(plan, rule, limits.multiprocessors * tiling.blocks / plan.segments);
+  schedule_rows(plan, rule, limits.multiprocessors * tiling.ctas_per_sm / plan.segments);
   return plan;
 }
 
@@ -203,23 +206,23 @@ bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
 }
 
-/// Whether every row lies within its packets as that row of a contiguous tensor would.
-bool is_in_phase(const RowTensor& tensor, int width, int columns) {
-  bool in_phase = is_aligned(tensor.data, kPacketBytes) && (tensor.column == 1 || width == 1);
+/// Whether every row has the misalignment that it would have in a contiguous tensor.
+bool is_vectorisable(const RowTensor& tensor, int width, int columns) {
+  bool fits = is_aligned(tensor.data, kVectorBytes) && (tensor.column == 1 || width == 1);
   i64 contiguous = width;
   for (int axis = 0; axis < tensor.rows.axes; ++axis) {
-    in_phase = in_phase && (tensor.rows.strides[axis] - contiguous) % columns == 0;
+    fits = fits && (tensor.rows.strides[axis] - contiguous) % columns == 0;
     contiguous *= tensor.rows.sizes[axis];
   }
-  return in_phase;
+  return fits;
 }
 
-/// Whether the mask or a parameter can be read in chunks. Ragged kernels align those themselves.
+/// Whether the mask or a parameter can be read in chunks. Kernels for unaligned rows align them.
 bool reads_in_chunks(const RowTensor& tensor, const RowsConfig& config, int width) {
   if (tensor.column != 1 && width > 1) return false;
-  if (config.varlen) return true;
+  if (config.unaligned) return true;
   const int bytes = bytes_of(tensor.type);
-  const int chunk = min(config.packet_columns() * bytes, kPacketBytes);
+  const int chunk = min(config.vector_columns() * bytes, kVectorBytes);
   bool aligned = is_aligned(tensor.data, chunk);
   for (int axis = 0; axis < tensor.rows.axes; ++axis) {
     aligned = aligned && tensor.rows.strides[axis] * bytes % chunk == 0;
@@ -236,56 +239,56 @@ RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceL
   return lay_out(config, problem.rule, limits);
 }
 
-void share_rows(RowsPlan& plan, const RowRule& rule, int resident) {
+void schedule_rows(RowsPlan& plan, const RowRule& rule, int resident) {
   const RowsConfig& config = plan.main;
-  const int teams = config.tiling.teams;
-  const i64 items = ceil_div(rule.rows, teams);
-  plan.groups = StaticSchedule::even(items, items);
-  if (config.tiling.depth == 0) return;
-  // All the rows of a team must have the same phase.
-  const int columns = config.keeps_columns() ? config.packet_columns() : 1;
-  const int period = columns / static_cast<int>(std::gcd(i64{teams} * rule.width, columns));
-  // Whole waves of groups keep the GPU full, but each group costs a row of sums.
+  const int cta_rows = config.tiling.cta_rows;
+  const i64 tiles = ceil_div(rule.rows, cta_rows);
+  plan.groups = StaticSchedule::even(tiles, tiles);
+  if (config.tiling.stages == 0) return;
+  // A thread that keeps its columns needs the same misalignment in all its rows.
+  const int columns = config.keeps_columns() ? config.vector_columns() : 1;
+  const int period = columns / static_cast<int>(std::gcd(i64{cta_rows} * rule.width, columns));
+  // Whole waves of groups keep the GPU full, but each group adds a row of column sums.
   const int groups = config.sums_columns() ? max(resident / period, 1) * period
                                            : std::lcm(max(resident, 1), period);
-  // One multiprocessor that other work holds can take the place of a whole large cluster away.
-  const int whole = config.tiling.cluster > 4 ? resident / 2 : resident * 3 / 4;
-  plan.groups = tapered_schedule(items, resident, whole, period)
-                    .value_or(StaticSchedule::even(items, groups));
+  // Other work that holds a single SM can keep a whole large cluster from being resident.
+  const int large = config.tiling.cluster > 4 ? resident / 2 : resident * 3 / 4;
+  plan.groups = tapered_schedule(tiles, resident, large, period)
+                    .value_or(StaticSchedule::even(tiles, groups));
   if (config.sums_columns()) plan.sum_bytes = sizeof(float) * plan.groups.blocks() * rule.width;
 }
 
 RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperands& operands) {
-  const auto scattered = [&](const RowTensor& tensor) {
-    config.uneven = config.uneven || tensor.rows.axes > 1;
-    return !is_in_phase(tensor, rule.width, config.packet_columns());
+  const auto elementwise = [&](const RowTensor& tensor) {
+    config.multi_axis = config.multi_axis || tensor.rows.axes > 1;
+    return !is_vectorisable(tensor, rule.width, config.vector_columns());
   };
-  const auto scattered_side = [&](bool used, const RowTensor& tensor) {
+  const auto elementwise_auxiliary = [&](bool used, const RowTensor& tensor) {
     return used && !reads_in_chunks(tensor, config, rule.width);
   };
-  config.scattered = {.values = scattered(operands.values),
-                      .dy = config.backward() && scattered(operands.dy),
-                      .result = config.pass != RowPass::summarise && scattered(operands.result),
-                      .side = scattered_side(config.has_mask, operands.mask) ||
-                              scattered_side(config.has_weight, operands.weight) ||
-                              scattered_side(config.has_bias, operands.bias)};
+  config.elementwise = {.values = elementwise(operands.values),
+                        .dy = config.backward() && elementwise(operands.dy),
+                        .result = config.pass != RowPass::reduce && elementwise(operands.result),
+                        .auxiliary = elementwise_auxiliary(config.has_mask, operands.mask) ||
+                                     elementwise_auxiliary(config.has_weight, operands.weight) ||
+                                     elementwise_auxiliary(config.has_bias, operands.bias)};
   return config;
 }
 
 std::string describe(const RowsPlan& plan) {
   const RowTiling& tiling = plan.main.tiling;
   std::ostringstream text;
-  text << tiling.lanes << " threads of " << tiling.packets << " x " << kPacketBytes << " bytes";
-  if (plan.summarise) {
-    text << " in each of " << plan.segments << " blocks to a row, in two passes";
+  text << tiling.row_threads << " threads of " << tiling.vectors << " x 16 bytes";
+  if (plan.reduce) {
+    text << " in each of " << plan.segments << " CTAs per row, in two passes";
   } else if (tiling.cluster > 1) {
-    text << " in each of a cluster of " << tiling.cluster << " blocks to a row";
+    text << " in each of a cluster of " << tiling.cluster << " CTAs per row";
   } else {
-    text << " to a row, " << tiling.teams << " to a block";
+    text << " per row, " << tiling.cta_rows << " row(s) per CTA";
   }
-  if (tiling.depth > 0) {
-    text << "; " << plan.groups.blocks() * plan.segments << " blocks stay and fetch "
-         << tiling.depth << " ahead";
+  if (tiling.stages > 0) {
+    text << "; " << plan.groups.blocks() * plan.segments << " persistent CTAs with "
+         << tiling.stages << " stage(s)";
   }
   if (plan.main.mask_order) text << "; rows that share a mask run together";
   return text.str();

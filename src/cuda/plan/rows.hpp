@@ -15,24 +15,24 @@ enum class Direction : u8 { forward, backward };
 
 /// The launches of one direction.
 struct RowsPlan {
-  std::optional<RowsConfig> summarise;  ///< Runs first, for rows that take two passes.
+  std::optional<RowsConfig> reduce;  ///< Runs first, for rows that take two passes.
   RowsConfig main;
-  int segments = 1;       ///< Blocks on one row.
+  int segments = 1;       ///< CTAs on one row.
   StaticSchedule groups;  ///< Of the main launch.
 
-  // The workspace holds the summaries, and then the sums for each parameter that has a gradient.
-  std::size_t summary_bytes = 0;
+  // The workspace holds the partials, then the column sums of each parameter that has a gradient.
+  std::size_t partial_bytes = 0;
   std::size_t sum_bytes = 0;
 
   [[nodiscard]] std::size_t workspace_bytes() const {
-    return summary_bytes + sum_bytes * (int{main.weight_gradient} + int{main.bias_gradient});
+    return partial_bytes + sum_bytes * (int{main.weight_gradient} + int{main.bias_gradient});
   }
 };
 
 RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceLimits& limits);
 
-/// Shares the rows among groups, of which the GPU holds `resident` at once.
-void share_rows(RowsPlan& plan, const RowRule& rule, int resident);
+/// Schedules the work tiles on groups of CTAs, of which the GPU holds `resident` at once.
+void schedule_rows(RowsPlan& plan, const RowRule& rule, int resident);
 
 /// `config`, adapted to where these tensors lie.
 RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperands& operands);

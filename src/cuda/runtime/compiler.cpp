@@ -1,7 +1,6 @@
 #include "cuda/runtime/compiler.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <memory>
@@ -35,9 +34,8 @@ std::vector<fs::path> search_folders() {
   const fs::path wheels = file_of(&search_folders).parent_path().parent_path() / "nvidia";
   std::vector<fs::path> folders;
   if (wheels.is_absolute()) folders = {wheels / "cu13/lib", wheels / "cuda_nvrtc/lib"};
-  if (const char* home = std::getenv("CUDA_HOME"); home != nullptr && *home != '\0') {
-    folders.push_back(fs::path(home) / "lib64");
-    folders.push_back(fs::path(home) / "lib");
+  if (const fs::path home = setting("CUDA_HOME"); !home.empty()) {
+    folders.insert(folders.end(), {home / "lib64", home / "lib"});
   }
   folders.emplace_back();
   folders.emplace_back("/usr/local/cuda/lib64");
@@ -45,8 +43,8 @@ std::vector<fs::path> search_folders() {
 }
 
 void* open_nvrtc(int newest_major) {
-  if (const char* path = std::getenv("RAPT_NVRTC"); path != nullptr && *path != '\0') {
-    if (void* library = dlopen(path, RTLD_LAZY)) return library;
+  if (const fs::path path = setting("RAPT_NVRTC"); !path.empty()) {
+    if (void* library = dlopen(path.c_str(), RTLD_LAZY)) return library;
     throw Error(Error::Kind::unsupported,
                 std::string("RAPT_NVRTC must name a libnvrtc.so, but: ") + dlerror());
   }

@@ -9,12 +9,14 @@
 #include <system_error>
 #include <utility>
 
+#include "cuda/runtime/settings.hpp"
+
 namespace rapt::cuda {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kDraft = "draft-";
+constexpr std::string_view kTemporary = "draft-";
 
 std::string digest(std::string_view bytes) {
   return std::to_string(std::hash<std::string_view>{}(bytes));
@@ -37,8 +39,7 @@ DiskCache::DiskCache(const fs::path& root)
 fs::path DiskCache::default_root() {
   for (const auto& [variable, below] :
        {std::pair{"RAPT_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "rapt"}, {"HOME", ".cache/rapt"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return fs::path(value) / below;
+    if (const fs::path value = setting(variable); !value.empty()) return value / below;
   }
   return {};
 }
@@ -48,7 +49,7 @@ bool DiskCache::is_private() const {
   return lstat(folder_.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && is_ours(status);
 }
 
-std::optional<std::string> DiskCache::distrust() const {
+std::optional<std::string> DiskCache::folder_fault() const {
   if (folder_.empty()) return "HOME is not set: set RAPT_CACHE_DIR to a folder";
   std::error_code error;
   if (!fs::exists(fs::symlink_status(folder_, error)) || is_private()) return std::nullopt;
@@ -82,7 +83,7 @@ std::optional<std::string> DiskCache::find(std::string_view key) const {
 }
 
 std::optional<std::string> DiskCache::store(std::string_view key, std::string_view value) const {
-  if (auto fault = distrust()) return fault;
+  if (auto fault = folder_fault()) return fault;
   std::error_code error;
   fs::create_directories(folder_.parent_path(), error);
   if (mkdir(folder_.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
@@ -90,40 +91,39 @@ std::optional<std::string> DiskCache::store(std::string_view key, std::string_vi
   }
   if (!is_private()) return write_fault(EPERM);
 
-  std::string draft = folder_ / (std::string(kDraft) + "XXXXXX");
-  const int descriptor = mkostemp(draft.data(), O_CLOEXEC);
+  std::string temporary = folder_ / (std::string(kTemporary) + "XXXXXX");
+  const int descriptor = mkostemp(temporary.data(), O_CLOEXEC);
   if (descriptor < 0) return write_fault(errno);
   const std::string entry = (checksum(key, value) + "\n").append(value);
   errno = ENOSPC;  // A short write sets none.
   const bool written = write(descriptor, entry.data(), entry.size()) == std::ssize(entry);
   // No sync: an entry that a crash cuts short fails its checksum.
-  if (close(descriptor) == 0 && written && rename(draft.c_str(), path_of(key).c_str()) == 0) {
+  if (close(descriptor) == 0 && written && rename(temporary.c_str(), path_of(key).c_str()) == 0) {
     return std::nullopt;
   }
   std::string fault = write_fault(errno);
-  unlink(draft.c_str());
+  unlink(temporary.c_str());
   return fault;
 }
 
 std::string DiskCache::describe() const {
-  if (const auto fault = distrust()) return "none; " + *fault;
+  if (const auto fault = folder_fault()) return "none; " + *fault;
   std::error_code error;
   int entries = 0;
   std::uintmax_t bytes = 0;
   for (const fs::directory_entry& file : fs::directory_iterator(folder_, error)) {
     const std::uintmax_t size = file.file_size(error);
-    if (error || file.path().filename().string().starts_with(kDraft)) continue;
+    if (error || file.path().filename().string().starts_with(kTemporary)) continue;
     ++entries;
     bytes += size;
   }
   std::string text = std::to_string(entries) + " kernel(s) of " + std::to_string(bytes >> 10) +
                      " KB in " + folder_.string();
 
-  fs::path nearest = fs::absolute(folder_, error);
-  while (!fs::exists(nearest, error) && nearest.has_relative_path())
-    nearest = nearest.parent_path();
-  if (access((nearest / ".").c_str(), W_OK) != 0) return text + "; " + write_fault(errno);
-  return fs::space(nearest, error).available == 0 ? text + "; " + write_fault(ENOSPC) : text;
+  fs::path above = fs::absolute(folder_, error);
+  while (!fs::exists(above, error) && above.has_relative_path()) above = above.parent_path();
+  if (access((above / ".").c_str(), W_OK) != 0) return text + "; " + write_fault(errno);
+  return fs::space(above, error).available == 0 ? text + "; " + write_fault(ENOSPC) : text;
 }
 
 }  // namespace rapt::cuda

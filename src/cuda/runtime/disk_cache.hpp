@@ -30,7 +30,7 @@ class DiskCache {
 
  private:
   [[nodiscard]] bool is_private() const;
-  [[nodiscard]] std::optional<std::string> distrust() const;
+  [[nodiscard]] std::optional<std::string> folder_fault() const;
   [[nodiscard]] std::string write_fault(int error) const;
   [[nodiscard]] std::filesystem::path path_of(std::string_view key) const;
 

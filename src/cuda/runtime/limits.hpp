@@ -8,13 +8,13 @@ namespace rapt::cuda {
 struct DeviceLimits {
   int architecture = 0;  ///< Compute capability times ten: 90 for an H100.
   int multiprocessors = 0;
-  int shared_bytes = 0;  ///< The most that one block can opt in to.
+  int shared_bytes = 0;  ///< The most that one CTA can opt in to.
   int l2_bytes = 0;
   bool portable_only = false;  ///< Leaves the Hopper attention kernels out.
 
-  /// The most shared memory for each of `blocks` that share a multiprocessor.
+  /// The most shared memory for each of `blocks` CTAs that share an SM.
   [[nodiscard]] constexpr int shared_bytes_each(int blocks) const {
-    constexpr int kReserved = 1024;  // By the driver, for each block.
+    constexpr int kReserved = 1024;  // By the driver, for each CTA.
     return (shared_bytes + kReserved) / blocks - kReserved;
   }
 

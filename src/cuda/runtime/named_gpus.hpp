@@ -45,8 +45,8 @@ inline constexpr int kFirstNamedGpu = 1 << 20;
 
 /// Null for the index of a real GPU.
 constexpr const NamedGpu* named_gpu_at(int device) {
-  const std::size_t slot = static_cast<std::size_t>(device) - kFirstNamedGpu;
-  return slot < kNamedGpus.size() ? &kNamedGpus[slot] : nullptr;
+  const std::size_t index = static_cast<std::size_t>(device) - kFirstNamedGpu;
+  return index < kNamedGpus.size() ? &kNamedGpus[index] : nullptr;
 }
 
 }  // namespace rapt::cuda

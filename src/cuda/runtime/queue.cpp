@@ -9,7 +9,7 @@
 namespace rapt::cuda {
 namespace {
 
-constexpr int kFirstWithEarlyLaunch = 90;
+constexpr int kFirstWithDependentLaunch = 90;
 
 CUlaunchAttribute cluster_attribute(unsigned blocks) {
   CUlaunchAttribute attribute{};
@@ -50,10 +50,10 @@ void Queue::launch_with(const Kernel& kernel, const void* params,
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
   if (options.cluster > 1) attributes[count++] = cluster_attribute(options.cluster);
-  if (options.early && kernel.architecture() >= kFirstWithEarlyLaunch) {
-    CUlaunchAttribute& early = attributes[count++];
-    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    early.value.programmaticStreamSerializationAllowed = 1;
+  if (options.early && kernel.architecture() >= kFirstWithDependentLaunch) {
+    CUlaunchAttribute& dependent = attributes[count++];
+    dependent.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    dependent.value.programmaticStreamSerializationAllowed = 1;
   }
   const CUlaunchConfig config =
       launch_config(spec, options.blocks, stream_, {attributes.data(), count});

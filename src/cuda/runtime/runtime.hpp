@@ -1,14 +1,11 @@
 // Compiles, loads and launches kernels. Nothing outside runtime/ touches the driver or NVRTC.
 //
-// A kernel is one file under kernels/ and one configuration: a struct without padding that host
-// and device both include. The struct names its file in `kSource` and its entry point in `kEntry`,
-// and has `threads()` and `shared_bytes()`; an auxiliary kernel, one of the small ones around the
-// main kernels, has just `kThreads`. The file reads it as
-//
-//   constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
-//
-// so a configuration reaches the compiler as plain words, with no text to format or to get wrong.
-// It may have a base, but that may not have one: NVRTC 13.0's bit cast would read wrong values.
+// A kernel is one .cu file and one configuration: a struct without padding that host and device
+// both include. The struct names its file in `kSource` and its entry point in `kEntry`, and has
+// `threads()` and `shared_bytes()`; an auxiliary kernel, one of the small ones around the main
+// kernels, has just `kThreads`. The file reads it with `kConfig = RAPT_CONFIG(ForwardConfig)`, so a
+// configuration reaches the compiler as plain words, with no text to format or to get wrong. It may
+// have a base class, but no deeper hierarchy: NVRTC 13.0's bit cast would read wrong values.
 #pragma once
 
 #include <cstddef>
@@ -23,8 +20,7 @@
 namespace rapt::cuda {
 
 /// Throws if the driver is missing or too old, or if there is no such device. A named GPU
-/// (named_gpus.hpp) needs no driver: its kernels are only put in the disk cache, and it has no
-/// queue.
+/// (named_gpus.hpp) needs no driver: it has no queue, and its kernels only go to the disk cache.
 DeviceLimits limits_of(int device);
 
 struct KernelSpec {
@@ -55,17 +51,17 @@ class Kernel;
 /// From memory, else from the disk cache, else compiled. Thread-safe; a hit does not allocate.
 const Kernel& load_kernel(int device, const KernelSpec& spec);
 
-/// Loads several, and compiles side by side those that need it.
+/// Loads several, and compiles in parallel those that need it.
 void load_kernels(int device, std::span<const KernelSpec> specs);
 
-/// How many clusters of this many blocks the GPU holds at once. Needs compute capability 9.0.
+/// How many clusters of this many CTAs the GPU holds at once. Needs compute capability 9.0.
 int resident_clusters(int device, const KernelSpec& spec, int cluster);
 
 struct LaunchOptions {
   unsigned blocks = 1;
-  unsigned cluster = 1;  ///< Blocks in a cluster.
-  /// The kernel may start before the one ahead of it ends, and waits for that one itself
-  /// (programmatic dependent launch). Ignored before compute capability 9.0.
+  unsigned cluster = 1;  ///< CTAs in a cluster.
+  /// Programmatic dependent launch: the kernel may start before the previous one ends, and waits
+  /// for that one itself. Ignored before compute capability 9.0.
   bool early = false;
 };
 
@@ -75,7 +71,7 @@ class Queue {
   Queue(int device, void* stream)
       : context_(device, CurrentContext::Choice::callers), stream_(stream) {}
 
-  /// Every kernel takes one struct, by value. A launch of no blocks does nothing.
+  /// Every kernel takes one struct, by value. A launch of no CTAs does nothing.
   template <class Params>
   void launch(const Kernel& kernel, const Params& params, const LaunchOptions& options) const {
     launch_with(kernel, &params, options);
@@ -90,7 +86,7 @@ class Queue {
   void* stream_;
 };
 
-/// A tiled tensor map of rank 4, innermost axis first. Elements out of range load as zero.
+/// A tiled TMA tensor map of rank 4, innermost axis first. Elements out of range load as zero.
 struct TensorMapSpec {
   const void* data;
   int element_bytes;

@@ -1,4 +1,4 @@
-// The environment variables with which tests change what a GPU runs.
+// Reads environment variables.
 #pragma once
 
 #include <charconv>

@@ -10,7 +10,7 @@ struct SourceFile {
   const char* text;
 };
 
-/// Every file under rules/ and cuda/kernels/. The build generates the definition.
+/// The files that kernels are compiled from. The build generates the definition.
 std::span<const SourceFile> embedded_sources();
 
 }  // namespace rapt::cuda

@@ -1,5 +1,5 @@
-// A status word is pinned host memory, which the GPU reaches under the same address. So reading and
-// clearing it needs no stream, and nothing about it ends up inside a graph that is being captured.
+// Kernels report bad lengths or pages by setting their GPU's status word. It is pinned host memory,
+// so reading and clearing it needs no stream, and adds nothing to a graph that is being captured.
 #include "cuda/runtime/status.hpp"
 
 #include <atomic>
@@ -11,7 +11,7 @@
 namespace rapt::cuda {
 namespace {
 
-/// Until then, `check_errors` must not open the driver: there may be none.
+/// Until a word is allocated, `check_errors` must not open the driver: there may be none.
 std::atomic<bool> any_word = false;
 
 std::int32_t* allocate_word(int device) {

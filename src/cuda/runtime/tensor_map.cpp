@@ -56,14 +56,14 @@ TensorMap encode_tensor_map(const TensorMapSpec& spec) {
     TensorMap map;
     std::optional<TensorMapSpec> spec;
   };
-  constexpr int kSlotBits = 7;
+  constexpr int kIndexBits = 7;
   constexpr u64 kGoldenRatio = 0x9e3779b97f4a7c15;
-  thread_local std::vector<Recent> slots(1 << kSlotBits);
+  thread_local std::vector<Recent> entries(1 << kIndexBits);
 
-  Recent& slot =
-      slots[(std::bit_cast<u64>(spec.data) + spec.box[1]) * kGoldenRatio >> (64 - kSlotBits)];
-  if (slot.spec != spec) slot = {ask_driver(spec), spec};
-  return slot.map;
+  Recent& entry =
+      entries[(std::bit_cast<u64>(spec.data) + spec.box[1]) * kGoldenRatio >> (64 - kIndexBits)];
+  if (entry.spec != spec) entry = {ask_driver(spec), spec};
+  return entry.map;
 }
 
 }  // namespace rapt::cuda

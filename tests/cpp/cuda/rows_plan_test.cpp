@@ -30,32 +30,32 @@ RowProblem problem_of(RowOperation operation, Scalar type, Scalar parameter_type
 void expect_sound(const RowsPlan& plan, const RowRule& rule, const DeviceLimits& limits) {
   const RowsConfig& config = plan.main;
   const RowTiling& tiling = config.tiling;
-  const int columns = config.packet_columns();
+  const int columns = config.vector_columns();
   for (int row = 0; row < columns; ++row) {
-    const int phase = row * rule.width % columns;
-    ASSERT_GE(plan.segments * config.segment_columns() - phase, rule.width);
+    const int misalignment = row * rule.width % columns;
+    ASSERT_GE(plan.segments * config.segment_columns() - misalignment, rule.width);
   }
   ASSERT_EQ(config.threads() % 32, 0);
-  ASSERT_LE(config.threads() * tiling.blocks, 1536);
+  ASSERT_LE(config.threads() * tiling.ctas_per_sm, 1536);
   ASSERT_LE(config.shared_bytes(), limits.shared_bytes);
   ASSERT_LE(tiling.cluster, limits.architecture >= 90 ? RowsConfig::kMaxCluster : 1);
-  ASSERT_EQ(plan.summarise.has_value(), plan.segments > tiling.cluster);
-  ASSERT_TRUE(plan.segments == 1 || (tiling.lanes > 32 && tiling.teams == 1));
+  ASSERT_EQ(plan.reduce.has_value(), plan.segments > tiling.cluster);
+  ASSERT_TRUE(plan.segments == 1 || (tiling.row_threads > 32 && tiling.cta_rows == 1));
 
   const StaticSchedule& groups = plan.groups;
   i64 items = 0;
   for (u32 group = 0; group < groups.blocks(); ++group) {
     const i64 first = groups.first(group);
     const i64 own = ceil_div(groups.end(group) - first, groups.stride(group));
-    ASSERT_TRUE(own == 1 || (tiling.depth > 0 && own > 1));
+    ASSERT_TRUE(own == 1 || (tiling.stages > 0 && own > 1));
     if (config.keeps_columns() && own > 1) {
-      ASSERT_EQ(i64{groups.stride(group)} * tiling.teams * rule.width % columns, 0)
-          << "a team must meet a single phase";
+      ASSERT_EQ(i64{groups.stride(group)} * tiling.cta_rows * rule.width % columns, 0)
+          << "a thread's rows must have one misalignment";
     }
     items += own;
   }
-  ASSERT_EQ(items, ceil_div(rule.rows, tiling.teams));
-  ASSERT_TRUE(!config.sums_columns() || tiling.depth > 0);
+  ASSERT_EQ(items, ceil_div(rule.rows, tiling.cta_rows));
+  ASSERT_TRUE(!config.sums_columns() || tiling.stages > 0);
 }
 
 TEST(RowsPlan, CoversEveryWidthWithinTheLimits) {
@@ -89,7 +89,7 @@ TEST(RowsPlan, ThousandsOfWidthsShareAFewKernels) {
   EXPECT_LE(kernels.size(), 50);
 }
 
-TEST(RowsPlan, OnlyATensorOutOfPhaseIsMovedElementByElement) {
+TEST(RowsPlan, OnlyATensorOfAnotherAlignmentIsMovedElementByElement) {
   const RowProblem problem = problem_of(RowOperation::softmax, Scalar::bfloat16, {}, 77);
   const RowsConfig planned = plan_rows(problem, Direction::forward, kHopper).main;
   alignas(16) u16 memory[2];
@@ -98,12 +98,12 @@ TEST(RowsPlan, OnlyATensorOutOfPhaseIsMovedElementByElement) {
                          .result = {.data = memory, .rows = {}, .column = 1}};
     operands.values.rows.add_axis(problem.rule.rows, row_stride);
     operands.result.rows.add_axis(problem.rule.rows, 77);
-    return fit_to_layout(planned, problem.rule, operands).scattered;
+    return fit_to_layout(planned, problem.rule, operands).elementwise;
   };
-  EXPECT_EQ(fitted(memory, 77), Scattered{});
-  EXPECT_EQ(fitted(memory, 77 + 8), Scattered{});
-  EXPECT_EQ(fitted(memory, 80), Scattered{.values = true});
-  EXPECT_EQ(fitted(memory + 1, 77), Scattered{.values = true});
+  EXPECT_EQ(fitted(memory, 77), Elementwise{});
+  EXPECT_EQ(fitted(memory, 77 + 8), Elementwise{});
+  EXPECT_EQ(fitted(memory, 80), Elementwise{.values = true});
+  EXPECT_EQ(fitted(memory + 1, 77), Elementwise{.values = true});
 }
 
 }  // namespace

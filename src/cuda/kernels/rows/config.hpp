@@ -1,4 +1,4 @@
-// What the host tells the row kernels: at compile time, and with each launch.
+// The row kernels' compile-time configuration and launch parameters. mainloop.cuh has the design.
 #pragma once
 
 #include "cuda/kernels/static_schedule.hpp"
@@ -6,48 +6,45 @@
 
 namespace rapt::cuda {
 
-inline constexpr int kPacketBytes = 16;
+inline constexpr int kVectorBytes = 16;
 
 enum class RowKernel : u8 { softmax_forward, softmax_backward, norm_forward, norm_backward };
 
-/// A row too wide for one team takes two launches, each with a block for every segment of it.
+/// A row too wide for a cluster's registers takes two launches, with a CTA for each segment of it.
 enum class RowPass : u8 {
-  whole,
-  summarise,  ///< Writes each segment's summary to the workspace, and nothing else.
-  finish,     ///< Reads the row again, merges its summaries and writes the results.
+  single,
+  reduce,  ///< Only writes each segment's partial result to the workspace.
+  apply,   ///< Reads the row again, combines those partials and writes the results.
 };
 
-/// How rows are dealt to threads.
 struct RowTiling {
-  int lanes = 1;    ///< Threads of one block on one row: a power of two up to 32, or whole warps.
-  int teams = 1;    ///< Rows that a block holds at once. It is 1 if `lanes` is over 32.
-  int packets = 1;  ///< For each thread.
-  int cluster = 1;  ///< Blocks on one row.
-  /// Rows that a team fetches ahead, as it takes one after another. 0: a team takes a single row.
-  int depth = 0;
-  int blocks = 1;  ///< Meant to share a multiprocessor. This sets the limit on registers.
-
-  bool operator==(const RowTiling&) const = default;
+  int row_threads = 1;  ///< A CTA's threads on one row: a power of two up to 32, or whole warps.
+  int cta_rows = 1;     ///< Rows that a CTA holds at once. It is 1 if `row_threads` is over 32.
+  int vectors = 1;      ///< 16-byte vectors that each thread holds.
+  int cluster = 1;      ///< CTAs on one row.
+  /// Pipeline stages of a persistent CTA. 0: the CTA takes one work tile and exits.
+  int stages = 0;
+  int ctas_per_sm = 1;  ///< The occupancy wanted, which sets the limit on registers.
 };
 
-/// The operands whose layout rules out wide accesses, and which are moved element by element.
-struct Scattered {
+/// The operands whose layout rules out vector accesses, so that they move element by element.
+struct Elementwise {
   bool values = false;
   bool dy = false;
   bool result = false;
-  bool side = false;  ///< The mask, or the parameters.
+  bool auxiliary = false;  ///< The mask, or the weight and bias.
 
-  bool operator==(const Scattered&) const = default;
+  bool operator==(const Elementwise&) const = default;
 };
 
 struct RowsConfig {
   RowTiling tiling;
   RowKernel kernel = RowKernel::softmax_forward;
-  RowPass pass = RowPass::whole;
+  RowPass pass = RowPass::single;
   Scalar type = Scalar::float32;
-  bool varlen = false;  ///< The width is not a whole number of packets.
-  Scattered scattered;
-  bool uneven = false;  ///< The rows of x, y or a gradient are not all the same distance apart.
+  bool unaligned = false;  ///< The width is not a whole number of vectors.
+  Elementwise elementwise;
+  bool multi_axis = false;  ///< The rows of x, y or a gradient are not all the same distance apart.
 
   bool causal = false;
   bool has_mask = false;
@@ -62,7 +59,7 @@ struct RowsConfig {
   bool bias_gradient = false;
   bool from_output = false;
 
-  static constexpr int kSummaryBytes = 16;
+  static constexpr int kPartialBytes = 16;
   static constexpr int kMaxWarps = 32;
   static constexpr int kMaxCluster = 8;
 
@@ -70,82 +67,84 @@ struct RowsConfig {
     return kernel == RowKernel::softmax_backward || kernel == RowKernel::norm_backward;
   }
   [[nodiscard]] constexpr bool sums_columns() const { return weight_gradient || bias_gradient; }
-  /// Whether a team that stays holds something for each column, from one row to the next.
+  /// Whether a persistent thread keeps something for each of its columns from row to row.
   [[nodiscard]] constexpr bool keeps_columns() const {
     return has_weight || has_bias || sums_columns();
   }
-  [[nodiscard]] constexpr int threads() const { return tiling.lanes * tiling.teams; }
-  [[nodiscard]] constexpr int packet_columns() const { return kPacketBytes / bytes_of(type); }
+  [[nodiscard]] constexpr int threads() const { return tiling.row_threads * tiling.cta_rows; }
+  [[nodiscard]] constexpr int vector_columns() const { return kVectorBytes / bytes_of(type); }
   [[nodiscard]] constexpr int segment_columns() const {
-    return tiling.lanes * tiling.packets * packet_columns();
+    return tiling.row_threads * tiling.vectors * vector_columns();
   }
 
-  // Shared memory holds, in this order: two rounds of summaries from warps, two from blocks, the
-  // mbarriers of those two, and the ring of rows fetched ahead. Column sums reuse the ring.
-  static constexpr int kBlockSummariesAt = 2 * kMaxWarps * kSummaryBytes;
-  static constexpr int kBarriersAt = kBlockSummariesAt + 2 * kMaxCluster * kSummaryBytes;
+  // Shared memory holds the warps' partials, the cluster's partials and their mbarrier (each
+  // double-buffered), then the pipeline's stages, which the column sums reuse at the end.
+  static constexpr int kClusterPartialsAt = 2 * kMaxWarps * kPartialBytes;
+  static constexpr int kBarriersAt = kClusterPartialsAt + 2 * kMaxCluster * kPartialBytes;
 
-  [[nodiscard]] constexpr int ring_at() const { return tiling.lanes > 32 ? kBarriersAt + 128 : 0; }
-  [[nodiscard]] constexpr int tile_bytes() const {
-    return threads() * tiling.packets * kPacketBytes;
+  [[nodiscard]] constexpr int pipeline_at() const {
+    return tiling.row_threads > 32 ? kBarriersAt + 128 : 0;
+  }
+  [[nodiscard]] constexpr int operand_bytes() const {
+    return threads() * tiling.vectors * kVectorBytes;
   }
   [[nodiscard]] constexpr int stage_bytes() const {
     const int statistics = kernel == RowKernel::norm_backward ? sizeof(RowStatistics) : 0;
-    return (backward() ? 2 : 1) * tile_bytes() + threads() * statistics;
+    return (backward() ? 2 : 1) * operand_bytes() + threads() * statistics;
   }
   [[nodiscard]] constexpr int shared_bytes() const {
-    return ring_at() + tiling.depth * stage_bytes();
+    return pipeline_at() + tiling.stages * stage_bytes();
   }
 };
 
-/// The grid is `groups` times `segments` blocks. A group is the blocks that share their rows.
+/// The grid is `groups` times `segments` CTAs. A group is the CTAs that work on the same rows.
 struct RowsParams {
   RowRule rule;
   RowOperands operands;
   RowMap order;
-  StaticSchedule groups;  ///< Its blocks are groups, and an item is a row for each of their teams.
+  StaticSchedule groups;  ///< Gives each group its work tiles, of `cta_rows` rows each.
   int segments = 1;
-  void* summaries = nullptr;     ///< (rows, segments), for a row in two passes.
-  float* weight_sums = nullptr;  ///< (groups, width): each group's share of the gradient.
+  void* partials = nullptr;      ///< (rows, segments), for a row in two passes.
+  float* weight_sums = nullptr;  ///< (groups, width): each group's partial gradient.
   float* bias_sums = nullptr;
 
   void declare(auto& access) const {
     const auto& [values, dy, result, mask, weight, bias, statistics] = operands;
     access.reads(values.data, dy.data, mask.data, weight.data, bias.data);
-    access.writes(result.data, summaries, weight_sums, bias_sums);
+    access.writes(result.data, partials, weight_sums, bias_sums);
     const bool backward = dy.data != nullptr;
     backward ? access.reads(statistics) : access.writes(statistics);
   }
 };
 
-/// The kernel that adds up the groups' shares of the parameter gradients.
+/// The kernel that adds up the groups' partial gradients of the weight and the bias.
 struct ColumnSumsConfig {
   static constexpr const char* kSource = "cuda/kernels/rows/column_sums.cu";
   static constexpr const char* kEntry = "rapt_column_sums";
-  static constexpr int kColumns = 32;  ///< For each block.
+  static constexpr int kColumns = 32;  ///< For each CTA.
 
-  int slices = 1;  ///< Warps in a block, each of which takes a share of the groups.
+  int warps = 1;  ///< Each sums some of the groups.
 
-  [[nodiscard]] constexpr int threads() const { return slices * kColumns; }
+  [[nodiscard]] constexpr int threads() const { return warps * kColumns; }
   [[nodiscard]] constexpr int shared_bytes() const { return threads() * 4; }
 };
 
 struct ColumnSumsParams {
-  struct Job {
+  struct Gradient {
     const float* sums = nullptr;  ///< (groups, width).
     void* result = nullptr;
     i64 stride = 0;
     Scalar type = Scalar::float32;
   };
 
-  Job jobs[2];
+  Gradient gradients[2];
   int groups = 0;
   int width = 0;
 
   void declare(auto& access) const {
-    for (const Job& job : jobs) {
-      access.reads(job.sums);
-      access.writes(job.result);
+    for (const Gradient& gradient : gradients) {
+      access.reads(gradient.sums);
+      access.writes(gradient.result);
     }
   }
 };

@@ -1,29 +1,29 @@
-// dx = scale * y * (dy - sum(y * dy)). See walk.cuh for the skeleton.
+// dx = scale * y * (dy - sum(y * dy)). See mainloop.cuh for the structure.
 //
 // The mask is not read again: where y is 0, so is dx, even if dy is infinite there.
-#include "cuda/kernels/rows/walk.cuh"
+#include "cuda/kernels/rows/mainloop.cuh"
 
 namespace rapt::cuda {
 
 RAPT_ROWS_KERNEL rapt_softmax_backward(const __grid_constant__ RowsParams params) {
-  const Seat seat(params);
-  Team<Sum> team(params, seat);
+  const ThreadCoord coord(params);
+  RowReducer<Sum> reducer(params, coord);
 
-  for_each_row(params, seat, [&](const Frame& frame, const RowInputs& inputs) {
+  for_each_row(params, coord, [&](const RowSlice& slice, const RowInputs& inputs) {
     Sum own;
-    for_each_element([&](int p, int e) {
-      const float y = inputs.values.at(p, e);
-      if (frame.sees(p, e) && y != 0) own.value += y * inputs.dy.at(p, e);
+    for_each_element([&](int v, int e) {
+      const float y = inputs.values.at(v, e);
+      if (slice.is_visible(v, e) && y != 0) own.value += y * inputs.dy.at(v, e);
     });
 
-    const Sum row = team.merge(own, frame);
+    const Sum row = reducer.all_reduce(own, slice);
     if (!kWritesResults) return;
-    const MainTile values = inputs.values.again();
-    const MainTile dy = inputs.dy.again();
-    store_result(params.operands.result, frame, [&](int p, int e) {
-      const float y = values.at(p, e);
-      const float dx = (dy.at(p, e) - row.value) * y * params.rule.scale;
-      return frame.sees(p, e) && y != 0 ? dx : 0.0F;
+    const MainFragment values = inputs.values.opaque();
+    const MainFragment dy = inputs.dy.opaque();
+    store_result(params.operands.result, slice, [&](int v, int e) {
+      const float y = values.at(v, e);
+      const float dx = (dy.at(v, e) - row.value) * y * params.rule.scale;
+      return slice.is_visible(v, e) && y != 0 ? dx : 0.0F;
     });
   });
 }

@@ -17,7 +17,6 @@ struct CUstream_st {};
 struct CUctx_st {
   int device;
   int multiprocessors;
-  unsigned long long id;
   CUstream_st stream{};
 };
 
@@ -59,7 +58,7 @@ CUcontext current_context() { return context_stack.empty() ? nullptr : context_s
 
 /// The caller holds the mutex.
 CUcontext new_context(int device, int multiprocessors) {
-  return &contexts.emplace_back(CUctx_st{device, multiprocessors, contexts.size() + 1});
+  return &contexts.emplace_back(CUctx_st{device, multiprocessors});
 }
 
 CUcontext context_of(CUstream stream) {
@@ -186,23 +185,6 @@ CUresult cuCtxGetCurrent(CUcontext* context) { return answer(context, current_co
 CUresult cuCtxGetDevice(CUdevice* device) {
   if (context_stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   return answer(device, fake::current_device());
-}
-
-CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
-  if (context == nullptr) context = current_context();
-  return context == nullptr ? CUDA_ERROR_INVALID_CONTEXT : answer(id, context->id);
-}
-
-CUresult cuCtxGetDevResource(CUcontext context, CUdevResource* resource, CUdevResourceType type) {
-  if (context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
-  if (type != CU_DEV_RESOURCE_TYPE_SM) return CUDA_ERROR_INVALID_RESOURCE_TYPE;
-  *resource = {.type = type};
-  return answer(&resource->sm.smCount, context->multiprocessors);
-}
-
-CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
-  CUcontext owner = context_of(stream);
-  return owner == nullptr ? CUDA_ERROR_INVALID_CONTEXT : answer(context, owner);
 }
 
 CUresult cuCtxSynchronize() {

@@ -271,7 +271,7 @@ TEST_F(Runtime, LaunchCarriesItsOptions) {
   EXPECT_EQ(launch.attributes[1].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 }
 
-TEST_F(Runtime, SkipsEmptyWorkAndEarlyLaunchBeforeHopper) {
+TEST_F(Runtime, SkipsEmptyWorkAndDependentLaunchBeforeHopper) {
   const Kernel& kernel = load_kernel(kAmpere, spec);
   const Queue queue(kAmpere, nullptr);
   queue.clear(nullptr, 0);
