@@ -3,9 +3,11 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "core/problem.hpp"
+#include "rules/merge.hpp"
 
 namespace rapt {
 
@@ -30,11 +32,15 @@ class Backend {
 namespace cpu {
 std::unique_ptr<Backend> plan_attention(const Problem& problem);
 void pack_mask(const Strided& mask, const MaskBits& bits, const Context& context);
+void merge(const Merge& merge, std::span<const MergeTensors> partials, const Context& context);
 }  // namespace cpu
 
 namespace cuda {
 std::unique_ptr<Backend> plan_attention(const Problem& problem);
 void pack_mask(const Strided& mask, const MaskBits& bits, int device, const Context& context);
+std::size_t merge_workspace_bytes(std::size_t partials);
+void merge(const Merge& merge, std::span<const MergeTensors> partials, int device,
+           const Context& context);
 }  // namespace cuda
 
 }  // namespace rapt

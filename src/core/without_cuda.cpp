@@ -29,6 +29,13 @@ void pack_mask(const Strided& /*mask*/, const MaskBits& /*bits*/, int device,
   refuse(device);
 }
 
+std::size_t merge_workspace_bytes(std::size_t /*partials*/) { return 0; }
+
+void merge(const Merge& /*merge*/, std::span<const MergeTensors> /*partials*/, int device,
+           const Context& /*context*/) {
+  refuse(device);
+}
+
 void check_errors() {}
 
 std::int32_t* status_word(int device) { refuse(device); }

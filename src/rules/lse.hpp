@@ -2,7 +2,7 @@
 //
 // One float loses the log-sum beside a huge maximum: at -1e9 its spacing is 64. Merging blocks of
 // keys, and backward from the merged result, need both. So a caller's LSE may have three columns.
-// This file is all that the back ends know about them; python/rapt/_lse.py merges them.
+// This file is all that the back ends know about them.
 #pragma once
 
 #include "rules/strided.hpp"
@@ -14,14 +14,16 @@ inline constexpr int kLseTerms = 3;
 /// From this size on, rounding an LSE to one float can change a probability by 0.8% or more.
 inline constexpr float kCoarseLse = 0x1p17F;
 
-/// a * b + c, rounded once.
-inline float fused(float a, float b, float c) {
+// `fused` is a * b + c, rounded once.
 #ifdef __CUDA_ARCH__
-  return fmaf(a, b, c);
+inline float fused(float a, float b, float c) { return fmaf(a, b, c); }
+inline float natural_exp(float x) { return expf(x); }
+inline float natural_log(float x) { return logf(x); }
 #else
-  return __builtin_fmaf(a, b, c);
+inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float natural_exp(float x) { return __builtin_expf(x); }
+inline float natural_log(float x) { return __builtin_logf(x); }
 #endif
-}
 
 /// An LSE of `shift * unit + rest`, for a kernel whose scores are in multiples of `unit`.
 struct ShiftedLse {
@@ -61,6 +63,12 @@ struct LseTerms {
   /// Without the terms that are unknown.
   [[nodiscard]] constexpr LseTerms known() const {
     return is_finite(log_sum) ? *this : LseTerms{rounded};
+  }
+
+  /// The difference of two `known` LSEs. It is taken term by term, so that huge maxima cancel
+  /// before they can absorb the log-sums.
+  [[nodiscard]] constexpr float minus(const LseTerms& other) const {
+    return (rounded - other.rounded) + (to_maximum - other.to_maximum) + (log_sum - other.log_sum);
   }
 
   /// With the `unit` that `of` was given, `shift` is that `maximum` to the bit. `inverse` is about

@@ -10,6 +10,7 @@
 #include "core/signature.hpp"
 #include "cuda/attention/plan.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
+#include "cuda/kernels/passes/merge_config.hpp"
 #include "cuda/rows.hpp"
 
 namespace rapt::cuda {
@@ -161,11 +162,19 @@ std::vector<OwnedSpec> append_kernels(Words& words) {
   return {OwnedSpec(spec_of(config))};
 }
 
+std::vector<OwnedSpec> merge_kernels(Words& words) {
+  const u16 width = words.has("strided") ? 1 : MergeResultsConfig::kVectorWidth;
+  const bool has_table = words.number("partials", 2) > MergeResultsParams::kPartials;
+  return {OwnedSpec(spec_of(MergeResultsConfig{width, false, has_table})),
+          OwnedSpec(spec_of(MergeResultsConfig{width, true, has_table}))};
+}
+
 std::vector<OwnedSpec> read_kernels(Words& words, const DeviceLimits& limits) {
   if (words.has("softmax")) return row_kernels(RowOperation::softmax, words, limits);
   if (words.has("layer_norm")) return row_kernels(RowOperation::layer_norm, words, limits);
   if (words.has("rms_norm")) return row_kernels(RowOperation::rms_norm, words, limits);
   if (words.has("append")) return append_kernels(words);
+  if (words.has("merge")) return merge_kernels(words);
   if (words.has("widen")) return {OwnedSpec(spec_of(WidenConfig{scalar_of(words.type())}))};
   return attention_kernels(words, limits);
 }
@@ -270,6 +279,7 @@ std::vector<std::string> covering_set() {
   add_short(cases);
   add_caches(cases);
   add_rows(cases);
+  cross(cases, {"merge", "merge strided"}, {"partials=2", "partials=9"});
   return cases;
 }
 

@@ -99,5 +99,6 @@ void draw_attention(Draw& draw);
 void draw_append(Draw& draw);
 void draw_softmax(Draw& draw);
 void draw_norm(Draw& draw);
+void draw_merge(Draw& draw);
 
 }  // namespace random_calls

@@ -27,18 +27,21 @@ const Range* Call::range_of(std::uint64_t word) const {
 }
 
 void run(std::uint64_t seed, rapt::Device device, const std::function<void(const Call&)>& visit) {
-  Draw draw(seed, device, visit);
-  if (!draw.on_cpu()) use_stand_ins();
-  try {
-    if (draw.one_in(6)) {
-      draw.pick<void (*)(Draw&)>({draw_append, draw_softmax, draw_norm})(draw);
-    } else {
-      draw_attention(draw);
+  if (device.kind != rapt::Device::Kind::cpu) use_stand_ins();
+  const auto run_problem = [&](void (*problem)(Draw&)) {
+    Draw draw(seed, device, visit);
+    try {
+      problem(draw);
+    } catch (const rapt::Error& error) {
+      throw Refusal("seed " + std::to_string(seed) + ": " + draw.problem() +
+                    "was refused: " + error.what());
     }
-  } catch (const rapt::Error& error) {
-    throw Refusal("seed " + std::to_string(seed) + ": " + draw.problem() +
-                  "was refused: " + error.what());
-  }
+  };
+  run_problem([](Draw& draw) {
+    if (!draw.one_in(6)) return draw_attention(draw);
+    draw.pick<void (*)(Draw&)>({draw_append, draw_softmax, draw_norm})(draw);
+  });
+  if (seed % 10 == 0) run_problem(draw_merge);
 }
 
 std::string describe(const Call& call, const fake::Launch& launch) {

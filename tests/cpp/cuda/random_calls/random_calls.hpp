@@ -53,7 +53,8 @@ struct Refusal : std::runtime_error {
 };
 
 /// Draws one problem and runs its calls, such as `pack_mask`, forward and backward. `visit` sees
-/// each one as it returns. The seed and the kind of device alone decide the problem.
+/// each one as it returns. The seed and the kind of device alone decide the problem. Every tenth
+/// seed has a merge as a second problem.
 void run(std::uint64_t seed, rapt::Device device, const std::function<void(const Call&)>& visit);
 
 /// A launch on one line, with each address written as a range's name and an offset.

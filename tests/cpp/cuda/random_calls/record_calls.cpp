@@ -34,11 +34,13 @@ void print_bits(const random_calls::Call& call) {
 
 void print_problem(int seed, rapt::Device device) {
   const bool on_cpu = device == rapt::Device::cpu();
-  std::cout << "problem\tseed " << seed;
-  if (!on_cpu) std::cout << " on sm_" << random_calls::kGpus.at(device.index).architecture;
-  std::cout << '\n';
+  std::string title = "problem\tseed " + std::to_string(seed);
+  if (!on_cpu)
+    title += " on sm_" + std::to_string(random_calls::kGpus.at(device.index).architecture);
+  std::cout << title << '\n';
   try {
     random_calls::run(seed, device, [&](const random_calls::Call& call) {
+      if (call.operation == "merge forward") std::cout << title << ", merge\n";
       std::cout << "call\t" << call.operation << ": " << call.problem << '\n';
       (on_cpu ? print_bits : print_launches)(call);
     });

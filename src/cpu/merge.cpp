@@ -1,0 +1,50 @@
+// Merging partial results on the CPU: each row is converted to floats, and summed there.
+#include <algorithm>
+
+#include "core/backend.hpp"
+#include "cpu/convert.hpp"
+#include "cpu/parallel.hpp"
+#include "cpu/scratch.hpp"
+
+namespace rapt::cpu {
+
+void merge(const Merge& merge, std::span<const MergeTensors> partials, const Context& context) {
+  constexpr i64 kRowsPerTask = 64;
+  const int columns = merge.shape.columns;
+  const int threads = thread_count(context, 4.0 * merge.shape.elements() * merge.partials);
+  const Scratch scratch(2 * threads, columns);
+  parallel_for(ceil_div(merge.rows(), kRowsPerTask), threads, [&](i64 task, int thread) {
+    float* const merged = scratch[2 * thread];  // The row of `out`, or in backward, of `dout`.
+    float* const values = scratch[2 * thread + 1];
+    const i64 end = min((task + 1) * kRowsPerTask, merge.rows());
+    for (i64 index = task * kRowsPerTask; index < end; ++index) {
+      const MergeRow row(merge, partials.data(), index);
+      const auto row_of = [&](const Strided& x) { return Elements::of(x, row.offset(x), columns); };
+      if (merge.backward) {
+        load_floats(row_of(merge.merged.dout), merged);
+        row.backward(true, [&](const MergeTensors& partial, float weight) {
+          load_floats(row_of(partial.out), values);
+          float dot = 0;
+#pragma omp simd reduction(+ : dot)
+          for (int column = 0; column < columns; ++column) {
+            dot += merged[column] * values[column];
+            values[column] = weight * merged[column];
+          }
+          store_floats(values, row_of(partial.dout));
+          return dot;
+        });
+        continue;
+      }
+      std::fill_n(merged, columns, 0.0F);
+      for (int i = 0; i < merge.partials; ++i) {
+        load_floats(row_of(partials[i].out), values);
+        const float weight = row.weight(i);
+        for (int column = 0; column < columns; ++column) merged[column] += weight * values[column];
+      }
+      store_floats(merged, row_of(merge.merged.out));
+      row.store_lse();
+    }
+  });
+}
+
+}  // namespace rapt::cpu
