@@ -1,93 +1,97 @@
 // Attention forward for a few queries over many keys, on any GPU from compute capability 8.0 on.
 //
-// The cost is that of reading the cache, so the kernel is built to read it once and never pause.
-// The rows of a block's fragments are the queries of all the heads that share one key head. Q stays
-// in registers. Each crew of warps streams its own keys through its own ring, with an online
-// softmax of its own, and the crews meet only to join their results. Two blocks may share
-// a multiprocessor, so that one has loads in flight while the other starts or ends a piece of work.
+// The time is that of reading the KV cache, so the kernel reads it once and keeps loads in flight.
+// As in Flash-Decoding, CTAs split the keys and a second kernel combines their results. As in
+// FlashAttention-3, the query heads of one KV head share a tile's rows (GQA packing). Unlike in
+// either, each CTA finds its own balanced splits from the lengths: see scheduler.cuh.
 //
-// shares.cuh says which keys a block takes, and merge.cu joins what several blocks made of one row.
+// All four warps both load (cp.async) and compute (mma.sync), with Q in registers. They divide the
+// rows, then the columns of a head too wide for one warp's registers, and then the keys. The warps
+// with the same keys form a slice, as in a sliced-K GEMM. Each slice has its own pipeline and
+// online softmax, and the mainloop synchronises only within a slice. The epilogue combines the
+// slices through shared memory. See `Config::SharedMap`, and `kernel_for` for the tile sizes.
 
-#include "cuda/families/decode/partial.cuh"
-#include "cuda/families/decode/products.cuh"
+#include "cuda/families/decode/epilogue.cuh"
+#include "cuda/families/decode/gemms.cuh"
 
 namespace rapt::cuda::decode {
 
 template <Config kConfig>
 class Attend {
  public:
-  /// `member` is the block's number within its team.
-  RAPT_INLINE Attend(const Params& params, u32 member) : params_(params) {
-    const int first = divmod(member, params.division.head_tiles) * params.division.heads;
-    kv_head_ = member;
+  /// `head_tile` counts the CTAs of a partition, through all the KV heads.
+  RAPT_INLINE Attend(const Params& params, u32 head_tile) : params_(params) {
+    const int first = divmod(head_tile, params.schedule.head_tiles) * params.schedule.heads;
+    kv_head_ = head_tile;
     first_head_ = kv_head_ * params.group + first;
-    heads_ = min(params.division.heads, params.group - first);
+    heads_ = min(params.schedule.heads, params.group - first);
   }
 
-  RAPT_INLINE void run(const Piece& piece) const {
-    u32 crew = ptx::warp();
-    const int column_warp = divmod(crew, kConfig.column_warps);
-    const int first_row = divmod(crew, kConfig.row_warps) * kWarpRows;
-    const int rows = piece.queries.size() * heads_;
-    const Sequence& sequence = piece.sequence;
+  RAPT_INLINE void run(const Split& split) const {
+    u32 slice = ptx::warp();
+    const int column_warp = divmod(slice, kConfig.column_warps);
+    const int first_row = divmod(slice, kConfig.row_warps) * kWarpRows;
+    const int rows = split.queries.size() * heads_;
+    const Sequence& sequence = split.sequence;
 
-    Ring<kConfig> ring(params_, piece, {first_head_, first_head_ + heads_}, kv_head_, crew);
-    // Without lengths to read, all up to here overlaps the kernel before.
+    KvPipeline<kConfig> pipeline(params_, split, {first_head_, first_head_ + heads_}, kv_head_,
+                                 slice);
+    // Without lengths to read, everything above overlaps the previous kernel.
     if (!kConfig.varlen) ptx::follow_previous_kernel();
-    Math math(column_warp);
+    Mma mma(column_warp);
     Row own[2];
     float descale = 1;
-    ring.fill([&] {
+    pipeline.prologue([&] {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = first_row + lane_row() + 8 * half;
         u32 query = min(row, rows - 1);
-        const int head = first_head_ + split_row(piece, query);
-        own[half] = {head, piece.queries.begin + static_cast<int>(query)};
-        math.load_query(params_.q, half,
-                        params_.q.offset(sequence.batch, head, sequence.q_start + own[half].query),
-                        row < rows);
+        const int head = first_head_ + unpack_row(split, query);
+        own[half] = {head, split.queries.begin + static_cast<int>(query)};
+        mma.load_query(params_.q, half,
+                       params_.q.offset(sequence.batch, head, sequence.q_start + own[half].query),
+                       row < rows);
       }
 #pragma unroll
       for (int which = 0; kConfig.fp8 && which < 2; ++which) {
         descale *= descale_at(params_.descale[which], sequence.batch, kv_head_);
       }
     });
-    math.convert_queries(descale);
+    mma.convert_queries(descale);
 
-    const RowScores<kConfig.scores, kKeys> rules(params_.scores, sequence, piece.queries, own);
-    OnlineSoftmax<Math::kElement> softmax;
-    float out[Math::kColumns / 2] = {};
-    ring.for_each([&](int first_key, const auto& keys, const auto& values) {
+    const RowScores<kConfig.scores, kKeys> rules(params_.scores, sequence, split.queries, own);
+    OnlineSoftmax<Mma::kElement> softmax;
+    float out[Mma::kColumns / 2] = {};
+    pipeline.for_each([&](int first_key, const auto& keys, const auto& values) {
       if (kConfig.row_warps > 1 && first_row >= rows) return;
       float scores[kKeys / 2] = {};
-      u32 weights[kKeys / 4];
-      math.multiply_keys(scores, keys);
+      u32 probabilities[kKeys / 4];
+      mma.gemm_qk(scores, keys);
       rules.apply(scores, first_key);
-      softmax.next_tile(scores, weights, out, params_.scores.scale_log2);
-      rules.drop(weights, first_key);
-      math.add_values(out, weights, values);
+      softmax.next_tile(scores, probabilities, out, params_.scores.scale_log2);
+      rules.drop(probabilities, first_key);
+      mma.gemm_pv(out, probabilities, values);
     });
 
-    const bool bad = __syncthreads_or(ring.met_bad_page() || skips_bad_page(piece)) != 0;
+    const bool bad = __syncthreads_or(pipeline.met_bad_page() || skips_bad_page(split)) != 0;
     if (bad) *params_.status = 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Weight weight{softmax.max(half), softmax.sum(half)};
+      const PartialStats stats{softmax.max(half), softmax.sum(half)};
       const int row = first_row + lane_row() + 8 * half;
       if (row >= rows) continue;
-      Math::store_row(result(crew, row) + column_warp * Math::kColumns, out, half);
+      Mma::store_row(slice_row(slice, row) + column_warp * Mma::kColumns, out, half);
       if (column_warp == 0 && lane_column() == 0) {
-        weight_of(crew, row) = bad ? Weight::bad() : weight;
+        stats_of(slice, row) = bad ? PartialStats::bad() : stats;
       }
     }
     __syncthreads();
-    join_crews(piece);
+    combine_slices(split);
     __syncthreads();
   }
 
-  /// Gives rows that no sequence uses their zeros, or NaN if they are `bad`.
-  RAPT_INLINE void clear(const JobRows& rows, bool bad) const {
+  /// Writes zeros to rows that no sequence uses, or NaN if they are `bad`.
+  RAPT_INLINE void clear(const WorkTileRows& rows, bool bad) const {
     const u32 pair = bad ? ~0U : 0;  // All bits set is a NaN in both 16-bit types.
     const Strided& out = params_.out;
     const Strided& lse = params_.lse;
@@ -108,29 +112,29 @@ class Attend {
   }
 
  private:
-  using Math = Products<kConfig>;
-  static constexpr int kKeys = kConfig.crew_keys;
+  using Mma = Gemms<kConfig>;
+  static constexpr int kKeys = kConfig.slice_keys;
 
-  /// Turns a row into its query, and returns its head, both counted from the block's first.
-  [[nodiscard]] RAPT_INLINE int split_row(const Piece& piece, u32& row) const {
-    if (piece.queries.size() > 1) return divmod(row, heads_);
+  /// Turns a packed row into its query and returns its head, both counted from the tile's first.
+  [[nodiscard]] RAPT_INLINE int unpack_row(const Split& split, u32& row) const {
+    if (split.queries.size() > 1) return divmod(row, heads_);
     const int head = row;
     row = 0;
     return head;
   }
 
-  static RAPT_INLINE float* result(int crew, int row) {
+  static RAPT_INLINE float* slice_row(int slice, int row) {
     return &ptx::shared_object<float>(ptx::dynamic_shared() +
-                                      (crew * kConfig.rows() + row) * kConfig.result_pitch());
+                                      (slice * kConfig.rows() + row) * kConfig.result_pitch());
   }
-  static RAPT_INLINE Weight& weight_of(int crew, int row) {
-    return *reinterpret_cast<Weight*>(result(crew, row) + kConfig.result_columns());
+  static RAPT_INLINE PartialStats& stats_of(int slice, int row) {
+    return *reinterpret_cast<PartialStats*>(slice_row(slice, row) + kConfig.result_columns());
   }
 
-  /// A sequence is bad even if the page holds only keys that none of its queries sees.
-  [[nodiscard]] RAPT_INLINE bool skips_bad_page(const Piece& piece) const {
-    if (!kConfig.paged || !piece.first) return false;
-    const Sequence& sequence = piece.sequence;
+  /// Checks the pages that the mainloop never loads, since no query sees their keys.
+  [[nodiscard]] RAPT_INLINE bool skips_bad_page(const Split& split) const {
+    if (!kConfig.paged || !split.first) return false;
+    const Sequence& sequence = split.sequence;
     const Range seen = sequence.keys_of_any({0, sequence.q_rows});
     bool good = true;
 #pragma unroll 1
@@ -154,7 +158,7 @@ class Attend {
     }
   };
 
-  /// Calls `visit(row, quads)` on as many threads for each row as the block has to spare.
+  /// Calls `visit(row, quads)`, with the CTA's threads divided evenly among the rows.
   template <class Visit>
   static RAPT_INLINE void for_each_row(int rows, Visit visit) {
     static_assert(kConfig.rows() <= kConfig.threads());
@@ -164,27 +168,27 @@ class Attend {
     if (row < rows) visit(row, Quads{first * kQuad, kQuad << shift});
   }
 
-  RAPT_INLINE void join_crews(const Piece& piece) const {
-    const JobRows job = piece.rows();
-    for_each_row(job.count * heads_, [&](int row, const Quads& quads) {
-      Weight weights[kConfig.crews()];
+  RAPT_INLINE void combine_slices(const Split& split) const {
+    const WorkTileRows work_tile = split.rows();
+    for_each_row(work_tile.count * heads_, [&](int row, const Quads& quads) {
+      PartialStats stats[kConfig.slices()];
 #pragma unroll
-      for (int crew = 0; crew < kConfig.crews(); ++crew) weights[crew] = weight_of(crew, row);
-      const Join all(weights, params_.scores.scale_log2);
+      for (int slice = 0; slice < kConfig.slices(); ++slice) stats[slice] = stats_of(slice, row);
+      const RowCombiner all(stats, params_.scores.scale_log2);
       const auto quad_at = [&](int column) {
         return all.combine_quad(
-            [&](int crew) { return *reinterpret_cast<float4*>(result(crew, row) + column); });
+            [&](int slice) { return *reinterpret_cast<float4*>(slice_row(slice, row) + column); });
       };
       u32 query = row;
-      const int head = first_head_ + split_row(piece, query);
-      if (piece.slot < 0) {
-        const FinishedRow out(params_, all.weight(), job.batch, head, job.first + query,
-                              quads.first == 0);
+      const int head = first_head_ + unpack_row(split, query);
+      if (split.partial < 0) {
+        const OutputRow out(params_, all.stats, work_tile.batch, head, work_tile.first + query,
+                            quads.first == 0);
         quads.for_each([&](int column) { out.write(column, quad_at(column)); });
       } else {
-        const i64 part = params_.part_row(piece.slot, query, head);
-        float* const values = params_.parts.values + part * kConfig.value_dim;
-        if (quads.first == 0) params_.parts.weights[part] = all.weight();
+        const i64 index = params_.partial_row(split.partial, query, head);
+        float* const values = params_.partials.out + index * kConfig.value_dim;
+        if (quads.first == 0) params_.partials.stats[index] = all.stats;
         quads.for_each(
             [&](int column) { *reinterpret_cast<float4*>(values + column) = quad_at(column); });
       }
@@ -201,13 +205,14 @@ constexpr auto kDecode = RAPT_CONFIG(Config);
 
 extern "C" __global__ void __launch_bounds__(kDecode.threads(), 1)
     rapt_decode(const __grid_constant__ Params params) {
-  u32 team = blockIdx.x;
-  const int member = divmod(team, gridDim.x / params.division.teams);
-  const Attend<kDecode> attend(params, member);
+  u32 partition = blockIdx.x;
+  const int head_tile = divmod(partition, gridDim.x / params.schedule.partitions);
+  const Attend<kDecode> attend(params, head_tile);
   if (kDecode.varlen) ptx::follow_previous_kernel();
-  Share<kDecode> share(params, team, member == 0 && params.division.most_parts > 1);
-  share.for_each([&](const Piece& piece) { attend.run(piece); },
-                 [&](const JobRows& rows, bool bad) { attend.clear(rows, bad); });
+  StreamKScheduler<kDecode> scheduler(params, partition,
+                                      head_tile == 0 && params.schedule.max_splits > 1);
+  scheduler.for_each([&](const Split& split) { attend.run(split); },
+                     [&](const WorkTileRows& rows, bool bad) { attend.clear(rows, bad); });
 }
 
 }  // namespace rapt::cuda::decode

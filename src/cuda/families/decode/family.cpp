@@ -9,11 +9,11 @@ namespace {
 struct Pass : DecodeChoice {
   void launch(const ForwardCall& forward) const {
     const auto& [call, problem, operands, inputs, results] = forward;
-    Params params{.division = division,
+    Params params{.schedule = schedule,
                   .heads = problem.heads,
                   .group = problem.group(),
                   .value_dim = kernel.value_dim,
-                  .cuts_per_warp = cuts_per_warp,
+                  .tasks_per_warp = tasks_per_warp,
                   .status = call.status(),
                   .batch = operands.batch,
                   .q = inputs.q(),
@@ -25,29 +25,29 @@ struct Pass : DecodeChoice {
                   .lse = results.lse,
                   .descale = {operands.descale[0], operands.descale[1], operands.descale[2]},
                   .scores = inputs.scores()};
-    const i64 rows = params.part_row(division.slots(problem.sequences()), 0, 0);
-    params.parts = {.cuts = call.take<Cut>(division.cuts(problem.sequences())),
-                    .weights = call.take<Weight>(rows),
-                    .values = call.take<float>(rows * params.value_dim)};
+    const i64 rows = params.partial_row(schedule.partials(problem.sequences()), 0, 0);
+    params.partials = {.tasks = call.take<CombineTask>(schedule.tasks(problem.sequences())),
+                       .stats = call.take<PartialStats>(rows),
+                       .out = call.take<float>(rows * params.value_dim)};
     call.launch(kernel, params, blocks);
-    if (merge) call.launch(*merge, params, merge_blocks);
+    if (combine) call.launch(*combine, params, combine_blocks);
   }
 
   void describe(std::ostream& text, const Problem& /*problem*/) const {
-    text << "\ndecode: tiles of " << division.queries << " queries x " << division.heads
+    text << "\ndecode: tiles of " << schedule.queries << " queries x " << schedule.heads
          << " heads x " << kernel.keys() << " keys, " << blocks << " block(s) of "
          << Config::threads() << " threads and " << kernel.shared_bytes() / 1024 << " KB";
-    if (!merge) return;
-    text << (division.fixed_part > 0 ? "; keys are split by each sequence's own length"
-                                     : "; keys are split evenly among the blocks")
-         << ", then merged";
+    if (!combine) return;
+    text << (schedule.fixed_split > 0 ? "; split-KV by each sequence's own length"
+                                      : "; split-KV evenly over the blocks (stream-K)")
+         << ", then combined";
   }
 };
 
 std::optional<ForwardOffer> forward(const Request& request) {
   const auto choice = choose_decode(request.problem, request.limits);
   if (!choice) return {};
-  const int most = choice->division.most_queries;
+  const int most = choice->schedule.most_queries;
   ForwardOffer offer(0.4, Pass{*choice}, [most] {
     return "decode kernel (mma.sync, cp.async), " +
            (most == 0 ? "since the queries are few"

@@ -11,15 +11,15 @@ namespace rapt::cuda {
 
 struct DecodeChoice {
   decode::Config kernel;
-  decode::Division division;
+  decode::StreamKSchedule schedule;
   int blocks = 0;
 
-  std::optional<decode::MergeConfig> merge;
-  int merge_blocks = 0;
-  int cuts_per_warp = 1;
+  std::optional<decode::CombineConfig> combine;
+  int combine_blocks = 0;
+  int tasks_per_warp = 1;
 
   /// Whether no other attention kernel has to run.
-  [[nodiscard]] bool takes_all() const { return division.most_queries == 0; }
+  [[nodiscard]] bool takes_all() const { return schedule.most_queries == 0; }
 };
 
 std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits);

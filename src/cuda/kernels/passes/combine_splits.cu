@@ -20,16 +20,16 @@ struct Joined {
 
   RAPT_INLINE void add(const SplitResult::Weight& part, const float4 (&quads)[kColumns / 8],
                        float scale_log2) {
-    const SplitResult::Weight both[] = {part, weight};
-    const Combiner<kType, 2> own(both, scale_log2);
-    weight = {own.max(), own.sum(), own.combine([&](int i) { return both[i].divisor; })};
-    const Combiner<kType, 2> rows[] = {own.of_lane(ptx::lane() & ~1), own.of_lane(ptx::lane() | 1)};
+    const Combiner<kType, 2> both({weight, part}, scale_log2);
+    weight = {both.max(), both.sum(),
+              weight.divisor * both.factor(0) + part.divisor * both.factor(1)};
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
+      const int holder = (ptx::lane() & ~1) + half_of(i);
       const float4& quad = quads[i / 4];
       const float values[] = {quad.x, quad.y, quad.z, quad.w};
-      out[i] =
-          rows[half_of(i)].combine([&](int which) { return which == 0 ? values[i % 4] : out[i]; });
+      out[i] = out[i] * ptx::shfl(both.factor(0), holder) +
+               values[i % 4] * ptx::shfl(both.factor(1), holder);
     }
   }
 

@@ -24,17 +24,9 @@ class Combiner {
 
   [[nodiscard]] RAPT_INLINE float max() const { return max_; }
   [[nodiscard]] RAPT_INLINE float sum() const { return sum_; }
+  [[nodiscard]] RAPT_INLINE float factor(int i) const { return factors_[i]; }
 
-  /// One element of the combined output, if `value_of(i)` is that of partial softmax i.
-  template <class ValueOf>
-  [[nodiscard]] RAPT_INLINE float combine(ValueOf value_of) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum = fmaf(value_of(i), factors_[i], sum);
-    return sum;
-  }
-
-  /// The same for four elements.
+  /// Four elements of the combined output, if `quad_of(i)` are those of partial softmax i.
   template <class QuadOf>
   [[nodiscard]] RAPT_INLINE float4 combine_quad(QuadOf quad_of) const {
     float4 sum = {};
@@ -45,14 +37,6 @@ class Combiner {
              fmaf(quad.z, factors_[i], sum.z), fmaf(quad.w, factors_[i], sum.w)};
     }
     return sum;
-  }
-
-  /// For the output of the row whose statistics `lane` holds. The whole warp calls it.
-  [[nodiscard]] RAPT_INLINE Combiner of_lane(int lane) const {
-    Combiner other = *this;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) other.factors_[i] = ptx::shfl(factors_[i], lane);
-    return other;
   }
 
  private:

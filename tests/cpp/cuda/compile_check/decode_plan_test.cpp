@@ -13,33 +13,33 @@
 namespace rapt::cuda {
 namespace {
 
-std::optional<DecodeChoice> decode_of(const std::string& line, const char* card = "sm_90a") {
-  return choose_decode(attention_problem(line), cards().at(card));
+std::optional<DecodeChoice> decode_of(const std::string& space, const char* card = "sm_90a") {
+  return choose_decode(attention_problem(space), cards().at(card));
 }
 
-DecodeChoice chosen(const std::string& line, const char* card = "sm_90a") {
-  const auto choice = decode_of("inference " + line, card);
-  EXPECT_TRUE(choice) << line;
+DecodeChoice chosen(const std::string& space, const char* card = "sm_90a") {
+  const auto choice = decode_of("inference " + space, card);
+  EXPECT_TRUE(choice) << space;
   return choice.value_or(DecodeChoice{});
 }
 
 TEST(DecodePlan, TakesFewQueriesInInference) {
-  for (const char* line :
+  for (const char* space :
        {"q=1 k=8192", "q=1 k=5", "q=8 k=900 causal", "q=1 k=64 page=16 packed"}) {
-    EXPECT_TRUE(chosen(line).takes_all()) << line;
+    EXPECT_TRUE(chosen(space).takes_all()) << space;
   }
   EXPECT_FALSE(chosen("q=500 k=512 page=16 packed").takes_all());
-  for (const char* line : {"q=1 k=8192", "inference fp32 q=1 k=8192", "inference q=4096",
-                           "inference q=100 packed", "inference q=16 k=16"}) {
-    EXPECT_FALSE(decode_of(line)) << line;
+  for (const char* space : {"q=1 k=8192", "inference fp32 q=1 k=8192", "inference q=4096",
+                            "inference q=100 packed", "inference q=16 k=16"}) {
+    EXPECT_FALSE(decode_of(space)) << space;
   }
 }
 
-TEST(DecodePlan, ReadsAKeyHeadOnceForItsWholeGroup) {
+TEST(DecodePlan, ReadsAKvHeadOnceForItsWholeGroup) {
   for (const int group : {1, 3, 8, 32, 64}) {
     const auto choice = chosen("q=1 k=8192 kv_heads=1 heads=" + std::to_string(group));
-    EXPECT_EQ(choice.division.heads, group);
-    EXPECT_EQ(choice.blocks, choice.division.teams);
+    EXPECT_EQ(choice.schedule.heads, group);
+    EXPECT_EQ(choice.blocks, choice.schedule.partitions);
   }
 }
 
@@ -50,7 +50,7 @@ TEST(DecodePlan, FillsEveryCardWithOneSequence) {
           chosen(std::string(head) + " batch=1 q=1 k=131072 kv_heads=2", card.c_str());
       EXPECT_GE(choice.blocks, limits.multiprocessors * 3 / 4) << card << ": " << head;
       EXPECT_LE(choice.kernel.shared_bytes(), limits.shared_bytes) << card << ": " << head;
-      EXPECT_TRUE(choice.merge) << card << ": " << head;
+      EXPECT_TRUE(choice.combine) << card << ": " << head;
     }
   }
 }
@@ -60,25 +60,25 @@ TEST(DecodePlan, TakesOneLaunchForAShortCache) {
               testing::EndsWith("launches of forward: rapt_decode"));
 }
 
-TEST(DecodePlan, KeepsNoMorePartsForALargerBatchOrCache) {
-  const auto slots = [](int batch, int keys) {
+TEST(DecodePlan, KeepsNoMorePartialResultsForALargerBatchOrCache) {
+  const auto partials = [](int batch, int keys) {
     const std::string sizes = " batch=" + std::to_string(batch) + " k=" + std::to_string(keys);
-    return chosen("q=1 page=16 kv_heads=4" + sizes).division.slots(batch);
+    return chosen("q=1 page=16 kv_heads=4" + sizes).schedule.partials(batch);
   };
-  EXPECT_EQ(slots(500, 1 << 20), slots(100, 1 << 12));
+  EXPECT_EQ(partials(500, 1 << 20), partials(100, 1 << 12));
 }
 
 TEST(DecodePlan, KeepsItsOrderOfSumsWhateverTheBatchWhenDeterministic) {
-  for (const std::string line : {"kv_heads=16", "kv_heads=2 fp8_cache", "heads=71 kv_heads=1"}) {
+  for (const std::string space : {"kv_heads=16", "kv_heads=2 fp8_cache", "heads=71 kv_heads=1"}) {
     std::set<std::tuple<int, int, int, int, int>> orders;
     for (const char* sizes : {" batch=1 q=1 k=4096", " batch=64 q=1 k=65536",
                               " batch=3 q=300 k=4096 packed", " batch=900 q=1 k=2048 packed"}) {
-      const auto choice = chosen(line + " deterministic page=16" + sizes);
-      orders.emplace(choice.kernel.crews(), choice.kernel.crew_keys, choice.division.heads,
-                     choice.division.fixed_part,
-                     choice.merge.value_or(decode::MergeConfig{}).lanes);
+      const auto choice = chosen(space + " deterministic page=16" + sizes);
+      orders.emplace(choice.kernel.slices(), choice.kernel.slice_keys, choice.schedule.heads,
+                     choice.schedule.fixed_split,
+                     choice.combine.value_or(decode::CombineConfig{}).lanes);
     }
-    EXPECT_EQ(orders.size(), 1) << line;
+    EXPECT_EQ(orders.size(), 1) << space;
   }
 }
 

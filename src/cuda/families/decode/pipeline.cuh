@@ -1,41 +1,44 @@
-// Streams a crew's keys and values through its part of shared memory.
+// A slice's cp.async pipeline of K and V tiles in shared memory.
 #pragma once
 
-#include "cuda/families/decode/shares.cuh"
+#include "cuda/families/decode/scheduler.cuh"
 #include "cuda/kernels/mma_sync/cache_rows.cuh"
 #include "cuda/kernels/mma_sync/operand.cuh"
 #include "cuda/kernels/ptx/barrier.cuh"
 
 namespace rapt::cuda::decode {
 
-/// Every stage is in flight except while it is being read, and pages are looked up one step before
-/// that. Rows that are not the piece's, and steps that a mask hides wholly, become zeros unread.
+/// Every stage is in flight except the one being read, and page-table entries are fetched one
+/// iteration before their loads. Rows outside the split, and tiles that the block mask marks as
+/// empty, are filled with zeros and not read.
 template <Config kConfig>
-class Ring {
+class KvPipeline {
  public:
   using Keys = portable::Operand<kConfig.k()>;
   using Values = portable::Operand<kConfig.v()>;
 
-  RAPT_INLINE Ring(const Params& params, const Piece& piece, Range heads, int kv_head, int crew)
+  RAPT_INLINE KvPipeline(const Params& params, const Split& split, Range heads, int kv_head,
+                         int slice)
       : params_(params),
-        piece_(piece),
-        crew_(crew),
-        first_(piece.keys.begin / kStep * kStep + crew * kConfig.crew_keys),
-        next_(first_),
+        split_(split),
+        slice_(slice),
+        first_key_(split.keys.begin / kKeys * kKeys + slice * kConfig.slice_keys),
+        next_key_(first_key_),
         k_(origin(params.k, kv_head)),
         v_(origin(params.v, kv_head)) {
     if constexpr (kConfig.scores.mask) {
-      const Strided& cells = params.scores.mask_cells;
-      const Range lines = piece.queries.tiles(MaskBits::kCellSide);
-      if ((cells.head == 0 || heads.size() == 1) && lines.size() == 1) {
-        cells_ = cells.at<u8>(cells.offset(piece.sequence.batch, heads.begin, lines.begin));
+      const Strided& block_mask = params.scores.mask_cells;
+      const Range mask_rows = split.queries.tiles(MaskBits::kCellSide);
+      if ((block_mask.head == 0 || heads.size() == 1) && mask_rows.size() == 1) {
+        block_mask_ = block_mask.at<u8>(
+            block_mask.offset(split.sequence.batch, heads.begin, mask_rows.begin));
       }
     }
   }
 
-  /// The first to read memory. What `meanwhile` loads arrives right behind the first stage.
+  /// The first access to global memory. What `meanwhile` loads arrives just after the first stage.
   template <class Meanwhile>
-  RAPT_INLINE void fill(Meanwhile meanwhile) {
+  RAPT_INLINE void prologue(Meanwhile meanwhile) {
     find_rows();
     load(0);
     meanwhile();
@@ -43,16 +46,16 @@ class Ring {
     for (int stage = 1; stage < kConfig.stages; ++stage) load(stage);
   }
 
-  /// Calls `step(first_key, keys, values)` until the piece's keys are done.
-  template <class Step>
-  RAPT_INLINE void for_each(Step step) {
+  /// The mainloop: calls `iteration(first_key, keys, values)` for each tile of the split.
+  template <class Iteration>
+  RAPT_INLINE void for_each(Iteration iteration) {
     int stage = 0;
 #pragma unroll 1
-    for (int key = first_; key < piece_.keys.end; key += kStep) {
+    for (int key = first_key_; key < split_.keys.end; key += kKeys) {
       ptx::cp_async_wait<kConfig.stages - 1>();
-      sync_crew();
-      step(key, keys(stage), values(stage));
-      sync_crew();
+      sync_slice();
+      iteration(key, keys(stage), values(stage));
+      sync_slice();
       load(stage);
       stage = stage + 1 == kConfig.stages ? 0 : stage + 1;
     }
@@ -62,40 +65,40 @@ class Ring {
   [[nodiscard]] RAPT_INLINE bool met_bad_page() const { return met_bad_page_; }
 
  private:
-  static constexpr int kStep = kConfig.keys();
-  static constexpr int kThreads = ptx::kWarpThreads * kConfig.crew_warps();
+  static constexpr int kKeys = kConfig.keys();
+  static constexpr int kThreads = ptx::kWarpThreads * kConfig.slice_warps();
   using Loader = portable::RowLoader<kConfig.k().tile, kThreads>;
   using Rows = portable::CacheRows<Loader, kConfig.paged>;
   using Element = FloatBits<kConfig.fp8 ? Scalar::float8_e4m3 : Scalar::float16>;
 
   [[nodiscard]] RAPT_INLINE const Element* origin(const Strided& cache, int kv_head) const {
-    const Sequence& sequence = piece_.sequence;
+    const Sequence& sequence = split_.sequence;
     return Rows::template origin<Element>(cache, sequence.batch, kv_head) +
            (kConfig.paged ? 0 : sequence.k_start * cache.row);
   }
 
   [[nodiscard]] RAPT_INLINE u32 address(int stage) const {
-    return ptx::dynamic_shared() + (crew_ * kConfig.stages + stage) * kConfig.stage_bytes();
+    return ptx::dynamic_shared() + (slice_ * kConfig.stages + stage) * kConfig.stage_bytes();
   }
   [[nodiscard]] RAPT_INLINE Keys keys(int stage) const { return Keys(address(stage)); }
   [[nodiscard]] RAPT_INLINE Values values(int stage) const {
     return Values(address(stage) + kConfig.k().bytes());
   }
 
-  RAPT_INLINE void sync_crew() const {
-    if constexpr (kConfig.crew_warps() == 1) {
+  RAPT_INLINE void sync_slice() const {
+    if constexpr (kConfig.slice_warps() == 1) {
       __syncwarp();
-    } else if constexpr (kConfig.crews() == 1) {
+    } else if constexpr (kConfig.slices() == 1) {
       __syncthreads();
     } else {
-      ptx::bar_sync(1 + crew_, kThreads);
+      ptx::bar_sync(1 + slice_, kThreads);
     }
   }
 
   RAPT_INLINE void find_rows() {
-    rows_.find(loader_, params_.pages, piece_.sequence.batch, next_, piece_.keys);
-    if (kConfig.scores.mask && cells_ != nullptr && next_ < piece_.keys.end) {
-      cell_ = cells_[next_ / MaskBits::kCellSide * params_.scores.mask_cells.column];
+    rows_.find(loader_, params_.pages, split_.sequence.batch, next_key_, split_.keys);
+    if (kConfig.scores.mask && block_mask_ != nullptr && next_key_ < split_.keys.end) {
+      mask_entry_ = block_mask_[next_key_ / MaskBits::kCellSide * params_.scores.mask_cells.column];
     }
   }
 
@@ -114,14 +117,14 @@ class Ring {
   }
 
   RAPT_INLINE void load(int stage) {
-    if (next_ < piece_.keys.end) {
+    if (next_key_ < split_.keys.end) {
       met_bad_page_ |= rows_.drop_bad_pages(params_.pages);
-      if ((cell_ & kAnyVisible) == 0) rows_.drop_all();
+      if ((mask_entry_ & kAnyVisible) == 0) rows_.drop_all();
       const auto key_rows = rows_.addresses(params_.k, k_);
       const auto value_rows = rows_.addresses(params_.v, v_);
       // The next lookup goes ahead of these copies, or it would wait behind them. Only the barrier
       // keeps ptxas 13.0 from moving it back.
-      next_ += kStep;
+      next_key_ += kKeys;
       find_rows();
       if (kConfig.paged || kConfig.scores.mask) __syncwarp();
       copy(keys(stage), key_rows);
@@ -131,16 +134,16 @@ class Ring {
   }
 
   const Params& params_;
-  const Piece& piece_;
-  int crew_;
-  int first_;
-  int next_;  ///< The first key of the next load.
+  const Split& split_;
+  int slice_;
+  int first_key_;
+  int next_key_;  ///< Of the next load.
   const Element* k_;
   const Element* v_;
   Loader loader_{threadIdx.x % kThreads};
   Rows rows_;
-  const u8* cells_ = nullptr;  ///< Of the mask, if the same serve all the block's rows.
-  u32 cell_ = kAnyVisible;     ///< That of the next load.
+  const u8* block_mask_ = nullptr;  ///< Its row, if one serves all the tile's rows.
+  u32 mask_entry_ = kAnyVisible;    ///< Of the next load.
   bool met_bad_page_ = false;
 };
 

@@ -1,4 +1,4 @@
-// Joins results over some of a row's keys, and finishes the row.
+// What both decode kernels end with: combining a row's partial softmaxes, and writing the row.
 #pragma once
 
 #include "cuda/families/decode/config.hpp"
@@ -8,44 +8,41 @@
 
 namespace rapt::cuda::decode {
 
-/// Only for the references of the softmax, which are the same in both 16-bit types.
+/// Used only for the row statistics, which are the same in both 16-bit types.
 inline constexpr Scalar kHalf = Scalar::float16;
 
-/// Rows are joined and written in quads: this many columns.
+/// Rows are combined and written in quads of this many columns.
 inline constexpr int kQuad = 4;
 
+/// A row is bad if any of its partial softmaxes is.
 template <int kCount>
-class Join : public Combiner<kHalf, kCount> {
- public:
-  RAPT_INLINE Join(const Weight (&parts)[kCount], float scale_log2)
-      : Combiner<kHalf, kCount>(parts, scale_log2) {
+struct RowCombiner : Combiner<kHalf, kCount> {
+  RAPT_INLINE RowCombiner(const PartialStats (&partials)[kCount], float scale_log2)
+      : Combiner<kHalf, kCount>(partials, scale_log2) {
     bool bad = false;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) bad |= parts[i].is_bad();
-    weight_.max = this->max();
-    weight_.sum = this->sum();
-    if (bad) weight_ = Weight::bad();
+    for (int i = 0; i < kCount; ++i) bad |= partials[i].is_bad();
+    stats.max = this->max();
+    stats.sum = this->sum();
+    if (bad) stats = PartialStats::bad();
   }
 
-  [[nodiscard]] RAPT_INLINE Weight weight() const { return weight_; }
-
- private:
-  Weight weight_;
+  PartialStats stats;
 };
 
-/// Writes the results of a row whose keys are all done. Those of a bad row are NaN.
-class FinishedRow {
+/// Normalises and writes a row, and its LSE. Those of a bad row are NaN.
+class OutputRow {
  public:
-  /// Of the threads that share the row, one is the `first`.
-  RAPT_INLINE FinishedRow(const Params& params, Weight weight, BatchIndex batch, int head, int row,
-                          bool first)
+  /// Of the threads that share the row, the `first` writes the LSE.
+  RAPT_INLINE OutputRow(const Params& params, PartialStats stats, BatchIndex batch, int head,
+                        int row, bool first)
       : params_(params), start_(params.out.offset(batch, head, row)) {
     using Writer = RowWriter<kHalf>;
     const ScoreParams& scores = params.scores;
-    auto end = Writer::finish(weight.sum, weight.max, scores.scale_log2);
+    auto end = Writer::finish(stats.sum, stats.max, scores.scale_log2);
     const float sink = scores.sinks.present ? sink_of(scores, head) : -kInfinity;
     if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.scale_log2);
-    if (weight.is_bad()) end.factor = end.lse = kNan;
+    if (stats.is_bad()) end.factor = end.lse = kNan;
     if (params.lse.present && first) {
       lse_terms(end.lse, end.stats, scores.scale_log2)
           .store(params.lse.at<float>(params.lse.offset(batch, head, row)), params.lse.column);
