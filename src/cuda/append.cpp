@@ -26,12 +26,12 @@ void append_kv(const Append& append, int device, const Context& context) {
     for (const int width : {1, Append::kWide}) load_kernel(device, spec_of(config(width)));
     return;
   }
-  // Enough for one long sequence among short ones to use the GPU, and few enough to be cheap when
-  // most of them find nothing to do.
-  constexpr int kMostBlocks = 8192;
+  // Enough CTAs for one long sequence among short ones to fill the GPU, and few enough to be cheap
+  // when most of them find nothing to do.
+  constexpr int kMaxBlocks = 8192;
   const int tokens =
       std::max(longest(append.keys, append.sequences), longest(append.queries, append.sequences));
-  const int blocks = std::max(std::min(tokens, kMostBlocks / append.sequences), 1);
+  const int blocks = std::max(std::min(tokens, kMaxBlocks / append.sequences), 1);
   Call call(device, context);
   call.launch(config(append.width), AppendParams{append, blocks, call.status()},
               i64{blocks} * append.sequences);

@@ -1,6 +1,6 @@
 // Appending keys and values to a cache: which slots, the rotary embedding, and the rounding.
 //
-// A back end only shares out the work. For each sequence it
+// A back end only divides the work among its threads. For each sequence it
 //   1. takes its `span`, which is good if `fits` is set and `pages.covers(batch, slots)`;
 //   2. calls `write_length` once;
 //   3. if the span is good, calls `write_token` for each of its `tokens()`.
@@ -12,9 +12,9 @@
 
 namespace rapt {
 
-/// Turns pair i of a head's first `2 * pairs` channels by the angle of a position.
+/// Rotates pair i of a head's first `2 * pairs` channels by the angle of a position.
 struct Rotary {
-  Strided cos;  ///< By row (the position) and column (the pair). Absent if nothing turns.
+  Strided cos;  ///< By row (the position) and column (the pair). Absent without rotation.
   Strided sin;
   Strided starts;  ///< By batch: the position of the first new token. Absent: its slot.
   int positions = 0;
@@ -23,7 +23,7 @@ struct Rotary {
   bool queries_advance = true;  ///< If not, every query has the first new token's position.
 };
 
-/// One sequence's part in an append.
+/// The rows that an append reads and writes for one sequence.
 struct AppendSpan {
   BatchIndex batch;
   Range keys;        ///< Rows of the new k and v.
@@ -46,21 +46,21 @@ struct Transfer {
 
 /// `kWidth` neighbouring channels, which one instruction moves.
 template <Scalar kType, int kWidth>
-struct alignas(min(16, bytes_of(kType) * kWidth)) Piece {
+struct alignas(min(16, bytes_of(kType) * kWidth)) Channels {
   FloatBits<kType> elements[kWidth];
 };
 
 /// A validated call of `append_kv`.
 struct Append {
-  /// The width of a piece when every tensor's rows are contiguous, aligned multiples of it.
+  /// The width of a vector when every tensor's rows are contiguous, aligned multiples of it.
   static constexpr int kWide = 8;
 
   int sequences = 0;
   int capacity = 0;  ///< Of one sequence.
-  int width = 1;     ///< Of a piece: 1 or `kWide`.
+  int width = 1;     ///< Of a vector: 1 or `kWide`.
   Transfer k;        ///< Its two types are those of v, and its first is that of q.
   Transfer v;
-  Transfer q;  ///< Has no heads if there are no queries to turn.
+  Transfer q;  ///< Has no heads if there are no queries to rotate.
   SideLayout keys;
   SideLayout queries;
   Strided lengths;      ///< By batch: the rows that the cache holds.
@@ -84,8 +84,8 @@ struct Append {
     if (rotary.cos.present) {
       const Strided& starts = rotary.starts;
       position = starts.present ? starts.integer(starts.offset(batch)) : length;
-      const int turned = min(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
-      fits &= 0 <= position && position <= rotary.positions - max(count, turned);
+      const int rotated = min(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
+      fits &= 0 <= position && position <= rotary.positions - max(count, rotated);
     }
     if (!fits) return {.batch = batch};
     const int first = static_cast<int>(length);
@@ -105,32 +105,32 @@ struct Append {
     }
   }
 
-  /// Writes one token of a good span: pieces `first`, `first + step` and so on. The template
+  /// Writes one token of a good span: vectors `first`, `first + stride` and so on. The template
   /// arguments are `k.from.type`, `k.to.type` and `width`.
   template <Scalar kType, Scalar kCacheType, int kWidth>
-  void write_token(const AppendSpan& span, int token, int first = 0, int step = 1) const {
+  void write_token(const AppendSpan& span, int token, int first = 0, int stride = 1) const {
     const BatchIndex batch = span.batch;
     const int k_end = k.heads * k.dim / kWidth;
     const int v_end = k_end + v.heads * v.dim / kWidth;
     const int q_end = v_end + q.heads * q.dim / kWidth;
-    int piece = first;
+    int vector = first;
     if (token < span.keys.size()) {
       const int slot = span.slots.begin + token;
       const int row = span.keys.begin + token;
       const Row key{batch, row, pages.offset(k.to, batch, 0, slot), span.position + token, true};
       const Row value{batch, row, pages.offset(v.to, batch, 0, slot), 0, false};
-      for (; piece < k_end; piece += step) write<kType, kCacheType, kWidth>(k, key, piece);
-      for (; piece < v_end; piece += step) {
-        write<kType, kCacheType, kWidth>(v, value, piece - k_end);
+      for (; vector < k_end; vector += stride) write<kType, kCacheType, kWidth>(k, key, vector);
+      for (; vector < v_end; vector += stride) {
+        write<kType, kCacheType, kWidth>(v, value, vector - k_end);
       }
-    } else if (piece < v_end) {
-      piece += round_up(v_end - piece, step);
+    } else if (vector < v_end) {
+      vector += round_up(v_end - vector, stride);
     }
     if (token >= span.queries.size()) return;
     const int row = span.queries.begin + token;
     const int position = span.position + (rotary.queries_advance ? token : 0);
     const Row query{batch, row, q.to.offset(batch, 0, row), position, true};
-    for (; piece < q_end; piece += step) write<kType, kType, kWidth>(q, query, piece - v_end);
+    for (; vector < q_end; vector += stride) write<kType, kType, kWidth>(q, query, vector - v_end);
   }
 
  private:
@@ -139,24 +139,24 @@ struct Append {
     int from = 0;
     i64 to = 0;  ///< The offset of its first head.
     int position = 0;
-    bool turns = false;
+    bool rotates = false;
   };
 
   template <Scalar kFrom, Scalar kTo, int kWidth>
-  void write(const Transfer& transfer, const Row& row, u32 piece) const {
-    const int column = divmod(piece, transfer.dim / kWidth) * kWidth;
-    const int head = static_cast<int>(piece);
+  void write(const Transfer& transfer, const Row& row, u32 vector) const {
+    const int column = divmod(vector, transfer.dim / kWidth) * kWidth;
+    const int head = static_cast<int>(vector);
     const auto read = [&](int at) {
       const i64 offset = transfer.from.offset(row.batch, head, row.from, at);
-      return *reinterpret_cast<const Piece<kFrom, kWidth>*>(
+      return *reinterpret_cast<const Channels<kFrom, kWidth>*>(
           transfer.from.at<FloatBits<kFrom>>(offset));
     };
-    auto& target = *reinterpret_cast<Piece<kTo, kWidth>*>(
+    auto& target = *reinterpret_cast<Channels<kTo, kWidth>*>(
         transfer.to.at<FloatBits<kTo>>(row.to + transfer.to.offset({}, head, 0, column)));
-    const bool turns = row.turns && column < 2 * rotary.pairs;
-    const Piece<kFrom, kWidth> own = read(column);
+    const bool rotates = row.rotates && column < 2 * rotary.pairs;
+    const Channels<kFrom, kWidth> own = read(column);
     if constexpr (kFrom == kTo) {
-      if (!turns) {
+      if (!rotates) {
         target = own;
         return;
       }
@@ -165,16 +165,16 @@ struct Append {
     float values[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values[i] = to_float<kFrom>(own.elements[i]);
-    if (turns) {
-      const bool late = column >= rotary.pairs;
-      const int across = late ? column - rotary.pairs : column + rotary.pairs;
-      const Piece<kFrom, kWidth> other =
+    if (rotates) {
+      const bool upper = column >= rotary.pairs;
+      const int across = upper ? column - rotary.pairs : column + rotary.pairs;
+      const Channels<kFrom, kWidth> other =
           read(rotary.interleaved ? column ^ (kWidth == 1 ? 1 : 0) : across);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         const int channel = column + i;
-        const int pair = rotary.interleaved ? channel / 2 : channel - (late ? rotary.pairs : 0);
-        const bool second = rotary.interleaved ? channel % 2 != 0 : late;
+        const int pair = rotary.interleaved ? channel / 2 : channel - (upper ? rotary.pairs : 0);
+        const bool second = rotary.interleaved ? channel % 2 != 0 : upper;
         const float partner = to_float<kFrom>(rotary.interleaved ? other.elements[(i ^ 1) % kWidth]
                                                                  : other.elements[i]);
         const float cos = float_at(rotary.cos, rotary.cos.offset({}, 0, row.position, pair));
@@ -183,7 +183,7 @@ struct Append {
       }
     }
     const float descale = kFrom == kTo ? 1.0F : descale_at(transfer.descale, row.batch, head);
-    Piece<kTo, kWidth> result;
+    Channels<kTo, kWidth> result;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) result.elements[i] = from_float<kTo>(values[i] / descale);
     target = result;

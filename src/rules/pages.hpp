@@ -19,13 +19,13 @@ struct PageTable {
 
   [[nodiscard]] constexpr bool holds(i64 page) const { return 0 <= page && page < pool; }
 
-  /// Whether every page that these rows touch is in the pool. A team of `step` threads can share
-  /// the work, each giving its own `first`.
-  [[nodiscard]] bool covers(BatchIndex batch, Range rows, int first = 0, int step = 1) const {
+  /// Whether every page that these rows touch is in the pool. `stride` threads can divide the work,
+  /// each giving its own `first`.
+  [[nodiscard]] bool covers(BatchIndex batch, Range rows, int first = 0, int stride = 1) const {
     if (!table.present) return true;
     const Range entries = rows.tiles(page_size);
     bool all = true;
-    for (int index = entries.begin + first; index < entries.end; index += step) {
+    for (int index = entries.begin + first; index < entries.end; index += stride) {
       all &= holds(entry(batch, index));
     }
     return all;

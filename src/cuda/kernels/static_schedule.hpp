@@ -1,10 +1,10 @@
-// Shares equal work items among blocks with no counter, so that each block's items, and the order
-// of its sums, are the same on every run. Host and device both include this file.
+// A static scheduler for work items of equal cost. It has no atomic counter, so each CTA's items,
+// and the order of its sums, are the same on every run. Host and device both include this file.
 //
-// One block for each place on the GPU would be fastest. But if other work, such as a collective,
-// holds some multiprocessors, the blocks that find no place run after the rest and double the time.
-// So only the first blocks take a whole share. The other shares are cut into small ones, which the
-// hardware's block scheduler spreads over whatever places are free.
+// A persistent grid that just fills the GPU would be fastest. But if other work, such as a
+// collective, holds some SMs, the CTAs that find no room run after the rest and double the time. So
+// only the first, large CTAs take a full load. The remaining work goes to many small CTAs, which
+// the hardware spreads over whichever SMs are free.
 #pragma once
 
 #include "rules/basics.hpp"
@@ -12,32 +12,31 @@
 namespace rapt::cuda {
 
 struct StaticSchedule {
-  static constexpr u32 kWholeShare = 1024;
+  static constexpr u32 kFullLoad = 1024;
 
-  u32 large = 0;  ///< Blocks with a whole share. They take the items before `split` in turn.
-  u32 small = 0;  ///< The blocks after those, which take the other items in turn.
-  u32 small_share = 0;
-  i64 split = 0;
+  u32 large = 0;  ///< CTAs with a full load. They take the first `large_items` round-robin.
+  u32 small = 0;  ///< The CTAs after those, which take the other items round-robin.
+  u32 small_load = 0;
+  i64 large_items = 0;
   i64 items = 0;
 
-  /// Every block has a whole share.
+  /// Every CTA has a full load.
   static constexpr StaticSchedule even(i64 items, i64 blocks) {
-    return {.large = static_cast<u32>(min(items, blocks)), .split = items, .items = items};
+    return {.large = static_cast<u32>(min(items, blocks)), .large_items = items, .items = items};
   }
 
   [[nodiscard]] constexpr u32 blocks() const { return large + small; }
 
-  // A block takes the items from `first` up to `end`, `stride` apart.
+  // A CTA takes the items from `first` up to `end`, `stride` apart.
   [[nodiscard]] constexpr i64 first(u32 block) const {
-    return block < large ? block : split + (block - large);
+    return block < large ? block : large_items + (block - large);
   }
   [[nodiscard]] constexpr u32 stride(u32 block) const { return block < large ? large : small; }
-  [[nodiscard]] constexpr i64 end(u32 block) const { return block < large ? split : items; }
+  [[nodiscard]] constexpr i64 end(u32 block) const { return block < large ? large_items : items; }
 
-  /// For a kernel that cuts unequal items into runs itself: the shares of all earlier blocks.
-  [[nodiscard]] constexpr u32 shares_before(u32 block) const {
-    return block < large ? block * kWholeShare
-                         : large * kWholeShare + (block - large) * small_share;
+  /// The load of all earlier CTAs, for a kernel that divides unequal items itself.
+  [[nodiscard]] constexpr u32 load_before(u32 block) const {
+    return block < large ? block * kFullLoad : large * kFullLoad + (block - large) * small_load;
   }
 };
 

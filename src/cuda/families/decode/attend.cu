@@ -174,7 +174,7 @@ class Attend {
       PartialStats stats[kConfig.slices()];
 #pragma unroll
       for (int slice = 0; slice < kConfig.slices(); ++slice) stats[slice] = stats_of(slice, row);
-      const RowCombiner all(stats, params_.scores.scale_log2);
+      const RowCombiner all(stats, params_.scores.scale_log2, any_bad(stats));
       const auto quad_at = [&](int column) {
         return all.combine_quad(
             [&](int slice) { return *reinterpret_cast<float4*>(slice_row(slice, row) + column); });

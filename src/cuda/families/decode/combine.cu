@@ -20,10 +20,10 @@ struct Position {
   int query;
 };
 
-RAPT_INLINE void combine(const Params& params, int task, const WorkTileRows& work_tile, int count,
+RAPT_INLINE void combine(const Params& params, int task, const WorkTileRows& rows, int count,
                          const Position& position) {
   const auto [column, head, query] = position;
-  if (query >= work_tile.count) count = 0;
+  if (query >= rows.count) count = 0;
   const int own = ptx::lane() / kQuadsPerWarp;
   const float scale_log2 = params.scores.scale_log2;
 
@@ -31,7 +31,7 @@ RAPT_INLINE void combine(const Params& params, int task, const WorkTileRows& wor
   PartialStats stats[kInFlight + 1];
   float4 quads[kInFlight + 1] = {};
   const auto fold = [&](const auto& some) {
-    const RowCombiner all(some, scale_log2);
+    const RowCombiner all(some, scale_log2, any_bad(some));
     quads[0] = all.combine_quad([&](int i) { return quads[i]; });
     stats[0] = all.stats;
   };
@@ -58,7 +58,7 @@ RAPT_INLINE void combine(const Params& params, int task, const WorkTileRows& wor
     fold(both);
   }
   if (own > 0 || count == 0) return;
-  OutputRow(params, stats[0], work_tile.batch, head, work_tile.first + query, column == 0)
+  OutputRow(params, stats[0], rows.batch, head, rows.first + query, column == 0)
       .write(column, quads[0]);
 }
 
@@ -86,15 +86,13 @@ extern "C" __global__ void __launch_bounds__(CombineConfig::kThreads, 5)
 #pragma unroll 1
     for (u32 left = ptx::ballot(task.splits != 0); left != 0; left &= left - 1) {
       const int lane = __ffs(left) - 1;
-      const auto from_lane = [&](int value) { return ptx::shfl(value, lane); };
-      const WorkTileRows& work_tile = task.work_tile;
+      const auto its = [&](int value) { return ptx::shfl(value, lane); };
+      const WorkTileRows& rows = task.rows;
       combine(params, first + lane,
-              {{from_lane(work_tile.batch.outer), from_lane(work_tile.batch.inner)},
-               from_lane(work_tile.first),
-               from_lane(work_tile.count)},
-              from_lane(task.splits), position);
+              {{its(rows.batch.outer), its(rows.batch.inner)}, its(rows.first), its(rows.count)},
+              its(task.splits), position);
       // No task starts in a partition that this work tile fills.
-      if (schedule.fixed_split == 0) next = max(next, first + lane + from_lane(task.splits) - 1);
+      if (schedule.fixed_split == 0) next = max(next, first + lane + its(task.splits) - 1);
     }
   }
 }

@@ -82,10 +82,10 @@ struct CombineConfig {
   int lanes = 1;  ///< That divide the splits of the same four columns. A power of two.
 };
 
+inline constexpr int kMaxFixedSplits = 16;
+
 /// How the iterations of all work tiles are divided among the CTAs: see scheduler.cuh.
 struct StreamKSchedule {
-  static constexpr int kMaxFixedSplits = 16;
-
   int partitions = 0;
   int head_tiles = 1;  ///< For each KV head. A partition has a CTA for each head tile.
   int heads = 1;       ///< Query heads in a head tile.
@@ -124,7 +124,7 @@ struct WorkTileRows {
 };
 
 struct alignas(16) CombineTask {
-  WorkTileRows work_tile;
+  WorkTileRows rows;
   int splits = 0;  ///< 0 if there is nothing to combine.
 };
 

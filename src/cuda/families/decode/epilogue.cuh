@@ -14,14 +14,19 @@ inline constexpr Scalar kHalf = Scalar::float16;
 /// Rows are combined and written in quads of this many columns.
 inline constexpr int kQuad = 4;
 
-/// A row is bad if any of its partial softmaxes is.
+template <int kCount>
+RAPT_INLINE bool any_bad(const PartialStats (&partials)[kCount]) {
+  bool bad = false;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) bad |= partials[i].is_bad();
+  return bad;
+}
+
+/// Gives the combined `stats`, which mark a row that is `bad`.
 template <int kCount>
 struct RowCombiner : Combiner<kHalf, kCount> {
-  RAPT_INLINE RowCombiner(const PartialStats (&partials)[kCount], float scale_log2)
+  RAPT_INLINE RowCombiner(const PartialStats (&partials)[kCount], float scale_log2, bool bad)
       : Combiner<kHalf, kCount>(partials, scale_log2) {
-    bool bad = false;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) bad |= partials[i].is_bad();
     stats.max = this->max();
     stats.sum = this->sum();
     if (bad) stats = PartialStats::bad();

@@ -193,7 +193,7 @@ void divide_by_own_length(StreamKSchedule& schedule, const IterationSpace& space
   constexpr int kMinSplitKeys = 512;
   schedule.fixed_split = ceil_div(kMinSplitKeys, tile_keys);
   schedule.max_splits =
-      std::min(ceil_div(space.iterations, schedule.fixed_split), StreamKSchedule::kMaxFixedSplits);
+      std::min(ceil_div(space.iterations, schedule.fixed_split), decode::kMaxFixedSplits);
   schedule.partitions =
       static_cast<int>(std::min<i64>(schedule.partitions, space.work_tiles * schedule.max_splits));
 }

@@ -57,8 +57,7 @@ class StreamKScheduler {
       const SequenceWork& work = keep_in_shared(read(at_));
       if (kConfig.varlen && at_.position >= begin_) begin_sequence(work, clear);
 #pragma unroll 1
-      for (int work_tile = 0; work_tile < work.work_tiles; ++work_tile)
-        run_splits(work, work_tile, attend);
+      for (int tile = 0; tile < work.work_tiles; ++tile) run_splits(work, tile, attend);
       at_.advance(work);
     }
     ptx::wait_for_previous_kernel();  // A CTA without a split has not waited yet.
@@ -71,19 +70,18 @@ class StreamKScheduler {
   /// A sequence and the cost of its work tiles.
   struct SequenceWork {
     Sequence sequence;
-    Range rows;  ///< Of q: those of the sequence, and the unused ones around them.
-    Range keys;  ///< That any query sees.
-    int reach[2];
+    Range rows;    ///< Of q: those of the sequence, and the unused ones around them.
+    Range keys;    ///< That any query sees.
+    int reach[2];  ///< `SideLayout::reach` of the queries and of the keys.
     int iterations;
     int work_tiles;
     u32 tile_cost;
     bool bad;
 
     [[nodiscard]] RAPT_INLINE u32 cost() const { return max(work_tiles * tile_cost, 1U); }
-    [[nodiscard]] RAPT_INLINE Range keys_of(Range own_iterations) const {
+    [[nodiscard]] RAPT_INLINE Range keys_of(Range own) const {
       const int origin = keys.begin / kKeys;
-      return keys.intersect(
-          {(origin + own_iterations.begin) * kKeys, (origin + own_iterations.end) * kKeys});
+      return keys.intersect({(origin + own.begin) * kKeys, (origin + own.end) * kKeys});
     }
   };
 
@@ -130,8 +128,8 @@ class StreamKScheduler {
     if (work.keys.empty()) work.keys = {};
     work.iterations = max(work.keys.tiles(kKeys).size(), 1);
     work.tile_cost = max(schedule_.tile_overhead + work.iterations, schedule_.min_tile_cost);
-    const bool is_left = schedule_.most_queries > 0 && queries > schedule_.most_queries;
-    work.work_tiles = is_left                        ? 0
+    const bool too_long = schedule_.most_queries > 0 && queries > schedule_.most_queries;
+    work.work_tiles = too_long                       ? 0
                       : queries <= schedule_.queries ? min(queries, 1)
                                                      : ceil_div<u32>(queries, schedule_.queries);
     return work;
@@ -217,8 +215,8 @@ class StreamKScheduler {
 
   /// Runs the splits of a work tile that start in this partition.
   template <class Attend>
-  RAPT_INLINE void run_splits(const SequenceWork& work, int work_tile, Attend attend) {
-    const u32 start = at_.position + work_tile * work.tile_cost + schedule_.tile_overhead;
+  RAPT_INLINE void run_splits(const SequenceWork& work, int tile, Attend attend) {
+    const u32 start = at_.position + tile * work.tile_cost + schedule_.tile_overhead;
     const auto skipped = static_cast<int>(begin_ - start);
     const Range own =
         Range{skipped, skipped + static_cast<int>(length_)}.intersect({0, work.iterations});
@@ -230,15 +228,13 @@ class StreamKScheduler {
     int split_index = partition_ - task;
     int splits = (start + work.iterations - 1) / length_ - task + 1;
     if (schedule_.fixed_split > 0) {
-      size =
-          max(ceil_div(work.iterations, StreamKSchedule::kMaxFixedSplits), schedule_.fixed_split);
+      size = max(ceil_div(work.iterations, kMaxFixedSplits), schedule_.fixed_split);
       task = at_.index;
       split_index = ceil_div<u32>(iteration, size);
       splits = ceil_div<u32>(work.iterations, size);
       iteration = split_index * size;
     }
-    const Range queries =
-        tile_range(work_tile, schedule_.queries).intersect({0, work.sequence.q_rows});
+    const Range queries = tile_range(tile, schedule_.queries).intersect({0, work.sequence.q_rows});
 #pragma unroll 1
     for (; iteration < own.end; iteration += size, ++split_index) {
       const Split split{work.sequence, queries,
@@ -260,7 +256,7 @@ class StreamKScheduler {
   int partition_;
   bool writes_tasks_;  ///< Only one CTA of a partition does.
   bool has_task_ = false;
-  u32 begin_ = 0;
+  u32 begin_ = 0;  ///< Of the partition, in iterations.
   u32 length_ = 0;
   Cursor at_{};
 };

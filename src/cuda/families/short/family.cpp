@@ -37,9 +37,9 @@ void finish_bias_gradient(Call& call, const Problem& problem, const BackwardPlan
                 ceil_div(shape.elements(), GatherBiasConfig::kThreads));
     return;
   }
-  sum_parts(call, {.parts = sums.at<float>(0),
+  sum_parts(call, {.partials = sums.at<float>(0),
                    .count = static_cast<int>(pass.shares.blocks() / shape.matrices()),
-                   .part_stride = shape.elements(),
+                   .partial_stride = shape.elements(),
                    .element_stride = 1,
                    .sum = gradient,
                    .shape = shape});

@@ -16,9 +16,9 @@ namespace rapt::cuda {
 RAPT_INLINE bool find_run(const BatchLayout& layout, const StaticSchedule& schedule, u32 heads,
                           Range& run) {
   const u32 first_block = blockIdx.x / heads * heads;
-  const u32 begin = schedule.shares_before(first_block);
-  const u32 end = schedule.shares_before(first_block + heads);
-  const u32 shares = schedule.shares_before(gridDim.x);
+  const u32 begin = schedule.load_before(first_block);
+  const u32 end = schedule.load_before(first_block + heads);
+  const u32 total_load = schedule.load_before(gridDim.x);
   const bool one_each = gridDim.x / heads >= static_cast<u32>(layout.sequences);
   constexpr u64 kSequenceCost = 32;  // In rows.
   const Starts first = Starts::of(layout, 0);
@@ -27,10 +27,11 @@ RAPT_INLINE bool find_run(const BatchLayout& layout, const StaticSchedule& sched
     return (one_each ? 0 : rows) + kSequenceCost * index;
   };
   const u64 total = cost_before(layout.sequences, Starts::of(layout, layout.sequences));
-  if (threadIdx.x == 0 && end == shares) run.end = layout.sequences;
+  if (threadIdx.x == 0 && end == total_load) run.end = layout.sequences;
   return offsets_are_sound(layout, [&](int index, Starts own, Starts next) {
     const auto holds = [&](u64 cut) {
-      return cost_before(index, own) * shares <= cut && cut < cost_before(index + 1, next) * shares;
+      return cost_before(index, own) * total_load <= cut &&
+             cut < cost_before(index + 1, next) * total_load;
     };
     if (holds(total * begin)) run.begin = index;
     if (holds(total * end)) run.end = index;

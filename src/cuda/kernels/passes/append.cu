@@ -1,6 +1,5 @@
-// Appends keys and values to a cache: see rules/append.hpp. The blocks of a sequence take its
-// tokens in turn. Each checks all the sequence's pages first, so that a bad one has none of its
-// rows written.
+// Appends keys and values to a cache: see rules/append.hpp. The CTAs of a sequence take its tokens
+// round-robin. Each checks all its pages first, so that no row of a bad sequence is written.
 
 #include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/kernels/tiles/nan_rows.cuh"
@@ -9,8 +8,8 @@ namespace rapt::cuda {
 
 constexpr auto kAppend = RAPT_CONFIG(AppendConfig);
 
-/// Fills a bad sequence's rotated queries with NaN. The whole block calls it.
-RAPT_INLINE void spoil_queries(const Append& append, int sequence) {
+/// Fills a bad sequence's rotated queries with NaN. The whole CTA calls it.
+RAPT_INLINE void fill_queries_with_nan(const Append& append, int sequence) {
   const SideLayout& queries = append.queries;
   int floor = 0;
 #pragma unroll 1
@@ -18,9 +17,8 @@ RAPT_INLINE void spoil_queries(const Append& append, int sequence) {
     floor = max(floor, queries.reach({0, earlier}));
   }
   const BatchIndex batch{0, sequence};
-  const OwnedRows claim = queries.claim(batch, floor, sequence == append.sequences - 1);
-  fill_with_nan(append.q.to, batch, claim.bad ? claim.all : claim.used, append.q.heads,
-                append.q.dim);
+  const OwnedRows rows = queries.claim(batch, floor, sequence == append.sequences - 1);
+  fill_with_nan(append.q.to, batch, rows.bad ? rows.all : rows.used, append.q.heads, append.q.dim);
 }
 
 extern "C" __global__ void __launch_bounds__(AppendConfig::kThreads, 2)
@@ -37,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(AppendConfig::kThreads, 2)
   if (block == 0 && threadIdx.x == 0) append.write_length(span, good);
   if (block == 0 && !good) {
     *params.status = 1;
-    spoil_queries(append, sequence);
+    fill_queries_with_nan(append, sequence);
   }
 #pragma unroll 1
   for (int token = block; good && token < span.tokens(); token += params.blocks) {

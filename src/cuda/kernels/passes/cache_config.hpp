@@ -1,5 +1,4 @@
-// Configurations and launch parameters of the small kernels that work on a cache.
-// Host and device both include this file.
+// Configurations and launch parameters of the small kernels on a KV cache, for host and device.
 #pragma once
 
 #include "rules/append.hpp"

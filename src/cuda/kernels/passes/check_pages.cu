@@ -1,5 +1,5 @@
-// Turns a bad page into a bad length, which the kernels after this one already know how to treat.
-// They can then follow every entry of the table that a sequence uses. One block does one sequence.
+// Turns a bad page into a bad length, which the later kernels already handle. They can then follow
+// every page-table entry that a sequence uses without a check. One CTA does one sequence.
 
 #include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/kernels/ptx/warp.cuh"

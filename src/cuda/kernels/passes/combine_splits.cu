@@ -1,5 +1,5 @@
-// Joins the parts of the items whose keys the Hopper forward kernel split, first to last, and
-// finishes their rows as that kernel would have. A warp does 16 rows of 16 columns.
+// The combine kernel of the Hopper forward kernel's split-KV. It adds up each work tile's splits in
+// order, and finishes the rows with that kernel's epilogue. A warp does 16 rows of 16 columns.
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
@@ -11,18 +11,18 @@ namespace {
 
 constexpr Scalar kType = RAPT_CONFIG(CombineSplitsConfig).type;
 constexpr int kColumns = CombineSplitsConfig::kColumns;
-constexpr int kAtOnce = 4;  ///< Parts whose loads are in flight together.
+constexpr int kInFlight = 4;  ///< Splits whose loads are issued together.
 
-/// Stands in for a softmax that has seen all the keys.
-struct Joined {
-  SplitResult::Weight weight{-kInfinity, 0, 0};
+/// What `RowWriter` needs of an `OnlineSoftmax`. A lane has the statistics of one of its two rows.
+struct CombinedRows {
+  SplitResult::Stats stats{-kInfinity, 0, 0};
   float out[kColumns / 2] = {};
 
-  RAPT_INLINE void add(const SplitResult::Weight& part, const float4 (&quads)[kColumns / 8],
+  RAPT_INLINE void add(const SplitResult::Stats& split, const float4 (&quads)[kColumns / 8],
                        float scale_log2) {
-    const Combiner<kType, 2> both({weight, part}, scale_log2);
-    weight = {both.max(), both.sum(),
-              weight.divisor * both.factor(0) + part.divisor * both.factor(1)};
+    const Combiner<kType, 2> both({stats, split}, scale_log2);
+    stats = {both.max(), both.sum(),
+             stats.divisor * both.factor(0) + split.divisor * both.factor(1)};
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
       const int holder = (ptx::lane() & ~1) + half_of(i);
@@ -33,10 +33,10 @@ struct Joined {
     }
   }
 
-  [[nodiscard]] RAPT_INLINE float max(int /*half*/) const { return weight.max; }
-  [[nodiscard]] RAPT_INLINE float sum_by_parity(int /*half*/) const { return weight.sum; }
+  [[nodiscard]] RAPT_INLINE float max(int /*half*/) const { return stats.max; }
+  [[nodiscard]] RAPT_INLINE float sum_by_parity(int /*half*/) const { return stats.sum; }
   [[nodiscard]] RAPT_INLINE float divisor_by_parity(int /*half*/, float /*sum*/) const {
-    return weight.divisor;
+    return stats.divisor;
   }
 };
 
@@ -45,40 +45,40 @@ struct Joined {
 extern "C" __global__ void __launch_bounds__(CombineSplitsConfig::kThreads)
     rapt_combine_splits(const __grid_constant__ CombineSplitsParams params) {
   const LastWave& last_wave = params.last_wave;
-  u32 item = global_thread() / ptx::kWarpThreads;
-  const int column = divmod(item, ceil_div<u32>(params.value_dim, kColumns)) * kColumns;
+  u32 work_tile = global_thread() / ptx::kWarpThreads;
+  const int column = divmod(work_tile, ceil_div<u32>(params.value_dim, kColumns)) * kColumns;
   const int columns = min(params.value_dim - column, kColumns);
-  const int warp = divmod(item, params.item_warps);
-  const auto part_at = [&](int part) {
+  const int warp = divmod(work_tile, params.tile_warps);
+  const auto split_at = [&](int split) {
     return SplitResult(last_wave, params.value_dim,
-                       (item * last_wave.parts + part) * params.item_warps + warp);
+                       (work_tile * last_wave.parts + split) * params.tile_warps + warp);
   };
   ptx::follow_previous_kernel();
-  if (item >= last_wave.items) return;
-  // A warp without rows joins what nobody wrote, and stores none of it. Asking first takes longer.
-  RowTargets targets = part_at(0).targets();
+  if (work_tile >= last_wave.items) return;
+  // A warp without rows combines unwritten memory and stores none of it: a test first is slower.
+  RowTargets targets = split_at(0).targets();
 
-  Joined joined;
+  CombinedRows combined;
 #pragma unroll 1
-  for (int first = 0; first < last_wave.parts; first += kAtOnce) {
-    SplitResult::Weight weights[kAtOnce];
-    float4 quads[kAtOnce][kColumns / 8];
+  for (int first = 0; first < last_wave.parts; first += kInFlight) {
+    SplitResult::Stats split_stats[kInFlight];
+    float4 quads[kInFlight][kColumns / 8];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const SplitResult part = part_at(min(first + i, last_wave.parts - 1));
-      weights[i] = part.weight();
-      quads[i][0] = part.quad(static_cast<u32>(column) / 8);
-      quads[i][1] = part.quad(static_cast<u32>(column + columns) / 8 - 1);
+    for (int i = 0; i < kInFlight; ++i) {
+      const SplitResult split = split_at(min(first + i, last_wave.parts - 1));
+      split_stats[i] = split.stats();
+      quads[i][0] = split.quad(static_cast<u32>(column) / 8);
+      quads[i][1] = split.quad(static_cast<u32>(column + columns) / 8 - 1);
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i < last_wave.parts) joined.add(weights[i], quads[i], targets.scale_log2);
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i < last_wave.parts) combined.add(split_stats[i], quads[i], targets.scale_log2);
     }
   }
   targets.out += column * bytes_of(kType);
   targets.residual += column;
-  RowWriter<kType>(params.results, targets, columns, joined, column == 0)
-      .write(joined.out, Unstaged{});
+  RowWriter<kType>(params.results, targets, columns, combined, column == 0)
+      .write(combined.out, Unstaged{});
 }
 
 }  // namespace rapt::cuda

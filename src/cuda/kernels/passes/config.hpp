@@ -1,5 +1,4 @@
-// Configurations and launch parameters of the small kernels around the main ones.
-// Host and device both include this file.
+// Configurations and launch parameters of the auxiliary kernels, for host and device.
 #pragma once
 
 #include "cuda/kernels/gradient_params.hpp"
@@ -9,7 +8,7 @@ namespace rapt::cuda {
 struct IndexConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/index_sequences.cu";
   static constexpr const char* kEntry = "rapt_index_sequences";
-  static constexpr int kThreads = 256;  ///< Few enough to find room beside another kernel.
+  static constexpr int kThreads = 256;  ///< Few enough to fit on an SM with another kernel.
   static constexpr bool kCanOverlap = true;
   int unused = 0;
 };
@@ -32,19 +31,19 @@ struct LengthLimits {
   }
 };
 
-/// A gradient whose rows are those of one side.
+/// A gradient whose rows are those of the queries, or those of the keys.
 struct SideGradient {
   Strided tensor;
   int heads = 0;
   int columns = 0;
 };
 
-/// Block 0 makes the table of query tiles, and block 1, if launched, that of key tiles.
+/// CTA 0 makes the table of query tiles, and CTA 1, if launched, that of key tiles.
 struct IndexParams {
   BatchLayout batch;
   TileTable queries;  ///< Without entries, there is only `tile_counter` to clear.
   TileTable keys;
-  /// The sequences that the tables leave out, since the kernel before this one is doing them.
+  /// The sequences that the tables leave out, since the previous kernel does them.
   LengthLimits short_limits;
   Sequence* sequences = nullptr;  ///< Optional: every sequence, by index.
   int* tile_counter = nullptr;
@@ -66,7 +65,7 @@ struct IndexParams {
 struct SortLastWaveConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/sort_last_wave.cu";
   static constexpr const char* kEntry = "rapt_sort_last_wave";
-  static constexpr int kThreads = 512;  ///< And so the most items.
+  static constexpr int kThreads = 512;  ///< And so the most work tiles.
   int unused = 0;
 };
 
@@ -74,7 +73,7 @@ struct SortLastWaveParams {
   Schedule schedule;  ///< Its counter is cleared too.
   LastWave last_wave;
   Strided mask_cells;
-  int slabs = 0;  ///< Of 64 queries, in an item.
+  int slabs = 0;  ///< Of 64 queries, in a work tile.
   int group = 1;
 
   void declare(auto& access) const {
@@ -98,7 +97,7 @@ struct CombineSplitsParams {
   LastWave last_wave;
   RowResults results;
   int value_dim = 0;
-  int item_warps = 0;
+  int tile_warps = 0;  ///< The consumer warps of a work tile.
 
   void declare(auto& access) const {
     access.reads(last_wave.results);
@@ -170,8 +169,7 @@ struct SplitConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/split.cu";
   static constexpr const char* kEntry = "rapt_split";
   static constexpr int kThreads = 128;
-  static constexpr int kGroupRows =
-      4;  ///< What the lanes that share a row take, one after another.
+  static constexpr int kGroupRows = 4;  ///< Done in sequence by the same lanes.
   int columns = 0;
   int planes = 0;
 
@@ -183,11 +181,11 @@ struct SplitConfig {
   [[nodiscard]] constexpr int block_rows() const { return kThreads / row_lanes() * kGroupRows; }
 };
 
-/// What the splits into two planes found. It starts as zeros.
+/// Whether two 16-bit terms (hi and lo) held the float32 tensors. It starts as zeros.
 struct TooWide {
   enum Cause : u32 { kNone, kOnlyDout, kInputs };
 
-  int any;    ///< 1 if two planes would not do for some tensor.
+  int any;    ///< 1 if two terms would not do for some tensor.
   u32 cause;  ///< The greatest among those tensors.
 };
 
@@ -198,7 +196,7 @@ struct SplitParams {
   int used_columns = 0;  ///< The rest are padding.
   u16* planes = nullptr;
   float* units = nullptr;
-  TooWide* too_wide = nullptr;  ///< Null if there are three planes.
+  TooWide* too_wide = nullptr;  ///< Null if there are three terms.
   TooWide::Cause cause = TooWide::kInputs;
 
   void declare(auto& access) const {
@@ -211,20 +209,20 @@ struct SumPartsConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/sum_parts.cu";
   static constexpr const char* kEntry = "rapt_sum_parts";
   static constexpr int kThreads = 256;
-  int lanes = 1;  ///< That share an element: 1, or 32 where the parts far outnumber the elements.
+  int lanes = 1;  ///< For each element: 1, or 32 where partial sums far outnumber elements.
 };
 
 struct SumPartsParams {
   Guard guard;
-  const float* parts = nullptr;
+  const float* partials = nullptr;
   int count = 0;
-  i64 part_stride = 0;
+  i64 partial_stride = 0;
   i64 element_stride = 0;
   Strided sum;
   Shape shape;
 
   void declare(auto& access) const {
-    access.reads(guard.word, parts);
+    access.reads(guard.word, partials);
     access.writes(sum);
   }
 };

@@ -1,4 +1,4 @@
-// Indexing for kernels that give each thread a fixed piece of a tensor.
+// Indexing for kernels that give each thread a fixed few elements of a tensor.
 #pragma once
 
 #include "cuda/kernels/ptx/warp.cuh"

@@ -1,10 +1,10 @@
-// Turns the lengths of a ragged batch into a table of its tiles, without the host seeing them.
+// Turns the lengths of a varlen batch into a table of its work tiles, without the host seeing them.
 //
-// One block does one side. It checks the offsets, and sorts the sequences coarsely by the length
-// of their other side, so that the longest work items start first. The order within a size class
-// varies from run to run, which no result depends on.
+// One CTA does the queries, and another the keys. It checks the offsets, and bucket-sorts the
+// sequences by the length of their other side, so that the longest work tiles start first, as in
+// FlashAttention-3. The order within a bucket varies from run to run; no result depends on it.
 //
-// Where the short sequences have a kernel of their own, this one runs beside it.
+// Where the short sequences have a kernel of their own, this one runs concurrently with it.
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/tiles/block_scan.cuh"
@@ -16,25 +16,26 @@ namespace rapt::cuda {
 namespace {
 
 constexpr int kThreads = IndexConfig::kThreads;
-constexpr int kClasses = 128;
+constexpr int kBuckets = 128;
 constexpr int kWarps = kThreads / ptx::kWarpThreads;
-static_assert(kClasses <= kThreads);
+static_assert(kBuckets <= kThreads);
 
-/// Four classes to an octave, longest first.
-RAPT_INLINE int class_of(int length) {
-  return kClasses - 1 - ((__float_as_int(length + 1.0F) - __float_as_int(1.0F)) >> 21);
+/// Four buckets for each power of two, longest first.
+RAPT_INLINE int bucket_of(int length) {
+  return kBuckets - 1 - ((__float_as_int(length + 1.0F) - __float_as_int(1.0F)) >> 21);
 }
 
-/// Fills the bad rows among every thread's `pieces` with NaN. The whole block calls it.
-RAPT_INLINE void spoil_gradients(const IndexParams& params, bool keys, const Pieces& pieces) {
+/// Fills the bad rows among every thread's `segments` with NaN. The whole CTA calls it.
+RAPT_INLINE void fill_gradients_with_nan(const IndexParams& params, bool keys,
+                                         const Pieces& segments) {
   __shared__ BatchIndex batch;
   __shared__ Range rows;
-  const Range own = pieces.bad_rows();
+  const Range own = segments.bad_rows();
   if (__syncthreads_or(!own.empty()) == 0) return;
 #pragma unroll 1
   for (int thread = 0; thread < kThreads; ++thread) {
     if (thread == threadIdx.x) {
-      batch = pieces.sequence.batch;
+      batch = segments.sequence.batch;
       rows = own;
     }
     __syncthreads();
@@ -48,19 +49,19 @@ RAPT_INLINE void spoil_gradients(const IndexParams& params, bool keys, const Pie
 }
 
 RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits) {
-  __shared__ int class_ends[kClasses];
+  __shared__ int bucket_ends[kBuckets];
   __shared__ int warp_totals[kWarps];
   if (threadIdx.x == 0 && params.tile_counter != nullptr) *params.tile_counter = 0;
   const bool keys = blockIdx.x == 1;
   const TileTable& table = keys ? params.keys : params.queries;
   if (table.entries == nullptr) return;
 
-  // The first round counts the tiles in each class, and the second puts them in place.
-  const bool has_class = threadIdx.x < kClasses;
-  if (has_class) class_ends[threadIdx.x] = 0;
+  // The first round counts the tiles in each bucket, and the second puts them in place.
+  const bool has_bucket = threadIdx.x < kBuckets;
+  if (has_bucket) bucket_ends[threadIdx.x] = 0;
   const int sequences = params.batch.sequences;
   const bool backward = params.gradients[0].tensor.present;
-  Pieces pieces;
+  Pieces segments;
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
     __syncthreads();
@@ -69,21 +70,21 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
     for (int first = 0; first < sequences; first += kThreads) {
       if (round == 0 || sequences > kThreads) {
         const int index = first + threadIdx.x;
-        pieces = read_pieces(params.batch, keys, index, params.status, [&](int side, int own) {
+        segments = read_pieces(params.batch, keys, index, params.status, [&](int side, int own) {
           const auto scan = block_scan(own, warp_totals, max<int>);
           const int before = max(reach[side], scan.before);
           reach[side] = max(reach[side], scan.total);
           return before;
         });
         if (!keys && params.sequences != nullptr && index < sequences)
-          params.sequences[index] = pieces.sequence;
-        if (backward && round == 0) spoil_gradients(params, keys, pieces);
+          params.sequences[index] = segments.sequence;
+        if (backward && round == 0) fill_gradients_with_nan(params, keys, segments);
       }
-      pieces.for_each(keys, [&](const Sequence& sequence, int rows, int other_rows) {
+      segments.for_each(keys, [&](const Sequence& sequence, int rows, int other_rows) {
         if (short_limits.hold(sequence) || (backward && sequence.index == Sequence::kBad)) return;
         if (sequence.index >= 0 && rows < table.fewest_rows) return;
         const int count = ceil_div<u32>(rows, table.tile_rows);
-        const int start = atomicAdd(&class_ends[class_of(other_rows)], count);
+        const int start = atomicAdd(&bucket_ends[bucket_of(other_rows)], count);
         if (round == 0) return;
 #pragma unroll 1
         for (int tile = 0; tile < count; ++tile)
@@ -92,9 +93,9 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
     }
     if (round == 1) return;
     __syncthreads();
-    const auto tiles = block_scan(has_class ? class_ends[threadIdx.x] : 0, warp_totals,
+    const auto tiles = block_scan(has_bucket ? bucket_ends[threadIdx.x] : 0, warp_totals,
                                   [](int a, int b) { return a + b; });
-    if (has_class) class_ends[threadIdx.x] = tiles.before;
+    if (has_bucket) bucket_ends[threadIdx.x] = tiles.before;
     if (threadIdx.x == 0) *table.size = tiles.total;
   }
 }
@@ -106,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
   if (params.concurrent) {
     ptx::acquire_published();
   } else {
-    // The next kernel waits for this one, and so can set itself up beside the one before.
+    // The next kernel waits for this one, so its prologue may overlap the previous kernel too.
     ptx::launch_dependents();
     ptx::wait_for_previous_kernel();
   }

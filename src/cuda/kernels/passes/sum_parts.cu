@@ -8,7 +8,7 @@ namespace rapt::cuda {
 
 extern "C" __global__ void __launch_bounds__(SumPartsConfig::kThreads)
     rapt_sum_parts(const __grid_constant__ SumPartsParams params) {
-  // Neighbouring threads take neighbouring elements, which lie side by side in a part.
+  // Neighbouring threads take neighbouring elements, so that their loads coalesce.
   constexpr int kLanes = RAPT_CONFIG(SumPartsConfig).lanes;
   constexpr int kElements = SumPartsConfig::kThreads / kLanes;
   ptx::follow_previous_kernel();
@@ -18,8 +18,8 @@ extern "C" __global__ void __launch_bounds__(SumPartsConfig::kThreads)
 
   float sum = 0;
 #pragma unroll 8
-  for (int part = threadIdx.x / kElements; exists && part < params.count; part += kLanes) {
-    sum += params.parts[element * params.element_stride + part * params.part_stride];
+  for (int partial = threadIdx.x / kElements; exists && partial < params.count; partial += kLanes) {
+    sum += params.partials[element * params.element_stride + partial * params.partial_stride];
   }
   if constexpr (kLanes > 1) {
     __shared__ float sums[SumPartsConfig::kThreads];

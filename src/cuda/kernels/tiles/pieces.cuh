@@ -1,4 +1,4 @@
-// Reads the sequences of a ragged batch, a thread for each, and checks their lengths.
+// Reads the sequences of a varlen batch, a thread for each, and checks their lengths.
 #pragma once
 
 #include "cuda/kernels/ptx/warp.cuh"
@@ -6,7 +6,7 @@
 
 namespace rapt::cuda {
 
-/// The rows of one side that one thread answers for: a sequence, and the unused ones around it.
+/// One thread's query rows or key rows: a sequence, and the unused rows before and after it.
 struct Pieces {
   Sequence sequence;
   OwnedRows claim;
@@ -17,7 +17,7 @@ struct Pieces {
     return {claim.all.begin, sequence.index > 0 ? claim.used.begin : claim.all.begin};
   }
 
-  /// Calls `visit(sequence, rows, other_rows)` for each piece that has rows.
+  /// Calls `visit(sequence, rows, other_rows)` for each of the three segments that has rows.
   template <class Visit>
   RAPT_INLINE void for_each(bool keys, Visit visit) const {
     if (!claim.used.empty()) {
@@ -41,16 +41,16 @@ struct Pieces {
 };
 
 /// Reads sequence `index`, if there is one. Neighbouring threads call it on consecutive sequences.
-/// `furthest_before(side, reach)` gives the greatest reach of all earlier ones on side 0 or 1.
-template <class FurthestBefore>
+/// `max_before(side, reach)` is an exclusive prefix maximum over them, for q (side 0) or k.
+template <class MaxBefore>
 RAPT_INLINE Pieces read_pieces(const BatchLayout& layout, bool keys, int index, int* status,
-                               FurthestBefore furthest_before) {
+                               MaxBefore max_before) {
   const bool exists = index < layout.sequences;
   const BatchIndex batch = layout.batch_of(index);
   const int q_reach = exists ? layout.q.reach(batch) : 0;
   const int k_reach = exists ? layout.k.reach(batch) : 0;
-  const int q_floor = furthest_before(0, q_reach);
-  const int k_floor = furthest_before(1, k_reach);
+  const int q_floor = max_before(0, q_reach);
+  const int k_floor = max_before(1, k_reach);
   if (!exists) return {};
 
   OwnedRows q = layout.q.claim(batch, q_floor, index == layout.sequences - 1);

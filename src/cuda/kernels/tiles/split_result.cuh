@@ -1,5 +1,5 @@
-// What a warp's 16 rows come to over some of their keys, on its way to passes/combine_splits.cu.
-// Both ends hold it as a fragment, so it is stored lane by lane, and every access is a whole line.
+// A warp's partial result in split-KV, on its way to passes/combine_splits.cu. Both kernels hold it
+// as an MMA fragment, so it is stored lane by lane, and every access is fully coalesced.
 #pragma once
 
 #include "cuda/kernels/tiles/write_rows.cuh"
@@ -8,11 +8,12 @@ namespace rapt::cuda {
 
 class SplitResult {
  public:
-  /// The even lanes of a fragment's row have this for its upper row, and the odd ones its lower.
-  struct alignas(16) Weight {
+  /// Of the four lanes that share two rows, the even ones have the upper row's and the odd the
+  /// lower's.
+  struct alignas(16) Stats {
     float max;
     float sum;
-    float divisor;
+    float divisor;  ///< Of the output.
   };
 
   RAPT_INLINE SplitResult(const LastWave& last_wave, int value_dim, u32 index)
@@ -22,7 +23,7 @@ class SplitResult {
     static_assert(sizeof(RowTargets) <= LastWave::kHeaderBytes);
     return *reinterpret_cast<RowTargets*>(data_);
   }
-  [[nodiscard]] RAPT_INLINE Weight& weight() const { return own<Weight>(0); }
+  [[nodiscard]] RAPT_INLINE Stats& stats() const { return own<Stats>(0); }
   /// Four registers of the output, not yet normalised: those of the `index`th eight columns.
   [[nodiscard]] RAPT_INLINE float4& quad(int index) const { return own<float4>(1 + index); }
 
@@ -33,8 +34,8 @@ class SplitResult {
     if (ptx::any(to.rows <= 0)) return;
     const int half = lane_ % 2;
     const float sum = softmax.sum_by_parity(half);
-    weight() = {half == 0 ? softmax.max(0) : softmax.max(1), sum,
-                softmax.divisor_by_parity(half, sum)};
+    stats() = {half == 0 ? softmax.max(0) : softmax.max(1), sum,
+               softmax.divisor_by_parity(half, sum)};
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) quad(i / 4) = {out[i], out[i + 1], out[i + 2], out[i + 3]};
   }
