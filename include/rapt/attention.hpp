@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <rapt/error.hpp>
 #include <rapt/tensor.hpp>
@@ -156,6 +157,9 @@ class RAPT_API AttentionPlan {
   /// Which kernels run, and why.
   [[nodiscard]] std::string explain() const;
 
+  /// Whether the plan was made with these options, and with inputs of these shapes and types.
+  [[nodiscard]] bool matches(const AttentionInputs& inputs, const AttentionOptions& options) const;
+
   void forward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const Context& context = {}) const;
   void backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
@@ -164,6 +168,18 @@ class RAPT_API AttentionPlan {
  private:
   struct State;
   std::shared_ptr<const State> state_;
+};
+
+/// The 16 plans that were used last: a model repeats a few shapes, layer after layer. It has no
+/// lock, and a result is valid until its next use.
+class RAPT_API AttentionPlanCache {
+ public:
+  /// Null if no plan matches.
+  const AttentionPlan* find(const AttentionInputs& inputs, const AttentionOptions& options);
+  const AttentionPlan& insert(AttentionPlan plan);
+
+ private:
+  std::vector<AttentionPlan> plans_;  ///< The most recently used comes first.
 };
 
 /// The size of the buffer that `pack_mask` fills for a mask of this shape.

@@ -25,6 +25,10 @@ RAPT_API Device named_gpu(std::string_view name);
 /// The names that `named_gpu` takes.
 RAPT_API std::vector<std::string> gpu_names();
 
+/// Asks the system for huge pages under host memory that has just been allocated for a result. That
+/// makes the page faults of its first use about four times cheaper. It is only a hint.
+RAPT_API void prefer_huge_pages(Buffer memory);
+
 /// Totals since the process started.
 struct KernelCounts {
   std::int64_t compiled = 0;  ///< By NVRTC, since the disk cache did not have them.

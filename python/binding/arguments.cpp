@@ -1,6 +1,7 @@
 #include "arguments.hpp"
 
-#include <algorithm>
+#include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -16,44 +17,51 @@ Layout layout_of(nb::handle layout) {
               std::string("layout must be 'bshd' or 'bhsd', but is ") + nb::repr(layout).c_str());
 }
 
-AttentionInputs view_inputs(const Call& call, const Tensors& tensors, nb::handle packed_shape) {
-  const auto optional = [&](TensorSlot slot, const char* name) {
-    return call.optional_view(tensors[slot], name);
-  };
-  std::optional<PackedMask> packed;
-  if (!packed_shape.is_none()) {
-    packed = PackedMask{.buffer = call.buffer(tensors[kMask], "mask")};
-    for (const nb::handle size : packed_shape)
-      packed->shape.push_back(nb::cast<std::int64_t>(size));
-  }
-  return {.q = call.view(tensors[kQ], "q"),
-          .k = call.view(tensors[kK], "k"),
-          .v = call.view(tensors[kV], "v"),
-          .mask = packed ? std::nullopt : optional(kMask, "mask"),
-          .packed_mask = packed,
-          .bias = optional(kBias, "bias"),
-          .second_bias = optional(kSecondBias, "bias[1]"),
-          .alibi_slopes = optional(kAlibiSlopes, "alibi_slopes"),
-          .sinks = optional(kSinks, "sinks"),
-          .dropout_key = optional(kDropoutKey, "dropout_key"),
-          .cu_seqlens_q = optional(kCuSeqlensQ, "cu_seqlens_q"),
-          .cu_seqlens_k = optional(kCuSeqlensK, "cu_seqlens_k"),
-          .seqlens_q = optional(kSeqlensQ, "seqlens_q"),
-          .seqlens_k = optional(kSeqlensK, "seqlens_k"),
-          .q_offsets = optional(kQOffsets, "q_offset"),
-          .page_table = optional(kPageTable, "page_table"),
-          .q_descale = optional(kQDescale, "q_descale"),
-          .k_descale = optional(kKDescale, "k_descale"),
-          .v_descale = optional(kVDescale, "v_descale")};
+Origin origin_of(nb::handle origin) {
+  if (origin.is_none()) return {};
+  const auto part = [&](int index) { return scalar<std::int64_t>(origin[index], "origin"); };
+  return {.sequence = part(0), .head = part(1), .row = part(2), .column = part(3)};
 }
+
+template <class T>
+void read(nb::handle value, const char* name, T& target) {
+  target = scalar<T>(value, name);
+}
+
+template <class T>
+void read(nb::handle value, const char* name, std::optional<T>& target) {
+  if (!value.is_none()) target = scalar<T>(value, name);
+}
+
+/// A scalar option: its declaration in the operator schemas, and how to read its value. Exported
+/// programs store calls of those operators, so a new row goes last and has the default None.
+struct Option {
+  const char* declaration;
+  void (*read)(nb::handle value, CallOptions& options);
+};
+
+constexpr auto kOptions = std::to_array<Option>({
+    {"str layout", [](auto x, auto& to) { to.layout = layout_of(x); }},
+    {"bool swap_strides", [](auto x, auto& to) { read(x, "swap_strides", to.swap_strides); }},
+    {"bool causal", [](auto x, auto& to) { read(x, "causal", to.causal); }},
+    {"SymInt? window_left", [](auto x, auto& to) { read(x, "window[0]", to.window.left); }},
+    {"SymInt? window_right", [](auto x, auto& to) { read(x, "window[1]", to.window.right); }},
+    {"SymInt? q_offset", [](auto x, auto& to) { read(x, "q_offset", to.q_offset); }},
+    {"float? scale", [](auto x, auto& to) { read(x, "scale", to.scale); }},
+    {"float? softcap", [](auto x, auto& to) { read(x, "softcap", to.softcap); }},
+    {"float dropout_p", [](auto x, auto& to) { read(x, "dropout_p", to.dropout_p); }},
+    {"bool deterministic", [](auto x, auto& to) { read(x, "deterministic", to.deterministic); }},
+    {"SymInt[]? packed_mask_shape", [](auto x, auto& to) { to.packed_mask_shape = x; }},
+    {"SymInt[]? origin=None", [](auto x, auto& to) { to.origin = origin_of(x); }},
+});
 
 /// Undoes `expand`, so that a GPU packs or copies only what a mask or a bias holds. An axis stays
 /// if its size is wrong, for the plan to refuse, or if it limits the lengths of packed sequences.
-void drop_repeats(View& view, const AttentionInputs& inputs, Layout layout) {
+View without_repeats(View view, const AttentionInputs& inputs, Layout layout) {
   const Extents& q = inputs.q.shape;
   const Extents& k = inputs.k.shape;
   const auto& offsets = inputs.cu_seqlens_q;
-  if (view.strides.rank() < 4 || q.rank() < 3 || k.rank() < 3) return;
+  if (view.strides.rank() < 4 || q.rank() < 3 || k.rank() < 3) return view;
   const auto drop = [&](int axis, std::int64_t size) {
     if (view.strides[axis] == 0 && view.shape[axis] == size && size > 1) view.shape[axis] = 1;
   };
@@ -67,50 +75,62 @@ void drop_repeats(View& view, const AttentionInputs& inputs, Layout layout) {
   } else if (!inputs.cu_seqlens_k) {
     drop(-1, k[heads_first ? -2 : -3]);
   }
-}
-
-Origin origin_of(nb::handle origin) {
-  if (origin.is_none()) return {};
-  const auto part = [&](int index) { return scalar<std::int64_t>(origin[index], "origin"); };
-  return {.sequence = part(0), .head = part(1), .row = part(2), .column = part(3)};
+  return view;
 }
 
 }  // namespace
 
-Needs::Needs(const nb::tuple& needs) {
-  const std::size_t count = std::min(needs.size(), needed_.size());
-  training_ = count > 0;
-  for (std::size_t i = 0; i < count; ++i) needed_[i] = nb::cast<bool>(item_of(needs, i));
+Arguments::Arguments(const Tensors& tensors, const nb::tuple& scalars, const nb::tuple& needs)
+    : call(tensors[0], kOperands[0].label) {
+  options.device = call.device();
+#pragma GCC unroll 32
+  for (std::size_t i = 0; i < kOptions.size(); ++i) kOptions[i].read(item_of(scalars, i), options);
+
+  const std::size_t need_count = needs.size();
+  options.training = need_count > 0;
+  std::size_t next_need = 0;
+  for_each_operand([&](const Operand& row, std::size_t index) {
+    if (!row.gradient.exists() || next_need == need_count) return;
+    needs_gradient[index] = nb::cast<bool>(item_of(needs, next_need++));
+    if (row.request != nullptr) options.*row.request = needs_gradient[index];
+  });
+
+  constexpr std::size_t kMask = operand_index("mask");
+  const bool is_packed = !options.packed_mask_shape.is_none();
+  if (is_packed) {
+    PackedMask& packed =
+        inputs.packed_mask.emplace(PackedMask{call.buffer(tensors[kMask], "mask")});
+    for (const nb::handle size : options.packed_mask_shape) {
+      packed.shape.push_back(nb::cast<std::int64_t>(size));
+    }
+  }
+  for_each_operand([&](const Operand& row, std::size_t index) {
+    const bool is_absent = tensors[index].is_none() && !row.input.is_required();
+    if (is_absent || (index == kMask && is_packed)) return;
+    row.input.set(inputs, call.view(tensors[index], row.label));
+  });
+  for_each_operand([&](const Operand& row, std::size_t index) {
+    if (row.axes != Operand::Axes::scores || needs_gradient[index]) return;
+    if (const View* view = row.input.in(inputs)) {
+      row.input.set(inputs, without_repeats(*view, inputs, options.layout));
+    }
+  });
 }
 
-AttentionInputs read_inputs(const Call& call, const Tensors& tensors, const Options& options,
-                            const Needs& needs) {
-  AttentionInputs inputs = view_inputs(call, tensors, options[kPackedMaskShape]);
-  const auto compact = [&](std::optional<View>& view) {
-    if (view) drop_repeats(*view, inputs, layout_of(options[kLayout]));
-  };
-  compact(inputs.mask);
-  if (!needs[kDbias]) compact(inputs.bias);
-  if (!needs[kDsecondBias]) compact(inputs.second_bias);
-  return inputs;
-}
-
-AttentionOptions read_options(Device device, const Options& options, const Needs& needs) {
-  return {.device = device,
-          .layout = layout_of(options[kLayout]),
-          .causal = scalar<bool>(options[kCausal], "causal"),
-          .window = {optional_scalar<std::int64_t>(options[kWindowLeft], "window[0]"),
-                     optional_scalar<std::int64_t>(options[kWindowRight], "window[1]")},
-          .q_offset = optional_scalar<std::int64_t>(options[kQOffset], "q_offset"),
-          .scale = optional_scalar<double>(options[kScale], "scale"),
-          .softcap = optional_scalar<double>(options[kSoftcap], "softcap"),
-          .dropout_p = scalar<double>(options[kDropoutP], "dropout_p"),
-          .deterministic = scalar<bool>(options[kDeterministic], "deterministic"),
-          .training = needs.training(),
-          .bias_gradient = needs[kDbias],
-          .second_bias_gradient = needs[kDsecondBias],
-          .alibi_gradient = needs[kDalibiSlopes],
-          .origin = origin_of(options[kOrigin])};
+void bind_tables(nb::module_& module) {
+  using enum Operand::Axes;
+  nb::list operands;
+  for (const Operand& row : kOperands) {
+    // The others need not have every batch axis, or they index a pool that has none.
+    const bool takes_mapped_axis = row.axes != heads && row.axes != batch_heads &&
+                                   row.axes != batch_kv_heads && row.axes != pages;
+    operands.append(nb::make_tuple(row.name, row.input.is_required(), row.gradient.exists(),
+                                   row.request_in_forward, takes_mapped_axis));
+  }
+  nb::list options;
+  for (const Option& row : kOptions) options.append(row.declaration);
+  module.attr("OPERANDS") = operands;
+  module.attr("OPTIONS") = options;
 }
 
 }  // namespace rapt::python

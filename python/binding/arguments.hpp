@@ -1,86 +1,36 @@
-// Reading a call of attention. It arrives as two tuples, laid out as in rapt/_call.py, and a third,
-// `needs`, which says which tensors need a gradient and is empty in inference.
+// Reads a call of attention, which arrives as three tuples: the tensors in the order of the operand
+// table, the scalar options in the order of their own table, and `needs`, which says for each
+// differentiable tensor whether it needs a gradient. `needs` is empty in inference.
 #pragma once
 
 #include <array>
-#include <cstddef>
-#include <cstdint>
 
 #include <rapt/attention.hpp>
 
+#include "core/operand_table.hpp"
 #include "exchange.hpp"
 
 namespace rapt::python {
 
-enum TensorSlot : std::uint8_t {
-  kQ,
-  kK,
-  kV,
-  kBias,
-  kSecondBias,
-  kSinks,
-  kMask,
-  kAlibiSlopes,
-  kDropoutKey,
-  kCuSeqlensQ,
-  kCuSeqlensK,
-  kSeqlensQ,
-  kSeqlensK,
-  kQOffsets,
-  kPageTable,
-  kQDescale,
-  kKDescale,
-  kVDescale,
-  kTensorSlots
+using Tensors = std::array<TensorArgument, kOperands.size()>;
+
+struct CallOptions : AttentionOptions {
+  /// The results have the shape of `layout`, but the memory order of the other layout.
+  bool swap_strides = false;
+  nb::handle packed_mask_shape;  ///< Unless it is None, `mask` holds the bytes of a packed mask.
 };
 
-/// The items of `needs`.
-enum GradientSlot : std::uint8_t {
-  kDq,
-  kDk,
-  kDv,
-  kDbias,
-  kDsecondBias,
-  kDsinks,
-  kDalibiSlopes,
-  kGradientSlots
+struct Arguments {
+  /// A tuple of tensors or of `needs` may be short. Further options are ignored.
+  Arguments(const Tensors& tensors, const nb::tuple& scalars, const nb::tuple& needs);
+
+  Call call;
+  CallOptions options;
+  AttentionInputs inputs;
+  std::array<bool, kOperands.size()> needs_gradient{};  ///< For each row of the table.
 };
 
-enum OptionSlot : std::uint8_t {
-  kLayout,
-  kSwapStrides,
-  kCausal,
-  kWindowLeft,
-  kWindowRight,
-  kQOffset,
-  kScale,
-  kSoftcap,
-  kDropoutP,
-  kDeterministic,
-  kPackedMaskShape,
-  kOrigin,
-  kOptionSlots
-};
-
-using Tensors = std::array<TensorArgument, kTensorSlots>;
-using Options = std::array<nb::handle, kOptionSlots>;
-
-/// `needs`, read once. An item that it lacks is false.
-class Needs {
- public:
-  Needs() = default;
-  explicit Needs(const nb::tuple& needs);
-
-  [[nodiscard]] bool training() const { return training_; }
-  [[nodiscard]] bool operator[](GradientSlot slot) const { return needed_[slot]; }
-
- private:
-  bool training_ = false;
-  std::array<bool, kGradientSlots> needed_{};
-};
-
-AttentionInputs read_inputs(const Call& call, const Tensors& tensors, const Options& options,
-                            const Needs& needs);
-AttentionOptions read_options(Device device, const Options& options, const Needs& needs);
+/// Gives Python the two tables, as `OPERANDS` and `OPTIONS`.
+void bind_tables(nb::module_& module);
 
 }  // namespace rapt::python

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <rapt/attention.hpp>
+#include <rapt/shapes.hpp>
 
 #include "arguments.hpp"
 #include "exchange.hpp"
@@ -17,21 +18,26 @@
 namespace rapt::python {
 namespace {
 
+AttentionPlan plan_for(const AttentionInputs& inputs, const AttentionOptions& options) {
+  if (!warm_targets().empty()) return make_plan<AttentionPlan>(inputs, options);
+  // The GIL guards it. It is never destroyed, since a daemon thread may outlive the statics.
+  static auto& cache = *new AttentionPlanCache;
+  if (const AttentionPlan* plan = cache.find(inputs, options)) return *plan;
+  return cache.insert(make_plan<AttentionPlan>(inputs, options));
+}
+
+Tensors tensors_of(const nb::tuple& tuple) {
+  return unpack<kOperands.size(), TensorArgument>(tuple);
+}
+
 /// A call that has been read and planned.
-struct Planned {
-  Planned(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs)
-      : Planned(unpack<kTensorSlots, TensorArgument>(tensors), unpack<kOptionSlots>(options),
-                Needs(needs)) {}
-  Planned(const Tensors& tensors, const Options& options, const Needs& needs)
-      : call(tensors[kQ], "q"),
-        inputs(read_inputs(call, tensors, options, needs)),
-        plan(plan_for(inputs, read_options(call.device(), options, needs))),
-        swap_strides(nb::cast<bool>(options[kSwapStrides])) {}
+struct Planned : Arguments {
+  Planned(const Tensors& tensors, const nb::tuple& scalars, const nb::tuple& needs)
+      : Arguments(tensors, scalars, needs), plan(plan_for(inputs, options)) {}
 
   /// The output, or the gradient of q, k or v.
-  [[nodiscard]] Allocated allocate_rows(Extents shape, bool float32 = false) const {
-    const DType dtype = float32 ? DType::float32 : plan.out_dtype();
-    if (!swap_strides) return call.allocate(dtype, shape);
+  [[nodiscard]] Allocated allocate_rows(DType dtype, Extents shape) const {
+    if (!options.swap_strides) return call.allocate(dtype, shape);
     std::swap(shape[-2], shape[-3]);
     Extents strides = contiguous_strides(shape);
     std::swap(shape[-2], shape[-3]);
@@ -39,7 +45,7 @@ struct Planned {
     return call.allocate(dtype, shape, strides);
   }
 
-  /// With three `terms`, each is a contiguous tensor of the usual shape.
+  /// With three `terms`, each term is a contiguous tensor of the LSE's shape.
   [[nodiscard]] Allocated allocate_lse(int terms) const {
     if (terms == 0) return {};
     Extents shape = plan.lse_shape();
@@ -50,95 +56,64 @@ struct Planned {
     return call.allocate(DType::float32, shape, strides);
   }
 
-  /// An empty buffer would have no address, and backward would take it for none.
-  [[nodiscard]] std::size_t saved_bytes() const {
-    return std::max<std::size_t>(plan.saved_bytes(), 1);
+  /// A `traced` call gets the size that a compiler worked out from the shapes.
+  [[nodiscard]] std::size_t saved_bytes(bool traced = false) const {
+    // An empty buffer would have no address, and backward would take it for none.
+    const std::int64_t least =
+        traced ? most_saved_bytes(plan.out_shape(), inputs.q.dtype == DType::float32) : 1;
+    return std::max(plan.saved_bytes(), static_cast<std::size_t>(least));
   }
 
-  Call call;
-  AttentionInputs inputs;
+  /// The output, the LSE and the saved buffer. The last two may be None.
+  [[nodiscard]] nb::tuple forward(int lse_terms, bool traced, bool float32_out) const {
+    const Allocated out =
+        allocate_rows(float32_out ? DType::float32 : plan.out_dtype(), plan.out_shape());
+    const Allocated lse = allocate_lse(lse_terms);
+    const Allocated saved =
+        options.training ? call.allocate_bytes(saved_bytes(traced)) : Allocated{};
+    const AttentionOutputs outputs{out.view, view_if_present(lse), saved.buffer()};
+    call.run(plan.forward_workspace_bytes(inputs, outputs),
+             [&](const Context& context) { plan.forward(inputs, outputs, context); });
+    return nb::make_tuple(out.tensor, lse.tensor, saved.tensor);
+  }
+
+  /// One gradient, or None, for each differentiable tensor.
+  [[nodiscard]] nb::tuple backward(const nb::tuple& results) const {
+    const auto [out, lse, saved, dout, dlse] = unpack<5>(results);
+    const AttentionOutputs outputs{call.view(out, "out"), call.optional_view(lse, "lse"),
+                                   saved.is_none() ? Buffer{} : call.buffer(saved, "saved")};
+    AttentionGradients gradients{call.view(dout, "dout"), call.optional_view(dlse, "dlse")};
+    nb::list tensors;
+    for_each_operand([&](const Operand& row, std::size_t index) {
+      if (!row.gradient.exists()) return;
+      const View* input = row.input.in(inputs);
+      const bool required = row.gradient.is_required();
+      if (input == nullptr || !(required || needs_gradient[index]))
+        return tensors.append(nb::none());
+      const Allocated gradient = required ? allocate_rows(input->dtype, input->shape)
+                                          : call.allocate(input->dtype, input->shape);
+      row.gradient.set(gradients, gradient.view);
+      tensors.append(gradient.tensor);
+    });
+    call.run(plan.backward_workspace_bytes(inputs, outputs, gradients),
+             [&](const Context& context) { plan.backward(inputs, outputs, gradients, context); });
+    return nb::tuple(tensors);
+  }
+
   AttentionPlan plan;
-  bool swap_strides;
 };
 
-/// The output, the LSE and the saved buffer. The last two may be None.
-nb::tuple run_forward(const Planned& planned, int lse_terms,
-                      std::optional<std::size_t> least_saved_bytes, bool float32_out = false) {
-  const auto& [call, inputs, plan, swap_strides] = planned;
-  const Allocated out = planned.allocate_rows(plan.out_shape(), float32_out);
-  const Allocated lse = planned.allocate_lse(lse_terms);
-  const Allocated saved =
-      least_saved_bytes ? call.allocate_bytes(std::max(planned.saved_bytes(), *least_saved_bytes))
-                        : Allocated{};
-  const AttentionOutputs outputs{out.view, view_if_present(lse), saved.buffer()};
-
-  call.run(plan.forward_workspace_bytes(inputs, outputs),
-           [&](const Context& context) { planned.plan.forward(planned.inputs, outputs, context); });
-  return nb::make_tuple(out.tensor, lse.tensor, saved.tensor);
-}
-
-nb::tuple forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
-                  int lse_terms, std::size_t least_saved_bytes, bool float32_out) {
-  return run_forward(Planned(tensors, options, needs), lse_terms,
-                     needs.empty() ? std::nullopt : std::optional(least_saved_bytes), float32_out);
-}
-
 /// `direct_route`, and if that says False, `forward` in the same step.
-nb::object try_forward(const nb::tuple& flat_tensors, const nb::tuple& options, int lse_terms) {
-  const auto tensors = unpack<kTensorSlots, TensorArgument>(flat_tensors);
+nb::object try_forward(const nb::tuple& tuple, const nb::tuple& options, int lse_terms) {
+  const Tensors tensors = tensors_of(tuple);
   const std::optional<bool> recorded = direct_route(tensors);
   if (!recorded) return nb::none();
   if (*recorded) return nb::bool_(true);
-  return run_forward(Planned(tensors, unpack<kOptionSlots>(options), Needs()), lse_terms, {});
+  return Planned(tensors, options, nb::tuple()).forward(lse_terms, false, false);
 }
 
-nb::tuple backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs,
-                   nb::handle out, nb::handle lse, nb::handle saved, nb::handle dout,
-                   nb::handle dlse) {
-  const Planned planned(tensors, options, needs);
-  const auto& [call, inputs, plan, swap_strides] = planned;
-
-  const Needs needed(needs);
-  const auto allocate_if_needed = [&](GradientSlot slot, const std::optional<View>& input) {
-    return input && needed[slot] ? planned.call.allocate(input->dtype, input->shape) : Allocated{};
-  };
-  const Allocated dq = planned.allocate_rows(inputs.q.shape);
-  const Allocated dk = planned.allocate_rows(inputs.k.shape);
-  const Allocated dv = planned.allocate_rows(inputs.v.shape);
-  const Allocated dbias = allocate_if_needed(kDbias, inputs.bias);
-  const Allocated dsecond_bias = allocate_if_needed(kDsecondBias, inputs.second_bias);
-  const Allocated dsinks = allocate_if_needed(kDsinks, inputs.sinks);
-  const Allocated dslopes = allocate_if_needed(kDalibiSlopes, inputs.alibi_slopes);
-
-  const AttentionOutputs outputs{call.view(out, "out"), call.optional_view(lse, "lse"),
-                                 saved.is_none() ? Buffer{} : call.buffer(saved, "saved")};
-  const AttentionGradients gradients{.dout = call.view(dout, "dout"),
-                                     .dlse = call.optional_view(dlse, "dlse"),
-                                     .dq = dq.view,
-                                     .dk = dk.view,
-                                     .dv = dv.view,
-                                     .dbias = view_if_present(dbias),
-                                     .dsecond_bias = view_if_present(dsecond_bias),
-                                     .dsinks = view_if_present(dsinks),
-                                     .dalibi_slopes = view_if_present(dslopes)};
-
-  call.run(plan.backward_workspace_bytes(inputs, outputs, gradients), [&](const Context& context) {
-    planned.plan.backward(planned.inputs, outputs, gradients, context);
-  });
-  return nb::make_tuple(dq.tensor, dk.tensor, dv.tensor, dbias.tensor, dsecond_bias.tensor,
-                        dsinks.tensor, dslopes.tensor);
-}
-
-std::string explain(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& needs) {
-  return Planned(tensors, options, needs).plan.explain();
-}
-
-std::size_t saved_bytes(const nb::tuple& tensors, const nb::tuple& options,
-                        const nb::tuple& needs) {
-  return Planned(tensors, options, needs).saved_bytes();
-}
-
-nb::object pack(nb::handle mask) {
+nb::object pack(const nb::tuple& tensors, const nb::tuple& /*options*/) {
+  const TensorArgument mask = item_of(tensors, 0);
   const Call call(mask, "mask");
   const View view = call.view(mask, "mask");
   const Allocated bits = call.allocate_bytes(packed_mask_bytes(view.shape));
@@ -151,14 +126,23 @@ nb::object pack(nb::handle mask) {
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  const auto or_none = nb::arg().none();
-  module.def("forward", &forward);
+  using Tuple = const nb::tuple&;
+  bind_tables(module);
   module.def("try_forward", &try_forward);
-  module.def("backward", &backward, nb::arg(), nb::arg(), nb::arg(), or_none, or_none, or_none,
-             or_none, or_none);
-  module.def("explain", &explain);
-  module.def("saved_bytes", &saved_bytes);
-  module.def("pack_mask", &pack, or_none);
+  module.def("forward", [](Tuple tensors, Tuple options, Tuple needs, int lse_terms, bool traced,
+                           bool float32_out) {
+    return Planned(tensors_of(tensors), options, needs).forward(lse_terms, traced, float32_out);
+  });
+  module.def("backward", [](Tuple tensors, Tuple options, Tuple needs, Tuple results) {
+    return Planned(tensors_of(tensors), options, needs).backward(results);
+  });
+  module.def("explain", [](Tuple tensors, Tuple options, Tuple needs) {
+    return Planned(tensors_of(tensors), options, needs).plan.explain();
+  });
+  module.def("saved_bytes", [](Tuple tensors, Tuple options, Tuple needs) {
+    return Planned(tensors_of(tensors), options, needs).saved_bytes();
+  });
+  module.def("pack_mask", &pack);
 }
 
 }  // namespace rapt::python

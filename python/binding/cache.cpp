@@ -1,4 +1,4 @@
-// `append_kv` for Python. Its tensors arrive as one tuple, laid out as in rapt/_cache.py.
+// `append_kv` for Python. Its tensors and options arrive in the order of rapt/_cache.py's table.
 #include <rapt/cache.hpp>
 
 #include "exchange.hpp"
@@ -8,8 +8,8 @@
 namespace rapt::python {
 namespace {
 
-nb::tuple append(const nb::tuple& tensors, nb::handle rotary_interleaved,
-                 nb::handle queries_advance) {
+nb::tuple append(const nb::tuple& tensors, const nb::tuple& scalars) {
+  const auto [rotary_interleaved, queries_advance] = unpack<2>(scalars);
   const auto [k_cache, v_cache, k, v, seqlens_k, page_table, cu_seqlens, k_descale, v_descale, cos,
               sin, positions, q, cu_seqlens_q] = unpack<14>(tensors);
   const Call call(k_cache, "k_cache");
@@ -42,8 +42,6 @@ nb::tuple append(const nb::tuple& tensors, nb::handle rotary_interleaved,
 
 }  // namespace
 
-void bind_cache(nb::module_& module) {
-  module.def("append_kv", &append, nb::arg(), nb::arg().none(), nb::arg().none());
-}
+void bind_cache(nb::module_& module) { module.def("append_kv", &append); }
 
 }  // namespace rapt::python

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "cpu/huge_pages.hpp"
+#include <rapt/system.hpp>
 
 namespace rapt::python {
 namespace {
@@ -36,7 +36,7 @@ struct TorchObjects {
   nb::handle uint8;
   nb::handle module;
   nb::handle allocator_name;
-  nb::handle usual_allocator;
+  nb::handle default_allocator;
   // What PyTorch's compiled code allocates with. They skip the dispatcher, and take no device.
   nb::handle allocate_on_cpu;
   nb::handle allocate_on_current_gpu;
@@ -86,7 +86,7 @@ nb::object tuple_of(const Extents& values) {
   return tuple;
 }
 
-/// `tuple_of`, with a memory of its last result, which is never released.
+/// `tuple_of` with a cache of one result, which is never released.
 class RecentTuple {
  public:
   nb::object operator()(const Extents& values) {
@@ -142,8 +142,8 @@ void bind_exchange(nb::module_& module) {
   // Looked up on every call, so that a test can replace it with one that poisons memory.
   torch.module = module;
   torch.allocator_name = PyUnicode_InternFromString("new_empty_strided");
-  torch.usual_allocator = keep(torch.tensor_type.attr(torch.allocator_name));
-  module.attr(torch.allocator_name) = torch.usual_allocator;
+  torch.default_allocator = keep(torch.tensor_type.attr(torch.allocator_name));
+  module.attr(torch.allocator_name) = torch.default_allocator;
 
   const nb::object guards = source.attr("_C").attr("_dynamo").attr("guards");
   torch.allocate_on_cpu = keep(guards.attr("_empty_strided_cpu"));
@@ -215,7 +215,7 @@ Call::Call(const TensorArgument& first, const char* name) : first_(first), first
   }
   device_ = *device;
   allocator_ = nb::getattr(torch.module, torch.allocator_name);
-  if (allocator_.is(torch.usual_allocator)) quick_allocator_ = quick_allocator(device_);
+  if (allocator_.is(torch.default_allocator)) quick_allocator_ = quick_allocator(device_);
 }
 
 View Call::view(const TensorArgument& tensor, const char* name) const {
@@ -246,6 +246,7 @@ Buffer Call::buffer(const TensorArgument& tensor, const char* name) const {
                                         text_of(tensor.attr("dtype")) + " on " +
                                         text_of(tensor.attr("device")));
   }
+  if (source.shape[0] == 0) return {};
   return {data_of(source), static_cast<std::size_t>(source.shape[0])};
 }
 
@@ -264,7 +265,7 @@ Allocated Call::allocate_bytes(std::size_t bytes) const {
 }
 
 Allocated Call::allocate_as(nb::handle torch_dtype, View view) const {
-  // Layer after layer asks for the same, and making them is 4% of a tiny call. The GIL guards them.
+  // Layers repeat shapes, and making these tuples is 4% of a tiny call. The GIL guards them.
   static RecentTuple recent_shape;
   static RecentTuple recent_strides;
   const nb::object shape = recent_shape(view.shape);
@@ -274,7 +275,7 @@ Allocated Call::allocate_as(nb::handle torch_dtype, View view) const {
                           : allocator_(first_, shape, strides, nb::arg("dtype") = torch_dtype);
   view.data = data_of(exported(TensorArgument(tensor), "a new result"));
   Allocated result{std::move(tensor), view};
-  if (device_.kind == Device::Kind::cpu) cpu::prefer_huge_pages(result.buffer());
+  if (device_.kind == Device::Kind::cpu) prefer_huge_pages(result.buffer());
   return result;
 }
 

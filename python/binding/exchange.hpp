@@ -26,8 +26,7 @@ void bind_exchange(nb::module_& module);
 
 bool is_tensor(nb::handle object);
 
-/// An argument that should be a tensor, borrowed. However many ask what it holds, PyTorch is asked
-/// once.
+/// A borrowed argument that should be a tensor. It remembers its DLPack description.
 class TensorArgument : public nb::handle {
  public:
   TensorArgument(nb::handle object = {}) : nb::handle(object) {}
@@ -39,7 +38,7 @@ class TensorArgument : public nb::handle {
   mutable std::optional<DLTensor> exported_;
 };
 
-/// What can be said of a tensor without touching it. The spans borrow from the tensor.
+/// The type, shape and strides of a tensor. The spans borrow from the tensor.
 struct Geometry {
   std::optional<DType> dtype;  ///< Unset for a type that Rapt does not have.
   std::span<const std::int64_t> shape;
@@ -65,23 +64,17 @@ T scalar(nb::handle object, const char* name) {
   reject(object, name, std::is_same_v<T, bool> ? "a bool" : kNumber);
 }
 
-template <class T>
-std::optional<T> optional_scalar(nb::handle object, const char* name) {
-  if (object.is_none()) return std::nullopt;
-  return scalar<T>(object, name);
-}
-
 /// Borrowed. Under the stable ABI, nanobind's accessors and iterators cost several times as much.
 inline nb::handle item_of(const nb::tuple& tuple, std::size_t index) {
   return PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(index));
 }
 
-/// The items of a tuple, borrowed.
+/// The first items of a tuple, borrowed, and None for those that it lacks.
 template <std::size_t kCount, class Item = nb::handle>
 std::array<Item, kCount> unpack(const nb::tuple& tuple) {
   std::array<Item, kCount> items;
-  if (tuple.size() != kCount) throw Error(Error::Kind::value, "a call has the wrong length");
-  for (std::size_t i = 0; i < kCount; ++i) items[i] = item_of(tuple, i);
+  const std::size_t size = tuple.size();
+  for (std::size_t i = 0; i < kCount; ++i) items[i] = i < size ? item_of(tuple, i) : Py_None;
   return items;
 }
 
@@ -139,7 +132,7 @@ class Call {
   const char* first_name_;
   Device device_;
   nb::object allocator_;
-  nb::handle quick_allocator_;  ///< Used in its place, unless null.
+  nb::handle quick_allocator_;  ///< Used in place of `allocator_`, unless null.
 };
 
 Extents contiguous_strides(const Extents& shape);

@@ -51,6 +51,7 @@ NB_MODULE(_core, module) {
   rapt::python::bind_exchange(module);
   rapt::python::bind_route(module);
   rapt::python::bind_attention(module);
+  rapt::python::bind_shapes(module);
   rapt::python::bind_cache(module);
   rapt::python::bind_rows(module);
   rapt::python::bind_system(module);

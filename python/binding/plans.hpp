@@ -1,9 +1,7 @@
-// Making plans for Python, and remembering those of attention. The caller holds the GIL.
+// Making plans for Python. The caller holds the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
-
-#include <rapt/attention.hpp>
 
 #include "system.hpp"
 
@@ -16,8 +14,5 @@ Plan make_plan(const Inputs& inputs, const Options& options) {
   const nanobind::gil_scoped_release unlocked;
   return {inputs, options};
 }
-
-/// `make_plan`, or the plan of a recent call: a model repeats a few shapes, layer after layer.
-AttentionPlan plan_for(const AttentionInputs& inputs, const AttentionOptions& options);
 
 }  // namespace rapt::python

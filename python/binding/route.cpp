@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "exchange.hpp"
 #include "module.hpp"
@@ -13,7 +14,7 @@ namespace {
 
 // Never released: they would otherwise be destroyed after the interpreter.
 struct TorchState {
-  std::array<nb::handle, 3> watchers;  ///< Functions that say whether something records calls.
+  std::array<nb::handle, 3> observers;  ///< Functions that say whether something records calls.
   nb::handle forward_ad;
   nb::handle level_name;
   nb::handle is_grad_enabled;
@@ -24,11 +25,9 @@ TorchState torch;
 bool truth_of(nb::handle object) { return PyObject_IsTrue(object.ptr()) == 1; }
 
 std::optional<bool> route_of_tuple(const nb::tuple& tensors) {
-  constexpr std::size_t kMostTensors = 32;
-  std::array<TensorArgument, kMostTensors> items;
-  const std::size_t count = tensors.size();
-  for (std::size_t index = 0; index < count; ++index) items.at(index) = item_of(tensors, index);
-  return direct_route(std::span(items).first(count));
+  std::vector<TensorArgument> items(tensors.size());
+  for (std::size_t index = 0; index < items.size(); ++index) items[index] = item_of(tensors, index);
+  return direct_route(items);
 }
 
 bool are_plain(const nb::tuple& tensors) {
@@ -55,7 +54,8 @@ std::optional<bool> regular_order(nb::handle query, nb::handle key, nb::handle v
 }  // namespace
 
 std::optional<bool> direct_route(std::span<const TensorArgument> tensors) {
-  if (std::ranges::any_of(torch.watchers, [](nb::handle watcher) { return truth_of(watcher()); }) ||
+  if (std::ranges::any_of(torch.observers,
+                          [](nb::handle observer) { return truth_of(observer()); }) ||
       nb::cast<int>(nb::getattr(torch.forward_ad, torch.level_name)) >= 0) {
     return std::nullopt;
   }
@@ -72,8 +72,8 @@ std::optional<bool> direct_route(std::span<const TensorArgument> tensors) {
 void bind_route(nb::module_& module) {
   const nb::module_ source = nb::module_::import_("torch._C");
   const auto keep = [&](const char* name) { return nb::getattr(source, name).release(); };
-  torch = {.watchers = {keep("_len_torch_dispatch_stack"), keep("_are_functorch_transforms_active"),
-                        keep("_is_tracing")},
+  torch = {.observers = {keep("_len_torch_dispatch_stack"),
+                         keep("_are_functorch_transforms_active"), keep("_is_tracing")},
            .forward_ad = nb::module_::import_("torch.autograd.forward_ad").release(),
            .level_name = PyUnicode_InternFromString("_current_level"),
            .is_grad_enabled = keep("is_grad_enabled"),

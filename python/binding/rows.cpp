@@ -1,4 +1,7 @@
-// Softmax and the norms for Python.
+// Softmax and the norms for Python. Tensors and options arrive in the order of the tables in
+// rapt/_softmax.py and rapt/_norm.py.
+#include <nanobind/stl/array.h>
+
 #include <rapt/rows.hpp>
 
 #include "exchange.hpp"
@@ -8,29 +11,31 @@
 namespace rapt::python {
 namespace {
 
-SoftmaxOptions softmax_options(const Call& call, nb::handle scale, nb::handle causal,
-                               bool training) {
+SoftmaxOptions softmax_options(const Call& call, const nb::tuple& options, bool training) {
+  const auto [scale, causal] = unpack<2>(options);
   return {.device = call.device(),
           .scale = scalar<double>(scale, "scale"),
           .causal = scalar<bool>(causal, "causal"),
           .training = training};
 }
 
-nb::object softmax_forward(nb::handle x, nb::handle mask, nb::handle scale, nb::handle causal) {
+nb::object softmax_forward(const nb::tuple& tensors, const nb::tuple& options) {
+  const auto [x, mask] = unpack<2, TensorArgument>(tensors);
   const Call call(x, "x");
   const SoftmaxInputs inputs{call.view(x, "x"), call.optional_view(mask, "mask")};
-  const auto plan = make_plan<SoftmaxPlan>(inputs, softmax_options(call, scale, causal, false));
+  const auto plan = make_plan<SoftmaxPlan>(inputs, softmax_options(call, options, false));
   const Allocated y = call.allocate(inputs.x.dtype, inputs.x.shape);
   call.run(plan.forward_workspace_bytes(),
            [&](const Context& context) { plan.forward(inputs, y.view, context); });
   return y.tensor;
 }
 
-nb::object softmax_backward(nb::handle y, nb::handle dy, nb::handle scale, nb::handle causal) {
+nb::object softmax_backward(const nb::tuple& tensors, const nb::tuple& options) {
+  const auto [y, dy] = unpack<2, TensorArgument>(tensors);
   const Call call(y, "y");
   const View output = call.view(y, "y");
   const auto plan =
-      make_plan<SoftmaxPlan>(SoftmaxInputs{output}, softmax_options(call, scale, causal, true));
+      make_plan<SoftmaxPlan>(SoftmaxInputs{output}, softmax_options(call, options, true));
   const Allocated dx = call.allocate(output.dtype, output.shape);
   const SoftmaxGradients gradients{call.view(dy, "dy"), dx.view};
   call.run(plan.backward_workspace_bytes(),
@@ -43,17 +48,18 @@ NormInputs norm_inputs(const Call& call, nb::handle x, nb::handle weight, nb::ha
           call.optional_view(bias, "bias")};
 }
 
-nb::tuple norm_forward(nb::handle x, nb::handle weight, nb::handle bias, bool centred,
-                       nb::handle eps, bool training) {
+nb::tuple norm_forward(const nb::tuple& tensors, const nb::tuple& options, bool training) {
+  const auto [x, weight, bias] = unpack<3>(tensors);
+  const auto [centred, eps] = unpack<2>(options);
   const Call call(x, "input");
   const NormInputs inputs = norm_inputs(call, x, weight, bias);
-  const auto plan =
-      make_plan<NormPlan>(inputs, NormOptions{.device = call.device(),
-                                              .kind = centred ? Norm::layer : Norm::rms,
-                                              .eps = scalar<double>(eps, "eps"),
-                                              .training = training,
-                                              .weight_gradient = training && inputs.weight,
-                                              .bias_gradient = training && inputs.bias});
+  const auto plan = make_plan<NormPlan>(
+      inputs, NormOptions{.device = call.device(),
+                          .kind = nb::cast<bool>(centred) ? Norm::layer : Norm::rms,
+                          .eps = scalar<double>(eps, "eps"),
+                          .training = training,
+                          .weight_gradient = training && inputs.weight,
+                          .bias_gradient = training && inputs.bias});
   const Allocated y = call.allocate(inputs.x.dtype, inputs.x.shape);
   const Allocated saved = training ? call.allocate_bytes(plan.saved_bytes()) : Allocated{};
   call.run(plan.forward_workspace_bytes(), [&](const Context& context) {
@@ -63,9 +69,9 @@ nb::tuple norm_forward(nb::handle x, nb::handle weight, nb::handle bias, bool ce
 }
 
 /// `values` is the input, or with `from_output` the output.
-nb::tuple norm_backward(nb::handle values, nb::handle weight, nb::handle bias, nb::handle saved,
-                        nb::handle dy, bool centred, bool from_output, bool weight_gradient,
-                        bool bias_gradient) {
+nb::tuple norm_backward(const nb::tuple& tensors, const std::array<bool, 4>& options) {
+  const auto [values, weight, bias, saved, dy] = unpack<5>(tensors);
+  const auto [centred, from_output, weight_gradient, bias_gradient] = options;
   const Call call(values, "input");
   const NormInputs inputs = norm_inputs(call, values, weight, bias);
   const auto plan =
@@ -93,11 +99,10 @@ nb::tuple norm_backward(nb::handle values, nb::handle weight, nb::handle bias, n
 }  // namespace
 
 void bind_rows(nb::module_& module) {
-  const auto any = nb::arg().none();
-  module.def("softmax_forward", &softmax_forward, any, any, any, any);
-  module.def("softmax_backward", &softmax_backward, any, any, any, any);
-  module.def("norm_forward", &norm_forward, any, any, any, any, any, any);
-  module.def("norm_backward", &norm_backward, any, any, any, any, any, any, any, any, any);
+  module.def("softmax_forward", &softmax_forward);
+  module.def("softmax_backward", &softmax_backward);
+  module.def("norm_forward", &norm_forward);
+  module.def("norm_backward", &norm_backward);
 }
 
 }  // namespace rapt::python

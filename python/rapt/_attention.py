@@ -1,16 +1,19 @@
 """The public attention functions."""
 
-import inspect
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from rapt import _core, _dispatch, _lse
+from rapt import _core, _dispatch, _lse, _ops
 from rapt._call import (
+    TENSOR_COUNT,
     Flat,
+    Options,
     PackedMask,
+    Tensors,
     autocast,
     check_tensors,
     draw_dropout_key,
@@ -21,83 +24,23 @@ from rapt._call import (
 )
 
 Window = tuple[int | None, int | None]
+Declared = TypeVar("Declared", bound=Callable[..., Any])
 
 
-def flatten(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layout: str = "bshd",
-    causal: bool = False,
-    window: Window | None = None,
-    q_offset: int | Tensor | None = None,
-    scale: float | None = None,
-    mask: Tensor | PackedMask | None = None,
-    bias: Tensor | Sequence[Tensor] | None = None,
-    alibi_slopes: Tensor | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
-    dropout_key: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    seqlens_q: Tensor | None = None,
-    seqlens_k: Tensor | None = None,
-    page_table: Tensor | None = None,
-    descale: Sequence[Tensor | None] | None = None,
-    deterministic: bool | None = None,
-    origin: tuple[int, int, int, int] | None = None,
-) -> tuple[Flat, Flat]:
-    """The arguments of `attention` as the two tuples of a call."""
-    left = right = q_offsets = second_bias = packed_shape = None
-    q_descale = k_descale = v_descale = None
-    if window is not None:
-        if not isinstance(window, tuple | list) or len(window) != 2:
-            raise TypeError(f"window must be a pair (left, right), but is {window!r}")
-        left, right = window
-    if q_offset is not None and isinstance(q_offset, Tensor):
-        q_offset, q_offsets = None, q_offset
-    if bias is not None and isinstance(bias, (tuple, list)):
-        if len(bias) != 2:
-            raise ValueError(f"bias must be a tensor or a pair of them, but has {len(bias)} items")
-        bias, second_bias = bias
-    if mask is not None and isinstance(mask, PackedMask):
-        mask, packed_shape = mask.bits, mask.shape
-    if descale is not None:
-        if not isinstance(descale, tuple | list) or len(descale) != 3:
-            raise TypeError(f"descale must be a triple (q, k, v), but is {descale!r}")
-        q_descale, k_descale, v_descale = descale
-    if deterministic is None:
-        deterministic = is_deterministic()
-    if is_autocasting():
-        q, k, v = autocast(q), autocast(k), autocast(v)
-    # fmt: off
-    return (
-        (q, k, v, bias, second_bias, sinks, mask, alibi_slopes, dropout_key,
-         cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, q_offsets,
-         page_table, q_descale, k_descale, v_descale),
-        (layout, False, causal, left, right, q_offset, scale, softcap, dropout_p, deterministic,
-         packed_shape, origin),
-    )
-    # fmt: on
+def _attend(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **given: Any) -> Any:
+    if given.get("dropout_p") and given.get("dropout_key") is None and isinstance(q, Tensor):
+        given["dropout_key"] = draw_dropout_key(q)
+    tensors, options = _arrange(q, k, v, given)
+    results = _dispatch.forward(tensors, options, return_lse)
+    return (results[0], _lse.rounded(results[1])) if return_lse else results[0]
 
 
-_OPTIONS = frozenset(inspect.signature(flatten).parameters)
+def _runs_as_attend(declaration: Declared) -> Declared:
+    """`_attend` with this signature and docstring, so that a call pays only for what it passes."""
+    return cast(Declared, functools.wraps(declaration)(_attend))
 
 
-def _flatten_keywords(
-    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
-) -> tuple[Flat, Flat]:
-    """For the functions that take whatever `attention` was given."""
-    options = {name: value for name, value in options.items() if name != "return_lse"}
-    for name in options:
-        if name not in _OPTIONS:
-            raise TypeError(f"{name} is not an option of attention")
-    tensors, flat_options = flatten(q, k, v, **options)
-    check_tensors(tensors)
-    return tensors, flat_options
-
-
+@_runs_as_attend
 def attention(
     q: Tensor,
     k: Tensor,
@@ -164,17 +107,68 @@ def attention(
         The output, shaped like q with head size Dv, or (output, lse). Both are differentiable.
         fp8 queries give a bfloat16 output.
     """
-    if dropout_p and dropout_key is None and isinstance(q, Tensor):
-        dropout_key = draw_dropout_key(q)
-    # fmt: off
-    tensors, options = flatten(
-        q, k, v, layout, causal, window, q_offset, scale, mask, bias, alibi_slopes, softcap, sinks,
-        dropout_p, dropout_key, cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k, page_table,
-        descale, deterministic,
-    )
-    # fmt: on
-    results = _dispatch.forward(tensors, options, return_lse)
-    return (results[0], _lse.rounded(results[1])) if return_lse else results[0]
+
+
+# A keyword of `attention` goes to the item of its name in the call's tensors and options, with
+# these exceptions. The keywords in `_COMPOUND` may fill further items, as `_place` says.
+_SLOTS = {name: slot for slot, name in enumerate(Tensors._fields + Options._fields)}
+_SLOTS |= {"window": _SLOTS["window_left"], "descale": _SLOTS["q_descale"]}
+_COMPOUND = frozenset(("window", "q_offset", "bias", "mask", "descale"))
+_DECLARED = attention.__wrapped__.__kwdefaults__  # type: ignore[attr-defined]
+_KEYWORD_SLOTS = {name: _SLOTS[name] for name in _DECLARED if name != "return_lse"}
+_DEFAULTS = tuple(map((_DECLARED | {"swap_strides": False}).get, Tensors._fields + Options._fields))
+_DETERMINISTIC = _SLOTS["deterministic"]
+
+
+def _place(call: list[Any], slot: int, name: str, value: Any) -> None:
+    if name == "window":
+        if not isinstance(value, (tuple, list)) or len(value) != 2:
+            raise TypeError(f"window must be a pair (left, right), but is {value!r}")
+        call[slot], call[slot + 1] = value
+    elif name == "descale":
+        if not isinstance(value, (tuple, list)) or len(value) != 3:
+            raise TypeError(f"descale must be a triple (q, k, v), but is {value!r}")
+        call[slot], call[slot + 1], call[slot + 2] = value
+    elif name == "bias" and isinstance(value, (tuple, list)):
+        if len(value) != 2:
+            raise ValueError(f"bias must be a tensor or a pair of them, but has {len(value)} items")
+        call[slot], call[slot + 1] = value
+    elif name == "mask" and isinstance(value, PackedMask):
+        call[slot], call[_SLOTS["packed_mask_shape"]] = value.bits, value.shape
+    elif name == "q_offset" and isinstance(value, Tensor):
+        call[_SLOTS["q_offsets"]] = value
+    else:
+        call[slot] = value
+
+
+def _arrange(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> tuple[Flat, Flat]:
+    call = [*_DEFAULTS]
+    if is_autocasting():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    call[0], call[1], call[2] = q, k, v
+    for name in given:
+        if name not in _KEYWORD_SLOTS:
+            raise TypeError(f"{name} is not an option of attention")
+        if name not in _COMPOUND:
+            call[_KEYWORD_SLOTS[name]] = given[name]
+        elif given[name] is not None:
+            _place(call, _KEYWORD_SLOTS[name], name, given[name])
+    if call[_DETERMINISTIC] is None:
+        call[_DETERMINISTIC] = is_deterministic()
+    flat = tuple(call)
+    return flat[:TENSOR_COUNT], flat[TENSOR_COUNT:]
+
+
+def flatten(
+    q: Tensor, k: Tensor, v: Tensor, origin: tuple[int, int, int, int] | None = None, **given: Any
+) -> tuple[Flat, Flat]:
+    """The two tuples of a call, from any keywords of `attention`.
+
+    The `origin` of a shard is its first sequence, head, row and column.
+    """
+    given.pop("return_lse", None)
+    tensors, options = _arrange(q, k, v, given)
+    return tensors, options if origin is None else tuple(Options(*options)._replace(origin=origin))
 
 
 def attention_backward(
@@ -199,11 +193,12 @@ def attention_backward(
         (dq, dk, dv), followed by the gradients of those that require one among the biases, `sinks`
         and `alibi_slopes`, in that order.
     """
-    tensors, flat_options = _flatten_keywords(q, k, v, options)
+    tensors, flat_options = flatten(q, k, v, **options)
+    check_tensors(tensors)
     needs = (True,) * 3 + required_gradients(tensors)[3:]
     if (terms := _lse.carried_terms(lse)) is not None:
         lse = terms
-    gradients = _dispatch.backward(tensors, flat_options, needs, out, lse, None, dout, dlse)
+    gradients = _ops.BACKWARD.call((*tensors, out, lse, None, dout, dlse), (*flat_options, needs))
     return tuple(gradient for gradient in gradients if gradient is not None)
 
 
@@ -216,7 +211,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
         )
     if options.get("dropout_p") and options.get("dropout_key") is None and isinstance(q, Tensor):
         options["dropout_key"] = q.new_empty(1, dtype=torch.int64)
-    tensors, flat_options = _flatten_keywords(q, k, v, options)
+    tensors, flat_options = flatten(q, k, v, **options)
+    check_tensors(tensors)
     return _core.explain(tensors, flat_options, needed_gradients(tensors))
 
 

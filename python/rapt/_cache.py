@@ -1,41 +1,16 @@
-"""`append_kv`: the public function and its operators."""
+"""`append_kv`: the public function and its operations."""
 
 import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.auto_functionalize import get_base
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from rapt import _core, _ops
+from rapt import _core, _private
 from rapt._call import Flat, autocast, autocast_dtype, check_tensors, is_autocasting
-from rapt._dispatch import direct_route
-
-
-class _Tensors(NamedTuple):
-    """The order that the extension and the operator share."""
-
-    k_cache: Tensor
-    v_cache: Tensor
-    k: Tensor
-    v: Tensor
-    seqlens_k: Tensor
-    page_table: Tensor | None
-    cu_seqlens: Tensor | None
-    k_descale: Tensor | None
-    v_descale: Tensor | None
-    rotary_cos: Tensor | None
-    rotary_sin: Tensor | None
-    rotary_positions: Tensor | None
-    q: Tensor | None
-    cu_seqlens_q: Tensor | None
-
-
-_NAMES = _Tensors._fields
-_REQUIRED = 5
+from rapt._operation import Operation, direct_route, library
 
 
 def append_kv(
@@ -101,17 +76,18 @@ def append_kv(
         rotary_cos, rotary_sin, rotary_positions, q, cu_seqlens_q,
     )
     # fmt: on
+    options = (rotary_interleaved, queries_advance)
     if direct_route(tensors) is False:
-        results = _run(tensors, rotary_interleaved, queries_advance)
+        results = _APPEND.run(tensors, options)
     else:
-        check_tensors(tensors, _NAMES, _REQUIRED)
+        check_tensors(tensors, _APPEND.tensor_names, required=5)
         _refuse_gradients(tensors)
-        results = _append(*tensors, rotary_interleaved, queries_advance)
+        results = _append(*tensors, *options)
     return results[0] if q is None else results
 
 
 def _refuse_gradients(tensors: Flat) -> None:
-    for name, tensor in zip(_NAMES, tensors, strict=True):
+    for name, tensor in zip(_APPEND.tensor_names, tensors, strict=True):
         if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires a gradient, but append_kv has none; call it under "
@@ -119,22 +95,36 @@ def _refuse_gradients(tensors: Flat) -> None:
             )
 
 
-def _run(tensors: Flat, rotary_interleaved: bool, queries_advance: bool) -> Flat:
-    results = _core.append_kv(tensors, rotary_interleaved, queries_advance)
-    # So that autograd refuses a backward pass that saved what has now been overwritten.
-    torch.autograd.graph.increment_version(tensors[:2])
-    return results
+class _Append(Operation):
+    name = "append_in_place"
+    table = (
+        *("Tensor(a!) k_cache", "Tensor(b!) v_cache", "Tensor k", "Tensor v", "Tensor seqlens_k"),
+        *("Tensor? page_table", "Tensor? cu_seqlens", "Tensor? k_descale", "Tensor? v_descale"),
+        *("Tensor? rotary_cos", "Tensor? rotary_sin", "Tensor? rotary_positions", "Tensor? q"),
+        *("Tensor? cu_seqlens_q", "bool rotary_interleaved", "bool queries_advance"),
+    )
+    results = "(Tensor, Tensor)"
+    supports_vmap = False
+
+    def run(self, tensors: Flat, options: Flat) -> Flat:
+        results = _core.append_kv(tensors, options)
+        # So that autograd refuses a backward pass that saved what has now been overwritten.
+        torch.autograd.graph.increment_version(tensors[:2])
+        return results
+
+    def fake(self, tensors: Flat, options: Flat) -> Flat:
+        old, q = (tensors[self.tensor_names.index(name)] for name in ("seqlens_k", "q"))
+        return old.new_empty(old.shape), old.new_empty(0) if q is None else q.new_empty(q.shape)
 
 
-def _real_append(*arguments: Any) -> tuple[Tensor, Tensor]:
-    lengths, q = _run(arguments[:-2], *arguments[-2:])
-    return lengths, lengths.new_empty(0) if q is None else q
+class _Copy(Operation):
+    """A contiguous copy that no compiler removes, as it would remove a `clone`."""
 
+    name = "copy_cache"
+    table = ("Tensor cache",)
 
-def _fake_append(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors = _Tensors(*arguments[:-2])
-    lengths, q = tensors.seqlens_k.new_empty(tensors.seqlens_k.shape), tensors.q
-    return lengths, lengths.new_empty(0) if q is None else q.new_empty(q.shape)
+    def run(self, tensors: Flat, options: Flat) -> Tensor:
+        return tensors[0].clone(memory_format=torch.contiguous_format)
 
 
 def _writable(name: str, cache: Tensor) -> Tensor:
@@ -143,10 +133,9 @@ def _writable(name: str, cache: Tensor) -> Tensor:
     To declare a write, PyTorch 2.11 rebuilds the tensor from its base and an offset. Inductor reads
     a symbolic offset as 0, and counts the base's own offset twice.
     """
-    if not isinstance(cache, FunctionalTensor):
+    if (base := _private.functional_base(cache)) is None:
         return cache
-    base = get_base(cache)
-    if (cache if base is None else base).storage_offset() != 0:
+    if base.storage_offset() != 0:
         warnings.warn(
             f"{name} is a slice that was taken outside the compiled code, so append_kv copies it "
             "on every call; slice it inside, or give it memory of its own",
@@ -161,30 +150,19 @@ def _writable(name: str, cache: Tensor) -> Tensor:
 
 def _decompose(k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Flat:
     caches = (k_cache, v_cache)
-    targets = [*map(_writable, _NAMES, caches)]
+    targets = [*map(_writable, _APPEND.tensor_names, caches)]
     # The node that stands for a write in a traced graph takes no lazily negated tensor.
     inputs = (_copy(x) if isinstance(x, Tensor) and x.is_neg() else x for x in rest)
-    results = _append_in_place(*targets, *inputs)
+    results = _APPEND.operator(*targets, *inputs)
     for cache, target in zip(caches, targets, strict=True):
         if target is not cache:
             cache.copy_(target)
     return results
 
 
-_SCHEMA = (
-    "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor seqlens_k, "
-    + "".join(f"Tensor? {name}, " for name in _NAMES[_REQUIRED:])
-    + "bool rotary_interleaved, bool queries_advance) -> (Tensor, Tensor)"
-)
-_append_in_place = _ops.define("append_in_place", _SCHEMA, _real_append, _fake_append, batched=None)
-# Unlike `clone`, no compiler sees through it.
-_copy = _ops.define(
-    "copy_cache",
-    "(Tensor cache) -> Tensor",
-    lambda cache: cache.clone(memory_format=torch.contiguous_format),
-    lambda cache: cache.new_empty(cache.shape),
-)
-_ops.library.define("append_kv" + _SCHEMA, tags=torch.Tag.pt2_compliant_tag)
-_ops.library.impl("append_kv", _decompose, "CompositeImplicitAutograd")
+_APPEND, _copy = _Append(), _Copy().operator
+# The operator that callers see. It reaches `_APPEND` once a compiler can place its writes.
+library.define("append_kv" + _APPEND.schema, tags=torch.Tag.pt2_compliant_tag)
+library.impl("append_kv", _decompose, "CompositeImplicitAutograd")
 _append = torch.ops.rapt.append_kv.default
-_ops.accept_negated_views(_append)
+_APPEND.accept_negated_views(_append)

@@ -1,61 +1,46 @@
 """An attention call, as every layer below the public functions sees it: two flat tuples.
 
-The named tuples here give the order, which the extension and the operator schemas share. The eager
-path builds plain tuples, since naming them would cost a tenth of its time.
+The extension's tables give their order: src/core/operand_table.hpp that of the tensors, and
+python/binding/arguments.cpp that of the options. `Tensors` and `Options` name the items. The eager
+route builds plain tuples, since naming them would cost a tenth of its time.
 """
 
+from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rapt import _core
+from rapt._private import is_autocasting
+
 Flat = tuple[Any, ...]
 
-is_autocasting = torch._C._is_any_autocast_enabled
 is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
-class Tensors(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    bias: Tensor | None
-    second_bias: Tensor | None
-    sinks: Tensor | None
-    mask: Tensor | None  # Its packed bytes, if Options.packed_mask_shape is set.
-    alibi_slopes: Tensor | None
-    dropout_key: Tensor | None
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_k: Tensor | None
-    seqlens_q: Tensor | None
-    seqlens_k: Tensor | None
-    q_offsets: Tensor | None
-    page_table: Tensor | None
-    q_descale: Tensor | None
-    k_descale: Tensor | None
-    v_descale: Tensor | None
+class Operand(NamedTuple):
+    name: str
+    required: bool
+    differentiable: bool
+    request_in_forward: bool  # Backward can give its gradient only if forward was told of it.
+    batches: bool  # vmap's axis can go in front of its axes, as one more batch axis.
 
 
-class Options(NamedTuple):
-    layout: str
-    swap_strides: bool  # Results have the shape of `layout` and the memory order of the other one.
-    causal: bool
-    window_left: int | None
-    window_right: int | None
-    q_offset: int | None
-    scale: float | None
-    softcap: float | None
-    dropout_p: float
-    deterministic: bool
-    packed_mask_shape: tuple[int, ...] | None
-    origin: tuple[int, int, int, int] | None  # Of a shard: sequence, head, row and column.
+def parameter_name(declaration: str) -> str:
+    """For example "mask" from "Tensor? mask=None"."""
+    return declaration.split()[1].split("=")[0]
 
 
-TENSOR_COUNT = len(Tensors._fields)
-OPTION_COUNT = len(Options._fields)
+OPERANDS = tuple(Operand(*row) for row in _core.OPERANDS)
+_named_tuple: Any = namedtuple  # A type checker cannot know these fields.
+Tensors: Any = _named_tuple("Tensors", [x.name for x in OPERANDS])
+Options: Any = _named_tuple("Options", map(parameter_name, _core.OPTIONS))
+TENSOR_COUNT, OPTION_COUNT = len(Tensors._fields), len(Options._fields)
 # The tensors that can have a gradient, in the order of `needs` and of the results of backward.
-DIFFERENTIABLE = ("q", "k", "v", "bias", "second_bias", "sinks", "alibi_slopes")
+GRADIENTS = tuple(x for x in OPERANDS if x.differentiable)
+DIFFERENTIABLE = tuple(x.name for x in GRADIENTS)
 DIFFERENTIABLE_SLOTS = tuple(map(Tensors._fields.index, DIFFERENTIABLE))
 
 
@@ -76,11 +61,6 @@ def needed_gradients(tensors: Flat) -> tuple[bool, ...]:
     """Whether each differentiable tensor needs a gradient now. Empty if none does."""
     needs = required_gradients(tensors)
     return needs if torch.is_grad_enabled() and any(needs) else ()
-
-
-def is_forward_only(tensors: Flat) -> bool:
-    named = Tensors(*tensors)
-    return named.page_table is not None or named.k.dtype == torch.float8_e4m3fn
 
 
 def check_tensors(

@@ -3,15 +3,20 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+_Flat = tuple[Any, ...]
+_Needs = tuple[bool, ...]
+
 __version__: str
+OPERANDS: list[tuple[str, bool, bool, bool, bool]]  # As `rapt._call.Operand`.
+OPTIONS: list[str]  # As a schema declares them.
 
 # A replacement allocates every result and workspace. It is given (like, shape, strides, dtype=).
 new_empty_strided: Callable[..., Tensor]
 
-def direct_route(tensors: tuple[Any, ...], /) -> bool | None:
+def direct_route(tensors: _Flat, /) -> bool | None:
     """Whether autograd must record a call on these tensors; None if the dispatcher must see it."""
 
-def are_plain(tensors: tuple[Any, ...], /) -> bool:
+def are_plain(tensors: _Flat, /) -> bool:
     """Whether each is None or an ordinary tensor, of no subclass, whose memory holds its values."""
 
 def regular_order(query: Any, key: Any, value: Any, grouped: bool, /) -> bool | None:
@@ -21,77 +26,36 @@ def regular_order(query: Any, key: Any, value: Any, grouped: bool, /) -> bool | 
     """
 
 def forward(
-    tensors: tuple[Any, ...],
-    options: tuple[Any, ...],
-    needs: tuple[bool, ...],
-    lse_terms: int,
-    least_saved_bytes: int,
-    float32_out: bool,
-    /,
+    tensors: _Flat, options: _Flat, needs: _Needs, terms: int, traced: bool, float32_out: bool, /
 ) -> tuple[Tensor, Any, Any]:
     """The output, the LSE or None, and the saved buffer, which is None if `needs` is empty.
 
-    `lse_terms` is 0 for no LSE, 1 for a plain one, and 3 for its terms on a last axis.
+    `terms` is 0 for no LSE, 1 for a plain one, and 3 for its terms on a last axis. If the call is
+    `traced`, the buffer has the size that `result_shapes` gives.
     """
 
-def try_forward(
-    tensors: tuple[Any, ...], options: tuple[Any, ...], lse_terms: int, /
-) -> tuple[Tensor, Any, None] | Literal[True] | None:
+def try_forward(tensors: _Flat, options: _Flat, terms: int, /) -> _Flat | Literal[True] | None:
     """What `direct_route` returns, but in place of False, the results of `forward`."""
 
-def backward(
-    tensors: tuple[Any, ...],
-    options: tuple[Any, ...],
-    needs: tuple[bool, ...],
-    out: Tensor,
-    lse: Tensor | None,
-    saved: Tensor | None,
-    dout: Tensor,
-    dlse: Tensor | None,
-    /,
-) -> tuple[Tensor | None, ...]:
-    """The gradients of the differentiable tensors. Those after dv are None unless needed."""
+def backward(tensors: _Flat, options: _Flat, needs: _Needs, results: _Flat, /) -> _Flat:
+    """The gradients. `results` are (out, lse, saved, dout, dlse)."""
 
-def saved_bytes(
-    tensors: tuple[Any, ...], options: tuple[Any, ...], needs: tuple[bool, ...], /
-) -> int:
-    """The size of the saved buffer that `forward` returns if it is given no least size."""
+def result_shapes(
+    q: Tensor, v: Tensor, heads_first: bool, is_float32: bool, /
+) -> tuple[list[int], list[int], int]:
+    """The shapes of output and LSE, and a bound on the saved bytes. Sizes may be symbolic."""
 
-def explain(
-    tensors: tuple[Any, ...], options: tuple[Any, ...], needs: tuple[bool, ...], /
-) -> str: ...
-def pack_mask(mask: Tensor, /) -> Tensor: ...
-def append_kv(
-    tensors: tuple[Any, ...], rotary_interleaved: bool, queries_advance: bool, /
-) -> tuple[Tensor, Any]:
-    """The new lengths, and the rotated queries or None."""
+def saved_bytes(tensors: _Flat, options: _Flat, needs: _Needs, /) -> int: ...
+def explain(tensors: _Flat, options: _Flat, needs: _Needs, /) -> str: ...
+def packed_mask_bytes(mask: Tensor, /) -> int: ...
 
-def softmax_forward(x: Tensor, mask: Tensor | None, scale: float, causal: bool, /) -> Tensor: ...
-def softmax_backward(y: Tensor, dy: Tensor, scale: float, causal: bool, /) -> Tensor: ...
-def norm_forward(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    centred: bool,
-    eps: float,
-    training: bool,
-    /,
-) -> tuple[Tensor, Any]:
-    """The output, and the bytes of each row's statistics, which are None unless training."""
-
-def norm_backward(
-    values: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
-    dy: Tensor,
-    centred: bool,
-    from_output: bool,
-    weight_gradient: bool,
-    bias_gradient: bool,
-    /,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """`values` is the input, or with `from_output` the output."""
+# The `run` of the operations of these names.
+def pack_mask(tensors: _Flat, options: _Flat) -> Tensor: ...
+def append_kv(tensors: _Flat, options: _Flat) -> _Flat: ...
+def softmax_forward(tensors: _Flat, options: _Flat) -> Tensor: ...
+def softmax_backward(tensors: _Flat, options: _Flat) -> Tensor: ...
+def norm_forward(tensors: _Flat, options: _Flat, training: bool) -> _Flat: ...
+def norm_backward(tensors: _Flat, options: _Flat) -> _Flat: ...
 
 class BadLengthsError(ValueError): ...
 

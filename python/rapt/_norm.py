@@ -1,8 +1,4 @@
-"""Layer norm and RMS norm: the public functions, their operators and their derivatives.
-
-As for attention, plain eager calls go round the dispatcher. Function transforms and second
-derivatives, which the fused kernels do not cover, go through the formula in `rapt.reference`.
-"""
+"""Layer norm and RMS norm: the public functions and their operations."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from rapt import _core, _ops, reference
+from rapt import _composite, _core
 from rapt._call import Flat, check_tensors
-from rapt._dispatch import direct_route, is_direct, is_transformed, needs_formula
+from rapt._operation import Operation, is_direct, needs_formula
 
 _STATISTICS_BYTES = 8  # For each row: its mean and inverse deviation, in float32.
 
@@ -49,8 +44,11 @@ def _norm(
     centred: bool,
     eps: float,
 ) -> Tensor:
-    recorded = direct_route((x, weight, bias))
-    if recorded is None or x is None:
+    if not (
+        isinstance(x, Tensor)
+        and (weight is None or isinstance(weight, Tensor))
+        and (bias is None or isinstance(bias, Tensor))
+    ):
         check_tensors((x, weight, bias), ("input", "weight", "bias"), required=1)
     shape = (
         tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
@@ -69,33 +67,15 @@ def _norm(
         weight, bias = (t if t is None else t.flatten() for t in (weight, bias))
         flat = _norm(x.flatten(-len(shape)), math.prod(shape), weight, bias, centred, eps)
         return flat.view(x.shape)
-
-    if recorded:
-        return _Norm.apply(x, weight, bias, centred, eps)
-    if recorded is not None:
-        return _core.norm_forward(x, weight, bias, centred, eps, False)[0]
-    if not is_compiling() and is_transformed():
-        return _norm_formula(x, weight, bias, centred, eps)
-    return _norm_forward(x, weight, bias, centred, eps)[0]
-
-
-def _norm_formula(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, eps: float
-) -> Tensor:
-    return reference.norm(x.float(), weight, bias, eps=eps, centred=centred).to(x.dtype)
-
-
-def _run_norm_forward(*inputs: Any) -> tuple[Tensor, Tensor]:
-    x, weight, bias, centred, eps = inputs
-    return _core.norm_forward(x, weight, bias, centred, eps, True)
+    return _FORWARD.call((x, weight, bias), (centred, eps))[0]
 
 
 def norm_with_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, eps: float
-) -> tuple[Tensor, Tensor]:
+) -> Flat:
     """The output, and the bytes that `norm_backward` needs, for callers outside autograd."""
-    run = _run_norm_forward if is_direct((x, weight, bias)) else _norm_forward
-    return run(x, weight, bias, centred, eps)
+    run = _FORWARD.run_operator if is_direct((x, weight, bias)) else _FORWARD.call_operator
+    return run((x, weight, bias), (centred, eps))
 
 
 def norm_backward(tensors: Flat, centred: bool, from_output: bool, needs: Sequence[bool]) -> Flat:
@@ -103,72 +83,66 @@ def norm_backward(tensors: Flat, centred: bool, from_output: bool, needs: Sequen
 
     `tensors` are (x, weight, bias, statistics, dy), or with `from_output`, y in place of x.
     """
-    run: Any = _core.norm_backward if is_direct(tensors) else _norm_backward
-    dx, dweight, dbias = run(*tensors, centred, from_output, *needs)
+    dx, dweight, dbias = _BACKWARD.call(tensors, (centred, from_output, *needs))
     return dx, dweight if needs[0] else None, dbias if needs[1] else None
 
 
-def _remember_norm(ctx: Any, inputs: Flat, output: Flat) -> None:
-    ctx.save_for_backward(*inputs[:3], output[1])
-    ctx.centred, ctx.eps = inputs[3:]
+class _Forward(Operation):
+    """Its results are the output and, where backward may follow, the statistics of each row."""
 
+    name = "norm_forward"
+    table = ("Tensor x", "Tensor? weight", "Tensor? bias", "bool centred", "float eps")
+    results = "(Tensor, Tensor)"
+    differentiable = ("x", "weight", "bias")
 
-def _differentiate_norm(ctx: Any, dy: Tensor, *_: Any) -> Flat:
-    x, weight, bias, statistics = ctx.saved_tensors
-    needs = ctx.needs_input_grad[:3]
-    if needs_formula():
+    def run(self, tensors: Flat, options: Flat) -> Flat:
+        return _core.norm_forward(tensors, options, False)
+
+    def run_operator(self, tensors: Flat, options: Flat) -> Flat:
+        return _core.norm_forward(tensors, options, True)
+
+    def run_and_save(self, ctx: Any, tensors: Flat, options: Flat) -> Flat:
+        results = self.run_operator(tensors, options)
+        self.save(ctx, tensors, options, results)
+        return results[:1]
+
+    def run_transformed(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
+        return (_composite.norm(*tensors, *options),)
+
+    def fake(self, tensors: Flat, options: Flat) -> Flat:
+        x = tensors[0]
+        statistics = x.new_empty(_STATISTICS_BYTES * math.prod(x.shape[:-1]), dtype=torch.uint8)
+        return x.new_empty(x.shape), statistics
+
+    def save(self, ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
+        ctx.save_for_backward(*tensors, results[1])
+
+    def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
+        saved, dy = ctx.saved_tensors, cotangents[0]
+        if not needs_formula():
+            return norm_backward((*saved, dy), ctx.options[0], False, needs[1:])
         differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
             # Fresh views keep the derivatives partial where x itself depends on a parameter.
-            x = x.view_as(x)
-            weight, bias = (t if t is None else t.view_as(t) for t in (weight, bias))
-            y = _norm_formula(x, weight, bias, ctx.centred, ctx.eps)
-        wanted: list[Any] = [
-            t for t, needed in zip((x, weight, bias), needs, strict=True) if needed
-        ]
+            inputs: Flat = tuple(t if t is None else t.view_as(t) for t in saved[:3])
+            (y,) = self.run_transformed(inputs, ctx.options)
+        wanted = [t for t, needed in zip(inputs, needs, strict=True) if needed]
         found = iter(torch.autograd.grad(y, wanted, dy, create_graph=differentiable))
-        return (*(next(found) if needed else None for needed in needs), None, None)
-    tensors = (x, weight, bias, statistics, dy)
-    return (*norm_backward(tensors, ctx.centred, False, needs[1:]), None, None)
+        return tuple(next(found) if needed else None for needed in needs)
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        results = _run_norm_forward(*inputs)
-        _remember_norm(ctx, inputs, results)
-        return results[0]
+class _Backward(Operation):
+    name = "norm_backward"
+    table = (
+        *("Tensor x", "Tensor? weight", "Tensor? bias", "Tensor statistics", "Tensor dy"),
+        *("bool centred", "bool from_output", "bool weight_gradient", "bool bias_gradient"),
+    )
+    results = "(Tensor, Tensor, Tensor)"
+    run = staticmethod(_core.norm_backward)
 
-    backward = staticmethod(_differentiate_norm)
-
-
-def _fake_norm_forward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    statistics = x.new_empty(_STATISTICS_BYTES * math.prod(x.shape[:-1]), dtype=torch.uint8)
-    return x.new_empty(x.shape), statistics
-
-
-def _run_norm_backward(x: Tensor, *rest: Any) -> Flat:
-    return tuple(x.new_empty(0) if t is None else t for t in _core.norm_backward(x, *rest))
+    def fake(self, tensors: Flat, options: Flat) -> Flat:
+        pairs = zip(tensors[:3], (True, *options[-2:]), strict=True)
+        return tuple(t.new_empty(t.shape) if need else tensors[0].new_empty(0) for t, need in pairs)
 
 
-def _fake_norm_backward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Flat:
-    pairs = zip((x, weight, bias), (True, *rest[-2:]), strict=True)
-    return tuple(t.new_empty(t.shape) if needed else x.new_empty(0) for t, needed in pairs)
-
-
-_norm_forward = _ops.define(
-    "norm_forward",
-    "(Tensor x, Tensor? weight, Tensor? bias, bool centred, float eps) -> (Tensor, Tensor)",
-    _run_norm_forward,
-    _fake_norm_forward,
-)
-_norm_backward = _ops.define(
-    "norm_backward",
-    "(Tensor x, Tensor? weight, Tensor? bias, Tensor statistics, Tensor dy, bool centred, "
-    "bool from_output, bool weight_gradient, bool bias_gradient) -> (Tensor, Tensor, Tensor)",
-    _run_norm_backward,
-    _fake_norm_backward,
-)
-torch.library.register_autograd(
-    _norm_forward, _differentiate_norm, setup_context=_remember_norm, lib=_ops.library
-)
+_FORWARD, _BACKWARD = _Forward(), _Backward()

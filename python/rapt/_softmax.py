@@ -1,18 +1,12 @@
-"""Softmax: the public function, its operators and its derivatives.
-
-As for attention, plain eager calls go round the dispatcher. Function transforms and second
-derivatives, which the fused kernels do not cover, go through the formula in `rapt.reference`.
-"""
+"""Softmax: the public function and its operations."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from rapt import _core, _ops, reference
-from rapt._call import Flat, check_tensors
-from rapt._dispatch import direct_route, is_direct, is_transformed, needs_formula
+from rapt import _composite, _core
+from rapt._call import Flat
+from rapt._operation import Operation, needs_formula
 
 
 def softmax(
@@ -28,61 +22,37 @@ def softmax(
         scale: Any finite number.
         causal: x is (..., Sq, Sk), and row i sees columns 0 to i + Sk - Sq.
     """
-    recorded = direct_route((x, mask))
-    if recorded is not None:
-        return (_Softmax.apply if recorded else _core.softmax_forward)(x, mask, scale, causal)
-    check_tensors((x, mask), ("x", "mask"), required=1)
-    if not is_compiling() and is_transformed():
-        return reference.softmax(x.float(), mask, scale=scale, causal=causal).to(x.dtype)
-    return _softmax_forward(x, mask, scale, causal)
+    return _FORWARD.call((x, mask), (scale, causal))
 
 
 def softmax_backward(y: Tensor, dy: Tensor, scale: float, causal: bool) -> Tensor:
-    run = _core.softmax_backward if is_direct((y, dy)) else _softmax_backward
-    return run(y, dy, scale, causal)
+    return _BACKWARD.call((y, dy), (scale, causal))
 
 
-def _remember_softmax(ctx: Any, inputs: Flat, output: Tensor) -> None:
-    ctx.save_for_backward(output)
-    ctx.scale, ctx.causal = inputs[2:]
+class _Forward(Operation):
+    name = "softmax_forward"
+    table = ("Tensor x", "Tensor? mask", "float scale", "bool causal")
+    differentiable = ("x",)
+    run = staticmethod(_core.softmax_forward)
 
+    def run_transformed(self, tensors: Flat, options: Flat, **keywords: bool) -> Tensor:
+        return _composite.softmax(*tensors, *options)
 
-def _differentiate_softmax(ctx: Any, dy: Tensor) -> Flat:
-    (y,) = ctx.saved_tensors
-    if needs_formula():
+    def save(self, ctx: Any, tensors: Flat, options: Flat, results: Tensor) -> None:
+        ctx.save_for_backward(results)
+
+    def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
+        (y,), (dy,), (scale, _) = ctx.saved_tensors, cotangents, ctx.options
+        if not needs_formula():
+            return (_BACKWARD.call((y, dy), ctx.options),)
         weighted = y.float() * dy.masked_fill(y == 0, 0)
-        dx = (ctx.scale * (weighted - y * weighted.sum(-1, keepdim=True))).to(y.dtype)
-    else:
-        dx = softmax_backward(y, dy, ctx.scale, ctx.causal)
-    return dx, None, None, None
+        return ((scale * (weighted - y * weighted.sum(-1, keepdim=True))).to(y.dtype),)
 
 
-class _Softmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        y = _core.softmax_forward(*inputs)
-        _remember_softmax(ctx, inputs, y)
-        return y
-
-    backward = staticmethod(_differentiate_softmax)
+class _Backward(Operation):
+    name = "softmax_backward"
+    table = ("Tensor y", "Tensor dy", "float scale", "bool causal")
+    run = staticmethod(_core.softmax_backward)
 
 
-def _fake_like_first(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-_softmax_forward = _ops.define(
-    "softmax_forward",
-    "(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor",
-    _core.softmax_forward,
-    _fake_like_first,
-)
-_softmax_backward = _ops.define(
-    "softmax_backward",
-    "(Tensor y, Tensor dy, float scale, bool causal) -> Tensor",
-    _core.softmax_backward,
-    _fake_like_first,
-)
-torch.library.register_autograd(
-    _softmax_forward, _differentiate_softmax, setup_context=_remember_softmax, lib=_ops.library
-)
+_FORWARD, _BACKWARD = _Forward(), _Backward()

@@ -10,14 +10,31 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rapt import _ops, _sdpa
-from rapt._dispatch import is_direct
+from rapt import _sdpa
+from rapt._call import Flat
 from rapt._memory_order import Order
+from rapt._operation import Operation, is_direct
 from rapt._pytorch_choice import INPUTS, MASK, OUTPUT
 
-# Inductor removes a `clone`, and would then save the very tensor that the program edits.
-_opaque_clone = _ops.define("clone", "(Tensor x) -> Tensor", torch.clone, torch.empty_like)
-torch.library.register_autograd(_opaque_clone, lambda _, gradient: gradient, lib=_ops.library)
+
+class _Clone(Operation):
+    """Inductor removes a `clone`, and would then save the very tensor that the program edits."""
+
+    name = "clone"
+    table = ("Tensor x",)
+    differentiable = ("x",)
+
+    def run(self, tensors: Flat, options: Flat) -> Tensor:
+        return tensors[0].clone()
+
+    def fake(self, tensors: Flat, options: Flat) -> Tensor:
+        return torch.empty_like(tensors[0])
+
+    def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
+        return cotangents
+
+
+_opaque_clone = _Clone().operator
 
 
 def _with_private_copies(arguments: tuple[Any, ...], unsaved: int) -> tuple[Any, ...]:
@@ -38,12 +55,14 @@ def attend_with_copies(
     training = _sdpa.may_train(*arguments[:4])
     if training:
         arguments = _with_private_copies(arguments, unsaved)
-    out = _sdpa.attend(*arguments, scale, enable_gqa, order)
+    query, key, value, mask, dropout_p, is_causal = arguments
+    out = _sdpa.attend(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, order)
     if not unsaved & OUTPUT:
         return out
     if is_dynamo_compiling():
         return _opaque_clone(out) if training else out
-    # Selective checkpointing keeps outputs that need no gradient, too.
+    # Selective checkpointing keeps outputs that need no gradient, too. It works through a dispatch
+    # mode, which `is_direct` sees and `is_eager` does not.
     if training or (torch.is_grad_enabled() and not is_direct((out,))):
         return out.clone()
     return out.detach()  # A view that was made under no_grad cannot be edited outside it.

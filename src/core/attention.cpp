@@ -1,11 +1,24 @@
 #include <rapt/attention.hpp>
 
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include <rapt/shapes.hpp>
+
 #include "core/backend.hpp"
 #include "core/check.hpp"
+#include "core/operand_table.hpp"
 #include "core/signature.hpp"
 
 namespace rapt {
 namespace {
+
+constexpr std::size_t kCachedPlans = 16;
+
+static_assert(packed_mask_size(std::array<i64, 4>{2, 3, 70, 129}) ==
+              MaskBits{.shape = {1, 2, 3, 70, 129}}.bytes());
 
 std::unique_ptr<Backend> plan_backend(const Problem& problem) {
   if (problem.device.kind == Device::Kind::cpu) {
@@ -17,9 +30,10 @@ std::unique_ptr<Backend> plan_backend(const Problem& problem) {
 }  // namespace
 
 struct AttentionPlan::State {
-  State(const AttentionInputs& inputs, const AttentionOptions& options)
-      : signature(inputs, options), backend(plan_backend(signature.problem)) {}
+  State(const AttentionInputs& inputs, const AttentionOptions& given)
+      : options(given), signature(inputs, given), backend(plan_backend(signature.problem)) {}
 
+  AttentionOptions options;
   Signature signature;
   std::unique_ptr<const Backend> backend;
 };
@@ -62,6 +76,22 @@ std::size_t AttentionPlan::backward_workspace_bytes(const AttentionInputs& input
 
 std::string AttentionPlan::explain() const { return state_->backend->explain(); }
 
+bool AttentionPlan::matches(const AttentionInputs& inputs, const AttentionOptions& options) const {
+  // The two zeros are equal, but as a scale they give gradients of different signs.
+  const auto sign = [](const AttentionOptions& of) { return std::signbit(of.scale.value_or(0)); };
+  bool same = options == state_->options && sign(options) == sign(state_->options);
+  const AttentionInputs& planned = state_->signature.planned;
+  for_each_operand([&](const Operand& row, std::size_t /*index*/) {
+    const View* const a = row.input.in(inputs);
+    const View* const b = row.input.in(planned);
+    same = same &&
+           (a == nullptr || b == nullptr ? a == b : a->dtype == b->dtype && a->shape == b->shape);
+  });
+  const auto& a = inputs.packed_mask;
+  const auto& b = planned.packed_mask;
+  return same && (a && b ? a->shape == b->shape : !a && !b);
+}
+
 void AttentionPlan::forward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                             const Context& context) const {
   const Backend& backend = *state_->backend;
@@ -86,6 +116,20 @@ void AttentionPlan::backward(const AttentionInputs& inputs, const AttentionOutpu
   check_buffer("workspace", context.workspace,
                backend.backward_workspace_bytes(&operands, &gradient_operands));
   backend.backward(operands, gradient_operands, context);
+}
+
+const AttentionPlan* AttentionPlanCache::find(const AttentionInputs& inputs,
+                                              const AttentionOptions& options) {
+  const auto found = std::ranges::find_if(
+      plans_, [&](const AttentionPlan& plan) { return plan.matches(inputs, options); });
+  if (found == plans_.end()) return nullptr;
+  std::rotate(plans_.begin(), found, found + 1);
+  return &plans_.front();
+}
+
+const AttentionPlan& AttentionPlanCache::insert(AttentionPlan plan) {
+  if (plans_.size() == kCachedPlans) plans_.pop_back();
+  return *plans_.insert(plans_.begin(), std::move(plan));
 }
 
 std::size_t packed_mask_bytes(const Extents& shape) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.hpp"
+#include "cpu/huge_pages.hpp"
 #include "cpu/isa.hpp"
 #include "cuda/runtime/named_gpus.hpp"
 #include "cuda/runtime/report.hpp"
@@ -44,6 +45,8 @@ std::vector<std::string> gpu_names() {
   std::ranges::transform(cuda::kNamedGpus, names.begin(), &cuda::NamedGpu::name);
   return names;
 }
+
+void prefer_huge_pages(Buffer memory) { cpu::prefer_huge_pages(memory); }
 
 KernelCounts kernel_counts() { return cuda::kernel_counts(); }
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
-from rapt import _cache, _ops, reference
+from rapt import _ops, reference
 from rapt._attention import flatten
 from rapt._call import needed_gradients
 
@@ -50,8 +50,8 @@ def test_opcheck(kind, device):
 
     tensors = [None if x is None else x.detach() for x in tensors]
     out, lse, saved = _ops.forward(*_ops.spread(tensors, options, needs))
-    results = (out, lse, saved, torch.randn_like(out), torch.randn_like(lse))
-    torch.library.opcheck(_ops.backward, _ops.spread(tensors, options, needs, results))
+    tensors += (out, lse, saved, torch.randn_like(out), torch.randn_like(lse))
+    torch.library.opcheck(_ops.BACKWARD.operator, _ops.BACKWARD.spread(tensors, (*options, needs)))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_the_traced_size_of_the_saved_buffer_is_enough(dtype, head_size, device)
 
 @pytest.mark.parametrize("shape", [(2, 1, 70, 129), (2, 3, 1, 1, 16)], ids=str)
 def test_opcheck_of_pack_mask(shape, device):
-    torch.library.opcheck(_ops.pack_mask, (normal(device, *shape) > 0,))
+    torch.library.opcheck(torch.ops.rapt.pack_mask, (normal(device, *shape) > 0,))
 
 
 def test_one_compiled_graph_serves_every_length(device):
@@ -161,7 +161,7 @@ def test_opcheck_of_a_cache(device):
     k_cache, v_cache = cache
     for rotary in ((None,) * 4, (*angles, None, q.transpose(1, 2).contiguous().transpose(1, 2))):
         arguments = (k_cache, v_cache, k, v, lengths, table, None, None, None, *rotary, None)
-        torch.library.opcheck(_cache._append_in_place, (*arguments, False, True))
+        torch.library.opcheck(torch.ops.rapt.append_in_place, (*arguments, False, True))
     fp8 = (x.to(torch.float8_e4m3fn) for x in (q, k_cache, v_cache))
     tensors, options = flatten(*fp8, page_table=table, seqlens_k=lengths)
     for return_lse in (False, True):
@@ -221,19 +221,6 @@ def test_export_with_a_dynamic_length(strict, device, tmp_path):
         torch.manual_seed(1)
         results.append(with_gradients(model, x))
     assert_near(*results, roundings=32)
-
-
-def test_the_call_that_an_exported_program_stores_keeps_its_meaning(device):
-    def stored(q, k, v):
-        options = ("bshd", False, True, None, None, None, 0.2, None, 0.0, False, None)
-        needs = [True] * 3 + [False] * 3
-        return torch.ops.rapt.attention_forward(q, k, v, *[None] * 11, *options, needs)[0]
-
-    def expected(q, k, v):
-        return rapt.attention(q, k, v, causal=True, scale=0.2)
-
-    inputs = qkv(device, 2, 20)
-    assert_near(with_gradients(stored, *inputs), with_gradients(expected, *inputs))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
