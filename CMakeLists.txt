@@ -48,7 +48,7 @@ if(NOT RAPT_NAMESPACE STREQUAL "rapt")
   set_target_properties(rapt PROPERTIES OUTPUT_NAME ${RAPT_NAMESPACE})
 endif()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/score/*.cpp)
 target_sources(rapt PRIVATE ${sources})
 add_subdirectory(src/cpu)
 if(RAPT_WITH_CUDA)

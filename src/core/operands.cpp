@@ -3,6 +3,7 @@
 #include "core/check.hpp"
 #include "core/signature.hpp"
 #include "rules/lse.hpp"
+#include "score/options.hpp"
 
 namespace rapt {
 namespace {
@@ -113,13 +114,16 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
       .bias = {matching("bias", inputs.bias, planned.bias, {kHead, kRow, kColumn}),
                matching("bias[1]", inputs.second_bias, planned.second_bias,
                         {kHead, kRow, kColumn})},
-      .alibi_slopes = matching("alibi_slopes", inputs.alibi_slopes, planned.alibi_slopes, {kHead}),
       .sinks = matching("sinks", inputs.sinks, planned.sinks, {kHead}),
       .out = queries("out", outputs.out, widens ? View{nullptr, DType::float32, out.shape} : out,
                      result),
       .lse = lse_of(outputs.lse, lse_shape, result),
       .saved = problem.training ? outputs.saved.data : nullptr};
   read_lengths(inputs, planned, operands.batch);
+  for (std::size_t i = 0; i < score::kCaptures.size(); ++i) {
+    const score::Capture& row = score::kCaptures.at(i);
+    operands.captured.at(i) = matching(row.name, inputs.*row.tensor, planned.*row.tensor, {kHead});
+  }
   if (problem.dropout) {
     operands.dropout_key =
         matching("dropout_key", inputs.dropout_key, planned.dropout_key, {}).at<u64>(0);
@@ -135,20 +139,25 @@ GradientOperands Signature::operands(const AttentionGradients& gradients) const 
   };
   const SideReader queries{query_heads_first};
   const SideReader keys{key_heads_first};
-  return {.dout = queries("dout", gradients.dout, out, Access::read),
-          .dlse = per_row("dlse", gradients.dlse, lse_shape, Access::read),
-          .dq = queries("dq", gradients.dq, planned.q, Access::write),
-          .dk = keys("dk", gradients.dk, planned.k, Access::write),
-          .dv = keys("dv", gradients.dv, planned.v, Access::write),
-          .dbias = {dbias("dbias", gradients.dbias, problem.bias[0], planned.bias),
-                    dbias("dsecond_bias", gradients.dsecond_bias, problem.bias[1],
-                          planned.second_bias)},
-          .dsinks = gradients.dsinks ? matching("dsinks", gradients.dsinks, planned.sinks, {kHead},
-                                                Access::write)
-                                     : Strided{},
-          .dalibi_slopes =
-              planned_gradient("dalibi_slopes", gradients.dalibi_slopes,
-                               problem.alibi_gradient.has_value(), planned.alibi_slopes, {kHead})};
+  GradientOperands operands{
+      .dout = queries("dout", gradients.dout, out, Access::read),
+      .dlse = per_row("dlse", gradients.dlse, lse_shape, Access::read),
+      .dq = queries("dq", gradients.dq, planned.q, Access::write),
+      .dk = keys("dk", gradients.dk, planned.k, Access::write),
+      .dv = keys("dv", gradients.dv, planned.v, Access::write),
+      .dbias = {dbias("dbias", gradients.dbias, problem.bias[0], planned.bias),
+                dbias("dsecond_bias", gradients.dsecond_bias, problem.bias[1],
+                      planned.second_bias)},
+      .dsinks = gradients.dsinks
+                    ? matching("dsinks", gradients.dsinks, planned.sinks, {kHead}, Access::write)
+                    : Strided{}};
+  for (int i = 0; i < std::ssize(score::kCaptures); ++i) {
+    const score::Capture& row = score::kCaptures.at(i);
+    operands.dcaptured.at(i) =
+        planned_gradient(row.gradient_name, gradients.*row.gradient, problem.differentiates(i),
+                         planned.*row.tensor, {kHead});
+  }
+  return operands;
 }
 
 }  // namespace rapt

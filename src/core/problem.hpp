@@ -1,6 +1,7 @@
 // A validated attention call, as the back ends see it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
@@ -21,6 +22,7 @@ struct Side {
   bool has_used_lengths = false;
 };
 
+/// A bias, or a tensor that the score program captures.
 struct BiasSpec {
   Shape shape;
   Scalar type = Scalar::float32;
@@ -53,12 +55,12 @@ struct Problem {
   Band band;
   bool has_q_offsets = false;
   ScoreRule score;
+  ScoreProgram program;
+  std::array<std::optional<BiasSpec>, kMaxCaptured> captured;  ///< The program's tensors.
   std::optional<DropoutRule> dropout;
   std::optional<Shape> mask;
   bool mask_is_packed = false;
   std::array<std::optional<BiasSpec>, 2> bias;
-  bool has_alibi = false;
-  std::optional<Shape> alibi_gradient;  ///< The extents of the slopes, if they get one.
   bool has_sinks = false;
 
   bool deterministic = false;
@@ -73,6 +75,12 @@ struct Problem {
   [[nodiscard]] bool varlen() const {
     return q.packed || k.packed || q.has_used_lengths || k.has_used_lengths || has_q_offsets ||
            paging;
+  }
+  [[nodiscard]] bool differentiates(int tensor) const {
+    return captured.at(tensor).value_or(BiasSpec{}).gradient;
+  }
+  [[nodiscard]] bool differentiates_captured() const {
+    return std::ranges::any_of(captured, [](const auto& spec) { return spec && spec->gradient; });
   }
   /// The extents of a tensor whose rows are those of `side`.
   [[nodiscard]] Shape shape_on(const Side& side, int head_count, int columns) const {
@@ -94,8 +102,8 @@ struct Operands {
   Strided mask;                    ///< Present unless the mask is absent or packed.
   MaskBits mask_bits;  ///< Has the mask's shape; `data` is set only if the caller packed it.
   std::array<Strided, 2> bias;
-  Strided alibi_slopes;  ///< By batch and head.
-  Strided sinks;         ///< By head.
+  std::array<Strided, kMaxCaptured> captured;  ///< By batch and head.
+  Strided sinks;                               ///< By head.
   const u64* dropout_key = nullptr;
 
   Strided out;
@@ -111,14 +119,21 @@ struct GradientOperands {
   Strided dk;
   Strided dv;
   std::array<Strided, 2> dbias;  ///< Present exactly where `BiasSpec::gradient` is set.
+  std::array<Strided, kMaxCaptured> dcaptured;  ///< Likewise.
   Strided dsinks;
-  Strided dalibi_slopes;  ///< Present exactly if `Problem::alibi_gradient` is.
 };
 
 /// Whether the gradients of each row's scores cancel, so that their sum would show only rounding.
 /// Without `saved`, these keys may be just some of a row's.
 inline bool rows_sum_to_zero(const Operands& operands, const GradientOperands& gradients) {
   return operands.saved != nullptr && !operands.sinks.present && !gradients.dlse.present;
+}
+
+/// Whether the gradient of a bias of this shape is known to be 0: it shifts whole rows of scores.
+inline bool has_no_effect(const Shape& bias, const Problem& problem, const Operands& operands,
+                          const GradientOperands& gradients) {
+  return bias.columns == 1 && problem.program.after_bias.has_unit_derivative() &&
+         rows_sum_to_zero(operands, gradients);
 }
 
 }  // namespace rapt

@@ -6,6 +6,7 @@
 
 #include "core/axes.hpp"
 #include "core/check.hpp"
+#include "score/options.hpp"
 
 namespace rapt {
 namespace {
@@ -126,8 +127,9 @@ void describe_positions(const AttentionInputs& in, const AttentionOptions& optio
                   window_side("right", options.window.right)};
   if (options.causal) problem.band.right = 0;
 
-  const bool uses_positions =
-      problem.band.left != Band::kOpen || problem.band.right != Band::kOpen || in.alibi_slopes;
+  const bool uses_positions = problem.band.left != Band::kOpen ||
+                              problem.band.right != Band::kOpen ||
+                              problem.program.reads_positions();
   const bool square =
       !problem.q.packed && !problem.k.packed && !problem.paging && problem.q.rows == problem.k.rows;
   if (uses_positions && square && problem.q.rows > 1 && in.seqlens_k && !in.seqlens_q &&
@@ -136,20 +138,6 @@ void describe_positions(const AttentionInputs& in, const AttentionOptions& optio
               "align the last query, padding included, with the last used key; for a right-padded ",
               "batch give seqlens_q too, and otherwise give q_offset");
   }
-}
-
-ScoreRule score_rule(const AttentionOptions& options, int head_dim) {
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(head_dim)));
-  if (!(std::abs(scale) <= kLargest))
-    bad_value("scale is ", scale, ", but must be a finite float32");
-  if (!options.softcap) return {.scale = static_cast<float>(scale)};
-  const double cap = *options.softcap;
-  if (!(cap >= std::numeric_limits<float>::min() && cap <= kLargest &&
-        std::abs(scale / cap) <= kLargest)) {
-    bad_value("softcap is ", cap, ", but must be a positive, finite float32, or None for no cap");
-  }
-  return {static_cast<float>(scale), static_cast<float>(cap), static_cast<float>(scale / cap)};
 }
 
 u32 origin_index(const char* name, std::int64_t value, int step) {
@@ -251,21 +239,20 @@ void describe_biases(const AttentionInputs& in, const AttentionOptions& options,
 void describe_per_head(const AttentionInputs& in, const AttentionOptions& options,
                        const Extents& batch, Problem& problem) {
   const Extents heads{problem.heads};
-  check_gradient_request("alibi_slopes", options.alibi_gradient, in.alibi_slopes, options);
-  problem.has_alibi = in.alibi_slopes.has_value();
-  if (in.alibi_slopes) {
-    check_float("alibi_slopes", *in.alibi_slopes);
-    Extents each = batch;
-    each.push_back(problem.heads);
-    if (in.alibi_slopes->shape != heads && in.alibi_slopes->shape != each) {
-      bad_value("alibi_slopes has shape ", in.alibi_slopes->shape, ", but must be ", heads, " or ",
-                each);
+  Extents each = batch;
+  each.push_back(problem.heads);
+  for (std::size_t i = 0; i < score::kCaptures.size(); ++i) {
+    const score::Capture& capture = score::kCaptures.at(i);
+    const std::optional<View>& tensor = in.*capture.tensor;
+    check_gradient_request(capture.name, options.*capture.wants_gradient, tensor, options);
+    if (!tensor) continue;
+    check_float(capture.name, *tensor);
+    if (tensor->shape != heads && tensor->shape != each) {
+      bad_value(capture.name, " has shape ", tensor->shape, ", but must be ", heads, " or ", each);
     }
-    if (options.alibi_gradient) {
-      problem.alibi_gradient = in.alibi_slopes->shape == heads
-                                   ? Shape{.heads = problem.heads}
-                                   : Shape{problem.outer, problem.inner, problem.heads};
-    }
+    const Shape shape = tensor->shape == heads ? Shape{.heads = problem.heads}
+                                               : Shape{problem.outer, problem.inner, problem.heads};
+    problem.captured.at(i) = {shape, scalar_of(tensor->dtype), options.*capture.wants_gradient};
   }
   problem.has_sinks = in.sinks.has_value();
   if (in.sinks) {
@@ -306,8 +293,8 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& opti
   check_per_sequence("seqlens_q", inputs.seqlens_q, batch_axes);
   check_per_sequence("seqlens_k", inputs.seqlens_k, batch_axes);
   check_per_sequence("q_offset", inputs.q_offsets, batch_axes);
+  score::describe(inputs, options, problem);
   describe_positions(inputs, options, problem);
-  problem.score = score_rule(options, problem.head_dim);
   problem.dropout = dropout_rule(inputs, options);
   describe_mask(inputs, batch_axes, problem, batch);
   describe_biases(inputs, options, batch_axes, problem, batch);

@@ -45,8 +45,12 @@ void sum_terms(const Batch& batch, const float* terms, const Shape& shape,
 void backward(const Batch& batch, const GradientOperands& gradients) {
   const Problem& problem = batch.call().problem;
   const Scratch sink_terms(1, gradients.dsinks.present ? Call::row_count(problem) : 0);
-  const Scratch slope_terms(1, problem.alibi_gradient ? Call::row_count(problem) : 0);
-  const BackwardCall call{batch.call(), gradients, sink_terms[0], slope_terms[0]};
+  const Scratch captured_terms(kMaxCaptured,
+                               problem.differentiates_captured() ? Call::row_count(problem) : 0);
+  BackwardCall call{batch.call(), gradients, sink_terms[0]};
+  for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
+    if (problem.differentiates(tensor)) call.captured_terms.at(tensor) = captured_terms[tensor];
+  }
   if (gradients.dbias[0].present || gradients.dbias[1].present) {
     run_with_bias_gradient(batch, call);
   } else {
@@ -55,8 +59,10 @@ void backward(const Batch& batch, const GradientOperands& gradients) {
   if (gradients.dsinks.present) {
     sum_terms(batch, call.sink_terms, {.heads = problem.heads}, gradients.dsinks);
   }
-  if (problem.alibi_gradient) {
-    sum_terms(batch, call.slope_terms, *problem.alibi_gradient, gradients.dalibi_slopes);
+  for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
+    const auto& spec = problem.captured.at(tensor);
+    if (!spec || !spec->gradient) continue;
+    sum_terms(batch, captured_terms[tensor], spec->shape, gradients.dcaptured.at(tensor));
   }
   batch.clear_unused_queries(gradients.dq, problem.head_dim);
   batch.clear_unused_keys(gradients.dk, problem.head_dim);

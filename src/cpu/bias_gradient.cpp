@@ -25,7 +25,7 @@ class BiasChains {
       const Shape& shape = shapes_[which] = problem_.bias[which].value_or(BiasSpec{}).shape;
       starts_[which] = floats_;
       floats_ += shape.elements();
-      summed_[which] = shape.columns > 1 || !rows_sum_to_zero(call.operands, call.gradients);
+      summed_[which] = !has_no_effect(shape, problem_, call.operands, call.gradients);
       if (!summed_[which]) continue;
       shared_ = {shared_[0] || shape.outer == 1, shared_[1] || shape.inner == 1,
                  shared_[2] || shape.heads == 1};

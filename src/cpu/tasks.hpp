@@ -161,18 +161,29 @@ void run_forward(const Call& call, const ForwardTask* tasks, i64 count, Arena sc
 template <Isa>
 void merge_forward(const Call& call, const Block& block, const Partial* partials, int count);
 
+/// The derivatives of a score program at each score of a tile.
+struct ScoreDerivatives {
+  std::array<Matrix, 2> by_score;  ///< Of the functions before and after the biases.
+  std::array<Matrix, kMaxCaptured> by_captured;
+
+  explicit ScoreDerivatives(Arena& arena) {
+    for (Matrix& each : by_score) each = arena.panel(kTile);
+    for (Matrix& each : by_captured) each = arena.panel(kTile);
+  }
+};
+
 struct BackwardKeyBuffers : KeyBuffers {
   float* k_across;
   Matrix dscores;
-  Matrix slopes;
   Matrix spare;
+  ScoreDerivatives derivatives;
 
   BackwardKeyBuffers(Arena& arena, const Problem& problem)
       : KeyBuffers(arena, problem),
         k_across(arena.rows_or_panel(problem.head_dim)),
         dscores(arena.panel(kTile)),
-        slopes(arena.panel(kTile)),
-        spare(arena.panel(kTile)) {}
+        spare(arena.panel(kTile)),
+        derivatives(arena) {}
 };
 
 struct BackwardTileBuffers {
@@ -183,8 +194,8 @@ struct BackwardTileBuffers {
   Matrix dout_rows;
   float* maximum = nullptr;
   float* weight = nullptr;
-  float* delta = nullptr;   ///< dout . out - dlse
-  float* dslope = nullptr;  ///< Each query's part of dalibi_slopes, over the keys so far.
+  float* delta = nullptr;                        ///< dout . out - dlse
+  std::array<float*, kMaxCaptured> dcaptured{};  ///< Each query's part, over the keys so far.
 
   BackwardTileBuffers() = default;
   BackwardTileBuffers(Arena& arena, const Problem& problem)
@@ -195,8 +206,9 @@ struct BackwardTileBuffers {
         dout_rows(arena.rows(kTile, problem.value_dim)),
         maximum(arena.floats(kTile)),
         weight(arena.floats(kTile)),
-        delta(arena.floats(kTile)),
-        dslope(arena.floats(kTile)) {}
+        delta(arena.floats(kTile)) {
+    for (float*& each : dcaptured) each = arena.floats(kTile);
+  }
 };
 
 /// The float32 sums of dk and dv over the queries, for one tile of keys.
@@ -210,8 +222,8 @@ struct KeyGradients {
 
 struct BackwardCall : Call {
   const GradientOperands& gradients;
-  float* sink_terms = nullptr;   ///< Each query's part of dsinks, by `row_index`.
-  float* slope_terms = nullptr;  ///< Likewise, of dalibi_slopes.
+  float* sink_terms = nullptr;  ///< Each query's part of dsinks, by `row_index`.
+  std::array<float*, kMaxCaptured> captured_terms{};  ///< Likewise; null if not wanted.
 };
 
 /// Float32 sums of the biases' gradients.

@@ -101,10 +101,12 @@ class BackwardKernel {
       store_rows(
           multiplier_.query_rows(dq_of(tile), tile.rules.lanes(), problem_.head_dim, tile.started),
           problem_.score.scale, rows_.like_q(call_.gradients.dq, tile.rules.tile()));
-      if (call_.slope_terms == nullptr) continue;
-      for_each_query(tile, [&](int lane, int /*head*/, int /*row*/, i64 query) {
-        call_.slope_terms[query] = tile.dslope[lane];
-      });
+      for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
+        if (call_.captured_terms[tensor] == nullptr) continue;
+        for_each_query(tile, [&](int lane, int /*head*/, int /*row*/, i64 query) {
+          call_.captured_terms[tensor][query] = tile.dcaptured[tensor][lane];
+        });
+      }
     }
   }
 
@@ -130,8 +132,10 @@ class BackwardKernel {
       multiplier_.pack_across(dout, tile.dout_rows);
     }
     read_row_terms(tile, dout);
-    for (int lane = 0; call_.slope_terms != nullptr && lane < kTile; lane += kLanes) {
-      store(tile.dslope + lane, Floats{});
+    for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
+      if (call_.captured_terms[tensor] == nullptr) continue;
+      for (int lane = 0; lane < kTile; lane += kLanes)
+        store(tile.dcaptured[tensor] + lane, Floats{});
     }
   }
 
@@ -326,7 +330,6 @@ class BackwardKernel {
   void differentiate_softmax(const BackwardTile& tile, Range keys, TileShape shape) const {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
-    const Matrix slopes = buffers_.slopes;
 
     if (rows_.few()) {
       HeadRows nothing(rows_.k({}), 1);
@@ -335,7 +338,7 @@ class BackwardKernel {
     } else {
       multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }
-    tile.rules.score(scores, keys, slopes);
+    tile.rules.score(scores, keys, &buffers_.derivatives);
     multiplier_.dot(v_, tile.dout, problem_.value_dim, shape, dscores);
 
     if (problem_.dropout) {
@@ -351,17 +354,12 @@ class BackwardKernel {
   void score_gradients(const BackwardTile& tile, Range keys, TileShape shape) const {
     differentiate_softmax(tile, keys, shape);
     const Matrix dscores = buffers_.dscores;
-    const Matrix slopes = buffers_.slopes;
+    tile.rules.chain(1, dscores, keys, buffers_.derivatives, tile.dcaptured);
     for (int which = 0; task_.dbias != nullptr && which < 2; ++which) {
       const Strided& sums = task_.dbias->of[which];
       if (sums.present) tile.rules.add_to_dbias(dscores, keys, sums, buffers_.spare);
     }
-    if (call_.slope_terms != nullptr) tile.rules.add_to_dslope(dscores, keys, tile.dslope);
-    if (problem_.score.softcap != 0) {
-      update(dscores, shape.keys, shape.lanes, [=](Floats gradient, int key, int lane) {
-        return gradient * load(slopes[key] + lane);
-      });
-    }
+    tile.rules.chain(0, dscores, keys, buffers_.derivatives, tile.dcaptured);
   }
 
   /// From scores and dP to P and dS, in place. It overruns the keys to a multiple of `kSideBySide`.

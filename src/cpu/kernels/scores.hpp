@@ -5,6 +5,7 @@
 #include "cpu/kernels/exponential.hpp"
 #include "cpu/kernels/lane_bits.hpp"
 #include "cpu/kernels/multiplier.hpp"
+#include "cpu/kernels/score_program.hpp"
 #include "rules/floats.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
@@ -24,7 +25,7 @@ class TileRules {
  public:
   TileRules() = default;
   [[gnu::noinline, gnu::flatten]] TileRules(const Call& call, const Block& block, QueryTile tile)
-      : call_(&call), sequence_(block.sequence), tile_(tile), rule_(call.problem.score) {
+      : call_(&call), sequence_(block.sequence), tile_(tile) {
     const Problem& problem = call.problem;
     // The products for few queries apply each key head's descale themselves.
     const bool whole_tile =
@@ -33,13 +34,12 @@ class TileRules {
       return whole_tile ? descale_at(call.operands.descale[which], sequence_->batch, block.kv_head)
                         : 1;
     };
-    const float product_scale = descale(0) * descale(1);
-    rule_.scale *= product_scale;
-    rule_.scale_over_cap *= product_scale;
+    descale_ = descale(0) * descale(1);
+    scale_ = problem.score.scale * descale_;
     value_scale_ = descale(2) * (problem.dropout ? problem.dropout->keep_scale : 1);
     // When nothing is added to a product, the scale is left to the exponential, which saves a pass.
-    const bool plain = rule_.softcap == 0 && !problem.bias[0] && !problem.has_alibi;
-    if (plain && rule_.scale > 0x1p-32F && rule_.scale <= 1) unit_ = rule_.scale;
+    const bool plain = problem.program.is_identity() && !problem.bias[0];
+    if (plain && scale_ > 0x1p-32F && scale_ <= 1) unit_ = scale_;
   }
 
   [[nodiscard]] const Sequence& sequence() const { return *sequence_; }
@@ -67,28 +67,24 @@ class TileRules {
     return keys;
   }
 
-  /// Turns products into scores, with minus infinity for those that are hidden. Under a softcap,
-  /// also fills `slopes` unless it is null. Forward and backward must get the same bits, so there
-  /// is one copy of this code.
-  [[gnu::noinline]] void score(Matrix tile, Range keys, Matrix slopes = {}) const {
+  /// Turns q . k into scores, with minus infinity for those that are masked. Backward passes the
+  /// `derivatives` to fill. It must get the same bits as forward, so there is one copy of this
+  /// code.
+  [[gnu::noinline]] void score(Matrix tile, Range keys,
+                               const ScoreDerivatives* derivatives = nullptr) const {
     const Problem& problem = call_->problem;
-    const ScoreRule rule = rule_;
-    if (rule.softcap != 0) {
-      update(tile, keys.size(), lanes(), [=](Floats product, int key, int lane) {
-        Floats slope;
-        const Floats capped = rule.capped(product, slope, [](Floats x) { return tanh(x); });
-        if (slopes.data != nullptr) store(slopes[key] + lane, slope);
-        return capped;
-      });
-    } else if (unit_ != rule.scale && !problem.bias[0]) {
+    const bool runs_first = !problem.program.before_bias.is_identity();
+    const float factor = runs_first ? descale_ : scale_;
+    if (factor != unit_ && (runs_first || !problem.bias[0])) {
       update(tile, keys.size(), lanes(),
-             [=](Floats product, int /*key*/, int /*lane*/) { return product * rule.scale; });
+             [=](Floats product, int /*key*/, int /*lane*/) { return product * factor; });
     }
+    if (runs_first) run(0, tile, keys, derivatives);
     for (int which = 0; which < 2; ++which) {
-      const float factor = which == 0 && rule.softcap == 0 ? rule.scale : 1;
-      if (problem.bias[which]) add_bias(tile, factor, keys, call_->operands.bias[which]);
+      if (!problem.bias[which]) continue;
+      add_bias(tile, which == 0 && !runs_first ? scale_ : 1, keys, call_->operands.bias[which]);
     }
-    if (problem.has_alibi) add_alibi(tile, keys);
+    if (!problem.program.after_bias.is_identity()) run(1, tile, keys, derivatives);
     if (!sequence_->keys_of_all(tile_.rows).covers(keys)) hide_outside_band(tile, keys);
     if ((mask_flags(keys) & kAnyHidden) != 0) {
       mask_bits(call_->mask, sequence_->batch, tile_, keys)
@@ -121,16 +117,26 @@ class TileRules {
     }
   }
 
-  /// Adds what a tile of the scores' gradient gives to each query's gradient of its ALiBi slope.
-  [[gnu::noinline]] void add_to_dslope(Matrix tile, Range keys, float* sums) const {
-    for (int lane = 0; lane < lanes(); lane += kLanes) {
-      const Floats first = first_distances(lane, keys);
-      Floats sum{};
-      for (int key = 0; key < keys.size(); ++key) {
-        sum += load(tile[key] + lane) * add_alibi(Floats{}, 1, first, key);
+  /// One step of the chain rule: turns the gradient of the results of the function before (0) or
+  /// after (1) the biases into that of its scores, and adds to each query's `dcaptured`.
+  void chain(int which, Matrix tile, Range keys, const ScoreDerivatives& derivatives,
+             const std::array<float*, kMaxCaptured>& dcaptured) const {
+    for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
+      if (!function(which).captures(tensor) || !call_->problem.differentiates(tensor)) continue;
+      const Matrix factors = derivatives.by_captured[tensor];
+      for (int lane = 0; lane < lanes(); lane += kLanes) {
+        Floats sum{};
+        for (int key = 0; key < keys.size(); ++key) {
+          sum += load(tile[key] + lane) * load(factors[key] + lane);
+        }
+        store(dcaptured[tensor] + lane, load(dcaptured[tensor] + lane) + sum);
       }
-      store(sums + lane, load(sums + lane) + sum);
     }
+    if (function(which).has_unit_derivative()) return;
+    update(tile, keys.size(), lanes(),
+           [factors = derivatives.by_score[which]](Floats gradient, int key, int lane) {
+             return gradient * load(factors[key] + lane);
+           });
   }
 
  private:
@@ -217,31 +223,50 @@ class TileRules {
     });
   }
 
-  /// For each lane, its query's position minus that of the first key.
-  [[nodiscard]] Floats first_distances(int lane, Range keys) const {
+  [[nodiscard]] const ScoreFunction& function(int which) const {
+    const ScoreProgram& program = call_->problem.program;
+    return which == 0 ? program.before_bias : program.after_bias;
+  }
+
+  [[nodiscard]] ScoreLeaves leaves_of(const ScoreFunction& function, int lane, Range keys) const {
     const auto corner = static_cast<float>(sequence_->offset + tile_.rows.begin - keys.begin);
-    return __builtin_convertvector(rows_of(lane), Floats) + corner;
-  }
-
-  static Floats add_alibi(Floats scores, float slope, Floats first_distances, int key) {
-    return with_alibi(scores, slope, first_distances - static_cast<float>(key),
-                      [](Floats x) { return abs(x); });
-  }
-
-  [[gnu::noinline]] void add_alibi(Matrix tile, Range keys) const {
-    const Strided& slopes = call_->operands.alibi_slopes;
-    for (int head = 0; head < tile_.heads.size(); ++head) {
-      const float slope =
-          element_of(slopes, slopes.offset(sequence_->batch, tile_.heads.begin + head));
-      const int rows = tile_.rows.size();
-      for (int lane = head * rows / kLanes * kLanes; lane < (head + 1) * rows; lane += kLanes) {
-        const auto of_head = heads_of(lane) == head;
-        const Floats first = first_distances(lane, keys);
-        for (int key = 0; key < keys.size(); ++key) {
-          const Floats before = load(tile[key] + lane);
-          store(tile[key] + lane, of_head ? add_alibi(before, slope, first, key) : before);
-        }
+    ScoreLeaves leaves{call_->problem.score,
+                       __builtin_convertvector(rows_of(lane), Floats) + corner};
+    const Ints heads = heads_of(lane);
+    for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
+      if (!function.captures(tensor)) continue;
+      const Strided& values = call_->operands.captured[tensor];
+      for (int head = heads[0]; head <= heads[kLanes - 1] && head < tile_.heads.size(); ++head) {
+        const i64 element = values.offset(sequence_->batch, tile_.heads.begin + head);
+        leaves.captured[tensor] =
+            heads == head ? splat(element_of(values, element)) : leaves.captured[tensor];
       }
+    }
+    return leaves;
+  }
+
+  [[gnu::noinline]] void run(int which, Matrix tile, Range keys,
+                             const ScoreDerivatives* derivatives) const {
+    const ScoreFunction& function = this->function(which);
+    const auto for_each_derivative = [&](auto visit) {
+      if (derivatives == nullptr) return;
+      if (!function.has_unit_derivative()) visit(function.by_score, derivatives->by_score[which]);
+      for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
+        if (!function.captures(tensor) || !call_->problem.differentiates(tensor)) continue;
+        visit(function.by_captured[tensor], derivatives->by_captured[tensor]);
+      }
+    };
+    int last = function.value;
+    bool keeps = false;
+    for_each_derivative([&](int node, Matrix /*to*/) {
+      last = max(last, node);
+      keeps = true;
+    });
+    for (int lane = 0; lane < lanes(); lane += kLanes) {
+      ScoreInterpreter interpreter(tile[0] + lane, tile.pitch, keys.size());
+      interpreter.run(function, last, keeps, leaves_of(function, lane, keys));
+      for_each_derivative(
+          [&](int node, Matrix to) { interpreter.copy(node, to[0] + lane, to.pitch); });
     }
   }
 
@@ -260,7 +285,8 @@ class TileRules {
   const Call* call_ = nullptr;
   const Sequence* sequence_ = nullptr;
   QueryTile tile_;
-  ScoreRule rule_;
+  float descale_ = 1;
+  float scale_ = 1;  ///< With the descales of q and k.
   float unit_ = 1;
   float value_scale_ = 1;
 };

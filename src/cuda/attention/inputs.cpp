@@ -24,10 +24,10 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands, con
               .scale_log2 = scales_first(problem) ? kLog2E : problem.score.scale * kLog2E,
               .mask = operands.mask_bits,
               .bias = {operands.bias[0], operands.bias[1]},
-              .alibi_slopes = operands.alibi_slopes,
               .sinks = operands.sinks,
               .dropout = problem.dropout.value_or(DropoutRule{}),
               .dropout_key = operands.dropout_key} {
+  std::ranges::copy(operands.captured, std::begin(scores_.captured));
   const Shapes shapes(problem);
   shapes_ = {shapes.q, shapes.k, shapes.v, shapes.out};
   aligned_ = {operands.q, operands.k, operands.v, dout};

@@ -18,7 +18,7 @@ struct TiledBackward : BackwardWork {
   };
 
   /// `bias_config(which)` configures the gradient kernel of a bias, or with `kNoTiledBias` that of
-  /// the ALiBi slopes.
+  /// a captured tensor.
   TiledBackward(const Config& config, const Request& request, const auto& bias_config)
       : kernel(config), short_limits(request.taken.value_or(Subset{}).lengths) {
     const Problem& problem = request.problem;
@@ -43,11 +43,13 @@ struct TiledBackward : BackwardWork {
                                            grid_of(tiles, limits)),
                         tiles};
     }
-    if (problem.alibi_gradient) {
+    for (int which = 0; which < kMaxCaptured; ++which) {
+      if (!problem.differentiates(which)) continue;
       BiasConfig tiles = bias_config(kNoTiledBias);
-      tiles.kind = BiasKind::alibi;
-      alibi = {plan_alibi_gradient(problem, tiles.queries(), tiles.keys(), grid_of(tiles, limits)),
-               tiles};
+      tiles.variable = which;
+      captured.at(which) = {
+          plan_captured_gradient(problem, tiles.queries(), tiles.keys(), grid_of(tiles, limits)),
+          tiles};
     }
   }
 
@@ -67,14 +69,16 @@ struct TiledBackward : BackwardWork {
     for (const auto& each : bias) {
       if (each) describe_kernel(text, "bias gradient", each->kernel, each->blocks);
     }
-    if (alibi) describe_kernel(text, "ALiBi gradient", alibi->kernel, alibi->blocks);
+    for (const auto& each : captured) {
+      if (each) describe_kernel(text, "per-head gradient", each->kernel, each->blocks);
+    }
   }
 
   Config kernel;                    ///< Makes dK, and dV and dQ unless those below do.
   std::optional<Config> dv_kernel;  ///< With the same work.
   std::optional<Config> dq_kernel;
   std::array<std::optional<BiasGradient>, 2> bias;
-  std::optional<BiasGradient> alibi;
+  std::array<std::optional<BiasGradient>, kMaxCaptured> captured;
   LengthLimits short_limits;
 
  private:
@@ -103,8 +107,9 @@ class TiledBackward<Config, BiasConfig>::Launches {
   void run() {
     inputs_.stage_bias_for(plan_.kernel);
     Schedules schedules(backward_, plan_.short_limits);
-    const auto sides = schedules.of_both(plan_.prepare_work, plan_.work,
-                                         plan_.bias[0] || plan_.bias[1] || plan_.alibi, gradients_);
+    const auto sides = schedules.of_both(
+        plan_.prepare_work, plan_.work,
+        plan_.bias[0] || plan_.bias[1] || problem_.differentiates_captured(), gradients_);
     const PrepareParams prepared = prepare(sides.queries);
     counters_ = prepared.counters;
     launch_over_keys(plan_.kernel, sides.keys);
@@ -125,7 +130,10 @@ class TiledBackward<Config, BiasConfig>::Launches {
       const auto& bias = plan_.bias.at(which);
       if (bias) bias_gradient(*bias, work_of(*bias), gradients_.dbias.at(which));
     }
-    if (plan_.alibi) alibi_gradient(*plan_.alibi, work_of(*plan_.alibi));
+    for (int which = 0; which < kMaxCaptured; ++which) {
+      const auto& captured = plan_.captured.at(which);
+      if (captured) captured_gradient(*captured, work_of(*captured), which);
+    }
     if (gradients_.dsinks.present) {
       const int tiles = plan_.query_tiles.per_head;
       sum_parts(call_, {inputs_.guard(),
@@ -156,7 +164,8 @@ class TiledBackward<Config, BiasConfig>::Launches {
 
   PrepareParams prepare(const Schedule& schedule) {
     const int counters = counters_per_launch() * plan_.column_blocks * (plan_.dv_kernel ? 2 : 1) +
-                         static_cast<int>(plan_.bias.size()) + (plan_.alibi ? 1 : 0);
+                         static_cast<int>(plan_.bias.size()) +
+                         (problem_.differentiates_captured() ? kMaxCaptured : 0);
     PrepareParams params{.guard = inputs_.guard(),
                          .schedule = schedule,
                          .late = plan_.late_tiles,
@@ -218,26 +227,28 @@ class TiledBackward<Config, BiasConfig>::Launches {
     call_.launch(bias.kernel, params, bias.blocks);
   }
 
-  /// The parts lie by part, sequence and head, so shared slopes simply have more of them.
-  void alibi_gradient(const BiasGradient& alibi, BiasGradientWork work) {
+  /// The partial sums lie by part, sequence and head, so a tensor that the sequences share simply
+  /// has more of them.
+  void captured_gradient(const BiasGradient& captured, BiasGradientWork work, int which) {
     work.part_stride = work.bias.elements();
-    const i64 floats = alibi.parts * work.part_stride;
+    const i64 floats = captured.parts * work.part_stride;
     auto* const parts = call_.take<float>(floats);
     work.target = contiguous(parts, work.bias, Scalar::float32);
-    launch_bias_kernel(alibi, work);
+    launch_bias_kernel(captured, work);
 
-    const Shape shape = problem_.alibi_gradient.value_or(Shape{});
-    const i64 slopes = shape.elements();
-    if (slopes == 0) return;
-    const int count = static_cast<int>(floats / slopes);
-    sum_parts(call_, {inputs_.guard(), parts, count, slopes, 1, gradients_.dalibi_slopes, shape},
+    const Shape shape = problem_.captured.at(which).value_or(BiasSpec{}).shape;
+    const i64 elements = shape.elements();
+    if (elements == 0) return;
+    const int count = static_cast<int>(floats / elements);
+    const Strided& gradient = gradients_.dcaptured.at(which);
+    sum_parts(call_, {inputs_.guard(), parts, count, elements, 1, gradient, shape},
               /*by_warps=*/true);
   }
 
   void bias_gradient(const BiasGradient& bias, BiasGradientWork work, const Strided& gradient) {
     const Shape& shape = work.bias;
     const SumPartsParams zeros{.guard = inputs_.guard(), .sum = gradient, .shape = shape};
-    if (shape.columns == 1 && rows_sum_to_zero(backward_.operands, gradients_)) {
+    if (has_no_effect(shape, problem_, backward_.operands, gradients_)) {
       return sum_parts(call_, zeros);
     }
     // A dry run cannot tell which way a real call will go, so it takes both.

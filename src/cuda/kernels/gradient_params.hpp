@@ -91,9 +91,6 @@ struct GradientSums {
   }
 };
 
-/// What a bias-gradient kernel differentiates. ALiBi is a bias too, of -slope * |distance|.
-enum class BiasKind : u32 { tensor, alibi };
-
 /// How the gradient of one bias divides into work items: see tiles/bias_walk.cuh.
 struct BiasGradientWork {
   Shape bias;

@@ -31,13 +31,11 @@ struct ScoreOptions {
   Scalar type = Scalar::bfloat16;  ///< Of q, k and v.
   bool mask = false;
   bool dropout = false;
-  bool softcap = false;
-  bool alibi = false;
   /// Scores are multiplied by the scale before softmax. Otherwise they stay raw products, and the
   /// scale rides on the multiplication that the exponential needs anyway.
   bool scaled = false;
   BiasOption bias[2] = {};
-  u8 padding[2] = {};
+  ScoreProgram program;
 
   /// At most one bias is tiled. This is it, or one with access `none`.
   [[nodiscard]] constexpr BiasOption tiled_bias() const {
@@ -59,13 +57,13 @@ struct ScoreParams {
   MaskBits mask;
   Strided mask_cells;
   Strided bias[2];
-  Strided alibi_slopes;
+  Strided captured[kMaxCaptured];
   Strided sinks;
   DropoutRule dropout;
   const u64* dropout_key = nullptr;
 
   void declare(auto& access) const {
-    access.reads(mask.data, mask_cells, bias, alibi_slopes, sinks, dropout_key);
+    access.reads(mask.data, mask_cells, bias, captured, sinks, dropout_key);
   }
 };
 

@@ -122,7 +122,7 @@ BiasGradientPlan plan_bias_gradient(const Problem& problem, const Shape& bias, i
           .blocks = grid.blocks_for(work.items())};
 }
 
-BiasGradientPlan plan_alibi_gradient(const Problem& problem, int queries, int keys, Grid grid) {
+BiasGradientPlan plan_captured_gradient(const Problem& problem, int queries, int keys, Grid grid) {
   // Where lengths are unknown, or may not change the order of a sum.
   constexpr int kRowItems = 8;
   constexpr int kItemsPerBlock = 4;
@@ -138,7 +138,7 @@ BiasGradientPlan plan_alibi_gradient(const Problem& problem, int queries, int ke
     work.column_tiles = static_cast<int>(std::max<i64>(std::min(wanted, steps / kFewestSteps), 1));
   }
   const int warps = queries / 16;
-  countable(work.items() * warps);  // All parts may add to one slope.
+  countable(work.items() * warps);  // All parts may add to one element.
   return {.work = work,
           .parts = work.row_tiles * work.column_tiles * warps,
           .blocks = grid.blocks_for(work.items())};

@@ -40,6 +40,6 @@ BiasGradientPlan plan_bias_gradient(const Problem& problem, const Shape& bias, i
 
 /// An item for each row of tiles, and for a part of one if that leaves the device idle. The parts
 /// are those of each sequence and head.
-BiasGradientPlan plan_alibi_gradient(const Problem& problem, int queries, int keys, Grid grid);
+BiasGradientPlan plan_captured_gradient(const Problem& problem, int queries, int keys, Grid grid);
 
 }  // namespace rapt::cuda

@@ -54,7 +54,7 @@ Config for_problem(const Problem& problem, int tiled_bias) {
 
 /// Options that need registers beyond those of the fragments.
 inline bool is_heavy(const ScoreOptions& scores) {
-  return scores.dropout || scores.softcap || scores.alibi ||
+  return scores.dropout || !scores.program.is_identity() ||
          std::ranges::any_of(scores.bias, [](const BiasOption& bias) {
            return bias.access == BiasAccess::per_key || bias.access == BiasAccess::strided;
          });

@@ -25,8 +25,8 @@ constexpr bool is_matrix(const std::optional<BiasSpec>& bias) {
 /// Leaving the scale to the exponential needs it to keep the order of the scores, and -inf.
 /// float32 has no digits to spare for it.
 inline bool scales_first(const Problem& problem) {
-  return problem.type == Scalar::float32 || problem.score.softcap != 0 || problem.has_alibi ||
-         problem.bias[0] || !(problem.score.scale > 1e-20F && problem.score.scale < 1e20F);
+  return problem.type == Scalar::float32 || !problem.program.is_identity() || problem.bias[0] ||
+         !(problem.score.scale > 1e-20F && problem.score.scale < 1e20F);
 }
 
 inline constexpr int kNoTiledBias = -1;
@@ -36,9 +36,8 @@ inline ScoreOptions score_options(const Problem& problem, int tiled) {
   ScoreOptions options{.type = problem.type,
                        .mask = problem.mask.has_value(),
                        .dropout = problem.dropout.has_value(),
-                       .softcap = problem.score.softcap != 0,
-                       .alibi = problem.has_alibi,
-                       .scaled = scales_first(problem)};
+                       .scaled = scales_first(problem),
+                       .program = problem.program};
   for (int which = 0; which < 2; ++which) {
     const auto& bias = problem.bias.at(which);
     if (!bias) continue;
@@ -51,15 +50,15 @@ inline ScoreOptions score_options(const Problem& problem, int tiled) {
 
 /// Whether the scores are the products and no more.
 inline bool is_plain(const ScoreOptions& scores) {
-  return !scores.mask && !scores.dropout && !scores.softcap && !scores.alibi &&
+  return !scores.mask && !scores.dropout && scores.program.is_identity() &&
          scores.bias[0].access == BiasAccess::none;
 }
 
 /// Of the options that take registers in the inner loop.
 inline int option_count(const Problem& problem) {
   return int{problem.mask.has_value()} + int{problem.dropout.has_value()} +
-         int{problem.score.softcap != 0} + int{problem.has_alibi} +
-         int{problem.bias[0].has_value()} + int{problem.bias[1].has_value()};
+         problem.program.function_count() + int{problem.bias[0].has_value()} +
+         int{problem.bias[1].has_value()};
 }
 
 /// The bias to tile: the first that is a matrix.

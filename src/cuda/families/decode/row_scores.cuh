@@ -26,11 +26,8 @@ class RowScores {
         seen_by_all_(sequence.keys_of_all(queries)),
         rows_{rows[0], rows[1]} {
 #pragma unroll
-    for (int half = 0; kOptions.alibi && half < 2; ++half) {
-      const Strided& slopes = params.alibi_slopes;
-      slopes_[half] =
-          load_float(slopes, slopes.offset(sequence.batch, rows[half].head), slopes.type);
-    }
+    for (int half = 0; half < 2; ++half)
+      programs_[half].load(params, sequence.batch, rows[half].head);
   }
 
   /// Turns the products with the keys from `first` on into scores, with -inf for the hidden ones.
@@ -41,18 +38,18 @@ class RowScores {
       const Row& row = rows_[half_of(i)];
       const int key = lane_key + column_of(i);
       float score = scores[i];
-      if constexpr (kOptions.softcap) {
-        float slope = 0;
-        score = params_.rule.capped(score, slope, [](float x) { return tanhf(x); });
+      const float distance = static_cast<float>(sequence_.offset + row.query - lane_key) -
+                             static_cast<float>(column_of(i));
+      const auto& program = programs_[half_of(i)];
+      if constexpr (!kProgram.before_bias.is_identity()) {
+        score = program.template run<kProgram.before_bias>(params_.rule, score, distance);
       } else if constexpr (kOptions.scaled) {
         score *= params_.rule.scale;
       }
       add_bias<0>(score, row, key);
       add_bias<1>(score, row, key);
-      if constexpr (kOptions.alibi) {
-        const auto distance = static_cast<float>(sequence_.offset + row.query - lane_key);
-        score = with_alibi(score, slopes_[half_of(i)], distance - static_cast<float>(column_of(i)),
-                           [](float x) { return fabsf(x); });
+      if constexpr (!kProgram.after_bias.is_identity()) {
+        score = program.template run<kProgram.after_bias>(params_.rule, score, distance);
       }
       scores[i] = score;
     }
@@ -91,6 +88,8 @@ class RowScores {
   }
 
  private:
+  static constexpr ScoreProgram kProgram = kOptions.program;
+
   /// Keys past the end of the sequence are hidden anyway, and read its last element.
   template <int kWhich>
   RAPT_INLINE void add_bias(float& score, const Row& row, int key) const {
@@ -124,7 +123,7 @@ class RowScores {
   const Sequence& sequence_;
   Range seen_by_all_;
   Row rows_[2];
-  float slopes_[2] = {};
+  HeadProgram<kProgram> programs_[2];
   u64 dropout_key_ = load_dropout_key<kOptions>(params_);
 };
 

@@ -24,9 +24,9 @@ constexpr bool kTiledBias = kBiasTile.bytes() > 0;
 constexpr int kPassKeys = 64;
 constexpr int kProducersBarrier = 1;
 static_assert(sizeof(BiasStep) <= BiasGradientConfig::kMessageBytes);
-static_assert(kConfig.kind == BiasKind::tensor || !kTiledBias, "an item loads one tile of a bias");
+static_assert(kConfig.variable == kByBias || !kTiledBias, "an item loads one tile of a bias");
 
-using Item = BiasItem<kConfig.queries(), kConfig.keys(), kConfig.kind>;
+using Item = BiasItem<kConfig.queries(), kConfig.keys(), kConfig.variable>;
 using Sums = float[kConfig.keys() / 2];
 
 struct Shared {
@@ -204,11 +204,10 @@ RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shar
   ptx::wgmma_wait<1>();
   ptx::pin(scores);
   bias.add_to(scores, kKey, params.scores.rule.scale);
-  rules.apply(scores, {kBiasTile, shared.base + kShared.bias, warp * kWarpRows, kKey});
+  const BiasTerms<kConfig.variable, kPassKeys / 2> terms(
+      rules, scores, {kBiasTile, shared.base + kShared.bias, warp * kWarpRows, kKey});
   const QueryPair queries(&ptx::shared_object<const LseDeltaTile>(shared.records(stage)),
                           step.sequence.q_rows - step.query, warp * kWarpRows);
-  const BiasTerms<kConfig.kind> terms(step.sequence, step.query + warp * kWarpRows,
-                                      step.key + kKey);
   ptx::wgmma_wait<0>();
   ptx::pin(dp);
   if constexpr (kLast) stage.release();

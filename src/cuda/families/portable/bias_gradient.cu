@@ -44,8 +44,7 @@ RAPT_INLINE void add_step(const BiasGradientParams& params, const BiasStep& step
   const ScoreRules<kScores, kKeys, false> rules(params.scores, sequence, step.head,
                                                 step.query + row, step.key, step.flags,
                                                 load_dropout_key<kScores>(params.scores));
-  rules.apply(scores[0]);
-  BiasTerms<kConfig.kind>(sequence, step.query + row, step.key)
+  BiasTerms<kConfig.variable, kKeys / 2>(rules, scores[0], {})
       .add<0>(QueryPair(params.sums, sequence, step.head, step.query + row), rules, scores[0],
               dp[0], params.scores.scale_log2, sums);
 }
@@ -56,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     rapt_portable_bias_gradient(const __grid_constant__ BiasGradientParams params) {
   ptx::follow_previous_kernel();
   if (!params.guard.passes()) return;
-  const BiasItem<kConfig.queries(), kKeys, kConfig.kind> item(params.work, blockIdx.x);
+  const BiasItem<kConfig.queries(), kKeys, kConfig.variable> item(params.work, blockIdx.x);
   float sums[kKeys / 2] = {};
   item.for_each_step<kScores.mask>(params.scores.mask_cells,
                                    [&](const BiasStep& step) { add_step(params, step, sums); });

@@ -112,7 +112,7 @@ struct BiasGradientConfig : Tiling {
   static constexpr const char* kSource = "cuda/families/portable/bias_gradient.cu";
   static constexpr const char* kEntry = "rapt_portable_bias_gradient";
 
-  BiasKind kind = BiasKind::tensor;
+  int variable = kByBias;  ///< Or the index of the captured tensor whose gradient it makes.
 
   [[nodiscard]] constexpr int queries() const { return 16 * warps; }
   [[nodiscard]] constexpr int keys() const { return planes > 2 ? 32 : 64; }

@@ -24,7 +24,7 @@ Tiling tiling(const Problem& problem, int planes, int largest_chunk, int warps) 
 /// Whether nothing but the fragments themselves takes many registers.
 bool is_light(const Tiling& tiling) {
   const ScoreOptions& scores = tiling.scores;
-  return tiling.resident() && !scores.softcap && !scores.alibi &&
+  return tiling.resident() && scores.program.is_identity() &&
          scores.bias[0].access == BiasAccess::none && !(scores.mask && scores.dropout);
 }
 

@@ -33,7 +33,7 @@ constexpr int kKeys = Seat<kConfig>::kKeys;
 constexpr int kCount = Seat<kConfig>::kCount;
 constexpr int kChunk = Seat<kConfig>::kChunk;
 constexpr TileShape kWeights = kConfig.weight_tile();
-static_assert(!kConfig.scores.softcap, "its slopes would be a third fragment");
+static_assert(kConfig.scores.program.has_unit_derivative(), "another would be a third fragment");
 
 using Rules = Scorer<kTiling>::Rules;
 using Scores = Scorer<kTiling>::Scores;

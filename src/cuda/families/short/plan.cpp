@@ -49,7 +49,7 @@ bool can_keep_biases(const Problem& problem, const DeviceLimits& limits) {
   constexpr int kFewestSharers = 8;
   const i64 items = i64{problem.sequences()} * problem.heads;
   return !problem.varlen() && problem.q.rows <= kWarpgroupRows && problem.group() == 1 &&
-         problem.score.softcap == 0 &&
+         problem.program.before_bias.is_identity() &&
          (items >= kFewestSharers * bias_period(problem) || items <= 2 * limits.multiprocessors);
 }
 
@@ -92,7 +92,7 @@ int option_registers(const Tiling& tiling) {
   if (scores.mask) registers += 4 + keys / 32;
   if (scores.dropout) registers += 8 + keys / 32;
   if (scores.tiled_bias().access == BiasAccess::tiled) registers += 6;
-  if (scores.softcap || scores.alibi) registers += 8;
+  if (!scores.program.is_identity()) registers += 8;
   for (const BiasOption& bias : scores.bias) {
     if (bias.access == BiasAccess::per_key) registers += 4 + keys / 32;
   }
@@ -235,7 +235,9 @@ std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, con
     if (bias && (every_bias || bias->gradient)) gradients.push_back(bias->shape);
   }
   const auto bias_sums = bias_sums_for(tiling, problem, gradients);
-  if (!bias_sums || tiling.scores.softcap || problem.has_sinks || problem.alibi_gradient) return {};
+  if (!bias_sums || !problem.program.has_unit_derivative() || problem.has_sinks ||
+      problem.differentiates_captured())
+    return {};
   BackwardConfig config{tiling};
   config.bias_sums = *bias_sums;
   constexpr int kMostBlocks = 3;

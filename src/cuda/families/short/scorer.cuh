@@ -24,7 +24,7 @@ class Scorer {
     options.scaled &= !kResident;
     return options;
   }
-  static_assert(!(kResident && kTiling.scores.softcap), "the cap comes before the bias");
+  static_assert(!kResident || kTiling.scores.program.before_bias.is_identity());
   static_assert(kKeys % kBlockSide == 0 || !(kTiling.scores.mask || kTiling.scores.dropout));
 
  public:

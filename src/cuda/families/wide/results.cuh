@@ -65,7 +65,7 @@ struct WideQueryGradient {
     return [this, queries](const WideStep<kConfig>& step, auto& /*sums*/, auto& weights) {
       const float scale_log2 = params.scores.scale_log2;
       queries.centre(step.rules, step.dp);
-      step.rules.apply(step.scores, {}, [&](int i, float slope) { step.dp[i] *= slope; });
+      step.rules.apply(step.scores, {}, [&](int i, float factor) { step.dp[i] *= factor; });
       queries.exponentials(step.scores, scale_log2);
 #pragma unroll
       for (int i = 0; i < kConfig.step_rows / 2; ++i) step.dp[i] *= step.scores[i];

@@ -5,10 +5,10 @@
 // gives each tile of the bias to one block, which recomputes dS for all the sharers and sums it in
 // registers: no atomics, no temporary of the scores' size, and the same bits every time.
 //
-// The gradient of an ALiBi slope is the same sum with a weight of -|distance| on each term. Its
-// "bias" has one element for each sequence and head. Items share out that element's tiles of
-// scores, each taking every `row_tiles`th row of tiles and every `column_tiles`th column, and each
-// warp leaves one partial sum.
+// The gradient of a captured tensor is the same sum, with the score program's derivative as a
+// factor on each term. Its "bias" has one element for each sequence and head. Work tiles share out
+// that element's tiles of scores, each taking every `row_tiles`th row of tiles and every
+// `column_tiles`th column, and each warp leaves one partial sum.
 #pragma once
 
 #include "cuda/kernels/tiles/query_pair.cuh"
@@ -25,46 +25,45 @@ struct BiasStep {
   u32 flags;  ///< `TileFlags`. 0 ends the item.
 };
 
-/// Adds a warp's fragment of dS to the sums of its item.
-template <BiasKind kKind>
+/// Adds a warp's fragment of dS, times the scores' derivative by `kVariable`, to its sums.
+template <int kVariable, int kCount>
 class BiasTerms {
  public:
-  /// `row` and `key` are the fragment's first. The sequence is not read after this.
-  RAPT_INLINE BiasTerms(const Sequence& sequence, int row, int key) {
-    if constexpr (kKind == BiasKind::alibi) {
-      const int lane = ptx::lane_here();
-      first_distance_ =
-          static_cast<float>(row + lane_row(lane) - key - lane_column(lane) + sequence.offset);
-    }
+  /// Turns q . k into scores.
+  template <class Rules>
+  RAPT_INLINE BiasTerms(const Rules& rules, float (&scores)[kCount], const BiasTile& tile) {
+#pragma unroll
+    for (float& factor : factors_) factor = 1;
+    rules.template apply<kVariable>(scores, tile, [&](int i, float by) { factors_[i] *= by; });
   }
 
-  /// As `QueryPair::add_gradients`. A slope's terms all go to the first register.
-  template <int kFirst, class Rules, int kCount, int kSums>
+  /// Adds to `sums` from register `kFirst` on. A captured tensor's terms all go to register 0.
+  template <int kFirst, class Rules, int kSums>
   RAPT_INLINE void add(const QueryPair& queries, const Rules& rules, float (&scores)[kCount],
                        float (&dp)[kCount], float scale_log2, float (&sums)[kSums]) const {
-    if constexpr (kKind == BiasKind::tensor) {
-      queries.add_gradients<kFirst>(rules, scores, dp, scale_log2, sums);
-    } else {
-      float gradients[kCount] = {};
-      queries.add_gradients<0>(rules, scores, dp, scale_log2, gradients);
-      float of_row[2] = {};
+    queries.exponentials(scores, scale_log2);
+    queries.centre(rules, dp);
+    float of_row[2] = {};
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const float distance = first_distance_ + static_cast<float>(8 * half_of(i) - column_of(i));
-        float& sum = of_row[half_of(i)];
-        sum = with_alibi(sum, gradients[i], distance, [](float x) { return fabsf(x); });
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kVariable != kByBias) {
+        of_row[half_of(i)] = fmaf(scores[i] * dp[i], factors_[i], of_row[half_of(i)]);
+      } else if (queries.exists(half_of(i))) {
+        sums[kFirst + i] = fmaf(scores[i], dp[i] * factors_[i], sums[kFirst + i]);
       }
-      sums[0] += of_row[0] + of_row[1];
+    }
+    if constexpr (kVariable != kByBias) {
+      sums[0] += (queries.exists(0) ? of_row[0] : 0) + (queries.exists(1) ? of_row[1] : 0);
     }
   }
 
  private:
-  float first_distance_ = 0;
+  float factors_[kCount];
 };
 
 /// One tile of one matrix of the bias, and one chunk of its sharers. Where the bias broadcasts over
 /// queries or keys, the item covers all of them.
-template <int kQueries, int kKeys, BiasKind kKind>
+template <int kQueries, int kKeys, int kVariable>
 class BiasItem {
  public:
   RAPT_INLINE BiasItem(const BiasGradientWork& work, u32 index) : work_(work) {
@@ -91,13 +90,13 @@ class BiasItem {
       BiasStep step = step_of(sharer);
       Range down = work_.bias.rows == 1 ? Range{0, ceil_div(step.sequence.q_rows, kQueries)}
                                         : tile_range(row_tile_, 1);
-      if constexpr (kAlibi) down.begin += row_tile_;
+      if constexpr (kCaptured) down.begin += row_tile_;
 #pragma unroll 1
       for (int row_tile = down.begin; row_tile < down.end; row_tile += row_stride()) {
         const Range rows = tile_range(row_tile, kQueries);
         Range across = work_.bias.columns == 1 ? step.sequence.keys_of_any(rows).tiles(kKeys)
                                                : tile_range(column_tile_, 1);
-        if constexpr (kAlibi) across.begin += column_tile_;
+        if constexpr (kCaptured) across.begin += column_tile_;
 #pragma unroll 1
         for (int column_tile = across.begin; column_tile < across.end;
              column_tile += column_stride()) {
@@ -114,20 +113,20 @@ class BiasItem {
   /// Writes the sums of the `warp`th 16 rows. If the bias has one row, each warp leaves a partial.
   template <Scalar kType, class Staging>
   RAPT_INLINE void write(float (&sums)[kKeys / 2], int warp, Staging staging) const {
-    if constexpr (kAlibi) {
-      write_slope_part(sums[0], warp);
+    if constexpr (kCaptured) {
+      write_partial_sum(sums[0], warp);
     } else {
       write_tile<kType>(sums, warp, staging);
     }
   }
 
  private:
-  static constexpr bool kAlibi = kKind == BiasKind::alibi;
+  static constexpr bool kCaptured = kVariable != kByBias;
 
-  [[nodiscard]] RAPT_INLINE int row_stride() const { return kAlibi ? work_.row_tiles : 1; }
-  [[nodiscard]] RAPT_INLINE int column_stride() const { return kAlibi ? work_.column_tiles : 1; }
+  [[nodiscard]] RAPT_INLINE int row_stride() const { return kCaptured ? work_.row_tiles : 1; }
+  [[nodiscard]] RAPT_INLINE int column_stride() const { return kCaptured ? work_.column_tiles : 1; }
 
-  RAPT_INLINE void write_slope_part(float sum, int warp) const {
+  RAPT_INLINE void write_partial_sum(float sum, int warp) const {
     const float total = sum_down_column(sum_across_row(sum));
     const int part =
         (row_tile_ * work_.column_tiles + column_tile_) * (kQueries / kWarpRows) + warp;

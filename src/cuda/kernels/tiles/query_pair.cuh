@@ -46,17 +46,7 @@ class QueryPair {
     }
   }
 
-  /// Adds the gradient of the scores to `sums`, from register `kFirst` on.
-  template <int kFirst, class Rules, int kCount, int kSums>
-  RAPT_INLINE void add_gradients(const Rules& rules, float (&scores)[kCount], float (&dp)[kCount],
-                                 float scale_log2, float (&sums)[kSums]) const {
-    exponentials(scores, scale_log2);
-    centre(rules, dp);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (exists_[half_of(i)]) sums[kFirst + i] = fmaf(scores[i], dp[i], sums[kFirst + i]);
-    }
-  }
+  [[nodiscard]] RAPT_INLINE bool exists(int half) const { return exists_[half]; }
 
  private:
   RowStats stats_[2];

@@ -8,7 +8,7 @@
 namespace rapt::cuda {
 
 /// Rows are keys, and columns `kQueries` of the record's queries, from `first` on. Call
-/// `probabilities` and then `gradients`. The first needs dO.v only under a softcap, so otherwise
+/// `probabilities` and then `gradients`. The first needs dO.v only if `kNeedsDpFirst`, so otherwise
 /// that product can still be running. If `kFolded`, the products have added their
 /// `LseDeltaOperand`.
 template <ScoreOptions kOptions, int kQueries, bool kFolded = false>
@@ -16,6 +16,7 @@ class ScoreGradient {
  public:
   using Rules = ScoreRules<kOptions, kQueries, true>;
   static constexpr int kCount = Rules::kCount;
+  static constexpr bool kNeedsDpFirst = !kOptions.program.has_unit_derivative();
 
   RAPT_INLINE ScoreGradient(const Rules& rules, const LseDeltaTile& record, bool shifted,
                             int first = 0)
@@ -33,9 +34,9 @@ class ScoreGradient {
   /// The same, for a kernel that goes on to `gradients`.
   RAPT_INLINE void probabilities(float (&scores)[kCount], float (&dp)[kCount], const BiasTile& bias,
                                  float scale_log2) const {
-    // Folding the cap's slope into dP at once saves keeping a third fragment.
-    if constexpr (kOptions.softcap) centre(dp);
-    rules_.apply(scores, bias, [&](int i, float slope) { dp[i] *= slope; });
+    // Multiplying the program's derivative into dP at once saves keeping a third fragment.
+    if constexpr (kNeedsDpFirst) centre(dp);
+    rules_.apply(scores, bias, [&](int i, float factor) { dp[i] *= factor; });
     exponentials(scores, scale_log2);
   }
 
@@ -47,7 +48,7 @@ class ScoreGradient {
 
   /// Leaves the gradient of the products, short of the scale, in `dp`.
   RAPT_INLINE void gradients(const float (&probabilities)[kCount], float (&dp)[kCount]) const {
-    if constexpr (!kOptions.softcap) centre(dp);
+    if constexpr (!kNeedsDpFirst) centre(dp);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) dp[i] *= probabilities[i];
   }

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/tiles/fragment_bits.cuh"
 #include "cuda/kernels/tiles/schedule.cuh"
+#include "cuda/kernels/tiles/score_program.cuh"
 #include "cuda/kernels/tiles/tile_shape.hpp"
 
 namespace rapt::cuda {
@@ -40,10 +41,7 @@ class ScoreRules {
         return ptx::ld_global(params.mask.block(matrix, block_row, block_column) + word);
       });
     }
-    if constexpr (kOptions.alibi) {
-      const Strided& slopes = params.alibi_slopes;
-      slope_ = load_float(slopes, slopes.offset(sequence.batch, head), slopes.type);
-    }
+    program_.load(params, sequence.batch, head);
     load_key_bias<0>();
     load_key_bias<1>();
     if constexpr (kOptions.dropout) {
@@ -55,11 +53,11 @@ class ScoreRules {
     }
   }
 
-  /// Turns products into scores, with -inf for the hidden ones. Under a softcap,
-  /// `on_slope(i, slope)` is told the cap's derivative at register `i`.
-  template <class OnSlope>
-  RAPT_INLINE void apply(Scores& scores, const BiasTile& tile, OnSlope on_slope) const {
-    adjust(scores, tile, on_slope);
+  /// Turns q . k into scores, with -inf for the masked ones. `on_factor(i, factor)` is called with
+  /// each factor other than 1 of the derivative of register `i` by `kVariable`.
+  template <int kVariable = kByScaledProduct, class OnFactor>
+  RAPT_INLINE void apply(Scores& scores, const BiasTile& tile, OnFactor on_factor) const {
+    adjust<kVariable>(scores, tile, on_factor);
     apply_mask(scores);
   }
 
@@ -69,21 +67,16 @@ class ScoreRules {
 
   // The two halves of `apply`.
 
-  template <class OnSlope>
-  RAPT_INLINE void adjust(Scores& scores, const BiasTile& tile, OnSlope on_slope) const {
+  template <int kVariable = kByScaledProduct, class OnFactor>
+  RAPT_INLINE void adjust(Scores& scores, const BiasTile& tile, OnFactor on_factor) const {
+    if constexpr (kOptions.scaled && kProgram.before_bias.is_identity()) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if constexpr (kOptions.softcap) {
-        float slope = 0;
-        scores[i] = params_.rule.capped(scores[i], slope, [](float x) { return tanhf(x); });
-        on_slope(i, slope);
-      } else if constexpr (kOptions.scaled) {
-        scores[i] *= params_.rule.scale;
-      }
+      for (int i = 0; i < kCount; ++i) scores[i] *= params_.rule.scale;
     }
+    run<kProgram.before_bias, kProgram.factor_before_bias(kVariable)>(scores, on_factor);
     add_bias<0>(scores, tile);
     add_bias<1>(scores, tile);
-    if constexpr (kOptions.alibi) add_alibi(scores);
+    run<kProgram.after_bias, kProgram.factor_after_bias(kVariable)>(scores, on_factor);
   }
 
   RAPT_INLINE void apply_mask(Scores& scores) const {
@@ -117,6 +110,7 @@ class ScoreRules {
   }
 
  private:
+  static constexpr ScoreProgram kProgram = kOptions.program;
   /// A lane keeps the bias of its two rows, or of one column in every 32.
   static constexpr int kKeyBiasCount = kTransposed ? 2 : ceil_div(kColumns, ptx::kWarpThreads);
 
@@ -221,15 +215,21 @@ class ScoreRules {
     }
   }
 
-  RAPT_INLINE void add_alibi(Scores& scores) const {
-    const int lane = ptx::lane_here();
-    const int row_minus_column = row_ + lane_row(lane) - column_ - lane_column(lane);
-    const auto first = static_cast<float>(kTransposed ? row_minus_column - sequence_.offset
-                                                      : row_minus_column + sequence_.offset);
+  template <ScoreFunction kFunction, u8 kFactor, class OnFactor>
+  RAPT_INLINE void run(Scores& scores, OnFactor on_factor) const {
+    if constexpr (!kFunction.is_identity()) {
+      constexpr bool kReadsDistance = kFunction.reads_distance();
+      const int lane = kReadsDistance ? ptx::lane_here() : 0;
+      const int row_minus_column = row_ + lane_row(lane) - column_ - lane_column(lane);
+      const auto first = static_cast<float>(kTransposed ? row_minus_column - sequence_.offset
+                                                        : row_minus_column + sequence_.offset);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float distance = first + static_cast<float>(8 * half_of(i) - column_of(i));
-      scores[i] = with_alibi(scores[i], slope_, distance, [](float x) { return fabsf(x); });
+      for (int i = 0; i < kCount; ++i) {
+        const float distance = first + static_cast<float>(8 * half_of(i) - column_of(i));
+        scores[i] = program_.template run<kFunction, kFactor>(
+            params_.rule, scores[i], kTransposed ? -distance : distance,
+            [&](float factor) { on_factor(i, factor); });
+      }
     }
   }
 
@@ -274,7 +274,7 @@ class ScoreRules {
   u32 flags_;
   Bits visible_;
   Bits kept_;
-  float slope_ = 0;
+  HeadProgram<kProgram> program_;
   float key_bias_[2][kKeyBiasCount] = {};
 };
 

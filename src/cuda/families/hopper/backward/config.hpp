@@ -130,7 +130,7 @@ struct BiasGradientConfig {
   /// Whether the first bias stays in registers. It then arrives in one of the steps' slots.
   bool holds_bias = false;
   u8 padding[3] = {};
-  BiasKind kind = BiasKind::tensor;
+  int variable = kByBias;  ///< Or the index of the captured tensor whose gradient it makes.
 
   [[nodiscard]] constexpr int queries() const { return kWarpgroupRows * groups.consumers; }
   [[nodiscard]] constexpr int keys() const { return tile_keys; }

@@ -23,7 +23,7 @@ int working_registers(const BackwardConfig& config) {
 /// One that three consumers have no registers for, even alone.
 bool has_bulky_option(const ScoreOptions& scores) {
   const BiasOption bias = scores.bias[0];
-  return scores.softcap || bias.access == BiasAccess::strided ||
+  return !scores.program.has_unit_derivative() || bias.access == BiasAccess::strided ||
          (bias.access == BiasAccess::tiled && bias.type == Scalar::float32);
 }
 
@@ -57,7 +57,8 @@ void fit_wide_heads(BackwardConfig& config) {
 /// deltas in registers anyway.
 bool can_fold(const Problem& problem) {
   const float scale = problem.score.scale;
-  return problem.score.softcap == 0 && scale > 1e-10F && scale < 1e10F && !problem.dropout;
+  return problem.program.has_unit_derivative() && scale > 1e-10F && scale < 1e10F &&
+         !problem.dropout;
 }
 
 /// Spends the registers that the scores leave, less four for each option but a mask. A step of K
@@ -119,7 +120,8 @@ BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which) {
   auto config = for_problem<BiasGradientConfig>(problem, which);
-  // The order of a slope's sum follows the tiles, which must then not depend on the batch.
+  // The order of a captured tensor's sum follows the tiles, which must then not depend on the
+  // batch.
   const bool fixed_tiles = problem.deterministic && which == kNoTiledBias;
   const bool small =
       !fixed_tiles && mean_rows(problem, problem.q) <= kWarpgroupRows && widest_head(problem) <= 64;

@@ -11,7 +11,7 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
 /// The second launch, for a first that does not make dV.
 BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
                          const DeviceLimits& limits);
-/// `which` is the bias whose gradient it makes, or `kNoTiledBias` for that of the ALiBi slopes.
+/// `which` is the bias whose gradient it makes, or `kNoTiledBias` for that of a captured tensor.
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which);
 

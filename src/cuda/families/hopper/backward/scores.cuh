@@ -137,7 +137,7 @@ class StepScores {
 
       const Rules rules = rules_of(work_tile, step, flags, first);
       Gradient gradient(rules, shared_.record_in(stages.q), flags.shifted(), first);
-      constexpr bool kDpLater = !kConfig.dp_first() && !kScores.softcap;
+      constexpr bool kDpLater = !kConfig.dp_first() && !Gradient::kNeedsDpFirst;
       if (pass == 0 || !kDpLater) ptx::wgmma_wait<kDpLater ? 1 : 0>();
       if (pass == 0) ptx::pin(all_scores);
       if constexpr (!kDpLater) ptx::pin(dp);

@@ -1,0 +1,60 @@
+// Every score option is a few lines here, and `describe` gives their order.
+#include "score/options.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/check.hpp"
+#include "score/expression.hpp"
+
+namespace rapt::score {
+namespace {
+
+constexpr double kLargest = std::numeric_limits<float>::max();
+
+struct Call {
+  const AttentionInputs& inputs;
+  const AttentionOptions& options;
+  double scale;
+};
+
+/// The value of a per-head tensor for a score's sequence and head.
+Expression captured(const Expression& score, std::optional<View> AttentionInputs::*tensor) {
+  const auto* row = std::ranges::find(kCaptures, tensor, &Capture::tensor);
+  return score.graph->captured(static_cast<int>(row - kCaptures.data()));
+}
+
+Expression softcap(const Call& call, const Expression& score) {
+  if (!call.options.softcap) return score;
+  const double value = *call.options.softcap;
+  if (!(value >= std::numeric_limits<float>::min() && value <= kLargest &&
+        std::abs(call.scale / value) <= kLargest)) {
+    bad_value("softcap is ", value, ", but must be a positive, finite float32, or None for no cap");
+  }
+  const Expression cap = score.graph->scalar(value);
+  return tanh(score / cap) * cap;
+}
+
+Expression alibi(const Call& call, const Expression& score) {
+  if (!call.inputs.alibi_slopes) return score;
+  return score - abs(score.graph->distance()) * captured(score, &AttentionInputs::alibi_slopes);
+}
+
+}  // namespace
+
+void describe(const AttentionInputs& inputs, const AttentionOptions& options, Problem& problem) {
+  const Call call{inputs, options, options.scale.value_or(1 / std::sqrt(problem.head_dim))};
+  if (!(std::abs(call.scale) <= kLargest)) {
+    bad_value("scale is ", call.scale, ", but must be a finite float32");
+  }
+  Graph before_bias(call.scale);
+  Graph after_bias(std::nullopt);
+  std::vector<float> scalars;
+  problem.program = {before_bias.function(softcap(call, before_bias.score()), scalars),
+                     after_bias.function(alibi(call, after_bias.score()), scalars)};
+  problem.score.scale = static_cast<float>(call.scale);
+  std::ranges::copy(scalars, std::begin(problem.score.scalars));
+}
+
+}  // namespace rapt::score
