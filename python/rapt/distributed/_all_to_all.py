@@ -1,6 +1,7 @@
-"""The all-to-all strategy: ranks trade a share of the tokens for a share of the heads, and back.
+"""The all-to-all strategy: ranks exchange a split by tokens for a split by heads, and back.
 
-In between, a rank has the whole sequence, so one ordinary call does the attention.
+In between, a rank has the whole sequence, so one ordinary call does the attention. The method is
+that of DeepSpeed-Ulysses.
 
 Tensors are (B, S, H, D) here, with B = 1 for packed documents.
 """
@@ -46,9 +47,18 @@ class _Trade(torch.autograd.Function):
 
 
 def attend(
-    ranks: Ranks, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], return_lse: bool
+    ranks: Ranks,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+    return_lse: bool,
+    per_head: Sequence[str] = (),
 ) -> tuple[Tensor, ...]:
-    """The output, followed by the terms of the LSE if it is asked for."""
+    """The output, followed by the terms of the LSE if it is asked for.
+
+    `per_head` names the options that are tensors whose last axis is the query head.
+    """
     # A key head that query heads on several ranks read goes to each of them.
     copies = ranks.count // math.gcd(k.shape[2], ranks.count)
     k, v = (x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
@@ -56,7 +66,7 @@ def attend(
 
     first_head = ranks.rank * q.shape[2]
     options = options | {"origin": (0, first_head, 0, 0)}
-    for name in options.keys() & {"alibi_slopes", "sinks"}:
+    for name in options.keys() & per_head:
         options[name] = options[name].narrow(-1, first_head, q.shape[2])
     packed = "cu_seqlens_q" in options
     if packed:

@@ -22,9 +22,11 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Options by how they are sharded. The ring turns lengths and positions into those of each block,
 # and passes the common ones to every block as they are.
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "q_offset")
-_COMMON = ("scale", "softcap", "alibi_slopes", "dropout_p", "dropout_key", "deterministic")
+_PER_HEAD = ("alibi_slopes",)  # (H) or (..., H), and perhaps with a gradient.
+_COMMON = (*_PER_HEAD, "scale", "softcap", "dropout_p", "dropout_key", "deterministic")
 _SHARDED = (*_LENGTHS, *_COMMON, "layout", "causal", "window", "sinks", "return_lse")
 _UNSHARDED = ("mask", "bias", "page_table", "descale")
+_READ_POSITIONS = ("alibi_slopes",)  # These make a score depend on its query's position.
 
 
 def attention(
@@ -80,9 +82,11 @@ def _run(q: Tensor, k: Tensor, v: Tensor, group: Any, strategy: str, given: dict
     options = call.standard_options()
     if strategy == "ring":
         common = {name: x for name, x in options.items() if name in _COMMON}
-        results = Ring(ranks, call.geometry(), common).attend(q, k, v, options.get("sinks"))
+        per_head = tuple(name for name in _PER_HEAD if name in options)
+        ring = Ring(ranks, call.geometry(), common, per_head)
+        results = ring.attend(q, k, v, options.get("sinks"))
     else:
-        results = _all_to_all.attend(ranks, q, k, v, options, return_lse)
+        results = _all_to_all.attend(ranks, q, k, v, options, return_lse, (*_PER_HEAD, "sinks"))
     out = results[0].view(*call.batch, *results[0].shape[1:])
     out = out.transpose(-2, -3).contiguous() if call.heads_first else out
     if not return_lse:
@@ -132,7 +136,7 @@ class _Call:
                 on_host = options[name].to("cpu", copy=True)
                 self.lengths[name] = on_host.flatten().tolist()
                 options[name] = on_host.to(q.device, non_blocking=True)
-        # The shards pass for a problem of their own in all that the core checks.
+        # The core's checks hold for the shards as they would for the whole problem.
         with torch.no_grad():
             _attention.explain(q, k, v, **options)
 
@@ -181,8 +185,9 @@ class _Call:
         options = {name: x for name, x in self.options.items() if name != "layout"}
         for name in self.lengths:
             options[name] = options[name].flatten()
-        if (slopes := options.get("alibi_slopes")) is not None and slopes.dim() > 1:
-            options["alibi_slopes"] = slopes.flatten(0, -2)
+        for name in options.keys() & _PER_HEAD:
+            if options[name].dim() > 1:
+                options[name] = options[name].flatten(0, -2)
         return options
 
     def geometry(self) -> Geometry:
@@ -204,6 +209,6 @@ class _Call:
             q_offsets=tuple(offsets),
             left=left,
             right=0 if self.options.get("causal") else right,
-            alibi="alibi_slopes" in self.options,
+            scores_read_positions=not self.options.keys().isdisjoint(_READ_POSITIONS),
             dropout=bool(self.options.get("dropout_p")),
         )

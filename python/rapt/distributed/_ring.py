@@ -1,8 +1,9 @@
 """The ring strategy: queries stay where they are, and meet each rank's keys in turn.
 
-Keys come straight from their owner rather than being passed on, so that a rank gets only those it
-can see. The next keys travel while the kernels work on these. In backward, each block's gradients
-go home as the kernel wrote them and are summed there, so no sum is ever rounded to 16 bits.
+This is Ring Attention, except that keys come straight from their owner rather than being passed on,
+so that a rank gets only those it can see. The next keys travel while the kernels work on these. In
+backward, each block's dk and dv go to the keys' owner as the kernel wrote them and are summed
+there, so no sum is ever rounded to 16 bits.
 
 Tensors are (B, S, H, D) here, with B = 1 for packed documents. An LSE is its terms, (B, H, S, 3).
 """
@@ -30,9 +31,12 @@ class Ring:
     ranks: Ranks
     geometry: Geometry
     options: dict[str, Any]  # Those that do not depend on position, less the sinks.
+    # The options that are (H) or (sequences, H) tensors and may have a gradient, in the order in
+    # which `attention_backward` returns those.
+    per_head: tuple[str, ...] = ()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, ...]:
-        return _Attend.apply(q, k, v, sinks, self.options.get("alibi_slopes"), self)
+        return _Attend.apply(q, k, v, sinks, self, *map(self.options.get, self.per_head))
 
     def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step, list[Tensor]]]:
         """Each step with the keys and values that it needs, once the next ones are on their way."""
@@ -79,19 +83,19 @@ def _upload(values: list[int], device: torch.device) -> Tensor:
 class _Call:
     """Moves tensors between a shard and the attention call of one block."""
 
-    def __init__(self, block: Block, step: Step, shared: dict[str, Any], like: Tensor) -> None:
+    def __init__(self, block: Block, step: Step, ring: Ring, like: Tensor) -> None:
         self.block = block
         self.packed = "cu_seqlens_q" in block.options
         first_key = block.keys.start - keys_of(step.blocks).start
         self.keys = range(first_key, first_key + len(block.keys))
-        self.options: dict[str, Any] = shared | {
+        self.options: dict[str, Any] = ring.options | {
             name: _upload(x, like.device) if isinstance(x, list) else x
             for name, x in block.options.items()
         }
-        if (slopes := shared.get("alibi_slopes")) is not None:
-            # In float32, so that the block's part of their gradient is not rounded.
-            own = self.slopes_in(slopes.detach()).float()
-            self.options["alibi_slopes"] = own.requires_grad_(slopes.requires_grad)
+        for name in ring.per_head:
+            # In float32, so that the block's part of its gradient is not rounded.
+            own = self.per_head_in(ring.options[name].detach()).float()
+            self.options[name] = own.requires_grad_(ring.options[name].requires_grad)
         if block.key_padding:
             keys = torch.arange(-block.key_padding, len(block.keys), device=like.device)
             self.options["mask"] = (keys >= 0).view(1, 1, 1, -1)
@@ -103,8 +107,8 @@ class _Call:
     def _leave(self, x: Tensor, padding: int, axis: int) -> Tensor:
         return _take(x[None] if self.packed else x, range(padding, x.shape[axis]), axis)
 
-    def slopes_in(self, x: Tensor) -> Tensor:
-        """Of the ALiBi slopes or their gradient."""
+    def per_head_in(self, x: Tensor) -> Tensor:
+        """The block's part of a per-head tensor, or of its gradient."""
         return _take(x, self.block.documents, 0) if self.block.documents and x.dim() > 1 else x
 
     def rows_in(self, x: Tensor, axis: int = _ROW_AXIS) -> Tensor:
@@ -139,7 +143,7 @@ def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor
     out = q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=torch.float32)
     for step, held in ring.visit(k, v):
         for block in step.blocks:
-            call = _Call(block, step, ring.options, q)
+            call = _Call(block, step, ring, q)
             keys, values = map(call.keys_in, held)
             tensors, options = flatten(call.rows_in(q), keys, values, **call.options)
             # Backward's dout . out needs more bits than a part that was rounded to 16 would leave.
@@ -151,11 +155,11 @@ def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor
 
 
 def _backward(
-    ring: Ring, inputs: list[Tensor], dslopes: Tensor | None, *results: Tensor
+    ring: Ring, inputs: list[Tensor], dper_head: list[Tensor], *results: Tensor
 ) -> list[Tensor]:
-    """The gradients of q, k and v in float32. It adds this rank's part to any `dslopes`.
+    """The gradients of q, k and v in float32. `results` are (out, lse, dout, dlse).
 
-    `results` are (out, lse, dout, dlse).
+    It adds this rank's part to `dper_head`, the gradients of the per-head tensors that need one.
     """
     q, k, v = inputs
     out, lse, dout, dlse = results
@@ -170,9 +174,9 @@ def _backward(
     for step, held in ring.visit(k, v):
         parts: list[Tensor] = []
         for block in step.blocks:
-            call = _Call(block, step, ring.options, q)
+            call = _Call(block, step, ring, q)
             keys, values = map(call.keys_in, held)
-            of_queries, of_keys, of_values, *of_slopes = attention_backward(
+            of_queries, of_keys, of_values, *of_per_head = attention_backward(
                 call.rows_in(dout),
                 call.rows_in(q),
                 keys,
@@ -184,8 +188,8 @@ def _backward(
             )
             _take(dq, block.rows).add_(call.rows_out(of_queries))
             parts += map(call.keys_out, (of_keys, of_values))
-            if dslopes is not None:
-                call.slopes_in(dslopes).add_(*of_slopes)
+            for total, part in zip(dper_head, of_per_head, strict=True):
+                call.per_head_in(total).add_(part)
         if returning:
             add(returning[0], returning[1].wait())
         if step.source == ring.ranks.rank:
@@ -209,7 +213,7 @@ def _row_products(a: Tensor, b: Tensor) -> Tensor:
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        q, k, v, sinks, slopes, ctx.ring = arguments
+        q, k, v, sinks, ctx.ring, *per_head = arguments
         lse = _lse.with_other_terms(ctx.ring.no_keys_lse(q, sinks), 0)
         exact = _forward(ctx.ring, q, k, v, lse)
         _, lse = _lse.combine(lse[None])  # Makes the first term the rounded LSE.
@@ -217,24 +221,28 @@ class _Attend(torch.autograd.Function):
         rounded_away = None
         if any(ctx.needs_input_grad) and out is not exact:
             rounded_away = exact.sub_(out).to(q.dtype)
-        ctx.save_for_backward(q, k, v, sinks, slopes, out, lse, rounded_away)
+        ctx.save_for_backward(q, k, v, sinks, out, lse, rounded_away, *per_head)
         return out, lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, sinks, slopes, out, lse, rounded_away = ctx.saved_tensors
+        q, k, v, sinks, out, lse, rounded_away, *per_head = ctx.saved_tensors
         dlse = dlse[..., 0]
         if rounded_away is not None:
             # The kernels need each row's dlse - dout . out, so dlse can carry what `out` lacks.
             dlse = dlse - _row_products(dout, rounded_away)
-        dslopes = torch.zeros_like(slopes, dtype=torch.float32) if ctx.needs_input_grad[4] else None
+        dper_head = [
+            torch.zeros_like(x, dtype=torch.float32) if needed else None
+            for x, needed in zip(per_head, ctx.needs_input_grad[5:], strict=True)
+        ]
+        wanted = [x for x in dper_head if x is not None]
         with torch.autocast(out.device.type, enabled=False):
-            sums = _backward(ctx.ring, inputs, dslopes, out, lse, dout, dlse)
+            sums = _backward(ctx.ring, [q, k, v], wanted, out, lse, dout, dlse)
         dsinks = None
         if ctx.needs_input_grad[3]:
             rounded, to_maximum, log_sum = lse.unbind(-1)
-            share = (sinks[:, None] - rounded - to_maximum - log_sum).exp()
-            each = share * (dlse - _row_products(dout, out))
+            probability = (sinks[:, None] - rounded - to_maximum - log_sum).exp()
+            each = probability * (dlse - _row_products(dout, out))
             dsinks = each.masked_fill(rounded == -torch.inf, 0).sum((0, 2)).to(sinks.dtype)
-        return *(total.to(out.dtype) for total in sums), dsinks, dslopes, None
+        return *(total.to(out.dtype) for total in sums), dsinks, None, *dper_head

@@ -1,9 +1,9 @@
 """What each rank of a ring computes and sends: a pure function of the problem's geometry.
 
-The scores between one rank's queries and another's keys are cut into blocks, each of which is one
-ordinary attention call. Scores that position or document hides belong to no block, and keys that
-belong to no block are not sent. Both ends of a transfer work out the same blocks, so no sizes pass
-between them.
+The scores between one rank's queries and another's keys are divided into blocks, each of which is
+one ordinary attention call. Blocks leave out the regions that causality, a window or the end of a
+document masks, and keys that belong to no block are not sent. Both ends of a transfer work out the
+same blocks, so no sizes pass between them.
 """
 
 import functools
@@ -43,7 +43,7 @@ class Geometry:
     q_offsets: tuple[int, ...]  # For each sequence or document.
     left: int | None = None
     right: int | None = None  # 0 if causal.
-    alibi: bool = False
+    scores_read_positions: bool = False  # Then even an unmasked block needs its offset.
     dropout: bool = False
 
 
@@ -54,7 +54,7 @@ class Block:
     rows: range
     keys: range
     documents: range | None  # None unless the problem is packed.
-    # Of the call. A list stands for a tensor.
+    # Options of the call. A list stands for a tensor.
     options: dict[str, Any] = field(default_factory=dict)
     # Rows and keys to put in front, which move the call's corner on to the dropout grid.
     row_padding: int = 0
@@ -81,7 +81,7 @@ def keys_of(blocks: tuple[Block, ...]) -> range:
 def schedule(geometry: Geometry, rank: int) -> tuple[Step, ...]:
     """A rank's steps. The first is on its own keys, and the nearest ranks follow.
 
-    Windows and documents mostly need those alone, whose transfers then hide behind the first step.
+    Windows and documents mostly need only those ranks, whose transfers then overlap the first step.
     """
     count = geometry.ranks
     steps = []
@@ -101,7 +101,7 @@ def _within(rows: range, bounds: range) -> range:
 
 
 def _runs(side: Side, rank: int, count: int) -> list[tuple[range, int]]:
-    """A rank's unbroken runs of tokens, each with what takes its rows to those of the shard."""
+    """A rank's unbroken runs of tokens, each with the shift from its rows to the shard's."""
     early, late = chunks(side.length, rank, count)
     if early.stop == late.start:
         return [(range(early.start, late.stop), -early.start)]
@@ -112,7 +112,7 @@ def _blocks(geometry: Geometry, query_rank: int, key_rank: int) -> tuple[Block, 
     found: list[Block] = []
     for rows, row_shift in _runs(geometry.q, query_rank, geometry.ranks):
         for keys, key_shift in _runs(geometry.k, key_rank, geometry.ranks):
-            for x in _cut(geometry, rows, keys):
+            for x in _blocks_between(geometry, rows, keys):
                 block = replace(x, rows=_moved(x.rows, row_shift), keys=_moved(x.keys, key_shift))
                 while found and (joined := _joined(found[-1], block)):
                     found.pop()
@@ -122,7 +122,7 @@ def _blocks(geometry: Geometry, query_rank: int, key_rank: int) -> tuple[Block, 
 
 
 def _joined(first: Block, second: Block) -> Block | None:
-    """Two neighbouring blocks as one, if position means nothing to either."""
+    """Two neighbouring blocks as one, if neither has options that depend on position."""
     if first.options or second.options or first.documents != second.documents:
         return None
     if first.rows == second.rows and first.keys.stop == second.keys.start:
@@ -132,7 +132,7 @@ def _joined(first: Block, second: Block) -> Block | None:
     return None
 
 
-def _cut(geometry: Geometry, rows: range, keys: range) -> Iterator[Block]:
+def _blocks_between(geometry: Geometry, rows: range, keys: range) -> Iterator[Block]:
     """The blocks between two runs, counted along the whole sequence."""
     q, k = geometry.q, geometry.k
     if not (rows and keys and geometry.q_offsets):
@@ -152,11 +152,11 @@ def _cut(geometry: Geometry, rows: range, keys: range) -> Iterator[Block]:
         yield from _packed(geometry, rows, keys, range(first, last + 1))
 
 
-def _position_options(geometry: Geometry, offsets: list[int], hides: bool) -> dict[str, Any]:
+def _position_options(geometry: Geometry, offsets: list[int], is_masked: bool) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    if hides:
+    if is_masked:
         options["window"] = (geometry.left, geometry.right)
-    if hides or geometry.alibi:
+    if is_masked or geometry.scores_read_positions:
         options["q_offset"] = offsets[0] if len(set(offsets)) == 1 else offsets
     return options
 
@@ -189,11 +189,11 @@ def _rectangle(geometry: Geometry, rows: range, keys: range, document: int) -> I
     )
     if not (rows and keys):
         return
-    hides = keys[0] < rows[-1] + most - left or keys[-1] > rows[0] + least + right
+    is_masked = keys[0] < rows[-1] + most - left or keys[-1] > rows[0] + least + right
 
     row_padding, key_padding = (x.start % DROPOUT_GRID * geometry.dropout for x in (rows, keys))
     first_row, first_key = rows.start - row_padding, keys.start - key_padding
-    options = _position_options(geometry, [x + first_row - first_key for x in offsets], hides)
+    options = _position_options(geometry, [x + first_row - first_key for x in offsets], is_masked)
     if geometry.dropout:
         options["origin"] = (document, 0, first_row, first_key)
     for name, used, start, stop in (
@@ -214,8 +214,8 @@ def _rectangle(geometry: Geometry, rows: range, keys: range, document: int) -> I
 
 def _packed(geometry: Geometry, rows: range, keys: range, documents: range) -> Iterator[Block]:
     """Documents that all begin within both runs. The last may end beyond them."""
-    hides = geometry.left is not None or geometry.right is not None
-    options = _position_options(geometry, [geometry.q_offsets[x] for x in documents], hides)
+    is_masked = geometry.left is not None or geometry.right is not None
+    options = _position_options(geometry, [geometry.q_offsets[x] for x in documents], is_masked)
     if geometry.dropout:
         options["origin"] = (documents.start, 0, 0, 0)
     extents = []

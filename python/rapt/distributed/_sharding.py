@@ -1,8 +1,9 @@
 """Which tokens a rank holds.
 
-For P ranks a sequence is cut into 2P equal chunks, and rank r holds chunk r and then the r-th from
-the end. Early queries see few keys under causal attention and late ones many, so each rank gets the
-same work. Both strategies use this one arrangement, so data cannot be sharded for the wrong one.
+For P ranks a sequence is split into 2P equal chunks, and rank r holds chunk r and then the r-th
+from the end (zigzag sharding). Under causal attention early queries see few keys and late ones
+many, so each rank gets the same work. Both strategies use this one arrangement, so data cannot be
+sharded for the wrong one.
 """
 
 from __future__ import annotations
