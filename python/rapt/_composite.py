@@ -4,14 +4,12 @@ That is float64, derivatives of higher order, and softmax and the norms under to
 trust their arguments. They share no code with `rapt.reference`, against which they are tested.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-
-def _softmax_or_zeros(scores: Tensor) -> Tensor:
-    """A row that is all -inf gives zeros, and a gradient of zeros."""
-    empty = scores.isneginf().all(-1, keepdim=True)
-    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+import rapt
 
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
@@ -22,7 +20,8 @@ def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tenso
     if causal:
         rows, columns = (torch.arange(-size, 0, device=x.device) for size in x.shape[-2:])
         scores = scores.where(columns <= rows[:, None], -torch.inf)
-    return _softmax_or_zeros(scores).to(x.dtype)
+    empty = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0).to(x.dtype)
 
 
 def norm(
@@ -41,3 +40,127 @@ def norm(
     if weight is not None:
         y = y * weight
     return (y if bias is None else y + bias).to(x.dtype)
+
+
+def _padded(
+    x: Tensor, layout: str, offsets: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """x as (..., H, S, D), zero in its unused rows, and which rows are used, as (..., 1, S, 1)."""
+    if offsets is not None:
+        lengths = offsets.diff() if lengths is None else lengths
+        rows = offsets[:-1, None] + torch.arange(max(lengths.tolist(), default=0), device=x.device)
+        x = x[rows.clamp(max=len(x) - 1)]
+    if offsets is not None or layout == "bshd":
+        x = x.transpose(-2, -3)
+    row = torch.arange(x.shape[-2], device=x.device)[:, None]
+    used = row < (x.shape[-2] if lengths is None else lengths[..., None, None, None])
+    return x.where(used, 0), used
+
+
+def _packed(x: Tensor, used: Tensor, offsets: Tensor, total: int, fill: float) -> Tensor:
+    """Undoes `_padded` for a varlen batch: (total, H, D), with `fill` between the sequences."""
+    sequence, row = used[:, 0, :, 0].nonzero().T
+    result = x.new_full((total, x.shape[1], x.shape[3]), fill)
+    return result.index_put((offsets[sequence] + row,), x[sequence, :, row])
+
+
+def _kept_by_dropout(shape: torch.Size, key: Tensor, p: float) -> Tensor:
+    """Which of the scores, (..., H, Sq, Sk), the kernels' dropout keeps. It asks the kernels.
+
+    With equal scores and values, a score's gradient is proportional to keep - delta. A sink takes
+    over half of each row's probability, so that delta is below 1/2 and the sign tells `keep`.
+    """
+    *batch, rows, columns = shape
+    zeros = key.new_zeros(shape, dtype=torch.float32)
+    q, k = zeros.new_zeros(*batch, rows, 8), zeros.new_ones(*batch, columns, 8)
+    sinks = zeros.new_full(batch[-1:], math.log1p(columns))
+
+    def total(bias: Tensor) -> Tensor:
+        return rapt.attention(
+            q, k, k, layout="bhsd", bias=bias, sinks=sinks, dropout_p=p, dropout_key=key
+        ).sum()
+
+    return torch.func.grad(total)(zeros) > 0
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bshd",
+    causal: bool = False,
+    window_left: int | None = None,
+    window_right: int | None = None,
+    q_offset: int | None = None,
+    q_offsets: Tensor | None = None,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    second_bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_key: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE, in float64 or else float32. The names are those of `rapt._call`.
+
+    Without a `dropout_key`, PyTorch draws the dropout pattern.
+    """
+    dtype, total_rows = torch.float64 if q.dtype == torch.float64 else torch.float32, q.shape[0]
+    q, q_used = _padded(q.to(dtype), layout, cu_seqlens_q, seqlens_q)
+    k, k_used = _padded(k.to(dtype), layout, cu_seqlens_k, seqlens_k)
+    v, _ = _padded(v.to(dtype), layout, cu_seqlens_k, seqlens_k)
+    k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    rows, columns = q.shape[-2], k.shape[-2]
+
+    # How far each key lies before the query's position.
+    distance = torch.arange(rows, device=q.device)[:, None] - torch.arange(columns, device=q.device)
+    if q_offsets is not None:
+        distance = distance + q_offsets[..., None, None, None]
+    elif q_offset is not None:
+        distance = distance + q_offset
+    else:
+        distance = distance + k_used.sum(-2, keepdim=True) - q_used.sum(-2, keepdim=True)
+
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
+    for term in (bias, second_bias):
+        scores = scores if term is None else scores + term[..., :rows, :columns]
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.to(dtype)[..., None, None] * distance.abs()
+
+    visible = q_used & k_used.mT
+    if window_left is not None:
+        visible = visible & (distance <= window_left)
+    if (right := 0 if causal else window_right) is not None:
+        visible = visible & (distance >= -right)
+    if mask is not None:
+        visible = visible & mask[..., :rows, :columns]
+    scores = scores.where(visible, -torch.inf)
+
+    sink = q.new_full((*q.shape[:-1], 1), -torch.inf)
+    if sinks is not None:
+        sink = sinks.to(dtype)[:, None, None].where(q_used, sink)
+    row_max = torch.cat([scores, sink], -1).detach().amax(-1, keepdim=True)
+    empty = row_max.isneginf()
+    shift = row_max.masked_fill(empty, 0)
+    exponentials = (scores - shift).exp()
+    row_sum = (exponentials.sum(-1, keepdim=True) + (sink - shift).exp()).masked_fill(empty, 1)
+    if dropout_p and dropout_key is not None:
+        kept = _kept_by_dropout(scores.shape, dropout_key, dropout_p)
+        exponentials = exponentials * kept / ((1 - dropout_p) or 1)
+    elif dropout_p:
+        exponentials = torch.nn.functional.dropout(exponentials, dropout_p)
+    out, lse = (exponentials @ v / row_sum).where(q_used, 0), row_max + row_sum.log()
+
+    if cu_seqlens_q is None:
+        return out.transpose(-2, -3) if layout == "bshd" else out, lse[..., 0]
+    lse = _packed(lse, q_used, cu_seqlens_q, total_rows, -torch.inf)
+    return _packed(out, q_used, cu_seqlens_q, total_rows, 0), lse[..., 0].T

@@ -34,13 +34,13 @@ def enable() -> _Enabled:
     until `disable`, or to the end of the block in `with rapt.enable():`.
     """
     # They import PyTorch's compiler, which takes a second or two.
-    from rapt import _originals, _replacements, _routing
+    from rapt import _private, _replacements, _routing
 
     holder = _Enabled()
     with _lock:
         if not _replaced:
             # Something that wrapped Rapt's function may have put it back after `disable`.
-            known = (_originals.PYTORCH_ATTENTION, _routing.scaled_dot_product_attention)
+            known = (_private.PYTORCH_ATTENTION, _routing.scaled_dot_product_attention)
             if vars(torch.nn.functional)["scaled_dot_product_attention"] not in known:
                 # Context parallelism does this. Its shards must not be taken for the whole.
                 warnings.warn(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rapt._dispatch import is_direct
+from rapt._private import untracked_view
 
 Order = tuple[int, ...]  # The axes, from the outermost in.
 
@@ -29,9 +30,9 @@ def order_like(x: Tensor) -> Order:
             0 < strides[outer] == strides[inner] and shape[outer] < shape[inner]
         ):
             axes[i], axes[j] = inner, outer
-    for usual in (BHSD, BSHD):
-        if [a for a in axes if shape[a] != 1] == [a for a in usual[:3] if shape[a] != 1]:
-            return usual
+    for writable in (BHSD, BSHD):
+        if [a for a in axes if shape[a] != 1] == [a for a in writable[:3] if shape[a] != 1]:
+            return writable
     return (*axes, 3)
 
 
@@ -39,6 +40,7 @@ def copy_in_order(x: Tensor, order: Order) -> Tensor:
     if is_direct((x,)):
         # This is no view, so it may be edited in place even if it was made under no_grad.
         return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
-    # vmap and selective checkpointing both object to writing into a new tensor.
+    # vmap and selective checkpointing both object to writing into a new tensor, and `is_eager`
+    # would overlook the latter. Neither branch saves a tensor, so a checkpoint may take both.
     copy = x.permute(order).clone(memory_format=torch.contiguous_format)
-    return torch.ops.aten._unsafe_view(copy.permute([order.index(a) for a in BHSD]), x.shape)
+    return untracked_view(copy.permute([order.index(a) for a in BHSD]))

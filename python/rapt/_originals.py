@@ -10,10 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
-
-PYTORCH_ATTENTION = torch._C._nn.scaled_dot_product_attention
 
 _lock = threading.Lock()
 _shown: list[tuple[int, str, Callable[..., Any]]] = []  # (thread, name, original)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd import forward_ad
 
@@ -94,9 +95,13 @@ def ragged_axis(nested: Any) -> int:
     return nested._ragged_idx
 
 
-def known_lengths(nested: Any) -> dict[str, int | None]:
+def known_lengths(nested: Any) -> dict[str, Any]:
     """The extreme lengths that a nested tensor has cached. Finding them would wait for the GPU."""
     return {"min_seqlen": nested._maybe_min_seqlen, "max_seqlen": nested._maybe_max_seqlen}
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
 
 
 @contextlib.contextmanager
@@ -131,7 +136,8 @@ def sdp_choice_unobserved(*arguments: Any, enable_gqa: bool) -> int:
         return choose(key, *arguments, enable_gqa=enable_gqa)
 
 
-# Only `rapt.enable()` and the integrations import these, with `from rapt._private import NAME`.
+# Only `rapt.enable()` and the integrations use these. Code that is hot, or that torch.compile
+# traces, must look them up once, with `from rapt._private import NAME`.
 _ON_DEMAND = {
     # The original, whatever torch.nn.functional holds, and the back end that it would choose.
     "PYTORCH_ATTENTION": "torch._C:_nn.scaled_dot_product_attention",

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from rapt import _core, _sdpa
+from rapt import _core, _private, _sdpa
 from rapt._attention import explain
 
-Sketch = tuple[Sequence[int], torch.dtype, bool]  # Shape, type, and whether it needs a gradient.
+# A tensor's shape and type, and whether it needs a gradient.
+TensorSpec = tuple[Sequence[int], torch.dtype, bool]
 
 REFUSED = "Rapt refuses its arguments; rapt.scaled_dot_product_attention says why"
 NOT_COMPILED = "a kernel could not be compiled"
@@ -36,10 +36,10 @@ def reason_for(error: Exception) -> str:
     return REFUSED
 
 
-def plan(device: torch.device, sketches: dict[str, Sketch], **options: Any) -> None:
+def plan(device: torch.device, specs: dict[str, TensorSpec], **options: Any) -> None:
     """Plans a call of `attention`, which compiles both passes. Its tensors take no memory."""
-    with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
-        for name, (shape, dtype, learned) in sketches.items():
+    with _private.outside_modes_and_transforms(), torch.inference_mode(False):
+        for name, (shape, dtype, learned) in specs.items():
             options[name] = torch.empty_strided(
                 shape, [0] * len(shape), dtype=dtype, device=device, requires_grad=learned
             )
@@ -58,9 +58,9 @@ def plan_traced(tensors: Sequence[Any], enable_gqa: bool, **options: Any) -> Non
     query, key, value, attn_mask = tensors
     translated, _ = _sdpa.translate(query, key, value, attn_mask, False, enable_gqa)
     training = torch.is_grad_enabled()
-    sketches: dict[str, Sketch] = {
+    specs: dict[str, TensorSpec] = {
         name: ([_example_size(size) for size in x.shape], x.dtype, training and x.requires_grad)
         for name, x in zip(("q", "k", "v", "mask", "bias"), translated, strict=False)
         if isinstance(x, Tensor)
     }
-    plan(query.device, sketches, **options)
+    plan(query.device, specs, **options)

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import CausalVariant
 
 from rapt._memory_order import BHSD, BSHD, Order, order_like
+from rapt._private import sdp_choice, sdp_choice_unobserved
 
 NO_BACKEND = SDPBackend.ERROR.value
 _MATH = SDPBackend.MATH.value
@@ -34,15 +34,7 @@ Verdict = tuple[str, Order, int]
 def backend_for(arguments: tuple[Any, ...], enable_gqa: bool, direct: bool) -> int:
     """`arguments` are the first six of the attention function, after autocast."""
     try:
-        if direct:
-            return torch._fused_sdp_choice(*arguments, enable_gqa=enable_gqa)
-        # Straight to the device's code, as PyTorch's attention goes. By way of the dispatcher,
-        # modes would see the question, vmap has no rule for it, and fake CPU tensors get "math".
-        key = torch._C.DispatchKey.CUDA if arguments[0].is_cuda else torch._C.DispatchKey.CPU
-        with torch._C.DisableTorchFunction():
-            return torch.ops.aten._fused_sdp_choice.default._op_dk(
-                key, *arguments, enable_gqa=enable_gqa
-            )
+        return (sdp_choice if direct else sdp_choice_unobserved)(*arguments, enable_gqa=enable_gqa)
     except RuntimeError:
         # sdpa_kernel has left PyTorch no back end for this call. Rapt has one.
         return NO_BACKEND if arguments[0].dim() == 4 else _MATH
@@ -70,11 +62,8 @@ def _has_tcgen05(gpu: int) -> bool:
 
 
 def _is_mapped(x: Tensor | None) -> bool:
-    while x is not None and _functorch.is_functorch_wrapped_tensor(x):
-        if _functorch.is_batchedtensor(x):
-            return True
-        x = _functorch.get_unwrapped(x)
-    return False
+    """Whether vmap hides an axis of x."""
+    return x is not None and torch.func.debug_unwrap(x).dim() > x.dim()
 
 
 def verdict(backend: int, arguments: tuple[Any, ...], direct: bool) -> Verdict:

@@ -6,21 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import checkpoint
 
-from rapt import _originals
+from rapt import _originals, _private
 from rapt._enable import enable
+from rapt._private import addmm_activation
 from rapt._routing import notice, refusal, scaled_dot_product_attention
 from rapt._sdpa import without_repeats
 
 _PYTORCH_MULTI_HEAD = F.multi_head_attention_forward
-_PYTORCH_FUSED_ATTENTION = torch._native_multi_head_attention
-_PYTORCH_FUSED_LAYER = torch._transformer_encoder_layer_fwd
+_PYTORCH_FUSED_ATTENTION = getattr(*_private.FUSED_ATTENTION)
+_PYTORCH_FUSED_LAYER = getattr(*_private.FUSED_ENCODER_LAYER)
 _PYTORCH_REENTRANT_CHECKPOINT = checkpoint.CheckpointFunction.forward
-_PYTORCH_CHECKPOINT = checkpoint._checkpoint_without_reentrant_generator
+_PYTORCH_CHECKPOINT = getattr(*_private.CHECKPOINT_GENERATOR)
 
 
 def _copy_of(function: Any) -> Any:
@@ -69,7 +69,7 @@ def _takes_fast_path(x: Tensor, heads: int) -> bool:
 
 
 def _as_attn_mask(mask: Tensor | None, mask_type: int | None, like: Tensor) -> Tensor | None:
-    """A float mask is added to the scores, as in training. PyTorch's own fast path hides a key
+    """A float mask is added to the scores, as in training. PyTorch's own fast path masks a key
     wherever such a mask is not 0, which is right only for one that was made from a boolean mask."""
     if mask is None:
         return None
@@ -117,7 +117,7 @@ def _transformer_encoder_layer_fwd(
         if y.requires_grad:  # A learned mask does not keep the module from its fast path.
             return F.linear((F.gelu if use_gelu else F.relu)(F.linear(y, *up)), *down)
         # As in PyTorch's function, the activation is the epilogue of the GEMM.
-        hidden = torch._addmm_activation(up[1], y.flatten(0, 1), up[0].T, use_gelu=use_gelu)
+        hidden = addmm_activation(up[1], y.flatten(0, 1), up[0].T, use_gelu=use_gelu)
         return F.linear(hidden.unflatten(0, y.shape[:2]), *down)
 
     for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
@@ -152,16 +152,16 @@ def _checkpoint(function: Callable[..., Any], /, *rest: Any, **named: Any) -> An
 REPLACEMENTS = (
     (F, "scaled_dot_product_attention", scaled_dot_product_attention),
     (F, "multi_head_attention_forward", multi_head_attention_forward),
-    (torch, "_native_multi_head_attention", _native_multi_head_attention),
-    (torch, "_transformer_encoder_layer_fwd", _transformer_encoder_layer_fwd),
+    (*_private.FUSED_ATTENTION, _native_multi_head_attention),
+    (*_private.FUSED_ENCODER_LAYER, _transformer_encoder_layer_fwd),
     (checkpoint.CheckpointFunction, "forward", staticmethod(_reentrant_checkpoint)),
-    (checkpoint, "_checkpoint_without_reentrant_generator", _checkpoint),
+    (*_private.CHECKPOINT_GENERATOR, _checkpoint),
 )
 
 # Dynamo and TorchScript each index PyTorch's functions on first use, and must find the originals.
 # TorchScript then compiles a replacement as the operator that it stands for.
-torch._dynamo.trace_rules.get_torch_obj_rule_map()
+_private.index_functions_for_dynamo()
 for _, _name, _replacement in REPLACEMENTS:
     if hasattr(torch.ops.aten, _name):
-        torch.jit._builtins._register_builtin(_replacement, f"aten::{_name}")
+        _private.register_script_builtin(_replacement, f"aten::{_name}")
 vars(multi_head_attention_forward)["__prepare_scriptable__"] = lambda: _PYTORCH_MULTI_HEAD

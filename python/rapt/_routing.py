@@ -7,28 +7,24 @@ import warnings
 from typing import Any
 
 import torch
-import torch._dynamo
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
+from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_efficient_sdp_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn.attention.bias import CausalBias
-from torch.utils._device import DeviceContext
 
-from rapt import _core, _originals, _probe, _pytorch_choice, _sdpa
-from rapt._call import autocast, autocast_dtype, draw_dropout_key, is_autocasting, is_deterministic
+from rapt import _core, _originals, _private, _probe, _pytorch_choice, _sdpa
+from rapt._call import autocast, autocast_dtype, draw_dropout_key, is_deterministic
 from rapt._dispatch import direct_route
 from rapt._memory_order import BHSD
-from rapt._originals import PYTORCH_ATTENTION
+from rapt._private import PYTORCH_ATTENTION, has_function_modes, is_autocasting
 from rapt._pytorch_choice import NO_BACKEND, Verdict, backend_for, verdict
 from rapt._traced_verdict import traced_verdict
 from rapt._unsaved import attend_with_copies
 
 # Fake and functional tensors stand for ordinary ones while a compiler traces.
-_KNOWN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor, NestedTensor)
+_TRACED_TYPES = (_private.FakeTensor, _private.FunctionalTensor)
+_KNOWN_TYPES = (Tensor, torch.nn.Parameter, _private.NestedTensor, *_TRACED_TYPES)
 
 enabled = False  # `enable` and `disable` set it.
 _noticed: set[str] = set()
@@ -52,10 +48,9 @@ def _tracer_refusal() -> str:
     """Why whatever traces or transforms calls just now should not meet Rapt, or ""."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "an exported program should run without Rapt"
-    if forward_ad._current_level >= 0:
+    if _private.is_in_forward_ad():
         return "Rapt has no forward-mode derivative"
-    transforms = torch._C._functorch.get_interpreter_stack() or ()
-    if any(x.key() == torch._C._functorch.TransformType.Functionalize for x in transforms):
+    if _private.is_functionalizing():
         return "torch.func.functionalize has no rule for it"
     return ""
 
@@ -63,16 +58,11 @@ def _tracer_refusal() -> str:
 @torch.compiler.assume_constant_result
 def _context_refusal() -> str:
     """Why no call should run on Rapt just now, or ""."""
-    if not (
-        torch._C._get_flash_sdp_enabled()
-        or torch._C._get_mem_efficient_sdp_enabled()
-        or torch._C._get_cudnn_sdp_enabled()
-    ):
+    if not (flash_sdp_enabled() or mem_efficient_sdp_enabled() or cudnn_sdp_enabled()):
         return "sdpa_kernel asks for the math back end"
-    if torch._C._is_torch_function_mode_enabled() and not torch.compiler.is_compiling():
-        for mode in torch.overrides._get_current_function_mode_stack():
-            if not isinstance(mode, DeviceContext):
-                return f"{type(mode).__name__} may be waiting for it"
+    if has_function_modes() and not torch.compiler.is_compiling():
+        for mode in _private.function_modes():
+            return f"{type(mode).__name__} may be waiting for it"
     return ""
 
 
@@ -92,12 +82,12 @@ def _plan_refusal(
     if device.type == "cuda" and not torch.cuda.is_available():
         return "there is no GPU behind its fake tensors"
     q, v = (((0, 1, 1, size), dtype, learned[0]) for size in head_sizes)
-    sketches: dict[str, _probe.Sketch] = {"q": q, "k": q, "v": v}
+    specs: dict[str, _probe.TensorSpec] = {"q": q, "k": q, "v": v}
     if mask_dtype is not None:
         name = "mask" if mask_dtype == torch.bool else "bias"
-        sketches[name] = ((0, 1, 1, 1), mask_dtype, learned[1])
+        specs[name] = ((0, 1, 1, 1), mask_dtype, learned[1])
     try:
-        _probe.plan(device, sketches, dropout_p=dropout_p, deterministic=deterministic)
+        _probe.plan(device, specs, dropout_p=dropout_p, deterministic=deterministic)
     except (_core.BadLengthsError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, TypeError, ValueError) as error:
@@ -119,7 +109,7 @@ def _indirect_refusal(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> s
             return "Rapt takes nested tensors only with layout=torch.jagged"
         if x.layout not in (torch.strided, torch.jagged):
             return f"Rapt has no kernels for {x.layout}"
-    if torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() and _private.is_in_func_transform():
         return "it is compiled inside a function transform"
     return _tracer_refusal()
 

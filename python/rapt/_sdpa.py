@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rapt import _core, _dispatch, reference
+from rapt import _composite, _core, _dispatch, _private
 from rapt._attention import attention
-from rapt._call import autocast, draw_dropout_key, is_autocasting, is_deterministic
+from rapt._call import autocast, draw_dropout_key, is_deterministic
 from rapt._memory_order import BHSD, BSHD, Order, copy_in_order, order_like
+from rapt._private import is_autocasting, is_transformed
 
 _FEW_KEYS = 256
 
@@ -32,7 +33,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments and meaning.
 
-    float64 runs as PyTorch's plain formula. Bad arguments raise ValueError or TypeError.
+    float64 runs as the plain formula, in quadratic memory. Bad arguments raise ValueError or
+    TypeError.
     """
     if type(scale) is Tensor or type(dropout_p) is Tensor:
         scale, dropout_p = as_number("scale", scale), as_number("dropout_p", dropout_p)
@@ -163,7 +165,7 @@ def may_train(*tensors: Tensor | None) -> bool:
     for x in tensors:
         if x is not None and x.requires_grad:
             return True
-    return _dispatch.is_transformed()
+    return is_transformed()
 
 
 def _kept_for_backward(mask: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
@@ -172,7 +174,7 @@ def _kept_for_backward(mask: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
     PyTorch saves a float copy, so a program may refill its mask, or have made it under
     inference_mode. The bits are a sixteenth of that or less, and both passes need them anyway.
     """
-    if _dispatch.is_transformed():
+    if is_transformed():
         # Given a packed mask, vmap would make one call for each sample.
         return without_repeats(mask).clone(), None
     # An exported program must be right for any strides. torch.compile checks them on every call.
@@ -291,6 +293,7 @@ def _visible_in(bias: Tensor) -> Tensor | None:
     if bias.requires_grad:
         return None
     # A traced program must be right for other strides and lengths than those it was traced with.
+    # Autograd saves the result, so a mode that only watches must not change it: not `is_direct`.
     if _dispatch.is_eager((bias,)):
         if bias.shape[-1] <= _FEW_KEYS:
             return None
@@ -326,7 +329,7 @@ def _plain(
         raise ValueError(f"dropout_p is {dropout_p}, but must be from 0 to 1")
     if query.shape[-3] == 0:
         return query @ key.mT @ value
-    return reference.attention(
+    out, _ = _composite.attention(
         query,
         key,
         value,
@@ -337,7 +340,8 @@ def _plain(
         mask=mask,
         bias=bias,
         dropout_p=dropout_p,
-    )[0]
+    )
+    return out.to(torch.bfloat16 if query.dtype == torch.float8_e4m3fn else query.dtype)
 
 
 def _after_zero(values: Tensor | None) -> Tensor | None:
@@ -364,7 +368,8 @@ def _jagged(
     if any(x.layout != torch.jagged for x in inputs):
         raise NotImplementedError("nested tensors must have layout=torch.jagged")
     rank = query.dim()
-    if rank not in (3, 4) or any(x.dim() != rank or x._ragged_idx != rank - 2 for x in inputs):
+    misfits = (x.dim() != rank or _private.ragged_axis(x) != rank - 2 for x in inputs)
+    if rank not in (3, 4) or any(misfits):
         raise NotImplementedError(
             "nested query, key and value must be (B, H, ragged, D) or (B, ragged, D), "
             f"but have shapes {[x.shape for x in inputs]}"
@@ -382,14 +387,13 @@ def _jagged(
         "seqlens_k": _after_zero(key.lengths()),
     }
     if q.dtype == torch.float64:
-        out = reference.attention(q, k, v, **options)[0]
+        out = _composite.attention(q, k, v, **options)[0]
     else:
         out = attention(q, k, v, **options)
     nested = torch.nested.nested_tensor_from_jagged(
         out if rank == 4 else out[:, 0],
         query.offsets(),
         query.lengths(),
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
+        **_private.known_lengths(query),
     )
     return nested.transpose(1, 2) if rank == 4 else nested

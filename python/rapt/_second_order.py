@@ -1,4 +1,4 @@
-"""Derivatives of attention's gradients, by the plain formula and so in quadratic memory."""
+"""Derivatives of attention's gradients, by the composite formula and so in quadratic memory."""
 
 import math
 from typing import Any
@@ -6,27 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt import reference
+from rapt import _composite
 from rapt._call import DIFFERENTIABLE, Options, Tensors
 
-
-def _dropout_keep(tensors: Tensors, options: Options) -> Tensor | None:
-    if not options.dropout_p or tensors.dropout_key is None:
-        return None
-    if options.origin is not None:
-        raise NotImplementedError("a shard of attention with dropout has no second derivative")
-
-    def extents(x: Tensor, offsets: Tensor | None) -> tuple[list[int], int, int]:
-        *batch, rows, heads, _ = x.shape
-        if offsets is not None:
-            return [len(offsets) - 1], heads, max(offsets.diff().tolist(), default=0)
-        return (batch, heads, rows) if options.layout == "bshd" else (batch, rows, heads)
-
-    batch, heads, rows = extents(tensors.q, tensors.cu_seqlens_q)
-    columns = extents(tensors.k, tensors.cu_seqlens_k)[2]
-    axes = range(math.prod(batch)), range(heads), range(rows)
-    keep = reference.dropout_keep(tensors.dropout_key, options.dropout_p, *axes, columns)
-    return keep.unflatten(0, batch)
+# The options that the formula does not take. Any other that it lacks raises a TypeError.
+_FOR_KERNELS_ONLY = ("swap_strides", "deterministic", "packed_mask_shape", "origin")
 
 
 def _unpacked(bits: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -40,6 +24,10 @@ def _unpacked(bits: Tensor, shape: tuple[int, ...]) -> Tensor:
     return (holders >> (column % 16 // 2).byte()) & 1 != 0
 
 
+def _present(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def differentiate_gradients(
     tensors: Tensors,
     options: Options,
@@ -48,36 +36,18 @@ def differentiate_gradients(
     cotangents: tuple[Tensor | None, ...],
 ) -> dict[str, Tensor]:
     """Pulls `cotangents` of the first derivatives back to the call's tensors, dout and dlse."""
-    if tensors.mask is not None and options.packed_mask_shape is not None:
-        tensors = tensors._replace(mask=_unpacked(tensors.mask, options.packed_mask_shape))
-    keep = _dropout_keep(tensors, options)
+    if options.dropout_p and options.origin is not None:
+        raise NotImplementedError("a shard of attention with dropout has no second derivative")
+    arguments = _present(**tensors._asdict(), **options._asdict())
+    arguments = {name: x for name, x in arguments.items() if name not in _FOR_KERNELS_ONLY}
+    if options.packed_mask_shape is not None:
+        arguments["mask"] = _unpacked(arguments["mask"], options.packed_mask_shape)
 
     def attend(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        out, lse = reference.attention(
-            *(inputs[name].float() for name in "qkv"),
-            layout=options.layout,
-            causal=options.causal,
-            window=(options.window_left, options.window_right),
-            q_offset=options.q_offset if tensors.q_offsets is None else tensors.q_offsets,
-            scale=options.scale,
-            mask=tensors.mask,
-            bias=tuple(inputs[name] for name in ("bias", "second_bias") if name in inputs),
-            alibi_slopes=inputs.get("alibi_slopes"),
-            softcap=options.softcap,
-            sinks=inputs.get("sinks"),
-            dropout_p=options.dropout_p,
-            keep=keep,
-            cu_seqlens_q=tensors.cu_seqlens_q,
-            cu_seqlens_k=tensors.cu_seqlens_k,
-            seqlens_q=tensors.seqlens_q,
-            seqlens_k=tensors.seqlens_k,
-        )
+        out, lse = _composite.attention(**arguments | inputs)
         return {"dout": out.to(dout.dtype)} | ({} if dlse is None else {"dlse": lse})
 
-    def present(**values: Any) -> dict[str, Tensor]:
-        return {name: value for name, value in values.items() if value is not None}
-
-    inputs = present(**{name: getattr(tensors, name) for name in DIFFERENTIABLE})
+    inputs = {name: arguments[name] for name in DIFFERENTIABLE if name in arguments}
     # The operator returns an empty tensor for a gradient that was not needed.
     wanted = {
         name: cotangent
@@ -92,6 +62,6 @@ def differentiate_gradients(
     if not wanted:
         return {}
     with torch.autocast(dout.device.type, enabled=False):
-        pull_back = torch.func.vjp(first_derivatives, inputs, present(dout=dout, dlse=dlse))[1]
+        pull_back = torch.func.vjp(first_derivatives, inputs, _present(dout=dout, dlse=dlse))[1]
         of_inputs, of_seeds = pull_back(wanted)
     return of_inputs | of_seeds

@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import ComptimeContext, comptime
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from rapt import _probe
 from rapt._memory_order import BHSD
+from rapt._private import comptime
 from rapt._pytorch_choice import Verdict, indirect_verdict
 
-# Dynamo hands fake tensors only to a `comptime` callback, which cannot return anything, and takes
-# constants, one scalar at a time, only from a function that cannot have them. So a verdict passes
-# through this list. Dynamo traces in one thread at a time.
+# Only a `comptime` callback gets the fake tensors, and it cannot return anything. A function under
+# `assume_constant_result` can return one scalar, but gets no fake tensors. So the verdict passes
+# from the first to the second through this list. Dynamo traces in one thread at a time.
 _traced_items: list[Any] = []
 
 
-def _judge_traced_call(context: ComptimeContext) -> None:
+def _judge_traced_call(context: Any) -> None:
     def local(name: str) -> Any:
         variable = context.get_local(name)
         return (
@@ -32,7 +32,7 @@ def _judge_traced_call(context: ComptimeContext) -> None:
         arguments = (*tensors, float(dropout_p), bool(is_causal))
         verdict = indirect_verdict(arguments, bool(enable_gqa), bool(lower_right))
         if not verdict[0]:
-            # Compiled code cannot fall back, so whatever would make it has to show now.
+            # Compiled code cannot fall back, so any reason to do so must be found here.
             _probe.plan_traced(
                 tensors,
                 enable_gqa,

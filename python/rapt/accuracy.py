@@ -182,19 +182,19 @@ def expect(
     arguments: Arguments, dout: Tensor | None, dlse: Tensor | None = None
 ) -> dict[str, Expected]:
     """What `evaluate` must give for these arguments of `reference.attention`."""
-    probabilities = []
+    recorded = []
 
     def recording(scores: Tensor) -> tuple[Tensor, Tensor]:
-        weights, lse = reference.softmax_with_lse(scores)
-        probabilities.append(weights.detach())
-        return weights, lse
+        probabilities, lse = reference.softmax_with_lse(scores)
+        recorded.append(probabilities.detach())
+        return probabilities, lse
 
     def without_cancellation(scores: Tensor) -> tuple[Tensor, Tensor]:
         """The recorded softmax, with the one subtraction in its derivative made an addition."""
-        weights = probabilities.pop()
-        change = torch.where(weights > 0, scores - scores.detach(), 0)
-        mean_change = (weights * change).sum(-1, keepdim=True)
-        return weights * (1 + change + mean_change), mean_change
+        probabilities = recorded.pop()
+        change = torch.where(probabilities > 0, scores - scores.detach(), 0)
+        mean_change = (probabilities * change).sum(-1, keepdim=True)
+        return probabilities * (1 + change + mean_change), mean_change
 
     def widened(x: Tensor) -> Tensor:
         return x.detach().double().requires_grad_(x.requires_grad)

@@ -69,22 +69,22 @@ def _descaled(x: Tensor, descale: Tensor | None, kv_heads: int) -> Tensor:
     return (x * each[..., None, None]).to(x.dtype)
 
 
-def _rounded_to_fp8(weights: Tensor) -> Tensor:
+def _rounded_to_fp8(probabilities: Tensor) -> Tensor:
     """Each row is first scaled by a power of two, since a long row would otherwise round to 0."""
-    if weights.numel() == 0:
-        return weights
-    exponent = weights.amax(-1, keepdim=True).float().frexp().exponent.clamp(min=-100)
-    scale = (8.0 - exponent).exp2().to(weights.dtype)
-    return (weights * scale).to(torch.float8_e4m3fn).to(weights.dtype) / scale
+    if probabilities.numel() == 0:
+        return probabilities
+    exponent = probabilities.amax(-1, keepdim=True).float().frexp().exponent.clamp(min=-100)
+    scale = (8.0 - exponent).exp2().to(probabilities.dtype)
+    return (probabilities * scale).to(torch.float8_e4m3fn).to(scale.dtype) / scale
 
 
 def softmax_with_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Probabilities and log-sum-exp over the last axis; 0 and -inf for a row of all -inf."""
-    top = scores.detach().amax(-1, keepdim=True)
-    empty = top == -math.inf
+    row_max = scores.detach().amax(-1, keepdim=True)
+    empty = row_max == -math.inf
     scores = scores.masked_fill(empty, 0)
     # Taking the maximum out first keeps the gradient right where it dwarfs the log of the sum.
-    lse = top + (scores - top.masked_fill(empty, 0)).logsumexp(-1, keepdim=True)
+    lse = row_max + (scores - row_max.masked_fill(empty, 0)).logsumexp(-1, keepdim=True)
     return scores.softmax(-1).masked_fill(empty, 0), lse
 
 
@@ -133,7 +133,7 @@ def attention(
     if q_offset is None:
         q_offset = keys.lengths - queries.lengths
     offset = torch.as_tensor(q_offset, device=q.device)[..., None, None, None]
-    ahead = keys.positions - (queries.positions[:, None] + offset)
+    key_distance = keys.positions - (queries.positions[:, None] + offset)
 
     scores = _matmul(q, k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
@@ -141,28 +141,29 @@ def attention(
     for term in (bias,) if isinstance(bias, Tensor) else bias or ():
         scores = scores + term[..., :rows, :columns].to(q.dtype)
     if alibi_slopes is not None:
-        scores = scores - (alibi_slopes.double()[..., None, None] * ahead.abs()).to(q)
+        scores = scores - (alibi_slopes.double()[..., None, None] * key_distance.abs()).to(q)
 
     visible = queries.used[..., None, :, None] & keys.used[..., None, None, :]
     left, right = window or (None, None)
     if left is not None:
-        visible = visible & (ahead >= -left)
+        visible = visible & (key_distance >= -left)
     if causal or right is not None:
-        visible = visible & (ahead <= (0 if causal else right or 0))
+        visible = visible & (key_distance <= (0 if causal else right or 0))
     if mask is not None:
         visible = visible & mask[..., :rows, :columns]
     scores = scores.masked_fill(~visible, -math.inf)
 
     sink = q.new_full((), -math.inf) if sinks is None else sinks.to(q.dtype)[:, None, None]
-    weights, lse = softmax(torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1))
-    weights = _rounded_to_fp8(weights[..., :-1]) if is_fp8 else weights[..., :-1]
+    with_sink, lse = softmax(torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1))
+    probabilities = _rounded_to_fp8(with_sink[..., :-1]) if is_fp8 else with_sink[..., :-1]
     if keep is None:
-        weights = torch.nn.functional.dropout(weights, dropout_p)
+        probabilities = torch.nn.functional.dropout(probabilities, dropout_p)
     else:
-        weights = weights * keep[..., :rows, :columns] / ((1 - dropout_p) or 1)
+        probabilities = probabilities * keep[..., :rows, :columns] / ((1 - dropout_p) or 1)
 
     lse = queries.scatter(lse, -math.inf)[..., 0]
-    return queries.scatter(_matmul(weights, v), 0), lse if queries.heads_first else lse.mT
+    out = queries.scatter(_matmul(probabilities, v), 0)
+    return out, lse if queries.heads_first else lse.mT
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
@@ -226,8 +227,8 @@ def softmax(
         scores = torch.where(mask, scores, -math.inf)
     if causal:
         rows, columns = x.shape[-2:]
-        shown = torch.ones(rows, columns, dtype=torch.bool, device=x.device).tril(columns - rows)
-        scores = torch.where(shown, scores, -math.inf)
+        visible = torch.ones(rows, columns, dtype=torch.bool, device=x.device).tril(columns - rows)
+        scores = torch.where(visible, scores, -math.inf)
     return softmax_with_lse(scores)[0]
 
 

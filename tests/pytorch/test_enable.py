@@ -261,7 +261,7 @@ def test_is_causal_on_jagged_tensors_of_unequal_lengths(gpu):
 @pytest.mark.parametrize("major", [8, 9, 10, 11, 12])
 @pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION])
 def test_cudnn_keeps_its_calls_where_it_has_faster_instructions(backend, major, monkeypatch):
-    monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *_, **__: backend.value)
+    monkeypatch.setattr(_pytorch_choice, "sdp_choice", lambda *_, **__: backend.value)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
     monkeypatch.setattr(_pytorch_choice, "_has_tcgen05", _pytorch_choice._has_tcgen05.__wrapped__)
     x = torch.randn(1, 2, 9, 8)

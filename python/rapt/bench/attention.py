@@ -33,8 +33,8 @@ class AttentionWorkload(Workload):
             self.dout.normal_()
         self.key = torch.tensor([0x5EED], device=device)
 
-        shown = self.arguments["mask"].float().mean().item() if shape.mask else 1
-        flops = 2 * shape.h * shape.band_area() * shown
+        density = self.arguments["mask"].float().mean().item() if shape.mask else 1
+        flops = 2 * shape.h * shape.band_area() * density
         self.flops = {
             "forward": flops * (shape.d + shape.dv),
             "training": flops * (4 * shape.d + 3 * shape.dv),

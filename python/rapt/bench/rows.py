@@ -77,7 +77,7 @@ class _RowWorkload(Workload):
 
 
 class SoftmaxWorkload(_RowWorkload):
-    """(b, h, s, sk) scores. `mask` hides a random fifth of them, the same for every head."""
+    """(b, h, s, sk) scores. `mask` leaves out a random fifth of them, the same for every head."""
 
     def __init__(
         self,
@@ -97,14 +97,14 @@ class SoftmaxWorkload(_RowWorkload):
         self.sample = (slice(-1, None), slice(-1, None), slice(-1 - _SAMPLED_ELEMENTS // sk, None))
         self.fused = partial(rapt.softmax, mask=self.mask, **self.options)
 
-        hidden = None if self.mask is None else ~self.mask
+        masked = None if self.mask is None else ~self.mask
         if causal:
             later = torch.ones(s, sk, dtype=torch.bool, device=device).triu(sk - s + 1)
-            hidden = later if hidden is None else hidden | later
+            masked = later if masked is None else masked | later
 
         def plain(x: Tensor) -> Tensor:
             x = x * self.options["scale"]
-            return (x if hidden is None else x.masked_fill(hidden, -math.inf)).softmax(-1)
+            return (x if masked is None else x.masked_fill(masked, -math.inf)).softmax(-1)
 
         self.plain = plain
 

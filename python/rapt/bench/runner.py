@@ -29,7 +29,7 @@ PEERS = [*peers.PEERS, *rows.PEERS]
 
 @dataclass(frozen=True)
 class Recorded:
-    """Microseconds that one pass took on an H100 SXM, in an earlier run."""
+    """Microseconds that one pass takes on an H100 SXM, as the suite lists them."""
 
     peer: str
     peer_us: float

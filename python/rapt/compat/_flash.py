@@ -6,7 +6,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 import rapt
 from rapt._sdpa import as_number, may_train
@@ -71,7 +70,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
         if may_train(*inputs):
             with torch.no_grad():
                 results = rapt.attention(q, k, v, **keywords)
-            return tree_map(lambda result: _WithoutBackward.apply(result, *inputs), results)
+            if isinstance(results, Tensor):
+                return _WithoutBackward.apply(results, *inputs)
+            return tuple(_WithoutBackward.apply(result, *inputs) for result in results)
     return rapt.attention(q, k, v, **keywords)
 
 

@@ -67,10 +67,10 @@ class Keys:
             "seqlens_k": self.lengths,
             "page_table": self.page_table,
         }
-        # Rapt takes used keys beside as many whole rows of queries for a slip, unless told the
-        # alignment.
-        whole_rows = offsets is None and used is None
-        if whole_rows and self.lengths is not None and q.shape[1] == self.k.shape[1] > 1:
+        # With Sq == Sk and only seqlens_k, Rapt suspects a padded batch whose seqlens_q was
+        # forgotten, and raises unless q_offset states the alignment.
+        all_queries = offsets is None and used is None
+        if all_queries and self.lengths is not None and q.shape[1] == self.k.shape[1] > 1:
             keywords["q_offset"] = self.lengths - q.shape[1]
         return keywords
 

@@ -42,7 +42,7 @@ def _with_qv(q: Tensor, qv: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
 def _chunk_mask(
     q: Tensor, k: Tensor, options: dict[str, Any], chunk: int, longest: Sequence[int | None]
 ) -> Tensor:
-    """Shows each query the keys in its own run of `chunk` positions."""
+    """The mask under which a query sees the keys in its own run of `chunk` positions."""
 
     def extents(name: str, rows: int, stated: int | None) -> tuple[int, Any]:
         """The rows that the mask needs on one side, and those that each sequence uses."""

@@ -1,6 +1,6 @@
 """apex's fused softmax, FastLayerNorm and FMHA, on Rapt's kernels.
 
-The names, signatures and conventions are apex's: in a mask, True hides a column.
+The names, signatures and conventions are apex's: in a mask, True masks out a column.
 """
 
 from rapt.compat.apex.extensions import install

@@ -17,8 +17,8 @@ class AttnMaskType(enum.Enum):
     causal = 2
 
 
-def _shown(mask: Tensor | None) -> Tensor | None:
-    """apex takes bools or bytes, and hides a column where it finds 1."""
+def _visible(mask: Tensor | None) -> Tensor | None:
+    """apex takes bools or bytes, and masks out a column where it finds 1."""
     if mask is None:
         return None
     if not isinstance(mask, Tensor) or mask.is_floating_point():
@@ -30,7 +30,7 @@ def _shown(mask: Tensor | None) -> Tensor | None:
 class ScaledMaskedSoftmax:
     @staticmethod
     def apply(inputs: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-        return softmax(inputs, _shown(mask), scale=float(scale))
+        return softmax(inputs, _visible(mask), scale=float(scale))
 
 
 class GenericScaledMaskedSoftmax(ScaledMaskedSoftmax):
@@ -63,7 +63,7 @@ def scaled_upper_triang_masked_softmax(inputs: Tensor, _: object, scale: float) 
 class FusedScaleMaskSoftmax(torch.nn.Module):
     """Scale, mask and softmax over (batch, heads, queries, keys).
 
-    The causal type hides later keys on both routes, and applies a mask as well if one is given.
+    The causal type masks later keys on both routes, and applies a mask as well if one is given.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
 
     def forward_fused_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
         scale = 1.0 if self.scale is None else float(self.scale)
-        return softmax(autocast(input), _shown(mask), scale=scale, causal=self._causal)
+        return softmax(autocast(input), _visible(mask), scale=scale, causal=self._causal)
 
     def forward_torch_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
         """The route on which `mask_func` decides what a mask means."""
@@ -119,10 +119,10 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
             scores = scores * self.scale
         if mask is not None:
             scores = self.mask_func(scores, mask)
-        weights = softmax(scores, causal=True) if self._causal else scores.softmax(-1)
+        probabilities = softmax(scores, causal=True) if self._causal else scores.softmax(-1)
         if widened:
-            return weights.half() if self.input_in_fp16 else weights.bfloat16()
-        return weights
+            return probabilities.half() if self.input_in_fp16 else probabilities.bfloat16()
+        return probabilities
 
     @staticmethod
     def get_batch_per_block(sq: int, sk: int, b: int, np: int) -> int:

@@ -99,7 +99,7 @@ def attend(
 
 
 def _with_row_sinks(results: tuple[Tensor, Tensor], sinks: Tensor, rows: tuple[int, int]) -> Tensor:
-    """Applies a (B, H, Sq, 1) sink for each query, which takes its share of the row's weight."""
+    """Applies a (B, H, Sq, 1) sink for each query, as one more logit in its row's softmax."""
     out, lse = results
     sinks = sinks.squeeze(3).mT.expand(*rows, -1).reshape(*out.shape[:-2], -1)
     return (out * (lse.mT - sinks).sigmoid().unsqueeze(-1)).to(out.dtype)
@@ -150,7 +150,7 @@ def _block_size(module: nn.Module) -> int:
 
 
 def _selection(name: str, indices: Tensor, block: int, q: Tensor, k: Tensor) -> Tensor:
-    """The mask that shows each query the blocks of keys in its list. A negative entry is none."""
+    """The mask under which a query sees the blocks of keys in its list. Negative entries pad it."""
     (_, queries, heads, _), keys = q.shape, k.shape[1]
     lists = indices[:, None] if indices.ndim == 3 else indices
     if lists.ndim != 4 or lists.shape[2] != queries or heads % lists.shape[1]:

@@ -155,18 +155,18 @@ def eager_ignores_is_causal(kind: type) -> bool:
     return has_eager_function(kind) and "is_causal" not in names_in_code(kind)
 
 
-def _globals_beside(kind: type) -> list[object]:
+def _globals_in_files_of(kind: type) -> list[object]:
     """The globals of the files that define `kind` and its bases."""
     files = {x.__module__ for x in kind.__mro__ if not _FRAMEWORK.match(x.__module__)}
     return [x for name in files & sys.modules.keys() for x in vars(sys.modules[name]).values()]
 
 
-def models_beside(kind: type) -> list[type[PreTrainedModel]]:
-    classes = (x for x in _globals_beside(kind) if isinstance(x, type))
+def models_in_files_of(kind: type) -> list[type[PreTrainedModel]]:
+    classes = (x for x in _globals_in_files_of(kind) if isinstance(x, type))
     return [x for x in classes if issubclass(x, PreTrainedModel)]
 
 
 def class_tables(kind: type) -> list[dict[str, type]]:
-    """The tables beside `kind` that give a class of attention layer for each implementation."""
-    tables = (x for x in _globals_beside(kind) if type(x) is dict)
+    """The tables in the files of `kind` that give an attention class for each implementation."""
+    tables = (x for x in _globals_in_files_of(kind) if type(x) is dict)
     return [x for x in tables if isinstance(x.get("eager"), type)]

@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel, logging
 
+from rapt._private import forward_pre_hooks
 from rapt.integrations.transformers import _inspection, _records
 from rapt.integrations.transformers._arguments import refuse_weights
 from rapt.integrations.transformers._parts import NAME, Part, divide
@@ -80,7 +81,7 @@ def _check(whole: Part, before: dict[int, str]) -> None:
 
 
 def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> None:
-    """Some models never tell their layers that they want weights, and return the lack of them."""
+    """Some models never tell their layers that they want weights, and would just return none."""
     if model.config._attn_implementation == NAME:
         requested = kwargs.get("output_attentions")
         refuse_weights(model, model.config.output_attentions if requested is None else requested)
@@ -97,7 +98,7 @@ def _record(whole: Part) -> None:
             if part.supports_only_eager() and _inspection.eager_ignores_is_causal(kind):
                 _records.IS_CAUSAL_UNUSED.add(kind)
         for model in part.models() if part.reaches_rapt() else ():
-            if _before_forward not in model._forward_pre_hooks.values():
+            if _before_forward not in forward_pre_hooks(model):
                 model.register_forward_pre_hook(_before_forward, with_kwargs=True)
         # Any enclosing model may make the mask.
         config_classes = {type(x.config) for x in part.lineage()}

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from transformers import masking_utils
 
+from rapt._private import tree_map, version
 from rapt.integrations.transformers import _records
 from rapt.integrations.transformers._pattern import Pattern
 from rapt.integrations.transformers._probe import recognise
@@ -65,7 +65,7 @@ class LazyMask:
         """Whether the tensor may differ from `pattern`. Compiled code cannot read a version."""
         if self.view_of is not None:
             return self.view_of[0].is_edited()
-        return self.built is not None and (torch.compiler.is_compiling() or self.built._version > 0)
+        return self.built is not None and (torch.compiler.is_compiling() or version(self.built) > 0)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Stays lazy on another device, where a model that is split over several sends it."""
@@ -176,12 +176,12 @@ def make_mask(
         left, right, segments = parts
         padding = None
         if attention_mask is not None:
-            # This is None where transformers finds that the padding hides nothing more.
+            # This is None where transformers finds that the padding masks nothing more.
             options["allow_is_causal_skip"] = right == 0 and options.get("allow_is_causal_skip")
             padding = masking_utils.sdpa_mask(mask_function=_every_key, **options)
-        hides_nothing = left is None and right is None and segments is None and padding is None
+        all_visible = left is None and right is None and segments is None and padding is None
         may_skip = options.get("allow_is_bidirectional_skip")
-        if hides_nothing and may_skip and config_class not in _records.HAS_CAUSAL_LAYERS:
+        if all_visible and may_skip and config_class not in _records.HAS_CAUSAL_LAYERS:
             return None
         # The subtraction also copies a static cache's length, which the layers go on to change.
         pattern = Pattern(shape, device, left, right, q_offset - kv_offset, padding, segments)

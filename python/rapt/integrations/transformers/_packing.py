@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
 import rapt
+from rapt._private import assert_async
 from rapt.integrations.transformers._pattern import Pattern
 
 
@@ -52,7 +53,7 @@ def _prepare(
         if as_offsets:
             return _checked(_with_all_boundaries(offsets, pattern, length), valid, message)
         if not _is_free_to_read(valid):  # No kernel of Rapt's will see these offsets.
-            torch._assert_async(valid, message)
+            assert_async(valid, message)
         return _sequence_of_each_token(_checked(offsets, valid, message), pattern, length)
 
     q_side = k_side = side("cu_seq_lens_q", q_offsets, queries)

@@ -58,7 +58,9 @@ class Part:
         """Whether no model here, nor any that defines a layer here, supports a fused function."""
         models = [type(x) for part in self.lineage() for x in part.models()]
         models += [
-            x for kind in set(map(type, self.layers())) for x in _inspection.models_beside(kind)
+            x
+            for kind in set(map(type, self.layers()))
+            for x in _inspection.models_in_files_of(kind)
         ]
         return not any(x._supports_sdpa or x._supports_flash_attn for x in models)
 

@@ -10,7 +10,7 @@ from rapt._sdpa import without_repeats
 
 
 def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """The intersection of two boolean masks, where None hides nothing."""
+    """The intersection of two boolean masks, where None masks nothing."""
     if first is None or second is None:
         return second if first is None else first
     return first & second
