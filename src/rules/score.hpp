@@ -65,7 +65,7 @@ template <class F, class Math, class Use>
 
 /// A function of one score, with its derivatives. The nodes up to `value` compute the function.
 struct ScoreFunction {
-  static constexpr int kMaxNodes = 24;
+  static constexpr int kMaxNodes = 32;
   static constexpr u8 kNoNode = 0xff;
 
   ScoreNode nodes[kMaxNodes] = {};
@@ -122,7 +122,7 @@ struct ScoreProgram {
 
 /// The numbers that a program is run with.
 struct ScoreRule {
-  static constexpr int kMaxScalars = 6;
+  static constexpr int kMaxScalars = 10;
 
   float scale = 1;
   float scalars[kMaxScalars] = {};

@@ -1,8 +1,10 @@
 #include "score/expression.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 namespace rapt::score {
@@ -72,6 +74,13 @@ Expression Graph::captured(int tensor) {
 }
 
 int Graph::push(const Term& term) {
+  const auto equal = std::ranges::find_if(terms_, [&](const Term& other) {
+    return std::tie(other.op, other.a, other.b, other.c) ==
+           std::tie(term.op, term.a, term.b, term.c);
+  });
+  // Two scalars are different terms even if their values are equal in this call.
+  if (equal != terms_.end() && term.op != ScoreOp::scalar)
+    return static_cast<int>(equal - terms_.begin());
   terms_.push_back(term);
   return static_cast<int>(terms_.size()) - 1;
 }

@@ -57,6 +57,7 @@ class Graph {
     std::optional<double> number;  ///< Set if the term is the same for all scores.
   };
 
+  /// Returns the index of the term, which is added unless the graph has it.
   int push(const Term& term);
   int product(int a, int b);
 
