@@ -15,7 +15,7 @@ PACKAGE = Path(rapt.__file__).parent
 MODULES = [
     x.relative_to(PACKAGE) for x in sorted(PACKAGE.rglob("*.py")) if x.parent.name != "bench"
 ]
-NOT_SWITCHED = {f"_{x}.py" for x in ("cache", "call", "dispatch", "lse", "norm", "ops", "softmax")}
+NOT_SWITCHED = {"_lse.py"}
 
 # Of named tuples, of transformers, and Rapt's own.
 NOT_OF_PYTORCH = re.compile(r"_(fields|asdict|replace|make|attn_impl\w+|supports_\w+|rapt_\w+)$")

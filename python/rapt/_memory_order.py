@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rapt._dispatch import is_direct
+from rapt._operation import is_direct
 from rapt._private import untracked_view
 
 Order = tuple[int, ...]  # The axes, from the outermost in.

@@ -27,7 +27,7 @@ def is_in_forward_ad() -> bool:
 
 
 def is_transformed() -> bool:
-    """Either of the last two."""
+    """Whether code runs under a transform of torch.func, or forward-mode differentiation."""
     return is_in_func_transform() or forward_ad._current_level >= 0
 
 
@@ -63,11 +63,6 @@ def functional_base(x: Tensor) -> Tensor | None:
     if not isinstance(x, FunctionalTensor):
         return None
     return x if (base := get_base(x)) is None else base
-
-
-def schema_arguments(operator: Any) -> list[Any]:
-    """The parameters of an operator, each with its `name` and `is_write`."""
-    return operator._schema.arguments
 
 
 def skip_negative_key() -> Any:

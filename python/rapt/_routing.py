@@ -15,8 +15,8 @@ from torch.nn.attention.bias import CausalBias
 
 from rapt import _core, _originals, _private, _probe, _pytorch_choice, _sdpa
 from rapt._call import autocast, autocast_dtype, draw_dropout_key, is_deterministic
-from rapt._dispatch import direct_route
 from rapt._memory_order import BHSD
+from rapt._operation import direct_route
 from rapt._private import PYTORCH_ATTENTION, has_function_modes, is_autocasting
 from rapt._pytorch_choice import NO_BACKEND, Verdict, backend_for, verdict
 from rapt._traced_verdict import traced_verdict

@@ -12,6 +12,7 @@ from rapt import _composite, _core, _dispatch, _private
 from rapt._attention import attention
 from rapt._call import autocast, draw_dropout_key, is_deterministic
 from rapt._memory_order import BHSD, BSHD, Order, copy_in_order, order_like
+from rapt._operation import is_eager
 from rapt._private import is_autocasting, is_transformed
 
 _FEW_KEYS = 256
@@ -179,7 +180,7 @@ def _kept_for_backward(mask: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
         return without_repeats(mask).clone(), None
     # An exported program must be right for any strides. torch.compile checks them on every call.
     is_guarded = is_dynamo_compiling() and not torch.compiler.is_exporting()
-    if not all(mask.stride()) and (is_guarded or _dispatch.is_eager((mask,))):
+    if not all(mask.stride()) and (is_guarded or is_eager((mask,))):
         mask = without_repeats(mask)
     return _dispatch.pack_mask(mask), tuple(mask.shape)
 
@@ -294,7 +295,7 @@ def _visible_in(bias: Tensor) -> Tensor | None:
         return None
     # A traced program must be right for other strides and lengths than those it was traced with.
     # Autograd saves the result, so a mode that only watches must not change it: not `is_direct`.
-    if _dispatch.is_eager((bias,)):
+    if is_eager((bias,)):
         if bias.shape[-1] <= _FEW_KEYS:
             return None
         bias = without_repeats(bias)

@@ -43,7 +43,7 @@ def differentiate_gradients(
     if options.packed_mask_shape is not None:
         arguments["mask"] = _unpacked(arguments["mask"], options.packed_mask_shape)
 
-    def attend(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def attend(inputs: dict[str, Any]) -> dict[str, Tensor]:
         out, lse = _composite.attention(**arguments | inputs)
         return {"dout": out.to(dout.dtype)} | ({} if dlse is None else {"dlse": lse})
 

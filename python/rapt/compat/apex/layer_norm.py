@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from rapt import _norm
 from rapt._call import autocast
-from rapt._dispatch import is_eager
+from rapt._operation import is_eager
 
 _LEAST_WEIGHT = 1e-30  # Below this the kernels do not divide by a weight.
 _MOST_BIAS = 8  # In multiples of the weight. The output then keeps all but 3 bits of the input.
