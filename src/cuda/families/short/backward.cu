@@ -1,25 +1,24 @@
 // Attention backward on Hopper, for sequences whose keys all fit one tile.
 //
-// A block holds the keys and values of one head and takes its queries a slab of 64 at a time. With
-// whole rows of scores at hand it can redo the softmax, and find the row term dO . O as the sum of
-// P dP. So it needs nothing from forward and no pass before it, and every tensor is read or written
-// once. A step has three phases, with a barrier between them:
+// As in FlashAttention-2, a CTA holds K and V and loops over tiles of queries, here of 64. Unlike
+// there, it has whole rows of scores, so it recomputes the softmax statistics and finds delta as
+// the row sum of P dP. It needs no LSE, no pass before it and no atomics for dQ, and touches every
+// tensor once. An iteration has three parts, with a CTA barrier between them:
 //
-//   1. S = Q K' and dP = dO V', and each row's maximum and sums: see whole_rows.cuh
-//   2. P and dS, into the two scratch tiles
-//   3. dQ = dS K, which is complete; dV += P' dO and dK += dS' Q, which stay in registers
+//   1. S = Q K^T and dP = dO V^T, and each row's maximum and sums: see softmax_backward.cuh
+//   2. P and dS, into the two scratch tiles of `BackwardConfig::SharedMap`
+//   3. dQ = dS K, which is complete; dV += P^T dO and dK += dS^T Q, which stay in registers
 //
 // S, dP, dK and dV take two registers a thread for each key, so beyond about a hundred keys two
-// warpgroups share the keys out. They then exchange their sums after the first phase, and the first
-// makes dQ while the second starts the loads. The phases do not overlap: up to 128 keys, all three
-// together take about as long as their bytes do. Where the heads are too few to fill the GPU, items
-// split the queries, and sum_splits.cu follows.
+// warpgroups divide the keys. They exchange their row sums after part 1, and the first computes dQ
+// while the second issues the loads (see loader.cuh). The parts do not overlap: up to 128 keys, all
+// three take about as long as their memory traffic. Where the heads are too few to fill the GPU,
+// work tiles split the queries, and sum_splits.cu adds up their dK and dV.
 
 #include "cuda/families/short/bias_gradient.cuh"
 #include "cuda/families/short/key_gradient.cuh"
 #include "cuda/families/short/scorer.cuh"
-#include "cuda/families/short/whole_rows.cuh"
-#include "cuda/kernels/tiles/store.cuh"
+#include "cuda/families/short/softmax_backward.cuh"
 
 namespace rapt::cuda::short_keys {
 namespace {
@@ -29,10 +28,10 @@ constexpr auto kShared = kConfig.shared_map();
 constexpr Tiling kTiling = kConfig;
 constexpr Scalar kType = kConfig.scores.type;
 constexpr int kGroups = kConfig.warpgroups;
-constexpr int kKeys = Seat<kConfig>::kKeys;
-constexpr int kCount = Seat<kConfig>::kCount;
-constexpr int kChunk = Seat<kConfig>::kChunk;
-constexpr TileShape kWeights = kConfig.weight_tile();
+constexpr int kKeys = WarpTile<kConfig>::kKeys;
+constexpr int kCount = WarpTile<kConfig>::kCount;
+constexpr int kChunk = WarpTile<kConfig>::kChunk;
+constexpr TileShape kScoreTile = kConfig.score_tile();
 static_assert(kConfig.scores.program.has_unit_derivative(), "another would be a third fragment");
 
 using Rules = Scorer<kTiling>::Rules;
@@ -42,28 +41,28 @@ class Backward {
  public:
   explicit RAPT_INLINE Backward(const BackwardParams& params)
       : params_(params),
-        feed_(params),
-        scorer_(params.scores, feed_.item(0).first, seat_.row(), seat_.key()) {}
+        loader_(params),
+        scorer_(params.scores, loader_.work_at(0).first, warp_.row(), warp_.key()) {}
 
   RAPT_INLINE void run() {
-    feed_.for_each_work_tile([&](u32 number, const BackwardItem& item) {
-      Dk dk(seat_.key(), seat_.row());
-      Dv dv(seat_.key(), seat_.row());
-      const Sequence& sequence = item.first.sequence;
-      Slab slab{ptx::uniform(item.first.head), ptx::uniform(item.first.tile) * kWarpgroupRows};
+    loader_.for_each_work_tile([&](u32 number, const BackwardWork& work) {
+      Dk dk(warp_.key(), warp_.row());
+      Dv dv(warp_.key(), warp_.row());
+      const Sequence& sequence = work.first.sequence;
+      QueryTile tile{ptx::uniform(work.first.head), ptx::uniform(work.first.tile) * kWarpgroupRows};
       const int queries = ptx::uniform(sequence.q_rows);
-      feed_.wait_for_keys(number);
-      feed_.wait_for_values(number);
+      loader_.wait<kK>(number);
+      loader_.wait<kV>(number);
 #pragma unroll 1
-      for (int left = ptx::uniform(item.steps); left > 0; --left, ++step_) {
-        if (given_.any()) given_.read(sequence, slab, step_);
+      for (int left = ptx::uniform(work.iterations); left > 0; --left, ++iteration_) {
+        if (given_.any()) given_.read(sequence, tile, iteration_);
         Scores ds = {};
-        write_weights(number, sequence, slab, ds);
-        multiply_weights(number, sequence, slab, left == 1, ds, dk, dv);
-        slab = slab.row + kWarpgroupRows < queries ? Slab{slab.head, slab.row + kWarpgroupRows}
-                                                   : Slab{slab.head + 1, 0};
+        compute_p_and_ds(number, sequence, tile, ds);
+        gradient_gemms(number, sequence, tile, left == 1, ds, dk, dv);
+        tile = tile.row + kWarpgroupRows < queries ? QueryTile{tile.head, tile.row + kWarpgroupRows}
+                                                   : QueryTile{tile.head + 1, 0};
       }
-      store(item, dk, dv);
+      store(work, dk, dv);
     });
     ptx::bulk_wait_group_read();
     dbias_.finish();
@@ -73,152 +72,153 @@ class Backward {
   using Dk = KeyGradient<kConfig, kConfig.head_dim>;
   using Dv = KeyGradient<kConfig, kConfig.value_dim>;
 
-  /// The first two phases. They leave dS in `dp`.
-  RAPT_INLINE void write_weights(u32 number, const Sequence& sequence, Slab slab, Scores& dp) {
-    float products[kCount] = {};
-    float dp_products[kCount] = {};
-    feed_.wait_for_queries(step_);
+  /// Parts 1 and 2. They leave dS in `dp`.
+  RAPT_INLINE void compute_p_and_ds(u32 number, const Sequence& sequence, QueryTile tile,
+                                    Scores& dp) {
+    float s_acc[kCount] = {};
+    float dp_acc[kCount] = {};
+    loader_.wait<kQ>(iteration_);
     ptx::wgmma_fence();
     gemm<kType, kConfig.head_dim>(
-        products, Operand<kConfig.q_tile(), Over::columns>(feed_.q(step_)),
-        Operand<kConfig.k_tile(), Over::columns>(feed_.k(number), seat_.key()), false);
+        s_acc, Operand<kConfig.q_tile(), Over::columns>(loader_.tile<kQ>(iteration_)),
+        Operand<kConfig.k_tile(), Over::columns>(loader_.tile<kK>(number), warp_.key()), false);
     ptx::wgmma_commit();
     gemm<kType, kConfig.value_dim>(
-        dp_products, Operand<kConfig.dout_tile(), Over::columns>(feed_.dout(step_)),
-        Operand<kConfig.v_tile(), Over::columns>(feed_.v(number), seat_.key()), false);
+        dp_acc, Operand<kConfig.dout_tile(), Over::columns>(loader_.tile<kDout>(iteration_)),
+        Operand<kConfig.v_tile(), Over::columns>(loader_.tile<kV>(number), warp_.key()), false);
     ptx::wgmma_commit();
-    const Rules rules = scorer_.rules(sequence, slab.head, slab.row + seat_.row());
-    const int keys = kChunk < kCount ? ptx::uniform(sequence.k_rows) - seat_.key() : kKeys;
+    const Rules rules = scorer_.rules(sequence, tile.head, tile.row + warp_.row());
+    const int keys = kChunk < kCount ? ptx::uniform(sequence.k_rows) - warp_.key() : kKeys;
 
     ptx::wgmma_wait<1>();
     Scores p = {};
-    take(products, p);
-    scorer_.apply(rules, sequence, feed_.bias(step_, seat_.group(), seat_.row()), p);
-    WholeRows<kConfig> softmax(params_.scores, seat_, keys);
-    softmax.weigh(p);
+    take(s_acc, p);
+    scorer_.apply(rules, sequence, loader_.bias(iteration_, warp_.group(), warp_.row()), p);
+    RowSoftmax<kConfig> softmax(params_.scores, warp_, keys);
+    softmax.exponentiate(p);
 
-    // This passes at once, but keeps ptxas 13.0 from moving the wait for dP above the weights.
-    feed_.wait_for_queries(step_);
+    // This passes at once, but keeps ptxas 13.0 from moving the wait for dP above the exp2s.
+    loader_.wait<kQ>(iteration_);
     ptx::wgmma_wait<0>();
-    take(dp_products, dp);
-    rules.centre(dp, [](int) { return 0.0F; });  // Only dropout: the row term is not known yet.
+    take(dp_acc, dp);
+    rules.centre(dp, [](int) { return 0.0F; });  // Only dropout: delta is not known yet.
     softmax.sum_dp(p, dp);
 
-    ptx::bulk_wait_group_read();  // The last item's dK and dV have left the scratch tiles.
+    ptx::bulk_wait_group_read();  // The previous dK and dV have left the scratch tiles.
     __syncthreads();
-    const RowTerms rows[2] = {softmax.terms(0, given_), softmax.terms(1, given_)};
-    Seat<kConfig>::for_each_chunk(keys, [&](int first) {
+    const RowFactors rows[2] = {softmax.factors(0, given_), softmax.factors(1, given_)};
+    WarpTile<kConfig>::for_each_chunk(keys, [&](int first) {
 #pragma unroll
       for (int j = 0; j < kChunk; ++j) {
         const int i = first + j;
         p[i] *= rows[half_of(i)].factor;
         dp[i] = p[i] * (dp[i] - rows[half_of(i)].delta);
       }
-      write_transposed<kWeights, 2 * kChunk>(
-          ds_tile(), seat_.key() + 2 * first, seat_.row(),
+      write_transposed<kScoreTile, 2 * kChunk>(
+          ds_tile(), warp_.key() + 2 * first, warp_.row(),
           [&](int i) { return ptx::pack<kType>(dp[first + 2 * i], dp[first + 2 * i + 1]); });
     });
     u32 kept[Rules::kCount / 2];
     pack_fragment<kType>(p, kept);
     rules.drop(kept);
-    write_transposed<kWeights, kKeys>(p_tile(), seat_.key(), seat_.row(),
-                                      [&](int i) { return kept[i]; });
+    write_transposed<kScoreTile, kKeys>(p_tile(), warp_.key(), warp_.row(),
+                                        [&](int i) { return kept[i]; });
     ptx::fence_proxy_async();
     __syncthreads();
-    feed_.replace_bias();
+    loader_.refill_bias();
   }
 
-  /// `Scores` may have more registers than a product, to make whole blocks of bits.
+  /// `Scores` may have more registers than an accumulator, to make whole blocks of mask bits.
   static RAPT_INLINE void take(float (&finished)[kCount], Scores& values) {
     ptx::pin(finished);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = finished[i];
   }
 
-  /// Starts a product over the blocks of 16 terms that are in use. It goes backwards, since ptxas
-  /// 13.0 adds an empty product to a group whose last one is conditional.
-  template <int kTerms, class Step>
-  static RAPT_INLINE void start_product(int terms, Step step) {
+  /// Issues a GEMM's MMAs, one for each 16 of the `depth` in use. It goes backwards, since ptxas
+  /// 13.0 adds an empty wgmma to a group whose last one is conditional.
+  template <int kDepth, class Issue>
+  static RAPT_INLINE void issue_gemm(int depth, Issue issue) {
 #pragma unroll
-    for (int block = kTerms / 16 - 1; block >= 0; --block) {
-      if (block > 0 && 16 * block >= terms) continue;
+    for (int block = kDepth / 16 - 1; block >= 0; --block) {
+      if (block > 0 && 16 * block >= depth) continue;
       ptx::wgmma_fence();
-      step(block);
+      issue(block);
     }
     ptx::wgmma_commit();
   }
 
-  /// The third phase.
-  RAPT_INLINE void multiply_weights(u32 number, const Sequence& sequence, Slab slab, bool last,
-                                    const Scores& ds, Dk& dk, Dv& dv) {
-    const int queries = ptx::uniform(sequence.q_rows) - slab.row;
-    const auto start_sums = [&] {
-      start_product<kWarpgroupRows>(queries, [&](int block) {
-        dv.add(p_tile(), feed_.dout(step_), block);
-        dk.add(ds_tile(), feed_.q(step_), block);
+  /// Part 3.
+  RAPT_INLINE void gradient_gemms(u32 number, const Sequence& sequence, QueryTile tile, bool last,
+                                  const Scores& ds, Dk& dk, Dv& dv) {
+    const int queries = ptx::uniform(sequence.q_rows) - tile.row;
+    const auto issue_dk_dv = [&] {
+      issue_gemm<kWarpgroupRows>(queries, [&](int block) {
+        dv.add(p_tile(), loader_.tile<kDout>(iteration_), block);
+        dk.add(ds_tile(), loader_.tile<kQ>(iteration_), block);
       });
     };
     const auto start_loads = [&] {
-      if constexpr (kConfig.lag() > 0) feed_.replace_queries(step_ - 1);
-      if (last) feed_.replace_values(number);
+      if constexpr (kConfig.lag() > 0) loader_.refill_q(iteration_ - 1);
+      if (last) loader_.refill<kV>(number);
     };
 
     dk.pin();
     dv.pin();
-    if (seat_.group() == 0) {
+    if (warp_.group() == 0) {
       float dq[kConfig.head_dim / 2] = {};
-      const Operand<kWeights, Over::rows> weights(ds_tile());
-      const Operand<kConfig.k_tile(), Over::rows> k(feed_.k(number));
+      const Operand<kScoreTile, Over::rows> ds_operand(ds_tile());
+      const Operand<kConfig.k_tile(), Over::rows> k(loader_.tile<kK>(number));
       if constexpr (kChunk < kCount) {
         ptx::pin(dq);
-        start_product<kConfig.keys()>(ptx::uniform(sequence.k_rows), [&](int block) {
-          hopper::multiply_step<kType>(dq, weights, k, block, true);
+        issue_gemm<kConfig.keys()>(ptx::uniform(sequence.k_rows), [&](int block) {
+          hopper::multiply_step<kType>(dq, ds_operand, k, block, true);
         });
       } else {
         ptx::wgmma_fence();
-        gemm<kType, kConfig.keys()>(dq, weights, k, false);
+        gemm<kType, kConfig.keys()>(dq, ds_operand, k, false);
         ptx::wgmma_commit();
       }
-      start_sums();
-      const RowSpan rows =
-          RowSpan::of(afresh(params_.dq, step_), 2, sequence.batch, slab.head, sequence.q_start,
-                      sequence.q_rows, slab.row + seat_.row(), {0, kConfig.head_dim});
+      issue_dk_dv();
+      const RowSpan rows = RowSpan::of(reread(params_.dq, iteration_), 2, sequence.batch, tile.head,
+                                       sequence.q_start, sequence.q_rows, tile.row + warp_.row(),
+                                       {0, kConfig.head_dim});
       if constexpr (kGroups == 1) start_loads();
-      dbias_.add(sequence, slab, step_, ds);
+      dbias_.add(sequence, tile, iteration_, ds);
       ptx::wgmma_wait<1>();
       ptx::pin(dq);
-      const u32 staging = base_ + kShared.staging + seat_.warp * kStoreStaging.bytes();
+      const u32 staging = base_ + kShared.staging + warp_.index * kStoreStaging.bytes();
       store_fragment<kType>(rows, staging, dq, params_.scores.rule.scale);
       ptx::wgmma_wait<0>();
     } else {
-      start_sums();
+      issue_dk_dv();
       start_loads();
-      dbias_.add(sequence, slab, step_, ds);
+      dbias_.add(sequence, tile, iteration_, ds);
       ptx::wgmma_wait<0>();
     }
     dk.pin();
     dv.pin();
     if (last || kConfig.lag() == 0) __syncthreads();
-    if constexpr (kConfig.lag() == 0) feed_.replace_queries(step_);
-    if (last) feed_.replace_keys(number);
+    if constexpr (kConfig.lag() == 0) loader_.refill_q(iteration_);
+    if (last) loader_.refill<kK>(number);
   }
 
-  RAPT_INLINE void store(const BackwardItem& item, const Dk& dk, const Dv& dv) const {
+  RAPT_INLINE void store(const BackwardWork& work, const Dk& dk, const Dv& dv) const {
     const float dk_factor = params_.scores.rule.scale;
     const float dv_factor = kConfig.scores.dropout ? params_.scores.dropout.keep_scale : 1;
     if constexpr (kConfig.split) {
-      const BackwardParams& params = afresh(params_, step_);
-      dk.store_part(params.dk_parts, item, params.group, dk_factor);
-      dv.store_part(params.dv_parts, item, params.group, dv_factor);
+      const BackwardParams& params = reread(params_, iteration_);
+      dk.store_partial(params.dk_partials, work, params.group, dk_factor);
+      dv.store_partial(params.dv_partials, work, params.group, dv_factor);
     } else {
       dk.stage(ds_tile(), dk_factor);
       dv.stage(p_tile(), dv_factor);
       ptx::fence_proxy_async();
       __syncthreads();
-      if (feed_.moves(kK)) {
-        hopper::in_one_lane([&] { Dk::store(ds_tile(), params_.dk, item.transfers[kDk].place); });
-      } else if (feed_.moves(kV)) {
-        hopper::in_one_lane([&] { Dv::store(p_tile(), params_.dv, item.transfers[kDv].place); });
+      if (loader_.issues(kK)) {
+        hopper::in_one_lane([&] { Dk::store(ds_tile(), params_.dk, work.transfers[kDk].place); });
+      } else if (loader_.issues(kV)) {
+        hopper::in_one_lane([&] { Dv::store(p_tile(), params_.dv, work.transfers[kDv].place); });
       }
     }
   }
@@ -230,12 +230,12 @@ class Backward {
 
   const BackwardParams& params_;
   u32 base_ = ptx::dynamic_shared();
-  Seat<kConfig> seat_;
-  Feed<kConfig, BackwardParams, BackwardItem> feed_;
+  WarpTile<kConfig> warp_;
+  Loader<kConfig, BackwardParams, BackwardWork> loader_;
   Scorer<kTiling> scorer_;
-  u32 step_ = 0;
+  u32 iteration_ = 0;
   GivenRows<kConfig> given_{params_};
-  BiasGradient<kConfig> dbias_{params_, seat_};
+  BiasGradient<kConfig> dbias_{params_, warp_};
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
-// Configurations, shared-memory maps and launch parameters of the kernels for short sequences.
-// Their namespace is `short_keys`, since `short` is a keyword. Host and device both include this
-// file.
+// Configurations, shared-memory maps and launch parameters of the kernels for short sequences, for
+// host and device. Their namespace is `short_keys`, since `short` is a keyword.
 #pragma once
 
 #include "cuda/kernels/hopper/config.hpp"
@@ -11,12 +10,12 @@ namespace rapt::cuda::short_keys {
 
 using hopper::kWarpgroupRows;
 
-/// The part of shared memory that feed.cuh keeps.
-struct FeedMap {
-  static constexpr int kItems = 32;
+/// The shared memory of loader.cuh.
+struct LoaderMap {
+  static constexpr int kTableSize = 32;
   static constexpr int kWorkTileBytes = 176;
 
-  u32 q, dout, k, v, bias, items, run, barriers;
+  u32 q, dout, k, v, bias, table, sequences, barriers;
 };
 
 /// What forward and backward share.
@@ -25,11 +24,11 @@ struct Tiling {
   int head_dim = 0;
   int value_dim = 0;
   int tile_keys = 0;   ///< The most that a sequence may have; a multiple of 16.
-  int warpgroups = 1;  ///< They share out the keys.
+  int warpgroups = 1;  ///< They divide the keys.
   int blocks_per_sm = 1;
   int k_stages = 1;
   int v_stages = 1;
-  int step_stages = 1;
+  int q_stages = 1;
   bool varlen = false;
   u8 padding[3] = {};
 
@@ -49,24 +48,24 @@ struct Tiling {
     return hopper::bias_tile_of(scores, queries(), round_up(own_keys(), 16));
   }
 
-  /// With a slot to spare, two warpgroups replace a step's queries one step late, and so need not
-  /// wait for each other at its end.
-  [[nodiscard]] constexpr int lag() const { return warpgroups > 1 && step_stages > 2 ? 1 : 0; }
+  /// With a stage to spare, two warpgroups refill Q one iteration late, and so need not wait for
+  /// each other at the end of an iteration.
+  [[nodiscard]] constexpr int lag() const { return warpgroups > 1 && q_stages > 2 ? 1 : 0; }
 
   [[nodiscard]] constexpr bool has_resident_bias() const {
     return scores.bias[0].access == BiasAccess::strided ||
            scores.bias[1].access == BiasAccess::strided;
   }
 
-  constexpr FeedMap carve_feed(SharedCarver& memory, bool with_dout) const {
-    return {.q = memory.tiles(step_stages, q_tile()),
-            .dout = memory.tiles(with_dout ? step_stages : 0, dout_tile()),
+  constexpr LoaderMap carve_loader(SharedCarver& memory, bool with_dout) const {
+    return {.q = memory.tiles(q_stages, q_tile()),
+            .dout = memory.tiles(with_dout ? q_stages : 0, dout_tile()),
             .k = memory.tiles(k_stages, k_tile()),
             .v = memory.tiles(v_stages, v_tile()),
             .bias = memory.tiles(warpgroups, bias_tile()),
-            .items = memory.bytes(FeedMap::kItems * FeedMap::kWorkTileBytes),
-            .run = memory.bytes(sizeof(Range)),
-            .barriers = memory.bytes(8 * (step_stages + k_stages + v_stages + 1))};
+            .table = memory.bytes(LoaderMap::kTableSize * LoaderMap::kWorkTileBytes),
+            .sequences = memory.bytes(sizeof(Range)),
+            .barriers = memory.bytes(8 * (q_stages + k_stages + v_stages + 1))};
   }
 };
 
@@ -77,55 +76,55 @@ struct ForwardConfig : Tiling {
 
   struct SharedMap {
     u32 staging;
-    FeedMap feed;
+    LoaderMap loader;
     u32 end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
-    return {memory.tiles(4, kStoreStaging), carve_feed(memory, false), memory.bytes(0)};
+    return {memory.tiles(4, kStoreStaging), carve_loader(memory, false), memory.bytes(0)};
   }
-  /// Enough to keep out a further block, which would only slow the memory down.
+  /// Padded to keep a further CTA off the SM, since it would only slow the memory down.
   [[nodiscard]] constexpr int shared_bytes() const {
     return max(static_cast<int>(shared_map().end), 228 * 1024 / (blocks_per_sm + 1));
   }
 };
 
-/// A row's softmax over the keys of one warpgroup, with weights that are relative to `max`.
+/// A row's sums over the keys of one warpgroup, with P = exp(S - max) not yet normalised.
 struct alignas(16) RowSums {
   float max;
-  float weight;
-  float weighted_dp;
+  float sum;
+  float sum_p_dp;
 };
 
-/// What backward is told of a row, if anything.
+/// What the caller gave for a row: see `GivenRows`.
 struct GivenRow {
   float shift;  ///< With `offset`, its `RowStats`.
   float offset;
   float delta;  ///< dO . O if O is given, minus the gradient of LSE.
 };
 
-/// How the gradient of a bias is summed over the items that share it.
+/// How the gradient of a bias is summed over the work tiles that share it.
 enum class BiasSums : u8 {
   none,
-  in_registers,  ///< Of a resident bias. Each block leaves one part.
-  in_l2,         ///< By atomic additions, which gather_bias.cu then puts in order.
+  in_registers,  ///< Of a resident bias. Each CTA leaves one partial sum.
+  in_l2,         ///< By atomic additions in register order, which gather_bias.cu then rearranges.
 };
 
-/// Where, among a slab's sums in L2, a thread of a warpgroup has the four registers with `key`.
-constexpr int bias_sum_slot(int key, int thread) { return (key / 8 * 128 + thread) * 4; }
+/// Where, in a query tile's sums in L2, a thread of a warpgroup has the four registers with `key`.
+constexpr int bias_sum_offset(int key, int thread) { return (key / 8 * 128 + thread) * 4; }
 
 struct BackwardConfig : Tiling {
   static constexpr const char* kSource = "cuda/families/short/backward.cu";
   static constexpr const char* kEntry = "rapt_short_backward";
   static constexpr bool kBackward = true;
 
-  bool split = false;  ///< Items share the queries of a head, and leave partial sums.
+  bool split = false;  ///< Work tiles split the queries of a head, and leave partial dK and dV.
   BiasSums bias_sums = BiasSums::none;
   u8 more_padding[2] = {};
 
-  /// P or dS of a step, with a row for each key.
-  [[nodiscard]] constexpr TileShape weight_tile() const { return TileShape::of(keys(), queries()); }
+  /// P or dS, transposed: it has a row for each key.
+  [[nodiscard]] constexpr TileShape score_tile() const { return TileShape::of(keys(), queries()); }
   /// Each holds P or dS, and in the end dV or dK.
   [[nodiscard]] constexpr TileShape scratch_tile() const {
     return TileShape::of(keys(), max(queries(), max(head_dim, value_dim)));
@@ -133,7 +132,7 @@ struct BackwardConfig : Tiling {
 
   struct SharedMap {
     u32 scratch, staging;
-    FeedMap feed;
+    LoaderMap loader;
     u32 sums, given, end;
   };
 
@@ -141,7 +140,7 @@ struct BackwardConfig : Tiling {
     SharedCarver memory;
     return {.scratch = memory.tiles(2, scratch_tile()),
             .staging = memory.tiles(4, kStoreStaging),
-            .feed = carve_feed(memory, true),
+            .loader = carve_loader(memory, true),
             .sums = memory.bytes(warpgroups > 1 ? warpgroups * queries() * sizeof(RowSums) : 0),
             .given = memory.bytes(queries() * sizeof(GivenRow)),
             .end = memory.bytes(0)};
@@ -150,13 +149,13 @@ struct BackwardConfig : Tiling {
 };
 
 struct Params : MainloopParams {
-  /// Its tiles are the splits, and in backward its heads are the key heads. In a ragged batch there
-  /// are no splits, and the blocks are a multiple of the heads.
+  /// Its tiles are the splits, and in backward its heads are the KV heads. In a varlen batch there
+  /// are no splits, and the CTAs are a multiple of the heads.
   Schedule schedule;
-  StaticSchedule shares;
+  StaticSchedule grid;
   BatchLayout batch;
-  LengthLimits limits;   ///< Of the sequences to take from a ragged batch.
-  u32 early_blocks = 0;  ///< These may start before the kernel ahead has ended.
+  LengthLimits limits;         ///< Of the sequences to take from a varlen batch.
+  u32 prefetching_blocks = 0;  ///< The CTAs that can start while the previous kernel runs.
 
   void declare(auto& access) const {
     MainloopParams::declare(access);
@@ -175,13 +174,15 @@ struct ForwardParams : Params {
 };
 
 /// The partial sums of dK or dV, in fp32: a contiguous tensor for each split.
-struct KeyParts {
+struct KeyPartials {
   float* data = nullptr;
   Shape shape;
   Strided sum;
 
-  [[nodiscard]] constexpr float* part(int split) const { return data + split * shape.elements(); }
-  [[nodiscard]] constexpr u32 pieces() const { return shape.elements() / 8; }
+  [[nodiscard]] constexpr float* partial(int split) const {
+    return data + split * shape.elements();
+  }
+  [[nodiscard]] constexpr u32 vectors() const { return shape.elements() / 8; }
 };
 
 struct BackwardParams : Params {
@@ -193,17 +194,17 @@ struct BackwardParams : Params {
   Strided dq;
   Source dk;
   Source dv;
-  KeyParts dk_parts;  ///< With splits, in place of `dk`.
-  KeyParts dv_parts;
-  /// In registers: a matrix of queries x keys for each block. In L2: its rows are slabs.
+  KeyPartials dk_partials;  ///< With splits, in place of `dk`.
+  KeyPartials dv_partials;
+  /// In registers: a matrix of queries x keys for each CTA. In L2: a row for each query tile.
   Strided bias_sums;
 
   void declare(auto& access) const {
     Params::declare(access);
     access.reads(dout, out, lse, dlse);
-    access.writes(dk_parts.data, dv_parts.data, bias_sums);
+    access.writes(dk_partials.data, dv_partials.data, bias_sums);
     access.shares(dq, dk, dv);  // As in forward.
-    access.ignores(dk_parts.sum, dv_parts.sum);
+    access.ignores(dk_partials.sum, dv_partials.sum);
   }
 };
 
@@ -216,13 +217,13 @@ struct SumSplitsConfig {
 };
 
 struct SumSplitsParams {
-  KeyParts gradients[2];
+  KeyPartials gradients[2];
   int splits = 0;
 
   void declare(auto& access) const {
-    for (const KeyParts& parts : gradients) {
-      access.reads(parts.data);
-      access.writes(parts.sum);
+    for (const KeyPartials& partials : gradients) {
+      access.reads(partials.data);
+      access.writes(partials.sum);
     }
   }
 };

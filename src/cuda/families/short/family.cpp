@@ -9,7 +9,7 @@
 namespace rapt::cuda::short_keys {
 namespace {
 
-KeyParts take_parts(Call& call, const Strided& sum, Shape shape, int splits) {
+KeyPartials take_partials(Call& call, const Strided& sum, Shape shape, int splits) {
   shape.columns = padded_columns(shape.columns);
   return {call.take<float>(splits * shape.elements()), shape, sum};
 }
@@ -19,7 +19,7 @@ using BackwardPlan = ShortPass<BackwardConfig>;
 Strided take_bias_sums(Call& call, const Problem& problem, const BackwardPlan& pass) {
   if (pass.kernel.bias_sums == BiasSums::none) return {};
   if (pass.kernel.bias_sums == BiasSums::in_registers) {
-    return {call.take<float>(i64{pass.shares.blocks()} * problem.q.rows * problem.k.rows)};
+    return {call.take<float>(i64{pass.grid.blocks()} * problem.q.rows * problem.k.rows)};
   }
   const auto& first = problem.bias[0];
   Shape shape = problem.bias.at(first && first->gradient ? 0 : 1).value_or(BiasSpec{}).shape;
@@ -38,7 +38,7 @@ void finish_bias_gradient(Call& call, const Problem& problem, const BackwardPlan
     return;
   }
   sum_parts(call, {.partials = sums.at<float>(0),
-                   .count = static_cast<int>(pass.shares.blocks() / shape.matrices()),
+                   .count = static_cast<int>(pass.grid.blocks() / shape.matrices()),
                    .partial_stride = shape.elements(),
                    .element_stride = 1,
                    .sum = gradient,
@@ -56,8 +56,8 @@ struct Pass : ShortPass<Config> {
     forward.inputs.bind(this->kernel, params);
     params.schedule = this->schedule;
     params.schedule.shape = Schedules(forward).common_sequence();
-    params.shares = this->shares;
-    params.early_blocks = this->early_blocks;
+    params.grid = this->grid;
+    params.prefetching_blocks = this->prefetching_blocks;
     params.batch = forward.operands.batch;
     params.limits = only.value_or(LengthLimits{});
     return params;
@@ -67,7 +67,7 @@ struct Pass : ShortPass<Config> {
     auto params = common_params<ForwardParams>(forward);
     params.results = forward.results;
     if (!saves) params.results.stats = params.results.residual = {};
-    forward.call.launch(this->kernel, params, this->shares.blocks());
+    forward.call.launch(this->kernel, params, this->grid.blocks());
   }
 
   void launch(const BackwardCall& backward) const {
@@ -86,8 +86,8 @@ struct Pass : ShortPass<Config> {
     const int splits = this->schedule.tiles;
     if (kernel.split) {
       const Shapes shapes(problem);
-      params.dk_parts = take_parts(call, gradients.dk, shapes.k, splits);
-      params.dv_parts = take_parts(call, gradients.dv, shapes.v, splits);
+      params.dk_partials = take_partials(call, gradients.dk, shapes.k, splits);
+      params.dv_partials = take_partials(call, gradients.dv, shapes.v, splits);
     } else {
       params.dk.layout = gradients.dk;
       params.dv.layout = gradients.dv;
@@ -95,12 +95,12 @@ struct Pass : ShortPass<Config> {
       map_source(call, params.dv, kernel.value_dim, kernel.v_tile());
     }
     params.bias_sums = take_bias_sums(call, problem, *this);
-    call.launch(kernel, params, this->shares.blocks());
+    call.launch(kernel, params, this->grid.blocks());
     if (kernel.split) {
-      call.launch(
-          SumSplitsConfig{problem.type},
-          SumSplitsParams{{params.dk_parts, params.dv_parts}, splits},
-          ceil_div(params.dk_parts.pieces() + params.dv_parts.pieces(), SumSplitsConfig::kThreads));
+      call.launch(SumSplitsConfig{problem.type},
+                  SumSplitsParams{{params.dk_partials, params.dv_partials}, splits},
+                  ceil_div(params.dk_partials.vectors() + params.dv_partials.vectors(),
+                           SumSplitsConfig::kThreads));
     }
     for (int which = 0; which < 2; ++which) {
       const auto& bias = problem.bias.at(which);
@@ -113,7 +113,7 @@ struct Pass : ShortPass<Config> {
   void describe(std::ostream& text, const Problem& /*problem*/) const {
     const Config& kernel = this->kernel;
     describe_kernel(text, Config::kBackward ? "short backward" : "short forward", kernel,
-                    this->shares.blocks());
+                    this->grid.blocks());
     if (only) text << "; for the sequences of up to " << only->queries << " queries whose keys fit";
     if (const int splits = this->schedule.tiles; splits > 1) {
       text << "; queries split " << splits << " ways to fill the GPU";

@@ -1,11 +1,14 @@
 // Attention forward on Hopper, for sequences whose keys all fit one tile.
 //
-// These are bound by memory, so nothing is overlapped within a block. It is one warpgroup that does
-// a slab of 64 queries after another against the keys and values of one head, with a plain softmax
-// over whole rows. Several blocks share a multiprocessor, and each reloads a tile as soon as it has
-// read it for the last time. No product holds two sequences, so none can spoil another.
+// Such calls are bound by memory, so this kernel has none of FlashAttention-3's warp specialisation
+// or ping-pong, and needs no online softmax. A CTA is one warpgroup. It holds the K and V of one
+// head, and in each iteration computes 64 queries, the rows of one wgmma. Several CTAs share an SM
+// and hide each other's latencies. Each refills a stage as soon as it has read it for the last
+// time. No tile holds two sequences, so a NaN in one cannot reach another.
+//
+// loader.cuh has the barrier protocol, and `ForwardConfig::SharedMap` the shared memory.
 
-#include "cuda/families/short/feed.cuh"
+#include "cuda/families/short/loader.cuh"
 #include "cuda/families/short/scorer.cuh"
 
 namespace rapt::cuda::short_keys {
@@ -31,45 +34,47 @@ class Forward {
  public:
   explicit RAPT_INLINE Forward(const ForwardParams& params)
       : params_(params),
-        feed_(params),
-        scorer_(params.scores, feed_.item(0).first, warp_row(), 0) {}
+        loader_(params),
+        scorer_(params.scores, loader_.work_at(0).first, warp_row(), 0) {}
 
   RAPT_INLINE void run() {
-    feed_.for_each_work_tile([&](u32 number, const ForwardItem& item) {
-      feed_.wait_for_keys(number);
-      int row = ptx::uniform(item.first.tile) * kWarpgroupRows;
+    loader_.for_each_work_tile([&](u32 number, const ForwardWork& work) {
+      loader_.wait<kK>(number);
+      int row = ptx::uniform(work.first.tile) * kWarpgroupRows;
 #pragma unroll 1
-      for (int left = ptx::uniform(item.steps); left > 0; --left, ++step_, row += kWarpgroupRows) {
-        attend(number, item, row, left == 1);
+      for (int left = ptx::uniform(work.iterations); left > 0;
+           --left, ++iteration_, row += kWarpgroupRows) {
+        attend(number, work, row, left == 1);
       }
     });
   }
 
  private:
-  RAPT_INLINE void attend(u32 number, const ForwardItem& own, int row, bool last) {
-    const WorkTile& item = own.first;
+  RAPT_INLINE void attend(u32 number, const ForwardWork& work, int row, bool last) {
+    const Sequence& sequence = work.first.sequence;
     row += warp_row();
-    const bool busy = row < ptx::uniform(item.sequence.q_rows);
+    const bool busy = row < ptx::uniform(sequence.q_rows);
     float scores[kKeys / 2] = {};
-    feed_.wait_for_queries(step_);
+    loader_.wait<kQ>(iteration_);
     ptx::wgmma_fence();
-    gemm<kType, kConfig.head_dim>(scores, Operand<kConfig.q_tile(), Over::columns>(feed_.q(step_)),
-                                  Operand<kConfig.k_tile(), Over::columns>(feed_.k(number)), false);
+    gemm<kType, kConfig.head_dim>(
+        scores, Operand<kConfig.q_tile(), Over::columns>(loader_.tile<kQ>(iteration_)),
+        Operand<kConfig.k_tile(), Over::columns>(loader_.tile<kK>(number)), false);
     ptx::wgmma_commit();
-    const auto rules = scorer_.rules(item.sequence, item.head, row);
+    const auto rules = scorer_.rules(sequence, work.first.head, row);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
-    const BiasTile bias = feed_.bias(step_, 0, warp_row());
-    if (kTiledBias && busy) scorer_.apply(rules, item.sequence, bias, scores);
+    const BiasTile bias = loader_.bias(iteration_, 0, warp_row());
+    if (kTiledBias && busy) scorer_.apply(rules, sequence, bias, scores);
     __syncthreads();
-    feed_.replace_queries(step_);
-    feed_.replace_bias();
-    if (last) feed_.replace_keys(number);
+    loader_.refill_q(iteration_);
+    loader_.refill_bias();
+    if (last) loader_.refill<kK>(number);
 
     OnlineSoftmax<kType> softmax;
     PackedFragment<kKeys> probabilities{};
     if (busy) {
-      if (!kTiledBias) scorer_.apply(rules, item.sequence, bias, scores);
+      if (!kTiledBias) scorer_.apply(rules, sequence, bias, scores);
       float nothing_yet[4] = {};
       softmax.exact_tile(scores, nothing_yet, params_.scores.scale_log2);
     }
@@ -78,19 +83,19 @@ class Forward {
 
     float out[kConfig.value_dim / 2] = {};
     ptx::pin(probabilities.pairs);
-    feed_.wait_for_values(number);
+    loader_.wait<kV>(number);
     ptx::wgmma_fence();
-    gemm<kType, kKeys>(out, probabilities, Operand<kConfig.v_tile(), Over::rows>(feed_.v(number)),
-                       false);
+    gemm<kType, kKeys>(out, probabilities,
+                       Operand<kConfig.v_tile(), Over::rows>(loader_.tile<kV>(number)), false);
     ptx::wgmma_commit();
-    const RowResults& results = afresh(params_.results, row);
-    const RowWriter<kType> writer(results, moved_down(own.targets, results, row), kConfig.value_dim,
-                                  softmax);
+    const RowResults& results = reread(params_.results, row);
+    const RowWriter<kType> writer(results, moved_down(work.targets, results, row),
+                                  kConfig.value_dim, softmax);
     ptx::wgmma_wait<0>();
     ptx::pin(out);
     if (last) {
       __syncthreads();
-      feed_.replace_values(number);
+      loader_.refill<kV>(number);
     }
     writer.write(out, ptx::dynamic_shared() + kStaging + warp_ * kStoreStaging.bytes());
   }
@@ -99,9 +104,9 @@ class Forward {
 
   const ForwardParams& params_;
   int warp_ = ptx::warp();
-  Feed<kConfig, ForwardParams, ForwardItem> feed_;
+  Loader<kConfig, ForwardParams, ForwardWork> loader_;
   Scorer<kTiling> scorer_;
-  u32 step_ = 0;
+  u32 iteration_ = 0;
 };
 
 }  // namespace

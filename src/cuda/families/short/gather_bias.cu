@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(GatherBiasConfig::kThreads)
     const int thread = row % kWarpgroupRows / kWarpRows * ptx::kWarpThreads + lane;
     const int within_four = row / 8 % 2 * 2 + key % 2;
     sum +=
-        matrix[row / kWarpgroupRows * params.sums.row + bias_sum_slot(key, thread) + within_four];
+        matrix[row / kWarpgroupRows * params.sums.row + bias_sum_offset(key, thread) + within_four];
   }
   const Strided& to = params.gradient;
   store_float(to, matrix_offset(to, shape, index) + first_row * to.row + key * to.column, sum);

@@ -1,10 +1,10 @@
-// dK or dV of all of a head's keys, summed in registers.
+// The accumulator of dK or dV, for all of a head's keys.
 //
-// It is held transposed, with the head's columns as the rows of the product. The keys are then the
-// free dimension of wgmma, so a warpgroup can have any multiple of 8 of them, not only of 64.
+// It is held transposed, with the head's columns as the M dimension of wgmma. The keys are then its
+// N dimension, so a warpgroup can have any multiple of 8 of them, not only of 64.
 #pragma once
 
-#include "cuda/families/short/feed.cuh"
+#include "cuda/families/short/loader.cuh"
 
 namespace rapt::cuda::short_keys {
 
@@ -31,51 +31,53 @@ class KeyGradient {
  public:
   RAPT_INLINE KeyGradient(int key, int warp_row) : key_(key), warp_row_(warp_row) {}
 
-  /// Starts adding one `block` of 16 queries: its `weights`, P or dS, times its `rows`, dO or Q. If
-  /// the head does not fill the last 64 columns, the rest come from the next tile, and are never
+  /// Issues the MMAs for one `block` of 16 queries: P or dS times their `rows` of dO or Q. If the
+  /// head does not fill the last 64 columns, the rest come from the next tile, and are never
   /// stored.
-  RAPT_INLINE void add(u32 weights, u32 rows, int block) {
+  RAPT_INLINE void add(u32 p_or_ds, u32 rows, int block) {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
+    for (int m = 0; m < kMmaTiles; ++m) {
       hopper::multiply_step<kType>(
-          sums_[part], Operand<TileShape::of(kWarpgroupRows, kDim), Over::rows>(rows, 0, 64 * part),
-          Operand<kConfig.weight_tile(), Over::columns>(weights, key_), block, true);
+          sums_[m], Operand<TileShape::of(kWarpgroupRows, kDim), Over::rows>(rows, 0, 64 * m),
+          Operand<kConfig.score_tile(), Over::columns>(p_or_ds, key_), block, true);
     }
   }
 
   RAPT_INLINE void pin() {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) ptx::pin(sums_[part]);
+    for (int m = 0; m < kMmaTiles; ++m) ptx::pin(sums_[m]);
   }
 
-  /// The first half of a store: into a tile, in the input's type.
+  /// The first half of a store: into a tile in shared memory, in the input's type.
   RAPT_INLINE void stage(u32 tile, float factor) const {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      if (64 * part + warp_row_ >= kDim) return;
-      write_transposed<kTile, kKeys>(tile, key_, 64 * part + warp_row_, [&](int i) {
-        return ptx::pack<kType>(sums_[part][2 * i] * factor, sums_[part][2 * i + 1] * factor);
+    for (int m = 0; m < kMmaTiles; ++m) {
+      if (64 * m + warp_row_ >= kDim) return;
+      write_transposed<kTile, kKeys>(tile, key_, 64 * m + warp_row_, [&](int i) {
+        return ptx::pack<kType>(sums_[m][2 * i] * factor, sums_[m][2 * i + 1] * factor);
       });
     }
   }
 
-  /// The second half, for one thread, once the block has synchronised. The tile is in use until
-  /// that thread's `bulk_wait_group_read`.
+  /// The second half, for one thread, once the CTA has synchronised. The tile is in use until that
+  /// thread's `bulk_wait_group_read`.
   static RAPT_INLINE void store(u32 tile, const Source& to, const Place& place) {
     hopper::MappedRows(to, place).store<kTile>(tile, 0);
     ptx::bulk_commit_group();
   }
 
-  /// Stores it as a partial sum instead.
-  RAPT_INLINE void store_part(const KeyParts& to, const Item& item, int group, float factor) const {
-    const Sequence& sequence = item.first.sequence;
-    const int matrix = sequence.index * to.shape.heads + item.first.head / static_cast<u32>(group);
+  /// Stores it as one split's partial sum instead.
+  RAPT_INLINE void store_partial(const KeyPartials& to, const Work& work, int group,
+                                 float factor) const {
+    const Sequence& sequence = work.first.sequence;
+    const int matrix = sequence.index * to.shape.heads + work.first.head / static_cast<u32>(group);
     const int lane = ptx::lane_here();
     const int key = key_ + lane_column(lane);
     const int column = warp_row_ + lane_row(lane);
-    float* const data = to.part(item.split) + (i64{matrix} * sequence.k_rows + key) * kDim + column;
+    float* const data =
+        to.partial(work.split) + (i64{matrix} * sequence.k_rows + key) * kDim + column;
 #pragma unroll
-    for (int i = 0; i < kParts * kCount; ++i) {
+    for (int i = 0; i < kMmaTiles * kCount; ++i) {
       const int across = i / kCount * 64 + 8 * half_of(i);
       const int down = column_of(i % kCount);
       ptx::st_global_if(column + across < kDim && down < sequence.k_rows - key,
@@ -87,12 +89,12 @@ class KeyGradient {
   static constexpr Scalar kType = kConfig.scores.type;
   static constexpr int kKeys = kConfig.own_keys();
   static constexpr int kCount = kKeys / 2;
-  static constexpr int kParts = ceil_div(kDim, 64);
+  static constexpr int kMmaTiles = ceil_div(kDim, 64);
   static constexpr TileShape kTile = TileShape::of(kConfig.keys(), kDim);
 
   int key_;
   int warp_row_;
-  float sums_[kParts][kCount] = {};
+  float sums_[kMmaTiles][kCount] = {};
 };
 
 }  // namespace rapt::cuda::short_keys

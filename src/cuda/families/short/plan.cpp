@@ -1,5 +1,5 @@
-// These kernels wait for memory more than for arithmetic, so a few sizes of tile serve all lengths.
-// Nothing overlaps within a block, so a multiprocessor gets as many as its registers allow.
+// These kernels wait for memory more than for arithmetic, so a few tile sizes serve all lengths.
+// Nothing overlaps within a CTA, so an SM gets as many as its registers allow.
 
 #include "cuda/families/short/plan.hpp"
 
@@ -22,19 +22,19 @@ using short_keys::Tiling;
 /// Backward fills the registers at 208.
 constexpr std::array kTileKeys{32, 64, 96, 128, 160, 208, 256};
 constexpr int kWidestHead = 256;
-constexpr int kMostRegisters = 255;
+constexpr int kMaxRegisters = 255;
 
 bool has_rows(const std::optional<BiasSpec>& bias) { return bias && bias->shape.rows > 1; }
 
-/// Items run through the heads, then the inner batch axis, then the outer. After this many of them
-/// a bias is back at its first matrix.
+/// Work tiles run through the heads, then the inner batch axis, then the outer. After this many of
+/// them a bias is back at its first matrix.
 i64 period_of(const Problem& problem, const Shape& bias) {
   if (bias.outer > 1) return i64{problem.sequences()} * problem.heads;
   if (bias.inner > 1) return i64{problem.inner} * problem.heads;
   return bias.heads;
 }
 
-/// With a multiple of this many blocks, each of them meets one matrix of each resident bias.
+/// With a multiple of this many CTAs, each of them meets one matrix of each resident bias.
 i64 bias_period(const Problem& problem) {
   i64 period = 1;
   for (const auto& bias : problem.bias) {
@@ -43,21 +43,22 @@ i64 bias_period(const Problem& problem) {
   return period;
 }
 
-/// Whether blocks can hold every bias that has rows in registers.
+/// Whether CTAs can hold every bias that has rows in registers.
 bool can_keep_biases(const Problem& problem, const DeviceLimits& limits) {
-  // A block reads its matrix slowly. That has to be rare, unless the call is too small to matter.
-  constexpr int kFewestSharers = 8;
-  const i64 items = i64{problem.sequences()} * problem.heads;
+  // A CTA reads its matrix slowly. That has to be rare, unless the call is too small to matter.
+  constexpr int kMinReuse = 8;
+  const i64 work_tiles = i64{problem.sequences()} * problem.heads;
   return !problem.varlen() && problem.q.rows <= kWarpgroupRows && problem.group() == 1 &&
          problem.program.before_bias.is_identity() &&
-         (items >= kFewestSharers * bias_period(problem) || items <= 2 * limits.multiprocessors);
+         (work_tiles >= kMinReuse * bias_period(problem) ||
+          work_tiles <= 2 * limits.multiprocessors);
 }
 
 /// For these gradients. Empty if the kernel cannot make them.
 std::optional<BiasSums> bias_sums_for(const Tiling& tiling, const Problem& problem,
                                       const std::vector<Shape>& gradients) {
   if (gradients.empty()) return BiasSums::none;
-  // The parts that the blocks leave must be, in order, parts of the whole gradient.
+  // The matrices that the CTAs leave must be, in order, partial sums of the whole gradient.
   const auto follows_blocks = [&](const Shape& bias) {
     return bias.rows > 1 && bias.columns > 1 && bias.matrices() == period_of(problem, bias);
   };
@@ -65,9 +66,9 @@ std::optional<BiasSums> bias_sums_for(const Tiling& tiling, const Problem& probl
     return BiasSums::in_registers;
   }
   // The sums are whole matrices in fp32, so they have to be far fewer than those of the scores.
-  constexpr int kFewestSharers = 4;
+  constexpr int kMinReuse = 4;
   const Shape& bias = gradients.front();
-  const bool shared = kFewestSharers * bias.matrices() <= i64{problem.sequences()} * problem.heads;
+  const bool shared = kMinReuse * bias.matrices() <= i64{problem.sequences()} * problem.heads;
   if (gradients.size() > 1 || problem.varlen() || !shared || bias.columns == 1 ||
       bias.elements() > kMaxRows) {
     return {};
@@ -84,7 +85,7 @@ int typical_keys(const Problem& problem) {
   return mean > kLongestMean ? kMaxRows : std::min({problem.k.rows, mean * 3 / 2, 128});
 }
 
-/// What the options hold in registers beside the fragments.
+/// The registers that the options need, on top of the fragments.
 int option_registers(const Tiling& tiling) {
   const ScoreOptions& scores = tiling.scores;
   const int keys = tiling.own_keys();
@@ -111,38 +112,38 @@ int registers_of(const BackwardConfig& config) {
   return std::max(keys, config.head_dim / 2) + sums * keys / 2 + 36 + option_registers(config);
 }
 
-/// Sets the blocks and the slots. Returns false if not even one block fits.
+/// Sets the CTAs per SM and the pipelines' stages. Returns false if not even one CTA fits.
 template <class Config>
-bool fill_multiprocessor(Config& config, int most_blocks, const DeviceLimits& limits) {
+bool fill_multiprocessor(Config& config, int max_blocks, const DeviceLimits& limits) {
   const auto fits = [&] {
     return config.shared_bytes() <= limits.shared_bytes_each(config.blocks_per_sm);
   };
   const int registers = registers_of(config);
-  if (registers > kMostRegisters) return false;
-  config.blocks_per_sm = std::min(65536 / config.threads() / round_up(registers, 8), most_blocks);
+  if (registers > kMaxRegisters) return false;
+  config.blocks_per_sm = std::min(65536 / config.threads() / round_up(registers, 8), max_blocks);
   config.k_stages = config.v_stages = 1;
-  config.step_stages = Config::kBackward ? 2 : 1;
+  config.q_stages = Config::kBackward ? 2 : 1;
   while (!fits()) {
     if (--config.blocks_per_sm == 0) return false;
   }
-  // Forward has blocks enough to hide its loads, and with more in flight the memory gets slower.
+  // Forward has enough CTAs to hide its loads, and with more in flight the memory gets slower.
   if (Config::kBackward || config.blocks_per_sm < 3) {
-    for (int* const slots : {&config.k_stages, &config.v_stages, &config.step_stages}) {
-      if (slots == &config.step_stages && Config::kBackward && config.warpgroups == 1) continue;
-      ++*slots;
-      if (!fits()) --*slots;
+    for (int* const stages : {&config.k_stages, &config.v_stages, &config.q_stages}) {
+      if (stages == &config.q_stages && Config::kBackward && config.warpgroups == 1) continue;
+      ++*stages;
+      if (!fits()) --*stages;
     }
   }
   return true;
 }
 
-/// Among how many items to share the steps of one head's keys. Each item costs `overhead` more.
-int best_splits(i64 heads, i64 steps, int resident, double overhead) {
+/// Into how many work tiles to split a head's iterations. Each split costs `overhead` more.
+int best_splits(i64 heads, i64 iterations, int resident, double overhead) {
   const auto time_of = [&](i64 splits) {
     return static_cast<double>(ceil_div(heads * splits, resident)) *
-           (static_cast<double>(ceil_div(steps, splits)) + (splits > 1 ? overhead : 1));
+           (static_cast<double>(ceil_div(iterations, splits)) + (splits > 1 ? overhead : 1));
   };
-  const i64 most = std::min(steps, ceil_div(i64{4} * resident, heads));
+  const i64 most = std::min(iterations, ceil_div(i64{4} * resident, heads));
   i64 best = 1;
   for (i64 splits = 2; splits <= most; ++splits) {
     if (time_of(splits) < 0.9 * time_of(best)) best = splits;
@@ -152,30 +153,30 @@ int best_splits(i64 heads, i64 steps, int resident, double overhead) {
 
 /// A multiple of `period` that fills the device well, in as few waves as that takes.
 i64 whole_periods(i64 period, int resident) {
-  constexpr int kMostWaves = 4;
-  for (i64 room = resident; room < i64{kMostWaves} * resident; room += resident) {
+  constexpr int kMaxWaves = 4;
+  for (i64 room = resident; room < i64{kMaxWaves} * resident; room += resident) {
     if (room % period * 8 <= room) return room / period * period;
   }
-  return std::max<i64>(i64{kMostWaves} * resident / period, 1) * period;
+  return std::max<i64>(i64{kMaxWaves} * resident / period, 1) * period;
 }
 
-/// For blocks that can take any item, where one wave would have `steps` for each. Some
-/// multiprocessors get more of the memory's time than others, and further waves even that out.
+/// For CTAs that can take any work tile, where one wave would have `iterations` for each. Some SMs
+/// get more of the memory's bandwidth than others, and further waves even that out.
 template <class Config>
-i64 waves_of(const Config& config, i64 steps) {
-  constexpr i64 kFewestWaves = Config::kBackward ? 2 : 3;
-  // Narrow heads share their lines of L2 with the next block's. The two have to stay in step to
-  // fetch each line once, and only stay so for a while after they start.
-  constexpr int kStepsTogether = 6;
+i64 waves_of(const Config& config, i64 iterations) {
+  constexpr i64 kMinWaves = Config::kBackward ? 2 : 3;
+  // Narrow heads share their lines of L2 with the next CTA's. The two have to keep pace to fetch
+  // each line once, and only do so for a while after they start.
+  constexpr int kIterationsTogether = 6;
   const bool narrow = std::min(config.head_dim, config.value_dim) < 64;
-  return std::max(kFewestWaves, narrow ? steps / kStepsTogether : 0);
+  return std::max(kMinWaves, narrow ? iterations / kIterationsTogether : 0);
 }
 
 template <class Config>
 ShortPass<Config> divide(const Config& config, const Problem& problem, const DeviceLimits& limits) {
   const int heads = Config::kBackward ? problem.kv_heads : problem.heads;
   const i64 all_heads = i64{problem.sequences()} * heads;
-  const int steps =
+  const int iterations =
       countable(i64{ceil_div(problem.q.rows, kWarpgroupRows)} * problem.heads / heads);
   const int resident = limits.multiprocessors * config.blocks_per_sm;
   int splits = 1;
@@ -183,46 +184,46 @@ ShortPass<Config> divide(const Config& config, const Problem& problem, const Dev
   const i64 period = !has_period ? 1 : problem.varlen() ? heads : bias_period(problem);
   i64 blocks = whole_periods(period, resident);
   if (!has_period) {
-    blocks = waves_of(config, all_heads * steps / resident) * resident;
+    blocks = waves_of(config, all_heads * iterations / resident) * resident;
     // Backward's partial sums are written and read again in fp32, by a launch of their own.
-    splits = best_splits(all_heads, steps, resident, Config::kBackward ? 6 : 1);
+    splits = best_splits(all_heads, iterations, resident, Config::kBackward ? 6 : 1);
     if constexpr (!Config::kBackward) {
-      constexpr int kFewestSteps = 4;
-      splits = std::max(splits,
-                        static_cast<int>(std::min<i64>(blocks / all_heads, steps / kFewestSteps)));
+      constexpr int kMinIterations = 4;
+      splits = std::max(
+          splits, static_cast<int>(std::min<i64>(blocks / all_heads, iterations / kMinIterations)));
     }
   }
-  const int items = countable(all_heads * splits);
-  auto shares = StaticSchedule::even(items, countable(blocks));
+  const int work_tiles = countable(all_heads * splits);
+  auto grid = StaticSchedule::even(work_tiles, countable(blocks));
   // With more waves than this, the last is a small part of the whole anyway.
   if (blocks <= 2 * i64{resident}) {
-    shares = tapered_schedule(items, resident, resident * 3 / 4, period).value_or(shares);
+    grid = tapered_schedule(work_tiles, resident, resident * 3 / 4, period).value_or(grid);
   }
-  // Neighbouring blocks take the heads of the same rows, which usually lie side by side.
+  // Neighbouring CTAs take the heads of the same rows, which are usually adjacent in memory.
   return {.kernel = config,
           .schedule = {.sequences = problem.sequences(),
                        .inner = problem.inner,
                        .heads = heads,
                        .tiles = splits,
                        .together = heads},
-          .shares = shares,
-          .early_blocks = problem.varlen() ? 0 : resident};
+          .grid = grid,
+          .prefetching_blocks = problem.varlen() ? 0 : resident};
 }
 
 std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const Problem& problem,
                                                      const DeviceLimits& limits) {
   ForwardConfig config{tiling};
-  // A block alone on its multiprocessor would leave the memory idle while it computes.
+  // A CTA alone on its SM would leave the memory idle while it computes.
   if (!fill_multiprocessor(config, 6, limits) || config.blocks_per_sm < 2) return {};
-  // With many scores it takes three to beat the kernel for any length, if there is work for that.
-  const bool has_slabs = mean_rows(problem, problem.q) > kWarpgroupRows;
-  const i64 slabs =
+  // With many scores it takes three CTAs to beat the general kernel, if there is work for that.
+  const bool has_several_tiles = mean_rows(problem, problem.q) > kWarpgroupRows;
+  const i64 query_tiles =
       i64{problem.sequences()} * problem.heads * ceil_div(problem.q.rows, kWarpgroupRows);
-  const bool is_large = has_slabs || config.keys() > 128;
-  if (config.blocks_per_sm < 3 && is_large && slabs > 4 * limits.multiprocessors) return {};
-  // Narrow panels load slowly, and that kernel does several slabs side by side on one load.
+  const bool is_large = has_several_tiles || config.keys() > 128;
+  if (config.blocks_per_sm < 3 && is_large && query_tiles > 4 * limits.multiprocessors) return {};
+  // Narrow panels load slowly, and the general kernel uses each load for several query tiles.
   const TileShape keys = config.k_tile();
-  if (has_slabs && keys.span < 128 && keys.panels() > 1) return {};
+  if (has_several_tiles && keys.span < 128 && keys.panels() > 1) return {};
   return divide(config, problem, limits);
 }
 
@@ -240,12 +241,12 @@ std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, con
     return {};
   BackwardConfig config{tiling};
   config.bias_sums = *bias_sums;
-  constexpr int kMostBlocks = 3;
-  if (!fill_multiprocessor(config, kMostBlocks, limits) || config.blocks_per_sm < 2) {
+  constexpr int kMaxBlocks = 3;
+  if (!fill_multiprocessor(config, kMaxBlocks, limits) || config.blocks_per_sm < 2) {
     config.warpgroups = 2;
     const bool has_bits = config.scores.mask || config.scores.dropout;
     if (has_bits && config.own_keys() % kBlockSide != 0) return {};
-    if (!fill_multiprocessor(config, kMostBlocks, limits)) return {};
+    if (!fill_multiprocessor(config, kMaxBlocks, limits)) return {};
   }
   ShortPass<BackwardConfig> pass = divide(config, problem, limits);
   pass.kernel.split = pass.schedule.tiles > 1;
@@ -270,8 +271,8 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
 
   ShortChoice choice;
   if (problem.varlen()) {
-    // An item is a whole sequence, so there have to be many, and none far longer than the rest. A
-    // small batch would also lose more by a further launch than it gains.
+    // A work tile is a whole sequence, so there have to be many, and none far longer than the rest.
+    // A small batch would also lose more by a further launch than it gains.
     if (i64{problem.sequences()} * problem.kv_heads < 2 * limits.multiprocessors) return {};
     const i64 queries = std::max(4 * i64{mean_rows(problem, problem.q)}, i64{*keys});
     choice.only = {static_cast<int>(std::min<i64>(queries, kMaxRows)), *keys};

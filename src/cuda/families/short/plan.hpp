@@ -5,7 +5,6 @@
 
 #include "core/problem.hpp"
 #include "cuda/families/short/config.hpp"
-#include "cuda/kernels/passes/config.hpp"
 #include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {
@@ -14,15 +13,15 @@ template <class Config>
 struct ShortPass {
   Config kernel;
   Schedule schedule;  ///< Without its pointers.
-  StaticSchedule shares;
-  int early_blocks = 0;  ///< As in the kernel's parameters.
+  StaticSchedule grid;
+  int prefetching_blocks = 0;  ///< As in the kernel's parameters.
 };
 
-/// A pass that is empty here is left to the kernels for any length.
+/// A pass that is empty here is left to the general kernels.
 struct ShortChoice {
   std::optional<ShortPass<short_keys::ForwardConfig>> forward;
   std::optional<ShortPass<short_keys::BackwardConfig>> backward;
-  /// In a ragged batch: the sequences that these kernels take. The others run too, for the rest.
+  /// In a varlen batch: the sequences that these kernels take. The general kernels do the rest.
   std::optional<LengthLimits> only;
   /// Forward fills `saved` for these sequences, since backward may be one that reads it.
   bool saves = true;

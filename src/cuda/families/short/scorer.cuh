@@ -1,8 +1,8 @@
-// Turns a warp's products into scores.
+// Turns a warp's fragment of Q K^T into scores.
 //
-// A matrix bias of one slab that many items share is resident: the plan gives each block only items
-// that read the same matrix. So the block reads it once into registers, however it is laid out, and
-// the end of the keys is hidden along with it. All other options go through `ScoreRules`.
+// A bias matrix of up to 64 rows that many work tiles share is resident: the plan gives each CTA
+// only work tiles with the same matrix. The CTA reads it once into registers, whatever its layout,
+// with -inf past the last key. All other options go through `ScoreRules`.
 #pragma once
 
 #include "cuda/families/short/config.hpp"
@@ -43,11 +43,11 @@ class Scorer {
     }
   }
 
-  /// Make them while the product is running.
+  /// Call it while the GEMM is running.
   [[nodiscard]] RAPT_INLINE Rules rules(const Sequence& sequence, int head, int row) const {
     const Range keys{key_, min(key_ + kKeys, sequence.k_rows)};
-    const bool whole = sequence.keys_of_all({row, row + kWarpRows}).covers(keys);
-    const u32 flags = kVisible | kPartialByMask | (ptx::any(!whole) ? kPartialByBand : 0);
+    const bool full = sequence.keys_of_all({row, row + kWarpRows}).covers(keys);
+    const u32 flags = kVisible | kPartialByMask | (ptx::any(!full) ? kPartialByBand : 0);
     return {params_, sequence, head, row, key_, flags, dropout_key_};
   }
 
@@ -58,12 +58,12 @@ class Scorer {
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = fmaf(scores[i], params_.rule.scale, bias_[i]);
     }
     rules.apply(scores, tile);
-    if constexpr (!kResident) hide_tail(scores, ptx::uniform(sequence.k_rows) - key_);
+    if constexpr (!kResident) mask_past_end(scores, ptx::uniform(sequence.k_rows) - key_);
   }
 
  private:
-  /// Hides the columns from `keys` on. They are seldom many, so it goes backwards and stops early.
-  static RAPT_INLINE void hide_tail(Scores& scores, int keys) {
+  /// Masks the columns from `keys` on. They are seldom many, so it goes backwards and stops early.
+  static RAPT_INLINE void mask_past_end(Scores& scores, int keys) {
     const int lane_keys = keys - lane_column(ptx::lane_here());
 #pragma unroll
     for (int block = kColumns / kBlockSide - 1; block >= 0; --block) {

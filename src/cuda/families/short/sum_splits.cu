@@ -9,23 +9,23 @@ namespace rapt::cuda::short_keys {
 
 extern "C" __global__ void __launch_bounds__(SumSplitsConfig::kThreads)
     rapt_short_sum_splits(const __grid_constant__ SumSplitsParams params) {
-  const u32 dk_pieces = params.gradients[0].pieces();
-  const bool is_dv = global_thread() >= dk_pieces;
-  const KeyParts& gradient = params.gradients[is_dv ? 1 : 0];
-  const u32 piece = global_thread() - (is_dv ? dk_pieces : 0);
-  u32 index = piece;
+  const u32 dk_vectors = params.gradients[0].vectors();
+  const bool is_dv = global_thread() >= dk_vectors;
+  const KeyPartials& gradient = params.gradients[is_dv ? 1 : 0];
+  const u32 vector = global_thread() - (is_dv ? dk_vectors : 0);
+  u32 index = vector;
   const int column = 8 * divmod(index, gradient.shape.columns / 8);
   const int row = divmod(index, gradient.shape.rows);
   ptx::follow_previous_kernel();
-  if (piece >= gradient.pieces()) return;
+  if (vector >= gradient.vectors()) return;
 
   float sums[8] = {};
 #pragma unroll 4
   for (int split = 0; split < params.splits; ++split) {
-    const float* const part = gradient.part(split) + 8 * i64{piece};
+    const float* const partial = gradient.partial(split) + 8 * i64{vector};
     float values[8];
-    ptx::ld_global_cg<4>(values, part);
-    ptx::ld_global_cg<4>(values + 4, part + 4);
+    ptx::ld_global_cg<4>(values, partial);
+    ptx::ld_global_cg<4>(values + 4, partial + 4);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] += values[i];
   }

@@ -1,8 +1,8 @@
-// Finds the short sequences of a ragged batch without a table, so that their kernel need not wait
-// for the pass that lists the others.
+// Finds the short sequences of a varlen batch without a table, so that their kernel need not wait
+// for passes/index_sequences.cu, which lists the others.
 //
-// A sequence is bad if it overlaps any before it, which its own offsets do not show. So every block
-// looks at all the offsets, as that pass does too, and if any is wrong then no sequence is short.
+// A sequence is bad if it overlaps any before it, which its own offsets do not show. So every CTA
+// checks all the offsets, as that pass does too, and if any is wrong then no sequence is short.
 #pragma once
 
 #include "cuda/kernels/static_schedule.hpp"
@@ -10,11 +10,11 @@
 
 namespace rapt::cuda {
 
-/// Cuts the batch into runs of sequences, one for every `heads` blocks, whose rows are in
-/// proportion to those blocks' share. Leaves this block's in `run`, which is in shared memory.
-/// Returns false if there are no short sequences. The whole block calls it.
-RAPT_INLINE bool find_run(const BatchLayout& layout, const StaticSchedule& schedule, u32 heads,
-                          Range& run) {
+/// Divides the batch into ranges of sequences, one for every `heads` CTAs, with rows in proportion
+/// to those CTAs' load. Leaves this CTA's in `own_sequences`, which is in shared memory. Returns
+/// false if there are no short sequences. The whole CTA calls it.
+RAPT_INLINE bool find_own_sequences(const BatchLayout& layout, const StaticSchedule& schedule,
+                                    u32 heads, Range& own_sequences) {
   const u32 first_block = blockIdx.x / heads * heads;
   const u32 begin = schedule.load_before(first_block);
   const u32 end = schedule.load_before(first_block + heads);
@@ -27,14 +27,14 @@ RAPT_INLINE bool find_run(const BatchLayout& layout, const StaticSchedule& sched
     return (one_each ? 0 : rows) + kSequenceCost * index;
   };
   const u64 total = cost_before(layout.sequences, Starts::of(layout, layout.sequences));
-  if (threadIdx.x == 0 && end == total_load) run.end = layout.sequences;
+  if (threadIdx.x == 0 && end == total_load) own_sequences.end = layout.sequences;
   return offsets_are_sound(layout, [&](int index, Starts own, Starts next) {
-    const auto holds = [&](u64 cut) {
-      return cost_before(index, own) * total_load <= cut &&
-             cut < cost_before(index + 1, next) * total_load;
+    const auto holds = [&](u64 boundary) {
+      return cost_before(index, own) * total_load <= boundary &&
+             boundary < cost_before(index + 1, next) * total_load;
     };
-    if (holds(total * begin)) run.begin = index;
-    if (holds(total * end)) run.end = index;
+    if (holds(total * begin)) own_sequences.begin = index;
+    if (holds(total * end)) own_sequences.end = index;
   });
 }
 

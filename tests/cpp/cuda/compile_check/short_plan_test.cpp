@@ -30,7 +30,7 @@ TEST(ShortPlan, TakesOneLaunchEachWayAndSavesNothing) {
   }
 }
 
-TEST(ShortPlan, SavesNothingAfterTheUsualForwardEither) {
+TEST(ShortPlan, SavesNothingAfterTheGeneralForwardEither) {
   EXPECT_FALSE(planned("batch=64 d=128 q=100").forward);
   EXPECT_FALSE(reads_saved("batch=64 d=128 q=100"));
 }
@@ -62,8 +62,8 @@ TEST(ShortPlan, KeepsEachBlockToOneHeadWhereItMust) {
     for (const char* options : {" shared_bias dbias", " packed"}) {
       const std::string line = "batch=512 d=32 q=49 heads=" + std::to_string(heads) + options;
       const ShortChoice choice = planned(line);
-      EXPECT_EQ(choice.forward.value().shares.blocks() % heads, 0) << line;
-      EXPECT_EQ(choice.backward.value().shares.blocks() % heads, 0) << line;
+      EXPECT_EQ(choice.forward.value().grid.blocks() % heads, 0) << line;
+      EXPECT_EQ(choice.backward.value().grid.blocks() % heads, 0) << line;
     }
   }
 }
