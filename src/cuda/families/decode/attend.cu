@@ -149,12 +149,12 @@ class Attend {
   /// The columns at which a thread's quads of a row start.
   struct Quads {
     int first;
-    int step;
+    int stride;
 
     template <class Visit>
     RAPT_INLINE void for_each(Visit visit) const {
 #pragma unroll 2
-      for (int column = first; column < kConfig.value_dim; column += step) visit(column);
+      for (int column = first; column < kConfig.value_dim; column += stride) visit(column);
     }
   };
 

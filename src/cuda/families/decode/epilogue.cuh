@@ -27,8 +27,8 @@ template <int kCount>
 struct RowCombiner : Combiner<kHalf, kCount> {
   RAPT_INLINE RowCombiner(const PartialStats (&partials)[kCount], float scale_log2, bool bad)
       : Combiner<kHalf, kCount>(partials, scale_log2) {
-    stats.max = this->max();
-    stats.sum = this->sum();
+    stats.max = this->max;
+    stats.sum = this->sum;
     if (bad) stats = PartialStats::bad();
   }
 

@@ -62,7 +62,7 @@ std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits
   const bool has_cache = problem.paging || problem.k.has_used_lengths;
   const bool long_keys = mean == 1 || mean_rows(problem, problem.k) >= 8 * i64{mean};
   // Every work tile reads all the keys that its sequence sees. With about as many queries as keys,
-  // a causal mask or a window masks most of those.
+  // a causal mask or a window leaves it few of those.
   if (!problem.q.packed && (long_keys || !is_banded(problem)) &&
       gains_by_splitting(problem, limits)) {
     return Scope{rows, 0};
@@ -98,9 +98,9 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
   const auto registers = [&] {
     return config.warp_columns(config.head_dim) / 4 + config.warp_columns(config.value_dim) / 2;
   };
-  const auto iteration_bytes = [&] { return config.slices() * config.stage_bytes(); };
+  const auto kv_bytes = [&] { return config.slices() * config.stage_bytes(); };
   while (config.column_warps < Config::kWarps &&
-         (registers() > kFragmentRegisters || iteration_bytes() > kIterationBytes * 5 / 4)) {
+         (registers() > kFragmentRegisters || kv_bytes() > kIterationBytes * 5 / 4)) {
     config.column_warps *= 2;
     config.row_warps = std::min(config.row_warps, Config::kWarps / config.column_warps);
   }
@@ -108,10 +108,9 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
   const int max_keys = option_count(problem) > 1                       ? 16
                        : registers() > 96 || option_count(problem) > 0 ? 32
                                                                        : 64;
-  while (config.slice_keys < max_keys && 2 * iteration_bytes() <= kIterationBytes)
-    config.slice_keys *= 2;
+  while (config.slice_keys < max_keys && 2 * kv_bytes() <= kIterationBytes) config.slice_keys *= 2;
   // More in flight gains no bandwidth, and every other load has to queue behind it.
-  config.stages = std::clamp(2 * kIterationBytes / iteration_bytes(), 2, 4);
+  config.stages = std::clamp(2 * kIterationBytes / kv_bytes(), 2, 4);
   if (config.shared_bytes() > limits.shared_bytes) return {};
   return config;
 }
@@ -133,6 +132,7 @@ struct IterationSpace {
   i64 work_tiles;
   int iterations;  ///< Of each work tile.
 
+  [[nodiscard]] i64 total(int overhead = 0) const { return work_tiles * (iterations + overhead); }
   /// Whether split-KV does not pay. A few iterations take less time than the combine kernel, and
   /// `many` work tiles of a few more balance well enough.
   [[nodiscard]] bool is_small(i64 many) const {
@@ -146,30 +146,27 @@ bool fills(i64 used, i64 room) { return 10 * used >= 9 * room; }
 /// A second CTA keeps loads in flight during the arithmetic, prologues and epilogues of the first.
 /// Where there is little of those, one is faster, since it leaves half as many splits.
 int blocks_per_sm(const Problem& problem, const Config& config, const IterationSpace& space,
-                  i64 ctas_per_partition, const DeviceLimits& limits) {
+                  i64 head_ctas, const DeviceLimits& limits) {
   constexpr int kShortPartition = 64;
-  const i64 partitions = limits.multiprocessors / ctas_per_partition;
+  const i64 partitions = limits.multiprocessors / head_ctas;
   const bool is_light = config.row_warps == 1 && !config.fp8 && is_plain(config.scores);
   const bool starts_seldom =
       problem.varlen() || problem.deterministic
-          ? space.work_tiles <= partitions &&
-                space.work_tiles * space.iterations <= kShortPartition * partitions
+          ? space.work_tiles <= partitions && space.total() <= kShortPartition * partitions
           : space.work_tiles <= 4 * partitions;
   const bool two_fit = config.shared_bytes() <= limits.shared_bytes_each(2);
   const bool one_will_do =
-      is_light && starts_seldom && fills(partitions * ctas_per_partition, limits.multiprocessors);
+      is_light && starts_seldom && fills(partitions * head_ctas, limits.multiprocessors);
   return two_fit && !one_will_do ? 2 : 1;
 }
 
 /// As many partitions as the GPU holds at once, or a few waves of them if that fills it better.
-int partitions_for(i64 ctas_per_partition, i64 resident) {
+int partitions_for(i64 head_ctas, i64 resident) {
   constexpr int kMaxWaves = 4;
-  int waves = 1;
-  while (waves < kMaxWaves &&
-         !fills(waves * resident / ctas_per_partition * ctas_per_partition, waves * resident)) {
-    ++waves;
-  }
-  return static_cast<int>(std::max<i64>(waves * resident / ctas_per_partition, 1));
+  i64 room = resident;
+  while (room < kMaxWaves * resident && !fills(room / head_ctas * head_ctas, room))
+    room += resident;
+  return static_cast<int>(std::max<i64>(room / head_ctas, 1));
 }
 
 // Three ways to partition the iterations. Each starts from `partitions_for`, and may change that.
@@ -182,9 +179,8 @@ void divide_evenly(StreamKSchedule& schedule, const IterationSpace& space) {
   } else {
     schedule.min_partition = kMinPartition;
   }
-  const i64 length = space.work_tiles * (space.iterations + schedule.tile_overhead);
-  schedule.partitions = static_cast<int>(
-      std::min<i64>(schedule.partitions, ceil_div(length, schedule.min_partition)));
+  const i64 useful = ceil_div(space.total(kWorkTileOverhead), schedule.min_partition);
+  schedule.partitions = static_cast<int>(std::min<i64>(schedule.partitions, useful));
   if (schedule.fixed_split == 0) schedule.max_splits = schedule.partitions;
 }
 
@@ -201,14 +197,12 @@ void divide_by_own_length(StreamKSchedule& schedule, const IterationSpace& space
 /// Where all work tiles are alike, gives each partition either whole ones or one split of one,
 /// which saves prologues and often the combine kernel. Returns false if too many CTAs would idle.
 bool divide_by_work_tiles(StreamKSchedule& schedule, const IterationSpace& space) {
+  const i64 room = schedule.partitions;
   // Small work tiles get a partition each, and the hardware balances them as it starts CTAs.
-  const bool are_small = space.is_small(2 * i64{schedule.partitions});
-  const i64 tiles_each = are_small ? 1 : ceil_div(space.work_tiles, schedule.partitions);
-  const i64 max_splits = are_small ? 1 : std::max<i64>(schedule.partitions / space.work_tiles, 1);
-  if (!are_small &&
-      !fills(ceil_div(space.work_tiles, tiles_each) * max_splits, schedule.partitions)) {
-    return false;
-  }
+  const bool are_small = space.is_small(2 * room);
+  const i64 tiles_each = are_small ? 1 : ceil_div(space.work_tiles, room);
+  const i64 max_splits = are_small ? 1 : std::max<i64>(room / space.work_tiles, 1);
+  if (!are_small && !fills(ceil_div(space.work_tiles, tiles_each) * max_splits, room)) return false;
   const int split_size =
       std::max(static_cast<int>(ceil_div<i64>(space.iterations, max_splits)), kMinPartition);
   const int splits = ceil_div(space.iterations, split_size);
@@ -256,22 +250,19 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
   schedule.head_tiles = ceil_div(group, kernel->rows() / queries);
   schedule.heads = ceil_div(group, schedule.head_tiles);
   schedule.queries = std::min(queries, problem.q.rows);
-  const i64 ctas_per_partition = i64{problem.kv_heads} * schedule.head_tiles;
+  const i64 head_ctas = i64{problem.kv_heads} * schedule.head_tiles;  // In each partition.
 
   const IterationSpace space{max_work_tiles(problem, schedule.queries),
                              max_iterations(problem, kernel->keys())};
-  if (space.work_tiles * (space.iterations + kWorkTileOverhead) >
-      std::numeric_limits<int>::max() / 2)
-    return {};
-  const int blocks = blocks_per_sm(problem, *kernel, space, ctas_per_partition, limits);
-  schedule.partitions = partitions_for(ctas_per_partition, i64{blocks} * limits.multiprocessors);
+  if (space.total(kWorkTileOverhead) > std::numeric_limits<int>::max() / 2) return {};
+  const int blocks = blocks_per_sm(problem, *kernel, space, head_ctas, limits);
+  schedule.partitions = partitions_for(head_ctas, i64{blocks} * limits.multiprocessors);
   // If other work holds some SMs, the CTAs meant for them run after all the rest. Halving long
   // partitions halves that delay, and with a work tile for each partition it adds few splits.
   constexpr int kLongPartition = 64;
-  if (space.work_tiles > schedule.partitions &&
-      space.work_tiles * space.iterations >= i64{kLongPartition} * schedule.partitions) {
-    schedule.partitions =
-        partitions_for(ctas_per_partition, i64{2} * blocks * limits.multiprocessors);
+  const i64 partitions = schedule.partitions;
+  if (space.work_tiles > partitions && space.total() >= kLongPartition * partitions) {
+    schedule.partitions = partitions_for(head_ctas, i64{2} * blocks * limits.multiprocessors);
   }
   if (problem.deterministic) {
     divide_by_own_length(schedule, space, kernel->keys());
@@ -282,11 +273,11 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
   // tried only on Hopper, and compilers have got it wrong: see kernels/ptx/eviction.cuh.
   const i64 tile_bytes = i64{problem.kv_heads} * kernel->slices() * kernel->stage_bytes();
   kernel->read_once = limits.architecture == 90 && schedule.head_tiles == 1 &&
-                      space.work_tiles * space.iterations > limits.l2_bytes / tile_bytes;
+                      space.total() > limits.l2_bytes / tile_bytes;
 
   DecodeChoice choice{.kernel = *kernel,
                       .schedule = schedule,
-                      .blocks = countable(ctas_per_partition * schedule.partitions)};
+                      .blocks = countable(head_ctas * schedule.partitions)};
   if (schedule.max_splits > 1) plan_combine(choice, problem);
   return choice;
 }

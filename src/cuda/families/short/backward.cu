@@ -3,15 +3,15 @@
 // As in FlashAttention-2, a CTA holds K and V and loops over tiles of queries, here of 64. Unlike
 // there, it has whole rows of scores, so it recomputes the softmax statistics and finds delta as
 // the row sum of P dP. It needs no LSE, no pass before it and no atomics for dQ, and touches every
-// tensor once. An iteration has three parts, with a CTA barrier between them:
+// tensor once. An iteration has three steps, with a CTA barrier between them:
 //
 //   1. S = Q K^T and dP = dO V^T, and each row's maximum and sums: see softmax_backward.cuh
 //   2. P and dS, into the two scratch tiles of `BackwardConfig::SharedMap`
 //   3. dQ = dS K, which is complete; dV += P^T dO and dK += dS^T Q, which stay in registers
 //
 // S, dP, dK and dV take two registers a thread for each key, so beyond about a hundred keys two
-// warpgroups divide the keys. They exchange their row sums after part 1, and the first computes dQ
-// while the second issues the loads (see loader.cuh). The parts do not overlap: up to 128 keys, all
+// warpgroups divide the keys. They exchange their row sums after step 1, and the first computes dQ
+// while the second issues the loads (see loader.cuh). The steps do not overlap: up to 128 keys, all
 // three take about as long as their memory traffic. Where the heads are too few to fill the GPU,
 // work tiles split the queries, and sum_splits.cu adds up their dK and dV.
 
@@ -72,7 +72,7 @@ class Backward {
   using Dk = KeyGradient<kConfig, kConfig.head_dim>;
   using Dv = KeyGradient<kConfig, kConfig.value_dim>;
 
-  /// Parts 1 and 2. They leave dS in `dp`.
+  /// Steps 1 and 2. They leave dS in `dp`.
   RAPT_INLINE void compute_p_and_ds(u32 number, const Sequence& sequence, QueryTile tile,
                                     Scores& dp) {
     float s_acc[kCount] = {};
@@ -148,7 +148,7 @@ class Backward {
     ptx::wgmma_commit();
   }
 
-  /// Part 3.
+  /// Step 3.
   RAPT_INLINE void gradient_gemms(u32 number, const Sequence& sequence, QueryTile tile, bool last,
                                   const Scores& ds, Dk& dk, Dv& dv) {
     const int queries = ptx::uniform(sequence.q_rows) - tile.row;

@@ -21,15 +21,15 @@ struct CombinedRows {
   RAPT_INLINE void add(const SplitResult::Stats& split, const float4 (&quads)[kColumns / 8],
                        float scale_log2) {
     const Combiner<kType, 2> both({stats, split}, scale_log2);
-    stats = {both.max(), both.sum(),
-             stats.divisor * both.factor(0) + split.divisor * both.factor(1)};
+    const auto [old_factor, new_factor] = both.factors;
+    stats = {both.max, both.sum, stats.divisor * old_factor + split.divisor * new_factor};
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
       const int holder = (ptx::lane() & ~1) + half_of(i);
       const float4& quad = quads[i / 4];
       const float values[] = {quad.x, quad.y, quad.z, quad.w};
-      out[i] = out[i] * ptx::shfl(both.factor(0), holder) +
-               values[i % 4] * ptx::shfl(both.factor(1), holder);
+      out[i] =
+          out[i] * ptx::shfl(old_factor, holder) + values[i % 4] * ptx::shfl(new_factor, holder);
     }
   }
 
