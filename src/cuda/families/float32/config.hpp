@@ -6,7 +6,7 @@
 
 namespace rapt::cuda::hopper {
 
-/// Both head sizes are multiples of 16, so that no product runs from one plane into the next.
+/// Both head sizes are multiples of 16, so that no MMA reads from the hi term into the lo term.
 struct Float32ForwardConfig {
   static constexpr const char* kSource = "cuda/families/float32/forward.cu";
   static constexpr const char* kEntry = "rapt_hopper_forward_float32";

@@ -1,4 +1,4 @@
-// Hopper's float32 forward kernel, for the scheme with two float16 planes.
+// Hopper's float32 forward kernel, for the scheme with float16 hi and lo terms.
 
 #include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/float32/config.hpp"

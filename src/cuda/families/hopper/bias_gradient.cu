@@ -1,8 +1,11 @@
-// The gradient of one bias on Hopper. tiles/bias_walk.cuh says how the work is divided.
+// The gradient of one bias on Hopper, which FlashAttention does not compute. tiles/bias_walk.cuh
+// says how the work is divided.
 //
-// Blocks are persistent, and claim items from a counter. The item's tile of the bias is loaded
-// once, and then Q, dO, K and V for each sharer, by a producer warp each. Each consumer warpgroup
-// owns 64 rows, and works through 64 keys at a time so that S, dP and the sums fit its registers.
+// CTAs are persistent. A work tile's bias is loaded once. Then each iteration recomputes dS for one
+// batch entry and head that reads it, from a pipeline stage that holds Q, dO, K, V, LSE and delta.
+// Four producer warps load one operand each, and all arrive on the stage's full barrier. Each
+// consumer warpgroup owns 64 queries, and takes 64 keys at a time, so that S, dP and the
+// accumulator fit its registers.
 
 #include "cuda/families/hopper/backward/config.hpp"
 #include "cuda/kernels/hopper/tile.cuh"
@@ -24,9 +27,9 @@ constexpr bool kTiledBias = kBiasTile.bytes() > 0;
 constexpr int kPassKeys = 64;
 constexpr int kProducersBarrier = 1;
 static_assert(sizeof(BiasStep) <= BiasGradientConfig::kMessageBytes);
-static_assert(kConfig.variable == kByBias || !kTiledBias, "an item loads one tile of a bias");
+static_assert(kConfig.variable == kByBias || !kTiledBias, "a work tile loads one tile of a bias");
 
-using Item = BiasItem<kConfig.queries(), kConfig.keys(), kConfig.variable>;
+using BiasWork = BiasItem<kConfig.queries(), kConfig.keys(), kConfig.variable>;
 using Sums = float[kConfig.keys() / 2];
 
 struct Shared {
@@ -42,8 +45,8 @@ struct Shared {
   RAPT_INLINE u32 dout(Stage stage) const { return start(stage) + kStage.dout; }
   RAPT_INLINE u32 k(Stage stage) const { return start(stage) + kStage.k; }
   RAPT_INLINE u32 v(Stage stage) const { return start(stage) + kStage.v; }
-  RAPT_INLINE u32 records(Stage stage) const {
-    return base + kShared.records + stage.index * kConfig.groups.consumers * sizeof(LseDeltaTile);
+  RAPT_INLINE u32 lse_delta(Stage stage) const {
+    return base + kShared.lse_delta + stage.index * kConfig.groups.consumers * sizeof(LseDeltaTile);
   }
 
   RAPT_INLINE Stage next_bias() {
@@ -54,37 +57,38 @@ struct Shared {
   }
 };
 
-/// Each of the four producer warps loads one tile of a step. The first adds the rest.
-RAPT_INLINE void load_step(const BiasGradientParams& params, Shared& shared, const BiasStep& step,
-                           int warp) {
+/// Each of the four producer warps loads one operand. Warp 0 adds the message, LSE and delta.
+RAPT_INLINE void load_iteration(const BiasGradientParams& params, Shared& shared,
+                                const BiasStep& iteration, int warp) {
   const Stage stage = shared.iteration_pipeline.next_empty();
-  const Sequence& sequence = step.sequence;
-  const int kv_head = static_cast<u32>(step.head) / params.group;
+  const Sequence& sequence = iteration.sequence;
+  const int kv_head = static_cast<u32>(iteration.head) / params.group;
   if (warp == 1) {
-    fill<kKTile>(stage, shared.k(stage), key_rows(params.k, sequence, kv_head), step.key);
+    fill<kKTile>(stage, shared.k(stage), key_rows(params.k, sequence, kv_head), iteration.key);
   } else if (warp == 2) {
-    fill<kVTile>(stage, shared.v(stage), key_rows(params.v, sequence, kv_head), step.key);
+    fill<kVTile>(stage, shared.v(stage), key_rows(params.v, sequence, kv_head), iteration.key);
   } else if (warp == 3) {
-    fill<kDoutTile>(stage, shared.dout(stage), query_rows(params.dout, sequence, step.head),
-                    step.query);
+    fill<kDoutTile>(stage, shared.dout(stage), query_rows(params.dout, sequence, iteration.head),
+                    iteration.query);
   } else {
     in_one_lane([&] {
-      stage.message<BiasStep>() = step;
-      const int records =
-          min(ceil_div(sequence.q_rows - step.query, kWarpgroupRows), kConfig.groups.consumers);
-      const int bytes = records * sizeof(LseDeltaTile);
+      stage.message<BiasStep>() = iteration;
+      const int tiles = min(ceil_div(sequence.q_rows - iteration.query, kWarpgroupRows),
+                            kConfig.groups.consumers);
+      const int bytes = tiles * sizeof(LseDeltaTile);
       ptx::mbarrier_arrive_expect_tx(stage.full(), kQTile.bytes() + bytes);
-      query_rows(params.q, sequence, step.head)
-          .load<kQTile>(shared.q(stage), step.query, stage.full());
-      ptx::cp_async_bulk(shared.records(stage),
-                         params.sums.records + params.sums.number(sequence, step.head, step.query),
-                         bytes, stage.full());
+      query_rows(params.q, sequence, iteration.head)
+          .load<kQTile>(shared.q(stage), iteration.query, stage.full());
+      ptx::cp_async_bulk(
+          shared.lse_delta(stage),
+          params.sums.records + params.sums.number(sequence, iteration.head, iteration.query),
+          bytes, stage.full());
     });
   }
 }
 
-/// Ends an item with a step that has no flags, and whose `query` is the block's next item.
-RAPT_INLINE u32 claim_next_item(const BiasGradientParams& params, Shared& shared, int warp) {
+/// Ends a work tile with a message that has no flags, and the next work tile's index in `query`.
+RAPT_INLINE u32 fetch_next_work_tile(const BiasGradientParams& params, Shared& shared, int warp) {
   const Stage end = shared.iteration_pipeline.next_empty();
   BiasStep& message = end.message<BiasStep>();
   if (warp == 0 && ptx::lane() == 0) {
@@ -101,27 +105,27 @@ RAPT_INLINE void produce(const BiasGradientParams& params, int warp) {
   Shared shared;
 #pragma unroll 1
   for (u32 index = blockIdx.x; index < params.work.items();
-       index = claim_next_item(params, shared, warp)) {
-    const Item item(params.work, index);
+       index = fetch_next_work_tile(params, shared, warp)) {
+    const BiasWork work(params.work, index);
     if constexpr (kTiledBias) {
       const Stage stage = shared.next_bias();
       stage.wait_until_empty();
       if (warp == 0) {
-        const MappedRows rows(params.bias, kBiasTile.element_bytes, item.batch(), item.head(), 0,
+        const MappedRows rows(params.bias, kBiasTile.element_bytes, work.batch(), work.head(), 0,
                               params.work.bias.rows);
-        fill<kBiasTile>(stage, shared.bias(stage), rows, item.row(), item.column());
+        fill<kBiasTile>(stage, shared.bias(stage), rows, work.row(), work.column());
       } else {
         stage.publish();
       }
     }
-    item.for_each_step<kScores.mask>(params.scores.mask_cells, [&](const BiasStep& step) {
-      load_step(params, shared, step, warp);
+    work.for_each_step<kScores.mask>(params.scores.mask_cells, [&](const BiasStep& iteration) {
+      load_iteration(params, shared, iteration, warp);
     });
   }
 }
 
-/// Reading the bias anew for each sharer would be a third of the work on a score. Where there are
-/// registers for it, it is read once and taken out of the options that each step applies.
+/// Reading the bias again in each iteration would be a third of the work on a score. Where there
+/// are registers for it, it is read once, and removed from the options that `ScoreRules` applies.
 class HeldBias {
  public:
   static constexpr ScoreOptions kOtherOptions = [] {
@@ -166,7 +170,7 @@ class HeldBias {
  private:
   static constexpr Scalar kType = kConfig.holds_bias ? kScores.bias[0].type : kScores.type;
   static constexpr int kCount = kConfig.keys() / 2;
-  /// All as floats would be a few registers too many.
+  /// Keeping all as floats would take a few registers too many, so this many stay in 16 bits.
   static constexpr int kPacked = 24;
   static constexpr int kUnpacked = kCount - kPacked;
 
@@ -174,8 +178,8 @@ class HeldBias {
   u32 pairs_[kPacked / 2];
 };
 
-RAPT_INLINE void start_products(const Shared& shared, const Stage& stage, int warp, int key,
-                                float (&scores)[kPassKeys / 2], float (&dp)[kPassKeys / 2]) {
+RAPT_INLINE void issue_gemms(const Shared& shared, const Stage& stage, int warp, int key,
+                             float (&scores)[kPassKeys / 2], float (&dp)[kPassKeys / 2]) {
   const int row = warp / 4 * kWarpgroupRows;
   ptx::wgmma_fence();
   gemm<kScores.type, kConfig.head_dim>(scores, Operand<kQTile, Over::columns>(shared.q(stage), row),
@@ -187,7 +191,7 @@ RAPT_INLINE void start_products(const Shared& shared, const Stage& stage, int wa
   ptx::wgmma_commit();
 }
 
-/// Frees the slot as soon as it can.
+/// One iteration, from key `kKey` of the tile on. It releases the stage after the last GEMM.
 template <int kKey = 0>
 RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shared,
                             const Stage& stage, u32 flags, const HeldBias& bias, int warp,
@@ -195,23 +199,23 @@ RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shar
   constexpr bool kLast = kKey + kPassKeys == kConfig.keys();
   float scores[kPassKeys / 2] = {};
   float dp[kPassKeys / 2] = {};
-  start_products(shared, stage, warp, kKey, scores, dp);
+  issue_gemms(shared, stage, warp, kKey, scores, dp);
 
-  const BiasStep& step = stage.message<BiasStep>();
+  const BiasStep& iteration = stage.message<BiasStep>();
   const ScoreRules<HeldBias::kOtherOptions, kPassKeys, false> rules(
-      params.scores, step.sequence, step.head, step.query + warp * kWarpRows, step.key + kKey,
-      flags, dropout_key);
+      params.scores, iteration.sequence, iteration.head, iteration.query + warp * kWarpRows,
+      iteration.key + kKey, flags, dropout_key);
   ptx::wgmma_wait<1>();
   ptx::pin(scores);
   bias.add_to(scores, kKey, params.scores.rule.scale);
-  const BiasTerms<kConfig.variable, kPassKeys / 2> terms(
+  const BiasTerms<kConfig.variable, kPassKeys / 2> gradient(
       rules, scores, {kBiasTile, shared.base + kShared.bias, warp * kWarpRows, kKey});
-  const QueryPair queries(&ptx::shared_object<const LseDeltaTile>(shared.records(stage)),
-                          step.sequence.q_rows - step.query, warp * kWarpRows);
+  const QueryPair queries(&ptx::shared_object<const LseDeltaTile>(shared.lse_delta(stage)),
+                          iteration.sequence.q_rows - iteration.query, warp * kWarpRows);
   ptx::wgmma_wait<0>();
   ptx::pin(dp);
   if constexpr (kLast) stage.release();
-  terms.add<kKey / 2>(queries, rules, scores, dp, params.scores.scale_log2, sums);
+  gradient.add<kKey / 2>(queries, rules, scores, dp, params.scores.scale_log2, sums);
 
   if constexpr (!kLast) {
     add_passes<kKey + kPassKeys>(params, shared, stage, flags, bias, warp, dropout_key, sums);
@@ -249,7 +253,7 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
     }
     if constexpr (kTiledBias && !kConfig.holds_bias) bias_stage.release();
     const u32 staging = shared.base + kShared.staging + warp * kStoreStaging.bytes();
-    Item(params.work, index).write<kScores.type>(sums, warp, staging);
+    BiasWork(params.work, index).write<kScores.type>(sums, warp, staging);
     __syncwarp();
     index = next;
   }

@@ -32,8 +32,8 @@ std::optional<BackwardOffer> backward(const Request& request) {
   TiledBackward<BackwardConfig, BiasGradientConfig> pass(
       backward_config(problem, limits), request,
       [&](int which) { return bias_gradient_config(problem, limits, which); });
-  if (!pass.kernel.makes_dv) pass.dv_kernel = dv_config(pass.kernel, problem, limits);
-  pass.terms = pass.kernel.folds || (pass.dv_kernel && pass.dv_kernel->folds);
+  if (!pass.kernel.computes_dv) pass.dv_kernel = dv_config(pass.kernel, problem, limits);
+  pass.terms = pass.kernel.lse_in_gemm || (pass.dv_kernel && pass.dv_kernel->lse_in_gemm);
   overlap_prepare(pass, problem, limits);
   return BackwardOffer(kCost, pass, title);
 }

@@ -1,15 +1,16 @@
-// Attention backward on any GPU from compute capability 8.0 on.
+// Attention backward on any GPU from compute capability 8.0 on, with the five GEMMs that
+// hopper/backward/kernel.cu lists. As in FlashAttention-2, a CTA owns a tile of keys and loops over
+// the tiles of queries. Unlike there, the loop also covers a GQA group, and dQ is summed as
+// tiles/ordered_sum.cuh describes.
 //
-// The products are those of hopper/backward/kernel.cu. A block does one tile of keys of one key
-// head, each warp 16 or 32 of them, and goes through the tiles of queries. A step has two phases
-// with a barrier after each. In the first, every warp works on its own keys and leaves their dS in
-// shared memory. In the second the warps share out dQ, while the next step's tiles load.
-//
-// A head too wide for shared memory is streamed in chunks, K and V included, and each launch makes
-// one chunk of the gradients' columns.
+// Each warp owns 16 or 32 keys. An iteration has two halves, each after a CTA barrier. In the
+// first, a warp adds to its dK and dV and leaves its dS in shared memory. In the second the warps
+// divide dQ = dS K among them, while the next Q and dO load. Shared memory holds K, V, Q, dO, dS,
+// and the queries' LSE and delta. A head too wide for that is streamed in chunks, K and V included,
+// and each launch computes one chunk of the gradients' columns.
 
-#include "cuda/families/portable/products.cuh"
-#include "cuda/families/portable/take_item.cuh"
+#include "cuda/families/portable/gemm.cuh"
+#include "cuda/families/portable/work_tile.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/walk.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"
@@ -22,31 +23,31 @@ class Backward {
   RAPT_INLINE Backward(const BackwardParams& params, const WorkTile& work_tile)
       : params_(params),
         work_tile_(work_tile),
-        walk_(params.scores.mask_cells, work_tile, params.sums) {}
+        tiles_(params.scores.mask_cells, work_tile, params.sums) {}
 
   RAPT_INLINE void run() {
     if constexpr (kConfig.planes > 1) clear_largest(0);
-    Iteration step = walk_.next();
-    if (kResident && step.flags != 0) {
+    Iteration iteration = tiles_.next();
+    if (kResident && iteration.flags != 0) {
       load_keys(0, kDk);
-      load_step(step, 0, 0);
+      load_queries(iteration, 0, 0);
     }
 #pragma unroll 1
-    while (step.flags != 0) {
-      step = run_step(step);
+    while (iteration.flags != 0) {
+      iteration = run_iteration(iteration);
       ++count_;
     }
     __syncthreads();
-    report();
+    signal_dq();
 
     if constexpr (kConfig.split) {
-      if (!sums_.template join_splits<kKeys, kThreads>(params_.sums, work_tile_, threadIdx.x))
+      if (!dkv_.template reduce_splits<kKeys, kThreads>(params_.sums, work_tile_, threadIdx.x))
         return;
     }
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      if constexpr (kDv) write_keys<false>(i, fragments_of(sums_.dv)[i]);
-      if constexpr (kDk) write_keys<true>(i, fragments_of(sums_.dk)[i]);
+      if constexpr (kDv) store_dkv<false>(i, fragments_of(dkv_.dv)[i]);
+      if constexpr (kDk) store_dkv<true>(i, fragments_of(dkv_.dk)[i]);
     }
   }
 
@@ -60,8 +61,8 @@ class Backward {
   static constexpr int kKeyColumns = kConfig.columns(kConfig.head_dim);
   static constexpr int kValueColumns = kConfig.columns(kConfig.value_dim);
   static constexpr bool kResident = kConfig.resident();
-  static constexpr bool kDk = kConfig.makes_dk_dq;
-  static constexpr bool kDv = kConfig.makes_dv;
+  static constexpr bool kDk = kConfig.computes_dk_dq;
+  static constexpr bool kDv = kConfig.computes_dv;
 
   // The warps tile dQ as nearly square as its columns allow, which reads least shared memory.
   static constexpr int kDqTileColumns = kConfig.k().tile.columns;
@@ -71,158 +72,160 @@ class Backward {
 
   static constexpr int kFragments = kConfig.fragments;
   static constexpr int kPassQueries = kQueries / kConfig.passes;
-  using Math = Products<kType, kConfig.planes>;
-  using Left = typename Math::template Left<kPassQueries>;
+  using Gemm = WarpGemm<kType, kConfig.planes>;
+  using Registers = typename Gemm::template Registers<kPassQueries>;
   using Gradient = ScoreGradient<kScores, kPassQueries>;
   using Fragment = float[kPassQueries / 2];
 
-  /// Returns the next step.
-  RAPT_INLINE Iteration run_step(const Iteration& step) {
+  /// Returns the next iteration.
+  RAPT_INLINE Iteration run_iteration(const Iteration& iteration) {
     Iteration next{};
-    if constexpr (kConfig.double_buffer) next = walk_.next();
+    if constexpr (kConfig.double_buffer) next = tiles_.next();
     if constexpr (kResident) {
       finish_loads();
-      if (kConfig.double_buffer && next.flags != 0) load_step(next, 1 - slot(), 0);
+      if (kConfig.double_buffer && next.flags != 0) load_queries(next, 1 - stage(), 0);
     } else {
-      load_chunk(step, 0, kDk);
+      load_chunk(iteration, 0, kDk);
     }
-    const SumOrder turn = kDk ? take_turn(step) : SumOrder::only();
+    const SumOrder order = kDk ? wait_for_dq_order(iteration) : SumOrder::only();
 #pragma unroll 1
     for (int query = 0; query < kQueries; query += kPassQueries) {
-      if (sees_any(step, query)) {
-        add_key_gradients(step, query);
+      if (any_visible(iteration, query)) {
+        add_dkv(iteration, query);
       } else if constexpr (kDk) {
         const u32 zeros[kPassQueries / 4] = {};
         for (int i = 0; i < kFragments; ++i) ds_.write(zeros, 0, row(i), query);
       }
     }
 
-    if constexpr (!kConfig.double_buffer) next = walk_.next();
+    if constexpr (!kConfig.double_buffer) next = tiles_.next();
     if constexpr (kDk || !kConfig.double_buffer) __syncthreads();
-    if (kResident && !kConfig.double_buffer && next.flags != 0) load_step(next, 0, 0);
-    if constexpr (kDk) add_dq(step, turn);
+    if (kResident && !kConfig.double_buffer && next.flags != 0) load_queries(next, 0, 0);
+    if constexpr (kDk) add_dq(iteration, order);
     return next;
   }
 
-  /// On the diagonal, and past the last key, some warps have nothing to do. They may skip it unless
-  /// it has barriers.
-  [[nodiscard]] RAPT_INLINE bool sees_any(const Iteration& step, int query) const {
-    if (!kResident || kConfig.planes > 1 || (step.flags & kPartialByBand) == 0) return true;
+  /// Warps whose scores are all masked may skip `add_dkv`, unless it contains barriers.
+  [[nodiscard]] RAPT_INLINE bool any_visible(const Iteration& iteration, int query) const {
+    if (!kResident || kConfig.planes > 1 || (iteration.flags & kPartialByBand) == 0) return true;
     const Range keys{first_key(0), first_key(kFragments)};
-    const int first = step.tile * kQueries + query;
+    const int first = iteration.tile * kQueries + query;
     return ptx::any(
         !work_tile_.sequence.queries_of_any(keys).intersect({first, first + kPassQueries}).empty());
   }
 
-  /// The first phase, for the step's queries from `query` on. Leaves their dS in shared memory.
-  RAPT_INLINE void add_key_gradients(const Iteration& step, int query) {
-    const auto queries = q(slot()).from_row(query);
-    const auto douts = dout(slot()).from_row(query);
+  /// The first half of an iteration, for one pass's queries, from `query` on.
+  RAPT_INLINE void add_dkv(const Iteration& iteration, int query) {
+    const auto queries = q(stage()).from_row(query);
+    const auto douts = dout(stage()).from_row(query);
     Fragment scores[kFragments] = {};
     Fragment dp[kFragments] = {};
 #pragma unroll 1
     for (int column = 0; column < kConfig.chunks() * kConfig.chunk; column += kConfig.chunk) {
-      if (!kResident && column + query > 0) load_chunk(step, column, kDk);
+      if (!kResident && column + query > 0) load_chunk(iteration, column, kDk);
       if (column < kConfig.head_dim) {
-        Math::template rows_by_rows<kKeyColumns, true>(scores, k_, row(0), queries);
+        Gemm::template nt<kKeyColumns, true>(scores, k_, row(0), queries);
       }
       if (kDk && column < kConfig.value_dim) {
-        Math::template rows_by_rows<kValueColumns, true>(dp, v_, row(0), douts);
+        Gemm::template nt<kValueColumns, true>(dp, v_, row(0), douts);
       }
     }
-    if constexpr (!kResident) load_chunk(step, params_.column_block * kConfig.chunk, false);
+    if constexpr (!kResident) load_chunk(iteration, params_.column_block * kConfig.chunk, false);
 
-    Left kept[kFragments];
-    Left ds[kFragments];
+    Registers p[kFragments];
+    Registers ds[kFragments];
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const typename Gradient::Rules rules(params_.scores, work_tile_.sequence, step.head,
-                                           first_key(i), step.tile * kQueries + query, step.flags,
-                                           dropout_key_);
-      const Gradient gradient(rules, record(), ptx::uniform(record().summary.shifted) != 0, query);
-      Math::apply_row_scales(scores[i], k_, row(i), queries);
+      const typename Gradient::Rules rules(params_.scores, work_tile_.sequence, iteration.head,
+                                           first_key(i), iteration.tile * kQueries + query,
+                                           iteration.flags, dropout_key_);
+      const Gradient gradient(rules, lse_delta(), ptx::uniform(lse_delta().summary.shifted) != 0,
+                              query);
+      Gemm::apply_row_scales(scores[i], k_, row(i), queries);
       if constexpr (kDk) {
-        Math::apply_row_scales(dp[i], v_, row(i), douts);
+        Gemm::apply_row_scales(dp[i], v_, row(i), douts);
         gradient.probabilities(scores[i], dp[i], {}, params_.scores.scale_log2);
         gradient.gradients(scores[i], dp[i]);
-        share(dp[i], ds[i], row(i), query);
+        store_ds(dp[i], ds[i], row(i), query);
       } else {
         gradient.probabilities(scores[i], {}, params_.scores.scale_log2);
       }
       if constexpr (kDv && kConfig.planes == 1) {
-        gradient.pack_kept(scores[i], kept[i].planes[0].pairs);
+        gradient.pack_kept(scores[i], p[i].terms[0].pairs);
       } else if constexpr (kDv) {
         rules.drop(scores[i]);
-        kept[i].set(scores[i], douts.units());
+        p[i].set(scores[i], douts.row_scales());
       }
     }
-    if constexpr (kDv) Math::registers_by_columns(fragments_of(sums_.dv), kept, douts);
+    if constexpr (kDv) Gemm::nn(fragments_of(dkv_.dv), p, douts);
     if constexpr (kDk) {
-      if constexpr (kConfig.planes > 1) ds[0].set(dp[0], queries.units());
-      Math::registers_by_columns(fragments_of(sums_.dk), ds, queries);
+      if constexpr (kConfig.planes > 1) ds[0].set(dp[0], queries.row_scales());
+      Gemm::nn(fragments_of(dkv_.dk), ds, queries);
     }
   }
 
-  /// dQ sums over the keys of all warps, so each query's planes of dS need one unit in all.
-  RAPT_INLINE void share(const Fragment& gradients, Left& ds, int key, int query) const {
+  /// Writes dS to shared memory. dQ sums over the keys of all warps, so in float32 they must agree
+  /// on one row scale for each query.
+  RAPT_INLINE void store_ds(const Fragment& gradients, Registers& ds, int key, int query) const {
     if constexpr (kConfig.planes == 1) {
       ds.set(gradients, nullptr);
     } else {
-      const float* const key_units = k_.units() + key + lane_row();
-      Fragment joined;
+      const float* const key_scales = k_.row_scales() + key + lane_row();
+      Fragment folded;
 #pragma unroll
       for (int i = 0; i < kPassQueries / 2; ++i)
-        joined[i] = gradients[i] * key_units[8 * half_of(i)];
-      raise_to_column_maxima(largest(0) + query, joined);
+        folded[i] = gradients[i] * key_scales[8 * half_of(i)];
+      update_column_maxima(largest(0) + query, folded);
       clear_largest(1);
       __syncthreads();
-      ds.split(joined,
-               [&](int i) { return RowScale::of(of_column(largest(0) + query, i)).to_planes; });
+      ds.set_terms(folded, [&](int i) {
+        return RowScale::of(column_value(largest(0) + query, i)).to_planes;
+      });
     }
 #pragma unroll
-    for (int plane = 0; plane < kConfig.planes; ++plane) {
-      ds_.write(ds.planes[plane].pairs, plane, key, query);
+    for (int term = 0; term < kConfig.planes; ++term) {
+      ds_.write(ds.terms[term].pairs, term, key, query);
     }
   }
 
-  /// Each query's largest dS, in this step or the one `ahead`. Two sets alternate, so that one can
-  /// be cleared.
+  /// Each query's largest |dS|, in this iteration (`ahead` = 0) or the next. Two buffers alternate,
+  /// so that one can be cleared while the other is in use.
   [[nodiscard]] RAPT_INLINE float* largest(int ahead) const {
-    return ds_.units() + (count_ + ahead) % 2 * kQueries;
+    return ds_.row_scales() + (count_ + ahead) % 2 * kQueries;
   }
   RAPT_INLINE void clear_largest(int ahead) const {
     if (warp_ == 0) reinterpret_cast<float2*>(largest(ahead))[ptx::lane()] = {};
   }
 
-  /// One warp reports the last step's dQ and another waits for this one's turn, while the rest go
-  /// on. The step's barriers pass both on to the block.
-  RAPT_INLINE SumOrder take_turn(const Iteration& step) {
-    const SumOrder turn =
-        sum_order_at(record().summary, work_tile_.tile, params_.sums.repeatable, walk_.rank(step))
-            .uniform();
-    report();
-    if (warp_ == 1) wait_for_count(counter(walk_.number(step)), turn.after());
-    return turn;
+  /// Warp 0 signals the previous iteration's dQ, and warp 1 waits until this one's may be added.
+  /// The other warps go on, and the iteration's barriers extend both orderings to them.
+  RAPT_INLINE SumOrder wait_for_dq_order(const Iteration& iteration) {
+    const SumOrder order = sum_order_at(lse_delta().summary, work_tile_.tile,
+                                        params_.sums.repeatable, tiles_.rank(iteration))
+                               .uniform();
+    signal_dq();
+    if (warp_ == 1) wait_for_count(counter(tiles_.number(iteration)), order.after());
+    return order;
   }
 
-  /// Counts the last step's part of dQ as landed. The block must have synchronised since.
-  RAPT_INLINE void report() const {
-    if (warp_ == 0 && unreported_ >= 0) report_warp(counter(unreported_));
+  /// Counts the previous iteration's dQ as added. The CTA must have synchronised since then.
+  RAPT_INLINE void signal_dq() const {
+    if (warp_ == 0 && unsignalled_ >= 0) signal_from_warp(counter(unsignalled_));
   }
 
-  /// The second phase.
-  RAPT_INLINE void add_dq(const Iteration& step, SumOrder turn) {
+  /// The second half of an iteration.
+  RAPT_INLINE void add_dq(const Iteration& iteration, SumOrder order) {
     const u32 warp = ptx::thread_here() / ptx::kWarpThreads;
     const int first_row = warp % kDqWarpsDown * kDqFragments * kWarpRows;
     const int first_column = warp / kDqWarpsDown * kDqColumns;
     float dq[kDqFragments][kDqColumns / 2] = {};
-    Math::columns_by_columns(dq, ds_, first_row, k_, first_column);
+    Gemm::tn(dq, ds_, first_row, k_, first_column);
 
     const Range own = own_columns(kConfig.head_dim);
     const Range columns =
         own.intersect({own.begin + first_column, own.begin + first_column + kDqColumns});
-    const i64 number = walk_.number(step);
-    unreported_ = turn.last() ? -1 : number;
+    const i64 number = tiles_.number(iteration);
+    unsignalled_ = order.last() ? -1 : number;
     float* const sum = params_.sums.dq.sums + number * kConfig.dq_floats();
 #pragma unroll
     for (int i = 0; i < kDqFragments; ++i) {
@@ -230,21 +233,22 @@ class Backward {
         const float* const rows = largest(0) + first_row + i * kWarpRows + lane_row();
 #pragma unroll
         for (int j = 0; j < kDqColumns / 2; ++j) {
-          dq[i][j] *= RowScale::for_product(RowScale::of(rows[8 * half_of(j)]).value);
+          dq[i][j] *= RowScale::for_gemm(RowScale::of(rows[8 * half_of(j)]).value);
         }
       }
-      SumPart<kThreads>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here()).join(dq[i], turn);
-      if (!turn.last()) continue;
-      write_query_gradient<kType>(params_.sums, params_.scores, work_tile_.sequence, step.head,
-                                  step.tile * kQueries + first_row + i * kWarpRows, columns, dq[i],
-                                  Unstaged{});
+      GlobalAccumulator<kThreads>(sum + i * kDqColumns / 2 * kThreads, ptx::thread_here())
+          .reduce(dq[i], order);
+      if (!order.last()) continue;
+      write_dq<kType>(params_.sums, params_.scores, work_tile_.sequence, iteration.head,
+                      iteration.tile * kQueries + first_row + i * kWarpRows, columns, dq[i],
+                      Unstaged{});
     }
   }
 
-  RAPT_INLINE void load_chunk(const Iteration& step, int column, bool with_values) const {
+  RAPT_INLINE void load_chunk(const Iteration& iteration, int column, bool with_values) const {
     __syncthreads();
     load_keys(column, with_values);
-    load_step(step, 0, column);
+    load_queries(iteration, 0, column);
     finish_loads();
   }
 
@@ -255,23 +259,23 @@ class Backward {
     if (with_values) v_.template load<kThreads>(params_.v, rows, column, column == 0);
   }
 
-  RAPT_INLINE void load_step(const Iteration& step, int slot, int column) const {
-    const auto rows = Rows::queries(work_tile_.sequence, step.head, step.tile * kQueries);
-    q(slot).template load<kThreads>(params_.q, rows, column, column == 0);
-    dout(slot).template load<kThreads>(params_.dout, rows, column, column == 0);
+  RAPT_INLINE void load_queries(const Iteration& iteration, int stage, int column) const {
+    const auto rows = Rows::queries(work_tile_.sequence, iteration.head, iteration.tile * kQueries);
+    q(stage).template load<kThreads>(params_.q, rows, column, column == 0);
+    dout(stage).template load<kThreads>(params_.dout, rows, column, column == 0);
     const u32 byte = 16 * ptx::thread_here();
     if (column == 0 && byte < sizeof(LseDeltaTile)) {
       ptx::cp_async<16>(
-          record_address(slot) + byte,
-          reinterpret_cast<const char*>(params_.sums.records + walk_.number(step)) + byte);
+          lse_delta_address(stage) + byte,
+          reinterpret_cast<const char*>(params_.sums.records + tiles_.number(iteration)) + byte);
     }
   }
 
   template <bool kIsDk, int kCount>
-  RAPT_INLINE void write_keys(int fragment, const float (&values)[kCount]) const {
-    write_key_gradient<kType, kIsDk>(params_.sums, params_.scores, work_tile_, first_key(fragment),
-                                     own_columns(kIsDk ? kConfig.head_dim : kConfig.value_dim),
-                                     values, Unstaged{});
+  RAPT_INLINE void store_dkv(int fragment, const float (&values)[kCount]) const {
+    write_dkv<kType, kIsDk>(params_.sums, params_.scores, work_tile_, first_key(fragment),
+                            own_columns(kIsDk ? kConfig.head_dim : kConfig.value_dim), values,
+                            Unstaged{});
   }
 
   template <int kCount>
@@ -279,19 +283,19 @@ class Backward {
     return reinterpret_cast<float(&)[kFragments][kCount / kFragments]>(sums);
   }
 
-  [[nodiscard]] RAPT_INLINE const LseDeltaTile& record() const {
-    return ptx::shared_object<const LseDeltaTile>(record_address(slot()));
+  [[nodiscard]] RAPT_INLINE const LseDeltaTile& lse_delta() const {
+    return ptx::shared_object<const LseDeltaTile>(lse_delta_address(stage()));
   }
-  static RAPT_INLINE auto q(int slot) {
+  static RAPT_INLINE auto q(int stage) {
     constexpr OperandShape kShape = kConfig.q();
-    return Operand<kShape>(ptx::dynamic_shared() + kMap.q + slot * kShape.bytes());
+    return Operand<kShape>(ptx::dynamic_shared() + kMap.q + stage * kShape.bytes());
   }
-  static RAPT_INLINE auto dout(int slot) {
+  static RAPT_INLINE auto dout(int stage) {
     constexpr OperandShape kShape = kConfig.dout();
-    return Operand<kShape>(ptx::dynamic_shared() + kMap.dout + slot * kShape.bytes());
+    return Operand<kShape>(ptx::dynamic_shared() + kMap.dout + stage * kShape.bytes());
   }
-  static RAPT_INLINE u32 record_address(int slot) {
-    return ptx::dynamic_shared() + kMap.records + slot * sizeof(LseDeltaTile);
+  static RAPT_INLINE u32 lse_delta_address(int stage) {
+    return ptx::dynamic_shared() + kMap.lse_delta + stage * sizeof(LseDeltaTile);
   }
   [[nodiscard]] RAPT_INLINE int* counter(i64 number) const {
     constexpr int kCounters = kConfig.dq_counters();
@@ -300,7 +304,7 @@ class Backward {
   [[nodiscard]] RAPT_INLINE Range own_columns(int dim) const {
     return tile_range(kResident ? 0 : params_.column_block, kConfig.chunk).intersect({0, dim});
   }
-  [[nodiscard]] RAPT_INLINE int slot() const { return count_ % kConfig.step_slots(); }
+  [[nodiscard]] RAPT_INLINE int stage() const { return count_ % kConfig.q_stages(); }
   [[nodiscard]] RAPT_INLINE int row(int fragment) const {
     return (warp_ * kFragments + fragment) * kWarpRows;
   }
@@ -310,26 +314,24 @@ class Backward {
 
   const BackwardParams& params_;
   const WorkTile& work_tile_;
-  TileIterator<QueryTiles<kScores.mask, kQueries, kKeys>> walk_;
+  TileIterator<QueryTiles<kScores.mask, kQueries, kKeys>> tiles_;
   int warp_ = ptx::warp();
-  u32 count_ = 0;        ///< Of steps.
-  int unreported_ = -1;  ///< The sum of dQ that the last step added to.
+  u32 count_ = 0;         ///< Of finished iterations.
+  int unsignalled_ = -1;  ///< The tile of dQ that the previous iteration added to, if any.
   u64 dropout_key_ = load_dropout_key<kScores>(params_.scores);
   Operand<kConfig.k()> k_{ptx::dynamic_shared() + kMap.k};
   Operand<kConfig.v()> v_{ptx::dynamic_shared() + kMap.v};
   Operand<kConfig.ds()> ds_{ptx::dynamic_shared() + kMap.ds};
-  KeyGradients<kDk ? kFragments * kKeyColumns : 0, kDv ? kFragments * kValueColumns : 0> sums_;
+  DkvAccumulator<kDk ? kFragments * kKeyColumns : 0, kDv ? kFragments * kValueColumns : 0> dkv_;
 };
 
 constexpr auto kBackward = RAPT_CONFIG(BackwardConfig);
 
 extern "C" __global__ void __launch_bounds__(kBackward.threads(), 1)
     rapt_portable_backward(const __grid_constant__ BackwardParams params) {
-  constexpr u32 kItem = kBackward.shared_map().work_tile;
-  if (const WorkTile* work_tile =
-          take_item(params, params.schedule, ptx::dynamic_shared() + kItem)) {
-    Backward<kBackward>(params, *work_tile).run();
-  }
+  constexpr u32 kOffset = kBackward.shared_map().work_tile;
+  const WorkTile* work_tile = fetch_work_tile(params, ptx::dynamic_shared() + kOffset);
+  if (work_tile != nullptr) Backward<kBackward>(params, *work_tile).run();
 }
 
 }  // namespace rapt::cuda::portable

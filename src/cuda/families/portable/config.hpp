@@ -9,20 +9,21 @@ namespace rapt::cuda::portable {
 inline constexpr int kWorkTileBytes = 64;
 
 /// What the three kernels share. A head wider than `chunk` is streamed through shared memory a
-/// chunk at a time, and each launch makes one chunk of the result.
+/// chunk at a time, and each launch computes one chunk of the result.
 struct Tiling {
   ScoreOptions scores;
   int head_dim = 0;
   int value_dim = 0;
-  int planes = 1;  ///< More than one for float32: see tiles/planes.cuh.
+  int planes = 1;  ///< Terms of each input; more than one for float32: see tiles/hi_lo.cuh.
   int chunk = 0;   ///< A multiple of 32.
   int warps = 0;
 
   [[nodiscard]] constexpr int threads() const { return 32 * warps; }
   [[nodiscard]] constexpr int chunks(int dim) const { return ceil_div(dim, chunk); }
   [[nodiscard]] constexpr int chunks() const { return chunks(max(head_dim, value_dim)); }
+  /// Whether whole heads fit, so that nothing is streamed in chunks.
   [[nodiscard]] constexpr bool resident() const { return chunks() == 1; }
-  /// The columns of a chunk that the products take.
+  /// The columns of a chunk that the GEMMs read.
   [[nodiscard]] constexpr int columns(int dim) const { return min(round_up(dim, 16), chunk); }
   [[nodiscard]] constexpr OperandShape operand(int rows, int dim) const {
     return {TileShape::of(rows, round_up(columns(dim), 32)), dim, planes};
@@ -63,17 +64,17 @@ struct BackwardConfig : Tiling {
   static constexpr const char* kSource = "cuda/families/portable/backward.cu";
   static constexpr const char* kEntry = "rapt_portable_backward";
 
-  int fragments = 1;  ///< Of 16 keys, in each warp. More than one only with one plane.
-  int passes = 1;     ///< In which a warp takes a step's queries.
-  // Where dK and dV together would not fit the registers, two launches make one each.
-  bool makes_dk_dq = true;
-  bool makes_dv = true;
-  bool split = false;          ///< See `GradientSums::splits`.
-  bool double_buffer = false;  ///< For a step's tiles. Else they load under the step before's dQ.
+  int fragments = 1;  ///< Of 16 keys, in each warp. Always 1 for float32.
+  int passes = 1;     ///< Over an iteration's queries. More passes need fewer registers.
+  // Where dK and dV together would not fit the registers, two launches compute one each.
+  bool computes_dk_dq = true;
+  bool computes_dv = true;
+  bool split = false;          ///< Split-Q: see `GradientSums::splits`.
+  bool double_buffer = false;  ///< For Q and dO. Otherwise they load during the previous dQ GEMM.
 
   [[nodiscard]] static constexpr int queries() { return 64; }
   [[nodiscard]] constexpr int keys() const { return 16 * fragments * warps; }
-  [[nodiscard]] constexpr int step_slots() const { return double_buffer ? 2 : 1; }
+  [[nodiscard]] constexpr int q_stages() const { return double_buffer ? 2 : 1; }
   [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
   [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
   [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
@@ -86,22 +87,24 @@ struct BackwardConfig : Tiling {
   [[nodiscard]] constexpr int dq_counters() const { return chunks(); }
   [[nodiscard]] constexpr int dq_floats() const { return queries() * k().tile.columns; }
   [[nodiscard]] constexpr int dkv_floats() const {
-    return keys() * ((makes_dk_dq ? columns(head_dim) : 0) + (makes_dv ? columns(value_dim) : 0));
+    return keys() *
+           ((computes_dk_dq ? columns(head_dim) : 0) + (computes_dv ? columns(value_dim) : 0));
   }
 
   struct SharedMap {
-    u32 k, v, q, dout, ds, records, work_tile, end;
+    u32 k, v, q, dout, ds, lse_delta, work_tile, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
     return {.k = memory.bytes(k().bytes()),
-            .v = memory.bytes(makes_dk_dq ? v().bytes() : 0),
-            .q = memory.bytes(step_slots() * q().bytes()),
-            .dout = memory.bytes(step_slots() * dout().bytes()),
-            .ds = memory.bytes(
-                makes_dk_dq ? ds().units_offset() + (planes > 1 ? 2 * 4 * queries() : 0) : 0),
-            .records = memory.bytes(step_slots() * sizeof(LseDeltaTile)),
+            .v = memory.bytes(computes_dk_dq ? v().bytes() : 0),
+            .q = memory.bytes(q_stages() * q().bytes()),
+            .dout = memory.bytes(q_stages() * dout().bytes()),
+            .ds = memory.bytes(computes_dk_dq
+                                   ? ds().row_scales_offset() + (planes > 1 ? 2 * 4 * queries() : 0)
+                                   : 0),
+            .lse_delta = memory.bytes(q_stages() * sizeof(LseDeltaTile)),
             .work_tile = memory.bytes(kWorkTileBytes),
             .end = memory.bytes(0)};
   }
@@ -112,7 +115,7 @@ struct BiasGradientConfig : Tiling {
   static constexpr const char* kSource = "cuda/families/portable/bias_gradient.cu";
   static constexpr const char* kEntry = "rapt_portable_bias_gradient";
 
-  int variable = kByBias;  ///< Or the index of the captured tensor whose gradient it makes.
+  int variable = kByBias;  ///< Or the index of the captured tensor to differentiate by.
 
   [[nodiscard]] constexpr int queries() const { return 16 * warps; }
   [[nodiscard]] constexpr int keys() const { return planes > 2 ? 32 : 64; }

@@ -35,7 +35,7 @@ std::optional<BackwardOffer> backward(const Request& request) {
       backward_config(request.problem, request.limits, request.planes), request,
       [&](int /*which*/) { return bias_gradient_config(request.problem, request.planes); });
   pass.column_blocks = pass.kernel.chunks();
-  if (!pass.kernel.makes_dv) pass.dv_kernel = dv_config(pass.kernel, request.limits);
+  if (!pass.kernel.computes_dv) pass.dv_kernel = dv_config(pass.kernel, request.limits);
   return BackwardOffer(1, pass, title_for(request));
 }
 

@@ -1,17 +1,16 @@
-// Attention forward on any GPU from compute capability 8.0 on.
+// Attention forward on any GPU from compute capability 8.0 on. It is FlashAttention-2's algorithm,
+// with the speculative softmax of tiles/softmax.cuh, and the simplest kernel to read first.
 //
-// A block does one tile of queries of one head, and all its warps do the same: each owns 16 or 32
-// queries and goes through the tiles of keys. With 32, every block of K or V that a warp reads from
-// shared memory feeds twice the products, which is what brings mma.sync near its limit.
+// A CTA does one tile of queries of one head. Its warps all have the same role: each owns 16 or 32
+// queries and loops over the tiles of keys. With 32, every fragment of K or V that a warp reads
+// from shared memory feeds twice as many MMAs, which is what brings mma.sync near its limit.
 //
-// Shared memory holds Q and one tile each of K and V. V loads under Q K^T and the next K under the
-// rest, with a barrier at each change. A head too wide for that is streamed in chunks, Q included,
-// and then only the other blocks of the multiprocessor hide the loads.
-//
-// Only the loads know of pages and of fp8.
+// Shared memory holds Q and one tile each of K and V. V loads during Q K^T and the next K during
+// the softmax and P V, with a CTA barrier before each. A head too wide for that is streamed in
+// chunks, Q included, and then only the SM's other CTAs hide the loads.
 
-#include "cuda/families/portable/products.cuh"
-#include "cuda/families/portable/take_item.cuh"
+#include "cuda/families/portable/gemm.cuh"
+#include "cuda/families/portable/work_tile.cuh"
 #include "cuda/kernels/mma_sync/cache_rows.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/walk.cuh"
@@ -20,19 +19,20 @@
 
 namespace rapt::cuda::portable {
 
-/// For float32 of any size. From its first huge term on, a row's output is summed at a lower scale.
+/// For the wide-range float32 scheme. Once a row of O gets a huge addend, it is accumulated at a
+/// smaller scale, so that it cannot overflow before the division by the row sum.
 class WideRangeSoftmax : public OnlineSoftmax<Scalar::float32> {
  public:
-  /// Call this before `out` gains a product that is multiplied by `unit`.
+  /// Call this before adding a GEMM result times `row_scale` to `out`. It adjusts both.
   template <int kCount>
-  RAPT_INLINE void make_room(float (&unit)[2], float (&out)[kCount]) {
+  RAPT_INLINE void avoid_overflow(float (&row_scale)[2], float (&out)[kCount]) {
     float change[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const bool huge = unit[half] >= RowScale::for_product(kHugeValue);
+      const bool huge = row_scale[half] >= RowScale::for_gemm(kHugeValue);
       change[half] = huge && scale_[half] == 1 ? kHugeValue * 0x1p-128F : 1;
       scale_[half] *= change[half];
-      unit[half] *= scale_[half];
+      row_scale[half] *= scale_[half];
     }
     if (!ptx::any(change[0] != 1 || change[1] != 1)) return;
 #pragma unroll
@@ -47,7 +47,7 @@ class WideRangeSoftmax : public OnlineSoftmax<Scalar::float32> {
   float scale_[2] = {1, 1};
 };
 
-template <Scalar kType, int kPlanes>
+template <Scalar kType, int kTerms>
 struct ForwardSoftmax : OnlineSoftmax<kType> {};
 template <>
 struct ForwardSoftmax<Scalar::float32, 3> : WideRangeSoftmax {};
@@ -61,39 +61,40 @@ class Forward {
         kv_head_(static_cast<u32>(work_tile.head) / params.group) {}
 
   RAPT_INLINE void run() {
-    TileIterator<KeyTiles<kScores.mask, kConfig.queries(), kKeys>> walk(params_.scores.mask_cells,
-                                                                        work_tile_);
-    Iteration step = walk.next();
-    if (kConfig.resident() && step.flags != 0) {
+    TileIterator<KeyTiles<kScores.mask, kConfig.queries(), kKeys>> tiles(params_.scores.mask_cells,
+                                                                         work_tile_);
+    Iteration iteration = tiles.next();
+    if (kConfig.resident() && iteration.flags != 0) {
       load_queries(0);
-      load_keys(step, 0);
+      load_keys(iteration, 0);
       widen<kConfig.fp8_q>(q_);
     }
 #pragma unroll 1
-    while (step.flags != 0) {
+    while (iteration.flags != 0) {
       float scores[kFragments][kKeys / 2] = {};
-      const bool sees = sees_any(step);
-      multiply_keys(scores, step, sees);
-      const Iteration next = walk.next();
+      const bool visible = any_visible(iteration);
+      gemm_qk(scores, iteration, visible);
+      const Iteration next = tiles.next();
       if constexpr (kConfig.resident()) {
         widen<kConfig.fp8_kv>(v_);
         finish_loads();
         if (next.flags != 0) load_keys(next, 0);
       }
-      if (sees) {
-        Left probabilities[kFragments];
+      if (visible) {
+        Probabilities probabilities[kFragments];
 #pragma unroll
-        for (int i = 0; i < kFragments; ++i) weigh(i, step, scores[i], probabilities[i]);
-        Math::registers_by_columns(out_, probabilities, v_);
+        for (int i = 0; i < kFragments; ++i)
+          softmax_tile(i, iteration, scores[i], probabilities[i]);
+        Gemm::nn(out_, probabilities, v_);
       }
-      step = next;
+      iteration = next;
     }
 
     const Range columns =
         tile_range(params_.column_block, kConfig.chunk).intersect({0, kConfig.value_dim});
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      if constexpr (kConfig.fp8_kv) gemm(out_[i], descale(2));
+      if constexpr (kConfig.fp8_kv) scale_by(out_[i], descale(2));
       const auto targets =
           RowTargets::of<kScores.type>(params_.results, params_.scores, work_tile_.sequence,
                                        work_tile_.head, first_row(i), columns.begin);
@@ -109,60 +110,61 @@ class Forward {
   static constexpr int kThreads = kConfig.threads();
   static constexpr int kFragments = kConfig.fragments;
   static constexpr int kKeys = kConfig.keys();
-  using Math = Products<kScores.type, kConfig.planes>;
-  using Left = typename Math::template Left<kKeys>;
+  using Gemm = WarpGemm<kScores.type, kConfig.planes>;
+  using Probabilities = typename Gemm::template Registers<kKeys>;
 
   /// On the diagonal, and past the last query, some warps have nothing to do.
-  [[nodiscard]] RAPT_INLINE bool sees_any(const Iteration& step) const {
+  [[nodiscard]] RAPT_INLINE bool any_visible(const Iteration& iteration) const {
     const Range rows{first_row(0), first_row(kFragments)};
-    return ptx::any(
-        !work_tile_.sequence.keys_of_any(rows).intersect(tile_range(step.tile, kKeys)).empty());
+    return ptx::any(!work_tile_.sequence.keys_of_any(rows)
+                         .intersect(tile_range(iteration.tile, kKeys))
+                         .empty());
   }
 
-  /// Also starts loading the step's values.
-  RAPT_INLINE void multiply_keys(float (&scores)[kFragments][kKeys / 2], const Iteration& step,
-                                 bool sees) const {
+  /// S = Q K^T. It also starts loading the iteration's V.
+  RAPT_INLINE void gemm_qk(float (&scores)[kFragments][kKeys / 2], const Iteration& iteration,
+                           bool visible) const {
 #pragma unroll 1
     for (int column = 0; column < kConfig.head_dim; column += kConfig.chunk) {
       if constexpr (kConfig.resident()) {
         widen<kConfig.fp8_kv>(k_);
         finish_loads();
-        load_values(step);
+        load_values(iteration);
       } else {
         __syncthreads();
         load_queries(column);
-        load_keys(step, column);
-        if (column == 0) load_values(step);
+        load_keys(iteration, column);
+        if (column == 0) load_values(iteration);
         widen<kConfig.fp8_q>(q_);
         widen<kConfig.fp8_kv>(k_);
         if (column == 0) widen<kConfig.fp8_kv>(v_);
         finish_loads();
       }
-      if (!sees) continue;
-      Math::template rows_by_rows<kConfig.columns(kConfig.head_dim), false>(scores, q_, row(0), k_);
+      if (!visible) continue;
+      Gemm::template nt<kConfig.columns(kConfig.head_dim), false>(scores, q_, row(0), k_);
     }
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) Math::apply_row_scales(scores[i], q_, row(i), k_);
+    for (int i = 0; i < kFragments; ++i) Gemm::apply_row_scales(scores[i], q_, row(i), k_);
   }
 
-  RAPT_INLINE void weigh(int fragment, const Iteration& step, float (&scores)[kKeys / 2],
-                         Left& probabilities) {
-    const ScoreRules<kScores, kKeys, false> rules(params_.scores, work_tile_.sequence,
-                                                  work_tile_.head, first_row(fragment),
-                                                  step.tile * kKeys, step.flags, dropout_key_);
-    if constexpr (kConfig.fp8_kv) gemm(scores, descale(0) * descale(1));
+  RAPT_INLINE void softmax_tile(int fragment, const Iteration& iteration,
+                                float (&scores)[kKeys / 2], Probabilities& probabilities) {
+    const ScoreRules<kScores, kKeys, false> rules(
+        params_.scores, work_tile_.sequence, work_tile_.head, first_row(fragment),
+        iteration.tile * kKeys, iteration.flags, dropout_key_);
+    if constexpr (kConfig.fp8_kv) scale_by(scores, descale(0) * descale(1));
     rules.apply(scores);
     const float scale_log2 = params_.scores.scale_log2;
     if constexpr (kConfig.planes == 1) {
-      auto& pairs = probabilities.planes[0].pairs;
+      auto& pairs = probabilities.terms[0].pairs;
       softmax_[fragment].next_tile(scores, pairs, out_[fragment], scale_log2);
       rules.drop(pairs);
     } else {
       softmax_[fragment].exact_tile(scores, out_[fragment], scale_log2);
       rules.drop(scores);
-      probabilities.set(scores, v_.units());
+      probabilities.set(scores, v_.row_scales());
       if constexpr (kConfig.planes == 3) {
-        softmax_[fragment].make_room(probabilities.unit, out_[fragment]);
+        softmax_[fragment].avoid_overflow(probabilities.scale, out_[fragment]);
       }
     }
   }
@@ -173,16 +175,17 @@ class Forward {
     load_cached<kThreads, false, kConfig.fp8_q>(q_, params_.q, params_.pages, rows, column,
                                                 column == 0);
   }
-  RAPT_INLINE void load_keys(const Iteration& step, int column) const {
+  RAPT_INLINE void load_keys(const Iteration& iteration, int column) const {
     load_cached<kThreads, kConfig.paged, kConfig.fp8_kv>(k_, params_.k, params_.pages,
-                                                         key_rows(step), column, column == 0);
+                                                         key_rows(iteration), column, column == 0);
   }
-  RAPT_INLINE void load_values(const Iteration& step) const {
+  RAPT_INLINE void load_values(const Iteration& iteration) const {
     const int column = kConfig.resident() ? 0 : params_.column_block * kConfig.chunk;
     load_cached<kThreads, kConfig.paged, kConfig.fp8_kv>(v_, params_.v, params_.pages,
-                                                         key_rows(step), column, true);
+                                                         key_rows(iteration), column, true);
   }
 
+  /// If the operand is in fp8, waits for this thread's loads and converts them to 16 bits.
   template <bool kFp8, OperandShape kShape>
   static RAPT_INLINE void widen(const Operand<kShape>& operand) {
     if constexpr (kFp8) {
@@ -192,19 +195,19 @@ class Forward {
     }
   }
 
-  /// Of q, k or v.
+  /// The fp8 scale of q, k or v.
   [[nodiscard]] RAPT_INLINE float descale(int which) const {
     return descale_at(params_.descale[which], work_tile_.sequence.batch, kv_head_);
   }
 
   template <int kCount>
-  static RAPT_INLINE void gemm(float (&values)[kCount], float factor) {
+  static RAPT_INLINE void scale_by(float (&values)[kCount], float factor) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] *= factor;
   }
 
-  [[nodiscard]] RAPT_INLINE Rows key_rows(const Iteration& step) const {
-    return Rows::keys(work_tile_.sequence, kv_head_, step.tile * kKeys);
+  [[nodiscard]] RAPT_INLINE Rows key_rows(const Iteration& iteration) const {
+    return Rows::keys(work_tile_.sequence, kv_head_, iteration.tile * kKeys);
   }
   [[nodiscard]] RAPT_INLINE int row(int fragment) const {
     return (warp_ * kFragments + fragment) * kWarpRows;
@@ -229,11 +232,9 @@ constexpr auto kForward = RAPT_CONFIG(ForwardConfig);
 
 extern "C" __global__ void __launch_bounds__(kForward.threads(), 1)
     rapt_portable_forward(const __grid_constant__ ForwardParams params) {
-  constexpr u32 kItem = kForward.shared_map().work_tile;
-  if (const WorkTile* work_tile =
-          take_item(params, params.schedule, ptx::dynamic_shared() + kItem)) {
-    Forward<kForward>(params, *work_tile).run();
-  }
+  constexpr u32 kOffset = kForward.shared_map().work_tile;
+  const WorkTile* work_tile = fetch_work_tile(params, ptx::dynamic_shared() + kOffset);
+  if (work_tile != nullptr) Forward<kForward>(params, *work_tile).run();
 }
 
 }  // namespace rapt::cuda::portable

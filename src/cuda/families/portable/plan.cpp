@@ -49,8 +49,8 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
                 problem.type == Scalar::float8_e4m3,
                 problem.kv_type == Scalar::float8_e4m3};
       config.scores.type = problem.out_type();
-      // Two registers for each 16 x 4 floats: the output and the scores, and then what the options,
-      // streaming and planes add to the scores.
+      // A warp's 16 rows take two registers for every 4 columns of O or S. Options, streaming and
+      // float32's terms multiply those of S.
       const bool light =
           is_light(config) && (is_plain(config.scores) || !(config.paged || config.fp8_kv));
       const int per_key = planes > 1 ? 4 * planes : light ? 2 : 6;
@@ -72,16 +72,16 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
   for (const int chunk : {256, 128, 64, 32}) {
     for (const int warps : {8, 4}) {
       config = {tiling(problem, planes, chunk, warps)};
-      config.makes_dv = config.chunk <= 128;
-      if (!config.makes_dv && (warps < 8 || planes > 1 || !config.resident())) continue;
-      if (config.makes_dv && short_keys && warps > 4) continue;
+      config.computes_dv = config.chunk <= 128;
+      if (!config.computes_dv && (warps < 8 || planes > 1 || !config.resident())) continue;
+      if (config.computes_dv && short_keys && warps > 4) continue;
       if (planes > 1 && !config.resident() && chunk % run_of(planes) != 0) continue;
       if (planes > 1 && config.chunk > 64 && (planes > 2 || warps < 8 || !is_light(config)))
         continue;
       if (config.shared_bytes() > limits.shared_bytes) continue;
 
       if (planes == 1 && warps == 8 && config.chunk <= 64 && is_light(config)) {
-        // The same keys in half the warps, so that each read of Q or dO counts twice.
+        // The same keys in half the warps, so that each read of Q or dO feeds twice the MMAs.
         config.warps = 4;
         config.fragments = config.passes = 2;
       } else if (planes == 2 && config.chunk > 64) {
@@ -96,9 +96,9 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
 }
 
 BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits) {
-  config.makes_dk_dq = false;
-  config.makes_dv = true;
-  // With no dQ to load under, it takes the room that V and dS leave.
+  config.computes_dk_dq = false;
+  config.computes_dv = true;
+  // There is no dQ GEMM to hide the loads, but V and dS leave room for a second stage.
   config.double_buffer = true;
   config.double_buffer = config.shared_bytes() <= limits.shared_bytes;
   return config;

@@ -9,7 +9,7 @@ namespace rapt::cuda::portable {
 
 ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits, int planes);
 BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, int planes);
-/// The second launch, for a first that does not make dV.
+/// The second launch, for a first that does not compute dV.
 BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits);
 BiasGradientConfig bias_gradient_config(const Problem& problem, int planes);
 

@@ -6,7 +6,7 @@
 
 namespace rapt::cuda::hopper {
 
-/// The four kernels for head sizes up to 512.
+/// Configures one of four kernels. A "qk" operand is Q or K, and a "dov" operand dO or V.
 struct WideConfig {
   static constexpr const char* kSource = "cuda/families/wide/kernel.cu";
   static constexpr const char* kEntry = "rapt_hopper_wide";
@@ -19,9 +19,9 @@ struct WideConfig {
   Result result = Result::out;
   int head_dim = 0;
   int value_dim = 0;
-  int step_rows = 0;
-  int first_stages = 0;   ///< Of the streamed operand of the scores: K, or Q.
-  int second_stages = 0;  ///< Of the other: V, or dO.
+  int stream_rows = 0;  ///< In each streamed tile.
+  int qk_stages = 0;
+  int dov_stages = 0;
 
   [[nodiscard]] constexpr bool owns_keys() const {
     return result == Result::dk || result == Result::dv;
@@ -29,8 +29,8 @@ struct WideConfig {
   [[nodiscard]] constexpr bool needs_dp() const {
     return result == Result::dq || result == Result::dk;
   }
-  [[nodiscard]] constexpr int queries() const { return owns_keys() ? step_rows : kWarpgroupRows; }
-  [[nodiscard]] constexpr int keys() const { return owns_keys() ? kWarpgroupRows : step_rows; }
+  [[nodiscard]] constexpr int queries() const { return owns_keys() ? stream_rows : kWarpgroupRows; }
+  [[nodiscard]] constexpr int keys() const { return owns_keys() ? kWarpgroupRows : stream_rows; }
 
   // Each consumer has a tile of its own, with half of the columns.
   static constexpr TileShape half(int rows, int dim) {
@@ -42,30 +42,32 @@ struct WideConfig {
   [[nodiscard]] constexpr TileShape dout_tile() const { return half(queries(), value_dim); }
   [[nodiscard]] static constexpr TileShape bias_tile() { return {}; }
 
-  /// The operand that the last product does not need also carries the exchange of partial sums.
-  [[nodiscard]] constexpr int first_bytes() const {
-    return max(half(step_rows, head_dim).bytes(), needs_dp() ? 0 : kWarpgroupRows * step_rows * 4);
+  /// The streamed tile that the last GEMM does not read is also the buffer for `exchange_halves`.
+  [[nodiscard]] constexpr int qk_bytes() const {
+    return max(half(stream_rows, head_dim).bytes(),
+               needs_dp() ? 0 : kWarpgroupRows * stream_rows * 4);
   }
-  [[nodiscard]] constexpr int second_bytes() const {
-    return max(half(step_rows, value_dim).bytes(), needs_dp() ? kWarpgroupRows * step_rows * 8 : 0);
+  [[nodiscard]] constexpr int dov_bytes() const {
+    return max(half(stream_rows, value_dim).bytes(),
+               needs_dp() ? kWarpgroupRows * stream_rows * 8 : 0);
   }
 
   struct SharedMap {
-    u32 own_first, own_second, first, second, records, work_pipeline, own_pipeline, first_pipeline,
-        second_pipeline, end;
+    u32 resident_qk, resident_dov, qk, dov, lse_delta, work_pipeline, resident_pipeline,
+        qk_pipeline, dov_pipeline, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
-    return {.own_first = memory.tiles(2, half(kWarpgroupRows, head_dim)),
-            .own_second = memory.tiles(needs_dp() ? 2 : 0, half(kWarpgroupRows, value_dim)),
-            .first = memory.bytes(2 * first_stages * first_bytes()),
-            .second = memory.bytes(2 * second_stages * second_bytes()),
-            .records = memory.bytes(owns_keys() ? first_stages * sizeof(LseDeltaTile) : 0),
+    return {.resident_qk = memory.tiles(2, half(kWarpgroupRows, head_dim)),
+            .resident_dov = memory.tiles(needs_dp() ? 2 : 0, half(kWarpgroupRows, value_dim)),
+            .qk = memory.bytes(2 * qk_stages * qk_bytes()),
+            .dov = memory.bytes(2 * dov_stages * dov_bytes()),
+            .lse_delta = memory.bytes(owns_keys() ? qk_stages * sizeof(LseDeltaTile) : 0),
             .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, kWorkTileBytes)),
-            .own_pipeline = memory.bytes(pipeline_bytes(1)),
-            .first_pipeline = memory.bytes(pipeline_bytes(first_stages, kIterationBytes)),
-            .second_pipeline = memory.bytes(pipeline_bytes(second_stages)),
+            .resident_pipeline = memory.bytes(pipeline_bytes(1)),
+            .qk_pipeline = memory.bytes(pipeline_bytes(qk_stages, kIterationBytes)),
+            .dov_pipeline = memory.bytes(pipeline_bytes(dov_stages)),
             .end = memory.bytes(0)};
   }
 

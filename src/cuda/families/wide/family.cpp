@@ -25,12 +25,12 @@ bool takes(const Request& request) {
 WideConfig config_for(const Request& request, Result result) {
   auto config = hopper::for_problem<WideConfig>(request.problem, kNoTiledBias);
   config.result = result;
-  // With two operands of its own, a block has room to stream only half as many rows.
-  config.step_rows = config.needs_dp() || hopper::is_heavy(config.scores) ? 32 : 64;
-  config.first_stages = config.second_stages = 1;
+  // With two resident operands, shared memory has room to stream only half as many rows.
+  config.stream_rows = config.needs_dp() || hopper::is_heavy(config.scores) ? 32 : 64;
+  config.qk_stages = config.dov_stages = 1;
   for (const int most : {2, 3}) {
-    deepen(config, &WideConfig::first_stages, most, request.limits);
-    deepen(config, &WideConfig::second_stages, most, request.limits);
+    deepen(config, &WideConfig::qk_stages, most, request.limits);
+    deepen(config, &WideConfig::dov_stages, most, request.limits);
   }
   return config;
 }

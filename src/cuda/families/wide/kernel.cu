@@ -1,21 +1,20 @@
-// Attention on Hopper for the widest heads, up to 512: the output, or one of dQ, dK and dV.
+// Attention on Hopper for head sizes up to 512. FlashAttention's Q and K stop at 256.
 //
-// 64 rows of such a result fill half of a multiprocessor's registers, so a block makes just one
-// result, for 64 rows. It owns those rows of one side, and streams the other side past them:
+// 64 rows of a result take half of an SM's registers, so a launch computes just one result, and a
+// work tile has 64 rows. Their operands stay resident in shared memory while the others stream by:
 //
-//   result   owns     streams   adds up
-//   out      Q        K, V      P V
-//   dQ       Q, dO    K, V      dS K
-//   dK       K, V     Q, dO     dS' Q
-//   dV       K        Q, dO     P' dO
+//   result   resident   streamed   accumulates
+//   O        Q          K, V       P V
+//   dQ       Q, dO      K, V       dS K
+//   dK       K, V       Q, dO      dS^T Q
+//   dV       K          Q, dO      P^T dO
 //
-// Nothing is summed across blocks, so there are no atomics, and the bits always repeat.
-// This file has what the four have in common, and wide_results.cuh the rest.
+// Nothing is summed across CTAs, so there are no atomics, and results are deterministic.
 //
-// Roles. One producer warp loads by TMA. Two consumer warpgroups each take half of the columns of
-// every tile. Each so gets half of the sum for every score; they swap these through the streamed
-// tile that the step no longer needs, and then both have all the scores for their half of the
-// result.
+// One producer warp loads by TMA, into a pipeline for the resident tiles and one for each streamed
+// operand. Two consumer warpgroups each take half of the columns of every tile, so each gets a
+// partial sum of S and dP. They exchange these through shared memory, between named barriers, and
+// then both have all the scores for their half of the result.
 
 #include "cuda/families/wide/results.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
@@ -29,39 +28,39 @@ constexpr auto kConfig = RAPT_CONFIG(WideConfig);
 constexpr auto kMap = kConfig.shared_map();
 constexpr ScoreOptions kScores = kConfig.scores;
 constexpr Scalar kType = kScores.type;
-constexpr int kRows = kConfig.step_rows;
+constexpr int kRows = kConfig.stream_rows;
 constexpr bool kOwnsKeys = kConfig.owns_keys();
 constexpr bool kNeedsDp = kConfig.needs_dp();
-constexpr TileShape kOwnFirst = WideConfig::half(kWarpgroupRows, kConfig.head_dim);
-constexpr TileShape kOwnSecond = WideConfig::half(kWarpgroupRows, kConfig.value_dim);
-constexpr TileShape kFirst = WideConfig::half(kRows, kConfig.head_dim);
-constexpr TileShape kSecond = WideConfig::half(kRows, kConfig.value_dim);
-constexpr TileShape kSummed = kNeedsDp ? kFirst : kSecond;
+constexpr TileShape kResidentQk = WideConfig::half(kWarpgroupRows, kConfig.head_dim);
+constexpr TileShape kResidentDov = WideConfig::half(kWarpgroupRows, kConfig.value_dim);
+constexpr TileShape kQk = WideConfig::half(kRows, kConfig.head_dim);
+constexpr TileShape kDov = WideConfig::half(kRows, kConfig.value_dim);
+constexpr TileShape kLastOperand = kNeedsDp ? kQk : kDov;
 using Fragment = float[kRows / 2];
-using Rules = WideStep<kConfig>::Rules;
+using Rules = WideResult<kConfig>::Rules;
 using Params = WideResult<kConfig>::Params;
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
   Pipeline<WideConfig::kWorkStages, kWorkTileBytes> work_pipeline{base + kMap.work_pipeline};
-  Pipeline<1> own_pipeline{base + kMap.own_pipeline};
-  Pipeline<kConfig.first_stages, kIterationBytes> first_pipeline{base + kMap.first_pipeline};
-  Pipeline<kConfig.second_stages> second_pipeline{base + kMap.second_pipeline};
+  Pipeline<1> resident_pipeline{base + kMap.resident_pipeline};
+  Pipeline<kConfig.qk_stages, kIterationBytes> qk_pipeline{base + kMap.qk_pipeline};
+  Pipeline<kConfig.dov_stages> dov_pipeline{base + kMap.dov_pipeline};
 
-  RAPT_INLINE u32 own_first(int half) const {
-    return base + kMap.own_first + half * kOwnFirst.bytes();
+  RAPT_INLINE u32 resident_qk(int half) const {
+    return base + kMap.resident_qk + half * kResidentQk.bytes();
   }
-  RAPT_INLINE u32 own_second(int half) const {
-    return base + kMap.own_second + half * kOwnSecond.bytes();
+  RAPT_INLINE u32 resident_dov(int half) const {
+    return base + kMap.resident_dov + half * kResidentDov.bytes();
   }
-  RAPT_INLINE u32 first(Stage stage, int half) const {
-    return base + kMap.first + (2 * stage.index + half) * kConfig.first_bytes();
+  RAPT_INLINE u32 qk(Stage stage, int half) const {
+    return base + kMap.qk + (2 * stage.index + half) * kConfig.qk_bytes();
   }
-  RAPT_INLINE u32 second(Stage stage, int half) const {
-    return base + kMap.second + (2 * stage.index + half) * kConfig.second_bytes();
+  RAPT_INLINE u32 dov(Stage stage, int half) const {
+    return base + kMap.dov + (2 * stage.index + half) * kConfig.dov_bytes();
   }
-  RAPT_INLINE u32 record(Stage stage) const {
-    return base + kMap.records + stage.index * sizeof(LseDeltaTile);
+  RAPT_INLINE u32 lse_delta(Stage stage) const {
+    return base + kMap.lse_delta + stage.index * sizeof(LseDeltaTile);
   }
 };
 
@@ -73,67 +72,67 @@ RAPT_INLINE void load_halves(const MappedRows& rows, int row, u32 left, u32 righ
 
 /// A template, since only backward's parameters have dO.
 template <class Params>
-RAPT_INLINE void load_item(const Params& params, Shared& shared, const Stage& work_stage) {
+RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stage& work_stage) {
   const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
   const Sequence& sequence = work_tile.sequence;
-  const Strided& cells = params.scores.mask_cells;
-  auto walk = [&] {
+  const Strided& block_mask = params.scores.mask_cells;
+  auto tiles = [&] {
     if constexpr (kOwnsKeys) {
-      return TileIterator<QueryTiles<kScores.mask, kRows, kWarpgroupRows>>(cells, work_tile,
+      return TileIterator<QueryTiles<kScores.mask, kRows, kWarpgroupRows>>(block_mask, work_tile,
                                                                            params.sums);
     } else {
-      return TileIterator<KeyTiles<kScores.mask, kWarpgroupRows, kRows>>(cells, work_tile);
+      return TileIterator<KeyTiles<kScores.mask, kWarpgroupRows, kRows>>(block_mask, work_tile);
     }
   }();
-  const int steps = walk.steps();
-  publish_work_tile(work_stage, steps);
-  if (steps == 0) return;
+  const int iterations = tiles.steps();
+  publish_work_tile(work_stage, iterations);
+  if (iterations == 0) return;
 
-  // Q or dO for a query head, and K or V for this item's key head.
-  const auto queries = [&](bool second, int head) {
+  // Q or dO for a query head, and K or V for this work tile's key head.
+  const auto queries = [&](bool is_dout, int head) {
     if constexpr (kConfig.result != Result::out) {
-      if (second) return query_rows(params.dout, sequence, head);
+      if (is_dout) return query_rows(params.dout, sequence, head);
     }
     return query_rows(params.q, sequence, head);
   };
-  const auto keys = [&](bool second) {
+  const auto keys = [&](bool is_v) {
     const u32 kv_head =
         kOwnsKeys ? work_tile.head : static_cast<u32>(work_tile.head) / params.group;
-    return second ? key_rows(params.v, sequence, kv_head) : key_rows(params.k, sequence, kv_head);
+    return is_v ? key_rows(params.v, sequence, kv_head) : key_rows(params.k, sequence, kv_head);
   };
 
-  const Stage own = shared.own_pipeline.next_empty();
+  const Stage resident = shared.resident_pipeline.next_empty();
   in_one_lane([&] {
     const int row = work_tile.tile * kWarpgroupRows;
-    ptx::mbarrier_arrive_expect_tx(own.full(),
-                                   2 * (kOwnFirst.bytes() + (kNeedsDp ? kOwnSecond.bytes() : 0)));
-    load_halves<kOwnFirst>(kOwnsKeys ? keys(false) : queries(false, work_tile.head), row,
-                           shared.own_first(0), shared.own_first(1), own.full());
+    ptx::mbarrier_arrive_expect_tx(
+        resident.full(), 2 * (kResidentQk.bytes() + (kNeedsDp ? kResidentDov.bytes() : 0)));
+    load_halves<kResidentQk>(kOwnsKeys ? keys(false) : queries(false, work_tile.head), row,
+                             shared.resident_qk(0), shared.resident_qk(1), resident.full());
     if constexpr (kNeedsDp) {
-      load_halves<kOwnSecond>(kOwnsKeys ? keys(true) : queries(true, work_tile.head), row,
-                              shared.own_second(0), shared.own_second(1), own.full());
+      load_halves<kResidentDov>(kOwnsKeys ? keys(true) : queries(true, work_tile.head), row,
+                                shared.resident_dov(0), shared.resident_dov(1), resident.full());
     }
   });
 
 #pragma unroll 1
-  for (Iteration step = walk.next(); step.flags != 0; step = walk.next()) {
-    const Stage first = shared.first_pipeline.next_empty();
+  for (Iteration iteration = tiles.next(); iteration.flags != 0; iteration = tiles.next()) {
+    const Stage qk = shared.qk_pipeline.next_empty();
     in_one_lane([&] {
-      first.message<Iteration>() = step;
-      ptx::mbarrier_arrive_expect_tx(first.full(),
-                                     2 * kFirst.bytes() + (kOwnsKeys ? sizeof(LseDeltaTile) : 0));
-      load_halves<kFirst>(kOwnsKeys ? queries(false, step.head) : keys(false), step.tile * kRows,
-                          shared.first(first, 0), shared.first(first, 1), first.full());
+      qk.message<Iteration>() = iteration;
+      ptx::mbarrier_arrive_expect_tx(qk.full(),
+                                     2 * kQk.bytes() + (kOwnsKeys ? sizeof(LseDeltaTile) : 0));
+      load_halves<kQk>(kOwnsKeys ? queries(false, iteration.head) : keys(false),
+                       iteration.tile * kRows, shared.qk(qk, 0), shared.qk(qk, 1), qk.full());
       if constexpr (kOwnsKeys) {
-        ptx::cp_async_bulk(shared.record(first), params.sums.records + walk.number(step),
-                           sizeof(LseDeltaTile), first.full());
+        ptx::cp_async_bulk(shared.lse_delta(qk), params.sums.records + tiles.number(iteration),
+                           sizeof(LseDeltaTile), qk.full());
       }
     });
-    const Stage second = shared.second_pipeline.next_empty();
+    const Stage dov = shared.dov_pipeline.next_empty();
     in_one_lane([&] {
-      ptx::mbarrier_arrive_expect_tx(second.full(), 2 * kSecond.bytes());
-      load_halves<kSecond>(kOwnsKeys ? queries(true, step.head) : keys(true), step.tile * kRows,
-                           shared.second(second, 0), shared.second(second, 1), second.full());
+      ptx::mbarrier_arrive_expect_tx(dov.full(), 2 * kDov.bytes());
+      load_halves<kDov>(kOwnsKeys ? queries(true, iteration.head) : keys(true),
+                        iteration.tile * kRows, shared.dov(dov, 0), shared.dov(dov, 1), dov.full());
     });
   }
 }
@@ -145,78 +144,82 @@ class Consumer {
       : params_(params), warp_(warp), dropout_key_(load_dropout_key<kScores>(params.scores)) {}
 
   RAPT_INLINE void run() {
-    for_each_work_tile(shared_.work_pipeline, [&](const WorkTile& work_tile, int steps) {
-      Sums sums = {};
-      WideResult<kConfig> result{{params_, work_tile}};
-      if (steps > 0) {
-        const auto weigh = result.weigher(first_row(work_tile));
-        const Stage own = shared_.own_pipeline.next_full();
+    for_each_work_tile(shared_.work_pipeline, [&](const WorkTile& work_tile, int iterations) {
+      Accumulator acc = {};
+      WideResult<kConfig> result{params_, work_tile};
+      if (iterations > 0) {
+        const auto queries = result.load_queries(first_row(work_tile));
+        const Stage resident = shared_.resident_pipeline.next_full();
 #pragma unroll 1
-        for (int left = steps; left > 0; --left) run_step(work_tile, own, left == 1, weigh, sums);
+        for (int left = iterations; left > 0; --left) {
+          run_iteration(result, queries, resident, left == 1, acc);
+        }
       }
-      const Range columns = tile_range(half(), kSummed.columns)
+      const Range columns = tile_range(half(), kLastOperand.columns)
                                 .intersect({0, kNeedsDp ? kConfig.head_dim : kConfig.value_dim});
-      result.write(first_row(work_tile), columns, sums);
+      result.write(first_row(work_tile), columns, acc);
     });
   }
 
  private:
-  using Sums = float[kSummed.columns / 2];
+  using Accumulator = float[kLastOperand.columns / 2];
 
-  template <class Weigh>
-  RAPT_INLINE void run_step(const WorkTile& work_tile, const Stage& own, bool last,
-                            const Weigh& weigh, Sums& sums) {
+  template <class Queries>
+  RAPT_INLINE void run_iteration(WideResult<kConfig>& result, const Queries& queries,
+                                 const Stage& resident, bool last, Accumulator& acc) {
+    const WorkTile& work_tile = result.work_tile;
     Fragment scores = {};
     Fragment dp = {};
-    const Stage first = shared_.first_pipeline.next_full();
-    const Stage second = shared_.second_pipeline.next();
+    const Stage qk = shared_.qk_pipeline.next_full();
+    const Stage dov = shared_.dov_pipeline.next();
     ptx::wgmma_fence();
-    gemm<kType, kFirst.columns>(
-        scores, Operand<kOwnFirst, Over::columns>(shared_.own_first(half())),
-        Operand<kFirst, Over::columns>(shared_.first(first, half())), false);
+    gemm<kType, kQk.columns>(scores,
+                             Operand<kResidentQk, Over::columns>(shared_.resident_qk(half())),
+                             Operand<kQk, Over::columns>(shared_.qk(qk, half())), false);
     ptx::wgmma_commit();
     if constexpr (kNeedsDp) {
-      second.wait_until_full();
+      dov.wait_until_full();
       ptx::wgmma_fence();
-      gemm<kType, kSecond.columns>(
-          dp, Operand<kOwnSecond, Over::columns>(shared_.own_second(half())),
-          Operand<kSecond, Over::columns>(shared_.second(second, half())), false);
+      gemm<kType, kDov.columns>(dp,
+                                Operand<kResidentDov, Over::columns>(shared_.resident_dov(half())),
+                                Operand<kDov, Over::columns>(shared_.dov(dov, half())), false);
       ptx::wgmma_commit();
     }
-    const Iteration step = first.message<Iteration>();
-    const Rules rules(params_.scores, work_tile.sequence, step.head, first_row(work_tile),
-                      step.tile * kRows, ptx::uniform(step.flags), dropout_key_);
+    const Iteration iteration = qk.message<Iteration>();
+    const Rules rules(params_.scores, work_tile.sequence, iteration.head, first_row(work_tile),
+                      iteration.tile * kRows, ptx::uniform(iteration.flags), dropout_key_);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
     if constexpr (kNeedsDp) ptx::pin(dp);
-    own.release(last);
+    resident.release(last);
 
-    const Stage spent = kNeedsDp ? second : first;
-    swap_halves(scores, dp, [&](int half) {
-      return kNeedsDp ? shared_.second(spent, half) : shared_.first(spent, half);
+    const Stage spent = kNeedsDp ? dov : qk;
+    exchange_halves(scores, dp, [&](int half) {
+      return kNeedsDp ? shared_.dov(spent, half) : shared_.qk(spent, half);
     });
-    constexpr bool kHoldsRecord = kConfig.result == Result::dv;
-    if constexpr (!kHoldsRecord) spent.release();
-    PackedFragment<kRows> weights;
-    const auto& record = ptx::shared_object<const LseDeltaTile>(shared_.record(first));
-    weigh({rules, scores, dp, record, first.message<Iteration>().tile}, sums, weights.pairs);
-    if constexpr (kHoldsRecord) spent.release();
+    constexpr bool kReadsLse = kConfig.result == Result::dv;  // In the stage that is spent.
+    if constexpr (!kReadsLse) spent.release();
+    PackedFragment<kRows> p_or_ds;
+    const auto& lse_delta = ptx::shared_object<const LseDeltaTile>(shared_.lse_delta(qk));
+    result.elementwise(rules, queries, lse_delta, qk.message<Iteration>().tile, scores, dp, acc,
+                       p_or_ds.pairs);
+    if constexpr (kReadsLse) spent.release();
 
-    if constexpr (!kNeedsDp) second.wait_until_full();
-    ptx::pin(sums);
-    ptx::pin(weights.pairs);
+    if constexpr (!kNeedsDp) dov.wait_until_full();
+    ptx::pin(acc);
+    ptx::pin(p_or_ds.pairs);
     ptx::wgmma_fence();
-    const u32 summed = kNeedsDp ? shared_.first(first, half()) : shared_.second(second, half());
-    gemm<kType, kRows>(sums, weights, Operand<kSummed, Over::rows>(summed), true);
+    const u32 last_operand = kNeedsDp ? shared_.qk(qk, half()) : shared_.dov(dov, half());
+    gemm<kType, kRows>(acc, p_or_ds, Operand<kLastOperand, Over::rows>(last_operand), true);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
-    ptx::pin(sums);
-    (kNeedsDp ? first : second).release();
+    ptx::pin(acc);
+    (kNeedsDp ? qk : dov).release();
   }
 
-  /// Adds the other consumer's partial sums to this one's. Both end with the same bits.
+  /// Adds the other consumer's partial S and dP to this one's. Both end with the same bits.
   template <class BufferOf>
-  RAPT_INLINE void swap_halves(Fragment& scores, Fragment& dp, BufferOf buffer_of) const {
+  RAPT_INLINE void exchange_halves(Fragment& scores, Fragment& dp, BufferOf buffer_of) const {
     constexpr int kThreads = ptx::kWarpgroupThreads;
     constexpr int kBothBarrier = 1;
     constexpr int kCount = kRows / 2;
@@ -259,15 +262,15 @@ extern "C" __global__ void __launch_bounds__(WideConfig::threads(), 1)
         constexpr int kReaders = WideConfig::groups.consumer_warps();
         const Shared shared;
         shared.work_pipeline.initialise(1, kReaders);
-        shared.own_pipeline.initialise(1, kReaders);
-        shared.first_pipeline.initialise(1, kReaders);
-        shared.second_pipeline.initialise(1, kReaders);
+        shared.resident_pipeline.initialise(1, kReaders);
+        shared.qk_pipeline.initialise(1, kReaders);
+        shared.dov_pipeline.initialise(1, kReaders);
       },
       [&](int warp) {
         if (warp > 0) return;
         Shared shared;
         publish_work_tiles(shared.work_pipeline, params.schedule, kOwnsKeys,
-                           [&](const Stage& stage) { load_item(params, shared, stage); });
+                           [&](const Stage& stage) { load_work_tile(params, shared, stage); });
       },
       [&](int warp) { Consumer(params, warp).run(); });
 }

@@ -1,8 +1,4 @@
-// What differs between the results of wide.cu. A warp makes one of these classes for each item.
-//
-// `row` is the warp's first within the sequence. `weigher(row)`, which is asked for only if the
-// item has steps, returns the function that turns a step into the packed P or dS to add up. In the
-// end `write` stores some columns of the sums.
+// What differs between the four kernels of kernel.cu: the elementwise work, and the epilogue.
 #pragma once
 
 #include "cuda/families/wide/config.hpp"
@@ -13,113 +9,86 @@
 
 namespace rapt::cuda::hopper {
 
-/// A warp's products of one step, summed over all the columns.
+template <bool kForward>
+struct WideParams {
+  using Type = BackwardParams;
+};
+template <>
+struct WideParams<true> {
+  using Type = ForwardParams;
+};
+
+/// A warp has one for each work tile. `row` is always the warp's first, within the sequence.
 template <WideConfig kConfig>
-struct WideStep {
-  static constexpr int kRows = kConfig.step_rows;
+struct WideResult {
+  using Result = WideConfig::Result;
+  static constexpr Result kResult = kConfig.result;
+  static constexpr Scalar kType = kConfig.scores.type;
+  static constexpr int kRows = kConfig.stream_rows;
+  using Params = typename WideParams<kResult == Result::out>::Type;
   using Rules = ScoreRules<kConfig.scores, kRows, kConfig.owns_keys()>;
-
-  const Rules& rules;
-  float (&scores)[kRows / 2];
-  float (&dp)[kRows / 2];  ///< Only if the result `needs_dp`.
-  // Only if the block owns keys. Both are in shared memory.
-  const LseDeltaTile& record;
-  const int& tile;  ///< Of the streamed queries.
-};
-
-template <WideConfig kConfig>
-struct WideOutput {
-  using Params = ForwardParams;
-  static constexpr Scalar kType = kConfig.scores.type;
+  using Fragment = float[kRows / 2];
 
   const Params& params;
   const WorkTile& work_tile;
-  OnlineSoftmax<kType> softmax;
+  OnlineSoftmax<kType> softmax;  ///< Only for O.
 
-  RAPT_INLINE auto weigher(int /*row*/) {
-    return [this](const WideStep<kConfig>& step, auto& sums, auto& weights) {
-      const float scale_log2 = params.scores.scale_log2;
-      step.rules.apply(step.scores);
-      softmax.next_tile(step.scores, weights, sums, scale_log2);
-      step.rules.drop(weights);
-    };
+  /// For dQ, loads the LSE and delta of the resident queries. The work tile must not be empty.
+  [[nodiscard]] RAPT_INLINE auto load_queries(int row) const {
+    if constexpr (kResult == Result::dq) {
+      return QueryPair(params.sums, work_tile.sequence, work_tile.head, row);
+    } else {
+      return nullptr;
+    }
   }
 
-  template <int kCount>
-  RAPT_INLINE void write(int row, Range columns, float (&sums)[kCount]) const {
-    RowWriter<kType>(params.results, params.scores, work_tile, row, columns, softmax)
-        .write(sums, Unstaged{});
-  }
-};
-
-template <WideConfig kConfig>
-struct WideQueryGradient {
-  using Params = BackwardParams;
-  static constexpr Scalar kType = kConfig.scores.type;
-
-  const Params& params;
-  const WorkTile& work_tile;
-
-  [[nodiscard]] RAPT_INLINE auto weigher(int row) const {
-    const QueryPair queries(params.sums, work_tile.sequence, work_tile.head, row);
-    return [this, queries](const WideStep<kConfig>& step, auto& /*sums*/, auto& weights) {
-      const float scale_log2 = params.scores.scale_log2;
-      queries.centre(step.rules, step.dp);
-      step.rules.apply(step.scores, {}, [&](int i, float factor) { step.dp[i] *= factor; });
-      queries.exponentials(step.scores, scale_log2);
+  /// Turns S and dP into the packed P or dS that the last GEMM takes. `queries` is the result of
+  /// `load_queries`. For dK and dV, `lse_delta` covers the streamed `query_tile`.
+  template <class Queries, int kCount>
+  RAPT_INLINE void elementwise(const Rules& rules, const Queries& queries,
+                               const LseDeltaTile& lse_delta, const int& query_tile,
+                               Fragment& scores, Fragment& dp, float (&acc)[kCount],
+                               u32 (&packed)[kRows / 4]) {
+    const float scale_log2 = params.scores.scale_log2;
+    if constexpr (kResult == Result::out) {
+      rules.apply(scores);
+      softmax.next_tile(scores, packed, acc, scale_log2);
+      rules.drop(packed);
+    } else if constexpr (kResult == Result::dq) {
+      queries.centre(rules, dp);
+      rules.apply(scores, {}, [&](int i, float factor) { dp[i] *= factor; });
+      queries.exponentials(scores, scale_log2);
 #pragma unroll
-      for (int i = 0; i < kConfig.step_rows / 2; ++i) step.dp[i] *= step.scores[i];
-      pack_fragment<kType>(step.dp, weights);
-    };
-  }
-
-  template <int kCount>
-  RAPT_INLINE void write(int row, Range columns, const float (&sums)[kCount]) const {
-    write_query_gradient<kType>(params.sums, params.scores, work_tile.sequence, work_tile.head, row,
-                                columns, sums, Unstaged{});
-  }
-};
-
-/// dK or dV.
-template <WideConfig kConfig>
-struct WideKeyGradient {
-  using Params = BackwardParams;
-  static constexpr Scalar kType = kConfig.scores.type;
-  static constexpr bool kIsDk = kConfig.result == WideConfig::Result::dk;
-
-  const Params& params;
-  const WorkTile& work_tile;
-
-  [[nodiscard]] RAPT_INLINE auto weigher(int /*row*/) const {
-    return [this](const WideStep<kConfig>& step, auto& /*sums*/, auto& weights) {
-      const float scale_log2 = params.scores.scale_log2;
-      const int query = step.tile * kConfig.step_rows % LseDeltaTile::kQueries;
-      const ScoreGradient<kConfig.scores, kConfig.step_rows> gradient(
-          step.rules, step.record, ptx::any(step.record.summary.shifted != 0), query);
-      if constexpr (kIsDk) {
-        gradient.probabilities(step.scores, step.dp, {}, scale_log2);
-        gradient.gradients(step.scores, step.dp);
-        pack_fragment<kType>(step.dp, weights);
+      for (int i = 0; i < kRows / 2; ++i) dp[i] *= scores[i];
+      pack_fragment<kType>(dp, packed);
+    } else {
+      const int query = query_tile * kRows % LseDeltaTile::kQueries;
+      const ScoreGradient<kConfig.scores, kRows> gradient(
+          rules, lse_delta, ptx::any(lse_delta.summary.shifted != 0), query);
+      if constexpr (kResult == Result::dk) {
+        gradient.probabilities(scores, dp, {}, scale_log2);
+        gradient.gradients(scores, dp);
+        pack_fragment<kType>(dp, packed);
       } else {
-        gradient.probabilities(step.scores, {}, scale_log2);
-        gradient.pack_kept(step.scores, weights);
+        gradient.probabilities(scores, {}, scale_log2);
+        gradient.pack_kept(scores, packed);
       }
-    };
+    }
   }
 
   template <int kCount>
-  RAPT_INLINE void write(int row, Range columns, const float (&sums)[kCount]) const {
-    write_key_gradient<kType, kIsDk>(params.sums, params.scores, work_tile, row, columns, sums,
-                                     Unstaged{});
+  RAPT_INLINE void write(int row, Range columns, float (&acc)[kCount]) const {
+    if constexpr (kResult == Result::out) {
+      RowWriter<kType>(params.results, params.scores, work_tile, row, columns, softmax)
+          .write(acc, Unstaged{});
+    } else if constexpr (kResult == Result::dq) {
+      write_dq<kType>(params.sums, params.scores, work_tile.sequence, work_tile.head, row, columns,
+                      acc, Unstaged{});
+    } else {
+      write_dkv<kType, kResult == Result::dk>(params.sums, params.scores, work_tile, row, columns,
+                                              acc, Unstaged{});
+    }
   }
 };
-
-/// Chooses among them.
-template <WideConfig kConfig, WideConfig::Result = kConfig.result>
-struct WideResult : WideKeyGradient<kConfig> {};
-template <WideConfig kConfig>
-struct WideResult<kConfig, WideConfig::Result::out> : WideOutput<kConfig> {};
-template <WideConfig kConfig>
-struct WideResult<kConfig, WideConfig::Result::dq> : WideQueryGradient<kConfig> {};
 
 }  // namespace rapt::cuda::hopper

@@ -1,4 +1,4 @@
-// Loads tiles from a cache, whose rows may lie in pages and may be in fp8.
+// Loads tiles from a KV cache, which may be paged and may be in fp8.
 #pragma once
 
 #include "cuda/kernels/mma_sync/operand.cuh"
@@ -15,8 +15,8 @@ class CacheRows {
   static constexpr int kLookups =
       ceil_div(Loader::kPasses * Loader::kWarpPassRows, ptx::kWarpThreads);
 
-  /// The tile starts at row `first`, and rows outside `wanted` do not exist. This only starts the
-  /// loads from the table, so it can be called well ahead.
+  /// Looks up the tile that starts at row `first`. Rows outside `wanted` will load as zeros. This
+  /// only starts the loads from the page table, so it can be called well ahead.
   RAPT_INLINE void find(const Loader& loader, const PageTable& pages, BatchIndex batch, int first,
                         Range wanted) {
 #pragma unroll
@@ -24,29 +24,29 @@ class CacheRows {
       const int row = loader.row_in_warp(ptx::kWarpThreads * i + loader.lane());
       const bool exists = row < Loader::kRows && wanted.contains(first + row);
       Place& place = places_[i];
-      place.slot = first + row;
+      place.row = first + row;
       if constexpr (kPaged) {
         auto index = static_cast<u32>(first + row);
-        place.slot = divmod(index, pages.page_size);
-        // As two words, since widening an int32 here would wait for it.
+        place.row = divmod(index, pages.page_size);
+        // Two separate words, since sign-extending an int32 here would wait for its load.
         const Strided& table = pages.table;
         const bool wide = table.type == Scalar::int64;
         const u32* const entry = table.at<u32>(table.offset(batch, 0, 0, index) << int{wide});
         place.page = exists ? entry[0] : 0;
         place.high = exists && wide ? entry[1] : 0;
       }
-      if (!exists) place.slot = -1;
+      if (!exists) place.row = -1;
     }
   }
 
-  /// Takes the rows of pages outside the pool not to exist. Returns whether this lane had any.
+  /// Drops the rows whose page is outside the pool. Returns whether this lane had any.
   RAPT_INLINE bool drop_bad_pages(const PageTable& pages) {
     bool any = false;
 #pragma unroll
     for (int i = 0; kPaged && i < kLookups; ++i) {
       Place& place = places_[i];
-      const bool bad = place.slot >= 0 && (place.high != 0 || !pages.holds(place.page));
-      if (bad) place.slot = -1;
+      const bool bad = place.row >= 0 && (place.high != 0 || !pages.holds(place.page));
+      if (bad) place.row = -1;
       any |= bad;
     }
     return any;
@@ -54,10 +54,10 @@ class CacheRows {
 
   RAPT_INLINE void drop_all() {
 #pragma unroll
-    for (int i = 0; i < kLookups; ++i) places_[i].slot = -1;
+    for (int i = 0; i < kLookups; ++i) places_[i].row = -1;
   }
 
-  /// What the addresses of one head's rows have in common.
+  /// The base address of one head's rows.
   template <class Element>
   static RAPT_INLINE const Element* origin(const Strided& cache, BatchIndex batch, int head) {
     return cache.at<Element>(cache.offset(kPaged ? BatchIndex{} : batch, head));
@@ -72,7 +72,7 @@ class CacheRows {
     /// Calls `copy(pass, address, exists)` for each of this thread's rows.
     template <class Copy>
     RAPT_INLINE void for_each(const Loader& loader, Copy copy) const {
-      const int first_lane = loader.lane() / Loader::kRowPieces;
+      const int first_lane = loader.lane() / Loader::kRowThreads;
 #pragma unroll
       for (int pass = 0; pass < Loader::kPasses; ++pass) {
         const int i = pass * Loader::kWarpPassRows / ptx::kWarpThreads;
@@ -90,17 +90,17 @@ class CacheRows {
     for (int i = 0; i < kLookups; ++i) {
       const Place& place = places_[i];
       found.own[i] = reinterpret_cast<u64>(origin + place.page * cache.inner +
-                                           static_cast<u32>(place.slot) * cache.row);
-      found.existing[i] = ptx::ballot(place.slot >= 0);
+                                           static_cast<u32>(place.row) * cache.row);
+      found.existing[i] = ptx::ballot(place.row >= 0);
     }
     return found;
   }
 
  private:
   struct Place {
-    int slot = -1;
+    int row = -1;  ///< Within the page; negative if it does not exist.
     u32 page = 0;
-    u32 high = 0;
+    u32 high = 0;  ///< The upper half of a 64-bit page number.
   };
 
   Place places_[kLookups];
@@ -110,9 +110,9 @@ class CacheRows {
 template <int kThreads, bool kPaged, bool kFp8, OperandShape kShape>
 RAPT_INLINE void load_cached(const Operand<kShape>& to, const Source& source,
                              const PageTable& pages, const Rows& rows, int column,
-                             bool with_units) {
+                             bool with_row_scales) {
   if constexpr (!kPaged && !kFp8) {
-    to.template load<kThreads>(source, rows, column, with_units);
+    to.template load<kThreads>(source, rows, column, with_row_scales);
   } else {
     using Loader = RowLoader<kShape.tile, kThreads>;
     using Found = CacheRows<Loader, kPaged>;
@@ -126,11 +126,11 @@ RAPT_INLINE void load_cached(const Operand<kShape>& to, const Source& source,
         .for_each(loader, [&](int pass, const Element* row, bool exists) {
           to.load_row(loader, pass, row, exists, column);
         });
-    if (kShape.planes > 1 && with_units) {
-      const auto* const units = Found::template origin<float>(source.units, rows.batch, rows.head);
-      found.addresses(source.units, units)
-          .for_each(loader, [&](int pass, const float* unit, bool exists) {
-            to.load_unit(loader, pass, unit, exists);
+    if (kShape.terms > 1 && with_row_scales) {
+      const auto* const scales = Found::template origin<float>(source.units, rows.batch, rows.head);
+      found.addresses(source.units, scales)
+          .for_each(loader, [&](int pass, const float* scale, bool exists) {
+            to.load_row_scale(loader, pass, scale, exists);
           });
     }
     __syncwarp();

@@ -6,15 +6,15 @@
 
 namespace rapt::cuda::portable {
 
-/// Some rows of an input in shared memory: a tile for each plane, then the rows' units.
+/// Rows of an input in shared memory: a tile for each 16-bit term, then any row scales.
 struct OperandShape {
   TileShape tile;
   int dim = 0;  ///< The input's columns, of which the tile may hold only a chunk.
-  int planes = 1;
+  int terms = 1;
 
-  [[nodiscard]] constexpr int units_offset() const { return planes * tile.bytes(); }
+  [[nodiscard]] constexpr int row_scales_offset() const { return terms * tile.bytes(); }
   [[nodiscard]] constexpr int bytes() const {
-    return units_offset() + (planes > 1 ? round_up(4 * tile.rows, 128) : 0);
+    return row_scales_offset() + (terms > 1 ? round_up(4 * tile.rows, 128) : 0);
   }
 };
 

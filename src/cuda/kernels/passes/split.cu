@@ -1,12 +1,11 @@
-// Splits a float32 tensor into planes (tiles/planes.cuh), and says if two are not enough.
+// Converts a float32 tensor to 16-bit terms and row scales (tiles/hi_lo.cuh), and flags a tensor
+// that needs the wide-range scheme.
 //
-// Two planes keep 22 bits of any element down to 2^-17 of its row's largest, and lose them below.
-// That matters only if the small elements carry the result. They cannot in a sum along the row when
-// most of both operands' elements are within 2^-8 of their largest, nor in a sum down a column
-// unless the whole column is small. So those are the two things looked for.
-//
-// Rows so large that a sum of them could overflow also go to the kernels for three planes, which
-// alone guard against that.
+// Two terms keep 22 bits of any element down to 2^-17 of its row's largest, and fewer below that.
+// The loss matters only if the small elements dominate a result. So a tensor is flagged if
+//   - half of a row is under 2^-8 of its largest element (for GEMMs that sum along rows),
+//   - a column is small in all of a few consecutive rows (for GEMMs that sum down columns), or
+//   - a row is so large that a sum could overflow, which only the wide-range kernels guard against.
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
@@ -19,15 +18,16 @@ namespace {
 constexpr auto kConfig = RAPT_CONFIG(SplitConfig);
 constexpr int kLanes = kConfig.row_lanes();
 constexpr int kRows = SplitConfig::kGroupRows;
-constexpr int kPieces = ceil_div(kConfig.columns, 8 * kLanes);
-constexpr int kCount = 8 * kPieces;
+constexpr int kVectors = ceil_div(kConfig.columns, 8 * kLanes);
+constexpr int kCount = 8 * kVectors;
 
-RAPT_INLINE int column_of(int piece) { return 8 * (piece * kLanes + ptx::lane() % kLanes); }
+/// `kLanes` lanes share a row, and each takes every `kLanes`th vector of 8 columns.
+RAPT_INLINE int column_of(int vector) { return 8 * (vector * kLanes + ptx::lane() % kLanes); }
 
-template <class T, class Join>
-RAPT_INLINE T across_lanes(T value, Join join) {
+template <class T, class Op>
+RAPT_INLINE T across_lanes(T value, Op op) {
 #pragma unroll
-  for (int lanes = 1; lanes < kLanes; lanes *= 2) value = join(value, ptx::shfl_xor(value, lanes));
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) value = op(value, ptx::shfl_xor(value, lanes));
   return value;
 }
 
@@ -43,17 +43,17 @@ RAPT_INLINE void load_row(const SplitParams& params, u64 row, float (&values)[kC
 RAPT_INLINE void store_row(const SplitParams& params, u64 row, const float (&values)[kCount]) {
   u16* const first = params.planes + row * kConfig.planes * kConfig.columns;
 #pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-    if (column_of(piece) >= kConfig.columns) return;
-    ptx::Words planes[kConfig.planes];
+  for (int vector = 0; vector < kVectors; ++vector) {
+    if (column_of(vector) >= kConfig.columns) return;
+    ptx::Words words[kConfig.planes];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      split_pair<kConfig.planes>(values[8 * piece + 2 * i], values[8 * piece + 2 * i + 1],
-                                 [&](int plane, u32 pair) { planes[plane].word[i] = pair; });
+      for_each_term<kConfig.planes>(values[8 * vector + 2 * i], values[8 * vector + 2 * i + 1],
+                                    [&](int term, u32 pair) { words[term].word[i] = pair; });
     }
 #pragma unroll
-    for (int plane = 0; plane < kConfig.planes; ++plane) {
-      ptx::st_global_v4(first + plane * kConfig.columns + column_of(piece), planes[plane]);
+    for (int term = 0; term < kConfig.planes; ++term) {
+      ptx::st_global_v4(first + term * kConfig.columns + column_of(vector), words[term]);
     }
   }
 }
@@ -68,14 +68,15 @@ RAPT_INLINE float largest_in(const float (&values)[kCount]) {
 /// Once scaled, an element under this loses bits.
 constexpr float kSmall = 0.25F;
 
-/// One bit for each of the lane's columns that is not small in `row`. None unless it is `wanted`.
+/// A bit for each of the lane's columns that is not small in `row`; 0 unless `wanted`.
 RAPT_INLINE u32 columns_not_small(const SplitParams& params, u64 row, bool wanted) {
   float values[kCount] = {};
   if (wanted) load_row(params, row, values);
-  const RowScale unit = RowScale::of(largest_in(values));
+  const RowScale scale = RowScale::of(largest_in(values));
   u32 bits = 0;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) bits |= fabsf(values[i] * unit.to_planes) < kSmall ? 0 : 1U << i;
+  for (int i = 0; i < kCount; ++i)
+    bits |= fabsf(values[i] * scale.to_planes) < kSmall ? 0 : 1U << i;
   return bits;
 }
 
@@ -86,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
   ptx::follow_previous_kernel();
   if (!params.guard.passes()) return;
   const u64 rows = params.shape.matrices() * params.shape.rows;
-  bool too_wide = false;
+  bool too_wide = false;  // For two terms.
 #pragma unroll 1
   for (u64 block = blockIdx.x; block * kConfig.block_rows() < rows; block += gridDim.x) {
     const u64 first = block * kConfig.block_rows() + threadIdx.x / kLanes * kRows;
@@ -104,12 +105,12 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
     for (int row = 0; row < kRows; ++row) {
       const float largest = largest_in(values[row]);
       if (row > 0) only_first &= largest == 0;
-      const RowScale unit = RowScale::of(largest);
+      const RowScale scale = RowScale::of(largest);
 
       int large = 0;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const float size = fabsf(values[row][i] *= unit.to_planes);
+        const float size = fabsf(values[row][i] *= scale.to_planes);
         large += size < 64 ? 0 : 1;
         not_small |= size < kSmall ? 0 : 1U << i;
         not_zero |= size > 0 ? 1U << i : 0;
@@ -120,11 +121,11 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
 
       if (first + row >= rows) continue;
       store_row(params, first + row, values[row]);
-      if (ptx::lane() % kLanes == 0) params.units[first + row] = unit.value;
+      if (ptx::lane() % kLanes == 0) params.units[first + row] = scale.value;
     }
     u32 small = not_zero & ~not_small;
-    // In the last row before padding, one element is often small by chance. So the row before it
-    // has a say too.
+    // In the last row before padding, one element is often small by chance. So the column must be
+    // small in the row before it too.
     if (ptx::any(small != 0 && only_first)) {
       small &= ~columns_not_small(params, first - 1, only_first && first > 0 && first < rows);
     }

@@ -1,4 +1,4 @@
-// Barriers within a block: mbarriers in shared memory, and the sixteen named ones.
+// Barriers within a CTA: mbarriers in shared memory, and the sixteen named barriers.
 #pragma once
 
 #include "cuda/kernels/ptx/math.cuh"
@@ -15,8 +15,8 @@ RAPT_INLINE void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-/// One lane of a converged warp arrives. There is no branch, after which ptxas would no longer take
-/// the warp to be converged.
+/// One lane of a converged warp arrives. It is predicated, because after a branch ptxas cannot
+/// prove that the warp is converged.
 RAPT_INLINE void mbarrier_arrive_elected(u32 barrier, bool condition) {
   asm volatile(
       "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;\n"

@@ -18,8 +18,8 @@ RAPT_INLINE u32 widen_e4m3(u32 four, int half) {
     asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(four));
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[half]));
 #else
-    // In float16's fields the same bits mean 1/256 of the value, subnormals too. Adding 1 to those
-    // of NaN carries into the top bit of the exponent, which makes it a NaN again.
+    // Shifted into float16's fields, the bits mean 1/256 of the value, subnormals included. Adding
+    // 1 to the bits of e4m3's NaN carries into the top bit of the exponent, giving a float16 NaN.
     const u32 spread = prmt(four, 0, half == 0 ? 0x1404 : 0x3424);
     const u32 magnitude = spread >> 1 & 0x3f803f80U;
     const u32 small = (spread & 0x80008000U) | magnitude | ((magnitude + 0x800080U) & 0x40004000U);

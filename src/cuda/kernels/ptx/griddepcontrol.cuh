@@ -4,14 +4,14 @@
 //   1. It touches no global memory before `wait_for_previous_kernel`, unless the host has told it
 //      that it is `concurrent`. Prefetches into L2 do not count.
 //   2. It waits before it ends, concurrent or not. The next kernel waits for this one alone, so
-//      each has to outlast all the earlier ones.
+//      each has to end after all the earlier ones.
 #pragma once
 
 #include "cuda/kernels/ptx/math.cuh"
 
 namespace rapt::cuda::ptx {
 
-/// For tests, an auxiliary kernel idles here, so that whatever fails to wait for it reads old data.
+/// In tests an auxiliary kernel sleeps here, so that a kernel that fails to wait reads stale data.
 RAPT_INLINE void delay_for_tests() {
 #ifdef RAPT_DELAY_US
   const auto now = [] {
@@ -23,7 +23,7 @@ RAPT_INLINE void delay_for_tests() {
 #endif
 }
 
-/// Lets the next kernel start, once every block has done the same. It orders no memory.
+/// Lets the next kernel start, once every CTA has done the same. It orders no memory.
 RAPT_INLINE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -44,7 +44,7 @@ RAPT_INLINE void follow_previous_kernel() {
   launch_dependents();
 }
 
-/// Lets a concurrent kernel start, and read what this block has written so far. The whole block
+/// Lets a concurrent kernel start, and read what this CTA has written so far. The whole CTA
 /// calls it. This is the release that pairs with `acquire_published`.
 RAPT_INLINE void publish_and_launch_dependents() {
   __threadfence();

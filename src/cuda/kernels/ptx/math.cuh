@@ -72,8 +72,8 @@ RAPT_INLINE u32 prmt(u32 a, u32 b, u32 selector) {
   return result;
 }
 
-/// Stops the compiler from moving reads and writes of these registers across this point.
-/// Loops over registers count, since one that walks a pointer is not always unrolled.
+/// Stops the compiler from moving reads and writes of these registers across this point, as
+/// CUTLASS's `warpgroup_fence_operand` does. A range-based loop here is not always unrolled.
 template <int kCount>
 RAPT_INLINE void pin(float (&registers)[kCount]) {
 #pragma unroll

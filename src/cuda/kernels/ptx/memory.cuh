@@ -22,7 +22,7 @@ RAPT_INLINE u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
-/// The start of the block's dynamic shared memory. It is aligned to 1024 bytes in a kernel that
+/// The start of the CTA's dynamic shared memory. It is aligned to 1024 bytes in a kernel that
 /// has no static shared memory.
 RAPT_INLINE u32 dynamic_shared() {
   extern __shared__ __align__(1024) u8 memory[];
@@ -71,17 +71,14 @@ RAPT_INLINE void st_shared_v4(u32 address, const Words& w) {
 template <bool kTranspose = false>
 RAPT_INLINE Words ldmatrix(u32 row_address) {
   Words w;
-  if constexpr (kTranspose) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
-                 : "r"(row_address)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
-                 : "r"(row_address)
-                 : "memory");
-  }
+#define RAPT_LDMATRIX(TRANS)                                                               \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])        \
+               : "r"(row_address)                                                          \
+               : "memory")
+  if constexpr (kTranspose) RAPT_LDMATRIX(".trans");
+  if constexpr (!kTranspose) RAPT_LDMATRIX("");
+#undef RAPT_LDMATRIX
   return w;
 }
 
@@ -108,9 +105,9 @@ RAPT_INLINE void stmatrix_trans(u32 address, u32 first, u32 second) {
                : "memory");
 }
 
-/// Loads up to 32 bits, in no particular order with other accesses but after any earlier
-/// `griddepcontrol.wait`. It stands in for `__ldg`, whose data must not change while the kernel
-/// lives: a kernel that is launched early already lives while its inputs are being written.
+/// Loads up to 32 bits, unordered with other accesses but after any earlier `griddepcontrol.wait`.
+/// It replaces `__ldg`, whose data must not change while the kernel runs: under programmatic
+/// dependent launch a kernel already runs while its inputs are being written.
 template <class T>
 RAPT_INLINE u32 ld_global(const T* pointer) {
   static_assert(sizeof(T) <= 4);
@@ -152,7 +149,7 @@ RAPT_INLINE void st_global_if(bool condition, float* pointer, float value) {
                "f"(value), "r"(static_cast<int>(condition)));
 }
 
-// One float or four, in L2, where other blocks see them.
+// Accesses of one float or four that bypass L1, for sums that several CTAs share.
 
 #if __CUDA_ARCH__ >= 900
 inline constexpr int kWidestRed = 4;

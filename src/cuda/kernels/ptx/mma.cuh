@@ -1,4 +1,4 @@
-// The warp-wide matrix product of compute capability 8.0 and later.
+// mma.sync, the warp-wide MMA of compute capability 8.0 and later.
 #pragma once
 
 #include "cuda/kernels/ptx/math.cuh"

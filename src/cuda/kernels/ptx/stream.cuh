@@ -1,12 +1,12 @@
-// Streaming through global memory: cheap addresses, and copies that run ahead of their use.
+// Asynchronous copies from global to shared memory (cp.async), and prefetching.
 #pragma once
 
 #include "cuda/kernels/ptx/memory.cuh"
 
 namespace rapt::cuda::ptx {
 
-/// Has a global address computed here, once. NVRTC 13.0 otherwise repeats the 64-bit arithmetic
-/// under the predicate of every access that adds a constant to it.
+/// Forces a global address to be computed here, once. NVRTC 13.0 otherwise repeats the 64-bit
+/// arithmetic under the predicate of every access that adds a constant to it.
 RAPT_INLINE u8* computed_once(u8* pointer) {
   asm("" : "+l"(pointer));
   __builtin_assume(__isGlobal(pointer));
@@ -45,6 +45,25 @@ RAPT_INLINE void cp_async_or_zeros(u32 address, const void* pointer, bool exists
   }
 }
 
+/// An L2 policy for data that is read once: its lines are evicted before any others.
+struct EvictFirst {};
+
+/// `address` must not include a warp-uniform addend other than a constant. That addend and the
+/// policy need the same field of the instruction, and ptxas before 13.4 then emits an illegal one,
+/// which disassembles as `LDGSTS [R + UR0], desc[UR1]`.
+template <int kBytes>
+RAPT_INLINE void cp_async_or_zeros(u32 address, const void* pointer, bool exists,
+                                   EvictFirst /*policy*/) {
+  static_assert(kBytes == 16);
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(address),
+      "l"(pointer), "r"(int{exists}), "l"(policy)
+      : "memory");
+}
+
 /// Makes the barrier's phase wait for this thread's copies so far. It does not count as an arrival.
 RAPT_INLINE void cp_async_mbarrier_arrive(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -57,7 +76,7 @@ RAPT_INLINE void prefetch_l1(const void* pointer) {
 /// Closes a group of this thread's copies, which may be empty.
 RAPT_INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-/// Waits until all but the newest `kPending` of this thread's groups have landed.
+/// Waits until all but the newest `kPending` of this thread's groups are complete.
 template <int kPending>
 RAPT_INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");

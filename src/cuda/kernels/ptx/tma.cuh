@@ -1,4 +1,4 @@
-// The bulk copy engine (TMA). One thread issues each operation.
+// The Tensor Memory Accelerator (TMA). One thread issues each operation.
 #pragma once
 
 #include "cuda/kernels/ptx/math.cuh"
@@ -20,10 +20,10 @@ RAPT_INLINE void cp_async_bulk_tensor(u32 to, const TensorMap& map, int x, int y
       : "memory");
 }
 
-/// A policy for L2, as `createpolicy.fractional` makes it.
+/// The value that `createpolicy.fractional.L2::evict_first` returns.
 inline constexpr u64 kEvictFirst = 0x12f0000000000000;
 
-/// The load above, under such a policy.
+/// The load above, with an L2 eviction policy.
 RAPT_INLINE void cp_async_bulk_tensor(u32 to, const TensorMap& map, int x, int y, int z, int w,
                                       u32 barrier, u64 policy) {
   asm volatile(
@@ -80,7 +80,7 @@ RAPT_INLINE void bulk_wait_group_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-/// Waits until their writes have landed too.
+/// Waits until their writes are complete too.
 RAPT_INLINE void bulk_wait_group() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 /// Orders the ordinary global accesses that this thread has made or observed with later bulk ones.

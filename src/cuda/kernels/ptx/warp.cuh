@@ -1,4 +1,4 @@
-// What the threads of a warp do together.
+// Shuffles, votes and scans within a warp, and values that steer the compiler.
 #pragma once
 
 #include "cuda/kernels/ptx/griddepcontrol.cuh"
@@ -11,8 +11,8 @@ inline constexpr u32 kAllLanes = 0xffffffffU;
 
 RAPT_INLINE int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 
-/// The thread or lane, in a form from which nothing is hoisted out of the loops around. There it
-/// would hold registers all the time.
+/// The thread index, read where it is used. Nothing computed from it can be hoisted out of the
+/// enclosing loops, where it would occupy registers throughout.
 RAPT_INLINE u32 thread_here() {
   u32 thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
@@ -21,12 +21,12 @@ RAPT_INLINE u32 thread_here() {
 
 RAPT_INLINE int lane_here() { return static_cast<int>(thread_here() % kWarpThreads); }
 
-/// A 1 that the compiler cannot see, since it does not know that every grid has only one axis.
-RAPT_INLINE u32 hidden_one() { return gridDim.z; }
+/// Always 1, since grids are one-dimensional, but the compiler cannot fold it.
+RAPT_INLINE u32 opaque_one() { return gridDim.z; }
 
-/// A 0 that is not known before `value` is. ptxas 13.0 starts independent work as early as it can,
-/// even if that makes it spill; work that needs this 0 is no longer independent.
-RAPT_INLINE u32 zero_after(float value) { return __float_as_uint(value) & (hidden_one() - 1); }
+/// A 0 with a false dependence on `value`. ptxas 13.0 schedules independent work as early as it
+/// can, even if that makes it spill. Work that uses this 0 has to come after `value`.
+RAPT_INLINE u32 zero_after(float value) { return __float_as_uint(value) & (opaque_one() - 1); }
 
 template <class T>
 RAPT_INLINE T shfl(T value, int from_lane) {
@@ -38,7 +38,7 @@ RAPT_INLINE T shfl_xor(T value, int lane_mask) {
   return __shfl_xor_sync(kAllLanes, value, lane_mask);
 }
 
-/// A value that all lanes hold, in a form that the compiler knows to be the same in all.
+/// Tells the compiler that a value is warp-uniform, so that it can use uniform registers.
 template <class T>
 RAPT_INLINE T uniform(T value) {
   return shfl(value, 0);
@@ -57,13 +57,13 @@ RAPT_INLINE bool elect() {
 RAPT_INLINE bool any(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
 RAPT_INLINE u32 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 
-/// Joins the values of this lane and of all before it.
-template <class T, class Join>
-RAPT_INLINE T scan_through_lane(T value, Join join) {
+/// An inclusive scan over the lanes.
+template <class T, class Op>
+RAPT_INLINE T scan_through_lane(T value, Op op) {
 #pragma unroll
   for (int distance = 1; distance < kWarpThreads; distance *= 2) {
     const T earlier = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane() >= distance) value = join(value, earlier);
+    if (lane() >= distance) value = op(value, earlier);
   }
   return value;
 }

@@ -1,9 +1,8 @@
-// Hopper's warpgroup matrix product, 64 x N x 16 (in fp8, x 32), for every N that is a multiple
-// of 8.
+// Hopper's warpgroup MMA: 64 x N x 16 (in fp8, x 32), for every N that is a multiple of 8.
 //
-// The order of use is: `wgmma_fence`, the products, `wgmma_commit`, and later `wgmma_wait`. Until
-// the wait, no other instruction may touch the accumulators or the registers that hold A, and
-// ptxas serialises every product in the kernel if it cannot prove that. `pin` helps it to.
+// The order of use is: `wgmma_fence`, the MMAs, `wgmma_commit`, and later `wgmma_wait`. Until the
+// wait, no other instruction may touch the accumulators or the registers that hold A, and ptxas
+// serialises every MMA in the kernel if it cannot prove that. `pin` helps it to.
 #pragma once
 
 #include "cuda/kernels/ptx/math.cuh"
@@ -21,7 +20,7 @@ RAPT_INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Gives up, or waits to be given, registers. A whole warpgroup calls it.
+/// Lowers or raises the register count of each thread. A whole warpgroup calls it.
 template <int kRegisters>
 RAPT_INLINE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -33,7 +32,7 @@ RAPT_INLINE void setmaxnreg_inc() {
 }
 
 /// d = A B, or d += A B. B is a shared-memory descriptor; A is one too, or four registers.
-/// A "transposed" operand has M or N, and not K, as its contiguous axis. fp8 has none.
+/// A "transposed" operand is MN-major, and any other K-major. fp8 operands must be K-major.
 template <int kN>
 struct Wgmma;
 

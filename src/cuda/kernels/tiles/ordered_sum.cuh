@@ -1,11 +1,12 @@
-// Sums a tile of a gradient over several blocks, with no pass to clear or to convert it.
+// Sums a tile of a gradient over several CTAs, in float32 in global memory.
 //
-// The first contributor stores its fp32 part, the middle ones add theirs, and the last one loads
-// the sum, adds its own part and writes the result. A counter says how many have finished. The
-// middle ones wait only for the first, unless the result has to be repeatable: then each waits for
-// all before it. Blocks take items in order and wait only for earlier ones, so none waits for ever.
+// FlashAttention has one kernel clear such a sum and another convert it. Here the first contributor
+// stores its partial sum, the middle ones add theirs atomically, and the last one loads the sum,
+// adds its own and writes the result. A counter says how many have finished. The middle ones wait
+// only for the first, unless the result has to be repeatable: then each waits for all before it.
+// CTAs fetch work tiles in order and wait only for earlier ones, so there is no deadlock.
 //
-// The sum is kept in the order of the threads' registers, not of rows and columns.
+// The sum is laid out in the order of the threads' registers, not by rows and columns.
 #pragma once
 
 #include "cuda/kernels/gradient_params.hpp"
@@ -13,6 +14,7 @@
 
 namespace rapt::cuda {
 
+/// One contributor's place in the order, packed into a word.
 class SumOrder {
  public:
   /// `rank` counts the earlier contributors. It matters only if `repeatable`.
@@ -23,9 +25,9 @@ class SumOrder {
 
   static RAPT_INLINE SumOrder only() { return SumOrder(kFirst | kLast); }
 
-  /// The same turn, for one who has seen `landed` contributions finish.
-  [[nodiscard]] RAPT_INLINE SumOrder given(int landed) const {
-    return SumOrder(landed >= after() ? bits_ & (kFirst | kLast) : bits_);
+  /// Drops the wait if the counter has already been seen at `finished`, and that is enough.
+  [[nodiscard]] RAPT_INLINE SumOrder given(int finished) const {
+    return SumOrder(finished >= after() ? bits_ & (kFirst | kLast) : bits_);
   }
 
   /// The count to wait for before contributing; 0 for none.
@@ -45,25 +47,24 @@ class SumOrder {
   u32 bits_;
 };
 
-/// The turn of key tile `key_tile` at a tile of dQ.
+/// The place of `key_tile` among the contributors to a tile of dQ.
 RAPT_INLINE SumOrder sum_order_at(const QuerySummary& tile, int key_tile, bool repeatable,
                                   int rank) {
   return SumOrder::of(key_tile == tile.first_key_tile, key_tile == tile.last_key_tile,
                       tile.key_tiles, repeatable, rank);
 }
 
-/// A whole warp waits, for the same count.
+/// Spins until the counter reaches `count`. A whole warp calls it, with the same count.
 RAPT_INLINE void wait_for_count(const int* counter, int count) {
   while (count > 0 && ptx::any(ptx::ld_acquire(counter) < count)) {
   }
 }
 
-/// One thread's view of a sum that `kThreads` threads hold between them, `kWidth` floats from each
-/// in turn.
+/// One thread's elements of a sum, in which `kThreads` threads alternate every `kWidth` floats.
 template <int kThreads>
-class SumPart {
+class GlobalAccumulator {
  public:
-  RAPT_INLINE SumPart(float* sum, int thread) : mine_(sum + kWidth * thread) {}
+  RAPT_INLINE GlobalAccumulator(float* sum, int thread) : mine_(sum + kWidth * thread) {}
 
   template <int kCount>
   RAPT_INLINE void contribute(const float (&values)[kCount], bool first) const {
@@ -78,7 +79,7 @@ class SumPart {
 
   /// Sets `values` to the sum so far, or adds it to them.
   template <bool kAdd, int kCount>
-  RAPT_INLINE void collect(float (&values)[kCount]) const {
+  RAPT_INLINE void load(float (&values)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kCount; i += kWidth) {
       float sum[kWidth];
@@ -90,9 +91,9 @@ class SumPart {
 
   /// Contributes `values`, or, as the last, adds the others' to them.
   template <int kCount>
-  RAPT_INLINE void join(float (&values)[kCount], SumOrder turn) const {
-    if (!turn.last()) return contribute(values, turn.first());
-    if (!turn.first()) collect<true>(values);
+  RAPT_INLINE void reduce(float (&values)[kCount], SumOrder order) const {
+    if (!order.last()) return contribute(values, order.first());
+    if (!order.first()) load<true>(values);
   }
 
  private:
@@ -103,9 +104,9 @@ class SumPart {
   float* mine_;
 };
 
-/// Counts a warp's contribution as landed. Sums that warps report for themselves wait for
+/// Counts a warp's contribution as finished. Where every warp does so, the count to wait for is
 /// `SumOrder::after` times the number of warps.
-RAPT_INLINE void report_warp(int* counter) {
+RAPT_INLINE void signal_from_warp(int* counter) {
   __syncwarp();
   ptx::red_release_add(counter, 1, ptx::lane() == 0);
 }

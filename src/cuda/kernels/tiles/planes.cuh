@@ -1,66 +1,66 @@
-// float32 on 16-bit tensor cores.
+// float32 GEMMs on 16-bit tensor cores. FlashAttention has no float32; the idea is that of 3xTF32.
 //
-// A float is the sum of two or three 16-bit numbers, its planes: the rounded value, what that left,
-// and so on. A product of two floats is then the three or six largest products of their planes.
-// Two float16 planes hold 22 bits, but only within float16's range, so each row is first scaled by
-// a power of two that brings its largest element near the top. Three bfloat16 planes hold any
-// float, at twice the work.
+// A float is written as a sum of 16-bit terms: hi is the rounded value, and lo the rounded rest. A
+// GEMM then takes three MMAs: hi hi, hi lo and lo hi. Two float16 terms hold 22 bits, but only
+// within float16's range, so each row is first scaled by a power of two that brings its largest
+// element near the top of that range. The wide-range scheme has three bfloat16 terms, which hold
+// any float, and takes six MMAs.
 #pragma once
 
 #include "cuda/kernels/ptx/math.cuh"
 
 namespace rapt::cuda {
 
-template <int kPlanes>
-inline constexpr Scalar kPlaneType = kPlanes == 2 ? Scalar::float16 : Scalar::bfloat16;
+template <int kTerms>
+inline constexpr Scalar kTermType = kTerms == 2 ? Scalar::float16 : Scalar::bfloat16;
 
-/// No sequence has enough values under this for their sum to overflow.
+/// Values under this cannot overflow a float32 sum, however long the sequence.
 inline constexpr float kHugeValue = 0x1p95F;
 
-/// A row is its planes times `value / kTop`. With `value` as large as the row itself, a weight
-/// times it underflows no sooner than the weight times the row.
+/// A row equals the sum of its terms times `value / kTop`. `value` is as large as the row itself,
+/// so that a probability times it underflows no sooner than the probability times the row.
 struct RowScale {
   static constexpr float kTop = 0x1p14F;
 
   float value;
   float to_planes;  ///< `kTop / value`.
 
-  /// Brings a magnitude to between `kTop` and twice that, as far as normal floats allow.
+  /// The scale that brings `largest` into [kTop, 2 kTop), as far as normal floats allow.
   static RAPT_INLINE RowScale of(float largest) {
     const u32 exponent = clamp(__float_as_uint(largest) >> 23, 15U, 254U);
     return {__uint_as_float(exponent << 23), __uint_as_float((254 + 14 - exponent) << 23)};
   }
 
-  /// Removes `kTop` from both operands of a product. The result is exact, though maybe subnormal.
-  static RAPT_INLINE float for_product(float value) { return value / (kTop * kTop); }
+  /// Divides by the `kTop` of both operands of a GEMM. The result is exact, though maybe subnormal.
+  static RAPT_INLINE float for_gemm(float value) { return value / (kTop * kTop); }
 };
 
-/// Calls `put(plane, pair)` with each packed plane of two floats.
-template <int kPlanes, class Put>
-RAPT_INLINE void split_pair(float low, float high, Put put) {
-  constexpr Scalar kType = kPlaneType<kPlanes>;
+/// Calls `put(term, pair)` with each term of two floats, packed, the hi term first.
+template <int kTerms, class Put>
+RAPT_INLINE void for_each_term(float first, float second, Put put) {
+  constexpr Scalar kType = kTermType<kTerms>;
 #pragma unroll
-  for (int plane = 0; plane < kPlanes; ++plane) {
-    const u32 pair = ptx::pack<kType>(low, high);
-    put(plane, pair);
-    low -= ptx::unpack<kType>(pair, 0);
-    high -= ptx::unpack<kType>(pair, 1);
+  for (int term = 0; term < kTerms; ++term) {
+    const u32 pair = ptx::pack<kType>(first, second);
+    put(term, pair);
+    first -= ptx::unpack<kType>(pair, 0);
+    second -= ptx::unpack<kType>(pair, 1);
   }
 }
 
-/// The same for the weights of a sum, already scaled for planes. Tensor cores cut off the low
-/// bits of small terms beside a large one, always downwards. A first plane with a fixed point has
-/// no such bits: a small weight is wholly in the second, and is summed among its like.
-template <int kPlanes, class Put>
-RAPT_INLINE void split_weights(float low, float high, Put put) {
-  if constexpr (kPlanes == 2) {
+/// The same for P or dS, already scaled. When tensor cores add a small product to a large one, they
+/// truncate its low bits, which biases the sum. So hi is rounded to a multiple of 16: a small
+/// probability is then wholly in lo, and goes to the accumulator for small products.
+template <int kTerms, class Put>
+RAPT_INLINE void for_each_fixed_point_term(float first, float second, Put put) {
+  if constexpr (kTerms == 2) {
     constexpr float kRoundsTo16 = 3 << 26;
-    const float first_low = __fadd_rn(low + kRoundsTo16, -kRoundsTo16);
-    const float first_high = __fadd_rn(high + kRoundsTo16, -kRoundsTo16);
-    put(0, ptx::pack<Scalar::float16>(first_low, first_high));
-    put(1, ptx::pack<Scalar::float16>(low - first_low, high - first_high));
+    const float hi_first = __fadd_rn(first + kRoundsTo16, -kRoundsTo16);
+    const float hi_second = __fadd_rn(second + kRoundsTo16, -kRoundsTo16);
+    put(0, ptx::pack<Scalar::float16>(hi_first, hi_second));
+    put(1, ptx::pack<Scalar::float16>(first - hi_first, second - hi_second));
   } else {
-    split_pair<kPlanes>(low, high, put);
+    for_each_term<kTerms>(first, second, put);
   }
 }
 

@@ -1,4 +1,4 @@
-// Holds a backward work item's dK and dV, and writes finished gradients.
+// The accumulators of dK and dV, and the epilogues that write dQ, dK and dV.
 #pragma once
 
 #include "cuda/kernels/tiles/ordered_sum.cuh"
@@ -7,11 +7,11 @@
 
 namespace rapt::cuda {
 
-/// Writes a warp's finished rows of dK, or of dV.
+/// Writes a warp's finished rows of dK or of dV, from `row` of the sequence on.
 template <Scalar kType, bool kIsDk, int kCount, class Staging>
-RAPT_INLINE void write_key_gradient(const GradientSums& sums, const ScoreParams& scores,
-                                    const WorkTile& work_tile, int row, Range columns,
-                                    const float (&values)[kCount], Staging staging) {
+RAPT_INLINE void write_dkv(const GradientSums& sums, const ScoreParams& scores,
+                           const WorkTile& work_tile, int row, Range columns,
+                           const float (&values)[kCount], Staging staging) {
   const Sequence& sequence = work_tile.sequence;
   const RowSpan rows = RowSpan::of(kIsDk ? sums.dk_out : sums.dv_out, bytes_of(kType),
                                    sequence.batch, static_cast<u32>(work_tile.head) / sums.splits,
@@ -20,34 +20,34 @@ RAPT_INLINE void write_key_gradient(const GradientSums& sums, const ScoreParams&
                         kIsDk ? scores.rule.scale : scores.dropout.keep_scale);
 }
 
-/// A warp's 16 rows of dK and dV. A gradient that this kernel does not make has 0 columns.
+/// A warp's 16 rows of dK and dV. A gradient that this kernel does not compute has 0 columns.
 template <int kDkColumns, int kDvColumns>
-struct KeyGradients {
+struct DkvAccumulator {
   float dk[max(kDkColumns / 2, 1)] = {};
   float dv[max(kDvColumns / 2, 1)] = {};
 
-  /// When several items share a tile of keys, sums over them. Returns whether this item now has
-  /// the whole sum. `thread` counts the `kThreads` that hold the tile.
+  /// Under split-Q, sums over the work tiles that have the same keys. Returns whether this one is
+  /// the last, and so has the total. `thread` is an index among the `kThreads` that hold the tile.
   template <int kKeys, int kThreads>
-  RAPT_INLINE bool join_splits(const GradientSums& sums, const WorkTile& work_tile, int thread) {
+  RAPT_INLINE bool reduce_splits(const GradientSums& sums, const WorkTile& work_tile, int thread) {
     u32 kv_head = ptx::uniform(work_tile.head);
     const int split = divmod(kv_head, sums.splits);
-    const SumOrder turn =
+    const SumOrder order =
         SumOrder::of(split == 0, split == sums.splits - 1, sums.splits, sums.repeatable, split);
     const Sequence& sequence = work_tile.sequence;
-    if (ptx::any(sequence.index < 0)) return turn.last();
+    if (ptx::any(sequence.index < 0)) return order.last();
 
     const i64 number = sums.dkv.numbering.of(
         sequence.index, static_cast<u32>(sequence.k_start) / kKeys, kv_head, work_tile.tile);
     float* const sum = sums.dkv.sums + number * (kDkColumns + kDvColumns) / 2 * kThreads;
     int* const counter = sums.dkv.counters + number;
-    wait_for_count(counter, turn.after() * (kThreads / ptx::kWarpThreads));
-    if constexpr (kDkColumns > 0) SumPart<kThreads>(sum, thread).join(dk, turn);
+    wait_for_count(counter, order.after() * (kThreads / ptx::kWarpThreads));
+    if constexpr (kDkColumns > 0) GlobalAccumulator<kThreads>(sum, thread).reduce(dk, order);
     if constexpr (kDvColumns > 0) {
-      SumPart<kThreads>(sum + kDkColumns / 2 * kThreads, thread).join(dv, turn);
+      GlobalAccumulator<kThreads>(sum + kDkColumns / 2 * kThreads, thread).reduce(dv, order);
     }
-    if (!turn.last()) report_warp(counter);
-    return turn.last();
+    if (!order.last()) signal_from_warp(counter);
+    return order.last();
   }
 
   /// `row` is the warp's first within the sequence.
@@ -57,19 +57,19 @@ struct KeyGradients {
                          Staging staging) const {
     if (ptx::any(row >= work_tile.sequence.k_rows)) return;
     if constexpr (kDvColumns > 0) {
-      write_key_gradient<kType, false>(sums, scores, work_tile, row, dv_columns, dv, staging);
+      write_dkv<kType, false>(sums, scores, work_tile, row, dv_columns, dv, staging);
     }
     if constexpr (kDkColumns > 0) {
-      write_key_gradient<kType, true>(sums, scores, work_tile, row, dk_columns, dk, staging);
+      write_dkv<kType, true>(sums, scores, work_tile, row, dk_columns, dk, staging);
     }
   }
 };
 
 /// Writes a warp's finished rows of dQ.
 template <Scalar kType, int kCount, class Staging>
-RAPT_INLINE void write_query_gradient(const GradientSums& sums, const ScoreParams& scores,
-                                      const Sequence& sequence, int head, int row, Range columns,
-                                      const float (&dq)[kCount], Staging staging) {
+RAPT_INLINE void write_dq(const GradientSums& sums, const ScoreParams& scores,
+                          const Sequence& sequence, int head, int row, Range columns,
+                          const float (&dq)[kCount], Staging staging) {
   const RowSpan rows = RowSpan::of(sums.dq_out, bytes_of(kType), sequence.batch, head,
                                    sequence.q_start, sequence.q_rows, row, columns);
   store_fragment<kType>(rows, staging, dq, scores.rule.scale);

@@ -26,7 +26,7 @@ constexpr std::array kOptionSets{
     "", "q=49 batch=64", "causal packed dropout", "fp32_bias dbias",
     "window dropout mask shared_bias key_bias dbias dbias2 alibi softcap sinks deterministic"};
 
-/// The known cards, two that stand in for others, and one from the future.
+/// The known cards, two that stand in for others, and an unknown later architecture.
 std::map<std::string, DeviceLimits> all_limits() {
   auto limits = cards();
   const DeviceLimits hopper = limits.at("sm_90a");
@@ -125,7 +125,7 @@ hopper::ForwardPass hopper_forward(const std::string& line) {
   return {hopper::forward_config(problem, limits, true).value(), {problem, limits}};
 }
 
-TEST(AttentionPlan, EndsACausalProblemWithAnItemForEveryBlock) {
+TEST(AttentionPlan, EndsACausalProblemWithAWorkTileForEveryCta) {
   const DeviceLimits limits = cards().at("sm_90a");
   for (const char* line : {"causal batch=4 kv_heads=2 q=4096", "causal d=256 batch=5 q=4096"}) {
     const Problem problem = attention_problem(line);
@@ -141,7 +141,7 @@ TEST(AttentionPlan, EndsACausalProblemWithAnItemForEveryBlock) {
   }
 }
 
-TEST(AttentionPlan, GivesEveryBlockWorkWhenQueriesAreFew) {
+TEST(AttentionPlan, GivesEveryCtaWorkWhenQueriesAreFew) {
   for (const std::string heads : {"heads=1", "heads=4", "heads=20 kv_heads=5"}) {
     for (const char* sizes : {" q=57 d=40", " q=500 d=256 causal", " q=300 mask dropout"}) {
       const std::string line = "batch=3 k=30000 " + heads + sizes;
@@ -153,7 +153,7 @@ TEST(AttentionPlan, GivesEveryBlockWorkWhenQueriesAreFew) {
   }
 }
 
-TEST(AttentionPlan, SortsOnlyItemsThatAreClaimed) {
+TEST(AttentionPlan, SortsOnlyDynamicallyScheduledWorkTiles) {
   for (int batch = 1; batch < 40; ++batch) {
     const auto forward = hopper_forward("d=64 q=1000 key_mask batch=" + std::to_string(batch));
     if (!forward.last_wave.sorted()) continue;

@@ -1,9 +1,9 @@
 // The warpgroups that compute the gradients.
 //
-// Each has 64 keys, and runs four of the five products alone. Only dQ sums over all the keys, so
-// dS goes through shared memory, and the consumers take turns at the pieces of dQ. They do so one
-// step late, when everyone's dS is long since there: no consumer waits for another, and one's
-// exponentials drift under the others' products.
+// Each has 64 keys, and runs four of the five GEMMs alone. Only dQ sums over all the keys, so dS
+// goes through shared memory, and the slices of dQ rotate among the consumers. They compute them
+// one iteration late, when every consumer's dS has long been stored. So consumers do not wait for
+// each other, and one's exponentials overlap the others' GEMMs without ping-pong barriers.
 #pragma once
 
 #include "cuda/families/hopper/backward/dq_writer.cuh"
@@ -18,195 +18,198 @@ class BackwardConsumer {
   RAPT_INLINE BackwardConsumer(const BackwardParams& params, int warp)
       : params_(params),
         warp_(warp),
-        turn_(warp / 4),
+        rotation_(warp / 4),
         dropout_key_(load_dropout_key<kScores>(params.scores)) {}
 
   RAPT_INLINE void run() {
-    for_each_work_tile(shared_.work_pipeline, [&](const WorkTile& work_tile, int steps) {
-      Sums sums;
-      if (steps > 0) run_steps(work_tile, steps, sums);
+    for_each_work_tile(shared_.work_pipeline, [&](const WorkTile& work_tile, int iterations) {
+      Dkv dkv;
+      if (iterations > 0) mainloop(work_tile, iterations, dkv);
       if constexpr (kConfig.split) {
         const int thread = threadIdx.x - ptx::kWarpgroupThreads;
-        if (!sums.template join_splits<kConfig.keys(), kThreads>(params_.sums, work_tile, thread))
+        if (!dkv.template reduce_splits<kConfig.keys(), kThreads>(params_.sums, work_tile, thread))
           return;
       }
       if constexpr (kConfig.stages_keys()) {
-        stage_keys(work_tile, sums);
+        store_dkv_by_tma(work_tile, dkv);
       } else {
-        sums.template write<kType>(params_.sums, params_.scores, work_tile, first_key(work_tile),
-                                   {0, kConfig.head_dim}, {0, kConfig.value_dim}, staging());
+        dkv.template write<kType>(params_.sums, params_.scores, work_tile, first_key(work_tile),
+                                  {0, kConfig.head_dim}, {0, kConfig.value_dim}, staging());
       }
     });
-    wait_for_staged_keys();
-    if constexpr (kDk) dismiss_writers();
+    wait_for_dkv_store();
+    if constexpr (kDk) stop_writers();
   }
 
  private:
   using Shared = BackwardShared<kConfig>;
-  using Scores = StepScores<kConfig>;
-  using Piece = DqPiece<kConfig>;
+  using Scores = BackwardScores<kConfig>;
+  using Slice = DqSlice<kConfig>;
   static constexpr ScoreOptions kScores = kConfig.scores;
   static constexpr Scalar kType = kScores.type;
   static constexpr int kConsumers = kConfig.groups.consumers;
   static constexpr int kThreads = kConsumers * ptx::kWarpgroupThreads;
   static constexpr int kQueries = BackwardConfig::kQueries;
   static constexpr int kLastPass = kQueries - Scores::kPassQueries;  ///< Its first query.
-  static constexpr int kPieces = kConfig.dq_pieces();
-  static constexpr bool kDk = kConfig.makes_dk_dq;
-  static constexpr bool kDv = kConfig.makes_dv;
-  /// Whether there are registers to make dQ at once with dK and dV. If not, it comes after them.
-  static constexpr bool kDqBeside = kDv && !kConfig.halves;
-  /// Whether the next step's tiles are likely to be there before this one ends.
-  static constexpr bool kTilesEarly = kConfig.iteration_stages > 2;
-  /// Whether the wait for room for dS keeps the exponentials ahead of the wait for dP. Dropout's
-  /// bits take long enough without that, and three consumers have each other to fill the gap.
+  static constexpr int kSlices = kConfig.dq_slices();
+  static constexpr bool kDk = kConfig.computes_dk_dq;
+  static constexpr bool kDv = kConfig.computes_dv;
+  /// Whether there are registers to run the dQ GEMM together with dK and dV, and not after them.
+  static constexpr bool kDqWithDkv = kDv && !kConfig.dp_halves;
+  /// Whether the next iteration's Q and dO are likely to arrive before this one ends.
+  static constexpr bool kTilesEarly = kConfig.q_stages > 2;
+  /// Whether to wait for dS's empty stage right after the exponentials, which keeps ptxas from
+  /// waiting for dP before them. It gains nothing with dropout, or with three consumers.
   static constexpr bool kEarlyDs = !kScores.dropout && kConsumers < 3;
 
-  using Sums = KeyGradients<kDk ? kConfig.head_dim : 0, kDv ? kConfig.value_dim : 0>;
+  using Dkv = DkvAccumulator<kDk ? kConfig.head_dim : 0, kDv ? kConfig.value_dim : 0>;
   using Fragment = typename Scores::Fragment;
-  using Dq = typename Piece::Values;
+  using Dq = typename Slice::Values;
 
-  /// This consumer's piece of an earlier step's dQ, whose dS is in the ring.
+  /// This consumer's slice of the previous iteration's dQ, whose dS is in shared memory.
   struct Pending {
-    StepFlags flags;  ///< None if it has no piece.
-    u32 count;        ///< Of its step.
+    IterationFlags flags;  ///< Empty if it has no slice.
+    u32 count;             ///< Of that iteration.
   };
 
-  RAPT_INLINE void run_steps(const WorkTile& work_tile, int steps, Sums& sums) {
+  RAPT_INLINE void mainloop(const WorkTile& work_tile, int iterations, Dkv& dkv) {
     const Stage k_stage = shared_.k_pipeline.next();
     const Stage v_stage = shared_.v_pipeline.at(k_stage.index, k_stage.phase);
     const int first = ptx::uniform(first_key(work_tile));
-    StepFlags next = look_ahead();
-    StepFlags owed;
+    IterationFlags next = look_ahead();
+    IterationFlags pending_flags;
     k_stage.wait_until_full();
     if constexpr (kDk) v_stage.wait_until_full();
     const Scores scores(params_.scores, shared_, k_stage, v_stage, warp_, first, dropout_key_);
 
 #pragma unroll 1
-    for (int left = steps - 1; left >= 0; --left) {
+    for (int left = iterations - 1; left >= 0; --left) {
       const u32 count = count_++;
-      const StepStages stages = shared_.step(count);
-      const Stage ds_stage = use_of(shared_.ds_pipeline, count);
-      const StepFlags flags = next;
-      const Pending pending{owed, count - 1};
-      const auto end_step = [&] {
+      const QueryStages stages = shared_.stages_of(count);
+      const Stage ds_stage = stage_at(shared_.ds_pipeline, count);
+      const IterationFlags flags = next;
+      const Pending pending{pending_flags, count - 1};
+      const auto end_iteration = [&] {
         if (left > 0) next = look_ahead();
-        finish_sums(sums);
+        wait_for_dkv(dkv);
         release(stages);
       };
       if constexpr (!kTilesEarly) (kConfig.dp_first() ? stages.dout : stages.q).wait_until_full();
 
       if (!flags.visible(warp_ / 4)) {
-        skip_step(stages, ds_stage, kDk ? v_stage : k_stage, left == 0);
-        end_step();
+        skip_iteration(stages, ds_stage, kDk ? v_stage : k_stage, left == 0);
+        end_iteration();
         if constexpr (kDk) add_dq(work_tile, pending, k_stage, false);
       } else if constexpr (!kDk) {
-        Fragment kept;
-        scores.probabilities(work_tile, stages, shared_.note(count), flags, kept);
+        Fragment p;
+        scores.probabilities(work_tile, stages, shared_.info(count), flags, p);
         k_stage.release(left == 0);
-        if constexpr (!kConfig.joint()) stages.dout.wait_until_full();
-        start_sums(sums, kept, kept, stages, 0);
-        end_step();
+        if constexpr (!kConfig.dout_with_q()) stages.dout.wait_until_full();
+        issue_dkv(dkv, p, p, stages, 0);
+        end_iteration();
       } else {
-        Fragment kept;
+        Fragment p;
         Fragment ds;
-        const auto start_half = [&] {
+        const auto use_first = [&] {
           if (!kEarlyDs) ds_stage.wait_until_empty();
           store_ds(ds.pairs, ds_stage, 0);
-          start_sums(sums, kept, ds, stages, 0);
+          issue_dkv(dkv, p, ds, stages, 0);
         };
-        scores.gradients(work_tile, stages, shared_.note(count), flags, kept, ds, start_half, [&] {
+        const auto between = [&] {
           if (kEarlyDs) ds_stage.wait_until_empty();
-        });
+        };
+        scores.gradients(work_tile, stages, shared_.info(count), flags, p, ds, use_first, between);
         v_stage.release(left == 0);
         if constexpr (!kDv) stages.dout.release();
-        if (!kEarlyDs && !kConfig.halves) ds_stage.wait_until_empty();
+        if (!kEarlyDs && !kConfig.dp_halves) ds_stage.wait_until_empty();
         store_ds(ds.pairs, ds_stage, kLastPass);
 
-        if (kDqBeside && pending.flags.bits != 0) {
+        // The previous iteration's dQ goes first, so that it is sent while dK and dV run.
+        if (kDqWithDkv && pending.flags.bits != 0) {
           Dq dq = {};
-          start_dq(dq, pending, k_stage);
-          start_sums(sums, kept, ds, stages, kLastPass);
-          share(ds_stage);
-          finish_dq<1>(dq, pending);
+          issue_dq(dq, pending, k_stage);
+          issue_dkv(dkv, p, ds, stages, kLastPass);
+          publish_ds(ds_stage);
+          wait_for_dq<1>(dq, pending);
           send_dq(work_tile, pending, dq);
-          end_step();
+          end_iteration();
         } else {
-          start_sums(sums, kept, ds, stages, kLastPass);
-          share(ds_stage);
-          end_step();
-          if constexpr (!kDqBeside) add_dq(work_tile, pending, k_stage, false);
+          issue_dkv(dkv, p, ds, stages, kLastPass);
+          publish_ds(ds_stage);
+          end_iteration();
+          if constexpr (!kDqWithDkv) add_dq(work_tile, pending, k_stage, false);
         }
       }
-      owed = turn_ < kPieces ? flags : StepFlags{};
+      pending_flags = rotation_ < kSlices ? flags : IterationFlags{};
     }
 
     if constexpr (kDk) {
-      if constexpr (kPieces < kConsumers) k_stage.release(owed.bits == 0);
-      // Knowing that this is 1, ptxas 13.0 would keep the last step's parities in registers.
-      add_dq(work_tile, {owed, count_ - ptx::hidden_one()}, k_stage, true);
+      if constexpr (kSlices < kConsumers) k_stage.release(pending_flags.bits == 0);
+      // If it saw a constant 1, ptxas 13.0 would keep the last iteration's phases in registers.
+      add_dq(work_tile, {pending_flags, count_ - ptx::opaque_one()}, k_stage, true);
     }
   }
 
-  /// The flags of the next step. If `kTilesEarly`, this waits for its tiles too.
-  [[nodiscard]] RAPT_INLINE StepFlags look_ahead() const {
-    (kTilesEarly ? shared_.step(count_).q : use_of(shared_.note_pipeline, count_))
+  /// The next iteration's flags. If `kTilesEarly`, this waits for its Q and dO too.
+  [[nodiscard]] RAPT_INLINE IterationFlags look_ahead() const {
+    (kTilesEarly ? shared_.stages_of(count_).q : stage_at(shared_.info_pipeline, count_))
         .wait_until_full();
-    return {ptx::uniform(shared_.note(count_).flags.bits)};
+    return {ptx::uniform(shared_.info(count_).flags.bits)};
   }
 
-  static RAPT_INLINE void release(const StepStages& stages) {
+  static RAPT_INLINE void release(const QueryStages& stages) {
     stages.q.release();
-    if constexpr (kDv && !kConfig.joint()) stages.dout.release();
+    if constexpr (kDv && !kConfig.dout_with_q()) stages.dout.release();
   }
 
-  /// A step in which this consumer's keys see nothing, as on the diagonal and past the last key.
-  /// `keys` is the slot that the item's last scores would free.
-  RAPT_INLINE void skip_step(const StepStages& stages, const Stage& ds_stage, const Stage& keys,
-                             bool ends_item) {
-    if constexpr (!kConfig.joint()) (kConfig.dp_first() ? stages.q : stages.dout).wait_until_full();
-    keys.release(ends_item);
+  /// For an iteration whose scores are all masked for this consumer, as on the diagonal and past
+  /// the last key. `keys` is the stage, of K or V, that the last iteration has to release.
+  RAPT_INLINE void skip_iteration(const QueryStages& stages, const Stage& ds_stage,
+                                  const Stage& keys, bool is_last) {
+    const Stage& later = kConfig.dp_first() ? stages.q : stages.dout;
+    if constexpr (!kConfig.dout_with_q()) later.wait_until_full();
+    keys.release(is_last);
     if constexpr (!kDv) stages.dout.release();
     if constexpr (kDk) {
       ds_stage.wait_until_empty();
       store_ds(PackedFragment<kQueries>{}.pairs, ds_stage, 0);
-      share(ds_stage);
+      publish_ds(ds_stage);
     }
   }
 
-  /// Over one pass's queries, from `first` on.
-  RAPT_INLINE void start_sums(Sums& sums, Fragment& kept, Fragment& ds, const StepStages& stages,
-                              int first) const {
-    constexpr int kTerms = Scores::kPassQueries;
-    pin(sums);
-    if constexpr (kDv) ptx::pin(kept.pairs);
+  /// Issues dV += P^T dO and dK += dS^T Q, over one pass's queries, from `first` on.
+  RAPT_INLINE void issue_dkv(Dkv& dkv, Fragment& p, Fragment& ds, const QueryStages& stages,
+                             int first) const {
+    constexpr int kDepth = Scores::kPassQueries;
+    pin(dkv);
+    if constexpr (kDv) ptx::pin(p.pairs);
     if constexpr (kDk) ptx::pin(ds.pairs);
     ptx::wgmma_fence();
     if constexpr (kDv) {
       const Operand<Shared::kDout, Over::rows> dout(shared_.dout(stages.dout), first);
-      gemm<kType, kTerms>(sums.dv, kept, dout, true);
+      gemm<kType, kDepth>(dkv.dv, p, dout, true);
     }
     if constexpr (kDk) {
       const Operand<Shared::kQ, Over::rows> q(shared_.q(stages.q), first);
-      gemm<kType, kTerms>(sums.dk, ds, q, true);
+      gemm<kType, kDepth>(dkv.dk, ds, q, true);
     }
     ptx::wgmma_commit();
   }
 
-  static RAPT_INLINE void finish_sums(Sums& sums) {
+  static RAPT_INLINE void wait_for_dkv(Dkv& dkv) {
     ptx::wgmma_wait<0>();
-    pin(sums);
+    pin(dkv);
   }
 
-  static RAPT_INLINE void pin(Sums& sums) {
-    if constexpr (kDk) ptx::pin(sums.dk);
-    if constexpr (kDv) ptx::pin(sums.dv);
+  static RAPT_INLINE void pin(Dkv& dkv) {
+    if constexpr (kDk) ptx::pin(dkv.dk);
+    if constexpr (kDv) ptx::pin(dkv.dv);
   }
 
   template <int kWords>
   RAPT_INLINE void store_ds(const u32 (&pairs)[kWords], const Stage& stage, int first_query) const {
     const u32 corner = shared_.ds(stage) + own_ds_;
-    wait_for_staged_keys();
+    wait_for_dkv_store();
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
       ptx::stmatrix(Shared::kDs.moved(corner, 0, first_query + 4 * i),
@@ -214,44 +217,45 @@ class BackwardConsumer {
     }
   }
 
-  /// Publishes the step's dS, and takes this consumer's turn at its pieces.
-  RAPT_INLINE void share(const Stage& ds_stage) {
+  /// Publishes the iteration's dS. A consumer that gets no slice of its dQ releases it at once.
+  RAPT_INLINE void publish_ds(const Stage& ds_stage) {
     ptx::fence_proxy_async();
     ds_stage.publish();
 
-    if constexpr (kPieces < kConsumers) {
-      turn_ += (turn_ < kPieces ? kConsumers : 0) - kPieces;
-      ds_stage.release(turn_ >= kPieces);
+    if constexpr (kSlices < kConsumers) {
+      rotation_ += (rotation_ < kSlices ? kConsumers : 0) - kSlices;
+      ds_stage.release(rotation_ >= kSlices);
     }
   }
 
   RAPT_INLINE void add_dq(const WorkTile& work_tile, const Pending& pending, const Stage& k_stage,
-                          bool ends_item) const {
+                          bool is_last) const {
     if (pending.flags.bits == 0) return;
     Dq dq = {};
-    start_dq(dq, pending, k_stage);
-    finish_dq<0>(dq, pending);
-    if (ends_item) k_stage.release();
+    issue_dq(dq, pending, k_stage);
+    wait_for_dq<0>(dq, pending);
+    if (is_last) k_stage.release();
     send_dq(work_tile, pending, dq);
   }
 
-  [[nodiscard]] RAPT_INLINE Piece piece_of(const Pending& pending) const {
-    return {pending.count, kPieces == 1 ? 0 : warp_ / 4};
+  [[nodiscard]] RAPT_INLINE Slice slice_of(const Pending& pending) const {
+    return {pending.count, kSlices == 1 ? 0 : warp_ / 4};
   }
 
-  [[nodiscard]] RAPT_INLINE SumPart<ptx::kWarpgroupThreads> own_part(const Pending& pending) const {
-    return {piece_of(pending).scratch(params_.sums, shared_.note(pending.count)),
+  [[nodiscard]] RAPT_INLINE GlobalAccumulator<ptx::kWarpgroupThreads> global_sum(
+      const Pending& pending) const {
+    return {slice_of(pending).scratch(params_.sums, shared_.info(pending.count)),
             static_cast<int>(ptx::thread_here() % ptx::kWarpgroupThreads)};
   }
 
-  RAPT_INLINE void start_dq(Dq& dq, const Pending& pending, const Stage& k_stage) const {
-    const Stage ds_stage = use_of(shared_.ds_pipeline, pending.count);
-    const int column = piece_of(pending).columns().begin;
+  RAPT_INLINE void issue_dq(Dq& dq, const Pending& pending, const Stage& k_stage) const {
+    const Stage ds_stage = stage_at(shared_.ds_pipeline, pending.count);
+    const int column = slice_of(pending).columns().begin;
     // Without a buffer, the last contributor starts from the sum of the others.
-    if constexpr (!kConfig.stages_dq) {
+    if constexpr (!kConfig.buffers_dq) {
       if (pending.flags.last() && !pending.flags.first()) {
-        piece_of(pending).ready().wait_until_full();
-        own_part(pending).template collect<false>(dq);
+        slice_of(pending).ready().wait_until_full();
+        global_sum(pending).template load<false>(dq);
       }
       ptx::pin(dq);
     }
@@ -259,56 +263,55 @@ class BackwardConsumer {
     ptx::wgmma_fence();
     gemm<kType, kConfig.keys()>(dq, Operand<Shared::kDs, Over::rows>(shared_.ds(ds_stage)),
                                 Operand<Shared::kK, Over::rows>(shared_.k(k_stage), 0, column),
-                                !kConfig.stages_dq);
+                                !kConfig.buffers_dq);
     ptx::wgmma_commit();
   }
 
-  template <int kLaterProducts>
-  RAPT_INLINE void finish_dq(Dq& dq, const Pending& pending) const {
-    ptx::wgmma_wait<kLaterProducts>();
+  template <int kLaterGemms>
+  RAPT_INLINE void wait_for_dq(Dq& dq, const Pending& pending) const {
+    ptx::wgmma_wait<kLaterGemms>();
     ptx::pin(dq);
-    use_of(shared_.ds_pipeline, pending.count).release();
+    stage_at(shared_.ds_pipeline, pending.count).release();
   }
 
   RAPT_INLINE void send_dq(const WorkTile& work_tile, const Pending& pending, Dq& dq) const {
-    const Piece piece = piece_of(pending);
-    piece.ready().wait_until_full();
-    if constexpr (kConfig.stages_dq) {
-      stage_dq(piece, dq, pending.flags, params_.scores.rule.scale, kOneConsumer + warp_ / 4);
+    const Slice slice = slice_of(pending);
+    slice.ready().wait_until_full();
+    if constexpr (kConfig.buffers_dq) {
+      store_dq(slice, dq, pending.flags, params_.scores.rule.scale, kOneConsumer + warp_ / 4);
     } else if (pending.flags.last()) {
-      const QueryStep& step = shared_.note(pending.count);
-      write_query_gradient<kType>(params_.sums, params_.scores, work_tile.sequence, step.head,
-                                  step.query + warp_ % 4 * kWarpRows, piece.columns(), dq,
-                                  staging());
+      const IterationInfo& info = shared_.info(pending.count);
+      write_dq<kType>(params_.sums, params_.scores, work_tile.sequence, info.head,
+                      info.query + warp_ % 4 * kWarpRows, slice.columns(), dq, staging());
     } else {
-      own_part(pending).contribute(dq, pending.flags.first());
+      global_sum(pending).contribute(dq, pending.flags.first());
     }
-    piece.handover().publish();
+    slice.handoff().publish();
   }
 
-  /// The writers wait at the next step or the one after.
-  RAPT_INLINE void dismiss_writers() const {
+  /// Tells the writers to exit. Each is waiting for the next iteration or the one after.
+  RAPT_INLINE void stop_writers() const {
     ptx::bar_sync(kAllConsumers, kThreads);
     if (warp_ >= 2) return;
-    const Stage note = use_of(shared_.note_pipeline, count_ + warp_);
-    note.message<QueryStep>().flags = {};
-    note.publish();
+    const Stage stage = stage_at(shared_.info_pipeline, count_ + warp_);
+    stage.message<IterationInfo>().flags = {};
+    stage.publish();
   }
 
   [[nodiscard]] RAPT_INLINE int first_key(const WorkTile& work_tile) const {
     return work_tile.tile * kConfig.keys() + warp_ * kWarpRows;
   }
 
-  /// Each warp sends its own rows of dK and dV, and goes on while TMA reads them.
-  RAPT_INLINE void stage_keys(const WorkTile& work_tile, const Sums& sums) const {
+  /// Each warp stores its own rows of dK and dV by TMA, and does not wait for that to finish.
+  RAPT_INLINE void store_dkv_by_tma(const WorkTile& work_tile, const Dkv& dkv) const {
     const int row = ptx::uniform(first_key(work_tile));
     if (ptx::any(row >= work_tile.sequence.k_rows)) return;
     const u32 dv = staging();
     const u32 dk = staging(1);
-    wait_for_staged_keys();
+    wait_for_dkv_store();
     write_scaled<kType, kStoreStaging>(
-        sums.dv, kScores.dropout ? params_.scores.dropout.keep_scale : 1, dv, 0);
-    write_scaled<kType, kStoreStaging>(sums.dk, params_.scores.rule.scale, dk, 0);
+        dkv.dv, kScores.dropout ? params_.scores.dropout.keep_scale : 1, dv, 0);
+    write_scaled<kType, kStoreStaging>(dkv.dk, params_.scores.rule.scale, dk, 0);
     ptx::fence_proxy_async();
     const int head =
         kConfig.split ? static_cast<u32>(work_tile.head) / params_.sums.splits : work_tile.head;
@@ -319,16 +322,16 @@ class BackwardConsumer {
     });
   }
 
-  static RAPT_INLINE void wait_for_staged_keys() {
+  static RAPT_INLINE void wait_for_dkv_store() {
     if constexpr (kConfig.stages_keys()) {
       ptx::bulk_wait_group_read();
       __syncwarp();
     }
   }
 
-  /// Borrows the rows to which this warp will write its next dS, or the one `later` steps on.
+  /// The epilogue's buffer: the rows where this warp will store dS next, or `later` iterations on.
   [[nodiscard]] RAPT_INLINE u32 staging(int later = 0) const {
-    const Stage stage = use_of(shared_.ds_pipeline, kDk ? count_ + later : 0);
+    const Stage stage = stage_at(shared_.ds_pipeline, kDk ? count_ + later : 0);
     stage.wait_until_empty();
     return shared_.ds(stage) + warp_ * kStoreStaging.bytes();
   }
@@ -337,8 +340,8 @@ class BackwardConsumer {
   int warp_;
   Shared shared_;
   u32 own_ds_ = Shared::kDs.offset(warp_ * kWarpRows + matrix_lane_row(), matrix_lane_column());
-  int turn_;  ///< This consumer's piece of the latest step, or a number past the last for none.
-  u32 count_ = 0;  ///< Of steps.
+  int rotation_;   ///< The consumer gets a slice of dQ when this is under `kSlices`.
+  u32 count_ = 0;  ///< Of iterations.
   u64 dropout_key_;
 };
 

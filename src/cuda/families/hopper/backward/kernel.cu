@@ -1,26 +1,25 @@
 // Attention backward on Hopper.
 //
-// Blocks are persistent. A work item is one tile of keys of one key head, whose dK and dV stay in
-// registers. A step is one tile of queries of one query head, so grouped heads are summed on chip.
-// Each step recomputes the scores and forms five products:
+// A work tile is one tile of keys of one key head, whose dK and dV stay in registers. A mainloop
+// iteration takes 64 queries of one query head, recomputes their scores, and runs five GEMMs:
 //
-//   S' = K Q'    dP' = V dO'    dV += P' dO    dK += dS' Q    dQ += dS K      (' transposes)
+//   S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q    dQ += dS K
 //
-// Transposing the scores leaves P' and dS' in registers just as the next two products take them.
-// dQ is summed over the blocks in global memory, as tiles/ordered_sum.cuh describes.
+// From FlashAttention-3 come the warp roles, the transposed scores (which leave P^T and dS^T in
+// registers as operands), dS in shared memory, and TMA's reduce-add for dQ. These are new here:
+//   - CTAs are persistent, and the mainloop covers a GQA group, whose dK and dV are summed on chip.
+//   - No kernels clear or convert dQ: see tiles/ordered_sum.cuh.
+//   - The dQ GEMM runs one iteration late, so consumers do not wait for each other.
+//   - The tensor cores subtract LSE and delta: see scores.cuh.
 //
-// Roles.
-//   producer.cuh   one or two warps find items and load their tiles by TMA
-//   consumer.cuh   one to three warpgroups, each with 64 keys of its own; scores.cuh is the first
-//                  half of their step
-//   dq_writer.cuh  two or three warps send dQ out
+// Roles. In the first warpgroup, one or two warps fetch work tiles and load by TMA (producer.cuh),
+// and the others send dQ to global memory (dq_writer.cuh). One to three consumer warpgroups have 64
+// keys each (consumer.cuh). plan.cpp gives the reasons for the tile sizes.
 //
-// Shared memory (BackwardConfig::shared_map) is rings for items, K, V, dO and steps (Q, the
-// queries' record and the bias), which the producers fill and all consumer warps release; a ring
-// for dS, which those all both fill and release; two buffers for dQ; and the producers' notes on
-// the latest steps, which everyone reads.
-//
-// plan/hopper_backward.cpp gives the reasons for the tile sizes.
+// Shared memory (`BackwardConfig::shared_map`) is pipelines, whose stages each have a full and an
+// empty barrier. Producers fill those for work tiles, K, V, dO and Q (with LSE, delta and bias),
+// and consumers release them. Consumers both fill and release that for dS. There are also two
+// buffers for dQ, and the `IterationInfo` of the latest iterations.
 
 #include "cuda/families/hopper/backward/consumer.cuh"
 #include "cuda/families/hopper/backward/producer.cuh"
@@ -44,7 +43,7 @@ RAPT_INLINE void backward(const BackwardParams& params) {
         if (warp < kConfig.producers()) {
           BackwardProducer<kConfig>(params, warp).run();
           if (params.concurrent) ptx::follow_previous_kernel();
-        } else if constexpr (kConfig.makes_dk_dq) {
+        } else if constexpr (kConfig.computes_dk_dq) {
           DqWriter<kConfig>(params).run(warp - kConfig.producers());
         }
       },

@@ -1,5 +1,5 @@
-// Backward holds two results, and so has one consumer fewer than forward: see forward/plan.cpp.
-// The rest follows from what is left of a consumer's registers, and then of shared memory.
+// Backward keeps two accumulators, dK and dV, and so has one consumer fewer than forward: see
+// forward/plan.cpp. The rest follows from a consumer's spare registers and shared memory.
 
 #include "cuda/families/hopper/backward/plan.hpp"
 
@@ -8,19 +8,19 @@
 namespace rapt::cuda::hopper {
 namespace {
 
-/// Those that ptxas leaves for addresses and the like, with no option on.
+/// What ptxas needs for addresses and the like, with no option on.
 constexpr int kLooseRegisters = 26;
 /// For the scores and dP of 64 queries.
 constexpr int kScoreRegisters = 64;
-constexpr int kFoldRegisters = 4;
+constexpr int kAdderRegisters = 4;  ///< For `ColumnAdder`.
 
-/// The registers that a consumer has beside its sums.
+/// The registers that a consumer has left after dK and dV.
 int working_registers(const BackwardConfig& config) {
   return config.groups.consumer_registers() - kLooseRegisters -
          config.dkv_floats() / config.keys() / 2;
 }
 
-/// One that three consumers have no registers for, even alone.
+/// Whether there is an option for which three consumers lack the registers, even by itself.
 bool has_bulky_option(const ScoreOptions& scores) {
   const BiasOption bias = scores.bias[0];
   return !scores.program.has_unit_derivative() || bias.access == BiasAccess::strided ||
@@ -33,58 +33,58 @@ Warpgroups backward_groups(const Problem& problem, const DeviceLimits& limits) {
   if (widest > 96) return {2, options >= 3 ? 24 : 40};
   if (widest > 64) return {2, 40};
   if (is_one_slab(problem, problem.k)) return {1, 56};
-  // A consumer without keys skips its steps, but the others hardly go faster for that.
+  // A consumer without keys skips its iterations, but the others hardly go faster for that.
   const bool three =
       !has_bulky_option(score_options(problem, first_matrix_bias(problem))) && options <= 1 &&
       best_consumers({{2, 1.12}, {3, 1}}, problem, problem.k, problem.kv_heads, 0.6, limits) == 3;
   return three ? Warpgroups{3, 32} : Warpgroups{2, 40};
 }
 
-/// With every register that the producers can do without, and dP made by halves, up to 320 columns
-/// of dK and dV fit. Wider heads leave dV to a second launch, which repeats a product.
+/// With the producers at their fewest registers, and dP computed in halves, up to 320 columns of dK
+/// and dV fit. Wider heads leave dV to a second launch, which recomputes S.
 void fit_wide_heads(BackwardConfig& config) {
-  BackwardConfig whole = config;
-  whole.groups = {2, 24};
-  whole.halves = true;
-  config.makes_dv = false;
+  BackwardConfig both = config;
+  both.groups = {2, 24};
+  both.dp_halves = true;
+  config.computes_dv = false;
   constexpr int kHalvesRegisters = 54;  // The scores, half of dP, and room to pack them.
-  const bool room = working_registers(whole) >= kHalvesRegisters &&
-                    whole.dq_piece_columns() / 2 <= kHalvesRegisters;
-  if (room && is_plain(config.scores)) config = whole;
+  const bool room = working_registers(both) >= kHalvesRegisters &&
+                    both.dq_slice_columns() / 2 <= kHalvesRegisters;
+  if (room && is_plain(config.scores)) config = both;
 }
 
-/// The offsets are in the units of q . k only if the scores are linear in that. Dropout needs the
-/// deltas in registers anyway.
-bool can_fold(const Problem& problem) {
+/// A GEMM can subtract the LSE only if the scores are linear in q . k. Dropout needs delta in
+/// registers anyway.
+bool gemm_may_add_lse(const Problem& problem) {
   const float scale = problem.score.scale;
   return problem.program.has_unit_derivative() && scale > 1e-10F && scale < 1e10F &&
          !problem.dropout;
 }
 
-/// Spends the registers that the scores leave, less four for each option but a mask. A step of K
-/// takes four too, but ptxas needs room to move.
+/// Spends the registers that the scores leave, less four for each option other than a mask. A block
+/// of K takes four too, but ptxas needs some slack.
 void use_spare_registers(BackwardConfig& config, const Problem& problem) {
-  int spare = working_registers(config) - kScoreRegisters / (config.makes_dk_dq ? 1 : 2);
+  int spare = working_registers(config) - kScoreRegisters / (config.computes_dk_dq ? 1 : 2);
   spare -= 4 * (option_count(problem) - int{problem.mask.has_value()});
-  config.folds = spare >= kFoldRegisters && can_fold(problem) && config.makes_dv;
-  if (!is_plain(config.scores) || !config.folds) return;
-  config.held_k = std::clamp(spare / 4 - 3, 0, std::min(config.head_dim / 16, 8));
+  config.lse_in_gemm = spare >= kAdderRegisters && gemm_may_add_lse(problem) && config.computes_dv;
+  if (!is_plain(config.scores) || !config.lse_in_gemm) return;
+  config.k_blocks_held = std::clamp(spare / 4 - 3, 0, std::min(config.head_dim / 16, 8));
 }
 
-/// In the order of what each slot gains. One barrier serves Q and dO where both have two slots.
+/// Adds stages in the order of their gain. Q and dO share barriers where both have two stages.
 void deepen_pipelines(BackwardConfig& config, const DeviceLimits& limits) {
-  config.dout_stages = config.makes_dv ? 0 : 1;
-  deepen(config, &BackwardConfig::iteration_stages, 2, limits);
-  if (config.iteration_stages == 1) config.dout_stages = 1;
-  if (!config.joint()) {
-    deepen(config, &BackwardConfig::iteration_stages, 2, limits);
-    deepen(config, &BackwardConfig::dout_stages, config.iteration_stages, limits);
+  config.dout_stages = config.computes_dv ? 0 : 1;
+  deepen(config, &BackwardConfig::q_stages, 2, limits);
+  if (config.q_stages == 1) config.dout_stages = 1;
+  if (!config.dout_with_q()) {
+    deepen(config, &BackwardConfig::q_stages, 2, limits);
+    deepen(config, &BackwardConfig::dout_stages, config.q_stages, limits);
   } else {
-    deepen(config, &BackwardConfig::iteration_stages, 3, limits);
-    if (config.makes_dk_dq && config.dq_pieces() == 1) {
+    deepen(config, &BackwardConfig::q_stages, 3, limits);
+    if (config.computes_dk_dq && config.dq_slices() == 1) {
       deepen(config, &BackwardConfig::ds_stages, 3, limits);
     }
-    deepen(config, &BackwardConfig::iteration_stages, 4, limits);
+    deepen(config, &BackwardConfig::q_stages, 4, limits);
   }
   deepen(config, &BackwardConfig::kv_stages, 2, limits);
 }
@@ -96,7 +96,7 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
   config.groups = backward_groups(problem, limits);
   if (widest_head(problem) > 128) fit_wide_heads(config);
   use_spare_registers(config, problem);
-  if (!fits(config, limits)) config.stages_dq = false;
+  if (!fits(config, limits)) config.buffers_dq = false;
   if (!fits(config, limits)) config.scores = score_options(problem, kNoTiledBias);
   deepen_pipelines(config, limits);
   return config;
@@ -109,8 +109,8 @@ BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
                         .head_dim = first.head_dim,
                         .value_dim = first.value_dim,
                         .ds_stages = 1,
-                        .makes_dk_dq = false,
-                        .stages_dq = false,
+                        .computes_dk_dq = false,
+                        .buffers_dq = false,
                         .split = first.split};
   use_spare_registers(config, problem);
   deepen_pipelines(config, limits);
@@ -146,19 +146,22 @@ void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceL
   const TiledWork& work = choice.work;
   const Schedule& keys = work.schedule;
   const int late_blocks = ceil_div(limits.multiprocessors, 5);
-  const i64 group_items = problem.varlen() ? 0 : i64{keys.together} * keys.tiles;
-  const i64 early_items = std::max<i64>(work.blocks, group_items) * 3 / 2;
-  if (2 * early_items >= work.items || choice.prepare_work.blocks < late_blocks) return;
+  const i64 group_tiles = problem.varlen() ? 0 : i64{keys.together} * keys.tiles;
+  const i64 early_tiles = std::max<i64>(work.blocks, group_tiles) * 3 / 2;
+  if (2 * early_tiles >= work.items || choice.prepare_work.blocks < late_blocks) return;
 
-  // Those blocks start late. Long items then no longer go through their queries side by side, which
-  // costs more in L2 than the pass does. With few of equal length, the rest may even wait for them.
+  // The CTAs on those SMs start late. Long work tiles then stop reading the same queries at the
+  // same time, which costs more in L2 misses than the overlap saves. And if work tiles are few and
+  // equally long, the late CTAs finish last.
   if (!problem.varlen() && !problem.mask) {
-    constexpr int kMostSteps = 64;
+    constexpr int kMostIterations = 64;
     const i64 reach = band_reach(problem, work.tile_rows, problem.q.rows);
-    const i64 steps = ceil_div(reach, LseDeltaTile::kQueries) * problem.group() / choice.splits;
+    const i64 iterations =
+        ceil_div(reach, LseDeltaTile::kQueries) * problem.group() / choice.splits;
     const i64 waves = ceil_div(work.items, work.blocks);
     const bool no_slack = waves * work.blocks - work.items < late_blocks;
-    if (steps > kMostSteps || (!is_banded(problem) && no_slack && steps > 3 * waves)) return;
+    if (iterations > kMostIterations) return;
+    if (!is_banded(problem) && no_slack && iterations > 3 * waves) return;
   }
 
   Schedule& queries = choice.prepare_work.schedule;
@@ -166,7 +169,7 @@ void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceL
   if (!problem.varlen()) {
     queries.together = ceil_div(keys.together, choice.splits) * problem.group();
   }
-  choice.late_tiles = {static_cast<u32>(choice.prepare_work.items * early_items / work.items),
+  choice.late_tiles = {static_cast<u32>(choice.prepare_work.items * early_tiles / work.items),
                        static_cast<u32>(late_blocks)};
 }
 

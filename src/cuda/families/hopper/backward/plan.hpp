@@ -1,4 +1,4 @@
-// Tile sizes and pipeline depths for the Hopper kernels that make gradients.
+// Tile sizes and pipeline depths for the Hopper kernels that compute gradients.
 #pragma once
 
 #include "core/problem.hpp"
@@ -8,15 +8,16 @@
 namespace rapt::cuda::hopper {
 
 BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits);
-/// The second launch, for a first that does not make dV.
+/// The second launch, for a first that does not compute dV.
 BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
                          const DeviceLimits& limits);
-/// `which` is the bias whose gradient it makes, or `kNoTiledBias` for that of a captured tensor.
+/// `which` is the bias whose gradient it computes, or `kNoTiledBias` for that of a captured tensor.
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which);
 
-/// Leaves all but the tiles of the first items to be prepared beside the main kernel, by a fifth of
-/// the blocks. They keep ahead of it even under a narrow window.
+/// Overlaps prepare_backward with the main kernel, by programmatic dependent launch. Only the
+/// queries of the first work tiles are prepared beforehand. A fifth of the SMs do the rest while
+/// the main kernel runs, and stay ahead of it even under a narrow window.
 void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceLimits& limits);
 
 }  // namespace rapt::cuda::hopper
