@@ -1,4 +1,4 @@
-// Shares the tokens of an append among threads.
+// `append_kv` on the CPU: each task writes up to 32 new tokens of one sequence.
 #include <vector>
 
 #include "core/cache.hpp"

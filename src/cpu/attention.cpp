@@ -21,12 +21,12 @@ class Attention final : public Backend {
   }
 
   [[nodiscard]] std::string explain() const override {
-    const bool pairs = engine_for(isa_, problem_.type) != Engine::floats;
+    const bool pairs = gemm_kind_for(isa_, problem_.type) != GemmKind::floats;
     const std::string side = std::to_string(kTile);
     return "cpu: " + std::string(name_of(isa_)) +
            " kernels, the widest that this processor runs and RAPT_CPU_ISA allows; tiles of " +
-           side + " queries by " + side + " keys; products in " + (pairs ? "bfloat16" : "float32") +
-           ", sums in float32";
+           side + " queries by " + side + " keys; GEMMs in " + (pairs ? "bfloat16" : "float32") +
+           ", accumulated in float32";
   }
 
   void forward(const Operands& operands, const Context& context) const override {

@@ -1,28 +1,26 @@
-// The steps of a backward pass.
-#include "cpu/batch.hpp"
-#include "cpu/bias_gradient.hpp"
-#include "cpu/chains.hpp"
+// The backward pass: the main kernel, then the gradients that are sums over whole heads.
 #include "cpu/convert.hpp"
+#include "cpu/reductions.hpp"
 #include "cpu/scratch.hpp"
 
 namespace rapt::cpu {
 namespace {
 
-/// Each key head of each sequence is a chain of its own.
+/// Without a bias gradient, each key head of each sequence is a reduction of its own.
 void run_heads(const Batch& batch, const BackwardCall& call) {
   std::vector<KeyHead> heads;
-  std::vector<Chain> chains;
+  std::vector<Reduction> reductions;
   for (const Sequence* sequence : batch.by_size()) {
     for (int kv_head = 0; kv_head < call.problem.kv_heads; ++kv_head) {
-      chains.push_back({std::ssize(heads), 1});
+      reductions.push_back({std::ssize(heads), 1});
       heads.push_back({sequence, kv_head});
     }
   }
-  run_chains(call, batch.threads(), heads, std::move(chains), /*may_share=*/true);
+  run_reductions(call, batch.threads(), heads, std::move(reductions), /*may_split=*/true);
 }
 
-/// Sums a term of each query into a gradient of this shape: one value for each head, of each
-/// sequence or of all together.
+/// Sums the queries' contributions into a gradient of this shape, which has one value for each
+/// head, either of each sequence or of all together.
 void sum_terms(const Batch& batch, const float* terms, const Shape& shape,
                const Strided& gradient) {
   const Call& call = batch.call();

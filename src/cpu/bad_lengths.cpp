@@ -6,10 +6,10 @@ namespace rapt::cpu {
 
 OwnedRows checked_rows(const SideLayout& side, const SideNames& names, int index, BatchIndex batch,
                        int floor, bool last) {
-  const OwnedRows claim = side.claim(batch, floor, last);
-  if (!claim.bad) return claim;
+  const OwnedRows owned = side.claim(batch, floor, last);
+  if (!owned.bad) return owned;
 
-  // Take the constraints away one by one, until the claim is good.
+  // Drops the constraints one by one, to find the one that is broken.
   SideLayout relaxed = side;
   relaxed.limit = kMaxRows;
   if (const OwnedRows unlimited = relaxed.claim(batch, floor, last); !unlimited.bad) {

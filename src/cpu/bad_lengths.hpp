@@ -13,7 +13,7 @@ struct SideNames {
   const char* used;
 };
 
-/// The rows that sequence `index` claims. Throws if the claim is bad.
+/// The rows that sequence `index` owns. Throws if its offsets or length are bad.
 OwnedRows checked_rows(const SideLayout& side, const SideNames& names, int index, BatchIndex batch,
                        int floor, bool last);
 

@@ -10,7 +10,7 @@
 namespace rapt::cpu {
 namespace {
 
-/// An axis that a view only repeats is packed once.
+/// A broadcast axis of the mask is packed only once.
 Shape without_repeats(Shape shape, const Strided& view) {
   const auto extent = [](int size, i64 stride) { return stride == 0 ? min(size, 1) : size; };
   return {extent(shape.outer, view.outer), extent(shape.inner, view.inner),
@@ -21,7 +21,7 @@ Shape without_repeats(Shape shape, const Strided& view) {
 }  // namespace
 
 Batch::Batch(const Problem& problem, const Operands& operands, const Context& context)
-    : call_{problem, operands, operands.mask_bits, engine_for(active_isa(), problem.type)} {
+    : call_{problem, operands, operands.mask_bits, gemm_kind_for(active_isa(), problem.type)} {
   find_sequences();
 
   double operations = 0;
@@ -47,9 +47,9 @@ Batch::Batch(const Problem& problem, const Operands& operands, const Context& co
 
 void Batch::find_sequences() {
   const BatchLayout& layout = call_.operands.batch;
-  const auto note_gaps = [](std::vector<Gap>& gaps, BatchIndex batch, const OwnedRows& claim) {
+  const auto note_gaps = [](std::vector<Gap>& gaps, BatchIndex batch, const OwnedRows& owned) {
     for (const Range rows :
-         {Range{claim.all.begin, claim.used.begin}, Range{claim.used.end, claim.all.end}}) {
+         {Range{owned.all.begin, owned.used.begin}, Range{owned.used.end, owned.all.end}}) {
       if (!rows.empty()) gaps.push_back({batch, rows});
     }
   };

@@ -13,7 +13,7 @@ class Batch {
   /// Throws if a length, an offset or a page number is bad.
   Batch(const Problem& problem, const Operands& operands, const Context& context);
 
-  /// Longest first, so that no thread is left alone with a long one at the end.
+  /// Longest first, so that no thread is left alone with a long sequence at the end.
   [[nodiscard]] const std::vector<const Sequence*>& by_size() const { return by_size_; }
   [[nodiscard]] const Sequence& operator[](i64 index) const { return sequences_[index]; }
   [[nodiscard]] const Call& call() const { return call_; }

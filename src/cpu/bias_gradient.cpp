@@ -1,23 +1,21 @@
-// Backward with the gradient of a bias, which heads and sequences may share.
+// Backward with the gradient of a bias, which may be broadcast over heads and sequences.
 //
-// Those that share one form a chain. If that leaves too few chains, each is dealt out to several
-// copies of the float32 sums, which are added up at the end.
-#include "cpu/bias_gradient.hpp"
-
+// The key heads that add to the same elements form one reduction. If there are too few for the
+// threads, each is split over several copies of the float32 sums, which are added up at the end.
 #include <algorithm>
 #include <array>
 #include <functional>
 
-#include "cpu/chains.hpp"
 #include "cpu/convert.hpp"
+#include "cpu/reductions.hpp"
 #include "cpu/scratch.hpp"
 
 namespace rapt::cpu {
 namespace {
 
-class BiasChains {
+class BiasReductions {
  public:
-  BiasChains(const Batch& batch, const BackwardCall& call)
+  BiasReductions(const Batch& batch, const BackwardCall& call)
       : batch_(batch), call_(call), problem_(call.problem) {
     extents_ = {problem_.outer, problem_.inner, problem_.kv_heads};
     for (int which = 0; which < 2; ++which) {
@@ -31,7 +29,7 @@ class BiasChains {
                  shared_[2] || shape.heads == 1};
       by_key_ &= shape.columns > 1;
     }
-    for (int axis = 0; axis < 3; ++axis) (shared_[axis] ? links_ : chains_) *= extents_[axis];
+    for (int axis = 0; axis < 3; ++axis) (shared_[axis] ? members_ : reductions_) *= extents_[axis];
     copies_ = copy_count();
     sums_ = Scratch(copies_, floats_);
   }
@@ -48,18 +46,18 @@ class BiasChains {
     dbias.reserve(copies_);
     for (i64 copy = 0; copy < copies_; ++copy) dbias.push_back({{view(0, copy), view(1, copy)}});
     std::vector<KeyHead> heads;
-    std::vector<Chain> chains;
-    for (i64 index = 0; index < chains_ * copies_; ++index) {
+    std::vector<Reduction> reductions;
+    for (i64 index = 0; index < reductions_ * copies_; ++index) {
       const i64 copy = index % copies_;
       const i64 first = std::ssize(heads);
-      for (i64 link = copy; link < links_; link += copies_) {
-        heads.push_back(head_of(index / copies_, link));
+      for (i64 member = copy; member < members_; member += copies_) {
+        heads.push_back(head_of(index / copies_, member));
       }
       if (std::ssize(heads) > first) {
-        chains.push_back({first, std::ssize(heads) - first, &dbias[copy]});
+        reductions.push_back({first, std::ssize(heads) - first, &dbias[copy]});
       }
     }
-    run_chains(call_, threads, heads, std::move(chains), /*may_share=*/by_key_);
+    run_reductions(call_, threads, heads, std::move(reductions), /*may_split=*/by_key_);
     for (int which = 0; which < 2; ++which) {
       if (call_.gradients.dbias[which].present) write_out(which);
     }
@@ -74,15 +72,15 @@ class BiasChains {
     const i64 budget =
         problem_.shape_on(problem_.q, problem_.heads, problem_.head_dim).elements() +
         problem_.shape_on(problem_.k, problem_.kv_heads, problem_.head_dim).elements() + kSmall;
-    return max<i64>(
-        std::min({ceil_div(wanted, max<i64>(chains_, 1)), budget / max<i64>(floats_, 1), links_}),
-        1);
+    return max<i64>(std::min({ceil_div(wanted, max<i64>(reductions_, 1)),
+                              budget / max<i64>(floats_, 1), members_}),
+                    1);
   }
 
-  [[nodiscard]] KeyHead head_of(i64 chain, i64 link) const {
+  [[nodiscard]] KeyHead head_of(i64 reduction, i64 member) const {
     std::array<int, 3> place{};
     for (int axis = 2; axis >= 0; --axis) {
-      i64& index = shared_[axis] ? link : chain;
+      i64& index = shared_[axis] ? member : reduction;
       place[axis] = static_cast<int>(index % extents_[axis]);
       index /= extents_[axis];
     }
@@ -121,10 +119,10 @@ class BiasChains {
   std::array<Shape, 2> shapes_{};
   std::array<i64, 2> starts_{};
   std::array<bool, 2> summed_{};  ///< Otherwise a gradient is known to be 0, and stays cleared.
-  bool by_key_ = true;            ///< Key tiles have separate sums, so that a baton guards them.
+  bool by_key_ = true;            ///< Key tiles have separate sums, so a hand-off can guard them.
   i64 floats_ = 0;
-  i64 chains_ = 1;
-  i64 links_ = 1;
+  i64 reductions_ = 1;
+  i64 members_ = 1;
   i64 copies_ = 1;
   Scratch sums_{0, 0};
 };
@@ -132,7 +130,7 @@ class BiasChains {
 }  // namespace
 
 void run_with_bias_gradient(const Batch& batch, const BackwardCall& call) {
-  BiasChains(batch, call).run();
+  BiasReductions(batch, call).run();
 }
 
 }  // namespace rapt::cpu

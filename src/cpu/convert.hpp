@@ -23,7 +23,7 @@ struct Elements {
 void load_floats(Elements from, float* to);
 void store_floats(const float* from, Elements to);
 
-// Their kernels.
+// The kernels behind those two.
 template <Isa>
 void load_floats(Elements from, float* to);
 template <Isa>

@@ -1,8 +1,8 @@
-// Shares a forward pass among threads.
+// Schedules a forward pass on threads.
 //
-// A task is a block of query tiles against all their keys. Where a key head has one tile only, as
-// in decoding, its keys are split at fixed places instead. Neither choice lets the thread count or
-// the rest of the batch change a bit of the result.
+// A task is a block of query tiles against all their keys. A key head with only one query tile, as
+// in decoding, uses split-KV and a combine step, as in Flash-Decoding. The splits have a fixed size
+// here, so that neither the thread count nor the rest of the batch changes a bit of the result.
 #include <algorithm>
 
 #include "cpu/batch.hpp"
@@ -12,24 +12,24 @@ namespace rapt::cpu {
 namespace {
 
 constexpr int kTasksPerThread = 4;
-/// Brings the sum of any row's weights under 1: there are fewer than 2^31, and none is over 8.
-constexpr float kSafeWeightScale = 0x1p-35F;
+/// Brings the sum of any row's unnormalised probabilities (under 2^31, each at most 8) under 1.
+constexpr float kSafeProbScale = 0x1p-35F;
 
-/// The partial results of one tile.
-struct Merge {
+/// The splits of one query tile, as a range of `partials_`.
+struct Combine {
   Block block;
   i64 first = 0;
   int count = 0;
 };
 
-/// How the work of a sequence is cut, apart from its blocks.
-struct Cuts {
+/// How a sequence is divided into tasks by key heads and by keys.
+struct SplitPlan {
   Tiling tiling;
   int heads_each = 1;  ///< Key heads in a task.
   int keys_each = 1024;
-  Range splits;  ///< Of `keys_each` keys, that the one query tile looks into. Empty if not split.
+  Range splits;  ///< Those, of `keys_each` keys, that the queries see. Empty without split-KV.
 
-  Cuts(const Problem& problem, const Sequence& sequence)
+  SplitPlan(const Problem& problem, const Sequence& sequence)
       : tiling(sequence.q_rows, problem.group()) {
     if (tiling.count() != 1) return;
     if (tiling.few()) {
@@ -53,22 +53,22 @@ class Schedule {
  public:
   explicit Schedule(const Batch& batch) : batch_(batch), problem_(batch.call().problem) {
     i64 tiles = 0;
-    i64 most_tiles = 1;
+    i64 max_tiles = 1;
     i64 partial_count = 0;
     i64 partial_floats = 0;
     for (const Sequence* sequence : batch.by_size()) {
-      const Cuts cuts(problem_, *sequence);
-      tiles += cuts.tiling.count() * problem_.kv_heads;
-      most_tiles = max(most_tiles, cuts.tiling.count());
+      const SplitPlan plan(problem_, *sequence);
+      tiles += plan.tiling.count() * problem_.kv_heads;
+      max_tiles = max(max_tiles, plan.tiling.count());
       if (const i64 count =
-              i64{cuts.splits.size()} * ceil_div(problem_.kv_heads, cuts.heads_each)) {
+              i64{plan.splits.size()} * ceil_div(problem_.kv_heads, plan.heads_each)) {
         partial_count += count;
-        partial_floats += count * floats_for<Partial>(problem_, cuts.lanes());
+        partial_floats += count * floats_for<Partial>(problem_, plan.lanes());
       }
     }
     const i64 fair =
         batch.threads() == 1 ? tiles : tiles / (i64{kTasksPerThread} * batch.threads());
-    block_tiles_ = clamp<i64>(min(fair, most_tiles), 1,
+    block_tiles_ = clamp<i64>(min(fair, max_tiles), 1,
                               tiles_in_cache(floats_for<ForwardTileBuffers>(problem_)));
 
     partial_memory_ = Scratch(1, partial_floats);
@@ -87,40 +87,40 @@ class Schedule {
     parallel_for(std::ssize(runs) - 1, threads, [&](i64 run, int thread) {
       kernel(call, &tasks_[runs[run]], runs[run + 1] - runs[run], Arena(scratch[thread]));
     });
-    const auto merge = dispatch([]<Isa isa> { return &merge_forward<isa>; });
-    parallel_for(std::ssize(merges_), threads, [&](i64 index, int /*thread*/) {
-      const auto& [block, first, count] = merges_[index];
-      merge(call, block, &partials_[first], count);
+    const auto combine = dispatch([]<Isa isa> { return &combine_forward<isa>; });
+    parallel_for(std::ssize(combines_), threads, [&](i64 index, int /*thread*/) {
+      const auto& [block, first, count] = combines_[index];
+      combine(call, block, &partials_[first], count);
     });
   }
 
  private:
   void add(const Sequence& sequence, Arena& arena) {
-    const Cuts cuts(problem_, sequence);
-    const Range splits = cuts.splits;
-    const int parts = ceil_div(problem_.kv_heads, cuts.heads_each);
+    const SplitPlan plan(problem_, sequence);
+    const Range splits = plan.splits;
+    const int groups = ceil_div(problem_.kv_heads, plan.heads_each);
     const i64 first_task = std::ssize(tasks_);
-    tasks_.resize(first_task + i64{parts} * splits.size());
-    for (int part = 0; part < parts; ++part) {
-      const int kv_head = part * cuts.heads_each;
-      if (cuts.tiling.count() != 1) {
-        add_blocks(sequence, kv_head, cuts.tiling);
+    tasks_.resize(first_task + i64{groups} * splits.size());
+    for (int group_index = 0; group_index < groups; ++group_index) {
+      const int kv_head = group_index * plan.heads_each;
+      if (plan.tiling.count() != 1) {
+        add_blocks(sequence, kv_head, plan.tiling);
         continue;
       }
-      Block whole = Block::of(sequence, kv_head, cuts.tiling, 0, 1);
-      whole.kv_heads = min(cuts.heads_each, problem_.kv_heads - kv_head);
+      Block unsplit = Block::of(sequence, kv_head, plan.tiling, 0, 1);
+      unsplit.kv_heads = min(plan.heads_each, problem_.kv_heads - kv_head);
       if (splits.empty()) {
-        tasks_.push_back({whole});
+        tasks_.push_back({unsplit});
         continue;
       }
-      merges_.push_back({whole, std::ssize(partials_), splits.size()});
+      combines_.push_back({unsplit, std::ssize(partials_), splits.size()});
       for (int split = splits.begin; split < splits.end; ++split) {
-        partials_.emplace_back(arena, problem_, cuts.lanes());
-        // The same split of each head follows, since it usually lies in the same pages.
-        ForwardTask& task = tasks_[first_task + i64{split - splits.begin} * parts + part];
-        task = {whole, &partials_.back()};
+        partials_.emplace_back(arena, problem_, plan.lanes());
+        // Tasks are ordered by split, then head: the heads of a split usually share their pages.
+        ForwardTask& task = tasks_[first_task + i64{split - splits.begin} * groups + group_index];
+        task = {unsplit, &partials_.back()};
         task.block.keys =
-            whole.keys.intersect({split * cuts.keys_each, (split + 1) * cuts.keys_each});
+            unsplit.keys.intersect({split * plan.keys_each, (split + 1) * plan.keys_each});
       }
     }
   }
@@ -141,7 +141,7 @@ class Schedule {
   Scratch partial_memory_{0, 0};
   std::vector<Partial> partials_;
   std::vector<ForwardTask> tasks_;
-  std::vector<Merge> merges_;
+  std::vector<Combine> combines_;
 };
 
 }  // namespace
@@ -153,7 +153,7 @@ void forward(const Batch& batch) {
   call.overflowed = overflowed.data();
   schedule.run(call);
   if (std::ranges::count(overflowed, u8{1}) > 0) {
-    call.weight_scale = kSafeWeightScale;
+    call.prob_scale = kSafeProbScale;
     schedule.run(call);
   }
   batch.clear_unused_queries(batch.call().operands.out, batch.call().problem.value_dim);

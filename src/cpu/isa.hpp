@@ -10,8 +10,8 @@
 
 namespace rapt::cpu {
 
-/// Each set includes those before it. AMX changes only the products, so it has no kernels of its
-/// own: those of `avx512_bf16` use it when their call says so.
+/// Each set includes those before it. AMX changes only the GEMMs, so it has no kernels of its own:
+/// those of `avx512_bf16` use it when `Call::gemm_kind` says so.
 enum class Isa : std::uint8_t { generic, avx2, avx512, avx512_bf16, amx };
 
 /// Floats in the widest vector, and in a cache line.

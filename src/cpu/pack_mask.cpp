@@ -32,18 +32,18 @@ u32 row_bits(const u8* bytes, i64 stride, int count) {
   return row_bits(gathered.data());
 }
 
-/// Packs one row of cells of the matrix that starts at `source`.
-void pack_cells(const Strided& mask, const u8* source, const MaskBits& bits, i64 matrix,
-                int cell_row) {
-  constexpr int kBlocksInCell = MaskBits::kCellSide / kBlockSide;
+/// Packs 64 rows of the matrix that starts at `source`, and fills their row of the block mask.
+void pack_tile_row(const Strided& mask, const u8* source, const MaskBits& bits, i64 matrix,
+                   int tile_row) {
+  constexpr int kBlocksInTile = MaskBits::kCellSide / kBlockSide;
   constexpr u8 kVisible = 1;
   const int rows = bits.shape.rows == 1 ? kBlockSide : bits.shape.rows;
   const int columns = bits.shape.columns == 1 ? kBlockSide : bits.shape.columns;
-  u8* cells = bits.cell(matrix, cell_row, 0);
-  std::memset(cells, 0, bits.cell_columns());
+  u8* flags = bits.cell(matrix, tile_row, 0);
+  std::memset(flags, 0, bits.cell_columns());
 
-  const int last_block_row = min((cell_row + 1) * kBlocksInCell, bits.block_rows());
-  for (int block_row = cell_row * kBlocksInCell; block_row < last_block_row; ++block_row) {
+  const int last_block_row = min((tile_row + 1) * kBlocksInTile, bits.block_rows());
+  for (int block_row = tile_row * kBlocksInTile; block_row < last_block_row; ++block_row) {
     const int height = min(rows - block_row * kBlockSide, kBlockSide);
     for (int block = 0; block < bits.block_columns(); ++block) {
       const int width = min(columns - block * kBlockSide, kBlockSide);
@@ -51,16 +51,16 @@ void pack_cells(const Strided& mask, const u8* source, const MaskBits& bits, i64
       const u8* corner = source + (block_row * mask.row + block * mask.column) * kBlockSide;
       std::array<u32, kBlockWords> words{};
       u32 visible = 0;
-      u32 hidden = 0;
+      u32 masked = 0;
       for (int row = 0; row < height; ++row) {
         const u32 line = row_bits(corner + row * mask.row, mask.column, width);
         words[word_of(row)] |= line << bit_of(row, 0);
         visible |= line;
-        hidden |= line ^ all;
+        masked |= line ^ all;
       }
       std::memcpy(bits.block(matrix, block_row, block), words.data(), sizeof words);
-      if (visible != 0) cells[block / kBlocksInCell] |= kAnyVisible;
-      if (hidden != 0) cells[block / kBlocksInCell] |= kAnyHidden;
+      if (visible != 0) flags[block / kBlocksInTile] |= kAnyVisible;
+      if (masked != 0) flags[block / kBlocksInTile] |= kAnyHidden;
     }
   }
 }
@@ -75,7 +75,7 @@ void pack_mask(const Strided& mask, const MaskBits& bits, const Context& context
     const i64 matrix = index / bits.cell_rows();
     const auto [batch, head] = place_of(shape, matrix);
     const u8* source = mask.at<u8>(mask.offset(batch, head));
-    pack_cells(mask, source, bits, matrix, static_cast<int>(index % bits.cell_rows()));
+    pack_tile_row(mask, source, bits, matrix, static_cast<int>(index % bits.cell_rows()));
   });
 }
 

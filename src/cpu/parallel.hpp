@@ -13,8 +13,8 @@
 
 namespace rapt::cpu {
 
-/// The threads for a job of about `operations` multiply-adds: one, or all that the caller allows.
-/// A team of any other size would make OpenMP end threads that PyTorch then starts again.
+/// The threads for about `operations` multiply-adds: one, or all that the caller allows. Any other
+/// number would make OpenMP end threads that PyTorch then starts again.
 inline int thread_count([[maybe_unused]] const Context& context,
                         [[maybe_unused]] double operations) {
 #ifdef _OPENMP
@@ -40,8 +40,8 @@ void parallel_for(i64 count, [[maybe_unused]] int threads, Body body) {
   for (i64 index = 0; index < count; ++index) body(index, 0);
 }
 
-/// Cuts `count` items into runs for `parallel_for`, and returns where each starts, then `count`. A
-/// long run lets a thread fetch ahead, and short ones at the end let the threads finish together.
+/// Groups `count` tasks into runs for `parallel_for`, and returns where each starts, then `count`.
+/// A long run lets a thread prefetch, and short ones at the end let the threads finish together.
 template <class Cost>
 std::vector<i64> runs_of(i64 count, int threads, Cost cost) {
   const double parts = threads == 1 ? 1 : 4.0 * threads;

@@ -11,7 +11,7 @@
 namespace rapt::cpu {
 namespace {
 
-/// An element costs about as much as this many multiply-adds of a matrix product.
+/// An element costs about as much as this many multiply-adds of a GEMM.
 constexpr double kOperationsPerElement = 8;
 
 class CpuRows final : public RowBackend {
@@ -40,8 +40,8 @@ class CpuRows final : public RowBackend {
     }
     // Each task sums over its own rows. Tasks do not depend on the number of threads, and are added
     // up in order, so the gradients repeat bit for bit.
-    constexpr int kLeastRows = 32;
-    const i64 rows = task_rows(kLeastRows);
+    constexpr int kMinRows = 32;
+    const i64 rows = task_rows(kMinRows);
     const i64 tasks = ceil_div(problem_.rule.rows, rows);
     const Scratch sums(2 * (tasks + 1), padded_width_);
     run(operands, context, rows, &sums, kernel);

@@ -1,4 +1,4 @@
-// The work that the schedulers (forward.cpp, chains.cpp) hand to the kernels.
+// The work that the schedulers (forward.cpp, reductions.cpp) hand to the kernels.
 #pragma once
 
 #include "cpu/isa.hpp"
@@ -6,22 +6,22 @@
 
 namespace rapt::cpu {
 
-/// What products are made of. The last two take words of two bfloat16.
-enum class Engine : u8 { floats, pairs, amx };
+/// The instructions of the GEMMs: float32 FMA, AVX-512's dot product of bfloat16 pairs, or AMX.
+enum class GemmKind : u8 { floats, pairs, amx };
 
-/// The fastest engine of an instruction set that holds q, k and v exactly.
-constexpr Engine engine_for(Isa isa, Scalar type) {
+/// The fastest kind in an instruction set that holds q, k and v exactly.
+constexpr GemmKind gemm_kind_for(Isa isa, Scalar type) {
   if (isa < Isa::avx512_bf16 || type == Scalar::float16 || type == Scalar::float32) {
-    return Engine::floats;
+    return GemmKind::floats;
   }
-  return isa == Isa::amx ? Engine::amx : Engine::pairs;
+  return isa == Isa::amx ? GemmKind::amx : GemmKind::pairs;
 }
 
-/// What forward leaves for backward about one query: a probability is
-/// `exp(score - maximum) * weight`. One log-sum would lose the weight beside a huge maximum.
+/// What forward saves for one query, in place of an LSE, which would lose the sum beside a huge
+/// maximum. A probability is `exp(score - maximum) * inverse_sum`.
 struct SavedRow {
   float maximum;
-  float weight;
+  float inverse_sum;
   float sink_probability;
 };
 
@@ -30,11 +30,11 @@ struct Call {
   const Problem& problem;
   const Operands& operands;
   MaskBits mask;
-  Engine engine = Engine::floats;
-  /// Forward marks here, by `row_index`, the rows whose weighted values did not have a finite sum.
+  GemmKind gemm_kind = GemmKind::floats;
+  /// Forward marks here, by `row_index`, the rows whose output accumulator overflowed.
   u8* overflowed = nullptr;
-  /// If it is not 1, forward multiplies the weights by this, and writes only the marked rows.
-  float weight_scale = 1;
+  /// If it is not 1, forward multiplies P by this, and writes only the marked rows.
+  float prob_scale = 1;
 
   /// Query rows in the problem, over all heads.
   static i64 row_count(const Problem& problem) {
@@ -62,7 +62,7 @@ struct Call {
   }
 };
 
-/// Consecutive query tiles of one key head of one sequence, against some of its keys.
+/// The work tile: consecutive query tiles of one key head of one sequence, and a range of its keys.
 struct Block {
   const Sequence* sequence = nullptr;
   int kv_head = 0;
@@ -72,7 +72,7 @@ struct Block {
   /// More only in a forward pass with few queries, whose one tile then spans these key heads.
   int kv_heads = 1;
 
-  /// With the keys that any of the tiles sees by position.
+  /// With the keys that the causal mask and the window leave visible to any of the tiles.
   static constexpr Block of(const Sequence& sequence, int kv_head, const Tiling& tiling,
                             i64 first_tile, int tiles) {
     const Range seen = sequence.keys_of_any(tiling.rows_of(first_tile, tiles));
@@ -93,28 +93,28 @@ struct Block {
   }
 };
 
-/// Softmax over the keys seen so far, with a lane for each query of a tile.
-struct Sums {
-  float* maximum = nullptr;  ///< What is subtracted from scores: the greatest, or a little less.
-  float* exact = nullptr;
-  float* rounded = nullptr;  ///< The sum of the weights as the product with V saw them.
+/// The running row statistics of online softmax, with a lane for each query of a tile.
+struct RowStats {
+  float* maximum = nullptr;  ///< The running row maximum, or a little less: rescaling is lazy.
+  float* sum = nullptr;
+  float* rounded_sum = nullptr;  ///< The sum of P as rounded for P V. 0 if that GEMM is in float32.
 
-  Sums() = default;
-  Sums(Arena& arena, int queries)
+  RowStats() = default;
+  RowStats(Arena& arena, int queries)
       : maximum(arena.floats(queries)),
-        exact(arena.floats(queries)),
-        rounded(arena.floats(queries)) {}
+        sum(arena.floats(queries)),
+        rounded_sum(arena.floats(queries)) {}
 };
 
 /// The unnormalised result of one query tile over some of its keys.
 struct Partial {
-  Sums sums;
+  RowStats stats;
   Matrix out;  ///< A row for each query.
 
   Partial() = default;
-  Partial(Sums sums, Matrix out) : sums(sums), out(out) {}
+  Partial(RowStats stats, Matrix out) : stats(stats), out(out) {}
   Partial(Arena& arena, const Problem& problem, int queries)
-      : sums(arena, queries), out(arena.rows(queries, problem.value_dim)) {}
+      : stats(arena, queries), out(arena.rows(queries, problem.value_dim)) {}
 };
 
 /// A thread's memory for the tile of keys at hand.
@@ -137,16 +137,16 @@ struct KeyBuffers {
 struct ForwardTileBuffers {
   Matrix q;
   float* out = nullptr;
-  Sums sums;
+  RowStats stats;
 
   ForwardTileBuffers() = default;
   ForwardTileBuffers(Arena& arena, const Problem& problem)
       : q(arena.panel(problem.head_dim)),
         out(arena.rows_or_panel(problem.value_dim)),
-        sums(arena, kTile) {}
+        stats(arena, kTile) {}
 };
 
-/// A block with only some of its keys has one tile, and fills `partial`.
+/// For split-KV, the block has one tile and some of its keys, and the result goes to `partial`.
 struct ForwardTask {
   Block block;
   const Partial* partial = nullptr;
@@ -157,9 +157,9 @@ struct ForwardTask {
 template <Isa>
 void run_forward(const Call& call, const ForwardTask* tasks, i64 count, Arena scratch);
 
-/// Joins `count` partial results of the one tile of `block` into the first, and writes it out.
+/// Combines the `count` splits of the one tile of `block` into the first, and writes it out.
 template <Isa>
-void merge_forward(const Call& call, const Block& block, const Partial* partials, int count);
+void combine_forward(const Call& call, const Block& block, const Partial* partials, int count);
 
 /// The derivatives of a score program at each score of a tile.
 struct ScoreDerivatives {
@@ -193,7 +193,7 @@ struct BackwardTileBuffers {
   Matrix q_rows;
   Matrix dout_rows;
   float* maximum = nullptr;
-  float* weight = nullptr;
+  float* inverse_sum = nullptr;
   float* delta = nullptr;                        ///< dout . out - dlse
   std::array<float*, kMaxCaptured> dcaptured{};  ///< Each query's part, over the keys so far.
 
@@ -205,7 +205,7 @@ struct BackwardTileBuffers {
         q_rows(arena.rows(kTile, problem.head_dim)),
         dout_rows(arena.rows(kTile, problem.value_dim)),
         maximum(arena.floats(kTile)),
-        weight(arena.floats(kTile)),
+        inverse_sum(arena.floats(kTile)),
         delta(arena.floats(kTile)) {
     for (float*& each : dcaptured) each = arena.floats(kTile);
   }
@@ -231,9 +231,9 @@ struct BiasSums {
   Strided of[2];
 };
 
-class Baton;
+class HandOff;
 
-/// All gradients of a block. The blocks of a key head add to the same `KeyGradients` in order.
+/// Computes all gradients of a block. A key head's blocks add to its `KeyGradients` in order.
 struct BackwardTask {
   Block block;
   bool first = false;  ///< Of its key head: it has all the keys, and clears their sums.
@@ -241,7 +241,7 @@ struct BackwardTask {
   const BiasSums* dbias = nullptr;
   // Only where the blocks of a key head run on several threads:
   float* shared_sums = nullptr;
-  Baton* baton = nullptr;
+  HandOff* hand_off = nullptr;
 };
 
 /// Runs tasks in order, as `run_forward` does. `scratch` holds `BackwardKeyBuffers`, and

@@ -1,7 +1,7 @@
-// How attention is cut into tiles, and the memory that one tile is worked on in.
+// How attention is divided into tiles, and the scratch matrices that hold them.
 //
-// A tile of scores is held transposed: a row for each key, and a lane for each query. Softmax then
-// needs no sum across lanes, and both forward products take the rows of K and V as they lie.
+// A tile of scores is held transposed: a row for each key, and a vector lane for each query.
+// Softmax then needs no reduction across lanes, and neither forward GEMM transposes K or V.
 #pragma once
 
 #include "core/problem.hpp"
@@ -9,11 +9,11 @@
 
 namespace rapt::cpu {
 
-/// Queries in a tile, and keys in one. It is also the side of a cell of a packed mask.
+/// Queries in a tile, and keys in one. It is also the tile size of the block mask.
 inline constexpr int kTile = MaskBits::kCellSide;
-/// The most query tiles that one task keeps in cache, to share each tile of keys that it packs.
+/// The most query tiles in a block. They stay in cache, and share each packed tile of K and V.
 inline constexpr int kMaxBlockTiles = 16;
-/// With no more queries than this for a key head, products run along the head instead.
+/// With at most this many queries for a key head, the GEMMs are those of few_queries.hpp.
 inline constexpr int kFewQueries = 4;
 
 /// Queries that share a key head: lane `h * rows.size() + r` is row r of head h.
@@ -24,9 +24,9 @@ struct QueryTile {
   [[nodiscard]] constexpr int lanes() const { return heads.size() * rows.size(); }
 };
 
-/// The query tiles of one key head of one sequence. Short sequences put several query heads in a
-/// tile. It depends on nothing else in the batch, so neither do the results. Heads count fastest,
-/// so neighbouring tiles see the same keys.
+/// The query tiles of one key head of one sequence. Under GQA a short sequence packs several query
+/// heads into a tile, like FlashAttention-3's PackGQA. Heads count fastest, so neighbouring tiles
+/// see the same keys. Nothing else in the batch affects the tiling, or therefore the results.
 class Tiling {
  public:
   constexpr Tiling(int q_rows, int group)

@@ -1,13 +1,13 @@
-// The product of product.hpp on Intel's matrix unit, whose eight registers hold 16 x 16 words each.
+// The GEMM of gemm.hpp on Intel's AMX, whose eight tile registers hold 16 x 16 words each.
 //
-// Four hold a block of C, two hold A and two B. A must be stored along its rows. Every extent is
-// rounded up to whole registers, so both operands must be padded with zeros on the summed axis, and
-// C needs room for 16 rows at a time.
+// Four hold a block of C, two hold A and two B. A must be row-major. Every extent is rounded up to
+// whole registers, so both operands must be padded with zeros on the reduction axis, and C needs
+// room for 16 rows at a time.
 //
 // The instructions are spelled out because GCC 12's intrinsics do not say that they touch memory.
 #pragma once
 
-#include "cpu/kernels/product.hpp"
+#include "cpu/kernels/gemm.hpp"
 
 namespace rapt::cpu::RAPT_ISA::amx {
 
@@ -15,7 +15,7 @@ inline constexpr int kSide = 16;
 
 #if RAPT_X86_BITS == 512
 
-/// Gives every register its full size. Others who use the unit on this thread have their own sizes.
+/// Gives every register its full size. Other users of AMX on this thread set their own sizes.
 inline void configure() {
   struct alignas(64) Configuration {
     u8 palette = 1;
@@ -105,11 +105,11 @@ struct RegisterBlock {
   int row = 0;
   int column = 0;
 
-  /// Returns the steps that the block needs.
-  template <bool kSkipHidden>
-  [[gnu::always_inline]] Range start(const Product& product) const {
-    const Matrix c{product.c[row] + column, product.c.pitch};
-    const bool add = product.add;
+  /// Loads or clears the accumulators, and returns the steps of the reduction that they need.
+  template <bool kSkipMasked>
+  [[gnu::always_inline]] Range start(const Gemm& gemm) const {
+    const Matrix c{gemm.c[row] + column, gemm.c.pitch};
+    const bool add = gemm.add;
     for_each_register<kRows, kColumns>([&]<int kDown, int kAcross> {
       if (add) {
         load<2 * kDown + kAcross>(c[kDown * kSide] + kAcross * kSide, c.pitch);
@@ -117,16 +117,15 @@ struct RegisterBlock {
         zero<2 * kDown + kAcross>();
       }
     });
-    if (!kSkipHidden) return Range{0, product.depth}.tiles(2 * kSide);
-    return product.steps({row, row + kRows * kSide}, {column, column + kColumns * kSide},
-                         2 * kSide);
+    if (!kSkipMasked) return Range{0, gemm.depth}.tiles(2 * kSide);
+    return gemm.steps({row, row + kRows * kSide}, {column, column + kColumns * kSide}, 2 * kSide);
   }
 
-  [[gnu::always_inline]] void add_step(const Product& product, int step) const {
-    const i64 a_pitch = product.a.row_pitch;
-    const i64 b_pitch = product.b.pitch;
-    const float* a = product.a.data + row * a_pitch + step * kSide;
-    const float* b = product.b[step * kSide] + column;
+  [[gnu::always_inline]] void add_step(const Gemm& gemm, int step) const {
+    const i64 a_pitch = gemm.a.row_pitch;
+    const i64 b_pitch = gemm.b.pitch;
+    const float* a = gemm.a.data + row * a_pitch + step * kSide;
+    const float* b = gemm.b[step * kSide] + column;
     for_each_register<kRows, kColumns>([&]<int kDown, int kAcross> {
       if constexpr (kAcross == 0) load<4 + kDown>(a + kDown * kSide * a_pitch, a_pitch);
       if constexpr (kDown == 0) load<6 + kAcross>(b + kAcross * kSide, b_pitch);
@@ -134,8 +133,8 @@ struct RegisterBlock {
     });
   }
 
-  [[gnu::always_inline]] void finish(const Product& product) const {
-    const Matrix c{product.c[row] + column, product.c.pitch};
+  [[gnu::always_inline]] void finish(const Gemm& gemm) const {
+    const Matrix c{gemm.c[row] + column, gemm.c.pitch};
     for_each_register<kRows, kColumns>([&]<int kDown, int kAcross> {
       store<2 * kDown + kAcross>(c[kDown * kSide] + kAcross * kSide, c.pitch);
     });
@@ -143,48 +142,48 @@ struct RegisterBlock {
 };
 
 template <int kRows, int kColumns>
-[[gnu::flatten]] void multiply_block(const Product& product, int row, int column) {
+[[gnu::flatten]] void multiply_block(const Gemm& gemm, int row, int column) {
   const RegisterBlock<kRows, kColumns> block{row, column};
-  const Range steps = block.template start<true>(product);
-  for (int step = steps.begin; step < steps.end; ++step) block.add_step(product, step);
-  block.finish(product);
-  product.prefetcher->step();
+  const Range steps = block.template start<true>(gemm);
+  for (int step = steps.begin; step < steps.end; ++step) block.add_step(gemm, step);
+  block.finish(gemm);
+  gemm.prefetcher->step();
 }
 
 template <int kColumns>
-void multiply_strip(const Product& product, int column) {
+void multiply_strip(const Gemm& gemm, int column) {
   int row = 0;
-  for (; product.rows - row > kSide; row += 2 * kSide) {
-    multiply_block<2, kColumns>(product, row, column);
+  for (; gemm.rows - row > kSide; row += 2 * kSide) {
+    multiply_block<2, kColumns>(gemm, row, column);
   }
-  if (row < product.rows) multiply_block<1, kColumns>(product, row, column);
+  if (row < gemm.rows) multiply_block<1, kColumns>(gemm, row, column);
 }
 
-inline void multiply(const Product& product) {
+inline void multiply(const Gemm& gemm) {
   int column = 0;
-  for (; product.columns - column > kSide; column += 2 * kSide) multiply_strip<2>(product, column);
-  if (column < product.columns) multiply_strip<1>(product, column);
+  for (; gemm.columns - column > kSide; column += 2 * kSide) multiply_strip<2>(gemm, column);
+  if (column < gemm.columns) multiply_strip<1>(gemm, column);
 }
 
-/// Up to two products that run in order, a few instructions at a time, in the midst of vector code.
-/// The two kinds of unit then work side by side. A and C need room for 32 rows at a time.
-class Background {
+/// Up to two GEMMs that are issued in order, a few instructions at a time, from within vector code,
+/// so that AMX and the vector instructions overlap. A and C need room for 32 rows at a time.
+class Queue {
  public:
-  void add(const Product& product) { products_[count_++] = product; }
+  void add(const Gemm& gemm) { gemms_[count_++] = gemm; }
 
   /// Calls nothing, so that the loop around it keeps its vectors in registers.
   [[gnu::always_inline]] void step() {
     if (next_ == count_) return;
-    const Product& product = products_[next_];
-    if (!std::exchange(started_, true)) steps_ = block_.start<false>(product);
-    if (!steps_.empty()) return block_.add_step(product, steps_.begin++);
-    block_.finish(product);
+    const Gemm& gemm = gemms_[next_];
+    if (!std::exchange(started_, true)) steps_ = block_.start<false>(gemm);
+    if (!steps_.empty()) return block_.add_step(gemm, steps_.begin++);
+    block_.finish(gemm);
     started_ = false;
     block_.row += 2 * kSide;
-    if (block_.row < product.rows) return;
+    if (block_.row < gemm.rows) return;
     block_.row = 0;
     block_.column += 2 * kSide;
-    if (block_.column < product.columns) return;
+    if (block_.column < gemm.columns) return;
     block_.column = 0;
     ++next_;
   }
@@ -195,7 +194,7 @@ class Background {
   }
 
  private:
-  Product products_[2];
+  Gemm gemms_[2];
   int count_ = 0;
   int next_ = 0;
   RegisterBlock<2, 2> block_;

@@ -8,9 +8,9 @@ using namespace RAPT_ISA;
 
 template <>
 void run_forward<kIsa>(const Call& call, const ForwardTask* tasks, i64 count, Arena scratch) {
-  const EngineScope engine(call.engine);
+  const AmxScope scope(call.gemm_kind);
   Prefetcher prefetcher;
-  ForwardTile tiles[ForwardKernel::kMostTiles];
+  ForwardTile tiles[ForwardKernel::kMaxTiles];
   for (i64 index = 0; index < count; ++index) {
     const ForwardTask* next = index + 1 < count ? &tasks[index + 1] : nullptr;
     Arena memory = scratch;
@@ -19,18 +19,19 @@ void run_forward<kIsa>(const Call& call, const ForwardTask* tasks, i64 count, Ar
 }
 
 template <>
-void merge_forward<kIsa>(const Call& call, const Block& block, const Partial* partials, int count) {
+void combine_forward<kIsa>(const Call& call, const Block& block, const Partial* partials,
+                           int count) {
   const TileRules rules(call, block, BlockRows(call, block).tile(0));
   for (int index = 1; index < count; ++index) {
-    merge(partials[0], partials[index], rules.lanes(), call.problem.value_dim, rules.unit());
+    combine(partials[0], partials[index], rules.lanes(), call.problem.value_dim, rules.unit());
   }
-  finish(call, rules, partials[0]);
+  epilogue(call, rules, partials[0]);
 }
 
 template <>
 void run_backward<kIsa>(const BackwardCall& call, const BackwardTask* tasks, i64 count,
                         Arena scratch, float* own_sums) {
-  const EngineScope engine(call.engine);
+  const AmxScope scope(call.gemm_kind);
   Prefetcher prefetcher;
   BackwardTile tiles[kMaxBlockTiles];
   for (i64 index = 0; index < count; ++index) {

@@ -1,16 +1,17 @@
-// The backward kernel. It keeps forward's tiles, so that it recomputes the same scores to the bit.
+// The backward kernel. It has FlashAttention's five GEMMs, on forward's tiles, so that it
+// recomputes the same scores to the bit.
 //
-//   scores^T = K q^T       dP^T = V dout^T       dS = P (dP - delta)
-//   dv += P^T dout         dk += dS^T q          dq += dS K
+//   S^T = K Q^T       dP^T = V dO^T       dS = P (dP - delta)
+//   dV += P^T dO      dK += dS^T Q        dQ += dS K
 //
-// A task is a block of query tiles, so dq is finished in cache. dk and dv are summed in float32
-// over all the blocks of a key head, and rounded once. Key tiles go from the last to the first, for
-// the reason given in baton.hpp.
+// Unlike FlashAttention's, a task owns a block of queries, so dQ is finished in cache. dK and dV
+// are summed in float32 over all the blocks of a key head, and rounded once. Key tiles go from the
+// last to the first, for the reason given in hand_off.hpp.
 #pragma once
 
 #include <cmath>
 
-#include "cpu/baton.hpp"
+#include "cpu/hand_off.hpp"
 #include "cpu/kernels/block_rows.hpp"
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/residual.hpp"
@@ -19,9 +20,10 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// dout . out for each row, and 0 up to whole vectors.
-[[gnu::noinline, gnu::flatten]] inline void dot_outputs(const Rows& dout, const Rows& out,
-                                                        const RowResidual* residuals, float* dots) {
+/// delta = dO . O for each row, with O restored from its residual, and 0 up to whole vectors.
+[[gnu::noinline, gnu::flatten]] inline void compute_deltas(const Rows& dout, const Rows& out,
+                                                           const RowResidual* residuals,
+                                                           float* dots) {
   const RowStarts dout_starts(dout);
   const RowStarts out_starts(out);
   const int count = out.count();
@@ -36,9 +38,9 @@ namespace rapt::cpu::RAPT_ISA {
         const T* rounded = out_starts.at<T>(row);
         const RowResidual residual = residuals[row];
         Floats sum{};
-        for_each_vector(columns, dense ? 1 : 0, [&](int column, i64 unit, int left) {
-          const i64 step = unit == 1 ? 1 : strides[0];
-          const i64 out_step = unit == 1 ? 1 : strides[1];
+        for_each_vector(columns, dense ? 1 : 0, [&](int column, i64 stride, int left) {
+          const i64 step = stride == 1 ? 1 : strides[0];
+          const i64 out_step = stride == 1 ? 1 : strides[1];
           Floats exact = load(rounded + column * out_step, out_step, left);
           if constexpr (sizeof(T) == 2) {
             if (residual.bytes != nullptr) exact = residual.restore<T>(exact, column, left);
@@ -71,10 +73,10 @@ class BackwardKernel {
         prefetcher_(prefetcher),
         keep_scale_(problem_.dropout ? problem_.dropout->keep_scale : 1),
         buffers_(scratch, problem_),
-        multiplier_(rows_.engine(), prefetcher, buffers_.staging),
+        gemms_(rows_.gemm_kind(), prefetcher, buffers_.staging),
         v_{buffers_.v, pitch_of(problem_.value_dim)},
-        k_across_(multiplier_.pairs() ? multiplier_.over_keys(buffers_.k_across, problem_.head_dim)
-                                      : buffers_.k),
+        k_across_(gemms_.pairs() ? gemms_.over_keys(buffers_.k_across, problem_.head_dim)
+                                 : buffers_.k),
         tiles_(tiles),
         own_outputs_(block_.tiles),
         next_queries_(next == nullptr ? 0 : next->block.tiles) {
@@ -86,24 +88,24 @@ class BackwardKernel {
   void run(float* own_sums) {
     // The only block of a key head is done with a tile's sums before it starts on the next.
     const bool alone = task_.first && task_.last;
-    float* const all_sums = alone || task_.baton == nullptr ? own_sums : task_.shared_sums;
+    float* const all_sums = alone || task_.hand_off == nullptr ? own_sums : task_.shared_sums;
     const i64 pitch = alone ? 0 : sums_floats();
     const Range key_tiles = block_.keys.tiles(kTile);
     for (int index = key_tiles.end - 1; index >= key_tiles.begin; --index) {
       float* sums = all_sums + index * pitch;
-      const bool more_sums = index > key_tiles.begin && !alone && task_.baton == nullptr;
-      fetch_ahead(index, more_sums ? sums - pitch : nullptr);
+      const bool more_sums = index > key_tiles.begin && !alone && task_.hand_off == nullptr;
+      prefetch_next(index, more_sums ? sums - pitch : nullptr);
       Arena memory(sums);
       run_key_tile(index, {memory, problem_});
     }
     for (int index = 0; index < block_.tiles; ++index) {
       const BackwardTile& tile = tiles_[index];
       store_rows(
-          multiplier_.query_rows(dq_of(tile), tile.rules.lanes(), problem_.head_dim, tile.started),
+          gemms_.query_rows(dq_of(tile), tile.rules.lanes(), problem_.head_dim, tile.started),
           problem_.score.scale, rows_.like_q(call_.gradients.dq, tile.rules.tile()));
       for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
         if (call_.captured_terms[tensor] == nullptr) continue;
-        for_each_query(tile, [&](int lane, int /*head*/, int /*row*/, i64 query) {
+        for_each_query(call_, tile.rules, [&](int lane, int /*head*/, int /*row*/, i64 query) {
           call_.captured_terms[tensor][query] = tile.dcaptured[tensor][lane];
         });
       }
@@ -117,21 +119,21 @@ class BackwardKernel {
     return kTile * (pitch_of(problem_.head_dim) + pitch_of(problem_.value_dim));
   }
   [[nodiscard]] Matrix dq_of(const BackwardTile& tile) const {
-    return multiplier_.over_keys(tile.dq, problem_.head_dim);
+    return gemms_.over_keys(tile.dq, problem_.head_dim);
   }
 
   [[gnu::noinline]] void start(BackwardTile& tile, QueryTile queries, Arena& memory) const {
     tile = {{memory, problem_}, {call_, block_, queries}};
     const Rows q = rows_.like_q(call_.operands.q, queries);
     const Rows dout = rows_.like_out(call_.gradients.dout, queries);
-    multiplier_.pack_panel(q, tile.q_rows, tile.q);
-    multiplier_.pack_panel(dout, tile.dout_rows, tile.dout);
+    gemms_.pack_panel(q, tile.q_rows, tile.q);
+    gemms_.pack_panel(dout, tile.dout_rows, tile.dout);
     if (rows_.few()) tile.q = FewQueries::pack(q, tile.q);
-    if (multiplier_.pairs()) {
-      multiplier_.pack_across(q, tile.q_rows);
-      multiplier_.pack_across(dout, tile.dout_rows);
+    if (gemms_.pairs()) {
+      gemms_.pack_across(q, tile.q_rows);
+      gemms_.pack_across(dout, tile.dout_rows);
     }
-    read_row_terms(tile, dout);
+    load_row_stats(tile, dout);
     for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
       if (call_.captured_terms[tensor] == nullptr) continue;
       for (int lane = 0; lane < kTile; lane += kLanes)
@@ -139,65 +141,50 @@ class BackwardKernel {
     }
   }
 
-  /// Calls `body(lane, head, row, row_index)`.
-  template <class Body>
-  void for_each_query(const BackwardTile& tile, Body body) const {
-    const QueryTile queries = tile.rules.tile();
-    int lane = 0;
-    for (int head = queries.heads.begin; head < queries.heads.end; ++head) {
-      const i64 first = call_.row_index(*block_.sequence, head, 0);
-      for (int row = queries.rows.begin; row < queries.rows.end; ++row) {
-        body(lane++, head, row, first + row);
-      }
-    }
-  }
-
-  /// Fills in the tile's maximum, weight and delta.
-  void read_row_terms(BackwardTile& tile, const Rows& dout) const {
+  /// Fills in the tile's `maximum`, `inverse_sum` and `delta`.
+  void load_row_stats(BackwardTile& tile, const Rows& dout) const {
     const QueryTile queries = tile.rules.tile();
     RowResidual residuals[kTile];
     bool any_one_key = false;
-    for_each_query(tile, [&](int lane, int /*head*/, int /*row*/, i64 index) {
-      // `weight` is near 1 only where one key has nearly all of a row's probability.
+    for_each_query(call_, tile.rules, [&](int lane, int /*head*/, int /*row*/, i64 index) {
+      // `inverse_sum` is near 1 only where one key has nearly all of a row's probability.
       constexpr float kNearlyAll = 1 - 0x1p-10F;
       const u8* bytes = call_.residual(index);
-      const bool one_key = bytes != nullptr && call_.saved_row(index).weight > kNearlyAll;
+      const bool one_key = bytes != nullptr && call_.saved_row(index).inverse_sum > kNearlyAll;
       residuals[lane] = {bytes, one_key ? keep_scale_ : 1};
       any_one_key |= one_key;
     });
-    dot_outputs(dout, rows_.like_out(call_.operands.out, queries), residuals, tile.delta);
+    compute_deltas(dout, rows_.like_out(call_.operands.out, queries), residuals, tile.delta);
     // Lanes past the last query get a probability of zero.
     const int last_vector = (queries.lanes() - 1) / kLanes * kLanes;
     store(tile.maximum + last_vector, splat(kInfinity));
-    store(tile.weight + last_vector, Floats{});
+    store(tile.inverse_sum + last_vector, Floats{});
     if (any_one_key && block_.sequence->q_rows <= kFewRows) {
-      for_each_query(tile, [&](int lane, int /*head*/, int /*row*/, i64 index) {
+      for_each_query(call_, tile.rules, [&](int lane, int /*head*/, int /*row*/, i64 index) {
         tile.maximum[lane] = call_.saved_row(index).maximum;
-        tile.weight[lane] = call_.saved_row(index).weight;
+        tile.inverse_sum[lane] = call_.saved_row(index).inverse_sum;
       });
       sum_deltas(tile);
     }
-    for_each_query(tile, [&](int lane, int head, int row, i64 index) {
+    for_each_query(call_, tile.rules, [&](int lane, int head, int row, i64 index) {
       const SavedRow terms = call_.operands.saved != nullptr
                                  ? call_.saved_row(index)
                                  : from_lse(head, row, tile.rules.unit());
       // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
-      if (call_.gradients.dlse.present && (terms.weight != 0 || terms.sink_probability != 0)) {
+      if (call_.gradients.dlse.present && (terms.inverse_sum != 0 || terms.sink_probability != 0)) {
         tile.delta[lane] -= per_row(call_.gradients.dlse, head, row);
       }
       tile.maximum[lane] = terms.maximum;
-      tile.weight[lane] = terms.weight;
+      tile.inverse_sum[lane] = terms.inverse_sum;
       if (call_.sink_terms != nullptr) {
         call_.sink_terms[index] = -terms.sink_probability * tile.delta[lane];
       }
     });
   }
 
-  /// Replaces each delta with the sum of P dP, which costs a further pass over the keys.
-  ///
-  /// Where one key has nearly all of a row's probability, the row's gradient can be as small as the
-  /// error of the restored output. In a longer sequence, the gradients of other rows are far
-  /// larger.
+  /// Replaces each delta with the sum of P dP, which costs a further pass over the keys. Where one
+  /// key has nearly all of a row's probability, the row's gradient can be as small as the error of
+  /// the restored output. That shows only in a short sequence, where no other row's is larger.
   [[gnu::noinline]] void sum_deltas(BackwardTile& tile) const {
     const int lanes = round_up(tile.rules.lanes(), kLanes);
     clear({tile.delta, lanes}, 1);
@@ -207,9 +194,9 @@ class BackwardKernel {
       const Range keys = tile.rules.visible(block_.key_tile(index));
       if (keys.empty()) continue;
       const TileShape shape = tile.rules.shape(keys);
-      multiplier_.pack_along(rows_.k(keys), buffers_.k);
-      multiplier_.pack_along(rows_.v(keys), v_);
-      differentiate_softmax(tile, keys, shape);
+      gemms_.pack_along(rows_.k(keys), buffers_.k);
+      gemms_.pack_along(rows_.v(keys), v_);
+      softmax_backward(tile, keys, shape);
       for (int key = 0; key < keys.size(); ++key) {
         for (int lane = 0; lane < lanes; lane += kLanes) {
           store(sums + lane, load(sums + lane) + load(buffers_.dscores[key] + lane));
@@ -236,7 +223,7 @@ class BackwardKernel {
   }
 
   /// An LSE that is too coarse makes the gradients NaN, unless its row adds nothing to them.
-  [[nodiscard]] SavedRow from_lse(int head, int row, float unit) const {
+  [[nodiscard]] SavedRow from_lse(int head, int row, float scale) const {
     constexpr SavedRow kNothing{kInfinity, 0, 0};
     const Strided& given = call_.operands.lse;
     const auto terms = LseTerms::load(given.at<float>(start_of(given, head, row)), given.column);
@@ -244,10 +231,10 @@ class BackwardKernel {
     if (terms.is_too_coarse()) return has_gradient(head, row) ? SavedRow{0, kNan, kNan} : kNothing;
 
     const LseTerms lse = terms.known();
-    const auto [shift, rest] = lse.shifted(unit, 1 / unit);
-    // A weight beyond this would only multiply zeros: no score of these keys is near the shift.
-    constexpr float kLargestLogWeight = 80;
-    SavedRow found{rest == kInfinity ? kInfinity : shift, expf(min(-rest, kLargestLogWeight)), 0};
+    const auto [shift, rest] = lse.shifted(scale, 1 / scale);
+    // A factor beyond this would only multiply zeros: no score of these keys is near the shift.
+    constexpr float kMaxLogFactor = 80;
+    SavedRow found{rest == kInfinity ? kInfinity : shift, expf(min(-rest, kMaxLogFactor)), 0};
     if (const Strided& sinks = call_.operands.sinks; sinks.present) {
       const float sink = element_of(sinks, head * sinks.head);
       found.sink_probability = expf(sink - lse.rounded - lse.to_maximum - lse.log_sum);
@@ -255,8 +242,8 @@ class BackwardKernel {
     return found;
   }
 
-  /// Queues what is needed after key tile number `index`, to arrive while that is worked on.
-  [[gnu::noinline]] void fetch_ahead(int index, const float* following_sums) {
+  /// Queues prefetches of what is needed after key tile number `index`.
+  [[gnu::noinline]] void prefetch_next(int index, const float* following_sums) {
     const Operands& operands = call_.operands;
     const GradientOperands& gradients = call_.gradients;
     const Range keys = block_.key_tile(index);
@@ -289,28 +276,26 @@ class BackwardKernel {
         prefetcher_.add(next.like_out(operands.out, next.tile(tile)));
         next.fetch_saved(prefetcher_, next.tile(tile));
       }
-      if (following.empty()) {
-        next.fetch_keys(prefetcher_, next_->last_key_tile());
-      }
+      if (following.empty()) next.fetch_keys(prefetcher_, next_->last_key_tile());
     }
     const int lanes = block_.tiles == 0 ? 0 : tiles_[0].rules.lanes();
     const int elements = lanes * (2 * keys.size() + problem_.head_dim) +
                          keys.size() * (problem_.head_dim + problem_.value_dim);
-    prefetcher_.pace(block_.tiles * multiplier_.steps_in(elements));
+    prefetcher_.pace(block_.tiles * gemms_.steps_in(elements));
   }
 
   void run_key_tile(int index, const KeyGradients& sums) {
     const Range keys = block_.key_tile(index);
     const bool seen_by_any = any_sees(tiles_, block_.tiles, keys);
     if (seen_by_any) {
-      // Keys past the last one in sight may hold anything, even NaN, so they are not read.
+      // Keys past the last visible one may hold anything, even NaN, so they are not read.
       const Range rows = tiles_[block_.tiles - 1].rules.tile().rows;
       const Range read{keys.begin, min(keys.end, block_.sequence->keys_of_any(rows).end)};
-      multiplier_.pack_along(rows_.k(read), buffers_.k);
-      if (multiplier_.pairs()) multiplier_.pack_over_keys(rows_.k(read), k_across_);
-      multiplier_.pack_along(rows_.v(read), v_);
+      gemms_.pack_along(rows_.k(read), buffers_.k);
+      if (gemms_.pairs()) gemms_.pack_over_keys(rows_.k(read), k_across_);
+      gemms_.pack_along(rows_.v(read), v_);
     }
-    if (task_.baton != nullptr) task_.baton->take(index);
+    if (task_.hand_off != nullptr) task_.hand_off->acquire(index);
     if (task_.first) {
       clear(sums.dk, round_up(keys.size(), kLine));
       clear(sums.dv, round_up(keys.size(), kLine));
@@ -323,11 +308,11 @@ class BackwardKernel {
       store_rows(sums.dk, problem_.score.scale, rows_.like_k(call_.gradients.dk, keys));
       store_rows(sums.dv, keep_scale_, rows_.like_v(call_.gradients.dv, keys));
     }
-    if (task_.baton != nullptr) task_.baton->pass(index);
+    if (task_.hand_off != nullptr) task_.hand_off->release(index);
   }
 
-  /// Leaves the probabilities, after dropout, in `scores`, and the scores' gradient in `dscores`.
-  void differentiate_softmax(const BackwardTile& tile, Range keys, TileShape shape) const {
+  /// Leaves P, after dropout, in `scores`, and dS in `dscores`.
+  void softmax_backward(const BackwardTile& tile, Range keys, TileShape shape) const {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
 
@@ -336,23 +321,23 @@ class BackwardKernel {
       FewQueries(call_, block_, shape.lanes, buffers_.staging)
           .dot({rows_.k(keys), 1}, tile.q, scores, nothing);
     } else {
-      multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
+      gemms_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }
     tile.rules.score(scores, keys, &buffers_.derivatives);
-    multiplier_.dot(v_, tile.dout, problem_.value_dim, shape, dscores);
+    gemms_.dot(v_, tile.dout, problem_.value_dim, shape, dscores);
 
     if (problem_.dropout) {
-      softmax_gradient<Precision::float32>(tile, shape, tile.rules.kept(*problem_.dropout, keys));
-    } else if (multiplier_.pairs()) {
-      softmax_gradient<Precision::bfloat16>(tile, shape, AllSet{});
+      probs_and_dscores<Precision::float32>(tile, shape, tile.rules.kept(*problem_.dropout, keys));
+    } else if (gemms_.pairs()) {
+      probs_and_dscores<Precision::bfloat16>(tile, shape, AllSet{});
     } else {
-      softmax_gradient<Precision::float32>(tile, shape, AllSet{});
+      probs_and_dscores<Precision::float32>(tile, shape, AllSet{});
     }
   }
 
-  /// The same, with the products' gradient in `dscores`.
+  /// The same, then back through the score program and the biases to the gradient of q . k.
   void score_gradients(const BackwardTile& tile, Range keys, TileShape shape) const {
-    differentiate_softmax(tile, keys, shape);
+    softmax_backward(tile, keys, shape);
     const Matrix dscores = buffers_.dscores;
     tile.rules.chain(1, dscores, keys, buffers_.derivatives, tile.dcaptured);
     for (int which = 0; task_.dbias != nullptr && which < 2; ++which) {
@@ -362,25 +347,25 @@ class BackwardKernel {
     tile.rules.chain(0, dscores, keys, buffers_.derivatives, tile.dcaptured);
   }
 
-  /// From scores and dP to P and dS, in place. It overruns the keys to a multiple of `kSideBySide`.
+  /// From scores and dP to P and dS, in place. It overruns the keys to a multiple of `kInterleave`.
   template <Precision kPrecision, class Bits>
-  [[gnu::noinline, gnu::flatten]] void softmax_gradient(const BackwardTile& tile, TileShape shape,
-                                                        const Bits& kept) const {
+  [[gnu::noinline, gnu::flatten]] void probs_and_dscores(const BackwardTile& tile, TileShape shape,
+                                                         const Bits& kept) const {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
     const float to_log2 = tile.rules.unit() * kLog2E;
     const float keep_scale = keep_scale_;
     for (int lane = 0; lane < shape.lanes; lane += kLanes) {
       const Floats maximum = load(tile.maximum + lane);
-      const Floats weight = load(tile.weight + lane);
+      const Floats inverse_sum = load(tile.inverse_sum + lane);
       const Floats delta = load(tile.delta + lane);
-      for (int first = 0; first < shape.keys; first += kSideBySide) {
-        Floats weights[kSideBySide];
-        weights_of<kPrecision>(scores, first, lane, maximum, to_log2, weights);
-        side_by_side<kSideBySide>([&](int i) {
+      for (int first = 0; first < shape.keys; first += kInterleave) {
+        Floats probs[kInterleave];
+        probs_of<kPrecision>(scores, first, lane, maximum, to_log2, probs);
+        interleave<kInterleave>([&](int i) {
           const int key = first + i;
           const auto dropped = kept.unset(key, lane);
-          const Floats probability = weights[i] * weight;
+          const Floats probability = probs[i] * inverse_sum;
           const Floats gradient = dropped ? Floats{} : load(dscores[key] + lane);
           store(scores[key] + lane, dropped ? Floats{} : probability);
           store(dscores[key] + lane, probability * (gradient * keep_scale - delta));
@@ -392,13 +377,13 @@ class BackwardKernel {
   void differentiate(BackwardTile& tile, Range keys, const KeyGradients& sums) const {
     const TileShape shape = tile.rules.shape(keys);
     score_gradients(tile, keys, shape);
-    multiplier_.add_over_queries(buffers_.scores, buffers_.spare, tile.dout_rows,
-                                 problem_.value_dim, shape, sums.dv);
-    multiplier_.add_over_queries(buffers_.dscores, buffers_.spare, tile.q_rows, problem_.head_dim,
-                                 shape, sums.dk);
-    multiplier_.pair_keys(buffers_.dscores, shape);
-    multiplier_.add_over_keys(buffers_.dscores, k_across_, problem_.head_dim, shape, dq_of(tile),
-                              std::exchange(tile.started, true));
+    gemms_.add_over_queries(buffers_.scores, buffers_.spare, tile.dout_rows, problem_.value_dim,
+                            shape, sums.dv);
+    gemms_.add_over_queries(buffers_.dscores, buffers_.spare, tile.q_rows, problem_.head_dim, shape,
+                            sums.dk);
+    gemms_.pair_keys(buffers_.dscores, shape);
+    gemms_.add_over_keys(buffers_.dscores, k_across_, problem_.head_dim, shape, dq_of(tile),
+                         std::exchange(tile.started, true));
   }
 
   const BackwardCall& call_;
@@ -410,12 +395,12 @@ class BackwardKernel {
   Prefetcher& prefetcher_;
   float keep_scale_;
   BackwardKeyBuffers buffers_;
-  Multiplier multiplier_;
+  TileGemms gemms_;
   Matrix v_;
   Matrix k_across_;
   BackwardTile* tiles_;
-  Instalments own_outputs_;
-  Instalments next_queries_;
+  PrefetchSpread own_outputs_;
+  PrefetchSpread next_queries_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -1,4 +1,4 @@
-// The rows of the caller's tensors that a block works on, and the order to fetch them in.
+// The rows of the caller's tensors that a block works on, and their prefetching.
 #pragma once
 
 #include "cpu/kernels/prefetcher.hpp"
@@ -13,7 +13,7 @@ class BlockRows {
 
   [[nodiscard]] bool few() const { return tiling_.few(); }
   [[nodiscard]] int queries_each() const { return static_cast<int>(tiling_.queries()); }
-  [[nodiscard]] Engine engine() const { return few() ? Engine::floats : call_.engine; }
+  [[nodiscard]] GemmKind gemm_kind() const { return few() ? GemmKind::floats : call_.gemm_kind; }
   [[nodiscard]] QueryTile tile(int index) const {
     QueryTile tile = tiling_.tile(block_.kv_head, block_.first_tile + index);
     tile.heads.end += (block_.kv_heads - 1) * tile.heads.size();
@@ -79,16 +79,16 @@ class BlockRows {
   Tiling tiling_;
 };
 
-/// Spreads the fetching of a block's query tiles over the last few key tiles before their use.
-class Instalments {
+/// Spreads the prefetching of a block's query tiles over the last few key tiles before their use.
+class PrefetchSpread {
  public:
-  explicit Instalments(int tiles) : tiles_(tiles) {}
+  explicit PrefetchSpread(int tiles) : tiles_(tiles) {}
 
   /// The query tiles to fetch now, with `key_tiles` to go, this one included.
   Range next(int key_tiles) {
-    constexpr int kMostInstalments = 4;
+    constexpr int kMaxKeyTiles = 4;
     const int first = done_;
-    if (key_tiles <= kMostInstalments) done_ += ceil_div(tiles_ - done_, key_tiles);
+    if (key_tiles <= kMaxKeyTiles) done_ += ceil_div(tiles_ - done_, key_tiles);
     return {first, done_};
   }
 

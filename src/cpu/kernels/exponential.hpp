@@ -1,7 +1,7 @@
-// 2^x and tanh of vectors.
+// 2^x and tanh of vectors, by range reduction and a polynomial.
 //
-// Each is a long chain of dependent steps. Processors look too few steps ahead to overlap one chain
-// with the next, so the steps of several vectors are written out side by side.
+// Each is a long chain of dependent instructions. Out-of-order execution does not reach far enough
+// to overlap one chain with the next, so the chains of several vectors are interleaved by hand.
 #pragma once
 
 #include "cpu/kernels/simd.hpp"
@@ -12,10 +12,10 @@ namespace rapt::cpu::RAPT_ISA {
 enum class Precision : u8 { float32, bfloat16 };
 
 /// The vectors that a loop over scores should take at once.
-inline constexpr int kSideBySide = 4;
+inline constexpr int kInterleave = 4;
 
 template <int kCount, class Body>
-[[gnu::always_inline]] inline void side_by_side(Body body) {
+[[gnu::always_inline]] inline void interleave(Body body) {
 #pragma GCC unroll 8
   for (int i = 0; i < kCount; ++i) body(i);
 }
@@ -24,10 +24,10 @@ template <int kCount, class Body>
 template <int kCount, int kTerms>
 [[gnu::always_inline]] inline void polynomial(const float (&terms)[kTerms],
                                               const Floats (&x)[kCount], Floats (&value)[kCount]) {
-  side_by_side<kCount>([&](int i) { value[i] = splat(terms[0]); });
+  interleave<kCount>([&](int i) { value[i] = splat(terms[0]); });
 #pragma GCC unroll 8
   for (int term = 1; term < kTerms; ++term) {
-    side_by_side<kCount>([&](int i) { value[i] = value[i] * x[i] + terms[term]; });
+    interleave<kCount>([&](int i) { value[i] = value[i] * x[i] + terms[term]; });
   }
 }
 
@@ -45,11 +45,11 @@ struct PowersOfTwo {
     constexpr float kFit[] = {0.00015403512F, 0.0013390735F, 0.009618238F,
                               0.055503573F,   0.24022649F,   0.6931472F};
     Floats f[kCount];
-    side_by_side<kCount>([&](int i) { f[i] = lanewise_max(splat(-127), x[i]); });
-    side_by_side<kCount>([&](int i) { power[i] = f[i] + kRound; });
-    side_by_side<kCount>([&](int i) { f[i] -= power[i] - kRound; });
+    interleave<kCount>([&](int i) { f[i] = lanewise_max(splat(-127), x[i]); });
+    interleave<kCount>([&](int i) { power[i] = f[i] + kRound; });
+    interleave<kCount>([&](int i) { f[i] -= power[i] - kRound; });
     polynomial(kFit, f, fraction);
-    side_by_side<kCount>([&](int i) {
+    interleave<kCount>([&](int i) {
       fraction[i] *= f[i];
       power[i] = floats_of(bits_of(power[i]) << 23);
     });
@@ -67,21 +67,21 @@ template <Precision kPrecision = Precision::float32, int kCount>
       0.00021715026F, 0.0012440877F, 0.009678064F, 0.055484153F, 0.24022952F, 0.693147F, 1};
   Floats f[kCount];
   Floats mantissa[kCount];
-  side_by_side<kCount>(
+  interleave<kCount>(
       [&](int i) { f[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); });
   if constexpr (kPrecision == Precision::bfloat16) {
     polynomial(kRough, f, mantissa);
   } else {
     polynomial(kFine, f, mantissa);
   }
-  side_by_side<kCount>([&](int i) {
+  interleave<kCount>([&](int i) {
     // Subnormal results are made 0, since they take a slow path.
     const __mmask16 normal = _mm512_cmp_ps_mask(x[i], splat(-126), _CMP_NLT_UQ);
     x[i] = _mm512_maskz_scalef_ps(normal, mantissa[i], x[i]);
   });
 #else
   const PowersOfTwo parts(x);
-  side_by_side<kCount>([&](int i) { x[i] = parts.power[i] * parts.fraction[i] + parts.power[i]; });
+  interleave<kCount>([&](int i) { x[i] = parts.power[i] * parts.fraction[i] + parts.power[i]; });
 #endif
 }
 

@@ -1,7 +1,7 @@
-// The products for a handful of queries, as in decoding.
+// The GEMMs for up to four queries of a key head, as in decoding.
 //
-// A lane for each query would leave most lanes idle, so these run along the head instead. They are
-// bound by memory, and read K and V where they lie, once, each while the other is fetched.
+// A lane for each query would leave most lanes idle, so these vectorise along the head dimension.
+// They are bound by memory: they read K and V in place, once, and prefetch each during the other.
 #pragma once
 
 #include "cpu/kernels/packing.hpp"
@@ -105,10 +105,10 @@ template <int kQueries, class T>
   }
 }
 
-/// Adds `keys`, weighted, to `count` rows of `out`, from `column` on.
+/// Adds P V over `keys` to `count` rows of `out`, from `column` on.
 template <int kQueries, int kVectors, class T>
-void weigh_rows(const DenseRows& values, Range keys, Matrix weights, int count, Matrix out,
-                HeadRows& ahead, int column = 0) {
+void add_value_rows(const DenseRows& values, Range keys, Matrix probs, int count, Matrix out,
+                    HeadRows& ahead, int column = 0) {
   for (; values.columns - column >= kVectors * kLanes; column += kVectors * kLanes) {
     Floats sums[kQueries][kVectors] = {};
     int key = keys.begin;
@@ -119,7 +119,7 @@ void weigh_rows(const DenseRows& values, Range keys, Matrix weights, int count, 
       for (int v = 0; v < kVectors; ++v) {
         const Floats part = load(from + v * kLanes);
 #pragma GCC unroll 4
-        for (int query = 0; query < kQueries; ++query) sums[query][v] += part * weights[key][query];
+        for (int query = 0; query < kQueries; ++query) sums[query][v] += part * probs[key][query];
       }
     } while (++key < keys.end);
     const float scale = values.scale;
@@ -135,7 +135,7 @@ void weigh_rows(const DenseRows& values, Range keys, Matrix weights, int count, 
   }
   if constexpr (kVectors > 1) {
     if (column < values.columns) {
-      weigh_rows<kQueries, kVectors / 2, T>(values, keys, weights, count, out, ahead, column);
+      add_value_rows<kQueries, kVectors / 2, T>(values, keys, probs, count, out, ahead, column);
     }
   }
 }
@@ -154,7 +154,7 @@ class FewQueries {
     return packed;
   }
 
-  /// Fills a tile of scores, and fetches `ahead` meanwhile.
+  /// S^T = K Q^T. It prefetches `ahead` meanwhile.
   [[gnu::noinline]] void dot(const HeadRows& keys, Matrix queries, Matrix scores,
                              HeadRows& ahead) const {
     for (int lane = 0; lane < keys.heads() * each_; lane += kLanes) {
@@ -170,9 +170,9 @@ class FewQueries {
     }
   }
 
-  /// Adds the weighted values to the rows of `out`, and fetches `ahead` meanwhile.
-  [[gnu::noinline]] void weigh(const HeadRows& values, Matrix weights, Matrix out,
-                               HeadRows& ahead) const {
+  /// out += P V. It prefetches `ahead` meanwhile.
+  [[gnu::noinline]] void add_values(const HeadRows& values, Matrix probs, Matrix out,
+                                    HeadRows& ahead) const {
     constexpr int kSums = kLanes == 16 ? 16 : 8;
     constexpr int kKeys = 8;  // These stay in the cache while all their columns are visited.
     for (int head = 0; head < values.heads(); ++head) {
@@ -180,8 +180,8 @@ class FewQueries {
       dense.scale *= descale(2, head);
       with_queries(each_, dense.type, [&]<int kQueries, class T> {
         for (int key = 0; key < dense.count; key += kKeys) {
-          weigh_rows<kQueries, min(kSums / kQueries, 8), T>(
-              dense, {key, min(key + kKeys, dense.count)}, lanes_from(weights, head), each_,
+          add_value_rows<kQueries, min(kSums / kQueries, 8), T>(
+              dense, {key, min(key + kKeys, dense.count)}, lanes_from(probs, head), each_,
               out.from_row(head * each_), ahead);
         }
       });

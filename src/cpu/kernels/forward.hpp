@@ -1,14 +1,15 @@
-// The forward kernel: online softmax for a block of query tiles, one tile of keys at a time.
+// The forward kernel: FlashAttention-2's online softmax, for a block of query tiles.
 //
-//   scores^T = K q^T       K is broadcast; q^T is a panel, packed once for the task
-//   out     += P V         P is broadcast, from the tile of scores as it lies
+//   S^T = K Q^T      K is broadcast; Q^T is packed once for the task
+//   O  += P V        P is broadcast, straight from the transposed tile of scores
 //
-// Each tile of K and V is packed once for the whole block, so memory does not grow with length.
+// The mainloop packs a tile of K and V once and applies it to every query tile of the block, so
+// memory does not grow with length. The transposed tiles and the prefetching are new here.
 #pragma once
 
 #include "cpu/kernels/block_rows.hpp"
+#include "cpu/kernels/epilogue.hpp"
 #include "cpu/kernels/few_queries.hpp"
-#include "cpu/kernels/finish.hpp"
 #include "cpu/kernels/softmax.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
@@ -20,9 +21,9 @@ struct ForwardTile : ForwardTileBuffers {
 
 class ForwardKernel {
  public:
-  static constexpr int kMostTiles = (kHasPairs ? 2 : 1) * kMaxBlockTiles;
+  static constexpr int kMaxTiles = (kHasPairs ? 2 : 1) * kMaxBlockTiles;
 
-  /// `next` is the task that this thread runs afterwards, or null. `tiles` has `kMostTiles`.
+  /// `next` is the task that this thread runs afterwards, or null. `tiles` has `kMaxTiles`.
   ForwardKernel(const Call& call, const ForwardTask& task, const ForwardTask* next,
                 Prefetcher& prefetcher, ForwardTile* tiles, Arena& scratch)
       : call_(call),
@@ -32,8 +33,8 @@ class ForwardKernel {
         rows_(call, block_),
         prefetcher_(prefetcher),
         buffers_(scratch, problem_),
-        multiplier_(rows_.engine(), prefetcher, buffers_.staging),
-        v_(multiplier_.over_keys(buffers_.v, problem_.value_dim)),
+        gemms_(rows_.gemm_kind(), prefetcher, buffers_.staging),
+        v_(gemms_.over_keys(buffers_.v, problem_.value_dim)),
         tiles_(tiles),
         next_queries_(next == nullptr ? 0 : next->block.tiles) {
     for (int index = 0; index < block_.tiles; ++index) {
@@ -45,14 +46,14 @@ class ForwardKernel {
         start(tiles_[count_++], {queries.heads, {queries.rows.begin, queries.rows.begin + kHalf}},
               memory);
         queries.rows.begin += kHalf;
-        for (float** lanes : {&memory.q.data, &memory.out, &memory.sums.maximum, &memory.sums.exact,
-                              &memory.sums.rounded}) {
+        for (float** lanes : {&memory.q.data, &memory.out, &memory.stats.maximum, &memory.stats.sum,
+                              &memory.stats.rounded_sum}) {
           *lanes += kHalf;
         }
       }
       start(tiles_[count_++], queries, memory);
     }
-    own_outputs_ = Instalments(task.partial == nullptr ? count_ : 0);
+    own_outputs_ = PrefetchSpread(task.partial == nullptr ? count_ : 0);
   }
 
   /// Leaves the result of the one tile in `partial` or, if that is null, writes out every tile.
@@ -62,7 +63,7 @@ class ForwardKernel {
       if (rows_.few()) {
         attend_few(tiles_[0], tiles_[0].rules.visible(keys), following);
       } else {
-        fetch_ahead(keys, following);
+        prefetch_next(keys, following);
         attend(keys);
       }
       keys = following;
@@ -71,21 +72,21 @@ class ForwardKernel {
       const ForwardTile& tile = tiles_[index];
       const int lanes = tile.rules.lanes();
       const Partial result{
-          tile.sums, multiplier_.query_rows(out_of(tile), lanes, problem_.value_dim, tile.started)};
+          tile.stats, gemms_.query_rows(out_of(tile), lanes, problem_.value_dim, tile.started)};
       if (partial != nullptr) {
         copy(result, *partial, lanes);
       } else {
-        finish(call_, tile.rules, result);
+        epilogue(call_, tile.rules, result);
       }
     }
   }
 
  private:
   [[nodiscard]] Matrix out_of(const ForwardTile& tile) const {
-    return multiplier_.over_keys(tile.out, problem_.value_dim);
+    return gemms_.over_keys(tile.out, problem_.value_dim);
   }
 
-  /// The first key tile from number `first` on that any query sees.
+  /// The first key tile from number `first` on that is not fully masked.
   [[nodiscard]] Range seen_from(int first) const {
     for (; first * kTile < block_.keys.end; ++first) {
       if (any_sees(tiles_, count_, block_.key_tile(first))) return block_.key_tile(first);
@@ -101,17 +102,17 @@ class ForwardKernel {
       clear(out_of(tile), q.count());
       tile.started = true;
     } else {
-      multiplier_.pack_panel(q, buffers_.staging, tile.q);
+      gemms_.pack_panel(q, buffers_.staging, tile.q);
     }
     for (int lane = 0; lane < q.count(); lane += kLanes) {
-      store(tile.sums.maximum + lane, splat(-kInfinity));
-      store(tile.sums.exact + lane, Floats{});
-      store(tile.sums.rounded + lane, Floats{});
+      store(tile.stats.maximum + lane, splat(-kInfinity));
+      store(tile.stats.sum + lane, Floats{});
+      store(tile.stats.rounded_sum + lane, Floats{});
     }
   }
 
-  /// Queues what is needed after `keys`, to arrive while they are worked on.
-  [[gnu::noinline]] void fetch_ahead(Range keys, Range following) {
+  /// Queues prefetches of what is needed after `keys`.
+  [[gnu::noinline]] void prefetch_next(Range keys, Range following) {
     const int key_tiles =
         1 + (following.empty() ? 0 : ceil_div(block_.keys.end - following.begin, kTile));
     rows_.fetch_keys(prefetcher_, following);
@@ -126,21 +127,19 @@ class ForwardKernel {
       for (int index = queries.begin; index < queries.end; ++index) {
         prefetcher_.add(next.like_q(call_.operands.q, next.tile(index)));
       }
-      if (following.empty()) {
-        next.fetch_keys(prefetcher_, next_->first_key_tile());
-      }
+      if (following.empty()) next.fetch_keys(prefetcher_, next_->first_key_tile());
     }
     const int lanes = tiles_[0].rules.lanes();
-    const int vectors = multiplier_.pairs() ? ceil_div(lanes, kLanes) : 0;
-    const int each =
-        overlaps() ? vectors * (keys.size() / 16)
-                   : vectors + multiplier_.steps_in(lanes * (keys.size() + problem_.value_dim));
+    const int vectors = gemms_.pairs() ? ceil_div(lanes, kLanes) : 0;
+    const int each = overlaps()
+                         ? vectors * (keys.size() / 16)
+                         : vectors + gemms_.steps_in(lanes * (keys.size() + problem_.value_dim));
     prefetcher_.pace(count_ * each);
   }
 
   void attend(Range all_keys) const {
-    multiplier_.pack_along(rows_.k(all_keys), buffers_.k);
-    multiplier_.pack_over_keys(rows_.v(all_keys), v_);
+    gemms_.pack_along(rows_.k(all_keys), buffers_.k);
+    gemms_.pack_over_keys(rows_.v(all_keys), v_);
     if constexpr (kHasPairs) {
       if (overlaps()) return attend_overlapped(all_keys);
     }
@@ -149,47 +148,48 @@ class ForwardKernel {
       const Range keys = tile.rules.visible(all_keys);
       if (keys.empty()) continue;
       const TileShape shape = tile.rules.shape(keys);
-      multiplier_.dot(buffers_.k, tile.q, problem_.head_dim, shape, buffers_.scores);
+      gemms_.dot(buffers_.k, tile.q, problem_.head_dim, shape, buffers_.scores);
       softmax(tile, keys, buffers_.scores, nullptr);
-      multiplier_.add_over_keys(buffers_.scores, v_, problem_.value_dim, shape, out_of(tile),
-                                std::exchange(tile.started, true));
+      gemms_.add_over_keys(buffers_.scores, v_, problem_.value_dim, shape, out_of(tile),
+                           std::exchange(tile.started, true));
     }
   }
 
-  /// Only where the products dominate: with few keys, or with dropout, it measured slower.
+  /// Only where the GEMMs dominate: with few keys, or with dropout, overlapping is slower.
   [[nodiscard]] bool may_overlap() const {
-    return multiplier_.amx() && block_.sequence->k_rows > 4 * kTile && !problem_.dropout;
+    return gemms_.amx() && block_.sequence->k_rows > 4 * kTile && !problem_.dropout;
   }
   [[nodiscard]] bool overlaps() const { return may_overlap() && count_ > 2; }
 
-  /// During the softmax of one tile, the matrix unit weighs the values for the tile before it and
-  /// makes the products of the tile after it, which take the same memory.
+  /// FlashAttention-3's overlap of softmax and GEMMs, across query tiles. During one tile's
+  /// softmax, AMX runs the previous tile's P V and then the next tile's K Q^T, which share a score
+  /// buffer.
   [[gnu::noinline]] void attend_overlapped(Range all_keys) const {
-    ForwardTile* tiles[kMostTiles];
-    Range keys[kMostTiles];
+    ForwardTile* tiles[kMaxTiles];
+    Range keys[kMaxTiles];
     int count = 0;
     for (int index = 0; index < count_; ++index) {
       tiles[count] = &tiles_[index];
       keys[count] = tiles_[index].rules.visible(all_keys);
       if (!keys[count].empty()) ++count;
     }
-    amx::Background background;
-    const Multiplier later = multiplier_.queuing_in(background);
+    amx::Queue queue;
+    const TileGemms deferred = gemms_.queuing_in(queue);
     const Matrix scores[] = {buffers_.scores, buffers_.other_scores};
     for (int now = -1; now <= count; ++now) {
       if (const int before = now - 1; before >= 0) {
         ForwardTile& tile = *tiles[before];
-        later.add_over_keys(scores[before % 2], v_, problem_.value_dim,
-                            tile.rules.shape(keys[before]), out_of(tile),
-                            std::exchange(tile.started, true));
+        deferred.add_over_keys(scores[before % 2], v_, problem_.value_dim,
+                               tile.rules.shape(keys[before]), out_of(tile),
+                               std::exchange(tile.started, true));
       }
       if (const int after = now + 1; after < count) {
         const ForwardTile& tile = *tiles[after];
-        later.dot(buffers_.k, tile.q, problem_.head_dim, tile.rules.shape(keys[after]),
-                  scores[after % 2]);
+        deferred.dot(buffers_.k, tile.q, problem_.head_dim, tile.rules.shape(keys[after]),
+                     scores[after % 2]);
       }
-      if (0 <= now && now < count) softmax(*tiles[now], keys[now], scores[now % 2], &background);
-      background.complete();
+      if (0 <= now && now < count) softmax(*tiles[now], keys[now], scores[now % 2], &queue);
+      queue.complete();
     }
   }
 
@@ -205,40 +205,38 @@ class ForwardKernel {
     few.dot({rows_.k(keys), block_.kv_heads}, tile.q, buffers_.scores, values);
     softmax(tile, keys, buffers_.scores, nullptr);
     HeadRows ahead = keys_ahead(following);
-    few.weigh(values, buffers_.scores, out_of(tile), ahead);
+    few.add_values(values, buffers_.scores, out_of(tile), ahead);
   }
 
-  /// From a tile of products to its weights. Earlier results shrink if a maximum rises.
-  template <class Background>
-  [[gnu::noinline]] void softmax(ForwardTile& tile, Range keys, Matrix scores,
-                                 Background background) const {
+  /// From a tile of q . k to unnormalised probabilities. It rescales O if a row maximum moves.
+  template <class Queue>
+  [[gnu::noinline]] void softmax(ForwardTile& tile, Range keys, Matrix scores, Queue queue) const {
     const TileShape shape = tile.rules.shape(keys);
     tile.rules.score(scores, keys);
 
     const float to_log2 = tile.rules.unit() * kLog2E;
-    alignas(Floats) float shrink[kTile];
-    if (raise_maximum(scores, shape, to_log2, tile.sums, shrink) && tile.started) {
-      multiplier_.rescale(out_of(tile), shape.lanes, problem_.value_dim, shrink);
+    alignas(Floats) float factors[kTile];
+    if (update_maximum(scores, shape, to_log2, tile.stats, factors) && tile.started) {
+      gemms_.rescale(out_of(tile), shape.lanes, problem_.value_dim, factors);
     }
-    const auto weigh = [&](const auto& kept) {
-      if (multiplier_.pairs()) {
-        exponentiate<kHasPairs>(scores, shape, to_log2, tile.sums, kept, prefetcher_, background);
+    const auto to_probs = [&](const auto& kept) {
+      if (gemms_.pairs()) {
+        exponentiate<kHasPairs>(scores, shape, to_log2, tile.stats, kept, prefetcher_, queue);
       } else {
-        exponentiate<false>(scores, shape, to_log2, tile.sums, kept, prefetcher_, nullptr);
+        exponentiate<false>(scores, shape, to_log2, tile.stats, kept, prefetcher_, nullptr);
       }
     };
     if (problem_.dropout) {
-      weigh(tile.rules.kept(*problem_.dropout, keys));
+      to_probs(tile.rules.kept(*problem_.dropout, keys));
     } else {
-      weigh(AllSet{});
+      to_probs(AllSet{});
     }
-    if (call_.weight_scale != 1)
-      scale_weights(scores, shape, multiplier_.pairs(), call_.weight_scale);
+    if (call_.prob_scale != 1) scale_probs(scores, shape, gemms_.pairs(), call_.prob_scale);
   }
 
   void copy(const Partial& from, const Partial& to, int lanes) const {
-    for (const auto sum : {&Sums::maximum, &Sums::exact, &Sums::rounded}) {
-      std::memcpy(to.sums.*sum, from.sums.*sum, round_up(lanes, kLanes) * sizeof(float));
+    for (const auto member : {&RowStats::maximum, &RowStats::sum, &RowStats::rounded_sum}) {
+      std::memcpy(to.stats.*member, from.stats.*member, round_up(lanes, kLanes) * sizeof(float));
     }
     for (int lane = 0; lane < lanes; ++lane) {
       std::memcpy(to.out[lane], from.out[lane],
@@ -253,12 +251,12 @@ class ForwardKernel {
   BlockRows rows_;
   Prefetcher& prefetcher_;
   KeyBuffers buffers_;
-  Multiplier multiplier_;
+  TileGemms gemms_;
   Matrix v_;
   ForwardTile* tiles_;
   int count_ = 0;
-  Instalments own_outputs_{0};
-  Instalments next_queries_;
+  PrefetchSpread own_outputs_{0};
+  PrefetchSpread next_queries_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -6,8 +6,7 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// For each block of 16 keys, a word for each query
-/// that has the query's bits where row 0 of a bit block has its own.
+/// For each 16 keys, a word for each query, with that query's bits placed as a bit block's row 0.
 struct LaneBits {
   static constexpr int kBlocks = kTile / kBlockSide;
   u32 words[kBlocks][kTile + kBlockSide];  ///< A whole block of rows can be put at any lane.
@@ -86,7 +85,7 @@ template <class Body>
   return bits;
 }
 
-/// The scores that a mask shows.
+/// The scores that a mask leaves visible.
 [[gnu::noinline, gnu::flatten]] inline LaneBits mask_bits(const MaskBits mask, BatchIndex batch,
                                                           QueryTile tile, Range keys) {
   LaneBits bits{};

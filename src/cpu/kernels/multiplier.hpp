@@ -1,9 +1,9 @@
-// The three shapes of product in attention, and the operands that each engine wants for them.
+// Attention's GEMMs on one tile, and the packing of their operands for each `GemmKind`.
 //
-// An operand is packed "along" when the product sums along its rows, and "across" when it sums over
-// them. The two differ only for pairs of bfloat16, which must be neighbours on the summed axis.
-// AMX cannot read its left operand transposed, so its sums over keys have a lane for each query
-// where the others have a row.
+// They reduce over the head dimension, the keys or the queries. An operand is packed "along" if the
+// reduction runs along each row, and "across" if it runs across the rows. The two differ only for
+// bfloat16, whose pairs must be neighbours on the reduction axis. AMX cannot transpose its left
+// operand, so it computes O^T and dQ^T, with a lane for each query, where the others have a row.
 #pragma once
 
 #include "cpu/kernels/amx.hpp"
@@ -12,50 +12,50 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// The size of a tile of scores. Key j is hidden from lane i if j > i + diagonal.
+/// The size of a tile of scores. Key j is masked for lane i if j > i + diagonal.
 struct TileShape {
   int keys = 0;
   int lanes = 0;
   int diagonal = kTile;
 };
 
-/// Holds this thread's matrix unit for as long as it lives, if the engine needs it.
-class EngineScope {
+/// Keeps AMX configured on this thread for as long as it lives, if the GEMMs use it.
+class AmxScope {
  public:
-  explicit EngineScope(Engine engine) : amx_(kHasPairs && engine == Engine::amx) {
+  explicit AmxScope(GemmKind kind) : amx_(kHasPairs && kind == GemmKind::amx) {
     if (amx_) amx::configure();
   }
-  ~EngineScope() {
+  ~AmxScope() {
     if (amx_) amx::release();
   }
-  EngineScope(const EngineScope&) = delete;
-  EngineScope& operator=(const EngineScope&) = delete;
+  AmxScope(const AmxScope&) = delete;
+  AmxScope& operator=(const AmxScope&) = delete;
 
  private:
   bool amx_;
 };
 
-class Multiplier {
+class TileGemms {
  public:
-  Multiplier(Engine engine, Prefetcher& prefetcher, Matrix staging)
-      : engine_(engine), prefetcher_(&prefetcher), staging_(staging) {}
+  TileGemms(GemmKind kind, Prefetcher& prefetcher, Matrix staging)
+      : kind_(kind), prefetcher_(&prefetcher), staging_(staging) {}
 
-  [[nodiscard]] bool pairs() const { return kHasPairs && engine_ != Engine::floats; }
-  [[nodiscard]] bool amx() const { return kHasPairs && engine_ == Engine::amx; }
+  [[nodiscard]] bool pairs() const { return kHasPairs && kind_ != GemmKind::floats; }
+  [[nodiscard]] bool amx() const { return kHasPairs && kind_ == GemmKind::amx; }
 
-  /// For AMX: a copy that only queues its products.
-  [[nodiscard]] Multiplier queuing_in(amx::Background& background) const {
-    Multiplier copy = *this;
-    copy.background_ = &background;
+  /// For AMX: a copy that only queues its GEMMs.
+  [[nodiscard]] TileGemms queuing_in(amx::Queue& queue) const {
+    TileGemms copy = *this;
+    copy.queue_ = &queue;
     return copy;
   }
 
-  /// About how many steps the prefetcher gets from a product whose result has this many elements.
+  /// About how often a GEMM whose result has this many elements calls `Prefetcher::step`.
   [[nodiscard]] int steps_in(int elements) const {
     return elements / (amx() ? 4 * amx::kSide * amx::kSide : kStripRows * kStripVectors * kLanes);
   }
 
-  // Sums along the head: scores^T = K q^T.
+  // Reductions over the head dimension: S^T = K Q^T and dP^T = V dO^T.
 
   void pack_along(const Rows& rows, Matrix to) const {
     if (pairs()) {
@@ -65,7 +65,7 @@ class Multiplier {
     }
   }
 
-  /// Along, and transposed to a lane for each row. Leaves the rows packed along in `through`.
+  /// Packs along into `through`, then transposes that into `to`, with a lane for each row.
   void pack_panel(const Rows& rows, Matrix through, Matrix to) const {
     pack_along(rows, through);
     transpose(through, rows.count(), pairs() ? ceil_div(rows.columns, 2) : rows.columns, to);
@@ -82,7 +82,7 @@ class Multiplier {
               .prefetcher = prefetcher_});
   }
 
-  // Sums over keys: out += P V.
+  // Reductions over keys: O += P V and dQ += dS K.
 
   /// The matrix in `rows_or_panel` memory, for an operand or the result.
   [[nodiscard]] Matrix over_keys(float* memory, int columns) const {
@@ -98,7 +98,7 @@ class Multiplier {
     }
   }
 
-  /// Makes a tile of floats, in place, the weights of `add_over_keys`.
+  /// Packs a tile of floats, in place, as the `tile` of `add_over_keys`.
   void pair_keys(Matrix tile, TileShape shape) const {
     if (!pairs()) return;
     for (int key = 0; key < shape.keys; key += 2) {
@@ -109,31 +109,31 @@ class Multiplier {
     }
   }
 
-  void add_over_keys(Matrix weights, Matrix operand, int columns, TileShape shape, Matrix sums,
+  void add_over_keys(Matrix tile, Matrix operand, int columns, TileShape shape, Matrix sums,
                      bool started) const {
-    Product product{.a = transposed(weights),
-                    .b = operand,
-                    .c = sums,
-                    .rows = shape.lanes,
-                    .columns = columns,
-                    .depth = shape.keys,
-                    .add = started,
-                    .key_axis = Product::kDepth,
-                    .query_axis = Product::kRows,
-                    .diagonal = shape.diagonal,
-                    .prefetcher = prefetcher_};
+    Gemm gemm{.a = transposed(tile),
+              .b = operand,
+              .c = sums,
+              .rows = shape.lanes,
+              .columns = columns,
+              .depth = shape.keys,
+              .add = started,
+              .key_axis = Gemm::kDepth,
+              .query_axis = Gemm::kRows,
+              .diagonal = shape.diagonal,
+              .prefetcher = prefetcher_};
     if (amx()) {
-      pad_rows(weights, ceil_div(shape.keys, 2), amx::kSide);
-      product.a = as_is(operand);
-      product.b = weights;
-      product.rows = columns;
-      product.columns = shape.lanes;
-      product.query_axis = Product::kColumns;
+      pad_rows(tile, ceil_div(shape.keys, 2), amx::kSide);
+      gemm.a = as_is(operand);
+      gemm.b = tile;
+      gemm.rows = columns;
+      gemm.columns = shape.lanes;
+      gemm.query_axis = Gemm::kColumns;
     }
-    multiply(product);
+    multiply(gemm);
   }
 
-  /// Multiplies each query's sums over keys by its factor. Most factors are 1.
+  /// Multiplies each query's accumulators by its factor. Most factors are 1.
   [[gnu::noinline]] void rescale(Matrix sums, int lanes, int columns, const float* factors) const {
     for (int lane = 0; lane < lanes; lane += amx() ? kLanes : 1) {
       if (amx()) {
@@ -149,7 +149,7 @@ class Multiplier {
     }
   }
 
-  /// Sums over keys with a row for each query, until the next call. Zeros if they never `started`.
+  /// The accumulators with a row for each query, valid until the next call. Zeros if not `started`.
   [[nodiscard]] Matrix query_rows(Matrix sums, int lanes, int columns, bool started) const {
     if (!started) {
       clear(staging_, lanes);
@@ -161,7 +161,7 @@ class Multiplier {
     return staging_;
   }
 
-  // Sums over queries: dv += P^T dout.
+  // Reductions over queries: dV += P^T dO and dK += dS^T Q.
 
   void pack_across(const Rows& rows, Matrix to) const {
     if (pairs()) {
@@ -172,35 +172,35 @@ class Multiplier {
     }
   }
 
-  /// `weights` is a tile of floats, which is rounded into `spare` if need be.
-  void add_over_queries(Matrix weights, Matrix spare, Matrix queries_across, int columns,
+  /// `tile` holds floats, which are rounded into `spare` if need be.
+  void add_over_queries(Matrix tile, Matrix spare, Matrix queries_across, int columns,
                         TileShape shape, Matrix sums) const {
     if (pairs()) {
-      pair_lanes(weights, shape, spare);
-      weights = spare;
+      pair_lanes(tile, shape, spare);
+      tile = spare;
     }
-    // The product overruns into the sums of other keys, and must add nothing there.
-    pad_rows(weights, shape.keys, amx() ? amx::kSide : kLeastRows);
-    multiply({.a = as_is(weights),
+    // The GEMM overruns into the sums of other keys, and must add nothing there.
+    pad_rows(tile, shape.keys, amx() ? amx::kSide : kMinRows);
+    multiply({.a = as_is(tile),
               .b = queries_across,
               .c = sums,
               .rows = shape.keys,
               .columns = columns,
               .depth = shape.lanes,
               .add = true,
-              .query_axis = Product::kDepth,
+              .query_axis = Gemm::kDepth,
               .diagonal = shape.diagonal,
               .prefetcher = prefetcher_});
   }
 
  private:
-  [[gnu::noinline]] void multiply(const Product& product) const {
+  [[gnu::noinline]] void multiply(const Gemm& gemm) const {
     if constexpr (kHasPairs) {
-      if (background_ != nullptr) return background_->add(product);
-      if (amx()) return amx::multiply(product);
-      if (pairs()) return multiply_strips<true>(product);
+      if (queue_ != nullptr) return queue_->add(gemm);
+      if (amx()) return amx::multiply(gemm);
+      if (pairs()) return multiply_strips<true>(gemm);
     }
-    multiply_strips<false>(product);
+    multiply_strips<false>(gemm);
   }
 
   /// Zeros from row `rows` up to a multiple of `multiple`, a power of two.
@@ -218,10 +218,10 @@ class Multiplier {
     }
   }
 
-  Engine engine_;
+  GemmKind kind_;
   Prefetcher* prefetcher_;
   Matrix staging_;
-  amx::Background* background_ = nullptr;
+  amx::Queue* queue_ = nullptr;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -1,4 +1,4 @@
-// Between the caller's strided tensors and the matrices that the products take.
+// Packing: between the caller's strided tensors and the matrices that the GEMMs take.
 #pragma once
 
 #include <type_traits>

@@ -1,8 +1,8 @@
-// Brings the rows that a kernel needs next into the cache, a few at a time, while it multiplies.
+// Software prefetching of the rows that a kernel needs next, a few at a time, during its GEMMs.
 //
-// Heads interleave in memory, so the rows of one are too far apart for the processor's own
-// prefetcher, and a short sequence would spend longer waiting for them than computing. Asking for
-// them all at once would stall just the same, so the inner loops call `step` as they go.
+// Heads interleave in memory, so the rows of one are too far apart for the hardware prefetcher, and
+// a short sequence would spend longer waiting for them than computing. Prefetching them all at once
+// would stall just the same, so the inner loops call `step` as they go.
 #pragma once
 
 #include <cstdint>
@@ -73,8 +73,8 @@ class Prefetcher {
     } while (left > 0 && next_ != end_);
   }
 
-  /// Each row is often in a page of its own. The first lines of this many are asked for together,
-  /// so that their addresses are translated side by side.
+  /// Each row is often in a page of its own. The first lines of this many are prefetched together,
+  /// so that their TLB misses overlap.
   static constexpr int kRowsAtOnce = 4;
   /// Enough for two tiles each of K and V in pages of one row.
   static constexpr u32 kCapacity = 4 * kTile;

@@ -1,4 +1,4 @@
-// Softmax and the norms, a row at a time. Each makes two or three sweeps over a row, of which only
+// Softmax and the norms, a row at a time. Each makes two or three passes over a row, of which only
 // the first reads from memory and only the last writes to it; the others stay in the cache.
 #include "cpu/rows.hpp"
 
@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "cpu/kernels/exponential.hpp"
-#include "cpu/kernels/sweep.hpp"
+#include "cpu/kernels/row_view.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 namespace {
@@ -18,29 +18,29 @@ struct Row {
       : index(row),
         visible{0, task.problem.rule.causal_rows > 0 ? task.problem.rule.causal_width(row)
                                                      : task.problem.rule.width},
-        values(Line<T>(task.operands.values, row, task.scratch[1]).fetched(visible.end)),
-        dy(Line<T>(task.operands.dy, row, task.scratch[2]).fetched(visible.end)),
-        mask(Line<u8>(task.operands.mask, row, task.scratch[2]).fetched(visible.end)),
+        values(RowView<T>(task.operands.values, row, task.scratch[1]).loaded(visible.end)),
+        dy(RowView<T>(task.operands.dy, row, task.scratch[2]).loaded(visible.end)),
+        mask(RowView<u8>(task.operands.mask, row, task.scratch[2]).loaded(visible.end)),
         result(task.operands.result, row, task.scratch[3]) {}
 
   i64 index;
-  Sweep visible;
-  Line<T> values;
-  Line<T> dy;
-  Line<u8> mask;  ///< Only a forward pass has it, so it shares a spare line with `dy`.
-  Line<T> result;
+  Columns visible;
+  RowView<T> values;
+  RowView<T> dy;
+  RowView<u8> mask;  ///< Only forward has it, so it shares a scratch row with `dy`.
+  RowView<T> result;
 };
 
 template <class T>
 void softmax_forward(const RowTask& task, const Row<T>& row) {
-  const Line<T> x = row.values;
-  const Line<T> y = row.result;
-  const Line<u8> mask = row.mask;
-  const Sweep visible = row.visible;
+  const RowView<T> x = row.values;
+  const RowView<T> y = row.result;
+  const RowView<u8> mask = row.mask;
+  const Columns visible = row.visible;
   const float scale = task.problem.rule.scale;
   float* const held = task.scratch[0];
 
-  // Never minus infinity, so that a hidden score minus the maximum is never NaN.
+  // Never minus infinity, so that a masked score minus the maximum is never NaN.
   Floats top = splat(std::numeric_limits<float>::lowest());
   visible.each([&](int column, auto count) {
     Floats score = x.get(column, count) * scale;
@@ -63,10 +63,10 @@ void softmax_forward(const RowTask& task, const Row<T>& row) {
 /// Where y is 0, so is dx, even if dy is infinite there.
 template <class T>
 void softmax_backward(const RowTask& task, const Row<T>& row) {
-  const Line<T> y = row.values;
-  const Line<T> dy = row.dy;
-  const Line<T> dx = row.result;
-  const Sweep visible = row.visible;
+  const RowView<T> y = row.values;
+  const RowView<T> dy = row.dy;
+  const RowView<T> dx = row.result;
+  const Columns visible = row.visible;
   const float scale = task.problem.rule.scale;
 
   const auto weighted = [&](int column, auto count, float less) {
@@ -87,13 +87,13 @@ struct Moments {
 
 /// Of the vectors that `value(column, count)` returns.
 template <bool kCentred, class Value>
-[[gnu::always_inline]] inline Moments moments_of(Sweep all, Value value) {
+[[gnu::always_inline]] inline Moments moments_of(Columns all, Value value) {
   const auto width = static_cast<float>(all.end);
   float mean = 0;
   if constexpr (kCentred) {
     // Summing differences from one element makes the mean of a constant row exact. If that element
-    // is an outlier the sum is coarse, which the next sweep corrects.
-    const float pivot = all.end >= kLanes ? value(0, Whole{})[0] : value(0, 1)[0];
+    // is an outlier the sum is coarse, which the next pass corrects.
+    const float pivot = all.end >= kLanes ? value(0, Full{})[0] : value(0, 1)[0];
     mean = pivot + all.sum([&](int c, auto count) { return value(c, count) - pivot; }) / width;
   }
   Floats residue{};
@@ -112,9 +112,9 @@ float rsqrt(float value) { return 1 / std::sqrt(value); }
 template <class T, class Normalise>
 [[gnu::always_inline]] inline void write_norm(const RowTask& task, const Row<T>& row,
                                               RowStatistics statistics, Normalise normalise) {
-  const Line<T> x = row.values;
-  const Line<T> y = row.result;
-  const Sweep all = row.visible;
+  const RowView<T> x = row.values;
+  const RowView<T> y = row.result;
+  const Columns all = row.visible;
   const float* const weight = task.weight;
   const float* const bias = task.bias;
   if (task.operands.statistics != nullptr) task.operands.statistics[row.index] = statistics;
@@ -138,7 +138,7 @@ template <class T, bool kCentred>
 
 template <class T, bool kCentred>
 void norm_forward(const RowTask& task, const Row<T>& row) {
-  const Line<T> x = row.values;
+  const RowView<T> x = row.values;
   const auto width = static_cast<float>(row.visible.end);
   const float eps = task.problem.rule.eps;
   const auto [mean, squares] = moments_of<kCentred>(
@@ -153,14 +153,13 @@ void norm_forward(const RowTask& task, const Row<T>& row) {
   });
 }
 
-/// With n the normalised input and g = dy * weight, dx = (g - mean(g) - n * mean(g * n)) /
-/// deviation.
+/// dx = (g - mean(g) - n * mean(g * n)) / deviation, for the normalised x, n, and g = dy * weight.
 template <class T, bool kCentred>
 void norm_backward(const RowTask& task, const Row<T>& row) {
-  const Line<T> values = row.values;
-  const Line<T> dy = row.dy;
-  const Line<T> dx = row.result;
-  const Sweep all = row.visible;
+  const RowView<T> values = row.values;
+  const RowView<T> dy = row.dy;
+  const RowView<T> dx = row.result;
+  const Columns all = row.visible;
   const auto width = static_cast<float>(all.end);
   const RowStatistics statistics = task.operands.statistics[row.index];
   const bool from_output = task.problem.from_output;
@@ -206,7 +205,7 @@ void run(const RowTask& task) {
     for (i64 index = task.begin; index < task.end; ++index) {
       const Row<T> row(task, index);
       kernel(task, row);
-      Sweep{row.visible.end, width}.each(
+      Columns{row.visible.end, width}.each(
           [&](int column, auto count) { row.result.set(column, count, Floats{}); });
       row.result.flush(width);
     }

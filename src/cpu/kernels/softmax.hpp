@@ -5,7 +5,20 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// What to subtract from scores: a row that has seen no key must not make NaN of minus infinity.
+/// Calls `body(lane, head, row, row_index)` for each query of a tile.
+template <class Body>
+void for_each_query(const Call& call, const TileRules& rules, Body body) {
+  const QueryTile tile = rules.tile();
+  int lane = 0;
+  for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
+    const i64 first = call.row_index(rules.sequence(), head, 0);
+    for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+      body(lane++, head, row, first + row);
+    }
+  }
+}
+
+/// What to subtract from scores: a fully masked row must not turn minus infinity into NaN.
 inline Floats finite_or_zero(Floats maximum) { return maximum == -kInfinity ? Floats{} : maximum; }
 
 /// The greatest of the first `keys` rows, in the vector at `lane`.
@@ -19,63 +32,61 @@ inline Floats column_maximum(Matrix tile, int keys, int lane) {
   return lanewise_max(lanewise_max(top[0], top[1]), lanewise_max(top[2], top[3]));
 }
 
-/// Raises the maximum of each query that this tile far exceeds, and shrinks its sums to match.
-/// Returns whether there was one; `shrink` then has the factor for every query.
-///
-/// A weight loses no precision by being somewhat over 1, so a maximum seldom has to move.
-[[gnu::noinline]] inline bool raise_maximum(Matrix tile, TileShape shape, float to_log2, Sums sums,
-                                            float* shrink) {
-  constexpr float kGreatestExponent = 3;
+/// Lazy rescaling, as in FlashAttention-4: a probability loses no precision by being somewhat over
+/// 1, so a row maximum moves only when this tile exceeds it by 3 in base 2. Rescales the row sums,
+/// and returns whether any maximum moved; `factors` then has the rescale of every query.
+[[gnu::noinline]] inline bool update_maximum(Matrix tile, TileShape shape, float to_log2,
+                                             RowStats stats, float* factors) {
+  constexpr float kThreshold = 3;
   Floats any{};
   for (int lane = 0; lane < shape.lanes; lane += kLanes) {
-    const Floats before = load(sums.maximum + lane);
+    const Floats before = load(stats.maximum + lane);
     const Floats top = column_maximum(tile, shape.keys, lane);
-    const auto moves = (top - before) * to_log2 > kGreatestExponent;
+    const auto moves = (top - before) * to_log2 > kThreshold;
     const Floats factor = moves ? exp2((before - top) * to_log2) : splat(1);
     any = moves ? splat(1) : any;
-    store(sums.maximum + lane, moves ? top : before);
-    store(shrink + lane, factor);
-    store(sums.exact + lane, load(sums.exact + lane) * factor);
-    store(sums.rounded + lane, load(sums.rounded + lane) * factor);
+    store(stats.maximum + lane, moves ? top : before);
+    store(factors + lane, factor);
+    store(stats.sum + lane, load(stats.sum + lane) * factor);
+    store(stats.rounded_sum + lane, load(stats.rounded_sum + lane) * factor);
   }
   return sum_of_lanes(any) != 0;
 }
 
-/// The weights of `kSideBySide` keys from `key` on. Subtracting first makes that of the maximum
-/// exactly 1, however large the scores are.
+/// The unnormalised probabilities of `kInterleave` keys from `key` on. Subtracting before scaling
+/// makes that of the maximum exactly 1, however large the scores are.
 template <Precision kPrecision>
-[[gnu::always_inline]] inline void weights_of(Matrix tile, int key, int lane, Floats maximum,
-                                              float to_log2, Floats (&weights)[kSideBySide]) {
-  side_by_side<kSideBySide>(
-      [&](int i) { weights[i] = (load(tile[key + i] + lane) - maximum) * to_log2; });
-  exp2_each<kPrecision>(weights);
+[[gnu::always_inline]] inline void probs_of(Matrix tile, int key, int lane, Floats maximum,
+                                            float to_log2, Floats (&probs)[kInterleave]) {
+  interleave<kInterleave>(
+      [&](int i) { probs[i] = (load(tile[key + i] + lane) - maximum) * to_log2; });
+  exp2_each<kPrecision>(probs);
 }
 
-/// Turns a tile of scores into the weights of `Multiplier::add_over_keys`, as floats or in pairs,
-/// and adds them to `sums`. Those that `kept` has unset count in the sums, and are then made 0.
-/// Unless `background` is `nullptr`, it gets a step for every 8 keys of a vector, and the
-/// prefetcher one for every 16.
-template <bool kPairs, class Bits, class Background>
+/// Turns a tile of scores into P for `TileGemms::add_over_keys`, as floats or in pairs, and adds to
+/// the row sums. Those that dropout drops count in the sums, and are then made 0. Unless `queue` is
+/// `nullptr`, it gets a step for every 8 keys of a vector, and the prefetcher one for every 16.
+template <bool kPairs, class Bits, class Queue>
 [[gnu::noinline, gnu::flatten]] void exponentiate(Matrix tile, TileShape shape, float to_log2,
-                                                  Sums sums, const Bits& kept,
-                                                  Prefetcher& prefetcher, Background background) {
+                                                  RowStats stats, const Bits& kept,
+                                                  Prefetcher& prefetcher, Queue queue) {
   constexpr Precision kPrecision = kPairs ? Precision::bfloat16 : Precision::float32;
   const Floats ones = floats_of(Words{} + 0x3f803f80U);
   for (int lane = 0; lane < shape.lanes; lane += kLanes) {
-    if (kPairs && std::is_null_pointer_v<Background>) prefetcher.step();
-    for (int key = shape.keys; key % kSideBySide != 0; ++key) {
+    if (kPairs && std::is_null_pointer_v<Queue>) prefetcher.step();
+    for (int key = shape.keys; key % kInterleave != 0; ++key) {
       store(tile[key] + lane, splat(-kInfinity));
     }
-    const Floats maximum = finite_or_zero(load(sums.maximum + lane));
+    const Floats maximum = finite_or_zero(load(stats.maximum + lane));
     Floats exact{};
     Floats rounded{};
-    for (int key = 0; key < shape.keys; key += kSideBySide) {
-      Floats weights[kSideBySide];
-      weights_of<kPrecision>(tile, key, lane, maximum, to_log2, weights);
-      side_by_side<kSideBySide / 2>([&](int pair) {
+    for (int key = 0; key < shape.keys; key += kInterleave) {
+      Floats probs[kInterleave];
+      probs_of<kPrecision>(tile, key, lane, maximum, to_log2, probs);
+      interleave<kInterleave / 2>([&](int pair) {
         const int first = key + 2 * pair;
-        const Floats low = weights[2 * pair];
-        const Floats high = weights[2 * pair + 1];
+        const Floats low = probs[2 * pair];
+        const Floats high = probs[2 * pair + 1];
         exact += low + high;
         if constexpr (kPairs) {
           const Floats paired = pair_rounded_quickly(low, high);  // `exact` keeps a NaN.
@@ -89,41 +100,42 @@ template <bool kPairs, class Bits, class Background>
           store(tile[first + 1] + lane, kept.unset(first + 1, lane) ? Floats{} : high);
         }
       });
-      if constexpr (!std::is_null_pointer_v<Background>) {
-        if (key % 8 == 0) background->step();
+      if constexpr (!std::is_null_pointer_v<Queue>) {
+        if (key % 8 == 0) queue->step();
         if (key % 16 == 4) prefetcher.step();
       }
     }
-    store(sums.exact + lane, load(sums.exact + lane) + exact);
-    if (kPairs) store(sums.rounded + lane, load(sums.rounded + lane) + rounded);
+    store(stats.sum + lane, load(stats.sum + lane) + exact);
+    if (kPairs) store(stats.rounded_sum + lane, load(stats.rounded_sum + lane) + rounded);
   }
 }
 
 /// Multiplies what `exponentiate` left by a power of two.
-[[gnu::noinline, gnu::cold]] inline void scale_weights(Matrix tile, TileShape shape, bool pairs,
-                                                       float scale) {
+[[gnu::noinline, gnu::cold]] inline void scale_probs(Matrix tile, TileShape shape, bool pairs,
+                                                     float scale) {
   for (int row = 0; row < (pairs ? ceil_div(shape.keys, 2) : shape.keys); ++row) {
     for (int lane = 0; lane < shape.lanes; lane += kLanes) {
-      const Floats weights = load(tile[row] + lane);
-      const Words high = bits_of(floats_of(bits_of(weights) & 0xffff0000U) * scale) & 0xffff0000U;
-      const Words low = bits_of(floats_of(bits_of(weights) << 16) * scale) >> 16;
-      store(tile[row] + lane, pairs ? floats_of(high | low) : weights * scale);
+      const Floats probs = load(tile[row] + lane);
+      const Words high = bits_of(floats_of(bits_of(probs) & 0xffff0000U) * scale) & 0xffff0000U;
+      const Words low = bits_of(floats_of(bits_of(probs) << 16) * scale) >> 16;
+      store(tile[row] + lane, pairs ? floats_of(high | low) : probs * scale);
     }
   }
 }
 
-/// Adds `other` to `total`. Both are results of the same queries.
-inline void merge(const Partial& total, const Partial& other, int lanes, int columns, float unit) {
+/// Split-KV's combine step: adds `other` to `total`. Both are results of the same queries.
+inline void combine(const Partial& total, const Partial& other, int lanes, int columns,
+                    float scale) {
   for (int lane = 0; lane < lanes; lane += kLanes) {
-    const Floats first = load(total.sums.maximum + lane);
-    const Floats second = load(other.sums.maximum + lane);
+    const Floats first = load(total.stats.maximum + lane);
+    const Floats second = load(other.stats.maximum + lane);
     const Floats maximum = finite_or_zero(lanewise_max(first, second));
-    const Floats keep = exp2((first - maximum) * (unit * kLog2E));
-    const Floats take = exp2((second - maximum) * (unit * kLog2E));
-    store(total.sums.maximum + lane, lanewise_max(first, second));
-    for (const auto sum : {&Sums::exact, &Sums::rounded}) {
-      float* to = total.sums.*sum + lane;
-      store(to, load(to) * keep + load(other.sums.*sum + lane) * take);
+    const Floats keep = exp2((first - maximum) * (scale * kLog2E));
+    const Floats take = exp2((second - maximum) * (scale * kLog2E));
+    store(total.stats.maximum + lane, lanewise_max(first, second));
+    for (const auto member : {&RowStats::sum, &RowStats::rounded_sum}) {
+      float* to = total.stats.*member + lane;
+      store(to, load(to) * keep + load(other.stats.*member + lane) * take);
     }
     for (int row = lane; row < min(lane + kLanes, lanes); ++row) {
       for (int column = 0; column < columns; column += kLanes) {

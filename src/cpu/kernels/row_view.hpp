@@ -6,22 +6,21 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// Stands in for a count of lanes where a vector is full, so that the main loop of a sweep holds
-/// no test and no call.
-struct Whole {};
+/// Replaces the count of lanes for a full vector, so that the main loop holds no test and no call.
+struct Full {};
 
-inline Floats first_lanes(Floats value, Whole /*count*/, float /*rest*/ = 0) { return value; }
+inline Floats first_lanes(Floats value, Full /*count*/, float /*rest*/ = 0) { return value; }
 inline Floats first_lanes(Floats value, int count, float rest = 0) {
   return lane_numbers() < count ? value : splat(rest);
 }
 
 /// A vector's worth of raw elements, of which the first `count` are read and the others are 0.
 template <class T>
-struct Tail {
+struct PartialVector {
   T element[kLanes] = {};
 
-  Tail() = default;
-  Tail(const T* from, int count) {
+  PartialVector() = default;
+  PartialVector(const T* from, int count) {
 #if RAPT_X86_BITS == 512
     const __m512i loaded = _mm512_maskz_loadu_epi8(byte_mask(count), from);
     std::memcpy(element, &loaded, sizeof element);
@@ -43,37 +42,37 @@ struct Tail {
   static u64 byte_mask(int count) { return (u64{1} << (count * sizeof(T))) - 1; }
 };
 
-/// One row of a tensor, with its elements side by side. A strided row goes through `spare`, so that
-/// every layout meets the same arithmetic and gives the same bits.
+/// One row of a tensor, made contiguous. A strided row is copied through `spare`, so that every
+/// layout meets the same arithmetic and gives the same bits.
 template <class T>
-class Line {
+class RowView {
  public:
-  Line(const RowTensor& tensor, i64 row, float* spare)
-      : home_(static_cast<T*>(tensor.data) + tensor.rows(row)),
+  RowView(const RowTensor& tensor, i64 row, float* spare)
+      : origin_(static_cast<T*>(tensor.data) + tensor.rows(row)),
         stride_(tensor.column),
-        data_(stride_ == 1 || tensor.data == nullptr ? home_ : reinterpret_cast<T*>(spare)) {}
+        data_(stride_ == 1 || tensor.data == nullptr ? origin_ : reinterpret_cast<T*>(spare)) {}
 
-  [[nodiscard]] Line fetched(int width) const {
-    if (data_ != home_) copy(data_, 1, home_, stride_, width);
+  [[nodiscard]] RowView loaded(int width) const {
+    if (data_ != origin_) copy(data_, 1, origin_, stride_, width);
     return *this;
   }
   void flush(int width) const {
-    if (data_ != home_) copy(home_, stride_, data_, 1, width);
+    if (data_ != origin_) copy(origin_, stride_, data_, 1, width);
   }
 
-  /// For a sweep that leaves memory idle: asks for the same column of the row that likely follows.
-  void prefetch_next(int column, int width) const { __builtin_prefetch(home_ + width + column); }
+  /// For a pass that leaves memory idle: prefetches the same column of the row that likely follows.
+  void prefetch_next(int column, int width) const { __builtin_prefetch(origin_ + width + column); }
 
   [[nodiscard]] const T* data() const { return data_; }
-  [[nodiscard]] Floats get(int column, Whole /*count*/) const { return load(data_ + column); }
+  [[nodiscard]] Floats get(int column, Full /*count*/) const { return load(data_ + column); }
   [[nodiscard]] Floats get(int column, int count) const {
-    return load(Tail<T>(data_ + column, count).element);
+    return load(PartialVector<T>(data_ + column, count).element);
   }
-  void set(int column, Whole /*count*/, Floats value) const { store(data_ + column, value); }
+  void set(int column, Full /*count*/, Floats value) const { store(data_ + column, value); }
   void set(int column, int count, Floats value) const {
-    Tail<T> tail;
-    store(tail.element, value);
-    tail.write_to(data_ + column, count);
+    PartialVector<T> partial;
+    store(partial.element, value);
+    partial.write_to(data_ + column, count);
   }
 
  private:
@@ -81,21 +80,21 @@ class Line {
     for (int i = 0; i < count; ++i) write(to + i * to_stride, read<T>(from + i * from_stride));
   }
 
-  T* home_;
+  T* origin_;
   i64 stride_;
   T* data_;
 };
 
-inline Ints mask_at(const Line<u8>& mask, int column, Whole /*count*/) {
+inline Ints mask_at(const RowView<u8>& mask, int column, Full /*count*/) {
   return widen(read<Bytes>(mask.data() + column));
 }
 
-inline Ints mask_at(const Line<u8>& mask, int column, int count) {
-  return widen(read<Bytes>(Tail<u8>(mask.data() + column, count).element));
+inline Ints mask_at(const RowView<u8>& mask, int column, int count) {
+  return widen(read<Bytes>(PartialVector<u8>(mask.data() + column, count).element));
 }
 
 /// A range of columns, to be visited a vector at a time.
-struct Sweep {
+struct Columns {
   int begin = 0;
   int end = 0;
 
@@ -103,7 +102,7 @@ struct Sweep {
   template <class Body>
   [[gnu::always_inline]] void each(Body body) const {
     int column = begin;
-    for (; column + kLanes <= end; column += kLanes) body(column, Whole{});
+    for (; column + kLanes <= end; column += kLanes) body(column, Full{});
     if (column < end) body(column, end - column);
   }
 
@@ -114,10 +113,10 @@ struct Sweep {
     constexpr int kBlock = 64 * kLanes;
     Floats total{};
     for (int first = begin; first < end; first += kBlock) {
-      // Two sums take turns, so that an addition need not wait for the one before it.
+      // Two accumulators alternate, so that an addition need not wait for the one before it.
       Floats next{};
       Floats waiting{};
-      Sweep{first, min(first + kBlock, end)}.each([&](int column, auto count) {
+      Columns{first, min(first + kBlock, end)}.each([&](int column, auto count) {
         const Floats added = next + first_lanes(term(column, count), count);
         next = waiting;
         waiting = added;

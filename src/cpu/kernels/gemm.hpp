@@ -1,8 +1,8 @@
-// The one matrix product that attention is made of, blocked for the vector registers.
+// The register-blocked GEMM that all of attention uses.
 //
 // C = A B, where a word of A is broadcast and the rows of B and C are vectors. A word is a float,
-// or two bfloat16 that are neighbours on the summed axis. A block of C stays in registers for the
-// whole sum, and a strip of B stays in the first-level cache for all the rows of A.
+// or two bfloat16 that are neighbours on the reduction axis. The micro-kernel keeps a block of C in
+// registers for the whole reduction, and a strip of B stays in L1 for all the rows of A.
 #pragma once
 
 #include "cpu/kernels/pairs.hpp"
@@ -20,26 +20,26 @@ struct Broadcast {
 inline Broadcast as_is(Matrix matrix) { return {matrix.data, matrix.pitch, 1}; }
 inline Broadcast transposed(Matrix matrix) { return {matrix.data, 1, matrix.pitch}; }
 
-/// A block with fewer rows has too few sums to hide their latency.
-inline constexpr int kLeastRows = 4;
+/// A block with fewer rows has too few accumulators to hide the latency of an FMA.
+inline constexpr int kMinRows = 4;
 
-struct Product {
+struct Gemm {
   enum Axis : u8 { kRows, kColumns, kDepth };
 
   Broadcast a;
   Matrix b;
   Matrix c;
-  int rows = 0;      ///< Computed up to a multiple of `kLeastRows`, at most.
+  int rows = 0;      ///< Computed up to a multiple of `kMinRows`, at most.
   int columns = 0;   ///< Computed in whole vectors.
   int depth = 0;     ///< In elements, not words.
   bool add = false;  ///< Add to C instead of replacing it.
-  // Terms whose key is past their query plus `diagonal` are hidden, and may be left out.
+  // Terms whose key is past their query plus `diagonal` are masked, and may be left out.
   Axis key_axis = kRows;
   Axis query_axis = kColumns;
   int diagonal = kTile;
   Prefetcher* prefetcher = nullptr;  ///< Gets a step for each block.
 
-  /// The part of the summed axis that a block of C needs, in steps of `width` elements.
+  /// The part of the reduction axis that a block of C needs, in steps of `width` elements.
   [[nodiscard, gnu::always_inline]] Range steps(Range block_rows, Range block_columns,
                                                 int width) const {
     return (diagonal < kTile ? visible_depth(block_rows, block_columns) : Range{0, depth})
@@ -60,8 +60,8 @@ struct Product {
 
 /// One block of C, over `steps` words of A and rows of B.
 template <bool kPairs, int kRows, int kVectors>
-[[gnu::always_inline]] inline void multiply_block(Broadcast a, Matrix b, Matrix c, int steps,
-                                                  bool add) {
+[[gnu::always_inline]] inline void micro_kernel(Broadcast a, Matrix b, Matrix c, int steps,
+                                                bool add) {
   Floats sums[kRows][kVectors] = {};
   for (; steps > 0; --steps, a.data += a.step_pitch, b.data += b.pitch) {
     Floats right[kVectors];
@@ -96,47 +96,47 @@ inline constexpr int kStripRows = 6;
 
 /// All rows from `row` on, of the `kVectors` vectors that start at `column`.
 template <bool kPairs, int kVectors, int kRows = (2 * kVectors <= kStripVectors ? 8 : kStripRows)>
-[[gnu::noinline]] void multiply_strip(const Product& product, int column, int row = 0) {
+[[gnu::noinline]] void multiply_strip(const Gemm& gemm, int column, int row = 0) {
   constexpr int kWidth = kPairs ? 2 : 1;
-  Broadcast a = product.a;
+  Broadcast a = gemm.a;
   a.data += row * a.row_pitch;
-  const Matrix b{product.b.data + column, product.b.pitch};
-  Matrix c{product.c[row] + column, product.c.pitch};
-  const int rows = product.rows;
-  const int all_steps = ceil_div(product.depth, kWidth);
+  const Matrix b{gemm.b.data + column, gemm.b.pitch};
+  Matrix c{gemm.c[row] + column, gemm.c.pitch};
+  const int rows = gemm.rows;
+  const int all_steps = ceil_div(gemm.depth, kWidth);
   // Seven or eight rows are better taken as 4 + 4 than as 6 + 4.
-  constexpr int kFewer = kRows == kLeastRows ? 0 : kLeastRows;
+  constexpr int kFewer = kRows == kMinRows ? 0 : kMinRows;
   for (; rows - row > kFewer && (kRows != 6 || (rows - row + 1) >> 1 != 4); row += kRows) {
-    product.prefetcher->step();
+    gemm.prefetcher->step();
     Broadcast a_part = a;
     Matrix b_part = b;
     int steps = all_steps;
-    if (product.diagonal < kTile) [[unlikely]] {
+    if (gemm.diagonal < kTile) [[unlikely]] {
       const Range part =
-          product.steps({row, row + kRows}, {column, column + kVectors * kLanes}, kWidth);
+          gemm.steps({row, row + kRows}, {column, column + kVectors * kLanes}, kWidth);
       a_part.data += part.begin * a.step_pitch;
       b_part = b.from_row(part.begin);
       steps = part.size();
     }
-    multiply_block<kPairs, kRows, kVectors>(a_part, b_part, c, steps, product.add);
+    micro_kernel<kPairs, kRows, kVectors>(a_part, b_part, c, steps, gemm.add);
     a.data += kRows * a.row_pitch;
     c = c.from_row(kRows);
   }
   if constexpr (kFewer > 0) {
-    if (row < product.rows) multiply_strip<kPairs, kVectors, kFewer>(product, column, row);
+    if (row < gemm.rows) multiply_strip<kPairs, kVectors, kFewer>(gemm, column, row);
   }
 }
 
 template <bool kPairs, int kVectors = kStripVectors>
-void multiply_strips(const Product& product, int column = 0) {
+void multiply_strips(const Gemm& gemm, int column = 0) {
   // Likewise five vectors are better taken as 3 + 2 than as 4 + 1.
-  for (int left = ceil_div(product.columns - column, kLanes);
+  for (int left = ceil_div(gemm.columns - column, kLanes);
        left >= kVectors && (kVectors != 4 || left != 5); left -= kVectors) {
-    multiply_strip<kPairs, kVectors>(product, column);
+    multiply_strip<kPairs, kVectors>(gemm, column);
     column += kVectors * kLanes;
   }
   if constexpr (kVectors > 1) {
-    if (column < product.columns) multiply_strips<kPairs, kVectors - 1>(product, column);
+    if (column < gemm.columns) multiply_strips<kPairs, kVectors - 1>(gemm, column);
   }
 }
 
