@@ -42,12 +42,12 @@ constexpr T round_up(T value, U multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-/// Takes the fastest-running digit off a flat index.
+/// Divides `index` by `extent` in place, and returns the remainder.
 constexpr int divmod(u32& index, u32 extent) {
-  const u32 rest = index / extent;
-  const u32 digit = index - rest * extent;
-  index = rest;
-  return static_cast<int>(digit);
+  const u32 quotient = index / extent;
+  const u32 remainder = index - quotient * extent;
+  index = quotient;
+  return static_cast<int>(remainder);
 }
 
 /// The half-open interval [begin, end).

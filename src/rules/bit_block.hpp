@@ -12,7 +12,7 @@ namespace rapt {
 inline constexpr int kBlockSide = 16;
 inline constexpr int kBlockWords = 8;
 
-/// The word of its block that holds `row`.
+/// The word of its bit block that holds `row`.
 constexpr int word_of(int row) { return row % kBlockWords; }
 
 /// The bit of that word that holds (row, column).
@@ -20,12 +20,12 @@ constexpr int bit_of(int row, int column) {
   return (row & 8) * 2 + (column & 1) * 8 + (column & 15) / 2;
 }
 
-/// What a cell of a packed mask holds, as flags. Scores outside the mask's extents set neither.
-enum CellFlags : u8 { kAnyVisible = 1, kAnyHidden = 2 };
+/// An entry of the block mask. Scores outside the mask's extents set neither flag.
+enum EntryFlags : u8 { kAnyVisible = 1, kAnyHidden = 2 };
 
-/// A packed boolean mask: bit blocks (1 = attend), then one byte of `CellFlags` for every cell of
-/// 64 x 64 scores. Both are row-major, one matrix after another. Where the mask broadcasts over
-/// rows or columns, its one block repeats the bits along that axis.
+/// A packed boolean mask: bit blocks (1 = attend), then the block mask, a byte of `EntryFlags` for
+/// every 64 x 64 scores. Both are row-major, one matrix after another. Where the mask broadcasts
+/// over rows or columns, its one bit block repeats the bits along that axis.
 struct MaskBits {
   static constexpr int kCellSide = 64;
 
@@ -59,13 +59,13 @@ struct MaskBits {
            (row * block_columns() + min(block_column, block_columns() - 1)) * kBlockWords;
   }
 
-  [[nodiscard]] u8* cell(i64 matrix, int cell_row, int cell_column) const {
-    const i64 row = matrix * cell_rows() + min(cell_row, cell_rows() - 1);
+  [[nodiscard]] u8* cell(i64 matrix, int entry_row, int entry_column) const {
+    const i64 row = matrix * cell_rows() + min(entry_row, cell_rows() - 1);
     return static_cast<u8*>(data) + word_count() * 4 + row * cell_columns() +
-           min(cell_column, cell_columns() - 1);
+           min(entry_column, cell_columns() - 1);
   }
 
-  /// The cells of all matrices, with stride 0 where the mask broadcasts.
+  /// The entries of all matrices, with stride 0 where the mask broadcasts: see tile_source.hpp.
   [[nodiscard]] Strided cells() const {
     Shape grid = shape;
     grid.rows = cell_rows();
@@ -73,20 +73,5 @@ struct MaskBits {
     return contiguous(cell(0, 0, 0), grid, Scalar::boolean);
   }
 };
-
-/// The flags of all the `MaskBits::cells` that a rectangle within the mask touches, joined.
-inline int cell_flags(const Strided& cells, BatchIndex batch, int head, Range rows, Range columns) {
-  const Range down = rows.tiles(MaskBits::kCellSide);
-  const Range across = columns.tiles(MaskBits::kCellSide);
-  const u8* row = cells.at<u8>(cells.offset(batch, head, down.begin, across.begin));
-  const int count = cells.column == 0 ? min(across.size(), 1) : across.size();
-  int joined = 0;
-#pragma unroll 1
-  for (int left = down.size(); left > 0; --left, row += cells.row) {
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) joined |= row[i];
-  }
-  return joined;
-}
 
 }  // namespace rapt

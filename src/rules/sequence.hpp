@@ -57,8 +57,8 @@ struct Sequence {
   }
 };
 
-/// The rows of one side (queries or keys) that one sequence answers for: those it uses, and the
-/// unused ones around them, whose results are zero.
+/// The rows of one side (queries or keys) that one sequence is responsible for: those it uses, and
+/// the unused ones around them, whose results are zero.
 struct OwnedRows {
   Range all;
   Range used;
@@ -67,7 +67,7 @@ struct OwnedRows {
 
 /// How one side of a problem divides into sequences.
 struct SideLayout {
-  Strided offsets;       ///< Present when the side is packed; indexed on the inner batch axis.
+  Strided offsets;       ///< cu_seqlens, if the side is packed; indexed on the inner batch axis.
   Strided used;          ///< Present when only the first rows of a sequence are in use.
   int rows = 0;          ///< Of the tensor: in all if packed, else for each sequence.
   int limit = kMaxRows;  ///< The longest sequence that the mask and the biases cover.
@@ -82,9 +82,9 @@ struct SideLayout {
     return 0 <= begin && begin <= end && end <= rows ? static_cast<int>(end) : 0;
   }
 
-  /// `floor` is the greatest `reach` of the sequences before this one. Starting from it, and with
-  /// the `last` sequence taking what is left, the claims cover every row exactly once whatever the
-  /// offsets hold. A bad sequence uses no rows.
+  /// `floor` is the greatest `end_row` of the sequences before this one. Starting from it, and with
+  /// the `last` sequence taking what is left, the sequences own every row exactly once, whatever
+  /// the offsets hold. A bad sequence uses no rows.
   [[nodiscard]] OwnedRows claim(BatchIndex batch, int floor, bool last) const {
     i64 begin = 0;
     i64 end = rows;
@@ -118,7 +118,7 @@ struct BatchLayout {
     return {index / inner, index % inner};
   }
 
-  /// Sequence `index`, given the rows that it uses. If either claim is bad, pass two empty ranges.
+  /// Sequence `index`, given the rows that it uses. If either side is bad, pass two empty ranges.
   [[nodiscard]] Sequence sequence(int index, Range queries, Range keys) const {
     const BatchIndex batch = batch_of(index);
     i64 offset = bottom_right ? keys.size() - queries.size() : q_offset;

@@ -5,17 +5,17 @@
 
 namespace rapt::cuda {
 
-/// How many rows of the other side this many neighbouring rows can meet, if that side has `most`.
+/// How many rows of the other side, which has `most`, the band lets `rows` adjacent rows see.
 inline int band_reach(const Problem& problem, int rows, int most) {
   return static_cast<int>(min<i64>(problem.band.left + problem.band.right + rows, most));
 }
 
-/// Whether position hides any key, so that tiles differ in their work.
+/// Whether the problem is causal or windowed, so that tiles differ in their work.
 inline bool is_banded(const Problem& problem) {
   return problem.band.left != Band::kOpen || problem.band.right != Band::kOpen;
 }
 
-/// Whether position hides only later keys, so that the visible scores form a triangle.
+/// Whether the band is bounded only on the right, so that the visible scores form a triangle.
 inline bool is_triangular(const Problem& problem) {
   return problem.band.left == Band::kOpen && problem.band.right != Band::kOpen;
 }

@@ -1,4 +1,4 @@
-// How many blocks of a kernel a device runs at once, and the same in words.
+// How many CTAs of a kernel a device runs at once, and the kernel's line in `explain`.
 #pragma once
 
 #include <ostream>
@@ -10,8 +10,8 @@
 
 namespace rapt::cuda {
 
-/// A kernel with warp-specialised `groups` is persistent. Any other has a block for each item, and
-/// is taken to use all the registers that it can have.
+/// A kernel with warp-specialised `groups` is persistent. Any other has a CTA for each work tile,
+/// and is assumed to use 255 registers in each thread.
 template <class Config>
 Grid grid_of(const Config& config, const DeviceLimits& limits) {
   if (config.shared_bytes() > limits.shared_bytes) {

@@ -1,15 +1,14 @@
-// Evens out the end of the Hopper forward pass, where blocks would run out of items at different
-// times: see `LastWave`.
+// Balances the last wave of the Hopper forward kernel, by split-KV or by sorting: see `LastWave`.
 #pragma once
 
 #include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {
 
-/// How long `blocks` take for so many items with the best tail, in units of the longest item.
-double rounds_of(const Problem& problem, i64 items, int blocks);
+/// How long `blocks` CTAs take for `count` work tiles at best, in units of the longest work tile.
+double rounds_of(const Problem& problem, i64 count, int blocks);
 
-/// Chooses the tail of `work`, and adds the items and blocks that its parts need.
+/// Chooses the last wave of `work`, and adds the work tiles and CTAs that its splits need.
 LastWave plan_last_wave(const Problem& problem, const DeviceLimits& limits, Grid grid,
                         TiledWork& work);
 

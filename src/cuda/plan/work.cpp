@@ -28,10 +28,10 @@ TiledWork tile_side(const Problem& problem, const Side& side, int tile_rows, int
   const i64 sequences = problem.sequences();
   i64 tiles = work.schedule.tiles * sequences;
   if (problem.varlen()) {
-    // Each piece may end in a partial tile. There is one for every sequence, one more for its
-    // unused rows, and in a packed batch one for the rows at either end.
-    const i64 pieces = sequences * (side.has_used_lengths ? 2 : 1);
-    tiles = side.packed ? work.schedule.tiles + pieces + 2 : tiles + pieces - sequences;
+    // Each run of rows may end in a partial tile. There is a run for every sequence, one more for
+    // its unused rows, and in a packed batch one for the rows at either end.
+    const i64 runs = sequences * (side.has_used_lengths ? 2 : 1);
+    tiles = side.packed ? work.schedule.tiles + runs + 2 : tiles + runs - sequences;
     work.table_entries = std::max<i64>(tiles, 1);
   }
   work.items = countable(tiles * heads);
@@ -70,28 +70,28 @@ bool is_one_slab(const Problem& problem, const Side& side) {
 
 void divide_among_blocks(const Problem& problem, Grid grid, TiledWork& work) {
   work.blocks = grid.blocks_for(work.items);
-  // Equal items need no counter while every block runs. But other work, such as a collective, may
-  // hold some multiprocessors, and the blocks that wait for those would double the time.
+  // Equal work tiles need no counter while every CTA runs. But another kernel, such as a
+  // collective, may occupy some SMs, and the CTAs that wait for those would double the time.
   const bool uneven = problem.varlen() || problem.mask || is_banded(problem);
   work.claims = work.items > i64{work.blocks} * (uneven ? 1 : 2);
 }
 
 TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid,
-                     bool joins_heads) {
-  const int joined = joins_heads && !problem.varlen() ? problem.group() : 1;
-  TiledWork work = tile_side(problem, problem.q, queries, problem.heads / joined);
-  if (joined > 1) {
-    const i64 rows = round_up(i64{problem.q.rows}, hopper::kWarpgroupRows) * joined;
+                     bool packs_gqa) {
+  const int packed_heads = packs_gqa && !problem.varlen() ? problem.group() : 1;
+  TiledWork work = tile_side(problem, problem.q, queries, problem.heads / packed_heads);
+  if (packed_heads > 1) {
+    const i64 rows = round_up(i64{problem.q.rows}, hopper::kWarpgroupRows) * packed_heads;
     work.schedule.tiles = countable(ceil_div(rows, queries));
     work.items = countable(i64{work.schedule.tiles} * problem.kv_heads * problem.sequences());
   }
   divide_among_blocks(problem, grid, work);
   work.schedule.batch_fastest = shared_over_batch(problem);
   if (!is_banded(problem) && !problem.mask) return work;
-  // Items that run at the same time then share the most keys, and only the end needs evening out.
-  const bool goes_head_by_head = joins_heads && !problem.varlen();
+  // Concurrent work tiles then share the most keys, and only the end needs balancing.
+  const bool goes_head_by_head = packs_gqa && !problem.varlen();
   if (!goes_head_by_head) {
-    // Every multiprocessor can keep half of L2 near it, and Q and the output pass through too.
+    // An SM has only half of L2 near it, and Q and O pass through too.
     const i64 kv_bytes = i64{mean_rows(problem, problem.k)} *
                          (problem.head_dim + problem.value_dim) * bytes_of(problem.type);
     work.schedule.together =

@@ -1,4 +1,4 @@
-// Divides a problem into work items and orders them.
+// Divides a problem into work tiles, and orders them for the tile scheduler.
 #pragma once
 
 #include "core/problem.hpp"
@@ -7,60 +7,58 @@
 
 namespace rapt::cuda {
 
-/// A kernel's work items: the tiles of one side, for each head.
+/// A kernel's work tiles: the tiles of the queries, or of the keys, for each head.
 struct TiledWork {
   Schedule schedule;  ///< Without its pointers.
   int tile_rows = 0;
-  int fewest_rows = 0;    ///< A sequence of a ragged batch with fewer is left to another kernel.
-  i64 table_entries = 0;  ///< The most that a ragged batch can need; 0 for any other.
-  i64 items = 0;          ///< Exactly, or the most for a ragged batch.
+  int fewest_rows = 0;    ///< A varlen sequence with fewer is left to another kernel.
+  i64 table_entries = 0;  ///< The most that a varlen batch can need; 0 for any other.
+  i64 items = 0;          ///< For a varlen batch, an upper bound.
   int blocks = 0;
-  bool claims = false;  ///< Blocks take items from a counter.
+  bool claims = false;  ///< CTAs take work tiles from an atomic counter.
 
-  /// Whether a pass has to make its table or clear its counter.
+  /// Whether index_sequences has to build its table or clear its counter.
   [[nodiscard]] bool is_indexed() const { return claims || table_entries > 0; }
 };
 
-/// The rows of a typical sequence, which is all that the host knows of a ragged batch.
+/// The rows of an average sequence, which is all that the host knows of a varlen batch.
 int mean_rows(const Problem& problem, const Side& side);
 
-/// Whether every sequence is likely to have at most 64 rows on this side, and tiles may follow
-/// that.
+/// Whether tile sizes may assume that sequences have at most 64 rows on this side.
 bool is_one_slab(const Problem& problem, const Side& side);
 
-/// How a kernel's blocks relate to its items.
 struct Grid {
-  int resident;     ///< The blocks that the device runs at once.
-  bool persistent;  ///< Those are all there are. Otherwise each item has a block.
+  int resident;     ///< The CTAs that the device runs at once.
+  bool persistent;  ///< Only those are launched. Otherwise each work tile has a CTA.
 
-  [[nodiscard]] int blocks_for(i64 items) const {
-    return static_cast<int>(persistent ? min<i64>(items, resident) : items);
+  [[nodiscard]] int blocks_for(i64 count) const {
+    return static_cast<int>(persistent ? min<i64>(count, resident) : count);
   }
 };
 
-/// Kernels count items and tiles in 32 bits. Throws if `count` is too many for that.
+/// Kernels count tiles in 32 bits. Throws if `count` is too many for that.
 int countable(i64 count);
 
-/// The items of one side, in no particular order and with no blocks yet.
+/// The work tiles of one side, with no order and no CTAs yet.
 TiledWork tile_side(const Problem& problem, const Side& side, int tile_rows, int heads);
 
-/// As many heads as have `budget` bytes between them, in groups of equal size and whole `unit`s.
+/// For `Schedule::together`: as many heads as fit `budget` bytes of L2, in groups of equal size
+/// that are multiples of `unit`.
 int heads_together(const Problem& problem, int heads, int unit, i64 bytes_per_unit, i64 budget);
 
-/// Each group of a causal problem starts with its longest items, and blocks would stand idle while
-/// those of a small last group finish. So that one gets an item for every block. Twice as many
-/// would balance better still, but lose more than that in L2.
+/// Each group of heads of a causal problem starts with its longest work tiles, and CTAs would idle
+/// while those of a small last group finish. So the last group gets a work tile for every CTA.
+/// Twice as many would balance better still, but lose more than that in L2.
 void enlarge_last_group(const Problem& problem, Grid grid, Schedule& schedule);
 
-/// Whether a large operand is the same for all sequences but not for all heads.
+/// Whether a large bias is the same for all sequences but not for all heads.
 bool shared_over_batch(const Problem& problem);
 
-/// Sets `blocks` and `claims`, for items of queries.
+/// Sets `blocks` and `dynamic`, for tiles of queries.
 void divide_among_blocks(const Problem& problem, Grid grid, TiledWork& work);
 
-/// The items of a kernel that `joins_heads` take slabs of 64 queries from all of a key head's
-/// group.
+/// With `packs_gqa`, a work tile takes Q tiles of 64 rows from all query heads of one KV head.
 TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid,
-                     bool joins_heads = false);
+                     bool packs_gqa = false);
 
 }  // namespace rapt::cuda

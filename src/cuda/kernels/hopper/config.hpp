@@ -10,7 +10,7 @@ namespace rapt::cuda::hopper {
 /// The rows of one wgmma, and so of one consumer warpgroup.
 inline constexpr int kWarpgroupRows = 64;
 
-/// A ring's slots each have two barriers and room for a message: see pipeline.cuh.
+/// Each stage of a pipeline has two mbarriers and room for a message: see pipeline.cuh.
 constexpr int pipeline_bytes(int stages, int message_bytes = 0) {
   return stages * (16 + message_bytes);
 }
@@ -23,8 +23,8 @@ constexpr TileShape bias_tile_of(const ScoreOptions& scores, int queries, int ke
   return {queries, bias.access == BiasAccess::tiled ? keys : 0, bytes_of(bias.type)};
 }
 
-/// The block is a producer warpgroup and its consumers. With one consumer, two blocks share an SM,
-/// unless it is `alone()`: then there are registers enough for both warpgroups to have all.
+/// A CTA is one producer warpgroup and its consumers, among which setmaxnreg divides the registers.
+/// With one consumer, two CTAs share an SM, unless it is `alone()`: then every thread has 255.
 struct Warpgroups {
   static constexpr int kAllRegisters = 255;
 

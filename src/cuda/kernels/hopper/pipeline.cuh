@@ -1,4 +1,4 @@
-// Rings of shared-memory slots between the warps of a block.
+// Producer-consumer pipelines in shared memory, and the skeleton of a warp-specialised kernel.
 #pragma once
 
 #include "cuda/kernels/hopper/config.hpp"
@@ -9,12 +9,12 @@
 
 namespace rapt::cuda::hopper {
 
-/// One use of a slot. It has a `full` barrier that its writers complete, an `empty` one that its
-/// readers do, and room for a message.
+/// One use of a pipeline's stage. Its writers complete its `full` mbarrier, and its readers its
+/// `empty` one. A message can travel with the data.
 struct Stage {
   u32 address;
   int index;
-  u32 phase;  ///< Of the lap.
+  u32 phase;  ///< Flips each time the pipeline wraps around.
 
   [[nodiscard]] RAPT_INLINE u32 full() const { return address; }
   [[nodiscard]] RAPT_INLINE u32 empty() const { return address + ptx::kBarrierBytes; }
@@ -38,13 +38,13 @@ struct Stage {
   }
 };
 
-/// One warp's position in a ring. Every warp that takes part passes through every slot in order.
+/// One warp's position in a pipeline. Every warp that takes part visits every stage in order.
 template <int kStages, int kMessageBytes = 0>
 class Pipeline {
  public:
   explicit RAPT_INLINE Pipeline(u32 address) : address_(address) {}
 
-  /// One thread calls this, before the block synchronises.
+  /// One thread calls this, before the CTA synchronises. The counts are of arrivals.
   RAPT_INLINE void initialise(int writers, int readers) const {
     for (int index = 0; index < kStages; ++index) {
       ptx::mbarrier_init(at(index).full(), writers);
@@ -61,9 +61,6 @@ class Pipeline {
   [[nodiscard]] RAPT_INLINE Stage before(const Stage& stage) const {
     return stage.index == 0 ? at(kStages - 1, stage.phase ^ 1) : at(stage.index - 1, stage.phase);
   }
-
-  /// What `next` last returned.
-  [[nodiscard]] RAPT_INLINE Stage previous() const { return before(peek()); }
 
   RAPT_INLINE Stage next() {
     const Stage stage = peek();
@@ -85,7 +82,7 @@ class Pipeline {
 
  private:
   u32 address_;
-  /// The slot, and in the lowest bit the parity: producers are short of registers.
+  /// The stage, with the phase in the lowest bit: producers are short of registers.
   u32 position_ = 0;
 };
 
@@ -97,40 +94,41 @@ RAPT_INLINE void in_one_lane(Action action) {
   __syncwarp();
 }
 
-/// The producer's message about a work item. It stays in its slot until the item is done.
+/// The producer's message about a work tile. It stays in its stage until the work tile is done.
 struct WorkTileMessage {
   static constexpr int kNoMoreWork = -1;
 
   WorkTile work_tile;
-  int steps;
+  int iterations;
 };
 static_assert(sizeof(WorkTileMessage) <= kWorkTileBytes);
 
-RAPT_INLINE void publish_work_tile(const Stage& stage, int steps) {
-  stage.message<WorkTileMessage>().steps = steps;
+RAPT_INLINE void publish_work_tile(const Stage& stage, int iterations) {
+  stage.message<WorkTileMessage>().iterations = iterations;
   stage.publish();
 }
 
-/// The producer warp's loop. It leaves each of the block's items in a slot's message and calls
-/// `load(stage)`, which has to `publish_work_tile`. Where an item may wait for an earlier one, that
-/// one must be with a block that is running, so the first item too is claimed: `claims_first`.
+/// The producer warp's loop. It puts each of the CTA's work tiles in a stage's message and calls
+/// `load(stage)`, which must `publish_work_tile`. If work tiles wait for earlier ones, those must
+/// be in CTAs that are running, so even the first has to come from the counter: `always_dynamic`.
 template <class WorkPipeline, class Load>
-RAPT_INLINE void publish_work_tiles(WorkPipeline& items, const Schedule& schedule,
-                                    bool claims_first, Load load) {
-  const u32 given = claims_first ? 0 : preassigned_blocks(schedule);
-  u32 index = blockIdx.x < given ? blockIdx.x : next_work_index(schedule, given);
+RAPT_INLINE void publish_work_tiles(WorkPipeline& pipeline, const Schedule& schedule,
+                                    bool always_dynamic, Load load) {
+  const u32 preassigned = always_dynamic ? 0 : preassigned_blocks(schedule);
+  u32 index = blockIdx.x < preassigned ? blockIdx.x : next_work_index(schedule, preassigned);
 #pragma unroll 1
   while (true) {
-    const Stage stage = items.next_empty();
+    const Stage stage = pipeline.next_empty();
     const bool found = find_work_tile(schedule, index, stage.message<WorkTileMessage>().work_tile);
     __syncwarp();
     if (!ptx::any(found)) return publish_work_tile(stage, WorkTileMessage::kNoMoreWork);
     load(stage);
-    index = schedule.tile_counter != nullptr ? next_work_index(schedule, given) : index + gridDim.x;
+    index = schedule.tile_counter != nullptr ? next_work_index(schedule, preassigned)
+                                             : index + gridDim.x;
   }
 }
 
-/// Calls `work(message)` for each slot of a ring, until it returns false.
+/// Calls `work(message)` for each stage of a pipeline, until it returns false.
 template <class Message, class MessagePipeline, class Work>
 RAPT_INLINE void for_each_message(MessagePipeline& pipeline, Work work) {
 #pragma unroll 1
@@ -143,21 +141,20 @@ RAPT_INLINE void for_each_message(MessagePipeline& pipeline, Work work) {
   }
 }
 
-/// Calls `work(work_tile, steps)` for each item that the producer publishes.
+/// Calls `work(work_tile, iterations)` for each work tile that the producer publishes.
 template <class WorkPipeline, class Work>
-RAPT_INLINE void for_each_work_tile(WorkPipeline& items, Work work) {
-  for_each_message<WorkTileMessage>(items, [&](const WorkTileMessage& message) {
-    const int steps = ptx::uniform(message.steps);
-    if (steps == WorkTileMessage::kNoMoreWork) return false;
-    work(message.work_tile, steps);
+RAPT_INLINE void for_each_work_tile(WorkPipeline& pipeline, Work work) {
+  for_each_message<WorkTileMessage>(pipeline, [&](const WorkTileMessage& message) {
+    const int iterations = ptx::uniform(message.iterations);
+    if (iterations == WorkTileMessage::kNoMoreWork) return false;
+    work(message.work_tile, iterations);
     return true;
   });
 }
 
-/// The frame of a warp-specialised kernel. One thread runs `set_up`. Then the first warpgroup hands
-/// most of its registers to the others and runs `produce(warp)`, and they run `consume(warp)`, each
-/// role counting its warps from 0. Unless it `follows`, the kernel runs beside the one before it,
-/// and has to call `follow_previous_kernel` itself before it ends.
+/// One thread runs `set_up`. Then the first warpgroup gives most of its registers to the others and
+/// runs `produce(warp)`, and they run `consume(warp)`; each role counts its warps from 0. If
+/// `follows` is false, the kernel must call `follow_previous_kernel` itself before it ends.
 template <Warpgroups kGroups, class SetUp, class Produce, class Consume>
 RAPT_INLINE void run_roles(SetUp set_up, Produce produce, Consume consume, bool follows = true) {
   if (threadIdx.x == 0) {

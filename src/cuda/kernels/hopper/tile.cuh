@@ -32,8 +32,7 @@ class MappedRows {
 
   [[nodiscard]] RAPT_INLINE Place place() const { return place_; }
 
-  /// One thread calls this. Rows and columns past the end arrive as zeros. `policy` is for L2,
-  /// and optional.
+  /// One thread calls this. Elements past the end arrive as zeros. `policy` is an optional L2 hint.
   template <TileShape kShape, class... Policy>
   RAPT_INLINE void load(u32 to, int row, u32 barrier, int column = 0, Policy... policy) const {
 #pragma unroll
@@ -84,7 +83,7 @@ RAPT_INLINE MappedRows bias_rows(const Source& bias, const TileShape& tile,
   return {bias, tile.element_bytes, sequence.batch, head, 0, sequence.q_rows};
 }
 
-/// Loads a slot's one tile. A whole warp calls it.
+/// Loads a stage that holds a single tile. A whole warp calls it.
 template <TileShape kShape>
 RAPT_INLINE void fill(const Stage& stage, u32 tile, const MappedRows& rows, int row,
                       int column = 0) {
@@ -94,7 +93,7 @@ RAPT_INLINE void fill(const Stage& stage, u32 tile, const MappedRows& rows, int 
   });
 }
 
-/// Which axis of a tile a product sums over. One stored tile serves either way.
+/// The axis that a GEMM sums over: `columns` is K-major, `rows` MN-major. Any tile serves as both.
 enum class Over : u8 { columns, rows };
 
 /// A tile as an operand of wgmma, from `row` and `column` on. The column starts a panel.
@@ -106,9 +105,9 @@ class Operand {
   explicit RAPT_INLINE Operand(u32 tile, int row = 0, int column = 0)
       : start_((tile + kShape.plain_offset(row, column)) / 16 + (kPanelStride << 16)) {}
 
-  /// The matrix descriptor of the `step`th 32 bytes of the sum.
-  [[nodiscard]] RAPT_INLINE u64 at(int step) const {
-    const int term = step * 32 / kShape.element_bytes;
+  /// The matrix descriptor for the `k`th 32 bytes of the summed axis.
+  [[nodiscard]] RAPT_INLINE u64 at(int k) const {
+    const int term = k * 32 / kShape.element_bytes;
     const u32 offset = kTransposed ? kShape.plain_offset(term, 0) : kShape.plain_offset(0, term);
     return static_cast<u64>(kEightRowStride | kSwizzle << 30) << 32 | (start_ + offset / 16);
   }
@@ -122,28 +121,27 @@ class Operand {
   u32 start_;
 };
 
-/// Starts d = A B, or d += A B, over the `step`th 32 bytes of terms.
+/// Issues one wgmma, d = A B or d += A B, over the `k`th 32 bytes of the summed axis.
 template <Scalar kType, int kCount, class A, class B>
-RAPT_INLINE void multiply_step(float (&d)[kCount], const A& a, const B& b, int step, bool add) {
-  ptx::Wgmma<2 * kCount>::template run<kType, A::kTransposed, B::kTransposed>(d, a.at(step),
-                                                                              b.at(step), add);
+RAPT_INLINE void multiply_step(float (&d)[kCount], const A& a, const B& b, int k, bool add) {
+  ptx::Wgmma<2 * kCount>::template run<kType, A::kTransposed, B::kTransposed>(d, a.at(k), b.at(k),
+                                                                              add);
 }
 
 /// The same, with A as a packed fragment.
 template <Scalar kType, int kCount, int kColumns, class B>
 RAPT_INLINE void multiply_step(float (&d)[kCount], const PackedFragment<kColumns>& a, const B& b,
-                               int step, bool add) {
-  ptx::Wgmma<2 * kCount>::template run<kType, B::kTransposed>(d, a.pairs + 4 * step, b.at(step),
-                                                              add);
+                               int k, bool add) {
+  ptx::Wgmma<2 * kCount>::template run<kType, B::kTransposed>(d, a.pairs + 4 * k, b.at(k), add);
 }
 
-/// Over the first `kTerms`. Even to be overwritten, `d` must have a value, which costs nothing:
-/// ptxas 13.0 has taken two undefined ones for the same, and dropped a product.
+/// Issues the wgmmas for `kTerms` of the summed axis. Even to be overwritten, `d` must be
+/// initialised, which is free: ptxas 13.0 can merge two undefined accumulators, and drop a GEMM.
 template <Scalar kType, int kTerms, int kCount, class A, class B>
 RAPT_INLINE void gemm(float (&d)[kCount], const A& a, const B& b, bool add) {
 #pragma unroll
-  for (int step = 0; step < ceil_div(kTerms * bytes_of(kType), 32); ++step) {
-    multiply_step<kType>(d, a, b, step, add || step > 0);
+  for (int k = 0; k < ceil_div(kTerms * bytes_of(kType), 32); ++k) {
+    multiply_step<kType>(d, a, b, k, add || k > 0);
   }
 }
 

@@ -1,4 +1,5 @@
-// Packs a boolean mask into `MaskBits`. A warp does one cell, and a lane one word of four blocks.
+// Packs a boolean mask into `MaskBits`. A warp takes the 64 x 64 scores of one block-mask entry,
+// and a lane one word in each of four bit blocks.
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
@@ -7,7 +8,7 @@
 namespace rapt::cuda {
 namespace {
 
-constexpr int kCellBlocks = MaskBits::kCellSide / kBlockSide;
+constexpr int kBlocks = MaskBits::kCellSide / kBlockSide;
 
 /// Sixteen bytes of a row as its half of a word.
 RAPT_INLINE u32 half_word(const ptx::Words& bytes) {
@@ -34,27 +35,27 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
   const MaskBits& bits = params.bits;
   const Strided& mask = params.mask;
   u32 matrix = global_thread() / ptx::kWarpThreads;
-  const int cell_column = divmod(matrix, bits.cell_columns());
-  const int cell_row = divmod(matrix, bits.cell_rows());
+  const int entry_column = divmod(matrix, bits.cell_columns());
+  const int entry_row = divmod(matrix, bits.cell_rows());
   const u8* const data = mask.at<u8>(matrix_offset(mask, bits.shape, matrix));
 
   // An axis that broadcasts has stride 0, and fills its one block.
   const int rows = bits.shape.rows == 1 ? kBlockSide : bits.shape.rows;
   const int columns = bits.shape.columns == 1 ? kBlockSide : bits.shape.columns;
-  const int block_column = cell_column * kCellBlocks + ptx::lane() / kBlockWords;
+  const int block_column = entry_column * kBlocks + ptx::lane() / kBlockWords;
   const int word = ptx::lane() % kBlockWords;
   const int count = clamp(columns - block_column * kBlockSide, 0, kBlockSide);
-  const auto row_at = [&](int i) { return cell_row * MaskBits::kCellSide + word + 8 * i; };
+  const auto row_at = [&](int i) { return entry_row * MaskBits::kCellSide + word + 8 * i; };
   const auto start_of = [&](int i) {
     return data + row_at(i) * mask.row + block_column * kBlockSide * mask.column;
   };
 
   ptx::follow_previous_kernel();
   if (global_thread() / ptx::kWarpThreads >= bits.cell_count()) return;
-  ptx::Words bytes[2 * kCellBlocks] = {};
+  ptx::Words bytes[2 * kBlocks] = {};
   if (params.aligned && count == kBlockSide) {
 #pragma unroll
-    for (int i = 0; i < 2 * kCellBlocks; ++i) {
+    for (int i = 0; i < 2 * kBlocks; ++i) {
       if (row_at(i) >= rows) continue;
       // Marked to leave L2 first, so that the bits stay there.
       bytes[i] =
@@ -62,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < 2 * kCellBlocks; ++i) {
+    for (int i = 0; i < 2 * kBlocks; ++i) {
       bytes[i] = gather(start_of(i), mask.column, row_at(i) < rows ? count : 0);
     }
   }
@@ -70,18 +71,18 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
   int inside = 0;
   int visible = 0;
 #pragma unroll
-  for (int block = 0; block < kCellBlocks; ++block) {
+  for (int block = 0; block < kBlocks; ++block) {
     const u32 packed = half_word(bytes[2 * block]) | half_word(bytes[2 * block + 1]) << 16;
     inside += (int{row_at(2 * block) < rows} + int{row_at(2 * block + 1) < rows}) * count;
     visible += __popc(packed);
-    const int block_row = cell_row * kCellBlocks + block;
+    const int block_row = entry_row * kBlocks + block;
     if (count > 0 && block_row < bits.block_rows()) {
       bits.block(matrix, block_row, block_column)[word] = packed;
     }
   }
   const int flags =
       (ptx::any(visible > 0) ? kAnyVisible : 0) | (ptx::any(visible < inside) ? kAnyHidden : 0);
-  if (ptx::lane() == 0) *bits.cell(matrix, cell_row, cell_column) = flags;
+  if (ptx::lane() == 0) *bits.cell(matrix, entry_row, entry_column) = flags;
 }
 
 }  // namespace rapt::cuda

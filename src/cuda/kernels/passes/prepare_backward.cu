@@ -1,15 +1,15 @@
-// Writes the `LseDeltaTile` of each tile of queries, and resets what the main backward kernel
-// counts with. A tile that no key adds to gets its zero dQ here.
+// Backward's preprocessing, as in FlashAttention-2: writes the LSE and delta (`LseDeltaTile`) of
+// each tile of queries. It also clears the main kernel's counters, and zeroes the tiles of dQ that
+// no key adds to. Each warpgroup takes one tile at a time.
 //
-// A team of threads does one tile at a time.
-//
-// This pass waits for memory, and the main kernel does not. So where there is enough to do, most
-// blocks leave after the first tiles, and the main kernel takes their place. A few stay to do the
-// `LateTiles` beside it, far enough ahead that it seldom finds one marked `kNotYet`.
+// New here is the overlap: this kernel is bound by memory and the main one by compute. So if there
+// is enough work, most CTAs exit after the first tiles, and programmatic dependent launch starts
+// the main kernel on their SMs. A few stay to do the `LateTiles`, far enough ahead of the main
+// kernel that it seldom has to wait for one marked `kNotYet`.
 
-#include "cuda/kernels/passes/row_dots.cuh"
+#include "cuda/kernels/gradient_params.hpp"
 #include "cuda/kernels/ptx/barrier.cuh"
-#include "cuda/kernels/tiles/fragment.cuh"
+#include "cuda/kernels/tiles/residual.cuh"
 #include "cuda/kernels/tiles/row_stats.cuh"
 #include "cuda/kernels/tiles/schedule.cuh"
 
@@ -22,9 +22,110 @@ constexpr int kThreads = PrepareConfig::kTeamThreads;
 constexpr int kQueries = LseDeltaTile::kQueries;
 static_assert(kQueries <= kThreads);
 
-RAPT_INLINE int team() { return threadIdx.x / kThreads; }
+RAPT_INLINE int warpgroup() { return threadIdx.x / kThreads; }
 RAPT_INLINE int thread() { return threadIdx.x % kThreads; }
-RAPT_INLINE void team_sync() { ptx::bar_sync(1 + team(), kThreads); }
+RAPT_INLINE void warpgroup_sync() { ptx::bar_sync(1 + warpgroup(), kThreads); }
+
+RAPT_INLINE i64 row_of(const Strided& tensor, const WorkTile& work_tile, int row) {
+  return tensor.offset(work_tile.sequence.batch, work_tile.head, work_tile.sequence.q_start + row);
+}
+
+/// A thread's 16 columns of O and dO, loaded first and used later so that several are in flight.
+template <Scalar kElement>
+class ColumnGroup {
+ public:
+  RAPT_INLINE void load(const PrepareParams& params, const WorkTile& work_tile, int row,
+                        int column) {
+    const auto chunk_of = [&](const Strided& tensor, int element_bytes, int first) {
+      return *reinterpret_cast<const ptx::Words*>(
+          tensor.at<char>((row_of(tensor, work_tile, row) + first) * element_bytes));
+    };
+    const RowResults& results = params.results;
+    if (results.residual.present) residual_ = chunk_of(results.residual, 1, column);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int first = column + kChunkColumns * chunk;
+      if (first >= kConfig.value_dim) return;
+      out_[chunk] = chunk_of(results.out, bytes_of(kElement), first);
+      dout_[chunk] = chunk_of(params.dout, bytes_of(kElement), first);
+    }
+  }
+
+  [[nodiscard]] RAPT_INLINE float dot(const PrepareParams& params) const {
+    const float keep_scale = params.scores.dropout.keep_scale;
+    const float keep_rate = keep_scale == 0 ? 0 : ptx::rcp(keep_scale);
+    float sum = 0;
+#pragma unroll
+    for (int column = 0; column < kResidualGroup; ++column) {
+      float out = element(out_, column);
+      if constexpr (kElement != Scalar::float32) {
+        const float rounded = out;
+        if (params.results.residual.present) {
+          out = with_residual<kElement>(rounded, residual_of(residual_, column));
+          if (kConfig.dropout) {
+            out = snapped_to_kept_value<kElement>(rounded, out, keep_scale, keep_rate, [](float x) {
+              return ptx::unpack<kElement>(ptx::pack<kElement>(x, 0), 0);
+            });
+          }
+        }
+      }
+      sum = fmaf(out, element(dout_, column), sum);
+    }
+    return sum;
+  }
+
+ private:
+  static constexpr int kChunkColumns = 16 / bytes_of(kElement);
+  static constexpr int kChunks = kResidualGroup / kChunkColumns;
+
+  static RAPT_INLINE float element(const ptx::Words (&chunks)[kChunks], int column) {
+    const u32 word =
+        chunks[column / kChunkColumns].word[column % kChunkColumns * 4 / kChunkColumns];
+    if constexpr (kElement == Scalar::float32) {
+      return __uint_as_float(word);
+    } else {
+      return ptx::unpack<kElement>(word, column % 2);
+    }
+  }
+
+  ptx::Words out_[kChunks] = {};
+  ptx::Words dout_[kChunks] = {};
+  ptx::Words residual_ = {};
+};
+
+/// Leaves rowsum(dO * O) for each row of the tile in `dots`. `thread` counts within the warpgroup.
+RAPT_INLINE void row_dots(const PrepareParams& params, const WorkTile& work_tile, int thread,
+                          float* dots) {
+  constexpr int kGroups = ceil_div(kConfig.value_dim, kResidualGroup);
+  constexpr int kRowLanes = kGroups <= 2 ? 2 : kGroups <= 4 ? 4 : kGroups <= 8 ? 8 : 16;
+  static_assert(kQueries * kRowLanes % kThreads == 0);
+  constexpr int kPassRows = kThreads / kRowLanes;
+  constexpr int kPasses = min(kQueries / kPassRows, 4 / bytes_of(kConfig.type));
+#pragma unroll 1
+  for (int first = thread / kRowLanes; first < kQueries; first += kPasses * kPassRows) {
+    float sums[kPasses] = {};
+#pragma unroll 1
+    for (int group = thread % kRowLanes; group < kGroups; group += kRowLanes) {
+      ColumnGroup<kType> groups[kPasses];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = work_tile.tile * kQueries + first + pass * kPassRows;
+        if (row < work_tile.sequence.q_rows)
+          groups[pass].load(params, work_tile, row, group * kResidualGroup);
+      }
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) sums[pass] += groups[pass].dot(params);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+      for (int lanes = 1; lanes < kRowLanes; lanes *= 2) {
+        sums[pass] += ptx::shfl_xor(sums[pass], lanes);
+      }
+      if (thread % kRowLanes == 0) dots[first + pass * kPassRows] = sums[pass];
+    }
+  }
+}
 
 struct Contributors {
   int first;
@@ -36,12 +137,12 @@ struct Contributors {
 RAPT_INLINE Contributors contributors_to(const PrepareParams& params, const WorkTile& work_tile) {
   const Range rows = tile_range(work_tile.tile, kQueries);
   const Range tiles = work_tile.sequence.keys_of_any(rows).tiles(kConfig.keys);
-  if constexpr (!kConfig.mask) return {tiles.begin, tiles.end - 1, tiles.size()};
+  const auto source = tile_source<ScoreOptions{.mask = kConfig.mask}>(params.scores);
+  if constexpr (!decltype(source)::kSparse) return {tiles.begin, tiles.end - 1, tiles.size()};
   Contributors mine{tiles.end, -1, 0};
   for (int tile = tiles.begin + ptx::lane(); tile < tiles.end; tile += ptx::kWarpThreads) {
     const Range keys = tile_range(tile, kConfig.keys);
-    if (classify<true>(params.scores.mask_cells, work_tile.sequence, work_tile.head, rows, keys) !=
-        0) {
+    if (source.classify(work_tile.sequence, work_tile.head, rows, keys) != 0) {
       mine = {min(mine.first, tile), tile, mine.count + 1};
     }
   }
@@ -52,16 +153,16 @@ RAPT_INLINE Contributors contributors_to(const PrepareParams& params, const Work
 
 RAPT_INLINE void clear_dq(const PrepareParams& params, const WorkTile& work_tile) {
   const Strided& dq = params.sums.dq_out;
-  const int pieces = params.head_dim * bytes_of(kType) / 16;
+  const int chunks = params.head_dim * bytes_of(kType) / 16;
   const Range rows = tile_range(work_tile.tile, kQueries).intersect({0, work_tile.sequence.q_rows});
-  for (int i = thread(); i < rows.size() * pieces; i += kThreads) {
-    ptx::st_global_v4(dq.at<char>(row_of(dq, work_tile, rows.begin + i / pieces) * bytes_of(kType) +
-                                  i % pieces * 16),
+  for (int i = thread(); i < rows.size() * chunks; i += kThreads) {
+    ptx::st_global_v4(dq.at<char>(row_of(dq, work_tile, rows.begin + i / chunks) * bytes_of(kType) +
+                                  i % chunks * 16),
                       {});
   }
 }
 
-/// Three terms hold all 24 bits of a float.
+/// Three bfloat16 terms hold all 24 bits of a float.
 RAPT_INLINE LseDeltaOperand::Row terms_of(float value) {
   float terms[3];
 #pragma unroll
@@ -74,9 +175,9 @@ RAPT_INLINE LseDeltaOperand::Row terms_of(float value) {
 }
 
 /// Sums one value from each of the first `kQueries` threads, in a fixed order, into thread 0.
-RAPT_INLINE float team_sum(float value, float* scratch) {
+RAPT_INLINE float warpgroup_sum(float value, float* scratch) {
   if (thread() < kQueries) scratch[thread()] = value;
-  team_sync();
+  warpgroup_sync();
   float sum = 0;
   if (thread() == 0) {
     for (int i = 0; i < kQueries; ++i) sum += scratch[i];
@@ -84,15 +185,15 @@ RAPT_INLINE float team_sum(float value, float* scratch) {
   return sum;
 }
 
-RAPT_INLINE LseDeltaTile& record_of(const PrepareParams& params, const WorkTile& work_tile) {
+RAPT_INLINE LseDeltaTile& lse_delta_of(const PrepareParams& params, const WorkTile& work_tile) {
   return params.sums
       .records[params.sums.number(work_tile.sequence, work_tile.head, work_tile.tile * kQueries)];
 }
 
-/// A team's shared memory.
+/// One warpgroup's shared memory.
 struct Scratch {
-  WorkTile items[ptx::kWarpThreads];
-  int item_count;
+  WorkTile work_tiles[ptx::kWarpThreads];
+  int count;
   float dots[kQueries];
   bool shifted[kThreads / ptx::kWarpThreads];
 };
@@ -122,21 +223,21 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
           params.dout.at<u32>(row_of(params.dout, work_tile, row) * bytes_of(kType) / 4), dlse);
     }
   }
-  row_dots<kConfig>(params, work_tile, thread(), dots);
+  row_dots(params, work_tile, thread(), dots);
   scratch.shifted[thread() / ptx::kWarpThreads] = ptx::any(stats.shift != 0);
-  team_sync();
+  warpgroup_sync();
   const bool shifted = scratch.shifted[0] || scratch.shifted[1];
 
   const i64 number = sums.number(sequence, work_tile.head, work_tile.tile * kQueries);
-  auto& record = sums.records[number];
+  auto& tile = sums.records[number];
   // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
   const bool live = stats.offset != kInfinity;
   const float delta = live ? dots[thread()] - dlse : 0;
   if (thread() < kQueries) {
-    const int slot = lse_delta_index(thread());
-    record.offset[slot] = stats.offset;
-    record.shift[slot] = stats.shift;
-    record.delta[slot] = delta;
+    const int at = lse_delta_index(thread());
+    tile.offset[at] = stats.offset;
+    tile.shift[at] = stats.shift;
+    tile.delta[at] = delta;
     if (sums.terms != nullptr) {
       const float offset = stats.offset * sums.inv_scale_log2;
       sums.terms[number].offset[thread()] = terms_of(shifted ? 0 : -offset);
@@ -146,9 +247,10 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   if constexpr (kConfig.sinks) {
     const float sink = sink_of(params.scores, work_tile.head);
     // Unlike `fminf`, this keeps a NaN.
-    const float share = live ? ptx::ex2(min(sink_exponent(sink, stats, scale_log2), 0.0F)) : 0;
-    const float part = team_sum(-share * delta, dots);
-    if (thread() == 0) params.sink_parts[number] = part;
+    const float probability =
+        live ? ptx::ex2(min(sink_exponent(sink, stats, scale_log2), 0.0F)) : 0;
+    const float dsink = warpgroup_sum(-probability * delta, dots);
+    if (thread() == 0) params.sink_parts[number] = dsink;
   }
 
   const Contributors contributors = contributors_to(params, work_tile);
@@ -156,36 +258,36 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   if (thread() < params.counters_per_record) {
     sums.dq.counters[number * params.counters_per_record + thread()] = 0;
   }
-  team_sync();
+  warpgroup_sync();
   if (thread() == 0) {
-    record.summary = {contributors.first, contributors.last, contributors.count,
-                      int{shifted} + (late ? QuerySummary::kNotYet : 0)};
+    tile.summary = {contributors.first, contributors.last, contributors.count,
+                    int{shifted} + (late ? QuerySummary::kNotYet : 0)};
   }
 }
 
-/// Does every `stride`th tile from `index` on, up to `end`. Finding a tile, and telling the main
-/// kernel of one, each take as long as the work, so the lanes of a warp do them for several.
+/// Does every `stride`th tile from `index` up to `end`. Finding a tile and publishing it each take
+/// as long as the tile's own work, so a warp's lanes do them for several tiles at once.
 RAPT_INLINE void prepare_tiles(const PrepareParams& params, u32 index, u32 stride, u32 end,
                                bool late, Scratch& scratch) {
-  constexpr int kToldTogether = 4;
+  constexpr int kPublishedTogether = 4;
 #pragma unroll 1
   for (int count = ptx::kWarpThreads; count == ptx::kWarpThreads; index += count * stride) {
-    team_sync();
+    warpgroup_sync();
     if (thread() < ptx::kWarpThreads) {
       const u32 mine = index + thread() * stride;
-      scratch.item_count = __popc(ptx::ballot(
-          mine < end && find_work_tile(params.schedule, mine, scratch.items[thread()])));
+      scratch.count = __popc(ptx::ballot(
+          mine < end && find_work_tile(params.schedule, mine, scratch.work_tiles[thread()])));
     }
-    team_sync();
-    count = scratch.item_count;
+    warpgroup_sync();
+    count = scratch.count;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      prepare_tile(params, scratch.items[i], late, scratch);
-      if (!late || (i % kToldTogether != kToldTogether - 1 && i != count - 1)) continue;
+      prepare_tile(params, scratch.work_tiles[i], late, scratch);
+      if (!late || (i % kPublishedTogether != kPublishedTogether - 1 && i != count - 1)) continue;
       __syncwarp();
-      const int told = i - thread();
-      if (thread() <= i % kToldTogether && scratch.items[told].sequence.index >= 0) {
-        ptx::red_release_add(&record_of(params, scratch.items[told]).summary.shifted,
+      const int published = i - thread();
+      if (thread() <= i % kPublishedTogether && scratch.work_tiles[published].sequence.index >= 0) {
+        ptx::red_release_add(&lse_delta_of(params, scratch.work_tiles[published]).summary.shifted,
                              -QuerySummary::kNotYet);
       }
     }
@@ -206,22 +308,23 @@ extern "C" __global__ void __launch_bounds__(PrepareConfig::kThreads, 1)
     params.counters[i] = 0;
   }
 
-  const u32 late_teams = late.blocks * PrepareConfig::kTeams;
-  const u32 first_late = late.first + team() * late.blocks + blockIdx.x;
+  const u32 late_stride = late.blocks * PrepareConfig::kTeams;
+  const u32 first_late = late.first + warpgroup() * late.blocks + blockIdx.x;
   const bool stays = blockIdx.x < late.blocks;
   WorkTile work_tile;
 #pragma unroll 1
-  for (u32 index = first_late + thread() * late_teams;
-       stays && find_work_tile(params.schedule, index, work_tile); index += kThreads * late_teams) {
+  for (u32 index = first_late + thread() * late_stride;
+       stays && find_work_tile(params.schedule, index, work_tile);
+       index += kThreads * late_stride) {
     if (work_tile.sequence.index >= 0)
-      record_of(params, work_tile).summary.shifted = QuerySummary::kNotYet;
+      lse_delta_of(params, work_tile).summary.shifted = QuerySummary::kNotYet;
   }
 
 #pragma unroll 1
   for (bool is_late = false;; is_late = true) {
-    prepare_tiles(params, is_late ? first_late : team() * gridDim.x + blockIdx.x,
-                  is_late ? late_teams : gridDim.x * PrepareConfig::kTeams,
-                  is_late ? ~0U : late.first, is_late, scratch[team()]);
+    prepare_tiles(params, is_late ? first_late : warpgroup() * gridDim.x + blockIdx.x,
+                  is_late ? late_stride : gridDim.x * PrepareConfig::kTeams,
+                  is_late ? ~0U : late.first, is_late, scratch[warpgroup()]);
     if (is_late || late.blocks == 0) return;
     ptx::publish_and_launch_dependents();
     if (!stays) return;

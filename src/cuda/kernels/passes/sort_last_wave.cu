@@ -1,8 +1,9 @@
-// Orders the last items of a masked forward pass by how much of the mask they see, longest first,
-// so that the blocks end together. The earlier ones keep the order that suits L2.
+// Sorts the last work tiles of a masked forward pass longest first, so that the CTAs end together.
+// FlashAttention-3 orders causal tiles this way; under a mask the lengths have to be estimated on
+// the device. Earlier work tiles keep the order that suits L2.
 //
-// This is one block, with a thread for each item. It runs beside the forward kernel, whose first
-// items need no order. Among equals the order varies from run to run, which no result depends on.
+// One CTA does a counting sort, with a thread for each work tile, concurrently with the forward
+// kernel's first work tiles. Ties fall differently from run to run, which changes no result.
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/tiles/schedule.cuh"
@@ -11,62 +12,49 @@ namespace rapt::cuda {
 namespace {
 
 constexpr int kThreads = SortLastWaveConfig::kThreads;
-constexpr int kSide = MaskBits::kCellSide;
-static_assert(kAnyVisible == 1);
+constexpr int kSide = BlockMaskTiles::kSide;
 constexpr int kLengths = ptx::kWarpThreads + 1;
+using Sample = BlockMaskTiles::Sample;
 
-/// The first and the last line of an item's cells, from the first key that position lets it see.
-struct Lines {
-  i64 first = 0;
-  i64 last = 0;
-  int cells = 0;
-};
-
-RAPT_INLINE Lines lines_of(const SortLastWaveParams& params, u32 index) {
-  WorkTile item;
-  if (!find_work_tile(params.schedule, index, item)) return {};
-  const Sequence& sequence = item.sequence;
-  // An item's slabs are as high as a cell, and go through the query heads of its key head first.
-  const Range down = tile_range(item.tile, params.slabs)
+RAPT_INLINE Sample sample_of(const SortLastWaveParams& params, u32 index) {
+  WorkTile work_tile;
+  if (!find_work_tile(params.schedule, index, work_tile)) return {};
+  // Each consumer has `kSide` queries, and a work tile runs through its GQA group's heads first.
+  const Range down = tile_range(work_tile.tile, params.slabs)
                          .tiles(params.group)
-                         .intersect({0, ceil_div(sequence.q_rows, kSide)});
-  const Range across = sequence.keys_of_any({down.begin * kSide, down.end * kSide}).tiles(kSide);
-  const auto line = [&](int row) {
-    return params.mask_cells.offset(sequence.batch, item.head * params.group, row, across.begin);
-  };
-  return {line(down.begin), line(down.end - 1), across.size()};
+                         .intersect({0, ceil_div(work_tile.sequence.q_rows, kSide)});
+  return BlockMaskTiles(params.mask_cells)
+      .sample(work_tile.sequence, work_tile.head * params.group, down);
 }
 
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     rapt_sort_last_wave(const __grid_constant__ SortLastWaveParams params) {
-  __shared__ Lines lines[kThreads];
+  __shared__ Sample samples[kThreads];
   __shared__ int counts[kLengths];
   const LastWave& last_wave = params.last_wave;
   const int own = threadIdx.x;
-  lines[own] = lines_of(params, last_wave.first + own);
+  samples[own] = sample_of(params, last_wave.first + own);
   if (own < kLengths) counts[own] = 0;
   __syncthreads();
   ptx::follow_previous_kernel();
   if (own == 0) *params.schedule.tile_counter = 0;
 
-  // The warp measures its lanes' items one by one, each at 32 evenly spaced columns of cells.
-  const Strided& cells = params.mask_cells;
-  const int cell = ptx::lane() * ceil_div(params.schedule.shape.k_rows, ptx::kWarpThreads * kSide);
-  u32 visible = 0;  // A bit for each lane's item.
+  // The warp measures its lanes' work tiles one by one, each at 32 evenly spaced keys.
+  const BlockMaskTiles source(params.mask_cells);
+  const int probe = ptx::lane() * ceil_div(params.schedule.shape.k_rows, ptx::kWarpThreads * kSide);
+  u32 visible = 0;  // One bit for each lane's work tile.
 #pragma unroll 16
   for (int lane = 0; lane < ptx::kWarpThreads; ++lane) {
-    const Lines its = lines[own - ptx::lane() + lane];
-    const u8* const column = cells.at<u8>(cell < its.cells ? cell * cells.column : 0);
-    const u32 flags = column[its.first] | column[its.last];
-    visible |= (flags & (cell < its.cells ? kAnyVisible : 0)) << lane;
+    const Sample sample = samples[own - ptx::lane() + lane];
+    visible |= source.sees(sample, probe) << lane;
   }
   int length = 0;
 #pragma unroll
   for (int lane = 0; lane < ptx::kWarpThreads; ++lane) {
-    const u32 its = ptx::ballot((visible & 1U << lane) != 0);
-    if (lane == ptx::lane()) length = __popc(its);
+    const u32 hits = ptx::ballot((visible & 1U << lane) != 0);
+    if (lane == ptx::lane()) length = __popc(hits);
   }
 
   int rank = own < last_wave.items ? atomicAdd(&counts[length], 1) : 0;

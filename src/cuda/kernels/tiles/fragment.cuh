@@ -1,8 +1,8 @@
-// The layout in which tensor cores leave a matrix in registers, the same for mma.sync and wgmma.
+// Fragments: the register layout of an MMA's accumulator, the same for mma.sync and wgmma.
 //
-// A warp holds 16 rows. Lane 4g + q has rows g and g + 8, and of every 8 columns the pair 2q and
-// 2q + 1. Its registers run through the pair, then the two rows, then the groups of 8 columns.
-// Packed into 16-bit pairs, the same registers are the left operand of the next product.
+// A warp holds 16 rows. Lane 4g + q has rows g and g + 8, and of every 8 columns the pair 2q and 2q
+// + 1. Its registers run through the pair, then the two rows, then the groups of 8 columns. Packed
+// into 16-bit pairs, the same registers are the A operand of the next GEMM.
 #pragma once
 
 #include "cuda/kernels/ptx/memory.cuh"
@@ -17,29 +17,23 @@ RAPT_INLINE int lane_column(int lane = ptx::lane()) { return lane % 4 * 2; }
 
 /// Which of the lane's two rows register `i` is in.
 constexpr int half_of(int i) { return i / 2 % 2; }
-/// The column of register `i`, less `lane_column()`.
+/// The column of register `i`, minus `lane_column()`.
 constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
 /// The row and the column whose address this lane gives when ldmatrix or stmatrix moves 16 x 16.
 RAPT_INLINE int matrix_lane_row(int lane = ptx::lane()) { return lane % 16; }
 RAPT_INLINE int matrix_lane_column(int lane = ptx::lane()) { return lane / 16 * 8; }
 
-/// Joins a value over the four lanes that share a row.
-template <class Join>
-RAPT_INLINE float across_row(float value, Join join) {
-  value = join(value, ptx::shfl_xor(value, 1));
-  return join(value, ptx::shfl_xor(value, 2));
-}
-
+// Reductions over the four lanes that share a row.
 RAPT_INLINE float max_across_row(float value) {
-  return across_row(value, [](float a, float b) { return fmaxf(a, b); });
+  value = fmaxf(value, ptx::shfl_xor(value, 1));
+  return fmaxf(value, ptx::shfl_xor(value, 2));
 }
-
 RAPT_INLINE float sum_across_row(float value) {
-  return across_row(value, [](float a, float b) { return a + b; });
+  value += ptx::shfl_xor(value, 1);
+  return value + ptx::shfl_xor(value, 2);
 }
 
-/// 16 rows of 16-bit values.
 template <int kColumns>
 struct PackedFragment {
   u32 pairs[kColumns / 4];

@@ -1,4 +1,4 @@
-// Deals bit blocks (rules/bit_block.hpp) out to the lanes that hold the matching scores.
+// Distributes mask or dropout bits (rules/bit_block.hpp) to the lanes that hold their scores.
 #pragma once
 
 #include "cuda/kernels/tiles/fragment.cuh"
@@ -25,7 +25,7 @@ class FragmentBits {
     }
 
     [[nodiscard]] RAPT_INLINE u32 own_bits() const { return word_ & 0x88888888U; }
-    /// The one whose bit is in the word's `nibble`th nibble.
+    /// The register whose bit is in the word's `nibble`th nibble.
     static constexpr int register_of(int nibble) {
       const int across = kTransposed ? nibble / 4 : nibble % 2;
       const int half = kTransposed ? nibble % 2 : nibble / 4;
@@ -45,7 +45,7 @@ class FragmentBits {
     u32 word_;  ///< This lane's bits are the top ones of the eight nibbles.
   };
 
-  /// `word_at(block_row, block_column, word)` takes its rows to be queries in either case.
+  /// For `word_at(block_row, block_column, word)`, rows are queries even if `kTransposed`.
   template <class WordAt>
   RAPT_INLINE void fetch(int first_row, int first_column, WordAt word_at) {
 #pragma unroll
@@ -58,7 +58,7 @@ class FragmentBits {
     }
   }
 
-  /// Keeps the work of `fetch` from sinking to the first use of its result.
+  /// Keeps the compiler from sinking the work of `fetch` to the first use of its result.
   RAPT_INLINE void finish_now() {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) asm volatile("" : "+r"(words_[i]));

@@ -6,7 +6,7 @@
 
 namespace rapt::cuda {
 
-/// Fills some rows of a float tensor with NaN. The whole block calls it.
+/// Fills some rows of a float tensor with NaN. The whole CTA calls it.
 RAPT_INLINE void fill_with_nan(const Strided& tensor, BatchIndex batch, Range rows, int heads,
                                int columns) {
   const int bytes = bytes_of(tensor.type);

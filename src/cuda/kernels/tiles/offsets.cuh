@@ -1,4 +1,4 @@
-// Checks all the offsets of a packed batch at once.
+// Validates the offsets (cu_seqlens) of a packed batch.
 #pragma once
 
 #include "cuda/kernels/ptx/warp.cuh"
@@ -19,11 +19,11 @@ struct Starts {
   }
 };
 
-/// Whether the offsets ascend, within their tensors. The whole block calls it. For each sequence,
-/// one thread calls `visit(index, its starts, the next one's)`.
+/// Whether the offsets ascend and stay within their tensors. The whole CTA calls it. For each
+/// sequence, one thread calls `visit(index, its starts, the next one's)`.
 template <class Visit>
 RAPT_INLINE bool offsets_are_sound(const BatchLayout& layout, Visit visit) {
-  // A thread's sequences are consecutive, so that only its first load has far to go.
+  // A thread's sequences are consecutive, so that its later loads hit the cache.
   const u32 count = ceil_div<u32>(layout.sequences, blockDim.x);
   const int begin = min<u32>(threadIdx.x * count, layout.sequences);
   const int end = min<u32>(begin + count, layout.sequences);

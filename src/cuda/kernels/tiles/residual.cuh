@@ -1,5 +1,5 @@
-// How the residuals of rules/residual.hpp lie in memory: a row holds 16 bytes for each 16 columns,
-// in the order in which the four lanes of a fragment row have them.
+// The layout of the output's rounding residuals (rules/residual.hpp): a row holds 16 bytes for each
+// 16 columns, in the order in which the four lanes of a fragment row have them.
 #pragma once
 
 #include "cuda/kernels/ptx/memory.cuh"

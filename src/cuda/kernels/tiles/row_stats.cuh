@@ -1,4 +1,4 @@
-// The two numbers from which a row's probabilities follow, and their relation to its LSE.
+// `RowStats`, from which a row's probabilities follow, and their relation to its LSE.
 #pragma once
 
 #include "cuda/kernels/params.hpp"
@@ -7,25 +7,24 @@
 
 namespace rapt::cuda {
 
-/// Forward divides by a row's sum only at the end, and bfloat16 values can be as large as the
-/// float32 that adds them up. So their weights are scaled down by 2 to this power, which rounds
-/// nothing. More would take digits from the smallest values, whose sums are then subnormal.
+/// Forward divides by the row sum only at the end, and bfloat16 values can be as large as the
+/// float32 accumulator. So bfloat16 probabilities are divided by 2 to this power, which is exact. A
+/// higher power would take digits from the smallest values, whose sums would be subnormal.
 template <Scalar kType>
 inline constexpr int kHeadroom = kType == Scalar::bfloat16 ? 16 : 0;
 
-/// The weight of a score that equals its row's reference.
+/// The unnormalised probability of a score that equals the row maximum.
 template <Scalar kType>
 inline constexpr float kMaxProbability = 1.0F / (1 << kHeadroom<kType>);
 
-/// Up to 2^7, headroom included, the rounded product of a row's maximum serves as its `offset`, and
-/// exponents take one fused multiply-add. Beyond, its rounding would show, so the maximum itself is
-/// subtracted first. For float32 inputs it always would.
+/// Up to 2^7, headroom included, the row maximum times the scale, rounded, serves as `offset`, and
+/// an exponent takes one FMA. Beyond that its rounding would show, so the maximum is subtracted
+/// first, as `shift`. At float32's precision it would always show.
 template <Scalar kType>
 RAPT_INLINE bool needs_no_shift(float offset) {
   return fabsf(offset) < (kType == Scalar::float32 ? 0.0F : 128.0F - kHeadroom<Scalar::bfloat16>);
 }
 
-/// The reference for a row whose scores reach `max`.
 template <Scalar kType>
 RAPT_INLINE RowStats stats_for_max(float max, float scale_log2) {
   const float offset = max * scale_log2;
@@ -33,7 +32,7 @@ RAPT_INLINE RowStats stats_for_max(float max, float scale_log2) {
   return {max == -kInfinity ? 0 : max, 0};
 }
 
-/// The factor by which a row's weights change when its maximum grows.
+/// The factor by which a row's earlier probabilities change when its maximum is updated.
 template <Scalar kType>
 RAPT_INLINE float rescale_factor(float max_before, float max, float scale_log2) {
   const RowStats before = stats_for_max<kType>(max_before, scale_log2);
@@ -42,7 +41,7 @@ RAPT_INLINE float rescale_factor(float max_before, float max, float scale_log2) 
   return ptx::ex2(max_before == -kInfinity ? 0 : change);
 }
 
-/// What a kernel's score of 1 is in the LSE. It is exactly 1 where the scores are already scaled.
+/// Converts a kernel's scores to natural units. Exactly 1 where the scores are already scaled.
 RAPT_INLINE float score_unit(float scale_log2) { return __fmul_rn(scale_log2, kLn2); }
 static_assert(kLog2E * kLn2 == 1);
 
@@ -82,8 +81,8 @@ RAPT_INLINE float sink_exponent(float sink, RowStats stats, float scale_log2) {
   return __fmul_rn(fmaf(-stats.shift, score_unit(scale_log2), sink), kLog2E) - stats.offset;
 }
 
-/// A score less its row's shift. The bound changes no true probability; it keeps them finite when
-/// a huge LSE was made from scores that were rounded differently.
+/// A score minus its row's shift. The bound changes no true probability; it keeps them finite when
+/// a huge LSE was computed from scores that were rounded differently.
 RAPT_INLINE float shifted_score(float score, RowStats stats, float scale_log2) {
   return fminf(score - stats.shift, (stats.offset + 1) * ptx::rcp(scale_log2));
 }

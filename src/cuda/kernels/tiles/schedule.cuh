@@ -1,8 +1,9 @@
-// Finds work items, and what a tile of scores needs.
+// Maps the indices that a tile scheduler hands out to work tiles, and chooses the tile source.
 #pragma once
 
 #include "cuda/kernels/params.hpp"
 #include "cuda/kernels/ptx/warp.cuh"
+#include "rules/tile_source.hpp"
 
 namespace rapt::cuda {
 
@@ -12,9 +13,9 @@ struct WorkTile {
   int tile;
 };
 
-/// Returns false when `index` is past the last item.
+/// Returns false when `index` is past the last work tile. See `Schedule` for the order.
 RAPT_INLINE bool find_work_tile(const Schedule& schedule, u32 index, WorkTile& work_tile) {
-  // In a ragged batch the order below applies within each sequence, else to the whole batch.
+  // In a varlen batch the order applies within each sequence, and otherwise to the whole batch.
   u32 heads = schedule.heads;
   u32 tiles = schedule.tiles;
   if (schedule.table != nullptr) {
@@ -53,43 +54,49 @@ RAPT_INLINE bool find_work_tile(const Schedule& schedule, u32 index, WorkTile& w
   return true;
 }
 
-/// The next item that no block has taken, counting from `first`. A whole warp calls it.
+/// The dynamic tile scheduler: takes the next free index from `first` on. A whole warp calls it.
 RAPT_INLINE u32 next_work_index(const Schedule& schedule, u32 first) {
   u32 index = 0;
   if (ptx::lane() == 0) index = first + atomicAdd(schedule.tile_counter, 1);
   return ptx::uniform(index);
 }
 
-/// How many blocks of a persistent grid start with the item of their own number, which spares them
-/// the wait for the counter. The last quarter claim even their first: if other work holds some
-/// multiprocessors, those blocks start only when the rest end, and must find nothing left to do.
+/// How many persistent CTAs start with work tile `blockIdx.x`, which spares them an atomic. The
+/// last quarter use the counter from the start: if another kernel occupies some SMs, those CTAs
+/// start only when the others end, and must find nothing left to do.
 RAPT_INLINE u32 preassigned_blocks(const Schedule& schedule) {
   return schedule.tile_counter != nullptr ? gridDim.x - gridDim.x / 4 : gridDim.x;
 }
 
 constexpr Range tile_range(int tile, int side) { return {tile * side, (tile + 1) * side}; }
 
-/// What a rectangle of scores needs.
-enum TileFlags : u32 {
-  kVisible = 1,        ///< Some score in it may be visible. Without this flag the others are clear.
-  kPartialByBand = 2,  ///< Position or the end of the sequence hides some.
-  kPartialByMask = 4,  ///< The mask hides some.
-  kTileFlagBits = 3,
-};
+/// The tile source of a kernel with these options.
+template <ScoreOptions kOptions>
+RAPT_INLINE auto tile_source(const ScoreParams& params) {
+  if constexpr (kOptions.mask) {
+    return BlockMaskTiles(params.mask_cells);
+  } else {
+    return BandTiles{};
+  }
+}
+
+/// The same for a kernel that passes only the block mask.
+template <bool kMask>
+RAPT_INLINE auto tile_source(const Strided& block_mask) {
+  if constexpr (kMask) {
+    return BlockMaskTiles(block_mask);
+  } else {
+    return BandTiles{};
+  }
+}
 
 template <bool kMask>
-RAPT_INLINE u32 classify(const Strided& mask_cells, const Sequence& sequence, int head, Range rows,
+RAPT_INLINE u32 classify(const Strided& block_mask, const Sequence& sequence, int head, Range rows,
                          Range keys) {
-  if (sequence.keys_of_any(rows).intersect(keys).empty()) return 0;
-  u32 flags = sequence.keys_of_all(rows).covers(keys) ? kVisible : kVisible | kPartialByBand;
-  if constexpr (kMask) {
-    const int cells =
-        cell_flags(mask_cells, sequence.batch, head, rows.intersect({0, sequence.q_rows}),
-                   keys.intersect({0, sequence.k_rows}));
-    if ((cells & kAnyVisible) == 0) return 0;
-    if ((cells & kAnyHidden) != 0) flags |= kPartialByMask;
-  }
-  return flags;
+  return tile_source<kMask>(block_mask).classify(sequence, head, rows, keys);
 }
+
+template <ScoreOptions kOptions>
+using TileSource = decltype(tile_source<kOptions>(ScoreParams{}));
 
 }  // namespace rapt::cuda

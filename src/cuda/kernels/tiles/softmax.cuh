@@ -1,12 +1,16 @@
-// Softmax over tiles of keys, for the two rows that a lane has.
+// Online softmax for the two rows that a lane has in a fragment, speculating on the row maximum.
 //
-// Any reference point gives the same softmax; the running maximum only keeps the exponentials in
-// range. So a tile first tries the reference it inherits, and skips the maximum, its shuffles and
-// the rescaling of the output. The row sums, needed anyway, show whether that went well. If not,
-// the scores are still intact: the tile is done again the careful way. After the second time so are
-// all later ones, which bounds the waste on inputs whose scores keep climbing.
+// FlashAttention finds each tile's row maximum, and rescales O and the row sum when it grows. But
+// any value that keeps the exponentials in range gives the same softmax. FlashAttention-4's lazy
+// rescaling uses that to skip the rescaling until the maximum has grown by 8 in log2, though it
+// still computes every tile's maximum to find out. The speculative softmax, which is new here,
+// skips the maximum and its shuffles too. It exponentiates against the maximum that it has, and
+// checks the row sums, which are needed anyway. If one is too large, the scores are still in
+// registers, and the tile is redone with its true maximum. After two such failures a warp stops
+// speculating for this work tile, which bounds the waste where scores keep climbing.
 //
-// Weights and the output are scaled by `kMaxProbability`. The sums that this class reports are not.
+// Probabilities are unnormalised. They and O are scaled by `kMaxProbability`; the sums that
+// `OnlineSoftmax` reports are not.
 #pragma once
 
 #include "cuda/kernels/tiles/row_stats.cuh"
@@ -23,58 +27,57 @@ RAPT_INLINE float row_max(const float (&scores)[kCount], int half) {
   return max_across_row(fmaxf(own[0], own[1]));
 }
 
-/// Sets the `offset` that gives the score `max` a weight of 1, and subtracts any shift from the
-/// scores. Returns whether some row of the warp has a shift, or no reference at all.
+/// Sets the `offset` that gives the score `max` a probability of 1, and subtracts any shift (see
+/// `RowStats`) from the scores. Returns whether some row of the warp has a shift, or no key yet.
 template <Scalar kType, int kCount>
 RAPT_INLINE bool adopt_row_max(const float (&max)[2], float (&offset)[2], float (&scores)[kCount],
                                float scale_log2) {
   float shift[2];
-  bool unusual = false;
+  bool special = false;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const RowStats reference = stats_for_max<kType>(max[half], scale_log2);
-    offset[half] = reference.offset;
-    shift[half] = reference.shift;
-    unusual |= reference.shift != 0 || max[half] == -kInfinity;
+    const RowStats stats = stats_for_max<kType>(max[half], scale_log2);
+    offset[half] = stats.offset;
+    shift[half] = stats.shift;
+    special |= stats.shift != 0 || max[half] == -kInfinity;
   }
-  unusual = ptx::any(unusual);
-  if (unusual) {
+  special = ptx::any(special);
+  if (special) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scores[i] -= shift[half_of(i)];
   }
-  return unusual;
+  return special;
 }
 
 template <Scalar kType>
 class OnlineSoftmax {
  public:
-  // Both of these turn a tile's scores into packed weights: unnormalised probabilities.
+  // These two turn a tile's scores into probabilities, packed as the A operand of P V.
 
   template <int kCount>
-  RAPT_INLINE void first_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
-                              float scale_log2) {
+  RAPT_INLINE void first_tile(float (&scores)[kCount], u32 (&probs)[kCount / 2], float scale_log2) {
     update_row_max(scores, scale_log2);
-    weigh(scores, weights, sum_, scale_log2);
+    exponentiate(scores, probs, sum_, scale_log2);
   }
 
-  /// Rescales `out`, the sum of the earlier tiles' weighted values, if the reference moves.
+  /// Rescales `out`, the earlier tiles' P V, if the row maximum is updated.
   template <int kCount, int kOutCount>
-  RAPT_INLINE void next_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
+  RAPT_INLINE void next_tile(float (&scores)[kCount], u32 (&probs)[kCount / 2],
                              float (&out)[kOutCount], float scale_log2) {
     float tile_sum[2];
-    bool careful = !may_speculate();
+    bool exact = !may_speculate();
 #pragma unroll 1
     while (true) {
-      if (careful) update_row_max(scores, out, scale_log2);
-      weigh(scores, weights, tile_sum, scale_log2);
-      if (careful || !ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kDominance * kUnit)) break;
+      if (exact) update_row_max(scores, out, scale_log2);
+      exponentiate(scores, probs, tile_sum, scale_log2);
+      if (exact || !ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kDominance * kScale)) break;
       note_failure();
-      careful = true;
+      exact = true;
     }
-    add(tile_sum);
+    add_to_sums(tile_sum);
   }
 
-  /// Always careful, and leaves the weights in `scores`.
+  /// Never speculates, and leaves the probabilities in `scores`, in float32.
   template <int kCount, int kOutCount>
   RAPT_INLINE void exact_tile(float (&scores)[kCount], float (&out)[kOutCount], float scale_log2) {
     update_row_max(scores, out, scale_log2);
@@ -84,27 +87,28 @@ class OnlineSoftmax {
       scores[i] = ptx::ex2(exponent(scores[i], half_of(i), scale_log2));
       tile_sum[half_of(i)] += scores[i];
     }
-    add(tile_sum);
+    add_to_sums(tile_sum);
   }
 
-  /// Whether the next tile may try the reference as it is.
-  [[nodiscard]] RAPT_INLINE bool may_speculate() const { return mood_ <= kFailure; }
+  [[nodiscard]] RAPT_INLINE bool may_speculate() const { return state_ <= kFailure; }
 
-  // A row's reference and its sum. All four lanes of the row call these.
+  // `half` is 0 for the lane's upper row and 1 for its lower. All lanes call these together.
 
   [[nodiscard]] RAPT_INLINE float max(int half) const { return max_[half]; }
-  [[nodiscard]] RAPT_INLINE float sum(int half) const { return sum_across_row(sum_[half]) / kUnit; }
-  /// The same in half the shuffles, where `half` is the lane's parity.
+  [[nodiscard]] RAPT_INLINE float sum(int half) const {
+    return sum_across_row(sum_[half]) / kScale;
+  }
+  /// Both rows' sums in half the shuffles: even lanes pass 0, and odd lanes 1.
   [[nodiscard]] RAPT_INLINE float sum_by_parity(int half) const {
-    return summed_by_parity(sum_, half) / kUnit;
+    return summed_by_parity(sum_, half) / kScale;
   }
   /// What that row's output is divided by.
-  static RAPT_INLINE float divisor_by_parity(int /*half*/, float sum) { return sum * kUnit; }
+  static RAPT_INLINE float divisor_by_parity(int /*half*/, float sum) { return sum * kScale; }
 
  protected:
-  static constexpr float kUnit = kMaxProbability<kType>;
-  /// A key that outweighs the rest of its row by more than this must get a weight of exactly
-  /// `kUnit`, or its rounding would spoil the row's small gradients.
+  static constexpr float kScale = kMaxProbability<kType>;
+  /// A key that outweighs the rest of its row by more than this must become the row maximum. Its
+  /// probability is then exact in 16 bits; a rounded one would spoil the row's small gradients.
   static constexpr float kDominance = 256;
 
   static RAPT_INLINE float summed_by_parity(const float (&own)[2], int half) {
@@ -113,42 +117,41 @@ class OnlineSoftmax {
     return pair + ptx::shfl_xor(pair, 2);
   }
 
-  [[nodiscard]] RAPT_INLINE bool unsettled() const { return (mood_ & kUnsettled) != 0; }
-  RAPT_INLINE void note_failure() { mood_ = (mood_ + kFailure) | kUnsettled; }
+  [[nodiscard]] RAPT_INLINE bool needs_row_max() const { return (state_ & kNeedsRowMax) != 0; }
+  RAPT_INLINE void note_failure() { state_ = (state_ + kFailure) | kNeedsRowMax; }
 
   [[nodiscard]] RAPT_INLINE float exponent(float score, int half, float scale_log2) const {
     return fmaf(score, scale_log2, -offset_[half]);
   }
 
   template <int kCount>
-  RAPT_INLINE void weigh(const float (&scores)[kCount], u32 (&weights)[kCount / 2],
-                         float (&sums)[2], float scale_log2) const {
+  RAPT_INLINE void exponentiate(const float (&scores)[kCount], u32 (&probs)[kCount / 2],
+                                float (&sums)[2], float scale_log2) const {
 #pragma unroll
     for (int pair = 0; pair < kCount / 2; ++pair) {
       const int half = pair % 2;
       const float first = ptx::ex2(exponent(scores[2 * pair], half, scale_log2));
       const float second = ptx::ex2(exponent(scores[2 * pair + 1], half, scale_log2));
       sums[half] = pair < 2 ? first + second : sums[half] + (first + second);
-      weights[pair] = ptx::pack<kType>(first, second);
+      probs[pair] = ptx::pack<kType>(first, second);
     }
   }
 
-  RAPT_INLINE void add(const float (&tile_sum)[2]) {
+  RAPT_INLINE void add_to_sums(const float (&tile_sum)[2]) {
     sum_[0] += tile_sum[0];
     sum_[1] += tile_sum[1];
   }
 
-  /// Takes the true maximum as the reference.
   template <int kCount>
   RAPT_INLINE void update_row_max(float (&scores)[kCount], float scale_log2) {
     max_[0] = fmaxf(max_[0], row_max(scores, 0));
     max_[1] = fmaxf(max_[1], row_max(scores, 1));
-    const bool unusual = adopt_row_max<kType>(max_, offset_, scores, scale_log2);
-    if constexpr (kHeadroom < kType >> 0) {
+    const bool special = adopt_row_max<kType>(max_, offset_, scores, scale_log2);
+    if constexpr (kHeadroom<kType> != 0) {
       offset_[0] += kHeadroom<kType>;
       offset_[1] += kHeadroom<kType>;
     }
-    mood_ = (mood_ & ~kUnsettled) | (unusual ? kUnsettled : 0);
+    state_ = (state_ & ~kNeedsRowMax) | (special ? kNeedsRowMax : 0);
   }
 
   /// The same after the first tile. Returns the factors by which it rescaled the two rows.
@@ -167,16 +170,18 @@ class OnlineSoftmax {
     return {factor[0], factor[1]};
   }
 
-  float max_[2] = {-kInfinity, -kInfinity};  ///< As of the last move.
+  float max_[2] = {-kInfinity, -kInfinity};  ///< As of the last update.
 
  private:
-  // The mood is the same in the whole warp. It counts the failures of hope, under one flag.
+  // `state_` is warp-uniform. It counts failed speculations, below one flag, so that
+  // `may_speculate` is a single comparison.
   static constexpr u32 kFailure = 1;
-  static constexpr u32 kUnsettled = 4;  ///< Some row has no fit reference, or needs a shift.
+  static constexpr u32 kNeedsRowMax =
+      4;  ///< The last try failed, or `adopt_row_max` returned true.
 
   float offset_[2] = {};
-  float sum_[2] = {};  ///< This lane's part.
-  u32 mood_ = kUnsettled;
+  float sum_[2] = {};  ///< Over this lane's columns.
+  u32 state_ = kNeedsRowMax;
 };
 
 }  // namespace rapt::cuda

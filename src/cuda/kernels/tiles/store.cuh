@@ -22,12 +22,12 @@ struct RowSpan {
   }
 };
 
-/// Stores the `kWords` packed registers that `word(i)` gives, in whole 128-byte lines. `staging` is
-/// `kStoreStaging` of shared memory that belongs to this warp, and starts on 128 bytes.
+/// Stores the `kWords` packed registers that `word(i)` gives, coalesced into 128-byte lines through
+/// `staging`: a `kStoreStaging` of shared memory that belongs to this warp, aligned to 128 bytes.
 template <int kWords, class Word>
 RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
   constexpr int kPassWords = 16;
-  constexpr int kPieceBytes = 16;
+  constexpr int kChunkBytes = 16;
   const int lane = ptx::lane_here();
   const u32 corner =
       staging + kStoreStaging.offset(matrix_lane_row(lane), matrix_lane_column(lane));
@@ -44,24 +44,24 @@ RAPT_INLINE void store_words(const RowSpan& to, u32 staging, Word word) {
     __syncwarp();
     // Half a line takes four lanes, and the next four then take a row in the other banks.
     const bool half = kWords - pass * kPassWords <= kPassWords / 2;
-    const int piece = lane % (half ? 4 : 8);
+    const int chunk = lane % (half ? 4 : 8);
     const int first_row = lane / 8 + (half ? lane & 4 : 0);
     const int down = half ? 8 : 4;
-    const u32 first = staging + kStoreStaging.offset(first_row, piece * 8);
-    ptx::Words pieces[kWarpRows / 4];
+    const u32 first = staging + kStoreStaging.offset(first_row, chunk * 8);
+    ptx::Words chunks[kWarpRows / 4];
 #pragma unroll
     for (int row = 0; row < kWarpRows; row += down) {
       // `row` and `first_row` have no bit in common, so their swizzles combine by XOR.
-      pieces[row / 4] =
-          ptx::ld_shared_v4((first ^ row % 8 * kPieceBytes) + row * kStoreStaging.span);
+      chunks[row / 4] =
+          ptx::ld_shared_v4((first ^ row % 8 * kChunkBytes) + row * kStoreStaging.span);
     }
     const int byte = pass * kStoreStaging.span;
-    const int rows_left = byte + piece * kPieceBytes < to.bytes ? to.rows - first_row : 0;
-    char* line = to.data + first_row * to.pitch + piece * kPieceBytes;
+    const int rows_left = byte + chunk * kChunkBytes < to.bytes ? to.rows - first_row : 0;
+    char* line = to.data + first_row * to.pitch + chunk * kChunkBytes;
 #pragma unroll
     for (int row = 0; row < kWarpRows; row += down, line += down * to.pitch) {
       asm("" : "+l"(line));  // Otherwise each row's address is multiplied out afresh.
-      ptx::st_global_v4_if(row < rows_left, line + byte, pieces[row / 4]);
+      ptx::st_global_v4_if(row < rows_left, line + byte, chunks[row / 4]);
     }
     __syncwarp();
   }

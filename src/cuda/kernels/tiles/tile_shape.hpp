@@ -5,8 +5,8 @@
 
 namespace rapt::cuda {
 
-/// The columns are cut into panels of `span` bytes, stored one after another. Within a panel the
-/// 16-byte pieces of each row are swizzled, so that a column of them falls in different banks.
+/// The columns form panels of `span` bytes, the swizzle width, stored one after another. Within a
+/// panel, the 16-byte chunks of each row are swizzled to avoid bank conflicts.
 struct TileShape {
   static constexpr int kAlignment = 1024;
 
@@ -36,18 +36,18 @@ struct TileShape {
     return plain_offset(row, column) ^ (row * span / 128 % (span / 16) * 16);
   }
 
-  /// From an `offset` to that of an element a multiple of 8 rows and 8 columns on. The columns
-  /// added have no bit in common with the first's, so the swizzle leaves one XOR and one addition.
+  /// From the `offset` `first`, moves by multiples of 8 rows and columns. `across` must have no bit
+  /// in common with the starting column: the swizzle then costs one XOR and one addition.
   [[nodiscard]] constexpr u32 moved(u32 first, u32 down, u32 across) const {
     return (first ^ across % panel_columns() * element_bytes) +
            plain_offset(down, across / panel_columns() * panel_columns());
   }
 };
 
-/// What one warp needs to turn a fragment into whole rows: see store.cuh.
+/// One warp's buffer for coalescing its stores: see store.cuh.
 inline constexpr TileShape kStoreStaging = TileShape::of(16, 64);
 
-/// Lays out a block's shared memory.
+/// Lays out a CTA's shared memory.
 class SharedCarver {
  public:
   constexpr u32 tiles(int count, TileShape shape) {

@@ -1,5 +1,5 @@
-// The steps of a work item: the tiles of the other side in which it sees anything.
-// A whole warp uses a walk, and its lanes look at 32 candidate tiles at once.
+// Tile iterators: the non-empty tiles that the mainloop of a work tile visits. A whole warp uses an
+// iterator, and its lanes ask the tile source about 32 candidate tiles at once.
 #pragma once
 
 #include "cuda/kernels/tiles/schedule.cuh"
@@ -9,8 +9,18 @@ namespace rapt::cuda {
 struct Iteration {
   int tile;
   int head;   ///< The query head.
-  u32 flags;  ///< `TileFlags`; 0 after the last step.
+  u32 flags;  ///< `TileFlags`; 0 after the last iteration.
 };
+
+struct Lanes {
+  static constexpr int kLanes = ptx::kWarpThreads;
+  static RAPT_INLINE int lane() { return ptx::lane(); }
+  static RAPT_INLINE int least(int own) { return __reduce_min_sync(ptx::kAllLanes, own); }
+  static RAPT_INLINE int greatest(int own) { return __reduce_max_sync(ptx::kAllLanes, own); }
+};
+
+template <bool kMask>
+using TileSourceOf = TileSource<ScoreOptions{.mask = kMask}>;
 
 template <class FlagsOf>
 RAPT_INLINE int count_visible(Range candidates, FlagsOf flags_of) {
@@ -23,44 +33,19 @@ RAPT_INLINE int count_visible(Range candidates, FlagsOf flags_of) {
   return count;
 }
 
-/// Narrows `along` to the span in which a mask shows anything within `across`. `along` is keys and
-/// `across` queries, or the reverse if `kTransposed`.
-template <bool kTransposed>
-RAPT_INLINE Range visible_span(const Strided& mask_cells, BatchIndex batch, int head, Range along,
-                               Range across) {
-  constexpr int kSide = MaskBits::kCellSide;
-  const i64 along_stride = kTransposed ? mask_cells.row : mask_cells.column;
-  const i64 across_stride = kTransposed ? mask_cells.column : mask_cells.row;
-  const Range cells = along.tiles(kSide);
-  if (cells.size() <= ptx::kWarpThreads) return along;
-  const Range lines = across.tiles(kSide);
-  const u8* line = mask_cells.at<u8>(mask_cells.offset(batch, head) + lines.begin * across_stride);
-  Range span{cells.end, 0};
-#pragma unroll 1
-  for (int left = lines.size(); left > 0; --left, line += across_stride) {
-#pragma unroll 2
-    for (int cell = cells.begin + ptx::lane(); cell < cells.end; cell += ptx::kWarpThreads) {
-      if ((line[cell * along_stride] & kAnyVisible) == 0) continue;
-      span = {min(span.begin, cell), max(span.end, cell + 1)};
-    }
-  }
-  return along.intersect({__reduce_min_sync(ptx::kAllLanes, span.begin) * kSide,
-                          __reduce_max_sync(ptx::kAllLanes, span.end) * kSide});
-}
-
-/// The tiles of keys for an item of queries, first to last.
+/// The key tiles of a tile of queries, first to last.
 template <bool kMask, int kQueries, int kKeys>
 class KeyTiles {
  public:
-  static constexpr bool kAllVisible = !kMask;
+  static constexpr bool kSparse = TileSourceOf<kMask>::kSparse;
 
-  RAPT_INLINE KeyTiles(const Strided& mask_cells, const WorkTile& work_tile)
-      : mask_cells_(mask_cells), work_tile_(work_tile) {
+  RAPT_INLINE KeyTiles(const Strided& params, const WorkTile& work_tile)
+      : params_(params), work_tile_(work_tile) {
     const Range rows =
         tile_range(work_tile.tile, kQueries).intersect({0, work_tile.sequence.q_rows});
+    const auto source = tile_source<kMask>(params);
     Range keys = work_tile.sequence.keys_of_any(rows);
-    if (kMask)
-      keys = visible_span<false>(mask_cells, work_tile.sequence.batch, work_tile.head, keys, rows);
+    keys = source.template trim<false, Lanes>(work_tile.sequence.batch, work_tile.head, keys, rows);
     candidates_ = keys.tiles(kKeys);
   }
 
@@ -70,40 +55,41 @@ class KeyTiles {
   }
 
   [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
-    return classify<kMask>(mask_cells_, work_tile_.sequence, work_tile_.head,
-                           tile_range(work_tile_.tile, kQueries), tile_range(candidate, kKeys));
+    return tile_source<kMask>(params_).classify(work_tile_.sequence, work_tile_.head,
+                                                tile_range(work_tile_.tile, kQueries),
+                                                tile_range(candidate, kKeys));
   }
 
  private:
-  const Strided& mask_cells_;
+  const Strided& params_;
   const WorkTile& work_tile_;
   Range candidates_;
 };
 
-/// The tiles of queries for an item of keys, for each of its query heads.
+/// The transpose, for backward: the query tiles of a tile of keys, for each head of its GQA group.
 ///
-/// They go from last to first, heads innermost. All key tiles of a causal head then reach a tile
-/// of dQ after the same number of steps, so one that starts a little later than its neighbour finds
-/// the neighbour's contribution already there.
+/// They run from last to first, with heads innermost. All key tiles of a causal head then reach a
+/// tile of dQ after the same number of iterations, so a CTA that starts a little later than its
+/// neighbour finds the neighbour's contribution already added.
 template <bool kMask, int kQueries, int kKeys>
 class QueryTiles {
  public:
-  static constexpr bool kAllVisible = !kMask;
+  static constexpr bool kSparse = TileSourceOf<kMask>::kSparse;
 
-  /// With several splits, an item takes every nth (tile, head) pair. Which ones does not depend on
-  /// the keys, so the contributors to a tile of dQ all belong to one split.
-  RAPT_INLINE QueryTiles(const Strided& mask_cells, const WorkTile& work_tile,
-                         const GradientSums& sums)
-      : mask_cells_(mask_cells), work_tile_(work_tile), sums_(sums) {
+  /// With n splits, a work tile takes every nth (tile, head) pair. Which ones does not depend on
+  /// the keys, so all contributors to a tile of dQ belong to one split.
+  RAPT_INLINE QueryTiles(const Strided& params, const WorkTile& work_tile, const GradientSums& sums)
+      : params_(params), work_tile_(work_tile), sums_(sums) {
     const u32 splits = sums.splits;
     u32 kv_head = work_tile.head;
     const u32 split = divmod(kv_head, splits);
     first_head_ = kv_head * sums.group;
     const Range keys = tile_range(work_tile.tile, kKeys).intersect({0, work_tile.sequence.k_rows});
     Range queries = work_tile.sequence.queries_of_any(keys);
-    if (kMask && (sums.group == 1 || mask_cells.head == 0)) {
+    const auto source = tile_source<kMask>(params);
+    if (sums.group == 1 || !source.varies_by_head()) {
       queries =
-          visible_span<true>(mask_cells, work_tile.sequence.batch, first_head_, queries, keys);
+          source.template trim<true, Lanes>(work_tile.sequence.batch, first_head_, queries, keys);
     }
     const Range tiles = queries.tiles(kQueries);
     const auto own_pairs_before = [&](u32 tile) {
@@ -129,7 +115,7 @@ class QueryTiles {
     return {static_cast<int>(tile), static_cast<int>(first_head_ + head), flags};
   }
 
-  /// Queries past the end are hidden too, since a bias may hold anything there.
+  /// Queries past the end are masked too, since a bias may hold anything there.
   [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
     const Iteration at = step(candidate, 0);
     const u32 flags = flags_at(at, work_tile_.tile);
@@ -138,27 +124,27 @@ class QueryTiles {
                : flags;
   }
 
-  /// The number of the step's record, and of its sum of dQ.
+  /// The index of the iteration's `LseDeltaTile`, and of its dQ accumulator.
   [[nodiscard]] RAPT_INLINE int number(const Iteration& at) const {
     return sums_.number(work_tile_.sequence, at.head, at.tile * kQueries);
   }
 
-  /// How many earlier key tiles add to the step's dQ. Only repeatable sums need to know.
+  /// How many earlier key tiles add to the iteration's dQ. Only deterministic mode needs it.
   [[nodiscard]] RAPT_INLINE int rank(const Iteration& at) const {
     if (!sums_.repeatable) return 0;
     const u32 first_key = work_tile_.sequence.keys_of_any(tile_range(at.tile, kQueries)).begin;
     const Range earlier{static_cast<int>(first_key / kKeys), work_tile_.tile};
-    if constexpr (!kMask) return earlier.size();
+    if constexpr (!kSparse) return earlier.size();
     return count_visible(earlier, [&](int key_tile) { return flags_at(at, key_tile); });
   }
 
  private:
   [[nodiscard]] RAPT_INLINE u32 flags_at(const Iteration& at, int key_tile) const {
-    return classify<kMask>(mask_cells_, work_tile_.sequence, at.head, tile_range(at.tile, kQueries),
-                           tile_range(key_tile, kKeys));
+    return tile_source<kMask>(params_).classify(
+        work_tile_.sequence, at.head, tile_range(at.tile, kQueries), tile_range(key_tile, kKeys));
   }
 
-  const Strided& mask_cells_;
+  const Strided& params_;
   const WorkTile& work_tile_;
   const GradientSums& sums_;
   u32 candidates_;
@@ -166,7 +152,7 @@ class QueryTiles {
   int first_head_;
 };
 
-/// Goes through `KeyTiles` or `QueryTiles`.
+/// `Tiles`, such as `KeyTiles` or `QueryTiles`, numbers the candidates and classifies them.
 template <class Tiles>
 class TileIterator : public Tiles {
  public:
@@ -175,7 +161,7 @@ class TileIterator : public Tiles {
       : Tiles(arguments...), first_(this->candidates().begin - ptx::kWarpThreads) {}
 
   [[nodiscard]] RAPT_INLINE int steps() const {
-    if constexpr (Tiles::kAllVisible) return this->candidates().size();
+    if constexpr (!Tiles::kSparse) return this->candidates().size();
     return count_visible(this->candidates(), [&](int i) { return this->flags_of(i); });
   }
 
@@ -197,7 +183,7 @@ class TileIterator : public Tiles {
 
  private:
   int first_;      ///< The candidate of lane 0.
-  u32 flags_ = 0;  ///< Of this lane's candidate, until it has been visited.
+  u32 flags_ = 0;  ///< Of this lane's candidate; cleared once it has been visited.
 };
 
 }  // namespace rapt::cuda

@@ -1,4 +1,4 @@
-// Normalises a warp's 16 rows of output and writes all that forward leaves of them.
+// The forward epilogue of a warp's 16 rows: writes O, normalised, the LSE and what backward needs.
 #pragma once
 
 #include "cuda/kernels/tiles/residual.cuh"
@@ -8,13 +8,13 @@
 
 namespace rapt::cuda {
 
-/// Where the results of a warp's rows go, and what else it takes to finish them.
+/// Where the results of a warp's rows go, and the scalars that the epilogue needs.
 struct alignas(16) RowTargets {
   char* out;
   char* residual;
   RowStats* stats;
   float* lse;
-  int rows;  ///< That the sequence has left.
+  int rows;  ///< From the first of them to the end of the sequence.
   float scale_log2;
   float sink;
   float scale;  ///< Of the output.
@@ -42,7 +42,7 @@ struct alignas(16) RowTargets {
 template <Scalar kType>
 class RowWriter {
  public:
-  /// Does all that needs no output, so make it while the last product is running.
+  /// Does everything that does not need O, so construct it while the last GEMM runs.
   template <class Softmax>
   RAPT_INLINE RowWriter(const RowResults& results, const RowTargets& targets, int columns,
                         const Softmax& softmax, bool writes_statistics = true)
@@ -70,7 +70,7 @@ class RowWriter {
       float* const lse = targets.lse + row * results.lse.row;
       ptx::st_global_if(writes, lse, own.lse);
       if (results.lse.column != 0) {
-        // Predicated stores, since the warp must not diverge while its last product is running.
+        // Predicated stores, since the warp must not diverge while a wgmma is in flight.
         const LseTerms terms = lse_terms(own.lse, own.stats, targets.scale_log2);
         ptx::st_global_if(writes, lse + results.lse.column, terms.to_maximum);
         ptx::st_global_if(writes, lse + 2 * results.lse.column, terms.log_sum);
@@ -78,6 +78,7 @@ class RowWriter {
     }
     ptx::st_global_v2_if(writes && results.stats.present, targets.stats + row, own.stats.shift,
                          own.stats.offset);
+    // Keeps the compiler from sinking this work below the wait for O.
     asm volatile("" : "+l"(out_), "+r"(rows_), "+f"(factor_[0]), "+f"(factor_[1]));
   }
 
@@ -130,7 +131,7 @@ class RowWriter {
   static RAPT_INLINE Row with_sink(Row row, float sink, float scale_log2) {
     if (row.lse == -kInfinity) row.stats.offset = -kInfinity;
     const float excess = sink_exponent(sink, row.stats, scale_log2);
-    const float gain = log2_of(1 + ptx::ex2(-fabsf(excess)));  // Over the larger of the two.
+    const float gain = log2_of(1 + ptx::ex2(-fabsf(excess)));  // Relative to the larger of the two.
     row.factor *= ptx::ex2(-gain - fmaxf(excess, 0));
     row.lse = fmaf(gain, kLn2, fmaxf(row.lse, sink));
     if (excess > 0) row.stats = stats_from<kType>({sink}, scale_log2);

@@ -13,29 +13,28 @@ struct ForwardConfig {
   static constexpr int kWorkStages = 3;
   static constexpr int kRawStages = 3;
 
-  ScoreOptions scores;  ///< Its type is that of the products' operands.
+  ScoreOptions scores;  ///< Its type is that of the GEMMs' operands.
   Warpgroups groups;
   int head_dim = 0;
-  int value_dim = 0;  ///< Of one block of columns.
+  int value_dim = 0;  ///< The output columns that one launch computes.
   int tile_keys = 0;
   int q_stages = 0;
   int kv_stages = 0;  ///< Of K, and as many of V.
   int bias_stages = 0;
-  int page_box = 0;  ///< The rows that TMA takes from a page at once; 0 if pages are gathered.
+  int page_box = 0;  ///< Rows in one TMA load from a page; 0 if pages come by cp.async.
   bool paged = false;
   bool fp8_kv = false;
-  bool speculative =
-      true;  ///< Weighs tiles before it checks them, which takes a few more registers.
-  bool takes_turns = true;     ///< Consumers wait in line for the tensor cores.
-  bool reads_lengths = false;  ///< Of a ragged batch, which then has no table of its tiles.
+  bool speculative = true;     ///< Speculative softmax, which takes a few more registers.
+  bool ping_pong = true;       ///< Consumers issue their GEMMs in a fixed rotation.
+  bool reads_lengths = false;  ///< See small_varlen.cuh.
   u8 padding[3] = {};
 
-  [[nodiscard]] constexpr bool fp8_products() const { return scores.type == Scalar::float8_e4m3; }
+  [[nodiscard]] constexpr bool fp8_gemms() const { return scores.type == Scalar::float8_e4m3; }
   /// K and V come by cp.async, since TMA cannot widen, and is slow for a few rows at a time.
   [[nodiscard]] constexpr bool gathers() const {
-    return (paged && page_box == 0) || fp8_kv != fp8_products();
+    return (paged && page_box == 0) || fp8_kv != fp8_gemms();
   }
-  /// Whether it can leave a `SplitResult` in place of finished rows.
+  /// Whether it supports split-KV, and so can write a `SplitResult` in place of finished rows.
   [[nodiscard]] constexpr bool splits() const { return !paged && !fp8_kv; }
   /// What one TMA instruction loads of a tile of K or V.
   [[nodiscard]] constexpr TileShape box(TileShape tile) const {
@@ -60,13 +59,13 @@ struct ForwardConfig {
     if (gathers()) shape.span = k_tile().span;  // A thread then copies the same rows of both.
     return shape;
   }
-  /// V as its product reads it, which in fp8 is transposed, above eight rows of ones.
+  /// V as P V reads it. In fp8 it is transposed, and followed by eight rows of ones.
   [[nodiscard]] constexpr TileShape v_operand() const {
-    return fp8_products() ? tile(round_up(value_dim, 16) + 8, tile_keys) : v_tile();
+    return fp8_gemms() ? tile(round_up(value_dim, 16) + 8, tile_keys) : v_tile();
   }
 
-  [[nodiscard]] constexpr int raw_stages() const { return fp8_products() ? kRawStages : 0; }
-  [[nodiscard]] constexpr int item_bytes() const { return 80 + 96 * groups.consumer_warps(); }
+  [[nodiscard]] constexpr int raw_stages() const { return fp8_gemms() ? kRawStages : 0; }
+  [[nodiscard]] constexpr int descriptor_bytes() const { return 80 + 96 * groups.consumer_warps(); }
 
   struct SharedMap {
     u32 q, k, v, raw_v, bias, staging;
@@ -81,7 +80,7 @@ struct ForwardConfig {
             .raw_v = memory.tiles(raw_stages(), v_tile()),
             .bias = memory.tiles(bias_stages * groups.consumers, bias_tile()),
             .staging = memory.tiles(groups.consumer_warps(), kStoreStaging),
-            .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, item_bytes())),
+            .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, descriptor_bytes())),
             .q_pipeline = memory.bytes(pipeline_bytes(q_stages)),
             .k_pipeline = memory.bytes(pipeline_bytes(kv_stages, kIterationBytes)),
             .v_pipeline = memory.bytes(pipeline_bytes(kv_stages, kIterationBytes)),

@@ -1,24 +1,29 @@
-// Attention forward on Hopper.
+// Attention forward on Hopper: O = softmax(Q K^T) V, and the LSE, for heads of up to 256.
 //
-// Blocks are persistent. A work item is a slab of 64 queries for each consumer, all of one key
-// head, and a step is one tile of its keys.
+// CTAs are persistent and warp-specialised. A work tile is one Q tile of 64 queries for each of 1
+// to 4 consumer warpgroups, all of one KV head. A mainloop iteration takes one tile of K and V.
+// plan.cpp gives the reasons for the number of consumers and the tile sizes.
 //
-//   Warps         File            Job
-//   0, up to 2    loader.cuh      loads K, V and the bias: by TMA, or by gathering from a cache
-//   1 and 2       transposer.cuh  for fp8 products, transposes V
-//   3             scheduler.cuh   finds items, skips what is hidden, and loads Q
-//   4 on          attend*.cuh     each warpgroup does the products and the softmax of one slab
+//   Warps     File            Role
+//   0 to 2    loader.cuh      load K, V and the bias: warp 0 by TMA, or all three by cp.async
+//   1 and 2   transposer.cuh  transpose V, in fp8
+//   3         scheduler.cuh   finds work tiles and their non-empty key tiles, and loads Q
+//   4 on      mainloop*.cuh   consumers: both GEMMs, softmax and the epilogue of one Q tile each
 //
-// Shared memory (ForwardConfig::shared_map) is rings of items, Q, K, V and bias. A slot's writers
-// complete its full barrier, and every warp that reads it arrives on its empty one. The rings run
-// on from item to item, so the next item's tiles load under this one's last steps.
+// Shared memory (`ForwardConfig::shared_map`) holds a pipeline each for work descriptors, Q, K, V,
+// untransposed fp8 V and the bias, and an output staging buffer for each consumer warp. A stage's
+// writers complete its full mbarrier, and every warp that reads it arrives on its empty one. The
+// pipelines never drain, so the next work tile loads during this one's last iterations and
+// epilogue. Named barriers order the consumers' GEMMs, and let the loader wake the scheduler.
 //
-// Blocks that ran out of items early would stand idle, so the last items are special: see
-// `LastWave`. plan/hopper_forward.cpp gives the reasons for the tile sizes.
+// From FlashAttention-3: warp specialisation, ping-pong, issuing Q K^T together with the previous P
+// V, persistent CTAs that take the longest tiles first, GQA packing, and transposing fp8 V in the
+// producer. New here: the speculative softmax, up to four consumers, a warp that prepares each work
+// tile for the consumers, and splitting or sorting only the last wave (`LastWave`).
 
-#include "cuda/families/hopper/forward/attend.cuh"
-#include "cuda/families/hopper/forward/attend_float8.cuh"
 #include "cuda/families/hopper/forward/loader.cuh"
+#include "cuda/families/hopper/forward/mainloop.cuh"
+#include "cuda/families/hopper/forward/mainloop_fp8.cuh"
 #include "cuda/families/hopper/forward/scheduler.cuh"
 #include "cuda/families/hopper/forward/transposer.cuh"
 
@@ -56,9 +61,9 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.b
         follow_previous_kernel(params);
         Consumer consumer(params, warp);
         if constexpr (kFp8) {
-          consumer.run<Float8Attention<>>();
+          consumer.run<Float8Mainloop<>>();
         } else {
-          consumer.run<Attention<>>();
+          consumer.run<Mainloop<>>();
         }
       },
       /*follows=*/false);

@@ -9,7 +9,7 @@ namespace rapt::cuda::hopper {
 
 struct ForwardPass : TiledForward<ForwardConfig> {
   ForwardPass(const ForwardConfig& config, const Request& request)
-      : TiledForward(config, request, /*joins_heads=*/true), order(key_order(request.problem)) {
+      : TiledForward(config, request, /*packs_gqa=*/true), order(key_order(request.problem)) {
     const Problem& problem = request.problem;
     if (config.splits()) last_wave = plan_last_wave(problem, request.limits, grid, work);
     if (config.reads_lengths) {
@@ -34,10 +34,10 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     }
     TiledForward::launch(forward, params);
     if (!last_wave.split()) return;
-    const int pieces = warps * ceil_div(kernel.value_dim, CombineSplitsConfig::kColumns);
+    const int combine_warps = warps * ceil_div(kernel.value_dim, CombineSplitsConfig::kColumns);
     call.launch(CombineSplitsConfig{forward.problem.type},
                 CombineSplitsParams{params.last_wave, params.results, kernel.value_dim, warps},
-                ceil_div(last_wave.items * pieces, CombineSplitsConfig::kWarps));
+                ceil_div(last_wave.items * combine_warps, CombineSplitsConfig::kWarps));
   }
 
   void describe(std::ostream& text, const Problem& problem) const {

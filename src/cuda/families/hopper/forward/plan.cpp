@@ -1,7 +1,7 @@
-// A warp issues its instructions one after another, and one consumer's softmax takes longer than
-// its products. So this kernel runs fastest with as many consumers as the registers allow, even
-// at the price of narrow tiles: four up to head size 96, three up to 128, and two beyond. Shared
-// memory then goes to deeper rings. Fewer consumers are for problems that would leave some idle.
+// A consumer's softmax takes longer than its GEMMs, so two in ping-pong leave the tensor cores
+// idle. The kernel is fastest with as many as the registers allow, even at the price of narrow key
+// tiles: four up to head size 96, three up to 128, and two beyond. Spare shared memory goes to
+// deeper pipelines. Fewer consumers are for problems that would leave some idle.
 
 #include "cuda/families/hopper/forward/plan.hpp"
 
@@ -18,7 +18,7 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
                           problem.group(), /*has_last_wave=*/true);
   };
   const int widest = widest_head(problem);
-  if (config.fp8_products()) return 2;
+  if (config.fp8_gemms()) return 2;
   if (widest > 128) return best({{1, 1.6}, {2, 1}});
   if (is_one_slab(problem, problem.q) && problem.group() == 1) return 1;
   if (option_count(problem) > 3) return widest > 64 ? 2 : 3;
@@ -32,39 +32,41 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
   return best({{1, 1.5}, {2, 1.06 * (1 + edge)}, {3, 1}});
 }
 
-/// As many as the registers hold beside the output.
+/// As many as the registers hold together with O.
 int choose_tile_keys(const ForwardConfig& config, const Problem& problem) {
   const int consumers = config.groups.consumers;
   const bool narrow = widest_head(problem) <= 64;
   const bool heavy = is_heavy(config.scores);
   if (consumers == 4) return narrow ? 64 : 48;
   if (is_one_slab(problem, problem.k) || option_count(problem) > 3) return 64;
-  if (config.fp8_products()) return is_plain(config.scores) ? 128 : 64;
+  if (config.fp8_gemms()) return is_plain(config.scores) ? 128 : 64;
   if (consumers == 3) return narrow && !heavy ? 128 : 64;
   return config.value_dim <= (heavy ? 128 : 160) ? 128 : 64;
 }
 
-/// Products in fp8, or of narrow heads, are too brief to be worth waiting in line for. Four
-/// consumers with items of few, light steps would mostly wait for each other's starts and ends.
-bool gains_by_turns(const ForwardConfig& config, const Problem& problem) {
+/// GEMMs in fp8, or of narrow heads, are too brief for ping-pong to pay. Four consumers with few,
+/// light iterations would mostly wait for each other's prologues and epilogues.
+bool gains_by_ping_pong(const ForwardConfig& config, const Problem& problem) {
   constexpr int kFewKeys = 512;
   const int consumers = config.groups.consumers;
-  if (consumers == 1 || config.fp8_products() || config.head_dim + config.value_dim <= 64)
+  if (consumers == 1 || config.fp8_gemms() || config.head_dim + config.value_dim <= 64)
     return false;
   const int keys = problem.deterministic ? kMaxRows : mean_rows(problem, problem.k);
-  const bool has_few_steps = problem.mask || band_reach(problem, kWarpgroupRows, keys) < kFewKeys;
-  return consumers < 4 || is_heavy(config.scores) || !has_few_steps;
+  const bool has_few_iterations =
+      problem.mask || band_reach(problem, kWarpgroupRows, keys) < kFewKeys;
+  return consumers < 4 || is_heavy(config.scores) || !has_few_iterations;
 }
 
-/// Whether a lane can read each sequence, and all the items are likely to run at once.
+/// Whether there is a lane for each sequence, and all the work tiles are likely to fit one wave.
 bool is_small_varlen_batch(const ForwardConfig& config, const Problem& problem,
                            const DeviceLimits& limits) {
   if (!problem.varlen() || problem.sequences() > 32 || config.paged || config.fp8_kv ||
       problem.deterministic) {
     return false;
   }
-  const i64 slabs = i64{ceil_div(mean_rows(problem, problem.q), kWarpgroupRows)} * problem.group();
-  return ceil_div(slabs, config.groups.consumers) * problem.kv_heads * problem.sequences() <=
+  const i64 q_tiles =
+      i64{ceil_div(mean_rows(problem, problem.q), kWarpgroupRows)} * problem.group();
+  return ceil_div(q_tiles, config.groups.consumers) * problem.kv_heads * problem.sequences() <=
          i64{limits.multiprocessors} * config.groups.blocks_per_sm();
 }
 
@@ -100,27 +102,27 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   config.fp8_kv = problem.kv_type == Scalar::float8_e4m3;
   config.speculative =
       !is_heavy(config.scores) && (!problem.bias[0] || problem.bias[0]->type != Scalar::float32);
-  // fp8 products need registers for two copies of the output.
-  if (config.fp8_products() && config.value_dim > 128) {
+  // The fp8 mainloop needs registers for two copies of O.
+  if (config.fp8_gemms() && config.value_dim > 128) {
     if (problem.value_dim % 32 != 0) return {};
     config.value_dim /= 2;
   }
   const int consumers = choose_consumers(config, problem, limits);
   config.groups = {consumers, consumers > 2 ? 32 : 40};
   if (consumers == 1 && widest_head(problem) > 128) config.groups = Warpgroups::alone();
-  config.takes_turns = gains_by_turns(config, problem);
+  config.ping_pong = gains_by_ping_pong(config, problem);
   config.reads_lengths = takes_all && is_small_varlen_batch(config, problem, limits);
   config.tile_keys = choose_tile_keys(config, problem);
-  // Whether tiles are gathered decides their shape, and their size that of a box.
+  // The box decides the tiles' layout, and so whether they fit; narrower tiles change the box.
   config.page_box = choose_page_box(config, problem);
   size_pipelines(config, limits);
   config.page_box = choose_page_box(config, problem);
-  if (config.fp8_products() && (config.gathers() || config.scores.dropout)) return {};
+  if (config.fp8_gemms() && (config.gathers() || config.scores.dropout)) return {};
   return config;
 }
 
-// The first tile takes a maximum anyway, so it had best be one that is cut, and one in which every
-// row sees a key: the last. But a reference from so few keys is often too low for float16.
+// The first iteration computes the row maximum anyway, so it had best take a partial tile in which
+// every row sees a key: the last. But a maximum over so few keys is often too low for float16.
 KeyOrder key_order(const Problem& problem) {
   const bool reverses =
       problem.band.left != Band::kOpen || (problem.mask && problem.type != Scalar::float16);

@@ -9,9 +9,9 @@
 
 namespace rapt::cuda::hopper {
 
-/// Empty for the few problems with fp8 queries that the kernel leaves.
-/// Its `value_dim` may be a part of the output's, which then takes a launch for each part.
-/// Unless it `takes_all` the sequences, another kernel has some.
+/// Empty for the few problems with fp8 queries that the kernel does not take. If its `value_dim` is
+/// half the output's, the kernel is launched twice. `takes_all` is false if the short-sequence or
+/// the decode kernel takes some of the sequences.
 std::optional<ForwardConfig> forward_config(const Problem& problem, const DeviceLimits& limits,
                                             bool takes_all);
 

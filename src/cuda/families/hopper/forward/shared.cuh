@@ -1,4 +1,4 @@
-// The forward kernel's view of its shared memory, and the messages that its warps leave there.
+// The forward kernel's shared memory, and the messages that its warps pass through it.
 #pragma once
 
 #include "cuda/families/hopper/forward/config.hpp"
@@ -10,6 +10,7 @@ namespace rapt::cuda::hopper {
 inline constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
 inline constexpr auto kShared = kConfig.shared_map();
 inline constexpr ScoreOptions kScores = kConfig.scores;
+inline constexpr bool kSparse = TileSource<kScores>::kSparse;
 inline constexpr int kConsumers = kConfig.groups.consumers;
 inline constexpr int kKeys = kConfig.keys();
 inline constexpr TileShape kQTile = kConfig.q_tile();
@@ -18,49 +19,50 @@ inline constexpr TileShape kVTile = kConfig.v_tile();
 inline constexpr TileShape kVOperand = kConfig.v_operand();
 inline constexpr TileShape kBiasTile = kConfig.bias_tile();
 inline constexpr bool kTiledBias = kBiasTile.bytes() > 0;
-inline constexpr bool kFp8 = kConfig.fp8_products();
+inline constexpr bool kFp8 = kConfig.fp8_gemms();
 // Without the cast, NVRTC 12.4 and 12.6 take the two arms for different types.
 inline constexpr Scalar kOutType = kFp8 ? Scalar::bfloat16 : Scalar{kScores.type};
 
-// The first warp of the block drives TMA, and leaves V to the second if there are many boxes to
-// load. Where TMA will not do, the first three gather every tile together.
+// Warp 0 issues the TMA loads, and leaves V to warp 1 if a paged cache makes them many. Where TMA
+// cannot be used, three warps gather every tile together.
 inline constexpr int kGatherWarps = 3;
 inline constexpr int kTileWriters = kConfig.gathers() ? kGatherWarps : 1;
-inline constexpr bool kValuesApart = kConfig.page_box > 0 && !kFp8;
-inline constexpr int kLoaderWarps = kValuesApart ? 2 : kTileWriters;
+inline constexpr bool kSeparateVLoader = kConfig.page_box > 0 && !kFp8;
+inline constexpr int kLoaderWarps = kSeparateVLoader ? 2 : kTileWriters;
 
 // Named barriers.
-inline constexpr int kLeadBarrier = 1;
-inline constexpr int kFirstTurnBarrier = 2;
+inline constexpr int kWakeSchedulerBarrier = 1;
+inline constexpr int kPingPongBarrier = 2;  ///< The first of one for each consumer.
 
-/// One consumer warp's part of an item.
-struct alignas(16) Share {
+/// One consumer warp's 16 rows of a work tile.
+struct alignas(16) WarpWork {
   RowTargets targets;
-  Range steps;  ///< Those in which its warpgroup sees anything.
-  Range whole;  ///< A run of those, in which the warp sees everything.
+  Range iterations;  ///< From the first to the last in which its warpgroup has a visible score.
+  Range full;        ///< A run of those in which this warp needs no masking.
   int head;
-  int row;          ///< Its first, within the sequence.
+  int row;          ///< The first, within the sequence.
   const u32* mask;  ///< Its row of bit blocks.
   MappedRows::Place bias;
 };
 
-/// Without a mask, steps have their tiles' numbers in the `KeyOrder`. With one they count from 0.
-struct Item {
+/// What the scheduler publishes for a work tile. Within a band, an iteration's number is its key
+/// tile's in the `KeyOrder`. With a sparse tile source, iterations count from 0.
+struct WorkDescriptor {
   Sequence sequence;
-  Range steps;
-  Range tiles;  ///< Under a mask: the numbers of all that may be visible.
+  Range iterations;
+  Range candidates;  ///< For a sparse tile source: the key tiles to classify, in the `KeyOrder`.
   int kv_head;
-  float descale;  ///< What the products have to be multiplied by.
-  int part;  ///< Its number among all the parts of a split `LastWave`; negative if it is whole.
+  float descale;  ///< For fp8 inputs: the factor of Q K^T, unless it is in `scale_log2`.
+  int split;      ///< Its index among all splits of the `LastWave`; negative if it is not split.
   bool exists;
-  Share shares[4 * kConsumers];
+  WarpWork warps[4 * kConsumers];
 };
-static_assert(sizeof(Item) <= kConfig.item_bytes());
+static_assert(sizeof(WorkDescriptor) <= kConfig.descriptor_bytes());
 
-/// Under a mask, this travels with each tile of K.
+/// With a sparse tile source, the loader sends this with each tile of K.
 struct alignas(8) IterationMessage {
   int key;    ///< The tile's first.
-  u32 flags;  ///< `TileFlags` for each consumer in turn.
+  u32 flags;  ///< The `TileFlags` of all consumers, `kTileFlagBits` each.
 };
 
 constexpr u32 flags_of_consumer(u32 flags, int consumer) {
@@ -69,16 +71,16 @@ constexpr u32 flags_of_consumer(u32 flags, int consumer) {
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
-  Pipeline<ForwardConfig::kWorkStages, kConfig.item_bytes()> work_pipeline{base +
-                                                                           kShared.work_pipeline};
+  Pipeline<kConfig.kWorkStages, kConfig.descriptor_bytes()> work_pipeline{base +
+                                                                          kShared.work_pipeline};
   Pipeline<kConfig.q_stages> q_pipeline{base + kShared.q_pipeline};
   Pipeline<kConfig.kv_stages, kIterationBytes> k_pipeline{base + kShared.k_pipeline};
   Pipeline<kConfig.kv_stages, kIterationBytes> v_pipeline{base + kShared.v_pipeline};
   Pipeline<kConfig.raw_stages()> raw_pipeline{base + kShared.raw_pipeline};
   Pipeline<kConfig.bias_stages> bias_pipeline{base + kShared.bias_pipeline};
 
-  /// The slot of V that belongs to the same step.
-  RAPT_INLINE Stage beside(Stage k_stage) const {
+  /// The stage of V for the same iteration.
+  RAPT_INLINE Stage v_stage_of(Stage k_stage) const {
     return v_pipeline.at(k_stage.index, k_stage.phase);
   }
 
@@ -96,10 +98,9 @@ struct Shared {
     return base + kShared.raw_v + stage.index * kVTile.bytes();
   }
 
-  /// Calls `work(work_tile)` for each item that the scheduler publishes.
   template <class Work>
   RAPT_INLINE void for_each_work_tile(Work work) {
-    for_each_message<Item>(work_pipeline, [&](const Item& work_tile) {
+    for_each_message<WorkDescriptor>(work_pipeline, [&](const WorkDescriptor& work_tile) {
       if (!ptx::any(work_tile.exists)) return false;
       work(work_tile);
       return true;
@@ -107,9 +108,14 @@ struct Shared {
   }
 };
 
-/// Each warp calls this before it touches global memory.
+/// For programmatic dependent launch, each warp calls this before it touches global memory.
 RAPT_INLINE void follow_previous_kernel(const ForwardParams& params) {
   if (!params.concurrent) ptx::follow_previous_kernel();
+}
+
+/// Of V and O. Only fp8 takes more than one launch for them.
+RAPT_INLINE int first_column(const ForwardParams& params) {
+  return kFp8 ? params.column_block * kConfig.value_dim : 0;
 }
 
 RAPT_INLINE Range uniform(Range range) {

@@ -1,18 +1,25 @@
-// An online softmax that almost never moves its reference.
+// The speculative softmax of tiles/softmax.cuh, extended so that the row maximum is almost never
+// updated after the first tile.
 //
-// One warp that stops to rescale holds up the whole block, and on scores as wide as a trained
-// model's some warp would at most steps. Floats have the range to let the weights grow instead. The
-// one harm is to a key that outweighs the rest of its row: unless its weight is a power of two,
-// rounding it for P V leaves an error in the output that swamps the row's small gradients. So where
-// such a key may be, its rounding error is added to the sum that the output is divided by.
+// Under ping-pong, one warp that stops to rescale O stalls the whole CTA, and on scores as spread
+// out as a trained model's, some warp would in most iterations. So probabilities may grow to 2^15
+// times that of the recorded maximum, where FlashAttention-4's lazy rescaling stops at 2^8. That
+// harms only a dominant key, one that outweighs the rest of its row. Unless its probability is a
+// power of two, rounding it for P V leaves an error in O that swamps the row's small gradients. So
+// when a key may be dominant, its rounding error is added to the sum that O is divided by.
+//
+// A tile meets up to three tests, each dearer than the one before:
+//   1. `try_tile`: no lane's sum is large enough to hold a dominant key. This is the common case.
+//   2. `accept_tile`: each lane's largest score is in range, and its rounding error is recorded.
+//   3. `checked_tile`: the row maximum is updated and O is rescaled, as in FlashAttention.
 #pragma once
 
 #include "cuda/kernels/tiles/softmax.cuh"
 
 namespace rapt::cuda::hopper {
 
-/// The greatest of a lane's scores in one row, and 0. Positive floats are ordered as their bits
-/// are, and Hopper takes the greatest of three integers at once.
+/// The maximum of 0 and a lane's scores in one row. Positive floats are ordered as their bits are,
+/// and Hopper has a three-input integer maximum.
 template <int kCount>
 RAPT_INLINE float positive_max(const float (&scores)[kCount], int half) {
   int bits[2] = {};
@@ -25,12 +32,12 @@ RAPT_INLINE float positive_max(const float (&scores)[kCount], int half) {
 }
 
 /// A float for each of a lane's two rows, kept in shared memory for want of registers.
-class Stashed {
+class SharedPair {
  public:
   static constexpr int kBytes = 8 * ptx::kWarpThreads;  ///< For the warp.
 
-  explicit RAPT_INLINE Stashed(u32 address) : address_(address) {}
-  RAPT_INLINE Stashed(u32 address, float initial) : address_(address) {
+  explicit RAPT_INLINE SharedPair(u32 address) : address_(address) {}
+  RAPT_INLINE SharedPair(u32 address, float initial) : address_(address) {
     own() = {initial, initial};
   }
 
@@ -49,79 +56,77 @@ class SpeculativeSoftmax : public OnlineSoftmax<kType> {
 
  public:
   explicit RAPT_INLINE SpeculativeSoftmax(u32 stash)
-      : rounding_(stash, 0), reference_(stash + Stashed::kBytes) {}
+      : rounding_error_(stash, 0), saved_max_(stash + SharedPair::kBytes) {}
 
   template <int kCount>
-  RAPT_INLINE void first_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
-                              float scale_log2) {
-    Base::first_tile(scores, weights, scale_log2);
-    reference_.own() = {this->max_[0], this->max_[1]};
+  RAPT_INLINE void first_tile(float (&scores)[kCount], u32 (&probs)[kCount / 2], float scale_log2) {
+    Base::first_tile(scores, probs, scale_log2);
+    saved_max_.own() = {this->max_[0], this->max_[1]};
   }
 
-  /// For a `may_speculate` softmax. If it returns false, `finish_tried_tile` comes next.
+  /// Needs `may_speculate()`. If it returns false, call `accept_tile` next.
   template <int kCount>
-  RAPT_INLINE bool try_tile(const float (&scores)[kCount], u32 (&weights)[kCount / 2],
+  RAPT_INLINE bool try_tile(const float (&scores)[kCount], u32 (&probs)[kCount / 2],
                             float (&tile_sum)[2], float scale_log2) {
-    this->weigh(scores, weights, tile_sum, scale_log2);
-    // The second limit may keep the first as its low bits.
-    const bool usual = !ptx::any((tile_sum[0] > __uint_as_float(limits_ << 16)) |
-                                 (tile_sum[1] > __uint_as_float(limits_)));
-    if (usual) this->add(tile_sum);
-    return usual;
+    this->exponentiate(scores, probs, tile_sum, scale_log2);
+    // The second limit keeps the first as its lowest bits, which hardly changes it.
+    const bool accepted = !ptx::any((tile_sum[0] > __uint_as_float(limits_ << 16)) |
+                                    (tile_sum[1] > __uint_as_float(limits_)));
+    if (accepted) this->add_to_sums(tile_sum);
+    return accepted;
   }
 
-  /// Returns false if the tile has to be done again, by `checked_tile`.
+  /// Keeps the probabilities of `try_tile`, or returns false: then call `checked_tile` next.
   template <int kCount>
-  RAPT_INLINE bool finish_tried_tile(const float (&scores)[kCount], const float (&tile_sum)[2],
-                                     float scale_log2) {
-    if (!admit_largest(scores, scale_log2)) {
+  RAPT_INLINE bool accept_tile(const float (&scores)[kCount], const float (&tile_sum)[2],
+                               float scale_log2) {
+    if (!can_keep_row_max(scores, scale_log2)) {
       this->note_failure();
       return false;
     }
-    this->add(tile_sum);
+    this->add_to_sums(tile_sum);
     const auto limit = [&](int half) {
-      return fminf(this->sum(half) * Base::kDominance, 1 << kHighestExponent) * Base::kUnit;
+      return fminf(this->sum(half) * Base::kDominance, 1 << kHighestExponent) * Base::kScale;
     };
     limits_ = ptx::pack<Scalar::bfloat16>(limit(0), limit(1));
     return true;
   }
 
-  /// Looks before it weighs. Rescales `out` if the reference moves after all.
+  /// Tests the scores before it exponentiates. Rescales `out` if the row maximum has to move.
   template <int kCount, int kOutCount>
-  RAPT_INLINE void checked_tile(float (&scores)[kCount], u32 (&weights)[kCount / 2],
+  RAPT_INLINE void checked_tile(float (&scores)[kCount], u32 (&probs)[kCount / 2],
                                 float (&out)[kOutCount], float scale_log2) {
-    if (this->unsettled() || !admit_largest(scores, scale_log2)) {
-      this->max_[0] = reference_[0];
-      this->max_[1] = reference_[1];
+    if (this->needs_row_max() || !can_keep_row_max(scores, scale_log2)) {
+      this->max_[0] = saved_max_[0];
+      this->max_[1] = saved_max_[1];
       const float2 factor = this->update_row_max(scores, out, scale_log2);
-      reference_.own() = {this->max_[0], this->max_[1]};
-      float2& rounding = rounding_.own();
-      rounding = {rounding.x * factor.x, rounding.y * factor.y};
+      saved_max_.own() = {this->max_[0], this->max_[1]};
+      float2& error = rounding_error_.own();
+      error = {error.x * factor.x, error.y * factor.y};
       limits_ = kFirstLimits;
     }
     float tile_sum[2];
-    this->weigh(scores, weights, tile_sum, scale_log2);
-    this->add(tile_sum);
+    this->exponentiate(scores, probs, tile_sum, scale_log2);
+    this->add_to_sums(tile_sum);
   }
 
-  [[nodiscard]] RAPT_INLINE float max(int half) const { return reference_[half]; }
+  [[nodiscard]] RAPT_INLINE float max(int half) const { return saved_max_[half]; }
   [[nodiscard]] RAPT_INLINE float divisor_by_parity(int half, float sum) const {
-    const float2 rounding = rounding_.own();
-    return Base::divisor_by_parity(half, sum) +
-           Base::summed_by_parity({rounding.x, rounding.y}, half);
+    const float2 error = rounding_error_.own();
+    return Base::divisor_by_parity(half, sum) + Base::summed_by_parity({error.x, error.y}, half);
   }
 
  private:
-  /// Of a weight over the reference's. In float16 it is the type's limit. In bfloat16 it keeps
-  /// every weight under 1, so that the output cannot overflow unless the sum of |V| would.
+  /// Log2 of the largest probability, relative to the recorded maximum's. It is float16's limit. In
+  /// bfloat16 it keeps all below 1, so that O cannot overflow unless the sum of |V| would.
   static constexpr int kHighestExponent = 15;
   static_assert(kHighestExponent < kHeadroom<Scalar::bfloat16>);
   static constexpr u32 kFirstLimits =
-      __builtin_bit_cast(u32, Base::kDominance* Base::kUnit) / 0x10000 * 0x10001;
+      __builtin_bit_cast(u32, Base::kDominance* Base::kScale) / 0x10000 * 0x10001;
 
-  /// Whether the tile can keep the reference. If so, notes what rounding does to its large weights.
+  /// Whether the row maximum can stay. If so, records the rounding error of large probabilities.
   template <int kCount>
-  RAPT_INLINE bool admit_largest(const float (&scores)[kCount], float scale_log2) {
+  RAPT_INLINE bool can_keep_row_max(const float (&scores)[kCount], float scale_log2) {
     constexpr int kHarmless = 8 - kHeadroom<kType>;
     constexpr int kHighest = kHighestExponent - kHeadroom<kType>;
     static_assert(Base::kDominance == 1 << (kHarmless + kHeadroom<kType>));
@@ -129,23 +134,23 @@ class SpeculativeSoftmax : public OnlineSoftmax<kType> {
     const float exponent[2] = {this->exponent(top[0], 0, scale_log2),
                                this->exponent(top[1], 1, scale_log2)};
     if (!ptx::any(fmaxf(exponent[0], exponent[1]) > kHarmless)) return true;
-    // Where all its scores are negative, a lane knows only a bound on them.
+    // If all its scores are negative, a lane knows only that 0 bounds them.
     const auto too_high = [&](int half) {
       return exponent[half] > (top[half] > 0 ? kHighest : kHarmless);
     };
     if (ptx::any(too_high(0) | too_high(1))) return false;
-    const auto weight = [&](int half) { return ptx::ex2(top[half] > 0 ? exponent[half] : 0); };
-    const u32 rounded = ptx::pack<kType>(weight(0), weight(1));
-    float2& rounding = rounding_.own();
-    rounding = {rounding.x + (ptx::unpack<kType>(rounded, 0) - weight(0)),
-                rounding.y + (ptx::unpack<kType>(rounded, 1) - weight(1))};
+    const auto probability = [&](int half) { return ptx::ex2(top[half] > 0 ? exponent[half] : 0); };
+    const u32 rounded = ptx::pack<kType>(probability(0), probability(1));
+    float2& error = rounding_error_.own();
+    error = {error.x + (ptx::unpack<kType>(rounded, 0) - probability(0)),
+             error.y + (ptx::unpack<kType>(rounded, 1) - probability(1))};
     return true;
   }
 
-  /// For each row, in bfloat16: a key that weighs less is not dominant.
+  /// For each of the two rows, in bfloat16: a key with a smaller probability is not dominant.
   u32 limits_ = kFirstLimits;
-  Stashed rounding_;
-  Stashed reference_;  ///< Stands in for `max_` between moves.
+  SharedPair rounding_error_;
+  SharedPair saved_max_;  ///< Holds `max_` between updates.
 };
 
 }  // namespace rapt::cuda::hopper

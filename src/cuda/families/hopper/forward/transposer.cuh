@@ -1,9 +1,8 @@
-// The warps that transpose V for fp8 products, which can only sum along the rows of a tile.
+// The producer warps that transpose V, since fp8 wgmma takes only K-major operands.
 //
-// They also reorder the keys. A lane has the scores of keys 2q, 2q + 1, 2q + 8 and 2q + 9 of every
-// 16, and gives them to the product as its terms 4q to 4q + 3. A transposing ldmatrix, which moves
-// pairs of columns, happens to deliver just those keys to it, so no shuffle is needed on either
-// side.
+// They also permute the keys. A lane holds the scores of keys 2q, 2q + 1, 2q + 8 and 2q + 9 of
+// every 16, and passes them to P V as its terms 4q to 4q + 3. A transposing ldmatrix, which moves
+// pairs of fp8 columns, delivers just those keys to that lane, so neither P nor V needs a shuffle.
 #pragma once
 
 #include "cuda/families/hopper/forward/shared.cuh"
@@ -35,9 +34,9 @@ RAPT_INLINE void transpose_values(int warp) {
   }
   __syncwarp();
 
-  shared.for_each_work_tile([&](const Item& work_tile) {
+  shared.for_each_work_tile([&](const WorkDescriptor& work_tile) {
 #pragma unroll 1
-    for (int left = ptx::uniform(work_tile.steps.size()); left > 0; --left) {
+    for (int left = ptx::uniform(work_tile.iterations.size()); left > 0; --left) {
       const Stage raw = shared.raw_pipeline.next_full();
       const Stage stage = shared.v_pipeline.next_empty();
       const auto load = [&](int block) {

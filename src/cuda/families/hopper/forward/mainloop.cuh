@@ -1,0 +1,106 @@
+// A consumer's mainloop and epilogue, for 16-bit inputs.
+//
+// An iteration issues S = Q K^T for its own tile and O += P V for the previous one, then computes
+// the softmax of S while the other consumers use the tensor cores. FlashAttention-3 starts the
+// softmax as soon as S is ready, and overwrites S. Here it also waits for P V, which costs nothing
+// while other consumers have GEMMs to run. The new P can then take the old one's registers, and S
+// stays intact in case the speculative softmax has to redo the tile.
+#pragma once
+
+#include "cuda/families/hopper/forward/consumer.cuh"
+#include "cuda/families/hopper/forward/speculative_softmax.cuh"
+
+namespace rapt::cuda::hopper {
+
+template <Scalar kType = kScores.type>
+class Mainloop {
+ public:
+  RAPT_INLINE Mainloop(Consumer& consumer, const WarpState& state)
+      : consumer_(consumer), state_(state), softmax_(consumer.staging()) {}
+
+  RAPT_INLINE void run() {
+    ptx::pin(out_);  // Zeroed any later, it is moved by ptxas 13.0 before the last GEMM.
+    consumer_.prologue(state_, [&](Scores& scores, const Rules& rules) {
+      softmax_.first_tile(scores, probs_.pairs, state_.scale_log2);
+      rules.drop(probs_.pairs);
+    });
+#pragma unroll 1
+    for (int iteration = state_.iterations.begin + 1; iteration < state_.iterations.end;)
+      run_iterations(iteration);
+
+    pin();
+    const Stage v_stage = consumer_.begin_last_gemm();
+    issue_pv(v_stage);
+    consumer_.end_gemms();
+    consumer_.epilogue(state_.work_tile, softmax_, out_, [&] { wait_pv(v_stage); });
+  }
+
+ private:
+  /// Runs iterations until one has needed masking or failed its speculation. A branch costs a warp
+  /// some 20 cycles, so the common case has a tight loop. The slow path cannot have its own copy of
+  /// the GEMMs: each warp chooses its path, but all four must run the same wgmma.
+  RAPT_INLINE void run_iterations(int& iteration) {
+    Scores scores;
+    IterationMessage tile{};
+    float tile_sum[2] = {};
+    bool speculative = false;
+    bool accepted = false;
+#pragma unroll 1
+    do {
+      const Stage v_stage = consumer_.values();
+      v_stage.wait_until_full();
+      tile = consumer_.next_keys(state_, iteration);
+      pin();
+      consumer_.begin_gemms();
+      consumer_.issue_qk(scores);
+      issue_pv(v_stage);
+      consumer_.end_gemms();
+      speculative =
+          kConfig.speculative && softmax_.may_speculate() & state_.full.contains(iteration);
+      const Rules rules = consumer_.rules(state_, tile.key);
+      consumer_.wait_qk<1>(scores, ++iteration == state_.iterations.end);
+      wait_pv(v_stage);
+      if (!speculative) {
+        const MaskFragment visible = consumer_.visible(state_, tile.key);
+        consumer_.adjust(rules, scores, state_.work_tile.descale);
+        consumer_.apply_mask(state_, tile, visible, scores);
+        break;
+      }
+      if (kScores.scaled) consumer_.adjust(rules, scores, state_.work_tile.descale);
+      accepted = softmax_.try_tile(scores, probs_.pairs, tile_sum, state_.scale_log2);
+      rules.drop(probs_.pairs);
+    } while (accepted & (iteration < state_.iterations.end));
+
+    if (speculative && (accepted || softmax_.accept_tile(scores, tile_sum, state_.scale_log2)))
+      return;
+    softmax_.checked_tile(scores, probs_.pairs, out_, state_.scale_log2);
+    // Generated here, dropout's bits fill the issue slots between the exponentials.
+    consumer_.rules(state_, tile.key).drop(probs_.pairs);
+  }
+
+  /// Keeps the compiler from moving work on the registers of P V across a wgmma or its wait.
+  RAPT_INLINE void pin() {
+    ptx::pin(out_);
+    ptx::pin(probs_.pairs);
+  }
+
+  RAPT_INLINE void issue_pv(const Stage& v_stage) {
+    gemm<kType, kKeys>(out_, probs_, Operand<kVOperand, Over::rows>(consumer_.shared().v(v_stage)),
+                       true);
+    ptx::wgmma_commit();
+  }
+
+  RAPT_INLINE void wait_pv(const Stage& v_stage) {
+    ptx::wgmma_wait<0>();
+    v_stage.release();
+    pin();
+  }
+
+  Consumer& consumer_;
+  const WarpState& state_;
+  Output out_ = {};
+  PackedFragment<kKeys> probs_{};
+  SpeculativeSoftmax<kType> softmax_;
+};
+
+}  // namespace rapt::cuda::hopper
