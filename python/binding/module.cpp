@@ -53,6 +53,7 @@ NB_MODULE(_core, module) {
   rapt::python::bind_attention(module);
   rapt::python::bind_shapes(module);
   rapt::python::bind_cache(module);
+  rapt::python::bind_merge(module);
   rapt::python::bind_rows(module);
   rapt::python::bind_system(module);
 }

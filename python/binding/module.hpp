@@ -9,6 +9,7 @@ void bind_route(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_shapes(nanobind::module_& module);
 void bind_cache(nanobind::module_& module);
+void bind_merge(nanobind::module_& module);
 void bind_rows(nanobind::module_& module);
 void bind_system(nanobind::module_& module);
 

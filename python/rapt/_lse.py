@@ -12,32 +12,20 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from rapt import _private
 from rapt._call import check_tensors
+from rapt._operation import direct_route
 
 TERMS = 3
-
-_COARSE = 2.0**17  # kCoarseLse
-_NEGLIGIBLE = 17  # A part whose LSE is this far below another's is lost in a float32 sum.
 
 
 def _changes(lse: Tensor) -> int | None:
     """PyTorch's count of changes in place, where it keeps one."""
-    return None if is_compiling() or lse.is_inference() else lse._version
-
-
-def _is_in_subgraph() -> bool:
-    """Whether torch.compile is tracing the body of a checkpoint, a `torch.cond` or the like."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return not InstructionTranslator.current_tx().output.is_root_tracer()
-
-
-# As `torch.compiler.assume_constant_result`, which would import the compiler with this package.
-_is_in_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return None if is_compiling() or lse.is_inference() else _private.version(lse)
 
 
 def _carrying(lse: Tensor, terms: Tensor) -> Tensor:
-    if is_dynamo_compiling() and _is_in_subgraph():
+    if is_dynamo_compiling() and _private.is_in_subgraph():
         return lse  # PyTorch 2.11 fails on a result of a subgraph whose attribute holds a tensor.
     lse._rapt_terms = terms, _changes(lse)  # type: ignore[attr-defined]
     return lse
@@ -57,13 +45,17 @@ def carried_terms(lse: Tensor) -> Tensor | None:
     if carried is None:
         return None
     terms, changes = carried
-    rest = terms.detach()[..., 1:]
     if changes is None or is_compiling():
         # Without a count: the other terms of an unchanged row round away beside the first.
+        rest = terms.detach()[..., 1:]
         unchanged = rest.sum(-1).abs() <= 2**-22 * lse.detach().abs() + 2**-14
         rest = rest.where(unchanged[..., None], torch.nan)
     elif _changes(lse) != changes:
         return None
+    elif direct_route((lse, terms)) is False and lse.data_ptr() == terms.data_ptr():
+        return terms  # No gradient is recorded, and `lse` is their first term itself.
+    else:
+        rest = terms.detach()[..., 1:]
     # The gradient must pass through `lse` itself, which may have hooks or a history of its own.
     return torch.cat([lse[..., None], rest], -1)
 
@@ -96,32 +88,4 @@ def lse_terms(lse: Tensor) -> Tensor:
             "lse must be the tensor that attention or merge returned, but is a copy or a view of "
             "it, or was changed in place: call lse_terms first, and then slice or copy its result"
         )
-    return terms
-
-
-def combine(parts: Tensor) -> tuple[Tensor, Tensor]:
-    """From the stacked terms of several parts: each part's weight, and the terms of the whole.
-
-    The weights of a row are NaN if they depend on what rounding took from a huge LSE.
-    """
-    first, to_maximum, log_sum = parts.double().unbind(-1)
-    known = log_sum.isfinite() & first.isfinite()
-    maxima = first + to_maximum.detach().where(known, 0)  # In float64 this sum is exact.
-    top = maxima.detach().amax(0)
-    # Rows that are empty in every part are kept away from -inf - -inf, in both passes.
-    empty = top == -torch.inf
-    logits = (maxima - top + log_sum.detach().where(known, 0)).masked_fill(empty, 0)
-    whole_log_sum = logits.logsumexp(0).masked_fill(empty, 0)
-
-    size = first.detach().abs()
-    coarse = ~known & (size >= _COARSE) & (size < torch.inf)
-    doubt = (size * 2**-24).where(coarse, 0)
-    counts = logits.detach() + doubt > (logits.detach() - doubt).amax(0) - _NEGLIGIBLE
-    unknown = (counts & coarse).any(0)
-    lost = unknown & (counts.sum(0) > 1)
-
-    weights = logits.softmax(0).masked_fill(empty, 0).masked_fill(lost, torch.nan)
-    lse = (top + whole_log_sum).masked_fill(empty, -torch.inf).to(parts.dtype)
-    others = (top - lse).masked_fill(empty, 0), whole_log_sum.masked_fill(unknown, torch.nan)
-    terms = torch.stack([lse, *(x.detach().to(parts.dtype) for x in others)])
-    return weights.to(parts.dtype), terms.movedim(0, -1)
+    return terms.clone(memory_format=torch.contiguous_format)

@@ -1,12 +1,16 @@
 """Joining the results of attention over separate blocks of keys."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from rapt import _lse
-from rapt._call import check_tensors
+from rapt import _core, _lse
+from rapt._call import Flat, check_tensors
+from rapt._operation import Operation, is_direct, is_eager, needs_formula
+from rapt._private import is_transformed
 
 
 def merge(
@@ -27,26 +31,113 @@ def merge(
         )
     for i in range(len(outs)):
         check_tensors((outs[i], lses[i]), (f"outs[{i}]", f"lses[{i}]"))
-    shape = outs[0].shape
-    if len(shape) < 3:
-        raise ValueError(f"outs[0] must have at least 3 axes, but has shape {tuple(shape)}")
-    heads_first = layout == "bhsd" and len(shape) > 3  # Packed queries are always (T, H, D).
-    lse_shape = shape[:-1] if heads_first else (*shape[:-3], shape[-2], shape[-3])
-    parts = []
-    for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
-        is_terms = lse.shape == (*lse_shape, _lse.TERMS)
-        if out.shape != shape or not (is_terms or lse.shape == lse_shape):
-            raise ValueError(
-                f"outs[{i}] and lses[{i}] must have shapes {tuple(shape)} and {tuple(lse_shape)} "
-                f"in layout {layout!r}, but have {tuple(out.shape)} and {tuple(lse.shape)}"
-            )
-        terms = lse if is_terms else _lse.carried_terms(lse)
-        parts.append(_lse.with_other_terms(lse, torch.nan) if terms is None else terms)
+    if (rank := outs[0].dim()) < 3:
+        raise ValueError(f"outs[0] must have at least 3 axes, but has shape {tuple(outs[0].shape)}")
+    heads_first = layout == "bhsd" and rank > 3  # Packed queries are always (T, H, D).
+    lses = [_most_exact(lse) for lse in lses]
+    if (
+        rank > 5
+        or is_transformed()
+        or any(x.dtype == torch.float64 for x in outs)
+        or any(x.dtype != torch.float32 for x in lses)
+    ):
+        out, terms = _composite((*outs, *lses), heads_first)
+    else:
+        out, terms = _FORWARD.call((*outs, *lses), (heads_first,))
+    return out, _lse.rounded(terms)
 
-    weights, terms = _lse.combine(torch.stack(parts))
-    if not heads_first:
-        weights = weights.transpose(-1, -2)
-    merged = outs[0] * weights[0, ..., None]
-    for i in range(1, len(outs)):
-        merged = merged.addcmul(outs[i], weights[i, ..., None])
-    return merged.to(outs[0].dtype), _lse.rounded(terms)
+
+def merge_into(out: Tensor, terms: Tensor, other: Tensor, other_terms: Tensor) -> None:
+    """Merges `other` into `out` and `terms`, in place. The layout is bshd. Not differentiable."""
+    tensors = (out, other, terms, other_terms)
+    if is_direct(tensors):
+        _core.merge_into_first(tensors)
+    else:
+        for target, result in zip((out, terms), _FORWARD.call(tensors, (False,)), strict=True):
+            target.copy_(result)
+
+
+def _most_exact(lse: Tensor) -> Tensor:
+    terms = _lse.carried_terms(lse)
+    return lse if terms is None else terms
+
+
+def _composite(tensors: Flat, heads_first: bool) -> Flat:
+    """src/rules/merge.hpp for what the kernels do not cover, such as float64 and torch.func."""
+    outs, lses = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    rows = outs[0].shape[:-1] if heads_first else outs[0].transpose(-2, -3).shape[:-1]
+    for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        if out.shape != outs[0].shape or lse.shape not in (rows, (*rows, _lse.TERMS)):
+            raise ValueError(
+                f"outs[{i}] and lses[{i}] must have shapes {tuple(outs[0].shape)} and "
+                f"{tuple(rows)}, but have {tuple(out.shape)} and {tuple(lse.shape)}"
+            )
+    stack = [x if x.dim() > len(rows) else _lse.with_other_terms(x, torch.nan) for x in lses]
+    first, to_maximum, log_sum = torch.stack(stack).double().unbind(-1)
+    known = log_sum.isfinite()
+    maxima = first + to_maximum.detach().where(known, 0)  # In float64 this sum is exact.
+    top = maxima.detach().amax(0)
+    empty = top.isneginf()
+    logits = (maxima - top + log_sum.detach().where(known, 0)).masked_fill(empty, 0)
+    # `MergeRow::check_rounding`. Only an LSE near the largest can count, so all share its error.
+    counts = logits > -17 - top.abs() * 2**-23
+    unknown = (counts & ~known & first.isfinite() & (first.abs() >= 2**17)).any(0)
+    ambiguous = unknown & (counts.sum(0) > 1)
+    weights = logits.softmax(0).masked_fill(empty, 0).masked_fill(ambiguous, torch.nan)
+    weights = (weights if heads_first else weights.mT).to(lses[0].dtype)
+    out = sum(x * weight[..., None] for x, weight in zip(outs, weights, strict=True))
+    log_sum = logits.logsumexp(0).masked_fill(empty, 0)
+    lse = (top + log_sum).to(lses[0].dtype)
+    others = (top - lse).masked_fill(empty, 0), log_sum.masked_fill(unknown, torch.nan)
+    terms = torch.stack([lse, *(x.detach().to(lse.dtype) for x in others)])
+    return out.to(outs[0].dtype), terms.movedim(0, -1)
+
+
+class _Forward(Operation):
+    """Its tensors are the outputs and then the LSEs. It gives the output and the LSE's terms."""
+
+    name = "merge_forward"
+    table = ("Tensor[] partials", "bool heads_first")
+    results = "(Tensor, Tensor)"
+    differentiable = ("partials",)
+
+    def run(self, tensors: Flat, options: Flat) -> Flat:
+        return _core.merge_forward(tensors, *options)
+
+    def fake(self, tensors: Flat, options: Flat) -> Flat:
+        out = tensors[0]
+        _, rows, _ = _core.result_shapes(out, out, options[0], True)
+        shape, order = (*rows, _lse.TERMS), (len(rows), *range(len(rows)))
+        terms = torch.empty_permuted(shape, order, dtype=torch.float32, device=out.device)
+        return out.new_empty(out.shape), terms
+
+    def save(self, ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+
+    def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
+        saved, (dout, dlse) = ctx.saved_tensors, cotangents
+        dout = torch.zeros_like(saved[0]) if dout is None else dout
+        given = (dout,) if dlse is None else (dout, dlse)
+        # Batched gradients come as tensors that no operator on a list of tensors can take.
+        if not needs_formula() and (is_compiling() or is_eager(given)):
+            return tuple(_BACKWARD.call((*saved, *given), ctx.options))
+        _, pull_back = torch.func.vjp(lambda *x: _composite(x, *ctx.options)[: len(given)], *saved)
+        return pull_back(given)
+
+
+class _Backward(Operation):
+    """Its tensors are those of forward, then `dout` and perhaps `dlse`."""
+
+    name = "merge_backward"
+    table = ("Tensor[] tensors", "bool heads_first")
+    results = "Tensor[]"
+
+    def run(self, tensors: Flat, options: Flat) -> list[Tensor]:
+        return _core.merge_backward(tensors, *options)
+
+    def fake(self, tensors: Flat, options: Flat) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x in tensors[: (len(tensors) - 1) // 2 * 2]]
+
+
+_FORWARD, _BACKWARD = _Forward(), _Backward()

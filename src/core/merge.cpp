@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <rapt/shapes.hpp>
+
 #include "core/axes.hpp"
 #include "core/backend.hpp"
 #include "core/check.hpp"
@@ -32,8 +34,7 @@ struct MergeCall {
       bad_value("outs[0] has shape ", shape, ", but may have at most ", kMaxRows, " rows in all");
     }
     heads_first = options.layout == Layout::bhsd && rank > 3;  // Packed rows are always (T, H, D).
-    lse_shape = Extents(std::span(shape.begin(), rank - 1));
-    if (!heads_first) std::swap(lse_shape[-1], lse_shape[-2]);
+    lse_shape = attention_lse_shape(shape, heads_first);
     merge.partials = static_cast<int>(in.outs.size());
     for (std::size_t i = 0; i < in.outs.size(); ++i) {
       partials.push_back({out_of(item("outs", i), in.outs[i], Access::read),
@@ -65,8 +66,6 @@ struct MergeCall {
 
   void run(const Context& context) const {
     check_context(context);
-    check_buffer("workspace", context.workspace,
-                 merge_workspace_bytes(partials.size(), options.device));
     if (merge.rows() == 0) return;
     if (options.device.kind == Device::Kind::cpu) return cpu::merge(merge, partials, context);
     cuda::merge(merge, partials, options.device.index, context);

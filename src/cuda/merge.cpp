@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/backend.hpp"
+#include "core/check.hpp"
 #include "cuda/kernels/passes/merge_config.hpp"
 #include "cuda/launch/call.hpp"
 #include "cuda/runtime/named_gpus.hpp"
@@ -41,6 +42,7 @@ void merge(const Merge& merge, std::span<const MergeTensors> partials, int devic
     for (const Config& config : {scalar, vector}) load_kernel(device, spec_of(config));
     return;
   }
+  check_buffer("workspace", context.workspace, merge_workspace_bytes(partials.size()));
   const bool aligned = merge.shape.columns % Config::kVectorWidth == 0 &&
                        allows_vectors(merge.merged) &&
                        std::ranges::all_of(partials, allows_vectors);

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from rapt import _lse, _ops
 from rapt._attention import attention_backward, flatten
+from rapt._merge import merge_into
 from rapt.distributed._ranks import Ranks, Transfer
 from rapt.distributed._schedule import Block, Geometry, Step, keys_of, schedule
 from rapt.distributed._sharding import positions
@@ -124,20 +125,6 @@ class _Call:
         return self._leave(x, self.block.key_padding, _ROW_AXIS)
 
 
-def _absorb(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
-    """`rapt.merge` in place, in few launches and with no copy of the output.
-
-    `lse` takes the terms of the heavier side, and the other side adds to their log-sum. So their
-    sum stays right, but the first term is not yet that sum.
-    """
-    lead = (part_lse - lse).sum(-1, dtype=torch.float64).float().nan_to_num_(0)  # 0: both empty.
-    by_row = lead.mT[..., None]
-    out.mul_(torch.sigmoid(-by_row)).addcmul_(part, torch.sigmoid(by_row))
-    takes_part = (lead > 0) | part_lse[..., 0].isnan()
-    torch.where(takes_part[..., None], part_lse, lse, out=lse)
-    lse[..., 2] -= F.logsigmoid(lead.abs())
-
-
 def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor:
     """The output in float32. It also brings `lse` up to date."""
     out = q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=torch.float32)
@@ -150,7 +137,7 @@ def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor
             arguments = _ops.spread(tensors, options, ())
             part, part_lse, _ = _ops.forward(*arguments, lse_terms=True, float32_out=True)
             so_far = _take(out, block.rows), _take(lse, block.rows, _LSE_ROW_AXIS)
-            _absorb(*so_far, call.rows_out(part), call.rows_out(part_lse, _LSE_ROW_AXIS))
+            merge_into(*so_far, call.rows_out(part), call.rows_out(part_lse, _LSE_ROW_AXIS))
     return out
 
 
@@ -216,7 +203,6 @@ class _Attend(torch.autograd.Function):
         q, k, v, sinks, ctx.ring, *per_head = arguments
         lse = _lse.with_other_terms(ctx.ring.no_keys_lse(q, sinks), 0)
         exact = _forward(ctx.ring, q, k, v, lse)
-        _, lse = _lse.combine(lse[None])  # Makes the first term the rounded LSE.
         out = exact.to(q.dtype)
         rounded_away = None
         if any(ctx.needs_input_grad) and out is not exact:
