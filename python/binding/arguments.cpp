@@ -90,12 +90,12 @@ Arguments::Arguments(const Tensors& tensors, const nb::tuple& scalars, const nb:
   options.training = need_count > 0;
   std::size_t next_need = 0;
   for_each_operand([&](const Operand& row, std::size_t index) {
-    if (!row.gradient.exists() || next_need == need_count) return;
+    if (!row.gradient.view.exists() || next_need == need_count) return;
     needs_gradient[index] = nb::cast<bool>(item_of(needs, next_need++));
-    if (row.request != nullptr) options.*row.request = needs_gradient[index];
+    if (row.gradient.request != nullptr) options.*row.gradient.request = needs_gradient[index];
   });
 
-  constexpr std::size_t kMask = operand_index("mask");
+  constexpr std::size_t kMask = OperandIndex("mask").value;
   const bool is_packed = !options.packed_mask_shape.is_none();
   if (is_packed) {
     PackedMask& packed =
@@ -121,11 +121,13 @@ void bind_tables(nb::module_& module) {
   using enum Operand::Axes;
   nb::list operands;
   for (const Operand& row : kOperands) {
-    // The others need not have every batch axis, or they index a pool that has none.
-    const bool takes_mapped_axis = row.axes != heads && row.axes != batch_heads &&
-                                   row.axes != batch_kv_heads && row.axes != pages;
-    operands.append(nb::make_tuple(row.name, row.input.is_required(), row.gradient.exists(),
-                                   row.request_in_forward, takes_mapped_axis));
+    // What forward saves depends on whether a captured tensor gets a gradient.
+    const bool request_in_forward = row.axes == captured;
+    // These need not have every batch axis, or they index a pool that has none.
+    const bool blocks_vmap =
+        row.axes == heads || row.axes == captured || row.axes == kv_heads || row.axes == pages;
+    operands.append(nb::make_tuple(row.name, row.input.is_required(), row.gradient.view.exists(),
+                                   request_in_forward, !blocks_vmap));
   }
   nb::list options;
   for (const Option& row : kOptions) options.append(row.declaration);

@@ -85,14 +85,14 @@ struct Planned : Arguments {
     AttentionGradients gradients{call.view(dout, "dout"), call.optional_view(dlse, "dlse")};
     nb::list tensors;
     for_each_operand([&](const Operand& row, std::size_t index) {
-      if (!row.gradient.exists()) return;
+      if (!row.gradient.view.exists()) return;
       const View* input = row.input.in(inputs);
-      const bool required = row.gradient.is_required();
+      const bool required = row.gradient.view.is_required();
       if (input == nullptr || !(required || needs_gradient[index]))
         return tensors.append(nb::none());
       const Allocated gradient = required ? allocate_rows(input->dtype, input->shape)
                                           : call.allocate(input->dtype, input->shape);
-      row.gradient.set(gradients, gradient.view);
+      row.gradient.view.set(gradients, gradient.view);
       tensors.append(gradient.tensor);
     });
     call.run(plan.backward_workspace_bytes(inputs, outputs, gradients),

@@ -40,6 +40,13 @@ def _named(tensors: Flat, options: Flat) -> tuple[Tensors, Options]:
     return Tensors(*tensors[:TENSOR_COUNT]), Options(*options[:OPTION_COUNT])
 
 
+def _lse_terms(needs: Flat, keywords: dict[str, bool]) -> int:
+    """The floats in each row's LSE. The dispatcher leaves out keywords that have their defaults."""
+    if not (needs or keywords.get("return_lse", True)):
+        return 0
+    return _lse.TERMS if keywords.get("lse_terms") else 1
+
+
 def _empty_rows(like: Tensor, shape: Sequence[int], swap_strides: bool) -> Tensor:
     order = list(range(len(shape)))
     if swap_strides:
@@ -79,38 +86,24 @@ class _Forward(Operation):
     results = "(Tensor, Tensor, Tensor)"
     differentiable = DIFFERENTIABLE
 
-    def run_operator(
-        self,
-        tensors: Flat,
-        options: Flat,
-        return_lse: bool = True,
-        lse_terms: bool = False,
-        float32_out: bool = False,
-    ) -> Flat:
-        needs = tuple(options[-1])
-        terms = (_lse.TERMS if lse_terms else 1) if needs or return_lse else 0
+    def run_operator(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
+        needs, terms = tuple(options[-1]), _lse_terms(options[-1], keywords)
+        float32_out = keywords.get("float32_out", False)
         out, lse, saved = _core.forward(tensors, options, needs, terms, True, float32_out)
         lse = lse if terms else out.new_empty(0, dtype=torch.float32)
         return out, lse, saved if needs else out.new_empty(0, dtype=torch.uint8)
 
-    def fake(
-        self,
-        tensors: Flat,
-        options: Flat,
-        return_lse: bool = True,
-        lse_terms: bool = False,
-        float32_out: bool = False,
-    ) -> Flat:
+    def fake(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
         (q, _, v), named, needs = tensors[:3], Options(*options[:-1]), options[-1]
         shapes = _core.result_shapes(q, v, named.layout == "bhsd", q.dtype == torch.float32)
-        out_shape, lse_shape, saved_bytes = shapes
+        (out_shape, lse_shape, saved_bytes), terms = shapes, _lse_terms(needs, keywords)
         out = _empty_rows(q, out_shape, named.swap_strides)
-        lse = q.new_empty(lse_shape if needs or return_lse else 0, dtype=torch.float32)
-        if lse_terms and (needs or return_lse):
-            shape, order = (*lse_shape, _lse.TERMS), (lse.dim(), *range(lse.dim()))
+        lse = q.new_empty(lse_shape if terms else 0, dtype=torch.float32)
+        if terms > 1:
+            shape, order = (*lse_shape, terms), (lse.dim(), *range(lse.dim()))
             lse = torch.empty_permuted(shape, order, dtype=lse.dtype, device=lse.device)
         saved = q.new_empty(saved_bytes if needs else 0, dtype=torch.uint8)
-        return out.float() if float32_out else out, lse, saved
+        return out.float() if keywords.get("float32_out") else out, lse, saved
 
     def save(self, ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
         (out, lse, saved), needs = results, tuple(options[-1])

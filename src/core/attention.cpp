@@ -21,19 +21,16 @@ static_assert(packed_mask_size(std::array<i64, 4>{2, 3, 70, 129}) ==
               MaskBits{.shape = {1, 2, 3, 70, 129}}.bytes());
 
 std::unique_ptr<Backend> plan_backend(const Problem& problem) {
-  if (problem.device.kind == Device::Kind::cpu) {
-    return cpu::plan_attention(problem);
-  }
-  return cuda::plan_attention(problem);
+  const bool on_cpu = problem.device.kind == Device::Kind::cpu;
+  return on_cpu ? cpu::plan_attention(problem) : cuda::plan_attention(problem);
 }
 
 }  // namespace
 
 struct AttentionPlan::State {
-  State(const AttentionInputs& inputs, const AttentionOptions& given)
-      : options(given), signature(inputs, given), backend(plan_backend(signature.problem)) {}
+  State(const AttentionInputs& inputs, const AttentionOptions& options)
+      : signature(inputs, options), backend(plan_backend(signature.problem)) {}
 
-  AttentionOptions options;
   Signature signature;
   std::unique_ptr<const Backend> backend;
 };
@@ -79,8 +76,9 @@ std::string AttentionPlan::explain() const { return state_->backend->explain(); 
 bool AttentionPlan::matches(const AttentionInputs& inputs, const AttentionOptions& options) const {
   // The two zeros are equal, but as a scale they give gradients of different signs.
   const auto sign = [](const AttentionOptions& of) { return std::signbit(of.scale.value_or(0)); };
-  bool same = options == state_->options && sign(options) == sign(state_->options);
-  const AttentionInputs& planned = state_->signature.planned;
+  const Signature& signature = state_->signature;
+  const AttentionInputs& planned = signature.planned;
+  bool same = options == signature.options && sign(options) == sign(signature.options);
   for_each_operand([&](const Operand& row, std::size_t /*index*/) {
     const View* const a = row.input.in(inputs);
     const View* const b = row.input.in(planned);

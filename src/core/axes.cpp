@@ -1,7 +1,5 @@
 #include "core/axes.hpp"
 
-#include "core/check.hpp"
-
 namespace rapt {
 namespace {
 
@@ -9,12 +7,6 @@ constexpr int kMaxHeadDim = 1024;
 
 Extents leading(const Extents& shape, int count) {
   return Extents(std::span(shape.begin(), count));
-}
-
-void check_integer(const char* name, const View& view) {
-  if (view.dtype != DType::int32 && view.dtype != DType::int64) {
-    bad_type(name, " has dtype ", view.dtype, ", but must be int32 or int64");
-  }
 }
 
 Heads name_axes(const char* name, const Extents& shape, bool heads_first) {
@@ -68,7 +60,7 @@ Heads cache_of(const char* name, const View& view, bool paged) {
 
 Extents batch_of(const Heads& side, const char* name, const std::optional<View>& offsets) {
   if (!offsets) return side.batch;
-  check_integer(name, *offsets);
+  check_type(name, *offsets, kIntegers);
   if (offsets->shape.rank() != 1 || offsets->shape[0] < 1) {
     bad_value(name, " has shape ", offsets->shape, ", but must hold n + 1 offsets on one axis");
   }
@@ -77,7 +69,7 @@ Extents batch_of(const Heads& side, const char* name, const std::optional<View>&
 
 Paging paging_of(const View& page_table, const Heads& cache, const Extents& batch) {
   const Extents& shape = page_table.shape;
-  check_integer("page_table", page_table);
+  check_type("page_table", page_table, kIntegers);
   check_extents("page_table", shape);
   if (shape.rank() != batch.rank() + 1 || leading(shape, batch.rank()) != batch) {
     bad_value("page_table has shape ", shape, ", but needs a row of pages for each sequence of ",
@@ -98,30 +90,23 @@ void check_all_but_last(const char* name, const View& view, const char* like_nam
   }
 }
 
-void check_per_sequence(const char* name, const std::optional<View>& view, const Extents& batch) {
-  if (!view) return;
-  check_integer(name, *view);
-  if (view->shape != batch) {
-    bad_value(name, " has shape ", view->shape, ", but needs one value for each sequence: ", batch);
+void check_per_sequence(const char* name, const Extents& shape, const Extents& batch) {
+  if (shape != batch) {
+    bad_value(name, " has shape ", shape, ", but needs one value for each sequence: ", batch);
   }
 }
 
-void check_descale(const char* name, const std::optional<View>& view, const Extents& batch,
-                   int kv_heads) {
-  if (!view) return;
-  check_type(name, *view, DType::float32);
-  Extents full = batch;
-  full.push_back(kv_heads);
-  if (!broadcasts(view->shape, full)) {
-    bad_value(name, " has shape ", view->shape,
-              ", but must broadcast to the batch and the key heads, ", full);
+void check_per_kv_head(const char* name, const Extents& shape, Extents batch, int kv_heads) {
+  batch.push_back(kv_heads);
+  if (!broadcasts(shape, batch)) {
+    bad_value(name, " has shape ", shape, ", but must broadcast to the batch and the key heads, ",
+              batch);
   }
 }
 
-Strided descale_of(const char* name, const std::optional<View>& view) {
-  if (!view) return {};
-  return view->shape.rank() == 0 ? strided_of(name, *view, {}, Access::read)
-                                 : strided_of(name, *view, {&Strided::head}, Access::read);
+Strided per_head(const char* name, const View& view, Access access) {
+  return view.shape.rank() == 0 ? strided_of(name, view, {}, access)
+                                : strided_of(name, view, {&Strided::head}, access);
 }
 
 }  // namespace rapt

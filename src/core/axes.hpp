@@ -6,6 +6,7 @@
 
 #include <rapt/attention.hpp>
 
+#include "core/check.hpp"
 #include "core/problem.hpp"
 
 namespace rapt {
@@ -34,11 +35,10 @@ Paging paging_of(const View& page_table, const Heads& cache, const Extents& batc
 
 void check_all_but_last(const char* name, const View& view, const char* like_name,
                         const View& like);
-void check_per_sequence(const char* name, const std::optional<View>& view, const Extents& batch);
-void check_descale(const char* name, const std::optional<View>& view, const Extents& batch,
-                   int kv_heads);
+void check_per_sequence(const char* name, const Extents& shape, const Extents& batch);
+void check_per_kv_head(const char* name, const Extents& shape, Extents batch, int kv_heads);
 
-/// The canonical form of a view that has passed `check_descale`.
-Strided descale_of(const char* name, const std::optional<View>& view);
+/// The canonical form of a view whose last axis, if it has any, is that of the heads.
+Strided per_head(const char* name, const View& view, Access access);
 
 }  // namespace rapt

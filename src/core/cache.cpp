@@ -16,7 +16,8 @@ Strided rows_of(const char* name, const View& view, Access access) {
 }
 
 Strided per_sequence(const char* name, const View& view, const Extents& batch) {
-  check_per_sequence(name, view, batch);
+  check_type(name, view, kIntegers);
+  check_per_sequence(name, view.shape, batch);
   return strided_of(name, view, {}, Access::read);
 }
 
@@ -46,7 +47,7 @@ struct Tokens {
 };
 
 void check_types(const AppendInputs& in, const AppendOutputs& out) {
-  check_float_or_fp8("k", in.k);
+  check_type("k", in.k, kFloatsOrFp8);
   check_same_type("v", in.v, "k", in.k);
   if (out.k_cache.dtype != in.k.dtype && out.k_cache.dtype != DType::float8_e4m3) {
     bad_type("k has dtype ", in.k.dtype, ", but k_cache has ", out.k_cache.dtype,
@@ -81,16 +82,21 @@ Extents describe_cache(const AppendInputs& in, const AppendOutputs& out, Append&
     const Heads& axes = tokens.axes;
     const i64 first = in.page_table ? cache.batch[0] : append.sequences;
     check_shape(name, view.shape, {first, cache.rows, axes.heads, axes.dim});
-    check_descale(descale_name, descale, tokens.batch, axes.heads);
+    if (descale) {
+      check_type(descale_name, *descale, DType::float32);
+      check_per_kv_head(descale_name, descale->shape, tokens.batch, axes.heads);
+    }
     return Transfer{tokens.tensor, rows_of(name, view, Access::write),
-                    descale_of(descale_name, descale), axes.heads, axes.dim};
+                    descale ? per_head(descale_name, *descale, Access::read) : Strided{},
+                    axes.heads, axes.dim};
   };
   append.k = transfer(k, "k_cache", out.k_cache, "k_descale", in.k_descale);
   append.v = transfer(v, "v_cache", out.v_cache, "v_descale", in.v_descale);
   return k.batch;
 }
 
-/// An output that stands for `input` after the call. One thread reads what another would write.
+/// An output that replaces `input` after the call. In place, one thread would overwrite what
+/// another reads.
 void check_successor(const char* name, const View& output, const View& input) {
   check_like(name, output, input.shape, input.dtype);
   if (output.data == input.data && output.data != nullptr) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 
 namespace rapt {
@@ -29,6 +30,14 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
   return stream << kNames.at(static_cast<std::size_t>(dtype));
 }
 
+std::ostream& operator<<(std::ostream& stream, Types types) {
+  for (unsigned rest = types.bits; rest != 0; rest &= rest - 1) {
+    if (rest != types.bits) stream << (std::has_single_bit(rest) ? " or " : ", ");
+    stream << static_cast<DType>(std::countr_zero(rest));
+  }
+  return stream;
+}
+
 bool broadcasts(const Extents& shape, const Extents& full) {
   bool fits = shape.rank() <= full.rank();
   for (int axis = -1; fits && axis >= -shape.rank(); --axis) {
@@ -48,20 +57,6 @@ void check_extents(std::string_view name, const Extents& shape) {
   }
 }
 
-void check_float(std::string_view name, const View& view) {
-  if (view.dtype != DType::float16 && view.dtype != DType::bfloat16 &&
-      view.dtype != DType::float32) {
-    bad_type(name, " has dtype ", view.dtype, ", but must be float16, bfloat16 or float32");
-  }
-}
-
-void check_float_or_fp8(std::string_view name, const View& view) {
-  if (view.dtype == DType::boolean || view.dtype == DType::int32 || view.dtype == DType::int64) {
-    bad_type(name, " has dtype ", view.dtype,
-             ", but must be float16, bfloat16, float32 or float8_e4m3");
-  }
-}
-
 void check_same_type(std::string_view name, const View& view, std::string_view like_name,
                      const View& like) {
   if (view.dtype != like.dtype) {
@@ -69,8 +64,10 @@ void check_same_type(std::string_view name, const View& view, std::string_view l
   }
 }
 
-void check_type(std::string_view name, const View& view, DType dtype) {
-  if (view.dtype != dtype) bad_type(name, " has dtype ", view.dtype, ", but must be ", dtype);
+void check_type(std::string_view name, const View& view, Types types) {
+  if ((types.bits & Types::bit_of(view.dtype)) == 0) {
+    bad_type(name, " has dtype ", view.dtype, ", but must be ", types);
+  }
 }
 
 void check_shape(std::string_view name, const Extents& shape, const Extents& wanted) {

@@ -38,16 +38,33 @@ constexpr Scalar scalar_of(DType dtype) { return static_cast<Scalar>(dtype); }
 constexpr DType dtype_of(Scalar type) { return static_cast<DType>(type); }
 static_assert(scalar_of(DType::float8_e4m3) == Scalar::float8_e4m3, "Both list the same types");
 
+/// A set of element types.
+struct Types {
+  template <class... More>
+  constexpr Types(DType dtype, More... more) : bits((bit_of(dtype) | ... | bit_of(more))) {}
+  static constexpr unsigned bit_of(DType dtype) { return 1U << static_cast<unsigned>(dtype); }
+
+  unsigned bits;
+};
+
+std::ostream& operator<<(std::ostream& stream, Types types);
+
+inline constexpr Types kIntegers{DType::int32, DType::int64};
+inline constexpr Types kFloats{DType::float16, DType::bfloat16, DType::float32};
+inline constexpr Types kFloatsOrFp8{DType::float16, DType::bfloat16, DType::float32,
+                                    DType::float8_e4m3};
+
 /// Whether `shape`, padded on the left with 1s, has on each axis 1 or the size of `full`.
 bool broadcasts(const Extents& shape, const Extents& full);
 
 /// No axis is negative, and counts of elements and bytes cannot overflow.
 void check_extents(std::string_view name, const Extents& shape);
-void check_float(std::string_view name, const View& view);
-void check_float_or_fp8(std::string_view name, const View& view);
+void check_type(std::string_view name, const View& view, Types types);
+inline void check_float(std::string_view name, const View& view) {
+  check_type(name, view, kFloats);
+}
 void check_same_type(std::string_view name, const View& view, std::string_view like_name,
                      const View& like);
-void check_type(std::string_view name, const View& view, DType dtype);
 void check_shape(std::string_view name, const Extents& shape, const Extents& wanted);
 void check_like(std::string_view name, const View& view, const Extents& shape, DType dtype);
 void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes);

@@ -12,6 +12,8 @@
 
 #include <rapt/attention.hpp>
 
+#include "core/check.hpp"
+
 namespace rapt {
 
 /// Points to a member of `Struct` that is a `View` or an optional one, or to none.
@@ -43,67 +45,81 @@ class ViewMember {
 struct Operand {
   /// "..." stands for the batch axes.
   enum class Axes : std::uint8_t {
-    queries,         ///< (..., Sq, H, D) in the call's layout, or packed.
-    keys,            ///< (..., Sk, Hk, D) in the call's layout, packed or paged.
-    scores,          ///< Broadcasts to (..., H, Sq, Sk).
-    heads,           ///< (H).
-    batch_heads,     ///< (H) or (..., H).
-    batch_kv_heads,  ///< Broadcasts to (..., Hk).
-    batch,           ///< (...).
-    offsets,         ///< (n + 1), for n packed sequences.
-    pages,           ///< (..., pages).
-    single,          ///< One element.
+    queries,   ///< (..., Sq, H, D) in the call's layout, or packed.
+    keys,      ///< (..., Sk, Hk, D) in the call's layout, packed or paged.
+    scores,    ///< Broadcasts to (..., H, Sq, Sk).
+    heads,     ///< (H).
+    captured,  ///< (H) or (..., H). The score program reads it, from `Operands::captured`.
+    kv_heads,  ///< Broadcasts to (..., Hk).
+    batch,     ///< (...).
+    offsets,   ///< (n + 1), for n packed sequences.
+    pages,     ///< (..., pages).
+    single,    ///< One element.
   };
-  enum class Types : std::uint8_t { floats, floats_or_fp8, float32, integers, int64, boolean };
 
-  const char* name;  ///< In the operator schemas. Its gradient's is "d" and this.
+  struct Gradient {
+    const char* name = nullptr;
+    ViewMember<AttentionGradients> view{};
+    /// The option that asks a plan for it. Null if every plan for training can compute it.
+    bool AttentionOptions::*request = nullptr;
+  };
+
+  const char* name;  ///< In the operator schemas.
   Types types;
   Axes axes;
   ViewMember<AttentionInputs> input;
-  ViewMember<AttentionGradients> gradient{};
-  /// The option that asks a plan for the gradient. Null if every plan for training can compute it.
-  bool AttentionOptions::*request = nullptr;
-  /// What forward saves depends on `request`, so backward alone cannot add this gradient.
-  bool request_in_forward = false;
+  Gradient gradient{};
   const char* label = name;  ///< In error messages.
 };
 
 inline constexpr auto kOperands = [] {
   using enum Operand::Axes;
-  using enum Operand::Types;
   using In = AttentionInputs;
   using Out = AttentionGradients;
-  using Options = AttentionOptions;
+  using Ask = AttentionOptions;
+  // clang-format off
   return std::to_array<Operand>({
-      {"q", floats_or_fp8, queries, &In::q, &Out::dq},
-      {"k", floats_or_fp8, keys, &In::k, &Out::dk},
-      {"v", floats_or_fp8, keys, &In::v, &Out::dv},
-      {"bias", floats, scores, &In::bias, &Out::dbias, &Options::bias_gradient},
-      {"second_bias", floats, scores, &In::second_bias, &Out::dsecond_bias,
-       &Options::second_bias_gradient, /*request_in_forward=*/false, /*label=*/"bias[1]"},
-      {"sinks", floats, heads, &In::sinks, &Out::dsinks},
-      {"mask", boolean, scores, &In::mask},
-      {"alibi_slopes", floats, batch_heads, &In::alibi_slopes, &Out::dalibi_slopes,
-       &Options::alibi_gradient, /*request_in_forward=*/true},
-      {"dropout_key", int64, single, &In::dropout_key},
-      {"cu_seqlens_q", integers, offsets, &In::cu_seqlens_q},
-      {"cu_seqlens_k", integers, offsets, &In::cu_seqlens_k},
-      {"seqlens_q", integers, batch, &In::seqlens_q},
-      {"seqlens_k", integers, batch, &In::seqlens_k},
-      {"q_offsets", integers, batch, &In::q_offsets, {}, {}, {}, /*label=*/"q_offset"},
-      {"page_table", integers, pages, &In::page_table},
-      {"q_descale", float32, batch_kv_heads, &In::q_descale},
-      {"k_descale", float32, batch_kv_heads, &In::k_descale},
-      {"v_descale", float32, batch_kv_heads, &In::v_descale},
+      {"q", kFloatsOrFp8, queries, &In::q, {"dq", &Out::dq}},
+      {"k", kFloatsOrFp8, keys, &In::k, {"dk", &Out::dk}},
+      {"v", kFloatsOrFp8, keys, &In::v, {"dv", &Out::dv}},
+      {"bias", kFloats, scores, &In::bias, {"dbias", &Out::dbias, &Ask::bias_gradient}},
+      {"second_bias", kFloats, scores, &In::second_bias,
+       {"dsecond_bias", &Out::dsecond_bias, &Ask::second_bias_gradient}, /*label=*/"bias[1]"},
+      {"sinks", kFloats, heads, &In::sinks, {"dsinks", &Out::dsinks}},
+      {"mask", DType::boolean, scores, &In::mask},
+      {"alibi_slopes", kFloats, captured, &In::alibi_slopes,
+       {"dalibi_slopes", &Out::dalibi_slopes, &Ask::alibi_gradient}},
+      {"dropout_key", DType::int64, single, &In::dropout_key},
+      {"cu_seqlens_q", kIntegers, offsets, &In::cu_seqlens_q},
+      {"cu_seqlens_k", kIntegers, offsets, &In::cu_seqlens_k},
+      {"seqlens_q", kIntegers, batch, &In::seqlens_q},
+      {"seqlens_k", kIntegers, batch, &In::seqlens_k},
+      {"q_offsets", kIntegers, batch, &In::q_offsets, {}, /*label=*/"q_offset"},
+      {"page_table", kIntegers, pages, &In::page_table},
+      {"q_descale", DType::float32, kv_heads, &In::q_descale},
+      {"k_descale", DType::float32, kv_heads, &In::k_descale},
+      {"v_descale", DType::float32, kv_heads, &In::v_descale},
   });
+  // clang-format on
 }();
 
-/// The number of a row. An unknown name does not compile.
-consteval std::size_t operand_index(std::string_view name) {
-  std::size_t index = 0;
-  while (name != kOperands.at(index).name) ++index;
-  return index;
-}
+/// A row's number, which converts from its name. An unknown name does not compile.
+struct OperandIndex {
+  constexpr explicit OperandIndex(std::size_t number) : value(number) {}
+  consteval OperandIndex(const char* name) {
+    while (std::string_view(name) != kOperands.at(value).name) ++value;
+  }
+
+  /// The row's number among the captured tensors.
+  [[nodiscard]] constexpr int captured() const {
+    int count = 0;
+    for (std::size_t i = 0; i < value; ++i)
+      count += kOperands[i].axes == Operand::Axes::captured ? 1 : 0;
+    return count;
+  }
+
+  std::size_t value = 0;
+};
 
 /// Calls `visit(row, index)` for each row. The loop is unrolled, so that the compiler knows the
 /// row, and an absent tensor costs one test.

@@ -1,9 +1,9 @@
 // From the views of one call to `Operands`.
 #include "core/axes.hpp"
 #include "core/check.hpp"
+#include "core/operand_table.hpp"
 #include "core/signature.hpp"
 #include "rules/lse.hpp"
-#include "score/options.hpp"
 
 namespace rapt {
 namespace {
@@ -12,45 +12,61 @@ constexpr auto kHead = &Strided::head;
 constexpr auto kRow = &Strided::row;
 constexpr auto kColumn = &Strided::column;
 
-/// Checks that an optional tensor has the presence, shape and type of `like`, and says whether it
-/// is there. Most are not, so that case costs no call.
-[[gnu::always_inline]] inline bool matches(const char* name, const std::optional<View>& view,
-                                           const std::optional<View>& like) {
-  check_presence(name, view.has_value(), like.has_value());
-  if (!view || !like) return false;
-  check_like(name, *view, like->shape, like->dtype);
-  return true;
+/// Checks that `view` has the shape and type of `like`, and returns its canonical form.
+Strided read(const char* name, const View& view, const View& like, Operand::Axes axes,
+             const Signature& signature, Access access) {
+  using enum Operand::Axes;
+  check_like(name, view, like.shape, like.dtype);
+  if (axes == heads || axes == captured || axes == kv_heads) return per_head(name, view, access);
+  if (axes == pages) return strided_of(name, view, {kColumn}, access);
+  if (axes != queries && axes != keys && axes != scores) return strided_of(name, view, {}, access);
+  const bool heads_first =
+      axes == scores || (axes == queries ? signature.query_heads_first : signature.key_heads_first);
+  return heads_first ? strided_of(name, view, {kHead, kRow, kColumn}, access)
+                     : strided_of(name, view, {kRow, kHead, kColumn}, access);
 }
 
-[[gnu::always_inline]] inline Strided matching(const char* name, const std::optional<View>& view,
-                                               const std::optional<View>& like, Axes axes,
-                                               Access access = Access::read) {
-  return matches(name, view, like) && view ? strided_of(name, *view, axes, access) : Strided{};
-}
+/// Reads the inputs of a call by their rows. Most are absent, and inlining makes that case cheap.
+struct InputReader {
+  const Signature& signature;
+  const AttentionInputs& inputs;
 
-/// A gradient that must be given exactly if the plan `wanted` it.
-[[gnu::always_inline]] inline Strided planned_gradient(const char* name,
-                                                       const std::optional<View>& view, bool wanted,
-                                                       const std::optional<View>& like, Axes axes) {
-  check_presence(name, view.has_value(), wanted);
-  return wanted ? matching(name, view, like, axes, Access::write) : Strided{};
-}
-
-Strided descale(const char* name, const std::optional<View>& view,
-                const std::optional<View>& like) {
-  return matches(name, view, like) ? descale_of(name, view) : Strided{};
-}
-
-/// Reads the tensors whose rows are those of one side, in the caller's layout.
-struct SideReader {
-  bool heads_first;
-
-  Strided operator()(const char* name, const View& view, const View& like, Access access) const {
-    check_like(name, view, like.shape, like.dtype);
-    return heads_first ? strided_of(name, view, {kHead, kRow, kColumn}, access)
-                       : strided_of(name, view, {kRow, kHead, kColumn}, access);
+  [[gnu::always_inline]] Strided operator()(OperandIndex index) const {
+    const Operand& row = kOperands[index.value];
+    const View* const view = row.input.in(inputs);
+    const View* const like = row.input.in(signature.planned);
+    check_presence(row.label, view != nullptr, like != nullptr);
+    if (view == nullptr || like == nullptr) return {};
+    return read(row.label, *view, *like, row.axes, signature, Access::read);
   }
 };
+
+/// A gradient must be given if the plan was asked for it. One that needs no request may be.
+struct GradientReader {
+  const Signature& signature;
+  const AttentionGradients& gradients;
+
+  [[gnu::always_inline]] Strided operator()(OperandIndex index) const {
+    const Operand& row = kOperands[index.value];
+    const auto& [name, member, request] = row.gradient;
+    if (!member.exists()) return {};
+    const View* const view = member.in(gradients);
+    const View* const like = row.input.in(signature.planned);
+    const bool wanted = request != nullptr ? signature.options.*request : view != nullptr;
+    check_presence(name, view != nullptr, wanted && like != nullptr);
+    if (view == nullptr || like == nullptr) return {};
+    return read(name, *view, *like, row.axes, signature, Access::write);
+  }
+};
+
+template <class Reader>
+void read_captured(const Reader& reader, std::array<Strided, kMaxCaptured>& captured) {
+  static_assert(OperandIndex(kOperands.size()).captured() <= kMaxCaptured);
+  std::size_t next = 0;
+  for_each_operand([&](const Operand& row, std::size_t index) {
+    if (row.axes == Operand::Axes::captured) captured[next++] = reader(OperandIndex(index));
+  });
+}
 
 Strided per_row(const char* name, const std::optional<View>& view, const Extents& shape,
                 Access access) {
@@ -65,18 +81,6 @@ Strided lse_of(const std::optional<View>& view, Extents shape, Access access) {
   shape.push_back(kLseTerms);
   check_like("lse", *view, shape, DType::float32);
   return strided_of("lse", *view, {kHead, kRow, kColumn}, access);
-}
-
-void read_lengths(const AttentionInputs& in, const AttentionInputs& planned, BatchLayout& batch) {
-  const auto read = [](Strided& target, const char* name, const std::optional<View>& view,
-                       const std::optional<View>& like) {
-    if (view || like) target = matching(name, view, like, {});
-  };
-  read(batch.q.offsets, "cu_seqlens_q", in.cu_seqlens_q, planned.cu_seqlens_q);
-  read(batch.k.offsets, "cu_seqlens_k", in.cu_seqlens_k, planned.cu_seqlens_k);
-  read(batch.q.used, "seqlens_q", in.seqlens_q, planned.seqlens_q);
-  read(batch.k.used, "seqlens_k", in.seqlens_k, planned.seqlens_k);
-  read(batch.q_offsets, "q_offset", in.q_offsets, planned.q_offsets);
 }
 
 MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signature) {
@@ -94,69 +98,47 @@ MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signa
 
 Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                              bool writes_outputs) const {
-  const SideReader queries{query_heads_first};
-  const SideReader keys{key_heads_first};
-  const Access result = writes_outputs ? Access::write : Access::read;
+  const InputReader input{*this, inputs};
+  const Access access = writes_outputs ? Access::write : Access::read;
   const Paging paging = problem.paging.value_or(Paging{});
   const bool widens = writes_outputs && !problem.training && outputs.out.dtype == DType::float32;
   Operands operands{
       .batch = batch,
-      .q = queries("q", inputs.q, planned.q, Access::read),
-      .k = keys("k", inputs.k, planned.k, Access::read),
-      .v = keys("v", inputs.v, planned.v, Access::read),
-      .pages = {matching("page_table", inputs.page_table, planned.page_table, {kColumn}),
-                paging.pool, paging.page_size},
-      .descale = {descale("q_descale", inputs.q_descale, planned.q_descale),
-                  descale("k_descale", inputs.k_descale, planned.k_descale),
-                  descale("v_descale", inputs.v_descale, planned.v_descale)},
-      .mask = matching("mask", inputs.mask, planned.mask, {kHead, kRow, kColumn}),
+      .q = input("q"),
+      .k = input("k"),
+      .v = input("v"),
+      .pages = {input("page_table"), paging.pool, paging.page_size},
+      .descale = {input("q_descale"), input("k_descale"), input("v_descale")},
+      .mask = input("mask"),
       .mask_bits = mask_bits(inputs.packed_mask, *this),
-      .bias = {matching("bias", inputs.bias, planned.bias, {kHead, kRow, kColumn}),
-               matching("bias[1]", inputs.second_bias, planned.second_bias,
-                        {kHead, kRow, kColumn})},
-      .sinks = matching("sinks", inputs.sinks, planned.sinks, {kHead}),
-      .out = queries("out", outputs.out, widens ? View{nullptr, DType::float32, out.shape} : out,
-                     result),
-      .lse = lse_of(outputs.lse, lse_shape, result),
+      .bias = {input("bias"), input("second_bias")},
+      .sinks = input("sinks"),
+      .dropout_key = problem.dropout ? input("dropout_key").at<u64>(0) : nullptr,
+      .out = read("out", outputs.out, widens ? View{nullptr, DType::float32, out.shape} : out,
+                  Operand::Axes::queries, *this, access),
+      .lse = lse_of(outputs.lse, lse_shape, access),
       .saved = problem.training ? outputs.saved.data : nullptr};
-  read_lengths(inputs, planned, operands.batch);
-  for (std::size_t i = 0; i < score::kCaptures.size(); ++i) {
-    const score::Capture& row = score::kCaptures.at(i);
-    operands.captured.at(i) = matching(row.name, inputs.*row.tensor, planned.*row.tensor, {kHead});
-  }
-  if (problem.dropout) {
-    operands.dropout_key =
-        matching("dropout_key", inputs.dropout_key, planned.dropout_key, {}).at<u64>(0);
-  }
+  operands.batch.q.offsets = input("cu_seqlens_q");
+  operands.batch.k.offsets = input("cu_seqlens_k");
+  operands.batch.q.used = input("seqlens_q");
+  operands.batch.k.used = input("seqlens_k");
+  operands.batch.q_offsets = input("q_offsets");
+  read_captured(input, operands.captured);
   return operands;
 }
 
 GradientOperands Signature::operands(const AttentionGradients& gradients) const {
   check_training(problem.training);
-  const auto dbias = [](const char* name, const std::optional<View>& view,
-                        const std::optional<BiasSpec>& spec, const std::optional<View>& bias) {
-    return planned_gradient(name, view, spec && spec->gradient, bias, {kHead, kRow, kColumn});
-  };
-  const SideReader queries{query_heads_first};
-  const SideReader keys{key_heads_first};
+  const GradientReader gradient_of{*this, gradients};
   GradientOperands operands{
-      .dout = queries("dout", gradients.dout, out, Access::read),
+      .dout = read("dout", gradients.dout, out, Operand::Axes::queries, *this, Access::read),
       .dlse = per_row("dlse", gradients.dlse, lse_shape, Access::read),
-      .dq = queries("dq", gradients.dq, planned.q, Access::write),
-      .dk = keys("dk", gradients.dk, planned.k, Access::write),
-      .dv = keys("dv", gradients.dv, planned.v, Access::write),
-      .dbias = {dbias("dbias", gradients.dbias, problem.bias[0], planned.bias),
-                dbias("dsecond_bias", gradients.dsecond_bias, problem.bias[1],
-                      planned.second_bias)},
-      .dsinks = gradients.dsinks
-                    ? matching("dsinks", gradients.dsinks, planned.sinks, {kHead}, Access::write)
-                    : Strided{}};
-  for (int i = 0; i < std::ssize(score::kCaptures); ++i) {
-    const score::Capture& row = score::kCaptures.at(i);
-    operands.dcaptured.at(i) =
-        planned_gradient(row.gradient_name, gradients.*row.gradient, problem.differentiates(i),
-                         planned.*row.tensor, {kHead});
-  }
+      .dq = gradient_of("q"),
+      .dk = gradient_of("k"),
+      .dv = gradient_of("v"),
+      .dbias = {gradient_of("bias"), gradient_of("second_bias")},
+      .dsinks = gradient_of("sinks")};
+  read_captured(gradient_of, operands.dcaptured);
   return operands;
 }
 

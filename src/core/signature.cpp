@@ -1,18 +1,21 @@
 // From shapes, types and options to a `Problem`.
 #include "core/signature.hpp"
 
-#include <cmath>
+#include <algorithm>
 #include <limits>
+
+#include <rapt/shapes.hpp>
 
 #include "core/axes.hpp"
 #include "core/check.hpp"
+#include "core/operand_table.hpp"
 #include "score/options.hpp"
 
 namespace rapt {
 namespace {
 
 void describe_types(const AttentionInputs& in, Problem& problem) {
-  check_float_or_fp8("q", in.q);
+  check_type("q", in.q, kFloatsOrFp8);
   const bool fp8_cache = in.k.dtype == DType::float8_e4m3;
   if (fp8_cache && in.q.dtype == DType::float32) {
     bad_type("q has dtype float32, but with float8_e4m3 keys it must be float16, bfloat16 or ",
@@ -22,6 +25,11 @@ void describe_types(const AttentionInputs& in, Problem& problem) {
   check_same_type("v", in.v, fp8_cache ? "k" : "q", in.k);
   problem.type = scalar_of(in.q.dtype);
   problem.kv_type = scalar_of(in.k.dtype);
+  problem.has_descale = in.q_descale || in.k_descale || in.v_descale;
+  if (problem.has_descale && !fp8_cache) {
+    bad_type("descale is given, but k has dtype ", in.k.dtype,
+             "; only calls with float8_e4m3 keys and values are scaled");
+  }
 }
 
 /// Fills in the extents of q, k and v, and returns the batch axes.
@@ -76,7 +84,7 @@ Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& proble
   return batch;
 }
 
-/// Unused rows are cleared by the sequence beside them, so there has to be one.
+/// A neighbouring sequence clears the unused rows of a packed tensor, so there has to be one.
 void check_rows_have_a_sequence(const Problem& problem) {
   for (const auto& [name, side] : {std::pair{"q", problem.q}, std::pair{"k", problem.k}}) {
     if (side.packed && side.rows > 0 && problem.sequences() == 0) {
@@ -84,17 +92,6 @@ void check_rows_have_a_sequence(const Problem& problem) {
                 " rows; it needs at least two offsets");
     }
   }
-}
-
-void describe_descale(const AttentionInputs& in, const Extents& batch, Problem& problem) {
-  problem.has_descale = in.q_descale || in.k_descale || in.v_descale;
-  if (problem.has_descale && problem.kv_type != Scalar::float8_e4m3) {
-    bad_type("descale is given, but k has dtype ", in.k.dtype,
-             "; only calls with float8_e4m3 keys and values are scaled");
-  }
-  check_descale("q_descale", in.q_descale, batch, problem.kv_heads);
-  check_descale("k_descale", in.k_descale, batch, problem.kv_heads);
-  check_descale("v_descale", in.v_descale, batch, problem.kv_heads);
 }
 
 void check_trainable(const Problem& problem) {
@@ -157,11 +154,6 @@ std::optional<DropoutRule> dropout_rule(const AttentionInputs& in,
   if (!(p >= 0 && p <= 1)) bad_value("dropout_p is ", p, ", but must be from 0 to 1");
   if (p == 0) return std::nullopt;
   if (!in.dropout_key) bad_value("dropout_key is missing, but dropout_p is ", p, " and needs one");
-  const View& key = *in.dropout_key;
-  check_type("dropout_key", key, DType::int64);
-  if (!std::ranges::all_of(key.shape, [](std::int64_t extent) { return extent == 1; })) {
-    bad_value("dropout_key has shape ", key.shape, ", but must hold one value");
-  }
   DropoutRule rule = DropoutRule::with_rate(p);
   rule.first_sequence = origin_index("sequence", options.origin.sequence, 1);
   rule.first_head = origin_index("head", options.origin.head, 1);
@@ -197,67 +189,69 @@ Shape fit_to_scores(const char* name, const Extents& shape, const Extents& batch
   return result;
 }
 
-void describe_mask(const AttentionInputs& in, const Extents& batch, Problem& problem,
-                   BatchLayout& layout) {
+/// Checks a tensor's shape against its row. Returns its extents if a back end needs them.
+Shape check_axes(const Operand& row, const Extents& shape, const Extents& batch_axes,
+                 Signature& signature) {
+  using enum Operand::Axes;
+  const Problem& problem = signature.problem;
+  const Extents one_each{problem.heads};
+  if (row.axes == scores)
+    return fit_to_scores(row.label, shape, batch_axes, problem, signature.batch);
+  if (row.axes == heads) check_shape(row.label, shape, one_each);
+  if (row.axes == kv_heads) check_per_kv_head(row.label, shape, batch_axes, problem.kv_heads);
+  if (row.axes == batch) check_per_sequence(row.label, shape, batch_axes);
+  if (row.axes == single && std::ranges::count(shape, 1) != shape.rank()) {
+    bad_value(row.label, " has shape ", shape, ", but must hold one value");
+  }
+  if (row.axes != captured || shape == one_each) return {.heads = problem.heads};
+  Extents full = batch_axes;
+  full.push_back(problem.heads);
+  if (shape != full) {
+    bad_value(row.label, " has shape ", shape, ", but must be ", one_each, " or ", full);
+  }
+  return {problem.outer, problem.inner, problem.heads};
+}
+
+/// Checks a tensor against its row. `describe_heads` has seen to the axes that define the problem.
+std::optional<BiasSpec> describe_operand(const Operand& row, const Extents& batch,
+                                         Signature& signature) {
+  const View* const view = row.input.in(signature.planned);
+  const bool gradient = row.gradient.request != nullptr && signature.options.*row.gradient.request;
+  if (gradient && (view == nullptr || !signature.options.training)) {
+    bad_value("the gradient of ", row.label, " is asked for, but that needs ",
+              view != nullptr ? "training" : "the tensor itself");
+  }
+  if (view == nullptr) return std::nullopt;
+  if (row.axes == Operand::Axes::scores && row.gradient.view.exists() &&
+      view->dtype == DType::boolean) {
+    bad_type(row.label, " has dtype bool, but must be a float tensor; pass a boolean one as mask");
+  }
+  check_type(row.label, *view, row.types);
+  return BiasSpec{check_axes(row, view->shape, batch, signature), scalar_of(view->dtype), gradient};
+}
+
+void describe_operands(const Extents& batch, Signature& signature) {
+  const AttentionInputs& in = signature.planned;
+  Problem& problem = signature.problem;
   if (in.mask && in.packed_mask) bad_value("mask is given both plain and packed; give one");
-  if (in.mask) {
-    check_mask_type(*in.mask);
-    problem.mask = fit_to_scores("mask", in.mask->shape, batch, problem, layout);
-  } else if (in.packed_mask) {
-    problem.mask = fit_to_scores("mask", in.packed_mask->shape, batch, problem, layout);
-    problem.mask_is_packed = true;
-  }
-}
-
-void check_gradient_request(const char* name, bool asked, const std::optional<View>& input,
-                            const AttentionOptions& options) {
-  if (asked && !(input && options.training)) {
-    bad_value("the gradient of ", name, " is asked for, but that needs ",
-              input ? "training" : "the tensor itself");
-  }
-}
-
-void describe_biases(const AttentionInputs& in, const AttentionOptions& options,
-                     const Extents& batch, Problem& problem, BatchLayout& layout) {
-  const auto describe = [&](const char* name, const std::optional<View>& bias,
-                            bool gradient) -> std::optional<BiasSpec> {
-    check_gradient_request(name, gradient, bias, options);
-    if (!bias) return std::nullopt;
-    if (bias->dtype == DType::boolean) {
-      bad_type(name, " has dtype bool, but must be a float tensor; pass a boolean one as mask");
-    }
-    check_float(name, *bias);
-    return BiasSpec{fit_to_scores(name, bias->shape, batch, problem, layout),
-                    scalar_of(bias->dtype), gradient};
-  };
+  if (in.mask) check_mask_type(*in.mask);
   if (in.second_bias && !in.bias)
     bad_value("bias[1] is given, but it needs a first bias beside it");
-  problem.bias = {describe("bias", in.bias, options.bias_gradient),
-                  describe("bias[1]", in.second_bias, options.second_bias_gradient)};
-}
-
-void describe_per_head(const AttentionInputs& in, const AttentionOptions& options,
-                       const Extents& batch, Problem& problem) {
-  const Extents heads{problem.heads};
-  Extents each = batch;
-  each.push_back(problem.heads);
-  for (std::size_t i = 0; i < score::kCaptures.size(); ++i) {
-    const score::Capture& capture = score::kCaptures.at(i);
-    const std::optional<View>& tensor = in.*capture.tensor;
-    check_gradient_request(capture.name, options.*capture.wants_gradient, tensor, options);
-    if (!tensor) continue;
-    check_float(capture.name, *tensor);
-    if (tensor->shape != heads && tensor->shape != each) {
-      bad_value(capture.name, " has shape ", tensor->shape, ", but must be ", heads, " or ", each);
+  for (std::size_t i = 0; i < kOperands.size(); ++i) {
+    if (i == OperandIndex("dropout_key").value && !problem.dropout) continue;  // It is not read.
+    const std::optional<BiasSpec> spec = describe_operand(kOperands.at(i), batch, signature);
+    if (!spec) continue;
+    if (i == OperandIndex("mask").value) problem.mask = spec->shape;
+    if (i == OperandIndex("bias").value) problem.bias[0] = spec;
+    if (i == OperandIndex("second_bias").value) problem.bias[1] = spec;
+    if (kOperands.at(i).axes == Operand::Axes::captured) {
+      problem.captured.at(OperandIndex(i).captured()) = spec;
     }
-    const Shape shape = tensor->shape == heads ? Shape{.heads = problem.heads}
-                                               : Shape{problem.outer, problem.inner, problem.heads};
-    problem.captured.at(i) = {shape, scalar_of(tensor->dtype), options.*capture.wants_gradient};
   }
   problem.has_sinks = in.sinks.has_value();
-  if (in.sinks) {
-    check_float("sinks", *in.sinks);
-    check_shape("sinks", in.sinks->shape, heads);
+  problem.mask_is_packed = in.packed_mask.has_value();
+  if (in.packed_mask) {
+    problem.mask = fit_to_scores("mask", in.packed_mask->shape, batch, problem, signature.batch);
   }
 }
 
@@ -280,25 +274,19 @@ void check_mask_type(const View& mask) {
   }
 }
 
-Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& options)
-    : planned(inputs) {
+Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& given)
+    : options(given), planned(inputs) {
   problem.device = options.device;
   problem.deterministic = options.deterministic;
   problem.training = options.training;
   describe_types(inputs, problem);
   const Extents batch_axes = describe_heads(inputs, options.layout, problem);
   check_rows_have_a_sequence(problem);
-  describe_descale(inputs, batch_axes, problem);
   if (options.training) check_trainable(problem);
-  check_per_sequence("seqlens_q", inputs.seqlens_q, batch_axes);
-  check_per_sequence("seqlens_k", inputs.seqlens_k, batch_axes);
-  check_per_sequence("q_offset", inputs.q_offsets, batch_axes);
   score::describe(inputs, options, problem);
   describe_positions(inputs, options, problem);
   problem.dropout = dropout_rule(inputs, options);
-  describe_mask(inputs, batch_axes, problem, batch);
-  describe_biases(inputs, options, batch_axes, problem, batch);
-  describe_per_head(inputs, options, batch_axes, problem);
+  describe_operands(batch_axes, *this);
 
   batch.sequences = problem.sequences();
   batch.inner = problem.inner;
@@ -311,11 +299,9 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& opti
 
   query_heads_first = options.layout == Layout::bhsd && !problem.q.packed;
   key_heads_first = options.layout == Layout::bhsd && !problem.k.packed && !problem.paging;
-  out = {.dtype = dtype_of(problem.out_type()), .shape = inputs.q.shape};
-  out.shape[-1] = problem.value_dim;
-  if (!problem.q.packed) lse_shape = batch_axes;
-  lse_shape.push_back(problem.heads);
-  lse_shape.push_back(problem.q.rows);
+  out = {.dtype = dtype_of(problem.out_type()),
+         .shape = attention_out_shape(inputs.q.shape, inputs.v.shape)};
+  lse_shape = attention_lse_shape(inputs.q.shape, query_heads_first);
 }
 
 }  // namespace rapt

@@ -10,8 +10,9 @@ namespace rapt {
 
 /// A validated problem, with the shapes and types that its views must have.
 struct Signature {
-  Signature(const AttentionInputs& inputs, const AttentionOptions& options);
+  Signature(const AttentionInputs& inputs, const AttentionOptions& given);
 
+  AttentionOptions options;
   AttentionInputs planned;  ///< Only shapes, types and presence count.
   Problem problem;
   BatchLayout batch;  ///< Without its tensors.

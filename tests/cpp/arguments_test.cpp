@@ -8,6 +8,9 @@
 #include <vector>
 
 #include <rapt/attention.hpp>
+#include <rapt/shapes.hpp>
+
+#include "core/operand_table.hpp"
 
 namespace rapt {
 namespace {
@@ -43,6 +46,38 @@ TEST_F(Planning, ReportsTheShapesOfResults) {
   in.cu_seqlens_q = shaped({3}, DType::int32);
   EXPECT_EQ(plan().out_shape(), Extents({9, 4, 3}));
   EXPECT_EQ(plan().lse_shape(), Extents({4, 9}));
+}
+
+TEST_F(Planning, AgreesWithTheShapesThatNeedNoPlan) {
+  options.training = true;
+  const Extents out = attention_out_shape(in.q.shape, in.v.shape);
+  EXPECT_EQ(out, plan().out_shape());
+  EXPECT_EQ(attention_lse_shape(in.q.shape, /*heads_first=*/false), plan().lse_shape());
+  EXPECT_GE(most_saved_bytes(out, /*is_float32=*/true), plan().saved_bytes());
+  const Extents mask{2, 3, 1, 65, 17};
+  EXPECT_EQ(packed_mask_size(mask), packed_mask_bytes(mask));
+}
+
+TEST_F(Planning, MatchesOnlyTheCallThatItWasMadeFor) {
+  options.scale = 0.0;
+  const AttentionPlan made = plan();
+  EXPECT_TRUE(made.matches(in, options));
+  EXPECT_FALSE(made.matches(in, {.scale = -0.0}));
+  for (const Operand& row : kOperands) {
+    AttentionInputs other = in;
+    row.input.set(other, shaped({1}));
+    EXPECT_FALSE(made.matches(other, options)) << row.name;
+  }
+  in.packed_mask = PackedMask{};
+  EXPECT_FALSE(made.matches(in, options));
+}
+
+TEST_F(Planning, TheCacheDropsThePlanThatWasUsedLongestAgo) {
+  AttentionPlanCache cache;
+  for (int i = 0; i < 16; ++i) cache.insert({in, {.q_offset = i}});
+  EXPECT_NE(cache.find(in, {.q_offset = 0}), nullptr);
+  cache.insert({in, {.q_offset = 16}});
+  for (int i = 0; i <= 16; ++i) EXPECT_EQ(cache.find(in, {.q_offset = i}) == nullptr, i == 1);
 }
 
 TEST_F(Planning, NeedsQKAndVToAgree) {
@@ -95,6 +130,7 @@ TEST_F(Planning, NeedsMasksAndBiasesOfFullRank) {
   EXPECT_THAT(plan, refuses("must be 1 or that of the scores, (2, 4, 5, 7)"));
   in.bias->dtype = DType::boolean;
   EXPECT_THAT(plan, refuses("pass a boolean one as mask", Kind::type));
+  in.bias.reset();
   in.mask = shaped({5, 7}, DType::boolean);
   EXPECT_THAT(plan, refuses("mask has shape (5, 7), but needs all 4 axes"));
   in.mask->dtype = DType::float32;
