@@ -54,7 +54,7 @@ struct Problem {
 
   Band band;
   bool has_q_offsets = false;
-  ScoreRule score;
+  ScoreScalars score;
   ScoreProgram program;
   std::array<std::optional<BiasSpec>, kMaxCaptured> captured;  ///< The program's tensors.
   std::optional<DropoutRule> dropout;

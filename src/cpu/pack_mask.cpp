@@ -35,12 +35,12 @@ u32 row_bits(const u8* bytes, i64 stride, int count) {
 /// Packs 64 rows of the matrix that starts at `source`, and fills their row of the block mask.
 void pack_tile_row(const Strided& mask, const u8* source, const MaskBits& bits, i64 matrix,
                    int tile_row) {
-  constexpr int kBlocksInTile = MaskBits::kCellSide / kBlockSide;
+  constexpr int kBlocksInTile = MaskBits::kEntrySide / kBlockSide;
   constexpr u8 kVisible = 1;
   const int rows = bits.shape.rows == 1 ? kBlockSide : bits.shape.rows;
   const int columns = bits.shape.columns == 1 ? kBlockSide : bits.shape.columns;
-  u8* flags = bits.cell(matrix, tile_row, 0);
-  std::memset(flags, 0, bits.cell_columns());
+  u8* flags = bits.entry(matrix, tile_row, 0);
+  std::memset(flags, 0, bits.entry_columns());
 
   const int last_block_row = min((tile_row + 1) * kBlocksInTile, bits.block_rows());
   for (int block_row = tile_row * kBlocksInTile; block_row < last_block_row; ++block_row) {
@@ -60,7 +60,7 @@ void pack_tile_row(const Strided& mask, const u8* source, const MaskBits& bits, 
       }
       std::memcpy(bits.block(matrix, block_row, block), words.data(), sizeof words);
       if (visible != 0) flags[block / kBlocksInTile] |= kAnyVisible;
-      if (masked != 0) flags[block / kBlocksInTile] |= kAnyHidden;
+      if (masked != 0) flags[block / kBlocksInTile] |= kAnyMasked;
     }
   }
 }
@@ -71,11 +71,11 @@ void pack_mask(const Strided& mask, const MaskBits& bits, const Context& context
   const Shape& shape = bits.shape;
   if (shape.elements() == 0) return;
   const int threads = thread_count(context, static_cast<double>(shape.elements()));
-  parallel_for(shape.matrices() * bits.cell_rows(), threads, [&](i64 index, int /*thread*/) {
-    const i64 matrix = index / bits.cell_rows();
+  parallel_for(shape.matrices() * bits.entry_rows(), threads, [&](i64 index, int /*thread*/) {
+    const i64 matrix = index / bits.entry_rows();
     const auto [batch, head] = place_of(shape, matrix);
     const u8* source = mask.at<u8>(mask.offset(batch, head));
-    pack_tile_row(mask, source, bits, matrix, static_cast<int>(index % bits.cell_rows()));
+    pack_tile_row(mask, source, bits, matrix, static_cast<int>(index % bits.entry_rows()));
   });
 }
 

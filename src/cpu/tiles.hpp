@@ -10,7 +10,7 @@
 namespace rapt::cpu {
 
 /// Queries in a tile, and keys in one. It is also the tile size of the block mask.
-inline constexpr int kTile = MaskBits::kCellSide;
+inline constexpr int kTile = MaskBits::kEntrySide;
 /// The most query tiles in a block. They stay in cache, and share each packed tile of K and V.
 inline constexpr int kMaxBlockTiles = 16;
 /// With at most this many queries for a key head, the GEMMs are those of few_queries.hpp.

@@ -21,29 +21,29 @@ constexpr int bit_of(int row, int column) {
 }
 
 /// An entry of the block mask. Scores outside the mask's extents set neither flag.
-enum EntryFlags : u8 { kAnyVisible = 1, kAnyHidden = 2 };
+enum EntryFlags : u8 { kAnyVisible = 1, kAnyMasked = 2 };
 
 /// A packed boolean mask: bit blocks (1 = attend), then the block mask, a byte of `EntryFlags` for
 /// every 64 x 64 scores. Both are row-major, one matrix after another. Where the mask broadcasts
 /// over rows or columns, its one bit block repeats the bits along that axis.
 struct MaskBits {
-  static constexpr int kCellSide = 64;
+  static constexpr int kEntrySide = 64;
 
   void* data = nullptr;
   Shape shape;
 
-  [[nodiscard]] constexpr int cell_rows() const { return ceil_div(shape.rows, kCellSide); }
-  [[nodiscard]] constexpr int cell_columns() const { return ceil_div(shape.columns, kCellSide); }
+  [[nodiscard]] constexpr int entry_rows() const { return ceil_div(shape.rows, kEntrySide); }
+  [[nodiscard]] constexpr int entry_columns() const { return ceil_div(shape.columns, kEntrySide); }
   [[nodiscard]] constexpr int block_rows() const { return ceil_div(shape.rows, kBlockSide); }
   [[nodiscard]] constexpr int block_columns() const { return ceil_div(shape.columns, kBlockSide); }
 
   [[nodiscard]] constexpr i64 word_count() const {
     return shape.matrices() * block_rows() * block_columns() * kBlockWords;
   }
-  [[nodiscard]] constexpr i64 cell_count() const {
-    return shape.matrices() * cell_rows() * cell_columns();
+  [[nodiscard]] constexpr i64 entry_count() const {
+    return shape.matrices() * entry_rows() * entry_columns();
   }
-  [[nodiscard]] constexpr i64 bytes() const { return word_count() * 4 + cell_count(); }
+  [[nodiscard]] constexpr i64 bytes() const { return word_count() * 4 + entry_count(); }
 
   // Clamping an index to its axis serves both broadcasting and tiles that overhang the mask.
 
@@ -59,18 +59,18 @@ struct MaskBits {
            (row * block_columns() + min(block_column, block_columns() - 1)) * kBlockWords;
   }
 
-  [[nodiscard]] u8* cell(i64 matrix, int entry_row, int entry_column) const {
-    const i64 row = matrix * cell_rows() + min(entry_row, cell_rows() - 1);
-    return static_cast<u8*>(data) + word_count() * 4 + row * cell_columns() +
-           min(entry_column, cell_columns() - 1);
+  [[nodiscard]] u8* entry(i64 matrix, int entry_row, int entry_column) const {
+    const i64 row = matrix * entry_rows() + min(entry_row, entry_rows() - 1);
+    return static_cast<u8*>(data) + word_count() * 4 + row * entry_columns() +
+           min(entry_column, entry_columns() - 1);
   }
 
   /// The entries of all matrices, with stride 0 where the mask broadcasts: see tile_source.hpp.
-  [[nodiscard]] Strided cells() const {
+  [[nodiscard]] Strided block_mask() const {
     Shape grid = shape;
-    grid.rows = cell_rows();
-    grid.columns = cell_columns();
-    return contiguous(cell(0, 0, 0), grid, Scalar::boolean);
+    grid.rows = entry_rows();
+    grid.columns = entry_columns();
+    return contiguous(entry(0, 0, 0), grid, Scalar::boolean);
   }
 };
 

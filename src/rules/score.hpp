@@ -87,7 +87,7 @@ struct ScoreFunction {
 };
 
 /// What a gradient is taken with respect to: one of these, or the index of a captured tensor.
-inline constexpr int kByScaledProduct = -1;
+inline constexpr int kByScaledDot = -1;
 inline constexpr int kByBias = -2;
 
 /// score = after_bias(before_bias(scale * q . k) + biases). The biases stay outside the program,
@@ -113,7 +113,7 @@ struct ScoreProgram {
 
   [[nodiscard]] constexpr u8 factor_before_bias(int variable) const {
     if (before_bias.captures(variable)) return before_bias.by_captured[variable];
-    return variable == kByScaledProduct ? before_bias.by_score : ScoreFunction::kNoNode;
+    return variable == kByScaledDot ? before_bias.by_score : ScoreFunction::kNoNode;
   }
   [[nodiscard]] constexpr u8 factor_after_bias(int variable) const {
     return after_bias.captures(variable) ? after_bias.by_captured[variable] : after_bias.by_score;
@@ -121,7 +121,7 @@ struct ScoreProgram {
 };
 
 /// The numbers that a program is run with.
-struct ScoreRule {
+struct ScoreScalars {
   static constexpr int kMaxScalars = 10;
 
   float scale = 1;

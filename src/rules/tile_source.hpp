@@ -55,7 +55,7 @@ struct BandTiles {
 class BlockMaskTiles {
  public:
   static constexpr bool kSparse = true;
-  static constexpr int kSide = MaskBits::kCellSide;
+  static constexpr int kSide = MaskBits::kEntrySide;
 
   explicit constexpr BlockMaskTiles(const Strided& block_mask) : entries_(block_mask) {}
 
@@ -65,13 +65,13 @@ class BlockMaskTiles {
     const int joined = join_entries(sequence.batch, head, rows.intersect({0, sequence.q_rows}),
                                     keys.intersect({0, sequence.k_rows}));
     if ((joined & kAnyVisible) == 0) return 0;
-    if ((joined & kAnyHidden) != 0) flags |= kPartialByMask;
+    if ((joined & kAnyMasked) != 0) flags |= kPartialByMask;
     return flags;
   }
 
   [[nodiscard]] u32 refine(u32 flags, BatchIndex batch, int head, int row, int column) const {
     const u8 own = *entry(batch, head, row, column);
-    return (own & kAnyVisible) == 0 ? 0 : (own & kAnyHidden) == 0 ? flags : flags | kPartialByMask;
+    return (own & kAnyVisible) == 0 ? 0 : (own & kAnyMasked) == 0 ? flags : flags | kPartialByMask;
   }
 
   template <bool kTransposed, class Warp>

@@ -131,7 +131,7 @@ ScoreFunction Graph::function(const Expression& result, std::vector<float>& scal
       node = {term.op, self(self, term.a), self(self, term.b), self(self, term.c)};
     }
     const auto position = static_cast<u8>(node_of.size());
-    if (position == ScoreFunction::kMaxNodes || scalars.size() > ScoreRule::kMaxScalars) {
+    if (position == ScoreFunction::kMaxNodes || scalars.size() > ScoreScalars::kMaxScalars) {
       throw std::length_error("a score program has too many nodes or scalars");
     }
     function.nodes[position] = node;

@@ -9,7 +9,7 @@ namespace rapt::cpu::RAPT_ISA {
 
 /// What a function reads, for one vector of queries.
 struct ScoreLeaves {
-  const ScoreRule& rule;
+  const ScoreScalars& rule;
   Floats first_distance;  ///< From the first key.
   Floats captured[kMaxCaptured];
 };

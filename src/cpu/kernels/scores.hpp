@@ -63,7 +63,7 @@ class TileRules {
     const int flags = mask_flags(keys);
     if ((flags & kAnyVisible) == 0) return {};
     keys.end = seen.end;
-    if ((flags & kAnyHidden) != 0) keys.end = min(keys.end, end_of_unmasked(keys));
+    if ((flags & kAnyMasked) != 0) keys.end = min(keys.end, end_of_unmasked(keys));
     return keys;
   }
 
@@ -85,8 +85,8 @@ class TileRules {
       add_bias(tile, which == 0 && !runs_first ? scale_ : 1, keys, call_->operands.bias[which]);
     }
     if (!problem.program.after_bias.is_identity()) run(1, tile, keys, derivatives);
-    if (!sequence_->keys_of_all(tile_.rows).covers(keys)) hide_outside_band(tile, keys);
-    if ((mask_flags(keys) & kAnyHidden) != 0) {
+    if (!sequence_->keys_of_all(tile_.rows).covers(keys)) mask_outside_band(tile, keys);
+    if ((mask_flags(keys) & kAnyMasked) != 0) {
       mask_bits(call_->mask, sequence_->batch, tile_, keys)
           .fill_unset(tile, keys.size(), lanes(), -kInfinity);
     }
@@ -159,8 +159,8 @@ class TileRules {
     const MaskBits& mask = call_->mask;
     int flags = 0;
     for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
-      flags |= *mask.cell(mask.matrix_of(sequence_->batch, head), tile_.rows.begin / kTile,
-                          keys.begin / kTile);
+      flags |= *mask.entry(mask.matrix_of(sequence_->batch, head), tile_.rows.begin / kTile,
+                           keys.begin / kTile);
     }
     return flags;
   }
@@ -270,7 +270,7 @@ class TileRules {
     }
   }
 
-  [[gnu::noinline]] void hide_outside_band(Matrix tile, Range keys) const {
+  [[gnu::noinline]] void mask_outside_band(Matrix tile, Range keys) const {
     const int corner = tile_.rows.begin - keys.begin;
     for (int lane = 0; lane < lanes(); lane += kLanes) {
       const Ints first = rows_of(lane) + (corner + sequence_->low);

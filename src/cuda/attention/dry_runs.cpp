@@ -90,7 +90,7 @@ std::string describe(const Problem& problem, const Schemes& schemes) {
   if (!first.forward_with_lse.empty()) text << "\nwith an LSE, which fp8 GEMMs are too coarse for:";
   add(first.forward_with_lse);
   add(first.backward);
-  if (first.planes > 1) {
+  if (first.terms > 1) {
     text << "\nfloat32: "
          << (schemes.size() > 1 ? "three float16 GEMMs, or six bfloat16 ones if the range is wide"
                                 : "six bfloat16 GEMMs, whatever the range");

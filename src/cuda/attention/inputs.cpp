@@ -39,34 +39,34 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands, con
     scores_.mask.data = call.take<std::byte>(scores_.mask.bytes());
     launch_pack_mask(call, operands.mask, scores_.mask);
   }
-  if (problem.mask && scores_.mask.data != nullptr) scores_.mask_cells = scores_.mask.cells();
+  if (problem.mask && scores_.mask.data != nullptr) scores_.block_mask = scores_.mask.block_mask();
 }
 
-void Inputs::split(int planes, Guard own, Guard later) {
+void Inputs::split(int terms, Guard own, Guard later) {
   constexpr i64 kMostBlocks = 4096;  // Enough for any GPU, and few to start if the guard fails.
   guard_ = later;
-  planes_ = planes;
+  terms_ = terms;
   for (int i = 0; i < kCount; ++i) {
     Source& source = sources_.at(i);
     source.layout = aligned_.at(i);
-    if (planes == 1 || !source.layout.present) continue;
+    if (terms == 1 || !source.layout.present) continue;
 
     Shape shape = shapes_.at(i);
-    const SplitConfig config{padded_columns(shape.columns), planes};
+    const HiLoConfig config{padded_columns(shape.columns), terms};
     const i64 rows = shape.matrices() * shape.rows;
-    const SplitParams params{.guard = own,
-                             .tensor = source.layout,
-                             .shape = shape,
-                             .used_columns = shape.columns,
-                             .planes = call_.take<u16>(rows * planes * config.columns),
-                             .units = call_.take<float>(rows),
-                             .too_wide = planes == 2 ? too_wide_ : nullptr,
-                             .cause = i == kDout ? TooWide::kOnlyDout : TooWide::kInputs};
+    const HiLoParams params{.guard = own,
+                            .tensor = source.layout,
+                            .shape = shape,
+                            .used_columns = shape.columns,
+                            .terms = call_.take<u16>(rows * terms * config.columns),
+                            .row_scales = call_.take<float>(rows),
+                            .too_wide = terms == 2 ? too_wide_ : nullptr,
+                            .cause = i == kDout ? TooWide::kOnlyDout : TooWide::kInputs};
     call_.launch(config, params, std::min(ceil_div(rows, config.block_rows()), kMostBlocks));
-    shape.columns = planes * config.columns;
-    source.layout = contiguous(params.planes, shape, Scalar::float16);
+    shape.columns = terms * config.columns;
+    source.layout = contiguous(params.terms, shape, Scalar::float16);
     shape.columns = 1;
-    source.units = contiguous(params.units, shape, Scalar::float32);
+    source.row_scales = contiguous(params.row_scales, shape, Scalar::float32);
   }
 }
 
@@ -86,7 +86,7 @@ const Strided& Inputs::aligned_bias(int which) {
 
 void launch_pack_mask(Call& call, const Strided& mask, const MaskBits& bits) {
   call.launch(PackMaskConfig{}, PackMaskParams{mask, bits, has_aligned_rows(mask)},
-              ceil_div(bits.cell_count() * 32, PackMaskConfig::kThreads));
+              ceil_div(bits.entry_count() * 32, PackMaskConfig::kThreads));
 }
 
 }  // namespace rapt::cuda

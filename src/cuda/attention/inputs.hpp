@@ -34,12 +34,12 @@ class Inputs {
       call_.clear(too_wide_, sizeof(TooWide));
     }
     const Workspace::Mark mark = call_.mark();
-    split(schemes.front().planes, {}, guard_on(offsetof(TooWide, any), 0));
+    split(schemes.front().terms, {}, guard_on(offsetof(TooWide, any), 0));
     launch(schemes.front());
     if (schemes.size() == 1) return;
     call_.give_back(mark);
     const Guard wide = guard_on(offsetof(TooWide, any), 1);
-    split(schemes.back().planes, wide, wide);
+    split(schemes.back().terms, wide, wide);
     launch(schemes.back());
   }
 
@@ -72,18 +72,18 @@ class Inputs {
     params.group = problem_.group();
     if constexpr (requires { params.dout; }) params.dout = sources_[kDout];
     if constexpr (requires { config.q_tile(); }) {
-      map_source(call_, params.q, planes_ * config.head_dim, config.q_tile());
+      map_source(call_, params.q, terms_ * config.head_dim, config.q_tile());
       const auto map_cached = [&](Source& source, int columns, TileShape tile) {
         if constexpr (requires { config.gathers(); }) {
           if (config.gathers()) return;
           tile = config.box(tile);
         }
-        map_source(call_, source, planes_ * padded_columns(columns), tile);
+        map_source(call_, source, terms_ * padded_columns(columns), tile);
       };
       map_cached(params.k, problem_.head_dim, config.k_tile());
       map_cached(params.v, problem_.value_dim, config.v_tile());
       if constexpr (requires { params.dout; }) {
-        map_source(call_, params.dout, planes_ * config.value_dim, config.dout_tile());
+        map_source(call_, params.dout, terms_ * config.value_dim, config.dout_tile());
       }
       for (int which = 0; which < 2; ++which) {
         if (config.scores.bias[which].access == BiasAccess::tiled) {
@@ -111,7 +111,7 @@ class Inputs {
   }
 
   /// `own` guards the split, and `later` the kernels that read it.
-  void split(int planes, Guard own, Guard later);
+  void split(int terms, Guard own, Guard later);
   const Strided& aligned_bias(int which);
 
   Call& call_;
@@ -124,7 +124,7 @@ class Inputs {
   std::array<Strided, 2> aligned_bias_;
   TooWide* too_wide_ = nullptr;
   Guard guard_;
-  int planes_ = 1;
+  int terms_ = 1;
 };
 
 void launch_pack_mask(Call& call, const Strided& mask, const MaskBits& bits);

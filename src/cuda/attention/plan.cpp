@@ -39,12 +39,12 @@ std::vector<AnOffer> choose(std::optional<AnOffer> (*Family::*pass)(const Reques
   return chosen;
 }
 
-Scheme plan_scheme(const Problem& problem, const DeviceLimits& limits, int planes) {
-  Scheme scheme{planes, choose(&Family::forward, {problem, limits, planes})};
+Scheme plan_scheme(const Problem& problem, const DeviceLimits& limits, int terms) {
+  Scheme scheme{terms, choose(&Family::forward, {problem, limits, terms})};
   if (problem.type == Scalar::float8_e4m3) {
-    scheme.forward_with_lse = choose(&Family::forward, {problem, limits, planes, true});
+    scheme.forward_with_lse = choose(&Family::forward, {problem, limits, terms, true});
   }
-  if (problem.training) scheme.backward = choose(&Family::backward, {problem, limits, planes});
+  if (problem.training) scheme.backward = choose(&Family::backward, {problem, limits, terms});
   return scheme;
 }
 
@@ -53,10 +53,10 @@ Scheme plan_scheme(const Problem& problem, const DeviceLimits& limits, int plane
 Schemes plan_schemes(const Problem& problem, const DeviceLimits& limits) {
   // Which scheme runs depends on every value in the batch, so repeatable bits need the one that
   // can take them all.
-  const int planes = problem.type != Scalar::float32 ? 1 : problem.deterministic ? 3 : 2;
+  const int terms = problem.type != Scalar::float32 ? 1 : problem.deterministic ? 3 : 2;
   Schemes schemes;
-  schemes.push_back(plan_scheme(problem, limits, planes));
-  if (planes == 2) schemes.push_back(plan_scheme(problem, limits, 3));
+  schemes.push_back(plan_scheme(problem, limits, terms));
+  if (terms == 2) schemes.push_back(plan_scheme(problem, limits, 3));
   return schemes;
 }
 

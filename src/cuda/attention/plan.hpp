@@ -9,10 +9,10 @@
 
 namespace rapt::cuda {
 
-/// The passes for inputs of a given number of planes. In each list, only the last offer takes
+/// The passes for inputs of a given number of terms. In each list, only the last offer takes
 /// whatever sequences are left.
 struct Scheme {
-  int planes = 1;
+  int terms = 1;
   std::vector<ForwardOffer> forward;
   std::vector<ForwardOffer> forward_with_lse{};  ///< Empty unless such calls need other kernels.
   std::vector<BackwardOffer> backward{};

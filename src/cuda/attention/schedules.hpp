@@ -27,7 +27,7 @@ class Schedules {
   Schedule of_queries(const TiledWork& work, const Strided& dq = {}) {
     IndexParams index{.gradients = {{dq, problem_.heads, problem_.head_dim}}};
     Schedule schedule = place(work, index.queries);
-    if (work.claims) schedule.tile_counter = index.tile_counter = call_.take<int>(1);
+    if (work.dynamic) schedule.tile_counter = index.tile_counter = call_.take<int>(1);
     if (work.is_indexed()) launch(index, 1);
     return schedule;
   }

@@ -91,10 +91,11 @@ class TiledBackward<Config, BiasConfig>::Launches {
   Launches(const TiledBackward& plan, const BackwardCall& backward)
       : plan_(plan),
         backward_(backward),
-        sums_{.records = call_.take<LseDeltaTile>(records()),
-              .terms = plan.terms ? call_.take<LseDeltaOperand>(records()) : nullptr,
-              .dq = {call_.take<float>(records() * plan.dq_floats),
-                     call_.take<int>(records() * plan.dq_counters), plan.query_tiles},
+        sums_{.lse_delta = call_.take<LseDeltaTile>(query_tiles()),
+              .lse_operands =
+                  plan.lse_operands ? call_.take<LseDeltaOperand>(query_tiles()) : nullptr,
+              .dq = {call_.take<float>(query_tiles() * plan.dq_floats),
+                     call_.take<int>(query_tiles() * plan.dq_counters), plan.query_tiles},
               .dq_out = gradients_.dq,
               .dk_out = gradients_.dk,
               .dv_out = gradients_.dv,
@@ -147,11 +148,11 @@ class TiledBackward<Config, BiasConfig>::Launches {
   }
 
  private:
-  [[nodiscard]] i64 records() const { return i64{plan_.query_tiles.per_head} * problem_.heads; }
+  [[nodiscard]] i64 query_tiles() const { return i64{plan_.query_tiles.per_head} * problem_.heads; }
   [[nodiscard]] i64 split_tiles() const {
     return plan_.splits > 1 ? i64{plan_.key_tiles.per_head} * problem_.kv_heads : 0;
   }
-  /// One to claim items with, and one for each tile of keys that is split.
+  /// One to claim work tiles with, and one for each tile of keys that is split.
   [[nodiscard]] int counters_per_launch() const { return 1 + static_cast<int>(split_tiles()); }
 
   template <class Params>
@@ -175,13 +176,13 @@ class TiledBackward<Config, BiasConfig>::Launches {
                          .dlse = gradients_.dlse,
                          .sums = sums_,
                          .head_dim = padded_columns(problem_.head_dim),
-                         .counters_per_record = plan_.dq_counters,
+                         .counters_per_tile = plan_.dq_counters,
                          .counters = call_.take<int>(counters),
                          .counter_count = counters};
     if (problem_.has_sinks) {
       // Not every number of a ragged batch has a tile.
-      params.sink_parts = call_.take<float>(records());
-      call_.clear(params.sink_parts, records() * sizeof(float));
+      params.sink_parts = call_.take<float>(query_tiles());
+      call_.clear(params.sink_parts, query_tiles() * sizeof(float));
     }
     if (backward_.repeated) {
       PrepareParams other = params;
@@ -204,7 +205,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
     if constexpr (requires { config.dq_tile(); }) {
       params.dq.layout = gradients_.dq;
       map_source(call_, params.dq, config.head_dim, config.dq_tile());
-      if (config.stages_keys()) {
+      if (config.stores_dkv_by_tma()) {
         params.dk.layout = gradients_.dk;
         params.dv.layout = gradients_.dv;
         map_source(call_, params.dk, config.head_dim, kStoreStaging);

@@ -1,4 +1,4 @@
-// The plan and launches of a forward kernel whose work items are tiles of queries.
+// The plan and launches of a forward kernel whose work tiles are tiles of queries.
 #pragma once
 
 #include "cuda/attention/schedules.hpp"
@@ -29,7 +29,7 @@ struct TiledForward {
     params.status = forward.call.status();
     forward.inputs.bind(kernel, params);
     for (int block = 0; block < column_blocks; ++block) {
-      if (block > 0 && work.claims) forward.call.clear(params.schedule.tile_counter, sizeof(int));
+      if (block > 0 && work.dynamic) forward.call.clear(params.schedule.tile_counter, sizeof(int));
       params.column_block = block;
       forward.call.launch(kernel, params, work.blocks);
     }
@@ -43,7 +43,7 @@ struct TiledForward {
 
   void describe(std::ostream& text, const Problem& /*problem*/) const {
     describe_kernel(text, "forward", kernel, work.blocks);
-    if (work.claims) text << "; blocks claim items";
+    if (work.dynamic) text << "; blocks claim work_tiles";
     if (work.table_entries > 0) text << "; longest sequences first";
     if (column_blocks > 1) text << "; " << column_blocks << " blocks of columns";
   }

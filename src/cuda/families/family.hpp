@@ -24,7 +24,7 @@ struct Subset {
 struct Request {
   const Problem& problem;
   const DeviceLimits& limits;
-  int planes = 1;                 ///< The 16-bit terms of each input: see kernels/tiles/planes.cuh.
+  int terms = 1;                  ///< The 16-bit terms of each input: see kernels/tiles/hi_lo.cuh.
   bool needs_lse = false;         ///< Rules out fp8 GEMMs, whose sums are too coarse for an LSE.
   std::optional<Subset> taken{};  ///< By a cheaper family. The offer has to cover all the rest.
 };

@@ -62,8 +62,8 @@ struct LseDeltaOperand {
 
 /// Where a backward kernel's gradients go, and how they get there.
 struct GradientSums {
-  LseDeltaTile* records = nullptr;   ///< Numbered as the tiles of dQ are.
-  LseDeltaOperand* terms = nullptr;  ///< Likewise, if the kernel wants them.
+  LseDeltaTile* lse_delta = nullptr;        ///< Numbered as the tiles of dQ are.
+  LseDeltaOperand* lse_operands = nullptr;  ///< Likewise, if the kernel wants them.
   SumScratch dq;
   SumScratch dkv;  ///< Only with `splits`.
   Strided dq_out;
@@ -71,10 +71,10 @@ struct GradientSums {
   Strided dv_out;
   float inv_scale_log2 = 0;  ///< What an exponent of 1 is in q . k.
   int group = 1;             ///< Query heads for each key head.
-  int splits = 1;            ///< The items that share out the steps of one tile of keys.
+  int splits = 1;            ///< The work tiles that share out the steps of one tile of keys.
   bool repeatable = false;
-  /// Under a sliding window neighbouring items reach a tile a few steps apart, and it stays in L2
-  /// only if no other heads come between. Not with `splits`.
+  /// Under a sliding window neighbouring work tiles reach a tile a few steps apart, and it stays in
+  /// L2 only if no other heads come between. Not with `splits`.
   bool heads_outermost = false;
 
   /// Of the record, and the sum of dQ, that a query belongs to.
@@ -86,18 +86,18 @@ struct GradientSums {
   void declare(auto& access) const {
     // prepare_backward publishes each record as it is done, and zeroes only those tiles of dQ that
     // no key adds to.
-    access.shares(records, terms, dq.counters, dkv.counters, dq_out);
+    access.shares(lse_delta, lse_operands, dq.counters, dkv.counters, dq_out);
     access.writes(dq.sums, dkv.sums, dk_out, dv_out);
   }
 };
 
-/// How the gradient of one bias divides into work items: see tiles/bias_walk.cuh.
+/// How the gradient of one bias divides into work tiles: see tiles/bias_gradient.cuh.
 struct BiasGradientWork {
   Shape bias;
   Shape sharing;  ///< On the batch and head axes: how many problems read each element.
   int row_tiles = 1;
   int column_tiles = 1;
-  int chunks = 1;  ///< The items among which the sharers of a tile are divided.
+  int chunks = 1;  ///< The work tiles among which the sharers of a tile are divided.
 
   Sequence shape;                       ///< Of every sequence, unless there is a list.
   const Sequence* sequences = nullptr;  ///< By index.
@@ -109,7 +109,7 @@ struct BiasGradientWork {
   /// The target's rows are aligned multiples of 8 elements, of the kernel's type unless partial.
   bool whole_lines = false;
 
-  [[nodiscard]] constexpr i64 items() const {
+  [[nodiscard]] constexpr i64 work_tiles() const {
     return bias.matrices() * chunks * row_tiles * column_tiles;
   }
 };
@@ -117,9 +117,9 @@ struct BiasGradientWork {
 struct PrepareConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/prepare_backward.cu";
   static constexpr const char* kEntry = "rapt_prepare_backward";
-  static constexpr int kTeams = 6;
-  static constexpr int kTeamThreads = 128;
-  static constexpr int kThreads = kTeams * kTeamThreads;
+  static constexpr int kWarpgroups = 6;
+  static constexpr int kWarpgroupThreads = 128;
+  static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
 
   int value_dim = 0;
   int keys = 0;  ///< In a tile of the main kernel.
@@ -146,7 +146,7 @@ struct PrepareParams {
   float* sink_parts = nullptr;  ///< One for each record.
   GradientSums sums;
   int head_dim = 0;
-  int counters_per_record = 1;
+  int counters_per_tile = 1;
   int* counters = nullptr;  ///< The main kernel's other counters, to be cleared.
   int counter_count = 0;
 
@@ -154,7 +154,7 @@ struct PrepareParams {
     scores.declare(access);
     access.reads(guard.word, schedule.table, schedule.table_size, results, dout, dlse);
     access.writes(sink_parts);
-    access.shares(sums.records, sums.terms, sums.dq.counters, sums.dq_out, counters);
+    access.shares(sums.lse_delta, sums.lse_operands, sums.dq.counters, sums.dq_out, counters);
     access.ignores(sums.dq.sums, sums.dk_out, sums.dv_out);
     access.admits_overlap(late.blocks > 0);
   }
@@ -190,7 +190,7 @@ struct BackwardParams : GradientParams {
 struct BiasGradientParams : GradientParams {
   BiasGradientWork work;
   int* tile_counter =
-      nullptr;  ///< Counts the items that persistent blocks have taken after their first.
+      nullptr;  ///< Counts the work tiles that persistent blocks have taken after their first.
 
   void declare(auto& access) const {
     GradientParams::declare(access);

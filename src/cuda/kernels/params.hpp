@@ -52,10 +52,10 @@ constexpr ScoreOptions without_mask(ScoreOptions options) {
 }
 
 struct ScoreParams {
-  ScoreRule rule;
+  ScoreScalars rule;
   float scale_log2 = 0;  ///< A score times this is its exponent in base 2. Always positive.
   MaskBits mask;
-  Strided mask_cells;
+  Strided block_mask;
   Strided bias[2];
   Strided captured[kMaxCaptured];
   Strided sinks;
@@ -63,7 +63,7 @@ struct ScoreParams {
   const u64* dropout_key = nullptr;
 
   void declare(auto& access) const {
-    access.reads(mask.data, mask_cells, bias, captured, sinks, dropout_key);
+    access.reads(mask.data, block_mask, bias, captured, sinks, dropout_key);
   }
 };
 
@@ -90,7 +90,7 @@ struct alignas(16) TileEntry {
   int count = 0;  ///< Its number of tiles.
 };
 
-/// The order in which blocks take work items: (sequence, head, tile) triples.
+/// The order in which blocks take work tiles: (sequence, head, tile) triples.
 struct Schedule {
   static constexpr int kNoLastGroup = 0x7fffffff;
 
@@ -99,22 +99,23 @@ struct Schedule {
   int inner = 1;  ///< The extent of the inner batch axis.
   int heads = 0;
   int tiles = 0;  ///< In a sequence, unless there is a table.
-  /// This many heads advance through their tiles together. More of them put the long items of a
-  /// causal problem earlier; fewer keep what they share in L2.
+  /// This many heads advance through their tiles together. More of them put the long work tiles of
+  /// a causal problem earlier; fewer keep what they share in L2.
   int together = 1;
   /// The heads from this multiple of `together` on are all one group.
   int last_group = kNoLastGroup;
   bool last_tile_first = false;
-  bool batch_fastest = false;  ///< Neighbouring items share a head, and so a broadcast bias.
+  bool batch_fastest = false;  ///< Neighbouring work tiles share a head, and so a broadcast bias.
 
   const TileEntry* table = nullptr;
   const int* table_size = nullptr;
-  int* tile_counter = nullptr;  ///< Counts the items taken. Null: block b takes b, b + blocks, ...
+  int* tile_counter =
+      nullptr;  ///< Counts the work tiles taken. Null: block b takes b, b + blocks, ...
 };
 
-/// The terms that a product in several planes sums before it rounds. It is the same in every
+/// The terms that a product in several terms sums before it rounds. It is the same in every
 /// kernel, and so are the bits of the scores.
-constexpr int run_of(int planes) { return planes == 2 ? 64 : 32; }
+constexpr int segment_depth(int terms) { return terms == 2 ? 64 : 32; }
 
 /// An input of the matrix products.
 ///
@@ -129,9 +130,9 @@ struct Source {
   static constexpr int kCoarseShift = 34;
 
   TensorMap map;
-  /// For a float32 input, its 16-bit planes, side by side in each row: see passes/split.cu.
+  /// For a float32 input, its 16-bit terms, side by side in each row: see passes/to_hi_lo.cu.
   Strided layout;
-  Strided units;  ///< What 1 stands for in each row of the planes.
+  Strided row_scales;  ///< Of those terms: see `RowScale`.
 };
 
 /// Where two sets of kernels are queued and the device chooses, says whether this one runs.
@@ -162,23 +163,23 @@ struct MainloopParams {
   }
 };
 
-/// The last items of the Hopper forward kernel, which decide how long some blocks stand idle.
+/// The last work tiles of the Hopper forward kernel, which decide how long some blocks stand idle.
 /// Either each is split into parts of its keys, or, under a mask, they are taken longest first.
 struct LastWave {
-  static constexpr int kPartRows = 16;  ///< Those of a warp.
+  static constexpr int kWarpRows = 16;  ///< Those of a warp.
   static constexpr int kHeaderBytes = 128;
 
   int first = 0x7fffffff;  ///< In the schedule.
-  int items = 0;
-  int parts = 1;
+  int work_tiles = 0;
+  int splits = 1;
   char* results = nullptr;  ///< If split: a `SplitResult` for each item, part and warp.
-  int* order = nullptr;     ///< If sorted: the items, counted from `first`.
+  int* order = nullptr;     ///< If sorted: the work tiles, counted from `first`.
 
-  [[nodiscard]] constexpr bool split() const { return parts > 1; }
-  [[nodiscard]] constexpr bool sorted() const { return parts == 1 && items > 0; }
+  [[nodiscard]] constexpr bool split() const { return splits > 1; }
+  [[nodiscard]] constexpr bool sorted() const { return splits == 1 && work_tiles > 0; }
   /// A row's weights take the room of eight more columns.
   static constexpr int warp_bytes(int value_dim) {
-    return kHeaderBytes + kPartRows * (value_dim + 8) * 4;
+    return kHeaderBytes + kWarpRows * (value_dim + 8) * 4;
   }
 };
 

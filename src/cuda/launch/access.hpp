@@ -57,7 +57,7 @@ class Access {
     for (const Strided& tensor : tensors) add(mode, tensor);
   }
   void add(Mode mode, const Strided& tensor) { add(mode, tensor.data); }
-  void add(Mode mode, const Source& source) { add_all(mode, source.layout, source.units); }
+  void add(Mode mode, const Source& source) { add_all(mode, source.layout, source.row_scales); }
   void add(Mode mode, const PageTable& pages) { add(mode, pages.table); }
   void add(Mode mode, const SideLayout& side) { add_all(mode, side.offsets, side.used); }
   void add(Mode mode, const BatchLayout& batch) {

@@ -11,8 +11,8 @@ namespace {
 TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys, int splits,
                    Grid grid) {
   TiledWork work = tile_side(problem, problem.k, keys, problem.kv_heads * splits);
-  work.blocks = grid.blocks_for(work.items);
-  work.claims = true;
+  work.blocks = grid.blocks_for(work.work_tiles);
+  work.dynamic = true;
   work.schedule.batch_fastest = shared_over_batch(problem);
   // Heads advance together as far as their Q, dO and fp32 dQ stay in L2. That also starts an item
   // well after the one whose part of dQ it may have to wait for. A band uses only part of them.
@@ -22,7 +22,8 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
   const i64 budget = i64{limits.l2_bytes} * (is_banded(problem) ? 4 : 3) / 10;
   Schedule& schedule = work.schedule;
   schedule.together = heads_together(problem, schedule.heads, 1, bytes / splits, budget);
-  // The items of a long causal head alone would start in bunches, each waiting for the one before.
+  // The work tiles of a long causal head alone would start in bunches, each waiting for the one
+  // before.
   if (is_triangular(problem) && !problem.varlen() && schedule.tiles > 0) {
     constexpr int kMostForBalance = 4;
     const int balanced = std::min(2 * grid.resident / schedule.tiles, kMostForBalance);
@@ -34,7 +35,7 @@ TiledWork key_work(const Problem& problem, const DeviceLimits& limits, int keys,
 
 TiledWork prepare_work(const Problem& problem, const DeviceLimits& limits) {
   TiledWork work = tile_side(problem, problem.q, LseDeltaTile::kQueries, problem.heads);
-  work.blocks = static_cast<int>(std::clamp<i64>(work.items, 1, limits.multiprocessors));
+  work.blocks = static_cast<int>(std::clamp<i64>(work.work_tiles, 1, limits.multiprocessors));
   work.schedule.together = std::max(problem.heads, 1);
   return work;
 }
@@ -58,11 +59,11 @@ BiasGradientWork bias_gradient_work(const Problem& problem, const Shape& bias, i
 
   // Chunks fill the device when the bias has few tiles. Each has at least four sharers, which
   // keeps the partial sums well under the size of the scores.
-  constexpr int kItemsPerBlock = 4;
-  const i64 tiles = countable(work.items());
+  constexpr int kTilesPerCta = 4;
+  const i64 tiles = countable(work.work_tiles());
   const i64 sharers = work.sharing.matrices();
   if (tiles == 0) return work;
-  const i64 most = std::min(sharers / 4, i64{kItemsPerBlock} * resident / tiles);
+  const i64 most = std::min(sharers / 4, i64{kTilesPerCta} * resident / tiles);
   // An item costs its sharers and about two more, or seven if it leaves a partial sum.
   const auto time_of = [&](i64 chunks) {
     return ceil_div(tiles * chunks, resident) * (ceil_div(sharers, chunks) + (chunks > 1 ? 7 : 2));
@@ -78,19 +79,19 @@ BiasGradientWork bias_gradient_work(const Problem& problem, const Shape& bias, i
 int backward_splits(const Problem& problem, int queries, int keys, int resident) {
   // The order of the sums, and with it their bits, would otherwise depend on the batch.
   if (problem.deterministic) return 1;
-  constexpr int kFewestSteps = 8;  // Below this, summing the splits costs more than it gains.
-  constexpr int kItemsPerBlock = 4;
-  const i64 items =
+  constexpr int kMinIterations = 8;  // Below this, summing the splits costs more than it gains.
+  constexpr int kTilesPerCta = 4;
+  const i64 work_tiles =
       i64{problem.sequences()} * problem.kv_heads * ceil_div(mean_rows(problem, problem.k), keys);
   const i64 steps = i64{ceil_div(mean_rows(problem, problem.q), queries)} * problem.group();
-  if (items == 0 || items >= i64{kItemsPerBlock} * resident) return 1;
-  const i64 most = std::min(steps / kFewestSteps, i64{kItemsPerBlock} * resident / items + 1);
+  if (work_tiles == 0 || work_tiles >= i64{kTilesPerCta} * resident) return 1;
+  const i64 most = std::min(steps / kMinIterations, i64{kTilesPerCta} * resident / work_tiles + 1);
 
   // An item costs its steps and about three more. Causal ones average half the longest.
   const auto time_of = [&](i64 splits) {
     const i64 longest = ceil_div(steps, splits) + (splits > 1 ? 4 : 3);
-    if (!is_banded(problem)) return ceil_div(items * splits, resident) * longest;
-    return std::max(longest, ceil_div(items * splits * (longest + 4), 2 * resident));
+    if (!is_banded(problem)) return ceil_div(work_tiles * splits, resident) * longest;
+    return std::max(longest, ceil_div(work_tiles * splits * (longest + 4), 2 * resident));
   };
   i64 best = 1;
   for (i64 splits = 2; splits <= most; ++splits) {
@@ -119,29 +120,30 @@ BiasGradientPlan plan_bias_gradient(const Problem& problem, const Shape& bias, i
   const BiasGradientWork work = bias_gradient_work(problem, bias, queries, keys, grid.resident);
   return {.work = work,
           .parts = work.chunks * (bias.rows == 1 ? queries / 16 : 1),
-          .blocks = grid.blocks_for(work.items())};
+          .blocks = grid.blocks_for(work.work_tiles())};
 }
 
 BiasGradientPlan plan_captured_gradient(const Problem& problem, int queries, int keys, Grid grid) {
   // Where lengths are unknown, or may not change the order of a sum.
-  constexpr int kRowItems = 8;
-  constexpr int kItemsPerBlock = 4;
-  constexpr int kFewestSteps = 8;
+  constexpr int kRowTiles = 8;
+  constexpr int kTilesPerCta = 4;
+  constexpr int kMinIterations = 8;
   BiasGradientWork work{.bias = {problem.outer, problem.inner, problem.heads},
-                        .row_tiles = kRowItems,
+                        .row_tiles = kRowTiles,
                         .inner = problem.inner};
   if (!problem.deterministic) {
     work.row_tiles = std::max(ceil_div(mean_rows(problem, problem.q), queries),
-                              problem.q.packed ? kRowItems : 1);
+                              problem.q.packed ? kRowTiles : 1);
     const i64 steps = ceil_div(mean_rows(problem, problem.k), keys);
-    const i64 wanted = i64{kItemsPerBlock} * grid.resident / std::max<i64>(work.items(), 1);
-    work.column_tiles = static_cast<int>(std::max<i64>(std::min(wanted, steps / kFewestSteps), 1));
+    const i64 wanted = i64{kTilesPerCta} * grid.resident / std::max<i64>(work.work_tiles(), 1);
+    work.column_tiles =
+        static_cast<int>(std::max<i64>(std::min(wanted, steps / kMinIterations), 1));
   }
   const int warps = queries / 16;
-  countable(work.items() * warps);  // All parts may add to one element.
+  countable(work.work_tiles() * warps);  // All parts may add to one element.
   return {.work = work,
           .parts = work.row_tiles * work.column_tiles * warps,
-          .blocks = grid.blocks_for(work.items())};
+          .blocks = grid.blocks_for(work.work_tiles())};
 }
 
 }  // namespace rapt::cuda

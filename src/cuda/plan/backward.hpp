@@ -17,12 +17,13 @@ struct BackwardWork {
   LateTiles late_tiles{};
   TileNumbering query_tiles;
   TileNumbering key_tiles;
-  bool terms = false;   ///< Whether each tile of queries has `LseDeltaOperand`.
-  int dq_counters = 0;  ///< For each tile of queries.
-  int dq_floats = 0;    ///< Likewise; 0 if no query can meet a second tile of keys.
+  bool lse_operands = false;  ///< Whether each tile of queries has `LseDeltaOperand`.
+  int dq_counters = 0;        ///< For each tile of queries.
+  int dq_floats = 0;          ///< Likewise; 0 if no query can meet a second tile of keys.
 };
 
-/// Among how many items to share the queries of a tile of keys, so that the device is kept busy.
+/// Among how many work tiles to share the queries of a tile of keys, so that the device is kept
+/// busy.
 int backward_splits(const Problem& problem, int queries, int keys, int resident);
 
 /// For the main kernel, and for the pass that prepares the queries for it.

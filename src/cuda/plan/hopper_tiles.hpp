@@ -62,34 +62,36 @@ inline bool is_heavy(const ScoreOptions& scores) {
 
 struct Candidate {
   int consumers;
-  double slab_time;  ///< For 64 rows of the side that they divide, as measured on long sequences.
+  double
+      warpgroup_time;  ///< For 64 rows of the side that they divide, as measured on long sequences.
 };
 
 /// More consumers are faster, but make larger tiles, and so fewer and less full ones.
-/// `idle_cost` is that of a consumer without rows, relative to a busy one. A tile takes the slabs
-/// of `group` query heads, for each of the `heads`. Only forward `has_last_wave`.
+/// `idle_cost` is that of a consumer without rows, relative to a busy one. A tile takes the
+/// warpgroups of `group` query heads, for each of the `heads`. Only forward `has_last_wave`.
 inline int best_consumers(std::initializer_list<Candidate> candidates, const Problem& problem,
                           const Side& side, int heads, double idle_cost, const DeviceLimits& limits,
                           int group = 1, bool has_last_wave = false) {
   // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
   if (problem.deterministic)
-    return std::ranges::min(candidates, {}, &Candidate::slab_time).consumers;
-  const int slabs = std::max(ceil_div(mean_rows(problem, side), kWarpgroupRows), 1);
+    return std::ranges::min(candidates, {}, &Candidate::warpgroup_time).consumers;
+  const int warpgroups = std::max(ceil_div(mean_rows(problem, side), kWarpgroupRows), 1);
   const bool even = !problem.varlen() && !problem.mask && !is_banded(problem);
   const auto time_of = [&](const Candidate& candidate) {
-    const double all_slabs = 1.0 * slabs * group;
+    const double all_warpgroups = 1.0 * warpgroups * group;
     // Where lengths vary, a sequence's last tile is half empty on average.
     const double tiles =
         side.packed
-            ? std::max((all_slabs + (candidate.consumers - 1) / 2.0) / candidate.consumers, 1.0)
-            : std::ceil(all_slabs / candidate.consumers);
-    const double items = tiles * heads * problem.sequences();
-    const double waves = items / limits.multiprocessors;
+            ? std::max((all_warpgroups + (candidate.consumers - 1) / 2.0) / candidate.consumers,
+                       1.0)
+            : std::ceil(all_warpgroups / candidate.consumers);
+    const double work_tiles = tiles * heads * problem.sequences();
+    const double waves = work_tiles / limits.multiprocessors;
     double rounds = even ? std::ceil(waves) : std::max(waves, 1.0);
     if (has_last_wave && !problem.varlen() && (!problem.mask || waves < 2))
-      rounds = rounds_of(problem, static_cast<i64>(items), limits.multiprocessors);
-    const double busy = all_slabs / tiles;
-    return rounds * candidate.slab_time * (busy + idle_cost * (candidate.consumers - busy));
+      rounds = rounds_of(problem, static_cast<i64>(work_tiles), limits.multiprocessors);
+    const double busy = all_warpgroups / tiles;
+    return rounds * candidate.warpgroup_time * (busy + idle_cost * (candidate.consumers - busy));
   };
   return std::ranges::min(candidates, {}, time_of).consumers;
 }

@@ -85,22 +85,22 @@ double rounds_of(const Problem& problem, i64 count, int blocks) {
 LastWave plan_last_wave(const Problem& problem, const DeviceLimits& limits, Grid grid,
                         TiledWork& work) {
   if (problem.varlen()) return {};
-  const CostModel model(problem, work.items, limits.multiprocessors);
+  const CostModel model(problem, work.work_tiles, limits.multiprocessors);
   const auto last = [&](i64 count) {
-    return LastWave{.first = static_cast<int>(work.items - count),
-                    .items = static_cast<int>(count)};
+    return LastWave{.first = static_cast<int>(work.work_tiles - count),
+                    .work_tiles = static_cast<int>(count)};
   };
   if (const int splits = model.best_splits(); splits > 1) {
     LastWave last_wave = last(model.split_count());
-    last_wave.parts = splits;
-    work.items = last_wave.first + last_wave.items * splits;
+    last_wave.splits = splits;
+    work.work_tiles = last_wave.first + last_wave.work_tiles * splits;
     divide_among_blocks(problem, grid, work);
     return last_wave;
   }
   // Shorter work tiles end before their order would be known.
   constexpr int kFewestSortedKeys = 512;
-  if (!problem.mask || !work.claims || problem.k.rows < kFewestSortedKeys) return {};
-  return last(std::min<i64>(work.items - work.blocks, SortLastWaveConfig::kThreads));
+  if (!problem.mask || !work.dynamic || problem.k.rows < kFewestSortedKeys) return {};
+  return last(std::min<i64>(work.work_tiles - work.blocks, SortLastWaveConfig::kThreads));
 }
 
 }  // namespace rapt::cuda

@@ -34,7 +34,7 @@ TiledWork tile_side(const Problem& problem, const Side& side, int tile_rows, int
     tiles = side.packed ? work.schedule.tiles + runs + 2 : tiles + runs - sequences;
     work.table_entries = std::max<i64>(tiles, 1);
   }
-  work.items = countable(tiles * heads);
+  work.work_tiles = countable(tiles * heads);
   return work;
 }
 
@@ -63,17 +63,17 @@ int mean_rows(const Problem& problem, const Side& side) {
   return side.packed ? side.rows / std::max(problem.sequences(), 1) : side.rows;
 }
 
-bool is_one_slab(const Problem& problem, const Side& side) {
+bool has_few_rows(const Problem& problem, const Side& side) {
   // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
   return !problem.deterministic && mean_rows(problem, side) <= 64;
 }
 
 void divide_among_blocks(const Problem& problem, Grid grid, TiledWork& work) {
-  work.blocks = grid.blocks_for(work.items);
+  work.blocks = grid.blocks_for(work.work_tiles);
   // Equal work tiles need no counter while every CTA runs. But another kernel, such as a
   // collective, may occupy some SMs, and the CTAs that wait for those would double the time.
   const bool uneven = problem.varlen() || problem.mask || is_banded(problem);
-  work.claims = work.items > i64{work.blocks} * (uneven ? 1 : 2);
+  work.dynamic = work.work_tiles > i64{work.blocks} * (uneven ? 1 : 2);
 }
 
 TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid,
@@ -83,7 +83,7 @@ TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int que
   if (packed_heads > 1) {
     const i64 rows = round_up(i64{problem.q.rows}, hopper::kWarpgroupRows) * packed_heads;
     work.schedule.tiles = countable(ceil_div(rows, queries));
-    work.items = countable(i64{work.schedule.tiles} * problem.kv_heads * problem.sequences());
+    work.work_tiles = countable(i64{work.schedule.tiles} * problem.kv_heads * problem.sequences());
   }
   divide_among_blocks(problem, grid, work);
   work.schedule.batch_fastest = shared_over_batch(problem);

@@ -13,19 +13,19 @@ struct TiledWork {
   int tile_rows = 0;
   int fewest_rows = 0;    ///< A varlen sequence with fewer is left to another kernel.
   i64 table_entries = 0;  ///< The most that a varlen batch can need; 0 for any other.
-  i64 items = 0;          ///< For a varlen batch, an upper bound.
+  i64 work_tiles = 0;     ///< For a varlen batch, an upper bound.
   int blocks = 0;
-  bool claims = false;  ///< CTAs take work tiles from an atomic counter.
+  bool dynamic = false;  ///< CTAs take work tiles from an atomic counter.
 
   /// Whether index_sequences has to build its table or clear its counter.
-  [[nodiscard]] bool is_indexed() const { return claims || table_entries > 0; }
+  [[nodiscard]] bool is_indexed() const { return dynamic || table_entries > 0; }
 };
 
 /// The rows of an average sequence, which is all that the host knows of a varlen batch.
 int mean_rows(const Problem& problem, const Side& side);
 
 /// Whether tile sizes may assume that sequences have at most 64 rows on this side.
-bool is_one_slab(const Problem& problem, const Side& side);
+bool has_few_rows(const Problem& problem, const Side& side);
 
 struct Grid {
   int resident;     ///< The CTAs that the device runs at once.

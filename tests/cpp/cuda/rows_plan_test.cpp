@@ -43,7 +43,7 @@ void expect_sound(const RowsPlan& plan, const RowRule& rule, const DeviceLimits&
   ASSERT_TRUE(plan.segments == 1 || (tiling.row_threads > 32 && tiling.cta_rows == 1));
 
   const StaticSchedule& groups = plan.groups;
-  i64 items = 0;
+  i64 work_tiles = 0;
   for (u32 group = 0; group < groups.blocks(); ++group) {
     const i64 first = groups.first(group);
     const i64 own = ceil_div(groups.end(group) - first, groups.stride(group));
@@ -52,9 +52,9 @@ void expect_sound(const RowsPlan& plan, const RowRule& rule, const DeviceLimits&
       ASSERT_EQ(i64{groups.stride(group)} * tiling.cta_rows * rule.width % columns, 0)
           << "a thread's rows must have one misalignment";
     }
-    items += own;
+    work_tiles += own;
   }
-  ASSERT_EQ(items, ceil_div(rule.rows, tiling.cta_rows));
+  ASSERT_EQ(work_tiles, ceil_div(rule.rows, tiling.cta_rows));
   ASSERT_TRUE(!config.sums_columns() || tiling.stages > 0);
 }
 

@@ -10,7 +10,7 @@
 #include "cuda/families/decode/row_scores.cuh"
 #include "cuda/kernels/ptx/e4m3.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
-#include "cuda/kernels/tiles/planes.cuh"
+#include "cuda/kernels/tiles/hi_lo.cuh"
 #include "rules/floats.hpp"
 
 namespace rapt::cuda::decode {
@@ -191,7 +191,7 @@ class Gemms {
 #pragma unroll
     for (int i = 0; i < 2 * kKBlocks; ++i) {
       q_[i / 2][half + i % 2 * 2] =
-          ptx::pack<kElement>(element(i, 0) * scale.to_planes, element(i, 1) * scale.to_planes);
+          ptx::pack<kElement>(element(i, 0) * scale.multiplier, element(i, 1) * scale.multiplier);
     }
     return scale.value / RowScale::kTop;
   }

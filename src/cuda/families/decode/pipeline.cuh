@@ -5,6 +5,7 @@
 #include "cuda/kernels/mma_sync/cache_rows.cuh"
 #include "cuda/kernels/mma_sync/operand.cuh"
 #include "cuda/kernels/ptx/barrier.cuh"
+#include "cuda/kernels/tiles/schedule.cuh"
 
 namespace rapt::cuda::decode {
 
@@ -25,16 +26,9 @@ class KvPipeline {
         first_key_(split.keys.begin / kKeys * kKeys + slice * kConfig.slice_keys),
         next_key_(first_key_),
         k_(origin(params.k, kv_head)),
-        v_(origin(params.v, kv_head)) {
-    if constexpr (kConfig.scores.mask) {
-      const Strided& block_mask = params.scores.mask_cells;
-      const Range mask_rows = split.queries.tiles(MaskBits::kCellSide);
-      if ((block_mask.head == 0 || heads.size() == 1) && mask_rows.size() == 1) {
-        block_mask_ = block_mask.at<u8>(
-            block_mask.offset(split.sequence.batch, heads.begin, mask_rows.begin));
-      }
-    }
-  }
+        v_(origin(params.v, kv_head)),
+        lookahead_(tile_source<kConfig.scores>(params.scores), split.sequence.batch, heads,
+                   split.queries) {}
 
   /// The first access to global memory. What `meanwhile` loads arrives just after the first stage.
   template <class Meanwhile>
@@ -97,9 +91,7 @@ class KvPipeline {
 
   RAPT_INLINE void find_rows() {
     rows_.find(loader_, params_.pages, split_.sequence.batch, next_key_, split_.keys);
-    if (kConfig.scores.mask && block_mask_ != nullptr && next_key_ < split_.keys.end) {
-      mask_entry_ = block_mask_[next_key_ / MaskBits::kCellSide * params_.scores.mask_cells.column];
-    }
+    if (next_key_ < split_.keys.end) lookahead_.load(next_key_);
   }
 
   /// Two fp8 elements count as one here. This is the only cp.async with a hint for L2, and it
@@ -119,7 +111,7 @@ class KvPipeline {
   RAPT_INLINE void load(int stage) {
     if (next_key_ < split_.keys.end) {
       met_bad_page_ |= rows_.drop_bad_pages(params_.pages);
-      if ((mask_entry_ & kAnyVisible) == 0) rows_.drop_all();
+      if (lookahead_.empty()) rows_.drop_all();
       const auto key_rows = rows_.addresses(params_.k, k_);
       const auto value_rows = rows_.addresses(params_.v, v_);
       // The next lookup goes ahead of these copies, or it would wait behind them. Only the barrier
@@ -140,10 +132,9 @@ class KvPipeline {
   int next_key_;  ///< Of the next load.
   const Element* k_;
   const Element* v_;
+  typename TileSource<kConfig.scores>::Lookahead lookahead_;
   Loader loader_{threadIdx.x % kThreads};
   Rows rows_;
-  const u8* block_mask_ = nullptr;  ///< Its row, if one serves all the tile's rows.
-  u32 mask_entry_ = kAnyVisible;    ///< Of the next load.
   bool met_bad_page_ = false;
 };
 

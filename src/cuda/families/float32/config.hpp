@@ -12,7 +12,7 @@ struct Float32ForwardConfig {
   static constexpr const char* kEntry = "rapt_hopper_forward_float32";
   static constexpr int kWorkStages = 2;
   static constexpr int kMessageBytes = 272;
-  static constexpr int planes = 2;
+  static constexpr int terms = 2;
 
   ScoreOptions scores;
   Warpgroups groups;
@@ -33,9 +33,9 @@ struct Float32ForwardConfig {
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
-    return {.q = memory.tiles(planes, q_tile()),
-            .k = memory.tiles(kv_stages * planes, k_tile()),
-            .v = memory.tiles(kv_stages * planes, v_tile()),
+    return {.q = memory.tiles(terms, q_tile()),
+            .k = memory.tiles(kv_stages * terms, k_tile()),
+            .v = memory.tiles(kv_stages * terms, v_tile()),
             .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, kWorkTileBytes)),
             .q_pipeline = memory.bytes(pipeline_bytes(1)),
             .k_pipeline = memory.bytes(pipeline_bytes(kv_stages, kMessageBytes)),

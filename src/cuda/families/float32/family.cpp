@@ -9,7 +9,7 @@ namespace {
 
 std::optional<ForwardOffer> forward(const Request& request) {
   const Problem& problem = request.problem;
-  if (!hopper::runs_on(request.limits) || request.planes != 2 || problem.paging) return {};
+  if (!hopper::runs_on(request.limits) || request.terms != 2 || problem.paging) return {};
   auto config = hopper::for_problem<hopper::Float32ForwardConfig>(problem, kNoTiledBias);
   const int widest = widest_head(problem);
   if (widest > 128 || config.head_dim % 16 != 0 || config.value_dim % 16 != 0) return {};

@@ -12,7 +12,7 @@
 #include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/register_operand.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
-#include "cuda/kernels/tiles/walk.cuh"
+#include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
 
 namespace rapt::cuda::hopper {
@@ -22,10 +22,10 @@ using Config = Float32ForwardConfig;
 constexpr auto kConfig = RAPT_CONFIG(Config);
 constexpr auto kMap = kConfig.shared_map();
 constexpr ScoreOptions kScores = kConfig.scores;
-constexpr int kTerms = Config::planes;
+constexpr int kTerms = Config::terms;
 constexpr Scalar kElement = kTermType<kTerms>;
 constexpr int kKeys = Config::keys();
-constexpr int kSegment = run_of(kTerms);
+constexpr int kSegment = segment_depth(kTerms);
 constexpr TileShape kQTile = kConfig.q_tile();
 constexpr TileShape kKTile = kConfig.k_tile();
 constexpr TileShape kVTile = kConfig.v_tile();
@@ -67,8 +67,8 @@ RAPT_INLINE void load_terms(const Stage& stage, u32 tiles, const MappedRows& row
 /// Rows past the end of the sequence have the scale 0.
 RAPT_INLINE float row_scale_of(const Source& source, BatchIndex batch, int head, int start,
                                int rows, int row) {
-  const float scale =
-      *source.units.at<float>(source.units.offset(batch, head, start + min(row, rows - 1)));
+  const float scale = *source.row_scales.at<float>(
+      source.row_scales.offset(batch, head, start + min(row, rows - 1)));
   return row < rows ? scale : 0;
 }
 
@@ -76,9 +76,8 @@ RAPT_INLINE void load_work_tile(const ForwardParams& params, Shared& shared,
                                 const Stage& work_stage) {
   const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
   const Sequence& sequence = work_tile.sequence;
-  TileIterator<KeyTiles<kScores.mask, kConfig.queries(), kKeys>> tiles(params.scores.mask_cells,
-                                                                       work_tile);
-  const int iterations = tiles.steps();
+  TileIterator<KeyTiles<kScores, kConfig.queries(), kKeys>> tiles(params.scores, work_tile);
+  const int iterations = tiles.iterations();
   publish_work_tile(work_stage, iterations);
   if (iterations == 0) return;
   load_terms<kQTile>(shared.q_pipeline.next_empty(), shared.q(0),

@@ -1,5 +1,5 @@
-// The gradient of one bias on Hopper, which FlashAttention does not compute. tiles/bias_walk.cuh
-// says how the work is divided.
+// The gradient of one bias on Hopper, which FlashAttention does not compute.
+// tiles/bias_gradient.cuh says how the work is divided.
 //
 // CTAs are persistent. A work tile's bias is loaded once. Then each iteration recomputes dS for one
 // batch entry and head that reads it, from a pipeline stage that holds Q, dO, K, V, LSE and delta.
@@ -9,7 +9,7 @@
 
 #include "cuda/families/hopper/backward/config.hpp"
 #include "cuda/kernels/hopper/tile.cuh"
-#include "cuda/kernels/tiles/bias_walk.cuh"
+#include "cuda/kernels/tiles/bias_gradient.cuh"
 
 namespace rapt::cuda::hopper {
 namespace {
@@ -26,10 +26,10 @@ constexpr TileShape kBiasTile = kConfig.bias_tile();
 constexpr bool kTiledBias = kBiasTile.bytes() > 0;
 constexpr int kPassKeys = 64;
 constexpr int kProducersBarrier = 1;
-static_assert(sizeof(BiasStep) <= BiasGradientConfig::kMessageBytes);
+static_assert(sizeof(BiasIteration) <= BiasGradientConfig::kMessageBytes);
 static_assert(kConfig.variable == kByBias || !kTiledBias, "a work tile loads one tile of a bias");
 
-using BiasWork = BiasItem<kConfig.queries(), kConfig.keys(), kConfig.variable>;
+using BiasWork = BiasWorkTile<kConfig.queries(), kConfig.keys(), kConfig.variable>;
 using Sums = float[kConfig.keys() / 2];
 
 struct Shared {
@@ -59,7 +59,7 @@ struct Shared {
 
 /// Each of the four producer warps loads one operand. Warp 0 adds the message, LSE and delta.
 RAPT_INLINE void load_iteration(const BiasGradientParams& params, Shared& shared,
-                                const BiasStep& iteration, int warp) {
+                                const BiasIteration& iteration, int warp) {
   const Stage stage = shared.iteration_pipeline.next_empty();
   const Sequence& sequence = iteration.sequence;
   const int kv_head = static_cast<u32>(iteration.head) / params.group;
@@ -72,7 +72,7 @@ RAPT_INLINE void load_iteration(const BiasGradientParams& params, Shared& shared
                     iteration.query);
   } else {
     in_one_lane([&] {
-      stage.message<BiasStep>() = iteration;
+      stage.message<BiasIteration>() = iteration;
       const int tiles = min(ceil_div(sequence.q_rows - iteration.query, kWarpgroupRows),
                             kConfig.groups.consumers);
       const int bytes = tiles * sizeof(LseDeltaTile);
@@ -81,7 +81,7 @@ RAPT_INLINE void load_iteration(const BiasGradientParams& params, Shared& shared
           .load<kQTile>(shared.q(stage), iteration.query, stage.full());
       ptx::cp_async_bulk(
           shared.lse_delta(stage),
-          params.sums.records + params.sums.number(sequence, iteration.head, iteration.query),
+          params.sums.lse_delta + params.sums.number(sequence, iteration.head, iteration.query),
           bytes, stage.full());
     });
   }
@@ -90,7 +90,7 @@ RAPT_INLINE void load_iteration(const BiasGradientParams& params, Shared& shared
 /// Ends a work tile with a message that has no flags, and the next work tile's index in `query`.
 RAPT_INLINE u32 fetch_next_work_tile(const BiasGradientParams& params, Shared& shared, int warp) {
   const Stage end = shared.iteration_pipeline.next_empty();
-  BiasStep& message = end.message<BiasStep>();
+  BiasIteration& message = end.message<BiasIteration>();
   if (warp == 0 && ptx::lane() == 0) {
     message.flags = 0;
     message.query = gridDim.x + atomicAdd(params.tile_counter, 1);
@@ -104,7 +104,7 @@ RAPT_INLINE u32 fetch_next_work_tile(const BiasGradientParams& params, Shared& s
 RAPT_INLINE void produce(const BiasGradientParams& params, int warp) {
   Shared shared;
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < params.work.items();
+  for (u32 index = blockIdx.x; index < params.work.work_tiles();
        index = fetch_next_work_tile(params, shared, warp)) {
     const BiasWork work(params.work, index);
     if constexpr (kTiledBias) {
@@ -118,7 +118,7 @@ RAPT_INLINE void produce(const BiasGradientParams& params, int warp) {
         stage.publish();
       }
     }
-    work.for_each_step<kScores.mask>(params.scores.mask_cells, [&](const BiasStep& iteration) {
+    work.for_each_iteration<kScores>(params.scores, [&](const BiasIteration& iteration) {
       load_iteration(params, shared, iteration, warp);
     });
   }
@@ -201,14 +201,14 @@ RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shar
   float dp[kPassKeys / 2] = {};
   issue_gemms(shared, stage, warp, kKey, scores, dp);
 
-  const BiasStep& iteration = stage.message<BiasStep>();
+  const BiasIteration& iteration = stage.message<BiasIteration>();
   const ScoreRules<HeldBias::kOtherOptions, kPassKeys, false> rules(
       params.scores, iteration.sequence, iteration.head, iteration.query + warp * kWarpRows,
       iteration.key + kKey, flags, dropout_key);
   ptx::wgmma_wait<1>();
   ptx::pin(scores);
   bias.add_to(scores, kKey, params.scores.rule.scale);
-  const BiasTerms<kConfig.variable, kPassKeys / 2> gradient(
+  const BiasAccumulator<kConfig.variable, kPassKeys / 2> gradient(
       rules, scores, {kBiasTile, shared.base + kShared.bias, warp * kWarpRows, kKey});
   const QueryPair queries(&ptx::shared_object<const LseDeltaTile>(shared.lse_delta(stage)),
                           iteration.sequence.q_rows - iteration.query, warp * kWarpRows);
@@ -227,7 +227,7 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
   Shared shared;
   const u64 dropout_key = load_dropout_key<kScores>(params.scores);
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < params.work.items();) {
+  for (u32 index = blockIdx.x; index < params.work.work_tiles();) {
     Sums sums = {};
     Stage bias_stage{};
     if constexpr (kTiledBias) {
@@ -242,12 +242,12 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
 #pragma unroll 1
     while (more) {
       const Stage stage = shared.iteration_pipeline.next_full();
-      const u32 flags = stage.message<BiasStep>().flags;
+      const u32 flags = stage.message<BiasIteration>().flags;
       more = ptx::any(flags != 0);
       if (more) {
         add_passes(params, shared, stage, ptx::uniform(flags), bias, warp, dropout_key, sums);
       } else {
-        next = ptx::uniform(stage.message<BiasStep>().query);
+        next = ptx::uniform(stage.message<BiasIteration>().query);
         stage.release();
       }
     }

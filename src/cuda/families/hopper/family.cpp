@@ -11,7 +11,7 @@ namespace {
 constexpr double kCost = 0.6;
 
 bool takes(const Request& request) {
-  return runs_on(request.limits) && request.planes == 1 && fits_one_warpgroup(request.problem);
+  return runs_on(request.limits) && request.terms == 1 && fits_one_warpgroup(request.problem);
 }
 
 std::optional<ForwardOffer> forward(const Request& request) {
@@ -33,7 +33,7 @@ std::optional<BackwardOffer> backward(const Request& request) {
       backward_config(problem, limits), request,
       [&](int which) { return bias_gradient_config(problem, limits, which); });
   if (!pass.kernel.computes_dv) pass.dv_kernel = dv_config(pass.kernel, problem, limits);
-  pass.terms = pass.kernel.lse_in_gemm || (pass.dv_kernel && pass.dv_kernel->lse_in_gemm);
+  pass.lse_operands = pass.kernel.lse_in_gemm || (pass.dv_kernel && pass.dv_kernel->lse_in_gemm);
   overlap_prepare(pass, problem, limits);
   return BackwardOffer(kCost, pass, title);
 }

@@ -12,7 +12,7 @@
 #include "cuda/families/portable/gemm.cuh"
 #include "cuda/families/portable/work_tile.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
-#include "cuda/kernels/tiles/walk.cuh"
+#include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"
 
 namespace rapt::cuda::portable {
@@ -21,12 +21,10 @@ template <BackwardConfig kConfig>
 class Backward {
  public:
   RAPT_INLINE Backward(const BackwardParams& params, const WorkTile& work_tile)
-      : params_(params),
-        work_tile_(work_tile),
-        tiles_(params.scores.mask_cells, work_tile, params.sums) {}
+      : params_(params), work_tile_(work_tile), tiles_(params.scores, work_tile, params.sums) {}
 
   RAPT_INLINE void run() {
-    if constexpr (kConfig.planes > 1) clear_largest(0);
+    if constexpr (kConfig.terms > 1) clear_largest(0);
     Iteration iteration = tiles_.next();
     if (kResident && iteration.flags != 0) {
       load_keys(0, kDk);
@@ -72,7 +70,7 @@ class Backward {
 
   static constexpr int kFragments = kConfig.fragments;
   static constexpr int kPassQueries = kQueries / kConfig.passes;
-  using Gemm = WarpGemm<kType, kConfig.planes>;
+  using Gemm = WarpGemm<kType, kConfig.terms>;
   using Registers = typename Gemm::template Registers<kPassQueries>;
   using Gradient = ScoreGradient<kScores, kPassQueries>;
   using Fragment = float[kPassQueries / 2];
@@ -107,7 +105,7 @@ class Backward {
 
   /// Warps whose scores are all masked may skip `add_dkv`, unless it contains barriers.
   [[nodiscard]] RAPT_INLINE bool any_visible(const Iteration& iteration, int query) const {
-    if (!kResident || kConfig.planes > 1 || (iteration.flags & kPartialByBand) == 0) return true;
+    if (!kResident || kConfig.terms > 1 || (iteration.flags & kPartialByBand) == 0) return true;
     const Range keys{first_key(0), first_key(kFragments)};
     const int first = iteration.tile * kQueries + query;
     return ptx::any(
@@ -150,7 +148,7 @@ class Backward {
       } else {
         gradient.probabilities(scores[i], {}, params_.scores.scale_log2);
       }
-      if constexpr (kDv && kConfig.planes == 1) {
+      if constexpr (kDv && kConfig.terms == 1) {
         gradient.pack_kept(scores[i], p[i].terms[0].pairs);
       } else if constexpr (kDv) {
         rules.drop(scores[i]);
@@ -159,7 +157,7 @@ class Backward {
     }
     if constexpr (kDv) Gemm::nn(fragments_of(dkv_.dv), p, douts);
     if constexpr (kDk) {
-      if constexpr (kConfig.planes > 1) ds[0].set(dp[0], queries.row_scales());
+      if constexpr (kConfig.terms > 1) ds[0].set(dp[0], queries.row_scales());
       Gemm::nn(fragments_of(dkv_.dk), ds, queries);
     }
   }
@@ -167,7 +165,7 @@ class Backward {
   /// Writes dS to shared memory. dQ sums over the keys of all warps, so in float32 they must agree
   /// on one row scale for each query.
   RAPT_INLINE void store_ds(const Fragment& gradients, Registers& ds, int key, int query) const {
-    if constexpr (kConfig.planes == 1) {
+    if constexpr (kConfig.terms == 1) {
       ds.set(gradients, nullptr);
     } else {
       const float* const key_scales = k_.row_scales() + key + lane_row();
@@ -179,11 +177,11 @@ class Backward {
       clear_largest(1);
       __syncthreads();
       ds.set_terms(folded, [&](int i) {
-        return RowScale::of(column_value(largest(0) + query, i)).to_planes;
+        return RowScale::of(column_value(largest(0) + query, i)).multiplier;
       });
     }
 #pragma unroll
-    for (int term = 0; term < kConfig.planes; ++term) {
+    for (int term = 0; term < kConfig.terms; ++term) {
       ds_.write(ds.terms[term].pairs, term, key, query);
     }
   }
@@ -229,7 +227,7 @@ class Backward {
     float* const sum = params_.sums.dq.sums + number * kConfig.dq_floats();
 #pragma unroll
     for (int i = 0; i < kDqFragments; ++i) {
-      if constexpr (kConfig.planes > 1) {
+      if constexpr (kConfig.terms > 1) {
         const float* const rows = largest(0) + first_row + i * kWarpRows + lane_row();
 #pragma unroll
         for (int j = 0; j < kDqColumns / 2; ++j) {
@@ -267,7 +265,7 @@ class Backward {
     if (column == 0 && byte < sizeof(LseDeltaTile)) {
       ptx::cp_async<16>(
           lse_delta_address(stage) + byte,
-          reinterpret_cast<const char*>(params_.sums.records + tiles_.number(iteration)) + byte);
+          reinterpret_cast<const char*>(params_.sums.lse_delta + tiles_.number(iteration)) + byte);
     }
   }
 
@@ -314,7 +312,7 @@ class Backward {
 
   const BackwardParams& params_;
   const WorkTile& work_tile_;
-  TileIterator<QueryTiles<kScores.mask, kQueries, kKeys>> tiles_;
+  TileIterator<QueryTiles<kScores, kQueries, kKeys>> tiles_;
   int warp_ = ptx::warp();
   u32 count_ = 0;         ///< Of finished iterations.
   int unsignalled_ = -1;  ///< The tile of dQ that the previous iteration added to, if any.

@@ -1,9 +1,9 @@
-// The gradient of one bias on any GPU from compute capability 8.0 on. tiles/bias_walk.cuh says how
-// the work is divided. Each warp owns 16 queries. Shared memory holds one chunk each of Q, K, V and
-// dO, with no pipelining: CTAs are small, so that those of an SM hide each other's loads.
+// The gradient of one bias on any GPU from compute capability 8.0 on. tiles/bias_gradient.cuh says
+// how the work is divided. Each warp owns 16 queries. Shared memory holds one chunk each of Q, K, V
+// and dO, with no pipelining: CTAs are small, so that those of an SM hide each other's loads.
 
 #include "cuda/families/portable/gemm.cuh"
-#include "cuda/kernels/tiles/bias_walk.cuh"
+#include "cuda/kernels/tiles/bias_gradient.cuh"
 
 namespace rapt::cuda::portable {
 namespace {
@@ -13,9 +13,9 @@ constexpr auto kMap = kConfig.shared_map();
 constexpr ScoreOptions kScores = kConfig.scores;
 constexpr int kThreads = kConfig.threads();
 constexpr int kKeys = kConfig.keys();
-using Gemm = WarpGemm<kScores.type, kConfig.planes>;
+using Gemm = WarpGemm<kScores.type, kConfig.terms>;
 
-RAPT_INLINE void add_iteration(const BiasGradientParams& params, const BiasStep& iteration,
+RAPT_INLINE void add_iteration(const BiasGradientParams& params, const BiasIteration& iteration,
                                float (&sums)[kKeys / 2]) {
   const Operand<kConfig.q()> q(ptx::dynamic_shared() + kMap.q);
   const Operand<kConfig.k()> k(ptx::dynamic_shared() + kMap.k);
@@ -46,7 +46,7 @@ RAPT_INLINE void add_iteration(const BiasGradientParams& params, const BiasStep&
   const ScoreRules<kScores, kKeys, false> rules(
       params.scores, sequence, iteration.head, iteration.query + row, iteration.key,
       iteration.flags, load_dropout_key<kScores>(params.scores));
-  BiasTerms<kConfig.variable, kKeys / 2>(rules, scores[0], {})
+  BiasAccumulator<kConfig.variable, kKeys / 2>(rules, scores[0], {})
       .add<0>(QueryPair(params.sums, sequence, iteration.head, iteration.query + row), rules,
               scores[0], dp[0], params.scores.scale_log2, sums);
 }
@@ -57,9 +57,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     rapt_portable_bias_gradient(const __grid_constant__ BiasGradientParams params) {
   ptx::follow_previous_kernel();
   if (!params.guard.passes()) return;
-  const BiasItem<kConfig.queries(), kKeys, kConfig.variable> work_tile(params.work, blockIdx.x);
+  const BiasWorkTile<kConfig.queries(), kKeys, kConfig.variable> work_tile(params.work, blockIdx.x);
   float sums[kKeys / 2] = {};
-  work_tile.for_each_step<kScores.mask>(params.scores.mask_cells, [&](const BiasStep& iteration) {
+  work_tile.for_each_iteration<kScores>(params.scores, [&](const BiasIteration& iteration) {
     add_iteration(params, iteration, sums);
   });
   work_tile.write<kScores.type>(sums, ptx::warp(), Unstaged{});

@@ -14,8 +14,8 @@ struct Tiling {
   ScoreOptions scores;
   int head_dim = 0;
   int value_dim = 0;
-  int planes = 1;  ///< Terms of each input; more than one for float32: see tiles/hi_lo.cuh.
-  int chunk = 0;   ///< A multiple of 32.
+  int terms = 1;  ///< Terms of each input; more than one for float32: see tiles/hi_lo.cuh.
+  int chunk = 0;  ///< A multiple of 32.
   int warps = 0;
 
   [[nodiscard]] constexpr int threads() const { return 32 * warps; }
@@ -26,7 +26,7 @@ struct Tiling {
   /// The columns of a chunk that the GEMMs read.
   [[nodiscard]] constexpr int columns(int dim) const { return min(round_up(dim, 16), chunk); }
   [[nodiscard]] constexpr OperandShape operand(int rows, int dim) const {
-    return {TileShape::of(rows, round_up(columns(dim), 32)), dim, planes};
+    return {TileShape::of(rows, round_up(columns(dim), 32)), dim, terms};
   }
 };
 
@@ -80,7 +80,7 @@ struct BackwardConfig : Tiling {
   [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
   [[nodiscard]] constexpr OperandShape dout() const { return operand(queries(), value_dim); }
   [[nodiscard]] constexpr OperandShape ds() const {
-    return {TileShape::of(keys(), queries()), queries(), planes};
+    return {TileShape::of(keys(), queries()), queries(), terms};
   }
 
   /// Each launch has a sum of dQ to itself.
@@ -102,7 +102,7 @@ struct BackwardConfig : Tiling {
             .q = memory.bytes(q_stages() * q().bytes()),
             .dout = memory.bytes(q_stages() * dout().bytes()),
             .ds = memory.bytes(computes_dk_dq
-                                   ? ds().row_scales_offset() + (planes > 1 ? 2 * 4 * queries() : 0)
+                                   ? ds().row_scales_offset() + (terms > 1 ? 2 * 4 * queries() : 0)
                                    : 0),
             .lse_delta = memory.bytes(q_stages() * sizeof(LseDeltaTile)),
             .work_tile = memory.bytes(kWorkTileBytes),
@@ -118,7 +118,7 @@ struct BiasGradientConfig : Tiling {
   int variable = kByBias;  ///< Or the index of the captured tensor to differentiate by.
 
   [[nodiscard]] constexpr int queries() const { return 16 * warps; }
-  [[nodiscard]] constexpr int keys() const { return planes > 2 ? 32 : 64; }
+  [[nodiscard]] constexpr int keys() const { return terms > 2 ? 32 : 64; }
   [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
   [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
   [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }

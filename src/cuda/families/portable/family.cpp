@@ -12,7 +12,7 @@ namespace {
 auto title_for(const Request& request) {
   const Problem& problem = request.problem;
   const bool cache = problem.paging || problem.kv_type == Scalar::float8_e4m3;
-  return [limits = request.limits, cache, float32 = request.planes > 1] {
+  return [limits = request.limits, cache, float32 = request.terms > 1] {
     const std::string title = "portable kernels (mma.sync, cp.async), since ";
     if (limits.portable_only) return title + "RAPT_CUDA_BACKEND asks for them";
     if (!hopper::runs_on(limits)) {
@@ -25,15 +25,15 @@ auto title_for(const Request& request) {
 }
 
 std::optional<ForwardOffer> forward(const Request& request) {
-  TiledForward pass(forward_config(request.problem, request.limits, request.planes), request);
+  TiledForward pass(forward_config(request.problem, request.limits, request.terms), request);
   pass.column_blocks = pass.kernel.chunks(pass.kernel.value_dim);
   return ForwardOffer(1, pass, title_for(request));
 }
 
 std::optional<BackwardOffer> backward(const Request& request) {
   TiledBackward<BackwardConfig, BiasGradientConfig> pass(
-      backward_config(request.problem, request.limits, request.planes), request,
-      [&](int /*which*/) { return bias_gradient_config(request.problem, request.planes); });
+      backward_config(request.problem, request.limits, request.terms), request,
+      [&](int /*which*/) { return bias_gradient_config(request.problem, request.terms); });
   pass.column_blocks = pass.kernel.chunks();
   if (!pass.kernel.computes_dv) pass.dv_kernel = dv_config(pass.kernel, request.limits);
   return BackwardOffer(1, pass, title_for(request));

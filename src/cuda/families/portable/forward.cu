@@ -13,7 +13,7 @@
 #include "cuda/families/portable/work_tile.cuh"
 #include "cuda/kernels/mma_sync/cache_rows.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
-#include "cuda/kernels/tiles/walk.cuh"
+#include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
 #include "rules/floats.hpp"
 
@@ -61,8 +61,7 @@ class Forward {
         kv_head_(static_cast<u32>(work_tile.head) / params.group) {}
 
   RAPT_INLINE void run() {
-    TileIterator<KeyTiles<kScores.mask, kConfig.queries(), kKeys>> tiles(params_.scores.mask_cells,
-                                                                         work_tile_);
+    TileIterator<KeyTiles<kScores, kConfig.queries(), kKeys>> tiles(params_.scores, work_tile_);
     Iteration iteration = tiles.next();
     if (kConfig.resident() && iteration.flags != 0) {
       load_queries(0);
@@ -110,7 +109,7 @@ class Forward {
   static constexpr int kThreads = kConfig.threads();
   static constexpr int kFragments = kConfig.fragments;
   static constexpr int kKeys = kConfig.keys();
-  using Gemm = WarpGemm<kScores.type, kConfig.planes>;
+  using Gemm = WarpGemm<kScores.type, kConfig.terms>;
   using Probabilities = typename Gemm::template Registers<kKeys>;
 
   /// On the diagonal, and past the last query, some warps have nothing to do.
@@ -155,7 +154,7 @@ class Forward {
     if constexpr (kConfig.fp8_kv) scale_by(scores, descale(0) * descale(1));
     rules.apply(scores);
     const float scale_log2 = params_.scores.scale_log2;
-    if constexpr (kConfig.planes == 1) {
+    if constexpr (kConfig.terms == 1) {
       auto& pairs = probabilities.terms[0].pairs;
       softmax_[fragment].next_tile(scores, pairs, out_[fragment], scale_log2);
       rules.drop(pairs);
@@ -163,7 +162,7 @@ class Forward {
       softmax_[fragment].exact_tile(scores, out_[fragment], scale_log2);
       rules.drop(scores);
       probabilities.set(scores, v_.row_scales());
-      if constexpr (kConfig.planes == 3) {
+      if constexpr (kConfig.terms == 3) {
         softmax_[fragment].avoid_overflow(probabilities.scale, out_[fragment]);
       }
     }
@@ -224,7 +223,7 @@ class Forward {
   Operand<kConfig.q()> q_{ptx::dynamic_shared() + kMap.q};
   Operand<kConfig.k()> k_{ptx::dynamic_shared() + kMap.k};
   Operand<kConfig.v()> v_{ptx::dynamic_shared() + kMap.v};
-  ForwardSoftmax<kScores.type, kConfig.planes> softmax_[kFragments];
+  ForwardSoftmax<kScores.type, kConfig.terms> softmax_[kFragments];
   float out_[kFragments][kConfig.columns(kConfig.value_dim) / 2] = {};
 };
 

@@ -25,7 +25,7 @@ struct WarpGemm {
     const auto b_blocks = b.template blocks<Quarters::across_first, false>();
     const auto read_a = [&](Block& block, int i, int k) { a_blocks.read(block, 16 * i, k); };
     const auto read_b = [&](Block& block, int k, int n) { b_blocks.read(block, n, k); };
-    constexpr int kSegment = kTerms == 1 ? kDepth : run_of(kTerms);
+    constexpr int kSegment = kTerms == 1 ? kDepth : segment_depth(kTerms);
 #pragma unroll 1
     for (int first = 0; first + kSegment <= kDepth; first += kSegment) {
       add_segment<kSegment, kSwapped>(d, first, read_a, read_b);

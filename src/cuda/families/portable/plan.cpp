@@ -12,11 +12,11 @@
 namespace rapt::cuda::portable {
 namespace {
 
-Tiling tiling(const Problem& problem, int planes, int largest_chunk, int warps) {
+Tiling tiling(const Problem& problem, int terms, int largest_chunk, int warps) {
   return {.scores = score_options(problem, kNoTiledBias),
           .head_dim = padded_columns(problem.head_dim),
           .value_dim = padded_columns(problem.value_dim),
-          .planes = planes,
+          .terms = terms,
           .chunk = std::min(round_up(widest_head(problem), 32), largest_chunk),
           .warps = warps};
 }
@@ -30,19 +30,19 @@ bool is_light(const Tiling& tiling) {
 
 }  // namespace
 
-ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits, int planes) {
+ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits, int terms) {
   struct Tiles {
     int warps;
     int fragments;
     int keys;
   };
-  const bool few_queries = is_one_slab(problem, problem.q);
-  const bool short_keys = is_one_slab(problem, problem.k);
+  const bool few_queries = has_few_rows(problem, problem.q);
+  const bool short_keys = has_few_rows(problem, problem.k);
   ForwardConfig config{};
   for (const int chunk : {256, 128, 64}) {
     for (const Tiles tiles :
          {Tiles{4, 2, 128}, {4, 2, 64}, {4, 2, 32}, {8, 1, 128}, {4, 1, 64}, {4, 1, 32}}) {
-      config = {tiling(problem, planes, chunk, tiles.warps),
+      config = {tiling(problem, terms, chunk, tiles.warps),
                 tiles.fragments,
                 tiles.keys,
                 problem.paging.has_value(),
@@ -53,10 +53,10 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
       // float32's terms multiply those of S.
       const bool light =
           is_light(config) && (is_plain(config.scores) || !(config.paged || config.fp8_kv));
-      const int per_key = planes > 1 ? 4 * planes : light ? 2 : 6;
+      const int per_key = terms > 1 ? 4 * terms : light ? 2 : 6;
       const int columns = config.columns(config.value_dim);
       const int registers = tiles.fragments * (2 * columns + per_key * tiles.keys) / 4;
-      if (registers > (planes > 1 ? 200 : 208) || (few_queries && config.queries() > 64) ||
+      if (registers > (terms > 1 ? 200 : 208) || (few_queries && config.queries() > 64) ||
           (short_keys && tiles.keys > 64) || (tiles.warps == 8 && is_banded(problem))) {
         continue;
       }
@@ -66,27 +66,26 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
   return config;
 }
 
-BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, int planes) {
-  const bool short_keys = is_one_slab(problem, problem.k);
+BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, int terms) {
+  const bool short_keys = has_few_rows(problem, problem.k);
   BackwardConfig config{};
   for (const int chunk : {256, 128, 64, 32}) {
     for (const int warps : {8, 4}) {
-      config = {tiling(problem, planes, chunk, warps)};
+      config = {tiling(problem, terms, chunk, warps)};
       config.computes_dv = config.chunk <= 128;
-      if (!config.computes_dv && (warps < 8 || planes > 1 || !config.resident())) continue;
+      if (!config.computes_dv && (warps < 8 || terms > 1 || !config.resident())) continue;
       if (config.computes_dv && short_keys && warps > 4) continue;
-      if (planes > 1 && !config.resident() && chunk % run_of(planes) != 0) continue;
-      if (planes > 1 && config.chunk > 64 && (planes > 2 || warps < 8 || !is_light(config)))
-        continue;
+      if (terms > 1 && !config.resident() && chunk % segment_depth(terms) != 0) continue;
+      if (terms > 1 && config.chunk > 64 && (terms > 2 || warps < 8 || !is_light(config))) continue;
       if (config.shared_bytes() > limits.shared_bytes) continue;
 
-      if (planes == 1 && warps == 8 && config.chunk <= 64 && is_light(config)) {
+      if (terms == 1 && warps == 8 && config.chunk <= 64 && is_light(config)) {
         // The same keys in half the warps, so that each read of Q or dO feeds twice the MMAs.
         config.warps = 4;
         config.fragments = config.passes = 2;
-      } else if (planes == 2 && config.chunk > 64) {
+      } else if (terms == 2 && config.chunk > 64) {
         config.passes = config.chunk > 96 && config.scores.dropout ? 4 : 2;
-      } else if (planes == 3 || (planes * config.chunk > 64 && !is_light(config))) {
+      } else if (terms == 3 || (terms * config.chunk > 64 && !is_light(config))) {
         config.passes = 2;
       }
       return config;
@@ -104,8 +103,8 @@ BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits) {
   return config;
 }
 
-BiasGradientConfig bias_gradient_config(const Problem& problem, int planes) {
-  return {tiling(problem, planes, run_of(planes == 1 ? 2 : planes), 4)};
+BiasGradientConfig bias_gradient_config(const Problem& problem, int terms) {
+  return {tiling(problem, terms, segment_depth(terms == 1 ? 2 : terms), 4)};
 }
 
 }  // namespace rapt::cuda::portable

@@ -7,10 +7,10 @@
 
 namespace rapt::cuda::portable {
 
-ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits, int planes);
-BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, int planes);
+ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits, int terms);
+BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, int terms);
 /// The second launch, for a first that does not compute dV.
 BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits);
-BiasGradientConfig bias_gradient_config(const Problem& problem, int planes);
+BiasGradientConfig bias_gradient_config(const Problem& problem, int terms);
 
 }  // namespace rapt::cuda::portable

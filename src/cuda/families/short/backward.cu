@@ -101,7 +101,7 @@ class Backward {
     loader_.wait<kQ>(iteration_);
     ptx::wgmma_wait<0>();
     take(dp_acc, dp);
-    rules.centre(dp, [](int) { return 0.0F; });  // Only dropout: delta is not known yet.
+    rules.subtract_delta(dp, [](int) { return 0.0F; });  // Only dropout: delta is not known yet.
     softmax.sum_dp(p, dp);
 
     ptx::bulk_wait_group_read();  // The previous dK and dV have left the scratch tiles.

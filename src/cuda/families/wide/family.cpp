@@ -17,7 +17,7 @@ constexpr int kWidestHead = 512;
 
 bool takes(const Request& request) {
   const Problem& problem = request.problem;
-  return hopper::runs_on(request.limits) && request.planes == 1 && !problem.paging &&
+  return hopper::runs_on(request.limits) && request.terms == 1 && !problem.paging &&
          problem.kv_type != Scalar::float8_e4m3 && !hopper::fits_one_warpgroup(problem) &&
          widest_head(problem) <= kWidestHead;
 }

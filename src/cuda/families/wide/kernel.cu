@@ -18,7 +18,7 @@
 
 #include "cuda/families/wide/results.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
-#include "cuda/kernels/tiles/walk.cuh"
+#include "cuda/kernels/tiles/tile_iterator.cuh"
 
 namespace rapt::cuda::hopper {
 namespace {
@@ -75,16 +75,15 @@ template <class Params>
 RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stage& work_stage) {
   const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
   const Sequence& sequence = work_tile.sequence;
-  const Strided& block_mask = params.scores.mask_cells;
   auto tiles = [&] {
     if constexpr (kOwnsKeys) {
-      return TileIterator<QueryTiles<kScores.mask, kRows, kWarpgroupRows>>(block_mask, work_tile,
-                                                                           params.sums);
+      return TileIterator<QueryTiles<kScores, kRows, kWarpgroupRows>>(params.scores, work_tile,
+                                                                      params.sums);
     } else {
-      return TileIterator<KeyTiles<kScores.mask, kWarpgroupRows, kRows>>(block_mask, work_tile);
+      return TileIterator<KeyTiles<kScores, kWarpgroupRows, kRows>>(params.scores, work_tile);
     }
   }();
-  const int iterations = tiles.steps();
+  const int iterations = tiles.iterations();
   publish_work_tile(work_stage, iterations);
   if (iterations == 0) return;
 
@@ -124,7 +123,7 @@ RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stag
       load_halves<kQk>(kOwnsKeys ? queries(false, iteration.head) : keys(false),
                        iteration.tile * kRows, shared.qk(qk, 0), shared.qk(qk, 1), qk.full());
       if constexpr (kOwnsKeys) {
-        ptx::cp_async_bulk(shared.lse_delta(qk), params.sums.records + tiles.number(iteration),
+        ptx::cp_async_bulk(shared.lse_delta(qk), params.sums.lse_delta + tiles.number(iteration),
                            sizeof(LseDeltaTile), qk.full());
       }
     });

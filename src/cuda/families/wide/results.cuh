@@ -55,7 +55,7 @@ struct WideResult {
       softmax.next_tile(scores, packed, acc, scale_log2);
       rules.drop(packed);
     } else if constexpr (kResult == Result::dq) {
-      queries.centre(rules, dp);
+      queries.subtract_delta(rules, dp);
       rules.apply(scores, {}, [&](int i, float factor) { dp[i] *= factor; });
       queries.exponentials(scores, scale_log2);
 #pragma unroll

@@ -127,8 +127,9 @@ RAPT_INLINE void load_cached(const Operand<kShape>& to, const Source& source,
           to.load_row(loader, pass, row, exists, column);
         });
     if (kShape.terms > 1 && with_row_scales) {
-      const auto* const scales = Found::template origin<float>(source.units, rows.batch, rows.head);
-      found.addresses(source.units, scales)
+      const auto* const scales =
+          Found::template origin<float>(source.row_scales, rows.batch, rows.head);
+      found.addresses(source.row_scales, scales)
           .for_each(loader, [&](int pass, const float* scale, bool exists) {
             to.load_row_scale(loader, pass, scale, exists);
           });

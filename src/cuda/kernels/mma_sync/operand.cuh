@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/kernels/mma_sync/operand_shape.hpp"
+#include "cuda/kernels/ptx/cp_async.cuh"
 #include "cuda/kernels/ptx/e4m3.cuh"
-#include "cuda/kernels/ptx/stream.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda::portable {
@@ -110,7 +110,7 @@ class Operand {
     }
     if (kTerms > 1 && with_row_scales && loader.thread < kTile.rows) {
       const u32 thread = loader.thread;
-      const Strided& scales = source.units;
+      const Strided& scales = source.row_scales;
       ptx::cp_async_or_zeros<4>(
           row_scales_ + 4 * thread,
           scales.at<float>(scales.offset(rows.batch, rows.head, rows.start + thread)),

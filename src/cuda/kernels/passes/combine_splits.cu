@@ -51,28 +51,28 @@ extern "C" __global__ void __launch_bounds__(CombineSplitsConfig::kThreads)
   const int warp = divmod(work_tile, params.tile_warps);
   const auto split_at = [&](int split) {
     return SplitResult(last_wave, params.value_dim,
-                       (work_tile * last_wave.parts + split) * params.tile_warps + warp);
+                       (work_tile * last_wave.splits + split) * params.tile_warps + warp);
   };
   ptx::follow_previous_kernel();
-  if (work_tile >= last_wave.items) return;
+  if (work_tile >= last_wave.work_tiles) return;
   // A warp without rows combines unwritten memory and stores none of it: a test first is slower.
   RowTargets targets = split_at(0).targets();
 
   CombinedRows combined;
 #pragma unroll 1
-  for (int first = 0; first < last_wave.parts; first += kInFlight) {
+  for (int first = 0; first < last_wave.splits; first += kInFlight) {
     SplitResult::Stats split_stats[kInFlight];
     float4 quads[kInFlight][kColumns / 8];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const SplitResult split = split_at(min(first + i, last_wave.parts - 1));
+      const SplitResult split = split_at(min(first + i, last_wave.splits - 1));
       split_stats[i] = split.stats();
       quads[i][0] = split.quad(static_cast<u32>(column) / 8);
       quads[i][1] = split.quad(static_cast<u32>(column + columns) / 8 - 1);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i < last_wave.parts) combined.add(split_stats[i], quads[i], targets.scale_log2);
+      if (first + i < last_wave.splits) combined.add(split_stats[i], quads[i], targets.scale_log2);
     }
   }
   targets.out += column * bytes_of(kType);

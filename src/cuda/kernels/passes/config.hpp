@@ -72,12 +72,12 @@ struct SortLastWaveConfig {
 struct SortLastWaveParams {
   Schedule schedule;  ///< Its counter is cleared too.
   LastWave last_wave;
-  Strided mask_cells;
-  int slabs = 0;  ///< Of 64 queries, in a work tile.
+  Strided block_mask;
+  int warpgroups = 0;  ///< Of 64 queries, in a work tile.
   int group = 1;
 
   void declare(auto& access) const {
-    access.reads(mask_cells);
+    access.reads(block_mask);
     access.writes(schedule.tile_counter, last_wave.order);
     access.admits_overlap(true);
   }
@@ -165,13 +165,13 @@ struct WidenParams {
   }
 };
 
-struct SplitConfig {
-  static constexpr const char* kSource = "cuda/kernels/passes/split.cu";
-  static constexpr const char* kEntry = "rapt_split";
+struct HiLoConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/to_hi_lo.cu";
+  static constexpr const char* kEntry = "rapt_to_hi_lo";
   static constexpr int kThreads = 128;
   static constexpr int kGroupRows = 4;  ///< Done in sequence by the same lanes.
   int columns = 0;
-  int planes = 0;
+  int terms = 0;
 
   [[nodiscard]] constexpr int row_lanes() const {
     int lanes = 1;
@@ -189,19 +189,19 @@ struct TooWide {
   u32 cause;  ///< The greatest among those tensors.
 };
 
-struct SplitParams {
+struct HiLoParams {
   Guard guard;
   Strided tensor;
   Shape shape;
   int used_columns = 0;  ///< The rest are padding.
-  u16* planes = nullptr;
-  float* units = nullptr;
+  u16* terms = nullptr;
+  float* row_scales = nullptr;
   TooWide* too_wide = nullptr;  ///< Null if there are three terms.
   TooWide::Cause cause = TooWide::kInputs;
 
   void declare(auto& access) const {
     access.reads(guard.word, tensor);
-    access.writes(planes, units, too_wide);
+    access.writes(terms, row_scales, too_wide);
   }
 };
 

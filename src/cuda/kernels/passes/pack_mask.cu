@@ -8,7 +8,7 @@
 namespace rapt::cuda {
 namespace {
 
-constexpr int kBlocks = MaskBits::kCellSide / kBlockSide;
+constexpr int kBlocks = MaskBits::kEntrySide / kBlockSide;
 
 /// Sixteen bytes of a row as its half of a word.
 RAPT_INLINE u32 half_word(const ptx::Words& bytes) {
@@ -35,8 +35,8 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
   const MaskBits& bits = params.bits;
   const Strided& mask = params.mask;
   u32 matrix = global_thread() / ptx::kWarpThreads;
-  const int entry_column = divmod(matrix, bits.cell_columns());
-  const int entry_row = divmod(matrix, bits.cell_rows());
+  const int entry_column = divmod(matrix, bits.entry_columns());
+  const int entry_row = divmod(matrix, bits.entry_rows());
   const u8* const data = mask.at<u8>(matrix_offset(mask, bits.shape, matrix));
 
   // An axis that broadcasts has stride 0, and fills its one block.
@@ -45,13 +45,13 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
   const int block_column = entry_column * kBlocks + ptx::lane() / kBlockWords;
   const int word = ptx::lane() % kBlockWords;
   const int count = clamp(columns - block_column * kBlockSide, 0, kBlockSide);
-  const auto row_at = [&](int i) { return entry_row * MaskBits::kCellSide + word + 8 * i; };
+  const auto row_at = [&](int i) { return entry_row * MaskBits::kEntrySide + word + 8 * i; };
   const auto start_of = [&](int i) {
     return data + row_at(i) * mask.row + block_column * kBlockSide * mask.column;
   };
 
   ptx::follow_previous_kernel();
-  if (global_thread() / ptx::kWarpThreads >= bits.cell_count()) return;
+  if (global_thread() / ptx::kWarpThreads >= bits.entry_count()) return;
   ptx::Words bytes[2 * kBlocks] = {};
   if (params.aligned && count == kBlockSide) {
 #pragma unroll
@@ -81,8 +81,8 @@ extern "C" __global__ void __launch_bounds__(PackMaskConfig::kThreads)
     }
   }
   const int flags =
-      (ptx::any(visible > 0) ? kAnyVisible : 0) | (ptx::any(visible < inside) ? kAnyHidden : 0);
-  if (ptx::lane() == 0) *bits.cell(matrix, entry_row, entry_column) = flags;
+      (ptx::any(visible > 0) ? kAnyVisible : 0) | (ptx::any(visible < inside) ? kAnyMasked : 0);
+  if (ptx::lane() == 0) *bits.entry(matrix, entry_row, entry_column) = flags;
 }
 
 }  // namespace rapt::cuda

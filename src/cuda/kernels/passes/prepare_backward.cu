@@ -18,7 +18,7 @@ namespace {
 
 constexpr auto kConfig = RAPT_CONFIG(PrepareConfig);
 constexpr Scalar kType = kConfig.type;
-constexpr int kThreads = PrepareConfig::kTeamThreads;
+constexpr int kThreads = PrepareConfig::kWarpgroupThreads;
 constexpr int kQueries = LseDeltaTile::kQueries;
 static_assert(kQueries <= kThreads);
 
@@ -187,7 +187,7 @@ RAPT_INLINE float warpgroup_sum(float value, float* scratch) {
 
 RAPT_INLINE LseDeltaTile& lse_delta_of(const PrepareParams& params, const WorkTile& work_tile) {
   return params.sums
-      .records[params.sums.number(work_tile.sequence, work_tile.head, work_tile.tile * kQueries)];
+      .lse_delta[params.sums.number(work_tile.sequence, work_tile.head, work_tile.tile * kQueries)];
 }
 
 /// One warpgroup's shared memory.
@@ -229,7 +229,7 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   const bool shifted = scratch.shifted[0] || scratch.shifted[1];
 
   const i64 number = sums.number(sequence, work_tile.head, work_tile.tile * kQueries);
-  auto& tile = sums.records[number];
+  auto& tile = sums.lse_delta[number];
   // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
   const bool live = stats.offset != kInfinity;
   const float delta = live ? dots[thread()] - dlse : 0;
@@ -238,10 +238,10 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
     tile.offset[at] = stats.offset;
     tile.shift[at] = stats.shift;
     tile.delta[at] = delta;
-    if (sums.terms != nullptr) {
+    if (sums.lse_operands != nullptr) {
       const float offset = stats.offset * sums.inv_scale_log2;
-      sums.terms[number].offset[thread()] = terms_of(shifted ? 0 : -offset);
-      sums.terms[number].delta[thread()] = terms_of(-delta);
+      sums.lse_operands[number].offset[thread()] = terms_of(shifted ? 0 : -offset);
+      sums.lse_operands[number].delta[thread()] = terms_of(-delta);
     }
   }
   if constexpr (kConfig.sinks) {
@@ -255,8 +255,8 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
 
   const Contributors contributors = contributors_to(params, work_tile);
   if (contributors.count == 0) clear_dq(params, work_tile);
-  if (thread() < params.counters_per_record) {
-    sums.dq.counters[number * params.counters_per_record + thread()] = 0;
+  if (thread() < params.counters_per_tile) {
+    sums.dq.counters[number * params.counters_per_tile + thread()] = 0;
   }
   warpgroup_sync();
   if (thread() == 0) {
@@ -298,7 +298,7 @@ RAPT_INLINE void prepare_tiles(const PrepareParams& params, u32 index, u32 strid
 
 extern "C" __global__ void __launch_bounds__(PrepareConfig::kThreads, 1)
     rapt_prepare_backward(const __grid_constant__ PrepareParams params) {
-  __shared__ Scratch scratch[PrepareConfig::kTeams];
+  __shared__ Scratch scratch[PrepareConfig::kWarpgroups];
   const LateTiles late = params.late;
   ptx::wait_for_previous_kernel();
   if (late.blocks == 0) ptx::launch_dependents();
@@ -308,7 +308,7 @@ extern "C" __global__ void __launch_bounds__(PrepareConfig::kThreads, 1)
     params.counters[i] = 0;
   }
 
-  const u32 late_stride = late.blocks * PrepareConfig::kTeams;
+  const u32 late_stride = late.blocks * PrepareConfig::kWarpgroups;
   const u32 first_late = late.first + warpgroup() * late.blocks + blockIdx.x;
   const bool stays = blockIdx.x < late.blocks;
   WorkTile work_tile;
@@ -323,7 +323,7 @@ extern "C" __global__ void __launch_bounds__(PrepareConfig::kThreads, 1)
 #pragma unroll 1
   for (bool is_late = false;; is_late = true) {
     prepare_tiles(params, is_late ? first_late : warpgroup() * gridDim.x + blockIdx.x,
-                  is_late ? late_stride : gridDim.x * PrepareConfig::kTeams,
+                  is_late ? late_stride : gridDim.x * PrepareConfig::kWarpgroups,
                   is_late ? ~0U : late.first, is_late, scratch[warpgroup()]);
     if (is_late || late.blocks == 0) return;
     ptx::publish_and_launch_dependents();

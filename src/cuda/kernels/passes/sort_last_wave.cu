@@ -20,10 +20,10 @@ RAPT_INLINE Sample sample_of(const SortLastWaveParams& params, u32 index) {
   WorkTile work_tile;
   if (!find_work_tile(params.schedule, index, work_tile)) return {};
   // Each consumer has `kSide` queries, and a work tile runs through its GQA group's heads first.
-  const Range down = tile_range(work_tile.tile, params.slabs)
+  const Range down = tile_range(work_tile.tile, params.warpgroups)
                          .tiles(params.group)
                          .intersect({0, ceil_div(work_tile.sequence.q_rows, kSide)});
-  return BlockMaskTiles(params.mask_cells)
+  return BlockMaskTiles(params.block_mask)
       .sample(work_tile.sequence, work_tile.head * params.group, down);
 }
 
@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   if (own == 0) *params.schedule.tile_counter = 0;
 
   // The warp measures its lanes' work tiles one by one, each at 32 evenly spaced keys.
-  const BlockMaskTiles source(params.mask_cells);
+  const BlockMaskTiles source(params.block_mask);
   const int probe = ptx::lane() * ceil_div(params.schedule.shape.k_rows, ptx::kWarpThreads * kSide);
   u32 visible = 0;  // One bit for each lane's work tile.
 #pragma unroll 16
@@ -57,11 +57,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     if (lane == ptx::lane()) length = __popc(hits);
   }
 
-  int rank = own < last_wave.items ? atomicAdd(&counts[length], 1) : 0;
+  int rank = own < last_wave.work_tiles ? atomicAdd(&counts[length], 1) : 0;
   __syncthreads();
 #pragma unroll
   for (int other = 1; other < kLengths; ++other) rank += other > length ? counts[other] : 0;
-  if (own < last_wave.items) last_wave.order[rank] = own;
+  if (own < last_wave.work_tiles) last_wave.order[rank] = own;
 }
 
 }  // namespace rapt::cuda

@@ -8,7 +8,7 @@
 // on aligned rows and 10% on unaligned ones.
 #pragma once
 
-#include "cuda/kernels/ptx/stream.cuh"
+#include "cuda/kernels/ptx/cp_async.cuh"
 #include "cuda/kernels/rows/slice.cuh"
 
 namespace rapt::cuda {

@@ -6,29 +6,29 @@
 
 namespace rapt::cuda {
 
-/// What a lane knows of its two queries, from the records that the main kernel uses too.
+/// What a lane knows of its two queries, from the tiles that the main kernel uses too.
 class QueryPair {
  public:
-  /// `records` cover `rows` queries, at least one.
-  RAPT_INLINE QueryPair(const LseDeltaTile* records, int rows, int first_row) {
+  /// `tiles` cover `rows` queries, at least one.
+  RAPT_INLINE QueryPair(const LseDeltaTile* tiles, int rows, int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int wanted = first_row + lane_row(ptx::lane_here()) + 8 * half;
       const u32 row = min(wanted, rows - 1);
-      const LseDeltaTile& record = records[row / LseDeltaTile::kQueries];
+      const LseDeltaTile& tile = tiles[row / LseDeltaTile::kQueries];
       const int slot = lse_delta_index(row % LseDeltaTile::kQueries);
       exists_[half] = wanted < rows;
-      stats_[half] = {record.shift[slot], record.offset[slot]};
-      delta_[half] = record.delta[slot];
+      stats_[half] = {tile.shift[slot], tile.offset[slot]};
+      delta_[half] = tile.delta[slot];
     }
   }
 
   RAPT_INLINE QueryPair(const GradientSums& sums, const Sequence& sequence, int head, int first_row)
-      : QueryPair(sums.records + sums.number(sequence, head, 0), sequence.q_rows, first_row) {}
+      : QueryPair(sums.lse_delta + sums.number(sequence, head, 0), sequence.q_rows, first_row) {}
 
   template <class Rules, int kCount>
-  RAPT_INLINE void centre(const Rules& rules, float (&dp)[kCount]) const {
-    rules.centre(dp, [&](int i) { return delta_[half_of(i)]; });
+  RAPT_INLINE void subtract_delta(const Rules& rules, float (&dp)[kCount]) const {
+    rules.subtract_delta(dp, [&](int i) { return delta_[half_of(i)]; });
   }
 
   /// Turns scores, their rules applied, into probabilities.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/tiles/fragment.cuh"
-#include "cuda/kernels/tiles/planes.cuh"
+#include "cuda/kernels/tiles/hi_lo.cuh"
 
 namespace rapt::cuda {
 
@@ -73,7 +73,7 @@ struct RegisterOperand {
       }
       const RowScale own[2] = {RowScale::of(max_across_row(largest[0])),
                                RowScale::of(max_across_row(largest[1]))};
-      set_terms(folded, [&](int i) { return own[half_of(i)].to_planes; });
+      set_terms(folded, [&](int i) { return own[half_of(i)].multiplier; });
       scale[0] = RowScale::for_gemm(own[0].value);
       scale[1] = RowScale::for_gemm(own[1].value);
     }

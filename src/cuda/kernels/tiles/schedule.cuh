@@ -74,26 +74,10 @@ constexpr Range tile_range(int tile, int side) { return {tile * side, (tile + 1)
 template <ScoreOptions kOptions>
 RAPT_INLINE auto tile_source(const ScoreParams& params) {
   if constexpr (kOptions.mask) {
-    return BlockMaskTiles(params.mask_cells);
+    return BlockMaskTiles(params.block_mask);
   } else {
     return BandTiles{};
   }
-}
-
-/// The same for a kernel that passes only the block mask.
-template <bool kMask>
-RAPT_INLINE auto tile_source(const Strided& block_mask) {
-  if constexpr (kMask) {
-    return BlockMaskTiles(block_mask);
-  } else {
-    return BandTiles{};
-  }
-}
-
-template <bool kMask>
-RAPT_INLINE u32 classify(const Strided& block_mask, const Sequence& sequence, int head, Range rows,
-                         Range keys) {
-  return tile_source<kMask>(block_mask).classify(sequence, head, rows, keys);
 }
 
 template <ScoreOptions kOptions>

@@ -18,10 +18,10 @@ class ScoreGradient {
   static constexpr int kCount = Rules::kCount;
   static constexpr bool kNeedsDpFirst = !kOptions.program.has_unit_derivative();
 
-  RAPT_INLINE ScoreGradient(const Rules& rules, const LseDeltaTile& record, bool shifted,
+  RAPT_INLINE ScoreGradient(const Rules& rules, const LseDeltaTile& tile, bool shifted,
                             int first = 0)
       : rules_(rules),
-        record_(ptx::shared_address(&record) + 4 * (first + ptx::lane_here() % 4 * 4)),
+        lse_delta_(ptx::shared_address(&tile) + 4 * (first + ptx::lane_here() % 4 * 4)),
         shifted_(shifted) {}
 
   /// Leaves the probabilities, before dropout, in `scores`.
@@ -35,7 +35,7 @@ class ScoreGradient {
   RAPT_INLINE void probabilities(float (&scores)[kCount], float (&dp)[kCount], const BiasTile& bias,
                                  float scale_log2) const {
     // Multiplying the program's derivative into dP at once saves keeping a third fragment.
-    if constexpr (kNeedsDpFirst) centre(dp);
+    if constexpr (kNeedsDpFirst) subtract_delta(dp);
     rules_.apply(scores, bias, [&](int i, float factor) { dp[i] *= factor; });
     exponentials(scores, scale_log2);
   }
@@ -48,7 +48,7 @@ class ScoreGradient {
 
   /// Leaves the gradient of the products, short of the scale, in `dp`.
   RAPT_INLINE void gradients(const float (&probabilities)[kCount], float (&dp)[kCount]) const {
-    if constexpr (!kNeedsDpFirst) centre(dp);
+    if constexpr (!kNeedsDpFirst) subtract_delta(dp);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) dp[i] *= probabilities[i];
   }
@@ -72,7 +72,7 @@ class ScoreGradient {
     Columns loaded;
 #pragma unroll
     for (int i = 0; i < kQueries / 16; ++i) {
-      loaded.fours[i] = ptx::ld_shared_v4(record_ + array + 64 * i);
+      loaded.fours[i] = ptx::ld_shared_v4(lse_delta_ + array + 64 * i);
     }
     return loaded;
   }
@@ -83,7 +83,7 @@ class ScoreGradient {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if (half_of(i) == 1) continue;
-        const u32 query = record_ + 64 * (i / 8) + 4 * (i / 4 % 2 * 2 + i % 2);
+        const u32 query = lse_delta_ + 64 * (i / 8) + 4 * (i / 4 % 2 * 2 + i % 2);
         const RowStats stats{__uint_as_float(ptx::ld_shared(query + kShifts)),
                              __uint_as_float(ptx::ld_shared(query + kOffsets))};
 #pragma unroll
@@ -104,15 +104,15 @@ class ScoreGradient {
     }
   }
 
-  RAPT_INLINE void centre(float (&dp)[kCount]) const {
+  RAPT_INLINE void subtract_delta(float (&dp)[kCount]) const {
     if constexpr (!kFolded) {
       const Columns deltas = columns(kDeltas);
-      rules_.centre(dp, [&](int i) { return deltas[i]; });
+      rules_.subtract_delta(dp, [&](int i) { return deltas[i]; });
     }
   }
 
   const Rules& rules_;
-  u32 record_;  ///< In shared memory, moved on to this lane's first query.
+  u32 lse_delta_;  ///< In shared memory, moved on to this lane's first query.
   bool shifted_;
 };
 

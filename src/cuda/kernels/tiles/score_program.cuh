@@ -22,7 +22,7 @@ class HeadProgram {
 
   /// The result of `kFunction`. Unless `kFactor` is `kNoNode`, `on_factor` is given that node.
   template <ScoreFunction kFunction, u8 kFactor = ScoreFunction::kNoNode, class OnFactor = int>
-  [[nodiscard]] RAPT_INLINE float run(const ScoreRule& rule, float input, float distance,
+  [[nodiscard]] RAPT_INLINE float run(const ScoreScalars& rule, float input, float distance,
                                       OnFactor on_factor = 0) const {
     float values[ScoreFunction::kMaxNodes];
     constexpr int kLast = kFactor == ScoreFunction::kNoNode ? 0 : kFactor;
@@ -47,7 +47,7 @@ class HeadProgram {
   }();
 
   template <ScoreFunction kFunction, int kIndex>
-  RAPT_INLINE void evaluate(const ScoreRule& rule, float input, float distance,
+  RAPT_INLINE void evaluate(const ScoreScalars& rule, float input, float distance,
                             float (&values)[ScoreFunction::kMaxNodes]) const {
     if constexpr (kIndex > 0) evaluate<kFunction, kIndex - 1>(rule, input, distance, values);
     constexpr ScoreNode kNode = kFunction.nodes[kIndex];

@@ -55,7 +55,7 @@ class ScoreRules {
 
   /// Turns q . k into scores, with -inf for the masked ones. `on_factor(i, factor)` is called with
   /// each factor other than 1 of the derivative of register `i` by `kVariable`.
-  template <int kVariable = kByScaledProduct, class OnFactor>
+  template <int kVariable = kByScaledDot, class OnFactor>
   RAPT_INLINE void apply(Scores& scores, const BiasTile& tile, OnFactor on_factor) const {
     adjust<kVariable>(scores, tile, on_factor);
     apply_mask(scores);
@@ -67,7 +67,7 @@ class ScoreRules {
 
   // The two halves of `apply`.
 
-  template <int kVariable = kByScaledProduct, class OnFactor>
+  template <int kVariable = kByScaledDot, class OnFactor>
   RAPT_INLINE void adjust(Scores& scores, const BiasTile& tile, OnFactor on_factor) const {
     if constexpr (kOptions.scaled && kProgram.before_bias.is_identity()) {
 #pragma unroll
@@ -98,7 +98,7 @@ class ScoreRules {
   /// Turns the gradient of the dropped probabilities, dO . v, into the factor by which a
   /// probability gives its score's gradient. `delta_of(i)` is dO . O for register `i`.
   template <class DeltaOf>
-  RAPT_INLINE void centre(Scores& gradients, DeltaOf delta_of) const {
+  RAPT_INLINE void subtract_delta(Scores& gradients, DeltaOf delta_of) const {
     if constexpr (kOptions.dropout) {
       kept_.for_each([&](int i, bool kept) {
         gradients[i] = fmaf(kept ? gradients[i] : 0, params_.dropout.keep_scale, -delta_of(i));

@@ -147,7 +147,7 @@ TEST(AttentionPlan, GivesEveryCtaWorkWhenQueriesAreFew) {
       const std::string line = "batch=3 k=30000 " + heads + sizes;
       const auto forward = hopper_forward(line);
       EXPECT_GE(forward.work.blocks, 64) << line;
-      EXPECT_LE(forward.last_wave.items * forward.last_wave.parts, 3 * 132) << line;
+      EXPECT_LE(forward.last_wave.work_tiles * forward.last_wave.splits, 3 * 132) << line;
       EXPECT_FALSE(hopper_forward(line + " deterministic").last_wave.split()) << line;
     }
   }
@@ -158,7 +158,7 @@ TEST(AttentionPlan, SortsOnlyDynamicallyScheduledWorkTiles) {
     const auto forward = hopper_forward("d=64 q=1000 key_mask batch=" + std::to_string(batch));
     if (!forward.last_wave.sorted()) continue;
     EXPECT_GE(forward.last_wave.first, forward.work.blocks) << batch;
-    EXPECT_LE(forward.last_wave.items, SortLastWaveConfig::kThreads) << batch;
+    EXPECT_LE(forward.last_wave.work_tiles, SortLastWaveConfig::kThreads) << batch;
   }
   EXPECT_TRUE(hopper_forward("d=64 q=1000 key_mask batch=40").last_wave.sorted());
 }

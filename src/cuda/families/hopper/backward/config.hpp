@@ -49,7 +49,7 @@ struct BackwardConfig {
   /// After this many slices, the same writer has the same buffer again.
   [[nodiscard]] constexpr int slice_stages() const { return writers() * dq_slices(); }
   /// Whether dK and dV both fit into free stages of dS, to be stored from there by TMA.
-  [[nodiscard]] constexpr bool stages_keys() const {
+  [[nodiscard]] constexpr bool stores_dkv_by_tma() const {
     return ds_stages > 2 && max(head_dim, value_dim) <= kStoreStaging.columns;
   }
   /// An iteration's dQ is divided by columns into slices that fit the spare registers.

@@ -30,7 +30,7 @@ class BackwardConsumer {
         if (!dkv.template reduce_splits<kConfig.keys(), kThreads>(params_.sums, work_tile, thread))
           return;
       }
-      if constexpr (kConfig.stages_keys()) {
+      if constexpr (kConfig.stores_dkv_by_tma()) {
         store_dkv_by_tma(work_tile, dkv);
       } else {
         dkv.template write<kType>(params_.sums, params_.scores, work_tile, first_key(work_tile),
@@ -323,7 +323,7 @@ class BackwardConsumer {
   }
 
   static RAPT_INLINE void wait_for_dkv_store() {
-    if constexpr (kConfig.stages_keys()) {
+    if constexpr (kConfig.stores_dkv_by_tma()) {
       ptx::bulk_wait_group_read();
       __syncwarp();
     }

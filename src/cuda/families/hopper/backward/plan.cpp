@@ -32,7 +32,7 @@ Warpgroups backward_groups(const Problem& problem, const DeviceLimits& limits) {
   const int options = option_count(problem);
   if (widest > 96) return {2, options >= 3 ? 24 : 40};
   if (widest > 64) return {2, 40};
-  if (is_one_slab(problem, problem.k)) return {1, 56};
+  if (has_few_rows(problem, problem.k)) return {1, 56};
   // A consumer without keys skips its iterations, but the others hardly go faster for that.
   const bool three =
       !has_bulky_option(score_options(problem, first_matrix_bias(problem))) && options <= 1 &&
@@ -148,7 +148,7 @@ void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceL
   const int late_blocks = ceil_div(limits.multiprocessors, 5);
   const i64 group_tiles = problem.varlen() ? 0 : i64{keys.together} * keys.tiles;
   const i64 early_tiles = std::max<i64>(work.blocks, group_tiles) * 3 / 2;
-  if (2 * early_tiles >= work.items || choice.prepare_work.blocks < late_blocks) return;
+  if (2 * early_tiles >= work.work_tiles || choice.prepare_work.blocks < late_blocks) return;
 
   // The CTAs on those SMs start late. Long work tiles then stop reading the same queries at the
   // same time, which costs more in L2 misses than the overlap saves. And if work tiles are few and
@@ -158,8 +158,8 @@ void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceL
     const i64 reach = band_reach(problem, work.tile_rows, problem.q.rows);
     const i64 iterations =
         ceil_div(reach, LseDeltaTile::kQueries) * problem.group() / choice.splits;
-    const i64 waves = ceil_div(work.items, work.blocks);
-    const bool no_slack = waves * work.blocks - work.items < late_blocks;
+    const i64 waves = ceil_div(work.work_tiles, work.blocks);
+    const bool no_slack = waves * work.blocks - work.work_tiles < late_blocks;
     if (iterations > kMostIterations) return;
     if (!is_banded(problem) && no_slack && iterations > 3 * waves) return;
   }
@@ -169,8 +169,9 @@ void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceL
   if (!problem.varlen()) {
     queries.together = ceil_div(keys.together, choice.splits) * problem.group();
   }
-  choice.late_tiles = {static_cast<u32>(choice.prepare_work.items * early_tiles / work.items),
-                       static_cast<u32>(late_blocks)};
+  choice.late_tiles = {
+      static_cast<u32>(choice.prepare_work.work_tiles * early_tiles / work.work_tiles),
+      static_cast<u32>(late_blocks)};
 }
 
 }  // namespace rapt::cuda::hopper

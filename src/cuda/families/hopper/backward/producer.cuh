@@ -8,7 +8,7 @@
 
 #include "cuda/families/hopper/backward/shared.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
-#include "cuda/kernels/tiles/walk.cuh"
+#include "cuda/kernels/tiles/tile_iterator.cuh"
 
 namespace rapt::cuda::hopper {
 
@@ -40,7 +40,7 @@ class BackwardProducer {
 
  private:
   using Shared = BackwardShared<kConfig>;
-  static constexpr bool kMask = kConfig.scores.mask;
+  static constexpr bool kSparse = TileSource<kConfig.scores>::kSparse;
   static constexpr int kQueries = BackwardConfig::kQueries;
   static constexpr int kProducers = kConfig.producers();
   /// Whether each lane has the registers to hold an iteration. If not, heads are wide, and there is
@@ -48,8 +48,8 @@ class BackwardProducer {
   static constexpr bool kByLanes = kConfig.groups.producer_registers > 24;
   /// The next work tile is fetched when this many iterations are left to load. Any sooner would
   /// delay the CTAs that wait for its dQ, but a mask or a bias takes longer to look up.
-  static constexpr int kFetchAhead = kMask || Shared::kBias.bytes() > 0 ? 3 : 1;
-  using Tiles = TileIterator<QueryTiles<kMask, kQueries, kConfig.keys()>>;
+  static constexpr int kFetchAhead = kSparse || Shared::kBias.bytes() > 0 ? 3 : 1;
+  using Tiles = TileIterator<QueryTiles<kConfig.scores, kQueries, kConfig.keys()>>;
 
   /// What is needed to load one iteration.
   struct Load {
@@ -82,8 +82,8 @@ class BackwardProducer {
 
   RAPT_INLINE void load_work_tile(const Stage& work_stage) const {
     const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
-    const Tiles tiles(params_.scores.mask_cells, work_tile, params_.sums);
-    int iterations = tiles.steps();
+    const Tiles tiles(params_.scores, work_tile, params_.sums);
+    int iterations = tiles.iterations();
     publish_work_tile(work_stage, iterations);
     if (iterations > 0) prefetch_keys(work_tile);
 
@@ -92,7 +92,8 @@ class BackwardProducer {
 #pragma unroll 1
     do {
       const int index = first + ptx::lane_here();
-      const bool exists = index < tiles.candidates().end && (!kMask || tiles.flags_of(index) != 0);
+      const bool exists =
+          index < tiles.candidates().end && (!kSparse || tiles.flags_of(index) != 0);
       u32 left = ptx::ballot(exists);
       Load mine;
       if (kByLanes && left != 0) mine = look_up(work_tile, tiles, exists ? index : first);
@@ -108,9 +109,10 @@ class BackwardProducer {
         Load load = kByLanes ? mine.of_lane(lane, Source::kRows - work_tile.sequence.q_rows)
                              : look_up(work_tile, tiles, first + lane);
         // Under a mask it takes the whole warp to count the earlier contributors.
-        if (kMask && params_.sums.repeatable &&
+        if (kSparse && params_.sums.repeatable &&
             ptx::any(!load.order.first() && !load.order.last())) {
-          load.order = SumOrder::of(false, false, 0, true, tiles.rank(tiles.step(first + lane, 0)));
+          load.order =
+              SumOrder::of(false, false, 0, true, tiles.rank(tiles.iteration(first + lane, 0)));
         }
         load_iteration(work_tile, load, has_keys);
         has_keys = true;
@@ -123,10 +125,10 @@ class BackwardProducer {
   /// A whole warp calls it. Reading dQ's counter now often spares the writer a wait for it later.
   RAPT_INLINE Load look_up(const WorkTile& work_tile, const Tiles& tiles, int index) const {
     constexpr int kSlices = kConfig.dq_slices();
-    const Iteration iteration = tiles.step(index, 0);
+    const Iteration iteration = tiles.iteration(index, 0);
     const u32 flags = tile_flags(work_tile, iteration);
     const int number = tiles.number(iteration);
-    const QuerySummary& published = params_.sums.records[number].summary;
+    const QuerySummary& published = params_.sums.lse_delta[number].summary;
     while (params_.concurrent && ptx::any(ptx::ld_acquire(&published.shifted) < 0)) {
     }
     const QuerySummary summary = published;
@@ -139,7 +141,7 @@ class BackwardProducer {
     __syncwarp();
     ptx::fence_proxy_async_global();
 
-    const int rank = kMask ? 1 : tiles.rank(iteration);
+    const int rank = kSparse ? 1 : tiles.rank(iteration);
     const SumOrder order =
         sum_order_at(summary, work_tile.tile, params_.sums.repeatable, rank).given(finished);
     return {iteration.tile * kQueries,
@@ -155,22 +157,19 @@ class BackwardProducer {
   /// have an infinite LSE, so P = 0. They are masked only if an option could make a score NaN.
   [[nodiscard]] RAPT_INLINE u32 tile_flags(const WorkTile& work_tile,
                                            const Iteration& iteration) const {
-    static_assert(MaskBits::kCellSide == kWarpgroupRows);
-    constexpr bool kMasksQueries = kMask || kConfig.scores.scaled;
+    static_assert(MaskBits::kEntrySide == kWarpgroupRows);
+    constexpr bool kMasksQueries = kSparse || kConfig.scores.scaled;
     const Sequence& sequence = work_tile.sequence;
-    const Strided& mask = params_.scores.mask_cells;
+    const auto source = tile_source<kConfig.scores>(params_.scores);
     const Range queries = tile_range(iteration.tile, kQueries);
     u32 flags = 0;
 #pragma unroll 1
     for (int consumer = kConfig.groups.consumers - 1; consumer >= 0; --consumer) {
       const int key_tile = work_tile.tile * kConfig.groups.consumers + consumer;
-      u32 own = classify<false>(mask, sequence, 0, queries, tile_range(key_tile, kWarpgroupRows));
+      u32 own = BandTiles::classify(sequence, 0, queries, tile_range(key_tile, kWarpgroupRows));
       if (kMasksQueries && own != 0 && queries.end > sequence.q_rows) own |= kPartialByBand;
-      if (kMask && own != 0) {
-        const u8 bits =
-            *mask.at<u8>(mask.offset(sequence.batch, iteration.head, iteration.tile, key_tile));
-        own = (bits & kAnyVisible) == 0 ? 0 : (bits & kAnyHidden) == 0 ? own : own | kPartialByMask;
-      }
+      if (own != 0)
+        own = source.refine(own, sequence.batch, iteration.head, iteration.tile, key_tile);
       flags = flags << kTileFlagBits | own;
     }
     return flags;
@@ -231,10 +230,10 @@ class BackwardProducer {
       if constexpr (kConfig.dout_with_q()) {
         dout.load<kDout>(shared_.dout(stage), load.query, stage.full());
       }
-      ptx::cp_async_bulk(shared_.lse_delta(stage), params_.sums.records + load.number, kLseBytes,
+      ptx::cp_async_bulk(shared_.lse_delta(stage), params_.sums.lse_delta + load.number, kLseBytes,
                          stage.full());
       if constexpr (kOperandBytes > 0) {
-        ptx::cp_async_bulk(shared_.lse_operand(stage), params_.sums.terms + load.number,
+        ptx::cp_async_bulk(shared_.lse_operand(stage), params_.sums.lse_operands + load.number,
                            kOperandBytes, stage.full());
       }
       if constexpr (kBias.bytes() > 0) {

@@ -15,7 +15,7 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     if (config.reads_lengths) {
       work.schedule.heads = problem.kv_heads;
       work.table_entries = 0;
-      work.claims = false;
+      work.dynamic = false;
     }
     column_blocks = padded_columns(problem.value_dim) / config.value_dim;
   }
@@ -27,26 +27,26 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     params.order = order;
     params.schedule =
         last_wave.sorted() ? sort_last_wave(forward, params.last_wave) : schedule(forward);
-    const int warps = work.tile_rows / LastWave::kPartRows;
+    const int warps = work.tile_rows / LastWave::kWarpRows;
     if (last_wave.split()) {
-      params.last_wave.results = call.take<char>(i64{last_wave.items} * last_wave.parts * warps *
-                                                 LastWave::warp_bytes(kernel.value_dim));
+      params.last_wave.results = call.take<char>(i64{last_wave.work_tiles} * last_wave.splits *
+                                                 warps * LastWave::warp_bytes(kernel.value_dim));
     }
     TiledForward::launch(forward, params);
     if (!last_wave.split()) return;
     const int combine_warps = warps * ceil_div(kernel.value_dim, CombineSplitsConfig::kColumns);
     call.launch(CombineSplitsConfig{forward.problem.type},
                 CombineSplitsParams{params.last_wave, params.results, kernel.value_dim, warps},
-                ceil_div(last_wave.items * combine_warps, CombineSplitsConfig::kWarps));
+                ceil_div(last_wave.work_tiles * combine_warps, CombineSplitsConfig::kWarps));
   }
 
   void describe(std::ostream& text, const Problem& problem) const {
     TiledForward::describe(text, problem);
     if (last_wave.split()) {
-      text << "; the keys of " << last_wave.items << " item(s) split " << last_wave.parts
+      text << "; the keys of " << last_wave.work_tiles << " item(s) split " << last_wave.splits
            << " ways to fill the GPU";
     } else if (last_wave.sorted()) {
-      text << "; the last " << last_wave.items << " longest first";
+      text << "; the last " << last_wave.work_tiles << " longest first";
     }
   }
 
@@ -60,10 +60,10 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     Schedule result = work.schedule;
     result.shape = Schedules(forward).common_sequence();
     result.tile_counter = forward.call.take<int>(1);
-    sorted.order = forward.call.take<int>(last_wave.items);
+    sorted.order = forward.call.take<int>(last_wave.work_tiles);
     forward.call.launch(
         SortLastWaveConfig{},
-        SortLastWaveParams{result, sorted, forward.inputs.scores().mask_cells,
+        SortLastWaveParams{result, sorted, forward.inputs.scores().block_mask,
                            work.tile_rows / kWarpgroupRows, forward.problem.group()},
         1);
     return result;

@@ -20,7 +20,7 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
   const int widest = widest_head(problem);
   if (config.fp8_gemms()) return 2;
   if (widest > 128) return best({{1, 1.6}, {2, 1}});
-  if (is_one_slab(problem, problem.q) && problem.group() == 1) return 1;
+  if (has_few_rows(problem, problem.q) && problem.group() == 1) return 1;
   if (option_count(problem) > 3) return widest > 64 ? 2 : 3;
   if (widest <= 64) return best({{1, 1.8}, {2, 1.3}, {3, 1.13}, {4, 1}});
   if (widest <= 96) {
@@ -38,7 +38,7 @@ int choose_tile_keys(const ForwardConfig& config, const Problem& problem) {
   const bool narrow = widest_head(problem) <= 64;
   const bool heavy = is_heavy(config.scores);
   if (consumers == 4) return narrow ? 64 : 48;
-  if (is_one_slab(problem, problem.k) || option_count(problem) > 3) return 64;
+  if (has_few_rows(problem, problem.k) || option_count(problem) > 3) return 64;
   if (config.fp8_gemms()) return is_plain(config.scores) ? 128 : 64;
   if (consumers == 3) return narrow && !heavy ? 128 : 64;
   return config.value_dim <= (heavy ? 128 : 160) ? 128 : 64;

@@ -5,7 +5,7 @@
 
 #include "cuda/families/hopper/forward/small_varlen.cuh"
 #include "cuda/families/hopper/forward/sparse_tiles.cuh"
-#include "cuda/kernels/ptx/stream.cuh"
+#include "cuda/kernels/ptx/cp_async.cuh"
 #include "rules/floats.hpp"
 
 namespace rapt::cuda::hopper {
@@ -63,8 +63,8 @@ class Scheduler {
       return find_work_tile_by_lengths(params_, index, found, work_tile.sequence);
     // Under a branch, this division makes ptxas 13.0 spill.
     const u32 into_last_wave = max(rank, 0);
-    index += into_last_wave / last_wave.parts - into_last_wave;
-    if (kSparse && last_wave.sorted() && Range{0, last_wave.items}.contains(rank))
+    index += into_last_wave / last_wave.splits - into_last_wave;
+    if (kSparse && last_wave.sorted() && Range{0, last_wave.work_tiles}.contains(rank))
       index = last_wave.first + last_wave.order[rank];
     if (!find_work_tile(params_.schedule, index, found)) return false;
     work_tile.sequence = found.sequence;
@@ -77,7 +77,7 @@ class Scheduler {
 
   /// The key tiles that fall to this split.
   [[nodiscard]] RAPT_INLINE Range own_split(const WorkDescriptor& work_tile, Range tiles) const {
-    const u32 splits = params_.last_wave.parts;
+    const u32 splits = params_.last_wave.splits;
     const int size = ceil_div<u32>(tiles.size(), splits);
     const int begin = tiles.begin + work_tile.split % splits * size;
     return tiles.intersect({begin, begin + size});

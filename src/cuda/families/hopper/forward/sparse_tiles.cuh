@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/families/hopper/forward/shared.cuh"
-#include "cuda/kernels/tiles/walk.cuh"
+#include "cuda/kernels/tiles/tile_iterator.cuh"
 
 namespace rapt::cuda::hopper {
 
@@ -12,7 +12,7 @@ class SparseTiles {
       : source_(tile_source<kScores>(params.scores)), work_tile_(work_tile), order_(params.order) {}
 
   [[nodiscard]] RAPT_INLINE Range candidates() const { return work_tile_.candidates; }
-  [[nodiscard]] RAPT_INLINE Iteration step(int candidate, u32 flags) const {
+  [[nodiscard]] RAPT_INLINE Iteration iteration(int candidate, u32 flags) const {
     return {order_.tile_of(candidate), 0, flags};
   }
 

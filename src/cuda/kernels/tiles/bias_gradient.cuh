@@ -17,7 +17,7 @@
 namespace rapt::cuda {
 
 /// One tile of scores that adds to an item.
-struct BiasStep {
+struct BiasIteration {
   Sequence sequence;
   int head;
   int query;
@@ -27,11 +27,11 @@ struct BiasStep {
 
 /// Adds a warp's fragment of dS, times the scores' derivative by `kVariable`, to its sums.
 template <int kVariable, int kCount>
-class BiasTerms {
+class BiasAccumulator {
  public:
   /// Turns q . k into scores.
   template <class Rules>
-  RAPT_INLINE BiasTerms(const Rules& rules, float (&scores)[kCount], const BiasTile& tile) {
+  RAPT_INLINE BiasAccumulator(const Rules& rules, float (&scores)[kCount], const BiasTile& tile) {
 #pragma unroll
     for (float& factor : factors_) factor = 1;
     rules.template apply<kVariable>(scores, tile, [&](int i, float by) { factors_[i] *= by; });
@@ -42,7 +42,7 @@ class BiasTerms {
   RAPT_INLINE void add(const QueryPair& queries, const Rules& rules, float (&scores)[kCount],
                        float (&dp)[kCount], float scale_log2, float (&sums)[kSums]) const {
     queries.exponentials(scores, scale_log2);
-    queries.centre(rules, dp);
+    queries.subtract_delta(rules, dp);
     float of_row[2] = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -64,9 +64,9 @@ class BiasTerms {
 /// One tile of one matrix of the bias, and one chunk of its sharers. Where the bias broadcasts over
 /// queries or keys, the item covers all of them.
 template <int kQueries, int kKeys, int kVariable>
-class BiasItem {
+class BiasWorkTile {
  public:
-  RAPT_INLINE BiasItem(const BiasGradientWork& work, u32 index) : work_(work) {
+  RAPT_INLINE BiasWorkTile(const BiasGradientWork& work, u32 index) : work_(work) {
     column_tile_ = divmod(index, work.column_tiles);
     row_tile_ = divmod(index, work.row_tiles);
     chunk_ = divmod(index, work.chunks);
@@ -81,13 +81,13 @@ class BiasItem {
   [[nodiscard]] RAPT_INLINE int column() const { return column_tile_ * kKeys; }
 
   /// Calls `visit(step)` for each tile with something visible.
-  template <bool kMask, class Visit>
-  RAPT_INLINE void for_each_step(const Strided& mask_cells, Visit visit) const {
+  template <ScoreOptions kOptions, class Visit>
+  RAPT_INLINE void for_each_iteration(const ScoreParams& params, Visit visit) const {
     const auto sharers = static_cast<u32>(work_.sharing.matrices());
     const u32 each = ceil_div(sharers, work_.chunks);
 #pragma unroll 1
     for (u32 sharer = chunk_ * each; sharer < min((chunk_ + 1) * each, sharers); ++sharer) {
-      BiasStep step = step_of(sharer);
+      BiasIteration step = step_of(sharer);
       Range down = work_.bias.rows == 1 ? Range{0, ceil_div(step.sequence.q_rows, kQueries)}
                                         : tile_range(row_tile_, 1);
       if constexpr (kCaptured) down.begin += row_tile_;
@@ -103,7 +103,7 @@ class BiasItem {
           const Range keys = tile_range(column_tile, kKeys);
           step.query = rows.begin;
           step.key = keys.begin;
-          step.flags = classify<kMask>(mask_cells, step.sequence, step.head, rows, keys);
+          step.flags = tile_source<kOptions>(params).classify(step.sequence, step.head, rows, keys);
           if (ptx::any(step.flags != 0)) visit(step);
         }
       }
@@ -168,8 +168,9 @@ class BiasItem {
     __syncwarp();
   }
 
-  [[nodiscard]] RAPT_INLINE BiasStep step_of(u32 sharer) const {
-    BiasStep step{.sequence = work_.shape, .head = head_ + divmod(sharer, work_.sharing.heads)};
+  [[nodiscard]] RAPT_INLINE BiasIteration step_of(u32 sharer) const {
+    BiasIteration step{.sequence = work_.shape,
+                       .head = head_ + divmod(sharer, work_.sharing.heads)};
     Sequence& sequence = step.sequence;
     sequence.batch.inner = batch_.inner + divmod(sharer, work_.sharing.inner);
     sequence.batch.outer = batch_.outer + sharer;

@@ -23,7 +23,7 @@ struct RowScale {
   static constexpr float kTop = 0x1p14F;
 
   float value;
-  float to_planes;  ///< `kTop / value`.
+  float multiplier;  ///< `kTop / value`.
 
   /// The scale that brings `largest` into [kTop, 2 kTop), as far as normal floats allow.
   static RAPT_INLINE RowScale of(float largest) {

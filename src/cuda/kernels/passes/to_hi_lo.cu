@@ -10,14 +10,14 @@
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
 #include "cuda/kernels/ptx/memory.cuh"
-#include "cuda/kernels/tiles/planes.cuh"
+#include "cuda/kernels/tiles/hi_lo.cuh"
 
 namespace rapt::cuda {
 namespace {
 
-constexpr auto kConfig = RAPT_CONFIG(SplitConfig);
+constexpr auto kConfig = RAPT_CONFIG(HiLoConfig);
 constexpr int kLanes = kConfig.row_lanes();
-constexpr int kRows = SplitConfig::kGroupRows;
+constexpr int kRows = HiLoConfig::kGroupRows;
 constexpr int kVectors = ceil_div(kConfig.columns, 8 * kLanes);
 constexpr int kCount = 8 * kVectors;
 
@@ -31,7 +31,7 @@ RAPT_INLINE T across_lanes(T value, Op op) {
   return value;
 }
 
-RAPT_INLINE void load_row(const SplitParams& params, u64 row, float (&values)[kCount]) {
+RAPT_INLINE void load_row(const HiLoParams& params, u64 row, float (&values)[kCount]) {
   const float* const first = params.tensor.at<float>(row_offset(params.tensor, params.shape, row));
 #pragma unroll
   for (int i = 0; i < kCount; i += 4) {
@@ -40,19 +40,19 @@ RAPT_INLINE void load_row(const SplitParams& params, u64 row, float (&values)[kC
   }
 }
 
-RAPT_INLINE void store_row(const SplitParams& params, u64 row, const float (&values)[kCount]) {
-  u16* const first = params.planes + row * kConfig.planes * kConfig.columns;
+RAPT_INLINE void store_row(const HiLoParams& params, u64 row, const float (&values)[kCount]) {
+  u16* const first = params.terms + row * kConfig.terms * kConfig.columns;
 #pragma unroll
   for (int vector = 0; vector < kVectors; ++vector) {
     if (column_of(vector) >= kConfig.columns) return;
-    ptx::Words words[kConfig.planes];
+    ptx::Words words[kConfig.terms];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      for_each_term<kConfig.planes>(values[8 * vector + 2 * i], values[8 * vector + 2 * i + 1],
-                                    [&](int term, u32 pair) { words[term].word[i] = pair; });
+      for_each_term<kConfig.terms>(values[8 * vector + 2 * i], values[8 * vector + 2 * i + 1],
+                                   [&](int term, u32 pair) { words[term].word[i] = pair; });
     }
 #pragma unroll
-    for (int term = 0; term < kConfig.planes; ++term) {
+    for (int term = 0; term < kConfig.terms; ++term) {
       ptx::st_global_v4(first + term * kConfig.columns + column_of(vector), words[term]);
     }
   }
@@ -69,21 +69,21 @@ RAPT_INLINE float largest_in(const float (&values)[kCount]) {
 constexpr float kSmall = 0.25F;
 
 /// A bit for each of the lane's columns that is not small in `row`; 0 unless `wanted`.
-RAPT_INLINE u32 columns_not_small(const SplitParams& params, u64 row, bool wanted) {
+RAPT_INLINE u32 columns_not_small(const HiLoParams& params, u64 row, bool wanted) {
   float values[kCount] = {};
   if (wanted) load_row(params, row, values);
   const RowScale scale = RowScale::of(largest_in(values));
   u32 bits = 0;
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
-    bits |= fabsf(values[i] * scale.to_planes) < kSmall ? 0 : 1U << i;
+    bits |= fabsf(values[i] * scale.multiplier) < kSmall ? 0 : 1U << i;
   return bits;
 }
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
-    rapt_split(const __grid_constant__ SplitParams params) {
+extern "C" __global__ void __launch_bounds__(HiLoConfig::kThreads)
+    rapt_to_hi_lo(const __grid_constant__ HiLoParams params) {
   ptx::follow_previous_kernel();
   if (!params.guard.passes()) return;
   const u64 rows = params.shape.matrices() * params.shape.rows;
@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
       int large = 0;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const float size = fabsf(values[row][i] *= scale.to_planes);
+        const float size = fabsf(values[row][i] *= scale.multiplier);
         large += size < 64 ? 0 : 1;
         not_small |= size < kSmall ? 0 : 1U << i;
         not_zero |= size > 0 ? 1U << i : 0;
@@ -121,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(SplitConfig::kThreads)
 
       if (first + row >= rows) continue;
       store_row(params, first + row, values[row]);
-      if (ptx::lane() % kLanes == 0) params.units[first + row] = scale.value;
+      if (ptx::lane() % kLanes == 0) params.row_scales[first + row] = scale.value;
     }
     u32 small = not_zero & ~not_small;
     // In the last row before padding, one element is often small by chance. So the column must be

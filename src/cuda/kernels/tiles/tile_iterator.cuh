@@ -19,9 +19,6 @@ struct Lanes {
   static RAPT_INLINE int greatest(int own) { return __reduce_max_sync(ptx::kAllLanes, own); }
 };
 
-template <bool kMask>
-using TileSourceOf = TileSource<ScoreOptions{.mask = kMask}>;
-
 template <class FlagsOf>
 RAPT_INLINE int count_visible(Range candidates, FlagsOf flags_of) {
   int count = 0;
@@ -34,34 +31,34 @@ RAPT_INLINE int count_visible(Range candidates, FlagsOf flags_of) {
 }
 
 /// The key tiles of a tile of queries, first to last.
-template <bool kMask, int kQueries, int kKeys>
+template <ScoreOptions kOptions, int kQueries, int kKeys>
 class KeyTiles {
  public:
-  static constexpr bool kSparse = TileSourceOf<kMask>::kSparse;
+  static constexpr bool kSparse = TileSource<kOptions>::kSparse;
 
-  RAPT_INLINE KeyTiles(const Strided& params, const WorkTile& work_tile)
+  RAPT_INLINE KeyTiles(const ScoreParams& params, const WorkTile& work_tile)
       : params_(params), work_tile_(work_tile) {
     const Range rows =
         tile_range(work_tile.tile, kQueries).intersect({0, work_tile.sequence.q_rows});
-    const auto source = tile_source<kMask>(params);
+    const auto source = tile_source<kOptions>(params);
     Range keys = work_tile.sequence.keys_of_any(rows);
     keys = source.template trim<false, Lanes>(work_tile.sequence.batch, work_tile.head, keys, rows);
     candidates_ = keys.tiles(kKeys);
   }
 
   [[nodiscard]] RAPT_INLINE Range candidates() const { return candidates_; }
-  [[nodiscard]] RAPT_INLINE Iteration step(int candidate, u32 flags) const {
+  [[nodiscard]] RAPT_INLINE Iteration iteration(int candidate, u32 flags) const {
     return {candidate, work_tile_.head, flags};
   }
 
   [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
-    return tile_source<kMask>(params_).classify(work_tile_.sequence, work_tile_.head,
-                                                tile_range(work_tile_.tile, kQueries),
-                                                tile_range(candidate, kKeys));
+    return tile_source<kOptions>(params_).classify(work_tile_.sequence, work_tile_.head,
+                                                   tile_range(work_tile_.tile, kQueries),
+                                                   tile_range(candidate, kKeys));
   }
 
  private:
-  const Strided& params_;
+  const ScoreParams& params_;
   const WorkTile& work_tile_;
   Range candidates_;
 };
@@ -71,14 +68,15 @@ class KeyTiles {
 /// They run from last to first, with heads innermost. All key tiles of a causal head then reach a
 /// tile of dQ after the same number of iterations, so a CTA that starts a little later than its
 /// neighbour finds the neighbour's contribution already added.
-template <bool kMask, int kQueries, int kKeys>
+template <ScoreOptions kOptions, int kQueries, int kKeys>
 class QueryTiles {
  public:
-  static constexpr bool kSparse = TileSourceOf<kMask>::kSparse;
+  static constexpr bool kSparse = TileSource<kOptions>::kSparse;
 
   /// With n splits, a work tile takes every nth (tile, head) pair. Which ones does not depend on
   /// the keys, so all contributors to a tile of dQ belong to one split.
-  RAPT_INLINE QueryTiles(const Strided& params, const WorkTile& work_tile, const GradientSums& sums)
+  RAPT_INLINE QueryTiles(const ScoreParams& params, const WorkTile& work_tile,
+                         const GradientSums& sums)
       : params_(params), work_tile_(work_tile), sums_(sums) {
     const u32 splits = sums.splits;
     u32 kv_head = work_tile.head;
@@ -86,7 +84,7 @@ class QueryTiles {
     first_head_ = kv_head * sums.group;
     const Range keys = tile_range(work_tile.tile, kKeys).intersect({0, work_tile.sequence.k_rows});
     Range queries = work_tile.sequence.queries_of_any(keys);
-    const auto source = tile_source<kMask>(params);
+    const auto source = tile_source<kOptions>(params);
     if (sums.group == 1 || !source.varies_by_head()) {
       queries =
           source.template trim<true, Lanes>(work_tile.sequence.batch, first_head_, queries, keys);
@@ -102,7 +100,7 @@ class QueryTiles {
 
   [[nodiscard]] RAPT_INLINE Range candidates() const { return {0, static_cast<int>(candidates_)}; }
 
-  [[nodiscard]] RAPT_INLINE Iteration step(u32 candidate, u32 flags) const {
+  [[nodiscard]] RAPT_INLINE Iteration iteration(u32 candidate, u32 flags) const {
     if (sums_.group == 1) {
       return {static_cast<int>(last_pair_ - candidate * sums_.splits), first_head_, flags};
     }
@@ -117,7 +115,7 @@ class QueryTiles {
 
   /// Queries past the end are masked too, since a bias may hold anything there.
   [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
-    const Iteration at = step(candidate, 0);
+    const Iteration at = iteration(candidate, 0);
     const u32 flags = flags_at(at, work_tile_.tile);
     return flags != 0 && (at.tile + 1) * kQueries > work_tile_.sequence.q_rows
                ? flags | kPartialByBand
@@ -140,11 +138,11 @@ class QueryTiles {
 
  private:
   [[nodiscard]] RAPT_INLINE u32 flags_at(const Iteration& at, int key_tile) const {
-    return tile_source<kMask>(params_).classify(
+    return tile_source<kOptions>(params_).classify(
         work_tile_.sequence, at.head, tile_range(at.tile, kQueries), tile_range(key_tile, kKeys));
   }
 
-  const Strided& params_;
+  const ScoreParams& params_;
   const WorkTile& work_tile_;
   const GradientSums& sums_;
   u32 candidates_;
@@ -160,7 +158,7 @@ class TileIterator : public Tiles {
   explicit RAPT_INLINE TileIterator(const Arguments&... arguments)
       : Tiles(arguments...), first_(this->candidates().begin - ptx::kWarpThreads) {}
 
-  [[nodiscard]] RAPT_INLINE int steps() const {
+  [[nodiscard]] RAPT_INLINE int iterations() const {
     if constexpr (!Tiles::kSparse) return this->candidates().size();
     return count_visible(this->candidates(), [&](int i) { return this->flags_of(i); });
   }
@@ -178,7 +176,7 @@ class TileIterator : public Tiles {
     const int lane = __ffs(left) - 1;
     const u32 flags = ptx::shfl(flags_, lane);
     if (ptx::lane() == lane) flags_ = 0;
-    return this->step(first_ + lane, flags);
+    return this->iteration(first_ + lane, flags);
   }
 
  private:
