@@ -11,7 +11,7 @@ MANY = dict(b=40, h=8, hk=4, sq=410, sk=570)
 )
 def test_rows_prepared_beside_the_main_kernel(case, gpu):
     arguments = case.arguments(gpu)
-    assert "prepared beside" in plan_of(arguments)
+    assert "overlaps its preprocessing" in plan_of(arguments)
     check(arguments)
 
 
@@ -19,8 +19,8 @@ def test_rows_prepared_beside_the_main_kernel(case, gpu):
 def test_the_bits_do_not_depend_on_when_rows_are_prepared(case, gpu):
     arguments = case.arguments(gpu)
     alone = arguments | {name: arguments[name][-1:].detach().requires_grad_() for name in "qkv"}
-    assert "prepared beside" in plan_of(arguments)
-    assert "prepared beside" not in plan_of(alone)
+    assert "overlaps its preprocessing" in plan_of(arguments)
+    assert "overlaps its preprocessing" not in plan_of(alone)
     dout = random_dout(arguments)
     last = {name: x[-1:] for name, x in run(arguments, dout).items()}
     require_same(run(alone, dout[-1:]), last)

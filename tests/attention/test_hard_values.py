@@ -174,19 +174,19 @@ def test_backward_does_not_build_on_the_rounded_output(pairs, device):
 
 @pytest.mark.parametrize("dropout_p", [0.0, 0.3])
 @pytest.mark.parametrize("others", [1e-5, 3e-5])
-def test_one_row_whose_other_keys_hold_little_weight(others, dropout_p):
-    """Its gradient is as small as the error of a 15-bit output. Each sequence is judged alone."""
-    case = Case(b=40, h=1, sq=1, sk=8, d=16, bias="k", dropout_p=dropout_p, seed=1)
-    arguments = filled(
-        case.arguments(torch.device("cpu")), bias=math.log(7 / others) * torch.eye(8)[0]
-    )
-    arguments["q"].detach().mul_(0.3)
-    dout = random_dout(arguments)
-    results, whole = run(arguments, dout), for_reference(arguments)
-    for i in range(case.b):
-        alone = whole | {name: whole[name][i : i + 1] for name in whole.keys() & {*"qkv", "keep"}}
-        own = {name: results[name][i : i + 1] for name in ("dq", "dk")}
-        require(own, accuracy.expect(alone, dout[i : i + 1]))
+@pytest.mark.parametrize("sk", [8, 300])
+def test_one_row_whose_other_keys_hold_little_weight(sk, others, dropout_p, device):
+    """Its gradient is as small as the error of a 15-bit output. Keys past the eighth are masked."""
+    bias = torch.full([sk], -math.inf)
+    bias[:8] = math.log(7 / others) * torch.eye(8)[0]
+    for seed in range(40):
+        case = Case(b=1, h=1, sq=1, sk=sk, d=16, bias="k", dropout_p=dropout_p, seed=seed)
+        arguments = filled(case.arguments(device), bias=bias)
+        arguments["q"].detach().mul_(0.3)
+        dout = random_dout(arguments)
+        results = run(arguments, dout)
+        expected = accuracy.expect(for_reference(arguments), dout)
+        require({name: results[name] for name in ("dq", "dk")}, expected)
 
 
 @pytest.mark.parametrize("data", ["shifted keys", "shifted values and tied scores"])

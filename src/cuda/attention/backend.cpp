@@ -7,7 +7,6 @@
 #include <string_view>
 
 #include "cuda/attention/plan.hpp"
-#include "cuda/attention/saved.hpp"
 #include "cuda/runtime/named_gpus.hpp"
 #include "cuda/runtime/settings.hpp"
 
@@ -58,13 +57,13 @@ class Attention final : public Backend {
   }
 
   [[nodiscard]] std::size_t saved_bytes() const override {
-    return problem_.training ? Saved(problem_).bytes() : 0;
+    return problem_.training ? cuda::saved_bytes(problem_) : 0;
   }
 
   [[nodiscard]] std::size_t forward_workspace_bytes(const Operands* operands) const override {
     const bool typical = operands == nullptr || (operands->out.type == problem_.out_type() &&
                                                  as_good_as_contiguous(*operands, shapes_));
-    return typical ? forward_bytes_ : dry_run(*operands);
+    return typical ? forward_bytes_ : dry_run(run_forward, *operands);
   }
 
   [[nodiscard]] std::size_t backward_workspace_bytes(
@@ -72,7 +71,7 @@ class Attention final : public Backend {
     if (!problem_.training) return 0;
     const bool typical = operands == nullptr || (as_good_as_contiguous(*operands, shapes_) &&
                                                  as_good_as_contiguous(*gradients, shapes_));
-    return typical ? backward_bytes_ : dry_run(*operands, *gradients);
+    return typical ? backward_bytes_ : dry_run(run_backward, *operands, *gradients);
   }
 
   [[nodiscard]] std::string explain() const override { return describe(problem_, schemes_); }
@@ -89,16 +88,9 @@ class Attention final : public Backend {
   }
 
  private:
-  [[nodiscard]] std::size_t dry_run(const Operands& operands) const {
+  [[nodiscard]] std::size_t dry_run(const auto& run, const auto&... operands) const {
     Call call;
-    run_forward(call, problem_, schemes_, operands);
-    return call.workspace_bytes();
-  }
-
-  [[nodiscard]] std::size_t dry_run(const Operands& operands,
-                                    const GradientOperands& gradients) const {
-    Call call;
-    run_backward(call, problem_, schemes_, operands, gradients);
+    run(call, problem_, schemes_, operands...);
     return call.workspace_bytes();
   }
 

@@ -42,7 +42,7 @@ Inputs::Inputs(Call& call, const Problem& problem, const Operands& operands, con
   if (problem.mask && scores_.mask.data != nullptr) scores_.block_mask = scores_.mask.block_mask();
 }
 
-void Inputs::split(int terms, Guard own, Guard later) {
+void Inputs::to_hi_lo(int terms, Guard own, Guard later) {
   constexpr i64 kMostBlocks = 4096;  // Enough for any GPU, and few to start if the guard fails.
   guard_ = later;
   terms_ = terms;

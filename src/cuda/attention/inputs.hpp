@@ -20,7 +20,8 @@ struct Shapes {
   Shape out;
 };
 
-/// Copies what has a layout that the kernels cannot read, packs the mask, and splits float32.
+/// Copies what has a layout that the kernels cannot read, packs the mask, and converts float32
+/// to hi and lo terms.
 class Inputs {
  public:
   /// `dout` is absent in forward.
@@ -34,16 +35,16 @@ class Inputs {
       call_.clear(too_wide_, sizeof(TooWide));
     }
     const Workspace::Mark mark = call_.mark();
-    split(schemes.front().terms, {}, guard_on(offsetof(TooWide, any), 0));
+    to_hi_lo(schemes.front().terms, {}, guard_on(offsetof(TooWide, any), 0));
     launch(schemes.front());
     if (schemes.size() == 1) return;
     call_.give_back(mark);
     const Guard wide = guard_on(offsetof(TooWide, any), 1);
-    split(schemes.back().terms, wide, wide);
+    to_hi_lo(schemes.back().terms, wide, wide);
     launch(schemes.back());
   }
 
-  /// The same inputs, for kernels of the wide-range set that run only if it has this cause.
+  /// The same inputs, for kernels of the wide-range scheme that run only if it has this cause.
   [[nodiscard]] Inputs only_for(TooWide::Cause cause) const {
     Inputs same = *this;
     same.guard_ = guard_on(offsetof(TooWide, cause), static_cast<int>(cause));
@@ -51,7 +52,7 @@ class Inputs {
   }
 
   /// Copies the bias now, if this kernel will need a copy. Otherwise `bind` does, which would come
-  /// between the kernel and a pass that it could have overlapped.
+  /// between the kernel and a kernel that it could have overlapped.
   template <class Config>
   void stage_bias_for(const Config& config) {
     for (int which = 0; which < 2; ++which) {
@@ -110,8 +111,8 @@ class Inputs {
     return {reinterpret_cast<const int*>(too_wide_) + field / sizeof(int), value};
   }
 
-  /// `own` guards the split, and `later` the kernels that read it.
-  void split(int terms, Guard own, Guard later);
+  /// `own` guards the conversion, and `later` the kernels that read it.
+  void to_hi_lo(int terms, Guard own, Guard later);
   const Strided& aligned_bias(int which);
 
   Call& call_;

@@ -24,6 +24,8 @@ using Schemes = std::vector<Scheme>;
 /// Throws `Error::Kind::unsupported` if no kernel can run the problem on this device.
 Schemes plan_schemes(const Problem& problem, const DeviceLimits& limits);
 
+i64 saved_bytes(const Problem& problem);
+
 void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
                  const Operands& operands);
 

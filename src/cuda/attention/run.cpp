@@ -2,12 +2,31 @@
 
 #include <algorithm>
 
-#include "cuda/attention/float32_output.hpp"
 #include "cuda/attention/plan.hpp"
-#include "cuda/attention/saved.hpp"
 
 namespace rapt::cuda {
 namespace {
+
+// `saved` holds each row's `RowStats`, then, for a 16-bit output, its residual.
+
+i64 stats_bytes(const Problem& problem) {
+  const i64 rows = problem.shape_on(problem.q, problem.heads, 1).elements();
+  return round_up(rows * i64{sizeof(RowStats)}, 256);
+}
+
+Shape residual_shape(const Problem& problem) {
+  const int columns = problem.type == Scalar::float32 ? 0 : round_up(problem.value_dim, 16);
+  return problem.shape_on(problem.q, problem.heads, columns);
+}
+
+void locate_saved(const Problem& problem, void* saved, RowResults& results) {
+  if (saved == nullptr) return;
+  results.stats = contiguous(saved, problem.shape_on(problem.q, problem.heads, 1), Scalar::int64);
+  if (const Shape shape = residual_shape(problem); shape.columns > 0) {
+    results.residual =
+        contiguous(static_cast<std::byte*>(saved) + stats_bytes(problem), shape, Scalar::boolean);
+  }
+}
 
 /// Queues the wide-range scheme's forward pass, to run if only dO needs that scheme. Returns its
 /// results, which are in the workspace.
@@ -18,28 +37,36 @@ RowResults repeat_forward(const ForwardCall& backward, const Scheme& scheme) {
   shape.columns = padded_columns(shape.columns);
   ForwardCall forward{call, problem, operands, inputs};
   forward.results.out = contiguous(call.take<float>(shape.elements()), shape, Scalar::float32);
-  const Saved saved(problem);
-  saved.locate(call.take<std::byte>(static_cast<i64>(saved.bytes())), forward.results);
+  locate_saved(problem, call.take<std::byte>(saved_bytes(problem)), forward.results);
   for (const ForwardOffer& offer : scheme.forward) offer.launch(forward);
   return forward.results;
 }
 
 }  // namespace
 
+i64 saved_bytes(const Problem& problem) {
+  return stats_bytes(problem) + residual_shape(problem).elements();
+}
+
 void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
                  const Operands& operands) {
   Inputs inputs(call, problem, operands, {});
   ForwardCall forward{call, problem, operands, inputs, {.lse = operands.lse}};
   StagedOutputs outputs(call);
-  std::optional<Float32Output> float32_output;
+  RowResults& results = forward.results;
   const Shape shape = Shapes(problem).out;
-  if (operands.out.type == problem.out_type()) {
-    forward.results.out = outputs.add(operands.out, shape);
+  const Shape padded = residual_shape(problem);
+  // For a float32 output from 16-bit inputs, the main kernels write a 16-bit output and its
+  // residual to the workspace, as they would for backward, and a last kernel joins the two.
+  const bool widens = operands.out.type != problem.out_type();
+  if (widens) {
+    results.out = contiguous(call.take<u16>(padded.elements()), padded, problem.out_type());
+    results.residual = contiguous(call.take<u8>(padded.elements()), padded, Scalar::boolean);
   } else {
-    float32_output.emplace(call, problem.out_type(), operands.out, shape, forward.results);
+    results.out = outputs.add(operands.out, shape);
   }
   if (std::ranges::any_of(schemes.front().backward, &BackwardOffer::reads_saved)) {
-    Saved(problem).locate(operands.saved, forward.results);
+    locate_saved(problem, operands.saved, results);
   }
   inputs.for_each_scheme(schemes, [&](const Scheme& scheme) {
     const bool other = operands.lse.present && !scheme.forward_with_lse.empty();
@@ -48,7 +75,10 @@ void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
     }
   });
   outputs.copy_back();
-  if (float32_output) float32_output->write();
+  if (!widens) return;
+  call.launch(WidenConfig{problem.out_type()},
+              WidenParams{results.out, results.residual, operands.out, shape},
+              ceil_div(padded.elements(), WidenConfig::kColumns * WidenConfig::kThreads));
 }
 
 void run_backward(Call& call, const Problem& problem, const Schemes& schemes,
@@ -62,7 +92,7 @@ void run_backward(Call& call, const Problem& problem, const Schemes& schemes,
   backward.gradients.dq = outputs.add(gradients.dq, shapes.q);
   backward.gradients.dk = outputs.add(gradients.dk, shapes.k);
   backward.gradients.dv = outputs.add(gradients.dv, shapes.v);
-  Saved(problem).locate(operands.saved, backward.results);
+  locate_saved(problem, operands.saved, backward.results);
   inputs.for_each_scheme(schemes, [&](const Scheme& scheme) {
     // Forward could not know of dO. If it took the other scheme, its scores were rounded
     // differently, and these kernels need statistics of their own. Without `saved`, the given LSE

@@ -1,4 +1,4 @@
-// Completes planned schedules with their memory, and launches the kernel that fills it.
+// Gives a planned tile schedule its workspace, and launches index_sequences to fill that.
 #pragma once
 
 #include "cuda/families/family.hpp"
@@ -17,7 +17,7 @@ class Schedules {
         pages_(forward.operands.pages),
         short_limits_(short_limits) {}
 
-  /// The one sequence that stands for all in a batch that is not ragged.
+  /// The one sequence that stands for all in a batch of equal lengths.
   [[nodiscard]] Sequence common_sequence() const {
     if (problem_.varlen() || problem_.sequences() == 0) return {};
     return batch_.sequence(0, {0, problem_.q.rows}, {0, problem_.k.rows});
@@ -35,7 +35,7 @@ class Schedules {
   struct BothSides {
     Schedule queries;
     Schedule keys;
-    const Sequence* sequences = nullptr;  ///< Of a ragged batch, if asked for.
+    const Sequence* sequences = nullptr;  ///< Of a varlen batch, if asked for.
   };
 
   /// Without counters. Bad rows of the gradients become NaN.

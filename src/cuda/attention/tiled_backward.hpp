@@ -3,6 +3,7 @@
 
 #include <array>
 #include <optional>
+#include <utility>
 
 #include "cuda/attention/schedules.hpp"
 #include "cuda/attention/sum_parts.hpp"
@@ -23,25 +24,27 @@ struct TiledBackward : BackwardWork {
       : kernel(config), short_limits(request.taken.value_or(Subset{}).lengths) {
     const Problem& problem = request.problem;
     const DeviceLimits& limits = request.limits;
-    constexpr bool kSumsOverBlocks = requires { config.dq_floats(); };
+    constexpr bool kComputesDq = requires { config.dq_floats(); };
     const Grid grid = grid_of(config, limits);
-    const int ways = kSumsOverBlocks
-                         ? backward_splits(problem, config.queries(), config.keys(), grid.resident)
-                         : 1;
+    const int ways =
+        kComputesDq ? backward_splits(problem, config.queries(), config.keys(), grid.resident) : 1;
     static_cast<BackwardWork&>(*this) =
         plan_backward_work(problem, limits, config.scores, config.keys(), ways, grid);
-    if constexpr (kSumsOverBlocks) {
+    if constexpr (kComputesDq) {
       kernel.split = splits > 1;
       dq_counters = config.dq_counters();
       dq_floats = problem.k.rows > config.keys() ? config.dq_floats() : 0;
     }
+    const auto gradient_of = [&](const Shape& shape, const BiasConfig& tiles) -> BiasGradient {
+      const Grid own = grid_of(tiles, limits);
+      return {plan_bias_gradient(problem, shape, tiles.queries(), tiles.keys(), own), tiles};
+    };
     for (int which = 0; which < 2; ++which) {
       const auto& spec = problem.bias.at(which);
-      if (!spec || !spec->gradient) continue;
-      const BiasConfig tiles = bias_config(which);
-      bias.at(which) = {plan_bias_gradient(problem, spec->shape, tiles.queries(), tiles.keys(),
-                                           grid_of(tiles, limits)),
-                        tiles};
+      if (spec && spec->gradient) bias.at(which) = gradient_of(spec->shape, bias_config(which));
+    }
+    if (const auto shape = shape_for_refining_delta(problem)) {
+      dscores = gradient_of(*shape, bias_config(kNoTiledBias));
     }
     for (int which = 0; which < kMaxCaptured; ++which) {
       if (!problem.differentiates(which)) continue;
@@ -64,7 +67,7 @@ struct TiledBackward : BackwardWork {
     }
     if (column_blocks > 1) text << "; " << column_blocks << " blocks of columns";
     if (splits > 1) text << "; queries split " << splits << " ways to fill the GPU";
-    if (late_tiles.blocks > 0) text << "; dO . O is prepared beside it";
+    if (late_tiles.blocks > 0) text << "; overlaps its preprocessing";
     if (problem.deterministic) text << "; sums are in a fixed order";
     for (const auto& each : bias) {
       if (each) describe_kernel(text, "bias gradient", each->kernel, each->blocks);
@@ -74,11 +77,12 @@ struct TiledBackward : BackwardWork {
     }
   }
 
-  Config kernel;                    ///< Makes dK, and dV and dQ unless those below do.
-  std::optional<Config> dv_kernel;  ///< With the same work.
+  Config kernel;                    ///< Computes dK, and dV and dQ unless those below do.
+  std::optional<Config> dv_kernel;  ///< With the same work tiles.
   std::optional<Config> dq_kernel;
   std::array<std::optional<BiasGradient>, 2> bias;
   std::array<std::optional<BiasGradient>, kMaxCaptured> captured;
+  std::optional<BiasGradient> dscores;  ///< All of dS, for `refine_delta`.
   LengthLimits short_limits;
 
  private:
@@ -91,70 +95,49 @@ class TiledBackward<Config, BiasConfig>::Launches {
   Launches(const TiledBackward& plan, const BackwardCall& backward)
       : plan_(plan),
         backward_(backward),
-        sums_{.lse_delta = call_.take<LseDeltaTile>(query_tiles()),
-              .lse_operands =
-                  plan.lse_operands ? call_.take<LseDeltaOperand>(query_tiles()) : nullptr,
-              .dq = {call_.take<float>(query_tiles() * plan.dq_floats),
-                     call_.take<int>(query_tiles() * plan.dq_counters), plan.query_tiles},
-              .dq_out = gradients_.dq,
-              .dk_out = gradients_.dk,
-              .dv_out = gradients_.dv,
-              .inv_scale_log2 = 1 / (problem_.score.scale * kLog2E),
-              .group = problem_.group(),
-              .splits = plan.splits,
-              .repeatable = problem_.deterministic,
-              .heads_outermost = problem_.band.left != Band::kOpen && plan.splits == 1} {}
+        sums_{
+            .lse_delta = call_.take<LseDeltaTile>(query_tiles_),
+            .lse_operands = plan.lse_operands ? call_.take<LseDeltaOperand>(query_tiles_) : nullptr,
+            .dq = {call_.take<float>(query_tiles_ * plan.dq_floats),
+                   call_.take<int>(query_tiles_ * plan.dq_counters), plan.query_tiles},
+            .dq_out = gradients_.dq,
+            .dk_out = gradients_.dk,
+            .dv_out = gradients_.dv,
+            .inv_scale_log2 = 1 / (problem_.score.scale * kLog2E),
+            .group = problem_.group(),
+            .splits = plan.splits,
+            .repeatable = problem_.deterministic,
+            .heads_outermost = problem_.band.left != Band::kOpen && plan.splits == 1} {}
 
   void run() {
     inputs_.stage_bias_for(plan_.kernel);
-    Schedules schedules(backward_, plan_.short_limits);
-    const auto sides = schedules.of_both(
-        plan_.prepare_work, plan_.work,
-        plan_.bias[0] || plan_.bias[1] || problem_.differentiates_captured(), gradients_);
+    const bool walks_sequences =
+        plan_.bias[0] || plan_.bias[1] || plan_.dscores || problem_.differentiates_captured();
+    const auto sides =
+        schedules_.of_both(plan_.prepare_work, plan_.work, walks_sequences, gradients_);
+    sequences_ = sides.sequences;
     const PrepareParams prepared = prepare(sides.queries);
-    counters_ = prepared.counters;
+    if (plan_.dscores) refine_delta(*plan_.dscores, prepared);
     launch_over_keys(plan_.kernel, sides.keys);
     if (plan_.dv_kernel) launch_over_keys(*plan_.dv_kernel, sides.keys);
     if (plan_.dq_kernel) {
       auto params = gradient_params<BackwardParams>(*plan_.dq_kernel);
-      params.schedule = schedules.of_queries(plan_.dq_work, gradients_.dq);
+      params.schedule = schedules_.of_queries(plan_.dq_work, gradients_.dq);
       call_.launch(*plan_.dq_kernel, params, plan_.dq_work.blocks);
     }
-
-    const auto work_of = [&](const BiasGradient& bias) {
-      BiasGradientWork work = bias.work;
-      work.shape = schedules.common_sequence();
-      work.sequences = sides.sequences;
-      return work;
-    };
     for (int which = 0; which < 2; ++which) {
-      const auto& bias = plan_.bias.at(which);
-      if (bias) bias_gradient(*bias, work_of(*bias), gradients_.dbias.at(which));
+      if (const auto& bias = plan_.bias.at(which)) bias_gradient(*bias, gradients_.dbias.at(which));
     }
     for (int which = 0; which < kMaxCaptured; ++which) {
-      const auto& captured = plan_.captured.at(which);
-      if (captured) captured_gradient(*captured, work_of(*captured), which);
+      if (const auto& captured = plan_.captured.at(which)) captured_gradient(*captured, which);
     }
     if (gradients_.dsinks.present) {
-      const int tiles = plan_.query_tiles.per_head;
-      sum_parts(call_, {inputs_.guard(),
-                        prepared.sink_parts,
-                        tiles,
-                        1,
-                        tiles,
-                        gradients_.dsinks,
-                        {.heads = problem_.heads}});
+      sum_rows(prepared.sink_parts, plan_.query_tiles.per_head, gradients_.dsinks,
+               {.heads = problem_.heads});
     }
   }
 
  private:
-  [[nodiscard]] i64 query_tiles() const { return i64{plan_.query_tiles.per_head} * problem_.heads; }
-  [[nodiscard]] i64 split_tiles() const {
-    return plan_.splits > 1 ? i64{plan_.key_tiles.per_head} * problem_.kv_heads : 0;
-  }
-  /// One to claim work tiles with, and one for each tile of keys that is split.
-  [[nodiscard]] int counters_per_launch() const { return 1 + static_cast<int>(split_tiles()); }
-
   template <class Params>
   Params gradient_params(const auto& config) {
     Params params{};
@@ -164,9 +147,10 @@ class TiledBackward<Config, BiasConfig>::Launches {
   }
 
   PrepareParams prepare(const Schedule& schedule) {
-    const int counters = counters_per_launch() * plan_.column_blocks * (plan_.dv_kernel ? 2 : 1) +
+    const int counters = counters_per_launch_ * plan_.column_blocks * (plan_.dv_kernel ? 2 : 1) +
                          static_cast<int>(plan_.bias.size()) +
                          (problem_.differentiates_captured() ? kMaxCaptured : 0);
+    counters_ = call_.take<int>(counters);
     PrepareParams params{.guard = inputs_.guard(),
                          .schedule = schedule,
                          .late = plan_.late_tiles,
@@ -177,12 +161,12 @@ class TiledBackward<Config, BiasConfig>::Launches {
                          .sums = sums_,
                          .head_dim = padded_columns(problem_.head_dim),
                          .counters_per_tile = plan_.dq_counters,
-                         .counters = call_.take<int>(counters),
+                         .counters = counters_,
                          .counter_count = counters};
     if (problem_.has_sinks) {
-      // Not every number of a ragged batch has a tile.
-      params.sink_parts = call_.take<float>(query_tiles());
-      call_.clear(params.sink_parts, query_tiles() * sizeof(float));
+      // A varlen batch leaves gaps in the numbering of its tiles.
+      params.sink_parts = call_.take<float>(query_tiles_);
+      call_.clear(params.sink_parts, query_tiles_ * sizeof(float));
     }
     if (backward_.repeated) {
       PrepareParams other = params;
@@ -195,12 +179,24 @@ class TiledBackward<Config, BiasConfig>::Launches {
     return params;
   }
 
+  /// A row of dS sums to the error of its delta. This adds that sum to delta, and prepares again.
+  void refine_delta(const BiasGradient& dscores, PrepareParams params) {
+    if (!call_.is_dry_run() && !rows_sum_to_zero(backward_.operands, gradients_)) return;
+    const float* const values = launch_into_workspace(dscores, false);
+    Shape rows = dscores.work.bias;
+    const int keys = std::exchange(rows.columns, 1);
+    params.delta_error = contiguous(call_.take<float>(rows.elements()), rows, Scalar::float32);
+    sum_rows(values, keys, params.delta_error, rows);
+    call_.launch(plan_.prepare, params, plan_.prepare_work.blocks);
+    counters_ = params.counters;
+  }
+
   void launch_over_keys(const Config& config, const Schedule& schedule) {
     auto params = gradient_params<BackwardParams>(config);
     params.schedule = schedule;
     params.sums.dkv.numbering = plan_.key_tiles;
     if constexpr (requires { config.dkv_floats(); }) {
-      params.sums.dkv.sums = call_.take<float>(split_tiles() * config.dkv_floats());
+      params.sums.dkv.sums = call_.take<float>(split_tiles_ * config.dkv_floats());
     }
     if constexpr (requires { config.dq_tile(); }) {
       params.dq.layout = gradients_.dq;
@@ -216,56 +212,63 @@ class TiledBackward<Config, BiasConfig>::Launches {
       params.column_block = block;
       params.schedule.tile_counter = counters_;
       params.sums.dkv.counters = counters_ + 1;
-      counters_ += counters_per_launch();
+      counters_ += counters_per_launch_;
       call_.launch(config, params, plan_.work.blocks);
     }
   }
 
-  void launch_bias_kernel(const BiasGradient& bias, const BiasGradientWork& work) {
+  void launch_bias_kernel(const BiasGradient& bias, const Strided& target, bool whole_lines) {
     auto params = gradient_params<BiasGradientParams>(bias.kernel);
-    params.work = work;
+    params.work = bias.work;
+    params.work.shape = schedules_.common_sequence();
+    params.work.sequences = sequences_;
+    params.work.target = target;
+    params.work.whole_lines = whole_lines;
     params.tile_counter = counters_++;
     call_.launch(bias.kernel, params, bias.blocks);
   }
 
+  /// Returns the partial sums: `bias.parts` contiguous float32 tensors.
+  const float* launch_into_workspace(const BiasGradient& bias, bool whole_lines) {
+    auto* const parts = call_.take<float>(bias.parts * bias.work.part_stride);
+    launch_bias_kernel(bias, contiguous(parts, bias.work.bias, Scalar::float32), whole_lines);
+    return parts;
+  }
+
+  /// Each element of `sum` is that of `count` adjacent values.
+  void sum_rows(const float* values, int count, const Strided& sum, const Shape& shape) {
+    sum_parts(call_, {inputs_.guard(), values, count, 1, count, sum, shape});
+  }
+
   /// The partial sums lie by part, sequence and head, so a tensor that the sequences share simply
   /// has more of them.
-  void captured_gradient(const BiasGradient& captured, BiasGradientWork work, int which) {
-    work.part_stride = work.bias.elements();
-    const i64 floats = captured.parts * work.part_stride;
-    auto* const parts = call_.take<float>(floats);
-    work.target = contiguous(parts, work.bias, Scalar::float32);
-    launch_bias_kernel(captured, work);
-
+  void captured_gradient(const BiasGradient& captured, int which) {
+    const float* const parts = launch_into_workspace(captured, false);
     const Shape shape = problem_.captured.at(which).value_or(BiasSpec{}).shape;
     const i64 elements = shape.elements();
     if (elements == 0) return;
-    const int count = static_cast<int>(floats / elements);
+    const int count = static_cast<int>(captured.parts * captured.work.part_stride / elements);
     const Strided& gradient = gradients_.dcaptured.at(which);
     sum_parts(call_, {inputs_.guard(), parts, count, elements, 1, gradient, shape},
               /*by_warps=*/true);
   }
 
-  void bias_gradient(const BiasGradient& bias, BiasGradientWork work, const Strided& gradient) {
-    const Shape& shape = work.bias;
+  void bias_gradient(const BiasGradient& bias, const Strided& gradient) {
+    const Shape& shape = bias.work.bias;
     const SumPartsParams zeros{.guard = inputs_.guard(), .sum = gradient, .shape = shape};
     if (has_no_effect(shape, problem_, backward_.operands, gradients_)) {
       return sum_parts(call_, zeros);
     }
     // A dry run cannot tell which way a real call will go, so it takes both.
     if (shape.columns == 1 && call_.is_dry_run()) sum_parts(call_, zeros);
+    const bool even_rows = shape.columns % 8 == 0;
     if (bias.parts == 1) {
-      work.target = gradient;
-      work.whole_lines =
-          gradient.type == problem_.type && has_aligned_rows(gradient) && shape.columns % 8 == 0;
-      return launch_bias_kernel(bias, work);
+      return launch_bias_kernel(
+          bias, gradient,
+          even_rows && gradient.type == problem_.type && has_aligned_rows(gradient));
     }
-    auto* const parts = call_.take<float>(bias.parts * shape.elements());
-    work.target = contiguous(parts, shape, Scalar::float32);
-    work.part_stride = shape.elements();
-    work.whole_lines = shape.rows > 1 && shape.columns % 8 == 0;
-    launch_bias_kernel(bias, work);
-    sum_parts(call_, {inputs_.guard(), parts, bias.parts, work.part_stride, 1, gradient, shape});
+    const float* const parts = launch_into_workspace(bias, even_rows && shape.rows > 1);
+    sum_parts(call_, {inputs_.guard(), parts, bias.parts, shape.elements(), 1, gradient, shape});
   }
 
   const TiledBackward& plan_;
@@ -274,7 +277,13 @@ class TiledBackward<Config, BiasConfig>::Launches {
   const Problem& problem_ = backward_.problem;
   Inputs& inputs_ = backward_.inputs;
   const GradientOperands& gradients_ = backward_.gradients;
+  Schedules schedules_{backward_, plan_.short_limits};
+  i64 query_tiles_ = i64{plan_.query_tiles.per_head} * problem_.heads;
+  i64 split_tiles_ = plan_.splits > 1 ? i64{plan_.key_tiles.per_head} * problem_.kv_heads : 0;
+  /// One for the tile scheduler, and one for each tile of keys that is split.
+  int counters_per_launch_ = 1 + static_cast<int>(split_tiles_);
   GradientSums sums_;
+  const Sequence* sequences_ = nullptr;
   int* counters_ = nullptr;  ///< Those that `prepare` clears and no launch has used yet.
 };
 

@@ -8,10 +8,10 @@ namespace rapt::cuda {
 
 template <class Config>
 struct TiledForward {
-  TiledForward(const Config& config, const Request& request, bool joins_heads = false)
+  TiledForward(const Config& config, const Request& request, bool packs_gqa = false)
       : kernel(config),
         grid(grid_of(config, request.limits)),
-        work(query_work(request.problem, request.limits, config.queries(), grid, joins_heads)) {
+        work(query_work(request.problem, request.limits, config.queries(), grid, packs_gqa)) {
     if (!request.taken) return;
     short_limits = request.taken->lengths;
     if (request.taken->most_queries > 0) work.fewest_rows = request.taken->most_queries + 1;
@@ -43,7 +43,7 @@ struct TiledForward {
 
   void describe(std::ostream& text, const Problem& /*problem*/) const {
     describe_kernel(text, "forward", kernel, work.blocks);
-    if (work.dynamic) text << "; blocks claim work_tiles";
+    if (work.dynamic) text << "; dynamic tile scheduler";
     if (work.table_entries > 0) text << "; longest sequences first";
     if (column_blocks > 1) text << "; " << column_blocks << " blocks of columns";
   }

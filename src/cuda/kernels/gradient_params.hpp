@@ -16,7 +16,7 @@ struct TileNumbering {
   }
 };
 
-/// Scratch memory in which several blocks sum a tile of a gradient: see ordered_sum.cuh.
+/// Scratch memory in which several CTAs sum a tile of a gradient: see ordered_sum.cuh.
 struct SumScratch {
   float* sums = nullptr;
   int* counters = nullptr;
@@ -24,7 +24,7 @@ struct SumScratch {
 };
 
 struct alignas(16) QuerySummary {
-  /// Added to `shifted` until the record is complete: see passes/prepare_backward.cu.
+  /// Added to `shifted` until the tile is complete: see passes/prepare_backward.cu.
   static constexpr int kNotYet = -2;
 
   int first_key_tile;  ///< Among those that add to this tile's dQ.
@@ -33,7 +33,7 @@ struct alignas(16) QuerySummary {
   int shifted;    ///< Whether any of its rows has a shift.
 };
 
-/// What backward needs to know of a tile of queries. Plain arrays, so that it moves as one copy.
+/// The LSE and delta of a tile of queries. Plain arrays, so that it moves as one copy.
 struct alignas(16) LseDeltaTile {
   static constexpr int kQueries = 64;
 
@@ -48,9 +48,8 @@ constexpr int lse_delta_index(int query) {
   return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 
-/// A record's offsets and deltas, negated, in the form in which a matrix product can add them: each
-/// is the sum of three bfloat16 terms. The offsets are in the units of q . k, and 0 if any row has
-/// a shift.
+/// A tile's offsets and deltas, negated, as a GEMM operand: each is the sum of three bfloat16
+/// terms. The offsets are in the units of q . k, and 0 if any row has a shift.
 struct LseDeltaOperand {
   struct alignas(16) Row {
     u32 pairs[4];
@@ -71,20 +70,20 @@ struct GradientSums {
   Strided dv_out;
   float inv_scale_log2 = 0;  ///< What an exponent of 1 is in q . k.
   int group = 1;             ///< Query heads for each key head.
-  int splits = 1;            ///< The work tiles that share out the steps of one tile of keys.
+  int splits = 1;            ///< Split-Q: the work tiles that share one tile of keys.
   bool repeatable = false;
-  /// Under a sliding window neighbouring work tiles reach a tile a few steps apart, and it stays in
-  /// L2 only if no other heads come between. Not with `splits`.
+  /// Under a sliding window neighbouring work tiles reach a tile of queries a few iterations apart.
+  /// It stays in L2 only if no other heads come between. Not with `splits`.
   bool heads_outermost = false;
 
-  /// Of the record, and the sum of dQ, that a query belongs to.
+  /// Of the `LseDeltaTile`, and of the dQ accumulator, that a query belongs to.
   [[nodiscard]] constexpr int number(const Sequence& sequence, int head, u32 query) const {
     constexpr u32 kQueries = LseDeltaTile::kQueries;
     return dq.numbering.of(sequence.index, sequence.q_start / kQueries, head, query / kQueries);
   }
 
   void declare(auto& access) const {
-    // prepare_backward publishes each record as it is done, and zeroes only those tiles of dQ that
+    // prepare_backward publishes each tile as it is done, and zeroes only those tiles of dQ that
     // no key adds to.
     access.shares(lse_delta, lse_operands, dq.counters, dkv.counters, dq_out);
     access.writes(dq.sums, dkv.sums, dk_out, dv_out);
@@ -143,16 +142,17 @@ struct PrepareParams {
   RowResults results;
   Strided dout;
   Strided dlse;
-  float* sink_parts = nullptr;  ///< One for each record.
+  float* sink_parts = nullptr;  ///< One for each tile of queries.
   GradientSums sums;
   int head_dim = 0;
   int counters_per_tile = 1;
   int* counters = nullptr;  ///< The main kernel's other counters, to be cleared.
   int counter_count = 0;
+  Strided delta_error;  ///< Added to delta. Its rows count within a sequence.
 
   void declare(auto& access) const {
     scores.declare(access);
-    access.reads(guard.word, schedule.table, schedule.table_size, results, dout, dlse);
+    access.reads(guard.word, schedule.table, schedule.table_size, results, dout, dlse, delta_error);
     access.writes(sink_parts);
     access.shares(sums.lse_delta, sums.lse_operands, sums.dq.counters, sums.dq_out, counters);
     access.ignores(sums.dq.sums, sums.dk_out, sums.dv_out);
@@ -189,8 +189,7 @@ struct BackwardParams : GradientParams {
 
 struct BiasGradientParams : GradientParams {
   BiasGradientWork work;
-  int* tile_counter =
-      nullptr;  ///< Counts the work tiles that persistent blocks have taken after their first.
+  int* tile_counter = nullptr;  ///< Of the work tiles taken after each CTA's first.
 
   void declare(auto& access) const {
     GradientParams::declare(access);

@@ -31,8 +31,8 @@ struct ScoreOptions {
   Scalar type = Scalar::bfloat16;  ///< Of q, k and v.
   bool mask = false;
   bool dropout = false;
-  /// Scores are multiplied by the scale before softmax. Otherwise they stay raw products, and the
-  /// scale rides on the multiplication that the exponential needs anyway.
+  /// Whether q . k is multiplied by the scale before softmax. Otherwise the scale is folded into
+  /// the FMA that precedes each exp2.
   bool scaled = false;
   BiasOption bias[2] = {};
   ScoreProgram program;
@@ -82,15 +82,15 @@ struct RowResults {
   Strided residual;  ///< Bytes, when training or for a float32 output: see residual.cuh.
 };
 
-/// One tile of a ragged batch. Unused and bad rows form pieces of their own, with a negative
-/// `index` and nothing on the other side, so that the main kernels fill them in passing.
+/// One tile of a varlen batch. Unused and bad rows are listed as sequences with a negative `index`
+/// and no rows on the other side, so that the main kernels fill in their results too.
 struct alignas(16) TileEntry {
   Sequence sequence;
   int first = 0;  ///< The entry of the sequence's first tile.
   int count = 0;  ///< Its number of tiles.
 };
 
-/// The order in which blocks take work tiles: (sequence, head, tile) triples.
+/// The order in which CTAs take work tiles: (sequence, head, tile) triples.
 struct Schedule {
   static constexpr int kNoLastGroup = 0x7fffffff;
 
@@ -109,15 +109,14 @@ struct Schedule {
 
   const TileEntry* table = nullptr;
   const int* table_size = nullptr;
-  int* tile_counter =
-      nullptr;  ///< Counts the work tiles taken. Null: block b takes b, b + blocks, ...
+  int* tile_counter = nullptr;  ///< Counts the work tiles taken. Null for round-robin.
 };
 
-/// The terms that a product in several terms sums before it rounds. It is the same in every
-/// kernel, and so are the bits of the scores.
+/// A float32 GEMM (tiles/hi_lo.cuh) sums this many products on the tensor cores before it adds them
+/// to the total. It is the same in every kernel, and so are the bits of the scores.
 constexpr int segment_depth(int terms) { return terms == 2 ? 64 : 32; }
 
-/// An input of the matrix products.
+/// An input of the GEMMs.
 ///
 /// The Hopper kernels read it by TMA, with the bounds of each sequence checked by the hardware. A
 /// tensor map has fixed extents, but a sequence may end anywhere, and what lies beyond it may be a
@@ -143,7 +142,7 @@ struct Guard {
   [[nodiscard]] bool passes() const { return word == nullptr || *word == runs_on; }
 };
 
-/// What every kernel with matrix products is given.
+/// What every kernel with GEMMs is given.
 struct MainloopParams {
   Source q;
   Source k;
@@ -163,8 +162,8 @@ struct MainloopParams {
   }
 };
 
-/// The last work tiles of the Hopper forward kernel, which decide how long some blocks stand idle.
-/// Either each is split into parts of its keys, or, under a mask, they are taken longest first.
+/// The last work tiles of the Hopper forward kernel, which decide how long some CTAs stand idle.
+/// Either each is split along its keys, or, under a mask, they are taken longest first.
 struct LastWave {
   static constexpr int kWarpRows = 16;  ///< Those of a warp.
   static constexpr int kHeaderBytes = 128;
@@ -172,12 +171,12 @@ struct LastWave {
   int first = 0x7fffffff;  ///< In the schedule.
   int work_tiles = 0;
   int splits = 1;
-  char* results = nullptr;  ///< If split: a `SplitResult` for each item, part and warp.
+  char* results = nullptr;  ///< If split: a `SplitResult` for each work tile, split and warp.
   int* order = nullptr;     ///< If sorted: the work tiles, counted from `first`.
 
   [[nodiscard]] constexpr bool split() const { return splits > 1; }
   [[nodiscard]] constexpr bool sorted() const { return splits == 1 && work_tiles > 0; }
-  /// A row's weights take the room of eight more columns.
+  /// A row's statistics take the room of eight more columns.
   static constexpr int warp_bytes(int value_dim) {
     return kHeaderBytes + kWarpRows * (value_dim + 8) * 4;
   }

@@ -22,8 +22,7 @@ struct BackwardWork {
   int dq_floats = 0;          ///< Likewise; 0 if no query can meet a second tile of keys.
 };
 
-/// Among how many work tiles to share the queries of a tile of keys, so that the device is kept
-/// busy.
+/// Split-Q: how many work tiles share the queries of a tile of keys, so as to fill the device.
 int backward_splits(const Problem& problem, int queries, int keys, int resident);
 
 /// For the main kernel, and for the pass that prepares the queries for it.
@@ -39,8 +38,13 @@ struct BiasGradientPlan {
 BiasGradientPlan plan_bias_gradient(const Problem& problem, const Shape& bias, int queries,
                                     int keys, Grid grid);
 
-/// An item for each row of tiles, and for a part of one if that leaves the device idle. The parts
-/// are those of each sequence and head.
+/// Where one key has nearly all of a row's probability, the row's gradient is as small as the error
+/// of a delta made from a bfloat16 output and its residual. That shows only in a call of a few
+/// rows. For such a call, this is the shape of a bias whose gradient is dS.
+std::optional<Shape> shape_for_refining_delta(const Problem& problem);
+
+/// A work tile for each row of tiles, or for a part of one if that leaves the device idle. The
+/// partial sums are those of each sequence and head.
 BiasGradientPlan plan_captured_gradient(const Problem& problem, int queries, int keys, Grid grid);
 
 }  // namespace rapt::cuda

@@ -6,7 +6,7 @@
 
 namespace rapt::cuda {
 
-/// The kernels take rows in pieces of 8 elements, padded with zeros if need be.
+/// The kernels take rows in chunks of 8 elements, padded with zeros if need be.
 constexpr int padded_columns(int columns) { return round_up(columns, 8); }
 
 /// In memory a row is also a multiple of 16 bytes, which for fp8 is more.
@@ -22,8 +22,8 @@ constexpr bool is_matrix(const std::optional<BiasSpec>& bias) {
   return bias && bias->shape.rows > 1 && bias->shape.columns > 1;
 }
 
-/// Leaving the scale to the exponential needs it to keep the order of the scores, and -inf.
-/// float32 has no digits to spare for it.
+/// Folding the scale into the exponential is valid only if nothing is done to the scaled scores,
+/// and if it keeps their order and -inf. In float32 it would also cost accuracy.
 inline bool scales_first(const Problem& problem) {
   return problem.type == Scalar::float32 || !problem.program.is_identity() || problem.bias[0] ||
          !(problem.score.scale > 1e-20F && problem.score.scale < 1e20F);
@@ -48,7 +48,7 @@ inline ScoreOptions score_options(const Problem& problem, int tiled) {
   return options;
 }
 
-/// Whether the scores are the products and no more.
+/// Whether the scores are q . k and no more.
 inline bool is_plain(const ScoreOptions& scores) {
   return !scores.mask && !scores.dropout && scores.program.is_identity() &&
          scores.bias[0].access == BiasAccess::none;

@@ -1,9 +1,10 @@
-// The work of a bias-gradient kernel, apart from its two products.
+// The work of a bias-gradient kernel, apart from its two GEMMs.
 //
 // The gradient of a bias is dS, summed over every score that reads the same element. The main
 // backward kernel would need an atomic add for each score to do that. A kernel of its own instead
-// gives each tile of the bias to one block, which recomputes dS for all the sharers and sums it in
-// registers: no atomics, no temporary of the scores' size, and the same bits every time.
+// gives each tile of the bias to one CTA. That recomputes dS for each sequence and head that reads
+// the tile (its sharers), and sums it in registers: no atomics, no temporary of the scores' size,
+// and the same bits every time.
 //
 // The gradient of a captured tensor is the same sum, with the score program's derivative as a
 // factor on each term. Its "bias" has one element for each sequence and head. Work tiles share out
@@ -16,13 +17,13 @@
 
 namespace rapt::cuda {
 
-/// One tile of scores that adds to an item.
+/// One tile of scores that adds to a work tile.
 struct BiasIteration {
   Sequence sequence;
   int head;
   int query;
   int key;
-  u32 flags;  ///< `TileFlags`. 0 ends the item.
+  u32 flags;  ///< `TileFlags`. 0 ends the work tile.
 };
 
 /// Adds a warp's fragment of dS, times the scores' derivative by `kVariable`, to its sums.
@@ -62,7 +63,7 @@ class BiasAccumulator {
 };
 
 /// One tile of one matrix of the bias, and one chunk of its sharers. Where the bias broadcasts over
-/// queries or keys, the item covers all of them.
+/// queries or keys, it covers all of them.
 template <int kQueries, int kKeys, int kVariable>
 class BiasWorkTile {
  public:
@@ -80,31 +81,31 @@ class BiasWorkTile {
   [[nodiscard]] RAPT_INLINE int row() const { return row_tile_ * kQueries; }
   [[nodiscard]] RAPT_INLINE int column() const { return column_tile_ * kKeys; }
 
-  /// Calls `visit(step)` for each tile with something visible.
+  /// Calls `visit(iteration)` for each tile with something visible.
   template <ScoreOptions kOptions, class Visit>
   RAPT_INLINE void for_each_iteration(const ScoreParams& params, Visit visit) const {
     const auto sharers = static_cast<u32>(work_.sharing.matrices());
     const u32 each = ceil_div(sharers, work_.chunks);
 #pragma unroll 1
     for (u32 sharer = chunk_ * each; sharer < min((chunk_ + 1) * each, sharers); ++sharer) {
-      BiasIteration step = step_of(sharer);
-      Range down = work_.bias.rows == 1 ? Range{0, ceil_div(step.sequence.q_rows, kQueries)}
+      BiasIteration at = first_iteration(sharer);
+      Range down = work_.bias.rows == 1 ? Range{0, ceil_div(at.sequence.q_rows, kQueries)}
                                         : tile_range(row_tile_, 1);
       if constexpr (kCaptured) down.begin += row_tile_;
 #pragma unroll 1
       for (int row_tile = down.begin; row_tile < down.end; row_tile += row_stride()) {
         const Range rows = tile_range(row_tile, kQueries);
-        Range across = work_.bias.columns == 1 ? step.sequence.keys_of_any(rows).tiles(kKeys)
+        Range across = work_.bias.columns == 1 ? at.sequence.keys_of_any(rows).tiles(kKeys)
                                                : tile_range(column_tile_, 1);
         if constexpr (kCaptured) across.begin += column_tile_;
 #pragma unroll 1
         for (int column_tile = across.begin; column_tile < across.end;
              column_tile += column_stride()) {
           const Range keys = tile_range(column_tile, kKeys);
-          step.query = rows.begin;
-          step.key = keys.begin;
-          step.flags = tile_source<kOptions>(params).classify(step.sequence, step.head, rows, keys);
-          if (ptx::any(step.flags != 0)) visit(step);
+          at.query = rows.begin;
+          at.key = keys.begin;
+          at.flags = tile_source<kOptions>(params).classify(at.sequence, at.head, rows, keys);
+          if (ptx::any(at.flags != 0)) visit(at);
         }
       }
     }
@@ -168,15 +169,14 @@ class BiasWorkTile {
     __syncwarp();
   }
 
-  [[nodiscard]] RAPT_INLINE BiasIteration step_of(u32 sharer) const {
-    BiasIteration step{.sequence = work_.shape,
-                       .head = head_ + divmod(sharer, work_.sharing.heads)};
-    Sequence& sequence = step.sequence;
+  [[nodiscard]] RAPT_INLINE BiasIteration first_iteration(u32 sharer) const {
+    BiasIteration at{.sequence = work_.shape, .head = head_ + divmod(sharer, work_.sharing.heads)};
+    Sequence& sequence = at.sequence;
     sequence.batch.inner = batch_.inner + divmod(sharer, work_.sharing.inner);
     sequence.batch.outer = batch_.outer + sharer;
     sequence.index = sequence.batch.outer * work_.inner + sequence.batch.inner;
     if (work_.sequences != nullptr) sequence = work_.sequences[sequence.index];
-    return step;
+    return at;
   }
 
   /// Leaves each row's sum in its column 0.

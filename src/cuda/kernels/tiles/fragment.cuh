@@ -1,7 +1,7 @@
 // Fragments: the register layout of an MMA's accumulator, the same for mma.sync and wgmma.
 //
-// A warp holds 16 rows. Lane 4g + q has rows g and g + 8, and of every 8 columns the pair 2q and 2q
-// + 1. Its registers run through the pair, then the two rows, then the groups of 8 columns. Packed
+// A warp holds 16 rows. Lane 4g + q has rows g and g + 8, and of every 8 columns the pair that
+// starts at 2q. Its registers run through the pair, then the two rows, then the groups of 8. Packed
 // into 16-bit pairs, the same registers are the A operand of the next GEMM.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The gradient of a fragment whose rows are queries, as the main backward kernel's are not.
+// P and dS of a fragment whose rows are queries. score_gradient.cuh has the transposed form.
 #pragma once
 
 #include "cuda/kernels/tiles/row_stats.cuh"
@@ -6,7 +6,7 @@
 
 namespace rapt::cuda {
 
-/// What a lane knows of its two queries, from the tiles that the main kernel uses too.
+/// The LSE and delta of a lane's two queries.
 class QueryPair {
  public:
   /// `tiles` cover `rows` queries, at least one.
@@ -16,10 +16,10 @@ class QueryPair {
       const int wanted = first_row + lane_row(ptx::lane_here()) + 8 * half;
       const u32 row = min(wanted, rows - 1);
       const LseDeltaTile& tile = tiles[row / LseDeltaTile::kQueries];
-      const int slot = lse_delta_index(row % LseDeltaTile::kQueries);
+      const int index = lse_delta_index(row % LseDeltaTile::kQueries);
       exists_[half] = wanted < rows;
-      stats_[half] = {tile.shift[slot], tile.offset[slot]};
-      delta_[half] = tile.delta[slot];
+      stats_[half] = {tile.shift[index], tile.offset[index]};
+      delta_[half] = tile.delta[index];
     }
   }
 

@@ -1,4 +1,4 @@
-// The elementwise heart of backward: from a transposed fragment of q.k and dO.v to P and dS.
+// The elementwise part of backward: from transposed fragments of Q K^T and dO V^T to P and dS.
 #pragma once
 
 #include "cuda/kernels/gradient_params.hpp"
@@ -7,10 +7,9 @@
 
 namespace rapt::cuda {
 
-/// Rows are keys, and columns `kQueries` of the record's queries, from `first` on. Call
-/// `probabilities` and then `gradients`. The first needs dO.v only if `kNeedsDpFirst`, so otherwise
-/// that product can still be running. If `kFolded`, the products have added their
-/// `LseDeltaOperand`.
+/// Rows are keys, and columns `kQueries` queries of an `LseDeltaTile`, from `first` on. Call
+/// `probabilities` and then `gradients`. The first needs dP only if `kNeedsDpFirst`, so otherwise
+/// that GEMM can still be running. If `kFolded`, the GEMMs have added their `LseDeltaOperand`.
 template <ScoreOptions kOptions, int kQueries, bool kFolded = false>
 class ScoreGradient {
  public:
@@ -46,7 +45,7 @@ class ScoreGradient {
     rules_.drop(kept);
   }
 
-  /// Leaves the gradient of the products, short of the scale, in `dp`.
+  /// Leaves the gradient of q . k, without the scale, in `dp`.
   RAPT_INLINE void gradients(const float (&probabilities)[kCount], float (&dp)[kCount]) const {
     if constexpr (!kNeedsDpFirst) subtract_delta(dp);
 #pragma unroll
@@ -54,11 +53,10 @@ class ScoreGradient {
   }
 
  private:
-  /// The byte at which each of the record's arrays starts.
+  /// The byte at which each array of `LseDeltaTile` starts.
   enum Array : u32 { kOffsets = 0, kShifts = sizeof(LseDeltaTile::offset), kDeltas = 2 * kShifts };
 
-  /// One of those arrays, for this lane's queries. `lse_delta_index` puts four of them side by
-  /// side.
+  /// One of those arrays, for this lane's queries. `lse_delta_index` makes four adjacent.
   struct Columns {
     ptx::Words fours[kQueries / 16];
 

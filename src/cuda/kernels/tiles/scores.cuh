@@ -1,4 +1,4 @@
-// Applies the score options to a warp's fragment of q.k products, for every attention kernel.
+// Applies the score options to a warp's fragment of Q K^T, for every attention kernel.
 // An option that is off leaves no instruction behind.
 #pragma once
 
@@ -25,7 +25,7 @@ class ScoreRules {
   using Scores = float[kCount];
   using Bits = FragmentBits<kColumns, kTransposed>;
 
-  /// Does what does not depend on the scores, so make it while their product is running.
+  /// Does all that does not need the scores, so construct it while their GEMM runs.
   /// `row` and `column` are the fragment's first, counted within the sequence.
   RAPT_INLINE ScoreRules(const ScoreParams& params, const Sequence& sequence, int head, int row,
                          int column, u32 flags, u64 dropout_key)
@@ -84,7 +84,7 @@ class ScoreRules {
     if (kOptions.mask && (flags_ & kPartialByMask) != 0) visible_.apply_mask(scores);
   }
 
-  /// Zeroes the dropped probabilities. Their scale is left to the caller's last step.
+  /// Zeroes the dropped probabilities. Their scale is left to the epilogue.
   RAPT_INLINE void drop(u32 (&probabilities)[kCount / 2]) const {
     if constexpr (kOptions.dropout) kept_.select(probabilities);
   }
@@ -114,7 +114,7 @@ class ScoreRules {
   /// A lane keeps the bias of its two rows, or of one column in every 32.
   static constexpr int kKeyBiasCount = kTransposed ? 2 : ceil_div(kColumns, ptx::kWarpThreads);
 
-  /// Positions past the end of the sequence are hidden anyway, and read its last element.
+  /// Positions past the end of the sequence are masked anyway, and read its last element.
   template <int kWhich>
   [[nodiscard]] RAPT_INLINE float bias_at(int query, int key) const {
     const Strided& bias = params_.bias[kWhich];

@@ -176,8 +176,8 @@ class OnlineSoftmax {
   // `state_` is warp-uniform. It counts failed speculations, below one flag, so that
   // `may_speculate` is a single comparison.
   static constexpr u32 kFailure = 1;
-  static constexpr u32 kNeedsRowMax =
-      4;  ///< The last try failed, or `adopt_row_max` returned true.
+  /// The last try failed, or `adopt_row_max` returned true.
+  static constexpr u32 kNeedsRowMax = 4;
 
   float offset_[2] = {};
   float sum_[2] = {};  ///< Over this lane's columns.
