@@ -1,4 +1,4 @@
-// What the choices of tiles for the Hopper kernels have in common.
+// What the tile-size heuristics of the Hopper kernels have in common.
 #pragma once
 
 #include <algorithm>
@@ -33,16 +33,11 @@ bool fits(const Config& config, const DeviceLimits& limits) {
   return config.shared_bytes() <= limits.shared_bytes_each(config.groups.blocks_per_sm());
 }
 
-/// Deepens one ring as far as `most`, while the whole still fits.
+/// Adds stages to one pipeline, up to `most`, while shared memory has room.
 template <class Config>
 void deepen(Config& config, int Config::*stages, int most, const DeviceLimits& limits) {
-  while (config.*stages < most) {
-    ++(config.*stages);
-    if (!fits(config, limits)) {
-      --(config.*stages);
-      return;
-    }
-  }
+  Config deeper = config;
+  while (++(deeper.*stages) <= most && fits(deeper, limits)) config = deeper;
 }
 
 template <class Config>
@@ -52,7 +47,7 @@ Config for_problem(const Problem& problem, int tiled_bias) {
           .value_dim = padded_columns(problem.value_dim)};
 }
 
-/// Options that need registers beyond those of the fragments.
+/// Whether there are options that need registers beyond those of the fragments.
 inline bool is_heavy(const ScoreOptions& scores) {
   return scores.dropout || !scores.program.is_identity() ||
          std::ranges::any_of(scores.bias, [](const BiasOption& bias) {
@@ -62,13 +57,13 @@ inline bool is_heavy(const ScoreOptions& scores) {
 
 struct Candidate {
   int consumers;
-  double
-      warpgroup_time;  ///< For 64 rows of the side that they divide, as measured on long sequences.
+  double warpgroup_time;  ///< The relative time for 64 rows, as measured on long sequences.
 };
 
-/// More consumers are faster, but make larger tiles, and so fewer and less full ones.
-/// `idle_cost` is that of a consumer without rows, relative to a busy one. A tile takes the
-/// warpgroups of `group` query heads, for each of the `heads`. Only forward `has_last_wave`.
+/// More consumers are faster, but make larger work tiles, and so fewer and less full ones.
+/// `idle_cost` is the time of a consumer without rows, relative to a busy one. For each of `heads`,
+/// work tiles pack the rows of `group` query heads. Only forward `has_last_wave`, which it may
+/// split.
 inline int best_consumers(std::initializer_list<Candidate> candidates, const Problem& problem,
                           const Side& side, int heads, double idle_cost, const DeviceLimits& limits,
                           int group = 1, bool has_last_wave = false) {
@@ -76,7 +71,7 @@ inline int best_consumers(std::initializer_list<Candidate> candidates, const Pro
   if (problem.deterministic)
     return std::ranges::min(candidates, {}, &Candidate::warpgroup_time).consumers;
   const int warpgroups = std::max(ceil_div(mean_rows(problem, side), kWarpgroupRows), 1);
-  const bool even = !problem.varlen() && !problem.mask && !is_banded(problem);
+  const bool equal_work_tiles = !problem.varlen() && !problem.mask && !is_banded(problem);
   const auto time_of = [&](const Candidate& candidate) {
     const double all_warpgroups = 1.0 * warpgroups * group;
     // Where lengths vary, a sequence's last tile is half empty on average.
@@ -86,12 +81,12 @@ inline int best_consumers(std::initializer_list<Candidate> candidates, const Pro
                        1.0)
             : std::ceil(all_warpgroups / candidate.consumers);
     const double work_tiles = tiles * heads * problem.sequences();
-    const double waves = work_tiles / limits.multiprocessors;
-    double rounds = even ? std::ceil(waves) : std::max(waves, 1.0);
-    if (has_last_wave && !problem.varlen() && (!problem.mask || waves < 2))
-      rounds = rounds_of(problem, static_cast<i64>(work_tiles), limits.multiprocessors);
+    const double per_sm = work_tiles / limits.multiprocessors;
+    double waves = equal_work_tiles ? std::ceil(per_sm) : std::max(per_sm, 1.0);
+    if (has_last_wave && !problem.varlen() && (!problem.mask || per_sm < 2))
+      waves = SplitKvModel(problem, static_cast<i64>(work_tiles), limits.multiprocessors).waves();
     const double busy = all_warpgroups / tiles;
-    return rounds * candidate.warpgroup_time * (busy + idle_cost * (candidate.consumers - busy));
+    return waves * candidate.warpgroup_time * (busy + idle_cost * (candidate.consumers - busy));
   };
   return std::ranges::min(candidates, {}, time_of).consumers;
 }

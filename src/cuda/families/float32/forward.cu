@@ -53,17 +53,6 @@ struct Shared {
   }
 };
 
-template <TileShape kShape>
-RAPT_INLINE void load_terms(const Stage& stage, u32 tiles, const MappedRows& rows, int row) {
-  in_one_lane([&] {
-    ptx::mbarrier_arrive_expect_tx(stage.full(), kTerms * kShape.bytes());
-#pragma unroll
-    for (int term = 0; term < kTerms; ++term) {
-      rows.load<kShape>(tiles + term * kShape.bytes(), row, stage.full(), term * kShape.columns);
-    }
-  });
-}
-
 /// Rows past the end of the sequence have the scale 0.
 RAPT_INLINE float row_scale_of(const Source& source, BatchIndex batch, int head, int start,
                                int rows, int row) {
@@ -80,9 +69,9 @@ RAPT_INLINE void load_work_tile(const ForwardParams& params, Shared& shared,
   const int iterations = tiles.iterations();
   publish_work_tile(work_stage, iterations);
   if (iterations == 0) return;
-  load_terms<kQTile>(shared.q_pipeline.next_empty(), shared.q(0),
-                     query_rows(params.q, sequence, work_tile.head),
-                     work_tile.tile * kConfig.queries());
+  fill<kQTile, kTerms>(shared.q_pipeline.next_empty(), shared.q(0),
+                       query_rows(params.q, sequence, work_tile.head),
+                       work_tile.tile * kConfig.queries());
 
   const int kv_head = static_cast<u32>(work_tile.head) / params.group;
 #pragma unroll 1
@@ -105,9 +94,9 @@ RAPT_INLINE void load_work_tile(const ForwardParams& params, Shared& shared,
     const float2 k_scales = scales_of(params.k);
     const float2 v_scales = scales_of(params.v);
     const Stage k_stage = next_stage(shared.k_pipeline, k_scales);
-    load_terms<kKTile>(k_stage, shared.k(k_stage, 0), key_rows(params.k, sequence, kv_head), key);
+    fill<kKTile, kTerms>(k_stage, shared.k(k_stage, 0), key_rows(params.k, sequence, kv_head), key);
     const Stage v_stage = next_stage(shared.v_pipeline, v_scales);
-    load_terms<kVTile>(v_stage, shared.v(v_stage, 0), key_rows(params.v, sequence, kv_head), key);
+    fill<kVTile, kTerms>(v_stage, shared.v(v_stage, 0), key_rows(params.v, sequence, kv_head), key);
   }
 }
 

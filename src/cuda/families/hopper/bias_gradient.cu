@@ -15,7 +15,7 @@ namespace rapt::cuda::hopper {
 namespace {
 
 constexpr auto kConfig = RAPT_CONFIG(BiasGradientConfig);
-constexpr auto kShared = kConfig.shared_map();
+constexpr auto kMap = kConfig.shared_map();
 constexpr auto kStage = kConfig.stage_map();
 constexpr ScoreOptions kScores = kConfig.scores;
 constexpr TileShape kQTile = kConfig.q_tile();
@@ -35,25 +35,20 @@ using Sums = float[kConfig.keys() / 2];
 struct Shared {
   u32 base = ptx::dynamic_shared();
   Pipeline<kConfig.iteration_stages, BiasGradientConfig::kMessageBytes> iteration_pipeline{
-      base + kShared.iteration_pipeline};
-  Pipeline<1> bias_pipeline{base + kShared.bias_pipeline};
+      base + kMap.iteration_pipeline};
+  Pipeline<1> bias_pipeline{base + kMap.bias_pipeline};
 
-  RAPT_INLINE u32 start(Stage stage) const {
-    return base + kShared.stages + stage.index * kStage.end;
-  }
-  RAPT_INLINE u32 q(Stage stage) const { return start(stage) + kStage.q; }
-  RAPT_INLINE u32 dout(Stage stage) const { return start(stage) + kStage.dout; }
-  RAPT_INLINE u32 k(Stage stage) const { return start(stage) + kStage.k; }
-  RAPT_INLINE u32 v(Stage stage) const { return start(stage) + kStage.v; }
-  RAPT_INLINE u32 lse_delta(Stage stage) const {
-    return base + kShared.lse_delta + stage.index * kConfig.groups.consumers * sizeof(LseDeltaTile);
-  }
+  Buffers<kMap.stages + kStage.q, kStage.end> q{base};
+  Buffers<kMap.stages + kStage.dout, kStage.end> dout{base};
+  Buffers<kMap.stages + kStage.k, kStage.end> k{base};
+  Buffers<kMap.stages + kStage.v, kStage.end> v{base};
+  Buffers<kMap.lse_delta, kConfig.groups.consumers * sizeof(LseDeltaTile)> lse_delta{base};
 
   RAPT_INLINE Stage next_bias() {
     return kConfig.holds_bias ? iteration_pipeline.next() : bias_pipeline.next();
   }
   RAPT_INLINE u32 bias(Stage stage) const {
-    return kConfig.holds_bias ? start(stage) : base + kShared.bias;
+    return kConfig.holds_bias ? base + kMap.stages + stage.index * kStage.end : base + kMap.bias;
   }
 };
 
@@ -178,19 +173,6 @@ class HeldBias {
   u32 pairs_[kPacked / 2];
 };
 
-RAPT_INLINE void issue_gemms(const Shared& shared, const Stage& stage, int warp, int key,
-                             float (&scores)[kPassKeys / 2], float (&dp)[kPassKeys / 2]) {
-  const int row = warp / 4 * kWarpgroupRows;
-  ptx::wgmma_fence();
-  gemm<kScores.type, kConfig.head_dim>(scores, Operand<kQTile, Over::columns>(shared.q(stage), row),
-                                       Operand<kKTile, Over::columns>(shared.k(stage), key), false);
-  ptx::wgmma_commit();
-  gemm<kScores.type, kConfig.value_dim>(
-      dp, Operand<kDoutTile, Over::columns>(shared.dout(stage), row),
-      Operand<kVTile, Over::columns>(shared.v(stage), key), false);
-  ptx::wgmma_commit();
-}
-
 /// One iteration, from key `kKey` of the tile on. It releases the stage after the last GEMM.
 template <int kKey = 0>
 RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shared,
@@ -199,7 +181,16 @@ RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shar
   constexpr bool kLast = kKey + kPassKeys == kConfig.keys();
   float scores[kPassKeys / 2] = {};
   float dp[kPassKeys / 2] = {};
-  issue_gemms(shared, stage, warp, kKey, scores, dp);
+  const int row = warp / 4 * kWarpgroupRows;
+  ptx::wgmma_fence();
+  gemm<kScores.type, kConfig.head_dim>(scores, Operand<kQTile, Over::columns>(shared.q(stage), row),
+                                       Operand<kKTile, Over::columns>(shared.k(stage), kKey),
+                                       false);
+  ptx::wgmma_commit();
+  gemm<kScores.type, kConfig.value_dim>(
+      dp, Operand<kDoutTile, Over::columns>(shared.dout(stage), row),
+      Operand<kVTile, Over::columns>(shared.v(stage), kKey), false);
+  ptx::wgmma_commit();
 
   const BiasIteration& iteration = stage.message<BiasIteration>();
   const ScoreRules<HeldBias::kOtherOptions, kPassKeys, false> rules(
@@ -209,7 +200,7 @@ RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shar
   ptx::pin(scores);
   bias.add_to(scores, kKey, params.scores.rule.scale);
   const BiasAccumulator<kConfig.variable, kPassKeys / 2> gradient(
-      rules, scores, {kBiasTile, shared.base + kShared.bias, warp * kWarpRows, kKey});
+      rules, scores, {kBiasTile, shared.base + kMap.bias, warp * kWarpRows, kKey});
   const QueryPair queries(&ptx::shared_object<const LseDeltaTile>(shared.lse_delta(stage)),
                           iteration.sequence.q_rows - iteration.query, warp * kWarpRows);
   ptx::wgmma_wait<0>();
@@ -252,7 +243,7 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
       }
     }
     if constexpr (kTiledBias && !kConfig.holds_bias) bias_stage.release();
-    const u32 staging = shared.base + kShared.staging + warp * kStoreStaging.bytes();
+    const u32 staging = shared.base + kMap.staging + warp * kStoreStaging.bytes();
     BiasWork(params.work, index).write<kScores.type>(sums, warp, staging);
     __syncwarp();
     index = next;

@@ -2,7 +2,7 @@
 
 #include "cuda/attention/tiled_backward.hpp"
 #include "cuda/families/hopper/backward/plan.hpp"
-#include "cuda/families/hopper/forward/pass.hpp"
+#include "cuda/families/hopper/forward/plan.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
 
 namespace rapt::cuda::hopper {

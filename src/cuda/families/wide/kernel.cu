@@ -16,9 +16,13 @@
 // partial sum of S and dP. They exchange these through shared memory, between named barriers, and
 // then both have all the scores for their half of the result.
 
-#include "cuda/families/wide/results.cuh"
+#include "cuda/families/wide/config.hpp"
 #include "cuda/kernels/hopper/tile.cuh"
+#include "cuda/kernels/tiles/query_pair.cuh"
+#include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
+#include "cuda/kernels/tiles/write_gradients.cuh"
+#include "cuda/kernels/tiles/write_rows.cuh"
 
 namespace rapt::cuda::hopper {
 namespace {
@@ -26,6 +30,7 @@ namespace {
 using Result = WideConfig::Result;
 constexpr auto kConfig = RAPT_CONFIG(WideConfig);
 constexpr auto kMap = kConfig.shared_map();
+constexpr Result kResult = kConfig.result;
 constexpr ScoreOptions kScores = kConfig.scores;
 constexpr Scalar kType = kScores.type;
 constexpr int kRows = kConfig.stream_rows;
@@ -37,8 +42,14 @@ constexpr TileShape kQk = WideConfig::half(kRows, kConfig.head_dim);
 constexpr TileShape kDov = WideConfig::half(kRows, kConfig.value_dim);
 constexpr TileShape kLastOperand = kNeedsDp ? kQk : kDov;
 using Fragment = float[kRows / 2];
-using Rules = WideResult<kConfig>::Rules;
-using Params = WideResult<kConfig>::Params;
+using Accumulator = float[kLastOperand.columns / 2];
+using Rules = ScoreRules<kScores, kRows, kOwnsKeys>;
+
+template <Result>
+struct ParamsOf : BackwardParams {};
+template <>
+struct ParamsOf<Result::out> : ForwardParams {};
+using Params = ParamsOf<kResult>;
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
@@ -47,20 +58,15 @@ struct Shared {
   Pipeline<kConfig.qk_stages, kIterationBytes> qk_pipeline{base + kMap.qk_pipeline};
   Pipeline<kConfig.dov_stages> dov_pipeline{base + kMap.dov_pipeline};
 
+  Buffers<kMap.qk, kConfig.qk_bytes(), 2> qk{base};
+  Buffers<kMap.dov, kConfig.dov_bytes(), 2> dov{base};
+  Buffers<kMap.lse_delta, sizeof(LseDeltaTile)> lse_delta{base};
+
   RAPT_INLINE u32 resident_qk(int half) const {
     return base + kMap.resident_qk + half * kResidentQk.bytes();
   }
   RAPT_INLINE u32 resident_dov(int half) const {
     return base + kMap.resident_dov + half * kResidentDov.bytes();
-  }
-  RAPT_INLINE u32 qk(Stage stage, int half) const {
-    return base + kMap.qk + (2 * stage.index + half) * kConfig.qk_bytes();
-  }
-  RAPT_INLINE u32 dov(Stage stage, int half) const {
-    return base + kMap.dov + (2 * stage.index + half) * kConfig.dov_bytes();
-  }
-  RAPT_INLINE u32 lse_delta(Stage stage) const {
-    return base + kMap.lse_delta + stage.index * sizeof(LseDeltaTile);
   }
 };
 
@@ -70,7 +76,7 @@ RAPT_INLINE void load_halves(const MappedRows& rows, int row, u32 left, u32 righ
   rows.load<kShape>(right, row, barrier, kShape.columns);
 }
 
-/// A template, since only backward's parameters have dO.
+/// This and `Consumer` are templates, since they name members that only one pass's `Params` has.
 template <class Params>
 RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stage& work_stage) {
   const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
@@ -87,9 +93,9 @@ RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stag
   publish_work_tile(work_stage, iterations);
   if (iterations == 0) return;
 
-  // Q or dO for a query head, and K or V for this work tile's key head.
+  // Q or dO for a query head, and K or V for this work tile's KV head.
   const auto queries = [&](bool is_dout, int head) {
-    if constexpr (kConfig.result != Result::out) {
+    if constexpr (kResult != Result::out) {
       if (is_dout) return query_rows(params.dout, sequence, head);
     }
     return query_rows(params.q, sequence, head);
@@ -136,6 +142,7 @@ RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stag
   }
 }
 
+template <class Params>
 class Consumer {
  public:
   /// `warp` counts from the first consumer warp.
@@ -145,28 +152,32 @@ class Consumer {
   RAPT_INLINE void run() {
     for_each_work_tile(shared_.work_pipeline, [&](const WorkTile& work_tile, int iterations) {
       Accumulator acc = {};
-      WideResult<kConfig> result{params_, work_tile};
+      OnlineSoftmax<kType> softmax;  // Only for O.
       if (iterations > 0) {
-        const auto queries = result.load_queries(first_row(work_tile));
+        const auto queries = load_lse_delta(work_tile);
         const Stage resident = shared_.resident_pipeline.next_full();
 #pragma unroll 1
         for (int left = iterations; left > 0; --left) {
-          run_iteration(result, queries, resident, left == 1, acc);
+          run_iteration(work_tile, queries, resident, left == 1, softmax, acc);
         }
       }
-      const Range columns = tile_range(half(), kLastOperand.columns)
-                                .intersect({0, kNeedsDp ? kConfig.head_dim : kConfig.value_dim});
-      result.write(first_row(work_tile), columns, acc);
+      epilogue(work_tile, softmax, acc);
     });
   }
 
  private:
-  using Accumulator = float[kLastOperand.columns / 2];
+  /// For dQ, loads the LSE and delta of the resident queries.
+  [[nodiscard]] RAPT_INLINE auto load_lse_delta(const WorkTile& work_tile) const {
+    if constexpr (kResult == Result::dq) {
+      return QueryPair(params_.sums, work_tile.sequence, work_tile.head, first_row(work_tile));
+    } else {
+      return nullptr;
+    }
+  }
 
-  template <class Queries>
-  RAPT_INLINE void run_iteration(WideResult<kConfig>& result, const Queries& queries,
-                                 const Stage& resident, bool last, Accumulator& acc) {
-    const WorkTile& work_tile = result.work_tile;
+  RAPT_INLINE void run_iteration(const WorkTile& work_tile, const auto& queries,
+                                 const Stage& resident, bool last, OnlineSoftmax<kType>& softmax,
+                                 Accumulator& acc) {
     Fragment scores = {};
     Fragment dp = {};
     const Stage qk = shared_.qk_pipeline.next_full();
@@ -196,12 +207,10 @@ class Consumer {
     exchange_halves(scores, dp, [&](int half) {
       return kNeedsDp ? shared_.dov(spent, half) : shared_.qk(spent, half);
     });
-    constexpr bool kReadsLse = kConfig.result == Result::dv;  // In the stage that is spent.
+    constexpr bool kReadsLse = kResult == Result::dv;  // It lies in the stage that is spent.
     if constexpr (!kReadsLse) spent.release();
     PackedFragment<kRows> p_or_ds;
-    const auto& lse_delta = ptx::shared_object<const LseDeltaTile>(shared_.lse_delta(qk));
-    result.elementwise(rules, queries, lse_delta, qk.message<Iteration>().tile, scores, dp, acc,
-                       p_or_ds.pairs);
+    elementwise(rules, queries, qk, scores, dp, softmax, acc, p_or_ds.pairs);
     if constexpr (kReadsLse) spent.release();
 
     if constexpr (!kNeedsDp) dov.wait_until_full();
@@ -214,6 +223,38 @@ class Consumer {
     ptx::wgmma_wait<0>();
     ptx::pin(acc);
     (kNeedsDp ? qk : dov).release();
+  }
+
+  /// Turns S and dP into the packed P or dS that the last GEMM takes.
+  RAPT_INLINE void elementwise(const auto& rules, const auto& queries, const Stage& qk,
+                               Fragment& scores, Fragment& dp, OnlineSoftmax<kType>& softmax,
+                               Accumulator& acc, u32 (&packed)[kRows / 4]) const {
+    const float scale_log2 = params_.scores.scale_log2;
+    if constexpr (kResult == Result::out) {
+      rules.apply(scores);
+      softmax.next_tile(scores, packed, acc, scale_log2);
+      rules.drop(packed);
+    } else if constexpr (kResult == Result::dq) {
+      queries.subtract_delta(rules, dp);
+      rules.apply(scores, {}, [&](int i, float factor) { dp[i] *= factor; });
+      queries.exponentials(scores, scale_log2);
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i) dp[i] *= scores[i];
+      pack_fragment<kType>(dp, packed);
+    } else {
+      const auto& lse_delta = ptx::shared_object<const LseDeltaTile>(shared_.lse_delta(qk));
+      const int query = qk.message<Iteration>().tile * kRows % LseDeltaTile::kQueries;
+      const ScoreGradient<kScores, kRows> gradient(rules, lse_delta,
+                                                   ptx::any(lse_delta.summary.shifted != 0), query);
+      if constexpr (kResult == Result::dk) {
+        gradient.probabilities(scores, dp, {}, scale_log2);
+        gradient.gradients(scores, dp);
+        pack_fragment<kType>(dp, packed);
+      } else {
+        gradient.probabilities(scores, {}, scale_log2);
+        gradient.pack_kept(scores, packed);
+      }
+    }
   }
 
   /// Adds the other consumer's partial S and dP to this one's. Both end with the same bits.
@@ -238,6 +279,23 @@ class Consumer {
       const ptx::Words other = ptx::ld_shared_v4(address(1 - half(), i));
 #pragma unroll
       for (int j = 0; j < 4; ++j) value(i + j) += __uint_as_float(other.word[j]);
+    }
+  }
+
+  RAPT_INLINE void epilogue(const WorkTile& work_tile, const OnlineSoftmax<kType>& softmax,
+                            Accumulator& acc) const {
+    const Range columns = tile_range(half(), kLastOperand.columns)
+                              .intersect({0, kNeedsDp ? kConfig.head_dim : kConfig.value_dim});
+    const int row = first_row(work_tile);
+    if constexpr (kResult == Result::out) {
+      RowWriter<kType>(params_.results, params_.scores, work_tile, row, columns, softmax)
+          .write(acc, Unstaged{});
+    } else if constexpr (kResult == Result::dq) {
+      write_dq<kType>(params_.sums, params_.scores, work_tile.sequence, work_tile.head, row,
+                      columns, acc, Unstaged{});
+    } else {
+      write_dkv<kType, kResult == Result::dk>(params_.sums, params_.scores, work_tile, row, columns,
+                                              acc, Unstaged{});
     }
   }
 

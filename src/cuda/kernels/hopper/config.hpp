@@ -18,6 +18,7 @@ constexpr int pipeline_bytes(int stages, int message_bytes = 0) {
 inline constexpr int kWorkTileBytes = 64;
 inline constexpr int kIterationBytes = 16;
 
+/// The tile of a bias that goes through shared memory. It is empty if none does.
 constexpr TileShape bias_tile_of(const ScoreOptions& scores, int queries, int keys) {
   const BiasOption bias = scores.tiled_bias();
   return {queries, bias.access == BiasAccess::tiled ? keys : 0, bytes_of(bias.type)};

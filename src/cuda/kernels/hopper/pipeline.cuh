@@ -38,7 +38,7 @@ struct Stage {
   }
 };
 
-/// One warp's position in a pipeline. Every warp that takes part visits every stage in order.
+/// A pipeline's barriers, and one warp's position in it. `next` visits every stage in order.
 template <int kStages, int kMessageBytes = 0>
 class Pipeline {
  public:
@@ -54,6 +54,11 @@ class Pipeline {
 
   [[nodiscard]] RAPT_INLINE Stage at(int index, u32 phase = 0) const {
     return {address_ + index * pipeline_bytes(1, kMessageBytes), index, phase};
+  }
+
+  /// The stage of use number `count`, for warps that count the uses themselves.
+  [[nodiscard]] RAPT_INLINE Stage nth(u32 count) const {
+    return at(count % kStages, count / kStages % 2);
   }
 
   [[nodiscard]] RAPT_INLINE Stage peek() const { return at(position_ >> 1, position_ & 1); }
@@ -86,7 +91,17 @@ class Pipeline {
   u32 position_ = 0;
 };
 
-/// Has one lane do something, after the warp's earlier writes.
+/// The data of a pipeline: from `base + kStart` on, each stage has `kParts` buffers of `kBytes`.
+template <u32 kStart, int kBytes, int kParts = 1>
+struct Buffers {
+  u32 base;
+
+  RAPT_INLINE u32 operator()(const Stage& stage, int part = 0) const {
+    return base + kStart + (stage.index * kParts + part) * kBytes;
+  }
+};
+
+/// One elected lane runs `action`, after the warp's earlier writes.
 template <class Action>
 RAPT_INLINE void in_one_lane(Action action) {
   __syncwarp();

@@ -3,12 +3,11 @@
 
 #include "cuda/kernels/hopper/pipeline.cuh"
 #include "cuda/kernels/ptx/tma.cuh"
-#include "cuda/kernels/ptx/wgmma.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda::hopper {
 
-/// The rows of one head of one sequence, as coordinates in a `Source`.
+/// The rows of one head of one sequence, as TMA coordinates in the tensor map of a `Source`.
 class MappedRows {
  public:
   struct Place {
@@ -83,13 +82,18 @@ RAPT_INLINE MappedRows bias_rows(const Source& bias, const TileShape& tile,
   return {bias, tile.element_bytes, sequence.batch, head, 0, sequence.q_rows};
 }
 
-/// Loads a stage that holds a single tile. A whole warp calls it.
-template <TileShape kShape>
-RAPT_INLINE void fill(const Stage& stage, u32 tile, const MappedRows& rows, int row,
-                      int column = 0) {
+/// Loads a stage that holds `kParts` tiles, which lie side by side in `rows`. A whole warp calls
+/// it.
+template <TileShape kShape, int kParts = 1, class... Policy>
+RAPT_INLINE void fill(const Stage& stage, u32 tiles, const MappedRows& rows, int row,
+                      int column = 0, Policy... policy) {
   in_one_lane([&] {
-    ptx::mbarrier_arrive_expect_tx(stage.full(), kShape.bytes());
-    rows.load<kShape>(tile, row, stage.full(), column);
+    ptx::mbarrier_arrive_expect_tx(stage.full(), kParts * kShape.bytes());
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      rows.load<kShape>(tiles + part * kShape.bytes(), row, stage.full(),
+                        column + part * kShape.columns, policy...);
+    }
   });
 }
 
@@ -107,8 +111,8 @@ class Operand {
 
   /// The matrix descriptor for the `k`th 32 bytes of the summed axis.
   [[nodiscard]] RAPT_INLINE u64 at(int k) const {
-    const int term = k * 32 / kShape.element_bytes;
-    const u32 offset = kTransposed ? kShape.plain_offset(term, 0) : kShape.plain_offset(0, term);
+    const int index = k * 32 / kShape.element_bytes;
+    const u32 offset = kTransposed ? kShape.plain_offset(index, 0) : kShape.plain_offset(0, index);
     return static_cast<u64>(kEightRowStride | kSwizzle << 30) << 32 | (start_ + offset / 16);
   }
 
@@ -135,12 +139,12 @@ RAPT_INLINE void multiply_step(float (&d)[kCount], const PackedFragment<kColumns
   ptx::Wgmma<2 * kCount>::template run<kType, B::kTransposed>(d, a.pairs + 4 * k, b.at(k), add);
 }
 
-/// Issues the wgmmas for `kTerms` of the summed axis. Even to be overwritten, `d` must be
-/// initialised, which is free: ptxas 13.0 can merge two undefined accumulators, and drop a GEMM.
-template <Scalar kType, int kTerms, int kCount, class A, class B>
+/// Issues the wgmmas for a GEMM of K = `kDepth`. `d` must be initialised even if it is overwritten.
+/// That is free, and ptxas 13.0 can otherwise merge two undefined accumulators and drop a GEMM.
+template <Scalar kType, int kDepth, int kCount, class A, class B>
 RAPT_INLINE void gemm(float (&d)[kCount], const A& a, const B& b, bool add) {
 #pragma unroll
-  for (int k = 0; k < ceil_div(kTerms * bytes_of(kType), 32); ++k) {
+  for (int k = 0; k < ceil_div(kDepth * bytes_of(kType), 32); ++k) {
     multiply_step<kType>(d, a, b, k, add || k > 0);
   }
 }

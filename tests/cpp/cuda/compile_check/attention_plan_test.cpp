@@ -12,7 +12,7 @@
 #include "cases.hpp"
 #include "cuda/attention/plan.hpp"
 #include "cuda/families/hopper/backward/plan.hpp"
-#include "cuda/families/hopper/forward/pass.hpp"
+#include "cuda/families/hopper/forward/plan.hpp"
 #include "cuda/runtime/compiler.hpp"
 
 namespace rapt::cuda {

@@ -2,7 +2,6 @@
 // Host and device both include this file.
 #pragma once
 
-#include "cuda/kernels/gradient_params.hpp"
 #include "cuda/kernels/hopper/config.hpp"
 
 namespace rapt::cuda::hopper {
@@ -12,10 +11,9 @@ struct BackwardConfig {
   static constexpr const char* kEntry = "rapt_hopper_backward";
   static constexpr bool kCanOverlap = true;
   static constexpr int kWorkStages = 3;
-  static constexpr int kInfoStages = 8;
+  static constexpr int kInfoStages = 8;  ///< For `IterationInfo`.
   static constexpr int kInfoBytes = 48;
   static constexpr int kDqBuffers = 2;
-  static constexpr int kQueries = kWarpgroupRows;  ///< In an iteration.
 
   ScoreOptions scores;
   Warpgroups groups;
@@ -35,7 +33,7 @@ struct BackwardConfig {
   bool split = false;        ///< Split-Q: see `GradientSums::splits`.
   u8 padding[2] = {};
 
-  [[nodiscard]] static constexpr int queries() { return kQueries; }
+  [[nodiscard]] static constexpr int queries() { return kWarpgroupRows; }  ///< Per iteration.
   [[nodiscard]] constexpr int keys() const { return kWarpgroupRows * groups.consumers; }
   [[nodiscard]] constexpr bool dout_with_q() const { return dout_stages == 0; }
   /// With a single stage for Q, dP goes before S, to leave more time for Q's load.
@@ -43,7 +41,7 @@ struct BackwardConfig {
   [[nodiscard]] constexpr int lse_operand_bytes() const {
     return lse_in_gemm ? sizeof(LseDeltaOperand) / (computes_dk_dq ? 1 : 2) : 0;
   }
-  /// The first warpgroup's other warps are producers.
+  /// The warps that send dQ to global memory. The rest of the first warpgroup are producers.
   [[nodiscard]] constexpr int writers() const { return dq_slices() + 1; }
   [[nodiscard]] constexpr int producers() const { return 4 - writers(); }
   /// After this many slices, the same writer has the same buffer again.
@@ -57,7 +55,7 @@ struct BackwardConfig {
   [[nodiscard]] constexpr int dq_slice_columns() const {
     return dq_slices() == 1 ? head_dim : round_up(head_dim, 64) / 2;
   }
-  [[nodiscard]] constexpr int dq_slice_floats() const { return kQueries * dq_slice_columns(); }
+  [[nodiscard]] constexpr int dq_slice_floats() const { return queries() * dq_slice_columns(); }
   [[nodiscard]] constexpr int dq_buffer_bytes() const {
     return buffers_dq ? max(dq_slice_floats() * 4, dq_tile().bytes()) : 0;
   }
@@ -68,16 +66,18 @@ struct BackwardConfig {
   }
 
   [[nodiscard]] constexpr TileShape dq_tile() const {
-    return TileShape::of(kQueries, dq_slice_columns());
+    return TileShape::of(queries(), dq_slice_columns());
   }
   /// Each slice of dQ starts on a panel of K. The last may read past K, for unused columns.
   [[nodiscard]] constexpr TileShape k_tile() const { return {keys(), head_dim, 2, dq_tile().span}; }
   [[nodiscard]] constexpr TileShape v_tile() const { return TileShape::of(keys(), value_dim); }
-  [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(kQueries, head_dim); }
-  [[nodiscard]] constexpr TileShape dout_tile() const { return TileShape::of(kQueries, value_dim); }
-  [[nodiscard]] constexpr TileShape ds_tile() const { return TileShape::of(keys(), kQueries); }
+  [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(queries(), head_dim); }
+  [[nodiscard]] constexpr TileShape dout_tile() const {
+    return TileShape::of(queries(), value_dim);
+  }
+  [[nodiscard]] constexpr TileShape ds_tile() const { return TileShape::of(keys(), queries()); }
   [[nodiscard]] constexpr TileShape bias_tile() const {
-    return bias_tile_of(scores, kQueries, keys());
+    return bias_tile_of(scores, queries(), keys());
   }
 
   struct SharedMap {

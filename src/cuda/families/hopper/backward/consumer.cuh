@@ -11,11 +11,10 @@
 
 namespace rapt::cuda::hopper {
 
-template <BackwardConfig kConfig>
-class BackwardConsumer {
+class Consumer {
  public:
   /// `warp` counts from the first consumer warp.
-  RAPT_INLINE BackwardConsumer(const BackwardParams& params, int warp)
+  RAPT_INLINE Consumer(const BackwardParams& params, int warp)
       : params_(params),
         warp_(warp),
         rotation_(warp / 4),
@@ -27,14 +26,13 @@ class BackwardConsumer {
       if (iterations > 0) mainloop(work_tile, iterations, dkv);
       if constexpr (kConfig.split) {
         const int thread = threadIdx.x - ptx::kWarpgroupThreads;
-        if (!dkv.template reduce_splits<kConfig.keys(), kThreads>(params_.sums, work_tile, thread))
-          return;
+        if (!dkv.reduce_splits<kConfig.keys(), kThreads>(params_.sums, work_tile, thread)) return;
       }
       if constexpr (kConfig.stores_dkv_by_tma()) {
         store_dkv_by_tma(work_tile, dkv);
       } else {
-        dkv.template write<kType>(params_.sums, params_.scores, work_tile, first_key(work_tile),
-                                  {0, kConfig.head_dim}, {0, kConfig.value_dim}, staging());
+        dkv.write<kType>(params_.sums, params_.scores, work_tile, first_key(work_tile),
+                         {0, kConfig.head_dim}, {0, kConfig.value_dim}, staging());
       }
     });
     wait_for_dkv_store();
@@ -42,18 +40,8 @@ class BackwardConsumer {
   }
 
  private:
-  using Shared = BackwardShared<kConfig>;
-  using Scores = BackwardScores<kConfig>;
-  using Slice = DqSlice<kConfig>;
-  static constexpr ScoreOptions kScores = kConfig.scores;
-  static constexpr Scalar kType = kScores.type;
-  static constexpr int kConsumers = kConfig.groups.consumers;
   static constexpr int kThreads = kConsumers * ptx::kWarpgroupThreads;
-  static constexpr int kQueries = BackwardConfig::kQueries;
-  static constexpr int kLastPass = kQueries - Scores::kPassQueries;  ///< Its first query.
-  static constexpr int kSlices = kConfig.dq_slices();
-  static constexpr bool kDk = kConfig.computes_dk_dq;
-  static constexpr bool kDv = kConfig.computes_dv;
+  static constexpr int kLastPass = kQueries - kPassQueries;  ///< Its first query.
   /// Whether there are registers to run the dQ GEMM together with dK and dV, and not after them.
   static constexpr bool kDqWithDkv = kDv && !kConfig.dp_halves;
   /// Whether the next iteration's Q and dO are likely to arrive before this one ends.
@@ -63,13 +51,12 @@ class BackwardConsumer {
   static constexpr bool kEarlyDs = !kScores.dropout && kConsumers < 3;
 
   using Dkv = DkvAccumulator<kDk ? kConfig.head_dim : 0, kDv ? kConfig.value_dim : 0>;
-  using Fragment = typename Scores::Fragment;
-  using Dq = typename Slice::Values;
+  using Dq = float[kDqTile.columns / 2];
 
   /// This consumer's slice of the previous iteration's dQ, whose dS is in shared memory.
   struct Pending {
     IterationFlags flags;  ///< Empty if it has no slice.
-    u32 count;             ///< Of that iteration.
+    u32 count;             ///< That iteration's number within the CTA.
   };
 
   RAPT_INLINE void mainloop(const WorkTile& work_tile, int iterations, Dkv& dkv) {
@@ -80,29 +67,32 @@ class BackwardConsumer {
     IterationFlags pending_flags;
     k_stage.wait_until_full();
     if constexpr (kDk) v_stage.wait_until_full();
-    const Scores scores(params_.scores, shared_, k_stage, v_stage, warp_, first, dropout_key_);
+    const Scores scores(params_.scores, shared_, work_tile, k_stage, v_stage, warp_, first,
+                        dropout_key_);
 
 #pragma unroll 1
     for (int left = iterations - 1; left >= 0; --left) {
       const u32 count = count_++;
       const QueryStages stages = shared_.stages_of(count);
-      const Stage ds_stage = stage_at(shared_.ds_pipeline, count);
+      const Stage ds_stage = shared_.ds_pipeline.nth(count);
       const IterationFlags flags = next;
       const Pending pending{pending_flags, count - 1};
       const auto end_iteration = [&] {
         if (left > 0) next = look_ahead();
-        wait_for_dkv(dkv);
-        release(stages);
+        ptx::wgmma_wait<0>();
+        pin(dkv);
+        stages.q.release();
+        if constexpr (kDv && !kConfig.dout_with_q()) stages.dout.release();
       };
       if constexpr (!kTilesEarly) (kConfig.dp_first() ? stages.dout : stages.q).wait_until_full();
 
-      if (!flags.visible(warp_ / 4)) {
+      if ((flags.of(warp_ / 4) & kVisible) == 0) {
         skip_iteration(stages, ds_stage, kDk ? v_stage : k_stage, left == 0);
         end_iteration();
         if constexpr (kDk) add_dq(work_tile, pending, k_stage, false);
       } else if constexpr (!kDk) {
         Fragment p;
-        scores.probabilities(work_tile, stages, shared_.info(count), flags, p);
+        scores.probabilities(stages, shared_.info(count), flags, p);
         k_stage.release(left == 0);
         if constexpr (!kConfig.dout_with_q()) stages.dout.wait_until_full();
         issue_dkv(dkv, p, p, stages, 0);
@@ -118,7 +108,7 @@ class BackwardConsumer {
         const auto between = [&] {
           if (kEarlyDs) ds_stage.wait_until_empty();
         };
-        scores.gradients(work_tile, stages, shared_.info(count), flags, p, ds, use_first, between);
+        scores.gradients(stages, shared_.info(count), flags, p, ds, use_first, between);
         v_stage.release(left == 0);
         if constexpr (!kDv) stages.dout.release();
         if (!kEarlyDs && !kConfig.dp_halves) ds_stage.wait_until_empty();
@@ -152,14 +142,9 @@ class BackwardConsumer {
 
   /// The next iteration's flags. If `kTilesEarly`, this waits for its Q and dO too.
   [[nodiscard]] RAPT_INLINE IterationFlags look_ahead() const {
-    (kTilesEarly ? shared_.stages_of(count_).q : stage_at(shared_.info_pipeline, count_))
+    (kTilesEarly ? shared_.stages_of(count_).q : shared_.info_pipeline.nth(count_))
         .wait_until_full();
     return {ptx::uniform(shared_.info(count_).flags.bits)};
-  }
-
-  static RAPT_INLINE void release(const QueryStages& stages) {
-    stages.q.release();
-    if constexpr (kDv && !kConfig.dout_with_q()) stages.dout.release();
   }
 
   /// For an iteration whose scores are all masked for this consumer, as on the diagonal and past
@@ -180,25 +165,19 @@ class BackwardConsumer {
   /// Issues dV += P^T dO and dK += dS^T Q, over one pass's queries, from `first` on.
   RAPT_INLINE void issue_dkv(Dkv& dkv, Fragment& p, Fragment& ds, const QueryStages& stages,
                              int first) const {
-    constexpr int kDepth = Scores::kPassQueries;
     pin(dkv);
     if constexpr (kDv) ptx::pin(p.pairs);
     if constexpr (kDk) ptx::pin(ds.pairs);
     ptx::wgmma_fence();
     if constexpr (kDv) {
-      const Operand<Shared::kDout, Over::rows> dout(shared_.dout(stages.dout), first);
-      gemm<kType, kDepth>(dkv.dv, p, dout, true);
+      const Operand<kDoutTile, Over::rows> dout(shared_.dout(stages.dout), first);
+      gemm<kType, kPassQueries>(dkv.dv, p, dout, true);
     }
     if constexpr (kDk) {
-      const Operand<Shared::kQ, Over::rows> q(shared_.q(stages.q), first);
-      gemm<kType, kDepth>(dkv.dk, ds, q, true);
+      const Operand<kQTile, Over::rows> q(shared_.q(stages.q), first);
+      gemm<kType, kPassQueries>(dkv.dk, ds, q, true);
     }
     ptx::wgmma_commit();
-  }
-
-  static RAPT_INLINE void wait_for_dkv(Dkv& dkv) {
-    ptx::wgmma_wait<0>();
-    pin(dkv);
   }
 
   static RAPT_INLINE void pin(Dkv& dkv) {
@@ -212,7 +191,7 @@ class BackwardConsumer {
     wait_for_dkv_store();
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      ptx::stmatrix(Shared::kDs.moved(corner, 0, first_query + 4 * i),
+      ptx::stmatrix(kDsTile.moved(corner, 0, first_query + 4 * i),
                     {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
     }
   }
@@ -238,8 +217,8 @@ class BackwardConsumer {
     send_dq(work_tile, pending, dq);
   }
 
-  [[nodiscard]] RAPT_INLINE Slice slice_of(const Pending& pending) const {
-    return {pending.count, kSlices == 1 ? 0 : warp_ / 4};
+  [[nodiscard]] RAPT_INLINE DqSlice slice_of(const Pending& pending) const {
+    return {pending.count * kSlices + (kSlices == 1 ? 0 : warp_ / 4)};
   }
 
   [[nodiscard]] RAPT_INLINE GlobalAccumulator<ptx::kWarpgroupThreads> global_sum(
@@ -249,20 +228,20 @@ class BackwardConsumer {
   }
 
   RAPT_INLINE void issue_dq(Dq& dq, const Pending& pending, const Stage& k_stage) const {
-    const Stage ds_stage = stage_at(shared_.ds_pipeline, pending.count);
+    const Stage ds_stage = shared_.ds_pipeline.nth(pending.count);
     const int column = slice_of(pending).columns().begin;
     // Without a buffer, the last contributor starts from the sum of the others.
     if constexpr (!kConfig.buffers_dq) {
       if (pending.flags.last() && !pending.flags.first()) {
         slice_of(pending).ready().wait_until_full();
-        global_sum(pending).template load<false>(dq);
+        global_sum(pending).load<false>(dq);
       }
       ptx::pin(dq);
     }
     ds_stage.wait_until_full();
     ptx::wgmma_fence();
-    gemm<kType, kConfig.keys()>(dq, Operand<Shared::kDs, Over::rows>(shared_.ds(ds_stage)),
-                                Operand<Shared::kK, Over::rows>(shared_.k(k_stage), 0, column),
+    gemm<kType, kConfig.keys()>(dq, Operand<kDsTile, Over::rows>(shared_.ds(ds_stage)),
+                                Operand<kKTile, Over::rows>(shared_.k(k_stage), 0, column),
                                 !kConfig.buffers_dq);
     ptx::wgmma_commit();
   }
@@ -271,11 +250,11 @@ class BackwardConsumer {
   RAPT_INLINE void wait_for_dq(Dq& dq, const Pending& pending) const {
     ptx::wgmma_wait<kLaterGemms>();
     ptx::pin(dq);
-    stage_at(shared_.ds_pipeline, pending.count).release();
+    shared_.ds_pipeline.nth(pending.count).release();
   }
 
   RAPT_INLINE void send_dq(const WorkTile& work_tile, const Pending& pending, Dq& dq) const {
-    const Slice slice = slice_of(pending);
+    const DqSlice slice = slice_of(pending);
     slice.ready().wait_until_full();
     if constexpr (kConfig.buffers_dq) {
       store_dq(slice, dq, pending.flags, params_.scores.rule.scale, kOneConsumer + warp_ / 4);
@@ -293,7 +272,7 @@ class BackwardConsumer {
   RAPT_INLINE void stop_writers() const {
     ptx::bar_sync(kAllConsumers, kThreads);
     if (warp_ >= 2) return;
-    const Stage stage = stage_at(shared_.info_pipeline, count_ + warp_);
+    const Stage stage = shared_.info_pipeline.nth(count_ + warp_);
     stage.message<IterationInfo>().flags = {};
     stage.publish();
   }
@@ -303,7 +282,7 @@ class BackwardConsumer {
   }
 
   /// Each warp stores its own rows of dK and dV by TMA, and does not wait for that to finish.
-  RAPT_INLINE void store_dkv_by_tma(const WorkTile& work_tile, const Dkv& dkv) const {
+  RAPT_INLINE void store_dkv_by_tma(const WorkTile& work_tile, const auto& dkv) const {
     const int row = ptx::uniform(first_key(work_tile));
     if (ptx::any(row >= work_tile.sequence.k_rows)) return;
     const u32 dv = staging();
@@ -331,7 +310,7 @@ class BackwardConsumer {
 
   /// The epilogue's buffer: the rows where this warp will store dS next, or `later` iterations on.
   [[nodiscard]] RAPT_INLINE u32 staging(int later = 0) const {
-    const Stage stage = stage_at(shared_.ds_pipeline, kDk ? count_ + later : 0);
+    const Stage stage = shared_.ds_pipeline.nth(kDk ? count_ + later : 0);
     stage.wait_until_empty();
     return shared_.ds(stage) + warp_ * kStoreStaging.bytes();
   }
@@ -339,9 +318,9 @@ class BackwardConsumer {
   const BackwardParams& params_;
   int warp_;
   Shared shared_;
-  u32 own_ds_ = Shared::kDs.offset(warp_ * kWarpRows + matrix_lane_row(), matrix_lane_column());
+  u32 own_ds_ = kDsTile.offset(warp_ * kWarpRows + matrix_lane_row(), matrix_lane_column());
   int rotation_;   ///< The consumer gets a slice of dQ when this is under `kSlices`.
-  u32 count_ = 0;  ///< Of iterations.
+  u32 count_ = 0;  ///< The CTA's iterations so far.
   u64 dropout_key_;
 };
 

@@ -1,6 +1,6 @@
 // Attention backward on Hopper.
 //
-// A work tile is one tile of keys of one key head, whose dK and dV stay in registers. A mainloop
+// A work tile is one tile of keys of one KV head, whose dK and dV stay in registers. A mainloop
 // iteration takes 64 queries of one query head, recomputes their scores, and runs five GEMMs:
 //
 //   S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q    dQ += dS K
@@ -18,7 +18,7 @@
 //
 // Shared memory (`BackwardConfig::shared_map`) is pipelines, whose stages each have a full and an
 // empty barrier. Producers fill those for work tiles, K, V, dO and Q (with LSE, delta and bias),
-// and consumers release them. Consumers both fill and release that for dS. There are also two
+// and consumers release them. Consumers both fill and release the one for dS. There are also two
 // buffers for dQ, and the `IterationInfo` of the latest iterations.
 
 #include "cuda/families/hopper/backward/consumer.cuh"
@@ -26,14 +26,23 @@
 
 namespace rapt::cuda::hopper {
 
-constexpr auto kBackward = RAPT_CONFIG(BackwardConfig);
-
-template <BackwardConfig kConfig>
-RAPT_INLINE void backward(const BackwardParams& params) {
+extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.blocks_per_sm())
+    rapt_hopper_backward(const __grid_constant__ BackwardParams params) {
   run_roles<kConfig.groups>(
       [&] {
         if (params.concurrent) ptx::acquire_published();
-        BackwardShared<kConfig>().initialise();
+        constexpr int kWarps = kConfig.groups.consumer_warps();
+        const Shared shared;
+        shared.work_pipeline.initialise(1, kWarps);
+        shared.info_pipeline.initialise(1, 1);
+        shared.k_pipeline.initialise(1, kWarps);
+        shared.v_pipeline.initialise(1, kWarps);
+        shared.q_pipeline.initialise(1, kWarps);
+        shared.dout_pipeline.initialise(1, kWarps);
+        shared.ds_pipeline.initialise(kWarps, kWarps);
+        shared.ready_pipeline.initialise(1, 1);
+        shared.slice_pipeline.initialise(4, 1);
+        shared.load_counts() = {};
         ptx::prefetch_tensormap(params.q.map);
         ptx::prefetch_tensormap(params.k.map);
         ptx::prefetch_tensormap(params.v.map);
@@ -41,18 +50,13 @@ RAPT_INLINE void backward(const BackwardParams& params) {
       },
       [&](int warp) {
         if (warp < kConfig.producers()) {
-          BackwardProducer<kConfig>(params, warp).run();
+          Producer(params, warp).run();
           if (params.concurrent) ptx::follow_previous_kernel();
-        } else if constexpr (kConfig.computes_dk_dq) {
-          DqWriter<kConfig>(params).run(warp - kConfig.producers());
+        } else if constexpr (kDk) {
+          run_dq_writer(params, warp - kConfig.producers());
         }
       },
-      [&](int warp) { BackwardConsumer<kConfig>(params, warp).run(); }, !params.concurrent);
-}
-
-extern "C" __global__ void __launch_bounds__(kBackward.threads(), kBackward.groups.blocks_per_sm())
-    rapt_hopper_backward(const __grid_constant__ BackwardParams params) {
-  backward<kBackward>(params);
+      [&](int warp) { Consumer(params, warp).run(); }, !params.concurrent);
 }
 
 }  // namespace rapt::cuda::hopper

@@ -120,8 +120,7 @@ BackwardConfig dv_config(const BackwardConfig& first, const Problem& problem,
 BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                         int which) {
   auto config = for_problem<BiasGradientConfig>(problem, which);
-  // The order of a captured tensor's sum follows the tiles, which must then not depend on the
-  // batch.
+  // The tiles decide the order of a captured tensor's sum, so they must not depend on the batch.
   const bool fixed_tiles = problem.deterministic && which == kNoTiledBias;
   const bool small =
       !fixed_tiles && mean_rows(problem, problem.q) <= kWarpgroupRows && widest_head(problem) <= 64;
@@ -142,36 +141,34 @@ BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimi
   return config;
 }
 
-void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceLimits& limits) {
-  const TiledWork& work = choice.work;
+void overlap_prepare(BackwardWork& pass, const Problem& problem, const DeviceLimits& limits) {
+  const TiledWork& work = pass.work;
   const Schedule& keys = work.schedule;
   const int late_blocks = ceil_div(limits.multiprocessors, 5);
   const i64 group_tiles = problem.varlen() ? 0 : i64{keys.together} * keys.tiles;
   const i64 early_tiles = std::max<i64>(work.blocks, group_tiles) * 3 / 2;
-  if (2 * early_tiles >= work.work_tiles || choice.prepare_work.blocks < late_blocks) return;
+  if (2 * early_tiles >= work.work_tiles || pass.prepare_work.blocks < late_blocks) return;
 
-  // The CTAs on those SMs start late. Long work tiles then stop reading the same queries at the
-  // same time, which costs more in L2 misses than the overlap saves. And if work tiles are few and
-  // equally long, the late CTAs finish last.
+  // The CTAs on the SMs that prepare start late. Long work tiles then stop reading the same queries
+  // at the same time, which costs more in L2 misses than the overlap saves. And if work tiles are
+  // few and equally long, the late CTAs finish last.
   if (!problem.varlen() && !problem.mask) {
     constexpr int kMostIterations = 64;
     const i64 reach = band_reach(problem, work.tile_rows, problem.q.rows);
-    const i64 iterations =
-        ceil_div(reach, LseDeltaTile::kQueries) * problem.group() / choice.splits;
+    const i64 iterations = ceil_div(reach, LseDeltaTile::kQueries) * problem.group() / pass.splits;
     const i64 waves = ceil_div(work.work_tiles, work.blocks);
     const bool no_slack = waves * work.blocks - work.work_tiles < late_blocks;
     if (iterations > kMostIterations) return;
     if (!is_banded(problem) && no_slack && iterations > 3 * waves) return;
   }
 
-  Schedule& queries = choice.prepare_work.schedule;
+  Schedule& queries = pass.prepare_work.schedule;
   queries.batch_fastest = keys.batch_fastest;
   if (!problem.varlen()) {
-    queries.together = ceil_div(keys.together, choice.splits) * problem.group();
+    queries.together = ceil_div(keys.together, pass.splits) * problem.group();
   }
-  choice.late_tiles = {
-      static_cast<u32>(choice.prepare_work.work_tiles * early_tiles / work.work_tiles),
-      static_cast<u32>(late_blocks)};
+  pass.late_tiles = {static_cast<u32>(pass.prepare_work.work_tiles * early_tiles / work.work_tiles),
+                     static_cast<u32>(late_blocks)};
 }
 
 }  // namespace rapt::cuda::hopper

@@ -1,7 +1,6 @@
 // Tile sizes and pipeline depths for the Hopper kernels that compute gradients.
 #pragma once
 
-#include "core/problem.hpp"
 #include "cuda/families/hopper/backward/config.hpp"
 #include "cuda/plan/backward.hpp"
 
@@ -18,6 +17,6 @@ BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimi
 /// Overlaps prepare_backward with the main kernel, by programmatic dependent launch. Only the
 /// queries of the first work tiles are prepared beforehand. A fifth of the SMs do the rest while
 /// the main kernel runs, and stay ahead of it even under a narrow window.
-void overlap_prepare(BackwardWork& choice, const Problem& problem, const DeviceLimits& limits);
+void overlap_prepare(BackwardWork& pass, const Problem& problem, const DeviceLimits& limits);
 
 }  // namespace rapt::cuda::hopper

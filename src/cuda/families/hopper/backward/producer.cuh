@@ -7,15 +7,13 @@
 #pragma once
 
 #include "cuda/families/hopper/backward/shared.cuh"
-#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
 
 namespace rapt::cuda::hopper {
 
-template <BackwardConfig kConfig>
-class BackwardProducer {
+class Producer {
  public:
-  RAPT_INLINE BackwardProducer(const BackwardParams& params, int which)
+  RAPT_INLINE Producer(const BackwardParams& params, int which)
       : params_(params), count_(kProducers > 1 ? which : 0) {}
 
   /// A work tile may wait for an earlier one, whose CTA must then be running. So even the first
@@ -24,7 +22,7 @@ class BackwardProducer {
 #pragma unroll 1
     for (;; count_ += kProducers) {
       if (count_ > 0) wait_for_peer(kMayFetch);
-      const Stage stage = stage_at(shared_.work_pipeline, count_);
+      const Stage stage = shared_.work_pipeline.nth(count_);
       stage.wait_until_empty();
       WorkTile& work_tile = stage.message<WorkTileMessage>().work_tile;
       const bool found =
@@ -39,17 +37,15 @@ class BackwardProducer {
   }
 
  private:
-  using Shared = BackwardShared<kConfig>;
-  static constexpr bool kSparse = TileSource<kConfig.scores>::kSparse;
-  static constexpr int kQueries = BackwardConfig::kQueries;
+  static constexpr bool kSparse = TileSource<kScores>::kSparse;
   static constexpr int kProducers = kConfig.producers();
   /// Whether each lane has the registers to hold an iteration. If not, heads are wide, and there is
   /// time to look them up one by one.
   static constexpr bool kByLanes = kConfig.groups.producer_registers > 24;
   /// The next work tile is fetched when this many iterations are left to load. Any sooner would
   /// delay the CTAs that wait for its dQ, but a mask or a bias takes longer to look up.
-  static constexpr int kFetchAhead = kSparse || Shared::kBias.bytes() > 0 ? 3 : 1;
-  using Tiles = TileIterator<QueryTiles<kConfig.scores, kQueries, kConfig.keys()>>;
+  static constexpr int kFetchAhead = kSparse || kBiasTile.bytes() > 0 ? 3 : 1;
+  using Tiles = TileIterator<QueryTiles<kScores, kQueries, kConfig.keys()>>;
 
   /// What is needed to load one iteration.
   struct Load {
@@ -124,7 +120,6 @@ class BackwardProducer {
 
   /// A whole warp calls it. Reading dQ's counter now often spares the writer a wait for it later.
   RAPT_INLINE Load look_up(const WorkTile& work_tile, const Tiles& tiles, int index) const {
-    constexpr int kSlices = kConfig.dq_slices();
     const Iteration iteration = tiles.iteration(index, 0);
     const u32 flags = tile_flags(work_tile, iteration);
     const int number = tiles.number(iteration);
@@ -133,7 +128,7 @@ class BackwardProducer {
     }
     const QuerySummary summary = published;
     int finished = 0;
-    if (kConfig.computes_dk_dq && work_tile.tile > 0) {
+    if (kDk && work_tile.tile > 0) {
       const int* const counters = params_.sums.dq.counters + number * kSlices;
       finished = ptx::ld_acquire(counters);
       if constexpr (kSlices > 1) finished = min(finished, ptx::ld_acquire(counters + 1));
@@ -158,14 +153,14 @@ class BackwardProducer {
   [[nodiscard]] RAPT_INLINE u32 tile_flags(const WorkTile& work_tile,
                                            const Iteration& iteration) const {
     static_assert(MaskBits::kEntrySide == kWarpgroupRows);
-    constexpr bool kMasksQueries = kSparse || kConfig.scores.scaled;
+    constexpr bool kMasksQueries = kSparse || kScores.scaled;
     const Sequence& sequence = work_tile.sequence;
-    const auto source = tile_source<kConfig.scores>(params_.scores);
+    const auto source = tile_source<kScores>(params_.scores);
     const Range queries = tile_range(iteration.tile, kQueries);
     u32 flags = 0;
 #pragma unroll 1
-    for (int consumer = kConfig.groups.consumers - 1; consumer >= 0; --consumer) {
-      const int key_tile = work_tile.tile * kConfig.groups.consumers + consumer;
+    for (int consumer = kConsumers - 1; consumer >= 0; --consumer) {
+      const int key_tile = work_tile.tile * kConsumers + consumer;
       u32 own = BandTiles::classify(sequence, 0, queries, tile_range(key_tile, kWarpgroupRows));
       if (kMasksQueries && own != 0 && queries.end > sequence.q_rows) own |= kPartialByBand;
       if (own != 0)
@@ -181,7 +176,7 @@ class BackwardProducer {
     LoadCounts& counts = shared_.load_counts();
     const u32 count = ptx::uniform(counts.iterations);
     const Sequence& sequence = work_tile.sequence;
-    const Stage info = stage_at(shared_.info_pipeline, count);
+    const Stage info = shared_.info_pipeline.nth(count);
     info.message<IterationInfo>() = {.query = load.query,
                                      .number = load.number,
                                      .head = load.head,
@@ -195,23 +190,18 @@ class BackwardProducer {
     load_queries(work_tile, load, count);
     if (has_keys) return;
     const u32 keys = ptx::uniform(counts.keys);
-    const Stage k_stage = stage_at(shared_.k_pipeline, keys);
-    const Stage v_stage = stage_at(shared_.v_pipeline, keys);
-    if constexpr (kConfig.computes_dk_dq) {
-      load_once<Shared::kV>(v_stage, shared_.v(v_stage), params_.v, work_tile);
-    }
-    load_once<Shared::kK>(k_stage, shared_.k(k_stage), params_.k, work_tile);
+    const Stage k_stage = shared_.k_pipeline.nth(keys);
+    const Stage v_stage = shared_.v_pipeline.nth(keys);
+    if constexpr (kDk) load_keys<kVTile>(v_stage, shared_.v(v_stage), params_.v, work_tile);
+    load_keys<kKTile>(k_stage, shared_.k(k_stage), params_.k, work_tile);
     counts.keys = keys + 1;
   }
 
   RAPT_INLINE void load_queries(const WorkTile& work_tile, const Load& load, u32 count) const {
-    static constexpr TileShape kQ = Shared::kQ;
-    static constexpr TileShape kDout = Shared::kDout;
-    static constexpr TileShape kBias = Shared::kBias;
     constexpr int kLseBytes = sizeof(LseDeltaTile);
     constexpr int kOperandBytes = kConfig.lse_operand_bytes();
-    constexpr int kBytes = kQ.bytes() + kBias.bytes() + kLseBytes + kOperandBytes +
-                           (kConfig.dout_with_q() ? kDout.bytes() : 0);
+    constexpr int kBytes = kQTile.bytes() + kBiasTile.bytes() + kLseBytes + kOperandBytes +
+                           (kConfig.dout_with_q() ? kDoutTile.bytes() : 0);
     const MappedRows q(params_.q, load.q);
     const MappedRows dout(params_.dout, load.dout);
 
@@ -219,16 +209,16 @@ class BackwardProducer {
     const QueryStages stages = shared_.stages_of(count);
     const auto load_dout = [&] {
       stages.dout.wait_until_empty();
-      fill<kDout>(stages.dout, shared_.dout(stages.dout), dout, load.query);
+      fill<kDoutTile>(stages.dout, shared_.dout(stages.dout), dout, load.query);
     };
     if constexpr (kConfig.dp_first()) load_dout();
     const Stage& stage = stages.q;
     stage.wait_until_empty();
     in_one_lane([&] {
       ptx::mbarrier_arrive_expect_tx(stage.full(), kBytes);
-      q.load<kQ>(shared_.q(stage), load.query, stage.full());
+      q.load<kQTile>(shared_.q(stage), load.query, stage.full());
       if constexpr (kConfig.dout_with_q()) {
-        dout.load<kDout>(shared_.dout(stage), load.query, stage.full());
+        dout.load<kDoutTile>(shared_.dout(stage), load.query, stage.full());
       }
       ptx::cp_async_bulk(shared_.lse_delta(stage), params_.sums.lse_delta + load.number, kLseBytes,
                          stage.full());
@@ -236,17 +226,17 @@ class BackwardProducer {
         ptx::cp_async_bulk(shared_.lse_operand(stage), params_.sums.lse_operands + load.number,
                            kOperandBytes, stage.full());
       }
-      if constexpr (kBias.bytes() > 0) {
-        bias_rows(params_.bias, kBias, work_tile.sequence, load.head)
-            .template load<kBias>(shared_.bias(stage), load.query, stage.full(),
-                                  work_tile.tile * kConfig.keys());
+      if constexpr (kBiasTile.bytes() > 0) {
+        bias_rows(params_.bias, kBiasTile, work_tile.sequence, load.head)
+            .load<kBiasTile>(shared_.bias(stage), load.query, stage.full(),
+                             work_tile.tile * kConfig.keys());
       }
     });
     if constexpr (!kConfig.dp_first() && !kConfig.dout_with_q()) load_dout();
   }
 
-  [[nodiscard]] RAPT_INLINE MappedRows own_rows(const Source& tensor,
-                                                const WorkTile& work_tile) const {
+  [[nodiscard]] RAPT_INLINE MappedRows kv_rows(const Source& tensor,
+                                               const WorkTile& work_tile) const {
     return key_rows(tensor, work_tile.sequence,
                     static_cast<u32>(work_tile.head) / params_.sums.splits);
   }
@@ -254,22 +244,19 @@ class BackwardProducer {
   RAPT_INLINE void prefetch_keys(const WorkTile& work_tile) const {
     const int key = work_tile.tile * kConfig.keys();
     in_one_lane([&] {
-      own_rows(params_.k, work_tile).template prefetch<Shared::kK>(key);
-      if (kConfig.computes_dk_dq) own_rows(params_.v, work_tile).template prefetch<Shared::kV>(key);
+      kv_rows(params_.k, work_tile).prefetch<kKTile>(key);
+      if (kDk) kv_rows(params_.v, work_tile).prefetch<kVTile>(key);
     });
   }
 
   /// Evict-first, since K and V are read once, and L2 is better spent on Q, dO and the sums of dQ.
   template <TileShape kShape>
-  RAPT_INLINE void load_once(const Stage& stage, u32 tile, const Source& tensor,
+  RAPT_INLINE void load_keys(const Stage& stage, u32 tile, const Source& tensor,
                              const WorkTile& work_tile) const {
-    MappedRows::Place place = own_rows(tensor, work_tile).place();
+    MappedRows::Place place = kv_rows(tensor, work_tile).place();
     place.first_row += work_tile.tile * kConfig.keys();
     stage.wait_until_empty();
-    in_one_lane([&] {
-      ptx::mbarrier_arrive_expect_tx(stage.full(), kShape.bytes());
-      MappedRows(tensor, place).load<kShape>(tile, 0, stage.full(), 0, ptx::kEvictFirst);
-    });
+    fill<kShape>(stage, tile, MappedRows(tensor, place), 0, 0, ptx::kEvictFirst);
   }
 
   const BackwardParams& params_;

@@ -7,13 +7,11 @@
 #pragma once
 
 #include "cuda/families/hopper/backward/shared.cuh"
-#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
 
 namespace rapt::cuda::hopper {
 
 /// A consumer's 64 rows of K as operand A, the first `kHeld` blocks of 16 columns in registers.
-template <Scalar kType, TileShape kShape, int kColumns, int kHeld>
 class KeyOperand {
  public:
   RAPT_INLINE KeyOperand(u32 tile, int warp) : shared_(tile, warp / 4 * kWarpgroupRows) {
@@ -21,7 +19,7 @@ class KeyOperand {
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) {
       const ptx::Words block =
-          ptx::ldmatrix(tile + kShape.offset(warp * kWarpRows + matrix_lane_row(lane),
+          ptx::ldmatrix(tile + kKTile.offset(warp * kWarpRows + matrix_lane_row(lane),
                                              16 * k + matrix_lane_column(lane)));
 #pragma unroll
       for (int i = 0; i < 4; ++i) held_.pairs[4 * k + i] = block.word[i];
@@ -32,7 +30,7 @@ class KeyOperand {
   template <int kCount, class B>
   RAPT_INLINE void gemm(float (&d)[kCount], const B& b) const {
 #pragma unroll
-    for (int k = 0; k < ceil_div(kColumns, 16); ++k) {
+    for (int k = 0; k < ceil_div(kConfig.head_dim, 16); ++k) {
       if (k < kHeld) {
         multiply_step<kType>(d, held_, b, k, k > 0);
       } else {
@@ -42,7 +40,9 @@ class KeyOperand {
   }
 
  private:
-  Operand<kShape, Over::columns> shared_;
+  static constexpr int kHeld = kConfig.k_blocks_held;
+
+  Operand<kKTile, Over::columns> shared_;
   PackedFragment<16 * max(kHeld, 1)> held_{};
 };
 
@@ -77,33 +77,33 @@ class ColumnAdder {
   u32 halves_[4];
 };
 
-/// It lives for one work tile.
-template <BackwardConfig kConfig>
-class BackwardScores {
- public:
-  using Shared = BackwardShared<kConfig>;
-  static constexpr int kPasses = kConfig.dp_halves ? 2 : 1;
-  static constexpr int kPassQueries = BackwardConfig::kQueries / kPasses;
-  using Fragment = PackedFragment<kPassQueries>;
+/// With `dp_halves`, an iteration takes its queries in two passes.
+inline constexpr int kPasses = kConfig.dp_halves ? 2 : 1;
+inline constexpr int kPassQueries = kQueries / kPasses;
+using Fragment = PackedFragment<kPassQueries>;
 
-  RAPT_INLINE BackwardScores(const ScoreParams& params, const Shared& shared, const Stage& k_stage,
-                             const Stage& v_stage, int warp, int first_key, u64 dropout_key)
+/// A consumer warp has one for each work tile.
+class Scores {
+ public:
+  RAPT_INLINE Scores(const ScoreParams& params, const Shared& shared, const WorkTile& work_tile,
+                     const Stage& k_stage, const Stage& v_stage, int warp, int first_key,
+                     u64 dropout_key)
       : params_(params),
         shared_(shared),
+        work_tile_(work_tile),
         warp_(warp),
         first_key_(first_key),
         dropout_key_(dropout_key),
         k_(shared.k(k_stage), warp),
         v_(shared.v(v_stage)) {}
 
-  /// P after dropout, for a kernel that computes only dV.
-  RAPT_INLINE void probabilities(const WorkTile& work_tile, const QueryStages& stages,
-                                 const IterationInfo& info, IterationFlags flags,
-                                 Fragment& p) const {
-    float scores[kQueries / 2] = {};
+  /// P after dropout, for a kernel that computes only dV, and so has a single pass.
+  RAPT_INLINE void probabilities(const QueryStages& stages, const IterationInfo& info,
+                                 IterationFlags flags, Fragment& p) const {
+    float scores[kPassQueries / 2] = {};
     issue_scores(scores, stages, ColumnAdder(halves_));
-    const Rules rules = rules_of(work_tile, info, flags, 0);
-    const Gradient gradient(rules, shared_.lse_delta_in(stages.q), flags.shifted());
+    const Rules rules = rules_of(info, flags, 0);
+    const Gradient gradient(rules, lse_delta_of(stages), flags.shifted());
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
     gradient.probabilities(scores, bias_of(stages, 0), params_.scale_log2);
@@ -114,9 +114,9 @@ class BackwardScores {
   /// called while `p` and `ds` hold the first's. `between()` runs after the first exponentials; if
   /// it has a branch, ptxas 13.0 cannot move the wait for dP ahead of them.
   template <class UseFirst, class Between>
-  RAPT_INLINE void gradients(const WorkTile& work_tile, const QueryStages& stages,
-                             const IterationInfo& info, IterationFlags flags, Fragment& p,
-                             Fragment& ds, UseFirst use_first, Between between) const {
+  RAPT_INLINE void gradients(const QueryStages& stages, const IterationInfo& info,
+                             IterationFlags flags, Fragment& p, Fragment& ds, UseFirst use_first,
+                             Between between) const {
     const ColumnAdder adder(halves_);
     float scores[kPasses][kPassQueries / 2] = {};
     auto& all_scores = reinterpret_cast<float(&)[kQueries / 2]>(scores);
@@ -135,8 +135,8 @@ class BackwardScores {
       }
       if (pass > 0) use_first();
 
-      const Rules rules = rules_of(work_tile, info, flags, first);
-      Gradient gradient(rules, shared_.lse_delta_in(stages.q), flags.shifted(), first);
+      const Rules rules = rules_of(info, flags, first);
+      Gradient gradient(rules, lse_delta_of(stages), flags.shifted(), first);
       constexpr bool kDpLater = !kConfig.dp_first() && !Gradient::kNeedsDpFirst;
       if (pass == 0 || !kDpLater) ptx::wgmma_wait<kDpLater ? 1 : 0>();
       if (pass == 0) ptx::pin(all_scores);
@@ -148,22 +148,19 @@ class BackwardScores {
       ptx::pin(dp);
       gradient.gradients(scores[pass], dp);
       pack_fragment<kType>(dp, ds.pairs);
-      if constexpr (kConfig.computes_dv) gradient.pack_kept(scores[pass], p.pairs);
+      if constexpr (kDv) gradient.pack_kept(scores[pass], p.pairs);
     }
   }
 
  private:
-  static constexpr ScoreOptions kScores = kConfig.scores;
-  static constexpr Scalar kType = kScores.type;
-  static constexpr int kQueries = BackwardConfig::kQueries;
-
   using Gradient = ScoreGradient<kScores, kPassQueries, kConfig.lse_in_gemm>;
-  using Rules = typename Gradient::Rules;
+  using Rules = Gradient::Rules;
 
-  RAPT_INLINE void issue_scores(float (&scores)[kQueries / 2], const QueryStages& stages,
+  template <int kCount>
+  RAPT_INLINE void issue_scores(float (&scores)[kCount], const QueryStages& stages,
                                 const ColumnAdder& adder) const {
     ptx::wgmma_fence();
-    k_.gemm(scores, Operand<Shared::kQ, Over::columns>(shared_.q(stages.q)));
+    k_.gemm(scores, Operand<kQTile, Over::columns>(shared_.q(stages.q)));
     if constexpr (kConfig.lse_in_gemm) adder.add(scores, shared_.lse_operand(stages.q));
     ptx::wgmma_commit();
   }
@@ -171,10 +168,10 @@ class BackwardScores {
   RAPT_INLINE void issue_dp(float (&dp)[kPassQueries / 2], const QueryStages& stages,
                             const ColumnAdder& adder, int first) const {
     ptx::wgmma_fence();
-    const Operand<Shared::kDout, Over::columns> dout(shared_.dout(stages.dout), first);
+    const Operand<kDoutTile, Over::columns> dout(shared_.dout(stages.dout), first);
     // ptxas 13.0 would keep V's descriptors from one half to the next, in too many registers.
     const u32 zero = first > 0 ? ptx::opaque_one() - 1 : 0;
-    const Operand<Shared::kV, Over::columns> v(v_ + zero, warp_ / 4 * kWarpgroupRows);
+    const Operand<kVTile, Over::columns> v(v_ + zero, warp_ / 4 * kWarpgroupRows);
     gemm<kType, kConfig.value_dim>(dp, v, dout, false);
     if constexpr (kConfig.lse_in_gemm) {
       adder.add(dp,
@@ -183,23 +180,28 @@ class BackwardScores {
     ptx::wgmma_commit();
   }
 
-  [[nodiscard]] RAPT_INLINE Rules rules_of(const WorkTile& work_tile, const IterationInfo& info,
-                                           IterationFlags flags, int first) const {
-    return {params_,     work_tile.sequence, info.head,
-            first_key_,  info.query + first, flags.of(warp_ / 4),
+  [[nodiscard]] RAPT_INLINE Rules rules_of(const IterationInfo& info, IterationFlags flags,
+                                           int first) const {
+    return {params_,     work_tile_.sequence, info.head,
+            first_key_,  info.query + first,  flags.of(warp_ / 4),
             dropout_key_};
   }
 
+  [[nodiscard]] RAPT_INLINE const LseDeltaTile& lse_delta_of(const QueryStages& stages) const {
+    return ptx::shared_object<const LseDeltaTile>(shared_.lse_delta(stages.q));
+  }
+
   [[nodiscard]] RAPT_INLINE BiasTile bias_of(const QueryStages& stages, int first) const {
-    return {Shared::kBias, shared_.bias(stages.q), first, warp_ * kWarpRows};
+    return {kBiasTile, shared_.bias(stages.q), first, warp_ * kWarpRows};
   }
 
   const ScoreParams& params_;
   const Shared& shared_;
+  const WorkTile& work_tile_;
   int warp_;
   int first_key_;
   u64 dropout_key_;
-  KeyOperand<kType, Shared::kK, kConfig.head_dim, kConfig.k_blocks_held> k_;
+  KeyOperand k_;
   u32 v_;
   u32 halves_ = ColumnAdder::opaque_halves();
 };

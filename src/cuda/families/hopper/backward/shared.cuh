@@ -1,11 +1,28 @@
-// The backward kernel's view of its shared memory.
+// The backward kernel's shared memory, and the messages that its warps pass through it.
 #pragma once
 
 #include "cuda/families/hopper/backward/config.hpp"
-#include "cuda/kernels/hopper/pipeline.cuh"
+#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/ordered_sum.cuh"
 
 namespace rapt::cuda::hopper {
+
+inline constexpr auto kConfig = RAPT_CONFIG(BackwardConfig);
+inline constexpr auto kMap = kConfig.shared_map();
+inline constexpr ScoreOptions kScores = kConfig.scores;
+inline constexpr Scalar kType = kScores.type;
+inline constexpr int kQueries = kConfig.queries();
+inline constexpr int kConsumers = kConfig.groups.consumers;
+inline constexpr int kSlices = kConfig.dq_slices();
+inline constexpr bool kDk = kConfig.computes_dk_dq;
+inline constexpr bool kDv = kConfig.computes_dv;
+inline constexpr TileShape kKTile = kConfig.k_tile();
+inline constexpr TileShape kVTile = kConfig.v_tile();
+inline constexpr TileShape kQTile = kConfig.q_tile();
+inline constexpr TileShape kDoutTile = kConfig.dout_tile();
+inline constexpr TileShape kBiasTile = kConfig.bias_tile();
+inline constexpr TileShape kDsTile = kConfig.ds_tile();
+inline constexpr TileShape kDqTile = kConfig.dq_tile();
 
 enum NamedBarrier : int {
   kAllConsumers = 1,
@@ -26,9 +43,6 @@ struct IterationFlags {
   }
 
   [[nodiscard]] RAPT_INLINE u32 of(int consumer) const { return bits >> kTileFlagBits * consumer; }
-  [[nodiscard]] RAPT_INLINE bool visible(int consumer) const {
-    return (of(consumer) & kVisible) != 0;
-  }
   /// Whether any of the queries has a `RowStats::shift`.
   [[nodiscard]] RAPT_INLINE bool shifted() const { return (bits & kShifted) != 0; }
   // The work tile's place in the `SumOrder` of this tile of dQ.
@@ -48,6 +62,8 @@ struct alignas(16) IterationInfo {
   IterationFlags flags;
   u32 padding[3] = {};  ///< NVRTC 13.0 would copy unnamed padding byte by byte.
 };
+static_assert(sizeof(IterationInfo) == kConfig.kInfoBytes);
+static_assert(kConfig.q_stages + 3 <= kConfig.kInfoStages);
 
 /// The K and V tiles, and the iterations, that the two producers have loaded between them.
 struct alignas(8) LoadCounts {
@@ -55,30 +71,13 @@ struct alignas(8) LoadCounts {
   u32 iterations = 0;
 };
 
-/// The stage and phase of a pipeline's use number `count`.
-template <int kStages, int kMessageBytes>
-RAPT_INLINE Stage stage_at(const Pipeline<kStages, kMessageBytes>& pipeline, u32 count) {
-  return pipeline.at(count % kStages, count / kStages % 2);
-}
-
 /// Both are the same stage if `dout_with_q`.
 struct QueryStages {
   Stage q;
   Stage dout;
 };
 
-template <BackwardConfig kConfig>
-struct BackwardShared {
-  static constexpr auto kMap = kConfig.shared_map();
-  static constexpr TileShape kK = kConfig.k_tile();
-  static constexpr TileShape kV = kConfig.v_tile();
-  static constexpr TileShape kQ = kConfig.q_tile();
-  static constexpr TileShape kDout = kConfig.dout_tile();
-  static constexpr TileShape kBias = kConfig.bias_tile();
-  static constexpr TileShape kDs = kConfig.ds_tile();
-  static_assert(sizeof(IterationInfo) == BackwardConfig::kInfoBytes &&
-                kConfig.q_stages + 3 <= BackwardConfig::kInfoStages);
-
+struct Shared {
   u32 base = ptx::dynamic_shared();
   Pipeline<BackwardConfig::kWorkStages, kWorkTileBytes> work_pipeline{base + kMap.work_pipeline};
   Pipeline<kConfig.kInfoStages, kConfig.kInfoBytes> info_pipeline{base + kMap.info_pipeline};
@@ -90,46 +89,24 @@ struct BackwardShared {
   Pipeline<BackwardConfig::kDqBuffers> ready_pipeline{base + kMap.ready_pipeline};
   Pipeline<kConfig.slice_stages()> slice_pipeline{base + kMap.slice_pipeline};
 
-  RAPT_INLINE void initialise() const {
-    constexpr int kWarps = kConfig.groups.consumer_warps();
-    work_pipeline.initialise(1, kWarps);
-    info_pipeline.initialise(1, 1);
-    k_pipeline.initialise(1, kWarps);
-    v_pipeline.initialise(1, kWarps);
-    q_pipeline.initialise(1, kWarps);
-    dout_pipeline.initialise(1, kWarps);
-    ds_pipeline.initialise(kWarps, kWarps);
-    ready_pipeline.initialise(1, 1);
-    slice_pipeline.initialise(4, 1);
-    load_counts() = {};
-  }
+  Buffers<kMap.k, kKTile.bytes()> k{base};
+  Buffers<kMap.v, kVTile.bytes()> v{base};
+  Buffers<kMap.q, kQTile.bytes()> q{base};
+  Buffers<kMap.dout, kDoutTile.bytes()> dout{base};
+  Buffers<kMap.bias, kBiasTile.bytes()> bias{base};
+  Buffers<kMap.lse_delta, sizeof(LseDeltaTile)> lse_delta{base};
+  Buffers<kMap.lse_operand, kConfig.lse_operand_bytes()> lse_operand{base};
+  Buffers<kMap.ds, kDsTile.bytes()> ds{base};
+  Buffers<kMap.dq, kConfig.dq_buffer_bytes()> dq{base};
 
   /// Here and below, `count` numbers the CTA's iterations, across all its work tiles.
   [[nodiscard]] RAPT_INLINE QueryStages stages_of(u32 count) const {
-    const Stage stage = stage_at(q_pipeline, count);
+    const Stage stage = q_pipeline.nth(count);
     if constexpr (kConfig.dout_with_q()) {
       return {stage, stage};
     } else {
-      return {stage, stage_at(dout_pipeline, count)};
+      return {stage, dout_pipeline.nth(count)};
     }
-  }
-
-  RAPT_INLINE u32 k(Stage stage) const { return at<kMap.k, kK.bytes()>(stage); }
-  RAPT_INLINE u32 v(Stage stage) const { return at<kMap.v, kV.bytes()>(stage); }
-  RAPT_INLINE u32 q(Stage stage) const { return at<kMap.q, kQ.bytes()>(stage); }
-  RAPT_INLINE u32 dout(Stage stage) const { return at<kMap.dout, kDout.bytes()>(stage); }
-  RAPT_INLINE u32 bias(Stage stage) const { return at<kMap.bias, kBias.bytes()>(stage); }
-  RAPT_INLINE u32 lse_delta(Stage stage) const {
-    return at<kMap.lse_delta, sizeof(LseDeltaTile)>(stage);
-  }
-  RAPT_INLINE u32 lse_operand(Stage stage) const {
-    return at<kMap.lse_operand, kConfig.lse_operand_bytes()>(stage);
-  }
-  RAPT_INLINE u32 dq(Stage stage) const { return at<kMap.dq, kConfig.dq_buffer_bytes()>(stage); }
-  RAPT_INLINE u32 ds(Stage stage) const { return at<kMap.ds, kDs.bytes()>(stage); }
-
-  RAPT_INLINE const LseDeltaTile& lse_delta_in(Stage stage) const {
-    return ptx::shared_object<const LseDeltaTile>(lse_delta(stage));
   }
 
   RAPT_INLINE LoadCounts& load_counts() const {
@@ -137,13 +114,7 @@ struct BackwardShared {
   }
 
   RAPT_INLINE IterationInfo& info(u32 count) const {
-    return stage_at(info_pipeline, count).template message<IterationInfo>();
-  }
-
- private:
-  template <u32 kStart, u32 kBytes>
-  RAPT_INLINE u32 at(Stage stage) const {
-    return base + kStart + stage.index * kBytes;
+    return info_pipeline.nth(count).message<IterationInfo>();
   }
 };
 

@@ -11,7 +11,6 @@ struct ForwardConfig {
   static constexpr const char* kEntry = "rapt_hopper_forward";
   static constexpr bool kCanOverlap = true;
   static constexpr int kWorkStages = 3;
-  static constexpr int kRawStages = 3;
 
   ScoreOptions scores;  ///< Its type is that of the GEMMs' operands.
   Warpgroups groups;
@@ -26,7 +25,7 @@ struct ForwardConfig {
   bool fp8_kv = false;
   bool speculative = true;     ///< Speculative softmax, which takes a few more registers.
   bool ping_pong = true;       ///< Consumers issue their GEMMs in a fixed rotation.
-  bool reads_lengths = false;  ///< See small_varlen.cuh.
+  bool reads_lengths = false;  ///< See `find_work_tile_by_lengths`.
   u8 padding[3] = {};
 
   [[nodiscard]] constexpr bool fp8_gemms() const { return scores.type == Scalar::float8_e4m3; }
@@ -64,7 +63,8 @@ struct ForwardConfig {
     return fp8_gemms() ? tile(round_up(value_dim, 16) + 8, tile_keys) : v_tile();
   }
 
-  [[nodiscard]] constexpr int raw_stages() const { return fp8_gemms() ? kRawStages : 0; }
+  /// Of V before it is transposed.
+  [[nodiscard]] constexpr int raw_stages() const { return fp8_gemms() ? 3 : 0; }
   [[nodiscard]] constexpr int descriptor_bytes() const { return 80 + 96 * groups.consumer_warps(); }
 
   struct SharedMap {

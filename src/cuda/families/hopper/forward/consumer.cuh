@@ -182,9 +182,8 @@ class Consumer {
 
   /// This warp's buffer for the epilogue. Until then the softmax keeps values in it.
   [[nodiscard]] RAPT_INLINE u32 staging() const {
-    return shared_.base + kShared.staging + warp_ * kStoreStaging.bytes();
+    return shared_.base + kMap.staging + warp_ * kStoreStaging.bytes();
   }
-  [[nodiscard]] RAPT_INLINE const Shared& shared() const { return shared_; }
 
  private:
   static constexpr int kPingPongThreads = 2 * ptx::kWarpgroupThreads;

@@ -16,8 +16,8 @@
 // pipelines never drain, so the next work tile loads during this one's last iterations and
 // epilogue. Named barriers order the consumers' GEMMs, and let the loader wake the scheduler.
 //
-// From FlashAttention-3: warp specialisation, ping-pong, issuing Q K^T together with the previous P
-// V, persistent CTAs that take the longest tiles first, GQA packing, and transposing fp8 V in the
+// From FlashAttention-3: warp specialisation, ping-pong, issuing Q K^T together with the previous
+// P V, persistent CTAs that take the longest tiles first, GQA packing, and transposing fp8 V in the
 // producer. New here: the speculative softmax, up to four consumers, a warp that prepares each work
 // tile for the consumers, and splitting or sorting only the last wave (`LastWave`).
 

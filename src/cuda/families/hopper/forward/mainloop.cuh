@@ -85,8 +85,7 @@ class Mainloop {
   }
 
   RAPT_INLINE void issue_pv(const Stage& v_stage) {
-    gemm<kType, kKeys>(out_, probs_, Operand<kVOperand, Over::rows>(consumer_.shared().v(v_stage)),
-                       true);
+    gemm<kType, kKeys>(out_, probs_, Operand<kVOperand, Over::rows>(Shared().v(v_stage)), true);
     ptx::wgmma_commit();
   }
 

@@ -151,8 +151,8 @@ class Float8Mainloop {
   }
 
   RAPT_INLINE void issue_pv(TileOutput& tile_out, const Stage& v_stage) {
-    gemm<kType, kKeys>(tile_out, probs_,
-                       Operand<kVOperand, Over::columns>(consumer_.shared().v(v_stage)), false);
+    gemm<kType, kKeys>(tile_out, probs_, Operand<kVOperand, Over::columns>(Shared().v(v_stage)),
+                       false);
     ptx::wgmma_commit();
   }
 

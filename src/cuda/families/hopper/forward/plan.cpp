@@ -5,7 +5,6 @@
 
 #include "cuda/families/hopper/forward/plan.hpp"
 
-#include "cuda/plan/band.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
 
 namespace rapt::cuda::hopper {
@@ -119,14 +118,6 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   config.page_box = choose_page_box(config, problem);
   if (config.fp8_gemms() && (config.gathers() || config.scores.dropout)) return {};
   return config;
-}
-
-// The first iteration computes the row maximum anyway, so it had best take a partial tile in which
-// every row sees a key: the last. But a maximum over so few keys is often too low for float16.
-KeyOrder key_order(const Problem& problem) {
-  const bool reverses =
-      problem.band.left != Band::kOpen || (problem.mask && problem.type != Scalar::float16);
-  return {reverses ? -1 : 0};
 }
 
 }  // namespace rapt::cuda::hopper

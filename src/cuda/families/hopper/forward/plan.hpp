@@ -1,11 +1,9 @@
-// Tile sizes and pipeline depths for the Hopper forward kernel.
+// The plan and launches of the Hopper forward kernel, with the kernels that even out its last wave.
 #pragma once
 
-#include <optional>
-
-#include "core/problem.hpp"
+#include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/hopper/forward/config.hpp"
-#include "cuda/runtime/limits.hpp"
+#include "cuda/plan/last_wave.hpp"
 
 namespace rapt::cuda::hopper {
 
@@ -15,6 +13,73 @@ namespace rapt::cuda::hopper {
 std::optional<ForwardConfig> forward_config(const Problem& problem, const DeviceLimits& limits,
                                             bool takes_all);
 
-KeyOrder key_order(const Problem& problem);
+struct ForwardPass : TiledForward<ForwardConfig> {
+  ForwardPass(const ForwardConfig& config, const Request& request)
+      : TiledForward(config, request, /*packs_gqa=*/true) {
+    const Problem& problem = request.problem;
+    if (config.splits()) last_wave = plan_last_wave(problem, request.limits, grid, work);
+    if (config.reads_lengths) {
+      work.schedule.heads = problem.kv_heads;
+      work.table_entries = 0;
+      work.dynamic = false;
+    }
+    column_blocks = padded_columns(problem.value_dim) / config.value_dim;
+    // The first iteration computes the row maximum anyway, so it had best take a partial tile in
+    // which every row sees a key: the last. But a maximum over so few keys is often too low for
+    // float16.
+    if (problem.band.left != Band::kOpen || (problem.mask && problem.type != Scalar::float16)) {
+      order.reverse = -1;
+    }
+  }
+
+  void launch(const ForwardCall& forward) const {
+    Call& call = forward.call;
+    ForwardParams params{};
+    params.last_wave = last_wave;
+    params.order = order;
+    params.schedule =
+        last_wave.sorted() ? sort_last_wave(forward, params.last_wave) : schedule(forward);
+    const int warps = work.tile_rows / LastWave::kWarpRows;
+    if (last_wave.split()) {
+      params.last_wave.results = call.take<char>(i64{last_wave.work_tiles} * last_wave.splits *
+                                                 warps * LastWave::warp_bytes(kernel.value_dim));
+    }
+    TiledForward::launch(forward, params);
+    if (!last_wave.split()) return;
+    const int combine_warps = warps * ceil_div(kernel.value_dim, CombineSplitsConfig::kColumns);
+    call.launch(CombineSplitsConfig{forward.problem.type},
+                CombineSplitsParams{params.last_wave, params.results, kernel.value_dim, warps},
+                ceil_div(last_wave.work_tiles * combine_warps, CombineSplitsConfig::kWarps));
+  }
+
+  void describe(std::ostream& text, const Problem& problem) const {
+    TiledForward::describe(text, problem);
+    if (last_wave.split()) {
+      text << "; split-KV: " << last_wave.work_tiles << " work tile(s) split " << last_wave.splits
+           << " ways to fill the GPU";
+    } else if (last_wave.sorted()) {
+      text << "; the last " << last_wave.work_tiles << " work tile(s) longest first";
+    }
+  }
+
+  LastWave last_wave{};  ///< Without its pointers.
+  KeyOrder order;
+
+ private:
+  /// Launches the kernel that fills in `sorted.order`, and clears the schedule's counter.
+  Schedule sort_last_wave(const ForwardCall& forward, LastWave& sorted) const {
+    forward.inputs.stage_bias_for(kernel);
+    Schedule result = work.schedule;
+    result.shape = Schedules(forward).common_sequence();
+    result.tile_counter = forward.call.take<int>(1);
+    sorted.order = forward.call.take<int>(last_wave.work_tiles);
+    forward.call.launch(
+        SortLastWaveConfig{},
+        SortLastWaveParams{result, sorted, forward.inputs.scores().block_mask,
+                           work.tile_rows / kWarpgroupRows, forward.problem.group()},
+        1);
+    return result;
+  }
+};
 
 }  // namespace rapt::cuda::hopper

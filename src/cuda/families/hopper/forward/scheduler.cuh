@@ -3,12 +3,78 @@
 // two hundred instructions for a work tile is done once, ahead of time.
 #pragma once
 
-#include "cuda/families/hopper/forward/small_varlen.cuh"
-#include "cuda/families/hopper/forward/sparse_tiles.cuh"
+#include "cuda/families/hopper/forward/shared.cuh"
 #include "cuda/kernels/ptx/cp_async.cuh"
+#include "cuda/kernels/tiles/pieces.cuh"
+#include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "rules/floats.hpp"
 
 namespace rapt::cuda::hopper {
+
+/// `find_work_tile` for a varlen batch of up to 32 sequences, from its lengths, with a lane for
+/// each sequence. That is slower than reading a table, but saves the launch that would build one.
+/// The sequence goes to `shared`.
+RAPT_INLINE bool find_work_tile_by_lengths(const ForwardParams& params, u32 index,
+                                           WorkTile& work_tile, Sequence& shared) {
+  work_tile.head = divmod(index, params.schedule.heads);
+  const Pieces pieces =
+      read_pieces(params.batch, false, ptx::lane_here(), params.status, [](int /*side*/, int own) {
+        const int before = __shfl_up_sync(ptx::kAllLanes, own, 1);
+        return ptx::scan_through_lane(ptx::lane() > 0 ? before : 0, max<int>);
+      });
+  const auto tiles_in = [&](int rows) {
+    return static_cast<int>(
+        ceil_div(ceil_div<u32>(rows, kWarpgroupRows) * params.group, kConsumers));
+  };
+  const OwnedRows& owned = pieces.claim;
+  const int own = tiles_in(owned.used.begin - owned.all.begin) + tiles_in(owned.used.size()) +
+                  tiles_in(owned.all.end - owned.used.end);
+  int rank = static_cast<int>(index) + own -
+             ptx::scan_through_lane(own, [](int a, int b) { return a + b; });
+  const u32 owners = ptx::ballot(0 <= rank && rank < own);
+  int tile = 0;
+  pieces.for_each(false, [&](const Sequence& sequence, int rows, int /*keys*/) {
+    if (0 <= rank && rank < tiles_in(rows)) {
+      shared = sequence;
+      tile = rank;
+    }
+    rank -= tiles_in(rows);
+  });
+  __syncwarp();
+  work_tile.tile = __reduce_max_sync(ptx::kAllLanes, tile);
+  return owners != 0;
+}
+
+/// For a `TileIterator` over a sparse tile source: the key tiles that any consumer needs.
+class SparseTiles {
+ public:
+  RAPT_INLINE SparseTiles(const ForwardParams& params, const WorkDescriptor& work_tile)
+      : source_(tile_source<kScores>(params.scores)), work_tile_(work_tile), order_(params.order) {}
+
+  [[nodiscard]] RAPT_INLINE Range candidates() const { return work_tile_.candidates; }
+  [[nodiscard]] RAPT_INLINE Iteration iteration(int candidate, u32 flags) const {
+    return {order_.tile_of(candidate), 0, flags};
+  }
+
+  /// As in `IterationMessage`.
+  [[nodiscard]] RAPT_INLINE u32 flags_of(int candidate) const {
+    u32 flags = 0;
+#pragma unroll 1
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      const WarpWork& work = work_tile_.warps[4 * consumer];
+      flags |=
+          source_.classify(work_tile_.sequence, work.head, {work.row, work.row + kWarpgroupRows},
+                           tile_range(order_.tile_of(candidate), kKeys))
+          << (kTileFlagBits * consumer);
+    }
+    return flags;
+  }
+
+ private:
+  TileSource<kScores> source_;
+  const WorkDescriptor& work_tile_;
+  const KeyOrder& order_;
+};
 
 class Scheduler {
  public:

@@ -8,7 +8,7 @@
 namespace rapt::cuda::hopper {
 
 inline constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
-inline constexpr auto kShared = kConfig.shared_map();
+inline constexpr auto kMap = kConfig.shared_map();
 inline constexpr ScoreOptions kScores = kConfig.scores;
 inline constexpr bool kSparse = TileSource<kScores>::kSparse;
 inline constexpr int kConsumers = kConfig.groups.consumers;
@@ -57,7 +57,8 @@ struct WorkDescriptor {
   bool exists;
   WarpWork warps[4 * kConsumers];
 };
-static_assert(sizeof(WorkDescriptor) <= kConfig.descriptor_bytes());
+inline constexpr int kDescriptorBytes = kConfig.descriptor_bytes();
+static_assert(sizeof(WorkDescriptor) <= kDescriptorBytes);
 
 /// With a sparse tile source, the loader sends this with each tile of K.
 struct alignas(8) IterationMessage {
@@ -71,31 +72,22 @@ constexpr u32 flags_of_consumer(u32 flags, int consumer) {
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
-  Pipeline<kConfig.kWorkStages, kConfig.descriptor_bytes()> work_pipeline{base +
-                                                                          kShared.work_pipeline};
-  Pipeline<kConfig.q_stages> q_pipeline{base + kShared.q_pipeline};
-  Pipeline<kConfig.kv_stages, kIterationBytes> k_pipeline{base + kShared.k_pipeline};
-  Pipeline<kConfig.kv_stages, kIterationBytes> v_pipeline{base + kShared.v_pipeline};
-  Pipeline<kConfig.raw_stages()> raw_pipeline{base + kShared.raw_pipeline};
-  Pipeline<kConfig.bias_stages> bias_pipeline{base + kShared.bias_pipeline};
+  Pipeline<kConfig.kWorkStages, kDescriptorBytes> work_pipeline{base + kMap.work_pipeline};
+  Pipeline<kConfig.q_stages> q_pipeline{base + kMap.q_pipeline};
+  Pipeline<kConfig.kv_stages, kIterationBytes> k_pipeline{base + kMap.k_pipeline};
+  Pipeline<kConfig.kv_stages, kIterationBytes> v_pipeline{base + kMap.v_pipeline};
+  Pipeline<kConfig.raw_stages()> raw_pipeline{base + kMap.raw_pipeline};
+  Pipeline<kConfig.bias_stages> bias_pipeline{base + kMap.bias_pipeline};
+
+  Buffers<kMap.q, kQTile.bytes(), kConsumers> q{base};
+  Buffers<kMap.k, kKTile.bytes()> k{base};
+  Buffers<kMap.v, kVOperand.bytes()> v{base};
+  Buffers<kMap.raw_v, kVTile.bytes()> raw_v{base};
+  Buffers<kMap.bias, kBiasTile.bytes(), kConsumers> bias{base};
 
   /// The stage of V for the same iteration.
   RAPT_INLINE Stage v_stage_of(Stage k_stage) const {
     return v_pipeline.at(k_stage.index, k_stage.phase);
-  }
-
-  RAPT_INLINE u32 q(Stage stage, int consumer) const {
-    return base + kShared.q + (stage.index * kConsumers + consumer) * kQTile.bytes();
-  }
-  RAPT_INLINE u32 bias(Stage stage, int consumer) const {
-    return base + kShared.bias + (stage.index * kConsumers + consumer) * kBiasTile.bytes();
-  }
-  RAPT_INLINE u32 k(Stage stage) const { return base + kShared.k + stage.index * kKTile.bytes(); }
-  RAPT_INLINE u32 v(Stage stage) const {
-    return base + kShared.v + stage.index * kVOperand.bytes();
-  }
-  RAPT_INLINE u32 raw_v(Stage stage) const {
-    return base + kShared.raw_v + stage.index * kVTile.bytes();
   }
 
   template <class Work>
@@ -113,7 +105,7 @@ RAPT_INLINE void follow_previous_kernel(const ForwardParams& params) {
   if (!params.concurrent) ptx::follow_previous_kernel();
 }
 
-/// Of V and O. Only fp8 takes more than one launch for them.
+/// This launch's first column of V and O. Only fp8 takes more than one launch.
 RAPT_INLINE int first_column(const ForwardParams& params) {
   return kFp8 ? params.column_block * kConfig.value_dim : 0;
 }

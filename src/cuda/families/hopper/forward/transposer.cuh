@@ -1,7 +1,7 @@
 // The producer warps that transpose V, since fp8 wgmma takes only K-major operands.
 //
 // They also permute the keys. A lane holds the scores of keys 2q, 2q + 1, 2q + 8 and 2q + 9 of
-// every 16, and passes them to P V as its terms 4q to 4q + 3. A transposing ldmatrix, which moves
+// every 16, and passes them to P V as its keys 4q to 4q + 3. A transposing ldmatrix, which moves
 // pairs of fp8 columns, delivers just those keys to that lane, so neither P nor V needs a shuffle.
 #pragma once
 
@@ -25,7 +25,7 @@ RAPT_INLINE void transpose_values(int warp) {
 
   Shared shared;
   constexpr int kColumns = kVOperand.rows - 8;
-  constexpr u32 kFourOnes = 0x38383838;
+  constexpr u32 kFourOnes = 0x38383838;  // For the eight rows of ones that follow V^T.
   if (const int piece = warp * ptx::kWarpThreads + lane; piece < 8 * kKeys / 16) {
     for (int index = 0; index < kConfig.kv_stages; ++index) {
       ptx::st_shared_v4(shared.v(shared.v_pipeline.at(index)) + kColumns * kKeys + 16 * piece,
@@ -34,17 +34,19 @@ RAPT_INLINE void transpose_values(int warp) {
   }
   __syncwarp();
 
+  // A block, which one ldmatrix moves, is 32 keys by 16 columns.
+  constexpr int kBlocks = kWarpKeys / 32 * kColumns / 16;
+  const auto key_of = [](int block) { return block % (kWarpKeys / 32) * 32; };
+  const auto column_of = [](int block) { return block / (kWarpKeys / 32) * 16; };
   shared.for_each_work_tile([&](const WorkDescriptor& work_tile) {
 #pragma unroll 1
     for (int left = ptx::uniform(work_tile.iterations.size()); left > 0; --left) {
       const Stage raw = shared.raw_pipeline.next_full();
       const Stage stage = shared.v_pipeline.next_empty();
       const auto load = [&](int block) {
-        return ptx::ldmatrix<true>(shared.raw_v(raw) + kVTile.moved(from,
-                                                                    block % (kWarpKeys / 32) * 32,
-                                                                    block / (kWarpKeys / 32) * 16));
+        return ptx::ldmatrix<true>(shared.raw_v(raw) +
+                                   kVTile.moved(from, key_of(block), column_of(block)));
       };
-      constexpr int kBlocks = kWarpKeys / 32 * kColumns / 16;
       ptx::Words next = load(0);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
@@ -56,8 +58,7 @@ RAPT_INLINE void transpose_values(int warp) {
           fours.word[i] = ptx::prmt(pairs.word[i / 2 * 2], pairs.word[i / 2 * 2 + 1],
                                     first_bytes ^ (i % 2 * 0x1111));
         }
-        ptx::stmatrix(shared.v(stage) + kVOperand.moved(to, block / (kWarpKeys / 32) * 16,
-                                                        block % (kWarpKeys / 32) * 32),
+        ptx::stmatrix(shared.v(stage) + kVOperand.moved(to, column_of(block), key_of(block)),
                       fours);
       }
       ptx::fence_proxy_async();
