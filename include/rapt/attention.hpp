@@ -52,7 +52,7 @@ struct AttentionInputs {
   std::optional<View> mask{};               ///< Boolean (..., H, Sq, Sk), any axis 1. True attends.
   std::optional<PackedMask> packed_mask{};  ///< In place of `mask`.
   std::optional<View> bias{};               ///< Any float type, shaped like a mask.
-  std::optional<View> second_bias{};        ///< Only beside `bias`.
+  std::optional<View> second_bias{};        ///< Only together with `bias`.
   std::optional<View> alibi_slopes{};       ///< Any float type, (H) or (..., H).
   std::optional<View> sinks{};              ///< Any float type, (H).
   std::optional<View> dropout_key{};        ///< One int64. Needed when `dropout_p` is not 0.

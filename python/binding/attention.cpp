@@ -1,4 +1,8 @@
-// Attention for Python: plans a call, allocates its results and runs it.
+// Attention for Python: reads a call, plans it, allocates its results and runs it.
+//
+// A call arrives as three tuples: the tensors in the order of the operand table, the scalar options
+// in the order of `kOptions`, and `needs`, which says for each differentiable tensor whether it
+// needs a gradient. `needs` is empty in inference.
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
@@ -8,15 +12,87 @@
 #include <rapt/attention.hpp>
 #include <rapt/shapes.hpp>
 
-#include "arguments.hpp"
-#include "exchange.hpp"
+#include "core/operand_table.hpp"
 #include "module.hpp"
-#include "plans.hpp"
-#include "route.hpp"
-#include "system.hpp"
 
 namespace rapt::python {
 namespace {
+
+struct CallOptions : AttentionOptions {
+  /// The results have the shape of `layout`, but the memory order of the other layout.
+  bool swap_strides = false;
+  nb::handle packed_mask_shape;  ///< Unless it is None, `mask` holds the bytes of a packed mask.
+};
+
+Layout layout_of(nb::handle layout) {
+  if (nb::isinstance<nb::str>(layout)) {
+    if (PyUnicode_CompareWithASCIIString(layout.ptr(), "bshd") == 0) return Layout::bshd;
+    if (PyUnicode_CompareWithASCIIString(layout.ptr(), "bhsd") == 0) return Layout::bhsd;
+  }
+  bad_value("layout must be 'bshd' or 'bhsd', but is ", nb::repr(layout).c_str());
+}
+
+Origin origin_of(nb::handle origin) {
+  if (origin.is_none()) return {};
+  const auto part = [&](int index) { return scalar<std::int64_t>(origin[index], "origin"); };
+  return {.sequence = part(0), .head = part(1), .row = part(2), .column = part(3)};
+}
+
+template <class T>
+void read(nb::handle value, const char* name, T& target) {
+  target = scalar<T>(value, name);
+}
+
+template <class T>
+void read(nb::handle value, const char* name, std::optional<T>& target) {
+  if (!value.is_none()) target = scalar<T>(value, name);
+}
+
+/// A scalar option: its declaration in the operator schemas, and how to read its value. Exported
+/// programs store calls of those operators, so a new row goes last and has the default None.
+struct Option {
+  const char* declaration;
+  void (*read)(nb::handle value, CallOptions& options);
+};
+
+constexpr auto kOptions = std::to_array<Option>({
+    {"str layout", [](auto x, auto& to) { to.layout = layout_of(x); }},
+    {"bool swap_strides", [](auto x, auto& to) { read(x, "swap_strides", to.swap_strides); }},
+    {"bool causal", [](auto x, auto& to) { read(x, "causal", to.causal); }},
+    {"SymInt? window_left", [](auto x, auto& to) { read(x, "window[0]", to.window.left); }},
+    {"SymInt? window_right", [](auto x, auto& to) { read(x, "window[1]", to.window.right); }},
+    {"SymInt? q_offset", [](auto x, auto& to) { read(x, "q_offset", to.q_offset); }},
+    {"float? scale", [](auto x, auto& to) { read(x, "scale", to.scale); }},
+    {"float? softcap", [](auto x, auto& to) { read(x, "softcap", to.softcap); }},
+    {"float dropout_p", [](auto x, auto& to) { read(x, "dropout_p", to.dropout_p); }},
+    {"bool deterministic", [](auto x, auto& to) { read(x, "deterministic", to.deterministic); }},
+    {"SymInt[]? packed_mask_shape", [](auto x, auto& to) { to.packed_mask_shape = x; }},
+    {"SymInt[]? origin=None", [](auto x, auto& to) { to.origin = origin_of(x); }},
+});
+
+/// Undoes `Tensor.expand`, so that a GPU packs or copies only what a mask or a bias holds. An axis
+/// stays if its size is wrong, for the plan to refuse, or if it limits the lengths of packed
+/// sequences.
+View unexpanded(View view, const AttentionInputs& inputs, Layout layout) {
+  const Extents& q = inputs.q.shape;
+  const Extents& k = inputs.k.shape;
+  const auto& offsets = inputs.cu_seqlens_q;
+  if (view.strides.rank() < 4 || q.rank() < 3 || k.rank() < 3) return view;
+  const auto drop = [&](int axis, std::int64_t size) {
+    if (view.strides[axis] == 0 && view.shape[axis] == size && size > 1) view.shape[axis] = 1;
+  };
+  const bool heads_first = layout == Layout::bhsd;
+  for (int axis = 0; axis < q.rank() - 3; ++axis) drop(axis, q[axis]);
+  if (offsets) drop(0, offsets->shape[0] - 1);
+  drop(-3, q[heads_first && !offsets ? -3 : -2]);
+  if (!offsets) drop(-2, q[heads_first ? -2 : -3]);
+  if (const auto& table = inputs.page_table) {
+    if (table->shape.rank() > 0) drop(-1, table->shape[-1] * k[-3]);
+  } else if (!inputs.cu_seqlens_k) {
+    drop(-1, k[heads_first ? -2 : -3]);
+  }
+  return view;
+}
 
 AttentionPlan plan_for(const AttentionInputs& inputs, const AttentionOptions& options) {
   if (!warm_targets().empty()) return make_plan<AttentionPlan>(inputs, options);
@@ -26,37 +102,70 @@ AttentionPlan plan_for(const AttentionInputs& inputs, const AttentionOptions& op
   return cache.insert(make_plan<AttentionPlan>(inputs, options));
 }
 
-Tensors tensors_of(const nb::tuple& tuple) {
+PerOperand<TensorArgument> tensors_of(const nb::tuple& tuple) {
   return unpack<kOperands.size(), TensorArgument>(tuple);
 }
 
+/// A call that has been read. Its tuples of tensors and of `needs` may be short, and that of
+/// options may be long.
+struct Arguments {
+  Arguments(const PerOperand<TensorArgument>& tensors, const nb::tuple& scalars,
+            const nb::tuple& needs)
+      : call(tensors[0], kOperands[0].label) {
+    options.device = call.device();
+#pragma GCC unroll 32
+    for (std::size_t i = 0; i < kOptions.size(); ++i)
+      kOptions[i].read(item_of(scalars, i), options);
+
+    const std::size_t need_count = needs.size();
+    options.training = need_count > 0;
+    std::size_t next_need = 0;
+    for_each_operand([&](const Operand& row, std::size_t index) {
+      if (!row.gradient.view.exists() || next_need == need_count) return;
+      needs_gradient[index] = nb::cast<bool>(item_of(needs, next_need++));
+      if (row.gradient.request != nullptr) options.*row.gradient.request = needs_gradient[index];
+    });
+
+    const bool is_packed = !options.packed_mask_shape.is_none();
+    if (is_packed) {
+      inputs.packed_mask = PackedMask{call.buffer(tensors[row_of("mask")], "mask")};
+      for (const nb::handle size : options.packed_mask_shape) {
+        inputs.packed_mask->shape.push_back(nb::cast<std::int64_t>(size));
+      }
+    }
+    for_each_operand([&](const Operand& row, std::size_t index) {
+      const bool is_absent = tensors[index].is_none() && !row.input.is_required();
+      if (is_absent || (index == row_of("mask") && is_packed)) return;
+      row.input.set(inputs, call.view(tensors[index], row.label));
+    });
+    for_each_operand([&](const Operand& row, std::size_t index) {
+      if (row.axes != Operand::Axes::scores || needs_gradient[index]) return;
+      if (const View* view = row.input.in(inputs)) {
+        row.input.set(inputs, unexpanded(*view, inputs, options.layout));
+      }
+    });
+  }
+
+  Call call;
+  CallOptions options;
+  AttentionInputs inputs;
+  PerOperand<bool> needs_gradient{};
+};
+
 /// A call that has been read and planned.
 struct Planned : Arguments {
-  Planned(const Tensors& tensors, const nb::tuple& scalars, const nb::tuple& needs)
-      : Arguments(tensors, scalars, needs), plan(plan_for(inputs, options)) {}
+  using Arguments::Arguments;
 
   /// The output, or the gradient of q, k or v.
-  [[nodiscard]] Allocated allocate_rows(DType dtype, Extents shape) const {
-    if (!options.swap_strides) return call.allocate(dtype, shape);
-    std::swap(shape[-2], shape[-3]);
-    Extents strides = contiguous_strides(shape);
-    std::swap(shape[-2], shape[-3]);
-    std::swap(strides[-2], strides[-3]);
+  [[nodiscard]] Allocated allocate_rows(DType dtype, const Extents& shape) const {
+    Extents memory_order = shape;
+    if (options.swap_strides) std::swap(memory_order[-2], memory_order[-3]);
+    Extents strides = contiguous_strides(memory_order);
+    if (options.swap_strides) std::swap(strides[-2], strides[-3]);
     return call.allocate(dtype, shape, strides);
   }
 
-  /// With three `terms`, each term is a contiguous tensor of the LSE's shape.
-  [[nodiscard]] Allocated allocate_lse(int terms) const {
-    if (terms == 0) return {};
-    Extents shape = plan.lse_shape();
-    if (terms == 1) return call.allocate(DType::float32, shape);
-    Extents strides = contiguous_strides(shape);
-    strides.push_back(shape[0] * strides[0]);
-    shape.push_back(terms);
-    return call.allocate(DType::float32, shape, strides);
-  }
-
-  /// A `traced` call gets the size that a compiler worked out from the shapes.
+  /// A call that torch.compile has `traced` gets the size that its fake operator reported.
   [[nodiscard]] std::size_t saved_bytes(bool traced = false) const {
     // An empty buffer would have no address, and backward would take it for none.
     const std::int64_t least =
@@ -68,10 +177,11 @@ struct Planned : Arguments {
   [[nodiscard]] nb::tuple forward(int lse_terms, bool traced, bool float32_out) const {
     const Allocated out =
         allocate_rows(float32_out ? DType::float32 : plan.out_dtype(), plan.out_shape());
-    const Allocated lse = allocate_lse(lse_terms);
+    const Allocated lse =
+        lse_terms > 0 ? call.allocate_lse(plan.lse_shape(), lse_terms) : Allocated{};
     const Allocated saved =
         options.training ? call.allocate_bytes(saved_bytes(traced)) : Allocated{};
-    const AttentionOutputs outputs{out.view, view_if_present(lse), saved.buffer()};
+    const AttentionOutputs outputs{*out.view, lse.view, saved.buffer()};
     call.run(plan.forward_workspace_bytes(inputs, outputs),
              [&](const Context& context) { plan.forward(inputs, outputs, context); });
     return nb::make_tuple(out.tensor, lse.tensor, saved.tensor);
@@ -90,9 +200,9 @@ struct Planned : Arguments {
       const bool required = row.gradient.view.is_required();
       if (input == nullptr || !(required || needs_gradient[index]))
         return tensors.append(nb::none());
-      const Allocated gradient = required ? allocate_rows(input->dtype, input->shape)
-                                          : call.allocate(input->dtype, input->shape);
-      row.gradient.view.set(gradients, gradient.view);
+      const Allocated gradient =
+          required ? allocate_rows(input->dtype, input->shape) : call.allocate_like(*input);
+      row.gradient.view.set(gradients, *gradient.view);
       tensors.append(gradient.tensor);
     });
     call.run(plan.backward_workspace_bytes(inputs, outputs, gradients),
@@ -100,12 +210,12 @@ struct Planned : Arguments {
     return nb::tuple(tensors);
   }
 
-  AttentionPlan plan;
+  AttentionPlan plan = plan_for(inputs, options);
 };
 
-/// `direct_route`, and if that says False, `forward` in the same step.
+/// `direct_route`, and if autograd need not record the call, `forward` in the same step.
 nb::object try_forward(const nb::tuple& tuple, const nb::tuple& options, int lse_terms) {
-  const Tensors tensors = tensors_of(tuple);
+  const auto tensors = tensors_of(tuple);
   const std::optional<bool> recorded = direct_route(tensors);
   if (!recorded) return nb::none();
   if (*recorded) return nb::bool_(true);
@@ -121,6 +231,25 @@ nb::object pack(const nb::tuple& tensors, const nb::tuple& /*options*/) {
   call.run(0,
            [&](const Context& context) { pack_mask(view, bits.buffer(), call.device(), context); });
   return bits.tensor;
+}
+
+/// Gives Python the two tables, as `OPERANDS` and `OPTIONS`.
+void bind_tables(nb::module_& module) {
+  using enum Operand::Axes;
+  nb::list operands;
+  for (const Operand& row : kOperands) {
+    // What forward saves depends on whether a captured tensor gets a gradient.
+    const bool request_in_forward = row.axes == captured;
+    // These need not have every batch axis, or they index a pool that has none.
+    const bool blocks_vmap =
+        row.axes == heads || row.axes == captured || row.axes == kv_heads || row.axes == pages;
+    operands.append(nb::make_tuple(row.name, row.input.is_required(), row.gradient.view.exists(),
+                                   request_in_forward, !blocks_vmap));
+  }
+  nb::list options;
+  for (const Option& row : kOptions) options.append(row.declaration);
+  module.attr("OPERANDS") = operands;
+  module.attr("OPTIONS") = options;
 }
 
 }  // namespace

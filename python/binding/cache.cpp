@@ -1,9 +1,7 @@
 // `append_kv` for Python. Its tensors and options arrive in the order of rapt/_cache.py's table.
 #include <rapt/cache.hpp>
 
-#include "exchange.hpp"
 #include "module.hpp"
-#include "system.hpp"
 
 namespace rapt::python {
 namespace {
@@ -30,11 +28,10 @@ nb::tuple append(const nb::tuple& tensors, const nb::tuple& scalars) {
       .rotary_interleaved = scalar<bool>(rotary_interleaved, "rotary_interleaved"),
       .queries_advance = scalar<bool>(queries_advance, "queries_advance")};
 
-  const Allocated lengths = call.allocate(inputs.seqlens_k.dtype, inputs.seqlens_k.shape);
-  const Allocated rotated =
-      inputs.q ? call.allocate(inputs.q->dtype, inputs.q->shape) : Allocated{};
+  const Allocated lengths = call.allocate_like(inputs.seqlens_k);
+  const Allocated rotated = call.allocate_like(inputs.q);
   const AppendOutputs outputs{call.view(k_cache, "k_cache"), call.view(v_cache, "v_cache"),
-                              lengths.view, view_if_present(rotated)};
+                              lengths.view, rotated.view};
   warm([&](Device gpu) { append_kv(inputs, outputs, on_device(options, gpu)); });
   call.run(0, [&](const Context& context) { append_kv(inputs, outputs, options, context); });
   return nb::make_tuple(lengths.tensor, rotated.tensor);

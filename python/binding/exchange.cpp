@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <string>
 
 #include <rapt/system.hpp>
 
@@ -10,20 +11,18 @@ namespace rapt::python {
 namespace {
 
 struct ElementType {
-  DType dtype;
   DLDataTypeCode code;
   const char* name;  ///< In the torch module.
 };
 
 // In the order of DType.
-constexpr std::array<ElementType, 7> kElementTypes{
-    {{DType::boolean, kDLBool, "bool"},
-     {DType::int32, kDLInt, "int32"},
-     {DType::int64, kDLInt, "int64"},
-     {DType::float16, kDLFloat, "float16"},
-     {DType::bfloat16, kDLBfloat, "bfloat16"},
-     {DType::float32, kDLFloat, "float32"},
-     {DType::float8_e4m3, kDLFloat8_e4m3fn, "float8_e4m3fn"}}};
+constexpr auto kElementTypes = std::to_array<ElementType>({{kDLBool, "bool"},
+                                                           {kDLInt, "int32"},
+                                                           {kDLInt, "int64"},
+                                                           {kDLFloat, "float16"},
+                                                           {kDLBfloat, "bfloat16"},
+                                                           {kDLFloat, "float32"},
+                                                           {kDLFloat8_e4m3fn, "float8_e4m3fn"}});
 
 // Never released: they would otherwise be destroyed after the interpreter.
 struct TorchObjects {
@@ -46,23 +45,10 @@ TorchObjects torch;
 
 std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
-std::optional<DType> dtype_of(const DLTensor& tensor) {
-  for (const ElementType& type : kElementTypes) {
-    if (tensor.dtype.code == type.code && tensor.dtype.bits == 8 * size_of(type.dtype)) {
-      return type.dtype;
-    }
-  }
-  return std::nullopt;
-}
-
 std::optional<Device> device_of(const DLTensor& tensor) {
   if (tensor.device.device_type == kDLCUDA) return Device::cuda(tensor.device.device_id);
   if (tensor.device.device_type == kDLCPU) return Device::cpu();
   return std::nullopt;
-}
-
-Extents extents_of(const std::int64_t* values, int rank) {
-  return Extents(std::span(values, static_cast<std::size_t>(rank)));
 }
 
 void* data_of(const DLTensor& tensor) {
@@ -72,26 +58,20 @@ void* data_of(const DLTensor& tensor) {
 const DLTensor& exported(const TensorArgument& object, const char* name) {
   if (const DLTensor* tensor = object.exported()) return *tensor;
   if (!is_tensor(object)) reject(object, name, "a tensor");
-  throw Error(Error::Kind::type, std::string(name) +
-                                     " must be a dense tensor with memory of its own, not a "
-                                     "sparse, nested, meta or wrapped one");
+  bad_type(name, " must be a dense tensor with memory of its own, not a sparse, nested, meta or ",
+           "wrapped one");
 }
 
-nb::object tuple_of(const Extents& values) {
-  nb::object tuple = nb::steal(PyTuple_New(values.rank()));
-  if (!tuple.is_valid()) throw nb::python_error();
-  for (int axis = 0; axis < values.rank(); ++axis) {
-    PyTuple_SetItem(tuple.ptr(), axis, nb::int_(values[axis]).release().ptr());
-  }
-  return tuple;
-}
-
-/// `tuple_of` with a cache of one result, which is never released.
+/// Makes Python tuples, with a cache of one result, which is never released.
 class RecentTuple {
  public:
   nb::object operator()(const Extents& values) {
     if (!tuple_.is_valid() || values != values_) {
-      const nb::handle fresh = tuple_of(values).release();
+      const nb::handle fresh = PyTuple_New(values.rank());
+      if (!fresh.is_valid()) throw nb::python_error();
+      for (int axis = 0; axis < values.rank(); ++axis) {
+        PyTuple_SetItem(fresh.ptr(), axis, nb::int_(values[axis]).release().ptr());
+      }
       tuple_.dec_ref();
       tuple_ = fresh;
       values_ = values;
@@ -103,13 +83,6 @@ class RecentTuple {
   Extents values_;
   nb::handle tuple_;
 };
-
-/// A function of (shape, strides, dtype) that allocates on `device`, or null if none will do.
-nb::handle quick_allocator(Device device) {
-  if (device.kind == Device::Kind::cpu) return torch.allocate_on_cpu;
-  const bool is_current = nb::cast<int>(torch.current_gpu()) == device.index;
-  return is_current ? torch.allocate_on_current_gpu : nb::handle();
-}
 
 }  // namespace
 
@@ -168,17 +141,20 @@ const DLTensor* TensorArgument::exported() const {
   return &*exported_;
 }
 
-std::optional<Geometry> plain_geometry(const TensorArgument& object) {
-  const nb::handle type = object.type();
-  if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return std::nullopt;
-  const DLTensor* const source = object.exported();
-  if (source == nullptr) return std::nullopt;
-  const DLTensor& tensor = *source;
-  const auto rank = static_cast<std::size_t>(tensor.ndim);
-  const Geometry geometry{dtype_of(tensor), {tensor.shape, rank}, {tensor.strides, rank}};
-  if (tensor.data == nullptr && !geometry.empty()) return std::nullopt;
-  if (nb::cast<bool>(torch.is_neg(nb::handle(object)))) return std::nullopt;
-  return geometry;
+const DLTensor* TensorArgument::plain() const {
+  if (!type().is(torch.tensor_type) && !type().is(torch.parameter_type)) return nullptr;
+  const DLTensor* const tensor = exported();
+  if (tensor == nullptr || (tensor->data == nullptr && !is_empty(*tensor))) return nullptr;
+  return nb::cast<bool>(torch.is_neg(nb::handle(*this))) ? nullptr : tensor;
+}
+
+std::optional<DType> dtype_of(const DLTensor& tensor) {
+  for (std::size_t i = 0; i < kElementTypes.size(); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (tensor.dtype.code == kElementTypes[i].code && tensor.dtype.bits == 8 * size_of(dtype))
+      return dtype;
+  }
+  return std::nullopt;
 }
 
 void reject(nb::handle object, const char* name, const char* wanted) {
@@ -186,7 +162,7 @@ void reject(nb::handle object, const char* name, const char* wanted) {
       nb::isinstance<nb::int_>(object) || nb::isinstance<nb::float_>(object) || object.is_none();
   const std::string found =
       brief ? text_of(object) : "of type " + text_of(object.type().attr("__name__"));
-  throw Error(Error::Kind::type, std::string(name) + " must be " + wanted + ", but is " + found);
+  bad_type(name, " must be ", wanted, ", but is ", found);
 }
 
 Extents contiguous_strides(const Extents& shape) {
@@ -200,40 +176,42 @@ Extents contiguous_strides(const Extents& shape) {
 }
 
 Buffer Allocated::buffer() const {
-  std::size_t bytes = view.data != nullptr ? size_of(view.dtype) : 0;
-  for (const std::int64_t size : view.shape) bytes *= static_cast<std::size_t>(size);
-  return {view.data, bytes};
+  if (!view || view->data == nullptr) return {};
+  std::size_t bytes = size_of(view->dtype);
+  for (const std::int64_t size : view->shape) bytes *= static_cast<std::size_t>(size);
+  return {view->data, bytes};
 }
 
 Call::Call(const TensorArgument& first, const char* name) : first_(first), first_name_(name) {
   const DLTensor& tensor = exported(first, name);
   const std::optional<Device> device = device_of(tensor);
   if (!device) {
-    throw Error(Error::Kind::unsupported, std::string(name) + " is on " +
-                                              text_of(first.attr("device")) +
-                                              ", but Rapt runs on NVIDIA GPUs and the CPU");
+    fail(Error::Kind::unsupported, name, " is on ", text_of(first.attr("device")),
+         ", but Rapt runs on NVIDIA GPUs and the CPU");
   }
   device_ = *device;
   allocator_ = nb::getattr(torch.module, torch.allocator_name);
-  if (allocator_.is(torch.default_allocator)) quick_allocator_ = quick_allocator(device_);
+  if (!allocator_.is(torch.default_allocator)) return;
+  if (device_.kind == Device::Kind::cpu) {
+    quick_allocator_ = torch.allocate_on_cpu;
+  } else if (nb::cast<int>(torch.current_gpu()) == device_.index) {
+    quick_allocator_ = torch.allocate_on_current_gpu;
+  }
 }
 
 View Call::view(const TensorArgument& tensor, const char* name) const {
   const DLTensor& source = exported(tensor, name);
   if (device_of(source) != device_) {
-    throw Error(Error::Kind::value, std::string(name) + " is on " + text_of(tensor.attr("device")) +
-                                        ", but must be with " + first_name_ + " on " +
-                                        text_of(first_.attr("device")));
+    bad_value(name, " is on ", text_of(tensor.attr("device")), ", but must be with ", first_name_,
+              " on ", text_of(first_.attr("device")));
   }
   const std::optional<DType> dtype = dtype_of(source);
   if (!dtype) {
-    throw Error(Error::Kind::type,
-                std::string(name) + " is " + text_of(tensor.attr("dtype")) +
-                    ", but Rapt takes float16, bfloat16, float32 and float8_e4m3fn values, bool "
-                    "masks, and int32 and int64 lengths");
+    bad_type(name, " is ", text_of(tensor.attr("dtype")), ", but Rapt takes float16, bfloat16, ",
+             "float32 and float8_e4m3fn values, bool masks, and int32 and int64 lengths");
   }
-  return {data_of(source), *dtype, extents_of(source.shape, source.ndim),
-          extents_of(source.strides, source.ndim)};
+  return {data_of(source), *dtype, Extents(std::span(source.shape, source.ndim)),
+          Extents(std::span(source.strides, source.ndim))};
 }
 
 Buffer Call::buffer(const TensorArgument& tensor, const char* name) const {
@@ -241,22 +219,30 @@ Buffer Call::buffer(const TensorArgument& tensor, const char* name) const {
   const bool is_bytes = source.dtype.code == kDLUInt && source.dtype.bits == 8 &&
                         source.ndim == 1 && (source.strides[0] == 1 || source.shape[0] <= 1);
   if (!is_bytes || device_of(source) != device_) {
-    throw Error(Error::Kind::value, std::string(name) + " must hold contiguous bytes on " +
-                                        text_of(first_.attr("device")) + ", but holds " +
-                                        text_of(tensor.attr("dtype")) + " on " +
-                                        text_of(tensor.attr("device")));
+    bad_value(name, " must hold contiguous bytes on ", text_of(first_.attr("device")),
+              ", but holds ", text_of(tensor.attr("dtype")), " on ",
+              text_of(tensor.attr("device")));
   }
   if (source.shape[0] == 0) return {};
   return {data_of(source), static_cast<std::size_t>(source.shape[0])};
 }
 
-Allocated Call::allocate(DType dtype, const Extents& shape) const {
-  return allocate(dtype, shape, contiguous_strides(shape));
-}
-
 Allocated Call::allocate(DType dtype, const Extents& shape, const Extents& strides) const {
   return allocate_as(torch.dtypes.at(static_cast<std::size_t>(dtype)),
                      {nullptr, dtype, shape, strides});
+}
+
+Allocated Call::allocate_like(const std::optional<View>& like) const {
+  return like ? allocate(like->dtype, like->shape, contiguous_strides(like->shape)) : Allocated{};
+}
+
+Allocated Call::allocate_lse(Extents shape, int terms) const {
+  Extents strides = contiguous_strides(shape);
+  if (terms > 1) {
+    strides.push_back(shape[0] * strides[0]);
+    shape.push_back(terms);
+  }
+  return allocate(DType::float32, shape, strides);
 }
 
 Allocated Call::allocate_bytes(std::size_t bytes) const {

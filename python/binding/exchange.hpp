@@ -12,10 +12,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <span>
-#include <string>
 
-#include <rapt/tensor.hpp>
+#include "core/check.hpp"
 
 namespace rapt::python {
 
@@ -33,22 +31,19 @@ class TensorArgument : public nb::handle {
 
   /// Null unless it is a dense tensor with memory of its own.
   [[nodiscard]] const DLTensor* exported() const;
+  /// Null also for a subclass, and if its memory does not hold its values (a negated view).
+  [[nodiscard]] const DLTensor* plain() const;
 
  private:
   mutable std::optional<DLTensor> exported_;
 };
 
-/// The type, shape and strides of a tensor. The spans borrow from the tensor.
-struct Geometry {
-  std::optional<DType> dtype;  ///< Unset for a type that Rapt does not have.
-  std::span<const std::int64_t> shape;
-  std::span<const std::int64_t> strides;
+/// Unset for a type that Rapt does not have.
+std::optional<DType> dtype_of(const DLTensor& tensor);
 
-  [[nodiscard]] bool empty() const { return std::ranges::find(shape, 0) != shape.end(); }
-};
-
-/// Unset unless `object` is an ordinary tensor, of no subclass, whose memory holds its values.
-std::optional<Geometry> plain_geometry(const TensorArgument& object);
+inline bool is_empty(const DLTensor& tensor) {
+  return std::count(tensor.shape, tensor.shape + tensor.ndim, 0) > 0;
+}
 
 /// Throws "`name` must be `wanted`, but is ...", which Python sees as a TypeError.
 [[noreturn]] void reject(nb::handle object, const char* name, const char* wanted);
@@ -78,18 +73,13 @@ std::array<Item, kCount> unpack(const nb::tuple& tuple) {
   return items;
 }
 
-/// A new tensor and a view of it.
+/// A new tensor and a view of it, or None and no view.
 struct Allocated {
   nb::object tensor = nb::none();
-  View view{};
+  std::optional<View> view{};
 
   [[nodiscard]] Buffer buffer() const;
 };
-
-inline std::optional<View> view_if_present(const Allocated& allocated) {
-  if (allocated.tensor.is_none()) return std::nullopt;
-  return allocated.view;
-}
 
 /// One call from Python. Its first tensor sets the device, which all others must share.
 class Call {
@@ -108,15 +98,17 @@ class Call {
   /// The memory of a contiguous uint8 tensor.
   [[nodiscard]] Buffer buffer(const TensorArgument& tensor, const char* name) const;
 
-  /// An uninitialised tensor on the call's device: contiguous, unless `strides` are given.
-  [[nodiscard]] Allocated allocate(DType dtype, const Extents& shape) const;
+  /// An uninitialised tensor on the call's device.
   [[nodiscard]] Allocated allocate(DType dtype, const Extents& shape, const Extents& strides) const;
+  /// Contiguous, with the shape and type of `like`. None if that is unset.
+  [[nodiscard]] Allocated allocate_like(const std::optional<View>& like) const;
+  /// An LSE with one term or, on a further last axis, three. Each term is contiguous.
+  [[nodiscard]] Allocated allocate_lse(Extents shape, int terms) const;
   /// An uninitialised uint8 tensor.
   [[nodiscard]] Allocated allocate_bytes(std::size_t bytes) const;
 
   /// Calls `work(context)` without the GIL, on PyTorch's current stream or its number of threads.
-  template <class Work>
-  void run(std::size_t workspace_bytes, const Work& work) const {
+  void run(std::size_t workspace_bytes, const auto& work) const {
     // Freed on return. The allocator reuses it only for work queued later on the same stream.
     const Allocated workspace = workspace_bytes > 0 ? allocate_bytes(workspace_bytes) : Allocated{};
     const Context context = context_with(workspace.buffer());

@@ -7,9 +7,7 @@
 
 #include <rapt/shapes.hpp>
 
-#include "exchange.hpp"
 #include "module.hpp"
-#include "system.hpp"
 
 namespace rapt::python {
 namespace {
@@ -42,15 +40,12 @@ struct MergeCall {
 nb::tuple forward(const nb::tuple& tensors, bool heads_first) {
   const MergeCall merging(tensors, tensors.size() / 2, heads_first);
   const View& first = merging.outs.at(0);
-  // Each of the LSE's three terms is contiguous. `merge` refuses outputs of fewer axes.
-  Extents shape =
+  // `merge` refuses outputs of fewer axes.
+  const Extents lse_shape =
       first.shape.rank() < 3 ? Extents{0} : attention_lse_shape(first.shape, heads_first);
-  Extents strides = contiguous_strides(shape);
-  strides.push_back(shape[0] * strides[0]);
-  shape.push_back(3);
-  const Allocated out = merging.call.allocate(first.dtype, first.shape);
-  const Allocated lse = merging.call.allocate(DType::float32, shape, strides);
-  merging.run(merge, MergeOutputs{out.view, lse.view});
+  const Allocated out = merging.call.allocate_like(first);
+  const Allocated lse = merging.call.allocate_lse(lse_shape, /*terms=*/3);
+  merging.run(merge, MergeOutputs{*out.view, *lse.view});
   return nb::make_tuple(out.tensor, lse.tensor);
 }
 
@@ -66,9 +61,9 @@ nb::list backward(const nb::tuple& tensors, bool heads_first) {
   nb::list results;
   const auto gradients_of = [&](std::vector<View> views) {
     for (View& view : views) {
-      const Allocated gradient = call.allocate(view.dtype, view.shape);
+      const Allocated gradient = call.allocate_like(view);
       results.append(gradient.tensor);
-      view = gradient.view;
+      view = *gradient.view;
     }
     return views;
   };

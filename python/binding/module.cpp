@@ -1,28 +1,23 @@
+// The extension module, with its errors and what rapt/system.py is built on.
 #include "module.hpp"
 
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
 #include <exception>
 
 #include <rapt/status.hpp>
-
-#include "exchange.hpp"
+#include <rapt/system.hpp>
 
 namespace rapt::python {
 namespace {
 
 PyObject* exception_type(Error::Kind kind, PyObject* bad_lengths) {
-  switch (kind) {
-    case Error::Kind::value:
-      return PyExc_ValueError;
-    case Error::Kind::type:
-      return PyExc_TypeError;
-    case Error::Kind::unsupported:
-      return PyExc_NotImplementedError;
-    case Error::Kind::lengths:
-      return bad_lengths;
-    case Error::Kind::runtime:
-      break;
-  }
-  return PyExc_RuntimeError;
+  if (kind == Error::Kind::value) return PyExc_ValueError;
+  if (kind == Error::Kind::type) return PyExc_TypeError;
+  if (kind == Error::Kind::unsupported) return PyExc_NotImplementedError;
+  return kind == Error::Kind::lengths ? bad_lengths : PyExc_RuntimeError;
 }
 
 void translate(const std::exception_ptr& exception, void* bad_lengths) {
@@ -34,26 +29,43 @@ void translate(const std::exception_ptr& exception, void* bad_lengths) {
   }
 }
 
-}  // namespace
-}  // namespace rapt::python
-
-NB_MODULE(_core, module) {
+void bind_errors(nb::module_& module) {
   PyObject* const bad_lengths = PyErr_NewExceptionWithDoc(
       "rapt.BadLengthsError",
       "Lengths, offsets or pages hold bad values. On a GPU they were those of an earlier call.",
       PyExc_ValueError, nullptr);
-  module.attr("BadLengthsError") = nanobind::handle(bad_lengths);
-  nanobind::register_exception_translator(rapt::python::translate, bad_lengths);
-  module.def("check_errors", &rapt::check_errors,
-             nanobind::call_guard<nanobind::gil_scoped_release>(),
+  module.attr("BadLengthsError") = nb::handle(bad_lengths);
+  nb::register_exception_translator(translate, bad_lengths);
+  module.def("check_errors", &check_errors, nb::call_guard<nb::gil_scoped_release>(),
              "Waits for the GPUs, then raises if a kernel has met bad lengths or pages.");
+}
+
+void bind_system(nb::module_& module) {
+  module.def("describe_system", [] {
+    const std::string text = describe_system();
+    return nb::bytes(text.data(), text.size());
+  });
+  module.def("gpu_names", &gpu_names);
+  module.def("kernel_counts", [] {
+    const KernelCounts counts = kernel_counts();
+    return nb::make_tuple(counts.compiled, counts.loaded);
+  });
+  module.def("start_warming",
+             [](const std::string& gpu) { warm_targets().push_back(named_gpu(gpu)); });
+  module.def("stop_warming", [](const std::string& gpu) {
+    const auto found = std::ranges::find(warm_targets(), named_gpu(gpu));
+    if (found != warm_targets().end()) warm_targets().erase(found);
+  });
+}
+
+}  // namespace
+}  // namespace rapt::python
+
+NB_MODULE(_core, module) {
+  using namespace rapt::python;
   module.attr("__version__") = RAPT_VERSION;
-  rapt::python::bind_exchange(module);
-  rapt::python::bind_route(module);
-  rapt::python::bind_attention(module);
-  rapt::python::bind_shapes(module);
-  rapt::python::bind_cache(module);
-  rapt::python::bind_merge(module);
-  rapt::python::bind_rows(module);
-  rapt::python::bind_system(module);
+  for (const auto bind : {bind_errors, bind_exchange, bind_route, bind_attention, bind_shapes,
+                          bind_cache, bind_merge, bind_rows, bind_system}) {
+    bind(module);
+  }
 }

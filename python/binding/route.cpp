@@ -1,12 +1,11 @@
-#include "route.hpp"
-
+// The questions that every eager call asks before it can skip PyTorch's dispatcher. Asked from
+// Python, they would take as long as the kernel launch.
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
 #include <array>
 #include <vector>
 
-#include "exchange.hpp"
 #include "module.hpp"
 
 namespace rapt::python {
@@ -32,23 +31,26 @@ std::optional<bool> route_of_tuple(const nb::tuple& tensors) {
 
 bool are_plain(const nb::tuple& tensors) {
   for (const nb::handle tensor : tensors) {
-    if (!tensor.is_none() && !plain_geometry(tensor)) return false;
+    if (!tensor.is_none() && TensorArgument(tensor).plain() == nullptr) return false;
   }
   return true;
 }
 
+/// Whether the query's head axis lies inside its sequence axis in memory. Unset unless all three
+/// are plain (B, H, S, D) tensors that have elements and need no broadcasting.
 std::optional<bool> regular_order(nb::handle query, nb::handle key, nb::handle value,
                                   bool grouped) {
-  const std::optional<Geometry> q = plain_geometry(query);
-  const std::optional<Geometry> k = plain_geometry(key);
-  const std::optional<Geometry> v = plain_geometry(value);
-  const auto fits = [](const Geometry& x) { return x.dtype && x.shape.size() == 4 && !x.empty(); };
-  if (!q || !k || !v || !fits(*q) || !fits(*k) || !fits(*v) || q->shape[0] != k->shape[0] ||
-      !std::ranges::equal(k->shape.first(2), v->shape.first(2)) ||
-      (!grouped && q->shape[1] != k->shape[1])) {
-    return std::nullopt;
+  const std::array<TensorArgument, 3> tensors{query, key, value};
+  for (const TensorArgument& tensor : tensors) {
+    const DLTensor* const x = tensor.plain();
+    if (x == nullptr || !dtype_of(*x) || x->ndim != 4 || is_empty(*x)) return std::nullopt;
   }
-  return q->strides[1] < q->strides[2];
+  const DLTensor& q = *tensors[0].exported();
+  const std::int64_t* const k = tensors[1].exported()->shape;
+  const std::int64_t* const v = tensors[2].exported()->shape;
+  if (q.shape[0] != k[0] || k[0] != v[0] || k[1] != v[1]) return std::nullopt;
+  if (!grouped && q.shape[1] != k[1]) return std::nullopt;
+  return q.strides[1] < q.strides[2];
 }
 
 }  // namespace
@@ -63,7 +65,7 @@ std::optional<bool> direct_route(std::span<const TensorArgument> tensors) {
   bool recorded = false;
   for (const TensorArgument& tensor : tensors) {
     if (tensor.is_none()) continue;
-    if (!plain_geometry(tensor)) return std::nullopt;
+    if (tensor.plain() == nullptr) return std::nullopt;
     recorded = recorded || (recording && truth_of(nb::getattr(tensor, torch.requires_grad_name)));
   }
   return recorded;

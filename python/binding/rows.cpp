@@ -4,9 +4,7 @@
 
 #include <rapt/rows.hpp>
 
-#include "exchange.hpp"
 #include "module.hpp"
-#include "plans.hpp"
 
 namespace rapt::python {
 namespace {
@@ -24,9 +22,9 @@ nb::object softmax_forward(const nb::tuple& tensors, const nb::tuple& options) {
   const Call call(x, "x");
   const SoftmaxInputs inputs{call.view(x, "x"), call.optional_view(mask, "mask")};
   const auto plan = make_plan<SoftmaxPlan>(inputs, softmax_options(call, options, false));
-  const Allocated y = call.allocate(inputs.x.dtype, inputs.x.shape);
+  const Allocated y = call.allocate_like(inputs.x);
   call.run(plan.forward_workspace_bytes(),
-           [&](const Context& context) { plan.forward(inputs, y.view, context); });
+           [&](const Context& context) { plan.forward(inputs, *y.view, context); });
   return y.tensor;
 }
 
@@ -36,8 +34,8 @@ nb::object softmax_backward(const nb::tuple& tensors, const nb::tuple& options) 
   const View output = call.view(y, "y");
   const auto plan =
       make_plan<SoftmaxPlan>(SoftmaxInputs{output}, softmax_options(call, options, true));
-  const Allocated dx = call.allocate(output.dtype, output.shape);
-  const SoftmaxGradients gradients{call.view(dy, "dy"), dx.view};
+  const Allocated dx = call.allocate_like(output);
+  const SoftmaxGradients gradients{call.view(dy, "dy"), *dx.view};
   call.run(plan.backward_workspace_bytes(),
            [&](const Context& context) { plan.backward(output, gradients, context); });
   return dx.tensor;
@@ -60,10 +58,10 @@ nb::tuple norm_forward(const nb::tuple& tensors, const nb::tuple& options, bool 
                           .training = training,
                           .weight_gradient = training && inputs.weight,
                           .bias_gradient = training && inputs.bias});
-  const Allocated y = call.allocate(inputs.x.dtype, inputs.x.shape);
+  const Allocated y = call.allocate_like(inputs.x);
   const Allocated saved = training ? call.allocate_bytes(plan.saved_bytes()) : Allocated{};
   call.run(plan.forward_workspace_bytes(), [&](const Context& context) {
-    plan.forward(inputs, {y.view, saved.buffer()}, context);
+    plan.forward(inputs, {*y.view, saved.buffer()}, context);
   });
   return nb::make_tuple(y.tensor, saved.tensor);
 }
@@ -82,15 +80,10 @@ nb::tuple norm_backward(const nb::tuple& tensors, const std::array<bool, 4>& opt
                                               .bias_gradient = bias_gradient,
                                               .from_output = from_output});
   const NormOutputs outputs{inputs.x, call.buffer(saved, "saved")};
-
-  const auto allocate_if = [&](bool needed, const std::optional<View>& like) {
-    return needed && like ? call.allocate(like->dtype, like->shape) : Allocated{};
-  };
-  const Allocated dx = call.allocate(inputs.x.dtype, inputs.x.shape);
-  const Allocated dweight = allocate_if(weight_gradient, inputs.weight);
-  const Allocated dbias = allocate_if(bias_gradient, inputs.bias);
-  const NormGradients gradients{call.view(dy, "dy"), dx.view, view_if_present(dweight),
-                                view_if_present(dbias)};
+  const Allocated dx = call.allocate_like(inputs.x);
+  const Allocated dweight = weight_gradient ? call.allocate_like(inputs.weight) : Allocated{};
+  const Allocated dbias = bias_gradient ? call.allocate_like(inputs.bias) : Allocated{};
+  const NormGradients gradients{call.view(dy, "dy"), *dx.view, dweight.view, dbias.view};
   call.run(plan.backward_workspace_bytes(),
            [&](const Context& context) { plan.backward(inputs, outputs, gradients, context); });
   return nb::make_tuple(dx.tensor, dweight.tensor, dbias.tensor);

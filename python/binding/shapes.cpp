@@ -4,7 +4,6 @@
 #include <utility>
 #include <vector>
 
-#include "exchange.hpp"
 #include "module.hpp"
 
 namespace rapt::python {
@@ -24,7 +23,7 @@ struct Size {
 std::vector<Size> shape_of(nb::handle tensor, const char* name) {
   std::vector<Size> shape;
   for (const nb::handle size : nb::getattr(tensor, "shape")) shape.emplace_back(nb::borrow(size));
-  if (shape.size() < 3) throw Error(Error::Kind::value, std::string(name) + " has too few axes");
+  if (shape.size() < 3) bad_value(name, " has too few axes");
   return shape;
 }
 

@@ -6,13 +6,12 @@
 #include <rapt/cache.hpp>
 
 #include "core/axes.hpp"
-#include "core/check.hpp"
 
 namespace rapt {
 namespace {
 
 Strided rows_of(const char* name, const View& view, Access access) {
-  return strided_of(name, view, {&Strided::row, &Strided::head, &Strided::column}, access);
+  return strided_of(name, view, {kRow, kHead, kColumn}, access);
 }
 
 Strided per_sequence(const char* name, const View& view, const Extents& batch) {
@@ -65,8 +64,8 @@ Extents describe_cache(const AppendInputs& in, const AppendOutputs& out, Append&
   check_types(in, out);
   const Tokens k("k", in.k, "cu_seqlens", in.cu_seqlens);
   const Tokens v("v", in.v, "cu_seqlens", in.cu_seqlens);
-  check_all_but_last("v", in.v, "k", in.k);
-  append.sequences = narrow("k", k.batch, 0);
+  check_v_matches_k(in.v.shape, in.k.shape);
+  append.sequences = axis_size("k", k.batch, 0);
   append.keys = k.side;
 
   const Heads cache = cache_of("k_cache", out.k_cache, in.page_table.has_value());
@@ -74,8 +73,8 @@ Extents describe_cache(const AppendInputs& in, const AppendOutputs& out, Append&
   if (in.page_table) {
     const Paging paging = paging_of(*in.page_table, cache, k.batch);
     append.capacity = paging.pages * paging.page_size;
-    append.pages = {strided_of("page_table", *in.page_table, {&Strided::column}, Access::read),
-                    paging.pool, paging.page_size};
+    append.pages = {strided_of("page_table", *in.page_table, {kColumn}, Access::read), paging.pool,
+                    paging.page_size};
   }
   const auto transfer = [&](const Tokens& tokens, const char* name, const View& view,
                             const char* descale_name, const std::optional<View>& descale) {
@@ -95,9 +94,8 @@ Extents describe_cache(const AppendInputs& in, const AppendOutputs& out, Append&
   return k.batch;
 }
 
-/// An output that replaces `input` after the call. In place, one thread would overwrite what
-/// another reads.
-void check_successor(const char* name, const View& output, const View& input) {
+/// `output` is an updated copy of `input`. In place, one thread would overwrite what another reads.
+void check_updated_copy(const char* name, const View& output, const View& input) {
   check_like(name, output, input.shape, input.dtype);
   if (output.data == input.data && output.data != nullptr) {
     bad_value(name, " is the input of that name, but needs memory of its own");
@@ -113,23 +111,20 @@ Rotary rotary_of(const AppendInputs& in, const AppendOptions& options, const Ext
     return {};
   }
   const View& cos = *in.rotary_cos;
-  check_float("rotary_cos", cos);
+  check_type("rotary_cos", cos, kFloats);
   check_extents("rotary_cos", cos.shape);
   if (cos.shape.rank() != 2 || cos.shape[1] > in.k.shape[-1] / 2) {
     bad_value("rotary_cos has shape ", cos.shape, ", but must be (positions, R) with R at most ",
               in.k.shape[-1] / 2, ", half of k's head size");
   }
   check_like("rotary_sin", *in.rotary_sin, cos.shape, cos.dtype);
-  const auto table = [](const char* name, const View& view) {
-    return strided_of(name, view, {&Strided::row, &Strided::column}, Access::read);
-  };
-  return {.cos = table("rotary_cos", cos),
-          .sin = table("rotary_sin", *in.rotary_sin),
+  return {.cos = strided_of("rotary_cos", cos, {kRow, kColumn}, Access::read),
+          .sin = strided_of("rotary_sin", *in.rotary_sin, {kRow, kColumn}, Access::read),
           .starts = in.rotary_positions
                         ? per_sequence("rotary_positions", *in.rotary_positions, batch)
                         : Strided{},
-          .positions = narrow("rotary_cos", cos.shape, 0),
-          .pairs = narrow("rotary_cos", cos.shape, 1),
+          .positions = axis_size("rotary_cos", cos.shape, 0),
+          .pairs = axis_size("rotary_cos", cos.shape, 1),
           .interleaved = options.rotary_interleaved,
           .queries_advance = options.queries_advance};
 }
@@ -152,14 +147,15 @@ void describe_queries(const AppendInputs& in, const AppendOutputs& out, const Ex
   if (q.axes.dim != append.k.dim) {
     bad_value("q has head size ", q.axes.dim, ", but k has ", append.k.dim);
   }
-  check_successor("the output q", *out.q, *in.q);
+  check_updated_copy("the output q", *out.q, *in.q);
   append.queries = q.side;
   append.queries.starts_at_zero = true;
   append.q = {
       q.tensor, rows_of("the output q", *out.q, Access::write), {}, q.axes.heads, q.axes.dim};
 }
 
-bool has_wide_pieces(const Transfer& transfer) {
+/// Whether it can be copied in vectors of `Append::kWide` elements.
+bool vectorises(const Transfer& transfer) {
   const auto aligned = [](const Strided& tensor) {
     const int bytes = min(16, bytes_of(tensor.type) * Append::kWide);
     return tensor.column == 1 && (tensor.inner | tensor.row | tensor.head) % Append::kWide == 0 &&
@@ -177,13 +173,13 @@ void append_kv(const AppendInputs& inputs, const AppendOutputs& outputs,
   const Extents batch = describe_cache(inputs, outputs, append);
   append.lengths = per_sequence("seqlens_k", inputs.seqlens_k, batch);
   if (outputs.seqlens_k) {
-    check_successor("the output seqlens_k", *outputs.seqlens_k, inputs.seqlens_k);
+    check_updated_copy("the output seqlens_k", *outputs.seqlens_k, inputs.seqlens_k);
     append.new_lengths = strided_of("the output seqlens_k", *outputs.seqlens_k, {}, Access::write);
   }
   append.rotary = rotary_of(inputs, options, batch);
   describe_queries(inputs, outputs, batch, append);
   check_context(context);
-  if (has_wide_pieces(append.k) && has_wide_pieces(append.v) && has_wide_pieces(append.q) &&
+  if (vectorises(append.k) && vectorises(append.v) && vectorises(append.q) &&
       append.rotary.pairs % Append::kWide == 0) {
     append.width = Append::kWide;
   }

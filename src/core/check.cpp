@@ -39,11 +39,9 @@ std::ostream& operator<<(std::ostream& stream, Types types) {
 }
 
 bool broadcasts(const Extents& shape, const Extents& full) {
-  bool fits = shape.rank() <= full.rank();
-  for (int axis = -1; fits && axis >= -shape.rank(); --axis) {
-    fits = shape[axis] == 1 || shape[axis] == full[axis];
-  }
-  return fits;
+  const auto fits = [](i64 size, i64 full_size) { return size == 1 || size == full_size; };
+  return shape.rank() <= full.rank() &&
+         std::equal(shape.begin(), shape.end(), full.end() - shape.rank(), fits);
 }
 
 void check_extents(std::string_view name, const Extents& shape) {
@@ -57,28 +55,6 @@ void check_extents(std::string_view name, const Extents& shape) {
   }
 }
 
-void check_same_type(std::string_view name, const View& view, std::string_view like_name,
-                     const View& like) {
-  if (view.dtype != like.dtype) {
-    bad_type(name, " has dtype ", view.dtype, ", but ", like_name, " has ", like.dtype);
-  }
-}
-
-void check_type(std::string_view name, const View& view, Types types) {
-  if ((types.bits & Types::bit_of(view.dtype)) == 0) {
-    bad_type(name, " has dtype ", view.dtype, ", but must be ", types);
-  }
-}
-
-void check_shape(std::string_view name, const Extents& shape, const Extents& wanted) {
-  if (shape != wanted) bad_value(name, " has shape ", shape, ", but must be ", wanted);
-}
-
-void check_like(std::string_view name, const View& view, const Extents& shape, DType dtype) {
-  check_type(name, view, dtype);
-  check_shape(name, view.shape, shape);
-}
-
 void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes) {
   if (bytes == 0) return;
   if (buffer.data == nullptr) bad_value(name, " is null, but must hold ", bytes, " bytes");
@@ -88,10 +64,11 @@ void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes
   }
 }
 
-void check_context(const Context& context) {
+void check_context(const Context& context, std::size_t workspace_bytes) {
   if (context.threads < 0) {
     bad_value("threads is ", context.threads, ", but must be positive, or 0 for the default");
   }
+  check_buffer("workspace", context.workspace, workspace_bytes);
 }
 
 Extents checked_strides(std::string_view name, const View& view, Access access) {
@@ -122,7 +99,7 @@ Extents checked_strides(std::string_view name, const View& view, Access access) 
   return strides;
 }
 
-Strided strided_of(std::string_view name, const View& view, Axes last_axes, Access access) {
+Strided strided_of(std::string_view name, const View& view, LastAxes last_axes, Access access) {
   const Extents strides = checked_strides(name, view, access);
   Strided strided{.data = view.data, .type = scalar_of(view.dtype), .present = true};
   int axis = strides.rank() - static_cast<int>(last_axes.size());

@@ -17,22 +17,15 @@ std::ostream& operator<<(std::ostream& stream, const Extents& extents);
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 
 /// Throws an `Error` whose message is `parts`, printed one after another.
-template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(Error::Kind kind, Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(Error::Kind kind, auto... parts) {
   std::ostringstream message;
   (message << ... << parts);
   throw Error(kind, message.str());
 }
 
-template <class... Parts>
-[[noreturn]] void bad_value(const Parts&... parts) {
-  fail(Error::Kind::value, parts...);
-}
+[[noreturn]] void bad_value(const auto&... parts) { fail(Error::Kind::value, parts...); }
 
-template <class... Parts>
-[[noreturn]] void bad_type(const Parts&... parts) {
-  fail(Error::Kind::type, parts...);
-}
+[[noreturn]] void bad_type(const auto&... parts) { fail(Error::Kind::type, parts...); }
 
 constexpr Scalar scalar_of(DType dtype) { return static_cast<Scalar>(dtype); }
 constexpr DType dtype_of(Scalar type) { return static_cast<DType>(type); }
@@ -59,16 +52,30 @@ bool broadcasts(const Extents& shape, const Extents& full);
 
 /// No axis is negative, and counts of elements and bytes cannot overflow.
 void check_extents(std::string_view name, const Extents& shape);
-void check_type(std::string_view name, const View& view, Types types);
-inline void check_float(std::string_view name, const View& view) {
-  check_type(name, view, kFloats);
-}
-void check_same_type(std::string_view name, const View& view, std::string_view like_name,
-                     const View& like);
-void check_shape(std::string_view name, const Extents& shape, const Extents& wanted);
-void check_like(std::string_view name, const View& view, const Extents& shape, DType dtype);
 void check_buffer(std::string_view name, const Buffer& buffer, std::size_t bytes);
-void check_context(const Context& context);
+void check_context(const Context& context, std::size_t workspace_bytes = 0);
+
+inline void check_type(std::string_view name, const View& view, Types types) {
+  if ((types.bits & Types::bit_of(view.dtype)) == 0) {
+    bad_type(name, " has dtype ", view.dtype, ", but must be ", types);
+  }
+}
+
+inline void check_same_type(std::string_view name, const View& view, std::string_view like_name,
+                            const View& like) {
+  if (view.dtype != like.dtype) {
+    bad_type(name, " has dtype ", view.dtype, ", but ", like_name, " has ", like.dtype);
+  }
+}
+
+inline void check_shape(std::string_view name, const Extents& shape, const Extents& wanted) {
+  if (shape != wanted) bad_value(name, " has shape ", shape, ", but must be ", wanted);
+}
+
+inline void check_like(std::string_view name, const View& view, const Extents& shape, Types types) {
+  check_type(name, view, types);
+  check_shape(name, view.shape, shape);
+}
 
 /// An optional argument must be given exactly if the plan was made with it.
 inline void check_presence(std::string_view name, bool given, bool planned) {
@@ -88,10 +95,10 @@ enum class Access : u8 { read, write };
 /// axis of size 1.
 Extents checked_strides(std::string_view name, const View& view, Access access);
 
-/// The last axes of a tensor, by the canonical stride that each one sets.
-using Axes = std::initializer_list<i64 Strided::*>;
+/// The last axes of a tensor, each as the stride of `Strided` that it sets.
+using LastAxes = std::initializer_list<i64 Strided::*>;
 
-/// The canonical form of a view. The axes before `last_axes`, two at most, are batch axes.
-Strided strided_of(std::string_view name, const View& view, Axes last_axes, Access access);
+/// Checks a view and converts it. The axes before `last_axes`, two at most, are batch axes.
+Strided strided_of(std::string_view name, const View& view, LastAxes last_axes, Access access);
 
 }  // namespace rapt

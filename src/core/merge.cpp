@@ -8,12 +8,11 @@
 
 #include "core/axes.hpp"
 #include "core/backend.hpp"
-#include "core/check.hpp"
 
 namespace rapt {
 namespace {
 
-std::string item(const char* list, std::size_t index) {
+std::string indexed(const char* list, std::size_t index) {
   return std::string(list) + '[' + std::to_string(index) + ']';
 }
 
@@ -28,7 +27,9 @@ struct MergeCall {
     const int rank = shape.rank();
     check_extents("outs[0]", shape);
     if (rank < 3 || rank > 5) bad_value("outs[0] has shape ", shape, ", but must have 3 to 5 axes");
-    const auto extent = [&](int axis) { return -axis > rank ? 1 : narrow("outs[0]", shape, axis); };
+    const auto extent = [&](int axis) {
+      return -axis > rank ? 1 : axis_size("outs[0]", shape, axis);
+    };
     merge.shape = {extent(-5), extent(-4), extent(-3), extent(-2), extent(-1)};
     if (merge.rows() > kMaxRows) {
       bad_value("outs[0] has shape ", shape, ", but may have at most ", kMaxRows, " rows in all");
@@ -37,15 +38,14 @@ struct MergeCall {
     lse_shape = attention_lse_shape(shape, heads_first);
     merge.partials = static_cast<int>(in.outs.size());
     for (std::size_t i = 0; i < in.outs.size(); ++i) {
-      partials.push_back({out_of(item("outs", i), in.outs[i], Access::read),
-                          lse_of(item("lses", i), in.lses[i], Access::read)});
+      partials.push_back({out_of(indexed("outs", i), in.outs[i], Access::read),
+                          lse_of(indexed("lses", i), in.lses[i], Access::read)});
     }
   }
 
   [[nodiscard]] Strided out_of(std::string_view name, const View& view, Access access) const {
-    check_float(name, view);
-    check_shape(name, view.shape, shape);
-    return strided_of(name, view, {&Strided::head, &Strided::row, &Strided::column}, access);
+    check_like(name, view, shape, kFloats);
+    return strided_of(name, view, {kHead, kRow, kColumn}, access);
   }
 
   [[nodiscard]] Strided lse_of(std::string_view name, const View& view, Access access) const {
@@ -56,10 +56,8 @@ struct MergeCall {
       bad_value(name, " has shape ", view.shape, ", but must be ", lse_shape,
                 " for outputs of shape ", shape, " in layout ", heads_first ? "'bhsd'" : "'bshd'");
     }
-    Strided lse =
-        view.shape == lse_shape
-            ? strided_of(name, view, {&Strided::head, &Strided::row}, access)
-            : strided_of(name, view, {&Strided::head, &Strided::row, &Strided::column}, access);
+    Strided lse = view.shape == lse_shape ? strided_of(name, view, {kHead, kRow}, access)
+                                          : strided_of(name, view, {kHead, kRow, kColumn}, access);
     if (!heads_first) std::swap(lse.head, lse.row);
     return lse;
   }
@@ -105,8 +103,8 @@ void merge_backward(const MergeInputs& inputs, const MergeGradients& gradients,
   call.merge.merged.dout = call.out_of("dout", dout, Access::read);
   if (dlse) call.merge.merged.dlse = call.lse_of("dlse", *dlse, Access::read);
   for (std::size_t i = 0; i < douts.size(); ++i) {
-    call.partials[i].dout = call.out_of(item("douts", i), douts[i], Access::write);
-    call.partials[i].dlse = call.lse_of(item("dlses", i), dlses[i], Access::write);
+    call.partials[i].dout = call.out_of(indexed("douts", i), douts[i], Access::write);
+    call.partials[i].dlse = call.lse_of(indexed("dlses", i), dlses[i], Access::write);
   }
   call.run(context);
 }

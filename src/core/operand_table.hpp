@@ -4,15 +4,18 @@
 // it. Exported programs store calls of those operators, so a new row goes last.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include <rapt/attention.hpp>
 
 #include "core/check.hpp"
+#include "rules/score.hpp"
 
 namespace rapt {
 
@@ -103,30 +106,40 @@ inline constexpr auto kOperands = [] {
   // clang-format on
 }();
 
-/// A row's number, which converts from its name. An unknown name does not compile.
-struct OperandIndex {
-  constexpr explicit OperandIndex(std::size_t number) : value(number) {}
-  consteval OperandIndex(const char* name) {
-    while (std::string_view(name) != kOperands.at(value).name) ++value;
-  }
+/// One item for each row of the table.
+template <class T>
+using PerOperand = std::array<T, kOperands.size()>;
 
-  /// The row's number among the captured tensors.
-  [[nodiscard]] constexpr int captured() const {
-    int count = 0;
-    for (std::size_t i = 0; i < value; ++i)
-      count += kOperands[i].axes == Operand::Axes::captured ? 1 : 0;
-    return count;
-  }
+/// The index of a row. An unknown name does not compile.
+consteval std::size_t row_of(std::string_view name) {
+  std::size_t index = 0;
+  while (name != kOperands.at(index).name) ++index;
+  return index;
+}
 
-  std::size_t value = 0;
-};
+/// The number by which the score program knows a captured tensor: how many rows before it are such.
+constexpr int captured_index(std::size_t row) {
+  return std::ranges::count(std::span(kOperands).first(row), Operand::Axes::captured,
+                            &Operand::axes);
+}
+static_assert(captured_index(kOperands.size()) <= kMaxCaptured);
 
 /// Calls `visit(row, index)` for each row. The loop is unrolled, so that the compiler knows the
 /// row, and an absent tensor costs one test.
-template <class Visit>
-[[gnu::always_inline]] inline void for_each_operand(const Visit& visit) {
+[[gnu::always_inline]] inline void for_each_operand(const auto& visit) {
 #pragma GCC unroll 32
   for (std::size_t index = 0; index < kOperands.size(); ++index) visit(kOperands[index], index);
+}
+
+/// The items of the captured tensors, by `captured_index`.
+template <class T>
+std::array<T, kMaxCaptured> captured_items(const PerOperand<T>& items) {
+  std::array<T, kMaxCaptured> result{};
+  std::size_t next = 0;
+  for_each_operand([&](const Operand& row, std::size_t index) {
+    if (row.axes == Operand::Axes::captured) result[next++] = items[index];
+  });
+  return result;
 }
 
 }  // namespace rapt

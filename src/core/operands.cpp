@@ -1,21 +1,16 @@
 // From the views of one call to `Operands`.
 #include "core/axes.hpp"
-#include "core/check.hpp"
-#include "core/operand_table.hpp"
 #include "core/signature.hpp"
 #include "rules/lse.hpp"
 
 namespace rapt {
 namespace {
 
-constexpr auto kHead = &Strided::head;
-constexpr auto kRow = &Strided::row;
-constexpr auto kColumn = &Strided::column;
+using enum Operand::Axes;
 
-/// Checks that `view` has the shape and type of `like`, and returns its canonical form.
+/// Checks that `view` has the shape and type of `like`, and converts it.
 Strided read(const char* name, const View& view, const View& like, Operand::Axes axes,
              const Signature& signature, Access access) {
-  using enum Operand::Axes;
   check_like(name, view, like.shape, like.dtype);
   if (axes == heads || axes == captured || axes == kv_heads) return per_head(name, view, access);
   if (axes == pages) return strided_of(name, view, {kColumn}, access);
@@ -24,48 +19,6 @@ Strided read(const char* name, const View& view, const View& like, Operand::Axes
       axes == scores || (axes == queries ? signature.query_heads_first : signature.key_heads_first);
   return heads_first ? strided_of(name, view, {kHead, kRow, kColumn}, access)
                      : strided_of(name, view, {kRow, kHead, kColumn}, access);
-}
-
-/// Reads the inputs of a call by their rows. Most are absent, and inlining makes that case cheap.
-struct InputReader {
-  const Signature& signature;
-  const AttentionInputs& inputs;
-
-  [[gnu::always_inline]] Strided operator()(OperandIndex index) const {
-    const Operand& row = kOperands[index.value];
-    const View* const view = row.input.in(inputs);
-    const View* const like = row.input.in(signature.planned);
-    check_presence(row.label, view != nullptr, like != nullptr);
-    if (view == nullptr || like == nullptr) return {};
-    return read(row.label, *view, *like, row.axes, signature, Access::read);
-  }
-};
-
-/// A gradient must be given if the plan was asked for it. One that needs no request may be.
-struct GradientReader {
-  const Signature& signature;
-  const AttentionGradients& gradients;
-
-  [[gnu::always_inline]] Strided operator()(OperandIndex index) const {
-    const Operand& row = kOperands[index.value];
-    const auto& [name, member, request] = row.gradient;
-    if (!member.exists()) return {};
-    const View* const view = member.in(gradients);
-    const View* const like = row.input.in(signature.planned);
-    const bool wanted = request != nullptr ? signature.options.*request : view != nullptr;
-    check_presence(name, view != nullptr, wanted && like != nullptr);
-    if (view == nullptr || like == nullptr) return {};
-    return read(name, *view, *like, row.axes, signature, Access::write);
-  }
-};
-
-template <class Reader>
-void read_captured(const Reader& reader, std::array<Strided, kMaxCaptured>& captured) {
-  static_assert(OperandIndex(kOperands.size()).captured() <= kMaxCaptured);
-  std::size_t next = 0;
-  for_each_operand([&](const Operand& row, std::size_t index) {
-    if (row.axes == Operand::Axes::captured) captured[next++] = reader(OperandIndex(index));
-  });
 }
 
 Strided per_row(const char* name, const std::optional<View>& view, const Extents& shape,
@@ -87,7 +40,7 @@ MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signa
   const std::optional<PackedMask>& planned = signature.planned.packed_mask;
   check_presence("a packed mask", mask.has_value(), planned.has_value());
   MaskBits bits{.shape = signature.problem.mask.value_or(Shape{})};
-  if (!mask || !planned) return bits;
+  if (!mask) return bits;
   check_shape("mask", mask->shape, planned->shape);
   check_buffer("the packed mask's buffer", mask->buffer, bits.bytes());
   bits.data = mask->buffer.data;
@@ -98,48 +51,65 @@ MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signa
 
 Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                              bool writes_outputs) const {
-  const InputReader input{*this, inputs};
+  PerOperand<Strided> in;
+  for_each_operand([&](const Operand& row, std::size_t index) {
+    if (ignores(index)) return;
+    const View* const view = row.input.in(inputs);
+    const View* const like = row.input.in(planned);
+    check_presence(row.label, view != nullptr, like != nullptr);
+    if (view != nullptr) in[index] = read(row.label, *view, *like, row.axes, *this, Access::read);
+  });
+
   const Access access = writes_outputs ? Access::write : Access::read;
   const Paging paging = problem.paging.value_or(Paging{});
-  const bool widens = writes_outputs && !problem.training && outputs.out.dtype == DType::float32;
+  const bool float32_out =
+      writes_outputs && !problem.training && outputs.out.dtype == DType::float32;
   Operands operands{
       .batch = batch,
-      .q = input("q"),
-      .k = input("k"),
-      .v = input("v"),
-      .pages = {input("page_table"), paging.pool, paging.page_size},
-      .descale = {input("q_descale"), input("k_descale"), input("v_descale")},
-      .mask = input("mask"),
+      .q = in[row_of("q")],
+      .k = in[row_of("k")],
+      .v = in[row_of("v")],
+      .pages = {in[row_of("page_table")], paging.pool, paging.page_size},
+      .descale = {in[row_of("q_descale")], in[row_of("k_descale")], in[row_of("v_descale")]},
+      .mask = in[row_of("mask")],
       .mask_bits = mask_bits(inputs.packed_mask, *this),
-      .bias = {input("bias"), input("second_bias")},
-      .sinks = input("sinks"),
-      .dropout_key = problem.dropout ? input("dropout_key").at<u64>(0) : nullptr,
-      .out = read("out", outputs.out, widens ? View{nullptr, DType::float32, out.shape} : out,
-                  Operand::Axes::queries, *this, access),
+      .bias = {in[row_of("bias")], in[row_of("second_bias")]},
+      .captured = captured_items(in),
+      .sinks = in[row_of("sinks")],
+      .dropout_key = static_cast<const u64*>(in[row_of("dropout_key")].data),
+      .out = read("out", outputs.out, float32_out ? View{nullptr, DType::float32, out.shape} : out,
+                  queries, *this, access),
       .lse = lse_of(outputs.lse, lse_shape, access),
       .saved = problem.training ? outputs.saved.data : nullptr};
-  operands.batch.q.offsets = input("cu_seqlens_q");
-  operands.batch.k.offsets = input("cu_seqlens_k");
-  operands.batch.q.used = input("seqlens_q");
-  operands.batch.k.used = input("seqlens_k");
-  operands.batch.q_offsets = input("q_offsets");
-  read_captured(input, operands.captured);
+  operands.batch.q.offsets = in[row_of("cu_seqlens_q")];
+  operands.batch.k.offsets = in[row_of("cu_seqlens_k")];
+  operands.batch.q.used = in[row_of("seqlens_q")];
+  operands.batch.k.used = in[row_of("seqlens_k")];
+  operands.batch.q_offsets = in[row_of("q_offsets")];
   return operands;
 }
 
 GradientOperands Signature::operands(const AttentionGradients& gradients) const {
   check_training(problem.training);
-  const GradientReader gradient_of{*this, gradients};
-  GradientOperands operands{
-      .dout = read("dout", gradients.dout, out, Operand::Axes::queries, *this, Access::read),
-      .dlse = per_row("dlse", gradients.dlse, lse_shape, Access::read),
-      .dq = gradient_of("q"),
-      .dk = gradient_of("k"),
-      .dv = gradient_of("v"),
-      .dbias = {gradient_of("bias"), gradient_of("second_bias")},
-      .dsinks = gradient_of("sinks")};
-  read_captured(gradient_of, operands.dcaptured);
-  return operands;
+  PerOperand<Strided> gradient;
+  for_each_operand([&](const Operand& row, std::size_t index) {
+    const auto& [name, member, request] = row.gradient;
+    if (!member.exists()) return;
+    const View* const view = member.in(gradients);
+    const View* const like = row.input.in(planned);
+    // A gradient must be given if the plan was asked for it. One that needs no request may be.
+    const bool wanted = request != nullptr ? options.*request : view != nullptr;
+    check_presence(name, view != nullptr, wanted && like != nullptr);
+    if (view != nullptr) gradient[index] = read(name, *view, *like, row.axes, *this, Access::write);
+  });
+  return {.dout = read("dout", gradients.dout, out, queries, *this, Access::read),
+          .dlse = per_row("dlse", gradients.dlse, lse_shape, Access::read),
+          .dq = gradient[row_of("q")],
+          .dk = gradient[row_of("k")],
+          .dv = gradient[row_of("v")],
+          .dbias = {gradient[row_of("bias")], gradient[row_of("second_bias")]},
+          .dcaptured = captured_items(gradient),
+          .dsinks = gradient[row_of("sinks")]};
 }
 
 }  // namespace rapt

@@ -17,9 +17,9 @@ namespace rapt {
 
 /// One side of the problem: the queries, or the keys and values.
 struct Side {
-  int rows = 0;  ///< In all if packed, else for each sequence.
+  int rows = 0;  ///< The total if packed (varlen), else those of each sequence.
   bool packed = false;
-  bool has_used_lengths = false;
+  bool has_used_lengths = false;  ///< `seqlens_q` or `seqlens_k` is given.
 };
 
 /// A bias, or a tensor that the score program captures.
@@ -67,6 +67,7 @@ struct Problem {
   bool training = false;
 
   [[nodiscard]] int sequences() const { return outer * inner; }
+  /// Query heads for each key head (GQA).
   [[nodiscard]] int group() const { return heads / kv_heads; }
   [[nodiscard]] Scalar out_type() const {
     return type == Scalar::float8_e4m3 ? Scalar::bfloat16 : type;
@@ -123,8 +124,8 @@ struct GradientOperands {
   Strided dsinks;
 };
 
-/// Whether the gradients of each row's scores cancel, so that their sum would show only rounding.
-/// Without `saved`, these keys may be just some of a row's.
+/// Whether dS sums to 0 over each row, as it does for a plain softmax, so that a computed sum would
+/// be only rounding error. Without `saved`, the call may hold only some of a row's keys.
 inline bool rows_sum_to_zero(const Operands& operands, const GradientOperands& gradients) {
   return operands.saved != nullptr && !operands.sinks.present && !gradients.dlse.present;
 }

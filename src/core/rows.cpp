@@ -17,7 +17,7 @@ using OptionalView = std::optional<View>;
 template <class Options>
 RowProblem problem_of(const View& x, const Options& options) {
   check_extents("x", x.shape);
-  check_float("x", x);
+  check_type("x", x, kFloats);
   if (x.shape.rank() == 0) bad_value("x has shape (), but needs at least one axis");
   if (x.shape[-1] > kMaxRowWidth) {
     bad_value("x has shape ", x.shape, ", but its last axis may be at most ", kMaxRowWidth);
@@ -32,25 +32,14 @@ RowProblem problem_of(const View& x, const Options& options) {
   return problem;
 }
 
-/// The size of `shape` on a negative `axis`, once it is padded on the left with 1s.
-i64 padded_size(const Extents& shape, int axis) { return -axis <= shape.rank() ? shape[axis] : 1; }
-
-void check_mask(const View& mask, const Extents& shape) {
-  if (mask.dtype != DType::boolean) {
-    bad_type("mask has dtype ", mask.dtype, ", but must be bool, with True where a column counts");
-  }
-  if (!broadcasts(mask.shape, shape)) {
-    bad_value("mask has shape ", mask.shape, ", but must broadcast to that of x, ", shape);
-  }
-}
-
-/// Counts through the axes along which the mask repeats first, and then through the others.
+/// An order of x's rows in which the axes that the mask is broadcast along vary fastest.
 RowMap mask_order(const Extents& mask, const Extents& shape) {
   RowMap order;
-  for (const bool repeats : {true, false}) {
+  for (const bool broadcast_axes : {true, false}) {
     i64 rows = 1;
     for (int axis = -2; axis >= -shape.rank(); --axis) {
-      if ((padded_size(mask, axis) == 1) == repeats) order.add_axis(shape[axis], rows);
+      const bool is_broadcast = -axis > mask.rank() || mask[axis] == 1;
+      if (is_broadcast == broadcast_axes) order.add_axis(shape[axis], rows);
       rows *= shape[axis];
     }
   }
@@ -70,10 +59,16 @@ RowProblem softmax_problem(const SoftmaxInputs& inputs, const SoftmaxOptions& op
     }
     problem.rule.causal_rows = shape[-2];
   }
-  if (inputs.mask) {
-    check_mask(*inputs.mask, shape);
+  if (const OptionalView& mask = inputs.mask) {
+    if (mask->dtype != DType::boolean) {
+      bad_type("mask has dtype ", mask->dtype,
+               ", but must be bool, with True where a column counts");
+    }
+    if (!broadcasts(mask->shape, shape)) {
+      bad_value("mask has shape ", mask->shape, ", but must broadcast to that of x, ", shape);
+    }
     problem.has_mask = true;
-    problem.mask_order = mask_order(inputs.mask->shape, shape);
+    problem.mask_order = mask_order(mask->shape, shape);
   }
   return problem;
 }
@@ -84,8 +79,7 @@ std::optional<Scalar> parameter_type(std::string_view name, const OptionalView& 
     bad_value(name, "_gradient is set, but needs a ", name, " and training");
   }
   if (!parameter) return std::nullopt;
-  check_float(name, *parameter);
-  check_shape(name, parameter->shape, {problem.rule.width});
+  check_like(name, *parameter, {problem.rule.width}, kFloats);
   return scalar_of(parameter->dtype);
 }
 
@@ -107,22 +101,15 @@ RowProblem norm_problem(const NormInputs& inputs, const NormOptions& options) {
 }  // namespace
 
 struct RowPlan::State {
-  State(const RowProblem& validated, const View& planned_x)
-      : problem(validated),
-        x(planned_x),
-        backend(problem.device.kind == Device::Kind::cpu ? cpu::plan_rows(problem)
-                                                         : cuda::plan_rows(problem)) {}
-  State(const SoftmaxInputs& inputs, const SoftmaxOptions& options)
-      : State(softmax_problem(inputs, options), inputs.x) {
-    mask = inputs.mask;
-  }
-  State(const NormInputs& inputs, const NormOptions& options)
-      : State(norm_problem(inputs, options), inputs.x) {
-    weight = inputs.weight;
-    bias = inputs.bias;
-  }
+  RowProblem problem;
+  View x;  ///< Of this and the next three, only shapes, types and presence count.
+  OptionalView mask{};
+  OptionalView weight{};
+  OptionalView bias{};
+  std::unique_ptr<const RowBackend> backend =
+      problem.device.kind == Device::Kind::cpu ? cpu::plan_rows(problem) : cuda::plan_rows(problem);
 
-  /// Checks `view` against the one that was planned, and spreads it over the rows of x.
+  /// Checks `view` against the one that was planned, and broadcasts it to the rows of x.
   [[nodiscard]] RowTensor tensor(std::string_view name, const View& view, const View& planned,
                                  Access access) const {
     check_like(name, view, planned.shape, planned.dtype);
@@ -139,7 +126,7 @@ struct RowPlan::State {
   [[nodiscard]] RowTensor tensor(std::string_view name, const OptionalView& view,
                                  const OptionalView& planned, Access access) const {
     check_presence(name, view.has_value(), planned.has_value());
-    return view && planned ? tensor(name, *view, *planned, access) : RowTensor{};
+    return view ? tensor(name, *view, *planned, access) : RowTensor{};
   }
 
   [[nodiscard]] RowTensor like_x(std::string_view name, const View& view, Access access) const {
@@ -147,25 +134,16 @@ struct RowPlan::State {
   }
 
   void forward(const RowOperands& operands, const Context& context) const {
-    check_context(context);
-    check_buffer("workspace", context.workspace, backend->forward_workspace_bytes());
+    check_context(context, backend->forward_workspace_bytes());
     if (problem.rule.width > 0) backend->forward(operands, context);
   }
 
   void backward(const RowOperands& operands, const ParameterGradients& gradients,
                 const Context& context) const {
     check_training(problem.training);
-    check_context(context);
-    check_buffer("workspace", context.workspace, backend->backward_workspace_bytes());
+    check_context(context, backend->backward_workspace_bytes());
     if (problem.rule.width > 0) backend->backward(operands, gradients, context);
   }
-
-  RowProblem problem;
-  View x;  ///< Of this and the next three, only shapes, types and presence count.
-  OptionalView mask;
-  OptionalView weight;
-  OptionalView bias;
-  std::unique_ptr<const RowBackend> backend;
 };
 
 RowPlan::RowPlan(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -181,7 +159,8 @@ std::size_t RowPlan::backward_workspace_bytes() const {
 std::string RowPlan::explain() const { return state_->backend->explain(); }
 
 SoftmaxPlan::SoftmaxPlan(const SoftmaxInputs& inputs, const SoftmaxOptions& options)
-    : RowPlan(std::make_shared<const State>(inputs, options)) {}
+    : RowPlan(
+          std::make_shared<const State>(softmax_problem(inputs, options), inputs.x, inputs.mask)) {}
 
 void SoftmaxPlan::forward(const SoftmaxInputs& inputs, const View& y,
                           const Context& context) const {
@@ -202,7 +181,8 @@ void SoftmaxPlan::backward(const View& y, const SoftmaxGradients& gradients,
 }
 
 NormPlan::NormPlan(const NormInputs& inputs, const NormOptions& options)
-    : RowPlan(std::make_shared<const State>(inputs, options)) {}
+    : RowPlan(std::make_shared<const State>(norm_problem(inputs, options), inputs.x,
+                                            /*mask=*/std::nullopt, inputs.weight, inputs.bias)) {}
 
 std::size_t NormPlan::saved_bytes() const {
   const RowProblem& problem = state().problem;

@@ -7,9 +7,6 @@
 #include <rapt/shapes.hpp>
 
 #include "core/axes.hpp"
-#include "core/check.hpp"
-#include "core/operand_table.hpp"
-#include "score/options.hpp"
 
 namespace rapt {
 namespace {
@@ -48,7 +45,7 @@ Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& proble
   const Heads k = keys_of("k", in.k);
   const Heads v = keys_of("v", in.v);
   if (k.dim != q.dim) bad_value("k has head size ", k.dim, ", but q has ", q.dim);
-  check_all_but_last("v", in.v, "k", in.k);
+  check_v_matches_k(in.v.shape, in.k.shape);
   if (q.heads % k.heads != 0) {
     bad_value("k has ", k.heads, " heads, which must divide q's ", q.heads, " (q has shape ",
               in.q.shape, ", k ", in.k.shape, ", and layout is ",
@@ -77,14 +74,14 @@ Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& proble
   problem.q = {q.rows, q_packed, in.seqlens_q.has_value()};
   problem.k = {k.rows, k_packed, in.seqlens_k.has_value()};
   if (in.page_table) {
-    const Paging paging = paging_of(*in.page_table, k, batch);
-    problem.paging = paging;
-    problem.k.rows = paging.pages * paging.page_size;
+    problem.paging = paging_of(*in.page_table, k, batch);
+    problem.k.rows = problem.paging->pages * problem.paging->page_size;
   }
   return batch;
 }
 
-/// A neighbouring sequence clears the unused rows of a packed tensor, so there has to be one.
+/// Rows of a packed tensor that lie in no sequence are zeroed along with the nearest sequence, so
+/// there has to be one.
 void check_rows_have_a_sequence(const Problem& problem) {
   for (const auto& [name, side] : {std::pair{"q", problem.q}, std::pair{"k", problem.k}}) {
     if (side.packed && side.rows > 0 && problem.sequences() == 0) {
@@ -165,7 +162,9 @@ std::optional<DropoutRule> dropout_rule(const AttentionInputs& in,
 /// Checks that a mask or a bias broadcasts to the scores. On a packed side it may have any extent,
 /// which then limits the length of a sequence.
 Shape fit_to_scores(const char* name, const Extents& shape, const Extents& batch,
-                    const Problem& problem, BatchLayout& layout) {
+                    Signature& signature) {
+  const Problem& problem = signature.problem;
+  BatchLayout& layout = signature.batch;
   Extents scores = batch;
   for (const int extent : {problem.heads, problem.q.rows, problem.k.rows}) scores.push_back(extent);
   if (shape.rank() != scores.rank()) {
@@ -189,45 +188,30 @@ Shape fit_to_scores(const char* name, const Extents& shape, const Extents& batch
   return result;
 }
 
-/// Checks a tensor's shape against its row. Returns its extents if a back end needs them.
+/// Checks that a captured tensor is (H) or (..., H).
+Shape fit_to_heads(const char* name, const Extents& shape, Extents full, const Problem& problem) {
+  const Extents heads{problem.heads};
+  if (shape == heads) return {.heads = problem.heads};
+  full.push_back(problem.heads);
+  if (shape != full) bad_value(name, " has shape ", shape, ", but must be ", heads, " or ", full);
+  return {problem.outer, problem.inner, problem.heads};
+}
+
+/// Checks a tensor's shape against its row. Returns the extents of a mask, a bias or a captured
+/// tensor, which the back ends need.
 Shape check_axes(const Operand& row, const Extents& shape, const Extents& batch_axes,
                  Signature& signature) {
   using enum Operand::Axes;
   const Problem& problem = signature.problem;
-  const Extents one_each{problem.heads};
-  if (row.axes == scores)
-    return fit_to_scores(row.label, shape, batch_axes, problem, signature.batch);
-  if (row.axes == heads) check_shape(row.label, shape, one_each);
+  if (row.axes == scores) return fit_to_scores(row.label, shape, batch_axes, signature);
+  if (row.axes == captured) return fit_to_heads(row.label, shape, batch_axes, problem);
+  if (row.axes == heads) check_shape(row.label, shape, {problem.heads});
   if (row.axes == kv_heads) check_per_kv_head(row.label, shape, batch_axes, problem.kv_heads);
   if (row.axes == batch) check_per_sequence(row.label, shape, batch_axes);
   if (row.axes == single && std::ranges::count(shape, 1) != shape.rank()) {
     bad_value(row.label, " has shape ", shape, ", but must hold one value");
   }
-  if (row.axes != captured || shape == one_each) return {.heads = problem.heads};
-  Extents full = batch_axes;
-  full.push_back(problem.heads);
-  if (shape != full) {
-    bad_value(row.label, " has shape ", shape, ", but must be ", one_each, " or ", full);
-  }
-  return {problem.outer, problem.inner, problem.heads};
-}
-
-/// Checks a tensor against its row. `describe_heads` has seen to the axes that define the problem.
-std::optional<BiasSpec> describe_operand(const Operand& row, const Extents& batch,
-                                         Signature& signature) {
-  const View* const view = row.input.in(signature.planned);
-  const bool gradient = row.gradient.request != nullptr && signature.options.*row.gradient.request;
-  if (gradient && (view == nullptr || !signature.options.training)) {
-    bad_value("the gradient of ", row.label, " is asked for, but that needs ",
-              view != nullptr ? "training" : "the tensor itself");
-  }
-  if (view == nullptr) return std::nullopt;
-  if (row.axes == Operand::Axes::scores && row.gradient.view.exists() &&
-      view->dtype == DType::boolean) {
-    bad_type(row.label, " has dtype bool, but must be a float tensor; pass a boolean one as mask");
-  }
-  check_type(row.label, *view, row.types);
-  return BiasSpec{check_axes(row, view->shape, batch, signature), scalar_of(view->dtype), gradient};
+  return {};  // `describe_heads` has checked the other kinds, which define the problem.
 }
 
 void describe_operands(const Extents& batch, Signature& signature) {
@@ -237,22 +221,34 @@ void describe_operands(const Extents& batch, Signature& signature) {
   if (in.mask) check_mask_type(*in.mask);
   if (in.second_bias && !in.bias)
     bad_value("bias[1] is given, but it needs a first bias beside it");
-  for (std::size_t i = 0; i < kOperands.size(); ++i) {
-    if (i == OperandIndex("dropout_key").value && !problem.dropout) continue;  // It is not read.
-    const std::optional<BiasSpec> spec = describe_operand(kOperands.at(i), batch, signature);
-    if (!spec) continue;
-    if (i == OperandIndex("mask").value) problem.mask = spec->shape;
-    if (i == OperandIndex("bias").value) problem.bias[0] = spec;
-    if (i == OperandIndex("second_bias").value) problem.bias[1] = spec;
-    if (kOperands.at(i).axes == Operand::Axes::captured) {
-      problem.captured.at(OperandIndex(i).captured()) = spec;
+
+  PerOperand<std::optional<BiasSpec>> specs;
+  for (std::size_t index = 0; index < kOperands.size(); ++index) {
+    const Operand& row = kOperands.at(index);
+    const View* const view = row.input.in(in);
+    const bool gradient =
+        row.gradient.request != nullptr && signature.options.*row.gradient.request;
+    if (gradient && (view == nullptr || !problem.training)) {
+      bad_value("the gradient of ", row.label, " is asked for, but that needs ",
+                view != nullptr ? "training" : "the tensor itself");
     }
+    if (view == nullptr || signature.ignores(index)) continue;
+    if (view->dtype == DType::boolean &&
+        (index == row_of("bias") || index == row_of("second_bias"))) {
+      bad_type(row.label,
+               " has dtype bool, but must be a float tensor; pass a boolean one as mask");
+    }
+    check_type(row.label, *view, row.types);
+    specs.at(index) = {check_axes(row, view->shape, batch, signature), scalar_of(view->dtype),
+                       gradient};
   }
+
+  problem.bias = {specs[row_of("bias")], specs[row_of("second_bias")]};
+  problem.captured = captured_items(specs);
   problem.has_sinks = in.sinks.has_value();
   problem.mask_is_packed = in.packed_mask.has_value();
-  if (in.packed_mask) {
-    problem.mask = fit_to_scores("mask", in.packed_mask->shape, batch, problem, signature.batch);
-  }
+  if (in.mask) problem.mask = specs[row_of("mask")]->shape;
+  if (in.packed_mask) problem.mask = fit_to_scores("mask", in.packed_mask->shape, batch, signature);
 }
 
 }  // namespace
@@ -263,8 +259,8 @@ Shape score_shape(const char* name, const Extents& shape) {
               "axes; give size 1 to an axis that it shares");
   }
   check_extents(name, shape);
-  return {shape.rank() == 5 ? narrow(name, shape, 0) : 1, narrow(name, shape, -4),
-          narrow(name, shape, -3), narrow(name, shape, -2), narrow(name, shape, -1)};
+  return {shape.rank() == 5 ? axis_size(name, shape, 0) : 1, axis_size(name, shape, -4),
+          axis_size(name, shape, -3), axis_size(name, shape, -2), axis_size(name, shape, -1)};
 }
 
 void check_mask_type(const View& mask) {

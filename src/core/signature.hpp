@@ -4,6 +4,7 @@
 
 #include <rapt/attention.hpp>
 
+#include "core/operand_table.hpp"
 #include "core/problem.hpp"
 
 namespace rapt {
@@ -18,8 +19,13 @@ struct Signature {
   BatchLayout batch;  ///< Without its tensors.
   View out;           ///< Only its shape and type count.
   Extents lse_shape;
-  bool query_heads_first = false;
+  bool query_heads_first = false;  ///< Whether its head axis comes before its sequence axis.
   bool key_heads_first = false;
+
+  /// Whether a row of the operand table is left unread and unchecked.
+  [[nodiscard]] bool ignores(std::size_t row) const {
+    return row == row_of("dropout_key") && !problem.dropout;
+  }
 
   /// `writes_outputs` is false for a backward pass, which only reads `outputs`.
   [[nodiscard]] Operands operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,
@@ -27,9 +33,14 @@ struct Signature {
   [[nodiscard]] GradientOperands operands(const AttentionGradients& gradients) const;
 };
 
-/// The canonical extents of a mask or a bias, which has one or two batch axes.
+/// The extents of a mask or a bias, which has one or two batch axes.
 Shape score_shape(const char* name, const Extents& shape);
 
 void check_mask_type(const View& mask);
+
+namespace score {
+/// Validates the score options, and sets `problem.score` and `problem.program`.
+void describe(const AttentionInputs& inputs, const AttentionOptions& options, Problem& problem);
+}  // namespace score
 
 }  // namespace rapt

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include <rapt/status.hpp>
+
 #include "core/check.hpp"
 #include "cpu/huge_pages.hpp"
 #include "cpu/isa.hpp"
 #include "cuda/runtime/named_gpus.hpp"
 #include "cuda/runtime/report.hpp"
+#include "cuda/runtime/status.hpp"
 
 namespace rapt {
 namespace {
@@ -49,5 +52,12 @@ std::vector<std::string> gpu_names() {
 void prefer_huge_pages(Buffer memory) { cpu::prefer_huge_pages(memory); }
 
 KernelCounts kernel_counts() { return cuda::kernel_counts(); }
+
+void check_errors() { cuda::check_errors(); }
+
+std::int32_t* status_word(Device device) {
+  static std::int32_t cpu_word = 0;
+  return device.kind == Device::Kind::cpu ? &cpu_word : cuda::status_word(device.index);
+}
 
 }  // namespace rapt

@@ -1,11 +1,11 @@
-// Every score option is a few lines here, and `describe` gives their order.
-#include "score/options.hpp"
-
+// The score options of a call, as a program. Each is one function here, and `describe` gives their
+// order.
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
-#include "core/check.hpp"
+#include "core/operand_table.hpp"
+#include "core/signature.hpp"
 #include "score/expression.hpp"
 
 namespace rapt::score {
@@ -18,12 +18,6 @@ struct Call {
   const AttentionOptions& options;
   double scale;
 };
-
-/// The value of a per-head tensor for a score's sequence and head.
-Expression captured(const Expression& score, std::optional<View> AttentionInputs::*tensor) {
-  const auto* row = std::ranges::find(kCaptures, tensor, &Capture::tensor);
-  return score.graph->captured(static_cast<int>(row - kCaptures.data()));
-}
 
 Expression softcap(const Call& call, const Expression& score) {
   if (!call.options.softcap) return score;
@@ -38,7 +32,8 @@ Expression softcap(const Call& call, const Expression& score) {
 
 Expression alibi(const Call& call, const Expression& score) {
   if (!call.inputs.alibi_slopes) return score;
-  return score - abs(score.graph->distance()) * captured(score, &AttentionInputs::alibi_slopes);
+  const Expression distance = abs(score.graph->distance());
+  return score - distance * score.graph->captured(captured_index(row_of("alibi_slopes")));
 }
 
 }  // namespace
