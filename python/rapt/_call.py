@@ -1,7 +1,7 @@
 """An attention call, as every layer below the public functions sees it: two flat tuples.
 
 The extension's tables give their order: src/core/operand_table.hpp that of the tensors, and
-python/binding/arguments.cpp that of the options. `Tensors` and `Options` name the items. The eager
+python/binding/attention.cpp that of the options. `Tensors` and `Options` name the items. The eager
 route builds plain tuples, since naming them would cost a tenth of its time.
 """
 
