@@ -278,11 +278,11 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& give
   describe_types(inputs, problem);
   const Extents batch_axes = describe_heads(inputs, options.layout, problem);
   check_rows_have_a_sequence(problem);
-  if (options.training) check_trainable(problem);
   score::describe(inputs, options, problem);
   describe_positions(inputs, options, problem);
   problem.dropout = dropout_rule(inputs, options);
   describe_operands(batch_axes, *this);
+  if (options.training) check_trainable(problem);
 
   batch.sequences = problem.sequences();
   batch.inner = problem.inner;
