@@ -17,6 +17,7 @@ std::ostream& operator<<(std::ostream& stream, const Extents& extents);
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 
 /// Throws an `Error` whose message is `parts`, printed one after another.
+// NOLINTNEXTLINE(performance-unnecessary-value-param): literals of all lengths decay to one type.
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Error::Kind kind, auto... parts) {
   std::ostringstream message;
   (message << ... << parts);
