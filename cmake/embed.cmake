@@ -5,7 +5,7 @@ foreach(name IN LISTS FILES)
   file(READ ${ROOT}/${name} text)
   string(APPEND entries "    {\"${name}\", R\"rapt_source(${text})rapt_source\"},\n")
 endforeach()
-file(WRITE ${OUTPUT} "#include \"cuda/runtime/sources.hpp\"
+file(WRITE ${OUTPUT} "#include \"cuda/runtime/compiler.hpp\"
 
 namespace rapt::cuda {
 

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "cuda/kernels/params.hpp"
+#include "cuda/launch/workspace.hpp"
 
 namespace rapt::cuda {
 
@@ -25,9 +26,13 @@ class Access {
   };
 
   struct Use {
-    const void* address;  ///< Of a caller's tensor, or anywhere in a buffer of the workspace.
+    const void* address;  ///< Of a caller's tensor, or the start of a buffer of the workspace.
     Mode mode;
   };
+
+  Access(const auto& params, const Workspace& workspace) : workspace_(workspace) {
+    params.declare(*this);
+  }
 
   // Each takes pointers, tensors, and the structs and arrays of them that `add` knows.
   void reads(const auto&... buffers) { (add(Mode::read, buffers), ...); }
@@ -46,12 +51,9 @@ class Access {
 
  private:
   void add(Mode mode, const void* address) {
-    if (address != nullptr) uses_.at(count_++) = {address, mode};
+    if (address != nullptr) uses_.at(count_++) = {workspace_.buffer_of(address), mode};
   }
-  template <class... Buffers>
-  void add_all(Mode mode, const Buffers&... buffers) {
-    (add(mode, buffers), ...);
-  }
+  void add_all(Mode mode, const auto&... buffers) { (add(mode, buffers), ...); }
   template <std::size_t kCount>
   void add(Mode mode, const Strided (&tensors)[kCount]) {
     for (const Strided& tensor : tensors) add(mode, tensor);
@@ -67,6 +69,7 @@ class Access {
     add_all(mode, results.out, results.lse, results.stats, results.residual);
   }
 
+  const Workspace& workspace_;
   std::array<Use, 48> uses_;
   std::size_t count_ = 0;
   bool admits_overlap_ = false;

@@ -7,8 +7,7 @@
 
 #include "cuda/launch/overlap.hpp"
 #include "cuda/launch/trace.hpp"
-#include "cuda/launch/workspace.hpp"
-#include "cuda/runtime/runtime.hpp"
+#include "cuda/runtime/status.hpp"
 
 namespace rapt::cuda {
 
@@ -16,10 +15,18 @@ namespace rapt::cuda {
 /// launches, but touches no GPU, so what is reported and what is used cannot drift apart.
 class Call {
  public:
-  /// A dry run.
-  Call();
+  /// A dry run. Its workspace is at an address that no tensor can have.
+  Call() : workspace_(std::bit_cast<void*>(u64{1} << 62)) {}
+
   /// Throws if an earlier call on the device has met bad lengths or pages.
-  Call(int device, const Context& context);
+  Call(int device, const Context& context)
+      : device_(device),
+        queue_(std::in_place, device, context.stream),
+        status_(status_word(device)),
+        workspace_(context.workspace.data) {
+    throw_if_set(status_, device);
+    if (context.status != nullptr) status_ = context.status;
+  }
 
   [[nodiscard]] bool is_dry_run() const { return !queue_; }
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes(); }
@@ -31,7 +38,10 @@ class Call {
     return workspace_.take<T>(count);
   }
   [[nodiscard]] Workspace::Mark mark() const { return workspace_.mark(); }
-  void give_back(Workspace::Mark mark);
+  void give_back(Workspace::Mark mark) {
+    workspace_.give_back(mark);
+    overlap_.close();
+  }
 
   /// A kernel that calls `wait_for_previous_kernel`, and so is launched early.
   template <class Config, class Params>
@@ -44,24 +54,22 @@ class Call {
     if (options.blocks == 0) return;
     bool concurrent = false;
     if constexpr (requires { Config::kCanOverlap; }) {
-      params.concurrent = concurrent = overlap_.allows(access_of(params), workspace_);
+      params.concurrent = concurrent = overlap_.allows(Access(params, workspace_));
     }
+    const Access access(params, workspace_);
     const KernelSpec spec = spec_of(config);
-    note(spec, options.blocks, access_of(params), concurrent);
-    if (queue_) queue_->launch(load_kernel(device_, spec), params, options);
+    overlap_.add(access, concurrent);
+    Trace::record(spec, concurrent, access.uses());
+    if (queue_) queue_->launch(load_kernel(device_, spec), &params, options);
   }
 
-  void clear(void* data, std::size_t bytes);
+  void clear(void* data, std::size_t bytes) {
+    if (bytes == 0) return;
+    overlap_.close();
+    if (queue_) queue_->clear(data, bytes);
+  }
 
  private:
-  static Access access_of(const auto& params) {
-    Access access;
-    params.declare(access);
-    return access;
-  }
-
-  void note(const KernelSpec& spec, i64 blocks, const Access& access, bool concurrent);
-
   int device_ = 0;
   std::optional<Queue> queue_;
   int* status_ = nullptr;

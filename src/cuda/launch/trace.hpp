@@ -8,31 +8,13 @@
 
 namespace rapt::cuda {
 
-/// A `KernelSpec` that owns its configuration.
-class OwnedSpec {
- public:
-  explicit OwnedSpec(const KernelSpec& spec)
-      : spec_(spec), config_(spec.config.begin(), spec.config.end()) {}
-
-  [[nodiscard]] KernelSpec spec() const {
-    KernelSpec spec = spec_;
-    spec.config = config_;
-    return spec;
-  }
-
- private:
-  KernelSpec spec_;
-  std::vector<std::byte> config_;
-};
-
 /// Records the launches that this thread makes while it lives, in dry runs and real calls alike.
 class Trace {
  public:
   struct Launch {
     OwnedSpec kernel;
-    i64 blocks;
     bool concurrent;
-    std::vector<Access::Use> uses;  ///< A buffer of the workspace is named by its start.
+    std::vector<Access::Use> uses;
   };
 
   Trace() : outer_(current_) { current_ = this; }
@@ -40,8 +22,11 @@ class Trace {
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
 
-  /// The innermost of this thread, or null.
-  static Trace* current() { return current_; }
+  /// Adds a launch to this thread's innermost trace, if it has one.
+  static void record(const KernelSpec& spec, bool concurrent, std::span<const Access::Use> uses) {
+    if (current_ == nullptr) return;
+    current_->launches.push_back({OwnedSpec(spec), concurrent, {uses.begin(), uses.end()}});
+  }
 
   std::vector<Launch> launches;
 

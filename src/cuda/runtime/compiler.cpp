@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <filesystem>
 #include <memory>
-#include <string_view>
 
 #include "cuda/runtime/settings.hpp"
 
@@ -45,8 +43,7 @@ std::vector<fs::path> search_folders() {
 void* open_nvrtc(int newest_major) {
   if (const fs::path path = setting("RAPT_NVRTC"); !path.empty()) {
     if (void* library = dlopen(path.c_str(), RTLD_LAZY)) return library;
-    throw Error(Error::Kind::unsupported,
-                std::string("RAPT_NVRTC must name a libnvrtc.so, but: ") + dlerror());
+    fail(Error::Kind::unsupported, "RAPT_NVRTC must name a libnvrtc.so, but: ", dlerror());
   }
   const auto open_in = [&](const fs::path& folder, int flags) -> void* {
     for (int major = newest_major; major >= kOldestVersion.first; --major) {
@@ -59,11 +56,10 @@ void* open_nvrtc(int newest_major) {
   for (const fs::path& folder : search_folders()) {
     if (void* library = open_in(folder, 0)) return library;
   }
-  throw Error(Error::Kind::unsupported,
-              "running on a GPU needs NVRTC " + dotted(kOldestVersion) + " to " +
-                  std::to_string(newest_major) +
-                  ".x, and none was found: install a CUDA build of PyTorch, or set CUDA_HOME to a "
-                  "CUDA toolkit or RAPT_NVRTC to a libnvrtc.so");
+  fail(Error::Kind::unsupported, "running on a GPU needs NVRTC ", dotted(kOldestVersion), " to ",
+       newest_major,
+       ".x, and none was found: install a CUDA build of PyTorch, or set CUDA_HOME to a "
+       "CUDA toolkit or RAPT_NVRTC to a libnvrtc.so");
 }
 
 }  // namespace
@@ -85,10 +81,9 @@ Compiler::Compiler(int newest_major, std::span<const SourceFile> sources)
   check(nvrtcVersion(&version_.first, &version_.second));
   const fs::path path = file();
   if (version_ < kOldestVersion || version_.first > newest_major) {
-    throw Error(Error::Kind::unsupported,
-                path.string() + " is NVRTC " + version() + ", but Rapt needs " +
-                    dotted(kOldestVersion) + " or later and this driver needs " +
-                    std::to_string(newest_major) + ".x or earlier: set RAPT_NVRTC to another");
+    fail(Error::Kind::unsupported, path.string(), " is NVRTC ", version(), ", but Rapt needs ",
+         dotted(kOldestVersion), " or later and this driver needs ", newest_major,
+         ".x or earlier: set RAPT_NVRTC to another");
   }
   // NVRTC asks for this companion by name alone, which fails unless it is loaded or on the path.
   dlopen((path.parent_path() / ("libnvrtc-builtins.so." + version())).c_str(), RTLD_LAZY);
@@ -163,9 +158,8 @@ CompiledKernel Compiler::compile(const KernelSpec& spec, int architecture) const
   std::string log = fetch(nvrtcGetProgramLogSize, nvrtcGetProgramLog);
   log.resize(std::strlen(log.c_str()));
   if (result != NVRTC_SUCCESS) {
-    throw Error(Error::Kind::runtime, "NVRTC " + version() + " could not compile " + spec.source +
-                                          " for sm_" + std::to_string(architecture) + " (" +
-                                          nvrtcGetErrorString(result) + "):\n" + log);
+    fail(Error::Kind::runtime, "NVRTC ", version(), " could not compile ", spec.source, " for sm_",
+         architecture, " (", nvrtcGetErrorString(result), "):\n", log);
   }
   return {.image = knows(architecture) ? fetch(nvrtcGetCUBINSize, nvrtcGetCUBIN)
                                        : fetch(nvrtcGetPTXSize, nvrtcGetPTX),
@@ -173,9 +167,8 @@ CompiledKernel Compiler::compile(const KernelSpec& spec, int architecture) const
 }
 
 void Compiler::check(nvrtcResult result) const {
-  if (result != NVRTC_SUCCESS) {
-    throw Error(Error::Kind::runtime, std::string("NVRTC failed: ") + nvrtcGetErrorString(result));
-  }
+  if (result == NVRTC_SUCCESS) return;
+  fail(Error::Kind::runtime, "NVRTC failed: ", nvrtcGetErrorString(result));
 }
 
 }  // namespace rapt::cuda

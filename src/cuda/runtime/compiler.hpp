@@ -11,9 +11,16 @@
 
 #include "cuda/runtime/runtime.hpp"
 #include "cuda/runtime/shared_library.hpp"
-#include "cuda/runtime/sources.hpp"
 
 namespace rapt::cuda {
+
+struct SourceFile {
+  const char* path;  ///< As an #include names it.
+  const char* text;
+};
+
+/// The device code, which the library carries as text. The build generates the definition.
+std::span<const SourceFile> embedded_sources();
 
 struct CompiledKernel {
   /// A cubin, or PTX for the driver to finish if the GPU is newer than this NVRTC.

@@ -16,7 +16,7 @@ class DiskCache {
  public:
   /// Entries go in a folder under `root` that only this user can open, since they are code that
   /// will be run. With an empty root nothing is kept.
-  explicit DiskCache(const std::filesystem::path& root);
+  explicit DiskCache(const std::filesystem::path& root = default_root());
 
   /// RAPT_CACHE_DIR, else $XDG_CACHE_HOME/rapt, else ~/.cache/rapt, else empty.
   static std::filesystem::path default_root();

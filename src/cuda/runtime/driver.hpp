@@ -5,12 +5,10 @@
 
 #include <atomic>
 #include <cstdint>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "cuda/runtime/context.hpp"
-#include "cuda/runtime/limits.hpp"
+#include "core/check.hpp"
+#include "cuda/runtime/runtime.hpp"
 #include "cuda/runtime/shared_library.hpp"
 
 namespace rapt::cuda {
@@ -19,24 +17,31 @@ class Driver {
   void* library_;
 
  public:
+  struct Gpu {
+    CUdevice handle = 0;
+    DeviceLimits limits;
+    /// Retained on first use, since a context takes memory on a GPU that may never be asked for.
+    mutable std::atomic<CUcontext> primary_context = nullptr;
+    mutable std::atomic<std::int32_t*> status_word = nullptr;  ///< See status.cpp.
+  };
+
+  std::vector<Gpu> gpus;  ///< Also those that Rapt does not support.
+  int major_version = 0;  ///< The newest major version of CUDA whose code this driver loads.
+
   /// Throws if the driver is missing or too old, or finds no GPU.
   static const Driver& get();
 
-  [[nodiscard]] int count() const { return static_cast<int>(gpus_.size()); }
-  [[nodiscard]] std::string name(int device) const;
   /// Throws for a GPU that does not exist or that Rapt does not support.
-  [[nodiscard]] const DeviceLimits& limits(int device) const { return gpu(device).limits; }
-  [[nodiscard]] CUdevice handle(int device) const { return gpu(device).handle; }
-  [[nodiscard]] CUcontext primary_context(int device) const;
-  /// Null until status.cpp has allocated it.
-  [[nodiscard]] std::atomic<std::int32_t*>& status_word(int device) const;
-  /// The newest major version of CUDA whose code this driver loads.
-  [[nodiscard]] int major_version() const;
+  [[nodiscard]] const Gpu& gpu(int device) const;
 
-  void check(CUresult result, std::string_view action) const {
-    if (result != CUDA_SUCCESS) fail(result, action);
+  /// Throws unless `result` is success. The parts of `action` say what was being done.
+  void check(CUresult result, const auto&... action) const {
+    if (result == CUDA_SUCCESS) return;
+    const char* reason = nullptr;
+    cuGetErrorString(result, &reason);
+    fail(Error::Kind::runtime, "CUDA error ", result, " (", reason == nullptr ? "unknown" : reason,
+         ") while ", action...);
   }
-  [[noreturn]] void fail(CUresult result, std::string_view action) const;
 
   RAPT_IMPORT(cuCtxGetCurrent);
   RAPT_IMPORT(cuCtxGetDevice);
@@ -63,18 +68,7 @@ class Driver {
   RAPT_IMPORT(cuThreadExchangeStreamCaptureMode);
 
  private:
-  struct Gpu {
-    CUdevice handle = 0;
-    DeviceLimits limits;
-    /// Retained on first use, since a context takes memory on a GPU that may never be asked for.
-    mutable std::atomic<CUcontext> context = nullptr;
-    mutable std::atomic<std::int32_t*> status_word = nullptr;
-  };
-
   Driver();
-  [[nodiscard]] const Gpu& gpu(int device) const;
-
-  std::vector<Gpu> gpus_;
 };
 
 /// Lets this thread load code or allocate while it, or any other, is capturing a CUDA graph.

@@ -11,9 +11,12 @@ namespace rapt::cuda {
 namespace {
 
 void describe_gpu(std::ostream& text, const Driver& driver, int device) {
-  text << "GPU " << device << ": " << driver.name(device);
+  char name[256] = {};
+  driver.check(driver.cuDeviceGetName(name, sizeof(name) - 1, driver.gpus[device].handle),
+               "naming a GPU");
+  text << "GPU " << device << ": " << name;
   try {
-    const DeviceLimits& limits = driver.limits(device);
+    const DeviceLimits& limits = driver.gpu(device).limits;
     text << ", compute capability " << limits.compute_capability() << ", " << limits.multiprocessors
          << " multiprocessors, " << limits.shared_bytes / 1024 << " KB of shared memory";
     for (const NamedGpu& named : kNamedGpus) {
@@ -29,35 +32,26 @@ void describe_gpu(std::ostream& text, const Driver& driver, int device) {
   text << '\n';
 }
 
-/// Returns the newest major version of NVRTC that this machine can use.
-int describe_driver(std::ostream& text) {
-  try {
-    const Driver& driver = Driver::get();
-    const int major = driver.major_version();
-    text << "Driver: for CUDA " << major << '\n';
-    for (int device = 0; device < driver.count(); ++device) describe_gpu(text, driver, device);
-    return major;
-  } catch (const Error& error) {
-    text << "GPU: none; " << error.what() << '\n';
-    return Compiler::kNewestMajorVersion;
-  }
-}
-
-void describe_compiler(std::ostream& text, int newest_major) {
-  try {
-    const Compiler compiler(newest_major);
-    text << "NVRTC: " << compiler.version() << ", at " << compiler.file().string() << '\n';
-  } catch (const Error& error) {
-    text << "NVRTC: none; " << error.what() << '\n';
-  }
-}
-
 }  // namespace
 
 std::string describe_runtime() {
   std::ostringstream text;
-  describe_compiler(text, describe_driver(text));
-  text << "Kernel cache: " << DiskCache(DiskCache::default_root()).describe() << '\n';
+  int newest_nvrtc = Compiler::kNewestMajorVersion;
+  try {
+    const Driver& driver = Driver::get();
+    newest_nvrtc = driver.major_version;
+    text << "Driver: for CUDA " << driver.major_version << '\n';
+    for (int gpu = 0; gpu < std::ssize(driver.gpus); ++gpu) describe_gpu(text, driver, gpu);
+  } catch (const Error& error) {
+    text << "GPU: none; " << error.what() << '\n';
+  }
+  try {
+    const Compiler compiler(newest_nvrtc);
+    text << "NVRTC: " << compiler.version() << ", at " << compiler.file().string() << '\n';
+  } catch (const Error& error) {
+    text << "NVRTC: none; " << error.what() << '\n';
+  }
+  text << "Kernel cache: " << DiskCache().describe() << '\n';
   return text.str();
 }
 

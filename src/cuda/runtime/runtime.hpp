@@ -11,9 +11,9 @@
 #include <cstddef>
 #include <span>
 #include <type_traits>
+#include <vector>
 
 #include "cuda/kernels/tensor_map.hpp"
-#include "cuda/runtime/context.hpp"
 #include "cuda/runtime/limits.hpp"
 #include "rules/strided.hpp"
 
@@ -29,7 +29,7 @@ struct KernelSpec {
   std::span<const std::byte> config;
   int threads;
   int shared_bytes;
-  bool auxiliary = false;
+  bool auxiliary = false;  ///< Tests can delay such a kernel, with RAPT_CUDA_DELAY_US.
 };
 
 /// The result borrows from `config`.
@@ -45,8 +45,25 @@ KernelSpec spec_of(const Config& config) {
   }
 }
 
+/// A `KernelSpec` that owns its configuration.
+class OwnedSpec {
+ public:
+  explicit OwnedSpec(const KernelSpec& spec)
+      : spec_(spec), config_(spec.config.begin(), spec.config.end()) {}
+
+  [[nodiscard]] KernelSpec spec() const {
+    KernelSpec spec = spec_;
+    spec.config = config_;
+    return spec;
+  }
+
+ private:
+  KernelSpec spec_;
+  std::vector<std::byte> config_;
+};
+
 /// A loaded kernel. It lives as long as the process, since unloading would break CUDA graphs.
-class Kernel;
+struct Kernel;
 
 /// From memory, else from the disk cache, else compiled. Thread-safe; a hit does not allocate.
 const Kernel& load_kernel(int device, const KernelSpec& spec);
@@ -58,11 +75,30 @@ void load_kernels(int device, std::span<const KernelSpec> specs);
 int resident_clusters(int device, const KernelSpec& spec, int cluster);
 
 struct LaunchOptions {
-  unsigned blocks = 1;
+  unsigned blocks = 1;   ///< CTAs in the grid.
   unsigned cluster = 1;  ///< CTAs in a cluster.
   /// Programmatic dependent launch: the kernel may start before the previous one ends, and waits
   /// for that one itself. Ignored before compute capability 9.0.
   bool early = false;
+};
+
+/// Makes a context of one GPU current on this thread while it lives.
+class CurrentContext {
+ public:
+  enum class Choice : u8 {
+    /// The one that is current if it belongs to that GPU, and otherwise the primary one. Each
+    /// context, green ones included, has its own null stream, so work has to stay in the caller's.
+    callers,
+    primary,
+  };
+
+  CurrentContext(int device, Choice choice);
+  ~CurrentContext();
+  CurrentContext(const CurrentContext&) = delete;
+  CurrentContext& operator=(const CurrentContext&) = delete;
+
+ private:
+  bool pushed_ = false;
 };
 
 /// Queues work on one stream, in the caller's context if that belongs to the device.
@@ -71,17 +107,11 @@ class Queue {
   Queue(int device, void* stream)
       : context_(device, CurrentContext::Choice::callers), stream_(stream) {}
 
-  /// Every kernel takes one struct, by value. A launch of no CTAs does nothing.
-  template <class Params>
-  void launch(const Kernel& kernel, const Params& params, const LaunchOptions& options) const {
-    launch_with(kernel, &params, options);
-  }
-
+  /// `params` points to the one struct that every kernel takes. A launch of no CTAs does nothing.
+  void launch(const Kernel& kernel, const void* params, const LaunchOptions& options) const;
   void clear(void* data, std::size_t bytes) const;
 
  private:
-  void launch_with(const Kernel& kernel, const void* params, const LaunchOptions& options) const;
-
   CurrentContext context_;
   void* stream_;
 };

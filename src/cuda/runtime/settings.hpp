@@ -4,10 +4,9 @@
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
-#include <string>
 #include <string_view>
 
-#include <rapt/error.hpp>
+#include "core/check.hpp"
 
 namespace rapt::cuda {
 
@@ -23,8 +22,7 @@ inline int integer_setting(const char* name, const char* units, std::uint16_t if
   std::uint16_t value = if_unset;
   const auto [end, failure] = std::from_chars(text.begin(), text.end(), value);
   if (!text.empty() && (failure != std::errc{} || end != text.end())) {
-    throw Error(Error::Kind::value, std::string(name) + " is '" + std::string(text) +
-                                        "', but must be a number of " + units);
+    fail(Error::Kind::value, name, " is '", text, "', but must be a number of ", units);
   }
   return value;
 }

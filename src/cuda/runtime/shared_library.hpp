@@ -3,9 +3,7 @@
 
 #include <dlfcn.h>
 
-#include <string>
-
-#include <rapt/error.hpp>
+#include "core/check.hpp"
 
 // Declares a member that points to `function`, bound from the member `library_`. CUDA's headers
 // rename some functions by macro (cuCtxPushCurrent_v2), hence the two steps.
@@ -19,12 +17,8 @@ namespace rapt::cuda {
 
 template <class Pointer>
 Pointer symbol_of(void* library, const char* name) {
-  void* symbol = dlsym(library, name);
-  if (symbol == nullptr) {
-    throw Error(Error::Kind::unsupported,
-                std::string("Rapt needs CUDA 12 or later, but the installed one lacks ") + name);
-  }
-  return reinterpret_cast<Pointer>(symbol);
+  if (void* symbol = dlsym(library, name)) return reinterpret_cast<Pointer>(symbol);
+  fail(Error::Kind::unsupported, "Rapt needs CUDA 12 or later, but the installed one lacks ", name);
 }
 
 }  // namespace rapt::cuda

@@ -2,20 +2,23 @@
 // so reading and clearing it needs no stream, and adds nothing to a graph that is being captured.
 #include "cuda/runtime/status.hpp"
 
-#include <atomic>
 #include <mutex>
-#include <string>
 
 #include "cuda/runtime/driver.hpp"
 
 namespace rapt::cuda {
-namespace {
 
 /// Until a word is allocated, `check_errors` must not open the driver: there may be none.
-std::atomic<bool> any_word = false;
+static std::atomic<bool> any_word = false;
 
-std::int32_t* allocate_word(int device) {
+std::int32_t* status_word(int device) {
   const Driver& driver = Driver::get();
+  std::atomic<std::int32_t*>& word = driver.gpu(device).status_word;
+  if (word != nullptr) return word;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (word != nullptr) return word;
+
   const RelaxedCapture relaxed;
   // The memory lives as long as its context, and every other context of the GPU can reach it.
   const CurrentContext primary(device, CurrentContext::Choice::primary);
@@ -23,39 +26,26 @@ std::int32_t* allocate_word(int device) {
   driver.check(driver.cuMemHostAlloc(&memory, sizeof(std::int32_t),
                                      CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE),
                "allocating a status word");
-  return new (memory) std::int32_t{0};
-}
-
-}  // namespace
-
-std::int32_t* status_word(int device) {
-  std::atomic<std::int32_t*>& word = Driver::get().status_word(device);
-  if (word == nullptr) {
-    static std::mutex mutex;
-    const std::scoped_lock lock(mutex);
-    if (word == nullptr) word = allocate_word(device);
-    any_word = true;
-  }
-  return word;
+  any_word = true;
+  return word = new (memory) std::int32_t{0};
 }
 
 void throw_if_set(std::int32_t* word, int device) {
   const std::atomic_ref status(*word);
   if (status.load(std::memory_order_relaxed) == 0 || status.exchange(0) == 0) return;
-  throw Error(Error::Kind::lengths,
-              "an earlier call of attention or append_kv on cuda:" + std::to_string(device) +
-                  " met bad lengths or pages, and those sequences' results are NaN: cu_seqlens "
-                  "must rise and stay within their tensors, and cu_seqlens_q must start at 0; "
-                  "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows "
-                  "that a sequence and any mask, bias or rotary table hold; and the entries of "
-                  "page_table that are in use must lie within the pool");
+  fail(Error::Kind::lengths, "an earlier call of attention or append_kv on cuda:", device,
+       " met bad lengths or pages, and those sequences' results are NaN: cu_seqlens "
+       "must rise and stay within their tensors, and cu_seqlens_q must start at 0; "
+       "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows "
+       "that a sequence and any mask, bias or rotary table hold; and the entries of "
+       "page_table that are in use must lie within the pool");
 }
 
 void check_errors() {
   if (!any_word) return;
   const Driver& driver = Driver::get();
-  for (int device = 0; device < driver.count(); ++device) {
-    std::int32_t* const word = driver.status_word(device);
+  for (int device = 0; device < std::ssize(driver.gpus); ++device) {
+    std::int32_t* const word = driver.gpus[device].status_word;
     if (word == nullptr) continue;
     // Waiting for a primary context waits for its green contexts too.
     for (const auto choice : {CurrentContext::Choice::primary, CurrentContext::Choice::callers}) {

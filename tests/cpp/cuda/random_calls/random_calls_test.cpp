@@ -7,7 +7,7 @@
 #include <set>
 #include <string_view>
 
-#include "cuda/runtime/sources.hpp"
+#include "cuda/runtime/compiler.hpp"
 
 namespace random_calls {
 namespace {

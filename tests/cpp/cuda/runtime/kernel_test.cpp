@@ -33,6 +33,7 @@ constexpr int kSecondHopper = 1;
 constexpr int kAmpere = 2;
 constexpr int kTuring = 3;
 constexpr int kFuture = 4;
+constexpr int kParams = 42;
 
 class Runtime : public testing::Test {
  protected:
@@ -243,8 +244,8 @@ TEST_F(Runtime, QueueRestoresTheThreadsContext) {
 
 TEST_F(Runtime, LaunchesInTheCallersContextIfItIsOfThatGpu) {
   const fake::CallersContext callers(kHopper, 16);
-  Queue(kHopper, nullptr).launch(load_kernel(kHopper, spec), 0, {});
-  Queue(kSecondHopper, nullptr).launch(load_kernel(kSecondHopper, spec), 0, {});
+  Queue(kHopper, nullptr).launch(load_kernel(kHopper, spec), &kParams, {});
+  Queue(kSecondHopper, nullptr).launch(load_kernel(kSecondHopper, spec), &kParams, {});
   ASSERT_THAT(driver.launches, SizeIs(2));
   EXPECT_EQ(driver.launches[0].context, callers.handle());
   EXPECT_EQ(driver.launches[1].device, kSecondHopper);
@@ -255,13 +256,13 @@ TEST_F(Runtime, LaunchCarriesItsOptions) {
   config.shared = 70000;
   int stream = 0;
   const Queue queue(kSecondHopper, &stream);
-  queue.launch(load_kernel(kSecondHopper, spec_of(config)), 42,
+  queue.launch(load_kernel(kSecondHopper, spec_of(config)), &kParams,
                {.blocks = 6, .cluster = 2, .early = true});
 
   ASSERT_THAT(driver.launches, SizeIs(1));
   const fake::Launch& launch = driver.launches[0];
   EXPECT_EQ(launch.device, kSecondHopper);
-  EXPECT_EQ(launch.first_word, 42);
+  EXPECT_EQ(launch.first_word, kParams);
   EXPECT_EQ(launch.config.gridDimX, 6);
   EXPECT_EQ(launch.config.blockDimX, 128);
   EXPECT_EQ(launch.config.sharedMemBytes, 70000);
@@ -275,8 +276,8 @@ TEST_F(Runtime, SkipsEmptyWorkAndDependentLaunchBeforeHopper) {
   const Kernel& kernel = load_kernel(kAmpere, spec);
   const Queue queue(kAmpere, nullptr);
   queue.clear(nullptr, 0);
-  queue.launch(kernel, 0, {.blocks = 0});
-  queue.launch(kernel, 0, {.early = true});
+  queue.launch(kernel, &kParams, {.blocks = 0});
+  queue.launch(kernel, &kParams, {.early = true});
   ASSERT_THAT(driver.launches, SizeIs(1));
   EXPECT_THAT(driver.launches[0].attributes, IsEmpty());
 }

@@ -10,7 +10,7 @@
 
 #include <rapt/error.hpp>
 
-#include "cuda/runtime/sources.hpp"
+#include "cuda/runtime/compiler.hpp"
 
 namespace rapt::cuda {
 
