@@ -1,21 +1,11 @@
 // Appending to a cache on a GPU.
 
-#include <algorithm>
-
 #include "core/cache.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/launch/call.hpp"
 #include "cuda/runtime/named_gpus.hpp"
 
 namespace rapt::cuda {
-namespace {
-
-/// The tokens of the longest sequence, if each of the others has one.
-int longest(const SideLayout& side, int sequences) {
-  return side.offsets.present ? side.rows - sequences + 1 : side.rows;
-}
-
-}  // namespace
 
 void append_kv(const Append& append, int device, const Context& context) {
   const auto config = [&](int width) {
@@ -26,12 +16,15 @@ void append_kv(const Append& append, int device, const Context& context) {
     for (const int width : {1, Append::kWide}) load_kernel(device, spec_of(config(width)));
     return;
   }
+  // The tokens of the longest sequence, if each of the others has one.
+  const auto longest = [&](const SideLayout& side) {
+    return side.offsets.present ? side.rows - append.sequences + 1 : side.rows;
+  };
   // Enough CTAs for one long sequence among short ones to fill the GPU, and few enough to be cheap
   // when most of them find nothing to do.
   constexpr int kMaxBlocks = 8192;
-  const int tokens =
-      std::max(longest(append.keys, append.sequences), longest(append.queries, append.sequences));
-  const int blocks = std::max(std::min(tokens, kMaxBlocks / append.sequences), 1);
+  const int tokens = max(longest(append.keys), longest(append.queries));
+  const int blocks = max(min(tokens, kMaxBlocks / append.sequences), 1);
   Call call(device, context);
   call.launch(config(append.width), AppendParams{append, blocks, call.status()},
               i64{blocks} * append.sequences);

@@ -5,7 +5,7 @@
 
 #include "core/backend.hpp"
 #include "core/check.hpp"
-#include "cuda/kernels/passes/merge_config.hpp"
+#include "cuda/kernels/passes/config.hpp"
 #include "cuda/launch/call.hpp"
 #include "cuda/runtime/named_gpus.hpp"
 
@@ -50,6 +50,7 @@ void merge(const Merge& merge, std::span<const MergeTensors> partials, int devic
   Call call(device, context);
   MergeResultsParams params{merge};
   if (has_table) params.table = call.take<MergeTensors>(round_up(merge.partials, kPartials));
+  // With a table, each of these launches only copies its partial results there.
   for (int first = 0; first < merge.partials; first += kPartials) {
     std::copy_n(&partials[first], min(kPartials, merge.partials - first), params.partials);
     params.copy_to = first;

@@ -1,144 +1,98 @@
 // Launches softmax and the norms as plan/rows.hpp lays them out.
-#include "cuda/rows.hpp"
-
-#include <array>
-#include <vector>
-
-#include "core/row_backend.hpp"
-#include "cuda/launch/call.hpp"
 #include "cuda/plan/rows.hpp"
+
+#include "cuda/launch/call.hpp"
 
 namespace rapt::cuda {
 namespace {
 
-constexpr ColumnSumsConfig kColumnSums{.warps = 8};
+/// Plans one direction, and loads its kernels for contiguous tensors.
+RowsPlan plan_and_load(const RowProblem& problem, Direction direction) {
+  const int device = problem.device.index;
+  RowsPlan plan = plan_rows(problem, direction, limits_of(device));
+  load_kernels(device, kernels_of(plan));
 
-/// The kernels of one direction, loaded for contiguous tensors.
-class Launcher {
- public:
-  Launcher(const RowProblem& problem, const RowsPlan& plan)
-      : device_(problem.device.index),
-        rule_(problem.rule),
-        order_(problem.mask_order),
-        plan_(plan) {
-    load_kernels(device_, kernels_of(plan_));
-
-    // A cluster cannot straddle GPCs, so fewer may be resident than the plan counts on.
-    const RowTiling& tiling = plan_.main.tiling;
-    if (tiling.cluster > 1 && tiling.stages > 0) {
-      const int resident = resident_clusters(device_, spec_of(plan_.main), tiling.cluster);
-      schedule_rows(plan_, rule_, resident);
-    }
+  // A cluster cannot straddle GPCs, so fewer may be resident than the plan counts on.
+  const RowTiling& tiling = plan.main.tiling;
+  if (tiling.cluster > 1 && tiling.stages > 0) {
+    schedule_rows(plan, problem.rule,
+                  resident_clusters(device, spec_of(plan.main), tiling.cluster));
   }
-
-  [[nodiscard]] const RowsPlan& plan() const { return plan_; }
-
-  void run(const RowOperands& operands, const ParameterGradients& gradients,
-           const Context& context) const {
-    Call call(device_, context);
-    auto* workspace = static_cast<std::byte*>(context.workspace.data);
-    RowsParams params{.rule = rule_,
-                      .operands = operands,
-                      .order = order_,
-                      .groups = plan_.groups,
-                      .segments = plan_.segments,
-                      .partials = workspace};
-
-    ColumnSumsParams sums{
-        .gradients = {}, .groups = static_cast<int>(plan_.groups.blocks()), .width = rule_.width};
-    int count = 0;
-    const auto add_gradient = [&](const RowTensor& gradient) {
-      auto* rows =
-          reinterpret_cast<float*>(workspace + plan_.partial_bytes + count * plan_.sum_bytes);
-      sums.gradients[count++] = {
-          .sums = rows, .result = gradient.data, .stride = gradient.column, .type = gradient.type};
-      return rows;
-    };
-    if (plan_.main.weight_gradient) params.weight_sums = add_gradient(gradients.weight);
-    if (plan_.main.bias_gradient) params.bias_sums = add_gradient(gradients.bias);
-
-    if (plan_.reduce) launch(call, *plan_.reduce, params, rule_.rows);
-    launch(call, plan_.main, params, plan_.groups.blocks());
-    if (count > 0) {
-      const int blocks = count * ceil_div(rule_.width, ColumnSumsConfig::kColumns);
-      call.launch(kColumnSums, sums, blocks);
-    }
-  }
-
- private:
-  void launch(Call& call, const RowsConfig& planned, const RowsParams& params, i64 groups) const {
-    const RowsConfig config = fit_to_layout(planned, rule_, params.operands);
-    call.launch(config, params,
-                {.blocks = static_cast<unsigned>(groups * plan_.segments),
-                 .cluster = static_cast<unsigned>(config.tiling.cluster)});
-  }
-
-  int device_;
-  RowRule rule_;
-  RowMap order_;
-  RowsPlan plan_;
-};
+  return plan;
+}
 
 class GpuRows final : public RowBackend {
  public:
-  GpuRows(const RowProblem& problem, const DeviceLimits& limits)
-      : forward_(problem, plan_rows(problem, Direction::forward, limits)) {
-    if (problem.training) {
-      backward_.emplace(problem, plan_rows(problem, Direction::backward, limits));
-    }
+  explicit GpuRows(const RowProblem& problem)
+      : problem_(problem), forward_(plan_and_load(problem, Direction::forward)) {
+    if (problem.training) backward_ = plan_and_load(problem, Direction::backward);
   }
 
   [[nodiscard]] std::size_t forward_workspace_bytes() const override {
-    return forward_.plan().workspace_bytes();
+    return forward_.workspace_bytes();
   }
 
   [[nodiscard]] std::size_t backward_workspace_bytes() const override {
-    return backward_ ? backward_->plan().workspace_bytes() : 0;
+    return backward_ ? backward_->workspace_bytes() : 0;
   }
 
   [[nodiscard]] std::string explain() const override {
-    const std::string forward = "forward: " + describe(forward_.plan());
-    return backward_ ? forward + "\nbackward: " + describe(backward_->plan()) : forward;
+    const std::string forward = "forward: " + describe(forward_);
+    return backward_ ? forward + "\nbackward: " + describe(*backward_) : forward;
   }
 
   void forward(const RowOperands& operands, const Context& context) const override {
-    forward_.run(operands, {}, context);
+    run(forward_, operands, {}, context);
   }
 
   void backward(const RowOperands& operands, const ParameterGradients& gradients,
                 const Context& context) const override {
-    if (backward_) backward_->run(operands, gradients, context);
+    if (backward_) run(*backward_, operands, gradients, context);
   }
 
  private:
-  Launcher forward_;
-  std::optional<Launcher> backward_;
+  void run(const RowsPlan& plan, const RowOperands& operands, const ParameterGradients& gradients,
+           const Context& context) const {
+    Call call(problem_.device.index, context);
+    const RowRule& rule = problem_.rule;
+    auto* workspace = static_cast<std::byte*>(context.workspace.data);
+    RowsParams params{.rule = rule,
+                      .operands = operands,
+                      .order = problem_.mask_order,
+                      .groups = plan.groups,
+                      .segments = plan.segments,
+                      .partials = workspace};
+
+    ColumnSumsParams sums{.groups = static_cast<int>(plan.groups.blocks()), .width = rule.width};
+    int count = 0;
+    const auto add_gradient = [&](const RowTensor& gradient) {
+      auto* rows =
+          reinterpret_cast<float*>(workspace + plan.partial_bytes + count * plan.sum_bytes);
+      sums.gradients[count++] = {rows, gradient.data, gradient.column, gradient.type};
+      return rows;
+    };
+    if (plan.main.weight_gradient) params.weight_sums = add_gradient(gradients.weight);
+    if (plan.main.bias_gradient) params.bias_sums = add_gradient(gradients.bias);
+
+    const auto launch = [&](const RowsConfig& planned, i64 groups) {
+      call.launch(fit_to_layout(planned, rule, operands), params,
+                  {.blocks = static_cast<unsigned>(groups * plan.segments),
+                   .cluster = static_cast<unsigned>(planned.tiling.cluster)});
+    };
+    if (plan.reduce) launch(*plan.reduce, rule.rows);
+    launch(plan.main, plan.groups.blocks());
+    call.launch(kColumnSums, sums, count * ceil_div(rule.width, ColumnSumsConfig::kColumns));
+  }
+
+  RowProblem problem_;
+  RowsPlan forward_;
+  std::optional<RowsPlan> backward_;
 };
 
 }  // namespace
 
-KernelSpec spec_of(const RowsConfig& config) {
-  static_assert(std::has_unique_object_representations_v<RowsConfig>);
-  constexpr std::array<std::array<const char*, 2>, 4> kFiles{{
-      {"cuda/kernels/rows/softmax_forward.cu", "rapt_softmax_forward"},
-      {"cuda/kernels/rows/softmax_backward.cu", "rapt_softmax_backward"},
-      {"cuda/kernels/rows/norm_forward.cu", "rapt_norm_forward"},
-      {"cuda/kernels/rows/norm_backward.cu", "rapt_norm_backward"},
-  }};
-  const auto [source, entry] = kFiles.at(static_cast<std::size_t>(config.kernel));
-  return {source, entry, std::as_bytes(std::span(&config, 1)), config.threads(),
-          config.shared_bytes()};
-}
-
-std::vector<KernelSpec> kernels_of(const RowsPlan& plan) {
-  std::vector specs{spec_of(plan.main)};
-  if (plan.reduce) specs.push_back(spec_of(*plan.reduce));
-  if (plan.main.sums_columns()) specs.push_back(spec_of(kColumnSums));
-  return specs;
-}
-
 std::unique_ptr<RowBackend> plan_rows(const RowProblem& problem) {
-  return std::make_unique<GpuRows>(problem, limits_of(problem.device.index));
+  return std::make_unique<GpuRows>(problem);
 }
 
 }  // namespace rapt::cuda

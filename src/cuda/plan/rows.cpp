@@ -1,11 +1,11 @@
 #include "cuda/plan/rows.hpp"
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <limits>
 #include <numeric>
 #include <sstream>
-#include <vector>
 
 #include "core/check.hpp"
 #include "cuda/plan/static_schedule.hpp"
@@ -40,8 +40,8 @@ RowsConfig features_of(const RowProblem& problem, Direction direction) {
   config.from_output = backward && problem.from_output;
   config.has_weight = problem.weight.has_value();
   config.has_bias = problem.bias && (!backward || config.from_output);
-  if (config.has_weight) config.weight_type = problem.weight.value_or(problem.type);
-  if (config.has_bias) config.bias_type = problem.bias.value_or(problem.type);
+  if (config.has_weight) config.weight_type = *problem.weight;
+  if (config.has_bias) config.bias_type = *problem.bias;
   config.weight_gradient = backward && problem.weight_gradient;
   config.bias_gradient = backward && problem.bias_gradient;
   return config;
@@ -90,8 +90,8 @@ int min_threads(const RowsConfig& config) {
 /// Limits within which to look for a tiling.
 struct Policy {
   bool persistent = false;
-  int max_vectors = 4;
-  int max_threads = 256;
+  int max_vectors = 4;    ///< For each thread.
+  int max_threads = 256;  ///< Of one CTA, on one row.
   bool clusters = true;
   int resident_threads = 1024;  ///< Wanted on an SM.
 };
@@ -116,7 +116,7 @@ std::vector<Policy> policies_of(const RowsConfig& config) {
 }
 
 /// Fills in the rows of a CTA, the CTAs of an SM and the pipeline's stages.
-RowTiling completed(RowsConfig config, const Policy& policy, const DeviceLimits& limits) {
+RowTiling with_occupancy(RowsConfig config, const Policy& policy, const DeviceLimits& limits) {
   RowTiling& tiling = config.tiling;
   const int cta_threads = config.sums_columns() && !config.unaligned ? 256 : 128;
   tiling.cta_rows = tiling.row_threads > kWarp ? 1 : cta_threads / tiling.row_threads;
@@ -164,42 +164,21 @@ RowTiling choose_tiling(RowsConfig config, int width, const DeviceLimits& limits
       if (threads > policy.max_threads) continue;
       const int vectors = ceil_div(row_vectors, cluster * threads);
       tiling = {.row_threads = threads, .vectors = vectors, .cluster = cluster};
-      tiling = completed(config, policy, limits);
+      tiling = with_occupancy(config, policy, limits);
       if (config.shared_bytes() <= limits.shared_bytes) return tiling;
     }
   }
   tiling = {.row_threads = 256, .vectors = max_vectors(policies.front())};
-  return completed(config, policies.front(), limits);
+  return with_occupancy(config, policies.front(), limits);
 }
 
 /// Whether to take the rows that share a row of the mask together. That scatters the accesses to x,
 /// so it pays only for long rows whose mask would leave L2 between one use and the next.
-bool follows_mask(const RowProblem& problem, const DeviceLimits& limits) {
+bool orders_by_mask(const RowProblem& problem, const DeviceLimits& limits) {
   constexpr int kMinWidth = 1024;
   const RowMap& order = problem.mask_order;
   return order.axes > 1 && problem.rule.width >= kMinWidth &&
          order.strides[0] * problem.rule.width > limits.l2_bytes / 8;
-}
-
-RowsPlan lay_out(const RowsConfig& config, const RowRule& rule, const DeviceLimits& limits) {
-  const RowTiling& tiling = config.tiling;
-  const int segments =
-      ceil_div(vectors_of_row(config, rule.width), tiling.row_threads * tiling.vectors);
-  RowsPlan plan{.reduce = {}, .main = config, .segments = max(segments, tiling.cluster)};
-  if (ceil_div(rule.rows, tiling.cta_rows) * plan.segments > std::numeric_limits<int>::max()) {
-    fail(Error::Kind::unsupported, "x has ", rule.rows, " rows of ", rule.width,
-         ", which is more than one launch can cover; split it");
-  }
-  if (segments > tiling.cluster) {
-    RowsConfig& reduce = plan.reduce.emplace(config);
-    reduce.pass = RowPass::reduce;
-    reduce.tiling.stages = 0;
-    reduce.weight_gradient = reduce.bias_gradient = false;
-    plan.main.pass = RowPass::apply;
-    plan.partial_bytes = rule.rows * segments * RowsConfig::kPartialBytes;
-  }
-  schedule_rows(plan, rule, limits.multiprocessors * tiling.ctas_per_sm / plan.segments);
-  return plan;
 }
 
 bool is_aligned(const void* pointer, int bytes) {
@@ -235,8 +214,27 @@ bool reads_in_chunks(const RowTensor& tensor, const RowsConfig& config, int widt
 RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceLimits& limits) {
   RowsConfig config = features_of(problem, direction);
   config.tiling = choose_tiling(config, problem.rule.width, limits);
-  config.mask_order = config.has_mask && follows_mask(problem, limits);
-  return lay_out(config, problem.rule, limits);
+  config.mask_order = config.has_mask && orders_by_mask(problem, limits);
+
+  const RowRule& rule = problem.rule;
+  const RowTiling& tiling = config.tiling;
+  const int segments =
+      ceil_div(vectors_of_row(config, rule.width), tiling.row_threads * tiling.vectors);
+  RowsPlan plan{.reduce = {}, .main = config, .segments = max(segments, tiling.cluster)};
+  if (ceil_div(rule.rows, tiling.cta_rows) * plan.segments > std::numeric_limits<int>::max()) {
+    fail(Error::Kind::unsupported, "x has ", rule.rows, " rows of ", rule.width,
+         ", which is more than one launch can cover; split it");
+  }
+  if (segments > tiling.cluster) {
+    RowsConfig& reduce = plan.reduce.emplace(config);
+    reduce.pass = RowPass::reduce;
+    reduce.tiling.stages = 0;
+    reduce.weight_gradient = reduce.bias_gradient = false;
+    plan.main.pass = RowPass::apply;
+    plan.partial_bytes = rule.rows * segments * RowsConfig::kPartialBytes;
+  }
+  schedule_rows(plan, rule, limits.multiprocessors * tiling.ctas_per_sm / plan.segments);
+  return plan;
 }
 
 void schedule_rows(RowsPlan& plan, const RowRule& rule, int resident) {
@@ -273,6 +271,26 @@ RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperan
                                      elementwise_auxiliary(config.has_weight, operands.weight) ||
                                      elementwise_auxiliary(config.has_bias, operands.bias)};
   return config;
+}
+
+KernelSpec spec_of(const RowsConfig& config) {
+  static_assert(std::has_unique_object_representations_v<RowsConfig>);
+  constexpr std::array<std::array<const char*, 2>, 4> kFiles{{
+      {"cuda/kernels/rows/softmax_forward.cu", "rapt_softmax_forward"},
+      {"cuda/kernels/rows/softmax_backward.cu", "rapt_softmax_backward"},
+      {"cuda/kernels/rows/norm_forward.cu", "rapt_norm_forward"},
+      {"cuda/kernels/rows/norm_backward.cu", "rapt_norm_backward"},
+  }};
+  const auto [source, entry] = kFiles.at(static_cast<std::size_t>(config.kernel));
+  return {source, entry, std::as_bytes(std::span(&config, 1)), config.threads(),
+          config.shared_bytes()};
+}
+
+std::vector<KernelSpec> kernels_of(const RowsPlan& plan) {
+  std::vector specs{spec_of(plan.main)};
+  if (plan.reduce) specs.push_back(spec_of(*plan.reduce));
+  if (plan.main.sums_columns()) specs.push_back(spec_of(kColumnSums));
+  return specs;
 }
 
 std::string describe(const RowsPlan& plan) {

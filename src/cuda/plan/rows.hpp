@@ -1,15 +1,17 @@
 // How softmax and the norms run on a GPU: pure functions of the problem and the device's limits.
 #pragma once
 
-#include <cstddef>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/row_backend.hpp"
 #include "cuda/kernels/rows/config.hpp"
-#include "cuda/runtime/limits.hpp"
+#include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {
+
+inline constexpr ColumnSumsConfig kColumnSums{.warps = 8};
 
 enum class Direction : u8 { forward, backward };
 
@@ -18,7 +20,7 @@ struct RowsPlan {
   std::optional<RowsConfig> reduce;  ///< Runs first, for rows that take two passes.
   RowsConfig main;
   int segments = 1;       ///< CTAs on one row.
-  StaticSchedule groups;  ///< Of the main launch.
+  StaticSchedule groups;  ///< Of the main launch. A group is the CTAs on the same rows.
 
   // The workspace holds the partials, then the column sums of each parameter that has a gradient.
   std::size_t partial_bytes = 0;
@@ -36,6 +38,12 @@ void schedule_rows(RowsPlan& plan, const RowRule& rule, int resident);
 
 /// `config`, adapted to where these tensors lie.
 RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperands& operands);
+
+/// One configuration serves four kernels, so it does not name its file itself.
+KernelSpec spec_of(const RowsConfig& config);
+
+/// All that contiguous tensors need, the main kernel first. The specs borrow from `plan`.
+std::vector<KernelSpec> kernels_of(const RowsPlan& plan);
 
 std::string describe(const RowsPlan& plan);
 

@@ -90,8 +90,9 @@ Compiler::Compiler(int newest_major, std::span<const SourceFile> sources)
 
   int count = 0;
   check(nvrtcGetNumSupportedArchs(&count));
-  architectures_.resize(count);
-  check(nvrtcGetSupportedArchs(architectures_.data()));
+  std::vector<int> supported(count);
+  check(nvrtcGetSupportedArchs(supported.data()));
+  architectures_.insert(supported.begin(), supported.end());
 
   std::string all_sources;
   for (const SourceFile& source : sources) {
@@ -109,19 +110,15 @@ std::string Compiler::version() const { return dotted(version_); }
 
 fs::path Compiler::file() const { return file_of(nvrtcVersion).lexically_normal(); }
 
-bool Compiler::knows(int architecture) const {
-  return std::ranges::binary_search(architectures_, architecture);
-}
-
 std::vector<std::string> Compiler::options(int architecture) const {
   // No fast-math and no flush to zero: a kernel asks for each approximation by name.
   std::vector<std::string> options{"-std=c++20", "-default-device", "-DNDEBUG"};
-  if (knows(architecture)) {
+  if (architectures_.contains(architecture)) {
     options.push_back("-arch=sm_" + std::to_string(architecture) +
                       (architecture == kHopper ? "a" : ""));
     options.emplace_back("--ptxas-options=-v");
   } else {
-    const auto newer = std::ranges::upper_bound(architectures_, architecture);
+    const auto newer = architectures_.upper_bound(architecture);
     const int nearest = newer == architectures_.begin() ? architecture : *std::prev(newer);
     options.push_back("-arch=compute_" + std::to_string(nearest));
   }
@@ -161,8 +158,8 @@ CompiledKernel Compiler::compile(const KernelSpec& spec, int architecture) const
     fail(Error::Kind::runtime, "NVRTC ", version(), " could not compile ", spec.source, " for sm_",
          architecture, " (", nvrtcGetErrorString(result), "):\n", log);
   }
-  return {.image = knows(architecture) ? fetch(nvrtcGetCUBINSize, nvrtcGetCUBIN)
-                                       : fetch(nvrtcGetPTXSize, nvrtcGetPTX),
+  return {.image = architectures_.contains(architecture) ? fetch(nvrtcGetCUBINSize, nvrtcGetCUBIN)
+                                                         : fetch(nvrtcGetPTXSize, nvrtcGetPTX),
           .log = std::move(log)};
 }
 

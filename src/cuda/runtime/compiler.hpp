@@ -4,6 +4,7 @@
 #include <nvrtc.h>
 
 #include <filesystem>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -54,7 +55,6 @@ class Compiler {
   [[nodiscard]] std::string key(const KernelSpec& spec, int architecture) const;
 
  private:
-  [[nodiscard]] bool knows(int architecture) const;
   [[nodiscard]] std::vector<std::string> options(int architecture) const;
   void check(nvrtcResult result) const;
 
@@ -73,7 +73,7 @@ class Compiler {
   RAPT_IMPORT(nvrtcVersion);
 
   std::pair<int, int> version_;
-  std::vector<int> architectures_;  ///< Ascending.
+  std::set<int> architectures_;  ///< Those that this NVRTC knows.
   std::vector<const char*> paths_;
   std::vector<const char*> texts_;
   std::string identity_;  ///< Of this NVRTC and these sources.

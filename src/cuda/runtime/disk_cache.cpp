@@ -62,11 +62,9 @@ std::string DiskCache::write_fault(int error) const {
          "): set RAPT_CACHE_DIR to a folder that can be written";
 }
 
-fs::path DiskCache::path_of(std::string_view key) const { return folder_ / digest(key); }
-
 std::optional<std::string> DiskCache::find(std::string_view key) const {
   if (!is_private()) return std::nullopt;
-  const int descriptor = open(path_of(key).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  const int descriptor = open((folder_ / digest(key)).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return std::nullopt;
   // Whoever owns the root can swap the folder at any moment, so the open file is checked too.
   struct stat status {};
@@ -91,6 +89,7 @@ std::optional<std::string> DiskCache::store(std::string_view key, std::string_vi
   }
   if (!is_private()) return write_fault(EPERM);
 
+  const fs::path path = folder_ / digest(key);
   std::string temporary = folder_ / (std::string(kTemporary) + "XXXXXX");
   const int descriptor = mkostemp(temporary.data(), O_CLOEXEC);
   if (descriptor < 0) return write_fault(errno);
@@ -98,9 +97,7 @@ std::optional<std::string> DiskCache::store(std::string_view key, std::string_vi
   errno = ENOSPC;  // A short write sets none.
   const bool written = write(descriptor, entry.data(), entry.size()) == std::ssize(entry);
   // No sync: an entry that a crash cuts short fails its checksum.
-  if (close(descriptor) == 0 && written && rename(temporary.c_str(), path_of(key).c_str()) == 0) {
-    return std::nullopt;
-  }
+  if (close(descriptor) == 0 && written && rename(temporary.c_str(), path.c_str()) == 0) return {};
   std::string fault = write_fault(errno);
   unlink(temporary.c_str());
   return fault;

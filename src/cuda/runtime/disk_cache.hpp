@@ -32,7 +32,6 @@ class DiskCache {
   [[nodiscard]] bool is_private() const;
   [[nodiscard]] std::optional<std::string> folder_fault() const;
   [[nodiscard]] std::string write_fault(int error) const;
-  [[nodiscard]] std::filesystem::path path_of(std::string_view key) const;
 
   std::filesystem::path folder_;
 };

@@ -60,7 +60,7 @@ const Driver::Gpu& Driver::gpu(int device) const {
 
 DeviceLimits limits_of(int device) {
   const NamedGpu* named = named_gpu_at(device);
-  return named != nullptr ? named->limits() : Driver::get().gpu(device).limits;
+  return named != nullptr ? named->limits : Driver::get().gpu(device).limits;
 }
 
 CurrentContext::CurrentContext(int device, Choice choice) {

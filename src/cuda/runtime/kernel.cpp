@@ -195,7 +195,7 @@ void Queue::launch(const Kernel& kernel, const void* params, const LaunchOptions
 }
 
 int resident_clusters(int device, const KernelSpec& spec, int cluster) {
-  if (const NamedGpu* named = named_gpu_at(device)) return named->multiprocessors / cluster;
+  if (const NamedGpu* named = named_gpu_at(device)) return named->limits.multiprocessors / cluster;
   const Kernel& kernel = load_kernel(device, spec);
   // Plans outlive the caller's context, so the answer is for the whole GPU.
   const CurrentContext primary(device, CurrentContext::Choice::primary);

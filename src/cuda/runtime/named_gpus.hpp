@@ -13,32 +13,22 @@ namespace rapt::cuda {
 
 struct NamedGpu {
   std::string_view name;
-  int architecture;
-  int multiprocessors;
-  int shared_kib;
-  int l2_mib;
-
-  [[nodiscard]] constexpr DeviceLimits limits() const {
-    return {.architecture = architecture,
-            .multiprocessors = multiprocessors,
-            .shared_bytes = shared_kib << 10,
-            .l2_bytes = l2_mib << 20};
-  }
+  DeviceLimits limits;
 };
 
 inline constexpr auto kNamedGpus = std::to_array<NamedGpu>({
-    {"a100", 80, 108, 163, 40},
-    {"a10", 86, 72, 99, 6},
-    {"a40", 86, 84, 99, 6},
-    {"rtx3090", 86, 82, 99, 6},
-    {"l4", 89, 58, 99, 48},
-    {"l40s", 89, 142, 99, 96},
-    {"rtx4090", 89, 128, 99, 72},
-    {"h100", 90, 132, 227, 50},
-    {"h100-pcie", 90, 114, 227, 50},
-    {"h200", 90, 132, 227, 60},
-    {"b200", 100, 148, 227, 126},
-    {"rtx5090", 120, 170, 99, 96},
+    {"a100", {80, 108, 163 << 10, 40 << 20}},
+    {"a10", {86, 72, 99 << 10, 6 << 20}},
+    {"a40", {86, 84, 99 << 10, 6 << 20}},
+    {"rtx3090", {86, 82, 99 << 10, 6 << 20}},
+    {"l4", {89, 58, 99 << 10, 48 << 20}},
+    {"l40s", {89, 142, 99 << 10, 96 << 20}},
+    {"rtx4090", {89, 128, 99 << 10, 72 << 20}},
+    {"h100", {90, 132, 227 << 10, 50 << 20}},
+    {"h100-pcie", {90, 114, 227 << 10, 50 << 20}},
+    {"h200", {90, 132, 227 << 10, 60 << 20}},
+    {"b200", {100, 148, 227 << 10, 126 << 20}},
+    {"rtx5090", {120, 170, 99 << 10, 96 << 20}},
 });
 
 inline constexpr int kFirstNamedGpu = 1 << 20;

@@ -19,11 +19,10 @@ void describe_gpu(std::ostream& text, const Driver& driver, int device) {
     const DeviceLimits& limits = driver.gpu(device).limits;
     text << ", compute capability " << limits.compute_capability() << ", " << limits.multiprocessors
          << " multiprocessors, " << limits.shared_bytes / 1024 << " KB of shared memory";
-    for (const NamedGpu& named : kNamedGpus) {
-      const DeviceLimits known = named.limits();
+    for (const auto& [known_name, known] : kNamedGpus) {
       if (known.architecture == limits.architecture && known.l2_bytes == limits.l2_bytes &&
           known.multiprocessors == limits.multiprocessors) {
-        text << "; its name for compiling ahead is " << named.name;
+        text << "; its name for compiling ahead is " << known_name;
       }
     }
   } catch (const Error& error) {

@@ -5,7 +5,7 @@
 
 #include <gtest/gtest.h>
 
-#include "cuda/rows.hpp"
+#include "cuda/plan/rows.hpp"
 
 namespace rapt::cuda {
 namespace {

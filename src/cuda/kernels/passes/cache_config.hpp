@@ -11,12 +11,12 @@ struct AppendConfig {
   static constexpr int kThreads = 256;
   Scalar type = Scalar::bfloat16;
   Scalar cache_type = Scalar::bfloat16;
-  u16 width = 1;
+  u16 width = 1;  ///< As `Append::width`.
 };
 
 struct AppendParams {
   Append append;
-  int blocks = 1;  ///< For each sequence.
+  int blocks = 1;  ///< CTAs for each sequence.
   int* status = nullptr;
 
   void declare(auto& access) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/gradient_params.hpp"
+#include "rules/merge.hpp"
 
 namespace rapt::cuda {
 
@@ -10,17 +11,18 @@ struct IndexConfig {
   static constexpr const char* kEntry = "rapt_index_sequences";
   static constexpr int kThreads = 256;  ///< Few enough to fit on an SM with another kernel.
   static constexpr bool kCanOverlap = true;
-  int unused = 0;
+  int unused = 0;  ///< A configuration has at least one word.
 };
 
+/// The work tiles of a varlen batch, along its queries or its keys.
 struct TileTable {
   TileEntry* entries = nullptr;
   int* size = nullptr;
   int tile_rows = 0;
-  int fewest_rows = 0;  ///< Shorter sequences are left out, but not unused rows.
+  int fewest_rows = 0;  ///< Shorter sequences get no tiles. Runs of unused rows always do.
 };
 
-/// Which sequences are short. By default none is.
+/// The longest sequences that the kernel for short ones takes. By default it takes none.
 struct LengthLimits {
   int queries = 0;
   int keys = 0;
@@ -65,7 +67,7 @@ struct IndexParams {
 struct SortLastWaveConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/sort_last_wave.cu";
   static constexpr const char* kEntry = "rapt_sort_last_wave";
-  static constexpr int kThreads = 512;  ///< And so the most work tiles.
+  static constexpr int kThreads = 512;  ///< One for each work tile, so it sorts no more than this.
   int unused = 0;
 };
 
@@ -169,9 +171,9 @@ struct HiLoConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/to_hi_lo.cu";
   static constexpr const char* kEntry = "rapt_to_hi_lo";
   static constexpr int kThreads = 128;
-  static constexpr int kGroupRows = 4;  ///< Done in sequence by the same lanes.
+  static constexpr int kGroupRows = 4;  ///< Consecutive rows that the same lanes take.
   int columns = 0;
-  int terms = 0;
+  int terms = 0;  ///< 16-bit terms for each float: 2 or 3.
 
   [[nodiscard]] constexpr int row_lanes() const {
     int lanes = 1;
@@ -181,7 +183,8 @@ struct HiLoConfig {
   [[nodiscard]] constexpr int block_rows() const { return kThreads / row_lanes() * kGroupRows; }
 };
 
-/// Whether two 16-bit terms (hi and lo) held the float32 tensors. It starts as zeros.
+/// Set if a float32 tensor's range is too wide for two 16-bit terms (hi and lo). It starts as
+/// zeros.
 struct TooWide {
   enum Cause : u32 { kNone, kOnlyDout, kInputs };
 
@@ -224,6 +227,37 @@ struct SumPartsParams {
   void declare(auto& access) const {
     access.reads(guard.word, partials);
     access.writes(sum);
+  }
+};
+
+struct MergeResultsConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/merge.cu";
+  static constexpr const char* kEntry = "rapt_merge";
+  static constexpr int kThreads = 128;
+  static constexpr int kRowThreads = 4;
+  static constexpr int kVectorWidth = 8;
+  u16 width = 1;  ///< Columns in one access: `kVectorWidth` if all rows are contiguous and aligned.
+  bool backward = false;
+  bool has_table = false;
+};
+
+/// The parameters hold `kPartials` partial results. If there are more, earlier launches of the same
+/// kernel copy them, that many at a time, to a table in the workspace. Unlike a copy from host
+/// memory, this can be captured in a CUDA graph.
+struct MergeResultsParams {
+  static constexpr int kPartials = 8;
+  Merge merge;
+  MergeTensors partials[kPartials];
+  MergeTensors* table = nullptr;
+  int copy_to = -1;  ///< Unless negative, the launch only copies `partials` to this table index.
+
+  void declare(auto& access) const {
+    access.reads(merge.merged.dout, merge.merged.dlse);
+    access.writes(merge.merged.out, merge.merged.lse, table);
+    for (const MergeTensors& partial : partials) {
+      access.reads(partial.out, partial.lse);
+      access.writes(partial.dout, partial.dlse);
+    }
   }
 };
 

@@ -20,7 +20,7 @@ constexpr int kBuckets = 128;
 constexpr int kWarps = kThreads / ptx::kWarpThreads;
 static_assert(kBuckets <= kThreads);
 
-/// Four buckets for each power of two, longest first.
+/// Four buckets for each power of two, longest first: a float's exponent and top two mantissa bits.
 RAPT_INLINE int bucket_of(int length) {
   return kBuckets - 1 - ((__float_as_int(length + 1.0F) - __float_as_int(1.0F)) >> 21);
 }
@@ -65,7 +65,7 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
     __syncthreads();
-    int reach[2] = {};
+    int reach[2] = {};  // The furthest offset so far, in q and in k.
 #pragma unroll 1
     for (int first = 0; first < sequences; first += kThreads) {
       if (round == 0 || sequences > kThreads) {

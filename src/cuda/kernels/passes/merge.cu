@@ -6,8 +6,8 @@
 // threads to a row, that costs little beside the memory traffic. A thread keeps four vectors in
 // flight, and the four threads cover 128 columns with them.
 
+#include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
-#include "cuda/kernels/passes/merge_config.hpp"
 #include "cuda/kernels/ptx/memory.cuh"
 #include "rules/floats.hpp"
 

@@ -1,5 +1,5 @@
 // Packs a boolean mask into `MaskBits`. A warp takes the 64 x 64 scores of one block-mask entry,
-// and a lane one word in each of four bit blocks.
+// and a lane one word in each of four 16 x 16 blocks of bits.
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"

@@ -20,11 +20,11 @@ RAPT_INLINE Sample sample_of(const SortLastWaveParams& params, u32 index) {
   WorkTile work_tile;
   if (!find_work_tile(params.schedule, index, work_tile)) return {};
   // Each consumer has `kSide` queries, and a work tile runs through its GQA group's heads first.
-  const Range down = tile_range(work_tile.tile, params.warpgroups)
-                         .tiles(params.group)
-                         .intersect({0, ceil_div(work_tile.sequence.q_rows, kSide)});
+  const Range query_tiles = tile_range(work_tile.tile, params.warpgroups)
+                                .tiles(params.group)
+                                .intersect({0, ceil_div(work_tile.sequence.q_rows, kSide)});
   return BlockMaskTiles(params.block_mask)
-      .sample(work_tile.sequence, work_tile.head * params.group, down);
+      .sample(work_tile.sequence, work_tile.head * params.group, query_tiles);
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
 // Adds up the partial gradients that norm_backward.cu leaves, in a fixed order, and rounds the
 // totals to the parameter's type. A CTA takes 32 columns of one parameter. Each warp sums some of
 // the partials, and the first adds up the warps' sums through shared memory.
-#include "cuda/kernels/ptx/memory.cuh"
-#include "cuda/kernels/ptx/warp.cuh"
 #include "cuda/kernels/rows/config.hpp"
+#include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda {
 
@@ -33,14 +32,7 @@ extern "C" __global__ __launch_bounds__(kConfig.threads()) void rapt_column_sums
   for (int other = 1; other < kConfig.warps; ++other) {
     sum += __uint_as_float(ptx::ld_shared(address + 4 * kColumns * other));
   }
-
-  if (gradient.type == Scalar::float32) {
-    static_cast<float*>(gradient.result)[column * gradient.stride] = sum;
-  } else {
-    const u32 pair = gradient.type == Scalar::float16 ? ptx::pack<Scalar::float16>(sum, 0)
-                                                      : ptx::pack<Scalar::bfloat16>(sum, 0);
-    static_cast<u16*>(gradient.result)[column * gradient.stride] = static_cast<u16>(pair);
-  }
+  store_float({.data = gradient.result, .type = gradient.type}, column * gradient.stride, sum);
 }
 
 }  // namespace rapt::cuda

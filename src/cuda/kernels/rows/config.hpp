@@ -57,7 +57,7 @@ struct RowsConfig {
   Scalar bias_type = Scalar::float32;
   bool weight_gradient = false;
   bool bias_gradient = false;
-  bool from_output = false;
+  bool from_output = false;  ///< Backward reads y in place of x.
 
   static constexpr int kPartialBytes = 16;
   static constexpr int kMaxWarps = 32;

@@ -55,8 +55,8 @@ using MainFragment = RowFragment<kConfig.type>;
 
 template <Scalar kType>
 RAPT_INLINE u8* row_address(const RowTensor& tensor, const RowSlice& slice) {
-  constexpr bool kEven = kType != Scalar::boolean && !kConfig.multi_axis;
-  const i64 offset = kEven ? slice.row * tensor.rows.strides[0] : tensor.rows(slice.row);
+  constexpr bool kOneAxis = kType != Scalar::boolean && !kConfig.multi_axis;
+  const i64 offset = kOneAxis ? slice.row * tensor.rows.strides[0] : tensor.rows(slice.row);
   return static_cast<u8*>(tensor.data) + offset * bytes_of(kType);
 }
 

@@ -14,8 +14,8 @@ namespace {
 using Columns = float[kVectors][kVectorColumns];
 
 struct Projections {
-  float on_normalised = 0;
-  float on_ones = 0;
+  float on_normalised = 0;  ///< sum(g * n)
+  float on_ones = 0;        ///< sum(g)
 
   [[nodiscard]] RAPT_INLINE Projections combine(const Projections& other) const {
     return {on_normalised + other.on_normalised, on_ones + other.on_ones};

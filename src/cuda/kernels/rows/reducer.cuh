@@ -96,6 +96,7 @@ class RowReducer {
     return partial_of(words_of(partial), [&](u32 word) { return ptx::shfl(word, leader); });
   }
 
+  /// Reduces `kCount` partials in shared memory. `kRun` grows to the next power of two.
   template <int kCount, int kRun = 1>
   static RAPT_INLINE Partial across_buffer(u32 buffer) {
     if constexpr (kRun < kCount) {
@@ -138,12 +139,6 @@ class RowReducer {
   const RowsParams& params_;
   const ThreadCoord& coord_;
   u32 count_ = 0;
-};
-
-struct Sum {
-  float value = 0;
-
-  [[nodiscard]] RAPT_INLINE Sum combine(const Sum& other) const { return {value + other.value}; }
 };
 
 }  // namespace rapt::cuda

@@ -5,6 +5,12 @@
 
 namespace rapt::cuda {
 
+struct Sum {
+  float value = 0;
+
+  [[nodiscard]] RAPT_INLINE Sum combine(const Sum& other) const { return {value + other.value}; }
+};
+
 RAPT_ROWS_KERNEL rapt_softmax_backward(const __grid_constant__ RowsParams params) {
   const ThreadCoord coord(params);
   RowReducer<Sum> reducer(params, coord);

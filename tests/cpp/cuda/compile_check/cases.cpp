@@ -10,8 +10,8 @@
 #include "core/signature.hpp"
 #include "cuda/attention/plan.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
-#include "cuda/kernels/passes/merge_config.hpp"
-#include "cuda/rows.hpp"
+#include "cuda/kernels/passes/config.hpp"
+#include "cuda/plan/rows.hpp"
 
 namespace rapt::cuda {
 namespace {
