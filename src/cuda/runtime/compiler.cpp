@@ -56,8 +56,8 @@ void* open_nvrtc(int newest_major) {
   for (const fs::path& folder : search_folders()) {
     if (void* library = open_in(folder, 0)) return library;
   }
-  fail(Error::Kind::unsupported, "running on a GPU needs NVRTC ", dotted(kOldestVersion), " to ",
-       newest_major,
+  fail(Error::Kind::unsupported, "running on a GPU needs NVRTC ", dotted(kOldestVersion).c_str(),
+       " to ", newest_major,
        ".x, and none was found: install a CUDA build of PyTorch, or set CUDA_HOME to a "
        "CUDA toolkit or RAPT_NVRTC to a libnvrtc.so");
 }
@@ -81,9 +81,9 @@ Compiler::Compiler(int newest_major, std::span<const SourceFile> sources)
   check(nvrtcVersion(&version_.first, &version_.second));
   const fs::path path = file();
   if (version_ < kOldestVersion || version_.first > newest_major) {
-    fail(Error::Kind::unsupported, path.string(), " is NVRTC ", version(), ", but Rapt needs ",
-         dotted(kOldestVersion), " or later and this driver needs ", newest_major,
-         ".x or earlier: set RAPT_NVRTC to another");
+    fail(Error::Kind::unsupported, path.c_str(), " is NVRTC ", version().c_str(),
+         ", but Rapt needs ", dotted(kOldestVersion).c_str(), " or later and this driver needs ",
+         newest_major, ".x or earlier: set RAPT_NVRTC to another");
   }
   // NVRTC asks for this companion by name alone, which fails unless it is loaded or on the path.
   dlopen((path.parent_path() / ("libnvrtc-builtins.so." + version())).c_str(), RTLD_LAZY);
@@ -155,8 +155,8 @@ CompiledKernel Compiler::compile(const KernelSpec& spec, int architecture) const
   std::string log = fetch(nvrtcGetProgramLogSize, nvrtcGetProgramLog);
   log.resize(std::strlen(log.c_str()));
   if (result != NVRTC_SUCCESS) {
-    fail(Error::Kind::runtime, "NVRTC ", version(), " could not compile ", spec.source, " for sm_",
-         architecture, " (", nvrtcGetErrorString(result), "):\n", log);
+    fail(Error::Kind::runtime, "NVRTC ", version().c_str(), " could not compile ", spec.source,
+         " for sm_", architecture, " (", nvrtcGetErrorString(result), "):\n", log.c_str());
   }
   return {.image = architectures_.contains(architecture) ? fetch(nvrtcGetCUBINSize, nvrtcGetCUBIN)
                                                          : fetch(nvrtcGetPTXSize, nvrtcGetPTX),

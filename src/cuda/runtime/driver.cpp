@@ -53,7 +53,7 @@ const Driver::Gpu& Driver::gpu(int device) const {
   const DeviceLimits& limits = gpus[device].limits;
   if (limits.architecture < kOldestArchitecture) {
     fail(Error::Kind::unsupported, "cuda:", device, " has compute capability ",
-         limits.compute_capability(), ", but Rapt needs 8.0 (Ampere) or later");
+         limits.compute_capability().c_str(), ", but Rapt needs 8.0 (Ampere) or later");
   }
   return gpus[device];
 }
@@ -85,12 +85,12 @@ CurrentContext::CurrentContext(int device, Choice choice) {
     if (owner == gpu.handle) return;
   }
   driver.check(driver.cuCtxPushCurrent(primary), "making a GPU current");
-  pushed_ = true;
+  pushed_on_ = &driver;
 }
 
 CurrentContext::~CurrentContext() {
   CUcontext popped = nullptr;
-  if (pushed_) Driver::get().cuCtxPopCurrent(&popped);
+  if (pushed_on_ != nullptr) pushed_on_->cuCtxPopCurrent(&popped);
 }
 
 }  // namespace rapt::cuda

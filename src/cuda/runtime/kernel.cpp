@@ -121,7 +121,7 @@ void load(Kernel& kernel) {
                         spec.shared_bytes, " bytes of shared memory");
   }
   const auto fault = cache.store(key, image);
-  if (named && fault) fail(Error::Kind::runtime, "the kernel cache is unusable: ", *fault);
+  if (named && fault) fail(Error::Kind::runtime, "the kernel cache is unusable: ", fault->c_str());
 }
 
 CUlaunchAttribute cluster_attribute(unsigned blocks) {

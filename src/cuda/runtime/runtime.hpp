@@ -82,6 +82,8 @@ struct LaunchOptions {
   bool early = false;
 };
 
+class Driver;
+
 /// Makes a context of one GPU current on this thread while it lives.
 class CurrentContext {
  public:
@@ -98,7 +100,7 @@ class CurrentContext {
   CurrentContext& operator=(const CurrentContext&) = delete;
 
  private:
-  bool pushed_ = false;
+  const Driver* pushed_on_ = nullptr;  ///< Null if the right context was current already.
 };
 
 /// Queues work on one stream, in the caller's context if that belongs to the device.

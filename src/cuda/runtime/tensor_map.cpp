@@ -40,7 +40,7 @@ TensorMap ask_driver(const TensorMapSpec& spec) {
       CU_TENSOR_MAP_INTERLEAVE_NONE,
       spec.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) driver.check(result, describe(spec));
+  if (result != CUDA_SUCCESS) driver.check(result, describe(spec).c_str());
   return map;
 }
 
