@@ -13,13 +13,16 @@
 
 #include "cuda/families/decode/epilogue.cuh"
 #include "cuda/families/decode/gemms.cuh"
+#include "cuda/families/decode/pipeline.cuh"
+#include "cuda/families/decode/row_scores.cuh"
 
 namespace rapt::cuda::decode {
 
 template <Config kConfig>
 class Attend {
  public:
-  /// `head_tile` counts the CTAs of a partition, through all the KV heads.
+  /// A head tile is the query heads of one KV head that a CTA packs into its rows. `head_tile`
+  /// counts them through all the KV heads.
   RAPT_INLINE Attend(const Params& params, u32 head_tile) : params_(params) {
     const int first = divmod(head_tile, params.schedule.head_tiles) * params.schedule.heads;
     kv_head_ = head_tile;
@@ -174,7 +177,7 @@ class Attend {
       PartialStats stats[kConfig.slices()];
 #pragma unroll
       for (int slice = 0; slice < kConfig.slices(); ++slice) stats[slice] = stats_of(slice, row);
-      const RowCombiner all(stats, params_.scores.scale_log2, any_bad(stats));
+      const RowCombiner all(stats, params_.scores.scale_log2);
       const auto quad_at = [&](int column) {
         return all.combine_quad(
             [&](int slice) { return *reinterpret_cast<float4*>(slice_row(slice, row) + column); });
@@ -209,10 +212,8 @@ extern "C" __global__ void __launch_bounds__(kDecode.threads(), 1)
   const int head_tile = divmod(partition, gridDim.x / params.schedule.partitions);
   const Attend<kDecode> attend(params, head_tile);
   if (kDecode.varlen) ptx::follow_previous_kernel();
-  StreamKScheduler<kDecode> scheduler(params, partition,
-                                      head_tile == 0 && params.schedule.max_splits > 1);
-  scheduler.for_each([&](const Split& split) { attend.run(split); },
-                     [&](const WorkTileRows& rows, bool bad) { attend.clear(rows, bad); });
+  const bool writes_tasks = head_tile == 0 && params.schedule.max_splits > 1;
+  StreamKScheduler<kDecode>(params, partition, writes_tasks).run(attend);
 }
 
 }  // namespace rapt::cuda::decode

@@ -13,16 +13,9 @@ constexpr auto kCombine = RAPT_CONFIG(CombineConfig);
 constexpr int kInFlight = CombineConfig::kSplitsInFlight;
 constexpr int kQuadsPerWarp = ptx::kWarpThreads / kCombine.lanes;
 
-/// The four output elements that a lane computes, in each of its work tiles.
-struct Position {
-  int column;
-  int head;
-  int query;
-};
-
+/// Combines one quad of a work tile's output over its `count` splits.
 RAPT_INLINE void combine(const Params& params, int task, const WorkTileRows& rows, int count,
-                         const Position& position) {
-  const auto [column, head, query] = position;
+                         int column, int head, int query) {
   if (query >= rows.count) count = 0;
   const int own = ptx::lane() / kQuadsPerWarp;
   const float scale_log2 = params.scores.scale_log2;
@@ -31,7 +24,7 @@ RAPT_INLINE void combine(const Params& params, int task, const WorkTileRows& row
   PartialStats stats[kInFlight + 1];
   float4 quads[kInFlight + 1] = {};
   const auto fold = [&](const auto& some) {
-    const RowCombiner all(some, scale_log2, any_bad(some));
+    const RowCombiner all(some, scale_log2);
     quads[0] = all.combine_quad([&](int i) { return quads[i]; });
     stats[0] = all.stats;
   };
@@ -73,10 +66,11 @@ extern "C" __global__ void __launch_bounds__(CombineConfig::kThreads, 5)
       divmod(warp, ceil_div(quads, kQuadsPerWarp)) * kQuadsPerWarp + ptx::lane() % kQuadsPerWarp;
   const Range tasks = tile_range(warp, params.tasks_per_warp)
                           .intersect({0, schedule.tasks(params.batch.sequences)});
-  Position position{divmod(quad, params.value_dim / kQuad) * kQuad, divmod(quad, params.heads),
-                    static_cast<int>(quad)};
+  int column = divmod(quad, params.value_dim / kQuad) * kQuad;
+  int head = divmod(quad, params.heads);
+  int query = quad;
   // Makes the divisions happen here, while the previous kernel is still running.
-  asm volatile("" : "+r"(position.column), "+r"(position.head), "+r"(position.query));
+  asm volatile("" : "+r"(column), "+r"(head), "+r"(query));
   ptx::follow_previous_kernel();
 #pragma unroll 1
   for (int first = tasks.begin, next; first < tasks.end; first = next) {
@@ -86,13 +80,15 @@ extern "C" __global__ void __launch_bounds__(CombineConfig::kThreads, 5)
 #pragma unroll 1
     for (u32 left = ptx::ballot(task.splits != 0); left != 0; left &= left - 1) {
       const int lane = __ffs(left) - 1;
-      const auto its = [&](int value) { return ptx::shfl(value, lane); };
+      const auto of_lane = [&](int value) { return ptx::shfl(value, lane); };
       const WorkTileRows& rows = task.rows;
       combine(params, first + lane,
-              {{its(rows.batch.outer), its(rows.batch.inner)}, its(rows.first), its(rows.count)},
-              its(task.splits), position);
+              {{of_lane(rows.batch.outer), of_lane(rows.batch.inner)},
+               of_lane(rows.first),
+               of_lane(rows.count)},
+              of_lane(task.splits), column, head, query);
       // No task starts in a partition that this work tile fills.
-      if (schedule.fixed_split == 0) next = max(next, first + lane + its(task.splits) - 1);
+      if (schedule.fixed_split == 0) next = max(next, first + lane + of_lane(task.splits) - 1);
     }
   }
 }

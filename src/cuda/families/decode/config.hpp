@@ -51,8 +51,8 @@ struct Config {
   [[nodiscard]] constexpr portable::OperandShape v() const { return operand(value_dim); }
   [[nodiscard]] constexpr int stage_bytes() const { return k().bytes() + v().bytes(); }
 
-  /// The epilogue stages each slice's rows over the pipelines: the output in fp32, then the row's
-  /// `PartialStats`. The pitch puts neighbouring rows in different banks.
+  /// The epilogue reuses the pipelines' memory for each slice's rows: the output in fp32, then the
+  /// row's `PartialStats`. The pitch puts neighbouring rows in different banks.
   [[nodiscard]] constexpr int result_columns() const {
     return column_warps * warp_columns(value_dim);
   }
@@ -87,7 +87,7 @@ inline constexpr int kMaxFixedSplits = 16;
 /// How the iterations of all work tiles are divided among the CTAs: see scheduler.cuh.
 struct StreamKSchedule {
   int partitions = 0;
-  int head_tiles = 1;  ///< For each KV head. A partition has a CTA for each head tile.
+  int head_tiles = 1;  ///< That divide each GQA group. A partition has a CTA for each.
   int heads = 1;       ///< Query heads in a head tile.
   int queries = 1;     ///< In a work tile.
   // Costs and sizes, in mainloop iterations.

@@ -11,24 +11,17 @@ namespace rapt::cuda::decode {
 /// Used only for the row statistics, which are the same in both 16-bit types.
 inline constexpr Scalar kHalf = Scalar::float16;
 
-/// Rows are combined and written in quads of this many columns.
+/// A thread combines and writes a row in quads: this many adjacent columns.
 inline constexpr int kQuad = 4;
 
-template <int kCount>
-RAPT_INLINE bool any_bad(const PartialStats (&partials)[kCount]) {
-  bool bad = false;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) bad |= partials[i].is_bad();
-  return bad;
-}
-
-/// Gives the combined `stats`, which mark a row that is `bad`.
+/// Combines partial softmaxes into `stats`, which are bad if any of theirs are.
 template <int kCount>
 struct RowCombiner : Combiner<kHalf, kCount> {
-  RAPT_INLINE RowCombiner(const PartialStats (&partials)[kCount], float scale_log2, bool bad)
-      : Combiner<kHalf, kCount>(partials, scale_log2) {
-    stats.max = this->max;
-    stats.sum = this->sum;
+  RAPT_INLINE RowCombiner(const PartialStats (&partials)[kCount], float scale_log2)
+      : Combiner<kHalf, kCount>(partials, scale_log2), stats{this->max, this->sum} {
+    bool bad = false;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) bad |= partials[i].is_bad();
     if (bad) stats = PartialStats::bad();
   }
 

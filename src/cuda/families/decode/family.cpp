@@ -35,11 +35,11 @@ struct Pass : DecodeChoice {
 
   void describe(std::ostream& text, const Problem& /*problem*/) const {
     text << "\ndecode: tiles of " << schedule.queries << " queries x " << schedule.heads
-         << " heads x " << kernel.keys() << " keys, " << blocks << " block(s) of "
+         << " heads x " << kernel.keys() << " keys, " << blocks << " CTA(s) of "
          << Config::threads() << " threads and " << kernel.shared_bytes() / 1024 << " KB";
     if (!combine) return;
     text << (schedule.fixed_split > 0 ? "; split-KV by each sequence's own length"
-                                      : "; split-KV evenly over the blocks (stream-K)")
+                                      : "; split-KV evenly over the CTAs (stream-K)")
          << ", then combined";
   }
 };
@@ -53,7 +53,7 @@ std::optional<ForwardOffer> forward(const Request& request) {
            (most == 0 ? "since the queries are few"
                       : "for sequences of up to " + std::to_string(most) + " queries");
   });
-  if (!choice->takes_all()) offer.only = {.most_queries = most};
+  if (most > 0) offer.only = {.most_queries = most};
   return offer;
 }
 

@@ -6,12 +6,11 @@
 // the output's columns stay permuted until `store_row`.
 #pragma once
 
-#include "cuda/families/decode/pipeline.cuh"
-#include "cuda/families/decode/row_scores.cuh"
-#include "cuda/kernels/ptx/e4m3.cuh"
+#include "cuda/families/decode/config.hpp"
+#include "cuda/kernels/mma_sync/operand.cuh"
+#include "cuda/kernels/ptx/barrier.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
 #include "cuda/kernels/tiles/hi_lo.cuh"
-#include "rules/floats.hpp"
 
 namespace rapt::cuda::decode {
 
@@ -63,15 +62,14 @@ class Gemms {
       } else if constexpr (kQuery == Scalar::float8_e4m3) {
 #pragma unroll
         for (int k_block = 0; k_block < kKBlocks; ++k_block) {
-          q_[k_block][half + 2] = ptx::widen_e4m3<kElement>(q_[k_block][half], 1);
-          q_[k_block][half] = ptx::widen_e4m3<kElement>(q_[k_block][half], 0);
+          q_[k_block][half + 2] = widen(q_[k_block][half], 1);
+          q_[k_block][half] = widen(q_[k_block][half], 0);
         }
       }
     }
   }
 
-  RAPT_INLINE void gemm_qk(float (&scores)[kKeys / 2],
-                           const typename KvPipeline<kConfig>::Keys& keys) const {
+  RAPT_INLINE void gemm_qk(float (&scores)[kKeys / 2], const auto& keys) const {
     const auto blocks =
         keys.template blocks<portable::Quarters::across_first, false>(0, column_warp_ * kKeyWords);
 #pragma unroll
@@ -98,7 +96,7 @@ class Gemms {
   }
 
   RAPT_INLINE void gemm_pv(float (&out)[kColumns / 2], const u32 (&probabilities)[kKeys / 4],
-                           const typename KvPipeline<kConfig>::Values& values) const {
+                           const auto& values) const {
     const auto blocks =
         values.template blocks<portable::Quarters::down_first, true>(0, column_warp_ * kValueWords);
 #pragma unroll

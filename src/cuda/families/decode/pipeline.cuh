@@ -3,9 +3,7 @@
 
 #include "cuda/families/decode/scheduler.cuh"
 #include "cuda/kernels/mma_sync/cache_rows.cuh"
-#include "cuda/kernels/mma_sync/operand.cuh"
 #include "cuda/kernels/ptx/barrier.cuh"
-#include "cuda/kernels/tiles/schedule.cuh"
 
 namespace rapt::cuda::decode {
 
@@ -15,9 +13,6 @@ namespace rapt::cuda::decode {
 template <Config kConfig>
 class KvPipeline {
  public:
-  using Keys = portable::Operand<kConfig.k()>;
-  using Values = portable::Operand<kConfig.v()>;
-
   RAPT_INLINE KvPipeline(const Params& params, const Split& split, Range heads, int kv_head,
                          int slice)
       : params_(params),
@@ -74,9 +69,11 @@ class KvPipeline {
   [[nodiscard]] RAPT_INLINE u32 address(int stage) const {
     return ptx::dynamic_shared() + (slice_ * kConfig.stages + stage) * kConfig.stage_bytes();
   }
-  [[nodiscard]] RAPT_INLINE Keys keys(int stage) const { return Keys(address(stage)); }
-  [[nodiscard]] RAPT_INLINE Values values(int stage) const {
-    return Values(address(stage) + kConfig.k().bytes());
+  [[nodiscard]] RAPT_INLINE auto keys(int stage) const {
+    return portable::Operand<kConfig.k()>(address(stage));
+  }
+  [[nodiscard]] RAPT_INLINE auto values(int stage) const {
+    return portable::Operand<kConfig.v()>(address(stage) + kConfig.k().bytes());
   }
 
   RAPT_INLINE void sync_slice() const {
@@ -96,8 +93,7 @@ class KvPipeline {
 
   /// Two fp8 elements count as one here. This is the only cp.async with a hint for L2, and it
   /// compiles to a legal instruction only because of how `RowLoader::address` is written.
-  template <class Tile, class Addresses>
-  RAPT_INLINE void copy(const Tile& tile, const Addresses& rows) const {
+  RAPT_INLINE void copy(const auto& tile, const auto& rows) const {
     rows.for_each(loader_, [&](int pass, const Element* row, bool exists) {
       const auto* const words = reinterpret_cast<const u16*>(row);
       if constexpr (kConfig.read_once) {

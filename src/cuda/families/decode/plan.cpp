@@ -8,11 +8,8 @@
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
 
-namespace rapt::cuda {
+namespace rapt::cuda::decode {
 namespace {
-
-using decode::Config;
-using decode::StreamKSchedule;
 
 constexpr int kFewQueries = 16;
 constexpr int kMaxTileRows = 16 * Config::kWarps;
@@ -94,7 +91,6 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
                 .fp8 = problem.kv_type == Scalar::float8_e4m3,
                 .paged = problem.paging.has_value(),
                 .varlen = problem.varlen()};
-  config.scores.type = problem.type;
   const auto registers = [&] {
     return config.warp_columns(config.head_dim) / 4 + config.warp_columns(config.value_dim) / 2;
   };
@@ -188,8 +184,7 @@ void divide_evenly(StreamKSchedule& schedule, const IterationSpace& space) {
 void divide_by_own_length(StreamKSchedule& schedule, const IterationSpace& space, int tile_keys) {
   constexpr int kMinSplitKeys = 512;
   schedule.fixed_split = ceil_div(kMinSplitKeys, tile_keys);
-  schedule.max_splits =
-      std::min(ceil_div(space.iterations, schedule.fixed_split), decode::kMaxFixedSplits);
+  schedule.max_splits = std::min(ceil_div(space.iterations, schedule.fixed_split), kMaxFixedSplits);
   schedule.partitions =
       static_cast<int>(std::min<i64>(schedule.partitions, space.work_tiles * schedule.max_splits));
 }
@@ -222,12 +217,12 @@ void plan_combine(DecodeChoice& choice, const Problem& problem) {
   // The order of the sums follows from the lanes, so with fixed splits the lanes are fixed too.
   const int splits = schedule.fixed_split > 0 ? 8 : schedule.partitions / work_tiles + 1;
   const int lanes = static_cast<int>(
-      std::min(std::bit_ceil(ceil_div<u32>(splits, decode::CombineConfig::kSplitsInFlight)), 32U));
+      std::min(std::bit_ceil(ceil_div<u32>(splits, CombineConfig::kSplitsInFlight)), 32U));
   const i64 quads = i64{schedule.queries} * problem.heads * choice.kernel.value_dim / 4;
   choice.combine = {.lanes = lanes};
   choice.tasks_per_warp = ceil_div(tasks, work_tiles);
   const i64 warps = ceil_div(quads * lanes, 32) * ceil_div(tasks, choice.tasks_per_warp);
-  choice.combine_blocks = countable(ceil_div(warps * 32, decode::CombineConfig::kThreads));
+  choice.combine_blocks = countable(ceil_div(warps * 32, CombineConfig::kThreads));
 }
 
 }  // namespace
@@ -270,7 +265,7 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
     divide_evenly(schedule, space);
   }
   // CTAs that differ only in their query heads find each other's loads in L2. The hint has been
-  // tried only on Hopper, and compilers have got it wrong: see kernels/ptx/eviction.cuh.
+  // tried only on Hopper, and compilers have got it wrong: see kernels/ptx/cp_async.cuh.
   const i64 tile_bytes = i64{problem.kv_heads} * kernel->slices() * kernel->stage_bytes();
   kernel->read_once = limits.architecture == 90 && schedule.head_tiles == 1 &&
                       space.total() > limits.l2_bytes / tile_bytes;
@@ -282,4 +277,4 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
   return choice;
 }
 
-}  // namespace rapt::cuda
+}  // namespace rapt::cuda::decode

@@ -7,21 +7,18 @@
 #include "cuda/families/decode/config.hpp"
 #include "cuda/runtime/limits.hpp"
 
-namespace rapt::cuda {
+namespace rapt::cuda::decode {
 
 struct DecodeChoice {
-  decode::Config kernel;
-  decode::StreamKSchedule schedule;
+  Config kernel;
+  StreamKSchedule schedule;
   int blocks = 0;
 
-  std::optional<decode::CombineConfig> combine;
+  std::optional<CombineConfig> combine;
   int combine_blocks = 0;
   int tasks_per_warp = 1;
-
-  /// Whether no other attention kernel has to run.
-  [[nodiscard]] bool takes_all() const { return schedule.most_queries == 0; }
 };
 
 std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits);
 
-}  // namespace rapt::cuda
+}  // namespace rapt::cuda::decode

@@ -4,7 +4,6 @@
 // to its two rows by itself, which a kernel that waits for memory has the time for.
 #pragma once
 
-#include "cuda/families/decode/config.hpp"
 #include "cuda/kernels/tiles/scores.cuh"
 
 namespace rapt::cuda::decode {
@@ -30,7 +29,7 @@ class RowScores {
       programs_[half].load(params, sequence.batch, rows[half].head);
   }
 
-  /// Turns the products with the keys from `first` on into scores, with -inf for the hidden ones.
+  /// Turns Q K^T, for the keys from `first` on, into scores, with -inf for the masked ones.
   RAPT_INLINE void apply(float (&scores)[kCount], int first) const {
     const int lane_key = first + lane_column();
 #pragma unroll
@@ -90,7 +89,7 @@ class RowScores {
  private:
   static constexpr ScoreProgram kProgram = kOptions.program;
 
-  /// Keys past the end of the sequence are hidden anyway, and read its last element.
+  /// Keys past the end of the sequence are masked anyway, and read its last element.
   template <int kWhich>
   RAPT_INLINE void add_bias(float& score, const Row& row, int key) const {
     constexpr BiasOption kBias = kOptions.bias[kWhich];

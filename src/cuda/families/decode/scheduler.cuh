@@ -49,15 +49,14 @@ class StreamKScheduler {
     }
   }
 
-  /// Calls `attend(split)` for the partition's splits, and `clear(rows, bad)` for its unused rows.
-  template <class Attend, class Clear>
-  RAPT_INLINE void for_each(Attend attend, Clear clear) {
+  /// Calls `kernel.run` for the partition's splits, and `kernel.clear` for its unused rows.
+  RAPT_INLINE void run(const auto& kernel) {
 #pragma unroll 1
     while (at_.index < params_.batch.sequences && at_.position < begin_ + length_) {
       const SequenceWork& work = keep_in_shared(read(at_));
-      if (kConfig.varlen && at_.position >= begin_) begin_sequence(work, clear);
+      if (kConfig.varlen && at_.position >= begin_) begin_sequence(work, kernel);
 #pragma unroll 1
-      for (int tile = 0; tile < work.work_tiles; ++tile) run_splits(work, tile, attend);
+      for (int tile = 0; tile < work.work_tiles; ++tile) run_splits(work, tile, kernel);
       at_.advance(work);
     }
     ptx::wait_for_previous_kernel();  // A CTA without a split has not waited yet.
@@ -85,9 +84,10 @@ class StreamKScheduler {
     }
   };
 
+  /// The start of a sequence.
   struct Cursor {
     int index;
-    u32 position;
+    u32 position;  ///< The cost of all earlier sequences.
     int floor[2];  ///< Of the queries and of the keys: see `SideLayout::claim`.
 
     RAPT_INLINE void advance(const SequenceWork& work) {
@@ -197,8 +197,7 @@ class StreamKScheduler {
   }
 
   /// Runs once for each sequence, in the partition in which it begins.
-  template <class Clear>
-  RAPT_INLINE void begin_sequence(const SequenceWork& work, Clear clear) const {
+  RAPT_INLINE void begin_sequence(const SequenceWork& work, const auto& kernel) const {
     if (work.bad) *params_.status = 1;
     if (schedule_.fixed_split > 0 && work.work_tiles == 0) write_task(at_.index, 0, {});
     if (schedule_.most_queries > 0) return;
@@ -209,13 +208,12 @@ class StreamKScheduler {
                                    : Range{sequence.q_start + sequence.q_rows, work.rows.end};
       // Query offsets leave no gaps, so any rows before a sequence are a bad one's.
       const bool bad = work.bad || side == 0;
-      if (!rows.empty()) clear(WorkTileRows{sequence.batch, rows.begin, rows.size()}, bad);
+      if (!rows.empty()) kernel.clear({sequence.batch, rows.begin, rows.size()}, bad);
     }
   }
 
   /// Runs the splits of a work tile that start in this partition.
-  template <class Attend>
-  RAPT_INLINE void run_splits(const SequenceWork& work, int tile, Attend attend) {
+  RAPT_INLINE void run_splits(const SequenceWork& work, int tile, const auto& kernel) {
     const u32 start = at_.position + tile * work.tile_cost + schedule_.tile_overhead;
     const auto skipped = static_cast<int>(begin_ - start);
     const Range own =
@@ -240,7 +238,7 @@ class StreamKScheduler {
       const Split split{work.sequence, queries,
                         work.keys_of({iteration, min(iteration + size, work.iterations)}),
                         splits > 1 ? schedule_.partial(task, split_index) : -1, split_index == 0};
-      attend(split);
+      kernel.run(split);
       if (split_index > 0 || (splits == 1 && schedule_.fixed_split == 0)) continue;
       write_task(task, splits > 1 ? splits : 0, split.rows());
       has_task_ = true;

@@ -24,7 +24,7 @@ class Backward {
       : params_(params), work_tile_(work_tile), tiles_(params.scores, work_tile, params.sums) {}
 
   RAPT_INLINE void run() {
-    if constexpr (kConfig.terms > 1) clear_largest(0);
+    if constexpr (kConfig.terms > 1) clear_ds_max(0);
     Iteration iteration = tiles_.next();
     if (kResident && iteration.flags != 0) {
       load_keys(0, kDk);
@@ -68,7 +68,7 @@ class Backward {
   static constexpr int kDqWarpsDown = kQueries / (kWarpRows * kDqFragments);
   static constexpr int kDqColumns = kDqTileColumns / (kConfig.warps / kDqWarpsDown);
 
-  static constexpr int kFragments = kConfig.fragments;
+  static constexpr int kFragments = kConfig.fragments();
   static constexpr int kPassQueries = kQueries / kConfig.passes;
   using Gemm = WarpGemm<kType, kConfig.terms>;
   using Registers = typename Gemm::template Registers<kPassQueries>;
@@ -173,11 +173,11 @@ class Backward {
 #pragma unroll
       for (int i = 0; i < kPassQueries / 2; ++i)
         folded[i] = gradients[i] * key_scales[8 * half_of(i)];
-      update_column_maxima(largest(0) + query, folded);
-      clear_largest(1);
+      update_column_maxima(ds_max(0) + query, folded);
+      clear_ds_max(1);
       __syncthreads();
       ds.set_terms(folded, [&](int i) {
-        return RowScale::of(column_value(largest(0) + query, i)).multiplier;
+        return RowScale::of(column_value(ds_max(0) + query, i)).multiplier;
       });
     }
 #pragma unroll
@@ -188,11 +188,11 @@ class Backward {
 
   /// Each query's largest |dS|, in this iteration (`ahead` = 0) or the next. Two buffers alternate,
   /// so that one can be cleared while the other is in use.
-  [[nodiscard]] RAPT_INLINE float* largest(int ahead) const {
+  [[nodiscard]] RAPT_INLINE float* ds_max(int ahead) const {
     return ds_.row_scales() + (count_ + ahead) % 2 * kQueries;
   }
-  RAPT_INLINE void clear_largest(int ahead) const {
-    if (warp_ == 0) reinterpret_cast<float2*>(largest(ahead))[ptx::lane()] = {};
+  RAPT_INLINE void clear_ds_max(int ahead) const {
+    if (warp_ == 0) reinterpret_cast<float2*>(ds_max(ahead))[ptx::lane()] = {};
   }
 
   /// Warp 0 signals the previous iteration's dQ, and warp 1 waits until this one's may be added.
@@ -228,7 +228,7 @@ class Backward {
 #pragma unroll
     for (int i = 0; i < kDqFragments; ++i) {
       if constexpr (kConfig.terms > 1) {
-        const float* const rows = largest(0) + first_row + i * kWarpRows + lane_row();
+        const float* const rows = ds_max(0) + first_row + i * kWarpRows + lane_row();
 #pragma unroll
         for (int j = 0; j < kDqColumns / 2; ++j) {
           dq[i][j] *= RowScale::for_gemm(RowScale::of(rows[8 * half_of(j)]).value);
@@ -327,8 +327,7 @@ constexpr auto kBackward = RAPT_CONFIG(BackwardConfig);
 
 extern "C" __global__ void __launch_bounds__(kBackward.threads(), 1)
     rapt_portable_backward(const __grid_constant__ BackwardParams params) {
-  constexpr u32 kOffset = kBackward.shared_map().work_tile;
-  const WorkTile* work_tile = fetch_work_tile(params, ptx::dynamic_shared() + kOffset);
+  const WorkTile* work_tile = fetch_work_tile<kBackward.shared_map().work_tile>(params);
   if (work_tile != nullptr) Backward<kBackward>(params, *work_tile).run();
 }
 

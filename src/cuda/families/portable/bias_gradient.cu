@@ -15,42 +15,6 @@ constexpr int kThreads = kConfig.threads();
 constexpr int kKeys = kConfig.keys();
 using Gemm = WarpGemm<kScores.type, kConfig.terms>;
 
-RAPT_INLINE void add_iteration(const BiasGradientParams& params, const BiasIteration& iteration,
-                               float (&sums)[kKeys / 2]) {
-  const Operand<kConfig.q()> q(ptx::dynamic_shared() + kMap.q);
-  const Operand<kConfig.k()> k(ptx::dynamic_shared() + kMap.k);
-  const Operand<kConfig.v()> v(ptx::dynamic_shared() + kMap.v);
-  const Operand<kConfig.dout()> dout(ptx::dynamic_shared() + kMap.dout);
-  const Sequence& sequence = iteration.sequence;
-  const auto queries = Rows::queries(sequence, iteration.head, iteration.query);
-  const auto keys =
-      Rows::keys(sequence, static_cast<u32>(iteration.head) / params.group, iteration.key);
-  const int row = ptx::warp() * kWarpRows;
-
-  float scores[1][kKeys / 2] = {};
-  float dp[1][kKeys / 2] = {};
-#pragma unroll 1
-  for (int column = 0; column < kConfig.chunks() * kConfig.chunk; column += kConfig.chunk) {
-    __syncthreads();
-    q.load<kThreads>(params.q, queries, column, column == 0);
-    k.load<kThreads>(params.k, keys, column, column == 0);
-    dout.load<kThreads>(params.dout, queries, column, column == 0);
-    v.load<kThreads>(params.v, keys, column, column == 0);
-    finish_loads();
-    Gemm::nt<kConfig.columns(kConfig.head_dim), false>(scores, q, row, k);
-    Gemm::nt<kConfig.columns(kConfig.value_dim), false>(dp, dout, row, v);
-  }
-  Gemm::apply_row_scales(scores[0], q, row, k);
-  Gemm::apply_row_scales(dp[0], dout, row, v);
-
-  const ScoreRules<kScores, kKeys, false> rules(
-      params.scores, sequence, iteration.head, iteration.query + row, iteration.key,
-      iteration.flags, load_dropout_key<kScores>(params.scores));
-  BiasAccumulator<kConfig.variable, kKeys / 2>(rules, scores[0], {})
-      .add<0>(QueryPair(params.sums, sequence, iteration.head, iteration.query + row), rules,
-              scores[0], dp[0], params.scores.scale_log2, sums);
-}
-
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -58,9 +22,41 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   ptx::follow_previous_kernel();
   if (!params.guard.passes()) return;
   const BiasWorkTile<kConfig.queries(), kKeys, kConfig.variable> work_tile(params.work, blockIdx.x);
+  const Operand<kConfig.q()> q(ptx::dynamic_shared() + kMap.q);
+  const Operand<kConfig.k()> k(ptx::dynamic_shared() + kMap.k);
+  const Operand<kConfig.v()> v(ptx::dynamic_shared() + kMap.v);
+  const Operand<kConfig.dout()> dout(ptx::dynamic_shared() + kMap.dout);
+
   float sums[kKeys / 2] = {};
   work_tile.for_each_iteration<kScores>(params.scores, [&](const BiasIteration& iteration) {
-    add_iteration(params, iteration, sums);
+    const Sequence& sequence = iteration.sequence;
+    const auto queries = Rows::queries(sequence, iteration.head, iteration.query);
+    const auto keys =
+        Rows::keys(sequence, static_cast<u32>(iteration.head) / params.group, iteration.key);
+    const int row = ptx::warp() * kWarpRows;
+
+    float scores[1][kKeys / 2] = {};
+    float dp[1][kKeys / 2] = {};
+#pragma unroll 1
+    for (int column = 0; column < kConfig.chunks() * kConfig.chunk; column += kConfig.chunk) {
+      __syncthreads();
+      q.load<kThreads>(params.q, queries, column, column == 0);
+      k.load<kThreads>(params.k, keys, column, column == 0);
+      dout.load<kThreads>(params.dout, queries, column, column == 0);
+      v.load<kThreads>(params.v, keys, column, column == 0);
+      finish_loads();
+      Gemm::nt<kConfig.columns(kConfig.head_dim), false>(scores, q, row, k);
+      Gemm::nt<kConfig.columns(kConfig.value_dim), false>(dp, dout, row, v);
+    }
+    Gemm::apply_row_scales(scores[0], q, row, k);
+    Gemm::apply_row_scales(dp[0], dout, row, v);
+
+    const ScoreRules<kScores, kKeys, false> rules(
+        params.scores, sequence, iteration.head, iteration.query + row, iteration.key,
+        iteration.flags, load_dropout_key<kScores>(params.scores));
+    BiasAccumulator<kConfig.variable, kKeys / 2>(rules, scores[0], {})
+        .add<0>(QueryPair(params.sums, sequence, iteration.head, iteration.query + row), rules,
+                scores[0], dp[0], params.scores.scale_log2, sums);
   });
   work_tile.write<kScores.type>(sums, ptx::warp(), Unstaged{});
 }

@@ -1,5 +1,4 @@
-// Configurations and shared-memory maps of the portable kernels.
-// Host and device both include this file.
+// Configurations and shared-memory maps of the portable kernels, for host and device.
 #pragma once
 
 #include "cuda/kernels/mma_sync/operand_shape.hpp"
@@ -17,7 +16,11 @@ struct Tiling {
   int terms = 1;  ///< Terms of each input; more than one for float32: see tiles/hi_lo.cuh.
   int chunk = 0;  ///< A multiple of 32.
   int warps = 0;
+  int tile_queries = 0;
+  int tile_keys = 0;
 
+  [[nodiscard]] constexpr int queries() const { return tile_queries; }
+  [[nodiscard]] constexpr int keys() const { return tile_keys; }
   [[nodiscard]] constexpr int threads() const { return 32 * warps; }
   [[nodiscard]] constexpr int chunks(int dim) const { return ceil_div(dim, chunk); }
   [[nodiscard]] constexpr int chunks() const { return chunks(max(head_dim, value_dim)); }
@@ -28,25 +31,24 @@ struct Tiling {
   [[nodiscard]] constexpr OperandShape operand(int rows, int dim) const {
     return {TileShape::of(rows, round_up(columns(dim), 32)), dim, terms};
   }
+  [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
+  [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
+  [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
+  [[nodiscard]] constexpr OperandShape dout() const { return operand(queries(), value_dim); }
 };
 
 struct ForwardConfig : Tiling {
   static constexpr const char* kSource = "cuda/families/portable/forward.cu";
   static constexpr const char* kEntry = "rapt_portable_forward";
 
-  int fragments = 0;  ///< Of 16 queries, in each warp.
-  int tile_keys = 0;
   bool paged = false;
   // fp8 inputs are widened in shared memory, to the type of the scores.
   bool fp8_q = false;
   bool fp8_kv = false;
   u8 padding = 0;
 
-  [[nodiscard]] constexpr int queries() const { return 16 * fragments * warps; }
-  [[nodiscard]] constexpr int keys() const { return tile_keys; }
-  [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
-  [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
-  [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
+  /// Of 16 queries, in each warp.
+  [[nodiscard]] constexpr int fragments() const { return queries() / 16 / warps; }
 
   struct SharedMap {
     u32 q, k, v, work_tile, end;
@@ -64,26 +66,21 @@ struct BackwardConfig : Tiling {
   static constexpr const char* kSource = "cuda/families/portable/backward.cu";
   static constexpr const char* kEntry = "rapt_portable_backward";
 
-  int fragments = 1;  ///< Of 16 keys, in each warp. Always 1 for float32.
-  int passes = 1;     ///< Over an iteration's queries. More passes need fewer registers.
+  int passes = 1;  ///< Over an iteration's queries. More passes need fewer registers.
   // Where dK and dV together would not fit the registers, two launches compute one each.
   bool computes_dk_dq = true;
   bool computes_dv = true;
   bool split = false;          ///< Split-Q: see `GradientSums::splits`.
   bool double_buffer = false;  ///< For Q and dO. Otherwise they load during the previous dQ GEMM.
 
-  [[nodiscard]] static constexpr int queries() { return 64; }
-  [[nodiscard]] constexpr int keys() const { return 16 * fragments * warps; }
+  /// Of 16 keys, in each warp. Always 1 for float32.
+  [[nodiscard]] constexpr int fragments() const { return keys() / 16 / warps; }
   [[nodiscard]] constexpr int q_stages() const { return double_buffer ? 2 : 1; }
-  [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
-  [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
-  [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
-  [[nodiscard]] constexpr OperandShape dout() const { return operand(queries(), value_dim); }
   [[nodiscard]] constexpr OperandShape ds() const {
     return {TileShape::of(keys(), queries()), queries(), terms};
   }
 
-  /// Each launch has a sum of dQ to itself.
+  /// For each tile of queries: every chunk of dQ is summed in its own launch, in its own order.
   [[nodiscard]] constexpr int dq_counters() const { return chunks(); }
   [[nodiscard]] constexpr int dq_floats() const { return queries() * k().tile.columns; }
   [[nodiscard]] constexpr int dkv_floats() const {
@@ -116,13 +113,6 @@ struct BiasGradientConfig : Tiling {
   static constexpr const char* kEntry = "rapt_portable_bias_gradient";
 
   int variable = kByBias;  ///< Or the index of the captured tensor to differentiate by.
-
-  [[nodiscard]] constexpr int queries() const { return 16 * warps; }
-  [[nodiscard]] constexpr int keys() const { return terms > 2 ? 32 : 64; }
-  [[nodiscard]] constexpr OperandShape q() const { return operand(queries(), head_dim); }
-  [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
-  [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
-  [[nodiscard]] constexpr OperandShape dout() const { return operand(queries(), value_dim); }
 
   struct SharedMap {
     u32 q, k, v, dout, end;

@@ -15,14 +15,16 @@
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
-#include "rules/floats.hpp"
 
 namespace rapt::cuda::portable {
 
+template <Scalar kType, int kTerms>
+struct ForwardSoftmax : OnlineSoftmax<kType> {};
+
 /// For the wide-range float32 scheme. Once a row of O gets a huge addend, it is accumulated at a
 /// smaller scale, so that it cannot overflow before the division by the row sum.
-class WideRangeSoftmax : public OnlineSoftmax<Scalar::float32> {
- public:
+template <>
+struct ForwardSoftmax<Scalar::float32, 3> : OnlineSoftmax<Scalar::float32> {
   /// Call this before adding a GEMM result times `row_scale` to `out`. It adjusts both.
   template <int kCount>
   RAPT_INLINE void avoid_overflow(float (&row_scale)[2], float (&out)[kCount]) {
@@ -46,11 +48,6 @@ class WideRangeSoftmax : public OnlineSoftmax<Scalar::float32> {
  private:
   float scale_[2] = {1, 1};
 };
-
-template <Scalar kType, int kTerms>
-struct ForwardSoftmax : OnlineSoftmax<kType> {};
-template <>
-struct ForwardSoftmax<Scalar::float32, 3> : WideRangeSoftmax {};
 
 template <ForwardConfig kConfig>
 class Forward {
@@ -107,7 +104,7 @@ class Forward {
   static constexpr auto kMap = kConfig.shared_map();
   static constexpr ScoreOptions kScores = kConfig.scores;
   static constexpr int kThreads = kConfig.threads();
-  static constexpr int kFragments = kConfig.fragments;
+  static constexpr int kFragments = kConfig.fragments();
   static constexpr int kKeys = kConfig.keys();
   using Gemm = WarpGemm<kScores.type, kConfig.terms>;
   using Probabilities = typename Gemm::template Registers<kKeys>;
@@ -231,8 +228,7 @@ constexpr auto kForward = RAPT_CONFIG(ForwardConfig);
 
 extern "C" __global__ void __launch_bounds__(kForward.threads(), 1)
     rapt_portable_forward(const __grid_constant__ ForwardParams params) {
-  constexpr u32 kOffset = kForward.shared_map().work_tile;
-  const WorkTile* work_tile = fetch_work_tile(params, ptx::dynamic_shared() + kOffset);
+  const WorkTile* work_tile = fetch_work_tile<kForward.shared_map().work_tile>(params);
   if (work_tile != nullptr) Forward<kForward>(params, *work_tile).run();
 }
 

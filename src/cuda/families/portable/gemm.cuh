@@ -81,7 +81,7 @@ struct WarpGemm {
         for (int i = 0; first >= kLag && i < 8 * kFragments; ++i) {
           earlier |= __float_as_uint(d[i / 8][first - kLag + i % 8]);
         }
-        b_blocks = b_blocks.after(ptx::zero_after(__uint_as_float(earlier)));
+        b_blocks.lane_offset |= ptx::zero_after(__uint_as_float(earlier));
 #pragma unroll
         for (int k = 0; k < kDepth; k += 16) add_block(large, small, 0, k, 2 * first);
 #pragma unroll

@@ -10,9 +10,10 @@ namespace rapt::cuda::portable {
 /// Finds the CTA's work tile and leaves it in shared memory, where it takes no registers. Returns
 /// null if there is none. Where a work tile may wait for an earlier one, the index comes from an
 /// atomic counter and not from `blockIdx`, which guarantees that the earlier one is running.
-template <class Params>
-RAPT_INLINE const WorkTile* fetch_work_tile(const Params& params, u32 address) {
+template <u32 kOffset, class Params>
+RAPT_INLINE const WorkTile* fetch_work_tile(const Params& params) {
   static_assert(sizeof(WorkTile) + 4 <= kWorkTileBytes);
+  const u32 address = ptx::dynamic_shared() + kOffset;
   ptx::follow_previous_kernel();
   if (!params.guard.passes()) return nullptr;
   auto& work_tile = ptx::shared_object<WorkTile>(address);

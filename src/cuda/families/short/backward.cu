@@ -6,7 +6,7 @@
 // tensor once. An iteration has three steps, with a CTA barrier between them:
 //
 //   1. S = Q K^T and dP = dO V^T, and each row's maximum and sums: see softmax_backward.cuh
-//   2. P and dS, into the two scratch tiles of `BackwardConfig::SharedMap`
+//   2. P and dS, into the two scratch tiles of `SharedMap`
 //   3. dQ = dS K, which is complete; dV += P^T dO and dK += dS^T Q, which stay in registers
 //
 // S, dP, dK and dV take two registers a thread for each key, so beyond about a hundred keys two
@@ -15,27 +15,16 @@
 // three take about as long as their memory traffic. Where the heads are too few to fill the GPU,
 // work tiles split the queries, and sum_splits.cu adds up their dK and dV.
 
-#include "cuda/families/short/bias_gradient.cuh"
 #include "cuda/families/short/key_gradient.cuh"
-#include "cuda/families/short/scorer.cuh"
 #include "cuda/families/short/softmax_backward.cuh"
 
 namespace rapt::cuda::short_keys {
 namespace {
 
-constexpr auto kConfig = RAPT_CONFIG(BackwardConfig);
-constexpr auto kShared = kConfig.shared_map();
-constexpr Tiling kTiling = kConfig;
-constexpr Scalar kType = kConfig.scores.type;
-constexpr int kGroups = kConfig.warpgroups;
-constexpr int kKeys = WarpTile<kConfig>::kKeys;
-constexpr int kCount = WarpTile<kConfig>::kCount;
-constexpr int kChunk = WarpTile<kConfig>::kChunk;
 constexpr TileShape kScoreTile = kConfig.score_tile();
 static_assert(kConfig.scores.program.has_unit_derivative(), "another would be a third fragment");
-
-using Rules = Scorer<kTiling>::Rules;
-using Scores = Scorer<kTiling>::Scores;
+static_assert(kConfig.bias_sums == BiasSums::none || kChunk == kCount,
+              "a chunk that is skipped holds no dS");
 
 class Backward {
  public:
@@ -46,8 +35,8 @@ class Backward {
 
   RAPT_INLINE void run() {
     loader_.for_each_work_tile([&](u32 number, const BackwardWork& work) {
-      Dk dk(warp_.key(), warp_.row());
-      Dv dv(warp_.key(), warp_.row());
+      Dk dk(warp_);
+      Dv dv(warp_);
       const Sequence& sequence = work.first.sequence;
       QueryTile tile{ptx::uniform(work.first.head), ptx::uniform(work.first.tile) * kWarpgroupRows};
       const int queries = ptx::uniform(sequence.q_rows);
@@ -55,22 +44,22 @@ class Backward {
       loader_.wait<kV>(number);
 #pragma unroll 1
       for (int left = ptx::uniform(work.iterations); left > 0; --left, ++iteration_) {
-        if (given_.any()) given_.read(sequence, tile, iteration_);
+        if (has_given_rows(params_)) read_given_rows(reread(params_, iteration_), sequence, tile);
         Scores ds = {};
         compute_p_and_ds(number, sequence, tile, ds);
         gradient_gemms(number, sequence, tile, left == 1, ds, dk, dv);
         tile = tile.row + kWarpgroupRows < queries ? QueryTile{tile.head, tile.row + kWarpgroupRows}
                                                    : QueryTile{tile.head + 1, 0};
       }
-      store(work, dk, dv);
+      store_dk_dv(work, dk, dv);
     });
     ptx::bulk_wait_group_read();
-    dbias_.finish();
+    if constexpr (kConfig.bias_sums == BiasSums::in_registers) store_dbias();
   }
 
  private:
-  using Dk = KeyGradient<kConfig, kConfig.head_dim>;
-  using Dv = KeyGradient<kConfig, kConfig.value_dim>;
+  using Dk = KeyGradient<kConfig.head_dim>;
+  using Dv = KeyGradient<kConfig.value_dim>;
 
   /// Steps 1 and 2. They leave dS in `dp`.
   RAPT_INLINE void compute_p_and_ds(u32 number, const Sequence& sequence, QueryTile tile,
@@ -79,35 +68,33 @@ class Backward {
     float dp_acc[kCount] = {};
     loader_.wait<kQ>(iteration_);
     ptx::wgmma_fence();
-    gemm<kType, kConfig.head_dim>(
-        s_acc, Operand<kConfig.q_tile(), Over::columns>(loader_.tile<kQ>(iteration_)),
-        Operand<kConfig.k_tile(), Over::columns>(loader_.tile<kK>(number), warp_.key()), false);
+    gemm<kType, kConfig.head_dim>(s_acc, loader_.operand<kQ, Over::columns>(iteration_),
+                                  loader_.operand<kK, Over::columns>(number, warp_.key()), false);
     ptx::wgmma_commit();
-    gemm<kType, kConfig.value_dim>(
-        dp_acc, Operand<kConfig.dout_tile(), Over::columns>(loader_.tile<kDout>(iteration_)),
-        Operand<kConfig.v_tile(), Over::columns>(loader_.tile<kV>(number), warp_.key()), false);
+    gemm<kType, kConfig.value_dim>(dp_acc, loader_.operand<kDout, Over::columns>(iteration_),
+                                   loader_.operand<kV, Over::columns>(number, warp_.key()), false);
     ptx::wgmma_commit();
-    const Rules rules = scorer_.rules(sequence, tile.head, tile.row + warp_.row());
+    const auto rules = scorer_.rules(sequence, tile.head, tile.row + warp_.row());
     const int keys = kChunk < kCount ? ptx::uniform(sequence.k_rows) - warp_.key() : kKeys;
 
     ptx::wgmma_wait<1>();
     Scores p = {};
-    take(s_acc, p);
+    read_accumulator(s_acc, p);
     scorer_.apply(rules, sequence, loader_.bias(iteration_, warp_.group(), warp_.row()), p);
-    RowSoftmax<kConfig> softmax(params_.scores, warp_, keys);
+    RowSoftmax softmax(params_, warp_, keys);
     softmax.exponentiate(p);
 
     // This passes at once, but keeps ptxas 13.0 from moving the wait for dP above the exp2s.
     loader_.wait<kQ>(iteration_);
     ptx::wgmma_wait<0>();
-    take(dp_acc, dp);
+    read_accumulator(dp_acc, dp);
     rules.subtract_delta(dp, [](int) { return 0.0F; });  // Only dropout: delta is not known yet.
     softmax.sum_dp(p, dp);
 
     ptx::bulk_wait_group_read();  // The previous dK and dV have left the scratch tiles.
     __syncthreads();
-    const RowFactors rows[2] = {softmax.factors(0, given_), softmax.factors(1, given_)};
-    WarpTile<kConfig>::for_each_chunk(keys, [&](int first) {
+    const RowFactors rows[2] = {softmax.factors(0), softmax.factors(1)};
+    for_each_chunk(keys, [&](int first) {
 #pragma unroll
       for (int j = 0; j < kChunk; ++j) {
         const int i = first + j;
@@ -118,7 +105,7 @@ class Backward {
           ds_tile(), warp_.key() + 2 * first, warp_.row(),
           [&](int i) { return ptx::pack<kType>(dp[first + 2 * i], dp[first + 2 * i + 1]); });
     });
-    u32 kept[Rules::kCount / 2];
+    u32 kept[decltype(rules)::kCount / 2];
     pack_fragment<kType>(p, kept);
     rules.drop(kept);
     write_transposed<kScoreTile, kKeys>(p_tile(), warp_.key(), warp_.row(),
@@ -128,8 +115,7 @@ class Backward {
     loader_.refill_bias();
   }
 
-  /// `Scores` may have more registers than an accumulator, to make whole blocks of mask bits.
-  static RAPT_INLINE void take(float (&finished)[kCount], Scores& values) {
+  static RAPT_INLINE void read_accumulator(float (&finished)[kCount], Scores& values) {
     ptx::pin(finished);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = finished[i];
@@ -159,7 +145,7 @@ class Backward {
       });
     };
     const auto start_loads = [&] {
-      if constexpr (kConfig.lag() > 0) loader_.refill_q(iteration_ - 1);
+      if constexpr (kConfig.q_refill_lag() > 0) loader_.refill_q(iteration_ - 1);
       if (last) loader_.refill<kV>(number);
     };
 
@@ -168,7 +154,7 @@ class Backward {
     if (warp_.group() == 0) {
       float dq[kConfig.head_dim / 2] = {};
       const Operand<kScoreTile, Over::rows> ds_operand(ds_tile());
-      const Operand<kConfig.k_tile(), Over::rows> k(loader_.tile<kK>(number));
+      const auto k = loader_.operand<kK, Over::rows>(number);
       if constexpr (kChunk < kCount) {
         ptx::pin(dq);
         issue_gemm<kConfig.keys()>(ptx::uniform(sequence.k_rows), [&](int block) {
@@ -183,8 +169,8 @@ class Backward {
       const RowSpan rows = RowSpan::of(reread(params_.dq, iteration_), 2, sequence.batch, tile.head,
                                        sequence.q_start, sequence.q_rows, tile.row + warp_.row(),
                                        {0, kConfig.head_dim});
-      if constexpr (kGroups == 1) start_loads();
-      dbias_.add(sequence, tile, iteration_, ds);
+      if constexpr (kConfig.warpgroups == 1) start_loads();
+      add_dbias(sequence, tile, ds);
       ptx::wgmma_wait<1>();
       ptx::pin(dq);
       const u32 staging = base_ + kShared.staging + warp_.index * kStoreStaging.bytes();
@@ -193,17 +179,17 @@ class Backward {
     } else {
       issue_dk_dv();
       start_loads();
-      dbias_.add(sequence, tile, iteration_, ds);
+      add_dbias(sequence, tile, ds);
       ptx::wgmma_wait<0>();
     }
     dk.pin();
     dv.pin();
-    if (last || kConfig.lag() == 0) __syncthreads();
-    if constexpr (kConfig.lag() == 0) loader_.refill_q(iteration_);
+    if (last || kConfig.q_refill_lag() == 0) __syncthreads();
+    if constexpr (kConfig.q_refill_lag() == 0) loader_.refill_q(iteration_);
     if (last) loader_.refill<kK>(number);
   }
 
-  RAPT_INLINE void store(const BackwardWork& work, const Dk& dk, const Dv& dv) const {
+  RAPT_INLINE void store_dk_dv(const BackwardWork& work, const Dk& dk, const Dv& dv) const {
     const float dk_factor = params_.scores.rule.scale;
     const float dv_factor = kConfig.scores.dropout ? params_.scores.dropout.keep_scale : 1;
     if constexpr (kConfig.split) {
@@ -216,10 +202,49 @@ class Backward {
       ptx::fence_proxy_async();
       __syncthreads();
       if (loader_.issues(kK)) {
-        hopper::in_one_lane([&] { Dk::store(ds_tile(), params_.dk, work.transfers[kDk].place); });
+        store_by_tma<kConfig.k_tile()>(ds_tile(), params_.dk, work.transfers[kDk].place);
       } else if (loader_.issues(kV)) {
-        hopper::in_one_lane([&] { Dv::store(p_tile(), params_.dv, work.transfers[kDv].place); });
+        store_by_tma<kConfig.v_tile()>(p_tile(), params_.dv, work.transfers[kDv].place);
       }
+    }
+  }
+
+  /// The tile is in use until this warp's `bulk_wait_group_read`.
+  template <TileShape kTile>
+  static RAPT_INLINE void store_by_tma(u32 tile, const Source& to, const Place& place) {
+    hopper::in_one_lane([&] {
+      hopper::MappedRows(to, place).store<kTile>(tile, 0);
+      ptx::bulk_commit_group();
+    });
+  }
+
+  /// Sums dS over the iterations that share a bias: see `BiasSums`.
+  RAPT_INLINE void add_dbias(const Sequence& sequence, QueryTile tile, const Scores& ds) {
+    if constexpr (kConfig.bias_sums == BiasSums::in_registers) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) dbias_[i] += ds[i];
+    } else if constexpr (kConfig.bias_sums == BiasSums::in_l2) {
+      if (tile.row + warp_.row() >= ptx::uniform(sequence.q_rows)) return;
+      const Strided& sums = reread(params_.bias_sums, iteration_);
+      float* const own =
+          sums.at<float>(sums.offset(sequence.batch, tile.head, tile.row / kWarpgroupRows)) +
+          bias_sum_offset(warp_.key(), ptx::thread_here() % ptx::kWarpgroupThreads);
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) ptx::red_add<4>(own + bias_sum_offset(2 * i, 0), ds + i);
+    }
+  }
+
+  /// Writes the CTA's partial sum.
+  RAPT_INLINE void store_dbias() const {
+    const Sequence& shape = params_.schedule.shape;
+    float* const partial =
+        params_.bias_sums.at<float>(i64{blockIdx.x} * shape.q_rows * shape.k_rows);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int row = warp_.query(half_of(i));
+      const int column = warp_.key() + lane_column() + column_of(i);
+      ptx::st_global_if(row < shape.q_rows && column < shape.k_rows,
+                        partial + row * shape.k_rows + column, dbias_[i]);
     }
   }
 
@@ -230,12 +255,11 @@ class Backward {
 
   const BackwardParams& params_;
   u32 base_ = ptx::dynamic_shared();
-  WarpTile<kConfig> warp_;
+  WarpTile warp_;
   Loader<kConfig, BackwardParams, BackwardWork> loader_;
   Scorer<kTiling> scorer_;
   u32 iteration_ = 0;
-  GivenRows<kConfig> given_{params_};
-  BiasGradient<kConfig> dbias_{params_, warp_};
+  float dbias_[kCount] = {};
 };
 
 }  // namespace

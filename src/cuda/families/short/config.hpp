@@ -10,12 +10,26 @@ namespace rapt::cuda::short_keys {
 
 using hopper::kWarpgroupRows;
 
-/// The shared memory of loader.cuh.
-struct LoaderMap {
-  static constexpr int kTableSize = 32;
+/// A row's sums over the keys of one warpgroup, with P = exp(S - max) not yet normalised.
+struct alignas(16) RowSums {
+  float max;
+  float sum;
+  float sum_p_dp;
+};
+
+/// What the caller gave for a row: see `has_given_rows`.
+struct GivenRow {
+  float shift;  ///< With `offset`, its `RowStats`.
+  float offset;
+  float delta;  ///< dO . O if O is given, minus the gradient of LSE.
+};
+
+/// Only backward has `scratch`, `dout`, `sums` and `given`.
+struct SharedMap {
+  static constexpr int kTableSize = 32;  ///< In work tiles: see loader.cuh.
   static constexpr int kWorkTileBytes = 176;
 
-  u32 q, dout, k, v, bias, table, sequences, barriers;
+  u32 scratch, staging, q, dout, k, v, bias, table, sequences, barriers, sums, given, end;
 };
 
 /// What forward and backward share.
@@ -24,7 +38,7 @@ struct Tiling {
   int head_dim = 0;
   int value_dim = 0;
   int tile_keys = 0;   ///< The most that a sequence may have; a multiple of 16.
-  int warpgroups = 1;  ///< They divide the keys.
+  int warpgroups = 1;  ///< They divide the keys, and each has `own_keys`.
   int blocks_per_sm = 1;
   int k_stages = 1;
   int v_stages = 1;
@@ -43,6 +57,10 @@ struct Tiling {
   [[nodiscard]] constexpr TileShape dout_tile() const {
     return TileShape::of(queries(), value_dim);
   }
+  /// Backward has two. Each holds P or dS, and in the end dV or dK.
+  [[nodiscard]] constexpr TileShape scratch_tile() const {
+    return TileShape::of(keys(), max(queries(), max(head_dim, value_dim)));
+  }
   /// Each warpgroup has one.
   [[nodiscard]] constexpr TileShape bias_tile() const {
     return hopper::bias_tile_of(scores, queries(), round_up(own_keys(), 16));
@@ -50,22 +68,30 @@ struct Tiling {
 
   /// With a stage to spare, two warpgroups refill Q one iteration late, and so need not wait for
   /// each other at the end of an iteration.
-  [[nodiscard]] constexpr int lag() const { return warpgroups > 1 && q_stages > 2 ? 1 : 0; }
+  [[nodiscard]] constexpr int q_refill_lag() const {
+    return warpgroups > 1 && q_stages > 2 ? 1 : 0;
+  }
 
   [[nodiscard]] constexpr bool has_resident_bias() const {
     return scores.bias[0].access == BiasAccess::strided ||
            scores.bias[1].access == BiasAccess::strided;
   }
 
-  constexpr LoaderMap carve_loader(SharedCarver& memory, bool with_dout) const {
-    return {.q = memory.tiles(q_stages, q_tile()),
-            .dout = memory.tiles(with_dout ? q_stages : 0, dout_tile()),
+  [[nodiscard]] constexpr SharedMap shared_map(bool backward) const {
+    SharedCarver memory;
+    return {.scratch = memory.tiles(backward ? 2 : 0, scratch_tile()),
+            .staging = memory.tiles(4, kStoreStaging),
+            .q = memory.tiles(q_stages, q_tile()),
+            .dout = memory.tiles(backward ? q_stages : 0, dout_tile()),
             .k = memory.tiles(k_stages, k_tile()),
             .v = memory.tiles(v_stages, v_tile()),
             .bias = memory.tiles(warpgroups, bias_tile()),
-            .table = memory.bytes(LoaderMap::kTableSize * LoaderMap::kWorkTileBytes),
+            .table = memory.bytes(SharedMap::kTableSize * SharedMap::kWorkTileBytes),
             .sequences = memory.bytes(sizeof(Range)),
-            .barriers = memory.bytes(8 * (q_stages + k_stages + v_stages + 1))};
+            .barriers = memory.bytes(8 * (q_stages + k_stages + v_stages + 1)),
+            .sums = memory.bytes(warpgroups > 1 ? warpgroups * queries() * sizeof(RowSums) : 0),
+            .given = memory.bytes(backward ? queries() * sizeof(GivenRow) : 0),
+            .end = memory.bytes(0)};
   }
 };
 
@@ -74,34 +100,10 @@ struct ForwardConfig : Tiling {
   static constexpr const char* kEntry = "rapt_short_forward";
   static constexpr bool kBackward = false;
 
-  struct SharedMap {
-    u32 staging;
-    LoaderMap loader;
-    u32 end;
-  };
-
-  [[nodiscard]] constexpr SharedMap shared_map() const {
-    SharedCarver memory;
-    return {memory.tiles(4, kStoreStaging), carve_loader(memory, false), memory.bytes(0)};
-  }
-  /// Padded to keep a further CTA off the SM, since it would only slow the memory down.
+  /// Padded so that no more than `blocks_per_sm` CTAs fit an SM. More would lower the bandwidth.
   [[nodiscard]] constexpr int shared_bytes() const {
-    return max(static_cast<int>(shared_map().end), 228 * 1024 / (blocks_per_sm + 1));
+    return max<int>(shared_map(kBackward).end, 228 * 1024 / (blocks_per_sm + 1));
   }
-};
-
-/// A row's sums over the keys of one warpgroup, with P = exp(S - max) not yet normalised.
-struct alignas(16) RowSums {
-  float max;
-  float sum;
-  float sum_p_dp;
-};
-
-/// What the caller gave for a row: see `GivenRows`.
-struct GivenRow {
-  float shift;  ///< With `offset`, its `RowStats`.
-  float offset;
-  float delta;  ///< dO . O if O is given, minus the gradient of LSE.
 };
 
 /// How the gradient of a bias is summed over the work tiles that share it.
@@ -125,32 +127,12 @@ struct BackwardConfig : Tiling {
 
   /// P or dS, transposed: it has a row for each key.
   [[nodiscard]] constexpr TileShape score_tile() const { return TileShape::of(keys(), queries()); }
-  /// Each holds P or dS, and in the end dV or dK.
-  [[nodiscard]] constexpr TileShape scratch_tile() const {
-    return TileShape::of(keys(), max(queries(), max(head_dim, value_dim)));
-  }
-
-  struct SharedMap {
-    u32 scratch, staging;
-    LoaderMap loader;
-    u32 sums, given, end;
-  };
-
-  [[nodiscard]] constexpr SharedMap shared_map() const {
-    SharedCarver memory;
-    return {.scratch = memory.tiles(2, scratch_tile()),
-            .staging = memory.tiles(4, kStoreStaging),
-            .loader = carve_loader(memory, true),
-            .sums = memory.bytes(warpgroups > 1 ? warpgroups * queries() * sizeof(RowSums) : 0),
-            .given = memory.bytes(queries() * sizeof(GivenRow)),
-            .end = memory.bytes(0)};
-  }
-  [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
+  [[nodiscard]] constexpr int shared_bytes() const { return shared_map(kBackward).end; }
 };
 
 struct Params : MainloopParams {
-  /// Its tiles are the splits, and in backward its heads are the KV heads. In a varlen batch there
-  /// are no splits, and the CTAs are a multiple of the heads.
+  /// Its tiles are the splits of a head's queries, and in backward its heads are the KV heads. A
+  /// varlen batch has no splits, and a number of CTAs that is a multiple of the heads.
   Schedule schedule;
   StaticSchedule grid;
   BatchLayout batch;
@@ -187,7 +169,7 @@ struct KeyPartials {
 
 struct BackwardParams : Params {
   Source dout;
-  /// Both are present, or neither. They are results merged over more keys than these.
+  /// O and LSE, only if the caller has merged them over more keys than these.
   Strided out;
   Strided lse;
   Strided dlse;

@@ -14,9 +14,7 @@ KeyPartials take_partials(Call& call, const Strided& sum, Shape shape, int split
   return {call.take<float>(splits * shape.elements()), shape, sum};
 }
 
-using BackwardPlan = ShortPass<BackwardConfig>;
-
-Strided take_bias_sums(Call& call, const Problem& problem, const BackwardPlan& pass) {
+Strided take_bias_sums(Call& call, const Problem& problem, const ShortPass<BackwardConfig>& pass) {
   if (pass.kernel.bias_sums == BiasSums::none) return {};
   if (pass.kernel.bias_sums == BiasSums::in_registers) {
     return {call.take<float>(i64{pass.grid.blocks()} * problem.q.rows * problem.k.rows)};
@@ -30,7 +28,7 @@ Strided take_bias_sums(Call& call, const Problem& problem, const BackwardPlan& p
   return contiguous(sums, shape, Scalar::float32);
 }
 
-void finish_bias_gradient(Call& call, const Problem& problem, const BackwardPlan& pass,
+void finish_bias_gradient(Call& call, const Problem& problem, const ShortPass<BackwardConfig>& pass,
                           const Strided& sums, const Shape& shape, const Strided& gradient) {
   if (pass.kernel.bias_sums == BiasSums::in_l2) {
     call.launch(GatherBiasConfig{}, GatherBiasParams{sums, gradient, shape, problem.q.rows},
@@ -118,7 +116,7 @@ struct Pass : ShortPass<Config> {
     if (const int splits = this->schedule.tiles; splits > 1) {
       text << "; queries split " << splits << " ways to fill the GPU";
     }
-    if (kernel.has_resident_bias()) text << "; each block keeps its bias in registers";
+    if (kernel.has_resident_bias()) text << "; each CTA keeps its bias in registers";
     if constexpr (Config::kBackward) {
       if (kernel.bias_sums == BiasSums::in_l2) text << "; the bias's gradient is summed in L2";
     }

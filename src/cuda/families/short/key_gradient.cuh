@@ -4,20 +4,20 @@
 // N dimension, so a warpgroup can have any multiple of 8 of them, not only of 64.
 #pragma once
 
-#include "cuda/families/short/loader.cuh"
+#include "cuda/families/short/warp_tile.cuh"
 
 namespace rapt::cuda::short_keys {
 
-/// Writes a warp's 16 x `kKeys` fragment, whose packed registers `word(i)` gives, into a tile that
+/// Writes a warp's 16 x `kRows` fragment, whose packed registers `word(i)` gives, into a tile that
 /// has a row for each key.
-template <TileShape kShape, int kKeys, class Word>
+template <TileShape kShape, int kRows, class Word>
 RAPT_INLINE void write_transposed(u32 tile, int key, int column, Word word) {
   const int lane = ptx::lane_here();
   const u32 first = tile + kShape.offset(key + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8);
 #pragma unroll
-  for (int i = 0; i < kKeys / 4; i += 4) {
+  for (int i = 0; i < kRows / 4; i += 4) {
     const u32 address = first + 4 * i * kShape.span;
-    if (i + 4 <= kKeys / 4) {
+    if (i + 4 <= kRows / 4) {
       ptx::stmatrix_trans(address, {{word(i), word(i + 1), word(i + 2), word(i + 3)}});
     } else {
       ptx::stmatrix_trans(address, word(i), word(i + 1));
@@ -25,11 +25,11 @@ RAPT_INLINE void write_transposed(u32 tile, int key, int column, Word word) {
   }
 }
 
-/// One warpgroup's keys, from `key` on, and all `kDim` columns.
-template <BackwardConfig kConfig, int kDim>
+/// One warpgroup's keys, and all `kDim` columns.
+template <int kDim>
 class KeyGradient {
  public:
-  RAPT_INLINE KeyGradient(int key, int warp_row) : key_(key), warp_row_(warp_row) {}
+  explicit RAPT_INLINE KeyGradient(WarpTile warp) : key_(warp.key()), warp_row_(warp.row()) {}
 
   /// Issues the MMAs for one `block` of 16 queries: P or dS times their `rows` of dO or Q. If the
   /// head does not fill the last 64 columns, the rest come from the next tile, and are never
@@ -48,7 +48,7 @@ class KeyGradient {
     for (int m = 0; m < kMmaTiles; ++m) ptx::pin(sums_[m]);
   }
 
-  /// The first half of a store: into a tile in shared memory, in the input's type.
+  /// Rounds it to the input's type, into a tile in shared memory for TMA to store.
   RAPT_INLINE void stage(u32 tile, float factor) const {
 #pragma unroll
     for (int m = 0; m < kMmaTiles; ++m) {
@@ -59,14 +59,7 @@ class KeyGradient {
     }
   }
 
-  /// The second half, for one thread, once the CTA has synchronised. The tile is in use until that
-  /// thread's `bulk_wait_group_read`.
-  static RAPT_INLINE void store(u32 tile, const Source& to, const Place& place) {
-    hopper::MappedRows(to, place).store<kTile>(tile, 0);
-    ptx::bulk_commit_group();
-  }
-
-  /// Stores it as one split's partial sum instead.
+  /// Stores it in fp32, as one split's partial sum.
   RAPT_INLINE void store_partial(const KeyPartials& to, const Work& work, int group,
                                  float factor) const {
     const Sequence& sequence = work.first.sequence;
@@ -86,9 +79,6 @@ class KeyGradient {
   }
 
  private:
-  static constexpr Scalar kType = kConfig.scores.type;
-  static constexpr int kKeys = kConfig.own_keys();
-  static constexpr int kCount = kKeys / 2;
   static constexpr int kMmaTiles = ceil_div(kDim, 64);
   static constexpr TileShape kTile = TileShape::of(kConfig.keys(), kDim);
 

@@ -24,16 +24,16 @@ using Place = hopper::MappedRows::Place;
 
 enum Tensor : int { kQ, kK, kV, kBias, kDout, kDk, kDv };
 
-/// Where a work tile's next tile of one tensor lies.
+/// The TMA coordinates of a work tile's next tile of one tensor.
 struct alignas(16) Transfer {
   Place place;
-  int tiles;  ///< That are left.
+  int tiles;  ///< Still to be loaded.
 };
 
-/// A work tile: one load of K and V, and a tile of 64 queries in each iteration, from the head and
-/// the tile in `first` on. After a head's last tile comes the first of the next head.
+/// A work tile: one load of K and V, and a tile of 64 queries in each iteration. After a head's
+/// last tile of queries comes the first of the next head.
 struct alignas(16) Work {
-  WorkTile first;
+  WorkTile first;  ///< The head and the tile of queries of iteration 0.
   int split;       ///< Among the work tiles that have these keys.
   int iterations;  ///< 0 after the CTA's last work tile.
 };
@@ -94,7 +94,7 @@ class Loader {
     // Fills each pipeline, as if it had just consumed the stages before number 0.
 #pragma unroll 1
     for (int old = -kMaxStages; old < 0; ++old) {
-      if (old >= -kQStages && old < -kConfig.lag()) refill_q(old);
+      if (old >= -kQStages && old < -kConfig.q_refill_lag()) refill_q(old);
       if (old >= -kKStages) refill<kK>(old);
       if (old >= -kVStages) refill<kV>(old);
     }
@@ -129,6 +129,10 @@ class Loader {
   [[nodiscard]] RAPT_INLINE u32 tile(u32 number) const {
     constexpr Pipeline kPipeline = pipeline_of(kTensor);
     return base_ + kPipeline.offset + number % kPipeline.stages * kPipeline.tile.bytes();
+  }
+  template <Tensor kTensor, Over kOver>
+  [[nodiscard]] RAPT_INLINE auto operand(u32 number, int row = 0) const {
+    return Operand<pipeline_of(kTensor).tile, kOver>(tile<kTensor>(number), row);
   }
 
   /// Waits until that tile has arrived. dO arrives with Q.
@@ -165,8 +169,8 @@ class Loader {
   }
 
  private:
-  static constexpr LoaderMap kMap = kConfig.shared_map().loader;
-  static constexpr u32 kTableSize = LoaderMap::kTableSize;
+  static constexpr SharedMap kMap = kConfig.shared_map(kConfig.kBackward);
+  static constexpr u32 kTableSize = SharedMap::kTableSize;
   static constexpr int kKStages = kConfig.k_stages;
   static constexpr int kVStages = kConfig.v_stages;
   static constexpr int kQStages = kConfig.q_stages;
@@ -174,7 +178,7 @@ class Loader {
   static constexpr bool kTiledBias = kBiasTile.bytes() > 0;
   static constexpr int kMaxStages = max(max(kKStages, kVStages), kQStages);
   static_assert(kMaxStages < kTableSize / 4, "loads must stay within the table");
-  static_assert(sizeof(Work) <= LoaderMap::kWorkTileBytes);
+  static_assert(sizeof(Work) <= SharedMap::kWorkTileBytes);
 
   struct Pipeline {
     TileShape tile;
@@ -204,6 +208,7 @@ class Loader {
           find_work_tile(params_.schedule, index < grid.end(blockIdx.x) ? index : ~0U, first);
       if (lane < count) complete(work_at(number + lane), first, exists);
     } else {
+      // Each lane reads a sequence, and the short ones are compacted into the table.
       Range left = sequences();
 #pragma unroll 1
       for (u32 filled = 0; filled < count;) {
@@ -270,7 +275,7 @@ class Loader {
     }
   }
 
-  /// The first row of a tensor that has one for each query.
+  /// The TMA coordinates of a head's first row in Q, dO or the bias.
   static RAPT_INLINE Place head_of(Tensor tensor, const Source& source, const Sequence& sequence,
                                    int head) {
     constexpr TileShape kTile = kBiasTile;

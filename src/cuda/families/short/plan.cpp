@@ -10,16 +10,10 @@
 #include "cuda/plan/hopper_tiles.hpp"
 #include "cuda/plan/static_schedule.hpp"
 
-namespace rapt::cuda {
+namespace rapt::cuda::short_keys {
 namespace {
 
-using hopper::kWarpgroupRows;
-using short_keys::BackwardConfig;
-using short_keys::BiasSums;
-using short_keys::ForwardConfig;
-using short_keys::Tiling;
-
-/// Backward fills the registers at 208.
+/// 208 is the most for which backward has the registers.
 constexpr std::array kTileKeys{32, 64, 96, 128, 160, 208, 256};
 constexpr int kWidestHead = 256;
 constexpr int kMaxRegisters = 255;
@@ -54,15 +48,15 @@ bool can_keep_biases(const Problem& problem, const DeviceLimits& limits) {
           work_tiles <= 2 * limits.multiprocessors);
 }
 
-/// For these gradients. Empty if the kernel cannot make them.
+/// How to sum the gradients of biases with these shapes. Empty if the kernel cannot.
 std::optional<BiasSums> bias_sums_for(const Tiling& tiling, const Problem& problem,
                                       const std::vector<Shape>& gradients) {
   if (gradients.empty()) return BiasSums::none;
   // The matrices that the CTAs leave must be, in order, partial sums of the whole gradient.
-  const auto follows_blocks = [&](const Shape& bias) {
+  const auto follows_ctas = [&](const Shape& bias) {
     return bias.rows > 1 && bias.columns > 1 && bias.matrices() == period_of(problem, bias);
   };
-  if (tiling.has_resident_bias() && std::ranges::all_of(gradients, follows_blocks)) {
+  if (tiling.has_resident_bias() && std::ranges::all_of(gradients, follows_ctas)) {
     return BiasSums::in_registers;
   }
   // The sums are whole matrices in fp32, so they have to be far fewer than those of the scores.
@@ -114,7 +108,7 @@ int registers_of(const BackwardConfig& config) {
 
 /// Sets the CTAs per SM and the pipelines' stages. Returns false if not even one CTA fits.
 template <class Config>
-bool fill_multiprocessor(Config& config, int max_blocks, const DeviceLimits& limits) {
+bool fill_sm(Config& config, int max_blocks, const DeviceLimits& limits) {
   const auto fits = [&] {
     return config.shared_bytes() <= limits.shared_bytes_each(config.blocks_per_sm);
   };
@@ -160,8 +154,8 @@ i64 whole_periods(i64 period, int resident) {
   return std::max<i64>(i64{kMaxWaves} * resident / period, 1) * period;
 }
 
-/// For CTAs that can take any work tile, where one wave would have `iterations` for each. Some SMs
-/// get more of the memory's bandwidth than others, and further waves even that out.
+/// The waves of CTAs to launch, if in a single wave each would have `iterations`. Some SMs get more
+/// of the memory's bandwidth than others, and further waves even that out.
 template <class Config>
 i64 waves_of(const Config& config, i64 iterations) {
   constexpr i64 kMinWaves = Config::kBackward ? 2 : 3;
@@ -173,13 +167,15 @@ i64 waves_of(const Config& config, i64 iterations) {
 }
 
 template <class Config>
-ShortPass<Config> divide(const Config& config, const Problem& problem, const DeviceLimits& limits) {
+ShortPass<Config> schedule_pass(const Config& config, const Problem& problem,
+                                const DeviceLimits& limits) {
   const int heads = Config::kBackward ? problem.kv_heads : problem.heads;
   const i64 all_heads = i64{problem.sequences()} * heads;
   const int iterations =
       countable(i64{ceil_div(problem.q.rows, kWarpgroupRows)} * problem.heads / heads);
   const int resident = limits.multiprocessors * config.blocks_per_sm;
   int splits = 1;
+  // In these two cases a CTA keeps to one head, or to one matrix of the bias.
   const bool has_period = problem.varlen() || config.has_resident_bias();
   const i64 period = !has_period ? 1 : problem.varlen() ? heads : bias_period(problem);
   i64 blocks = whole_periods(period, resident);
@@ -214,7 +210,7 @@ std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const
                                                      const DeviceLimits& limits) {
   ForwardConfig config{tiling};
   // A CTA alone on its SM would leave the memory idle while it computes.
-  if (!fill_multiprocessor(config, 6, limits) || config.blocks_per_sm < 2) return {};
+  if (!fill_sm(config, 6, limits) || config.blocks_per_sm < 2) return {};
   // With many scores it takes three CTAs to beat the general kernel, if there is work for that.
   const bool has_several_tiles = mean_rows(problem, problem.q) > kWarpgroupRows;
   const i64 query_tiles =
@@ -224,7 +220,7 @@ std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const
   // Narrow panels load slowly, and the general kernel uses each load for several query tiles.
   const TileShape keys = config.k_tile();
   if (has_several_tiles && keys.span < 128 && keys.panels() > 1) return {};
-  return divide(config, problem, limits);
+  return schedule_pass(config, problem, limits);
 }
 
 /// With the gradients that were asked for, or with those of `every_bias`.
@@ -242,13 +238,13 @@ std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, con
   BackwardConfig config{tiling};
   config.bias_sums = *bias_sums;
   constexpr int kMaxBlocks = 3;
-  if (!fill_multiprocessor(config, kMaxBlocks, limits) || config.blocks_per_sm < 2) {
+  if (!fill_sm(config, kMaxBlocks, limits) || config.blocks_per_sm < 2) {
     config.warpgroups = 2;
     const bool has_bits = config.scores.mask || config.scores.dropout;
     if (has_bits && config.own_keys() % kBlockSide != 0) return {};
-    if (!fill_multiprocessor(config, kMaxBlocks, limits)) return {};
+    if (!fill_sm(config, kMaxBlocks, limits)) return {};
   }
-  ShortPass<BackwardConfig> pass = divide(config, problem, limits);
+  ShortPass<BackwardConfig> pass = schedule_pass(config, problem, limits);
   pass.kernel.split = pass.schedule.tiles > 1;
   return pass;
 }
@@ -295,4 +291,4 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
   return choice;
 }
 
-}  // namespace rapt::cuda
+}  // namespace rapt::cuda::short_keys

@@ -5,9 +5,9 @@
 
 #include "core/problem.hpp"
 #include "cuda/families/short/config.hpp"
-#include "cuda/runtime/runtime.hpp"
+#include "cuda/runtime/limits.hpp"
 
-namespace rapt::cuda {
+namespace rapt::cuda::short_keys {
 
 template <class Config>
 struct ShortPass {
@@ -19,8 +19,8 @@ struct ShortPass {
 
 /// A pass that is empty here is left to the general kernels.
 struct ShortChoice {
-  std::optional<ShortPass<short_keys::ForwardConfig>> forward;
-  std::optional<ShortPass<short_keys::BackwardConfig>> backward;
+  std::optional<ShortPass<ForwardConfig>> forward;
+  std::optional<ShortPass<BackwardConfig>> backward;
   /// In a varlen batch: the sequences that these kernels take. The general kernels do the rest.
   std::optional<LengthLimits> only;
   /// Forward fills `saved` for these sequences, since backward may be one that reads it.
@@ -29,4 +29,4 @@ struct ShortChoice {
 
 ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits);
 
-}  // namespace rapt::cuda
+}  // namespace rapt::cuda::short_keys

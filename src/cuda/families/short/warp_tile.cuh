@@ -1,10 +1,23 @@
-// Which of an iteration's scores a warp of the backward kernel holds.
+// The backward kernel's configuration, and which of an iteration's scores a warp holds.
 #pragma once
 
-#include "cuda/families/short/config.hpp"
-#include "cuda/kernels/tiles/fragment.cuh"
+#include "cuda/families/short/loader.cuh"
+#include "cuda/families/short/scorer.cuh"
 
 namespace rapt::cuda::short_keys {
+
+inline constexpr auto kConfig = RAPT_CONFIG(BackwardConfig);
+inline constexpr auto kShared = kConfig.shared_map(true);
+inline constexpr Tiling kTiling = kConfig;
+inline constexpr Scalar kType = kConfig.scores.type;
+inline constexpr int kKeys = kConfig.own_keys();
+inline constexpr int kCount = kKeys / 2;  ///< Of registers in a fragment.
+/// A varlen batch leaves much of a tile empty, so there the registers are processed in chunks, and
+/// those past the last key are skipped.
+inline constexpr int kChunk = kConfig.varlen && kCount % 16 == 0 ? 16 : kCount;
+
+/// May have more than `kCount` registers, to make whole blocks of mask bits.
+using Scores = Scorer<kTiling>::Scores;
 
 /// Where an iteration's queries lie.
 struct QueryTile {
@@ -13,14 +26,7 @@ struct QueryTile {
 };
 
 /// The warpgroups divide the keys, and the warps of each divide the 64 queries.
-template <BackwardConfig kConfig>
 struct WarpTile {
-  static constexpr int kKeys = kConfig.own_keys();
-  static constexpr int kCount = kKeys / 2;  ///< Of registers in a fragment.
-  /// A varlen batch leaves much of a tile empty, so there the registers are processed in chunks,
-  /// and those past the last key are skipped.
-  static constexpr int kChunk = kConfig.varlen && kCount % 16 == 0 ? 16 : kCount;
-
   u32 index = ptx::warp();
 
   [[nodiscard]] RAPT_INLINE int group() const { return kConfig.warpgroups > 1 ? index / 4 : 0; }
@@ -31,24 +37,24 @@ struct WarpTile {
   [[nodiscard]] RAPT_INLINE int query(int half) const {
     return row() + lane_row(ptx::lane_here()) + 8 * half;
   }
-
-  /// Calls `visit(first register)` for the first chunk, and for any other with some of the `keys`.
-  template <class Visit>
-  static RAPT_INLINE void for_each_chunk(int keys, Visit visit) {
-#pragma unroll
-    for (int first = 0; first < kCount; first += kChunk) {
-      if (first > 0 && 2 * first >= keys) return;
-      visit(first);
-    }
-  }
-
-  template <class Visit>
-  static RAPT_INLINE void for_each_register(int keys, Visit visit) {
-    for_each_chunk(keys, [&](int first) {
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) visit(first + i);
-    });
-  }
 };
+
+/// Calls `visit(first register)` for the first chunk, and for any other with some of the `keys`.
+template <class Visit>
+RAPT_INLINE void for_each_chunk(int keys, Visit visit) {
+#pragma unroll
+  for (int first = 0; first < kCount; first += kChunk) {
+    if (first > 0 && 2 * first >= keys) return;
+    visit(first);
+  }
+}
+
+template <class Visit>
+RAPT_INLINE void for_each_register(int keys, Visit visit) {
+  for_each_chunk(keys, [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) visit(first + i);
+  });
+}
 
 }  // namespace rapt::cuda::short_keys

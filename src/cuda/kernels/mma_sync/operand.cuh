@@ -166,42 +166,29 @@ class Operand {
   }
 
   /// Reads 16 x 16 blocks as MMA fragments, at offsets from a warp-uniform origin.
-  template <Quarters kOrder, bool kTranspose>
-  class Blocks {
-   public:
-    RAPT_INLINE Blocks(u32 address, int row, int column) : address_(address), column_(column) {
-      const int lane = ptx::lane_here();
-      const bool down = kOrder == Quarters::down_first;
-      row += down ? lane % 16 : lane % 8 + lane / 16 * 8;
-      row_offset_ = kTile.offset(row, down ? lane / 16 * 8 : lane / 8 % 2 * 8);
-    }
+  template <bool kTranspose>
+  struct Blocks {
+    u32 address;
+    int first_column;
+    u32 lane_offset;  ///< Of the row whose address this lane gives to ldmatrix.
 
     RAPT_INLINE void read(u32 (&words)[kTerms][4], int row, int column) const {
 #pragma unroll
       for (int term = 0; term < kTerms; ++term) {
         const ptx::Words block = ptx::ldmatrix<kTranspose>(
-            address_ + term * kTile.bytes() + kTile.moved(row_offset_, row, column_ + column));
+            address + term * kTile.bytes() + kTile.moved(lane_offset, row, first_column + column));
 #pragma unroll
         for (int i = 0; i < 4; ++i) words[term][i] = block.word[i];
       }
     }
-
-    /// Makes later reads depend on `zero`: see `ptx::zero_after`.
-    [[nodiscard]] RAPT_INLINE Blocks after(u32 zero) const {
-      Blocks same = *this;
-      same.row_offset_ |= zero;
-      return same;
-    }
-
-   private:
-    u32 address_;
-    int column_;
-    u32 row_offset_;
   };
 
   template <Quarters kOrder, bool kTranspose>
-  [[nodiscard]] RAPT_INLINE Blocks<kOrder, kTranspose> blocks(int row = 0, int column = 0) const {
-    return {address_, row, column};
+  [[nodiscard]] RAPT_INLINE Blocks<kTranspose> blocks(int row = 0, int column = 0) const {
+    const int lane = ptx::lane_here();
+    const bool down = kOrder == Quarters::down_first;
+    row += down ? lane % 16 : lane % 8 + lane / 16 * 8;
+    return {address_, column, kTile.offset(row, down ? lane / 16 * 8 : lane / 8 % 2 * 8)};
   }
 
   /// Writes one term of a warp's fragment.

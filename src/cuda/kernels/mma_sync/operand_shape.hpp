@@ -1,4 +1,4 @@
-// Host and device both include this file.
+// The size of a GEMM operand in shared memory, for host and device.
 #pragma once
 
 #include "cuda/kernels/gradient_params.hpp"

@@ -10,7 +10,7 @@
 #include "cases.hpp"
 #include "cuda/families/decode/plan.hpp"
 
-namespace rapt::cuda {
+namespace rapt::cuda::decode {
 namespace {
 
 std::optional<DecodeChoice> decode_of(const std::string& space, const char* card = "sm_90a") {
@@ -26,9 +26,9 @@ DecodeChoice chosen(const std::string& space, const char* card = "sm_90a") {
 TEST(DecodePlan, TakesFewQueriesInInference) {
   for (const char* space :
        {"q=1 k=8192", "q=1 k=5", "q=8 k=900 causal", "q=1 k=64 page=16 packed"}) {
-    EXPECT_TRUE(chosen(space).takes_all()) << space;
+    EXPECT_EQ(chosen(space).schedule.most_queries, 0) << space;
   }
-  EXPECT_FALSE(chosen("q=500 k=512 page=16 packed").takes_all());
+  EXPECT_GT(chosen("q=500 k=512 page=16 packed").schedule.most_queries, 0);
   for (const char* space : {"q=1 k=8192", "inference fp32 q=1 k=8192", "inference q=4096",
                             "inference q=100 packed", "inference q=16 k=16"}) {
     EXPECT_FALSE(decode_of(space)) << space;
@@ -75,12 +75,11 @@ TEST(DecodePlan, KeepsItsOrderOfSumsWhateverTheBatchWhenDeterministic) {
                               " batch=3 q=300 k=4096 packed", " batch=900 q=1 k=2048 packed"}) {
       const auto choice = chosen(space + " deterministic page=16" + sizes);
       orders.emplace(choice.kernel.slices(), choice.kernel.slice_keys, choice.schedule.heads,
-                     choice.schedule.fixed_split,
-                     choice.combine.value_or(decode::CombineConfig{}).lanes);
+                     choice.schedule.fixed_split, choice.combine.value_or(CombineConfig{}).lanes);
     }
     EXPECT_EQ(orders.size(), 1) << space;
   }
 }
 
 }  // namespace
-}  // namespace rapt::cuda
+}  // namespace rapt::cuda::decode

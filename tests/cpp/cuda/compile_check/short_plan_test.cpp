@@ -8,7 +8,7 @@
 #include "cuda/attention/plan.hpp"
 #include "cuda/families/short/plan.hpp"
 
-namespace rapt::cuda {
+namespace rapt::cuda::short_keys {
 namespace {
 
 ShortChoice planned(const std::string& line, const char* card = "sm_90a") {
@@ -81,4 +81,4 @@ TEST(ShortPlan, ServesAllLengthsWithAFewKernels) {
 }
 
 }  // namespace
-}  // namespace rapt::cuda
+}  // namespace rapt::cuda::short_keys
