@@ -28,7 +28,7 @@ struct Scope {
 /// GPU idle. On an H100 a full tile of rows takes this kernel twice as long, and the combine kernel
 /// costs as much as 900 keys. Where Hopper's forward kernel has split-KV too, the costs of their
 /// offers decide.
-bool gains_by_splitting(const Problem& problem, const DeviceLimits& limits) {
+bool gains_by_split_kv(const Problem& problem, const DeviceLimits& limits) {
   constexpr double kCombineKeys = 900;
   const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), kMaxTileRows);
   const double blocks = static_cast<double>(row_tiles) * problem.kv_heads * problem.sequences();
@@ -61,7 +61,7 @@ std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits
   // Every work tile reads all the keys that its sequence sees. With about as many queries as keys,
   // a causal mask or a window leaves it few of those.
   if (!problem.q.packed && (long_keys || !is_banded(problem)) &&
-      gains_by_splitting(problem, limits)) {
+      gains_by_split_kv(problem, limits)) {
     return Scope{rows, 0};
   }
   if (!long_keys && !(has_cache && problem.q.packed)) return {};
@@ -123,7 +123,7 @@ i64 max_work_tiles(const Problem& problem, int queries) {
                           : sequences * ceil_div(problem.q.rows, queries);
 }
 
-/// An upper bound on what scheduler.cuh divides.
+/// An upper bound on the iterations that scheduler.cuh divides into partitions.
 struct IterationSpace {
   i64 work_tiles;
   int iterations;  ///< Of each work tile.
@@ -146,13 +146,13 @@ int blocks_per_sm(const Problem& problem, const Config& config, const IterationS
   constexpr int kShortPartition = 64;
   const i64 partitions = limits.multiprocessors / head_ctas;
   const bool is_light = config.row_warps == 1 && !config.fp8 && is_plain(config.scores);
-  const bool starts_seldom =
+  const bool few_prologues =
       problem.varlen() || problem.deterministic
           ? space.work_tiles <= partitions && space.total() <= kShortPartition * partitions
           : space.work_tiles <= 4 * partitions;
   const bool two_fit = config.shared_bytes() <= limits.shared_bytes_each(2);
   const bool one_will_do =
-      is_light && starts_seldom && fills(partitions * head_ctas, limits.multiprocessors);
+      is_light && few_prologues && fills(partitions * head_ctas, limits.multiprocessors);
   return two_fit && !one_will_do ? 2 : 1;
 }
 

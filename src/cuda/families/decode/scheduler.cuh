@@ -43,7 +43,7 @@ class StreamKScheduler {
       search();
     } else {
       const u32 cost = read(at_).cost();
-      divide(cost * params.batch.sequences);
+      set_partition(cost * params.batch.sequences);
       at_.index = begin_ / cost;
       at_.position = at_.index * cost;
     }
@@ -147,8 +147,8 @@ class StreamKScheduler {
     return kept;
   }
 
-  RAPT_INLINE void divide(u32 total) {
-    length_ = max<u32>(ceil_div(total, schedule_.partitions), schedule_.min_partition);
+  RAPT_INLINE void set_partition(u32 total_cost) {
+    length_ = max<u32>(ceil_div(total_cost, schedule_.partitions), schedule_.min_partition);
     begin_ = partition_ * length_;
   }
 
@@ -179,7 +179,7 @@ class StreamKScheduler {
     while (at.index < end) at.advance(read(at));
     const u32 own = at.position;
     const auto costs = block_scan(own, scratch().totals, [](u32 a, u32 b) { return a + b; });
-    divide(costs.total);
+    set_partition(costs.total);
     if (costs.before <= begin_ && begin_ < costs.before + own) {
       at = start;
       at.position = costs.before;

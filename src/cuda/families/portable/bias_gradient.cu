@@ -6,7 +6,6 @@
 #include "cuda/kernels/tiles/bias_gradient.cuh"
 
 namespace rapt::cuda::portable {
-namespace {
 
 constexpr auto kConfig = RAPT_CONFIG(BiasGradientConfig);
 constexpr auto kMap = kConfig.shared_map();
@@ -14,8 +13,6 @@ constexpr ScoreOptions kScores = kConfig.scores;
 constexpr int kThreads = kConfig.threads();
 constexpr int kKeys = kConfig.keys();
 using Gemm = WarpGemm<kScores.type, kConfig.terms>;
-
-}  // namespace
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     rapt_portable_bias_gradient(const __grid_constant__ BiasGradientParams params) {

@@ -13,8 +13,8 @@ struct Tiling {
   ScoreOptions scores;
   int head_dim = 0;
   int value_dim = 0;
-  int terms = 1;  ///< Terms of each input; more than one for float32: see tiles/hi_lo.cuh.
-  int chunk = 0;  ///< A multiple of 32.
+  int terms = 1;  ///< Of each input. float32 has hi and lo terms: see tiles/hi_lo.cuh.
+  int chunk = 0;  ///< In columns, a multiple of 32.
   int warps = 0;
   int tile_queries = 0;
   int tile_keys = 0;

@@ -22,7 +22,7 @@ namespace rapt::cuda::short_keys {
 namespace {
 
 constexpr TileShape kScoreTile = kConfig.score_tile();
-static_assert(kConfig.scores.program.has_unit_derivative(), "another would be a third fragment");
+static_assert(kConfig.scores.program.has_unit_derivative(), "a derivative would need registers");
 static_assert(kConfig.bias_sums == BiasSums::none || kChunk == kCount,
               "a chunk that is skipped holds no dS");
 
@@ -197,8 +197,8 @@ class Backward {
       dk.store_partial(params.dk_partials, work, params.group, dk_factor);
       dv.store_partial(params.dv_partials, work, params.group, dv_factor);
     } else {
-      dk.stage(ds_tile(), dk_factor);
-      dv.stage(p_tile(), dv_factor);
+      dk.write_shared(ds_tile(), dk_factor);
+      dv.write_shared(p_tile(), dv_factor);
       ptx::fence_proxy_async();
       __syncthreads();
       if (loader_.issues(kK)) {

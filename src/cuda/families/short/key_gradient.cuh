@@ -8,16 +8,16 @@
 
 namespace rapt::cuda::short_keys {
 
-/// Writes a warp's 16 x `kRows` fragment, whose packed registers `word(i)` gives, into a tile that
-/// has a row for each key.
-template <TileShape kShape, int kRows, class Word>
+/// Writes a warp's 16 x `kColumns` fragment, whose columns are keys, into a tile that has a row for
+/// each key. `word(i)` gives its packed registers.
+template <TileShape kShape, int kColumns, class Word>
 RAPT_INLINE void write_transposed(u32 tile, int key, int column, Word word) {
   const int lane = ptx::lane_here();
   const u32 first = tile + kShape.offset(key + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8);
 #pragma unroll
-  for (int i = 0; i < kRows / 4; i += 4) {
+  for (int i = 0; i < kColumns / 4; i += 4) {
     const u32 address = first + 4 * i * kShape.span;
-    if (i + 4 <= kRows / 4) {
+    if (i + 4 <= kColumns / 4) {
       ptx::stmatrix_trans(address, {{word(i), word(i + 1), word(i + 2), word(i + 3)}});
     } else {
       ptx::stmatrix_trans(address, word(i), word(i + 1));
@@ -49,7 +49,7 @@ class KeyGradient {
   }
 
   /// Rounds it to the input's type, into a tile in shared memory for TMA to store.
-  RAPT_INLINE void stage(u32 tile, float factor) const {
+  RAPT_INLINE void write_shared(u32 tile, float factor) const {
 #pragma unroll
     for (int m = 0; m < kMmaTiles; ++m) {
       if (64 * m + warp_row_ >= kDim) return;
