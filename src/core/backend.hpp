@@ -6,7 +6,10 @@
 #include <span>
 #include <string>
 
+#include <rapt/system.hpp>
+
 #include "core/problem.hpp"
+#include "rules/append.hpp"
 #include "rules/merge.hpp"
 
 namespace rapt {
@@ -33,6 +36,8 @@ namespace cpu {
 std::unique_ptr<Backend> plan_attention(const Problem& problem);
 void pack_mask(const Strided& mask, const MaskBits& bits, const Context& context);
 void merge(const Merge& merge, std::span<const MergeTensors> partials, const Context& context);
+/// There is at least one sequence.
+void append_kv(const Append& append, const Context& context);
 }  // namespace cpu
 
 namespace cuda {
@@ -41,6 +46,14 @@ void pack_mask(const Strided& mask, const MaskBits& bits, int device, const Cont
 std::size_t merge_workspace_bytes(std::size_t partials);
 void merge(const Merge& merge, std::span<const MergeTensors> partials, int device,
            const Context& context);
+void append_kv(const Append& append, int device, const Context& context);
+
+// The GPU's half of <rapt/status.hpp> and <rapt/system.hpp>.
+std::int32_t* status_word(int device);
+void check_errors();
+/// Whole lines on the driver, each GPU, NVRTC and the kernel cache. It creates no context.
+std::string describe_runtime();
+KernelCounts kernel_counts();
 }  // namespace cuda
 
 }  // namespace rapt

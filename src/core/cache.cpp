@@ -1,5 +1,5 @@
 // Validates `append_kv`, once for every back end.
-#include "core/cache.hpp"
+#include "core/backend.hpp"
 
 #include <cstdint>
 

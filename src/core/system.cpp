@@ -4,12 +4,11 @@
 
 #include <rapt/status.hpp>
 
+#include "core/backend.hpp"
 #include "core/check.hpp"
 #include "cpu/huge_pages.hpp"
 #include "cpu/isa.hpp"
-#include "cuda/runtime/named_gpus.hpp"
-#include "cuda/runtime/report.hpp"
-#include "cuda/runtime/status.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt {
 namespace {

@@ -1,10 +1,7 @@
 // What stands in for the GPU back end in a build without it.
 #include "core/backend.hpp"
-#include "core/cache.hpp"
 #include "core/check.hpp"
 #include "core/row_backend.hpp"
-#include "cuda/runtime/report.hpp"
-#include "cuda/runtime/status.hpp"
 
 #if !RAPT_WITH_CUDA
 

@@ -1,7 +1,7 @@
 // `append_kv` on the CPU: each task writes up to 32 new tokens of one sequence.
 #include <vector>
 
-#include "core/cache.hpp"
+#include "core/backend.hpp"
 #include "core/check.hpp"
 #include "cpu/bad_lengths.hpp"
 #include "cpu/parallel.hpp"

@@ -1,9 +1,9 @@
 // Appending to a cache on a GPU.
 
-#include "core/cache.hpp"
+#include "core/backend.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/launch/call.hpp"
-#include "cuda/runtime/named_gpus.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
 

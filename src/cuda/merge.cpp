@@ -7,7 +7,7 @@
 #include "core/check.hpp"
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/launch/call.hpp"
-#include "cuda/runtime/named_gpus.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
 namespace {

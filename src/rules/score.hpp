@@ -42,7 +42,7 @@ struct ScoreNode {
 /// Calls `use` with the function of (a, b, c) that `op` stands for. `F` is a number, or a vector of
 /// them on the CPU, and `Math` has its `abs` and `tanh`.
 template <class F, class Math, class Use>
-[[gnu::always_inline]] inline auto with_operation(ScoreOp op, Use use) {
+constexpr auto with_operation(ScoreOp op, Use use) {
   switch (op) {
     case ScoreOp::add:
       return use([](F a, F b, F) { return a + b; });

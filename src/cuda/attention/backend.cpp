@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "cuda/attention/plan.hpp"
-#include "cuda/runtime/named_gpus.hpp"
+#include "cuda/runtime/limits.hpp"
 #include "cuda/runtime/settings.hpp"
 
 namespace rapt::cuda {

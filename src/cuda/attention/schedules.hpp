@@ -1,4 +1,5 @@
-// Gives a planned tile schedule its workspace, and launches index_sequences to fill that.
+// The launches before and after a family's own: index_sequences, which fills in a planned tile
+// schedule, and sum_parts.
 #pragma once
 
 #include "cuda/families/family.hpp"
@@ -87,5 +88,15 @@ class Schedules {
   const PageTable& pages_;
   LengthLimits short_limits_;
 };
+
+/// Adds up a gradient's partial sums, with a warp for each element if they far outnumber those.
+/// That changes the order of the sum, so a caller whose count follows the batch asks for
+/// `by_warps`.
+inline void sum_parts(Call& call, const SumPartsParams& params, bool by_warps = false) {
+  constexpr int kEnoughThreads = 1 << 16;
+  const i64 elements = params.shape.elements();
+  const int lanes = by_warps || (params.count >= 32 && elements < kEnoughThreads) ? 32 : 1;
+  call.launch(SumPartsConfig{lanes}, params, ceil_div(elements * lanes, SumPartsConfig::kThreads));
+}
 
 }  // namespace rapt::cuda

@@ -6,9 +6,8 @@
 #include <utility>
 
 #include "cuda/attention/schedules.hpp"
-#include "cuda/attention/sum_parts.hpp"
 #include "cuda/plan/backward.hpp"
-#include "cuda/plan/grid.hpp"
+#include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/schedules.hpp"
-#include "cuda/plan/grid.hpp"
+#include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {
 

@@ -5,9 +5,9 @@
 
 #include <rapt/tensor.hpp>
 
+#include "core/backend.hpp"
 #include "cuda/launch/overlap.hpp"
 #include "cuda/launch/trace.hpp"
-#include "cuda/runtime/status.hpp"
 
 namespace rapt::cuda {
 

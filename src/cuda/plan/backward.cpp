@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "cuda/plan/band.hpp"
 #include "cuda/plan/scores.hpp"
+#include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {
 namespace {

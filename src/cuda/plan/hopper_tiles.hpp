@@ -7,7 +7,6 @@
 #include <string>
 
 #include "cuda/kernels/hopper/config.hpp"
-#include "cuda/plan/band.hpp"
 #include "cuda/plan/last_wave.hpp"
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"

@@ -5,7 +5,6 @@
 
 #include "cuda/kernels/hopper/config.hpp"
 #include "cuda/kernels/passes/config.hpp"
-#include "cuda/plan/band.hpp"
 #include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {

@@ -7,7 +7,6 @@
 #include <rapt/error.hpp>
 
 #include "cuda/kernels/hopper/config.hpp"
-#include "cuda/plan/band.hpp"
 
 namespace rapt::cuda {
 

@@ -1,11 +1,31 @@
 // Divides a problem into work tiles, and orders them for the tile scheduler.
 #pragma once
 
+#include <ostream>
+#include <string>
+
+#include <rapt/error.hpp>
+
 #include "core/problem.hpp"
 #include "cuda/kernels/params.hpp"
 #include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
+
+/// How many rows of the other side, which has `most`, the band lets `rows` adjacent rows see.
+inline int band_reach(const Problem& problem, int rows, int most) {
+  return static_cast<int>(min<i64>(problem.band.left + problem.band.right + rows, most));
+}
+
+/// Whether the problem is causal or windowed, so that tiles differ in their work.
+inline bool is_banded(const Problem& problem) {
+  return problem.band.left != Band::kOpen || problem.band.right != Band::kOpen;
+}
+
+/// Whether the band is bounded only on the right, so that the visible scores form a triangle.
+inline bool is_triangular(const Problem& problem) {
+  return problem.band.left == Band::kOpen && problem.band.right != Band::kOpen;
+}
 
 /// A kernel's work tiles: the tiles of the queries, or of the keys, for each head.
 struct TiledWork {
@@ -36,6 +56,15 @@ struct Grid {
   }
 };
 
+/// How many groups of `size` CTAs to launch: those of the fewest waves that leave at most one place
+/// in `idle` empty.
+inline int groups_to_fill(i64 size, i64 resident, int idle) {
+  constexpr int kMaxWaves = 4;
+  i64 room = resident;
+  while (room < kMaxWaves * resident && room % size * idle > room) room += resident;
+  return static_cast<int>(max<i64>(room / size, 1));
+}
+
 /// Kernels count tiles in 32 bits. Throws if `count` is too many for that.
 int countable(i64 count);
 
@@ -60,5 +89,31 @@ void divide_among_blocks(const Problem& problem, Grid grid, TiledWork& work);
 /// With `packs_gqa`, a work tile takes Q tiles of 64 rows from all query heads of one KV head.
 TiledWork query_work(const Problem& problem, const DeviceLimits& limits, int queries, Grid grid,
                      bool packs_gqa = false);
+
+/// A kernel with warp-specialised `groups` is persistent. Any other has a CTA for each work tile,
+/// and is assumed to use 255 registers in each thread.
+template <class Config>
+Grid grid_of(const Config& config, const DeviceLimits& limits) {
+  if (config.shared_bytes() > limits.shared_bytes) {
+    throw Error(Error::Kind::unsupported,
+                "attention: this problem needs " + std::to_string(config.shared_bytes()) +
+                    " bytes of shared memory for each block, and the GPU has " +
+                    std::to_string(limits.shared_bytes));
+  }
+  if constexpr (requires { config.groups; }) {
+    return {limits.multiprocessors * config.groups.blocks_per_sm(), true};
+  } else {
+    const int fit = limits.shared_bytes / config.shared_bytes();
+    return {limits.multiprocessors * clamp(fit, 1, 256 / config.threads()), false};
+  }
+}
+
+template <class Config>
+void describe_kernel(std::ostream& text, const char* name, const Config& config, i64 blocks) {
+  text << "\n"
+       << name << ": tiles of " << config.queries() << " queries x " << config.keys() << " keys, "
+       << blocks << " CTA(s) of " << config.threads() << " threads and "
+       << config.shared_bytes() / 1024 << " KB";
+}
 
 }  // namespace rapt::cuda

@@ -1,6 +1,6 @@
 #include "cuda/runtime/driver.hpp"
 
-#include "cuda/runtime/named_gpus.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
 

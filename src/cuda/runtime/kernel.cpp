@@ -6,11 +6,11 @@
 #include <shared_mutex>
 #include <unordered_map>
 
+#include "core/backend.hpp"
 #include "cuda/runtime/compiler.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/driver.hpp"
-#include "cuda/runtime/named_gpus.hpp"
-#include "cuda/runtime/report.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
 

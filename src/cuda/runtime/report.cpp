@@ -1,11 +1,11 @@
-#include "cuda/runtime/report.hpp"
+#include "core/backend.hpp"
 
 #include <sstream>
 
 #include "cuda/runtime/compiler.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/driver.hpp"
-#include "cuda/runtime/named_gpus.hpp"
+#include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
 namespace {

@@ -20,7 +20,7 @@
 namespace rapt::cuda {
 
 /// Throws if the driver is missing or too old, or if there is no such device. A named GPU
-/// (named_gpus.hpp) needs no driver: it has no queue, and its kernels only go to the disk cache.
+/// (limits.hpp) needs no driver: it has no queue, and its kernels only go to the disk cache.
 DeviceLimits limits_of(int device);
 
 struct KernelSpec {
@@ -81,6 +81,9 @@ struct LaunchOptions {
   /// for that one itself. Ignored before compute capability 9.0.
   bool early = false;
 };
+
+/// Throws if `word`, the `status_word` of `device`, is set, and clears it. It does not wait.
+void throw_if_set(std::int32_t* word, int device);
 
 class Driver;
 

@@ -1,10 +1,10 @@
 // Kernels report bad lengths or pages by setting their GPU's status word. It is pinned host memory,
 // so reading and clearing it needs no stream, and adds nothing to a graph that is being captured.
-#include "cuda/runtime/status.hpp"
-
 #include <mutex>
 
+#include "core/backend.hpp"
 #include "cuda/runtime/driver.hpp"
+#include "cuda/runtime/runtime.hpp"
 
 namespace rapt::cuda {
 

@@ -4,7 +4,6 @@
 #include <bit>
 #include <limits>
 
-#include "cuda/plan/band.hpp"
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
 
@@ -137,7 +136,8 @@ struct IterationSpace {
 };
 
 /// An SM gets only its fraction of the bandwidth, so the fullest one sets the time.
-bool fills(i64 used, i64 room) { return 10 * used >= 9 * room; }
+constexpr int kIdle = 10;  ///< At most one place in this many stays empty.
+bool fills(i64 used, i64 room) { return (room - used) * kIdle <= room; }
 
 /// A second CTA keeps loads in flight during the arithmetic, prologues and epilogues of the first.
 /// Where there is little of those, one is faster, since it leaves half as many splits.
@@ -156,16 +156,7 @@ int blocks_per_sm(const Problem& problem, const Config& config, const IterationS
   return two_fit && !one_will_do ? 2 : 1;
 }
 
-/// As many partitions as the GPU holds at once, or a few waves of them if that fills it better.
-int partitions_for(i64 head_ctas, i64 resident) {
-  constexpr int kMaxWaves = 4;
-  i64 room = resident;
-  while (room < kMaxWaves * resident && !fills(room / head_ctas * head_ctas, room))
-    room += resident;
-  return static_cast<int>(std::max<i64>(room / head_ctas, 1));
-}
-
-// Three ways to partition the iterations. Each starts from `partitions_for`, and may change that.
+// Three ways to partition the iterations. Each starts from `groups_to_fill`, and may change that.
 
 /// For lengths that only the device knows, and for work tiles that do not divide evenly.
 void divide_evenly(StreamKSchedule& schedule, const IterationSpace& space) {
@@ -251,13 +242,14 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
                              max_iterations(problem, kernel->keys())};
   if (space.total(kWorkTileOverhead) > std::numeric_limits<int>::max() / 2) return {};
   const int blocks = blocks_per_sm(problem, *kernel, space, head_ctas, limits);
-  schedule.partitions = partitions_for(head_ctas, i64{blocks} * limits.multiprocessors);
+  schedule.partitions = groups_to_fill(head_ctas, i64{blocks} * limits.multiprocessors, kIdle);
   // If other work holds some SMs, the CTAs meant for them run after all the rest. Halving long
   // partitions halves that delay, and with a work tile for each partition it adds few splits.
   constexpr int kLongPartition = 64;
   const i64 partitions = schedule.partitions;
   if (space.work_tiles > partitions && space.total() >= kLongPartition * partitions) {
-    schedule.partitions = partitions_for(head_ctas, i64{2} * blocks * limits.multiprocessors);
+    schedule.partitions =
+        groups_to_fill(head_ctas, i64{2} * blocks * limits.multiprocessors, kIdle);
   }
   if (problem.deterministic) {
     divide_by_own_length(schedule, space, kernel->keys());

@@ -1,10 +1,9 @@
 // Hopper's kernels for sequences whose keys all fit one tile.
 
 #include "cuda/attention/schedules.hpp"
-#include "cuda/attention/sum_parts.hpp"
 #include "cuda/families/short/plan.hpp"
-#include "cuda/plan/grid.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
+#include "cuda/plan/work.hpp"
 
 namespace rapt::cuda::short_keys {
 namespace {

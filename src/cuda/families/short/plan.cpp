@@ -145,15 +145,6 @@ int best_splits(i64 heads, i64 iterations, int resident, double overhead) {
   return static_cast<int>(best);
 }
 
-/// A multiple of `period` that fills the device well, in as few waves as that takes.
-i64 whole_periods(i64 period, int resident) {
-  constexpr int kMaxWaves = 4;
-  for (i64 room = resident; room < i64{kMaxWaves} * resident; room += resident) {
-    if (room % period * 8 <= room) return room / period * period;
-  }
-  return std::max<i64>(i64{kMaxWaves} * resident / period, 1) * period;
-}
-
 /// The waves of CTAs to launch, if in a single wave each would have `iterations`. Some SMs get more
 /// of the memory's bandwidth than others, and further waves even that out.
 template <class Config>
@@ -178,7 +169,7 @@ ShortPass<Config> schedule_pass(const Config& config, const Problem& problem,
   // In these two cases a CTA keeps to one head, or to one matrix of the bias.
   const bool has_period = problem.varlen() || config.has_resident_bias();
   const i64 period = !has_period ? 1 : problem.varlen() ? heads : bias_period(problem);
-  i64 blocks = whole_periods(period, resident);
+  i64 blocks = period * groups_to_fill(period, resident, /*idle=*/8);
   if (!has_period) {
     blocks = waves_of(config, all_heads * iterations / resident) * resident;
     // Backward's partial sums are written and read again in fp32, by a launch of their own.

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/kernels/static_schedule.hpp"
-#include "cuda/kernels/tiles/offsets.cuh"
+#include "cuda/kernels/tiles/varlen.cuh"
 
 namespace rapt::cuda {
 

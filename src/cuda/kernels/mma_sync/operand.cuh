@@ -3,7 +3,7 @@
 
 #include "cuda/kernels/mma_sync/operand_shape.hpp"
 #include "cuda/kernels/ptx/cp_async.cuh"
-#include "cuda/kernels/ptx/e4m3.cuh"
+#include "cuda/kernels/ptx/math.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda::portable {

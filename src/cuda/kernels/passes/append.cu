@@ -2,7 +2,7 @@
 // round-robin. Each checks all its pages first, so that no row of a bad sequence is written.
 
 #include "cuda/kernels/passes/cache_config.hpp"
-#include "cuda/kernels/tiles/nan_rows.cuh"
+#include "cuda/kernels/tiles/varlen.cuh"
 
 namespace rapt::cuda {
 

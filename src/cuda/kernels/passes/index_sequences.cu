@@ -8,9 +8,7 @@
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/tiles/block_scan.cuh"
-#include "cuda/kernels/tiles/nan_rows.cuh"
-#include "cuda/kernels/tiles/offsets.cuh"
-#include "cuda/kernels/tiles/pieces.cuh"
+#include "cuda/kernels/tiles/varlen.cuh"
 
 namespace rapt::cuda {
 namespace {

@@ -10,7 +10,6 @@
 #pragma once
 
 #include "cuda/kernels/ptx/barrier.cuh"
-#include "cuda/kernels/ptx/cluster.cuh"
 #include "cuda/kernels/rows/slice.cuh"
 
 namespace rapt::cuda {

@@ -5,8 +5,8 @@
 
 #include "cuda/families/hopper/forward/shared.cuh"
 #include "cuda/kernels/ptx/cp_async.cuh"
-#include "cuda/kernels/tiles/pieces.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
+#include "cuda/kernels/tiles/varlen.cuh"
 #include "rules/floats.hpp"
 
 namespace rapt::cuda::hopper {
