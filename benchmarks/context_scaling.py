@@ -85,10 +85,8 @@ def ring(tokens: int, count: int, links: list[float]) -> list[float]:
 
 def all_to_all(tokens: int, count: int, links: list[float]) -> list[float]:
     """As `ring`. No transfer is hidden."""
-    attend = functools.partial(
-        _all_to_all.attend, Unconnected(count), options={"causal": True}, return_lse=False
-    )
-    work = sum(milliseconds(lambda *x: attend(*x)[0], tokens // count))
+    attend = functools.partial(_all_to_all.attend, Unconnected(count))
+    work = sum(milliseconds(lambda *x: attend(x, {"causal": True}, ())[0], tokens // count))
     heads = 2 * HEADS + 2 * math.lcm(KEY_HEADS, count)
     size = 2 * tokens // count * heads * HEAD_BYTES * (count - 1) / count
     return [work, *(work + size / link for link in links)]

@@ -15,7 +15,6 @@ PACKAGE = Path(rapt.__file__).parent
 MODULES = [
     x.relative_to(PACKAGE) for x in sorted(PACKAGE.rglob("*.py")) if x.parent.name != "bench"
 ]
-NOT_SWITCHED = {"_lse.py"}
 
 # Of named tuples, of transformers, and Rapt's own.
 NOT_OF_PYTORCH = re.compile(r"_(fields|asdict|replace|make|attn_impl\w+|supports_\w+|rapt_\w+)$")
@@ -42,9 +41,7 @@ def is_private(name):
 
 def users_of(is_meant):
     found = {str(x): sorted(filter(is_meant, dotted_names(x))) for x in MODULES}
-    return {
-        module: names for module, names in found.items() if names and module not in NOT_SWITCHED
-    }
+    return {module: names for module, names in found.items() if names}
 
 
 def test_one_module_holds_the_private_names_of_pytorch():

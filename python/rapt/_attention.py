@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from rapt import _core, _dispatch, _lse, _ops
+from rapt import _core, _lse, _ops
 from rapt._call import (
     TENSOR_COUNT,
     Flat,
@@ -19,8 +19,6 @@ from rapt._call import (
     draw_dropout_key,
     is_autocasting,
     is_deterministic,
-    needed_gradients,
-    required_gradients,
 )
 
 Window = tuple[int | None, int | None]
@@ -31,7 +29,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **give
     if given.get("dropout_p") and given.get("dropout_key") is None and isinstance(q, Tensor):
         given["dropout_key"] = draw_dropout_key(q)
     tensors, options = _arrange(q, k, v, given)
-    results = _dispatch.forward(tensors, options, return_lse)
+    results = _ops.forward(tensors, options, return_lse)
     return (results[0], _lse.rounded(results[1])) if return_lse else results[0]
 
 
@@ -164,7 +162,7 @@ def flatten(
 ) -> tuple[Flat, Flat]:
     """The two tuples of a call, from any keywords of `attention`.
 
-    The `origin` of a shard is its first sequence, head, row and column.
+    `origin` places a shard in the dropout pattern: its first sequence, head, row and column.
     """
     given.pop("return_lse", None)
     tensors, options = _arrange(q, k, v, given)
@@ -195,10 +193,9 @@ def attention_backward(
     """
     tensors, flat_options = flatten(q, k, v, **options)
     check_tensors(tensors)
-    needs = (True,) * 3 + required_gradients(tensors)[3:]
-    if (terms := _lse.carried_terms(lse)) is not None:
-        lse = terms
-    gradients = _ops.BACKWARD.call((*tensors, out, lse, None, dout, dlse), (*flat_options, needs))
+    needs = (True,) * 3 + _ops.required_gradients(tensors)[3:]
+    results = (out, _lse.most_exact(lse), None, dout, dlse)
+    gradients = _ops.BACKWARD.call((*tensors, *results), (*flat_options, needs))
     return tuple(gradient for gradient in gradients if gradient is not None)
 
 
@@ -213,11 +210,11 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
         options["dropout_key"] = q.new_empty(1, dtype=torch.int64)
     tensors, flat_options = flatten(q, k, v, **options)
     check_tensors(tensors)
-    return _core.explain(tensors, flat_options, needed_gradients(tensors))
+    return _core.explain(tensors, flat_options, _ops.needed_gradients(tensors))
 
 
 def pack_mask(mask: Tensor) -> PackedMask:
     """Prepares a boolean mask once, for any number of calls that pass it as `mask=`."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask must be a tensor, but is of type {type(mask).__name__}")
-    return PackedMask(_dispatch.pack_mask(mask), tuple(mask.shape))
+    return PackedMask(_ops.PACK_MASK.call((mask,)), tuple(mask.shape))

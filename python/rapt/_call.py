@@ -37,11 +37,9 @@ OPERANDS = tuple(Operand(*row) for row in _core.OPERANDS)
 _named_tuple: Any = namedtuple  # A type checker cannot know these fields.
 Tensors: Any = _named_tuple("Tensors", [x.name for x in OPERANDS])
 Options: Any = _named_tuple("Options", map(parameter_name, _core.OPTIONS))
-TENSOR_COUNT, OPTION_COUNT = len(Tensors._fields), len(Options._fields)
+TENSOR_COUNT = len(OPERANDS)
 # The tensors that can have a gradient, in the order of `needs` and of the results of backward.
-GRADIENTS = tuple(x for x in OPERANDS if x.differentiable)
-DIFFERENTIABLE = tuple(x.name for x in GRADIENTS)
-DIFFERENTIABLE_SLOTS = tuple(map(Tensors._fields.index, DIFFERENTIABLE))
+DIFFERENTIABLE = tuple(x.name for x in OPERANDS if x.differentiable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,17 +48,6 @@ class PackedMask:
 
     bits: Tensor
     shape: tuple[int, ...]
-
-
-def required_gradients(tensors: Flat) -> tuple[bool, ...]:
-    """`requires_grad` of each differentiable tensor."""
-    return tuple(tensors[i] is not None and tensors[i].requires_grad for i in DIFFERENTIABLE_SLOTS)
-
-
-def needed_gradients(tensors: Flat) -> tuple[bool, ...]:
-    """Whether each differentiable tensor needs a gradient now. Empty if none does."""
-    needs = required_gradients(tensors)
-    return needs if torch.is_grad_enabled() and any(needs) else ()
 
 
 def check_tensors(

@@ -60,6 +60,17 @@ def carried_terms(lse: Tensor) -> Tensor | None:
     return torch.cat([lse[..., None], rest], -1)
 
 
+def most_exact(lse: Tensor) -> Tensor:
+    """Its terms if it carries them, else `lse` itself."""
+    return lse if (terms := carried_terms(lse)) is None else terms
+
+
+def empty_terms(rows: list[int], device: torch.device) -> Tensor:
+    """Laid out as the extension does it, with each term contiguous."""
+    order = (len(rows), *range(len(rows)))
+    return torch.empty_permuted((*rows, TERMS), order, dtype=torch.float32, device=device)
+
+
 def with_empty_rows_as(lse: Tensor, infinity: float) -> Tensor:
     """A copy, with the same terms, that marks rows with no key by this infinity, not the other."""
     copy = lse.masked_fill(lse == -infinity, infinity)

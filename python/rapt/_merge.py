@@ -34,7 +34,7 @@ def merge(
     if (rank := outs[0].dim()) < 3:
         raise ValueError(f"outs[0] must have at least 3 axes, but has shape {tuple(outs[0].shape)}")
     heads_first = layout == "bhsd" and rank > 3  # Packed queries are always (T, H, D).
-    lses = [_most_exact(lse) for lse in lses]
+    lses = [_lse.most_exact(lse) for lse in lses]
     if (
         rank > 5
         or is_transformed()
@@ -55,11 +55,6 @@ def merge_into(out: Tensor, terms: Tensor, other: Tensor, other_terms: Tensor) -
     else:
         for target, result in zip((out, terms), _FORWARD.call(tensors, (False,)), strict=True):
             target.copy_(result)
-
-
-def _most_exact(lse: Tensor) -> Tensor:
-    terms = _lse.carried_terms(lse)
-    return lse if terms is None else terms
 
 
 def _composite(tensors: Flat, heads_first: bool) -> Flat:
@@ -107,9 +102,7 @@ class _Forward(Operation):
     def fake(self, tensors: Flat, options: Flat) -> Flat:
         out = tensors[0]
         _, rows, _ = _core.result_shapes(out, out, options[0], True)
-        shape, order = (*rows, _lse.TERMS), (len(rows), *range(len(rows)))
-        terms = torch.empty_permuted(shape, order, dtype=torch.float32, device=out.device)
-        return out.new_empty(out.shape), terms
+        return out.new_empty(out.shape), _lse.empty_terms(rows, out.device)
 
     def save(self, ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
         ctx.set_materialize_grads(False)

@@ -5,7 +5,7 @@ tensors bypasses PyTorch's dispatcher. Anything that has to see the call (a comp
 mode, a tensor subclass, a function transform) gets the operator in torch.ops.rapt.
 """
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -96,7 +96,9 @@ class Operation:
         """The call under torch.func, where the derivative of an operator does not work."""
         if not self.differentiable:
             return self.call_operator(tensors, options, **keywords)
-        return _Transformed.apply(*tensors, _Static(self, options, keywords))
+        # The transforms would unpack a tuple or a dict, but pass any other object through.
+        call = SimpleNamespace(operation=self, options=options, keywords=keywords)
+        return _Transformed.apply(*tensors, call)
 
     def run_mapped(self, mapped: Flat, stacks: Flat, options: Flat, **keywords: bool) -> Any:
         """Under vmap. Every tensor has the mapped axis first; `mapped` says which came with it."""
@@ -255,24 +257,15 @@ class _Eager(torch.autograd.Function):
 _apply_eager = _private.eager_apply(_Eager)
 
 
-@dataclass(frozen=True)
-class _Static:
-    """Hides a call's plain values from the function transforms, which unpack tuples."""
-
-    operation: Operation
-    options: Flat
-    keywords: dict[str, bool]
-
-
 class _Transformed(torch.autograd.Function):
-    """Its inputs are all the tensors, and a `_Static`. It has no jvp, so forward mode raises."""
+    """Its inputs are all the tensors, then the rest of the call. Forward mode raises: no jvp."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*inputs: Any) -> Any:
-        static = inputs[-1]
-        return static.operation.call_operator(inputs[:-1], static.options, **static.keywords)
+        call = inputs[-1]
+        return call.operation.call_operator(inputs[:-1], call.options, **call.keywords)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Flat, output: Any) -> None:

@@ -1,4 +1,4 @@
-"""Attention's operations: forward, backward and `pack_mask`.
+"""Attention's operations (forward, backward and `pack_mask`), and the route of a call to them.
 
 Exported programs store calls of their operators. So a new parameter has a default, a new result
 goes last, and a stored `needs` may be shorter than `DIFFERENTIABLE`.
@@ -10,23 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.functional import pad
 
-from rapt import _core, _lse
-from rapt._call import (
-    DIFFERENTIABLE,
-    GRADIENTS,
-    OPERANDS,
-    OPTION_COUNT,
-    TENSOR_COUNT,
-    Flat,
-    Options,
-    Tensors,
-    required_gradients,
-)
+from rapt import _composite, _core, _lse
+from rapt._call import DIFFERENTIABLE, OPERANDS, TENSOR_COUNT, Flat, Options, Tensors, check_tensors
 from rapt._operation import Operation, is_eager
-from rapt._second_order import differentiate_gradients
+from rapt._private import is_transformed
 
+_OPTION_COUNT = len(Options._fields)
+_GRADIENT_SLOTS = tuple(map(Tensors._fields.index, DIFFERENTIABLE))
+_GRADIENTS = tuple(OPERANDS[slot] for slot in _GRADIENT_SLOTS)
 _FIRST_DEFAULT, _MASK = map(Tensors._fields.index, ("page_table", "mask"))
 _TABLE = (
     *(f"Tensor{'' if x.required else '?'} {x.name}" for x in OPERANDS[:_FIRST_DEFAULT]),
@@ -36,8 +30,19 @@ _TABLE = (
 )
 
 
+def required_gradients(tensors: Flat) -> tuple[bool, ...]:
+    """`requires_grad` of each differentiable tensor."""
+    return tuple(tensors[i] is not None and tensors[i].requires_grad for i in _GRADIENT_SLOTS)
+
+
+def needed_gradients(tensors: Flat) -> tuple[bool, ...]:
+    """Whether each differentiable tensor needs a gradient now. Empty if none does."""
+    needs = required_gradients(tensors)
+    return needs if torch.is_grad_enabled() and any(needs) else ()
+
+
 def _named(tensors: Flat, options: Flat) -> tuple[Tensors, Options]:
-    return Tensors(*tensors[:TENSOR_COUNT]), Options(*options[:OPTION_COUNT])
+    return Tensors(*tensors[:TENSOR_COUNT]), Options(*options[:_OPTION_COUNT])
 
 
 def _lse_terms(needs: Flat, keywords: dict[str, bool]) -> int:
@@ -99,9 +104,7 @@ class _Forward(Operation):
         (out_shape, lse_shape, saved_bytes), terms = shapes, _lse_terms(needs, keywords)
         out = _empty_rows(q, out_shape, named.swap_strides)
         lse = q.new_empty(lse_shape if terms else 0, dtype=torch.float32)
-        if terms > 1:
-            shape, order = (*lse_shape, terms), (lse.dim(), *range(lse.dim()))
-            lse = torch.empty_permuted(shape, order, dtype=lse.dtype, device=lse.device)
+        lse = _lse.empty_terms(lse_shape, q.device) if terms > 1 else lse
         saved = q.new_empty(saved_bytes if needs else 0, dtype=torch.uint8)
         return out.float() if keywords.get("float32_out") else out, lse, saved
 
@@ -110,7 +113,7 @@ class _Forward(Operation):
         ctx.set_materialize_grads(False)
         # A traced call keeps the `needs` of its example. If forward then saved nothing, or too
         # little for a gradient that is now required, backward works from the LSE.
-        rows = itertools.zip_longest(GRADIENTS, required_gradients(tensors), needs)
+        rows = itertools.zip_longest(_GRADIENTS, required_gradients(tensors), needs)
         if not needs or any(x.request_in_forward and now and not then for x, now, then in rows):
             ctx.save_for_backward(*tensors, out, lse, saved[:0])
             return
@@ -132,7 +135,7 @@ class _Forward(Operation):
             dout = torch.zeros_like(out)
         if dlse is not None and dlse.dim() == out.dim():
             dlse = dlse[..., 0]  # The LSE's gradient flows through its first term.
-        return BACKWARD.call((*saved, dout, dlse), (*ctx.options[:OPTION_COUNT], needs))
+        return BACKWARD.call((*saved, dout, dlse), (*ctx.options[:_OPTION_COUNT], needs))
 
     def run_mapped(self, mapped: Flat, stacks: Flat, options: Flat, **keywords: bool) -> Flat:
         if (tensors := _as_one_call(mapped, stacks, options)) is None:
@@ -179,9 +182,8 @@ class _Backward(Operation):
             raise NotImplementedError(
                 "attention_backward has no derivative; differentiate attention"
             )
-        found = differentiate_gradients(
-            *_named(tuple(tensors), ctx.options), dout, dlse, cotangents
-        )
+        named = _named(tuple(tensors), ctx.options)
+        found = _composite.second_derivatives(*named, dout, dlse, cotangents)
         # The formula recomputes out and lse, so what flows through them is already counted.
         return tuple(map(found.get, self.differentiable))
 
@@ -206,9 +208,32 @@ class _PackMask(Operation):
 
 
 FORWARD, BACKWARD, PACK_MASK = _Forward(), _Backward(), _PackMask()
-forward = FORWARD.operator
 
 
-def spread(tensors: Flat, options: Flat, needs: Flat) -> Flat:
-    """The arguments of the operator `forward`."""
-    return FORWARD.spread(tensors, (*options, needs))
+def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
+    """A tuple that starts with the output, and then has the LSE's terms if it was asked for.
+
+    `tensors` may leave out final ones that are None.
+    """
+    lse_terms = _lse.TERMS if return_lse else 0
+    outcome = None if is_dynamo_compiling() else _core.try_forward(tensors, options, lse_terms)
+    if outcome is not None and outcome is not True:
+        return outcome  # The extension has run the call. True asks for autograd to record it.
+    tensors += (None,) * (TENSOR_COUNT - len(tensors))
+    if outcome:
+        return FORWARD.record(tensors, options, lse_terms)
+
+    check_tensors(tensors)
+    named = Tensors(*tensors)
+    # An fp8 call is faster without an LSE. Any other may yet be differentiated, which needs one.
+    may_train = named.page_table is None and named.k.dtype != torch.float8_e4m3fn
+    needs = needed_gradients(tensors)
+    if may_train and torch.is_grad_enabled() and not is_compiling() and is_transformed():
+        # A batched tensor does not say whether it needs a gradient. So ask for every one that
+        # backward could not add later.
+        needs = tuple(
+            now or (getattr(named, x.name) is not None and (x.required or x.request_in_forward))
+            for x, now in zip(_GRADIENTS, required_gradients(tensors), strict=True)
+        )
+    return_lse = bool(return_lse or may_train)
+    return FORWARD.dispatch(tensors, (*options, needs), return_lse=return_lse, lse_terms=True)

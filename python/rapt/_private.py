@@ -50,11 +50,6 @@ def has_tracing_mode() -> bool:
     return any(map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY)))
 
 
-def is_fake(x: Any) -> bool:
-    """Whether x is a fake tensor, or wraps one."""
-    return torch._subclasses.fake_tensor.is_fake(x)
-
-
 def functional_base(x: Tensor) -> Tensor | None:
     """While a compiler traces writes in place: the tensor that x is a view of, or x. Else None."""
     from torch._higher_order_ops.auto_functionalize import get_base
@@ -131,13 +126,14 @@ def sdp_choice_unobserved(*arguments: Any, enable_gqa: bool) -> int:
         return choose(key, *arguments, enable_gqa=enable_gqa)
 
 
-# Only `rapt.enable()` and the integrations use these. Code that is hot, or that torch.compile
-# traces, must look them up once, with `from rapt._private import NAME`.
+# An ordinary call needs none of these. Code that is hot, or that torch.compile traces, must look
+# them up once, with `from rapt._private import NAME`.
 _ON_DEMAND = {
     # The original, whatever torch.nn.functional holds, and the back end that it would choose.
     "PYTORCH_ATTENTION": "torch._C:_nn.scaled_dot_product_attention",
     "sdp_choice": "torch:_fused_sdp_choice",
     "has_function_modes": "torch._C:_is_torch_function_mode_enabled",
+    "is_fake": "torch._subclasses.fake_tensor:is_fake",  # Also of a tensor that wraps a fake one.
     # The subclasses of Tensor that Rapt accepts.
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",

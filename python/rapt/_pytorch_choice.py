@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import SDPBackend
-from torch.nn.attention.bias import CausalVariant
 
+from rapt import _sdpa
+from rapt._call import Flat
 from rapt._memory_order import BHSD, BSHD, Order, order_like
+from rapt._operation import Operation, is_direct
 from rapt._private import sdp_choice, sdp_choice_unobserved
+from rapt._sdpa import Arguments
 
 NO_BACKEND = SDPBackend.ERROR.value
 _MATH = SDPBackend.MATH.value
@@ -31,29 +35,13 @@ INPUTS, MASK, OUTPUT = 1, 2, 4
 Verdict = tuple[str, Order, int]
 
 
-def backend_for(arguments: tuple[Any, ...], enable_gqa: bool, direct: bool) -> int:
-    """`arguments` are the first six of the attention function, after autocast."""
+def backend_for(arguments: Arguments, enable_gqa: bool, direct: bool) -> int:
+    """`arguments` have been through autocast. `direct` is what `is_direct` says of them."""
     try:
         return (sdp_choice if direct else sdp_choice_unobserved)(*arguments, enable_gqa=enable_gqa)
     except RuntimeError:
         # sdpa_kernel has left PyTorch no back end for this call. Rapt has one.
         return NO_BACKEND if arguments[0].dim() == 4 else _MATH
-
-
-def is_lower_right(bias: Any) -> bool:
-    """Whether this causal bias object means something other than `is_causal=True`."""
-    return bias.variant == CausalVariant.LOWER_RIGHT and bias.seq_len_q != bias.seq_len_kv
-
-
-def _lower_right_backend(arguments: tuple[Any, ...], enable_gqa: bool) -> int:
-    """Such an object calls a back end by itself where it can."""
-    if arguments[0].is_cuda:
-        call = torch.backends.cuda.SDPAParams(*arguments, enable_gqa)  # type: ignore[call-arg]
-        if torch.backends.cuda.can_use_flash_attention(call):
-            return _FLASH
-        if torch.backends.cuda.can_use_efficient_attention(call):
-            return _EFFICIENT
-    return backend_for(arguments, enable_gqa, direct=False)
 
 
 @functools.cache
@@ -66,7 +54,7 @@ def _is_mapped(x: Tensor | None) -> bool:
     return x is not None and torch.func.debug_unwrap(x).dim() > x.dim()
 
 
-def verdict(backend: int, arguments: tuple[Any, ...], direct: bool) -> Verdict:
+def verdict(backend: int, arguments: Arguments, direct: bool) -> Verdict:
     query = arguments[0]
     if backend == _MATH:
         return "", BHSD, INPUTS | MASK | OUTPUT
@@ -93,8 +81,60 @@ def verdict(backend: int, arguments: tuple[Any, ...], direct: bool) -> Verdict:
     return "", order if order[0] == 0 and _is_mapped(query) else BHSD, copied
 
 
-def indirect_verdict(arguments: tuple[Any, ...], enable_gqa: bool, lower_right: bool) -> Verdict:
+def indirect_verdict(arguments: Arguments, enable_gqa: bool, lower_right: bool) -> Verdict:
     """`arguments` are dense, and have no causal bias object: `lower_right` stands for one."""
-    if lower_right:
-        return verdict(_lower_right_backend(arguments, enable_gqa), arguments, direct=False)
+    if lower_right and arguments[0].is_cuda:  # Such an object calls a back end itself if it can.
+        call = torch.backends.cuda.SDPAParams(*arguments, enable_gqa)  # type: ignore[call-arg]
+        if torch.backends.cuda.can_use_flash_attention(call):
+            return verdict(_FLASH, arguments, direct=False)
+        if torch.backends.cuda.can_use_efficient_attention(call):
+            return verdict(_EFFICIENT, arguments, direct=False)
     return verdict(backend_for(arguments, enable_gqa, direct=False), arguments, direct=False)
+
+
+class _Clone(Operation):
+    """Inductor removes a `clone`, and would then save the very tensor that the program edits."""
+
+    name = "clone"
+    table = ("Tensor x",)
+    differentiable = ("x",)
+
+    def run(self, tensors: Flat, options: Flat) -> Tensor:
+        return tensors[0].clone()
+
+    def fake(self, tensors: Flat, options: Flat) -> Tensor:
+        return torch.empty_like(tensors[0])
+
+    def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
+        return cotangents
+
+
+_opaque_clone = _Clone().operator
+
+
+def attend_with_copies(
+    arguments: Arguments, scale: float | None, enable_gqa: bool, order: Order, unsaved: int
+) -> Tensor:
+    """Runs a call on copies of the tensors that Rapt saves and the back end does not.
+
+    The program may then edit its own before backward. The back end makes copies at least as large.
+    """
+    query, key, value, mask, *rest = arguments
+    training = _sdpa.may_train(query, key, value, mask)
+    if training and unsaved & INPUTS:
+        query, key, value = query.clone(), key.clone(), value.clone()
+    # Of a boolean mask, only its packed bits are ever saved.
+    is_tensor = mask is not None and not _sdpa.is_causal_bias(mask)
+    if training and unsaved & MASK and is_tensor and mask.is_floating_point():
+        mask = _sdpa.without_repeats(mask)
+        mask = _opaque_clone(mask) if is_dynamo_compiling() else mask.clone()
+    out = _sdpa.attend((query, key, value, mask, *rest), scale, enable_gqa, order)
+    if not unsaved & OUTPUT:
+        return out
+    if is_dynamo_compiling():
+        return _opaque_clone(out) if training else out
+    # Selective checkpointing keeps outputs that need no gradient, too. It works through a dispatch
+    # mode, which `is_direct` sees and `is_eager` does not.
+    if training or (torch.is_grad_enabled() and not is_direct((out,))):
+        return out.clone()
+    return out.detach()  # A view that was made under no_grad cannot be edited outside it.

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import checkpoint
 
-from rapt import _originals, _private
+from rapt import _private
 from rapt._enable import enable
 from rapt._private import addmm_activation
-from rapt._routing import notice, refusal, scaled_dot_product_attention
+from rapt._routing import notice, refusal, scaled_dot_product_attention, show_original
 from rapt._sdpa import without_repeats
 
 _PYTORCH_MULTI_HEAD = F.multi_head_attention_forward
@@ -51,7 +51,7 @@ def multi_head_attention_forward(*arguments: Any, **options: Any) -> tuple[Tenso
     announce = functools.partial(
         torch.overrides.handle_torch_function, _PYTORCH_MULTI_HEAD, tensors
     )
-    return _originals.showing(_PYTORCH_MULTI_HEAD, lambda: announce(*arguments, **options))
+    return show_original(_PYTORCH_MULTI_HEAD, lambda: announce(*arguments, **options))
 
 
 # In inference, nn.MultiheadAttention and nn.TransformerEncoderLayer each call one C++ function.

@@ -3,7 +3,10 @@ otherwise hands it to the original with a warning that says why."""
 
 import functools
 import operator
+import threading
+import types
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,16 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_efficient_sdp_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.nn.attention.bias import CausalBias
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from rapt import _core, _originals, _private, _probe, _pytorch_choice, _sdpa
+from rapt import _core, _private, _probe, _pytorch_choice, _sdpa
 from rapt._call import autocast, autocast_dtype, draw_dropout_key, is_deterministic
 from rapt._memory_order import BHSD
 from rapt._operation import direct_route
 from rapt._private import PYTORCH_ATTENTION, has_function_modes, is_autocasting
-from rapt._pytorch_choice import NO_BACKEND, Verdict, backend_for, verdict
-from rapt._traced_verdict import traced_verdict
-from rapt._unsaved import attend_with_copies
+from rapt._pytorch_choice import NO_BACKEND, Verdict, attend_with_copies, backend_for, verdict
+from rapt._sdpa import Arguments
 
 # Fake and functional tensors stand for ordinary ones while a compiler traces.
 _TRACED_TYPES = (_private.FakeTensor, _private.FunctionalTensor)
@@ -30,6 +32,8 @@ enabled = False  # `enable` and `disable` set it.
 _noticed: set[str] = set()
 # The classes of calls for which a kernel could not be compiled. Trying again would take seconds.
 _not_compiled: set[tuple[Any, ...]] = set()
+_shown: list[tuple[int, str, Callable[..., Any]]] = []  # (thread, name, original)
+_shown_lock = threading.Lock()
 
 
 # The compiler runs the functions marked like this while it traces, and keeps only their results.
@@ -146,43 +150,43 @@ def refusal(
     )
 
 
-def _class_of(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def _class_of(arguments: Arguments) -> tuple[Any, ...]:
     """Calls of one class are likely to need the same kernels."""
     tensors = [x for x in arguments[:4] if x is not None]
     sizes = [size.bit_length() for x in tensors for size in x.shape if isinstance(size, int)]
-    types = [(x.device, x.dtype, x.shape[-1:]) for x in tensors[:3]]
-    return (*sizes, *types, _sdpa.may_train(*tensors), bool(arguments[4]), arguments[5])
+    kinds = [(x.device, x.dtype, x.shape[-1:]) for x in tensors[:3]]
+    return (*sizes, *kinds, _sdpa.may_train(*tensors), bool(arguments[4]), arguments[5])
 
 
-def _indirect_verdict(arguments: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Verdict:
+def _indirect_verdict(arguments: Arguments, scale: float | None, enable_gqa: bool) -> Verdict:
     query, key, value, mask, dropout_p, is_causal = arguments
     if query.is_nested or key.is_nested or value.is_nested:
         if is_causal and query.is_cuda and query.shape[-2] != key.shape[-2]:
             return "PyTorch's back ends align is_causal differently in jagged tensors", BHSD, 0
         return "", BHSD, 0
-    lower_right = False
+    lower_right = False  # Whether a causal bias object means something other than `is_causal`.
     if type(mask) is CausalBias:
-        lower_right = _pytorch_choice.is_lower_right(mask)
+        lower_right = (
+            mask.variant == CausalVariant.LOWER_RIGHT and mask.seq_len_q != mask.seq_len_kv
+        )
         mask, is_causal = None, not lower_right
     arguments = (query, key, value, mask, dropout_p, is_causal)
     if is_dynamo_compiling():
-        return traced_verdict(*arguments, scale, enable_gqa, lower_right)
+        return _probe.traced_verdict(*arguments, scale, enable_gqa, lower_right)
     return _pytorch_choice.indirect_verdict(arguments, enable_gqa, lower_right)
 
 
-def _attend(
-    arguments: tuple[Any, ...], scale: float | None, enable_gqa: bool, direct: bool
-) -> Tensor | str:
+def _attend(arguments: Arguments, scale: float | None, gqa: bool, direct: bool) -> Tensor | str:
     """Runs a call that `refusal` has passed, or returns why PyTorch should after all."""
     if is_autocasting():
         arguments = tuple(x if type(x) is CausalBias else autocast(x) for x in arguments)
     try:
         if direct:
-            backend = backend_for(arguments, enable_gqa, True)
+            backend = backend_for(arguments, gqa, True)
             reason, order, unsaved = verdict(backend, arguments, True)
         else:
             backend = NO_BACKEND
-            reason, order, unsaved = _indirect_verdict(arguments, scale, enable_gqa)
+            reason, order, unsaved = _indirect_verdict(arguments, scale, gqa)
         if reason:
             return reason
         if (
@@ -195,12 +199,13 @@ def _attend(
                 draw_dropout_key(arguments[0])
             return _probe.NOT_COMPILED
         if unsaved:
-            return attend_with_copies(arguments, scale, enable_gqa, order, unsaved)
+            return attend_with_copies(arguments, scale, gqa, order, unsaved)
         query, key, value, mask, dropout_p, is_causal = arguments
         if mask is None and backend != NO_BACKEND:
             # What one of PyTorch's fused kernels takes needs no translation.
-            return _sdpa.fused(query, key, value, None, None, is_causal, 0, dropout_p, scale, order)
-        return _sdpa.attend(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, order)
+            call = (query, key, value, None, None, dropout_p, is_causal, 0)
+            return _sdpa.fused(call, scale, order)
+        return _sdpa.attend(arguments, scale, gqa, order)
     except (RuntimeError, TypeError, ValueError) as error:
         if is_dynamo_compiling():
             return _probe.REFUSED
@@ -212,6 +217,35 @@ def _attend(
         return reason
 
 
+class _ShowingOriginals(types.ModuleType):
+    """The class of torch.nn.functional while `_shown` has items. Its dictionary is untouched."""
+
+    def __getattribute__(self, name: str) -> Any:
+        for thread, shown_name, original in tuple(_shown):
+            if shown_name == name and thread == threading.get_ident():
+                return original
+        return super().__getattribute__(name)
+
+
+def show_original(original: Callable[..., Any], call: Callable[[], Any]) -> Any:
+    """Makes the call, during which this thread finds `original` in torch.nn.functional.
+
+    Tensor subclasses and modes recognise a call by comparing it with what that module holds. Other
+    threads must not find it: they are running on Rapt, and checkpointing needs them to stay there.
+    """
+    item = (threading.get_ident(), original.__name__, original)
+    with _shown_lock:
+        _shown.append(item)
+        F.__class__ = _ShowingOriginals
+    try:
+        return call()
+    finally:
+        with _shown_lock:
+            _shown.remove(item)
+            if not _shown:
+                F.__class__ = types.ModuleType
+
+
 def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:
     if (
         torch.compiler.is_compiling()
@@ -219,7 +253,7 @@ def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:
         or not torch.overrides.has_torch_function(arguments[:4])
     ):
         return PYTORCH_ATTENTION(*arguments, **options)
-    return _originals.showing(PYTORCH_ATTENTION, lambda: PYTORCH_ATTENTION(*arguments, **options))
+    return show_original(PYTORCH_ATTENTION, lambda: PYTORCH_ATTENTION(*arguments, **options))
 
 
 def scaled_dot_product_attention(
@@ -238,9 +272,8 @@ def scaled_dot_product_attention(
     if not enabled:
         return _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
     direct = direct_route((query, key, value, attn_mask)) is not None
-    outcome = refusal(query, key, value, attn_mask, dropout_p, direct) or _attend(
-        arguments, scale, enable_gqa, direct
-    )
+    reason = refusal(query, key, value, attn_mask, dropout_p, direct)
+    outcome = reason or _attend(arguments, scale, enable_gqa, direct)
     if not isinstance(outcome, str):
         return outcome
     out = _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)

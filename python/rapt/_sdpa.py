@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rapt import _composite, _core, _dispatch, _private
+from rapt import _composite, _core, _ops, _private
 from rapt._attention import attention
 from rapt._call import autocast, draw_dropout_key, is_deterministic
 from rapt._memory_order import BHSD, BSHD, Order, copy_in_order, order_like
@@ -17,8 +17,10 @@ from rapt._private import is_autocasting, is_transformed
 
 _FEW_KEYS = 256
 
-# q, k, v, mask, bias, causal and q_offset, for `rapt.attention` with layout="bhsd".
-Arguments = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, bool, int]
+# PyTorch's positional arguments: query, key, value, attn_mask, dropout_p and is_causal.
+Arguments = tuple[Any, ...]
+# Those of `rapt.attention` with layout="bhsd": q, k, v, mask, bias, dropout_p, causal and q_offset.
+Translated = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, float, bool, int]
 
 
 def scaled_dot_product_attention(
@@ -45,41 +47,32 @@ def scaled_dot_product_attention(
         and not is_autocasting()
         and _core.regular_order(query, key, value, enable_gqa) is not None
     ):
-        order = order_like(query)
-        return fused(query, key, value, None, None, is_causal, 0, dropout_p, scale, order)
-    return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, None)
+        call = (query, key, value, None, None, dropout_p, is_causal, 0)
+        return fused(call, scale, order_like(query))
+    return attend((query, key, value, attn_mask, dropout_p, is_causal), scale, enable_gqa, None)
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-    order: Order | None,
-) -> Tensor:
+def attend(arguments: Arguments, scale: float | None, gqa: bool, order: Order | None) -> Tensor:
     """The output has the memory order `order`, or by default the query's, as that of PyTorch's
     fused kernels does. The caller's next permutation then needs no copy, and allows `view`."""
+    query, key, value = arguments[:3]
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         found = ", ".join(type(x).__name__ for x in (query, key, value))
         raise TypeError(f"query, key and value must be tensors, but are of types {found}")
     if query.is_nested or key.is_nested or value.is_nested:
-        return _jagged(query, key, value, attn_mask, dropout_p, is_causal, scale)
+        return _jagged(arguments, scale)
 
-    arguments, out_shape = translate(query, key, value, attn_mask, is_causal, enable_gqa)
-    query, _, value = arguments[:3]
+    call, out_shape = translate(arguments, gqa)
+    query, _, value = call[:3]
     if order is None and out_shape is None:
         order = order_like(query)
     elif order is None:
         order = BSHD if query.stride(-3) < query.stride(-2) else BHSD
     if query.dtype == torch.float64 or query.numel() == 0 or value.shape[-1] == 0:
-        out = _plain(*arguments, dropout_p, scale)
+        out = _plain(call, scale)
         out = copy_in_order(out, order) if out_shape is None else out
     else:
-        out = fused(*arguments, dropout_p, scale, order)
+        out = fused(call, scale, order)
     return out if out_shape is None else out.reshape(out_shape)
 
 
@@ -94,15 +87,9 @@ def as_number(name: str, value: Any) -> Any:
     return value.item()
 
 
-def translate(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    is_causal: bool,
-    enable_gqa: bool,
-) -> tuple[Arguments, tuple[int, ...] | None]:
+def translate(arguments: Arguments, enable_gqa: bool) -> tuple[Translated, tuple[int, ...] | None]:
     """A dense call in Rapt's terms, and the output's shape if the inputs had to be broadcast."""
+    query, key, value, attn_mask, dropout_p, is_causal = arguments
     q_offset = 0
     if is_causal_bias(attn_mask):
         q_offset = _causal_bias_offset(attn_mask, query, key, is_causal)
@@ -127,35 +114,22 @@ def translate(
             mask = attn_mask
         else:
             mask, bias = _visible_in(attn_mask), attn_mask
-    return (query, key, value, mask, bias, is_causal, q_offset), out_shape
+    return (query, key, value, mask, bias, dropout_p, is_causal, q_offset), out_shape
 
 
-def fused(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    is_causal: bool,
-    q_offset: int,
-    dropout_p: float,
-    scale: float | None,
-    order: Order,
-) -> Tensor:
-    """Runs what `translate` gives."""
+def fused(call: Translated, scale: float | None, order: Order) -> Tensor:
+    query, key, value, mask, bias, dropout_p, is_causal, q_offset = call
     dropout_key = draw_dropout_key(query) if dropout_p else None
     packed_shape = None
     if mask is not None and may_train(query, key, value, bias):
         mask, packed_shape = _kept_for_backward(mask)
+    # `Tensors` and `Options` of rapt._call, by position since that is fastest.
+    tensors = (query, key, value, bias, None, None, mask, None, dropout_key)
     # fmt: off
-    out = _dispatch.forward(
-        (query, key, value, bias, None, None, mask, None, dropout_key,
-         None, None, None, None, None, None, None, None, None),
-        ("bhsd", order != BHSD, is_causal, None, None, q_offset, scale, None, dropout_p,
-         is_deterministic(), packed_shape, None),
-        False,
-    )[0]
+    options = ("bhsd", order != BHSD, is_causal, None, None, q_offset, scale, None, dropout_p,
+               is_deterministic(), packed_shape, None)
     # fmt: on
+    out = _ops.forward(tensors, options, False)[0]
     return out if order in (BHSD, BSHD) else copy_in_order(out, order)
 
 
@@ -182,7 +156,7 @@ def _kept_for_backward(mask: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
     is_guarded = is_dynamo_compiling() and not torch.compiler.is_exporting()
     if not all(mask.stride()) and (is_guarded or is_eager((mask,))):
         mask = without_repeats(mask)
-    return _dispatch.pack_mask(mask), tuple(mask.shape)
+    return _ops.PACK_MASK.call((mask,)), tuple(mask.shape)
 
 
 def is_causal_bias(mask: Any) -> bool:
@@ -209,7 +183,7 @@ def _causal_bias_offset(bias: Any, query: Tensor, key: Tensor, is_causal: bool) 
     return columns - rows
 
 
-def _with_rank(x: Tensor, rank: int) -> Tensor:
+def with_rank(x: Tensor, rank: int) -> Tensor:
     return x if x.dim() >= rank else x[(None,) * (rank - x.dim())]
 
 
@@ -221,7 +195,7 @@ def _broadcast(
     ranks = [len(shape) for shape in shapes]
     if min(ranks) < 2:
         raise ValueError(f"query, key and value need at least 2 axes, but have shapes {shapes}")
-    query, key, value = (_with_rank(x, max(4, *ranks)) for x in (query, key, value))
+    query, key, value = (with_rank(x, max(4, *ranks)) for x in (query, key, value))
 
     # An axis of size 1 gives way to any other size.
     leading = [1] * (query.dim() - 2)
@@ -247,12 +221,8 @@ def _broadcast(
 
     kv_heads = key.shape[-3] if key.shape[-3] == value.shape[-3] else heads
     out_shape = (*leading, query.shape[-2], value.shape[-1])[-max(ranks) :]
-    return (
-        with_heads(query, heads),
-        with_heads(key, kv_heads),
-        with_heads(value, kv_heads),
-        out_shape,
-    )
+    key, value = with_heads(key, kv_heads), with_heads(value, kv_heads)
+    return with_heads(query, heads), key, value, out_shape
 
 
 def without_repeats(mask: Tensor) -> Tensor:
@@ -276,7 +246,7 @@ def _fit_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
         raise ValueError(
             f"attn_mask has shape {tuple(mask.shape)}, which must broadcast to the scores, {scores}"
         )
-    mask = _with_rank(mask, max(len(scores), 4))
+    mask = with_rank(mask, max(len(scores), 4))
     if mask.dim() <= 5:
         return mask
     mask = without_repeats(mask)
@@ -304,18 +274,9 @@ def _visible_in(bias: Tensor) -> Tensor | None:
     return bias != -math.inf if bias.shape[-3] == 1 else None
 
 
-def _plain(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    is_causal: bool,
-    q_offset: int,
-    dropout_p: float,
-    scale: float | None,
-) -> Tensor:
+def _plain(call: Translated, scale: float | None) -> Tensor:
     """For float64, and for heads of size 0 or results without elements."""
+    query, key, value, mask, bias, dropout_p, is_causal, q_offset = call
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(
             f"query, key and value must have one dtype, "
@@ -351,16 +312,9 @@ def _after_zero(values: Tensor | None) -> Tensor | None:
     return None if values is None else torch.nn.functional.pad(values, (1, 0))
 
 
-def _jagged(
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
+def _jagged(arguments: Arguments, scale: float | None) -> Tensor:
     """(B, H, ragged, D) or (B, ragged, D) nested tensors are packed batches under another name."""
+    query, key, value, mask, dropout_p, is_causal = arguments
     inputs = (query, key, value)
     if not all(x.is_nested for x in inputs):
         raise ValueError("if one of query, key and value is a nested tensor, all must be")

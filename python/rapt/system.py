@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from rapt import _core
+from rapt._core import gpu_names
 
 
 class KernelCounts(NamedTuple):
@@ -19,11 +20,6 @@ class KernelCounts(NamedTuple):
 def kernel_counts() -> KernelCounts:
     """Totals since the process started."""
     return KernelCounts(*_core.kernel_counts())
-
-
-def gpu_names() -> list[str]:
-    """The GPUs that `warm` knows."""
-    return _core.gpu_names()
 
 
 def describe() -> str:

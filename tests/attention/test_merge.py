@@ -204,8 +204,8 @@ def test_a_float32_output_has_more_bits_than_the_inputs(case, device):
     """With q = 0 every weight is exact, and the output is a mean of values that are all near 50."""
     arguments = filled(case.arguments(device), q=0)
     arguments["v"] += 50
-    spread = _ops.spread(*flatten(**arguments), ())
-    out = _ops.forward(*spread, float32_out=True)[0]
+    tensors, options = flatten(**arguments)
+    out = _ops.FORWARD.call_operator(tensors, (*options, ()), float32_out=True)[0]
     exact = accuracy.expect(for_reference(arguments), None)["out"].value
     assert out.dtype == FP32
     require_values(dict(out=out), roundings=2**9, out=exact)

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import rapt
 from rapt import _ops, reference
 from rapt._attention import flatten
-from rapt._call import needed_gradients
+from rapt._ops import needed_gradients
 
 sdpa = rapt.scaled_dot_product_attention
 
@@ -46,10 +46,10 @@ def call(kind, device):
 def test_opcheck(kind, device):
     tensors, options = call(kind, device)
     needs = needed_gradients(tensors)
-    torch.library.opcheck(_ops.forward, _ops.spread(tensors, options, needs))
+    torch.library.opcheck(_ops.FORWARD.operator, _ops.FORWARD.spread(tensors, (*options, needs)))
 
     tensors = [None if x is None else x.detach() for x in tensors]
-    out, lse, saved = _ops.forward(*_ops.spread(tensors, options, needs))
+    out, lse, saved = _ops.FORWARD.operator(*_ops.FORWARD.spread(tensors, (*options, needs)))
     tensors += (out, lse, saved, torch.randn_like(out), torch.randn_like(lse))
     torch.library.opcheck(_ops.BACKWARD.operator, _ops.BACKWARD.spread(tensors, (*options, needs)))
 
@@ -62,8 +62,8 @@ def test_opcheck(kind, device):
 def test_the_traced_size_of_the_saved_buffer_is_enough(dtype, head_size, device):
     x = normal(device, 3, 333, 2, head_size, dtype=dtype)
     tensors, options = flatten(x, x, x)
-    arguments = _ops.spread(tensors, options, needed_gradients(tensors))
-    torch.library.opcheck(_ops.forward, arguments, test_utils="test_faketensor")
+    arguments = _ops.FORWARD.spread(tensors, (*options, needed_gradients(tensors)))
+    torch.library.opcheck(_ops.FORWARD.operator, arguments, test_utils="test_faketensor")
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 70, 129), (2, 3, 1, 1, 16)], ids=str)
@@ -165,8 +165,13 @@ def test_opcheck_of_a_cache(device):
     fp8 = (x.to(torch.float8_e4m3fn) for x in (q, k_cache, v_cache))
     tensors, options = flatten(*fp8, page_table=table, seqlens_k=lengths)
     for return_lse in (False, True):
-        arguments, keywords = _ops.spread(tensors, options, ()), {"return_lse": return_lse}
-        torch.library.opcheck(_ops.forward, arguments, keywords, test_utils="test_faketensor")
+        arguments, keywords = (
+            _ops.FORWARD.spread(tensors, (*options, ())),
+            {"return_lse": return_lse},
+        )
+        torch.library.opcheck(
+            _ops.FORWARD.operator, arguments, keywords, test_utils="test_faketensor"
+        )
 
 
 def test_vmap_over_queries_that_share_a_cache(device):

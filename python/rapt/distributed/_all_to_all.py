@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt import _dispatch
+from rapt import _ops
 from rapt._attention import flatten
 from rapt.distributed._ranks import Ranks
 from rapt.distributed._sharding import join, views
@@ -33,7 +33,7 @@ def _to_tokens(ranks: Ranks, wholes: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(x.movedim(0, 2).flatten(2, 3).contiguous() for x in ranks.all_to_all(stacks))
 
 
-class _Trade(torch.autograd.Function):
+class _Exchange(torch.autograd.Function):
     """Takes its tensors together, so that backward is the same on every rank whichever it used."""
 
     @staticmethod
@@ -43,26 +43,21 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Trade.apply(ctx.ranks, not ctx.to_heads, *gradients)
+        return None, None, *_Exchange.apply(ctx.ranks, not ctx.to_heads, *gradients)
 
 
 def attend(
-    ranks: Ranks,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: dict[str, Any],
-    return_lse: bool,
-    per_head: Sequence[str] = (),
+    ranks: Ranks, inputs: Sequence[Tensor], options: dict[str, Any], per_head: Sequence[str]
 ) -> tuple[Tensor, ...]:
     """The output, followed by the terms of the LSE if it is asked for.
 
     `per_head` names the options that are tensors whose last axis is the query head.
     """
+    (q, k, v), return_lse = inputs, options.get("return_lse", False)
     # A key head that query heads on several ranks read goes to each of them.
     copies = ranks.count // math.gcd(k.shape[2], ranks.count)
     k, v = (x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (k, v))
-    q, k, v = _Trade.apply(ranks, True, q, k, v)
+    q, k, v = _Exchange.apply(ranks, True, q, k, v)
 
     first_head = ranks.rank * q.shape[2]
     options = options | {"origin": (0, first_head, 0, 0)}
@@ -71,7 +66,7 @@ def attend(
     packed = "cu_seqlens_q" in options
     if packed:
         q, k, v = (x.squeeze(0) for x in (q, k, v))
-    results = _dispatch.forward(*flatten(q, k, v, **options), return_lse)
+    results = _ops.forward(*flatten(q, k, v, **options), return_lse)
     wholes = (results[0], results[1].transpose(-2, -3)) if return_lse else results[:1]
-    out, *lse = _Trade.apply(ranks, False, *(x[None] if packed else x for x in wholes))
+    out, *lse = _Exchange.apply(ranks, False, *(x[None] if packed else x for x in wholes))
     return out, *(x.transpose(-2, -3) for x in lse)

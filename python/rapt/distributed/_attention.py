@@ -77,7 +77,6 @@ def _run(q: Tensor, k: Tensor, v: Tensor, group: Any, strategy: str, given: dict
     if ranks.count == 1:
         return _attention.attention(*call.inputs, **options)
 
-    return_lse = options.pop("return_lse", False)
     q, k, v = map(call.standard_tensor, call.inputs)
     options = call.standard_options()
     if strategy == "ring":
@@ -86,10 +85,10 @@ def _run(q: Tensor, k: Tensor, v: Tensor, group: Any, strategy: str, given: dict
         ring = Ring(ranks, call.geometry(), common, per_head)
         results = ring.attend(q, k, v, options.get("sinks"))
     else:
-        results = _all_to_all.attend(ranks, q, k, v, options, return_lse, (*_PER_HEAD, "sinks"))
+        results = _all_to_all.attend(ranks, (q, k, v), options, (*_PER_HEAD, "sinks"))
     out = results[0].view(*call.batch, *results[0].shape[1:])
     out = out.transpose(-2, -3).contiguous() if call.heads_first else out
-    if not return_lse:
+    if not options.get("return_lse"):
         return out
     terms = results[1].movedim(-1, 0).contiguous()  # So that the first is contiguous.
     return out, _lse.rounded(terms.view(_lse.TERMS, *call.batch, *terms.shape[2:]).movedim(0, -1))

@@ -134,8 +134,9 @@ def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor
             keys, values = map(call.keys_in, held)
             tensors, options = flatten(call.rows_in(q), keys, values, **call.options)
             # Backward's dout . out needs more bits than a part that was rounded to 16 would leave.
-            arguments = _ops.spread(tensors, options, ())
-            part, part_lse, _ = _ops.forward(*arguments, lse_terms=True, float32_out=True)
+            part, part_lse, _ = _ops.FORWARD.call_operator(
+                tensors, (*options, ()), lse_terms=True, float32_out=True
+            )
             so_far = _take(out, block.rows), _take(lse, block.rows, _LSE_ROW_AXIS)
             merge_into(*so_far, call.rows_out(part), call.rows_out(part_lse, _LSE_ROW_AXIS))
     return out
