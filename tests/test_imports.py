@@ -52,7 +52,7 @@ def test_one_module_holds_the_private_names_of_pytorch():
 
 def test_only_the_accuracy_rule_uses_the_reference():
     found = users_of(lambda name: name.startswith("rapt.reference"))
-    assert found.keys() == {"accuracy.py", "accuracy_rows.py"}
+    assert found.keys() == {"accuracy.py"}
 
 
 @pytest.mark.parametrize("name", _private._ON_DEMAND)

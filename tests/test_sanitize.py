@@ -10,7 +10,7 @@ from row_cases import randn, run_norm, run_softmax
 from test_options import EVERY_OPTION
 
 import rapt
-from rapt import accuracy, accuracy_rows, system
+from rapt import accuracy, system
 
 pytestmark = pytest.mark.sanitize
 
@@ -128,10 +128,10 @@ def test_softmax_and_layer_norm(width, device):
     x, dy = randn(2, 8, width, device=CPU)
     mask = torch.rand(8, width) > 0.3
     results = run_softmax(x.to(device), dy.to(device), mask.to(device))
-    require(on_cpu(results), accuracy_rows.expect_softmax(x, dy, mask))
+    require(on_cpu(results), accuracy.expect_softmax(x, dy, mask))
 
     def inputs(x, dy):
         return dict(x=x, weight=dy[0], bias=dy[1])
 
     results = run_norm(inputs(x.to(device), dy.to(device)), dy.to(device))
-    require(on_cpu(results), accuracy_rows.expect_norm(inputs(x, dy), dy, eps=1e-5, centred=True))
+    require(on_cpu(results), accuracy.expect_norm(inputs(x, dy), dy, eps=1e-5, centred=True))

@@ -1,5 +1,5 @@
 // Softmax and the norms for Python. Tensors and options arrive in the order of the tables in
-// rapt/_softmax.py and rapt/_norm.py.
+// rapt/_rows.py.
 #include <nanobind/stl/array.h>
 
 #include <rapt/rows.hpp>

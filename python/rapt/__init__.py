@@ -8,9 +8,8 @@ from rapt._core import BadLengthsError, __version__, check_errors
 from rapt._enable import disable, enable
 from rapt._lse import lse_terms
 from rapt._merge import merge
-from rapt._norm import layer_norm, rms_norm
+from rapt._rows import layer_norm, rms_norm, softmax
 from rapt._sdpa import scaled_dot_product_attention
-from rapt._softmax import softmax
 
 __all__ = [
     "BadLengthsError",

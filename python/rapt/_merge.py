@@ -80,7 +80,7 @@ def _composite(tensors: Flat, heads_first: bool) -> Flat:
     ambiguous = unknown & (counts.sum(0) > 1)
     weights = logits.softmax(0).masked_fill(empty, 0).masked_fill(ambiguous, torch.nan)
     weights = (weights if heads_first else weights.mT).to(lses[0].dtype)
-    out = sum(x * weight[..., None] for x, weight in zip(outs, weights, strict=True))
+    out: Any = sum(x * weight[..., None] for x, weight in zip(outs, weights, strict=True))
     log_sum = logits.logsumexp(0).masked_fill(empty, 0)
     lse = (top + log_sum).to(lses[0].dtype)
     others = (top - lse).masked_fill(empty, 0), log_sum.masked_fill(unknown, torch.nan)
@@ -115,7 +115,7 @@ class _Forward(Operation):
         # Batched gradients come as tensors that no operator on a list of tensors can take.
         if not needs_formula() and (is_compiling() or is_eager(given)):
             return tuple(_BACKWARD.call((*saved, *given), ctx.options))
-        _, pull_back = torch.func.vjp(lambda *x: _composite(x, *ctx.options)[: len(given)], *saved)
+        pull_back = torch.func.vjp(lambda *x: _composite(x, *ctx.options)[: len(given)], *saved)[1]
         return pull_back(given)
 
 

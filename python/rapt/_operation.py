@@ -1,8 +1,8 @@
 """The glue between PyTorch and any operation of the extension.
 
 An operator costs several times as much as a small kernel launch, so an eager call on ordinary
-tensors bypasses PyTorch's dispatcher. Anything that has to see the call (a compiler, a dispatch
-mode, a tensor subclass, a function transform) gets the operator in torch.ops.rapt.
+tensors bypasses PyTorch's dispatcher: it is "direct". Anything that has to see the call (a
+compiler, a dispatch mode, a tensor subclass, a function transform) gets it in torch.ops.rapt.
 """
 
 from types import SimpleNamespace

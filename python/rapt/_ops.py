@@ -1,7 +1,8 @@
 """Attention's operations (forward, backward and `pack_mask`), and the route of a call to them.
 
 Exported programs store calls of their operators. So a new parameter has a default, a new result
-goes last, and a stored `needs` may be shorter than `DIFFERENTIABLE`.
+goes last, and a stored `needs` may be shorter than `DIFFERENTIABLE`. `needs` says which of those
+tensors need a gradient, and is empty in inference.
 """
 
 import itertools
@@ -53,6 +54,7 @@ def _lse_terms(needs: Flat, keywords: dict[str, bool]) -> int:
 
 
 def _empty_rows(like: Tensor, shape: Sequence[int], swap_strides: bool) -> Tensor:
+    """An output or a gradient. `swap_strides` swaps its head and sequence axes in memory."""
     order = list(range(len(shape)))
     if swap_strides:
         order[-3], order[-2] = order[-2], order[-3]
@@ -218,9 +220,9 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     lse_terms = _lse.TERMS if return_lse else 0
     outcome = None if is_dynamo_compiling() else _core.try_forward(tensors, options, lse_terms)
     if outcome is not None and outcome is not True:
-        return outcome  # The extension has run the call. True asks for autograd to record it.
+        return outcome  # The extension has run the call.
     tensors += (None,) * (TENSOR_COUNT - len(tensors))
-    if outcome:
+    if outcome:  # An eager call that autograd must record.
         return FORWARD.record(tensors, options, lse_terms)
 
     check_tensors(tensors)

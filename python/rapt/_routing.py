@@ -166,9 +166,8 @@ def _indirect_verdict(arguments: Arguments, scale: float | None, enable_gqa: boo
         return "", BHSD, 0
     lower_right = False  # Whether a causal bias object means something other than `is_causal`.
     if type(mask) is CausalBias:
-        lower_right = (
-            mask.variant == CausalVariant.LOWER_RIGHT and mask.seq_len_q != mask.seq_len_kv
-        )
+        is_square = mask.seq_len_q == mask.seq_len_kv
+        lower_right = mask.variant == CausalVariant.LOWER_RIGHT and not is_square
         mask, is_causal = None, not lower_right
     arguments = (query, key, value, mask, dropout_p, is_causal)
     if is_dynamo_compiling():

@@ -118,6 +118,7 @@ def translate(arguments: Arguments, enable_gqa: bool) -> tuple[Translated, tuple
 
 
 def fused(call: Translated, scale: float | None, order: Order) -> Tensor:
+    """Runs the call on Rapt's kernels."""
     query, key, value, mask, bias, dropout_p, is_causal, q_offset = call
     dropout_key = draw_dropout_key(query) if dropout_p else None
     packed_shape = None
@@ -307,13 +308,13 @@ def _plain(call: Translated, scale: float | None) -> Tensor:
 
 
 def _after_zero(values: Tensor | None) -> Tensor | None:
-    """A nested tensor's offsets may start anywhere, and those of a packed batch start at 0. So the
+    """A nested tensor's offsets may start anywhere, and those of a varlen batch start at 0. So the
     rows before the first sequence become one more."""
     return None if values is None else torch.nn.functional.pad(values, (1, 0))
 
 
 def _jagged(arguments: Arguments, scale: float | None) -> Tensor:
-    """(B, H, ragged, D) or (B, ragged, D) nested tensors are packed batches under another name."""
+    """(B, H, ragged, D) or (B, ragged, D) nested tensors are varlen batches under another name."""
     query, key, value, mask, dropout_p, is_causal = arguments
     inputs = (query, key, value)
     if not all(x.is_nested for x in inputs):

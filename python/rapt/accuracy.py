@@ -95,16 +95,22 @@ def _largest_error(exact: Tensor, plain: Tensor) -> Tensor:
     return (plain.double() - exact).abs().nan_to_num(0, 0, 0).max()
 
 
-def further_draws(
-    exact_and_plain: Callable[..., tuple[Results, Results]], seeds: Sequence[Tensor | None]
-) -> Callable[[str], Tensor]:
-    """Plain's largest error in the named result, over the other draws of the incoming gradients.
+def _bounds(
+    exact: Results,
+    plain: Results,
+    magnitudes: Results,
+    exact_and_plain: Callable[..., tuple[Results, Results]],
+    seeds: Sequence[Tensor | None],
+    least_eps: float = 0.0,
+) -> dict[str, Expected]:
+    """The rule for each result in `exact`. The first is the output, and the rest are gradients.
 
-    A draw gives each element of `seeds` a random sign, which keeps their sizes and their zeros.
+    `exact_and_plain` computes both again for other incoming gradients than `seeds`. A draw gives
+    each element of those a random sign, which keeps their sizes and their zeros.
     """
 
     @cache
-    def draws() -> list[tuple[Results, Results]]:
+    def further_errors() -> list[Results]:
         generator = torch.Generator().manual_seed(0)
 
         def redrawn(seed: Tensor | None) -> Tensor | None:
@@ -113,35 +119,23 @@ def further_draws(
             keeps_sign = torch.rand(seed.shape, generator=generator, device="cpu") < 0.5
             return seed.where(keeps_sign.to(seed.device), -seed)
 
-        def small(results: Results) -> Results:
-            return {name: x for name, x in results.items() if x.numel() < _FEW_ELEMENTS}
+        draws = (exact_and_plain(*map(redrawn, seeds)) for _ in range(_DRAWS - 1))
+        return [{name: _largest_error(a[name], b[name]) for name in small} for a, b in draws]
 
-        found = (exact_and_plain(*map(redrawn, seeds)) for _ in range(_DRAWS - 1))
-        return [(small(exact), small(plain)) for exact, plain in found]
+    def tolerance(name: str, over_all_draws: bool = False) -> Tensor:
+        error = _largest_error(exact[name], plain[name])
+        if over_all_draws:
+            error = torch.stack([error, *(draw[name] for draw in further_errors())]).max()
+        rounding = max(least_eps, torch.finfo(plain[name].dtype).eps) * exact[name].abs().max()
+        return (3 if name in gradients else 2) * error + rounding + 16 * 2**-24 * magnitudes[name]
 
-    return lambda name: torch.stack([_largest_error(a[name], b[name]) for a, b in draws()]).max()
-
-
-def bound(
-    exact: Tensor,
-    plain: Tensor,
-    magnitude: Tensor,
-    *,
-    factor: int,
-    eps: float,
-    further_error: Callable[[], Tensor] | None = None,
-) -> Expected:
-    """The rule for one result. A gradient has a `further_error`, from `further_draws`."""
-    if exact.numel() == 0:
-        return Expected(exact, 0.0)
-
-    def tolerance(plain_error: Tensor) -> Tensor:
-        return factor * plain_error + eps * exact.abs().max() + 16 * 2**-24 * magnitude
-
-    error = _largest_error(exact, plain)
-    if further_error is None or exact.numel() >= _FEW_ELEMENTS:
-        return Expected(exact, tolerance(error))
-    return Expected(exact, tolerance(error), lambda: tolerance(error.maximum(further_error())))
+    _, *gradients = exact
+    small = [name for name in gradients if 0 < exact[name].numel() < _FEW_ELEMENTS]
+    wider = {name: partial(tolerance, name, over_all_draws=True) for name in small}
+    return {
+        name: Expected(value, tolerance(name) if value.numel() else 0.0, wider.get(name))
+        for name, value in exact.items()
+    }
 
 
 def _map_inputs(function: Callable[[Tensor], Tensor], arguments: Arguments) -> dict[str, Any]:
@@ -216,13 +210,68 @@ def expect(
         formula = partial(evaluate, reference.attention)
         return formula(wide, *drawn), formula(arguments, *drawn)
 
-    further = further_draws(exact_and_plain, (dout, dlse))
-    lse = exact.pop("lse")
+    lse, out_eps = exact.pop("lse"), torch.finfo(plain["out"].dtype).eps
     expected = {"lse": Expected(lse, 1e-4 * lse.masked_fill(lse == -math.inf, 0).abs().clamp(1))}
-    for name, value in exact.items():
-        eps = max(torch.finfo(x.dtype).eps for x in (plain["out"], plain[name]))
-        factor, further_error = (2, None) if name == "out" else (3, partial(further, name))
-        expected[name] = bound(
-            value, plain[name], magnitude[name], factor=factor, eps=eps, further_error=further_error
-        )
-    return expected
+    return expected | _bounds(exact, plain, magnitude, exact_and_plain, (dout, dlse), out_eps)
+
+
+# Softmax and the norms.
+
+
+def evaluate_rows(
+    function: Callable[..., Tensor], inputs: Arguments, dy: Tensor
+) -> dict[str, Tensor]:
+    """`y`, and `dx`, `dweight` and `dbias` for those of `inputs` that are given."""
+    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items() if x is not None}
+    y = function(**leaves)
+    gradients = torch.autograd.grad(y, [*leaves.values()], dy.to(y.dtype))
+    return {"y": y.detach()} | {f"d{name}": g for name, g in zip(leaves, gradients, strict=True)}
+
+
+def _widened(inputs: Arguments) -> dict[str, Tensor]:
+    return {name: x.detach().double() for name, x in inputs.items() if x is not None}
+
+
+def _row_bounds(
+    function: Callable[..., Tensor], inputs: Arguments, dy: Tensor, magnitudes: Results
+) -> dict[str, Expected]:
+    def exact_and_plain(seed: Tensor) -> tuple[Results, Results]:
+        exact = evaluate_rows(function, _widened(inputs), seed)
+        return exact, evaluate_rows(function, inputs, seed)
+
+    return _bounds(*exact_and_plain(dy), magnitudes, exact_and_plain, (dy,))
+
+
+def expect_softmax(
+    x: Tensor, dy: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, causal: bool = False
+) -> dict[str, Expected]:
+    """What `evaluate_rows` must give for `rapt.softmax`."""
+    function = partial(reference.softmax, mask=mask, scale=scale, causal=causal)
+    y = function(x.detach().double())
+    weighted = y * dy.abs()
+    magnitudes = {"y": y, "dx": abs(scale) * (weighted + y * weighted.sum(-1, keepdim=True))}
+    return _row_bounds(function, {"x": x}, dy, magnitudes)
+
+
+def expect_norm(inputs: Arguments, dy: Tensor, *, eps: float, centred: bool) -> dict[str, Expected]:
+    """What `evaluate_rows` must give for a norm over the last axis, of `x`, `weight` and `bias`."""
+    function = partial(reference.norm, eps=eps, centred=centred)
+    wide = _widened(inputs)
+    x = wide["x"]
+    weight, bias = (
+        wide.get(name, x.new_tensor(i)).abs() for name, i in (("weight", 1), ("bias", 0))
+    )
+
+    mean = x.mean(-1, keepdim=True) * centred
+    inverse_deviation = ((x - mean).square().mean(-1, keepdim=True) + eps).rsqrt()
+    normalised = (x.abs() + mean.abs()) * inverse_deviation
+    seed = dy.double().abs()
+    g = seed * weight
+    projections = g.mean(-1, keepdim=True) + normalised * (g * normalised).mean(-1, keepdim=True)
+    magnitudes = {
+        "y": normalised * weight + bias,
+        "dx": (g + projections) * inverse_deviation,
+        "dweight": (seed * normalised).sum_to_size(x.shape[-1]),
+        "dbias": seed.sum_to_size(x.shape[-1]),
+    }
+    return _row_bounds(function, inputs, dy, magnitudes)

@@ -18,22 +18,6 @@ def _info(_options: argparse.Namespace) -> int:
     return 0
 
 
-def _add_warm_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "shapes",
-        nargs="+",
-        metavar="SHAPE",
-        help="a call in the words of `rapt bench --shape`, such as 'b=4 h=16 s=2048 d=128 causal'",
-    )
-    parser.add_argument(
-        "--gpu",
-        action="append",
-        required=True,
-        type=str.lower,
-        help="the GPU that will run the kernels, such as a100 or h100; may be repeated",
-    )
-
-
 def _compile(shape: str) -> None:
     Entry("warm", shape, shape).build(torch.device("cpu")).compile()
 
@@ -65,8 +49,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return command
 
     add("info", _info, "Show the GPUs, NVRTC and the kernel cache, and how to get what is missing.")
-    _add_warm_arguments(
-        add("warm", _warm, "Compile kernels into the cache for a GPU that need not be present.")
+    warm = add("warm", _warm, "Compile kernels into the cache for a GPU that need not be present.")
+    warm.add_argument(
+        "shapes",
+        nargs="+",
+        metavar="SHAPE",
+        help="a call in the words of `rapt bench --shape`, such as 'b=4 h=16 s=2048 d=128 causal'",
+    )
+    warm.add_argument(
+        "--gpu",
+        action="append",
+        required=True,
+        type=str.lower,
+        help="the GPU that will run the kernels, such as a100 or h100; may be repeated",
     )
     bench.add_arguments(
         add("bench", bench.run, "Check Rapt's results, then race it against other implementations.")

@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
-from rapt.integrations.transformers import _records
+from rapt.integrations.transformers import _mask
 
 CPU, TOKENS = torch.device("cpu"), torch.arange(3, 11)[None]
 BLOOM = dict(model_type="bloom", hidden_size=128, n_head=2, n_layer=1, vocab_size=99)
@@ -152,7 +152,7 @@ def test_is_causal_counts_for_nothing_in_a_model_that_supports_only_eager():
 
 def test_a_custom_layer_that_wants_a_tensor_gets_one_in_any_process():
     saved = pickle.dumps(custom(EditingAttention))
-    _records.NEEDS_TENSORS.remove(CustomConfig)
+    _mask.NEEDS_TENSORS.remove(CustomConfig)
     with counting_calls() as calls:
         actual = pickle.loads(saved)(TOKENS)
     assert calls

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import rapt
-from rapt import accuracy, accuracy_rows
+from rapt import accuracy
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
@@ -39,13 +39,13 @@ def randn(*shape, device, dtype=torch.bfloat16):
 
 
 def run_softmax(x, dy, mask=None, **options):
-    return accuracy_rows.evaluate(partial(rapt.softmax, mask=mask, **options), {"x": x}, dy)
+    return accuracy.evaluate_rows(partial(rapt.softmax, mask=mask, **options), {"x": x}, dy)
 
 
 def check_softmax(x, mask=None, **options):
     dy = torch.randn_like(x)
     results = run_softmax(x, dy, mask, **options)
-    expected = accuracy_rows.expect_softmax(x, dy, mask, **options)
+    expected = accuracy.expect_softmax(x, dy, mask, **options)
     wrong = accuracy.mismatches(results, expected)
     assert not wrong, wrong
     assert results["y"].dtype == results["dx"].dtype == x.dtype
@@ -57,14 +57,14 @@ def run_norm(inputs, dy, centred=True, eps=1e-5):
         function = rapt.layer_norm if centred else rapt.rms_norm
         return function(x, x.shape[-1:], **parameters, eps=eps)
 
-    return accuracy_rows.evaluate(norm, inputs, dy)
+    return accuracy.evaluate_rows(norm, inputs, dy)
 
 
 def check_norm(x, weight=None, bias=None, centred=True, eps=1e-5):
     inputs = {"x": x, "weight": weight, "bias": bias}
     dy = torch.randn_like(x)
     results = run_norm(inputs, dy, centred, eps)
-    expected = accuracy_rows.expect_norm(inputs, dy, eps=eps, centred=centred)
+    expected = accuracy.expect_norm(inputs, dy, eps=eps, centred=centred)
     wrong = accuracy.mismatches(results, expected)
     assert not wrong, wrong
     assert results["y"].dtype == x.dtype

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from rapt import accuracy, accuracy_rows, reference
+from rapt import accuracy, reference
 from rapt.compat import apex
 from rapt.compat.apex import AttnMaskType
 
@@ -40,8 +40,8 @@ def mask_func(scores, mask):
 def check_softmax(function, x, hidden=None, **options):
     dy = torch.randn_like(x)
     shown = None if hidden is None else ~hidden
-    expected = accuracy_rows.expect_softmax(x, dy, shown, **options)
-    assert not accuracy.mismatches(accuracy_rows.evaluate(function, {"x": x}, dy), expected)
+    expected = accuracy.expect_softmax(x, dy, shown, **options)
+    assert not accuracy.mismatches(accuracy.evaluate_rows(function, {"x": x}, dy), expected)
 
 
 @pytest.mark.parametrize("shape", [(4, 12, 24, 24), (32, 12, 4, 214)])
@@ -100,7 +100,7 @@ def test_generic_extension(device, extension, keys):
     mask = torch.rand(2, 1, 2, keys, device=device) > 0.5
     y = module.forward(x, mask, 1.0)
     results = {"y": y, "dx": module.backward(dy, y, 1.0)}
-    assert not accuracy.mismatches(results, accuracy_rows.expect_softmax(x, dy, ~mask))
+    assert not accuracy.mismatches(results, accuracy.expect_softmax(x, dy, ~mask))
     assert not module.forward(x, torch.ones_like(mask), 1.0).any()
 
 
@@ -110,7 +110,7 @@ def test_generic_extension(device, extension, keys):
 )
 def test_unmasked_extensions_take_a_tensor_as_scale(device, extension, name, causal):
     x, dy = (randn(8, 24, 24, device=device) for _ in range(2))
-    expected = accuracy_rows.expect_softmax(x, dy, scale=0.5, causal=causal)
+    expected = accuracy.expect_softmax(x, dy, scale=0.5, causal=causal)
     scale = torch.tensor([0.5])[0]
     y = extension(name).forward(x, scale)
     assert not accuracy.mismatches({"y": y, "dx": extension(name).backward(dy, y, scale)}, expected)
@@ -120,7 +120,7 @@ def test_unmasked_extensions_take_a_tensor_as_scale(device, extension, name, cau
 def assert_near_layer_norm(results, x, gamma, beta, dz):
     """apex's measure: the sum of the errors over the sum of the values."""
     wide = {"x": x.double(), "weight": gamma.double(), "bias": beta.double()}
-    exact = accuracy_rows.evaluate(partial(reference.norm, eps=1e-5, centred=True), wide, dz)
+    exact = accuracy.evaluate_rows(partial(reference.norm, eps=1e-5, centred=True), wide, dz)
     for result, value in zip(results, exact.values(), strict=True):
         limit = 1e-5 if gamma.dtype == torch.float32 else 2e-2
         assert (result - value).abs().sum() < limit * value.abs().sum()

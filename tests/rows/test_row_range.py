@@ -9,7 +9,7 @@ import torch
 from row_cases import assert_same_bits, randn, run_norm
 
 import rapt
-from rapt import accuracy, accuracy_rows
+from rapt import accuracy
 
 # On a GPU: teams that share a warp, a block, a cluster, and two passes.
 each_width = pytest.mark.parametrize("width", [24, 77, 4096, 65536, 300001])
@@ -32,9 +32,7 @@ def check_scaled(x, powers, centred, eps=0.0):
     scales = torch.tensor([2.0**power for power in powers], device=x.device)[:, None]
     results = run_norm(inputs | {"x": x * scales.to(x.dtype)}, dy, centred, eps)
     results["dx"] = results["dx"].double() * scales
-    wrong = accuracy.mismatches(
-        results, accuracy_rows.expect_norm(inputs, dy, eps=0.0, centred=centred)
-    )
+    wrong = accuracy.mismatches(results, accuracy.expect_norm(inputs, dy, eps=0.0, centred=centred))
     assert not wrong, f"with rows times 2 to the powers {powers}: {wrong}"
 
 
@@ -63,7 +61,7 @@ def test_values_that_differ_by_more_than_the_largest_float(device, width, dtype,
     inputs, dy = inputs_of(x, centred), torch.randn_like(x)
     results = run_norm(inputs | {"x": x * 2.0**127}, dy, centred)
     del results["dx"]  # It is subnormal.
-    expected = accuracy_rows.expect_norm(inputs, dy, eps=0.0, centred=centred)
+    expected = accuracy.expect_norm(inputs, dy, eps=0.0, centred=centred)
     assert not accuracy.mismatches(results, expected)
 
 
@@ -80,7 +78,7 @@ def test_eps_counts_beside_tiny_rows(device, dtype, centred):
     dy = torch.randn_like(inputs["x"])
     results = run_norm(inputs | {"x": inputs["x"] * 2.0**-60}, dy, centred, eps=2.0**-120)
     results["dx"] *= 2.0**-60
-    expected = accuracy_rows.expect_norm(inputs, dy, eps=1.0, centred=centred)
+    expected = accuracy.expect_norm(inputs, dy, eps=1.0, centred=centred)
     assert not accuracy.mismatches(results, expected)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
 from rapt.bench.shape import AttentionShape
 from rapt.bench.workload import Forward
@@ -75,18 +75,14 @@ def _flex(shape: AttentionShape, arguments: Arguments) -> Forward:
         bias = arguments["bias"]
         options["score_mod"] = lambda score, _b, h, row, column: score + bias[0, h, row, column]
 
-    conditions: list[Callable[[Tensor, Tensor, Tensor], Tensor]] = []
+    conditions: list[Callable[..., Tensor]] = []
     if shape.causal:
-        conditions.append(lambda _b, row, column: _in_band(shape, row, column))
+        conditions.append(lambda _b, _h, row, column: _in_band(shape, row, column))
     if shape.mask:
         mask = arguments["mask"][:, 0].expand(-1, shape.s, -1)
-        conditions.append(lambda b, row, column: mask[b, row, column])
+        conditions.append(lambda b, _h, row, column: mask[b, row, column])
     if conditions:
-
-        def visible(b: Tensor, _h: Tensor, row: Tensor, column: Tensor) -> Tensor:
-            first, *second = (condition(b, row, column) for condition in conditions)
-            return first & second[0] if second else first
-
+        visible = and_masks(*conditions) if len(conditions) > 1 else conditions[0]
         batch = shape.b if shape.mask else None
         options["block_mask"] = create_block_mask(visible, batch, None, shape.s, shape.sk, q.device)
 
@@ -99,10 +95,7 @@ def _fa3(shape: AttentionShape, arguments: Arguments) -> Forward:
     _refuse(shape, "dropout", "bias", "mask")
     module = importlib.import_module("flash_attn_interface")
     tensors = [arguments[name] for name in "qkv"]
-    options = {
-        "causal": shape.causal,
-        "window_size": arguments.get("window", (-1, -1)),
-    }
+    options = {"causal": shape.causal, "window_size": arguments.get("window", (-1, -1))}
     if shape.fp8:
         options |= zip(("q_descale", "k_descale", "v_descale"), arguments["descale"], strict=True)
     if "seqlens_k" in arguments:

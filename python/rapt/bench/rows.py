@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import rapt
-from rapt import accuracy, accuracy_rows
+from rapt import accuracy
 from rapt.bench.workload import Forward, Workload
 
 PEERS = ("eager", "compiled", "copy")
@@ -110,7 +110,7 @@ class SoftmaxWorkload(_RowWorkload):
 
     def expect(self, x: Tensor, dy: Tensor) -> dict[str, accuracy.Expected]:
         mask = None if self.mask is None else self.mask[self.sample]
-        return accuracy_rows.expect_softmax(x, dy, mask, **self.options)
+        return accuracy.expect_softmax(x, dy, mask, **self.options)
 
 
 class NormWorkload(_RowWorkload):
@@ -139,4 +139,4 @@ class NormWorkload(_RowWorkload):
 
     def expect(self, x: Tensor, dy: Tensor) -> dict[str, accuracy.Expected]:
         inputs = dict(zip(("x", "weight", "bias"), (x, *self.inputs[1:]), strict=False))
-        return accuracy_rows.expect_norm(inputs, dy, eps=self._EPS, centred=not self.rms)
+        return accuracy.expect_norm(inputs, dy, eps=self._EPS, centred=not self.rms)

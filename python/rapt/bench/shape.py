@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +13,9 @@ _CACHE_DTYPES = ("", "float8_e4m3fn")
 _MASKS = ("", "padding", "documents")
 
 
-def _spread(low: int, high: int) -> Iterator[int]:
+def _spread(low: int, high: int, count: int) -> list[int]:
     """Lengths that cover a range evenly and in no order, by steps of the golden ratio."""
-    return (int(low + (high - low) * (i * 0.6180339887 % 1)) for i in itertools.count(1))
+    return [int(low + (high - low) * (i * 0.6180339887 % 1)) for i in range(1, count + 1)]
 
 
 @dataclass
@@ -67,11 +66,11 @@ class AttentionShape:
 
     def lengths(self) -> list[int]:
         """Of the packed sequences."""
-        return list(itertools.islice(_spread(self.shortest, self.s), self.b))
+        return _spread(self.shortest, self.s, self.b)
 
     def key_lengths(self) -> list[int]:
         """Of the sequences that are not packed."""
-        return list(itertools.islice(_spread(self.least_keys or self.sk, self.sk), self.b))
+        return _spread(self.least_keys or self.sk, self.sk, self.b)
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         """For `rapt.attention`: contiguous tensors of N(0, 1), and the options."""
@@ -136,11 +135,11 @@ class AttentionShape:
     def _mask(self, device: torch.device) -> Tensor:
         keys = torch.arange(self.sk, device=device)
         if self.mask == "padding":
-            lengths = list(itertools.islice(_spread(self.sk // 8, self.sk), self.b))
+            lengths = _spread(self.sk // 8, self.sk, self.b)
             return keys < torch.tensor(lengths, device=device).view(-1, 1, 1, 1)
         # One stream of documents, cut into the rows of the batch.
         count = self.b * self.sk
-        lengths = list(itertools.islice(_spread(64, 2048), count // 64 + 1))
+        lengths = _spread(64, 2048, count // 64 + 1)
         stream = torch.repeat_interleave(torch.tensor(lengths))[:count]
         document = stream.to(device).view(self.b, 1, 1, self.sk)
         queries = torch.arange(self.sk - self.s, self.sk, device=device).clamp(0)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt.compat import _flash, _flash_cache
+from rapt.compat import _flash
 
 
 def _batch(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
@@ -131,7 +131,7 @@ def flash_attn_varlen_func(
     """q is (T, H, D); k and v are (Tk, Hk, D)."""
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
     options |= _descale(k, q_descale, k_descale, v_descale)
-    options |= _flash_cache.Keys(k, v, seqused_k, cu_seqlens_k).keywords(q, cu_seqlens_q, seqused_q)
+    options |= _flash.Keys(k, v, seqused_k, cu_seqlens_k).keywords(q, cu_seqlens_q, seqused_q)
     longest = (max_seqlen_q, max_seqlen_k)
     return _attend(q, k, v, qv, attention_chunk, longest, return_lse=return_attn_probs, **options)
 
@@ -211,7 +211,7 @@ def flash_attn_with_kvcache(
         *(q, k_cache, v_cache, k, v, qv),
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k_new=cu_seqlens_k_new,
-        seqused_k=_flash_cache.lengths_of(cache_seqlens, _batch(q, cu_seqlens_q), q),
+        seqused_k=_flash.lengths_of(cache_seqlens, _batch(q, cu_seqlens_q), q),
         max_seqlen_q=max_seqlen_q,
         page_table=page_table,
         kv_batch_idx=cache_batch_idx,
@@ -289,9 +289,9 @@ def _flash_attn_forward(
     """
     options = _flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options |= _descale(k, q_descale, k_descale, v_descale)
-    keys = _flash_cache.Keys(k, v, seqused_k, cu_seqlens_k, page_table)
+    keys = _flash.Keys(k, v, seqused_k, cu_seqlens_k, page_table)
     keys.select(_batch(q, cu_seqlens_q), kv_batch_idx)
-    q = _flash_cache.append(
+    q = _flash.append(
         *(keys, q, k_new, v_new),
         queries_advance=_flash.is_local(options) or attention_chunk > 0,
         descale=options.get("descale"),
@@ -341,5 +341,5 @@ def _flash_attn_backward(
     """Writes dq, dk and dv. `out` and `softmax_lse` may be merged over several blocks of keys."""
     window_size = (window_size_left, window_size_right)
     options = _flash.options(softmax_scale, is_causal, window_size, softcap, deterministic)
-    options |= _flash_cache.Keys(k, v, sequed_k, cu_seqlens_k).keywords(q, cu_seqlens_q, sequed_q)
+    options |= _flash.Keys(k, v, sequed_k, cu_seqlens_k).keywords(q, cu_seqlens_q, sequed_q)
     _flash.backward_into((dq, dk, dv), dout, q, k, v, out, softmax_lse, **options)

@@ -56,7 +56,7 @@ class Ring:
             step, held = following, transfer.wait()
         yield step, held
 
-    def no_keys_lse(self, q: Tensor, sinks: Tensor | None) -> Tensor:
+    def initial_lse(self, q: Tensor, sinks: Tensor | None) -> Tensor:
         """The LSE, in one term, before any key is seen. A sink enters here, and so only once."""
         batch, rows, heads, _ = q.shape
         lse = q.new_full((batch, heads, rows), -torch.inf, dtype=torch.float32)
@@ -82,15 +82,19 @@ def _upload(values: list[int], device: torch.device) -> Tensor:
 
 
 class _Call:
-    """Moves tensors between a shard and the attention call of one block."""
+    """The attention call of one block, on keys and values out of those `held` for its step.
 
-    def __init__(self, block: Block, step: Step, ring: Ring, like: Tensor) -> None:
+    `*_in` takes the call's part out of a shard, and `*_out` gives a result the shard's form.
+    """
+
+    def __init__(self, block: Block, step: Step, ring: Ring, held: list[Tensor]) -> None:
         self.block = block
         self.packed = "cu_seqlens_q" in block.options
         first_key = block.keys.start - keys_of(step.blocks).start
-        self.keys = range(first_key, first_key + len(block.keys))
+        keys = range(first_key, first_key + len(block.keys))
+        self.k, self.v = (self._enter(x, keys, block.key_padding, _ROW_AXIS) for x in held)
         self.options: dict[str, Any] = ring.options | {
-            name: _upload(x, like.device) if isinstance(x, list) else x
+            name: _upload(x, self.k.device) if isinstance(x, list) else x
             for name, x in block.options.items()
         }
         for name in ring.per_head:
@@ -98,8 +102,8 @@ class _Call:
             own = self.per_head_in(ring.options[name].detach()).float()
             self.options[name] = own.requires_grad_(ring.options[name].requires_grad)
         if block.key_padding:
-            keys = torch.arange(-block.key_padding, len(block.keys), device=like.device)
-            self.options["mask"] = (keys >= 0).view(1, 1, 1, -1)
+            columns = torch.arange(-block.key_padding, len(keys), device=self.k.device)
+            self.options["mask"] = (columns >= 0).view(1, 1, 1, -1)
 
     def _enter(self, x: Tensor, rows: range, padding: int, axis: int) -> Tensor:
         x = _take(x[0] if self.packed else x, rows, axis)
@@ -115,9 +119,6 @@ class _Call:
     def rows_in(self, x: Tensor, axis: int = _ROW_AXIS) -> Tensor:
         return self._enter(x, self.block.rows, self.block.row_padding, axis)
 
-    def keys_in(self, x: Tensor) -> Tensor:
-        return self._enter(x, self.keys, self.block.key_padding, _ROW_AXIS)
-
     def rows_out(self, x: Tensor, axis: int = _ROW_AXIS) -> Tensor:
         return self._leave(x, self.block.row_padding, axis)
 
@@ -130,9 +131,8 @@ def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor
     out = q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=torch.float32)
     for step, held in ring.visit(k, v):
         for block in step.blocks:
-            call = _Call(block, step, ring, q)
-            keys, values = map(call.keys_in, held)
-            tensors, options = flatten(call.rows_in(q), keys, values, **call.options)
+            call = _Call(block, step, ring, held)
+            tensors, options = flatten(call.rows_in(q), call.k, call.v, **call.options)
             # Backward's dout . out needs more bits than a part that was rounded to 16 would leave.
             part, part_lse, _ = _ops.FORWARD.call_operator(
                 tensors, (*options, ()), lse_terms=True, float32_out=True
@@ -158,17 +158,17 @@ def _backward(
         for total, part in zip(sums, parts, strict=True):
             total.add_(part)
 
+    # The dk and dv of this rank's keys, on their way from the rank that used them a step ago.
     returning: tuple[tuple[Block, ...], Transfer] | None = None
     for step, held in ring.visit(k, v):
         parts: list[Tensor] = []
         for block in step.blocks:
-            call = _Call(block, step, ring, q)
-            keys, values = map(call.keys_in, held)
+            call = _Call(block, step, ring, held)
             of_queries, of_keys, of_values, *of_per_head = attention_backward(
                 call.rows_in(dout),
                 call.rows_in(q),
-                keys,
-                values,
+                call.k,
+                call.v,
                 call.rows_in(out),
                 call.rows_in(lse, _LSE_ROW_AXIS),
                 dlse=call.rows_in(dlse, -1),
@@ -202,7 +202,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         q, k, v, sinks, ctx.ring, *per_head = arguments
-        lse = _lse.with_other_terms(ctx.ring.no_keys_lse(q, sinks), 0)
+        lse = _lse.with_other_terms(ctx.ring.initial_lse(q, sinks), 0)
         exact = _forward(ctx.ring, q, k, v, lse)
         out = exact.to(q.dtype)
         rounded_away = None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt._call import autocast
-from rapt._softmax import softmax
+from rapt._rows import softmax
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]
 

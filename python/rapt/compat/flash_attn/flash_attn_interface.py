@@ -4,19 +4,16 @@ Maximum lengths and `num_splits` are accepted and not needed. As there, a row th
 an LSE of +inf.
 """
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import rapt
 from rapt import _lse
 from rapt._call import draw_dropout_key
-from rapt.compat import _flash, _flash_cache
-
-
-def _with_positive_infinity(lse: Tensor) -> Tensor:
-    return _lse.with_empty_rows_as(lse, torch.inf)
+from rapt.compat import _flash
 
 
 def _refuse_probabilities(name: str, wanted: bool, dropout_p: float) -> None:
@@ -27,21 +24,12 @@ def _refuse_probabilities(name: str, wanted: bool, dropout_p: float) -> None:
         )
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float,
-    alibi_slopes: Tensor | None,
-    return_attn_probs: bool,
-    options: dict[str, Any],
-) -> Any:
-    _refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
-    options = options | {"dropout_p": dropout_p, "alibi_slopes": alibi_slopes}
-    if not return_attn_probs:
+def _attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: dict[str, Any]) -> Any:
+    """The output, or the output, the LSE and an empty tensor in place of the probabilities."""
+    if not return_lse:
         return _flash.attention(q, k, v, **options)
     out, lse = _flash.attention(q, k, v, return_lse=True, **options)
-    return out, _with_positive_infinity(lse), q.new_empty(0)
+    return out, _lse.with_empty_rows_as(lse, torch.inf), q.new_empty(0)
 
 
 def flash_attn_func(
@@ -58,43 +46,10 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is (B, Sq, H, D); k and v are (B, Sk, Hk, D)."""
+    _refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
-    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
-
-
-def flash_attn_qkvpacked_func(
-    qkv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """qkv is (B, S, 3, H, D)."""
-    q, k, v = _flash.unpack("qkv", qkv, 3, rank=5)
-    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
-    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
-
-
-def flash_attn_kvpacked_func(
-    q: Tensor,
-    kv: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """kv is (B, Sk, 2, Hk, D)."""
-    k, v = _flash.unpack("kv", kv, 2, rank=5)
-    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
-    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+    options["dropout_p"], options["alibi_slopes"] = dropout_p, alibi_slopes
+    return _attend(q, k, v, return_attn_probs, options)
 
 
 def flash_attn_varlen_func(
@@ -116,32 +71,50 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """q is (T, H, D); k and v are (Tk, Hk, D), or (pool, page size, Hk, D) with `block_table`."""
-    keys = _flash_cache.Keys(k, v, offsets=cu_seqlens_k, page_table=block_table)
+    _refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
-    options |= keys.keywords(q, cu_seqlens_q, None)
-    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+    options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
+    if block_table is not None:
+        keys = _flash.Keys(k, v, offsets=cu_seqlens_k, page_table=block_table)
+        options |= keys.keywords(q, cu_seqlens_q, None)
+    options["dropout_p"], options["alibi_slopes"] = dropout_p, alibi_slopes
+    return _attend(q, k, v, return_attn_probs, options)
 
 
+def _with_usual_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Shows the options of `flash_attn_func` in a signature, in place of its *args and **kwargs."""
+    signature = inspect.signature(function)
+    *own, _args, _kwargs = signature.parameters.values()
+    _q, _k, _v, *options = inspect.signature(flash_attn_func).parameters.values()
+    vars(function)["__signature__"] = signature.replace(parameters=own + options)
+    return function
+
+
+@_with_usual_options
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """qkv is (B, S, 3, H, D)."""
+    q, k, v = _flash.unpack("qkv", qkv, 3, rank=5)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+@_with_usual_options
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """kv is (B, Sk, 2, Hk, D)."""
+    k, v = _flash.unpack("kv", kv, 2, rank=5)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+@_with_usual_options
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor,
-    cu_seqlens: Tensor,
-    max_seqlen: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
 ) -> Any:
     """qkv is (T, 3, H, D)."""
     q, k, v = _flash.unpack("qkv", qkv, 3, rank=4)
-    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
-    options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
-    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+    lengths = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    return flash_attn_varlen_func(q, k, v, *lengths, *args, **kwargs)
 
 
+@_with_usual_options
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -149,20 +122,13 @@ def flash_attn_varlen_kvpacked_func(
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """kv is (Tk, 2, Hk, D)."""
     k, v = _flash.unpack("kv", kv, 2, rank=4)
-    options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
-    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    return _attend(q, k, v, dropout_p, alibi_slopes, return_attn_probs, options)
+    lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return flash_attn_varlen_func(q, k, v, *lengths, *args, **kwargs)
 
 
 @_flash.without_gradients
@@ -193,10 +159,10 @@ def flash_attn_with_kvcache(
     """
     options = _flash.options(softmax_scale, causal, window_size, softcap)
     batch = q.shape[0]
-    lengths = _flash_cache.lengths_of(cache_seqlens, batch, q)
-    keys = _flash_cache.Keys(k_cache, v_cache, lengths, page_table=block_table)
+    lengths = _flash.lengths_of(cache_seqlens, batch, q)
+    keys = _flash.Keys(k_cache, v_cache, lengths, page_table=block_table)
     keys.select(batch, cache_batch_idx)
-    q = _flash_cache.append(
+    q = _flash.append(
         *(keys, q, k, v),
         queries_advance=_flash.is_local(options),
         rotary_cos=rotary_cos,
@@ -205,8 +171,8 @@ def flash_attn_with_kvcache(
     )
     if cache_leftpad is not None:
         keys.skip(cache_leftpad)
-    options |= keys.keywords(q, None, None)
-    results = _attend(q, keys.k, keys.v, 0.0, alibi_slopes, return_softmax_lse, options)
+    options |= keys.keywords(q, None, None) | {"alibi_slopes": alibi_slopes}
+    results = _attend(q, keys.k, keys.v, return_softmax_lse, options)
     return results[:2] if return_softmax_lse else results
 
 
@@ -239,21 +205,14 @@ def _flash_attn_varlen_forward(
     """The output, the LSE, an empty tensor, and the `rng_state` to give to the backward pass."""
     _refuse_probabilities("return_softmax", return_softmax, dropout_p)
     key = draw_dropout_key(q) if dropout_p else q.new_empty(1, dtype=torch.int64)
-    keys = _flash_cache.Keys(k, v, seqused_k, cu_seqlens_k, block_table)
+    keys = _flash.Keys(k, v, seqused_k, cu_seqlens_k, block_table)
     if leftpad_k is not None:
         keys.skip(leftpad_k)
-    out, lse = rapt.attention(
-        q,
-        keys.k,
-        keys.v,
-        **keys.keywords(q, cu_seqlens_q, None),
-        **_flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap),
-        alibi_slopes=alibi_slopes,
-        dropout_p=dropout_p,
-        dropout_key=key,
-        return_lse=True,
-    )
-    return out, _with_positive_infinity(lse), q.new_empty(0), key.expand(2)
+    options = _flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options |= keys.keywords(q, cu_seqlens_q, None)
+    options |= {"alibi_slopes": alibi_slopes, "dropout_p": dropout_p, "dropout_key": key}
+    out, lse, empty = _attend(q, keys.k, keys.v, True, options)
+    return out, lse, empty, key.expand(2)
 
 
 def _flash_attn_forward(

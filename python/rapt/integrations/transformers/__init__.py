@@ -6,8 +6,7 @@ A model then gives the results of "eager", or is refused when it is loaded.
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from rapt.integrations.transformers import _loading
-from rapt.integrations.transformers._arguments import IGNORED_ARGUMENTS
-from rapt.integrations.transformers._attend import attend
+from rapt.integrations.transformers._attend import IGNORED_ARGUMENTS, attend
 from rapt.integrations.transformers._mask import make_mask
 from rapt.integrations.transformers._parts import NAME
 

@@ -6,12 +6,34 @@ import torch
 from torch import Tensor, nn
 
 import rapt
-from rapt._sdpa import without_repeats
-from rapt.integrations.transformers._arguments import refuse_unknown, refuse_weights
+from rapt._sdpa import with_rank, without_repeats
 from rapt.integrations.transformers._mask import LazyMask
 from rapt.integrations.transformers._packing import packed_options
 from rapt.integrations.transformers._pattern import Pattern, both
-from rapt.integrations.transformers._records import IS_CAUSAL_UNUSED
+
+# Models hand all their keyword arguments down to `attend`. These have no bearing on attention.
+IGNORED_ARGUMENTS = {
+    # The mask and the rotation have taken these into account.
+    *("position_ids", "position_embeddings", "cache_position", "use_cache", "seq_idx"),
+    # Hints for FlashAttention.
+    *("max_length_q", "max_length_k"),
+    # What the model returns, and its loss.
+    *("return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
+    *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "return_loss"),
+    # What tokenizers return.
+    *("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping", "length"),
+    # The `generate` of a CTC model is one forward pass.
+    *("max_new_tokens", "max_length", "do_sample", "num_beams"),
+}
+_MEDIA = ("pixel_", "image_", "video_", "audio_")  # Processors return more than models declare.
+
+# `_loading` fills the next two, since `torch.compile` could not trace an inspection of the code.
+# The layer classes whose `is_causal` is read by no implementation that their model supports. It
+# may well be wrong, so only a mask makes them causal.
+IS_CAUSAL_UNUSED: set[type] = set()
+# For each layer class: the inputs that the models around it declare, and the names in its own
+# code, which includes its eager function.
+LAYER_NAMES: dict[type, tuple[frozenset[str], frozenset[str]]] = {}
 
 
 def attend(
@@ -41,7 +63,14 @@ def attend(
     A mask holds the whole pattern, as under "eager". `is_causal` and `sliding_window` describe it
     for a caller that has none.
     """
-    refuse_unknown(module, others)
+    for name, argument in others.items():
+        if argument is not None and not _is_irrelevant(module, name):
+            raise ValueError(
+                f'{type(module).__name__} passed {name} to attn_implementation="rapt", which '
+                'cannot apply it. Use attn_implementation="eager". If it has no bearing on '
+                "attention, leave it out or add its name to "
+                "rapt.integrations.transformers.IGNORED_ARGUMENTS"
+            )
     refuse_weights(module, output_attentions)
     if s_aux is not None and sinks is not None:
         raise ValueError("s_aux and sinks are two names for one argument, but both were given")
@@ -59,7 +88,7 @@ def attend(
         blocks = _selection("block_indices", block_indices, _block_size(module), q, k)
         selected = both(selected, blocks)
 
-    biases = [] if position_bias is None else [_with_four_axes(position_bias)]
+    biases = [] if position_bias is None else [with_rank(position_bias, 4)]
     if attention_mask is None:
         declared = type(module) not in IS_CAUSAL_UNUSED and getattr(module, "is_causal", False)
         causal = declared if is_causal is None else is_causal
@@ -98,15 +127,29 @@ def attend(
     return out.unflatten(0, shape[:2]) if packed else out, None
 
 
+def _is_irrelevant(module: nn.Module, name: str) -> bool:
+    """Whether `name` is always ignored, or is a model's input that this layer never mentions."""
+    if name in IGNORED_ARGUMENTS:
+        return True
+    if type(module) not in LAYER_NAMES:
+        return False
+    model_inputs, own_names = LAYER_NAMES[type(module)]
+    return (name in model_inputs or name.startswith(_MEDIA)) and name not in own_names
+
+
+def refuse_weights(module: nn.Module, requested: bool | None) -> None:
+    if requested:
+        raise ValueError(
+            f"output_attentions=True asks {type(module).__name__} for attention weights, which "
+            'attn_implementation="rapt" never forms. Use attn_implementation="eager"'
+        )
+
+
 def _with_row_sinks(results: tuple[Tensor, Tensor], sinks: Tensor, rows: tuple[int, int]) -> Tensor:
     """Applies a (B, H, Sq, 1) sink for each query, as one more logit in its row's softmax."""
     out, lse = results
     sinks = sinks.squeeze(3).mT.expand(*rows, -1).reshape(*out.shape[:-2], -1)
     return (out * (lse.mT - sinks).sigmoid().unsqueeze(-1)).to(out.dtype)
-
-
-def _with_four_axes(x: Tensor) -> Tensor:
-    return x if x.ndim >= 4 else x[(None,) * (4 - x.ndim)]
 
 
 def _implied_pattern(
@@ -133,7 +176,7 @@ def _read_mask(
         mask = mask.tensor()
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor, but is of type {type(mask).__name__}")
-    mask = without_repeats(_with_four_axes(mask))
+    mask = without_repeats(with_rank(mask, 4))
     if mask.dtype == torch.bool:
         return Pattern(shape, q.device, visible=mask), None
     return Pattern(shape, q.device), mask if mask.is_floating_point() else mask.float()

@@ -13,8 +13,8 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel, logging
 
 from rapt._private import forward_pre_hooks
-from rapt.integrations.transformers import _inspection, _records
-from rapt.integrations.transformers._arguments import refuse_weights
+from rapt.integrations.transformers import _inspection, _mask
+from rapt.integrations.transformers._attend import IS_CAUSAL_UNUSED, LAYER_NAMES, refuse_weights
 from rapt.integrations.transformers._parts import NAME, Part, divide
 
 _OWN_ATTENTION = "it has attention code of its own, which never calls a registered function"
@@ -93,21 +93,21 @@ def _record(whole: Part) -> None:
     inputs = frozenset().union(*map(_inspection.declared_inputs, models))
     for part in filter(Part.asks_for_rapt, whole.walk()):
         for kind in set(map(type, part.layers())):
-            earlier = _records.LAYER_NAMES[kind][0] if kind in _records.LAYER_NAMES else frozenset()
-            _records.LAYER_NAMES[kind] = (inputs | earlier, _inspection.names_in_code(kind))
+            earlier = LAYER_NAMES[kind][0] if kind in LAYER_NAMES else frozenset()
+            LAYER_NAMES[kind] = (inputs | earlier, _inspection.names_in_code(kind))
             if part.supports_only_eager() and _inspection.eager_ignores_is_causal(kind):
-                _records.IS_CAUSAL_UNUSED.add(kind)
+                IS_CAUSAL_UNUSED.add(kind)
         for model in part.models() if part.reaches_rapt() else ():
             if _before_forward not in forward_pre_hooks(model):
                 model.register_forward_pre_hook(_before_forward, with_kwargs=True)
         # Any enclosing model may make the mask.
         config_classes = {type(x.config) for x in part.lineage()}
         if part.needs_booleans():
-            _records.NEEDS_BOOLEANS.add(type(part.config))
+            _mask.NEEDS_BOOLEANS.add(type(part.config))
         if part.needs_tensors():
-            _records.NEEDS_TENSORS.update(config_classes)
+            _mask.NEEDS_TENSORS.update(config_classes)
         if part.has_causal_layers():
-            _records.HAS_CAUSAL_LAYERS.update(config_classes)
+            _mask.HAS_CAUSAL_LAYERS.update(config_classes)
 
 
 def _is_being_built_into_another(model: PreTrainedModel) -> bool:

@@ -9,9 +9,13 @@ from torch import Tensor
 from transformers import masking_utils
 
 from rapt._private import tree_map, version
-from rapt.integrations.transformers import _records
 from rapt.integrations.transformers._pattern import Pattern
 from rapt.integrations.transformers._probe import recognise
+
+# Sets of config classes, which `_loading` fills. `make_mask` is given no more of a model than that.
+NEEDS_TENSORS: set[type] = set()  # The mask must be the very tensor of "eager".
+NEEDS_BOOLEANS: set[type] = set()  # It must be the boolean tensor of "sdpa".
+HAS_CAUSAL_LAYERS: set[type] = set()  # A layer would be causal if it were given no mask.
 
 
 class LazyMask:
@@ -158,10 +162,10 @@ def make_mask(
     options |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
     options |= {"q_offset": q_offset, "kv_offset": kv_offset, "attention_mask": attention_mask}
     config_class = type(options.get("config"))
-    if config_class in _records.NEEDS_BOOLEANS:
+    if config_class in NEEDS_BOOLEANS:
         options["allow_is_causal_skip"] = False
         return masking_utils.sdpa_mask(mask_function=mask_function, **options)
-    if config_class in _records.NEEDS_TENSORS:
+    if config_class in NEEDS_TENSORS:
         return masking_utils.eager_mask(mask_function=mask_function, **options)
 
     shape = (batch_size, q_length, kv_length)
@@ -181,7 +185,7 @@ def make_mask(
             padding = masking_utils.sdpa_mask(mask_function=_every_key, **options)
         all_visible = left is None and right is None and segments is None and padding is None
         may_skip = options.get("allow_is_bidirectional_skip")
-        if all_visible and may_skip and config_class not in _records.HAS_CAUSAL_LAYERS:
+        if all_visible and may_skip and config_class not in HAS_CAUSAL_LAYERS:
             return None
         # The subtraction also copies a static cache's length, which the layers go on to change.
         pattern = Pattern(shape, device, left, right, q_offset - kv_offset, padding, segments)

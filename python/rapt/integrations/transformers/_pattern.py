@@ -1,5 +1,6 @@
 """Which keys each query sees, in the terms of `rapt.attention`."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,32 +17,20 @@ def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return first & second
 
 
+@dataclass(eq=False)
 class Pattern:
-    """The intersection of a band, a boolean mask and a division into sequences.
+    """The intersection of a band, a boolean mask and a division into sequences."""
 
-    Args:
-        shape: (B, Sq, Sk).
-        left: How many keys a query sees before its position. None is no limit.
-        right: The same after its position, so 0 is causal.
-        offset: The position of the first query among the keys.
-        visible: Boolean, broadcasting to (B, H, Sq, Sk).
-        segments: (B, S): the sequence that each token belongs to, rising along each row.
-    """
+    shape: tuple[int, int, int]  # (B, Sq, Sk).
+    device: torch.device
+    left: int | None = None  # How many keys a query sees before its position. None is no limit.
+    right: int | None = None  # The same after its position, so 0 is causal.
+    offset: int | Tensor = 0  # The position of the first query among the keys.
+    visible: Tensor | None = None  # Boolean, broadcasting to (B, H, Sq, Sk).
+    segments: Tensor | None = None  # (B, S): each token's sequence, rising along each row.
 
-    def __init__(
-        self,
-        shape: tuple[int, int, int],
-        device: torch.device,
-        left: int | None = None,
-        right: int | None = None,
-        offset: int | Tensor = 0,
-        visible: Tensor | None = None,
-        segments: Tensor | None = None,
-    ) -> None:
-        self.shape, self.device = shape, device
-        self.left, self.right, self.offset = left, right, offset
-        self.visible = None if visible is None else without_repeats(visible)
-        self.segments = segments
+    def __post_init__(self) -> None:
+        self.visible = None if self.visible is None else without_repeats(self.visible)
         # All layers share these. A compiled graph does without, and merges their identical work.
         self.prepared: dict[str, Any] | None = None
         self.packing: tuple[Tensor, Tensor, dict[str, Any]] | None = None

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm: the public functions and their operations."""
+"""Softmax, layer norm and RMS norm: the public functions and their operations."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,48 @@ from rapt._call import Flat, check_tensors
 from rapt._operation import Operation, is_direct, needs_formula
 
 _STATISTICS_BYTES = 8  # For each row: its mean and inverse deviation, in float32.
+
+
+def softmax(
+    x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, causal: bool = False
+) -> Tensor:
+    """softmax(scale * x) over the last axis, in one pass, in the type of x.
+
+    Hidden columns give 0, and so does a whole row that has none visible.
+
+    Args:
+        x: float16, bfloat16 or float32, with any strides.
+        mask: Boolean, and broadcasts to x. True marks the columns that count.
+        scale: Any finite number.
+        causal: x is (..., Sq, Sk), and row i sees columns 0 to i + Sk - Sq.
+    """
+    return _SOFTMAX.call((x, mask), (scale, causal))
+
+
+class _SoftmaxForward(Operation):
+    name = "softmax_forward"
+    table = ("Tensor x", "Tensor? mask", "float scale", "bool causal")
+    differentiable = ("x",)
+    run = staticmethod(_core.softmax_forward)
+
+    def run_transformed(self, tensors: Flat, options: Flat, **keywords: bool) -> Tensor:
+        return _composite.softmax(*tensors, *options)
+
+    def save(self, ctx: Any, tensors: Flat, options: Flat, results: Tensor) -> None:
+        ctx.save_for_backward(results)
+
+    def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
+        (y,), (dy,), (scale, _) = ctx.saved_tensors, cotangents, ctx.options
+        if not needs_formula():
+            return (SOFTMAX_BACKWARD.call((y, dy), ctx.options),)
+        weighted = y.float() * dy.masked_fill(y == 0, 0)
+        return ((scale * (weighted - y * weighted.sum(-1, keepdim=True))).to(y.dtype),)
+
+
+class _SoftmaxBackward(Operation):
+    name = "softmax_backward"
+    table = ("Tensor y", "Tensor dy", "float scale", "bool causal")
+    run = staticmethod(_core.softmax_backward)
 
 
 def layer_norm(
@@ -67,14 +109,14 @@ def _norm(
         weight, bias = (t if t is None else t.flatten() for t in (weight, bias))
         flat = _norm(x.flatten(-len(shape)), math.prod(shape), weight, bias, centred, eps)
         return flat.view(x.shape)
-    return _FORWARD.call((x, weight, bias), (centred, eps))[0]
+    return _NORM.call((x, weight, bias), (centred, eps))[0]
 
 
 def norm_with_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, eps: float
 ) -> Flat:
     """The output, and the bytes that `norm_backward` needs, for callers outside autograd."""
-    run = _FORWARD.run_operator if is_direct((x, weight, bias)) else _FORWARD.call_operator
+    run = _NORM.run_operator if is_direct((x, weight, bias)) else _NORM.call_operator
     return run((x, weight, bias), (centred, eps))
 
 
@@ -83,11 +125,11 @@ def norm_backward(tensors: Flat, centred: bool, from_output: bool, needs: Sequen
 
     `tensors` are (x, weight, bias, statistics, dy), or with `from_output`, y in place of x.
     """
-    dx, dweight, dbias = _BACKWARD.call(tensors, (centred, from_output, *needs))
+    dx, dweight, dbias = _NORM_BACKWARD.call(tensors, (centred, from_output, *needs))
     return dx, dweight if needs[0] else None, dbias if needs[1] else None
 
 
-class _Forward(Operation):
+class _NormForward(Operation):
     """Its results are the output and, where backward may follow, the statistics of each row."""
 
     name = "norm_forward"
@@ -131,7 +173,7 @@ class _Forward(Operation):
         return tuple(next(found) if needed else None for needed in needs)
 
 
-class _Backward(Operation):
+class _NormBackward(Operation):
     name = "norm_backward"
     table = (
         *("Tensor x", "Tensor? weight", "Tensor? bias", "Tensor statistics", "Tensor dy"),
@@ -145,4 +187,5 @@ class _Backward(Operation):
         return tuple(t.new_empty(t.shape) if need else tensors[0].new_empty(0) for t, need in pairs)
 
 
-_FORWARD, _BACKWARD = _Forward(), _Backward()
+_SOFTMAX, SOFTMAX_BACKWARD = _SoftmaxForward(), _SoftmaxBackward()
+_NORM, _NORM_BACKWARD = _NormForward(), _NormBackward()
