@@ -223,7 +223,7 @@ class Operation:
     def _pick_differentiable(self, items: Flat) -> Flat:
         return items if self._takes_list else tuple([items[slot] for slot in self._slots])
 
-    def _gradients(self, ctx: Any, requires: Flat, cotangents: Flat) -> Flat:
+    def gradients_by_slot(self, ctx: Any, requires: Flat, cotangents: Flat) -> Flat:
         """`differentiate`, with an item of `requires` and of the result for every tensor."""
         needs = tuple(map(bool, self._pick_differentiable(requires)))
         gradients = self.differentiate(ctx, needs, cotangents)
@@ -235,7 +235,7 @@ class Operation:
         self.save(ctx, tensors, ctx.options, output)
 
     def _backward(self, ctx: Any, *cotangents: Any) -> Flat:
-        gradients = self._gradients(ctx, self.split(ctx.needs_input_grad)[0], cotangents)
+        gradients = self.gradients_by_slot(ctx, self.split(ctx.needs_input_grad)[0], cotangents)
         return self.spread(gradients, (None,) * len(ctx.options))
 
 
@@ -274,4 +274,4 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Flat:
-        return (*ctx.operation._gradients(ctx, ctx.needs_input_grad[:-1], cotangents), None)
+        return (*ctx.operation.gradients_by_slot(ctx, ctx.needs_input_grad[:-1], cotangents), None)
