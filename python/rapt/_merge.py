@@ -80,12 +80,12 @@ def _composite(tensors: Flat, heads_first: bool) -> Flat:
     ambiguous = unknown & (counts.sum(0) > 1)
     weights = logits.softmax(0).masked_fill(empty, 0).masked_fill(ambiguous, torch.nan)
     weights = (weights if heads_first else weights.mT).to(lses[0].dtype)
-    out: Any = sum(x * weight[..., None] for x, weight in zip(outs, weights, strict=True))
+    merged: Any = sum(x * weight[..., None] for x, weight in zip(outs, weights, strict=True))
     log_sum = logits.logsumexp(0).masked_fill(empty, 0)
     lse = (top + log_sum).to(lses[0].dtype)
     others = (top - lse).masked_fill(empty, 0), log_sum.masked_fill(unknown, torch.nan)
     terms = torch.stack([lse, *(x.detach().to(lse.dtype) for x in others)])
-    return out.to(outs[0].dtype), terms.movedim(0, -1)
+    return merged.to(outs[0].dtype), terms.movedim(0, -1)
 
 
 class _Forward(Operation):
