@@ -1,10 +1,53 @@
+// The CPU back end of attention. It finds the sequences of a call, runs a pass over them, and fills
+// the rows that no sequence uses.
+#include <algorithm>
+#include <functional>
 #include <string>
 
 #include "core/backend.hpp"
+#include "cpu/bad_lengths.hpp"
 #include "cpu/batch.hpp"
+#include "rules/lse.hpp"
 
 namespace rapt::cpu {
 namespace {
+
+/// A broadcast axis of the mask is packed only once.
+Shape without_repeats(Shape shape, const Strided& view) {
+  const auto extent = [](int size, i64 stride) { return stride == 0 ? min(size, 1) : size; };
+  return {extent(shape.outer, view.outer), extent(shape.inner, view.inner),
+          extent(shape.heads, view.head), extent(shape.rows, view.row),
+          extent(shape.columns, view.column)};
+}
+
+void add_gaps(std::vector<Gap>& gaps, BatchIndex batch, int heads, const OwnedRows& owned) {
+  for (const Range rows :
+       {Range{owned.all.begin, owned.used.begin}, Range{owned.used.end, owned.all.end}}) {
+    if (!rows.empty()) gaps.push_back({batch, heads, rows});
+  }
+}
+
+template <class T>
+void fill(const std::vector<Gap>& gaps, const Strided& tensor, int columns, T value, int threads) {
+  parallel_for(std::ssize(gaps), threads, [&](i64 index, int /*thread*/) {
+    const auto [batch, heads, rows] = gaps[index];
+    for (int row = rows.begin; row < rows.end; ++row) {
+      for (int head = 0; head < heads; ++head) {
+        T* first = tensor.at<T>(tensor.offset(batch, head, row));
+        if (tensor.column == 1) {
+          std::fill_n(first, columns, value);
+        } else {
+          for (int column = 0; column < columns; ++column) first[column * tensor.column] = value;
+        }
+      }
+    }
+  });
+}
+
+void clear(const std::vector<Gap>& gaps, const Strided& tensor, int columns, int threads) {
+  if (tensor.type == Scalar::float32) return fill(gaps, tensor, columns, 0.0F, threads);
+  fill(gaps, tensor, columns, u16{0}, threads);
+}
 
 /// Scratch memory depends on the threads and the lengths of a call, so it comes from the heap.
 class Attention final : public Backend {
@@ -30,12 +73,20 @@ class Attention final : public Backend {
   }
 
   void forward(const Operands& operands, const Context& context) const override {
-    cpu::forward(Batch(problem_, operands, context));
+    const Batch batch(problem_, operands, context);
+    cpu::forward(batch);
+    clear(batch.q_gaps, operands.out, problem_.value_dim, batch.threads);
+    if (operands.lse.column != 0) clear(batch.q_gaps, operands.lse, kLseTerms, batch.threads);
+    if (operands.lse.present) fill(batch.q_gaps, operands.lse, 1, -kInfinity, batch.threads);
   }
 
   void backward(const Operands& operands, const GradientOperands& gradients,
                 const Context& context) const override {
-    cpu::backward(Batch(problem_, operands, context), gradients);
+    const Batch batch(problem_, operands, context);
+    cpu::backward(batch, gradients);
+    clear(batch.q_gaps, gradients.dq, problem_.head_dim, batch.threads);
+    clear(batch.k_gaps, gradients.dk, problem_.head_dim, batch.threads);
+    clear(batch.k_gaps, gradients.dv, problem_.value_dim, batch.threads);
   }
 
  private:
@@ -44,6 +95,41 @@ class Attention final : public Backend {
 };
 
 }  // namespace
+
+Batch::Batch(const Problem& problem, const Operands& operands, const Context& context)
+    : call{problem, operands, operands.mask_bits, gemm_kind_for(active_isa(), problem.type)} {
+  const BatchLayout& layout = operands.batch;
+  sequences.reserve(layout.sequences);  // `by_size` points into it.
+  by_size.reserve(layout.sequences);
+  OwnedRows queries;
+  OwnedRows keys;
+  double scores = 0;
+  for (int index = 0; index < layout.sequences; ++index) {
+    const BatchIndex batch = layout.batch_of(index);
+    const bool last = index == layout.sequences - 1;
+    queries =
+        checked_rows(layout.q, {"cu_seqlens_q", "seqlens_q"}, index, batch, queries.all.end, last);
+    keys = checked_rows(layout.k, {"cu_seqlens_k", "seqlens_k"}, index, batch, keys.all.end, last);
+    check_pages(operands.pages, index, batch, keys.used);
+    add_gaps(q_gaps, batch, problem.heads, queries);
+    add_gaps(k_gaps, batch, problem.kv_heads, keys);
+    sequences.push_back(layout.sequence(index, queries.used, keys.used));
+    by_size.push_back(&sequences.back());
+    scores += cost_of(sequences.back());
+  }
+  threads = thread_count(context, scores * problem.heads * (problem.head_dim + problem.value_dim));
+  if (problem.varlen()) {
+    std::ranges::sort(by_size, std::greater{},
+                      [](const Sequence* sequence) { return cost_of(*sequence); });
+  }
+
+  if (operands.mask.present) {
+    call.mask.shape = without_repeats(call.mask.shape, operands.mask);
+    mask_words.resize(ceil_div(call.mask.bytes(), sizeof(u32)));
+    call.mask.data = mask_words.data();
+    pack_mask(operands.mask, call.mask, context);
+  }
+}
 
 std::unique_ptr<Backend> plan_attention(const Problem& problem) {
   return std::make_unique<Attention>(problem);

@@ -15,11 +15,10 @@ constexpr int kTasksPerThread = 4;
 /// Brings the sum of any row's unnormalised probabilities (under 2^31, each at most 8) under 1.
 constexpr float kSafeProbScale = 0x1p-35F;
 
-/// The splits of one query tile, as a range of `partials_`.
+/// One query tile, and the partial results of its splits.
 struct Combine {
   Block block;
-  i64 first = 0;
-  int count = 0;
+  std::span<const Partial> partials;
 };
 
 /// How a sequence is divided into tasks by key heads and by keys.
@@ -51,46 +50,42 @@ struct SplitPlan {
 
 class Schedule {
  public:
-  explicit Schedule(const Batch& batch) : batch_(batch), problem_(batch.call().problem) {
+  explicit Schedule(const Batch& batch) : problem_(batch.call.problem), threads_(batch.threads) {
     i64 tiles = 0;
     i64 max_tiles = 1;
     i64 partial_count = 0;
     i64 partial_floats = 0;
-    for (const Sequence* sequence : batch.by_size()) {
+    for (const Sequence* sequence : batch.by_size) {
       const SplitPlan plan(problem_, *sequence);
       tiles += plan.tiling.count() * problem_.kv_heads;
       max_tiles = max(max_tiles, plan.tiling.count());
-      if (const i64 count =
-              i64{plan.splits.size()} * ceil_div(problem_.kv_heads, plan.heads_each)) {
-        partial_count += count;
-        partial_floats += count * floats_for<Partial>(problem_, plan.lanes());
-      }
+      if (plan.splits.empty()) continue;
+      const i64 count = i64{plan.splits.size()} * ceil_div(problem_.kv_heads, plan.heads_each);
+      partial_count += count;
+      partial_floats += count * floats_for<Partial>(problem_, plan.lanes());
     }
-    const i64 fair =
-        batch.threads() == 1 ? tiles : tiles / (i64{kTasksPerThread} * batch.threads());
+    const i64 fair = threads_ == 1 ? tiles : tiles / (i64{kTasksPerThread} * threads_);
     block_tiles_ = clamp<i64>(min(fair, max_tiles), 1,
                               tiles_in_cache(floats_for<ForwardTileBuffers>(problem_)));
 
     partial_memory_ = Scratch(1, partial_floats);
-    partials_.reserve(partial_count);  // Tasks point into it.
+    partials_.reserve(partial_count);  // Tasks and combines point into it.
     Arena arena(partial_memory_[0]);
-    for (const Sequence* sequence : batch.by_size()) add(*sequence, arena);
+    for (const Sequence* sequence : batch.by_size) add(*sequence, arena);
   }
 
   void run(const Call& call) const {
-    const int threads = batch_.threads();
-    const Scratch scratch(threads, floats_for<KeyBuffers>(problem_) +
-                                       block_tiles_ * floats_for<ForwardTileBuffers>(problem_));
+    const Scratch scratch(threads_, floats_for<KeyBuffers>(problem_) +
+                                        block_tiles_ * floats_for<ForwardTileBuffers>(problem_));
     const auto kernel = dispatch([]<Isa isa> { return &run_forward<isa>; });
-    const std::vector<i64> runs =
-        runs_of(std::ssize(tasks_), threads, [&](i64 index) { return tasks_[index].block.cost(); });
-    parallel_for(std::ssize(runs) - 1, threads, [&](i64 run, int thread) {
-      kernel(call, &tasks_[runs[run]], runs[run + 1] - runs[run], Arena(scratch[thread]));
+    const std::vector<Run> runs =
+        runs_of(tasks_, threads_, [](const ForwardTask& task) { return task.block.cost(); });
+    parallel_for(std::ssize(runs), threads_, [&](i64 index, int thread) {
+      kernel(call, &tasks_[runs[index].first], runs[index].count, Arena(scratch[thread]));
     });
     const auto combine = dispatch([]<Isa isa> { return &combine_forward<isa>; });
-    parallel_for(std::ssize(combines_), threads, [&](i64 index, int /*thread*/) {
-      const auto& [block, first, count] = combines_[index];
-      combine(call, block, &partials_[first], count);
+    parallel_for(std::ssize(combines_), threads_, [&](i64 index, int /*thread*/) {
+      combine(call, combines_[index].block, combines_[index].partials);
     });
   }
 
@@ -113,7 +108,6 @@ class Schedule {
         tasks_.push_back({unsplit});
         continue;
       }
-      combines_.push_back({unsplit, std::ssize(partials_), splits.size()});
       for (int split = splits.begin; split < splits.end; ++split) {
         partials_.emplace_back(arena, problem_, plan.lanes());
         // Tasks are ordered by split, then head: the heads of a split usually share their pages.
@@ -122,6 +116,7 @@ class Schedule {
         task.block.keys =
             unsplit.keys.intersect({split * plan.keys_each, (split + 1) * plan.keys_each});
       }
+      combines_.push_back({unsplit, std::span(partials_).last(splits.size())});
     }
   }
 
@@ -135,8 +130,8 @@ class Schedule {
     }
   }
 
-  const Batch& batch_;
   const Problem& problem_;
+  int threads_;
   i64 block_tiles_ = 1;
   Scratch partial_memory_{0, 0};
   std::vector<Partial> partials_;
@@ -148,7 +143,7 @@ class Schedule {
 
 void forward(const Batch& batch) {
   const Schedule schedule(batch);
-  Call call = batch.call();
+  Call call = batch.call;
   std::vector<u8> overflowed(Call::row_count(call.problem));
   call.overflowed = overflowed.data();
   schedule.run(call);
@@ -156,8 +151,6 @@ void forward(const Batch& batch) {
     call.prob_scale = kSafeProbScale;
     schedule.run(call);
   }
-  batch.clear_unused_queries(batch.call().operands.out, batch.call().problem.value_dim);
-  batch.clear_unused_lse();
 }
 
 }  // namespace rapt::cpu

@@ -18,7 +18,7 @@ namespace rapt::cpu {
 class alignas(64) HandOff {
  public:
   /// `before` belongs to the previous block, and is null for the first.
-  void start(const HandOff* before, Range key_tiles);
+  HandOff(const HandOff* before, Range key_tiles) : before_(before), key_tiles_(key_tiles) {}
 
   /// Returns once every earlier block has released this key tile.
   void acquire(int key_tile) const;
@@ -26,9 +26,9 @@ class alignas(64) HandOff {
   void release(int key_tile);
 
  private:
-  const HandOff* before_ = nullptr;
+  const HandOff* before_;
   Range key_tiles_;
-  std::atomic<int> lowest_released_;
+  std::atomic<int> lowest_released_ = key_tiles_.end;
 };
 
 }  // namespace rapt::cpu

@@ -2,14 +2,15 @@
 #include <algorithm>
 
 #include "core/backend.hpp"
-#include "cpu/convert.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/rows.hpp"
 #include "cpu/scratch.hpp"
 
 namespace rapt::cpu {
 
 void merge(const Merge& merge, std::span<const MergeTensors> partials, const Context& context) {
   constexpr i64 kRowsPerTask = 64;
+  const RowKernels kernels = row_kernels();
   const int columns = merge.shape.columns;
   const int threads = thread_count(context, 4.0 * merge.shape.elements() * merge.partials);
   const Scratch scratch(2 * threads, columns);
@@ -21,27 +22,27 @@ void merge(const Merge& merge, std::span<const MergeTensors> partials, const Con
       const MergeRow row(merge, partials.data(), index);
       const auto row_of = [&](const Strided& x) { return Elements::of(x, row.offset(x), columns); };
       if (merge.backward) {
-        load_floats(row_of(merge.merged.dout), merged);
+        kernels.load_floats(row_of(merge.merged.dout), merged);
         row.backward(true, [&](const MergeTensors& partial, float weight) {
-          load_floats(row_of(partial.out), values);
+          kernels.load_floats(row_of(partial.out), values);
           float dot = 0;
 #pragma omp simd reduction(+ : dot)
           for (int column = 0; column < columns; ++column) {
             dot += merged[column] * values[column];
             values[column] = weight * merged[column];
           }
-          store_floats(values, row_of(partial.dout));
+          kernels.store_floats(values, row_of(partial.dout));
           return dot;
         });
         continue;
       }
       std::fill_n(merged, columns, 0.0F);
       for (int i = 0; i < merge.partials; ++i) {
-        load_floats(row_of(partials[i].out), values);
+        kernels.load_floats(row_of(partials[i].out), values);
         const float weight = row.weight(i);
         for (int column = 0; column < columns; ++column) merged[column] += weight * values[column];
       }
-      store_floats(merged, row_of(merge.merged.out));
+      kernels.store_floats(merged, row_of(merge.merged.out));
       row.store_lse();
     }
   });

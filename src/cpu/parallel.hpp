@@ -40,26 +40,32 @@ void parallel_for(i64 count, [[maybe_unused]] int threads, Body body) {
   for (i64 index = 0; index < count; ++index) body(index, 0);
 }
 
-/// Groups `count` tasks into runs for `parallel_for`, and returns where each starts, then `count`.
-/// A long run lets a thread prefetch, and short ones at the end let the threads finish together.
-template <class Cost>
-std::vector<i64> runs_of(i64 count, int threads, Cost cost) {
+/// Consecutive tasks for one thread.
+struct Run {
+  i64 first = 0;
+  i64 count = 0;
+};
+
+/// Groups tasks into runs for `parallel_for`. A long run lets a thread prefetch, and short ones at
+/// the end let the threads finish together.
+template <class Tasks, class Cost>
+std::vector<Run> runs_of(const Tasks& tasks, int threads, Cost cost) {
   const double parts = threads == 1 ? 1 : 4.0 * threads;
   double left = 0;
-  for (i64 index = 0; index < count; ++index) left += cost(index);
-  std::vector<i64> starts;
+  for (const auto& task : tasks) left += cost(task);
+  std::vector<Run> runs;
   double room = 0;
-  for (i64 index = 0; index < count; ++index) {
-    const double own = cost(index);
+  for (i64 index = 0; index < std::ssize(tasks); ++index) {
+    const double own = cost(tasks[index]);
     if (index == 0 || own > room) {
-      starts.push_back(index);
+      runs.push_back({index, 0});
       room = left / parts;
     }
+    ++runs.back().count;
     room -= own;
     left -= own;
   }
-  starts.push_back(count);
-  return starts;
+  return runs;
 }
 
 }  // namespace rapt::cpu

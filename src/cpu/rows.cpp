@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <functional>
 
-#include "cpu/convert.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/scratch.hpp"
 
@@ -16,8 +15,7 @@ constexpr double kOperationsPerElement = 8;
 
 class CpuRows final : public RowBackend {
  public:
-  explicit CpuRows(const RowProblem& problem)
-      : problem_(problem), padded_width_(round_up(problem.rule.width, kLine)) {}
+  explicit CpuRows(const RowProblem& problem) : problem_(problem) {}
 
   [[nodiscard]] std::size_t forward_workspace_bytes() const override { return 0; }
   [[nodiscard]] std::size_t backward_workspace_bytes() const override { return 0; }
@@ -27,16 +25,14 @@ class CpuRows final : public RowBackend {
   }
 
   void forward(const RowOperands& operands, const Context& context) const override {
-    run(operands, context, task_rows(1), nullptr,
-        dispatch([]<Isa isa> { return &rows_forward<isa>; }));
+    run(operands, context, task_rows(1), nullptr, row_kernels().forward);
   }
 
   void backward(const RowOperands& operands, const ParameterGradients& gradients,
                 const Context& context) const override {
-    const auto kernel = dispatch([]<Isa isa> { return &rows_backward<isa>; });
+    const RowKernels kernels = row_kernels();
     if (!problem_.weight_gradient && !problem_.bias_gradient) {
-      run(operands, context, task_rows(1), nullptr, kernel);
-      return;
+      return run(operands, context, task_rows(1), nullptr, kernels.backward);
     }
     // Each task sums over its own rows. Tasks do not depend on the number of threads, and are added
     // up in order, so the gradients repeat bit for bit.
@@ -44,7 +40,7 @@ class CpuRows final : public RowBackend {
     const i64 rows = task_rows(kMinRows);
     const i64 tasks = ceil_div(problem_.rule.rows, rows);
     const Scratch sums(2 * (tasks + 1), padded_width_);
-    run(operands, context, rows, &sums, kernel);
+    run(operands, context, rows, &sums, kernels.backward);
     const auto add_up = [&](int parameter, const RowTensor& gradient) {
       float* total = sums[2 * tasks + parameter];
       std::fill_n(total, padded_width_, 0.0F);
@@ -52,7 +48,7 @@ class CpuRows final : public RowBackend {
         std::transform(total, total + padded_width_, sums[2 * task + parameter], total,
                        std::plus{});
       }
-      store_floats(total, elements_of(gradient));
+      kernels.store_floats(total, elements_of(gradient));
     };
     if (problem_.weight_gradient) add_up(0, gradients.weight);
     if (problem_.bias_gradient) add_up(1, gradients.bias);
@@ -81,7 +77,7 @@ class CpuRows final : public RowBackend {
       if (from.data == nullptr) {
         std::fill_n(parameters[slice], padded_width_, absent);
       } else {
-        load_floats(elements_of(from), parameters[slice]);
+        row_kernels().load_floats(elements_of(from), parameters[slice]);
       }
       return parameters[slice];
     };
@@ -111,10 +107,14 @@ class CpuRows final : public RowBackend {
   }
 
   RowProblem problem_;
-  int padded_width_;
+  int padded_width_ = round_up(problem_.rule.width, kLine);
 };
 
 }  // namespace
+
+RowKernels row_kernels() {
+  return dispatch([]<Isa isa> { return row_kernels_for<isa>(); });
+}
 
 std::unique_ptr<RowBackend> plan_rows(const RowProblem& problem) {
   return std::make_unique<CpuRows>(problem);

@@ -1,4 +1,4 @@
-// The CPU kernels of softmax and the norms, as their scheduler calls them.
+// The kernels that work a row at a time: softmax, the norms, and conversion to and from floats.
 #pragma once
 
 #include "core/row_backend.hpp"
@@ -19,10 +19,29 @@ struct RowTask {
   float* bias_sums = nullptr;
 };
 
-template <Isa>
-void rows_forward(const RowTask& task);
+/// A row of `count` elements that lie `stride` apart.
+struct Elements {
+  void* first;
+  Scalar type;
+  i64 stride;
+  int count;
+
+  /// The row of `tensor` that starts at element `offset`.
+  static Elements of(const Strided& tensor, i64 offset, int count) {
+    return {tensor.at<char>(offset * bytes_of(tensor.type)), tensor.type, tensor.column, count};
+  }
+};
+
+struct RowKernels {
+  void (*forward)(const RowTask& task);
+  void (*backward)(const RowTask& task);
+  void (*load_floats)(Elements from, float* to);  ///< Pads `to` with zeros to whole vectors.
+  void (*store_floats)(const float* from, Elements to);
+};
 
 template <Isa>
-void rows_backward(const RowTask& task);
+RowKernels row_kernels_for();
+/// Those of the active instruction set.
+RowKernels row_kernels();
 
 }  // namespace rapt::cpu

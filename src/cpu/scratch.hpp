@@ -18,7 +18,7 @@ class Scratch {
     if (floats == 0) return;
     // Aligned by hand: glibc's aligned allocation cannot reuse a freed block of the same size.
     std::size_t bytes = (floats + kLine) * sizeof(float);
-    memory_.reset(::operator new(bytes));
+    memory_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
     void* start = memory_.get();
     prefer_huge_pages({start, bytes});
     data_ = static_cast<float*>(
@@ -28,12 +28,8 @@ class Scratch {
   float* operator[](i64 slice) const { return data_ + slice * pitch_; }
 
  private:
-  struct Delete {
-    void operator()(void* memory) const { ::operator delete(memory); }
-  };
-
   i64 pitch_;
-  std::unique_ptr<void, Delete> memory_;
+  std::unique_ptr<std::byte[]> memory_;
   float* data_ = nullptr;
 };
 

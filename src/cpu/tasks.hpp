@@ -1,7 +1,9 @@
-// The work that the schedulers (forward.cpp, reductions.cpp) hand to the kernels.
+// The work that the schedulers (forward.cpp, backward.cpp) hand to the kernels.
 #pragma once
 
-#include "cpu/isa.hpp"
+#include <span>
+
+#include "cpu/hand_off.hpp"
 #include "cpu/tiles.hpp"
 
 namespace rapt::cpu {
@@ -111,7 +113,6 @@ struct Partial {
   RowStats stats;
   Matrix out;  ///< A row for each query.
 
-  Partial() = default;
   Partial(RowStats stats, Matrix out) : stats(stats), out(out) {}
   Partial(Arena& arena, const Problem& problem, int queries)
       : stats(arena, queries), out(arena.rows(queries, problem.value_dim)) {}
@@ -157,9 +158,9 @@ struct ForwardTask {
 template <Isa>
 void run_forward(const Call& call, const ForwardTask* tasks, i64 count, Arena scratch);
 
-/// Combines the `count` splits of the one tile of `block` into the first, and writes it out.
+/// Combines the splits of the one tile of `block` into the first, and writes it out.
 template <Isa>
-void combine_forward(const Call& call, const Block& block, const Partial* partials, int count);
+void combine_forward(const Call& call, const Block& block, std::span<const Partial> partials);
 
 /// The derivatives of a score program at each score of a tile.
 struct ScoreDerivatives {
@@ -173,9 +174,9 @@ struct ScoreDerivatives {
 };
 
 struct BackwardKeyBuffers : KeyBuffers {
-  float* k_across;
+  float* k_across;  ///< K as packed for dS K. See tile_gemms.hpp for "across".
   Matrix dscores;
-  Matrix spare;
+  Matrix spare;  ///< For a rounded or transposed copy of P or dS.
   ScoreDerivatives derivatives;
 
   BackwardKeyBuffers(Arena& arena, const Problem& problem)
@@ -190,12 +191,11 @@ struct BackwardTileBuffers {
   Matrix q;
   Matrix dout;
   float* dq = nullptr;
-  Matrix q_rows;
+  Matrix q_rows;  ///< With a row for each query, where `q` has a lane.
   Matrix dout_rows;
   float* maximum = nullptr;
   float* inverse_sum = nullptr;
-  float* delta = nullptr;                        ///< dout . out - dlse
-  std::array<float*, kMaxCaptured> dcaptured{};  ///< Each query's part, over the keys so far.
+  float* delta = nullptr;  ///< dout . out - dlse
 
   BackwardTileBuffers() = default;
   BackwardTileBuffers(Arena& arena, const Problem& problem)
@@ -206,9 +206,7 @@ struct BackwardTileBuffers {
         dout_rows(arena.rows(kTile, problem.value_dim)),
         maximum(arena.floats(kTile)),
         inverse_sum(arena.floats(kTile)),
-        delta(arena.floats(kTile)) {
-    for (float*& each : dcaptured) each = arena.floats(kTile);
-  }
+        delta(arena.floats(kTile)) {}
 };
 
 /// The float32 sums of dk and dv over the queries, for one tile of keys.
@@ -223,15 +221,11 @@ struct KeyGradients {
 struct BackwardCall : Call {
   const GradientOperands& gradients;
   float* sink_terms = nullptr;  ///< Each query's part of dsinks, by `row_index`.
-  std::array<float*, kMaxCaptured> captured_terms{};  ///< Likewise; null if not wanted.
+  std::array<float*, kMaxCaptured> captured_terms{};  ///< Likewise, but added to.
 };
 
-/// Float32 sums of the biases' gradients.
-struct BiasSums {
-  Strided of[2];
-};
-
-class HandOff;
+/// Float32 sums of the two biases' gradients. Those that are not wanted are absent.
+using BiasSums = std::array<Strided, 2>;
 
 /// Computes all gradients of a block. A key head's blocks add to its `KeyGradients` in order.
 struct BackwardTask {

@@ -86,6 +86,7 @@ struct Matrix {
 
   constexpr float* operator[](i64 row) const { return data + row * pitch; }
   [[nodiscard]] constexpr Matrix from_row(i64 row) const { return {(*this)[row], pitch}; }
+  [[nodiscard]] constexpr Matrix from_column(int column) const { return {data + column, pitch}; }
 };
 
 /// An odd number of cache lines, so that a column spreads over all sets of the cache.
@@ -104,7 +105,7 @@ class Arena {
   constexpr Matrix rows(i64 count, int columns) {
     return {floats(count * pitch_of(columns)), pitch_of(columns)};
   }
-  /// A matrix with a lane for each query of a tile.
+  /// A panel is a matrix with a lane for each query of a tile.
   constexpr Matrix panel(int count) { return rows(round_up(count, kLine), kTile); }
   /// Room for a tile of rows of `columns` floats, or for their transpose.
   constexpr float* rows_or_panel(int columns) {

@@ -20,8 +20,7 @@ struct MergeTensors {
 };
 
 /// A validated call. Heads and queries are treated alike, so in either layout `head` stands for the
-/// outputs' third axis from the end and `row` for the second. Rows are then visited in memory
-/// order.
+/// outputs' third axis from the end and `row` for the second, so rows go in memory order.
 struct Merge {
   Shape shape;
   int partials = 0;

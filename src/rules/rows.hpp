@@ -60,9 +60,9 @@ struct alignas(8) RowStatistics {
   float inverse_deviation = 0;
 };
 
-/// A norm takes a row's statistics again, times the power of two that this returns, if the first
-/// sum of squares came near either end of float32's range. Squares too small to matter beside `eps`
-/// are left alone. Up to 2^16 sums, each scaled as this says, can be added without overflow.
+/// If a row's sum of squares comes near either end of float32's range, a norm multiplies the row by
+/// this power of two and measures it again. Squares too small to matter beside `eps` are left
+/// alone. Up to 2^16 sums, each scaled as this says, can be added without overflow.
 constexpr float measuring_scale(float sum_of_squares, float eps) {
   if (sum_of_squares + eps < 0x1p-44F) return 0x1p72F;
   return sum_of_squares < 0x1p108F ? 1 : 0x1p-80F;

@@ -82,7 +82,7 @@ struct SideLayout {
     return 0 <= begin && begin <= end && end <= rows ? static_cast<int>(end) : 0;
   }
 
-  /// `floor` is the greatest `end_row` of the sequences before this one. Starting from it, and with
+  /// `floor` is the greatest `reach` of the sequences before this one. Starting from it, and with
   /// the `last` sequence taking what is left, the sequences own every row exactly once, whatever
   /// the offsets hold. A bad sequence uses no rows.
   [[nodiscard]] OwnedRows claim(BatchIndex batch, int floor, bool last) const {

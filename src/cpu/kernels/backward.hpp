@@ -11,8 +11,6 @@
 
 #include <cmath>
 
-#include "cpu/hand_off.hpp"
-#include "cpu/kernels/block_rows.hpp"
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/residual.hpp"
 #include "cpu/kernels/softmax.hpp"
@@ -61,25 +59,17 @@ struct BackwardTile : BackwardTileBuffers {
 
 class BackwardKernel {
  public:
-  /// `next` is the task that this thread runs afterwards, or null. `tiles` has room for a block.
-  BackwardKernel(const BackwardCall& call, const BackwardTask& task, const BackwardTask* next,
-                 Prefetcher& prefetcher, BackwardTile* tiles, Arena& scratch)
+  static constexpr int kMaxTiles = kMaxBlockTiles;
+
+  /// `next` is the block that this thread runs afterwards, or null. `tiles` has `kMaxTiles`.
+  BackwardKernel(const BackwardCall& call, const BackwardTask& task, const Block* next,
+                 Prefetcher& prefetcher, BackwardTile* tiles, Arena scratch)
       : call_(call),
-        problem_(call.problem),
         task_(task),
-        block_(task.block),
-        next_(next == nullptr ? nullptr : &next->block),
-        rows_(call, block_),
+        next_(next),
         prefetcher_(prefetcher),
-        keep_scale_(problem_.dropout ? problem_.dropout->keep_scale : 1),
-        buffers_(scratch, problem_),
-        gemms_(rows_.gemm_kind(), prefetcher, buffers_.staging),
-        v_{buffers_.v, pitch_of(problem_.value_dim)},
-        k_across_(gemms_.pairs() ? gemms_.over_keys(buffers_.k_across, problem_.head_dim)
-                                 : buffers_.k),
         tiles_(tiles),
-        own_outputs_(block_.tiles),
-        next_queries_(next == nullptr ? 0 : next->block.tiles) {
+        buffers_(scratch, problem_) {
     for (int index = 0; index < block_.tiles; ++index) {
       start(tiles_[index], rows_.tile(index), scratch);
     }
@@ -102,19 +92,11 @@ class BackwardKernel {
       const BackwardTile& tile = tiles_[index];
       store_rows(
           gemms_.query_rows(dq_of(tile), tile.rules.lanes(), problem_.head_dim, tile.started),
-          problem_.score.scale, rows_.like_q(call_.gradients.dq, tile.rules.tile()));
-      for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
-        if (call_.captured_terms[tensor] == nullptr) continue;
-        for_each_query(call_, tile.rules, [&](int lane, int /*head*/, int /*row*/, i64 query) {
-          call_.captured_terms[tensor][query] = tile.dcaptured[tensor][lane];
-        });
-      }
+          problem_.score.scale, rows_.like_q(call_.gradients.dq, tile.rules.queries()));
     }
   }
 
  private:
-  static constexpr int kFewRows = 4;  ///< See `sum_deltas`.
-
   [[nodiscard]] i64 sums_floats() const {
     return kTile * (pitch_of(problem_.head_dim) + pitch_of(problem_.value_dim));
   }
@@ -123,62 +105,51 @@ class BackwardKernel {
   }
 
   [[gnu::noinline]] void start(BackwardTile& tile, QueryTile queries, Arena& memory) const {
-    tile = {{memory, problem_}, {call_, block_, queries}};
+    tile = {{memory, problem_}, {call_, rows_, queries}};
     const Rows q = rows_.like_q(call_.operands.q, queries);
     const Rows dout = rows_.like_out(call_.gradients.dout, queries);
     gemms_.pack_panel(q, tile.q_rows, tile.q);
     gemms_.pack_panel(dout, tile.dout_rows, tile.dout);
-    if (rows_.few()) tile.q = FewQueries::pack(q, tile.q);
+    if (rows_.few()) tile.q = few::pack(q, tile.q);
     if (gemms_.pairs()) {
       gemms_.pack_across(q, tile.q_rows);
       gemms_.pack_across(dout, tile.dout_rows);
     }
     load_row_stats(tile, dout);
-    for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
-      if (call_.captured_terms[tensor] == nullptr) continue;
-      for (int lane = 0; lane < kTile; lane += kLanes)
-        store(tile.dcaptured[tensor] + lane, Floats{});
-    }
   }
 
   /// Fills in the tile's `maximum`, `inverse_sum` and `delta`.
   void load_row_stats(BackwardTile& tile, const Rows& dout) const {
-    const QueryTile queries = tile.rules.tile();
-    RowResidual residuals[kTile];
-    bool any_one_key = false;
-    for_each_query(call_, tile.rules, [&](int lane, int /*head*/, int /*row*/, i64 index) {
-      // `inverse_sum` is near 1 only where one key has nearly all of a row's probability.
-      constexpr float kNearlyAll = 1 - 0x1p-10F;
-      const u8* bytes = call_.residual(index);
-      const bool one_key = bytes != nullptr && call_.saved_row(index).inverse_sum > kNearlyAll;
-      residuals[lane] = {bytes, one_key ? keep_scale_ : 1};
-      any_one_key |= one_key;
-    });
-    compute_deltas(dout, rows_.like_out(call_.operands.out, queries), residuals, tile.delta);
     // Lanes past the last query get a probability of zero.
-    const int last_vector = (queries.lanes() - 1) / kLanes * kLanes;
+    const int last_vector = (tile.rules.lanes() - 1) / kLanes * kLanes;
     store(tile.maximum + last_vector, splat(kInfinity));
     store(tile.inverse_sum + last_vector, Floats{});
-    if (any_one_key && block_.sequence->q_rows <= kFewRows) {
-      for_each_query(call_, tile.rules, [&](int lane, int /*head*/, int /*row*/, i64 index) {
-        tile.maximum[lane] = call_.saved_row(index).maximum;
-        tile.inverse_sum[lane] = call_.saved_row(index).inverse_sum;
-      });
-      sum_deltas(tile);
-    }
-    for_each_query(call_, tile.rules, [&](int lane, int head, int row, i64 index) {
-      const SavedRow terms = call_.operands.saved != nullptr
-                                 ? call_.saved_row(index)
-                                 : from_lse(head, row, tile.rules.unit());
+    float sink_probs[kTile];
+    RowResidual residuals[kTile];
+    bool any_one_key = false;
+    tile.rules.for_each_query([&](Query query) {
+      const SavedRow saved = call_.operands.saved != nullptr ? call_.saved_row(query.index)
+                                                             : from_lse(query, tile.rules.unit());
+      tile.maximum[query.lane] = saved.maximum;
+      tile.inverse_sum[query.lane] = saved.inverse_sum;
+      sink_probs[query.lane] = saved.sink_probability;
+      // `inverse_sum` is near 1 only where one key has nearly all of a row's probability.
+      constexpr float kNearlyAll = 1 - 0x1p-10F;
+      const u8* bytes = call_.residual(query.index);
+      const bool one_key = bytes != nullptr && saved.inverse_sum > kNearlyAll;
+      residuals[query.lane] = {bytes, one_key ? keep_scale_ : 1};
+      any_one_key |= one_key;
+    });
+    compute_deltas(dout, rows_.like_out(call_.operands.out, tile.rules.queries()), residuals,
+                   tile.delta);
+    constexpr int kShortSequence = 4;
+    if (any_one_key && block_.sequence->q_rows <= kShortSequence) sum_deltas(tile);
+    tile.rules.for_each_query([&](Query query) {
+      float& delta = tile.delta[query.lane];
+      const float sink = sink_probs[query.lane];
       // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
-      if (call_.gradients.dlse.present && (terms.inverse_sum != 0 || terms.sink_probability != 0)) {
-        tile.delta[lane] -= per_row(call_.gradients.dlse, head, row);
-      }
-      tile.maximum[lane] = terms.maximum;
-      tile.inverse_sum[lane] = terms.inverse_sum;
-      if (call_.sink_terms != nullptr) {
-        call_.sink_terms[index] = -terms.sink_probability * tile.delta[lane];
-      }
+      if (tile.inverse_sum[query.lane] != 0 || sink != 0) delta -= dlse_of(query);
+      if (call_.gradients.dsinks.present) call_.sink_terms[query.index] = -sink * delta;
     });
   }
 
@@ -206,29 +177,26 @@ class BackwardKernel {
     for (int lane = 0; lane < lanes; lane += kLanes) store(tile.delta + lane, load(sums + lane));
   }
 
-  [[nodiscard]] i64 start_of(const Strided& tensor, int head, int row) const {
-    return tensor.offset(block_.sequence->batch, head, block_.sequence->q_start + row);
+  [[nodiscard]] float dlse_of(Query query) const {
+    const Strided& dlse = call_.gradients.dlse;
+    return dlse.present ? *dlse.at<float>(rows_.start_of(dlse, query)) : 0;
   }
 
-  [[nodiscard]] float per_row(const Strided& tensor, int head, int row) const {
-    return *tensor.at<float>(start_of(tensor, head, row));
-  }
-
-  [[nodiscard]] bool has_gradient(int head, int row) const {
+  [[nodiscard]] bool has_gradient(Query query) const {
     const Strided& dout = call_.gradients.dout;
     for (int column = 0; column < problem_.value_dim; ++column) {
-      if (element_of(dout, start_of(dout, head, row) + column * dout.column) != 0) return true;
+      if (element_of(dout, rows_.start_of(dout, query) + column * dout.column) != 0) return true;
     }
-    return call_.gradients.dlse.present && per_row(call_.gradients.dlse, head, row) != 0;
+    return dlse_of(query) != 0;
   }
 
   /// An LSE that is too coarse makes the gradients NaN, unless its row adds nothing to them.
-  [[nodiscard]] SavedRow from_lse(int head, int row, float scale) const {
+  [[nodiscard]] SavedRow from_lse(Query query, float scale) const {
     constexpr SavedRow kNothing{kInfinity, 0, 0};
     const Strided& given = call_.operands.lse;
-    const auto terms = LseTerms::load(given.at<float>(start_of(given, head, row)), given.column);
+    const auto terms = LseTerms::load(given.at<float>(rows_.start_of(given, query)), given.column);
     if (terms.rounded == -kInfinity) return kNothing;
-    if (terms.is_too_coarse()) return has_gradient(head, row) ? SavedRow{0, kNan, kNan} : kNothing;
+    if (terms.is_too_coarse()) return has_gradient(query) ? SavedRow{0, kNan, kNan} : kNothing;
 
     const LseTerms lse = terms.known();
     const auto [shift, rest] = lse.shifted(scale, 1 / scale);
@@ -236,7 +204,7 @@ class BackwardKernel {
     constexpr float kMaxLogFactor = 80;
     SavedRow found{rest == kInfinity ? kInfinity : shift, expf(min(-rest, kMaxLogFactor)), 0};
     if (const Strided& sinks = call_.operands.sinks; sinks.present) {
-      const float sink = element_of(sinks, head * sinks.head);
+      const float sink = element_of(sinks, query.head * sinks.head);
       found.sink_probability = expf(sink - lse.rounded - lse.to_maximum - lse.log_sum);
     }
     return found;
@@ -244,7 +212,6 @@ class BackwardKernel {
 
   /// Queues prefetches of what is needed after key tile number `index`.
   [[gnu::noinline]] void prefetch_next(int index, const float* following_sums) {
-    const Operands& operands = call_.operands;
     const GradientOperands& gradients = call_.gradients;
     const Range keys = block_.key_tile(index);
     const Range following = block_.key_tile(index - 1);
@@ -254,28 +221,24 @@ class BackwardKernel {
     }
     if (!following.empty() && any_sees(tiles_, block_.tiles, following)) {
       rows_.fetch_keys(prefetcher_, following);
-      for (int which = 0; task_.dbias != nullptr && which < 2; ++which) {
-        rows_.fetch_scores(prefetcher_, task_.dbias->of[which], following);
-      }
+      for (const Strided& sums : *task_.dbias) rows_.fetch_scores(prefetcher_, sums, following);
       if (following_sums != nullptr) {
         const int bytes = static_cast<int>(sums_floats() * sizeof(float) / (2 * kTile));
         prefetcher_.add(following_sums, bytes, 2 * kTile, bytes);
       }
     }
     const int key_tiles = index + 1 - block_.keys.begin / kTile;
-    const Range own = own_outputs_.next(key_tiles);
-    for (int tile = own.begin; tile < own.end; ++tile) {
-      prefetcher_.add(rows_.like_q(gradients.dq, tiles_[tile].rules.tile()));
-    }
-    if (const Range queries = next_queries_.next(key_tiles);
-        next_ != nullptr && (!queries.empty() || following.empty())) {
+    own_outputs_.step(block_.tiles, key_tiles, [&](int tile) {
+      prefetcher_.add(rows_.like_q(gradients.dq, tiles_[tile].rules.queries()));
+    });
+    if (next_ != nullptr) {
       const BlockRows next(call_, *next_);
-      for (int tile = queries.begin; tile < queries.end; ++tile) {
-        prefetcher_.add(next.like_q(operands.q, next.tile(tile)));
+      next_inputs_.step(next_->tiles, key_tiles, [&](int tile) {
+        prefetcher_.add(next.like_q(call_.operands.q, next.tile(tile)));
         prefetcher_.add(next.like_out(gradients.dout, next.tile(tile)));
-        prefetcher_.add(next.like_out(operands.out, next.tile(tile)));
+        prefetcher_.add(next.like_out(call_.operands.out, next.tile(tile)));
         next.fetch_saved(prefetcher_, next.tile(tile));
-      }
+      });
       if (following.empty()) next.fetch_keys(prefetcher_, next_->last_key_tile());
     }
     const int lanes = block_.tiles == 0 ? 0 : tiles_[0].rules.lanes();
@@ -289,7 +252,7 @@ class BackwardKernel {
     const bool seen_by_any = any_sees(tiles_, block_.tiles, keys);
     if (seen_by_any) {
       // Keys past the last visible one may hold anything, even NaN, so they are not read.
-      const Range rows = tiles_[block_.tiles - 1].rules.tile().rows;
+      const Range rows = tiles_[block_.tiles - 1].rules.queries().rows;
       const Range read{keys.begin, min(keys.end, block_.sequence->keys_of_any(rows).end)};
       gemms_.pack_along(rows_.k(read), buffers_.k);
       if (gemms_.pairs()) gemms_.pack_over_keys(rows_.k(read), k_across_);
@@ -317,9 +280,8 @@ class BackwardKernel {
     const Matrix dscores = buffers_.dscores;
 
     if (rows_.few()) {
-      HeadRows nothing(rows_.k({}), 1);
-      FewQueries(call_, block_, shape.lanes, buffers_.staging)
-          .dot({rows_.k(keys), 1}, tile.q, scores, nothing);
+      few::HeadRows nothing(rows_.k({}), 1);
+      few::dot(rows_, {rows_.k(keys), 1}, tile.q, scores, buffers_.staging, nothing);
     } else {
       gemms_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }
@@ -333,18 +295,6 @@ class BackwardKernel {
     } else {
       probs_and_dscores<Precision::float32>(tile, shape, AllSet{});
     }
-  }
-
-  /// The same, then back through the score program and the biases to the gradient of q . k.
-  void score_gradients(const BackwardTile& tile, Range keys, TileShape shape) const {
-    softmax_backward(tile, keys, shape);
-    const Matrix dscores = buffers_.dscores;
-    tile.rules.chain(1, dscores, keys, buffers_.derivatives, tile.dcaptured);
-    for (int which = 0; task_.dbias != nullptr && which < 2; ++which) {
-      const Strided& sums = task_.dbias->of[which];
-      if (sums.present) tile.rules.add_to_dbias(dscores, keys, sums, buffers_.spare);
-    }
-    tile.rules.chain(0, dscores, keys, buffers_.derivatives, tile.dcaptured);
   }
 
   /// From scores and dP to P and dS, in place. It overruns the keys to a multiple of `kInterleave`.
@@ -376,7 +326,14 @@ class BackwardKernel {
 
   void differentiate(BackwardTile& tile, Range keys, const KeyGradients& sums) const {
     const TileShape shape = tile.rules.shape(keys);
-    score_gradients(tile, keys, shape);
+    softmax_backward(tile, keys, shape);
+    // Back through the score program and the biases, to the gradient of q . k.
+    tile.rules.chain(1, buffers_.dscores, keys, buffers_.derivatives, call_.captured_terms);
+    for (const Strided& dbias : *task_.dbias) {
+      if (dbias.present) tile.rules.add_to_dbias(buffers_.dscores, keys, dbias, buffers_.spare);
+    }
+    tile.rules.chain(0, buffers_.dscores, keys, buffers_.derivatives, call_.captured_terms);
+
     gemms_.add_over_queries(buffers_.scores, buffers_.spare, tile.dout_rows, problem_.value_dim,
                             shape, sums.dv);
     gemms_.add_over_queries(buffers_.dscores, buffers_.spare, tile.q_rows, problem_.head_dim, shape,
@@ -387,20 +344,21 @@ class BackwardKernel {
   }
 
   const BackwardCall& call_;
-  const Problem& problem_;
   const BackwardTask& task_;
-  const Block& block_;
+  const Problem& problem_ = call_.problem;
+  const Block& block_ = task_.block;
   const Block* next_;
-  BlockRows rows_;
   Prefetcher& prefetcher_;
-  float keep_scale_;
-  BackwardKeyBuffers buffers_;
-  TileGemms gemms_;
-  Matrix v_;
-  Matrix k_across_;
   BackwardTile* tiles_;
+  BackwardKeyBuffers buffers_;
+  BlockRows rows_{call_, block_};
+  TileGemms gemms_{rows_.gemm_kind(), prefetcher_, buffers_.staging};
+  Matrix v_{buffers_.v, pitch_of(problem_.value_dim)};
+  Matrix k_across_ =
+      gemms_.pairs() ? gemms_.over_keys(buffers_.k_across, problem_.head_dim) : buffers_.k;
+  float keep_scale_ = problem_.dropout ? problem_.dropout->keep_scale : 1;
   PrefetchSpread own_outputs_;
-  PrefetchSpread next_queries_;
+  PrefetchSpread next_inputs_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -3,14 +3,24 @@
 
 #include "cpu/kernels/prefetcher.hpp"
 #include "cpu/tasks.hpp"
+#include "rules/floats.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
+/// One query of a tile.
+struct Query {
+  int lane;
+  int head;
+  int row;
+  i64 index;  ///< Its `Call::row_index`.
+};
+
 class BlockRows {
  public:
-  BlockRows(const Call& call, const Block& block)
-      : call_(call), block_(block), tiling_(block.sequence->q_rows, call.problem.group()) {}
+  BlockRows(const Call& call, const Block& block) : call_(call), block_(block) {}
 
+  [[nodiscard]] const Sequence& sequence() const { return sequence_; }
+  /// Whether the GEMMs are those of few_queries.hpp.
   [[nodiscard]] bool few() const { return tiling_.few(); }
   [[nodiscard]] int queries_each() const { return static_cast<int>(tiling_.queries()); }
   [[nodiscard]] GemmKind gemm_kind() const { return few() ? GemmKind::floats : call_.gemm_kind; }
@@ -20,12 +30,22 @@ class BlockRows {
     return tile;
   }
 
+  /// Of q (0), k (1) or v (2), for key head number `head` of the block.
+  [[nodiscard, gnu::flatten]] float descale(int which, int head = 0) const {
+    return descale_at(call_.operands.descale[which], sequence_.batch, block_.kv_head + head);
+  }
+
+  /// The offset of a query's row, in a tensor that has one for each.
+  [[nodiscard]] i64 start_of(const Strided& tensor, Query query) const {
+    return tensor.offset(sequence_.batch, query.head, sequence_.q_start + query.row);
+  }
+
   // Of q and k or their gradients, and of the tensors whose rows are as long as a value.
   [[nodiscard]] Rows like_q(const Strided& tensor, QueryTile tile) const {
-    return Rows::of_queries(tensor, *block_.sequence, tile, call_.problem.head_dim);
+    return {tensor, sequence_.batch, tile, sequence_.q_start, call_.problem.head_dim};
   }
   [[nodiscard]] Rows like_out(const Strided& tensor, QueryTile tile) const {
-    return Rows::of_queries(tensor, *block_.sequence, tile, call_.problem.value_dim);
+    return {tensor, sequence_.batch, tile, sequence_.q_start, call_.problem.value_dim};
   }
   [[nodiscard]] Rows like_k(const Strided& tensor, Range keys) const {
     return of_keys(tensor, keys, call_.problem.head_dim);
@@ -49,8 +69,8 @@ class BlockRows {
                                       Range keys) const {
     for (int index = 0; tensor.present && index < block_.tiles; ++index) {
       const QueryTile queries = tile(index);
-      if (block_.sequence->keys_of_any(queries.rows).intersect(keys).empty()) continue;
-      prefetcher.add({tensor, block_.sequence->batch, queries, 0, keys.size(), keys.begin});
+      if (sequence_.keys_of_any(queries.rows).intersect(keys).empty()) continue;
+      prefetcher.add({tensor, sequence_.batch, queries, 0, keys.size(), keys.begin});
     }
   }
 
@@ -60,7 +80,7 @@ class BlockRows {
     const int rows = tile.rows.size();
     const int columns = call_.problem.value_dim;
     for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
-      const i64 first = call_.row_index(*block_.sequence, head, tile.rows.begin);
+      const i64 first = call_.row_index(sequence_, head, tile.rows.begin);
       prefetcher.add(&call_.saved_row(first), 0, 1, rows * static_cast<int>(sizeof(SavedRow)));
       if (const u8* residual = call_.residual(first)) {
         prefetcher.add(residual, 2 * i64{columns}, ceil_div(rows, 2), 2 * columns);
@@ -70,31 +90,27 @@ class BlockRows {
 
  private:
   [[nodiscard]] Rows of_keys(const Strided& tensor, Range keys, int columns) const {
-    return Rows::of_keys(tensor, *block_.sequence, block_.kv_head, keys, columns,
-                         call_.operands.pages);
+    const QueryTile tile{{block_.kv_head, block_.kv_head + 1}, keys};
+    const PageTable* pages = call_.operands.pages.table.present ? &call_.operands.pages : nullptr;
+    return {tensor, sequence_.batch, tile, sequence_.k_start, columns, 0, pages};
   }
 
   const Call& call_;
   const Block& block_;
-  Tiling tiling_;
+  const Sequence& sequence_ = *block_.sequence;
+  Tiling tiling_{sequence_.q_rows, call_.problem.group()};
 };
 
 /// Spreads the prefetching of a block's query tiles over the last few key tiles before their use.
-class PrefetchSpread {
- public:
-  explicit PrefetchSpread(int tiles) : tiles_(tiles) {}
+struct PrefetchSpread {
+  int done = 0;
 
-  /// The query tiles to fetch now, with `key_tiles` to go, this one included.
-  Range next(int key_tiles) {
+  /// Calls `fetch(index)` for those of `tiles` that are due with `key_tiles` to go, counting this.
+  void step(int tiles, int key_tiles, auto fetch) {
     constexpr int kMaxKeyTiles = 4;
-    const int first = done_;
-    if (key_tiles <= kMaxKeyTiles) done_ += ceil_div(tiles_ - done_, key_tiles);
-    return {first, done_};
+    if (key_tiles > kMaxKeyTiles) return;
+    for (int left = ceil_div(tiles - done, key_tiles); left > 0; --left) fetch(done++);
   }
-
- private:
-  int tiles_;
-  int done_ = 0;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

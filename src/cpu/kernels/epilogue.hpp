@@ -61,49 +61,46 @@ inline LseTerms add_sink(SavedRow& row, float sum, float scale, double sink) {
 }
 
 /// Normalises the result of a tile, and writes it out.
-[[gnu::noinline]] inline void epilogue(const Call& call, const TileRules& rules,
-                                       const Partial& result) {
+[[gnu::noinline]] inline void epilogue(const Call& call, const BlockRows& rows,
+                                       const TileRules& rules, const Partial& result) {
   const Problem& problem = call.problem;
   const Operands& operands = call.operands;
-  const Sequence& sequence = rules.sequence();
-  const QueryTile tile = rules.tile();
   const float scale = rules.unit();
   const RowStats stats = result.stats;
   float maxima[kTile];
   float inverse_sums[kTile];
-  for (int lane = 0; lane < tile.lanes(); lane += kLanes) {
+  for (int lane = 0; lane < rules.lanes(); lane += kLanes) {
     const Floats sum = load(stats.sum + lane);
     store(maxima + lane, sum == 0 ? Floats{} : load(stats.maximum + lane));
     store(inverse_sums + lane, sum == 0 ? Floats{} : 1.0F / sum);
   }
 
   u8* residuals[kTile];
-  int lane = 0;
-  for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
-    const float sink =
-        problem.has_sinks ? element_of(operands.sinks, head * operands.sinks.head) : -kInfinity;
-    const i64 first = call.row_index(sequence, head, 0);
-    u8* const residual = call.residual(first);
-    for (int row = tile.rows.begin; row < tile.rows.end; ++row, ++lane) {
-      SavedRow saved{maxima[lane], inverse_sums[lane], 0};
-      LseTerms lse;
-      if (sink != -kInfinity) {
-        lse = add_sink(saved, stats.sum[lane], scale, sink);
-        inverse_sums[lane] = saved.inverse_sum;
-      } else if (operands.lse.present) {
-        const float log_sum = logf(stats.sum[lane]);
-        lse = LseTerms::of(saved.maximum * scale + log_sum, saved.maximum, scale, log_sum);
-      }
-      if (const Strided& to = operands.lse; to.present) {
-        lse.store(to.at<float>(to.offset(sequence.batch, head, sequence.q_start + row)), to.column);
-      }
-      if (operands.saved != nullptr) call.saved_row(first + row) = saved;
-      residuals[lane] = residual == nullptr ? nullptr : residual + i64{row} * problem.value_dim;
+  u8* const first_residual = call.residual(0);
+  rules.for_each_query([&](Query query) {
+    const int lane = query.lane;
+    const float sink = problem.has_sinks
+                           ? element_of(operands.sinks, query.head * operands.sinks.head)
+                           : -kInfinity;
+    SavedRow saved{maxima[lane], inverse_sums[lane], 0};
+    LseTerms lse;
+    if (sink != -kInfinity) {
+      lse = add_sink(saved, stats.sum[lane], scale, sink);
+      inverse_sums[lane] = saved.inverse_sum;
+    } else if (operands.lse.present) {
+      const float log_sum = logf(stats.sum[lane]);
+      lse = LseTerms::of(saved.maximum * scale + log_sum, saved.maximum, scale, log_sum);
     }
-  }
+    if (operands.lse.present) {
+      lse.store(operands.lse.at<float>(rows.start_of(operands.lse, query)), operands.lse.column);
+    }
+    if (operands.saved != nullptr) call.saved_row(query.index) = saved;
+    residuals[lane] =
+        first_residual == nullptr ? nullptr : first_residual + query.index * problem.value_dim;
+  });
 
   float factors[kTile];
-  for (lane = 0; lane < tile.lanes(); lane += kLanes) {
+  for (int lane = 0; lane < rules.lanes(); lane += kLanes) {
     // Where P was rounded for its GEMM, dividing by the sum of the rounded P keeps the output a
     // true mean of V, so that a large mean in V costs no accuracy.
     const Floats rounded = load(stats.rounded_sum + lane);
@@ -112,19 +109,18 @@ inline LseTerms add_sink(SavedRow& row, float sum, float scale, double sink) {
     store(factors + lane,
           inverse_sum == 0 ? Floats{} : inverse_sum * (rules.value_scale() / call.prob_scale));
   }
-  const Rows out = Rows::of_queries(operands.out, sequence, tile, problem.value_dim);
+  const Rows out = rows.like_out(operands.out, rules.queries());
+  // Rows whose accumulators overflow are marked, and a second pass with a smaller P rewrites them.
   if (call.prob_scale != 1) {
     bool wanted[kTile];
-    for_each_query(call, rules, [&](int query, int /*head*/, int /*row*/, i64 index) {
-      wanted[query] = call.overflowed[index] != 0;
-    });
+    rules.for_each_query([&](Query query) { wanted[query.lane] = call.overflowed[query.index]; });
     store_output(result.out, factors, residuals, wanted, out);
   } else if (!store_output(result.out, factors, residuals, nullptr, out)) {
-    for_each_query(call, rules, [&](int query, int /*head*/, int /*row*/, i64 index) {
+    rules.for_each_query([&](Query query) {
       // A factor of NaN comes from the scores, which a second pass would not change.
-      if (__builtin_isnan(factors[query])) return;
+      if (__builtin_isnan(factors[query.lane])) return;
       for (int column = 0; column < problem.value_dim; ++column) {
-        if (!__builtin_isfinite(result.out[query][column])) call.overflowed[index] = 1;
+        if (!__builtin_isfinite(result.out[query.lane][column])) call.overflowed[query.index] = 1;
       }
     });
   }

@@ -4,24 +4,16 @@
 // They are bound by memory: they read K and V in place, once, and prefetch each during the other.
 #pragma once
 
+#include "cpu/kernels/block_rows.hpp"
 #include "cpu/kernels/packing.hpp"
-#include "cpu/kernels/prefetcher.hpp"
-#include "cpu/tasks.hpp"
-#include "rules/floats.hpp"
 
-namespace rapt::cpu::RAPT_ISA {
+namespace rapt::cpu::RAPT_ISA::few {
 
 /// A tile of keys or values, for each key head of a block.
 class HeadRows {
  public:
   /// `rows` are those of the first head.
-  HeadRows(const Rows& rows, int heads)
-      : rows_(rows),
-        starts_(rows),
-        heads_(heads),
-        head_pitch_(rows.tensor.head * bytes_of(rows.tensor.type)),
-        row_bytes_(rows.columns * bytes_of(rows.tensor.type)),
-        rows_to_fetch_(rows.tensor.column == 1 ? rows.count() : 0) {}
+  HeadRows(const Rows& rows, int heads) : rows_(rows), heads_(heads) {}
 
   [[nodiscard]] int count() const { return rows_.count(); }
   [[nodiscard]] int heads() const { return heads_; }
@@ -48,11 +40,11 @@ class HeadRows {
 
  private:
   Rows rows_;
-  RowStarts starts_;
   int heads_;
-  i64 head_pitch_;
-  int row_bytes_;
-  int rows_to_fetch_;
+  RowStarts starts_{rows_};
+  i64 head_pitch_ = rows_.tensor.head * bytes_of(rows_.tensor.type);
+  int row_bytes_ = rows_.columns * bytes_of(rows_.tensor.type);
+  int rows_to_fetch_ = rows_.tensor.column == 1 ? rows_.count() : 0;
   int next_row_ = 0;
   int next_head_ = 0;
 };
@@ -140,66 +132,49 @@ void add_value_rows(const DenseRows& values, Range keys, Matrix probs, int count
   }
 }
 
-/// The queries of a block's one tile, of which each key head has the same few.
-class FewQueries {
- public:
-  FewQueries(const Call& call, const Block& block, int queries_each, Matrix staging)
-      : operands_(call.operands), block_(block), each_(queries_each), staging_(staging) {}
+/// Packs queries into the memory of a panel. `dot` takes three as four, so a row of zeros follows.
+inline Matrix pack(const Rows& rows, Matrix panel) {
+  const Matrix packed{panel.data, pitch_of(rows.columns)};
+  widen_rows(rows, packed);
+  clear(packed.from_row(rows.count()), 1);
+  return packed;
+}
 
-  /// In the memory of a panel. `dot` takes three queries as four, so a row of zeros follows.
-  static Matrix pack(const Rows& rows, Matrix panel) {
-    const Matrix packed{panel.data, pitch_of(rows.columns)};
-    widen_rows(rows, packed);
-    clear(packed.from_row(rows.count()), 1);
-    return packed;
+/// S^T = K Q^T for each key head of a block. It prefetches `ahead` meanwhile.
+[[gnu::noinline]] inline void dot(const BlockRows& block, const HeadRows& keys, Matrix queries,
+                                  Matrix scores, Matrix staging, HeadRows& ahead) {
+  const int each = block.queries_each();
+  for (int lane = 0; lane < keys.heads() * each; lane += kLanes) {
+    for (int key = 0; key < keys.count(); ++key) store(scores[key] + lane, Floats{});
   }
-
-  /// S^T = K Q^T. It prefetches `ahead` meanwhile.
-  [[gnu::noinline]] void dot(const HeadRows& keys, Matrix queries, Matrix scores,
-                             HeadRows& ahead) const {
-    for (int lane = 0; lane < keys.heads() * each_; lane += kLanes) {
-      for (int key = 0; key < keys.count(); ++key) store(scores[key] + lane, Floats{});
-    }
-    for (int head = 0; head < keys.heads(); ++head) {
-      DenseRows dense = keys.of_head(head, staging_);
-      dense.scale *= descale(0, head) * descale(1, head);
-      with_queries(each_, dense.type, [&]<int kQueries, class T> {
-        dot_rows<kQueries, T>(dense, queries.from_row(head * each_), lanes_from(scores, head),
-                              ahead);
-      });
-    }
+  for (int head = 0; head < keys.heads(); ++head) {
+    DenseRows dense = keys.of_head(head, staging);
+    dense.scale *= block.descale(0, head) * block.descale(1, head);
+    with_queries(each, dense.type, [&]<int kQueries, class T> {
+      dot_rows<kQueries, T>(dense, queries.from_row(head * each), scores.from_column(head * each),
+                            ahead);
+    });
   }
+}
 
-  /// out += P V. It prefetches `ahead` meanwhile.
-  [[gnu::noinline]] void add_values(const HeadRows& values, Matrix probs, Matrix out,
-                                    HeadRows& ahead) const {
-    constexpr int kSums = kLanes == 16 ? 16 : 8;
-    constexpr int kKeys = 8;  // These stay in the cache while all their columns are visited.
-    for (int head = 0; head < values.heads(); ++head) {
-      DenseRows dense = values.of_head(head, staging_);
-      dense.scale *= descale(2, head);
-      with_queries(each_, dense.type, [&]<int kQueries, class T> {
-        for (int key = 0; key < dense.count; key += kKeys) {
-          add_value_rows<kQueries, min(kSums / kQueries, 8), T>(
-              dense, {key, min(key + kKeys, dense.count)}, lanes_from(probs, head), each_,
-              out.from_row(head * each_), ahead);
-        }
-      });
-    }
+/// O += P V, likewise.
+[[gnu::noinline]] inline void add_values(const BlockRows& block, const HeadRows& values,
+                                         Matrix probs, Matrix out, Matrix staging,
+                                         HeadRows& ahead) {
+  constexpr int kSums = kLanes == 16 ? 16 : 8;
+  constexpr int kKeys = 8;  // These stay in the cache while all their columns are visited.
+  const int each = block.queries_each();
+  for (int head = 0; head < values.heads(); ++head) {
+    DenseRows dense = values.of_head(head, staging);
+    dense.scale *= block.descale(2, head);
+    with_queries(each, dense.type, [&]<int kQueries, class T> {
+      for (int key = 0; key < dense.count; key += kKeys) {
+        add_value_rows<kQueries, min(kSums / kQueries, 8), T>(
+            dense, {key, min(key + kKeys, dense.count)}, probs.from_column(head * each), each,
+            out.from_row(head * each), ahead);
+      }
+    });
   }
+}
 
- private:
-  [[nodiscard, gnu::flatten]] float descale(int which, int head) const {
-    return descale_at(operands_.descale[which], block_.sequence->batch, block_.kv_head + head);
-  }
-  [[nodiscard]] Matrix lanes_from(Matrix tile, int head) const {
-    return {tile.data + head * each_, tile.pitch};
-  }
-
-  const Operands& operands_;
-  const Block& block_;
-  int each_;
-  Matrix staging_;
-};
-
-}  // namespace rapt::cpu::RAPT_ISA
+}  // namespace rapt::cpu::RAPT_ISA::few

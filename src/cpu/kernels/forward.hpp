@@ -7,7 +7,6 @@
 // memory does not grow with length. The transposed tiles and the prefetching are new here.
 #pragma once
 
-#include "cpu/kernels/block_rows.hpp"
 #include "cpu/kernels/epilogue.hpp"
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/softmax.hpp"
@@ -21,26 +20,21 @@ struct ForwardTile : ForwardTileBuffers {
 
 class ForwardKernel {
  public:
-  static constexpr int kMaxTiles = (kHasPairs ? 2 : 1) * kMaxBlockTiles;
+  static constexpr int kMaxTiles = (kHasPairs ? 2 : 1) * kMaxBlockTiles;  ///< AMX may halve them.
 
-  /// `next` is the task that this thread runs afterwards, or null. `tiles` has `kMaxTiles`.
-  ForwardKernel(const Call& call, const ForwardTask& task, const ForwardTask* next,
-                Prefetcher& prefetcher, ForwardTile* tiles, Arena& scratch)
+  /// `next` is the block that this thread runs afterwards, or null. `tiles` has `kMaxTiles`.
+  ForwardKernel(const Call& call, const ForwardTask& task, const Block* next,
+                Prefetcher& prefetcher, ForwardTile* tiles, Arena scratch)
       : call_(call),
-        problem_(call.problem),
-        block_(task.block),
-        next_(next == nullptr ? nullptr : &next->block),
-        rows_(call, block_),
+        task_(task),
+        next_(next),
         prefetcher_(prefetcher),
-        buffers_(scratch, problem_),
-        gemms_(rows_.gemm_kind(), prefetcher, buffers_.staging),
-        v_(gemms_.over_keys(buffers_.v, problem_.value_dim)),
         tiles_(tiles),
-        next_queries_(next == nullptr ? 0 : next->block.tiles) {
+        buffers_(scratch, problem_) {
     for (int index = 0; index < block_.tiles; ++index) {
       ForwardTileBuffers memory(scratch, problem_);
       QueryTile queries = rows_.tile(index);
-      // Two halves are in the first-level cache together, where two tiles would not be.
+      // Overlapping works on two tiles at once. They are halved, so that both fit the L1 cache.
       constexpr int kHalf = kTile / 2;
       if (may_overlap() && task.partial == nullptr && queries.rows.size() > kHalf) {
         start(tiles_[count_++], {queries.heads, {queries.rows.begin, queries.rows.begin + kHalf}},
@@ -53,11 +47,9 @@ class ForwardKernel {
       }
       start(tiles_[count_++], queries, memory);
     }
-    own_outputs_ = PrefetchSpread(task.partial == nullptr ? count_ : 0);
   }
 
-  /// Leaves the result of the one tile in `partial` or, if that is null, writes out every tile.
-  void run(const Partial* partial) {
+  void run() {
     for (Range keys = seen_from(block_.keys.begin / kTile); !keys.empty();) {
       const Range following = seen_from(keys.begin / kTile + 1);
       if (rows_.few()) {
@@ -73,10 +65,10 @@ class ForwardKernel {
       const int lanes = tile.rules.lanes();
       const Partial result{
           tile.stats, gemms_.query_rows(out_of(tile), lanes, problem_.value_dim, tile.started)};
-      if (partial != nullptr) {
-        copy(result, *partial, lanes);
+      if (task_.partial != nullptr) {
+        copy(result, *task_.partial, lanes);
       } else {
-        epilogue(call_, tile.rules, result);
+        epilogue(call_, rows_, tile.rules, result);
       }
     }
   }
@@ -95,10 +87,10 @@ class ForwardKernel {
   }
 
   void start(ForwardTile& tile, QueryTile queries, const ForwardTileBuffers& memory) const {
-    tile = {memory, {call_, block_, queries}};
+    tile = {memory, {call_, rows_, queries}};
     const Rows q = rows_.like_q(call_.operands.q, queries);
     if (rows_.few()) {
-      tile.q = FewQueries::pack(q, tile.q);
+      tile.q = few::pack(q, tile.q);
       clear(out_of(tile), q.count());
       tile.started = true;
     } else {
@@ -116,17 +108,15 @@ class ForwardKernel {
     const int key_tiles =
         1 + (following.empty() ? 0 : ceil_div(block_.keys.end - following.begin, kTile));
     rows_.fetch_keys(prefetcher_, following);
-    const Range own = own_outputs_.next(key_tiles);
-    for (int index = own.begin; index < own.end; ++index) {
-      prefetcher_.add(rows_.like_out(call_.operands.out, tiles_[index].rules.tile()));
-      rows_.fetch_saved(prefetcher_, tiles_[index].rules.tile());
-    }
-    if (const Range queries = next_queries_.next(key_tiles);
-        next_ != nullptr && (!queries.empty() || following.empty())) {
+    own_outputs_.step(task_.partial == nullptr ? count_ : 0, key_tiles, [&](int tile) {
+      prefetcher_.add(rows_.like_out(call_.operands.out, tiles_[tile].rules.queries()));
+      rows_.fetch_saved(prefetcher_, tiles_[tile].rules.queries());
+    });
+    if (next_ != nullptr) {
       const BlockRows next(call_, *next_);
-      for (int index = queries.begin; index < queries.end; ++index) {
-        prefetcher_.add(next.like_q(call_.operands.q, next.tile(index)));
-      }
+      next_inputs_.step(next_->tiles, key_tiles, [&](int tile) {
+        prefetcher_.add(next.like_q(call_.operands.q, next.tile(tile)));
+      });
       if (following.empty()) next.fetch_keys(prefetcher_, next_->first_key_tile());
     }
     const int lanes = tiles_[0].rules.lanes();
@@ -194,18 +184,18 @@ class ForwardKernel {
   }
 
   /// The keys that follow, in this task or the next.
-  [[nodiscard]] HeadRows keys_ahead(Range following) const {
+  [[nodiscard]] few::HeadRows keys_ahead(Range following) const {
     if (!following.empty() || next_ == nullptr) return {rows_.k(following), block_.kv_heads};
     return {BlockRows(call_, *next_).k(next_->first_key_tile()), next_->kv_heads};
   }
 
   void attend_few(ForwardTile& tile, Range keys, Range following) const {
-    const FewQueries few(call_, block_, rows_.queries_each(), buffers_.staging);
-    HeadRows values(rows_.v(keys), block_.kv_heads);
-    few.dot({rows_.k(keys), block_.kv_heads}, tile.q, buffers_.scores, values);
+    few::HeadRows values(rows_.v(keys), block_.kv_heads);
+    few::dot(rows_, {rows_.k(keys), block_.kv_heads}, tile.q, buffers_.scores, buffers_.staging,
+             values);
     softmax(tile, keys, buffers_.scores, nullptr);
-    HeadRows ahead = keys_ahead(following);
-    few.add_values(values, buffers_.scores, out_of(tile), ahead);
+    few::HeadRows ahead = keys_ahead(following);
+    few::add_values(rows_, values, buffers_.scores, out_of(tile), buffers_.staging, ahead);
   }
 
   /// From a tile of q . k to unnormalised probabilities. It rescales O if a row maximum moves.
@@ -245,18 +235,19 @@ class ForwardKernel {
   }
 
   const Call& call_;
-  const Problem& problem_;
-  const Block& block_;
+  const ForwardTask& task_;
+  const Problem& problem_ = call_.problem;
+  const Block& block_ = task_.block;
   const Block* next_;
-  BlockRows rows_;
   Prefetcher& prefetcher_;
-  KeyBuffers buffers_;
-  TileGemms gemms_;
-  Matrix v_;
   ForwardTile* tiles_;
-  int count_ = 0;
-  PrefetchSpread own_outputs_{0};
-  PrefetchSpread next_queries_;
+  KeyBuffers buffers_;
+  BlockRows rows_{call_, block_};
+  TileGemms gemms_{rows_.gemm_kind(), prefetcher_, buffers_.staging};
+  Matrix v_ = gemms_.over_keys(buffers_.v, problem_.value_dim);
+  int count_ = 0;  ///< Of `tiles_`.
+  PrefetchSpread own_outputs_;
+  PrefetchSpread next_inputs_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

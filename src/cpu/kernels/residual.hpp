@@ -23,11 +23,7 @@ template <class T>
 void store_residual(u8* to, int count, Floats exact) {
   const Words words = residual_in_third_byte<kScalarOf<T>>(bits_of(exact));
   const Bytes bytes = narrow(std::bit_cast<Ints>(words << 8) >> 24);
-  if (count >= kLanes) {
-    write(to, bytes);
-  } else {
-    std::memcpy(to, &bytes, count);
-  }
+  std::memcpy(to, &bytes, min(count, kLanes));
 }
 
 /// What restores one row of the output.
@@ -39,11 +35,7 @@ struct RowResidual {
   template <class T>
   [[nodiscard]] Floats restore(Floats rounded, int column, int count) const {
     Bytes own{};
-    if (count >= kLanes) {
-      own = read<Bytes>(bytes + column);
-    } else {
-      std::memcpy(&own, bytes + column, count);
-    }
+    std::memcpy(&own, bytes + column, min(count, kLanes));
     const Floats restored =
         with_residual<kScalarOf<T>, Ints>(rounded, std::bit_cast<Words>(widen(own)));
     if (keep_scale <= 1) return restored;

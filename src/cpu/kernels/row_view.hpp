@@ -42,6 +42,9 @@ struct PartialVector {
   static u64 byte_mask(int count) { return (u64{1} << (count * sizeof(T))) - 1; }
 };
 
+/// The elements of a boolean mask.
+inline Ints load(const u8* from) { return widen(read<Bytes>(from)); }
+
 /// One row of a tensor, made contiguous. A strided row is copied through `spare`, so that every
 /// layout meets the same arithmetic and gives the same bits.
 template <class T>
@@ -64,8 +67,8 @@ class RowView {
   void prefetch_next(int column, int width) const { __builtin_prefetch(origin_ + width + column); }
 
   [[nodiscard]] const T* data() const { return data_; }
-  [[nodiscard]] Floats get(int column, Full /*count*/) const { return load(data_ + column); }
-  [[nodiscard]] Floats get(int column, int count) const {
+  [[nodiscard]] auto get(int column, Full /*count*/) const { return load(data_ + column); }
+  [[nodiscard]] auto get(int column, int count) const {
     return load(PartialVector<T>(data_ + column, count).element);
   }
   void set(int column, Full /*count*/, Floats value) const { store(data_ + column, value); }
@@ -84,14 +87,6 @@ class RowView {
   i64 stride_;
   T* data_;
 };
-
-inline Ints mask_at(const RowView<u8>& mask, int column, Full /*count*/) {
-  return widen(read<Bytes>(mask.data() + column));
-}
-
-inline Ints mask_at(const RowView<u8>& mask, int column, int count) {
-  return widen(read<Bytes>(PartialVector<u8>(mask.data() + column, count).element));
-}
 
 /// A range of columns, to be visited a vector at a time.
 struct Columns {

@@ -8,7 +8,8 @@
 #include "cpu/kernels/exponential.hpp"
 #include "cpu/kernels/row_view.hpp"
 
-namespace rapt::cpu::RAPT_ISA {
+namespace rapt::cpu {
+namespace RAPT_ISA {
 namespace {
 
 /// What a kernel reads and writes for one row.
@@ -44,8 +45,7 @@ void softmax_forward(const RowTask& task, const Row<T>& row) {
   Floats top = splat(std::numeric_limits<float>::lowest());
   visible.each([&](int column, auto count) {
     Floats score = x.get(column, count) * scale;
-    if (mask.data() != nullptr)
-      score = mask_at(mask, column, count) != 0 ? score : splat(-kInfinity);
+    if (mask.data() != nullptr) score = mask.get(column, count) != 0 ? score : splat(-kInfinity);
     score = first_lanes(score, count, -kInfinity);
     store(held + column, score);
     top = lanewise_max(score, top);
@@ -212,19 +212,30 @@ void run(const RowTask& task) {
   });
 }
 
-}  // namespace
-}  // namespace rapt::cpu::RAPT_ISA
-
-namespace rapt::cpu {
-
-template <>
-void rows_forward<RAPT_ISA::kIsa>(const RowTask& task) {
-  RAPT_ISA::run<false>(task);
+void load_floats(Elements from, float* to) {
+  with_element(from.type, [&]<class T> {
+    for_each_vector(from.count, from.stride, [&](int column, i64 stride, int left) {
+      store(to + column, load(static_cast<const T*>(from.first) + column * stride, stride, left));
+    });
+  });
 }
 
+void store_floats(const float* from, Elements to) {
+  with_element(to.type, [&]<class T> {
+    for_each_vector(to.count, to.stride, [&](int column, i64 stride, int left) {
+      store(static_cast<T*>(to.first) + column * stride, stride, left,
+            load(from + column, 1, left));
+    });
+  });
+}
+
+}  // namespace
+}  // namespace RAPT_ISA
+
 template <>
-void rows_backward<RAPT_ISA::kIsa>(const RowTask& task) {
-  RAPT_ISA::run<true>(task);
+RowKernels row_kernels_for<RAPT_ISA::kIsa>() {
+  using namespace RAPT_ISA;
+  return {run<false>, run<true>, load_floats, store_floats};
 }
 
 }  // namespace rapt::cpu

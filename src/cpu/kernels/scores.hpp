@@ -1,12 +1,11 @@
-// The score rules, applied to a tile of products with a row for each key and a lane for each query.
+// The score rules, applied to a tile of q . k with a row for each key and a lane for each query.
 // Each option is one pass over the tile, which is in the first-level cache, or no pass when off.
 #pragma once
 
-#include "cpu/kernels/exponential.hpp"
+#include "cpu/kernels/block_rows.hpp"
 #include "cpu/kernels/lane_bits.hpp"
-#include "cpu/kernels/multiplier.hpp"
 #include "cpu/kernels/score_program.hpp"
-#include "rules/floats.hpp"
+#include "cpu/kernels/tile_gemms.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -24,39 +23,47 @@ template <class Function>
 class TileRules {
  public:
   TileRules() = default;
-  [[gnu::noinline, gnu::flatten]] TileRules(const Call& call, const Block& block, QueryTile tile)
-      : call_(&call), sequence_(block.sequence), tile_(tile) {
+  [[gnu::noinline, gnu::flatten]] TileRules(const Call& call, const BlockRows& rows, QueryTile tile)
+      : call_(&call), sequence_(&rows.sequence()), tile_(tile) {
     const Problem& problem = call.problem;
-    // The products for few queries apply each key head's descale themselves.
-    const bool whole_tile =
-        problem.has_descale && !Tiling(sequence_->q_rows, problem.group()).few();
-    const auto descale = [&](int which) {
-      return whole_tile ? descale_at(call.operands.descale[which], sequence_->batch, block.kv_head)
-                        : 1;
-    };
-    descale_ = descale(0) * descale(1);
+    // The GEMMs for few queries apply each key head's descale themselves.
+    if (problem.has_descale && !rows.few()) {
+      descale_ = rows.descale(0) * rows.descale(1);
+      value_scale_ = rows.descale(2);
+    }
+    if (problem.dropout) value_scale_ *= problem.dropout->keep_scale;
     scale_ = problem.score.scale * descale_;
-    value_scale_ = descale(2) * (problem.dropout ? problem.dropout->keep_scale : 1);
-    // When nothing is added to a product, the scale is left to the exponential, which saves a pass.
+    // When nothing is added to q . k, the scale is left to the exponential, which saves a pass.
     const bool plain = problem.program.is_identity() && !problem.bias[0];
     if (plain && scale_ > 0x1p-32F && scale_ <= 1) unit_ = scale_;
   }
 
-  [[nodiscard]] const Sequence& sequence() const { return *sequence_; }
-  [[nodiscard]] QueryTile tile() const { return tile_; }
+  [[nodiscard]] QueryTile queries() const { return tile_; }
   [[nodiscard]] int lanes() const { return tile_.lanes(); }
   /// What the tile's entries have to be multiplied by to be scores.
   [[nodiscard]] float unit() const { return unit_; }
   /// What the weighted mean of V has to be multiplied by to be the output.
   [[nodiscard]] float value_scale() const { return value_scale_; }
 
-  [[nodiscard]] TileShape shape(Range keys) const {
-    const int diagonal = tile_.rows.begin + sequence_->high - keys.begin;
-    const bool cuts = tile_.heads.size() == 1 && diagonal < keys.size() - 1;
-    return {keys.size(), lanes(), cuts ? diagonal : kTile};
+  template <class Body>
+  void for_each_query(Body body) const {
+    const QueryTile tile = tile_;
+    int lane = 0;
+    for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
+      const i64 first = call_->row_index(*sequence_, head, 0);
+      for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+        body(Query{lane++, head, row, first + row});
+      }
+    }
   }
 
-  /// A tile of keys without the hidden ones at its end, or nothing if all are hidden.
+  [[nodiscard]] TileShape shape(Range keys) const {
+    const int diagonal = tile_.rows.begin + sequence_->high - keys.begin;
+    const bool on_diagonal = tile_.heads.size() == 1 && diagonal < keys.size() - 1;
+    return {keys.size(), lanes(), on_diagonal ? diagonal : kTile};
+  }
+
+  /// A tile of keys without the masked ones at its end, or nothing if all are masked.
   [[nodiscard]] Range visible(Range keys) const {
     const Range seen = sequence_->keys_of_any(tile_.rows).intersect(keys);
     if (seen.empty()) return {};
@@ -68,8 +75,7 @@ class TileRules {
   }
 
   /// Turns q . k into scores, with minus infinity for those that are masked. Backward passes the
-  /// `derivatives` to fill. It must get the same bits as forward, so there is one copy of this
-  /// code.
+  /// `derivatives` to fill. It must get the same bits as forward, so this is never inlined.
   [[gnu::noinline]] void score(Matrix tile, Range keys,
                                const ScoreDerivatives* derivatives = nullptr) const {
     const Problem& problem = call_->problem;
@@ -118,19 +124,21 @@ class TileRules {
   }
 
   /// One step of the chain rule: turns the gradient of the results of the function before (0) or
-  /// after (1) the biases into that of its scores, and adds to each query's `dcaptured`.
+  /// after (1) the biases into that of its scores, and adds to `captured_terms`.
   void chain(int which, Matrix tile, Range keys, const ScoreDerivatives& derivatives,
-             const std::array<float*, kMaxCaptured>& dcaptured) const {
+             const std::array<float*, kMaxCaptured>& captured_terms) const {
     for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
       if (!function(which).captures(tensor) || !call_->problem.differentiates(tensor)) continue;
       const Matrix factors = derivatives.by_captured[tensor];
+      float sums[kTile];
       for (int lane = 0; lane < lanes(); lane += kLanes) {
         Floats sum{};
         for (int key = 0; key < keys.size(); ++key) {
           sum += load(tile[key] + lane) * load(factors[key] + lane);
         }
-        store(dcaptured[tensor] + lane, load(dcaptured[tensor] + lane) + sum);
+        store(sums + lane, sum);
       }
+      for_each_query([&](Query query) { captured_terms[tensor][query.index] += sums[query.lane]; });
     }
     if (function(which).has_unit_derivative()) return;
     update(tile, keys.size(), lanes(),
@@ -165,7 +173,7 @@ class TileRules {
     return flags;
   }
 
-  /// No query is shown any of these keys from the result on.
+  /// Where the run of keys starts, at the end of `keys`, that the mask hides from every query.
   [[nodiscard, gnu::noinline]] int end_of_unmasked(Range keys) const {
     const MaskBits mask = call_->mask;
     const Range rows = tile_.rows.tiles(kBlockSide);
@@ -293,10 +301,8 @@ class TileRules {
 
 template <class Tile>
 bool any_sees(const Tile* tiles, int count, Range keys) {
-  for (int index = 0; index < count; ++index) {
-    if (!tiles[index].rules.visible(keys).empty()) return true;
-  }
-  return false;
+  const auto sees = [&](const Tile& tile) { return !tile.rules.visible(keys).empty(); };
+  return std::ranges::any_of(tiles, tiles + count, sees);
 }
 
 }  // namespace rapt::cpu::RAPT_ISA

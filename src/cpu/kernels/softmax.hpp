@@ -5,19 +5,6 @@
 
 namespace rapt::cpu::RAPT_ISA {
 
-/// Calls `body(lane, head, row, row_index)` for each query of a tile.
-template <class Body>
-void for_each_query(const Call& call, const TileRules& rules, Body body) {
-  const QueryTile tile = rules.tile();
-  int lane = 0;
-  for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
-    const i64 first = call.row_index(rules.sequence(), head, 0);
-    for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
-      body(lane++, head, row, first + row);
-    }
-  }
-}
-
 /// What to subtract from scores: a fully masked row must not turn minus infinity into NaN.
 inline Floats finite_or_zero(Floats maximum) { return maximum == -kInfinity ? Floats{} : maximum; }
 

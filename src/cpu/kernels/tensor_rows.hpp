@@ -18,21 +18,6 @@ struct Rows {
   int first_column = 0;
   const PageTable* pages = nullptr;
 
-  static Rows of_queries(const Strided& tensor, const Sequence& sequence, QueryTile tile,
-                         int columns) {
-    return {tensor, sequence.batch, tile, sequence.q_start, columns};
-  }
-  static Rows of_keys(const Strided& tensor, const Sequence& sequence, int kv_head, Range keys,
-                      int columns, const PageTable& pages) {
-    return {tensor,
-            sequence.batch,
-            {{kv_head, kv_head + 1}, keys},
-            sequence.k_start,
-            columns,
-            0,
-            pages.table.present ? &pages : nullptr};
-  }
-
   [[nodiscard]] int count() const { return tile.lanes(); }
 
   /// Calls `body(offset, count)` for each run of rows that lie `tensor.row` apart, in order.

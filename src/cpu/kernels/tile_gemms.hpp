@@ -19,22 +19,6 @@ struct TileShape {
   int diagonal = kTile;
 };
 
-/// Keeps AMX configured on this thread for as long as it lives, if the GEMMs use it.
-class AmxScope {
- public:
-  explicit AmxScope(GemmKind kind) : amx_(kHasPairs && kind == GemmKind::amx) {
-    if (amx_) amx::configure();
-  }
-  ~AmxScope() {
-    if (amx_) amx::release();
-  }
-  AmxScope(const AmxScope&) = delete;
-  AmxScope& operator=(const AmxScope&) = delete;
-
- private:
-  bool amx_;
-};
-
 class TileGemms {
  public:
   TileGemms(GemmKind kind, Prefetcher& prefetcher, Matrix staging)
