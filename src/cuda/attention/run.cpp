@@ -52,18 +52,17 @@ void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
                  const Operands& operands) {
   Inputs inputs(call, problem, operands, {});
   ForwardCall forward{call, problem, operands, inputs, {.lse = operands.lse}};
-  StagedOutputs outputs(call);
+  std::optional<Staged> out;
   RowResults& results = forward.results;
   const Shape shape = Shapes(problem).out;
   const Shape padded = residual_shape(problem);
   // For a float32 output from 16-bit inputs, the main kernels write a 16-bit output and its
   // residual to the workspace, as they would for backward, and a last kernel joins the two.
-  const bool widens = operands.out.type != problem.out_type();
-  if (widens) {
+  if (operands.out.type != problem.out_type()) {
     results.out = contiguous(call.take<u16>(padded.elements()), padded, problem.out_type());
     results.residual = contiguous(call.take<u8>(padded.elements()), padded, Scalar::boolean);
   } else {
-    results.out = outputs.add(operands.out, shape);
+    results.out = out.emplace(call, operands.out, shape).view;
   }
   if (std::ranges::any_of(schemes.front().backward, &BackwardOffer::reads_saved)) {
     locate_saved(problem, operands.saved, results);
@@ -74,8 +73,7 @@ void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
       offer.launch(forward);
     }
   });
-  outputs.copy_back();
-  if (!widens) return;
+  if (out) return out->copy(/*inbound=*/false);
   call.launch(WidenConfig{problem.out_type()},
               WidenParams{results.out, results.residual, operands.out, shape},
               ceil_div(padded.elements(), WidenConfig::kColumns * WidenConfig::kThreads));
@@ -88,10 +86,12 @@ void run_backward(Call& call, const Problem& problem, const Schemes& schemes,
   const RowResults results{.out = staged_input(call, operands.out, shapes.out),
                            .lse = operands.lse};
   BackwardCall backward{{call, problem, operands, inputs, results}, gradients};
-  StagedOutputs outputs(call);
-  backward.gradients.dq = outputs.add(gradients.dq, shapes.q);
-  backward.gradients.dk = outputs.add(gradients.dk, shapes.k);
-  backward.gradients.dv = outputs.add(gradients.dv, shapes.v);
+  Staged dq(call, gradients.dq, shapes.q);
+  Staged dk(call, gradients.dk, shapes.k);
+  Staged dv(call, gradients.dv, shapes.v);
+  backward.gradients.dq = dq.view;
+  backward.gradients.dk = dk.view;
+  backward.gradients.dv = dv.view;
   locate_saved(problem, operands.saved, backward.results);
   inputs.for_each_scheme(schemes, [&](const Scheme& scheme) {
     // Forward could not know of dO. If it took the other scheme, its scores were rounded
@@ -102,7 +102,7 @@ void run_backward(Call& call, const Problem& problem, const Schemes& schemes,
     }
     for (const BackwardOffer& offer : scheme.backward) offer.launch(backward);
   });
-  outputs.copy_back();
+  for (Staged* gradient : {&dq, &dk, &dv}) gradient->copy(/*inbound=*/false);
 }
 
 }  // namespace rapt::cuda

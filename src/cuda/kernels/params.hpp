@@ -4,7 +4,7 @@
 // Launch parameters `declare` every buffer that they point to: see cuda/launch/access.hpp.
 #pragma once
 
-#include "cuda/kernels/tensor_map.hpp"
+#include "cuda/kernels/tiles/tile_shape.hpp"
 #include "rules/dropout.hpp"
 #include "rules/pages.hpp"
 #include "rules/score.hpp"

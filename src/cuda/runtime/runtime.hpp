@@ -13,7 +13,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "cuda/kernels/tensor_map.hpp"
+#include "cuda/kernels/tiles/tile_shape.hpp"
 #include "cuda/runtime/limits.hpp"
 #include "rules/strided.hpp"
 

@@ -12,8 +12,8 @@
 #pragma once
 
 #include "cuda/families/decode/config.hpp"
-#include "cuda/kernels/tiles/block_scan.cuh"
 #include "cuda/kernels/tiles/schedule.cuh"
+#include "cuda/kernels/tiles/varlen.cuh"
 
 namespace rapt::cuda::decode {
 

@@ -18,7 +18,6 @@
 
 #include "cuda/families/wide/config.hpp"
 #include "cuda/kernels/hopper/tile.cuh"
-#include "cuda/kernels/tiles/query_pair.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"

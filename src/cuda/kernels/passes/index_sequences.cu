@@ -7,7 +7,6 @@
 // Where the short sequences have a kernel of their own, this one runs concurrently with it.
 
 #include "cuda/kernels/passes/config.hpp"
-#include "cuda/kernels/tiles/block_scan.cuh"
 #include "cuda/kernels/tiles/varlen.cuh"
 
 namespace rapt::cuda {
@@ -25,7 +24,7 @@ RAPT_INLINE int bucket_of(int length) {
 
 /// Fills the bad rows among every thread's `segments` with NaN. The whole CTA calls it.
 RAPT_INLINE void fill_gradients_with_nan(const IndexParams& params, bool keys,
-                                         const Pieces& segments) {
+                                         const Segments& segments) {
   __shared__ BatchIndex batch;
   __shared__ Range rows;
   const Range own = segments.bad_rows();
@@ -59,7 +58,7 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
   if (has_bucket) bucket_ends[threadIdx.x] = 0;
   const int sequences = params.batch.sequences;
   const bool backward = params.gradients[0].tensor.present;
-  Pieces segments;
+  Segments segments;
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
     __syncthreads();
@@ -68,7 +67,7 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
     for (int first = 0; first < sequences; first += kThreads) {
       if (round == 0 || sequences > kThreads) {
         const int index = first + threadIdx.x;
-        segments = read_pieces(params.batch, keys, index, params.status, [&](int side, int own) {
+        segments = read_segments(params.batch, keys, index, params.status, [&](int side, int own) {
           const auto scan = block_scan(own, warp_totals, max<int>);
           const int before = max(reach[side], scan.before);
           reach[side] = max(reach[side], scan.total);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/ptx/math.cuh"
-#include "cuda/kernels/tensor_map.hpp"
+#include "cuda/kernels/tiles/tile_shape.hpp"
 
 namespace rapt::cuda::ptx {
 

@@ -12,7 +12,7 @@
 // `column_tiles`th column, and each warp leaves one partial sum.
 #pragma once
 
-#include "cuda/kernels/tiles/query_pair.cuh"
+#include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/store.cuh"
 
 namespace rapt::cuda {

@@ -5,6 +5,11 @@
 
 namespace rapt::cuda {
 
+/// The driver's CUtensorMap, which device code cannot include.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
 /// The columns form panels of `span` bytes, the swizzle width, stored one after another. Within a
 /// panel, the 16-byte chunks of each row are swizzled to avoid bank conflicts.
 struct TileShape {

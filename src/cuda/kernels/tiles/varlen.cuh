@@ -1,4 +1,5 @@
-// Reads the offsets and lengths of a varlen batch, checks them, and marks bad sequences with NaN.
+// Goes through the sequences of a varlen batch: prefix scans over them, checks of their offsets and
+// lengths, and NaN for the bad ones.
 #pragma once
 
 #include "cuda/kernels/ptx/warp.cuh"
@@ -6,6 +7,30 @@
 #include "rules/strided.hpp"
 
 namespace rapt::cuda {
+
+template <class T>
+struct BlockScan {
+  T before;  ///< Over the earlier threads.
+  T total;   ///< Over all threads.
+};
+
+/// An exclusive scan over the threads of a CTA, which all call it. 0 must be the identity of
+/// `reduce`. `warp_totals` is in shared memory, and is free again on return.
+template <class T, int kWarps, class Reduce>
+RAPT_INLINE BlockScan<T> block_scan(T value, T (&warp_totals)[kWarps], Reduce reduce) {
+  value = ptx::scan_through_lane(value, reduce);
+  if (ptx::lane() == ptx::kWarpThreads - 1) warp_totals[threadIdx.x / ptx::kWarpThreads] = value;
+  value = __shfl_up_sync(ptx::kAllLanes, value, 1);
+  BlockScan<T> scan{ptx::lane() == 0 ? 0 : value, 0};
+  __syncthreads();
+#pragma unroll 4
+  for (int warp = 0; warp < kWarps; ++warp) {
+    if (warp == threadIdx.x / ptx::kWarpThreads) scan.before = reduce(scan.before, scan.total);
+    scan.total = reduce(scan.total, warp_totals[warp]);
+  }
+  __syncthreads();
+  return scan;
+}
 
 /// Where a sequence starts on each side, or 0 if that side is not packed.
 struct Starts {
@@ -42,26 +67,26 @@ RAPT_INLINE bool offsets_are_sound(const BatchLayout& layout, Visit visit) {
 }
 
 /// One thread's query rows or key rows: a sequence, and the unused rows before and after it.
-struct Pieces {
+struct Segments {
   Sequence sequence;
-  OwnedRows claim;
+  OwnedRows owned;
 
   /// Offsets leave no gaps, so any rows before a sequence but the first are a bad one's.
   [[nodiscard]] RAPT_INLINE Range bad_rows() const {
-    if (claim.bad) return claim.all;
-    return {claim.all.begin, sequence.index > 0 ? claim.used.begin : claim.all.begin};
+    if (owned.bad) return owned.all;
+    return {owned.all.begin, sequence.index > 0 ? owned.used.begin : owned.all.begin};
   }
 
   /// Calls `visit(sequence, rows, other_rows)` for each of the three segments that has rows.
   template <class Visit>
   RAPT_INLINE void for_each(bool keys, Visit visit) const {
-    if (!claim.used.empty()) {
-      visit(sequence, claim.used.size(), keys ? sequence.q_rows : sequence.k_rows);
+    if (!owned.used.empty()) {
+      visit(sequence, owned.used.size(), keys ? sequence.q_rows : sequence.k_rows);
     }
 #pragma unroll 1
     for (int side = 0; side < 2; ++side) {
-      const Range rows = side == 0 ? Range{claim.all.begin, claim.used.begin}
-                                   : Range{claim.used.end, claim.all.end};
+      const Range rows = side == 0 ? Range{owned.all.begin, owned.used.begin}
+                                   : Range{owned.used.end, owned.all.end};
       if (rows.empty()) continue;
       const bool bad = bad_rows().contains(rows.begin);
       const Sequence unused{.index = bad ? Sequence::kBad : Sequence::kUnused,
@@ -78,8 +103,8 @@ struct Pieces {
 /// Reads sequence `index`, if there is one. Neighbouring threads call it on consecutive sequences.
 /// `max_before(side, reach)` is an exclusive prefix maximum over them, for q (side 0) or k.
 template <class MaxBefore>
-RAPT_INLINE Pieces read_pieces(const BatchLayout& layout, bool keys, int index, int* status,
-                               MaxBefore max_before) {
+RAPT_INLINE Segments read_segments(const BatchLayout& layout, bool keys, int index, int* status,
+                                   MaxBefore max_before) {
   const bool exists = index < layout.sequences;
   const BatchIndex batch = layout.batch_of(index);
   const int q_reach = exists ? layout.q.reach(batch) : 0;

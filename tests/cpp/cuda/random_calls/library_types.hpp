@@ -9,7 +9,7 @@
 
 #include "cuda/families/wide/config.hpp"
 #include "cuda/kernels/gradient_params.hpp"
-#include "cuda/kernels/tensor_map.hpp"
+#include "cuda/kernels/tiles/tile_shape.hpp"
 
 namespace random_calls {
 
