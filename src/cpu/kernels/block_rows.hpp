@@ -23,7 +23,9 @@ class BlockRows {
   /// Whether the GEMMs are those of few_queries.hpp.
   [[nodiscard]] bool few() const { return tiling_.few(); }
   [[nodiscard]] int queries_each() const { return static_cast<int>(tiling_.queries()); }
-  [[nodiscard]] GemmKind gemm_kind() const { return few() ? GemmKind::floats : call_.gemm_kind; }
+  [[nodiscard]] GemmKind gemm_kind() const {
+    return few() || has_only_tiny_values() ? GemmKind::floats : call_.gemm_kind;
+  }
   [[nodiscard]] QueryTile tile(int index) const {
     QueryTile tile = tiling_.tile(block_.kv_head, block_.first_tile + index);
     tile.heads.end += (block_.kv_heads - 1) * tile.heads.size();
@@ -89,6 +91,18 @@ class BlockRows {
   }
 
  private:
+  /// The bfloat16 instructions flush subnormals, which would cost such values their digits.
+  [[nodiscard, gnu::noinline]] bool has_only_tiny_values() const {
+    bool tiny = call_.problem.kv_type == Scalar::bfloat16;
+    for (int key = 0; tiny && key < sequence_.k_rows; ++key) {
+      const u16* const row = RowStarts(v({key, key + 1})).at<u16>(0);
+      for (int column = 0; tiny && column < call_.problem.value_dim; ++column) {
+        tiny = (row[column * call_.operands.v.column] & 0x7fff) < 0x0d80;  // 2^-100
+      }
+    }
+    return tiny;
+  }
+
   [[nodiscard]] Rows of_keys(const Strided& tensor, Range keys, int columns) const {
     const QueryTile tile{{block_.kv_head, block_.kv_head + 1}, keys};
     const PageTable* pages = call_.operands.pages.table.present ? &call_.operands.pages : nullptr;

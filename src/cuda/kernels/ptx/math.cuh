@@ -3,6 +3,9 @@
 
 #include "rules/strided.hpp"
 
+/// Register arrays stay in registers only if every function that takes one is inlined.
+#define RAPT_INLINE __forceinline__
+
 namespace rapt::cuda::ptx {
 
 /// 2^x in one instruction. Results below 2^-126 become 0.
