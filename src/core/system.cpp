@@ -6,8 +6,8 @@
 
 #include "core/backend.hpp"
 #include "core/check.hpp"
-#include "cpu/huge_pages.hpp"
 #include "cpu/isa.hpp"
+#include "cpu/scratch.hpp"
 #include "cuda/runtime/limits.hpp"
 
 namespace rapt {

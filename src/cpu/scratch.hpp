@@ -1,14 +1,33 @@
 // The memory that a call takes from the heap for its threads to work in.
 #pragma once
 
+#include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
-#include "cpu/huge_pages.hpp"
+#include <rapt/tensor.hpp>
+
 #include "cpu/isa.hpp"
 #include "rules/basics.hpp"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace rapt::cpu {
+
+/// A hint for memory that Rapt has just allocated. On short sequences the page faults of its first
+/// use take longer than attention does, and huge pages make them about four times cheaper.
+inline void prefer_huge_pages([[maybe_unused]] Buffer memory) {
+#ifdef __linux__
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const auto start = std::bit_cast<std::uintptr_t>(memory.data);
+  const std::uintptr_t begin = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const std::uintptr_t end = (start + memory.bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(std::bit_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 /// Uninitialised floats in `slices` equal parts, each starting on a cache line.
 class Scratch {

@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "cuda/attention/plan.hpp"
+#include "cuda/runtime/environment.hpp"
 #include "cuda/runtime/limits.hpp"
-#include "cuda/runtime/settings.hpp"
 
 namespace rapt::cuda {
 namespace {

@@ -186,7 +186,9 @@ class TiledBackward<Config, BiasConfig>::Launches {
     const int keys = std::exchange(rows.columns, 1);
     params.delta_error = contiguous(call_.take<float>(rows.elements()), rows, Scalar::float32);
     sum_rows(values, keys, params.delta_error, rows);
-    call_.launch(plan_.prepare, params, plan_.prepare_work.blocks);
+    PrepareConfig config = plan_.prepare;
+    config.refines = 1;
+    call_.launch(config, params, plan_.prepare_work.blocks);
     counters_ = params.counters;
   }
 

@@ -121,7 +121,8 @@ struct PrepareConfig {
   static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
 
   int value_dim = 0;
-  int keys = 0;  ///< In a tile of the main kernel.
+  int keys = 0;     ///< In a tile of the main kernel.
+  int refines = 0;  ///< 1 if it adds `delta_error`. The LSE then has no gradient.
   Scalar type = Scalar::bfloat16;
   bool mask = false;
   bool dropout = false;
@@ -148,7 +149,7 @@ struct PrepareParams {
   int counters_per_tile = 1;
   int* counters = nullptr;  ///< The main kernel's other counters, to be cleared.
   int counter_count = 0;
-  Strided delta_error;  ///< Added to delta. Its rows count within a sequence.
+  Strided delta_error;  ///< Its rows count within a sequence.
 
   void declare(auto& access) const {
     scores.declare(access);

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <memory>
 
-#include "cuda/runtime/settings.hpp"
+#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda {
 namespace {

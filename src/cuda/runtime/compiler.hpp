@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/runtime/environment.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "cuda/runtime/shared_library.hpp"
 
 namespace rapt::cuda {
 

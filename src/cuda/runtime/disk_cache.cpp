@@ -9,7 +9,7 @@
 #include <system_error>
 #include <utility>
 
-#include "cuda/runtime/settings.hpp"
+#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda {
 namespace {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "core/check.hpp"
+#include "cuda/runtime/environment.hpp"
 #include "cuda/runtime/runtime.hpp"
-#include "cuda/runtime/shared_library.hpp"
 
 namespace rapt::cuda {
 

@@ -212,12 +212,11 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   const RowResults& results = params.results;
   RowStats stats{0, kInfinity};
   float dlse = 0;
-  float error = 0;
   if (exists) {
     if (params.dlse.present) dlse = *params.dlse.at<float>(row_of(params.dlse, work_tile, row));
     const Strided& errors = params.delta_error;
-    if (errors.present)
-      error = *errors.at<float>(errors.offset(sequence.batch, work_tile.head, row));
+    if (kConfig.refines)
+      dlse = -*errors.at<float>(errors.offset(sequence.batch, work_tile.head, row));
     if (results.stats.present) {
       stats = *results.stats.at<RowStats>(row_of(results.stats, work_tile, row));
     } else {
@@ -236,7 +235,7 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   auto& tile = sums.lse_delta[number];
   // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
   const bool live = stats.offset != kInfinity;
-  const float delta = live ? dots[thread()] - (dlse - error) : 0;
+  const float delta = live ? dots[thread()] - dlse : 0;
   if (thread() < kQueries) {
     const int at = lse_delta_index(thread());
     tile.offset[at] = stats.offset;

@@ -114,32 +114,7 @@ class BiasWorkTile {
   /// Writes the sums of the `warp`th 16 rows. If the bias has one row, each warp leaves a partial.
   template <Scalar kType, class Staging>
   RAPT_INLINE void write(float (&sums)[kKeys / 2], int warp, Staging staging) const {
-    if constexpr (kCaptured) {
-      write_partial_sum(sums[0], warp);
-    } else {
-      write_tile<kType>(sums, warp, staging);
-    }
-  }
-
- private:
-  static constexpr bool kCaptured = kVariable != kByBias;
-
-  [[nodiscard]] RAPT_INLINE int row_stride() const { return kCaptured ? work_.row_tiles : 1; }
-  [[nodiscard]] RAPT_INLINE int column_stride() const { return kCaptured ? work_.column_tiles : 1; }
-
-  RAPT_INLINE void write_partial_sum(float sum, int warp) const {
-    const float total = sum_down_column(sum_across_row(sum));
-    const int part =
-        (row_tile_ * work_.column_tiles + column_tile_) * (kQueries / kWarpRows) + warp;
-    const Strided& target = work_.target;
-    if (ptx::lane() == 0) {
-      *target.at<float>(part * work_.part_stride + target.offset(batch_, head_)) = total;
-    }
-    __syncwarp();
-  }
-
-  template <Scalar kType, class Staging>
-  RAPT_INLINE void write_tile(float (&sums)[kKeys / 2], int warp, Staging staging) const {
+    if constexpr (kCaptured) return write_partial_sum(sums[0], warp);
     const Shape& shape = work_.bias;
     const int first_row = shape.rows == 1 ? 0 : row() + warp * kWarpRows;
     if (work_.whole_lines) {
@@ -165,6 +140,23 @@ class BiasWorkTile {
         store_float(target, first + 8 * half_of(i) * target.row + column_of(i) * target.column,
                     sums[i]);
       }
+    }
+    __syncwarp();
+  }
+
+ private:
+  static constexpr bool kCaptured = kVariable != kByBias;
+
+  [[nodiscard]] RAPT_INLINE int row_stride() const { return kCaptured ? work_.row_tiles : 1; }
+  [[nodiscard]] RAPT_INLINE int column_stride() const { return kCaptured ? work_.column_tiles : 1; }
+
+  RAPT_INLINE void write_partial_sum(float sum, int warp) const {
+    const float total = sum_down_column(sum_across_row(sum));
+    const int part =
+        (row_tile_ * work_.column_tiles + column_tile_) * (kQueries / kWarpRows) + warp;
+    const Strided& target = work_.target;
+    if (ptx::lane() == 0) {
+      *target.at<float>(part * work_.part_stride + target.offset(batch_, head_)) = total;
     }
     __syncwarp();
   }
