@@ -28,9 +28,9 @@ MOST_SECONDS = 10
 class Holder:
     def __init__(self, multiprocessors: int) -> None:
         self.blocks = multiprocessors
-        self.shared_bytes = torch.cuda.get_device_properties().shared_memory_per_block_optin
-        compile_kernel: Any = torch.cuda._compile_kernel
-        self.kernel = compile_kernel(SOURCE, "hold")
+        properties: Any = torch.cuda.get_device_properties()
+        self.shared_bytes = properties.shared_memory_per_block_optin
+        self.kernel = torch.cuda._compile_kernel(SOURCE, "hold")
         self.kernel.set_shared_memory_config(self.shared_bytes)
         self.stream = torch.cuda.Stream()
 

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from cases import BF16, FP16, FP32, require_same, require_values
+from cases import BF16, FP16, FP32, require, require_same
 from torch.autograd import forward_ad
 
 import rapt
-from rapt import _merge
+from rapt import _merge, accuracy
 
 FP64 = torch.float64
 LOWEST = torch.finfo(FP32).min
@@ -43,18 +43,36 @@ def run(function, tensors, cotangents, layout="bshd"):
     return named | dict(out=results[0].detach(), merged_lse=results[1].detach())
 
 
-def require_near(results, expected):
+def cancelled(tensors, cotangents, layout):
+    """The gradient of an LSE is a difference. These are its sums over absolute values, by name."""
+    outs, lses = (torch.stack([x.double() for x in half]) for half in halves(tensors))
+    dout, dlse = (x.double().abs() for x in cotangents)
+    dots = (outs.abs() * dout).sum(-1)
+    dots = dots if layout == "bhsd" and dout.dim() > 3 else dots.mT
+    weights = lses.softmax(0)
+    sums = weights * (dots + (weights * dots).sum(0) + dlse)
+    return {f"gradient {len(outs) + i}": x for i, x in enumerate(sums)}
+
+
+def require_near(results, expected, sums):
+    """Within roundings of the largest value, and the accuracy rule's term for cancellation."""
+    bounds = {}
     for name, x in results.items():
-        require_values(results, roundings=16 if x.dtype == FP32 else 1, **{name: expected[name]})
+        value = expected[name].to(x.device, FP64)
+        largest = float(value.abs().max()) if value.numel() else 0
+        rounding = (16 if x.dtype == FP32 else 1) * torch.finfo(x.dtype).eps * largest
+        bounds[name] = accuracy.Expected(value, rounding + 16 * 2**-24 * sums.get(name, 0))
+    require(results, bounds)
 
 
 def check(tensors, layout="bshd", arrange=lambda x: x):
     cotangents = [arrange(torch.randn_like(x)) for x in (tensors[0], tensors[-1])]
     results = run(rapt.merge, tensors, cotangents, layout)
     assert (results["out"].dtype, results["merged_lse"].dtype) == (tensors[0].dtype, FP32)
-    require_near(results, run(plain, [x.double() for x in tensors], cotangents, layout))
+    sums = cancelled(tensors, cotangents, layout)
+    require_near(results, run(plain, [x.double() for x in tensors], cotangents, layout), sums)
     if tensors[0].is_cuda:
-        require_near(results, run(rapt.merge, [x.cpu() for x in tensors], cotangents, layout))
+        require_near(results, run(rapt.merge, [x.cpu() for x in tensors], cotangents, layout), sums)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)

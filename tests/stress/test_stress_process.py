@@ -85,7 +85,9 @@ def test_100_000_calls_with_changing_lengths_leave_nothing_behind(device, monkey
     rng = random.Random(0)
     for kind in rng.choices([train, prefill, decode], [1, 5, 14], k=calls):
         kind(rng.randint(1, longest))
-    assert footprint() == settled
+    kernels, memory = footprint()
+    assert kernels == settled[0]
+    assert memory <= settled[1]  # It can fall: autograd's thread frees a gradient in its own time.
     assert resident_bytes() - resident < 2**22
     check(dict(q=x[:, :1], k=x, v=x), dout=None)
 
