@@ -22,7 +22,7 @@ template <class Shape>
 Shape attention_lse_shape(const Shape& q, bool heads_first) {
   const int batch_axes = static_cast<int>(std::ranges::distance(q)) - 3;
   heads_first = heads_first && batch_axes > 0;  // Packed queries are (T, H, D) in either layout.
-  Shape lse;
+  Shape lse;  // NOLINTNEXTLINE(performance-inefficient-vector-operation): `Extents` cannot reserve.
   for (int axis = 0; axis < batch_axes; ++axis) lse.push_back(q[axis]);
   lse.push_back(q[batch_axes + (heads_first ? 0 : 1)]);
   lse.push_back(q[batch_axes + (heads_first ? 1 : 0)]);

@@ -58,8 +58,10 @@ class Schedule {
     double fair = 0;
     for (const Reduction& reduction : reductions) fair += reduction.cost / threads_;
     const auto is_short = [&](const Reduction& reduction) { return reduction.cost <= fair; };
-    std::size_t whole =
-        reductions.size() - std::ranges::stable_partition(reductions, is_short).size();
+    std::ranges::sort(reductions, {}, [&](auto& x) {
+      return std::pair{!is_short(x), x.heads.data()};
+    });
+    std::size_t whole = std::ranges::count_if(reductions, is_short);
     while (whole % threads_ != 0 && reductions[whole - 1].cost >= kNegligible * fair) --whole;
     return whole;
   }

@@ -108,12 +108,9 @@ std::unique_ptr<Backend> plan_attention(const Problem& problem) {
 }
 
 void pack_mask(const Strided& mask, const MaskBits& bits, int device, const Context& context) {
-  if (named_gpu_at(device) != nullptr) {
-    load_kernel(device, spec_of(PackMaskConfig{}));
-  } else {
-    Call call(device, context);
-    launch_pack_mask(call, mask, bits);
-  }
+  if (named_gpu_at(device) != nullptr) return load_kernels(device, {{spec_of(PackMaskConfig{})}});
+  Call call(device, context);
+  launch_pack_mask(call, mask, bits);
 }
 
 }  // namespace rapt::cuda

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstddef>
 
 #include "cuda/attention/staging.hpp"
 #include "cuda/plan/scores.hpp"
@@ -75,11 +74,11 @@ class Inputs {
       call_.clear(too_wide_, sizeof(TooWide));
     }
     const Workspace::Mark mark = call_.mark();
-    to_hi_lo(schemes.front().terms, {}, guard_on(offsetof(TooWide, any), 0));
+    to_hi_lo(schemes.front().terms, {}, guard_on(&TooWide::any, 0));
     launch(schemes.front());
     if (schemes.size() == 1) return;
     call_.give_back(mark);
-    const Guard wide = guard_on(offsetof(TooWide, any), 1);
+    const Guard wide = guard_on(&TooWide::any, 1);
     to_hi_lo(schemes.back().terms, wide, wide);
     launch(schemes.back());
   }
@@ -87,7 +86,7 @@ class Inputs {
   /// The same inputs, for kernels of the wide-range scheme that run only if it has this cause.
   [[nodiscard]] Inputs only_for(TooWide::Cause cause) const {
     Inputs same = *this;
-    same.guard_ = guard_on(offsetof(TooWide, cause), static_cast<int>(cause));
+    same.guard_ = guard_on(&TooWide::cause, cause);
     return same;
   }
 
@@ -146,9 +145,8 @@ class Inputs {
  private:
   enum Index { kQ, kK, kV, kDout, kCount };
 
-  [[nodiscard]] Guard guard_on(std::size_t field, int value) const {
-    if (too_wide_ == nullptr) return {};
-    return {reinterpret_cast<const int*>(too_wide_) + field / sizeof(int), value};
+  [[nodiscard]] Guard guard_on(int TooWide::*field, int value) const {
+    return too_wide_ == nullptr ? Guard{} : Guard{&(too_wide_->*field), value};
   }
 
   /// `own` guards the conversion, and `later` the kernels that read it.

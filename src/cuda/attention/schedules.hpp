@@ -36,19 +36,18 @@ class Schedules {
   struct BothSides {
     Schedule queries;
     Schedule keys;
-    const Sequence* sequences = nullptr;  ///< Of a varlen batch, if asked for.
+    const Sequence* sequences = nullptr;  ///< Of a varlen batch, if the caller `lists` them.
   };
 
   /// Without counters. Bad rows of the gradients become NaN.
-  BothSides of_both(const TiledWork& queries, const TiledWork& keys, bool list_sequences,
+  BothSides of_both(const TiledWork& queries, const TiledWork& keys, bool lists,
                     const GradientOperands& gradients) {
     IndexParams index{.gradients = {{gradients.dq, problem_.heads, problem_.head_dim},
                                     {gradients.dk, problem_.kv_heads, problem_.head_dim},
                                     {gradients.dv, problem_.kv_heads, problem_.value_dim}}};
     BothSides sides{place(queries, index.queries), place(keys, index.keys)};
     if (!problem_.varlen()) return sides;
-    if (list_sequences)
-      sides.sequences = index.sequences = call_.take<Sequence>(problem_.sequences());
+    if (lists) sides.sequences = index.sequences = call_.take<Sequence>(problem_.sequences());
     launch(index, 2);
     return sides;
   }

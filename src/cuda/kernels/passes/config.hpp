@@ -183,13 +183,12 @@ struct HiLoConfig {
   [[nodiscard]] constexpr int block_rows() const { return kThreads / row_lanes() * kGroupRows; }
 };
 
-/// Set if a float32 tensor's range is too wide for two 16-bit terms (hi and lo). It starts as
-/// zeros.
+/// Set if a float32 tensor's range is too wide for two 16-bit terms (hi and lo). 0 at first.
 struct TooWide {
-  enum Cause : u32 { kNone, kOnlyDout, kInputs };
+  enum Cause : u8 { kNone, kOnlyDout, kInputs };
 
   int any;    ///< 1 if two terms would not do for some tensor.
-  u32 cause;  ///< The greatest among those tensors.
+  int cause;  ///< The greatest among those tensors.
 };
 
 struct HiLoParams {

@@ -133,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(HiLoConfig::kThreads)
   }
   if (ptx::any(too_wide) && ptx::lane() == 0 && params.too_wide != nullptr) {
     params.too_wide->any = 1;
-    atomicMax(&params.too_wide->cause, u32{params.cause});
+    atomicMax(&params.too_wide->cause, int{params.cause});
   }
 }
 

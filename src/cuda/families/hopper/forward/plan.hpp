@@ -32,6 +32,7 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     }
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): `Offer` knows the exact type.
   void launch(const ForwardCall& forward) const {
     Call& call = forward.call;
     ForwardParams params{};
@@ -52,6 +53,7 @@ struct ForwardPass : TiledForward<ForwardConfig> {
                 ceil_div(last_wave.work_tiles * combine_warps, CombineSplitsConfig::kWarps));
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void describe(std::ostream& text, const Problem& problem) const {
     TiledForward::describe(text, problem);
     if (last_wave.split()) {
