@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include <rapt/error.hpp>
+#include <rapt/score.hpp>
 #include <rapt/tensor.hpp>
 
 namespace rapt {
@@ -71,6 +73,9 @@ struct AttentionInputs {
   std::optional<View> q_descale{};
   std::optional<View> k_descale{};
   std::optional<View> v_descale{};
+
+  /// What `score_mod` loads from: bool, integer or float tensors of any shape.
+  std::array<std::optional<View>, kMaxScoreTensors> score_tensors{};
 };
 
 struct AttentionOptions {
@@ -92,6 +97,9 @@ struct AttentionOptions {
   /// Backward computes `dalibi_slopes`. The plan that filled `saved` must have had it too.
   bool alibi_gradient = false;
   Origin origin{};
+  ScoreMod score_mod{};
+  std::array<bool, kMaxScoreTensors>
+      score_tensor_gradients{};  ///< Which `dscore_tensors` are computed.
 
   bool operator==(const AttentionOptions&) const = default;
 };
@@ -126,6 +134,7 @@ struct AttentionGradients {
   std::optional<View> dsecond_bias{};
   std::optional<View> dsinks{};
   std::optional<View> dalibi_slopes{};
+  std::array<std::optional<View>, kMaxScoreTensors> dscore_tensors{};  ///< Contiguous.
 };
 
 /// Attention for one set of shapes, types and options.

@@ -4,6 +4,7 @@
 // in the order of `kOptions`, and `needs`, which says for each differentiable tensor whether it
 // needs a gradient. `needs` is empty in inference.
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <optional>
@@ -48,6 +49,11 @@ void read(nb::handle value, const char* name, std::optional<T>& target) {
   if (!value.is_none()) target = scalar<T>(value, name);
 }
 
+template <class T>
+void read_given(nb::handle value, T& target) {
+  if (!value.is_none()) target = nb::cast<T>(value);
+}
+
 /// A scalar option: its declaration in the operator schemas, and how to read its value. Exported
 /// programs store calls of those operators, so a new row goes last and has the default None.
 struct Option {
@@ -68,6 +74,8 @@ constexpr auto kOptions = std::to_array<Option>({
     {"bool deterministic", [](auto x, auto& to) { read(x, "deterministic", to.deterministic); }},
     {"SymInt[]? packed_mask_shape", [](auto x, auto& to) { to.packed_mask_shape = x; }},
     {"SymInt[]? origin=None", [](auto x, auto& to) { to.origin = origin_of(x); }},
+    {"str? score_mod=None", [](auto x, auto& to) { read_given(x, to.score_mod.code); }},
+    {"float[]? score_numbers=None", [](auto x, auto& to) { read_given(x, to.score_mod.numbers); }},
 });
 
 /// Undoes `Tensor.expand`, so that a GPU packs or copies only what a mask or a bias holds. An axis
@@ -123,7 +131,7 @@ struct Arguments {
     for_each_operand([&](const Operand& row, std::size_t index) {
       if (!row.gradient.view.exists() || next_need == need_count) return;
       needs_gradient[index] = nb::cast<bool>(item_of(needs, next_need++));
-      if (row.gradient.request != nullptr) options.*row.gradient.request = needs_gradient[index];
+      if (row.gradient.request.exists()) row.gradient.request.of(options) = needs_gradient[index];
     });
 
     const bool is_packed = !options.packed_mask_shape.is_none();
@@ -241,8 +249,8 @@ void bind_tables(nb::module_& module) {
     // What forward saves depends on whether a captured tensor gets a gradient.
     const bool request_in_forward = row.axes == captured;
     // These need not have every batch axis, or they index a pool that has none.
-    const bool blocks_vmap =
-        row.axes == heads || row.axes == captured || row.axes == kv_heads || row.axes == pages;
+    const bool blocks_vmap = row.axes == heads || row.axes == captured || row.axes == kv_heads ||
+                             row.axes == pages || row.axes == any;
     operands.append(nb::make_tuple(row.name, row.input.is_required(), row.gradient.view.exists(),
                                    request_in_forward, !blocks_vmap));
   }

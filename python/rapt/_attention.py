@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rapt import _core, _lse, _ops
 from rapt._call import (
@@ -20,6 +21,7 @@ from rapt._call import (
     is_autocasting,
     is_deterministic,
 )
+from rapt._trace import Trace
 
 Window = tuple[int | None, int | None]
 Declared = TypeVar("Declared", bound=Callable[..., Any])
@@ -53,6 +55,7 @@ def attention(
     bias: Tensor | Sequence[Tensor] | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
+    score_mod: Callable[..., Any] | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     dropout_key: Tensor | None = None,
@@ -67,9 +70,9 @@ def attention(
 ) -> Any:
     """Fused attention. Every option combines with every other, forward and backward.
 
-    A score is scale * q.k, then capped, then biased; hidden keys are left out of the softmax, and
-    dropout comes last. A row that sees no key gives zeros. "..." is one or two batch axes.
-    Paged and fp8 inputs have no backward pass.
+    A score is scale * q.k, then capped, then biased, then given to `score_mod`; hidden keys are
+    left out of the softmax, and dropout comes last. A row that sees no key gives zeros. "..." is
+    one or two batch axes. Paged and fp8 inputs have no backward pass.
 
     Args:
         q: (..., Sq, H, D), with any strides: float16, bfloat16, float32 or float8_e4m3fn.
@@ -86,6 +89,8 @@ def attention(
         bias: One or two float tensors, shaped like a mask, that are added to the scores.
         alibi_slopes: (H) or (..., H). Adds -slope * |position - key index| to the scores.
         softcap: Replaces a score s by softcap * tanh(s / softcap).
+        score_mod: A function of (score, b, h, q, kv) that gives the new score, as in FlexAttention.
+            The tensors that it captures get gradients.
         sinks: (H): one more logit in each row's denominator.
         dropout_p: Applies whenever it is not 0.
         dropout_key: One int64 that fixes the pattern. By default PyTorch's generator draws it.
@@ -111,11 +116,15 @@ def attention(
 # these exceptions. The keywords in `_COMPOUND` may fill further items, as `_place` says.
 _SLOTS = {name: slot for slot, name in enumerate(Tensors._fields + Options._fields)}
 _SLOTS |= {"window": _SLOTS["window_left"], "descale": _SLOTS["q_descale"]}
-_COMPOUND = frozenset(("window", "q_offset", "bias", "mask", "descale"))
+_COMPOUND = frozenset(("window", "q_offset", "bias", "mask", "descale", "score_mod"))
 _DECLARED = attention.__wrapped__.__kwdefaults__  # type: ignore[attr-defined]
 _KEYWORD_SLOTS = {name: _SLOTS[name] for name in _DECLARED if name != "return_lse"}
 _DEFAULTS = tuple(map((_DECLARED | {"swap_strides": False}).get, Tensors._fields + Options._fields))
 _DETERMINISTIC = _SLOTS["deterministic"]
+
+
+def _trace(function: Any, device: torch.device) -> Trace:
+    return Trace(function, device)
 
 
 def _place(call: list[Any], slot: int, name: str, value: Any) -> None:
@@ -133,6 +142,13 @@ def _place(call: list[Any], slot: int, name: str, value: Any) -> None:
         call[slot], call[slot + 1] = value
     elif name == "mask" and isinstance(value, PackedMask):
         call[slot], call[_SLOTS["packed_mask_shape"]] = value.bits, value.shape
+    elif name == "score_mod":
+        check_tensors((call[0],), ("q",))
+        trace = torch.compiler.disable(_trace) if is_dynamo_compiling() else _trace
+        found = trace(value, call[0].device)
+        first = _SLOTS["score_tensor0"]
+        call[first : first + len(found.tensors)] = found.tensors
+        call[slot], call[_SLOTS["score_numbers"]] = found.code, found.numbers
     elif name == "q_offset" and isinstance(value, Tensor):
         call[_SLOTS["q_offsets"]] = value
     else:
@@ -189,7 +205,7 @@ def attention_backward(
 
     Returns:
         (dq, dk, dv), followed by the gradients of those that require one among the biases, `sinks`
-        and `alibi_slopes`, in that order.
+        and `alibi_slopes`, in that order, and then the tensors of `score_mod` in the order of use.
     """
     tensors, flat_options = flatten(q, k, v, **options)
     check_tensors(tensors)

@@ -191,6 +191,8 @@ def second_derivatives(
     tensors: Tensors, options: Options, dout: Tensor, dlse: Tensor | None, cotangents: Flat
 ) -> dict[str, Tensor]:
     """Pulls `cotangents` of the first derivatives back to the call's tensors, dout and dlse."""
+    if options.score_mod is not None:
+        raise NotImplementedError("attention with score_mod has no second derivative")
     if options.dropout_p and options.origin is not None:
         raise NotImplementedError("a shard of attention with dropout has no second derivative")
     arguments = _present(**tensors._asdict(), **options._asdict())

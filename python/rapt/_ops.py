@@ -68,6 +68,7 @@ def _as_one_call(mapped: Flat, stacks: Flat, options: Flat) -> Flat | None:
     if (
         not tensors.q.dim() == tensors.k.dim() == 5
         or named.dropout_p  # The pattern depends on the position in the batch.
+        or named.score_mod is not None
         or named.packed_mask_shape is not None
         or any(x is not None for row, x in zip(OPERANDS, tensors, strict=True) if not row.batches)
     ):

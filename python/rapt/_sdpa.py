@@ -128,7 +128,7 @@ def fused(call: Translated, scale: float | None, order: Order) -> Tensor:
     tensors = (query, key, value, bias, None, None, mask, None, dropout_key)
     # fmt: off
     options = ("bhsd", order != BHSD, is_causal, None, None, q_offset, scale, None, dropout_p,
-               is_deterministic(), packed_shape, None)
+               is_deterministic(), packed_shape, None, None, None)
     # fmt: on
     out = _ops.forward(tensors, options, False)[0]
     return out if order in (BHSD, BSHD) else copy_in_order(out, order)

@@ -19,30 +19,53 @@
 
 namespace rapt {
 
-/// Points to a member of `Struct` that is a `View` or an optional one, or to none.
+/// Points to a member of `Struct`, to one of its items for the score function's tensors, or to
+/// none.
+template <class Struct, class T>
+class Member {
+ public:
+  using Items = std::array<T, kMaxScoreTensors>;
+
+  constexpr Member() = default;
+  constexpr Member(T Struct::*member) : single_(member) {}
+  constexpr Member(Items Struct::*items, std::size_t index) : items_(items), index_(index) {}
+
+  [[nodiscard]] constexpr bool exists() const { return single_ != nullptr || items_ != nullptr; }
+  [[nodiscard]] auto& of(auto& object) const {
+    return single_ != nullptr ? object.*single_ : (object.*items_)[index_];
+  }
+
+ private:
+  T Struct::*single_ = nullptr;
+  Items Struct::*items_ = nullptr;
+  std::size_t index_ = 0;
+};
+
+/// The same for a `View` that is required or optional.
 template <class Struct>
 class ViewMember {
  public:
   constexpr ViewMember() = default;
   constexpr ViewMember(View Struct::*member) : required_(member) {}
   constexpr ViewMember(std::optional<View> Struct::*member) : optional_(member) {}
+  constexpr ViewMember(auto items, std::size_t index) : optional_(items, index) {}
 
-  [[nodiscard]] constexpr bool exists() const { return is_required() || optional_ != nullptr; }
+  [[nodiscard]] constexpr bool exists() const { return is_required() || optional_.exists(); }
   [[nodiscard]] constexpr bool is_required() const { return required_ != nullptr; }
 
   /// Null if `views` does not have it.
   [[nodiscard]] const View* in(const Struct& views) const {
     if (is_required()) return &(views.*required_);
-    const std::optional<View>& view = views.*optional_;
+    const std::optional<View>& view = optional_.of(views);
     return view ? &*view : nullptr;
   }
   View& set(Struct& views, const View& view) const {
-    return is_required() ? views.*required_ = view : (views.*optional_).emplace(view);
+    return is_required() ? views.*required_ = view : optional_.of(views).emplace(view);
   }
 
  private:
   View Struct::*required_ = nullptr;
-  std::optional<View> Struct::*optional_ = nullptr;
+  Member<Struct, std::optional<View>> optional_;
 };
 
 struct Operand {
@@ -58,13 +81,14 @@ struct Operand {
     offsets,   ///< (n + 1), for n packed sequences.
     pages,     ///< (..., pages).
     single,    ///< One element.
+    any,       ///< A table of the score function.
   };
 
   struct Gradient {
     const char* name = nullptr;
     ViewMember<AttentionGradients> view{};
-    /// The option that asks a plan for it. Null if every plan for training can compute it.
-    bool AttentionOptions::*request = nullptr;
+    /// The option that asks a plan for it. None if every plan for training can compute it.
+    Member<AttentionOptions, bool> request{};
   };
 
   const char* name;  ///< In the operator schemas.
@@ -80,6 +104,16 @@ inline constexpr auto kOperands = [] {
   using In = AttentionInputs;
   using Out = AttentionGradients;
   using Ask = AttentionOptions;
+  const auto table = [](std::size_t i, const char* gradient, const char* label) -> Operand {
+    constexpr Types kTypes{DType::boolean, DType::int32,    DType::int64,
+                           DType::float16, DType::bfloat16, DType::float32};
+    return {gradient + 1,
+            kTypes,
+            any,
+            {&In::score_tensors, i},
+            {gradient, {&Out::dscore_tensors, i}, {&Ask::score_tensor_gradients, i}},
+            label};
+  };
   // clang-format off
   return std::to_array<Operand>({
       {"q", kFloatsOrFp8, queries, &In::q, {"dq", &Out::dq}},
@@ -102,6 +136,14 @@ inline constexpr auto kOperands = [] {
       {"q_descale", DType::float32, kv_heads, &In::q_descale},
       {"k_descale", DType::float32, kv_heads, &In::k_descale},
       {"v_descale", DType::float32, kv_heads, &In::v_descale},
+      table(0, "dscore_tensor0", "score_tensors[0]"),
+      table(1, "dscore_tensor1", "score_tensors[1]"),
+      table(2, "dscore_tensor2", "score_tensors[2]"),
+      table(3, "dscore_tensor3", "score_tensors[3]"),
+      table(4, "dscore_tensor4", "score_tensors[4]"),
+      table(5, "dscore_tensor5", "score_tensors[5]"),
+      table(6, "dscore_tensor6", "score_tensors[6]"),
+      table(7, "dscore_tensor7", "score_tensors[7]"),
   });
   // clang-format on
 }();
@@ -122,6 +164,8 @@ constexpr int captured_index(std::size_t row) {
   return std::ranges::count(std::span(kOperands).first(row), Operand::Axes::captured,
                             &Operand::axes);
 }
+inline constexpr std::size_t kFirstTable = row_of("score_tensor0");
+static_assert(kMaxScoreTensors == kMaxTables);
 static_assert(captured_index(kOperands.size()) <= kMaxCaptured);
 
 /// Calls `visit(row, index)` for each row. The loop is unrolled, so that the compiler knows the

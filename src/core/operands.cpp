@@ -1,4 +1,6 @@
 // From the views of one call to `Operands`.
+#include <cmath>
+
 #include "core/axes.hpp"
 #include "core/signature.hpp"
 #include "rules/lse.hpp"
@@ -12,6 +14,7 @@ using enum Operand::Axes;
 Strided read(const char* name, const View& view, const View& like, Operand::Axes axes,
              const Signature& signature, Access access) {
   check_like(name, view, like.shape, like.dtype);
+  if (axes == any) return {.data = view.data, .present = true};  // `read_tables` does the rest.
   if (axes == heads || axes == captured || axes == kv_heads) return per_head(name, view, access);
   if (axes == pages) return strided_of(name, view, {kColumn}, access);
   if (axes != queries && axes != keys && axes != scores) return strided_of(name, view, {}, access);
@@ -47,6 +50,43 @@ MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signa
   return bits;
 }
 
+/// Kernels find an element of a table by an int32 offset.
+void read_tables(const AttentionInputs& inputs, const Problem& problem, Operands& operands) {
+  for (int table = 0; problem.program.is_custom && table < kMaxTables; ++table) {
+    const std::optional<View>& view = inputs.score_tensors.at(table);
+    if (!view) continue;
+    const char* const name = kOperands.at(kFirstTable + table).label;
+    const Extents strides = checked_strides(name, *view, Access::read);
+    double span = 0;
+    for (int axis = 0; axis < strides.rank(); ++axis) {
+      span +=
+          std::abs(static_cast<double>(strides[axis])) * static_cast<double>(view->shape[axis] - 1);
+    }
+    if (span >= 0x1p31)
+      bad_value(name, " has strides ", strides, ", but may span at most 2^31 elements");
+    operands.tables.at(table) = view->data;
+    for (const auto [own, axis, word] : problem.table_strides) {
+      if (own == table) operands.scalars.words[word] = static_cast<u32>(strides[axis]);
+    }
+  }
+}
+
+std::array<void*, kMaxTables> table_gradients(const AttentionGradients& gradients) {
+  std::array<void*, kMaxTables> addresses{};
+  for (int table = 0; table < kMaxTables; ++table) {
+    const std::optional<View>& view = gradients.dscore_tensors.at(table);
+    if (!view) continue;
+    const char* const name = kOperands.at(kFirstTable + table).gradient.name;
+    const View packed{view->data, view->dtype, view->shape};
+    if (checked_strides(name, *view, Access::write) !=
+        checked_strides(name, packed, Access::write)) {
+      bad_value(name, " has strides ", view->strides, ", but must be contiguous");
+    }
+    addresses.at(table) = view->data;
+  }
+  return addresses;
+}
+
 }  // namespace
 
 Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,
@@ -75,6 +115,7 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
       .mask_bits = mask_bits(inputs.packed_mask, *this),
       .bias = {in[row_of("bias")], in[row_of("second_bias")]},
       .captured = captured_items(in),
+      .scalars = problem.score,
       .sinks = in[row_of("sinks")],
       .dropout_key = static_cast<const u64*>(in[row_of("dropout_key")].data),
       .out = read("out", outputs.out, float32_out ? View{nullptr, DType::float32, out.shape} : out,
@@ -86,6 +127,7 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
   operands.batch.q.used = in[row_of("seqlens_q")];
   operands.batch.k.used = in[row_of("seqlens_k")];
   operands.batch.q_offsets = in[row_of("q_offsets")];
+  read_tables(inputs, problem, operands);
   return operands;
 }
 
@@ -98,7 +140,7 @@ GradientOperands Signature::operands(const AttentionGradients& gradients) const 
     const View* const view = member.in(gradients);
     const View* const like = row.input.in(planned);
     // A gradient must be given if the plan was asked for it. One that needs no request may be.
-    const bool wanted = request != nullptr ? options.*request : view != nullptr;
+    const bool wanted = request.exists() ? request.of(options) : view != nullptr;
     check_presence(name, view != nullptr, wanted && like != nullptr);
     if (view != nullptr) gradient[index] = read(name, *view, *like, row.axes, *this, Access::write);
   });
@@ -109,7 +151,8 @@ GradientOperands Signature::operands(const AttentionGradients& gradients) const 
           .dv = gradient[row_of("v")],
           .dbias = {gradient[row_of("bias")], gradient[row_of("second_bias")]},
           .dcaptured = captured_items(gradient),
-          .dsinks = gradient[row_of("sinks")]};
+          .dsinks = gradient[row_of("sinks")],
+          .dtables = table_gradients(gradients)};
 }
 
 }  // namespace rapt

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <vector>
 
 #include <rapt/tensor.hpp>
 
@@ -29,6 +30,21 @@ struct BiasSpec {
   bool gradient = false;
 };
 
+/// A tensor that a caller's score function indexes.
+struct TableSpec {
+  Extents shape;
+  Scalar type = Scalar::float32;
+  bool gradient = false;
+  int elements = 1;
+};
+
+/// Which word of `ScoreScalars` takes the stride of an axis of a table.
+struct TableStride {
+  int table;
+  int axis;
+  int word;
+};
+
 /// A cache whose keys and values lie in pages.
 struct Paging {
   int pool = 0;  ///< Pages in the cache.
@@ -36,7 +52,7 @@ struct Paging {
   int pages = 0;  ///< Entries in the table of one sequence.
 };
 
-/// Shapes, types and options: all that a plan may depend on. It holds no pointer and no stride.
+/// Shapes, types and options: all that a plan may depend on. It holds nothing of one call.
 struct Problem {
   Device device;
   Scalar type = Scalar::float32;     ///< Of q.
@@ -56,6 +72,9 @@ struct Problem {
   bool has_q_offsets = false;
   ScoreScalars score;
   ScoreProgram program;
+  const ScoreNode* nodes = nullptr;  ///< The program's. They live as long as the process.
+  std::array<std::optional<TableSpec>, kMaxTables> tables;
+  std::vector<TableStride> table_strides;
   std::array<std::optional<BiasSpec>, kMaxCaptured> captured;  ///< The program's tensors.
   std::optional<DropoutRule> dropout;
   std::optional<Shape> mask;
@@ -104,7 +123,9 @@ struct Operands {
   MaskBits mask_bits;  ///< Has the mask's shape; `data` is set only if the caller packed it.
   std::array<Strided, 2> bias;
   std::array<Strided, kMaxCaptured> captured;  ///< By batch and head.
-  Strided sinks;                               ///< By head.
+  ScoreScalars scalars;                        ///< The problem's, with the strides of the tables.
+  std::array<const void*, kMaxTables> tables{};
+  Strided sinks;  ///< By head.
   const u64* dropout_key = nullptr;
 
   Strided out;
@@ -122,6 +143,7 @@ struct GradientOperands {
   std::array<Strided, 2> dbias;  ///< Present exactly where `BiasSpec::gradient` is set.
   std::array<Strided, kMaxCaptured> dcaptured;  ///< Likewise.
   Strided dsinks;
+  std::array<void*, kMaxTables> dtables{};  ///< Contiguous. Set where the table has a `gradient`.
 };
 
 /// Whether dS sums to 0 over each row, as it does for a plain softmax, so that a computed sum would

@@ -197,6 +197,24 @@ Shape fit_to_heads(const char* name, const Extents& shape, Extents full, const P
   return {problem.outer, problem.inner, problem.heads};
 }
 
+void describe_tables(const AttentionInputs& in, const AttentionOptions& options, Problem& problem) {
+  for (int table = 0; table < kMaxTables; ++table) {
+    const std::optional<View>& view = in.score_tensors.at(table);
+    if (!view) continue;
+    const Operand& row = kOperands.at(kFirstTable + table);
+    const bool gradient = options.score_tensor_gradients.at(table);
+    check_type(row.label, *view, gradient ? kFloats : row.types);
+    double elements = 1;
+    for (const std::int64_t size : view->shape) elements *= static_cast<double>(max<i64>(size, 0));
+    if (elements == 0 || elements > std::numeric_limits<int>::max()) {
+      bad_value(row.label, " has shape ", view->shape,
+                ", but must have from 1 to 2^31 - 1 elements");
+    }
+    problem.tables.at(table) = {view->shape, scalar_of(view->dtype), gradient,
+                                static_cast<int>(elements)};
+  }
+}
+
 /// Checks a tensor's shape against its row. Returns the extents of a mask, a bias or a captured
 /// tensor, which the back ends need.
 Shape check_axes(const Operand& row, const Extents& shape, const Extents& batch_axes,
@@ -227,7 +245,7 @@ void describe_operands(const Extents& batch, Signature& signature) {
     const Operand& row = kOperands.at(index);
     const View* const view = row.input.in(in);
     const bool gradient =
-        row.gradient.request != nullptr && signature.options.*row.gradient.request;
+        row.gradient.request.exists() && row.gradient.request.of(signature.options);
     if (gradient && (view == nullptr || !problem.training)) {
       bad_value("the gradient of ", row.label, " is asked for, but that needs ",
                 view != nullptr ? "training" : "the tensor itself");
@@ -278,6 +296,7 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& give
   describe_types(inputs, problem);
   const Extents batch_axes = describe_heads(inputs, options.layout, problem);
   check_rows_have_a_sequence(problem);
+  describe_tables(inputs, options, problem);
   score::describe(inputs, options, problem);
   describe_positions(inputs, options, problem);
   problem.dropout = dropout_rule(inputs, options);

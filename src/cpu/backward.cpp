@@ -274,6 +274,12 @@ void sum_terms(const Batch& batch, const std::vector<float>& terms, const Shape&
   });
 }
 
+void write_table(const ScatterSum& sums, const TableSpec& spec, void* gradient) {
+  std::vector<float> totals(round_up(i64{spec.elements}, kLine));
+  for (int i = 0; i < spec.elements; ++i) totals[i] = sums.total(i);
+  row_kernels().store_floats(totals.data(), {gradient, spec.type, 1, spec.elements});
+}
+
 }  // namespace
 
 // Out of line, so that no copy of the standard library's waiting code is compiled with the kernels.
@@ -301,7 +307,19 @@ void backward(const Batch& batch, const GradientOperands& gradients) {
     if (problem.differentiates(tensor)) captured_terms[tensor].resize(Call::row_count(problem));
     call.captured_terms[tensor] = captured_terms[tensor].data();
   }
+  std::array<std::vector<u64>, kMaxTables> table_sums;
+  for (int table = 0; table < kMaxTables; ++table) {
+    const auto& spec = problem.tables[table];
+    if (!spec || !spec->gradient) continue;
+    table_sums[table].resize(i64{spec->elements} * ScatterSum::words(problem.deterministic));
+    call.table_sums[table] = {table_sums[table].data(), problem.deterministic};
+  }
   Reductions(batch, call).run();
+  for (int table = 0; table < kMaxTables; ++table) {
+    const auto& spec = problem.tables[table];
+    if (spec && spec->gradient)
+      write_table(call.table_sums[table], *spec, gradients.dtables[table]);
+  }
   if (gradients.dsinks.present) {
     sum_terms(batch, sink_terms, {.heads = problem.heads}, gradients.dsinks);
   }

@@ -5,6 +5,7 @@
 // here, so that neither the thread count nor the rest of the batch changes a bit of the result.
 #include <algorithm>
 
+#include "core/check.hpp"
 #include "cpu/batch.hpp"
 #include "cpu/scratch.hpp"
 
@@ -146,7 +147,13 @@ void forward(const Batch& batch) {
   Call call = batch.call;
   std::vector<u8> overflowed(Call::row_count(call.problem));
   call.overflowed = overflowed.data();
+  bool fault = false;
+  call.fault = &fault;
   schedule.run(call);
+  if (fault) {
+    fail(Error::Kind::lengths, "score_mod indexes a tensor out of range, or divides an integer by ",
+         "0, for a score that is not masked");
+  }
   if (std::ranges::count(overflowed, u8{1}) > 0) {
     call.prob_scale = kSafeProbScale;
     schedule.run(call);

@@ -5,6 +5,7 @@
 
 #include "cpu/hand_off.hpp"
 #include "cpu/tiles.hpp"
+#include "rules/scatter_sum.hpp"
 
 namespace rapt::cpu {
 
@@ -37,6 +38,7 @@ struct Call {
   u8* overflowed = nullptr;
   /// If it is not 1, forward multiplies P by this, and writes only the marked rows.
   float prob_scale = 1;
+  bool* fault = nullptr;  ///< Forward sets it if a visible score is `kBadScore`.
 
   /// Query rows in the problem, over all heads.
   static i64 row_count(const Problem& problem) {
@@ -166,8 +168,14 @@ void combine_forward(const Call& call, const Block& block, std::span<const Parti
 struct ScoreDerivatives {
   std::array<Matrix, 2> by_score;  ///< Of the functions before and after the biases.
   std::array<Matrix, kMaxCaptured> by_captured;
+  std::array<Matrix, kMaxLookups> by_lookup;
+  std::array<Matrix, kMaxLookups> elements;  ///< The int32 that each lookup reads at.
 
-  explicit ScoreDerivatives(Arena& arena) {
+  ScoreDerivatives(Arena& arena, const ScoreProgram& program) {
+    for (int i = 0; i < program.lookup_count; ++i) {
+      by_lookup[i] = arena.panel(kTile);
+      elements[i] = arena.panel(kTile);
+    }
     for (Matrix& each : by_score) each = arena.panel(kTile);
     for (Matrix& each : by_captured) each = arena.panel(kTile);
   }
@@ -184,7 +192,7 @@ struct BackwardKeyBuffers : KeyBuffers {
         k_across(arena.rows_or_panel(problem.head_dim)),
         dscores(arena.panel(kTile)),
         spare(arena.panel(kTile)),
-        derivatives(arena) {}
+        derivatives(arena, problem.program) {}
 };
 
 struct BackwardTileBuffers {
@@ -222,6 +230,7 @@ struct BackwardCall : Call {
   const GradientOperands& gradients;
   float* sink_terms = nullptr;  ///< Each query's part of dsinks, by `row_index`.
   std::array<float*, kMaxCaptured> captured_terms{};  ///< Likewise, but added to.
+  std::array<ScatterSum, kMaxTables> table_sums{};
 };
 
 /// Float32 sums of the two biases' gradients. Those that are not wanted are absent.

@@ -1,94 +1,67 @@
-// A score program: what is done to a product q . k, apart from the biases, to make it a score.
+// A score program: what is done to q . k, apart from the biases, to make it a score.
 //
-// A program is plain data. src/score builds and differentiates it. On a GPU it is part of a
-// kernel's configuration, so the compiler turns it into straight-line code; the CPU interprets it.
-// The values of its scalars and captured tensors arrive at run time, and never cause a compilation.
+// A program is plain data. src/score builds and differentiates it. A GPU kernel has its nodes as
+// constants, so the compiler turns them into straight-line code; the CPU interprets them. The
+// values of its scalars and tensors arrive at run time, and never cause a compilation.
 #pragma once
 
-#include "rules/basics.hpp"
+#include "rules/score_ops.hpp"
 
 namespace rapt {
 
 /// A captured tensor has one value for each sequence and head.
 inline constexpr int kMaxCaptured = 2;
+/// A table is a tensor that a caller's function indexes as it likes.
+inline constexpr int kMaxTables = 8;
+inline constexpr int kMaxLookups = 8;
 
-enum class ScoreOp : u8 {
-  // Leaves. Those that need a number or an index have it in `a`.
-  input,     ///< q . k before the biases, and the score after them.
-  distance,  ///< The query's position among the keys, minus the key's index.
-  constant,
-  scalar,
-  captured,
-  // Operations on the earlier nodes `a`, `b` and `c`.
-  add,
-  subtract,
-  multiply,
-  divide,
-  subtract_product,
-  abs,
-  sign,
-  tanh,
-};
+/// What the value of a node varies with, within a sequence and head.
+enum ScoreAxes : u8 { kVariesByQuery = 1, kVariesByKey = 2 };
 
 struct ScoreNode {
+  static constexpr u8 kNone = 0xff;
+
   ScoreOp op = ScoreOp::input;
+  ScoreType type = ScoreType::float32;
   u8 a = 0;
   u8 b = 0;
   u8 c = 0;
+  u8 axes = 0;
 
-  [[nodiscard]] constexpr bool is_leaf() const { return op < ScoreOp::add; }
+  constexpr bool operator==(const ScoreNode&) const = default;
 };
 
-/// Calls `use` with the function of (a, b, c) that `op` stands for. `F` is a number, or a vector of
-/// them on the CPU, and `Math` has its `abs` and `tanh`.
-template <class F, class Math, class Use>
-constexpr auto with_operation(ScoreOp op, Use use) {
-  switch (op) {
-    case ScoreOp::add:
-      return use([](F a, F b, F) { return a + b; });
-    case ScoreOp::subtract:
-      return use([](F a, F b, F) { return a - b; });
-    case ScoreOp::multiply:
-      return use([](F a, F b, F) { return a * b; });
-    case ScoreOp::divide:
-      return use([](F a, F b, F) { return a / b; });
-    case ScoreOp::subtract_product:
-      return use([](F a, F b, F c) { return a - b * c; });
-    case ScoreOp::abs:
-      return use([](F a, F, F) { return Math::abs(a); });
-    case ScoreOp::sign:
-      return use([](F a, F, F) { return a == 0 ? a : a / Math::abs(a); });
-    default:
-      return use([](F a, F, F) { return Math::tanh(a); });
-  }
-}
-
-/// A function of one score, with its derivatives. The nodes up to `value` compute the function.
+/// A function of one score. Its nodes from `first` to `value` compute it, and those that follow
+/// compute its derivatives.
 struct ScoreFunction {
-  static constexpr int kMaxNodes = 32;
-  static constexpr u8 kNoNode = 0xff;
+  static constexpr u8 kNoNode = ScoreNode::kNone;
 
-  ScoreNode nodes[kMaxNodes] = {};
-  u8 value = kNoNode;     ///< `kNoNode`: the function leaves the score as it is.
-  u8 by_score = kNoNode;  ///< The derivative. `kNoNode`: it is 1.
+  u8 first = 0;
+  u8 value = kNoNode;  ///< `kNoNode`: the function leaves the score as it is.
+  /// The derivative. `kNoNode`: the function adds a term that does not depend on the score.
+  u8 by_score = kNoNode;
   u8 by_captured[kMaxCaptured] = {kNoNode, kNoNode};  ///< `kNoNode`: the tensor is not read.
+  bool reads_distance = false;
 
   [[nodiscard]] constexpr bool is_identity() const { return value == kNoNode; }
   [[nodiscard]] constexpr bool has_unit_derivative() const { return by_score == kNoNode; }
   [[nodiscard]] constexpr bool captures(int tensor) const {
-    return tensor >= 0 && by_captured[tensor] != kNoNode;
-  }
-  [[nodiscard]] constexpr bool reads_distance() const {
-    for (const ScoreNode& node : nodes) {
-      if (node.op == ScoreOp::distance) return true;
-    }
-    return false;
+    return tensor >= 0 && tensor < kMaxCaptured && by_captured[tensor] != kNoNode;
   }
 };
 
-/// What a gradient is taken with respect to: one of these, or the index of a captured tensor.
+/// A place where the function after the biases reads a table that needs a gradient.
+struct Lookup {
+  u8 table = 0;
+  u8 element = 0;  ///< The node that numbers the element, as in a contiguous table.
+  u8 factor = 0;   ///< The node with the function's derivative by that element.
+};
+
+/// What a gradient is taken with respect to: one of these, the index of a captured tensor, or
+/// `kByLookup` plus the index of a lookup.
 inline constexpr int kByScaledDot = -1;
 inline constexpr int kByBias = -2;
+inline constexpr int kByLookup = kMaxCaptured;
 
 /// score = after_bias(before_bias(scale * q . k) + biases). The biases stay outside the program,
 /// because kernels load them a tile at a time. Unless it is the identity, `before_bias` applies the
@@ -96,6 +69,13 @@ inline constexpr int kByBias = -2;
 struct ScoreProgram {
   ScoreFunction before_bias;
   ScoreFunction after_bias;
+  u8 id[8] = {};  ///< Of the nodes, which are too many for a configuration: see score/registry.hpp.
+  Lookup lookups[kMaxLookups] = {};
+  u8 lookup_count = 0;
+  /// A caller wrote it, so it may give NaN at masked positions, and so may its derivatives.
+  bool is_custom = false;
+  bool can_fault = false;  ///< It may give `kBadScore`.
+  u8 padding = 0;
 
   /// How many of the two functions do anything. Each takes registers in the mainloop.
   [[nodiscard]] constexpr int function_count() const {
@@ -106,7 +86,7 @@ struct ScoreProgram {
     return before_bias.has_unit_derivative() && after_bias.has_unit_derivative();
   }
   [[nodiscard]] constexpr bool reads_positions() const {
-    return before_bias.reads_distance() || after_bias.reads_distance();
+    return before_bias.reads_distance || after_bias.reads_distance;
   }
 
   // The two factors of the chain rule for `variable`, each as a node of its function, or `kNoNode`.
@@ -116,16 +96,26 @@ struct ScoreProgram {
     return variable == kByScaledDot ? before_bias.by_score : ScoreFunction::kNoNode;
   }
   [[nodiscard]] constexpr u8 factor_after_bias(int variable) const {
+    if (variable >= kByLookup) return lookups[variable - kByLookup].factor;
     return after_bias.captures(variable) ? after_bias.by_captured[variable] : after_bias.by_score;
   }
 };
 
-/// The numbers that a program is run with.
+/// The numbers that a program is run with, the sizes and strides of its tables among them.
 struct ScoreScalars {
-  static constexpr int kMaxScalars = 10;
+  static constexpr int kMaxWords = 95;
 
   float scale = 1;
-  float scalars[kMaxScalars] = {};
+  u32 words[kMaxWords] = {};
+
+  template <class T>
+  [[nodiscard]] constexpr T at(int word) const {
+    if constexpr (sizeof(T) == 8) {
+      return static_cast<T>(u64{words[word + 1]} << 32 | words[word]);
+    } else {
+      return __builtin_bit_cast(T, words[word]);
+    }
+  }
 };
 
 }  // namespace rapt

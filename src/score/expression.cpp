@@ -1,148 +1,128 @@
+// The rules of promotion and differentiation.
 #include "score/expression.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <map>
-#include <stdexcept>
-#include <tuple>
-#include <utility>
+#include <numbers>
 
 namespace rapt::score {
 namespace {
 
 using enum ScoreOp;
+constexpr int kZero = Graph::kZero;
+constexpr int kOne = Graph::kOne;
 
-struct DoubleMath {
-  static double abs(double x) { return std::abs(x); }
-  static double tanh(double x) { return std::tanh(x); }
-};
-
-/// `derivative(result, da, db)` is the derivative of the result, given those of the operands.
-Expression apply(ScoreOp op, const Expression& a, const Expression& b, auto derivative) {
-  Expression result{a.graph, a.graph->term(op, a.value, b.value)};
-  for (std::size_t i = 0; i < result.derivatives.size(); ++i) {
-    result.derivatives.at(i) = derivative(result.value, a.derivatives.at(i), b.derivatives.at(i));
+/// The derivative of `r`, which is `op` of `a` and `b`, given theirs.
+int derivative(Graph& g, ScoreOp op, int r, int a, int b, int da, int db) {
+  const auto times = [&](int x, int y) { return g.term(multiply, x, y); };
+  const auto over = [&](int x, int y) { return g.term(divide, x, y); };
+  const auto plus = [&](int x, int y) { return g.term(add, x, y); };
+  const auto minus = [&](int x, int y) { return g.term(subtract, x, y); };
+  switch (op) {
+    case add:
+    case subtract:
+      return g.term(op, da, db);
+    case multiply:
+      return plus(times(da, b), times(a, db));
+    case divide:
+      return over(minus(da, times(r, db)), b);
+    case ScoreOp::fmod:
+      return minus(da, times(db, over(minus(a, r), b)));
+    case minimum:  // A tie goes to `a`, so `clamp` passes the gradient at its bounds.
+      return g.term(ScoreOp::select, g.term(less, b, a), db, da);
+    case maximum:
+      return g.term(ScoreOp::select, g.term(less, a, b), db, da);
+    case ScoreOp::pow: {
+      // Neither factor may be 0 times infinity, where the exponent or the base is 0.
+      const int by_a = g.term(ScoreOp::select, b, times(b, g.term(op, a, minus(b, kOne))), kZero);
+      const int by_b = g.term(ScoreOp::select, a, times(r, g.term(ScoreOp::log, a)), kZero);
+      return plus(times(da, by_a), times(db, by_b));
+    }
+    case ScoreOp::abs:
+      return times(da, g.term(sign, a));
+    case ScoreOp::sqrt:
+      return over(da, plus(r, r));
+    case ScoreOp::exp:
+      return times(da, r);
+    case ScoreOp::exp2:
+      return times(times(da, r), g.scalar(std::numbers::ln2).value);
+    case ScoreOp::expm1:
+      return times(da, plus(r, kOne));
+    case ScoreOp::log:
+      return over(da, a);
+    case ScoreOp::log1p:
+      return over(da, plus(a, kOne));
+    case ScoreOp::sin:
+      return times(da, g.term(ScoreOp::cos, a));
+    case ScoreOp::cos:
+      return minus(kZero, times(da, g.term(ScoreOp::sin, a)));
+    case ScoreOp::atan:
+      return over(da, plus(times(a, a), kOne));
+    case ScoreOp::tanh:
+      return times(da, g.term(subtract_product, kOne, r, r));
+    case sigmoid:
+      return times(da, g.term(subtract_product, r, r, r));
+    case ScoreOp::erf:
+      return times(times(da, g.term(ScoreOp::exp, minus(kZero, times(a, a)))),
+                   g.scalar(2 * std::numbers::inv_sqrtpi).value);
+    default:
+      return kZero;
   }
-  return result;
+}
+
+std::optional<int> either(Graph& graph, std::optional<int> a, std::optional<int> b) {
+  if (a && b && a != b) return graph.term(bit_or, *a, *b);
+  return a ? a : b;
 }
 
 }  // namespace
 
-Expression operator+(const Expression& a, const Expression& b) {
-  return apply(add, a, b, [&](int, int da, int db) { return a.graph->term(add, da, db); });
+ScoreType Expression::type() const { return (*graph)[value].type; }
+
+Expression as_type(const Expression& a, ScoreType type) {
+  if (a.type() == type) return a;
+  return {a.graph, a.graph->convert(a.value, type), {}, a.fault};
 }
 
-Expression operator-(const Expression& a, const Expression& b) {
-  return apply(subtract, a, b,
-               [&](int, int da, int db) { return a.graph->term(subtract, da, db); });
-}
+Expression apply(ScoreOp op, const Expression& a) { return apply(op, a, a); }
 
-Expression operator*(const Expression& a, const Expression& b) {
-  return apply(multiply, a, b, [&, &g = *a.graph](int, int da, int db) {
-    return g.term(add, g.term(multiply, da, b.value), g.term(multiply, a.value, db));
-  });
-}
-
-Expression operator/(const Expression& a, const Expression& b) {
-  return apply(divide, a, b, [&, &g = *a.graph](int quotient, int da, int db) {
-    return g.term(divide, g.term(subtract, da, g.term(multiply, quotient, db)), b.value);
-  });
-}
-
-Expression abs(const Expression& a) {
-  return apply(ScoreOp::abs, a, a, [&, &g = *a.graph](int, int da, int) {
-    return g.term(multiply, da, g.term(sign, a.value));
-  });
-}
-
-Expression tanh(const Expression& a) {
-  return apply(ScoreOp::tanh, a, a, [&g = *a.graph](int result, int da, int) {
-    return g.term(multiply, da, g.term(subtract_product, Graph::kOne, result, result));
-  });
-}
-
-Graph::Graph(std::optional<double> scale)
-    : terms_{{.op = constant, .a = 0, .number = 0}, {.op = constant, .a = 1, .number = 1}} {
-  score_ = term(multiply, push({input}), scale ? scalar(*scale).value : kOne);
-}
-
-Expression Graph::captured(int tensor) {
-  Expression result{this, push({ScoreOp::captured, tensor})};
-  result.derivatives.at(1 + tensor) = kOne;
-  captured_.push_back(tensor);
+Expression apply(ScoreOp op, const Expression& a, const Expression& b) {
+  Graph& graph = *a.graph;
+  const ScoreType type = op >= subtract_product ? ScoreType::float32 : std::max(a.type(), b.type());
+  const Expression x = as_type(a, type);
+  const Expression y = as_type(b, type);
+  Expression result{&graph, graph.term(op, x.value, y.value), {}, either(graph, x.fault, y.fault)};
+  for (std::size_t i = 0; i < result.derivatives.size(); ++i) {
+    const int da = x.derivatives.at(i);
+    const int db = y.derivatives.at(i);
+    if (da == kZero && db == kZero) continue;
+    result.derivatives.at(i) = derivative(graph, op, result.value, x.value, y.value, da, db);
+  }
+  if (type != ScoreType::float32 && (op == divide || op == ScoreOp::fmod)) {
+    const Expression by_zero = compare(equal, y, graph.constant(0));
+    result.fault = either(graph, result.fault, (graph.constant(0) - by_zero).value);
+  }
   return result;
 }
 
-int Graph::push(const Term& term) {
-  const auto equal = std::ranges::find_if(terms_, [&](const Term& other) {
-    return std::tie(other.op, other.a, other.b, other.c) ==
-           std::tie(term.op, term.a, term.b, term.c);
-  });
-  // Two scalars are different terms even if their values are equal in this call.
-  if (equal != terms_.end() && term.op != ScoreOp::scalar)
-    return static_cast<int>(equal - terms_.begin());
-  terms_.push_back(term);
-  return static_cast<int>(terms_.size()) - 1;
+Expression compare(ScoreOp op, const Expression& a, const Expression& b) {
+  return as_type(apply(op, a, b), ScoreType::int32);
 }
 
-int Graph::term(ScoreOp op, int a, int b, int c) {
-  const Term right = terms_.at(b);
-  if (op == multiply) return product(a, b);
-  if (op == add && a == kZero) return b;
-  if ((op == add || op == subtract) && b == kZero) return a;
-  if (op == divide && a == kZero) return kZero;
-  if (op == divide && a != kOne && right.number) return product(a, term(divide, kOne, b));
-  if (op == subtract && right.op == multiply) return term(subtract_product, a, right.a, right.b);
-
-  const auto x = terms_.at(a).number;
-  const auto z = terms_.at(c).number;
-  if (!x || !right.number || !z) return push({op, a, b, c});
-  const auto compute = [&](auto operation) { return operation(*x, *right.number, *z); };
-  return push({op, a, b, c, with_operation<double, DoubleMath>(op, compute)});
-}
-
-/// Gathers the scalar factors of a term into one. So `cap * tanh(score / cap)` multiplies the input
-/// once, by scale / cap, and its derivative is 1 - tanh^2 with no factor at all.
-int Graph::product(int a, int b) {
-  if (a == kZero || b == kZero) return kZero;
-  if (a == kOne || b == kOne) return a == kOne ? b : a;
-  if (!terms_.at(b).number && terms_.at(a).number) std::swap(a, b);
-  const Term left = terms_.at(a);
-  const Term right = terms_.at(b);
-  if (!right.number) return push({multiply, a, b});
-  if (left.op == divide && left.a == kOne && left.b == b) return kOne;
-  if (left.number) return push({multiply, a, b, kZero, *left.number * *right.number});
-  if (left.op == multiply && terms_.at(left.b).number) return product(left.a, product(left.b, b));
-  return push({multiply, a, b});
-}
-
-ScoreFunction Graph::function(const Expression& result, std::vector<float>& scalars) const {
-  ScoreFunction function;
-  if (result.value == score_) return function;
-  std::map<int, u8> node_of;
-  const auto place = [&](auto& self, int index) -> u8 {
-    if (node_of.contains(index)) return node_of[index];
-    const Term& term = terms_.at(index);
-    ScoreNode node{term.op, static_cast<u8>(term.a)};
-    if (term.number && term.op != constant) {
-      node = {ScoreOp::scalar, static_cast<u8>(scalars.size())};
-      scalars.push_back(static_cast<float>(*term.number));
-    } else if (!node.is_leaf()) {
-      node = {term.op, self(self, term.a), self(self, term.b), self(self, term.c)};
-    }
-    const auto position = static_cast<u8>(node_of.size());
-    if (position == ScoreFunction::kMaxNodes || scalars.size() > ScoreScalars::kMaxScalars) {
-      throw std::length_error("a score program has too many nodes or scalars");
-    }
-    function.nodes[position] = node;
-    return node_of[index] = position;
+Expression where(const Expression& condition, const Expression& a, const Expression& b) {
+  Graph& graph = *a.graph;
+  const auto choose = [&](int x, int y) {
+    return graph.term(ScoreOp::select, graph.convert(condition.value, graph[x].type), x, y);
   };
-  function.value = place(place, result.value);
-  if (result.derivatives[0] != kOne) function.by_score = place(place, result.derivatives[0]);
-  for (const int tensor : captured_) {
-    function.by_captured[tensor] = place(place, result.derivatives.at(1 + tensor));
+  const Expression x = as_type(a, std::max(a.type(), b.type()));
+  const Expression y = as_type(b, x.type());
+  Expression result{&graph, choose(x.value, y.value), {}, condition.fault};
+  std::ranges::transform(x.derivatives, y.derivatives, result.derivatives.begin(), choose);
+  if (x.fault || y.fault) {
+    const int none = graph.constant(0).value;
+    const int chosen = choose(x.fault.value_or(none), y.fault.value_or(none));
+    result.fault = either(graph, result.fault, chosen);
   }
-  return function;
+  return result;
 }
 
 }  // namespace rapt::score

@@ -6,7 +6,7 @@
 
 #include "core/operand_table.hpp"
 #include "core/signature.hpp"
-#include "score/expression.hpp"
+#include "score/mod.hpp"
 
 namespace rapt::score {
 namespace {
@@ -45,11 +45,10 @@ void describe(const AttentionInputs& inputs, const AttentionOptions& options, Pr
   }
   Graph before_bias(call.scale);
   Graph after_bias(std::nullopt);
-  std::vector<float> scalars;
-  problem.program = {before_bias.function(softcap(call, before_bias.score()), scalars),
-                     after_bias.function(alibi(call, after_bias.score()), scalars)};
+  Graph::finish(softcap(call, before_bias.score()),
+                apply(options.score_mod, alibi(call, after_bias.score()), problem), problem);
+  problem.program.is_custom = !options.score_mod.code.empty();
   problem.score.scale = static_cast<float>(call.scale);
-  std::ranges::copy(scalars, std::begin(problem.score.scalars));
 }
 
 }  // namespace rapt::score

@@ -9,6 +9,7 @@
 
 #include "core/backend.hpp"
 #include "core/signature.hpp"
+#include "rules/scatter_sum.hpp"
 #include "score/expression.hpp"
 
 namespace rapt {
@@ -66,14 +67,9 @@ double plain_loss(const Values& x) {
 void set_program(Problem& problem) {
   score::Graph before(kScale);
   score::Graph after(std::nullopt);
-  std::vector<float> scalars;
-  problem.program = {before.function(before_bias(before.score(), before.distance(),
-                                                 before.captured(0), before.scalar(3)),
-                                     scalars),
-                     after.function(after_bias(after.score(), after.distance(), after.captured(1),
-                                               after.scalar(3)),
-                                    scalars)};
-  std::ranges::copy(scalars, std::begin(problem.score.scalars));
+  score::Graph::finish(
+      before_bias(before.score(), before.distance(), before.captured(0), before.scalar(3)),
+      after_bias(after.score(), after.distance(), after.captured(1), after.scalar(3)), problem);
   problem.captured.fill(BiasSpec{.shape = {.heads = kHeads}, .gradient = true});
 }
 
@@ -102,6 +98,7 @@ Values run_on_cpu(Values& x) {
     return contiguous(values.data(), {.heads = kHeads}, Scalar::float32);
   };
   Operands operands = signature.operands(inputs, outputs, true);
+  operands.scalars = problem.score;
   operands.captured = {per_head(x[kGain]), per_head(x[kDecay])};
   backend->forward(operands, {});
   GradientOperands gradients = signature.operands({.dout = view(x[kDout], queries),
@@ -143,24 +140,82 @@ TEST(ScoreProgram, GivesTheOutputAndEveryGradientOfThePlainFormula) {
 /// Kernels are compiled for a program's nodes, so those must not depend on any value.
 TEST(ScoreProgram, HasTheSameNodesForAllScalars) {
   const auto capped = [](double scale, double value) {
-    score::Graph graph(scale);
-    std::vector<float> scalars;
-    const score::Expression cap = graph.scalar(value);
-    const ScoreFunction function = graph.function(tanh(graph.score() / cap) * cap, scalars);
-    EXPECT_EQ(scalars, (std::vector{static_cast<float>(scale / value), static_cast<float>(value)}));
-    return std::bit_cast<std::array<u8, sizeof(function)>>(function);
+    const View x{.shape = {1, 1, 1, 8}};
+    const Problem problem = Signature({x, x, x}, {.scale = scale, .softcap = value}).problem;
+    EXPECT_EQ(problem.score.at<float>(0), static_cast<float>(scale / value));
+    EXPECT_EQ(problem.score.at<float>(1), static_cast<float>(value));
+    return std::bit_cast<std::array<u8, sizeof(ScoreProgram)>>(problem.program);
   };
   EXPECT_EQ(capped(1, 1), capped(0.125, 32));
   EXPECT_EQ(capped(0, 1), capped(2, 2));
 }
 
-TEST(ScoreProgram, KnowsWhenItsDerivativeIsOne) {
-  score::Graph graph(std::nullopt);
-  std::vector<float> scalars;
-  const score::Expression score = graph.score();
-  EXPECT_TRUE(graph.function(score, scalars).is_identity());
-  EXPECT_TRUE(graph.function(score - tanh(graph.distance()), scalars).has_unit_derivative());
-  EXPECT_FALSE(graph.function(score * graph.scalar(1), scalars).has_unit_derivative());
+TEST(ScoreProgram, HasAUnitDerivativeOnlyIfItAddsATermWithoutTheScore) {
+  const auto after_bias = [](const mod::Value& result) {
+    const View x{.shape = {1, 1, 1, 8}};
+    return Signature({x, x, x}, {.score_mod = compile(result)}).problem.program.after_bias;
+  };
+  const mod::Value score = mod::score();
+  EXPECT_TRUE(after_bias(score).is_identity());
+  EXPECT_TRUE(after_bias(score - tanh(mod::key())).has_unit_derivative());
+  EXPECT_FALSE(after_bias(score * 1.0).has_unit_derivative());
+  // Kernels subtract the LSE before a function that only adds, which this one would notice.
+  EXPECT_FALSE(after_bias(score + (score > 0)).has_unit_derivative());
+}
+
+TEST(ScoreMod, ReadsAStridedTableAndGivesItsGradient) {
+  std::array<float, 2> zeros{};
+  std::array<float, 2> values{0, 1};
+  std::array<float, 3> table{std::log(3.0F), -1, 0};  // Every other element is used.
+  std::array<float, 2> dtable{};
+  std::array<float, 2> dk{};
+  std::array<float, 2> dv{};
+  float out = 0;
+  float dout = 1;
+  float dq = 0;
+  const auto rows = [](float* data, int count) {
+    return View{data, DType::float32, {1, count, 1, 1}};
+  };
+  const AttentionInputs inputs{.q = rows(zeros.data(), 1),
+                               .k = rows(zeros.data(), 2),
+                               .v = rows(values.data(), 2),
+                               .score_tensors = {View{table.data(), DType::float32, {2}, {2}}}};
+  const AttentionPlan plan(inputs,
+                           {.training = true,
+                            .score_mod = compile(mod::score() + mod::load(0, {-1 - mod::key()})),
+                            .score_tensor_gradients = {true}});
+  alignas(16) std::array<char, 64> saved{};
+  const AttentionOutputs outputs{.out = rows(&out, 1), .saved = {saved.data(), saved.size()}};
+  plan.forward(inputs, outputs);
+  plan.backward(inputs, outputs,
+                {.dout = rows(&dout, 1),
+                 .dq = rows(&dq, 1),
+                 .dk = rows(dk.data(), 2),
+                 .dv = rows(dv.data(), 2),
+                 .dscore_tensors = {View{dtable.data(), DType::float32, {2}}}});
+  EXPECT_NEAR(out, 0.75, 1e-6);
+  EXPECT_NEAR(dtable[0], 3.0 / 16, 1e-6);
+  EXPECT_NEAR(dtable[1], -3.0 / 16, 1e-6);
+}
+
+TEST(ScoreMod, RefusesMalformedCode) {
+  const View x{.shape = {1, 1, 1, 8}};
+  for (const char* code : {"add 0 1", "score;add 0", "score;tanh x", "int", "load 0", "load 99",
+                           "load", "score;;score", " ", "score;tanh -1"}) {
+    EXPECT_THROW(AttentionPlan({x, x, x}, {.score_mod = {code}}), Error) << code;
+  }
+}
+
+TEST(ScatterSum, IsExactOverTheWholeRangeOfFloats) {
+  std::array<u64, ScatterSum::words(true)> words{};
+  const ScatterSum sum{words.data(), true};
+  const auto add = [&](float term) {
+    sum.add(0, term, [](auto* to, auto value) { *to += value; });
+  };
+  for (const float term : {3e38F, 0x1p-149F, -1.5F, -3e38F, 0x1.8p-140F, 1.5F}) add(term);
+  EXPECT_EQ(sum.total(0), 0x1p-149F + 0x1.8p-140F);
+  add(kInfinity);
+  EXPECT_TRUE(std::isnan(sum.total(0)));
 }
 
 }  // namespace

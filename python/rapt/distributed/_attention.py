@@ -25,7 +25,7 @@ _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "q_offset"
 _PER_HEAD = ("alibi_slopes",)  # (H) or (..., H), and perhaps with a gradient.
 _COMMON = (*_PER_HEAD, "scale", "softcap", "dropout_p", "dropout_key", "deterministic")
 _SHARDED = (*_LENGTHS, *_COMMON, "layout", "causal", "window", "sinks", "return_lse")
-_UNSHARDED = ("mask", "bias", "page_table", "descale")
+_UNSHARDED = ("mask", "bias", "score_mod", "page_table", "descale")
 _READ_POSITIONS = ("alibi_slopes",)  # These make a score depend on its query's position.
 
 

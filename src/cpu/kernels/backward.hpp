@@ -328,6 +328,7 @@ class BackwardKernel {
     const TileShape shape = tile.rules.shape(keys);
     softmax_backward(tile, keys, shape);
     // Back through the score program and the biases, to the gradient of q . k.
+    tile.rules.add_to_tables(buffers_.dscores, keys, buffers_.derivatives, call_.table_sums);
     tile.rules.chain(1, buffers_.dscores, keys, buffers_.derivatives, call_.captured_terms);
     for (const Strided& dbias : *task_.dbias) {
       if (dbias.present) tile.rules.add_to_dbias(buffers_.dscores, keys, dbias, buffers_.spare);

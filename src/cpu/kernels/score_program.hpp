@@ -1,85 +1,159 @@
 // Interprets a function of a score program. Each node is one pass over a column of vectors, one for
-// each key, so the cost of deciding what to do is shared by a whole tile.
+// each key, so the cost of deciding what to do is shared by many scores. A node that does not vary
+// with the key has a single vector.
 #pragma once
 
 #include "cpu/kernels/exponential.hpp"
 #include "cpu/tasks.hpp"
+#include "rules/floats.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
 /// What a function reads, for one vector of queries.
 struct ScoreLeaves {
-  const ScoreScalars& rule;
-  Floats first_distance;  ///< From the first key.
+  const Operands& operands;
+  const Sequence& sequence;
+  Ints heads;
+  Ints queries;
   Floats captured[kMaxCaptured];
 };
 
 class ScoreInterpreter {
  public:
-  /// `scores` is the vector of the first key, and the others follow `pitch` floats apart.
-  ScoreInterpreter(float* scores, int pitch, int keys) : scores_{scores, pitch}, keys_(keys) {}
+  /// It will compute the nodes from `first` to `last`.
+  ScoreInterpreter(const ScoreNode* nodes, int first, int last)
+      : nodes_(nodes),
+        first_(first),
+        last_(last),
+        most_keys_(min((kVectors / (last - first + 1) - 1) / 2, kTile)) {}
 
-  /// Replaces the scores with the function's values. It computes the nodes up to `last`, and if it
-  /// `keeps` them, leaves them all for `copy`.
-  [[gnu::noinline]] void run(const ScoreFunction& function, int last, bool keeps,
-                             const ScoreLeaves& leaves) {
-    for (int index = 0; index <= last; ++index) {
-      const ScoreNode node = function.nodes[index];
-      const bool in_place = !keeps && index == last && !node.is_leaf();
-      const Column to = nodes_[index] = in_place ? scores_ : Column{memory_[index], kLanes};
-      if (node.op == ScoreOp::distance) {
-        Floats key{};
-        fill(to, [&](int) { return leaves.first_distance - std::exchange(key, key + 1.0F); });
-      } else if (node.op == ScoreOp::input && !keeps) {
-        nodes_[index] = scores_;
-      } else if (node.op == ScoreOp::input) {
-        fill(to, scores_);
-      } else if (node.is_leaf()) {
-        store(to.first, uniform_leaf(node, leaves));
-        nodes_[index].pitch = 0;
-      } else {
-        with_operation<Floats, Math>(node.op, [&](auto operation) {
-          fill(to, [=, a = nodes_[node.a], b = nodes_[node.b], c = nodes_[node.c]](int key) {
-            return operation(a(key), b(key), c(key));
-          });
-        });
-      }
+  /// How many keys one `run` can take.
+  [[nodiscard]] int most_keys() const { return most_keys_; }
+
+  /// `scores` has a vector for each of the keys. If `in_place`, the last node may overwrite them.
+  [[gnu::noinline, gnu::flatten]] void run(Matrix scores, Range keys, const ScoreLeaves& leaves,
+                                           bool in_place) {
+    keys_ = keys;
+    for (int index = first_; index <= last_; ++index) {
+      const ScoreNode node = nodes_[index];
+      const bool by_key = (node.axes & kVariesByKey) != 0;
+      const int pitch = node.type == ScoreType::int64 ? 2 * kLanes : kLanes;
+      // The odd size keeps the nodes' columns in different sets of the cache.
+      columns_[index] = {memory_[(index - first_) * (2 * most_keys_ + 1)], by_key ? pitch : 0};
+      if (node.op == ScoreOp::input || (in_place && by_key && index == last_))
+        columns_[index] = scores;
+      if (node.op == ScoreOp::input) continue;
+      with_type(node.type, [&]<class T> { compute<T>(node, columns_[index], leaves); });
     }
-    if (nodes_[function.value].first != scores_.first) fill(scores_, nodes_[function.value]);
   }
 
-  /// Copies out the values of a node that `run` has computed.
-  void copy(int node, float* to, int pitch) const { fill({to, pitch}, nodes_[node]); }
+  /// Copies out the bits of a float32 or int32 node that `run` has computed.
+  void copy(int node, Matrix to) const {
+    const Matrix from = columns_[node];
+    for (int key = 0; from[0] != to[0] && key < keys_.size(); ++key)
+      store(to[key], load(from[key]));
+  }
 
  private:
-  struct Math {
-    static Floats abs(Floats x) { return RAPT_ISA::abs(x); }
-    static Floats tanh(Floats x) { return RAPT_ISA::tanh(x); }
+  static constexpr int kVectors = 2048;
+
+  template <class T>
+  struct Lanes {
+    T lane[kLanes];
   };
 
-  struct Column {
-    float* first;
-    i64 pitch;  ///< 0 if all keys have the same value.
-
-    Floats operator()(int key) const { return load(first + key * pitch); }
-  };
-
-  static Floats uniform_leaf(ScoreNode node, const ScoreLeaves& leaves) {
-    if (node.op == ScoreOp::captured) return leaves.captured[node.a];
-    return splat(node.op == ScoreOp::scalar ? leaves.rule.scalars[node.a] : node.a);
+  static void with_type(ScoreType type, auto use) {
+    if (type == ScoreType::int32) use.template operator()<int>();
+    if (type == ScoreType::int64) use.template operator()<i64>();
+    if (type == ScoreType::float32) use.template operator()<float>();
   }
 
-  [[gnu::always_inline]] void fill(Column to, auto value_of) const {
-    const int keys = keys_;
-#pragma GCC unroll 4
-    for (int key = 0; key < keys; ++key) store(to.first + key * to.pitch, value_of(key));
+  /// Writes `vector_of(key)` for each key, counted from the first.
+  void fill(Matrix to, auto vector_of) const {
+    const int keys = to.pitch == 0 ? 1 : keys_.size();
+    for (int key = 0; key < keys; ++key) write(to[key], vector_of(key));
   }
 
-  Column scores_;
-  int keys_;
-  Column nodes_[ScoreFunction::kMaxNodes];
-  /// The odd size keeps the nodes' columns in different sets of the cache.
-  alignas(Floats) float memory_[ScoreFunction::kMaxNodes][(kTile + 1) * kLanes];
+  /// Writes `function(a, b, c)` of each lane of the node's operands.
+  template <class T, class Operand = T>
+  void map(Matrix to, ScoreNode node, auto function) const {
+    fill(to, [=, a = columns_[node.a], b = columns_[node.b], c = columns_[node.c]](int key) {
+      const auto x = read<Lanes<Operand>>(a[key]);
+      const auto y = read<Lanes<Operand>>(b[key]);
+      const auto z = read<Lanes<Operand>>(c[key]);
+      Lanes<T> result;
+#pragma GCC unroll 1
+      for (int i = 0; i < kLanes; ++i) result.lane[i] = function(x.lane[i], y.lane[i], z.lane[i]);
+      return result;
+    });
+  }
+
+  template <class T>
+  void compute(ScoreNode node, Matrix to, const ScoreLeaves& leaves) const {
+    if (node.op < ScoreOp::cast) return leaf<T>(node, to, leaves);
+    if (node.op == ScoreOp::load) return gather<T>(node, to, leaves.operands.tables[node.b]);
+    if (node.op == ScoreOp::cast) {
+      return with_type(nodes_[node.a].type, [&]<class From> {
+        map<T, From>(to, node, [](From a, From /*b*/, From /*c*/) { return static_cast<T>(a); });
+      });
+    }
+    if (node.op == ScoreOp::tanh)
+      return fill(to, [a = columns_[node.a]](int key) { return tanh(load(a[key])); });
+    with_operation(node.op, [&]<ScoreOp kOp> {
+      constexpr bool kForFloats = kOp < ScoreOp::index || kOp >= ScoreOp::subtract_product;
+      if constexpr (std::is_same_v<T, float> ? kForFloats : kOp < ScoreOp::subtract_product) {
+        map<T>(to, node, [](T a, T b, T c) { return operate<kOp>(a, b, c); });
+      }
+    });
+  }
+
+  template <class T>
+  void leaf(ScoreNode node, Matrix to, const ScoreLeaves& leaves) const {
+    const auto uniform = [&](auto value) {
+      Lanes<decltype(value)> lanes;
+      for (auto& lane : lanes.lane) lane = value;
+      write(to[0], lanes);
+    };
+    const int first_key = keys_.begin;
+    if (node.op == ScoreOp::distance) {
+      const auto corner =
+          static_cast<float>(leaves.sequence.offset + leaves.queries[0] - first_key);
+      const Floats first =
+          __builtin_convertvector(leaves.queries - leaves.queries[0], Floats) + corner;
+      fill(to, [=](int key) { return first - static_cast<float>(key); });
+    }
+    if (node.op == ScoreOp::key) fill(to, [=](int key) { return Ints{} + (first_key + key); });
+    if (node.op == ScoreOp::sequence) uniform(leaves.sequence.index);
+    if (node.op == ScoreOp::head) write(to[0], leaves.heads);
+    if (node.op == ScoreOp::query) write(to[0], leaves.queries);
+    if (node.op == ScoreOp::constant) uniform(static_cast<T>(node.a));
+    if (node.op == ScoreOp::bad) uniform(kBadScore);
+    if (node.op == ScoreOp::scalar) uniform(leaves.operands.scalars.at<T>(node.a));
+    if (node.op == ScoreOp::captured) write(to[0], leaves.captured[node.a]);
+  }
+
+  template <class T>
+  void gather(ScoreNode node, Matrix to, const void* data) const {
+    const auto each = [&](auto element) {
+      map<T, int>(
+          to, {.a = node.a, .b = node.a, .c = node.a},
+          [=](int offset, int /*b*/, int /*c*/) { return static_cast<T>(element(offset)); });
+    };
+    const auto type = static_cast<Scalar>(node.c);
+    if (type == Scalar::boolean)
+      return each([=](int at) { return static_cast<const u8*>(data)[at] != 0; });
+    if (bytes_of(type) > 2) return each([=](int at) { return static_cast<const T*>(data)[at]; });
+    const Strided table{.data = const_cast<void*>(data), .type = type};
+    each([=](int at) { return element_of(table, at); });
+  }
+
+  const ScoreNode* nodes_;
+  int first_;
+  int last_;
+  int most_keys_;
+  Range keys_;
+  Matrix columns_[ScoreNode::kNone];  ///< A pitch of 0 repeats one vector.
+  alignas(Floats) float memory_[kVectors][kLanes];
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

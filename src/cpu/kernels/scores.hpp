@@ -2,6 +2,8 @@
 // Each option is one pass over the tile, which is in the first-level cache, or no pass when off.
 #pragma once
 
+#include <atomic>
+
 #include "cpu/kernels/block_rows.hpp"
 #include "cpu/kernels/lane_bits.hpp"
 #include "cpu/kernels/score_program.hpp"
@@ -96,6 +98,8 @@ class TileRules {
       mask_bits(call_->mask, sequence_->batch, tile_, keys)
           .fill_unset(tile, keys.size(), lanes(), -kInfinity);
     }
+    if (problem.program.is_custom) mask_spare_lanes(tile, keys);
+    if (problem.program.can_fault && call_->fault != nullptr) check_for_faults(tile, keys);
   }
 
   /// The scores that dropout keeps.
@@ -134,7 +138,7 @@ class TileRules {
       for (int lane = 0; lane < lanes(); lane += kLanes) {
         Floats sum{};
         for (int key = 0; key < keys.size(); ++key) {
-          sum += load(tile[key] + lane) * load(factors[key] + lane);
+          sum += times(load(tile[key] + lane), load(factors[key] + lane));
         }
         store(sums + lane, sum);
       }
@@ -143,8 +147,34 @@ class TileRules {
     if (function(which).has_unit_derivative()) return;
     update(tile, keys.size(), lanes(),
            [factors = derivatives.by_score[which]](Floats gradient, int key, int lane) {
-             return gradient * load(factors[key] + lane);
+             return times(gradient, load(factors[key] + lane));
            });
+  }
+
+  /// Adds to the gradients of the tables, given that of the final scores.
+  [[gnu::noinline, gnu::flatten]] void add_to_tables(
+      Matrix tile, Range keys, const ScoreDerivatives& derivatives,
+      const std::array<ScatterSum, kMaxTables>& sums) const {
+    const auto atomic_add = [](auto* sum, auto term) {
+      std::atomic_ref(*sum).fetch_add(term, std::memory_order_relaxed);
+    };
+    const ScoreProgram& program = call_->problem.program;
+    for (int i = 0; i < program.lookup_count; ++i) {
+      const Lookup lookup = program.lookups[i];
+      ScatterRun<decltype(atomic_add)> run{sums[lookup.table]};
+      // Terms for one element follow each other best along an axis that it does not vary with.
+      const bool by_rows = (call_->problem.nodes[lookup.element].axes & kVariesByQuery) != 0;
+      for (int line = 0; line < (by_rows ? lanes() : keys.size()); ++line) {
+        for (int along = 0; along < (by_rows ? keys.size() : lanes()); ++along) {
+          const int key = by_rows ? along : line;
+          const int lane = by_rows ? line : along;
+          if (tile[key][lane] == 0) continue;
+          run.add(read<int>(derivatives.elements[i][key] + lane),
+                  tile[key][lane] * derivatives.by_lookup[i][key][lane]);
+        }
+        run.finish();
+      }
+    }
   }
 
  private:
@@ -236,11 +266,10 @@ class TileRules {
     return which == 0 ? program.before_bias : program.after_bias;
   }
 
-  [[nodiscard]] ScoreLeaves leaves_of(const ScoreFunction& function, int lane, Range keys) const {
-    const auto corner = static_cast<float>(sequence_->offset + tile_.rows.begin - keys.begin);
-    ScoreLeaves leaves{call_->problem.score,
-                       __builtin_convertvector(rows_of(lane), Floats) + corner};
+  [[nodiscard]] ScoreLeaves leaves_of(const ScoreFunction& function, int lane) const {
     const Ints heads = heads_of(lane);
+    ScoreLeaves leaves{call_->operands, *sequence_, heads + tile_.heads.begin,
+                       rows_of(lane) + tile_.rows.begin};
     for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
       if (!function.captures(tensor)) continue;
       const Strided& values = call_->operands.captured[tensor];
@@ -263,19 +292,53 @@ class TileRules {
         if (!function.captures(tensor) || !call_->problem.differentiates(tensor)) continue;
         visit(function.by_captured[tensor], derivatives->by_captured[tensor]);
       }
+      const ScoreProgram& program = call_->problem.program;
+      for (int i = 0; which == 1 && i < program.lookup_count; ++i) {
+        visit(program.lookups[i].factor, derivatives->by_lookup[i]);
+        visit(program.lookups[i].element, derivatives->elements[i]);
+      }
     };
     int last = function.value;
-    bool keeps = false;
-    for_each_derivative([&](int node, Matrix /*to*/) {
-      last = max(last, node);
-      keeps = true;
-    });
+    for_each_derivative([&](int node, Matrix /*to*/) { last = max(last, node); });
+    ScoreInterpreter interpreter(call_->problem.nodes, function.first, last);
     for (int lane = 0; lane < lanes(); lane += kLanes) {
-      ScoreInterpreter interpreter(tile[0] + lane, tile.pitch, keys.size());
-      interpreter.run(function, last, keeps, leaves_of(function, lane, keys));
-      for_each_derivative(
-          [&](int node, Matrix to) { interpreter.copy(node, to[0] + lane, to.pitch); });
+      const ScoreLeaves leaves = leaves_of(function, lane);
+      for (int key = 0; key < keys.size(); key += interpreter.most_keys()) {
+        const auto part = [&](Matrix whole) { return Matrix{whole[key] + lane, whole.pitch}; };
+        const int first = keys.begin + key;
+        interpreter.run(part(tile), keys.intersect({first, first + interpreter.most_keys()}),
+                        leaves,
+                        /*in_place=*/derivatives == nullptr);
+        for_each_derivative([&](int node, Matrix to) { interpreter.copy(node, part(to)); });
+        interpreter.copy(function.value, part(tile));
+      }
     }
+  }
+
+  /// The lanes past the last query, where a custom function may have given anything.
+  void mask_spare_lanes(Matrix tile, Range keys) const {
+    const int first = lanes() / kLanes * kLanes;
+    update(tile.from_column(first), keys.size(), lanes() - first,
+           [spare = lane_numbers() + first >= lanes()](Floats score, int /*key*/, int /*lane*/) {
+             return spare ? splat(-kInfinity) : score;
+           });
+  }
+
+  /// Masked scores are -inf by now, so only visible ones can be bad.
+  [[gnu::noinline]] void check_for_faults(Matrix tile, Range keys) const {
+    Ints bad{};
+    for (int lane = 0; lane < lanes(); lane += kLanes) {
+      for (int key = 0; key < keys.size(); ++key) {
+        bad |= bits_of(load(tile[key] + lane)) == kBadScore;
+      }
+    }
+    if (sum_of_lanes(__builtin_convertvector(bad, Floats)) != 0)
+      __atomic_store_n(call_->fault, true, __ATOMIC_RELAXED);
+  }
+
+  /// A score of probability 0 has no gradient, whatever the function's derivative is there.
+  static Floats times(Floats gradient, Floats factor) {
+    return gradient == 0 ? gradient : gradient * factor;
   }
 
   [[gnu::noinline]] void mask_outside_band(Matrix tile, Range keys) const {

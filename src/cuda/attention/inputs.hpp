@@ -42,13 +42,15 @@ class Inputs {
       : call_(call),
         problem_(problem),
         operands_(operands),
-        scores_{.rule = problem.score,
+        scores_{.rule = operands.scalars,
                 .scale_log2 = scales_first(problem) ? kLog2E : problem.score.scale * kLog2E,
                 .mask = operands.mask_bits,
                 .bias = {operands.bias[0], operands.bias[1]},
                 .sinks = operands.sinks,
                 .dropout = problem.dropout.value_or(DropoutRule{}),
                 .dropout_key = operands.dropout_key} {
+    std::ranges::copy(operands.tables, std::begin(scores_.tables));
+    if (problem.program.can_fault && !dout.present) scores_.status = call.status();
     std::ranges::copy(operands.captured, std::begin(scores_.captured));
     const Shapes shapes(problem);
     shapes_ = {shapes.q, shapes.k, shapes.v, shapes.out};

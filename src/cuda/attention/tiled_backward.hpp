@@ -4,6 +4,7 @@
 #include <array>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "cuda/attention/schedules.hpp"
 #include "cuda/plan/backward.hpp"
@@ -45,13 +46,13 @@ struct TiledBackward : BackwardWork {
     if (const auto shape = shape_for_refining_delta(problem)) {
       dscores = gradient_of(*shape, bias_config(kNoTiledBias));
     }
-    for (int which = 0; which < kMaxCaptured; ++which) {
-      if (!problem.differentiates(which)) continue;
+    for (int which = 0; which < kByLookup + problem.program.lookup_count; ++which) {
+      if (which < kByLookup && !problem.differentiates(which)) continue;
       BiasConfig tiles = bias_config(kNoTiledBias);
       tiles.variable = which;
-      captured.at(which) = {
-          plan_captured_gradient(problem, tiles.queries(), tiles.keys(), grid_of(tiles, limits)),
-          tiles};
+      const Grid own = grid_of(tiles, limits);
+      captured.push_back(
+          {plan_captured_gradient(problem, tiles.queries(), tiles.keys(), own), tiles});
     }
   }
 
@@ -72,7 +73,8 @@ struct TiledBackward : BackwardWork {
       if (each) describe_kernel(text, "bias gradient", each->kernel, each->blocks);
     }
     for (const auto& each : captured) {
-      if (each) describe_kernel(text, "per-head gradient", each->kernel, each->blocks);
+      const char* name = each.kernel.variable < kByLookup ? "per-head gradient" : "table gradient";
+      describe_kernel(text, name, each.kernel, each.blocks);
     }
   }
 
@@ -80,7 +82,7 @@ struct TiledBackward : BackwardWork {
   std::optional<Config> dv_kernel;  ///< With the same work tiles.
   std::optional<Config> dq_kernel;
   std::array<std::optional<BiasGradient>, 2> bias;
-  std::array<std::optional<BiasGradient>, kMaxCaptured> captured;
+  std::vector<BiasGradient> captured;   ///< One for each captured tensor and each lookup.
   std::optional<BiasGradient> dscores;  ///< All of dS, for `refine_delta`.
   LengthLimits short_limits;
 
@@ -111,7 +113,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
   void run() {
     inputs_.stage_bias_for(plan_.kernel);
     const bool walks_sequences =
-        plan_.bias[0] || plan_.bias[1] || plan_.dscores || problem_.differentiates_captured();
+        plan_.bias[0] || plan_.bias[1] || plan_.dscores || !plan_.captured.empty();
     const auto sides =
         schedules_.of_both(plan_.prepare_work, plan_.work, walks_sequences, gradients_);
     sequences_ = sides.sequences;
@@ -127,8 +129,12 @@ class TiledBackward<Config, BiasConfig>::Launches {
     for (int which = 0; which < 2; ++which) {
       if (const auto& bias = plan_.bias.at(which)) bias_gradient(*bias, gradients_.dbias.at(which));
     }
-    for (int which = 0; which < kMaxCaptured; ++which) {
-      if (const auto& captured = plan_.captured.at(which)) captured_gradient(*captured, which);
+    for (const BiasGradient& each : plan_.captured) {
+      if (each.kernel.variable < kByLookup) captured_gradient(each, each.kernel.variable);
+    }
+    for (int table = 0; table < kMaxTables; ++table) {
+      const auto& spec = problem_.tables.at(table);
+      if (spec && spec->gradient) table_gradient(table, *spec);
     }
     if (gradients_.dsinks.present) {
       sum_rows(prepared.sink_parts, plan_.query_tiles.per_head, gradients_.dsinks,
@@ -148,7 +154,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
   PrepareParams prepare(const Schedule& schedule) {
     const int counters = counters_per_launch_ * plan_.column_blocks * (plan_.dv_kernel ? 2 : 1) +
                          static_cast<int>(plan_.bias.size()) +
-                         (problem_.differentiates_captured() ? kMaxCaptured : 0);
+                         static_cast<int>(plan_.captured.size());
     counters_ = call_.take<int>(counters);
     PrepareParams params{.guard = inputs_.guard(),
                          .schedule = schedule,
@@ -252,6 +258,24 @@ class TiledBackward<Config, BiasConfig>::Launches {
     const Strided& gradient = gradients_.dcaptured.at(which);
     sum_parts(call_, {inputs_.guard(), parts, count, elements, 1, gradient, shape},
               /*by_warps=*/true);
+  }
+
+  void table_gradient(int table, const TableSpec& spec) {
+    const i64 words = i64{spec.elements} * ScatterSum::words(problem_.deterministic);
+    const ScatterSum sums{call_.take<u64>(words), problem_.deterministic};
+    call_.clear(sums.data, words * sizeof(u64));
+    for (BiasGradient each : plan_.captured) {
+      const int lookup = each.kernel.variable - kByLookup;
+      if (lookup < 0 || problem_.program.lookups[lookup].table != table) continue;
+      each.work.table = sums;
+      launch_bias_kernel(each, {}, false);
+    }
+    const Shape shape{.columns = spec.elements};
+    const Strided gradient = contiguous(gradients_.dtables.at(table), shape, spec.type);
+    call_.launch(
+        SumPartsConfig{.scattered = 1},
+        SumPartsParams{.guard = inputs_.guard(), .sum = gradient, .shape = shape, .table = sums},
+        ceil_div(i64{spec.elements}, SumPartsConfig::kThreads));
   }
 
   void bias_gradient(const BiasGradient& bias, const Strided& gradient) {

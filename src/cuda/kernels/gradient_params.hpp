@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/params.hpp"
+#include "rules/scatter_sum.hpp"
 
 namespace rapt::cuda {
 
@@ -107,6 +108,7 @@ struct BiasGradientWork {
   i64 part_stride = 0;
   /// The target's rows are aligned multiples of 8 elements, of the kernel's type unless partial.
   bool whole_lines = false;
+  ScatterSum table;  ///< In place of `target`, for a lookup.
 
   [[nodiscard]] constexpr i64 work_tiles() const {
     return bias.matrices() * chunks * row_tiles * column_tiles;
@@ -195,7 +197,7 @@ struct BiasGradientParams : GradientParams {
   void declare(auto& access) const {
     GradientParams::declare(access);
     access.reads(work.sequences);
-    access.writes(work.target, tile_counter);
+    access.writes(work.target, work.table.data, tile_counter);
   }
 };
 

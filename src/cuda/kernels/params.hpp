@@ -61,9 +61,13 @@ struct ScoreParams {
   Strided sinks;
   DropoutRule dropout;
   const u64* dropout_key = nullptr;
+  const void* tables[kMaxTables] = {};
+  int* status = nullptr;  ///< Set in forward, if the program `can_fault`.
 
   void declare(auto& access) const {
     access.reads(mask.data, block_mask, bias, captured, sinks, dropout_key);
+    for (const void* table : tables) access.reads(table);
+    access.shares(status);
   }
 };
 

@@ -70,7 +70,7 @@ class Access {
   }
 
   const Workspace& workspace_;
-  std::array<Use, 48> uses_;
+  std::array<Use, 56> uses_;
   std::size_t count_ = 0;
   bool admits_overlap_ = false;
 };

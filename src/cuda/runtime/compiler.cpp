@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "cuda/runtime/environment.hpp"
+#include "score/registry.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -70,7 +71,15 @@ std::string translation_unit(const KernelSpec& spec) {
   std::string text = "struct RaptConfigWords { unsigned words[" + std::to_string(words.size()) +
                      "]; };\n#define RAPT_CONFIG(Type) __builtin_bit_cast(Type, (RaptConfigWords{{";
   for (const u32 word : words) text += std::to_string(word) + "U,";
-  text += "}}))\n";
+  text += "}}))\n#define RAPT_SCORE_NODES(F)";
+  for (const ScoreNode& node : score::Registry::get().nodes(spec.program)) {
+    const char* separator = " F(";
+    for (const u8 field : std::bit_cast<std::array<u8, sizeof node>>(node)) {
+      text += std::exchange(separator, ",") + std::to_string(field);
+    }
+    text += ')';
+  }
+  text += '\n';
   static const int delay = integer_setting("RAPT_CUDA_DELAY_US", "microseconds, such as 50", 0);
   if (spec.auxiliary && delay > 0) text += "#define RAPT_DELAY_US " + std::to_string(delay) + "\n";
   return text + "#include \"" + spec.source + "\"\n";

@@ -8,6 +8,7 @@
 // have a base class, but no deeper hierarchy: NVRTC 13.0's bit cast would read wrong values.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <span>
 #include <type_traits>
@@ -30,6 +31,7 @@ struct KernelSpec {
   int threads;
   int shared_bytes;
   bool auxiliary = false;  ///< Tests can delay such a kernel, with RAPT_CUDA_DELAY_US.
+  u64 program = 0;  ///< The id of the nodes of its score program, which the configuration repeats.
 };
 
 /// The result borrows from `config`.
@@ -39,7 +41,11 @@ KernelSpec spec_of(const Config& config) {
                 "a configuration is keyed by its bytes, so it must not have padding");
   const auto bytes = std::as_bytes(std::span(&config, 1));
   if constexpr (requires { config.threads(); }) {
-    return {Config::kSource, Config::kEntry, bytes, config.threads(), config.shared_bytes()};
+    KernelSpec spec{Config::kSource, Config::kEntry, bytes, config.threads(),
+                    config.shared_bytes()};
+    if constexpr (requires { config.scores; })
+      spec.program = std::bit_cast<u64>(config.scores.program.id);
+    return spec;
   } else {
     return {Config::kSource, Config::kEntry, bytes, Config::kThreads, 0, true};
   }

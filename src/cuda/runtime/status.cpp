@@ -38,7 +38,8 @@ void throw_if_set(std::int32_t* word, int device) {
        "must rise and stay within their tensors, and cu_seqlens_q must start at 0; "
        "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows "
        "that a sequence and any mask, bias or rotary table hold; and the entries of "
-       "page_table that are in use must lie within the pool");
+       "page_table that are in use must lie within the pool; score_mod must "
+       "keep its indices in range, and not divide an integer by 0");
 }
 
 void check_errors() {

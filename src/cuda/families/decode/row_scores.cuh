@@ -32,26 +32,36 @@ class RowScores {
   /// Turns Q K^T, for the keys from `first` on, into scores, with -inf for the masked ones.
   RAPT_INLINE void apply(float (&scores)[kCount], int first) const {
     const int lane_key = first + lane_column();
+    const auto place_of = [&, index = sequence_.index](int i) -> ScorePlace {
+      const Row row = half_of(i) == 0 ? rows_[0] : rows_[1];
+      const auto from_first = static_cast<float>(sequence_.offset + row.query - lane_key);
+      return {index, row.head, row.query, lane_key + column_of(i),
+              from_first - static_cast<float>(column_of(i))};
+    };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Row& row = rows_[half_of(i)];
       const int key = lane_key + column_of(i);
       float score = scores[i];
-      const float distance = static_cast<float>(sequence_.offset + row.query - lane_key) -
-                             static_cast<float>(column_of(i));
       const auto& program = programs_[half_of(i)];
       if constexpr (!kProgram.before_bias.is_identity()) {
-        score = program.template run<kProgram.before_bias>(params_.rule, score, distance);
+        score = program.template run<kProgram.before_bias>(params_, score, place_of(i));
       } else if constexpr (kOptions.scaled) {
         score *= params_.rule.scale;
       }
       add_bias<0>(score, row, key);
       add_bias<1>(score, row, key);
-      if constexpr (!kProgram.after_bias.is_identity()) {
-        score = program.template run<kProgram.after_bias>(params_.rule, score, distance);
-      }
       scores[i] = score;
     }
+    if constexpr (!kProgram.after_bias.is_identity()) {
+      const auto function = [&](int i, float score, auto /*on_factor*/) {
+        const HeadProgram<kProgram> program = half_of(i) == 0 ? programs_[0] : programs_[1];
+        return program.template run<kProgram.after_bias>(params_, score, place_of(i));
+      };
+      map_scores<false>(scores, function, [](int, float, int) {});
+    }
+    if constexpr (kProgram.can_fault)
+      report_faults<kOptions.mask>(params_, sequence_, scores, place_of);
     if (!seen_by_all_.covers({first, first + kKeys})) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {

@@ -206,7 +206,7 @@ RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shar
   ptx::wgmma_wait<0>();
   ptx::pin(dp);
   if constexpr (kLast) stage.release();
-  gradient.add<kKey / 2>(queries, rules, scores, dp, params.scores.scale_log2, sums);
+  gradient.add<kKey / 2>(queries, rules, scores, dp, params, sums);
 
   if constexpr (!kLast) {
     add_passes<kKey + kPassKeys>(params, shared, stage, flags, bias, warp, dropout_key, sums);

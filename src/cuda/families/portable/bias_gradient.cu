@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         iteration.flags, load_dropout_key<kScores>(params.scores));
     BiasAccumulator<kConfig.variable, kKeys / 2>(rules, scores[0], {})
         .add<0>(QueryPair(params.sums, sequence, iteration.head, iteration.query + row), rules,
-                scores[0], dp[0], params.scores.scale_log2, sums);
+                scores[0], dp[0], params, sums);
   });
   work_tile.write<kScores.type>(sums, ptx::warp(), Unstaged{});
 }

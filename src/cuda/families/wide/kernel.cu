@@ -235,10 +235,10 @@ class Consumer {
       rules.drop(packed);
     } else if constexpr (kResult == Result::dq) {
       queries.subtract_delta(rules, dp);
-      rules.apply(scores, {}, [&](int i, float factor) { dp[i] *= factor; });
+      rules.apply(scores, {}, [&](int i, float factor, int) { dp[i] *= factor; });
       queries.exponentials(scores, scale_log2);
 #pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) dp[i] *= scores[i];
+      for (int i = 0; i < kRows / 2; ++i) dp[i] = rules.times(scores[i], dp[i]);
       pack_fragment<kType>(dp, packed);
     } else {
       const auto& lse_delta = ptx::shared_object<const LseDeltaTile>(shared_.lse_delta(qk));

@@ -211,7 +211,8 @@ struct SumPartsConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/sum_parts.cu";
   static constexpr const char* kEntry = "rapt_sum_parts";
   static constexpr int kThreads = 256;
-  int lanes = 1;  ///< For each element: 1, or 32 where partial sums far outnumber elements.
+  int lanes = 1;      ///< For each element: 1, or 32 where partial sums far outnumber elements.
+  int scattered = 0;  ///< 1 if it rounds `table`, and has no other partial sums.
 };
 
 struct SumPartsParams {
@@ -222,9 +223,10 @@ struct SumPartsParams {
   i64 element_stride = 0;
   Strided sum;
   Shape shape;
+  ScatterSum table;
 
   void declare(auto& access) const {
-    access.reads(guard.word, partials);
+    access.reads(guard.word, partials, table.data);
     access.writes(sum);
   }
 };

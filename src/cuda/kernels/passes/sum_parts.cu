@@ -29,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(SumPartsConfig::kThreads)
     for (int lane = 1; lane < kLanes; ++lane) sum += sums[lane * kElements + threadIdx.x];
   }
   if (!exists) return;
+  if constexpr (RAPT_CONFIG(SumPartsConfig).scattered != 0) sum = params.table.total(element);
   const i64 row = row_offset(params.sum, params.shape, element / params.shape.columns);
   store_float(params.sum, row + element % params.shape.columns * params.sum.column, sum);
 }

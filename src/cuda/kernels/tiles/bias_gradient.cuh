@@ -9,7 +9,8 @@
 // The gradient of a captured tensor is the same sum, with the score program's derivative as a
 // factor on each term. Its "bias" has one element for each sequence and head. Work tiles share out
 // that element's tiles of scores, each taking every `row_tiles`th row of tiles and every
-// `column_tiles`th column, and each warp leaves one partial sum.
+// `column_tiles`th column, and each warp leaves one partial sum. A table's gradient is divided in
+// the same way, but each term goes to the element that its score read: see rules/scatter_sum.hpp.
 #pragma once
 
 #include "cuda/kernels/tiles/score_gradient.cuh"
@@ -35,22 +36,33 @@ class BiasAccumulator {
   RAPT_INLINE BiasAccumulator(const Rules& rules, float (&scores)[kCount], const BiasTile& tile) {
 #pragma unroll
     for (float& factor : factors_) factor = 1;
-    rules.template apply<kVariable>(scores, tile, [&](int i, float by) { factors_[i] *= by; });
+    rules.template apply<kVariable>(scores, tile, [&](int i, float by, int element) {
+      factors_[i] *= by;
+      elements_[i] = element;
+    });
   }
 
   /// Adds to `sums` from register `kFirst` on. A captured tensor's terms all go to register 0.
   template <int kFirst, class Rules, int kSums>
   RAPT_INLINE void add(const QueryPair& queries, const Rules& rules, float (&scores)[kCount],
-                       float (&dp)[kCount], float scale_log2, float (&sums)[kSums]) const {
-    queries.exponentials(scores, scale_log2);
+                       float (&dp)[kCount], const BiasGradientParams& params,
+                       float (&sums)[kSums]) const {
+    queries.exponentials(scores, params.scores.scale_log2);
     queries.subtract_delta(rules, dp);
+    // A custom function's derivative may be NaN at a masked score.
+    const auto factor = [&](int i) { return Rules::kCustom && scores[i] == 0 ? 0 : factors_[i]; };
+    if constexpr (kVariable >= kByLookup) {
+      return scatter<Rules>(params.work.table, [&](int i) {
+        return queries.exists(half_of(i)) ? scores[i] * dp[i] * factor(i) : 0;
+      });
+    }
     float of_row[2] = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if constexpr (kVariable != kByBias) {
-        of_row[half_of(i)] = fmaf(scores[i] * dp[i], factors_[i], of_row[half_of(i)]);
+        of_row[half_of(i)] = fmaf(scores[i] * dp[i], factor(i), of_row[half_of(i)]);
       } else if (queries.exists(half_of(i))) {
-        sums[kFirst + i] = fmaf(scores[i], dp[i] * factors_[i], sums[kFirst + i]);
+        sums[kFirst + i] = fmaf(scores[i], dp[i] * factor(i), sums[kFirst + i]);
       }
     }
     if constexpr (kVariable != kByBias) {
@@ -59,7 +71,31 @@ class BiasAccumulator {
   }
 
  private:
+  template <class Rules, class TermOf>
+  RAPT_INLINE void scatter(const ScatterSum& sums, TermOf term_of) const {
+    const auto atomic_add = [](auto* sum, auto term) { atomicAdd(sum, term); };
+    constexpr u8 kElement = Rules::element_node(kVariable);
+    constexpr u8 kAxes = kScoreNodes[kElement].axes;
+    ScatterRun<decltype(atomic_add)> run{sums};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (half_of(i) != half) continue;
+        if constexpr ((kAxes & kVariesByQuery) != 0) {
+          run.add(elements_[i], term_of(i));
+        } else if (half == 0) {
+          const float of_column = sum_down_column(term_of(i) + term_of(i + 2));
+          run.add(elements_[i], lane_row() == 0 ? of_column : 0);
+        }
+      }
+    }
+    run.finish();
+    __syncwarp();
+  }
+
   float factors_[kCount];
+  int elements_[kCount];
 };
 
 /// One tile of one matrix of the bias, and one chunk of its sharers. Where the bias broadcasts over
@@ -114,6 +150,7 @@ class BiasWorkTile {
   /// Writes the sums of the `warp`th 16 rows. If the bias has one row, each warp leaves a partial.
   template <Scalar kType, class Staging>
   RAPT_INLINE void write(float (&sums)[kKeys / 2], int warp, Staging staging) const {
+    if constexpr (kVariable >= kByLookup) return;
     if constexpr (kCaptured) return write_partial_sum(sums[0], warp);
     const Shape& shape = work_.bias;
     const int first_row = shape.rows == 1 ? 0 : row() + warp * kWarpRows;
@@ -187,13 +224,6 @@ class BiasWorkTile {
     for (int i = 0; i < kKeys / 2; ++i) {
       if (half_of(i) == 0) sums[i] = sum_down_column(sums[i] + sums[i + 2]);
     }
-  }
-
-  /// Over the eight lanes that share a column.
-  static RAPT_INLINE float sum_down_column(float value) {
-#pragma unroll
-    for (int lanes = 4; lanes < ptx::kWarpThreads; lanes *= 2) value += ptx::shfl_xor(value, lanes);
-    return value;
   }
 
   const BiasGradientWork& work_;

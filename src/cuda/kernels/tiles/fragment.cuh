@@ -34,6 +34,13 @@ RAPT_INLINE float sum_across_row(float value) {
   return value + ptx::shfl_xor(value, 2);
 }
 
+/// Over the eight lanes that share a column.
+RAPT_INLINE float sum_down_column(float value) {
+#pragma unroll
+  for (int lanes = 4; lanes < ptx::kWarpThreads; lanes *= 2) value += ptx::shfl_xor(value, lanes);
+  return value;
+}
+
 template <int kColumns>
 struct PackedFragment {
   u32 pairs[kColumns / 4];

@@ -35,7 +35,7 @@ class ScoreGradient {
                                  float scale_log2) const {
     // Multiplying the program's derivative into dP at once saves keeping a third fragment.
     if constexpr (kNeedsDpFirst) subtract_delta(dp);
-    rules_.apply(scores, bias, [&](int i, float factor) { dp[i] *= factor; });
+    rules_.apply(scores, bias, [&](int i, float factor, int) { dp[i] *= factor; });
     exponentials(scores, scale_log2);
   }
 
@@ -49,7 +49,7 @@ class ScoreGradient {
   RAPT_INLINE void gradients(const float (&probabilities)[kCount], float (&dp)[kCount]) const {
     if constexpr (!kNeedsDpFirst) subtract_delta(dp);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) dp[i] *= probabilities[i];
+    for (int i = 0; i < kCount; ++i) dp[i] = Rules::times(probabilities[i], dp[i]);
   }
 
  private:

@@ -1,11 +1,74 @@
-// Runs a score program on a GPU. The program is a constant, so each node becomes an instruction or
-// two, and the compiler drops those whose results are not used.
+// Runs a score program on a GPU. Its nodes are constants, so each becomes an instruction or two.
+// The compiler drops those whose results are not used, and shares those of one row or one column
+// among a fragment's scores.
 #pragma once
 
 #include "cuda/kernels/params.hpp"
 #include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda {
+
+// runtime/compiler.cpp defines `RAPT_SCORE_NODES` from the id in the kernel's configuration.
+#define RAPT_NODE(op, type, ...) {ScoreOp{op}, ScoreType{type}, __VA_ARGS__},
+inline constexpr ScoreNode kScoreNodes[] = {RAPT_SCORE_NODES(RAPT_NODE){}};
+#undef RAPT_NODE
+
+/// Which score a function is applied to.
+struct ScorePlace {
+  int sequence;
+  int head;
+  int query;
+  int key;
+  float distance;
+};
+
+/// Whether the program takes so many instructions for each score that a copy of it for each of a
+/// fragment's registers would take the compiler many seconds. The weights are rough.
+inline constexpr bool kProgramIsLong = [] {
+  using enum ScoreOp;
+  int instructions = 0;
+  for (const ScoreNode& node : kScoreNodes) {
+    if ((node.axes & kVariesByKey) == 0) continue;
+    const bool divides = node.op == divide || node.op == fmod;
+    const bool is_plain = node.op == exp || node.op == exp2 || node.op == tanh || node.op == log;
+    if (node.type != ScoreType::int32 && (divides || (node.op >= sqrt && !is_plain))) return true;
+    instructions += divides || is_plain ? 15 : 1;
+  }
+  return instructions > 60;
+}();
+
+/// Applies `function(i, score, on_factor)` to each score, as `HeadProgram::run` takes them, and
+/// passes on `on_factor(i, factor, element)` if `kHasFactor`. A long program runs in a real loop,
+/// over a copy of the fragment in local memory.
+template <bool kHasFactor, int kCount, class Function, class OnFactor>
+RAPT_INLINE void map_scores(float (&scores)[kCount], Function function, OnFactor on_factor) {
+  if constexpr (kProgramIsLong) {
+    float values[kCount];
+    float factors[kCount];
+    int elements[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = scores[i];
+#pragma unroll 1
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = function(i, values[i], [&](float factor, int element) {
+        factors[i] = factor;
+        elements[i] = element;
+      });
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = values[i];
+      if constexpr (kHasFactor) on_factor(i, factors[i], elements[i]);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] =
+          function(i, scores[i], [&](float factor, int element) { on_factor(i, factor, element); });
+    }
+  }
+}
 
 /// A program for the scores of one sequence and head.
 template <ScoreProgram kProgram>
@@ -20,23 +83,43 @@ class HeadProgram {
     }
   }
 
-  /// The result of `kFunction`. Unless `kFactor` is `kNoNode`, `on_factor` is given that node.
-  template <ScoreFunction kFunction, u8 kFactor = ScoreFunction::kNoNode, class OnFactor = int>
-  [[nodiscard]] RAPT_INLINE float run(const ScoreScalars& rule, float input, float distance,
-                                      OnFactor on_factor = 0) const {
-    float values[ScoreFunction::kMaxNodes];
-    constexpr int kLast = kFactor == ScoreFunction::kNoNode ? 0 : kFactor;
-    evaluate<kFunction, max<int>(kFunction.value, kLast)>(rule, input, distance, values);
-    if constexpr (kFactor != ScoreFunction::kNoNode) on_factor(values[kFactor]);
+  /// The result of `kFunction`. Unless `kFactor` is `kNoNode`, it calls `on_factor` with that node,
+  /// and with the node `kElement` or else 0.
+  template <ScoreFunction kFunction, u8 kFactor = ScoreNode::kNone, u8 kElement = ScoreNode::kNone,
+            class OnFactor = int>
+  [[nodiscard]] RAPT_INLINE float run(const ScoreParams& params, float input,
+                                      const ScorePlace& place, OnFactor on_factor = 0) const {
     constexpr int kValue = kFunction.value;
-    return values[kValue];
+    constexpr int kLast = max(kValue, max(or_first(kFactor), or_first(kElement)));
+    Value values[kLast + 1];
+    evaluate<kFunction.first, kLast>(params, input, place, values);
+    if constexpr (kFactor != ScoreNode::kNone) {
+      on_factor(values[kFactor].real,
+                kElement == ScoreNode::kNone ? 0 : values[or_first(kElement)].narrow);
+    }
+    return values[kValue].real;
   }
 
  private:
-  struct Math {
-    static RAPT_INLINE float abs(float x) { return fabsf(x); }
-    static RAPT_INLINE float tanh(float x) { return tanhf(x); }
+  /// A node uses the member of its type.
+  struct Value {
+    float real;
+    int narrow;
+    i64 wide;
+
+    template <ScoreType kType>
+    RAPT_INLINE auto& as() {
+      if constexpr (kType == ScoreType::float32) {
+        return real;
+      } else if constexpr (kType == ScoreType::int32) {
+        return narrow;
+      } else {
+        return wide;
+      }
+    }
   };
+
+  static constexpr int or_first(u8 node) { return node == ScoreNode::kNone ? 0 : node; }
 
   static constexpr u32 kCaptures = [] {
     u32 bits = 0;
@@ -46,26 +129,89 @@ class HeadProgram {
     return bits;
   }();
 
-  template <ScoreFunction kFunction, int kIndex>
-  RAPT_INLINE void evaluate(const ScoreScalars& rule, float input, float distance,
-                            float (&values)[ScoreFunction::kMaxNodes]) const {
-    if constexpr (kIndex > 0) evaluate<kFunction, kIndex - 1>(rule, input, distance, values);
-    constexpr ScoreNode kNode = kFunction.nodes[kIndex];
-    if constexpr (kNode.op == ScoreOp::input) values[kIndex] = input;
-    if constexpr (kNode.op == ScoreOp::distance) values[kIndex] = distance;
-    if constexpr (kNode.op == ScoreOp::constant) values[kIndex] = kNode.a;
-    if constexpr (kNode.op == ScoreOp::scalar) values[kIndex] = rule.scalars[kNode.a];
-    if constexpr (kNode.op == ScoreOp::captured) values[kIndex] = captured_[kNode.a];
-    if constexpr (!kNode.is_leaf()) {
-      const float a = values[kNode.a];
-      const float b = values[kNode.b];
-      const float c = values[kNode.c];
-      values[kIndex] =
-          with_operation<float, Math>(kNode.op, [=](auto operation) { return operation(a, b, c); });
+  /// Halves the range, since the compiler limits the depth of templates.
+  template <int kFirst, int kLast>
+  RAPT_INLINE void evaluate(const ScoreParams& params, float input, const ScorePlace& place,
+                            Value* values) const {
+    if constexpr (kFirst < kLast) {
+      evaluate<kFirst, (kFirst + kLast) / 2>(params, input, place, values);
+      evaluate<(kFirst + kLast) / 2 + 1, kLast>(params, input, place, values);
+    } else {
+      constexpr ScoreNode kNode = kScoreNodes[kFirst];
+      compute<kNode>(values[kFirst].template as<kNode.type>(), params, input, place, values);
+    }
+  }
+
+  template <ScoreNode kNode, class T>
+  RAPT_INLINE void compute(T& result, const ScoreParams& params, float input,
+                           const ScorePlace& place, Value* values) const {
+    constexpr ScoreOp kOp = kNode.op;
+    constexpr int kA = kNode.a;
+    constexpr int kB = kNode.b;
+    constexpr int kC = kNode.c;
+    if constexpr (kOp == ScoreOp::input) result = input;
+    if constexpr (kOp == ScoreOp::distance) result = place.distance;
+    if constexpr (kOp == ScoreOp::sequence) result = place.sequence;
+    if constexpr (kOp == ScoreOp::head) result = place.head;
+    if constexpr (kOp == ScoreOp::query) result = place.query;
+    if constexpr (kOp == ScoreOp::key) result = place.key;
+    if constexpr (kOp == ScoreOp::constant) result = kA;
+    if constexpr (kOp == ScoreOp::bad) result = __uint_as_float(kBadScore);
+    if constexpr (kOp == ScoreOp::scalar) result = params.rule.at<T>(kA);
+    if constexpr (kOp == ScoreOp::captured) result = captured_[kA];
+    if constexpr (kOp == ScoreOp::cast) {
+      constexpr ScoreType kFrom = kScoreNodes[kA].type;
+      result = static_cast<T>(values[kA].template as<kFrom>());
+    }
+    if constexpr (kOp == ScoreOp::load)
+      result = element_of<Scalar{kC}, T>(params.tables[kB], values[kA].narrow);
+    if constexpr (kOp >= ScoreOp::add) {
+      constexpr ScoreType kType = kNode.type;
+      result = operate<kOp>(values[kA].template as<kType>(), values[kB].template as<kType>(),
+                            values[kC].template as<kType>());
+    }
+  }
+
+  /// Plain loads, so that the compiler can join equal ones.
+  template <Scalar kType, class T>
+  static RAPT_INLINE T element_of(const void* table, int offset) {
+    __builtin_assume(__isGlobal(table));
+    if constexpr (kType == Scalar::boolean) {
+      return static_cast<const u8*>(table)[offset] != 0;
+    } else if constexpr (bytes_of(kType) == 2) {
+      return ptx::unpack<kType>(static_cast<const u16*>(table)[offset], 0);
+    } else {
+      return static_cast<const T*>(table)[offset];
     }
   }
 
   float captured_[kMaxCaptured] = {};
 };
+
+/// Sets the status word if a score that is `kBadScore` is also visible. `place_of(i)` is the
+/// `ScorePlace` of register `i`.
+template <bool kMask, int kCount, class PlaceOf>
+RAPT_INLINE void report_faults(const ScoreParams& params, const Sequence& sequence,
+                               const float (&scores)[kCount], PlaceOf place_of) {
+#pragma unroll
+  for (int first = 0; first < kCount; first += 32) {
+    u32 bad = 0;
+#pragma unroll
+    for (int i = first; i < min(first + 32, kCount); ++i)
+      bad |= u32{__float_as_uint(scores[i]) == kBadScore} << i % 32;
+      // The whole warp loops together, since it must not diverge while a wgmma is in flight.
+#pragma unroll 1
+    for (; ptx::any(bad != 0); bad &= bad - 1) {
+      const ScorePlace at = place_of(first + max(__ffs(bad) - 1, 0));
+      bool visible = bad != 0 && at.query < sequence.q_rows &&
+                     sequence.keys_of_all({at.query, at.query + 1}).contains(at.key);
+      if constexpr (kMask)
+        visible &=
+            params.mask.shows(params.mask.matrix_of(sequence.batch, at.head), at.query, at.key);
+      ptx::st_global_if(visible && params.status != nullptr,
+                        reinterpret_cast<float*>(params.status), __int_as_float(1));
+    }
+  }
+}
 
 }  // namespace rapt::cuda

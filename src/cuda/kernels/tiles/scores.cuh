@@ -22,6 +22,7 @@ template <ScoreOptions kOptions, int kColumns, bool kTransposed>
 class ScoreRules {
  public:
   static constexpr int kCount = kColumns / 2;
+  static constexpr bool kCustom = kOptions.program.is_custom;
   using Scores = float[kCount];
   using Bits = FragmentBits<kColumns, kTransposed>;
 
@@ -53,8 +54,9 @@ class ScoreRules {
     }
   }
 
-  /// Turns q . k into scores, with -inf for the masked ones. `on_factor(i, factor)` is called with
-  /// each factor other than 1 of the derivative of register `i` by `kVariable`.
+  /// Turns q . k into scores, with -inf for the masked ones. `on_factor(i, factor, element)` is
+  /// called with each factor other than 1 of the derivative of register `i` by `kVariable`. For a
+  /// lookup, `element` is the one that it read.
   template <int kVariable = kByScaledDot, class OnFactor>
   RAPT_INLINE void apply(Scores& scores, const BiasTile& tile, OnFactor on_factor) const {
     adjust<kVariable>(scores, tile, on_factor);
@@ -62,7 +64,7 @@ class ScoreRules {
   }
 
   RAPT_INLINE void apply(Scores& scores, const BiasTile& tile = {}) const {
-    apply(scores, tile, [](int, float) {});
+    apply(scores, tile, [](int, float, int) {});
   }
 
   // The two halves of `apply`.
@@ -76,7 +78,8 @@ class ScoreRules {
     run<kProgram.before_bias, kProgram.factor_before_bias(kVariable)>(scores, on_factor);
     add_bias<0>(scores, tile);
     add_bias<1>(scores, tile);
-    run<kProgram.after_bias, kProgram.factor_after_bias(kVariable)>(scores, on_factor);
+    run<kProgram.after_bias, kProgram.factor_after_bias(kVariable), element_node(kVariable)>(
+        scores, on_factor);
   }
 
   RAPT_INLINE void apply_mask(Scores& scores) const {
@@ -107,6 +110,16 @@ class ScoreRules {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) gradients[i] -= delta_of(i);
     }
+  }
+
+  static constexpr u8 element_node(int variable) {
+    return variable < kByLookup ? ScoreNode::kNone
+                                : kOptions.program.lookups[variable - kByLookup].element;
+  }
+
+  /// dS. A custom function's derivative, which `dp` includes, may be NaN at a masked score.
+  static RAPT_INLINE float times(float probability, float dp) {
+    return kCustom && probability == 0 ? 0 : dp * probability;
   }
 
  private:
@@ -215,20 +228,29 @@ class ScoreRules {
     }
   }
 
-  template <ScoreFunction kFunction, u8 kFactor, class OnFactor>
+  template <ScoreFunction kFunction, u8 kFactor, u8 kElement = ScoreNode::kNone, class OnFactor>
   RAPT_INLINE void run(Scores& scores, OnFactor on_factor) const {
     if constexpr (!kFunction.is_identity()) {
-      constexpr bool kReadsDistance = kFunction.reads_distance();
-      const int lane = kReadsDistance ? ptx::lane_here() : 0;
+      constexpr bool kReadsPlace = kFunction.reads_distance || kProgram.is_custom;
+      const int lane = kReadsPlace ? ptx::lane_here() : 0;
       const int row_minus_column = row_ + lane_row(lane) - column_ - lane_column(lane);
       const auto first = static_cast<float>(kTransposed ? row_minus_column - sequence_.offset
                                                         : row_minus_column + sequence_.offset);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
+      const auto place_of = [&, index = sequence_.index](int i) -> ScorePlace {
+        const int row = row_ + lane_row(lane) + 8 * half_of(i);
+        const int column = column_ + lane_column(lane) + column_of(i);
         const float distance = first + static_cast<float>(8 * half_of(i) - column_of(i));
-        scores[i] = program_.template run<kFunction, kFactor>(
-            params_.rule, scores[i], kTransposed ? -distance : distance,
-            [&](float factor) { on_factor(i, factor); });
+        if constexpr (kTransposed) return {index, head_, column, row, -distance};
+        return {index, head_, row, column, distance};
+      };
+      const auto function = [&](int i, float score, auto pass_on) {
+        return program_.template run<kFunction, kFactor, kElement>(params_, score, place_of(i),
+                                                                   pass_on);
+      };
+      map_scores<kFactor != ScoreNode::kNone>(scores, function, on_factor);
+      if constexpr (kProgram.can_fault && !kTransposed &&
+                    kFunction.value == kProgram.after_bias.value) {
+        report_faults<kOptions.mask>(params_, sequence_, scores, place_of);
       }
     }
   }

@@ -147,7 +147,7 @@ class Consumer {
     Stage stage{};
     if constexpr (kTiledBias) stage = shared_.bias_pipeline.next_full();
     rules.adjust(scores, {kBiasTile, shared_.bias(stage, index()), warp_ % 4 * kWarpRows, 0},
-                 [](int, float) {});
+                 [](int, float, int) {});
     if constexpr (kTiledBias) stage.release();
   }
 
