@@ -23,6 +23,9 @@ function(rapt_add_compile_check name)
   set_tests_properties(Kernels.${name} PROPERTIES PROCESSORS ${cores})
 endfunction()
 
+rapt_add_compile_check(long_score_mod --allow-spills
+  "score_mod long d=64" "score_mod long d=520" "score_mod long inference q=1 k=8192")
+
 # Registers are budgeted for Hopper under one compiler. Elsewhere a spill is counted, not fatal.
 set(other_cards sm_80,sm_86,sm_89,sm_100,sm_120)
 rapt_add_compile_check(hopper)

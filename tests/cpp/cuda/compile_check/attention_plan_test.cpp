@@ -181,9 +181,12 @@ TEST(AttentionPlan, GivesTheCompilerOnlyNumbersAndAFileOfItsOwn) {
     for (const OwnedSpec& kernel : kernels_of(line, cards().at("sm_90a"))) {
       const std::string_view source = kernel.spec().source;
       EXPECT_NE(std::ranges::find(sources, source, &SourceFile::path), sources.end()) << source;
-      EXPECT_THAT(translation_unit(kernel.spec()),
-                  testing::MatchesRegex("struct RaptConfigWords [^\n]*\n#define [^{]*[{][{]"
-                                        "([0-9]+U,)+[}][}][)][)]\n#include \"[a-z0-9_/.]+\"\n"));
+      EXPECT_THAT(
+          translation_unit(kernel.spec()),
+          testing::MatchesRegex(
+              "struct RaptConfigWords [^\n]*\n#define [^{]*[{][{]"
+              "([0-9]+U,)+[}][}][)][)]\n"
+              "#define RAPT_SCORE_NODES[(]F[)]( F[(][0-9,]+[)])*\n#include \"[a-z0-9_/.]+\"\n"));
     }
   }
 }

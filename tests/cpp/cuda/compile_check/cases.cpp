@@ -109,15 +109,17 @@ Problem read_problem(Words& words) {
                            .alibi_gradient = words.has("dalibi")};
   if (words.has("window")) options.window.left = 256;
   if (words.has("softcap")) options.softcap = 30;
+  // A table by distance. With "long", a function that kernels run in a loop, over local memory.
   if (words.has("score_mod")) {
     using namespace mod;
     inputs.score_tensors = {shaped(DType::float32, {16, 257}), shaped(DType::bfloat16, {4096}),
                             shaped(DType::int64, {4096})};
     options.score_tensor_gradients = {options.training, options.training};
-    const Value by_distance = load(0, {head(), clamp(key() - query(), -128, 128) + 128});
-    const Value same = load(2, {query()}) == load(2, {key()});
-    options.score_mod =
-        compile(where(same, mod::score() + by_distance, mod::score() * load(1, {key()})));
+    Value result = mod::score() + load(0, {head(), clamp(key() - query(), -128, 128) + 128});
+    if (words.has("long")) {
+      result = where(load(2, {query()}) == load(2, {key()}), result, result / load(1, {key()}));
+    }
+    options.score_mod = compile(result);
   }
   if (words.has("dropout")) {
     options.dropout_p = 0.1;
@@ -211,7 +213,7 @@ void add_attention(std::vector<std::string>& cases) {
          "alibi causal", "softcap sinks", "fp16 causal packed dropout", everything});
   cross(cases, {"d=64", "d=128", "d=256"}, {"alibi dalibi causal"});
   cross(cases, {"d=64 q=64 batch=64"}, {"alibi dalibi"});
-  cross(cases, {"score_mod"}, {"d=64", "fp32 d=64", "inference q=1 k=8192 mask"});
+  cross(cases, {"score_mod"}, {"d=64", "d=128 causal", "inference q=1 k=8192 mask"});
   cross(cases, {"d=64 dalibi", "d=128 dalibi", "d=256 dalibi", "fp32 d=64 dalibi"}, {everything});
   cross(cases, {"d=64", "d=128", "d=256", "d=512"}, {"batch=1 kv_heads=1 q=1024"});
   cross(cases, {"d=64", "d=128 dropout mask bias softcap", "d=512"},
