@@ -25,7 +25,7 @@ class ScoreInterpreter {
       : nodes_(nodes),
         first_(first),
         last_(last),
-        most_keys_(min((kVectors / (last - first + 1) - 1) / 2, kTile)) {}
+        most_keys_(min(kVectors / (last - first + 1) / 2, kTile)) {}
 
   /// How many keys one `run` can take.
   [[nodiscard]] int most_keys() const { return most_keys_; }
@@ -34,12 +34,13 @@ class ScoreInterpreter {
   [[gnu::noinline, gnu::flatten]] void run(Matrix scores, Range keys, const ScoreLeaves& leaves,
                                            bool in_place) {
     keys_ = keys;
+    int used = 0;
     for (int index = first_; index <= last_; ++index) {
       const ScoreNode node = nodes_[index];
       const bool by_key = (node.axes & kVariesByKey) != 0;
       const int pitch = node.type == ScoreType::int64 ? 2 * kLanes : kLanes;
-      // The odd size keeps the nodes' columns in different sets of the cache.
-      columns_[index] = {memory_[(index - first_) * (2 * most_keys_ + 1)], by_key ? pitch : 0};
+      columns_[index] = {memory_[used], by_key ? pitch : 0};
+      used += (by_key ? most_keys_ : 1) * pitch / kLanes;
       if (node.op == ScoreOp::input || (in_place && by_key && index == last_))
         columns_[index] = scores;
       if (node.op == ScoreOp::input) continue;
@@ -50,8 +51,7 @@ class ScoreInterpreter {
   /// Copies out the bits of a float32 or int32 node that `run` has computed.
   void copy(int node, Matrix to) const {
     const Matrix from = columns_[node];
-    for (int key = 0; from[0] != to[0] && key < keys_.size(); ++key)
-      store(to[key], load(from[key]));
+    if (from[0] != to[0]) fill(to, [=](int key) { return load(from[key]); });
   }
 
  private:
@@ -71,6 +71,7 @@ class ScoreInterpreter {
   /// Writes `vector_of(key)` for each key, counted from the first.
   void fill(Matrix to, auto vector_of) const {
     const int keys = to.pitch == 0 ? 1 : keys_.size();
+#pragma GCC unroll 4
     for (int key = 0; key < keys; ++key) write(to[key], vector_of(key));
   }
 
@@ -78,12 +79,14 @@ class ScoreInterpreter {
   template <class T, class Operand = T>
   void map(Matrix to, ScoreNode node, auto function) const {
     fill(to, [=, a = columns_[node.a], b = columns_[node.b], c = columns_[node.c]](int key) {
-      const auto x = read<Lanes<Operand>>(a[key]);
-      const auto y = read<Lanes<Operand>>(b[key]);
-      const auto z = read<Lanes<Operand>>(c[key]);
       Lanes<T> result;
 #pragma GCC unroll 1
-      for (int i = 0; i < kLanes; ++i) result.lane[i] = function(x.lane[i], y.lane[i], z.lane[i]);
+      for (int i = 0; i < kLanes; ++i) {
+        const auto at = [&](Matrix from) {
+          return read<Operand>(reinterpret_cast<const Operand*>(from[key]) + i);
+        };
+        result.lane[i] = function(at(a), at(b), at(c));
+      }
       return result;
     });
   }
@@ -120,7 +123,8 @@ class ScoreInterpreter {
           static_cast<float>(leaves.sequence.offset + leaves.queries[0] - first_key);
       const Floats first =
           __builtin_convertvector(leaves.queries - leaves.queries[0], Floats) + corner;
-      fill(to, [=](int key) { return first - static_cast<float>(key); });
+      Floats key{};
+      fill(to, [&](int /*key*/) { return first - std::exchange(key, key + 1.0F); });
     }
     if (node.op == ScoreOp::key) fill(to, [=](int key) { return Ints{} + (first_key + key); });
     if (node.op == ScoreOp::sequence) uniform(leaves.sequence.index);

@@ -299,7 +299,11 @@ class TileRules {
       }
     };
     int last = function.value;
-    for_each_derivative([&](int node, Matrix /*to*/) { last = max(last, node); });
+    bool in_place = true;
+    for_each_derivative([&](int node, Matrix /*to*/) {
+      last = max(last, node);
+      in_place = false;
+    });
     ScoreInterpreter interpreter(call_->problem.nodes, function.first, last);
     for (int lane = 0; lane < lanes(); lane += kLanes) {
       const ScoreLeaves leaves = leaves_of(function, lane);
@@ -307,8 +311,7 @@ class TileRules {
         const auto part = [&](Matrix whole) { return Matrix{whole[key] + lane, whole.pitch}; };
         const int first = keys.begin + key;
         interpreter.run(part(tile), keys.intersect({first, first + interpreter.most_keys()}),
-                        leaves,
-                        /*in_place=*/derivatives == nullptr);
+                        leaves, in_place);
         for_each_derivative([&](int node, Matrix to) { interpreter.copy(node, part(to)); });
         interpreter.copy(function.value, part(tile));
       }
