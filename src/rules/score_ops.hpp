@@ -125,8 +125,9 @@ constexpr T operate_on_floats(T a, T b, T c) {
 template <ScoreOp kOp, class T>
 constexpr T operate(T a, T b, T c) {
   // As in PyTorch, a NaN wins either comparison.
-  if constexpr (kOp == ScoreOp::minimum) return a < b || a != a ? a : b;
-  if constexpr (kOp == ScoreOp::maximum) return a > b || a != a ? a : b;
+  [[maybe_unused]] const bool is_nan = a != a;  // NOLINT(misc-redundant-expression)
+  if constexpr (kOp == ScoreOp::minimum) return a < b || is_nan ? a : b;
+  if constexpr (kOp == ScoreOp::maximum) return a > b || is_nan ? a : b;
   if constexpr (kOp == ScoreOp::less) return a < b ? 1 : 0;
   if constexpr (kOp == ScoreOp::equal) return a == b ? 1 : 0;
   if constexpr (kOp == ScoreOp::select) return a != 0 ? b : c;
