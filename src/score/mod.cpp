@@ -89,6 +89,10 @@ class Reader {
  public:
   Reader(const ScoreMod& mod, const Expression& score, const Problem& problem)
       : numbers_(mod.numbers), score_(score), problem_(problem) {
+    constexpr int kMostInstructions = 1000;  // It bounds the depth of the recursions over them.
+    if (std::ranges::count(mod.code, ';') >= kMostInstructions) {
+      bad_value("score_mod is too long: it may have ", kMostInstructions, " instructions");
+    }
     std::istringstream code(mod.code);
     while (std::getline(code, text_, ';')) values_.push_back(read());
     if (!numbers_.empty()) bad_value("score_mod has more numbers than its code uses");

@@ -301,6 +301,7 @@ def test_random_functions(seed, device):
         (lambda x, b, h, i, j: x + torch.ones(0)[h], ValueError, "from 1 to"),
         (lambda x, b, h, i, j: x & 1, ValueError, "only integers"),
         (lambda x, b, h, i, j: sum(x.sin() * n for n in range(99)), ValueError, "too "),
+        (lambda x, b, h, i, j: sum([x] * 100_000), ValueError, "too long"),
     ],
 )
 def test_what_cannot_be_run_is_named(function, error, message):
