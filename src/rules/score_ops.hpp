@@ -3,7 +3,7 @@
 
 #include "rules/basics.hpp"
 
-#ifndef __CUDACC__
+#ifndef __CUDA_ARCH__
 #include <cmath>
 #endif
 
