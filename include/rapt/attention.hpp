@@ -36,10 +36,21 @@ struct Origin {
   bool operator==(const Origin&) const = default;
 };
 
-/// A boolean mask after `pack_mask`.
+/// The queries and keys in one block of a mask.
+struct BlockSize {
+  std::int64_t queries = 0;
+  std::int64_t keys = 0;
+
+  bool operator==(const BlockSize&) const = default;
+};
+
+/// A mask after `pack_mask`, or after `build_block_mask` of <rapt/block_mask.hpp>.
 struct PackedMask {
   Buffer buffer{};
   Extents shape{};  ///< Of the mask that was packed.
+  /// Set for a block mask. If lists alone decide it, this is the size of their blocks, and tiles
+  /// are chosen to fit them. Otherwise it is 0 x 0.
+  std::optional<BlockSize> sparse{};
 };
 
 /// The tensors that attention reads. "..." stands for one or two batch axes.

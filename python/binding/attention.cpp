@@ -23,6 +23,7 @@ struct CallOptions : AttentionOptions {
   /// The results have the shape of `layout`, but the memory order of the other layout.
   bool swap_strides = false;
   nb::handle packed_mask_shape;  ///< Unless it is None, `mask` holds the bytes of a packed mask.
+  std::optional<BlockSize> sparse_mask;
 };
 
 Layout layout_of(nb::handle layout) {
@@ -37,6 +38,11 @@ Origin origin_of(nb::handle origin) {
   if (origin.is_none()) return {};
   const auto part = [&](int index) { return scalar<std::int64_t>(origin[index], "origin"); };
   return {.sequence = part(0), .head = part(1), .row = part(2), .column = part(3)};
+}
+
+std::optional<BlockSize> block_size_of(nb::handle size) {
+  if (size.is_none()) return {};
+  return {{scalar<std::int64_t>(size[0], "mask"), scalar<std::int64_t>(size[1], "mask")}};
 }
 
 template <class T>
@@ -76,6 +82,7 @@ constexpr auto kOptions = std::to_array<Option>({
     {"SymInt[]? origin=None", [](auto x, auto& to) { to.origin = origin_of(x); }},
     {"str? score_mod=None", [](auto x, auto& to) { read_given(x, to.score_mod.code); }},
     {"float[]? score_numbers=None", [](auto x, auto& to) { read_given(x, to.score_mod.numbers); }},
+    {"int[]? sparse_mask=None", [](auto x, auto& to) { to.sparse_mask = block_size_of(x); }},
 });
 
 /// Undoes `Tensor.expand`, so that a GPU packs or copies only what a mask or a bias holds. An axis
@@ -136,7 +143,8 @@ struct Arguments {
 
     const bool is_packed = !options.packed_mask_shape.is_none();
     if (is_packed) {
-      inputs.packed_mask = PackedMask{call.buffer(tensors[row_of("mask")], "mask")};
+      inputs.packed_mask =
+          PackedMask{call.buffer(tensors[row_of("mask")], "mask"), {}, options.sparse_mask};
       for (const nb::handle size : options.packed_mask_shape) {
         inputs.packed_mask->shape.push_back(nb::cast<std::int64_t>(size));
       }

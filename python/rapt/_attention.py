@@ -142,6 +142,7 @@ def _place(call: list[Any], slot: int, name: str, value: Any) -> None:
         call[slot], call[slot + 1] = value
     elif name == "mask" and isinstance(value, PackedMask):
         call[slot], call[_SLOTS["packed_mask_shape"]] = value.bits, value.shape
+        call[_SLOTS["sparse_mask"]] = value.sparse
     elif name == "score_mod":
         check_tensors((call[0],), ("q",))
         trace = torch.compiler.disable(_trace) if is_dynamo_compiling() else _trace

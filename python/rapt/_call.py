@@ -48,6 +48,7 @@ class PackedMask:
 
     bits: Tensor
     shape: tuple[int, ...]
+    sparse: tuple[int, int] | None = None  # As in `rapt::PackedMask`.
 
 
 def check_tensors(

@@ -15,7 +15,7 @@ import rapt
 from rapt._call import DIFFERENTIABLE, Flat, Options, Tensors
 
 # The options that `attention` does not take. Any other that it lacks raises a TypeError.
-_FOR_KERNELS_ONLY = ("swap_strides", "deterministic", "packed_mask_shape", "origin")
+_FOR_KERNELS_ONLY = ("swap_strides", "deterministic", "packed_mask_shape", "origin", "sparse_mask")
 
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:

@@ -74,7 +74,7 @@ bool AttentionPlan::matches(const AttentionInputs& inputs, const AttentionOption
   });
   const auto& a = inputs.packed_mask;
   const auto& b = state_->planned.packed_mask;
-  return same && (a && b ? a->shape == b->shape : !a && !b);
+  return same && (a && b ? a->shape == b->shape && a->sparse == b->sparse : !a && !b);
 }
 
 void AttentionPlan::forward(const AttentionInputs& inputs, const AttentionOutputs& outputs,

@@ -44,8 +44,10 @@ MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signa
   check_presence("a packed mask", mask.has_value(), planned.has_value());
   MaskBits bits{.shape = signature.problem.mask.value_or(Shape{})};
   if (!mask) return bits;
+  check_presence("a block mask", mask->sparse.has_value(), planned->sparse.has_value());
   check_shape("mask", mask->shape, planned->shape);
-  check_buffer("the packed mask's buffer", mask->buffer, bits.bytes());
+  check_buffer("the packed mask's buffer", mask->buffer,
+               mask->sparse ? SparseMask{bits}.heap_at() * SparseMask::kUnitBytes : bits.bytes());
   bits.data = mask->buffer.data;
   return bits;
 }

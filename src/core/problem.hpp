@@ -6,13 +6,13 @@
 #include <optional>
 #include <vector>
 
-#include <rapt/tensor.hpp>
+#include <rapt/attention.hpp>
 
-#include "rules/bit_block.hpp"
 #include "rules/dropout.hpp"
 #include "rules/pages.hpp"
 #include "rules/score.hpp"
 #include "rules/sequence.hpp"
+#include "rules/sparse_mask.hpp"
 
 namespace rapt {
 
@@ -79,6 +79,7 @@ struct Problem {
   std::optional<DropoutRule> dropout;
   std::optional<Shape> mask;
   bool mask_is_packed = false;
+  std::optional<BlockSize> sparse_mask;  ///< Set if the packed mask is a `SparseMask`.
   std::array<std::optional<BiasSpec>, 2> bias;
   bool has_sinks = false;
 
@@ -120,7 +121,9 @@ struct Operands {
   PageTable pages;
   std::array<Strided, 3> descale;  ///< Of q, k and v, by batch and key head. Absent means 1.
   Strided mask;                    ///< Present unless the mask is absent or packed.
-  MaskBits mask_bits;  ///< Has the mask's shape; `data` is set only if the caller packed it.
+  /// Has the mask's shape; `data` is set only if the caller packed it. It is the `grid` of a
+  /// sparse mask.
+  MaskBits mask_bits;
   std::array<Strided, 2> bias;
   std::array<Strided, kMaxCaptured> captured;  ///< By batch and head.
   ScoreScalars scalars;                        ///< The problem's, with the strides of the tables.

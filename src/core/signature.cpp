@@ -188,6 +188,19 @@ Shape fit_to_scores(const char* name, const Extents& shape, const Extents& batch
   return result;
 }
 
+/// Unlike other masks, it does not broadcast over queries or keys.
+void describe_sparse_mask(const PackedMask& mask, Signature& signature) {
+  Problem& problem = signature.problem;
+  problem.sparse_mask = mask.sparse;
+  const auto fit = [&](const char* name, int extent, const Side& side, SideLayout& layout) {
+    if (side.packed) layout.limit = min(layout.limit, extent);
+    if (side.packed || extent == side.rows) return;
+    bad_value("mask is a block mask for ", extent, name, ", but the call has ", side.rows);
+  };
+  fit(" queries", problem.mask->rows, problem.q, signature.batch.q);
+  fit(" keys", problem.mask->columns, problem.k, signature.batch.k);
+}
+
 /// Checks that a captured tensor is (H) or (..., H).
 Shape fit_to_heads(const char* name, const Extents& shape, Extents full, const Problem& problem) {
   const Extents heads{problem.heads};
@@ -267,6 +280,7 @@ void describe_operands(const Extents& batch, Signature& signature) {
   problem.mask_is_packed = in.packed_mask.has_value();
   if (in.mask) problem.mask = specs[row_of("mask")]->shape;
   if (in.packed_mask) problem.mask = fit_to_scores("mask", in.packed_mask->shape, batch, signature);
+  if (in.packed_mask && in.packed_mask->sparse) describe_sparse_mask(*in.packed_mask, signature);
 }
 
 }  // namespace

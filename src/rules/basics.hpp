@@ -42,6 +42,14 @@ constexpr T round_up(T value, U multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+inline int count_bits(u32 word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return __builtin_popcount(word);
+#endif
+}
+
 /// Divides `index` by `extent` in place, and returns the remainder.
 constexpr int divmod(u32& index, u32 extent) {
   const u32 quotient = index / extent;

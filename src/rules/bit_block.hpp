@@ -59,11 +59,6 @@ struct MaskBits {
            (row * block_columns() + min(block_column, block_columns() - 1)) * kBlockWords;
   }
 
-  [[nodiscard]] bool shows(i64 matrix, int row, int column) const {
-    const u32 word = block(matrix, row / kBlockSide, column / kBlockSide)[word_of(row)];
-    return (word >> bit_of(row, column) & 1) != 0;
-  }
-
   [[nodiscard]] u8* entry(i64 matrix, int entry_row, int entry_column) const {
     const i64 row = matrix * entry_rows() + min(entry_row, entry_rows() - 1);
     return static_cast<u8*>(data) + word_count() * 4 + row * entry_columns() +

@@ -4,8 +4,8 @@
 // chooses, and no other code reads that source's data. `BandTiles` shows the interface.
 #pragma once
 
-#include "rules/bit_block.hpp"
 #include "rules/sequence.hpp"
+#include "rules/sparse_mask.hpp"
 
 namespace rapt {
 
@@ -51,6 +51,12 @@ struct BandTiles {
   };
 };
 
+/// The band's nonzero `flags`, given the `EntryFlags` of all the tile's entries.
+constexpr u32 with_entries(u32 flags, u32 entries) {
+  if ((entries & kAnyVisible) == 0) return 0;
+  return (entries & kAnyMasked) == 0 ? flags : flags | kPartialByMask;
+}
+
 /// The tiles of the band in which a packed mask has a visible score, by `MaskBits::block_mask`.
 class BlockMaskTiles {
  public:
@@ -60,18 +66,15 @@ class BlockMaskTiles {
   explicit constexpr BlockMaskTiles(const Strided& block_mask) : entries_(block_mask) {}
 
   [[nodiscard]] u32 classify(const Sequence& sequence, int head, Range rows, Range keys) const {
-    if (sequence.keys_of_any(rows).intersect(keys).empty()) return 0;
-    u32 flags = sequence.keys_of_all(rows).covers(keys) ? kVisible : kVisible | kPartialByBand;
-    const int joined = join_entries(sequence.batch, head, rows.intersect({0, sequence.q_rows}),
-                                    keys.intersect({0, sequence.k_rows}));
-    if ((joined & kAnyVisible) == 0) return 0;
-    if ((joined & kAnyMasked) != 0) flags |= kPartialByMask;
-    return flags;
+    const u32 flags = BandTiles::classify(sequence, head, rows, keys);
+    if (flags == 0) return 0;
+    return with_entries(flags,
+                        join_entries(sequence.batch, head, rows.intersect({0, sequence.q_rows}),
+                                     keys.intersect({0, sequence.k_rows})));
   }
 
   [[nodiscard]] u32 refine(u32 flags, BatchIndex batch, int head, int row, int column) const {
-    const u8 own = *entry(batch, head, row, column);
-    return (own & kAnyVisible) == 0 ? 0 : (own & kAnyMasked) == 0 ? flags : flags | kPartialByMask;
+    return with_entries(flags, *entry(batch, head, row, column));
   }
 
   template <bool kTransposed, class Warp>
@@ -167,6 +170,79 @@ class BlockMaskTiles {
   }
 
   const Strided& entries_;
+};
+
+/// The tiles of the band in which a `SparseMask` has a visible score.
+class SparseMaskTiles {
+ public:
+  static constexpr bool kSparse = true;
+  static constexpr int kSide = SparseMask::kSide;
+
+  explicit constexpr SparseMaskTiles(const SparseMask& mask) : mask_(mask) {}
+
+  [[nodiscard]] u32 classify(const Sequence& sequence, int head, Range rows, Range keys) const {
+    const u32 flags = BandTiles::classify(sequence, head, rows, keys);
+    if (flags == 0) return 0;
+    const i64 matrix = mask_.matrix_of(sequence.batch, head);
+    const Range down = rows.intersect({0, sequence.q_rows}).tiles(kSide);
+    const Range across = keys.intersect({0, sequence.k_rows}).tiles(kSide);
+    u32 joined = 0;
+#pragma unroll 1
+    for (int row = down.begin; row < down.end; ++row) {
+      const SparseMask::Row own = mask_.row(matrix, row);
+#pragma unroll 1
+      for (int column = across.begin; column < across.end; ++column)
+        joined |= mask_.entry(own, column);
+    }
+    return with_entries(flags, joined);
+  }
+
+  [[nodiscard]] u32 refine(u32 flags, BatchIndex batch, int head, int row, int column) const {
+    const SparseMask::Row own = mask_.row(mask_.matrix_of(batch, head), row);
+    return with_entries(flags, mask_.entry(own, column));
+  }
+
+  template <bool kTransposed, class Warp>
+  [[nodiscard]] Range trim(BatchIndex batch, int head, Range along, Range across) const {
+    const i64 matrix = mask_.matrix_of(batch, head);
+    const Range lines = across.tiles(kSide);
+    Range all{kMaxRows / kSide, 0};
+#pragma unroll 1
+    for (int line = lines.begin; line < lines.end; ++line) {
+      const Range own =
+          kTransposed ? mask_.rows_of_column(matrix, line) : mask_.row(matrix, line).columns;
+      if (!own.empty()) all = {min(all.begin, own.begin), max(all.end, own.end)};
+    }
+    return along.intersect({all.begin * kSide, all.end * kSide});
+  }
+
+  [[nodiscard]] constexpr bool varies_by_head() const { return mask_.grid.shape.heads > 1; }
+
+  /// Skips nothing unless one row of entries covers all the rows and heads.
+  class Lookahead {
+   public:
+    Lookahead(SparseMaskTiles source, BatchIndex batch, Range heads, Range rows)
+        : mask_(source.mask_) {
+      const Range down = rows.tiles(kSide);
+      if ((!source.varies_by_head() || heads.size() == 1) && down.size() == 1)
+        row_ = &mask_.row(mask_.matrix_of(batch, heads.begin), down.begin);
+    }
+    void load(int key) {
+      if (row_ != nullptr) entry_ = mask_.entry(*row_, key / kSide);
+    }
+    [[nodiscard]] bool empty() const { return (entry_ & kAnyVisible) == 0; }
+
+   private:
+    const SparseMask& mask_;
+    const SparseMask::Row* row_ = nullptr;
+    u32 entry_ = kAnyVisible;
+  };
+
+  void prefetch(const Sequence& /*sequence*/, const auto& /*query*/, int /*line*/,
+                auto /*fetch*/) const {}
+
+ private:
+  const SparseMask& mask_;
 };
 
 }  // namespace rapt

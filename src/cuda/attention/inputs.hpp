@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "cuda/attention/staging.hpp"
 #include "cuda/plan/scores.hpp"
@@ -64,8 +65,13 @@ class Inputs {
       scores_.mask.data = call.take<std::byte>(scores_.mask.bytes());
       launch_pack_mask(call, operands.mask, scores_.mask);
     }
-    if (problem.mask && scores_.mask.data != nullptr)
+    if (!problem.mask || scores_.mask.data == nullptr) return;
+    if (problem.sparse_mask) {
+      scores_.sparse_mask = {std::exchange(scores_.mask, {})};
+      scores_.mask_faults = scores_.sparse_mask.faults();
+    } else {
       scores_.block_mask = scores_.mask.block_mask();
+    }
   }
 
   /// Calls `launch(scheme)` for each of one or two schemes, which share their workspace.

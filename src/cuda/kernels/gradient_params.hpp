@@ -126,7 +126,7 @@ struct PrepareConfig {
   int keys = 0;     ///< In a tile of the main kernel.
   int refines = 0;  ///< 1 if it adds `delta_error`. The LSE then has no gradient.
   Scalar type = Scalar::bfloat16;
-  bool mask = false;
+  MaskKind mask = kNoMask;
   bool dropout = false;
   bool sinks = false;  ///< Whether their gradient is wanted.
 };

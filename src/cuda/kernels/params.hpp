@@ -9,6 +9,7 @@
 #include "rules/pages.hpp"
 #include "rules/score.hpp"
 #include "rules/sequence.hpp"
+#include "rules/sparse_mask.hpp"
 
 namespace rapt::cuda {
 
@@ -25,11 +26,14 @@ struct BiasOption {
   Scalar type = Scalar::float32;
 };
 
+/// Any kind but the first converts to true.
+enum MaskKind : u8 { kNoMask, kMaskBits, kSparseMask };
+
 /// The score options that a kernel is compiled for. Positions, lengths and sinks are not among
 /// them: they cost nothing in the inner loop, so every kernel takes them at run time.
 struct ScoreOptions {
   Scalar type = Scalar::bfloat16;  ///< Of q, k and v.
-  bool mask = false;
+  MaskKind mask = kNoMask;
   bool dropout = false;
   /// Whether q . k is multiplied by the scale before softmax. Otherwise the scale is folded into
   /// the FMA that precedes each exp2.
@@ -47,7 +51,7 @@ struct ScoreOptions {
 };
 
 constexpr ScoreOptions without_mask(ScoreOptions options) {
-  options.mask = false;
+  options.mask = kNoMask;
   return options;
 }
 
@@ -56,6 +60,8 @@ struct ScoreParams {
   float scale_log2 = 0;  ///< A score times this is its exponent in base 2. Always positive.
   MaskBits mask;
   Strided block_mask;
+  SparseMask sparse_mask;  ///< In place of those two.
+  Strided mask_faults;     ///< Of a sparse mask.
   Strided bias[2];
   Strided captured[kMaxCaptured];
   Strided sinks;
@@ -64,8 +70,18 @@ struct ScoreParams {
   const void* tables[kMaxTables] = {};
   int* status = nullptr;  ///< Set in forward, if the program `can_fault`.
 
+  template <MaskKind kKind>
+  [[nodiscard]] constexpr const auto& mask_as() const {
+    if constexpr (kKind == kSparseMask) {
+      return sparse_mask;
+    } else {
+      return mask;
+    }
+  }
+
   void declare(auto& access) const {
-    access.reads(mask.data, block_mask, bias, captured, sinks, dropout_key);
+    access.reads(mask.data, block_mask, sparse_mask.grid.data, mask_faults);
+    access.reads(bias, captured, sinks, dropout_key);
     for (const void* table : tables) access.reads(table);
     access.shares(status);
   }

@@ -29,12 +29,16 @@ inline bool scales_first(const Problem& problem) {
          !(problem.score.scale > 1e-20F && problem.score.scale < 1e20F);
 }
 
+inline MaskKind mask_kind(const Problem& problem) {
+  return problem.sparse_mask ? kSparseMask : problem.mask ? kMaskBits : kNoMask;
+}
+
 inline constexpr int kNoTiledBias = -1;
 
 /// `tiled` is the bias that goes through shared memory, if it is a matrix.
 inline ScoreOptions score_options(const Problem& problem, int tiled) {
   ScoreOptions options{.type = problem.type,
-                       .mask = problem.mask.has_value(),
+                       .mask = mask_kind(problem),
                        .dropout = problem.dropout.has_value(),
                        .scaled = scales_first(problem),
                        .program = problem.program};

@@ -40,7 +40,7 @@ class OutputRow {
     auto end = Writer::finish(stats.sum, stats.max, scores.scale_log2);
     const float sink = scores.sinks.present ? sink_of(scores, head) : -kInfinity;
     if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.scale_log2);
-    if (stats.is_bad()) end.factor = end.lse = kNan;
+    if (stats.is_bad() || has_mask_fault(scores, batch, head)) end.factor = end.lse = kNan;
     if (params.lse.present && first) {
       lse_terms(end.lse, end.stats, scores.scale_log2)
           .store(params.lse.at<float>(params.lse.offset(batch, head, row)), params.lse.column);

@@ -70,8 +70,8 @@ class RowScores {
         scores[i] = visible.contains(lane_key + column_of(i)) ? scores[i] : -kInfinity;
       }
     }
-    if constexpr (kOptions.mask) {
-      const MaskBits& mask = params_.mask;
+    if constexpr (kOptions.mask != kNoMask) {
+      const auto& mask = params_.mask_as<kOptions.mask>();
       for_each_bit(
           first,
           [&](int head, int block_row, int block_column, int word) {

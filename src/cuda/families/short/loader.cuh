@@ -270,8 +270,8 @@ class Loader {
       of_keys(kDk, params.dk);
       of_keys(kDv, params.dv);
     } else {
-      work.targets = RowTargets::of<kConfig.scores.type>(params.results, params.scores, sequence,
-                                                         first.head, 0, 0);
+      work.targets = RowTargets::of<kConfig.scores.type, /*kMaskMayFault=*/false>(
+          params.results, params.scores, sequence, first.head, 0, 0);
     }
   }
 

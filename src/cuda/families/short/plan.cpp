@@ -253,7 +253,7 @@ bool is_candidate(const Problem& problem, const DeviceLimits& limits) {
 
 ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
   // These kernels do not mask the queries past the end, where a custom function may give NaN.
-  if (!is_candidate(problem, limits) || problem.program.is_custom) return {};
+  if (!is_candidate(problem, limits) || problem.program.is_custom || problem.sparse_mask) return {};
   const auto* const keys = std::ranges::lower_bound(kTileKeys, typical_keys(problem));
   if (keys == kTileKeys.end()) return {};
 

@@ -93,4 +93,10 @@ RAPT_INLINE float sink_of(const ScoreParams& params, int head) {
   return sink == kInfinity ? kNan : sink;
 }
 
+/// Whether the head's sparse mask could not be built, so that its results must be NaN.
+RAPT_INLINE bool has_mask_fault(const ScoreParams& params, BatchIndex batch, int head) {
+  const Strided& faults = params.mask_faults;
+  return faults.present && *faults.at<int>(faults.offset(batch, head)) != 0;
+}
+
 }  // namespace rapt::cuda

@@ -73,7 +73,9 @@ constexpr Range tile_range(int tile, int side) { return {tile * side, (tile + 1)
 /// The tile source of a kernel with these options.
 template <ScoreOptions kOptions>
 RAPT_INLINE auto tile_source(const ScoreParams& params) {
-  if constexpr (kOptions.mask) {
+  if constexpr (kOptions.mask == kSparseMask) {
+    return SparseMaskTiles(params.sparse_mask);
+  } else if constexpr (kOptions.mask == kMaskBits) {
     return BlockMaskTiles(params.block_mask);
   } else {
     return BandTiles{};

@@ -190,7 +190,7 @@ class HeadProgram {
 
 /// Sets the status word if a score that is `kBadScore` is also visible. `place_of(i)` is the
 /// `ScorePlace` of register `i`.
-template <bool kMask, int kCount, class PlaceOf>
+template <MaskKind kMask, int kCount, class PlaceOf>
 RAPT_INLINE void report_faults(const ScoreParams& params, const Sequence& sequence,
                                const float (&scores)[kCount], PlaceOf place_of) {
 #pragma unroll
@@ -205,9 +205,8 @@ RAPT_INLINE void report_faults(const ScoreParams& params, const Sequence& sequen
       const ScorePlace at = place_of(first + max(__ffs(bad) - 1, 0));
       bool visible = bad != 0 && at.query < sequence.q_rows &&
                      sequence.keys_of_all({at.query, at.query + 1}).contains(at.key);
-      if constexpr (kMask)
-        visible &=
-            params.mask.shows(params.mask.matrix_of(sequence.batch, at.head), at.query, at.key);
+      if constexpr (kMask != kNoMask)
+        visible &= shows(params.mask_as<kMask>(), sequence.batch, at.head, at.query, at.key);
       ptx::st_global_if(visible && params.status != nullptr,
                         reinterpret_cast<float*>(params.status), __int_as_float(1));
     }

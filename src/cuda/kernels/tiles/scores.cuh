@@ -37,9 +37,10 @@ class ScoreRules {
         column_(column),
         flags_(flags) {
     if (kOptions.mask && (flags & kPartialByMask) != 0) {
-      const i64 matrix = params.mask.matrix_of(sequence.batch, head);
+      const auto& mask = params.mask_as<kOptions.mask>();
+      const i64 matrix = mask.matrix_of(sequence.batch, head);
       visible_.fetch(row, column, [&](int block_row, int block_column, int word) {
-        return ptx::ld_global(params.mask.block(matrix, block_row, block_column) + word);
+        return ptx::ld_global(mask.block(matrix, block_row, block_column) + word);
       });
     }
     program_.load(params, sequence.batch, head);

@@ -20,7 +20,7 @@ struct alignas(16) RowTargets {
   float scale;  ///< Of the output.
 
   /// From `row` of the sequence and from `column` on.
-  template <Scalar kType>
+  template <Scalar kType, bool kMaskMayFault = true>
   static RAPT_INLINE RowTargets of(const RowResults& results, const ScoreParams& params,
                                    const Sequence& sequence, int head, int row, int column) {
     const auto first = [&](const Strided& tensor) {
@@ -28,13 +28,17 @@ struct alignas(16) RowTargets {
     };
     // A sink of NaN turns both the output and the LSE of a bad sequence into NaN.
     const float no_sink = sequence.index == Sequence::kBad ? kNan : -kInfinity;
+    const bool faulty =
+        kMaskMayFault && sequence.index >= 0 && has_mask_fault(params, sequence.batch, head);
     return {.out = results.out.at<char>((first(results.out) + column) * bytes_of(kType)),
             .residual = results.residual.at<char>(first(results.residual) + column),
             .stats = results.stats.at<RowStats>(first(results.stats)),
             .lse = results.lse.at<float>(first(results.lse)),
             .rows = sequence.q_rows - row,
             .scale_log2 = params.scale_log2,
-            .sink = params.sinks.present && sequence.index >= 0 ? sink_of(params, head) : no_sink,
+            .sink = faulty                                        ? kNan
+                    : params.sinks.present && sequence.index >= 0 ? sink_of(params, head)
+                                                                  : no_sink,
             .scale = params.dropout.keep_scale};
   }
 };

@@ -87,6 +87,11 @@ AttentionInputs attention_inputs(Words& words) {
   const Extents by_key{batch, 1, 1, keys};
   const Extents by_score{batch, heads, queries, keys};
   if (words.has("mask")) inputs.mask = shaped(DType::boolean, {batch, 1, queries, keys});
+  // With "block", a mask of lists alone, which differ from head to head.
+  if (const auto block = words.number("block", 0); words.has("block_mask")) {
+    inputs.packed_mask =
+        PackedMask{{}, {1, block > 0 ? heads : 1, queries, keys}, BlockSize{block, block}};
+  }
   if (words.has("key_mask")) inputs.mask = shaped(DType::boolean, by_key);
   if (words.has("bias")) inputs.bias = shaped(type, by_score);
   if (words.has("fp32_bias")) inputs.bias = shaped(DType::float32, by_score);

@@ -118,10 +118,17 @@ class Consumer {
   /// Starts to load an iteration's mask bits, if there is a mask.
   [[nodiscard]] RAPT_INLINE MaskFragment visible(const WarpState& state, int key) const {
     MaskFragment bits;
-    if constexpr (kScores.mask) {
+    if constexpr (kScores.mask == kSparseMask) {
+      const auto row = *static_cast<const SparseMask::Row*>(state.work.mask);
+      bits.fetch(state.row, key, [&](u32 block_row, u32 block_column, int word) {
+        return ptx::ld_global(params_.scores.sparse_mask.block(row, block_row, block_column) +
+                              word);
+      });
+    } else if constexpr (kScores.mask == kMaskBits) {
       const u32 last = (static_cast<u32>(params_.scores.mask.shape.columns) - 1) / kBlockSide;
       bits.fetch(0, key, [&](int /*block_row*/, u32 block_column, int word) {
-        return ptx::ld_global(state.work.mask + (min(block_column, last) * kBlockWords + word));
+        return ptx::ld_global(static_cast<const u32*>(state.work.mask) +
+                              (min(block_column, last) * kBlockWords + word));
       });
     }
     return bits;

@@ -175,13 +175,17 @@ class Scheduler {
     if constexpr (kTiledBias) {
       work.bias = bias_rows(params_.bias, kBiasTile, sequence, work.head).place();
     }
-    if constexpr (kScores.mask) {
+    if constexpr (kScores.mask == kSparseMask) {
+      const SparseMask& mask = params_.scores.sparse_mask;
+      work.mask = &mask.row(mask.matrix_of(sequence.batch, work.head),
+                            static_cast<u32>(work.row) / SparseMask::kSide);
+    } else if constexpr (kScores.mask == kMaskBits) {
       const MaskBits& mask = params_.scores.mask;
       work.mask = mask.block(mask.matrix_of(sequence.batch, work.head),
                              static_cast<u32>(work.row) / kBlockSide, 0);
     }
-    RowTargets targets = RowTargets::of<kOutType>(params_.results, params_.scores, sequence,
-                                                  work.head, work.row, first_column(params_));
+    RowTargets targets = RowTargets::of<kOutType, kScores.mask == kSparseMask>(
+        params_.results, params_.scores, sequence, work.head, work.row, first_column(params_));
     if constexpr (kConfig.fp8_kv) {
       const auto descale = [&](int which) {
         return descale_at(params_.descale[which], sequence.batch, work_tile.kv_head);

@@ -40,8 +40,8 @@ struct alignas(16) WarpWork {
   Range iterations;  ///< From the first to the last in which its warpgroup has a visible score.
   Range full;        ///< A run of those in which this warp needs no masking.
   int head;
-  int row;          ///< The first, within the sequence.
-  const u32* mask;  ///< Its row of bit blocks.
+  int row;           ///< The first, within the sequence.
+  const void* mask;  ///< Its row of bit blocks, or its `SparseMask::Row`.
   MappedRows::Place bias;
 };
 
