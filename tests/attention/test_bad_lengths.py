@@ -122,6 +122,52 @@ def test_bad_used_lengths(case, side, device):
     check_bad(arguments, f"{side} gives sequence 0 a length of 211", [0, 2], **good)
 
 
+LEARNED = Case(b=3, sq=130, k_side="used", bias="hqk", alibi="h", learned_alibi=True, sinks=True)
+
+
+@over(
+    [LEARNED, LEARNED.but(bias="bhqk", bias2="bk", alibi="bh")],
+    [{}, dict(b=300, sq=20), dict(d=512), dict(dtype=FP32), dict(outer=2, deterministic=True)],
+)
+def test_a_bad_sequence_shows_in_every_gradient_that_it_adds_to(case, gpu):
+    """A tensor with a batch axis keeps the other sequences' slices."""
+    arguments = case.arguments(gpu)
+    dout = random_dout(arguments)
+    arguments["seqlens_k"].fill_(case.sq)[..., -2] = 0
+    expected = accuracy.expect(for_reference(arguments), dout)
+    arguments["seqlens_k"][..., -2] = -1
+    learned = {n: x for n, x in accuracy.learned(arguments).items() if n not in ("dq", "dk", "dv")}
+    out = rapt.attention(**arguments)
+    require_report(gpu)
+    gradients = torch.autograd.grad(out, [*learned.values()], dout)
+    require_report(gpu)
+    for name, gradient in zip(learned, gradients, strict=True):
+        if name == "dsinks" or "b" not in case.bias:
+            assert gradient.isnan().all(), name
+            continue
+        bad = gradient.select(-2 if name == "dalibi_slopes" else -4, -2)
+        assert bad.isnan().all(), name
+        bad.zero_()
+        require({name: gradient}, {name: expected[name]})
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_bad_sequence_shows_in_the_gradients_of_a_score_function(deterministic, gpu):
+    """The last sequence's own offsets are in order, but it overlaps the first."""
+    arguments = packed(Case(sq=300, deterministic=deterministic), gpu, [0, 200, 100, 300])
+    arguments["bias"] = torch.zeros(3, 1, 1, 200, device=gpu, requires_grad=True)
+    table, gain = (torch.ones(n, device=gpu, requires_grad=True) for n in (16, 2))
+    out = rapt.attention(**arguments, score_mod=lambda s, b, h, i, j: s * gain[h] + table[j % 16])
+    require_report(gpu)
+    dbias, *captured = torch.autograd.grad(
+        out, [arguments["bias"], table, gain], random_dout(arguments)
+    )
+    require_report(gpu)
+    assert dbias[0].isfinite().all()
+    assert all(gradient.isnan().all() for gradient in (dbias[1:], *captured))
+
+
 def test_a_sequence_that_outgrows_its_mask(device):
     arguments = packed(Case(sq=400), device, [0, 100, 400])
     arguments["mask"] = Case(sq=128, mask="qk").arguments(device)["mask"]

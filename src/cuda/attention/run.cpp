@@ -42,6 +42,31 @@ RowResults repeat_forward(const ForwardCall& backward, const Scheme& scheme) {
   return forward.results;
 }
 
+/// A bad sequence's rows of dQ, dK and dV are NaN already. This does the other gradients.
+void mark_bad_gradients(Call& call, const Problem& problem, const BatchLayout& batch,
+                        const GradientOperands& gradients) {
+  if (!problem.varlen()) return;
+  MarkBadParams params{.batch = batch};
+  const auto add = [&](const Strided& tensor, const Shape& shape) {
+    params.gradients[params.count++] = {tensor, shape};
+  };
+  const auto add_each = [&](const auto& specs, const auto& tensors) {
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      if (const auto& spec = specs.at(i); spec && spec->gradient) add(tensors.at(i), spec->shape);
+    }
+  };
+  add_each(problem.bias, gradients.dbias);
+  add_each(problem.captured, gradients.dcaptured);
+  for (int table = 0; table < kMaxTables; ++table) {
+    if (const auto& spec = problem.tables.at(table); spec && spec->gradient) {
+      const Shape shape{.columns = spec->elements};
+      add(contiguous(gradients.dtables.at(table), shape, spec->type), shape);
+    }
+  }
+  if (gradients.dsinks.present) add(gradients.dsinks, {.heads = problem.heads});
+  if (params.count > 0) call.launch(MarkBadConfig{}, params, MarkBadConfig::kBlocks);
+}
+
 }  // namespace
 
 i64 saved_bytes(const Problem& problem) {
@@ -103,6 +128,7 @@ void run_backward(Call& call, const Problem& problem, const Schemes& schemes,
     for (const BackwardOffer& offer : scheme.backward) offer.launch(backward);
   });
   for (Staged* gradient : {&dq, &dk, &dv}) gradient->copy(/*inbound=*/false);
+  mark_bad_gradients(call, problem, operands.batch, gradients);
 }
 
 }  // namespace rapt::cuda

@@ -64,6 +64,31 @@ struct IndexParams {
   }
 };
 
+struct MarkBadConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/mark_bad_gradients.cu";
+  static constexpr const char* kEntry = "rapt_mark_bad_gradients";
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocks = 32;
+  int unused = 0;
+};
+
+struct MarkBadParams {
+  /// Of a tensor that has no rows of q or k, and may be broadcast over the batch.
+  struct Gradient {
+    Strided tensor;
+    Shape shape;
+  };
+
+  BatchLayout batch;
+  Gradient gradients[2 + kMaxCaptured + kMaxTables + 1];  ///< The 2 are biases, and the 1 sinks.
+  int count = 0;
+
+  void declare(auto& access) const {
+    access.reads(batch);
+    for (const Gradient& gradient : gradients) access.writes(gradient.tensor);
+  }
+};
+
 struct SortLastWaveConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/sort_last_wave.cu";
   static constexpr const char* kEntry = "rapt_sort_last_wave";

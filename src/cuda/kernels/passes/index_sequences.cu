@@ -62,17 +62,12 @@ RAPT_INLINE void index_side(const IndexParams& params, LengthLimits short_limits
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
     __syncthreads();
-    int reach[2] = {};  // The furthest offset so far, in q and in k.
+    BlockReach<kWarps> reach{warp_totals};
 #pragma unroll 1
     for (int first = 0; first < sequences; first += kThreads) {
       if (round == 0 || sequences > kThreads) {
         const int index = first + threadIdx.x;
-        segments = read_segments(params.batch, keys, index, params.status, [&](int side, int own) {
-          const auto scan = block_scan(own, warp_totals, max<int>);
-          const int before = max(reach[side], scan.before);
-          reach[side] = max(reach[side], scan.total);
-          return before;
-        });
+        segments = read_segments(params.batch, keys, index, params.status, reach);
         if (!keys && params.sequences != nullptr && index < sequences)
           params.sequences[index] = segments.sequence;
         if (backward && round == 0) fill_gradients_with_nan(params, keys, segments);

@@ -104,7 +104,7 @@ struct Segments {
 /// `max_before(side, reach)` is an exclusive prefix maximum over them, for q (side 0) or k.
 template <class MaxBefore>
 RAPT_INLINE Segments read_segments(const BatchLayout& layout, bool keys, int index, int* status,
-                                   MaxBefore max_before) {
+                                   MaxBefore&& max_before) {
   const bool exists = index < layout.sequences;
   const BatchIndex batch = layout.batch_of(index);
   const int q_reach = exists ? layout.q.reach(batch) : 0;
@@ -122,6 +122,20 @@ RAPT_INLINE Segments read_segments(const BatchLayout& layout, bool keys, int ind
   }
   return {layout.sequence(index, q.used, k.used), keys ? OwnedRows(k) : OwnedRows(q)};
 }
+
+/// `max_before` for a CTA that goes through the sequences in rounds, one for each thread.
+template <int kWarps>
+struct BlockReach {
+  int (&warp_totals)[kWarps];
+  int reach[2] = {};  ///< The furthest offset in earlier rounds, in q and in k.
+
+  RAPT_INLINE int operator()(int side, int own) {
+    const auto scan = block_scan(own, warp_totals, max<int>);
+    const int before = max(reach[side], scan.before);
+    reach[side] = max(reach[side], scan.total);
+    return before;
+  }
+};
 
 /// Fills some rows of a float tensor with NaN. The whole CTA calls it.
 RAPT_INLINE void fill_with_nan(const Strided& tensor, BatchIndex batch, Range rows, int heads,
