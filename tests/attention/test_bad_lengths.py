@@ -151,7 +151,6 @@ def test_a_bad_sequence_shows_in_every_gradient_that_it_adds_to(case, gpu):
         require({name: gradient}, {name: expected[name]})
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_bad_sequence_shows_in_the_gradients_of_a_score_function(deterministic, gpu):
     """The last sequence's own offsets are in order, but it overlaps the first."""

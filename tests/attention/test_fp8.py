@@ -4,7 +4,25 @@ import math
 
 import pytest
 import torch
-from cases import BF16, FP8, FP16, Case, check, check_case, over, require_same, require_values, run
+from cases import (
+    BF16,
+    FP8,
+    FP16,
+    Case,
+    check,
+    check_case,
+    for_reference,
+    over,
+    plan_of,
+    require,
+    require_same,
+    require_values,
+    run,
+    with_lengths,
+)
+
+import rapt
+from rapt import accuracy
 
 ALL_FP8 = Case(dtype=FP8, b=2, h=4, hk=2, d=128, descale="bh")
 CACHE = ALL_FP8.but(dtype=BF16, cache_dtype=FP8, sq=1, sk=700, k_side="used")
@@ -124,6 +142,86 @@ def test_an_attention_sink_does_not_flush_the_other_keys(deterministic, device):
     others = 8000 * math.exp(-14)
     # Half a last place of an fp8 probability is worth 8 of the bfloat16 output.
     require_values(results, roundings=8, out=64 * others / (1 + others))
+
+
+def with_terms_that_cancel(arguments):
+    """The first and the last term of each q . k are 2^16 and -2^16. Unused keys stay NaN."""
+    q, k = arguments["q"].float(), arguments["k"].float()
+    q[..., 0] = q[..., -1] = 256
+    k[..., 0], k[..., -1] = k[..., 0] * 0 + 256, -256
+    return arguments | dict(q=q.to(FP8), k=k.to(FP8))
+
+
+@over(
+    [
+        ALL_FP8,
+        ALL_FP8.but(d=40, causal=True, descale=None, scale=-0.1),
+        ALL_FP8.but(d=256, window=(90, 5), sinks=True),
+        ALL_FP8.but(b=5, q_side="packed", k_side="gaps", causal=True),
+        ALL_FP8.but(b=5, sq=200, sk=400, k_side="used", page=16, causal=True),
+        ALL_FP8.but(d=64, outer=2, mask="qk", bias="hqk", layout="bhsd"),
+        ALL_FP8.but(d=64, crowded=True, mask="bqk", pattern="blocks"),
+        ALL_FP8.but(sq=20, sk=3000, deterministic=True),
+    ]
+)
+def test_large_terms_that_cancel(case, device):
+    arguments = with_terms_that_cancel(case.arguments(device))
+    require(dict(out=rapt.attention(**arguments)), accuracy.expect(for_reference(arguments), None))
+
+
+def test_large_terms_that_cancel_under_a_function_that_magnifies_them(device):
+    arguments = with_terms_that_cancel(ALL_FP8.but(descale=None).arguments(device))
+    out = rapt.attention(**arguments | dict(scale=2**-16), score_mod=lambda s, *_: s * 2**12)
+    require(dict(out=out), accuracy.expect(for_reference(arguments | dict(scale=2**-4)), None))
+
+
+def redone_heads(arguments):
+    """Each [sequence, head] whose output is that of the kernel that widens, as one with an LSE is."""
+    plan_of(arguments)
+    same = rapt.attention(**arguments) == rapt.attention(**arguments, return_lse=True)[0]
+    return (same.float().mean((1, 3)) > 0.98).nonzero().tolist()
+
+
+@pytest.mark.parametrize("fills_range", [False, True])
+@over([ALL_FP8.but(d=d, sq=1000, descale=None) for d in (64, 128)])
+def test_ordinary_data_keeps_to_fp8_gemms(case, fills_range, gpu):
+    arguments = case.arguments(gpu)
+    q, k = 4 * arguments["q"].float(), arguments["k"].float()
+    by = [x.abs().max() / 448 if fills_range else x.new_ones(()) for x in (q, k)]
+    arguments |= dict(q=(q / by[0]).to(FP8), k=(k / by[1]).to(FP8), descale=(*by, None))
+    assert redone_heads(arguments) == []
+
+
+@pytest.mark.parametrize("name", ["q", "k"])
+@over([ALL_FP8.but(d=96, sq=300, sk=704, deterministic=True)], [{}, dict(page=16)])
+def test_one_large_element_affects_only_its_own_sequence_and_key_head(name, case, gpu):
+    arguments = with_lengths(case, [704, 700], gpu)
+    before = rapt.attention(**arguments)
+    for row, column in [(0, 0), (131, 50), (299 if name == "q" else 699, 95)]:
+        x = arguments[name].float()
+        place = (1, row)
+        if name == "k" and case.page:
+            place = (int(arguments["page_table"][1, row // case.page]), row % case.page)
+        x[(*place, -1, column)] = -448
+        changed = arguments | {name: x.to(FP8)}
+        assert redone_heads(changed) == [[1, 2], [1, 3]]
+        after = rapt.attention(**changed)
+        assert torch.equal(after[0], before[0])
+        assert torch.equal(after[1, :, :2], before[1, :, :2])
+
+
+def test_a_graph_chooses_its_gemms_at_each_replay(gpu):
+    ordinary = ALL_FP8.arguments(gpu)
+    calls = [with_terms_that_cancel(ordinary), ordinary]
+    expected = [rapt.attention(**arguments) for arguments in calls]
+    held = {name: ordinary[name].clone() for name in "qk"}
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = rapt.attention(**ordinary | held)
+    for arguments, result in zip(calls, expected, strict=True):
+        for name, x in held.items():
+            x.copy_(arguments[name])
+        graph.replay()
+        assert torch.equal(out, result)
 
 
 def test_autocast_leaves_fp8_alone(device):

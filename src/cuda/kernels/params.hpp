@@ -212,9 +212,25 @@ struct KeyOrder {
   }
 };
 
+/// The largest squared norms among the fp8 rows of one sequence and KV head, before descaling.
+///
+/// An fp8 MMA cuts each term of q . k, and its running sum, to 14 bits counted from the largest of
+/// them. |q| |k| bounds them all, so it bounds the error of a score whose large terms cancel. That
+/// error is worst where a few columns hold most of the norm, so a row's squared norm counts as at
+/// least 3/8 sqrt(head size) times that of any vector of 16 columns.
+struct RowNorms {
+  /// The greatest |q| |k| * scale that is left to fp8 MMAs: see docs/numerics.md.
+  static constexpr float kLimit = 100;
+
+  float q_squared;
+  float k_squared;
+};
+
 struct ForwardParams : MainloopParams {
   Schedule schedule;
   RowResults results;
+  /// By sequence and KV head. Given these, the portable kernel does only the heads over the limit.
+  RowNorms* norms = nullptr;
 
   // The rest is only for the kernel in hopper/forward.
   LastWave last_wave;
@@ -225,7 +241,7 @@ struct ForwardParams : MainloopParams {
 
   void declare(auto& access) const {
     MainloopParams::declare(access);
-    access.reads(batch);
+    access.reads(batch, norms);
     access.writes(last_wave.results);
     // The kernel for short sequences writes other rows, and index_sequences publishes its table.
     access.shares(results, status, schedule.table, schedule.table_size);

@@ -123,9 +123,7 @@ auto title_for(const Request& request) {
 }
 
 std::optional<ForwardOffer> forward(const Request& request) {
-  TiledForward pass(forward_config(request.problem, request.limits, request.terms), request);
-  pass.column_blocks = pass.kernel.chunks(pass.kernel.value_dim);
-  return ForwardOffer(1, pass, title_for(request));
+  return ForwardOffer(1, forward_pass(request), title_for(request));
 }
 
 std::optional<BackwardOffer> backward(const Request& request) {
@@ -138,6 +136,12 @@ std::optional<BackwardOffer> backward(const Request& request) {
 }
 
 }  // namespace
+
+TiledForward<ForwardConfig> forward_pass(const Request& request) {
+  TiledForward pass(forward_config(request.problem, request.limits, request.terms), request);
+  pass.column_blocks = pass.kernel.chunks(pass.kernel.value_dim);
+  return pass;
+}
 
 BiasGradientConfig bias_gradient_config(const Problem& problem, int terms) {
   const int chunk = segment_depth(terms == 1 ? 2 : terms);

@@ -1,10 +1,12 @@
-// The portable kernel for the gradient of a bias, which the wide family uses too.
+// The portable kernels that other families use too.
 #pragma once
 
-#include "core/problem.hpp"
+#include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/portable/config.hpp"
 
 namespace rapt::cuda::portable {
+
+TiledForward<ForwardConfig> forward_pass(const Request& request);
 
 BiasGradientConfig bias_gradient_config(const Problem& problem, int terms);
 

@@ -1,4 +1,4 @@
-// The prologue of a kernel in which each CTA does one work tile.
+// How a CTA finds its work tile, or its several.
 #pragma once
 
 #include "cuda/families/portable/config.hpp"
@@ -29,6 +29,24 @@ RAPT_INLINE const WorkTile* fetch_work_tile(const Params& params) {
   if (ptx::warp() == 0) work_tile = found;
   __syncthreads();
   return &work_tile;
+}
+
+/// For a grid of any size. Calls `work(work_tile)` for each of the CTA's work tiles that is
+/// `wanted`, which must say the same in every thread.
+template <u32 kOffset, class Wanted, class Work>
+RAPT_INLINE void for_each_work_tile(const Schedule& schedule, Wanted wanted, Work work) {
+  ptx::follow_previous_kernel();
+  auto& work_tile = ptx::shared_object<WorkTile>(ptx::dynamic_shared() + kOffset);
+#pragma unroll 1
+  for (u32 index = blockIdx.x;; index += gridDim.x) {
+    WorkTile found;
+    if (ptx::any(!find_work_tile(schedule, index, found))) return;
+    if (ptx::any(!wanted(found))) continue;
+    if (ptx::warp() == 0) work_tile = found;
+    __syncthreads();
+    work(work_tile);
+    __syncthreads();
+  }
 }
 
 }  // namespace rapt::cuda::portable

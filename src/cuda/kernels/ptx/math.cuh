@@ -40,6 +40,13 @@ RAPT_INLINE u32 pack(float low, float high) {
   return pair;
 }
 
+/// a * b + c, on packed pairs of bfloat16.
+RAPT_INLINE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
 /// Rounds four floats to fp8, the first into the lowest byte. Needs compute capability 8.9.
 RAPT_INLINE u32 pack_e4m3(const float (&values)[4]) {
   u32 four;

@@ -242,7 +242,7 @@ void add_caches(std::vector<std::string>& cases) {
         {"d=128 fp8_cache", "d=256", "d=576 dv=512 fp8", "d=64 fp32"});
   cross(cases, {"inference"},
         {"fp8 d=64", "fp8 d=128 causal", "fp8 d=256", "fp8 d=96 mask bias", "fp8_cache d=128",
-         "page=16 d=128 causal", "page=16 d=64 dv=96 alibi"});
+         "fp8 d=40 page=16 causal", "page=16 d=128 causal", "page=16 d=64 dv=96 alibi"});
   cross(cases, {"append"}, {"fp16", "fp8_cache"});
   cross(cases, {"widen"}, {"fp16", "bf16"});
 }

@@ -39,6 +39,7 @@ TEST(LaunchOrder, OnlyTheAuditedPairsOverlap) {
   std::map<std::pair<std::string, std::string>, int> pairs{
       {{"rapt_sort_last_wave", "rapt_hopper_forward"}, 0},
       {{"rapt_index_sequences", "rapt_hopper_forward"}, 0},
+      {{"rapt_row_norms", "rapt_hopper_forward"}, 0},
       {{"rapt_short_forward", "rapt_index_sequences"}, 0},
       {{"rapt_short_backward", "rapt_index_sequences"}, 0},
       {{"rapt_prepare_backward", "rapt_hopper_backward"}, 0}};

@@ -101,6 +101,8 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   config.fp8_kv = problem.kv_type == Scalar::float8_e4m3;
   config.speculative =
       !is_heavy(config.scores) && (!problem.bias[0] || problem.bias[0]->type != Scalar::float32);
+  // A caller's function may magnify the error of fp8 GEMMs by any factor.
+  if (config.fp8_gemms() && problem.program.is_custom) return {};
   // The fp8 mainloop needs registers for two copies of O.
   if (config.fp8_gemms() && config.value_dim > 128) {
     if (problem.value_dim % 32 != 0) return {};

@@ -3,6 +3,7 @@
 
 #include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/hopper/forward/config.hpp"
+#include "cuda/families/hopper/forward/fp8_fallback.hpp"
 #include "cuda/plan/last_wave.hpp"
 
 namespace rapt::cuda::hopper {
@@ -17,6 +18,7 @@ struct ForwardPass : TiledForward<ForwardConfig> {
   ForwardPass(const ForwardConfig& config, const Request& request)
       : TiledForward(config, request, /*packs_gqa=*/true) {
     const Problem& problem = request.problem;
+    if (config.fp8_gemms()) fallback.emplace(request);
     if (config.splits()) last_wave = plan_last_wave(problem, request.limits, grid, work);
     if (config.reads_lengths) {
       work.schedule.heads = problem.kv_heads;
@@ -35,6 +37,8 @@ struct ForwardPass : TiledForward<ForwardConfig> {
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): `Offer` knows the exact type.
   void launch(const ForwardCall& forward) const {
     Call& call = forward.call;
+    std::optional<ForwardParams> second;
+    if (fallback) second = fallback->prepare(forward);
     ForwardParams params{};
     params.last_wave = last_wave;
     params.order = order;
@@ -45,7 +49,10 @@ struct ForwardPass : TiledForward<ForwardConfig> {
       params.last_wave.results = call.take<char>(i64{last_wave.work_tiles} * last_wave.splits *
                                                  warps * LastWave::warp_bytes(kernel.value_dim));
     }
+    if (fallback && second) fallback->measure(forward, *second);
     TiledForward::launch(forward, params);
+    // fp8 is never split: see `ForwardConfig::splits`.
+    if (fallback && second) fallback->redo(forward, *second);
     if (!last_wave.split()) return;
     const int combine_warps = warps * ceil_div(kernel.value_dim, CombineSplitsConfig::kColumns);
     call.launch(CombineSplitsConfig{forward.problem.type},
@@ -62,10 +69,12 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     } else if (last_wave.sorted()) {
       text << "; the last " << last_wave.work_tiles << " work tile(s) longest first";
     }
+    if (fallback) text << "; heads whose |q| |k| is too large for fp8 GEMMs are redone in bfloat16";
   }
 
   LastWave last_wave{};  ///< Without its pointers.
   KeyOrder order;
+  std::optional<Fp8Fallback> fallback;
 
  private:
   /// Launches the kernel that fills in `sorted.order`, and clears the schedule's counter.
