@@ -38,6 +38,22 @@ struct SparseMask {
     u32 visible = 0;
     u32 partial = 0;  ///< Those of the visible entries that also have a masked score.
     u32 tiles = 0;    ///< Where their tiles start, one after another.
+
+    /// Of the entries in `columns`, which count from the start of the row.
+    [[nodiscard]] constexpr u32 visible_in(Range columns) const {
+      const auto before = [&](int column) {
+        const int count = clamp(column - index * kGroupEntries, 0, kGroupEntries);
+        return static_cast<u32>((u64{1} << count) - 1);
+      };
+      return visible & before(columns.end) & ~before(columns.begin);
+    }
+
+    [[nodiscard]] u32 tile(u32 entry) const {
+      const u32 bit = 1U << entry;
+      if ((visible & bit) == 0) return kMaskedTile;
+      if ((partial & bit) == 0) return kVisibleTile;
+      return tiles + count_bits(partial & (bit - 1)) * kTileUnits;
+    }
   };
 
   struct alignas(kUnitBytes) Row {
@@ -84,42 +100,52 @@ struct SparseMask {
     return at<Range>(columns_at())[matrix * columns + min(entry_column, columns - 1)];
   }
 
-  /// The group that has this entry, which is all zeros if the row does not list it.
-  [[nodiscard]] Group group(const Row& row, int entry_column) const {
-    if (!row.columns.contains(entry_column)) return {};
-    const auto index_of = [](u32 column) { return static_cast<int>(column / kGroupEntries); };
-    const int index = index_of(entry_column);
+  /// The row's last group whose index is at most `index`. If it has none, the result's is -1.
+  [[nodiscard]] Group group_until(const Row& row, int index) const {
+    const Range listed = row.columns.tiles(kGroupEntries);
+    if (listed.empty() || index < listed.begin) return {.index = -1};
+    index = min(index, listed.end - 1);
     // Indices rise by at least 1, so in a row without gaps these bounds leave nothing to search.
-    int low = max(row.count - 1 - (index_of(row.columns.end - 1) - index), 0);
-    int high = min(index - index_of(row.columns.begin), row.count - 1);
+    int low = max(row.count - (listed.end - index), 0);
+    int high = min(index - listed.begin, row.count - 1);
     const Group* const groups = at<const Group>(row.groups);
     while (low < high) {
-      const int middle = (low + high) >> 1;
-      const bool is_before = groups[middle].index < index;
-      low = is_before ? middle + 1 : low;
-      high = is_before ? high : middle;
+      const int middle = (low + high + 1) >> 1;
+      const bool is_after = groups[middle].index > index;
+      low = is_after ? low : middle;
+      high = is_after ? middle - 1 : high;
     }
-    const Group found = groups[low];
+    return groups[low];
+  }
+
+  /// The group that has this entry, which is all zeros if the row does not list it.
+  [[nodiscard]] Group group(const Row& row, u32 entry_column) const {
+    const auto index = static_cast<int>(entry_column / kGroupEntries);
+    const Group found = group_until(row, index);
     return found.index == index ? found : Group{};
+  }
+
+  /// Where an entry's bits are. That may be one of the constant tiles.
+  [[nodiscard]] u32 tile(const Row& row, u32 entry_column) const {
+    return group(row, entry_column).tile(entry_column % kGroupEntries);
+  }
+
+  static constexpr u32 flags_of_tile(u32 tile) {
+    return (tile != kMaskedTile ? kAnyVisible : 0) | (tile != kVisibleTile ? kAnyMasked : 0);
   }
 
   /// Its `EntryFlags`.
   [[nodiscard]] u32 entry(const Row& row, u32 entry_column) const {
-    const Group found = group(row, static_cast<int>(entry_column));
-    const u32 bit = 1U << entry_column % kGroupEntries;
-    if ((found.visible & bit) == 0) return kAnyMasked;
-    return (found.partial & bit) == 0 ? kAnyVisible : kAnyVisible | kAnyMasked;
+    return flags_of_tile(tile(row, entry_column));
+  }
+
+  [[nodiscard]] const u32* block_in(u32 tile, u32 block_row, u32 block_column) const {
+    return at<const u32>(tile) +
+           (block_row % kTileBlocks * kTileBlocks + block_column % kTileBlocks) * kBlockWords;
   }
 
   [[nodiscard]] const u32* block(const Row& row, u32 block_row, u32 block_column) const {
-    const u32 entry_column = block_column / kTileBlocks;
-    const Group found = group(row, static_cast<int>(entry_column));
-    const u32 bit = 1U << entry_column % kGroupEntries;
-    u32 tile = (found.visible & bit) != 0 ? kVisibleTile : kMaskedTile;
-    if ((found.partial & bit) != 0)
-      tile = found.tiles + count_bits(found.partial & (bit - 1)) * kTileUnits;
-    return at<const u32>(tile) +
-           (block_row % kTileBlocks * kTileBlocks + block_column % kTileBlocks) * kBlockWords;
+    return block_in(tile(row, block_column / kTileBlocks), block_row, block_column);
   }
 
   // As in `MaskBits`.

@@ -119,7 +119,7 @@ class BlockMaskTiles {
     u32 entry_ = kAnyVisible;
   };
 
-  // The rest serves the Hopper forward kernel's scheduling, and only sparse sources need it.
+  // The rest serves the Hopper forward kernel's scheduling.
 
   /// Calls `fetch` on the `line`th 128 bytes of the entries of `query`, which has `head` and `row`.
   void prefetch(const Sequence& sequence, const auto& query, int line, auto fetch) const {
@@ -185,7 +185,8 @@ class SparseMaskTiles {
     if (flags == 0) return 0;
     const i64 matrix = mask_.matrix_of(sequence.batch, head);
     const Range down = rows.intersect({0, sequence.q_rows}).tiles(kSide);
-    const Range across = keys.intersect({0, sequence.k_rows}).tiles(kSide);
+    // Keys past the sequence's last count too, as they do in a `QueryIndex`.
+    const Range across = keys.tiles(kSide);
     u32 joined = 0;
 #pragma unroll 1
     for (int row = down.begin; row < down.end; ++row) {
@@ -195,11 +196,6 @@ class SparseMaskTiles {
         joined |= mask_.entry(own, column);
     }
     return with_entries(flags, joined);
-  }
-
-  [[nodiscard]] u32 refine(u32 flags, BatchIndex batch, int head, int row, int column) const {
-    const SparseMask::Row own = mask_.row(mask_.matrix_of(batch, head), row);
-    return with_entries(flags, mask_.entry(own, column));
   }
 
   template <bool kTransposed, class Warp>
@@ -237,9 +233,6 @@ class SparseMaskTiles {
     const SparseMask::Row* row_ = nullptr;
     u32 entry_ = kAnyVisible;
   };
-
-  void prefetch(const Sequence& /*sequence*/, const auto& /*query*/, int /*line*/,
-                auto /*fetch*/) const {}
 
  private:
   const SparseMask& mask_;

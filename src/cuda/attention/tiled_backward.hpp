@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/attention/key_tile_lists.hpp"
 #include "cuda/attention/schedules.hpp"
 #include "cuda/plan/backward.hpp"
 #include "cuda/plan/work.hpp"
@@ -117,6 +118,9 @@ class TiledBackward<Config, BiasConfig>::Launches {
     const auto sides =
         schedules_.of_both(plan_.prepare_work, plan_.work, walks_sequences, gradients_);
     sequences_ = sides.sequences;
+    if constexpr (requires { plan_.kernel.indexed(); }) {
+      if (plan_.kernel.indexed()) lists_ = KeyTileLists(backward_, plan_, sides.keys);
+    }
     const PrepareParams prepared = prepare(sides.queries);
     if (plan_.dscores) refine_delta(*plan_.dscores, prepared);
     launch_over_keys(plan_.kernel, sides.keys);
@@ -201,6 +205,8 @@ class TiledBackward<Config, BiasConfig>::Launches {
   void launch_over_keys(const Config& config, const Schedule& schedule) {
     auto params = gradient_params<BackwardParams>(config);
     params.schedule = schedule;
+    params.index = lists_.index;
+    params.last_wave = lists_.last_wave;
     params.sums.dkv.numbering = plan_.key_tiles;
     if constexpr (requires { config.dkv_floats(); }) {
       params.sums.dkv.sums = call_.take<float>(split_tiles_ * config.dkv_floats());
@@ -308,6 +314,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
   /// One for the tile scheduler, and one for each tile of keys that is split.
   int counters_per_launch_ = 1 + static_cast<int>(split_tiles_);
   GradientSums sums_;
+  KeyTileLists lists_;
   const Sequence* sequences_ = nullptr;
   int* counters_ = nullptr;  ///< Those that `prepare` clears and no launch has used yet.
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/params.hpp"
+#include "cuda/kernels/query_index.hpp"
 #include "rules/scatter_sum.hpp"
 
 namespace rapt::cuda {
@@ -181,10 +182,13 @@ struct BackwardParams : GradientParams {
   Source dv;
   Schedule schedule;        ///< Over keys, its heads are the key heads times the splits.
   bool concurrent = false;  ///< prepare_backward may still be running: see launch/overlap.hpp.
+  // Only for the kernel in hopper/backward, under a sparse mask.
+  QueryIndex index;
+  LastWave last_wave;
 
   void declare(auto& access) const {
     GradientParams::declare(access);
-    access.reads(schedule.table, schedule.table_size);
+    access.reads(schedule.table, schedule.table_size, index.words, last_wave.order);
     access.writes(dk, dv);
     access.shares(dq, schedule.tile_counter);
   }

@@ -182,7 +182,7 @@ struct MainloopParams {
   }
 };
 
-/// The last work tiles of the Hopper forward kernel, which decide how long some CTAs stand idle.
+/// The last work tiles of a Hopper kernel, which decide how long some CTAs stand idle.
 /// Either each is split along its keys, or, under a mask, they are taken longest first.
 struct LastWave {
   static constexpr int kWarpRows = 16;  ///< Those of a warp.
@@ -196,6 +196,11 @@ struct LastWave {
 
   [[nodiscard]] constexpr bool split() const { return splits > 1; }
   [[nodiscard]] constexpr bool sorted() const { return splits == 1 && work_tiles > 0; }
+  /// The place in the schedule of the work tile that is taken `index`th.
+  [[nodiscard]] u32 in_order(u32 index) const {
+    const int rank = static_cast<int>(index) - first;
+    return sorted() && Range{0, work_tiles}.contains(rank) ? first + order[rank] : index;
+  }
   /// A row's statistics take the room of eight more columns.
   static constexpr int warp_bytes(int value_dim) {
     return kHeaderBytes + kWarpRows * (value_dim + 8) * 4;

@@ -15,6 +15,11 @@
 
 namespace rapt::cuda {
 
+inline int X(const char* n, int d) {
+  const char* v = std::getenv((std::string("RAPT_X_") + n).c_str());
+  return v ? std::atoi(v) : d;
+}
+
 /// How many rows of the other side, which has `most`, the band lets `rows` adjacent rows see.
 inline int band_reach(const Problem& problem, int rows, int most) {
   return static_cast<int>(min<i64>(problem.band.left + problem.band.right + rows, most));

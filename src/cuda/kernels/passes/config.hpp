@@ -92,21 +92,51 @@ struct MarkBadParams {
 struct SortLastWaveConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/sort_last_wave.cu";
   static constexpr const char* kEntry = "rapt_sort_last_wave";
-  static constexpr int kThreads = 512;  ///< One for each work tile, so it sorts no more than this.
-  int unused = 0;
+  static constexpr int kThreads = 1024;
+  static constexpr int kMostWorkTiles = 16 * kThreads;
+  /// Sampling a packed mask is slower, and has to end within the first work tiles.
+  static constexpr int kMostSampled = 512;
+
+  enum Lengths : int {
+    kSampled,  ///< Of tiles of queries, under a packed mask.
+    kOfRows,   ///< Of tiles of queries, under a sparse mask.
+    kIndexed,  ///< Of tiles of keys, by a `QueryIndex`.
+  } lengths = kSampled;
 };
 
 struct SortLastWaveParams {
-  Schedule schedule;  ///< Its counter is cleared too.
+  Schedule schedule;  ///< If it has a counter, that is cleared too.
   LastWave last_wave;
   Strided block_mask;
-  int warpgroups = 0;  ///< Of 64 queries, in a work tile.
+  SparseMask sparse_mask;
+  QueryIndex index;
+  int warpgroups = 0;  ///< Of 64 rows, in a work tile.
   int group = 1;
+  int splits = 1;  ///< See `GradientSums`.
+  int blocks = 0;  ///< Of the main kernel.
 
   void declare(auto& access) const {
-    access.reads(block_mask);
+    access.reads(block_mask, sparse_mask.grid.data, index.words);
     access.writes(schedule.tile_counter, last_wave.order);
-    access.admits_overlap(true);
+    access.admits_overlap(index.words == nullptr);
+  }
+};
+
+struct IndexQueriesConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/index_queries.cu";
+  static constexpr const char* kEntry = "rapt_index_queries";
+  static constexpr int kThreads = 256;
+  int unused = 0;
+};
+
+struct IndexQueriesParams {
+  SparseMask mask;
+  QueryIndex index;
+  int entries = 1;  ///< Of the mask, along a tile of keys.
+
+  void declare(auto& access) const {
+    access.reads(mask.grid.data);
+    access.writes(index.words);
   }
 };
 

@@ -11,7 +11,7 @@
 #include "cuda/kernels/ptx/barrier.cuh"
 #include "cuda/kernels/tiles/residual.cuh"
 #include "cuda/kernels/tiles/row_stats.cuh"
-#include "cuda/kernels/tiles/schedule.cuh"
+#include "cuda/kernels/tiles/tile_iterator.cuh"
 
 namespace rapt::cuda {
 namespace {
@@ -127,27 +127,25 @@ RAPT_INLINE void row_dots(const PrepareParams& params, const WorkTile& work_tile
   }
 }
 
-struct Contributors {
-  int first;
-  int last;
-  int count;
-};
-
 /// The key tiles that the main kernel will not skip for this tile of queries.
+template <int kKeys = kConfig.keys>
 RAPT_INLINE Contributors contributors_to(const PrepareParams& params, const WorkTile& work_tile) {
   const Range rows = tile_range(work_tile.tile, kQueries);
-  const Range tiles = work_tile.sequence.keys_of_any(rows).tiles(kConfig.keys);
+  const Range tiles = work_tile.sequence.keys_of_any(rows).tiles(kKeys);
+  if constexpr (kConfig.mask == kSparseMask && kKeys % SparseMask::kSide == 0 && kKeys <= 192) {
+    return contributors_among<kKeys>(tiles, params.scores.sparse_mask, work_tile.sequence.batch,
+                                     work_tile.head, work_tile.tile);
+  }
   const auto source = tile_source<ScoreOptions{.mask = kConfig.mask}>(params.scores);
   if constexpr (!decltype(source)::kSparse) return {tiles.begin, tiles.end - 1, tiles.size()};
   Contributors mine{tiles.end, -1, 0};
   for (int tile = tiles.begin + ptx::lane(); tile < tiles.end; tile += ptx::kWarpThreads) {
-    const Range keys = tile_range(tile, kConfig.keys);
+    const Range keys = tile_range(tile, kKeys);
     if (source.classify(work_tile.sequence, work_tile.head, rows, keys) != 0) {
       mine = {min(mine.first, tile), tile, mine.count + 1};
     }
   }
-  return {__reduce_min_sync(ptx::kAllLanes, mine.first),
-          __reduce_max_sync(ptx::kAllLanes, mine.last),
+  return {Lanes::least(mine.first), Lanes::greatest(mine.last),
           __reduce_add_sync(ptx::kAllLanes, mine.count)};
 }
 

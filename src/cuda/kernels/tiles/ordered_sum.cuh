@@ -6,6 +6,10 @@
 // only for the first, unless the result has to be repeatable: then each waits for all before it.
 // CTAs fetch work tiles in order and wait only for earlier ones, so there is no deadlock.
 //
+// Under a sparse mask, CTAs reach a tile at times that have nothing to do with their order. So
+// there each takes a ticket when it starts to load the tile, and tickets decide the order. A CTA
+// takes them in the order of its iterations, and so waits only for tickets taken before its own.
+//
 // The sum is laid out in the order of the threads' registers, not by rows and columns.
 #pragma once
 
@@ -24,6 +28,11 @@ class SumOrder {
   }
 
   static RAPT_INLINE SumOrder only() { return SumOrder(kFirst | kLast); }
+
+  /// Turns the place of the last contributor into that of the one with this ticket.
+  [[nodiscard]] RAPT_INLINE SumOrder with_ticket(int ticket) const {
+    return of(ticket == 0, ticket == after(), after() + 1, false, 0);
+  }
 
   /// Drops the wait if the counter has already been seen at `finished`, and that is enough.
   [[nodiscard]] RAPT_INLINE SumOrder given(int finished) const {

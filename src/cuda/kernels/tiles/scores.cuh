@@ -55,6 +55,14 @@ class ScoreRules {
     }
   }
 
+  /// For a caller that knows the fragment's tile of a sparse mask, in place of `kPartialByMask`.
+  RAPT_INLINE void mask_by(u32 tile) {
+    flags_ |= kPartialByMask;
+    visible_.fetch(row_, column_, [&](int block_row, int block_column, int word) {
+      return ptx::ld_global(params_.sparse_mask.block_in(tile, block_row, block_column) + word);
+    });
+  }
+
   /// Turns q . k into scores, with -inf for the masked ones. `on_factor(i, factor, element)` is
   /// called with each factor other than 1 of the derivative of register `i` by `kVariable`. For a
   /// lookup, `element` is the one that it read.

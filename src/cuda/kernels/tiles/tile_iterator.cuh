@@ -2,6 +2,7 @@
 // iterator, and its lanes ask the tile source about 32 candidate tiles at once.
 #pragma once
 
+#include "cuda/kernels/gradient_params.hpp"
 #include "cuda/kernels/tiles/schedule.cuh"
 
 namespace rapt::cuda {
@@ -28,6 +29,40 @@ RAPT_INLINE int count_visible(Range candidates, FlagsOf flags_of) {
     count += __popc(ptx::ballot(mine < candidates.end && flags_of(mine) != 0));
   }
   return count;
+}
+
+/// The key tiles that add to a tile of dQ.
+struct Contributors {
+  int first;
+  int last;
+  int count;
+};
+
+/// Those among `tiles` that a sparse mask does not hide from the `tile`th 64 queries.
+template <int kKeys>
+RAPT_INLINE Contributors contributors_among(Range tiles, const SparseMask& mask, BatchIndex batch,
+                                            int head, int tile) {
+  constexpr u32 kEntries = kKeys / SparseMask::kSide;
+  static_assert(kKeys == 64 || kKeys == 128 || kKeys == 192);
+  constexpr u32 kEveryNth = kEntries == 1 ? ~0U : kEntries == 2 ? 0x55555555U : 0x49249249U;
+  const SparseMask::Row row = mask.row(mask.matrix_of(batch, head), tile);
+  Contributors all{tiles.end, -1, 0};
+#pragma unroll 1
+  for (int i = 0; i < row.count; ++i) {
+    const auto group = mask.at<const SparseMask::Group>(row.groups)[i];
+    const u32 visible = group.visible_in({tiles.begin * int{kEntries}, tiles.end * int{kEntries}});
+    if (visible == 0) continue;
+    const u32 first_entry = group.index * SparseMask::kGroupEntries;
+    const u32 tile_starts = kEveryNth << (kEntries - 1 - (first_entry + kEntries - 1) % kEntries);
+    u32 repeats = 0;  // The entries that follow a visible one in their tile.
+#pragma unroll
+    for (u32 step = 1; step < kEntries; ++step) repeats = (repeats | visible) << 1 & ~tile_starts;
+    // A tile may straddle two groups.
+    const int first = (first_entry + __ffs(visible) - 1) / kEntries;
+    all = {min(all.first, first), static_cast<int>((first_entry + 31 - __clz(visible)) / kEntries),
+           all.count + __popc(visible & ~repeats) - int{first == all.last}};
+  }
+  return all;
 }
 
 /// The key tiles of a tile of queries, first to last.
@@ -68,16 +103,18 @@ class KeyTiles {
 /// They run from last to first, with heads innermost. All key tiles of a causal head then reach a
 /// tile of dQ after the same number of iterations, so a CTA that starts a little later than its
 /// neighbour finds the neighbour's contribution already added.
-template <ScoreOptions kOptions, int kQueries, int kKeys>
+///
+/// If it is `kIndexed`, a `QueryIndex` supplies the candidates, and none of them is empty.
+template <ScoreOptions kOptions, int kQueries, int kKeys, bool kIndexed = false>
 class QueryTiles {
  public:
-  static constexpr bool kSparse = TileSource<kOptions>::kSparse;
+  static constexpr bool kSparse = TileSource<kOptions>::kSparse && !kIndexed;
 
-  /// With n splits, a work tile takes every nth (tile, head) pair. Which ones does not depend on
-  /// the keys, so all contributors to a tile of dQ belong to one split.
+  /// With n splits, a work tile takes every nth (tile, head) pair. Without an index, which ones
+  /// does not depend on the keys, so all contributors to a tile of dQ belong to one split.
   RAPT_INLINE QueryTiles(const ScoreParams& params, const WorkTile& work_tile,
-                         const GradientSums& sums)
-      : params_(params), work_tile_(work_tile), sums_(sums) {
+                         const GradientSums& sums, const QueryIndex* index = nullptr)
+      : params_(params), work_tile_(work_tile), sums_(sums), index_(index) {
     const u32 splits = sums.splits;
     u32 kv_head = work_tile.head;
     const u32 split = divmod(kv_head, splits);
@@ -85,13 +122,15 @@ class QueryTiles {
     const Range keys = tile_range(work_tile.tile, kKeys).intersect({0, work_tile.sequence.k_rows});
     Range queries = work_tile.sequence.queries_of_any(keys);
     const auto source = tile_source<kOptions>(params);
-    if (sums.group == 1 || !source.varies_by_head()) {
+    if (!kIndexed && (sums.group == 1 || !source.varies_by_head())) {
       queries =
           source.template trim<true, Lanes>(work_tile.sequence.batch, first_head_, queries, keys);
     }
     const Range tiles = queries.tiles(kQueries);
     const auto own_pairs_before = [&](u32 tile) {
-      return (tile * sums.group + splits - 1 - split) / splits;
+      u32 pairs = tile * sums.group;
+      if (kIndexed && tile > 0) pairs = index->rank(line(), tile);
+      return (pairs + splits - 1 - split) / splits;
     };
     const u32 end = own_pairs_before(tiles.end);
     candidates_ = end - own_pairs_before(tiles.begin);
@@ -101,6 +140,11 @@ class QueryTiles {
   [[nodiscard]] RAPT_INLINE Range candidates() const { return {0, static_cast<int>(candidates_)}; }
 
   [[nodiscard]] RAPT_INLINE Iteration iteration(u32 candidate, u32 flags) const {
+    if constexpr (kIndexed) {
+      u32 tile = index_->select(line(), last_pair_ - candidate * sums_.splits);
+      const int head = first_head_ + divmod(tile, sums_.group);
+      return {static_cast<int>(tile), head, flags};
+    }
     if (sums_.group == 1) {
       return {static_cast<int>(last_pair_ - candidate * sums_.splits), first_head_, flags};
     }
@@ -127,11 +171,16 @@ class QueryTiles {
     return sums_.number(work_tile_.sequence, at.head, at.tile * kQueries);
   }
 
-  /// How many earlier key tiles add to the iteration's dQ. Only deterministic mode needs it.
+  /// How many earlier key tiles add to the iteration's dQ. Only deterministic mode needs it. If
+  /// `kSparse`, a whole warp asks about one iteration.
   [[nodiscard]] RAPT_INLINE int rank(const Iteration& at) const {
     if (!sums_.repeatable) return 0;
     const u32 first_key = work_tile_.sequence.keys_of_any(tile_range(at.tile, kQueries)).begin;
     const Range earlier{static_cast<int>(first_key / kKeys), work_tile_.tile};
+    if constexpr (kIndexed) {
+      const BatchIndex batch = work_tile_.sequence.batch;
+      return contributors_among<kKeys>(earlier, params_.sparse_mask, batch, at.head, at.tile).count;
+    }
     if constexpr (!kSparse) return earlier.size();
     return count_visible(earlier, [&](int key_tile) { return flags_at(at, key_tile); });
   }
@@ -142,9 +191,15 @@ class QueryTiles {
         work_tile_.sequence, at.head, tile_range(at.tile, kQueries), tile_range(key_tile, kKeys));
   }
 
+  [[nodiscard]] RAPT_INLINE const QueryIndex::Word* line() const {
+    return index_->line(params_.sparse_mask.matrix_of(work_tile_.sequence.batch, first_head_),
+                        work_tile_.tile);
+  }
+
   const ScoreParams& params_;
   const WorkTile& work_tile_;
   const GradientSums& sums_;
+  const QueryIndex* index_;
   u32 candidates_;
   u32 last_pair_;
   int first_head_;

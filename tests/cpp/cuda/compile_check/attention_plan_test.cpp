@@ -158,7 +158,7 @@ TEST(AttentionPlan, SortsOnlyDynamicallyScheduledWorkTiles) {
     const auto forward = hopper_forward("d=64 q=1000 key_mask batch=" + std::to_string(batch));
     if (!forward.last_wave.sorted()) continue;
     EXPECT_GE(forward.last_wave.first, forward.work.blocks) << batch;
-    EXPECT_LE(forward.last_wave.work_tiles, SortLastWaveConfig::kThreads) << batch;
+    EXPECT_LE(forward.last_wave.work_tiles, SortLastWaveConfig::kMostSampled) << batch;
   }
   EXPECT_TRUE(hopper_forward("d=64 q=1000 key_mask batch=40").last_wave.sorted());
 }

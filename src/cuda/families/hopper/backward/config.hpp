@@ -59,7 +59,10 @@ struct BackwardConfig {
   [[nodiscard]] constexpr int dq_buffer_bytes() const {
     return buffers_dq ? max(dq_slice_floats() * 4, dq_tile().bytes()) : 0;
   }
-  [[nodiscard]] constexpr int dq_counters() const { return dq_slices(); }
+  /// Whether it finds its iterations by a `QueryIndex`.
+  [[nodiscard]] constexpr bool indexed() const { return scores.mask == kSparseMask; }
+  /// One for each slice, and then one for tickets: see tiles/ordered_sum.cuh.
+  [[nodiscard]] constexpr int dq_counters() const { return dq_slices() + int{indexed()}; }
   [[nodiscard]] constexpr int dq_floats() const { return dq_slices() * dq_slice_floats(); }
   [[nodiscard]] constexpr int dkv_floats() const {
     return keys() * ((computes_dk_dq ? head_dim : 0) + (computes_dv ? value_dim : 0));

@@ -81,7 +81,8 @@ RAPT_INLINE void write_slice(const BackwardParams& params, DqSlice slice,
   constexpr int kBuffers = kConfig.kDqBuffers;
   constexpr bool kSharesBuffers = kConfig.writers() > kBuffers;
   const SumOrder order = info.order.uniform();
-  int* const counter = params.sums.dq.counters + slice.number(info);
+  int* const counter =
+      params.sums.dq.counters + (info.number * kConfig.dq_counters() + slice.index());
   float* const sum = slice.scratch(params.sums, info);
   // The columns past the head's end are not summed.
   const int bytes = kWarpgroupRows * slice.columns().size() * 4;

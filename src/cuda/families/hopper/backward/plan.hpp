@@ -32,6 +32,11 @@ inline Warpgroups backward_groups(const Problem& problem, const DeviceLimits& li
   if (widest > 96) return {2, options >= 3 ? 24 : 40};
   if (widest > 64) return {2, 40};
   if (has_few_rows(problem, problem.k)) return {1, 56};
+  // A tile of keys should lie within one block, since other blocks have other queries.
+  if (const i64 keys = problem.sparse_mask.value_or(BlockSize{}).keys;
+      keys % 192 != 0 && keys <= 512) {
+    return keys % 128 == 0 ? Warpgroups{2, 40} : Warpgroups{1, 56};
+  }
   // A consumer without keys skips its iterations, but the others hardly go faster for that.
   const bool three =
       !has_bulky_option(score_options(problem, first_matrix_bias(problem))) && options <= 1 &&
@@ -91,6 +96,8 @@ inline void deepen_pipelines(BackwardConfig& config, const DeviceLimits& limits)
 inline BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {
   auto config = for_problem<BackwardConfig>(problem, first_matrix_bias(problem));
   config.groups = backward_groups(problem, limits);
+  if (const int c = X("BC", 0))
+    config.groups = c == 1 ? Warpgroups{1, 56} : c == 2 ? Warpgroups{2, 40} : Warpgroups{3, 32};
   if (widest_head(problem) > 128) fit_wide_heads(config);
   use_spare_registers(config, problem);
   if (!fits(config, limits)) config.buffers_dq = false;
@@ -150,7 +157,8 @@ inline void overlap_prepare(BackwardWork& pass, const Problem& problem,
   const int late_blocks = ceil_div(limits.multiprocessors, 5);
   const i64 group_tiles = problem.varlen() ? 0 : i64{keys.together} * keys.tiles;
   const i64 early_tiles = std::max<i64>(work.blocks, group_tiles) * 3 / 2;
-  if (2 * early_tiles >= work.work_tiles || pass.prepare_work.blocks < late_blocks) return;
+  if (!X("OV", 1) || 2 * early_tiles >= work.work_tiles || pass.prepare_work.blocks < late_blocks)
+    return;
 
   // The CTAs on the SMs that prepare start late. Long work tiles then stop reading the same queries
   // at the same time, which costs more in L2 misses than the overlap saves. And if work tiles are

@@ -25,8 +25,9 @@ class Producer {
       const Stage stage = shared_.work_pipeline.nth(count_);
       stage.wait_until_empty();
       WorkTile& work_tile = stage.message<WorkTileMessage>().work_tile;
-      const bool found =
-          find_work_tile(params_.schedule, next_work_index(params_.schedule, 0), work_tile);
+      u32 index = next_work_index(params_.schedule, 0);
+      if constexpr (kIndexed) index = params_.last_wave.in_order(index);
+      const bool found = find_work_tile(params_.schedule, index, work_tile);
       __syncwarp();
       if (!ptx::any(found)) {
         signal_peer(kMayFetch);
@@ -38,6 +39,7 @@ class Producer {
 
  private:
   static constexpr bool kSparse = TileSource<kScores>::kSparse;
+  static constexpr bool kIndexed = kConfig.indexed();
   static constexpr int kProducers = kConfig.producers();
   /// Whether each lane has the registers to hold an iteration. If not, heads are wide, and there is
   /// time to look them up one by one.
@@ -45,7 +47,7 @@ class Producer {
   /// The next work tile is fetched when this many iterations are left to load. Any sooner would
   /// delay the CTAs that wait for its dQ, but a mask or a bias takes longer to look up.
   static constexpr int kFetchAhead = kSparse || kBiasTile.bytes() > 0 ? 3 : 1;
-  using Tiles = TileIterator<QueryTiles<kScores, kQueries, kConfig.keys()>>;
+  using Tiles = TileIterator<QueryTiles<kScores, kQueries, kConfig.keys(), kIndexed>>;
 
   /// What is needed to load one iteration.
   struct Load {
@@ -56,16 +58,21 @@ class Producer {
     IterationFlags flags;
     MappedRows::Place q{};
     MappedRows::Place dout{};
+    u32 mask_tiles[3] = {};
 
     [[nodiscard]] RAPT_INLINE Load of_lane(int lane, int first_row) const {
       const auto from = [&](auto value) { return ptx::shfl(value, lane); };
+      const auto mask_tile = [&](int consumer) {
+        return kIndexed && consumer < kConsumers ? from(mask_tiles[consumer]) : 0;
+      };
       return {from(query),
               from(number),
               from(head),
               order.of_lane(lane),
               {from(flags.bits)},
               {first_row, from(q.fine), from(q.coarse)},
-              {first_row, from(dout.fine), from(dout.coarse)}};
+              {first_row, from(dout.fine), from(dout.coarse)},
+              {mask_tile(0), mask_tile(1), mask_tile(2)}};
     }
   };
 
@@ -78,7 +85,7 @@ class Producer {
 
   RAPT_INLINE void load_work_tile(const Stage& work_stage) const {
     const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
-    const Tiles tiles(params_.scores, work_tile, params_.sums);
+    const Tiles tiles(params_.scores, work_tile, params_.sums, &params_.index);
     int iterations = tiles.iterations();
     publish_work_tile(work_stage, iterations);
     if (iterations > 0) prefetch_keys(work_tile);
@@ -89,13 +96,14 @@ class Producer {
     do {
       const int index = first + ptx::lane_here();
       const bool exists =
-          index < tiles.candidates().end && (!kSparse || tiles.flags_of(index) != 0);
+          index < tiles.candidates().end && (!Tiles::kSparse || tiles.flags_of(index) != 0);
       u32 left = ptx::ballot(exists);
       Load mine;
       if (kByLanes && left != 0) mine = look_up(work_tile, tiles, exists ? index : first);
       if (first == 0) {
         if (count_ > 0) wait_for_peer(kMayLoad);
         if (iterations < kFetchAhead) signal_peer(kMayFetch);
+        if (kConfig.split && takes_tickets() && count_ > 0) wait_for_previous_work_tile();
       }
 
 #pragma unroll 1
@@ -104,12 +112,13 @@ class Producer {
         const int lane = __ffs(left) - 1;
         Load load = kByLanes ? mine.of_lane(lane, Source::kRows - work_tile.sequence.q_rows)
                              : look_up(work_tile, tiles, first + lane);
-        // Under a mask it takes the whole warp to count the earlier contributors.
-        if (kSparse && params_.sums.repeatable &&
+        // Under a packed mask it takes the whole warp to count the earlier contributors.
+        if (Tiles::kSparse && params_.sums.repeatable &&
             ptx::any(!load.order.first() && !load.order.last())) {
           load.order =
               SumOrder::of(false, false, 0, true, tiles.rank(tiles.iteration(first + lane, 0)));
         }
+        if (takes_tickets()) take_ticket(load);
         load_iteration(work_tile, load, has_keys);
         has_keys = true;
       }
@@ -118,44 +127,63 @@ class Producer {
     signal_peer(kMayLoad);
   }
 
+  [[nodiscard]] RAPT_INLINE bool takes_tickets() const {
+    return kIndexed && kDk && !params_.sums.repeatable;
+  }
+
+  /// The sum of a split's dK waits for other CTAs. They must not be waiting for its next tickets.
+  RAPT_INLINE void wait_for_previous_work_tile() const {
+    const Stage stage = shared_.work_pipeline.nth(count_ - 1);
+    ptx::mbarrier_wait(stage.empty(), stage.phase);
+  }
+
+  RAPT_INLINE void take_ticket(Load& load) const {
+    int* const counter = params_.sums.dq.counters + (load.number * kConfig.dq_counters() + kSlices);
+    int ticket = 0;
+    if (ptx::lane_here() == 0) ticket = atomicAdd(counter, 1);
+    load.order = load.order.with_ticket(ptx::uniform(ticket));
+    load.flags = load.flags.in(load.order);
+  }
+
   /// A whole warp calls it. Reading dQ's counter now often spares the writer a wait for it later.
   RAPT_INLINE Load look_up(const WorkTile& work_tile, const Tiles& tiles, int index) const {
     const Iteration iteration = tiles.iteration(index, 0);
-    const u32 flags = tile_flags(work_tile, iteration);
+    Load load{.query = iteration.tile * kQueries, .head = iteration.head};
+    const u32 flags = tile_flags(work_tile, iteration, load.mask_tiles);
     const int number = tiles.number(iteration);
     const QuerySummary& published = params_.sums.lse_delta[number].summary;
     while (params_.concurrent && ptx::any(ptx::ld_acquire(&published.shifted) < 0)) {
     }
     const QuerySummary summary = published;
     int finished = 0;
-    if (kDk && work_tile.tile > 0) {
-      const int* const counters = params_.sums.dq.counters + number * kSlices;
+    if (kDk && !kIndexed && work_tile.tile > 0) {
+      const int* const counters = params_.sums.dq.counters + number * kConfig.dq_counters();
       finished = ptx::ld_acquire(counters);
       if constexpr (kSlices > 1) finished = min(finished, ptx::ld_acquire(counters + 1));
     }
     __syncwarp();
     ptx::fence_proxy_async_global();
 
-    const int rank = kSparse ? 1 : tiles.rank(iteration);
-    const SumOrder order =
-        sum_order_at(summary, work_tile.tile, params_.sums.repeatable, rank).given(finished);
-    return {iteration.tile * kQueries,
-            number,
-            iteration.head,
-            order,
-            IterationFlags::with(flags, summary.shifted != 0, order),
-            query_rows(params_.q, work_tile.sequence, iteration.head).place(),
-            query_rows(params_.dout, work_tile.sequence, iteration.head).place()};
+    const int rank = Tiles::kSparse ? 1 : tiles.rank(iteration);
+    load.number = number;
+    load.order =
+        takes_tickets()
+            ? SumOrder::of(false, true, summary.key_tiles, false, 0)
+            : sum_order_at(summary, work_tile.tile, params_.sums.repeatable, rank).given(finished);
+    load.flags = IterationFlags::with(flags, summary.shifted != 0).in(load.order);
+    load.q = query_rows(params_.q, work_tile.sequence, iteration.head).place();
+    load.dout = query_rows(params_.dout, work_tile.sequence, iteration.head).place();
+    return load;
   }
 
   /// Each consumer's `TileFlags`; its 64 x 64 scores are one block-mask entry. Queries past the end
   /// have an infinite LSE, so P = 0. They are masked only if an option could make a score NaN.
-  [[nodiscard]] RAPT_INLINE u32 tile_flags(const WorkTile& work_tile,
-                                           const Iteration& iteration) const {
+  template <ScoreOptions kOptions = kScores>
+  [[nodiscard]] RAPT_INLINE u32 tile_flags(const WorkTile& work_tile, const Iteration& iteration,
+                                           u32 (&mask_tiles)[3]) const {
     static_assert(MaskBits::kEntrySide == kWarpgroupRows);
     constexpr bool kMasksQueries = kSparse || kScores.scaled;
     const Sequence& sequence = work_tile.sequence;
-    const auto source = tile_source<kScores>(params_.scores);
     const Range queries = tile_range(iteration.tile, kQueries);
     u32 flags = 0;
 #pragma unroll 1
@@ -163,8 +191,17 @@ class Producer {
       const int key_tile = work_tile.tile * kConsumers + consumer;
       u32 own = BandTiles::classify(sequence, 0, queries, tile_range(key_tile, kWarpgroupRows));
       if (kMasksQueries && own != 0 && queries.end > sequence.q_rows) own |= kPartialByBand;
-      if (own != 0)
-        own = source.refine(own, sequence.batch, iteration.head, iteration.tile, key_tile);
+      if constexpr (kOptions.mask == kSparseMask) {
+        const SparseMask& mask = params_.scores.sparse_mask;
+        mask_tiles[2] = mask_tiles[1];
+        mask_tiles[1] = mask_tiles[0];
+        mask_tiles[0] = mask.tile(
+            mask.row(mask.matrix_of(sequence.batch, iteration.head), iteration.tile), key_tile);
+        if (own != 0) own = with_entries(own, SparseMask::flags_of_tile(mask_tiles[0]));
+      } else if (own != 0) {
+        own = tile_source<kOptions>(params_.scores)
+                  .refine(own, sequence.batch, iteration.head, iteration.tile, key_tile);
+      }
       flags = flags << kTileFlagBits | own;
     }
     return flags;
@@ -177,13 +214,15 @@ class Producer {
     const u32 count = ptx::uniform(counts.iterations);
     const Sequence& sequence = work_tile.sequence;
     const Stage info = shared_.info_pipeline.nth(count);
-    info.message<IterationInfo>() = {.query = load.query,
-                                     .number = load.number,
-                                     .head = load.head,
-                                     .order = load.order,
-                                     .batch = sequence.batch,
-                                     .rows = {sequence.q_start, sequence.q_start + sequence.q_rows},
-                                     .flags = load.flags};
+    info.message<IterationInfo>() = {
+        .query = load.query,
+        .number = load.number,
+        .head = load.head,
+        .order = load.order,
+        .batch = sequence.batch,
+        .rows = {sequence.q_start, sequence.q_start + sequence.q_rows},
+        .flags = load.flags,
+        .mask_tiles = {load.mask_tiles[0], load.mask_tiles[1], load.mask_tiles[2]}};
     info.publish();
     counts.iterations = count + 1;
 

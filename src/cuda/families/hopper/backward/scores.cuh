@@ -182,9 +182,13 @@ class Scores {
 
   [[nodiscard]] RAPT_INLINE Rules rules_of(const IterationInfo& info, IterationFlags flags,
                                            int first) const {
-    return {params_,     work_tile_.sequence, info.head,
-            first_key_,  info.query + first,  flags.of(warp_ / 4),
-            dropout_key_};
+    const u32 own = flags.of(warp_ / 4);
+    Rules rules(params_, work_tile_.sequence, info.head, first_key_, info.query + first,
+                kConfig.indexed() ? own & kPartialByBand : own, dropout_key_);
+    if constexpr (kConfig.indexed()) {
+      if ((own & kPartialByMask) != 0) rules.mask_by(info.mask_tiles[warp_ / 4]);
+    }
+    return rules;
   }
 
   [[nodiscard]] RAPT_INLINE const LseDeltaTile& lse_delta_of(const QueryStages& stages) const {

@@ -37,9 +37,12 @@ struct IterationFlags {
 
   u32 bits = 0;
 
-  static RAPT_INLINE IterationFlags with(u32 tile_flags, bool shifted, SumOrder order) {
-    return {kExists | tile_flags | (shifted ? kShifted : 0) | (order.first() ? kFirst : 0) |
-            (order.last() ? kLast : 0)};
+  static RAPT_INLINE IterationFlags with(u32 tile_flags, bool shifted) {
+    return {kExists | tile_flags | (shifted ? kShifted : 0)};
+  }
+
+  [[nodiscard]] RAPT_INLINE IterationFlags in(SumOrder order) const {
+    return {(bits & ~(kFirst | kLast)) | (order.first() ? kFirst : 0) | (order.last() ? kLast : 0)};
   }
 
   [[nodiscard]] RAPT_INLINE u32 of(int consumer) const { return bits >> kTileFlagBits * consumer; }
@@ -60,7 +63,7 @@ struct alignas(16) IterationInfo {
   BatchIndex batch;
   Range rows;  ///< The sequence's queries within their tensor.
   IterationFlags flags;
-  u32 padding[3] = {};  ///< NVRTC 13.0 would copy unnamed padding byte by byte.
+  u32 mask_tiles[3] = {};  ///< Of a sparse mask: where each consumer's bits are.
 };
 static_assert(sizeof(IterationInfo) == kConfig.kInfoBytes);
 static_assert(kConfig.q_stages + 3 <= kConfig.kInfoStages);

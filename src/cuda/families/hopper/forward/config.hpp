@@ -66,6 +66,10 @@ struct ForwardConfig {
   /// Of V before it is transposed.
   [[nodiscard]] constexpr int raw_stages() const { return fp8_gemms() ? 3 : 0; }
   [[nodiscard]] constexpr int descriptor_bytes() const { return 80 + 96 * groups.consumer_warps(); }
+  /// Under a sparse mask, each consumer gets a message of its own with a tile of K.
+  [[nodiscard]] constexpr int iteration_bytes() const {
+    return kIterationBytes * (scores.mask == kSparseMask ? groups.consumers : 1);
+  }
 
   struct SharedMap {
     u32 q, k, v, raw_v, bias, staging;
@@ -82,8 +86,8 @@ struct ForwardConfig {
             .staging = memory.tiles(groups.consumer_warps(), kStoreStaging),
             .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, descriptor_bytes())),
             .q_pipeline = memory.bytes(pipeline_bytes(q_stages)),
-            .k_pipeline = memory.bytes(pipeline_bytes(kv_stages, kIterationBytes)),
-            .v_pipeline = memory.bytes(pipeline_bytes(kv_stages, kIterationBytes)),
+            .k_pipeline = memory.bytes(pipeline_bytes(kv_stages, iteration_bytes())),
+            .v_pipeline = memory.bytes(pipeline_bytes(kv_stages, iteration_bytes())),
             .raw_pipeline = memory.bytes(pipeline_bytes(raw_stages())),
             .bias_pipeline = memory.bytes(pipeline_bytes(bias_stages)),
             .end = memory.bytes(0)};

@@ -44,14 +44,15 @@ class Consumer {
       const Range own = uniform(work.iterations);
       if (own.empty()) return write_zeros(work_tile, iterations.size());
       const float descale = kConfig.fp8_kv ? ptx::uniform(work_tile.descale) : 1;
-      const WarpState state{.work_tile = work_tile,
-                            .work = work,
-                            .iterations = own,
-                            .full = kScores.scaled || descale == 1 ? uniform(work.full) : Range{},
-                            .head = ptx::uniform(work.head),
-                            .row = ptx::uniform(work.row),
-                            .scale_log2 = kConfig.fp8_kv ? ptx::uniform(work.targets.scale_log2)
-                                                         : params_.scores.scale_log2};
+      const WarpState state{
+          .work_tile = work_tile,
+          .work = work,
+          .iterations = own,
+          .full = !kWalks && (kScores.scaled || descale == 1) ? uniform(work.full) : Range{},
+          .head = ptx::uniform(work.head),
+          .row = ptx::uniform(work.row),
+          .scale_log2 =
+              kConfig.fp8_kv ? ptx::uniform(work.targets.scale_log2) : params_.scores.scale_log2};
       q_stage_ = shared_.q_pipeline.next_full();
       skip(own.begin - iterations.begin);
       Mainloop(*this, state).run();
@@ -85,6 +86,7 @@ class Consumer {
   /// Waits for an iteration's tile of K, and says which it is.
   RAPT_INLINE IterationMessage next_keys(const WarpState& state, int iteration) {
     k_stage_ = shared_.k_pipeline.next_full();
+    if constexpr (kWalks) return k_stage_.message<IterationMessage[kConsumers]>()[index()];
     if constexpr (kSparse) return k_stage_.message<IterationMessage>();
     return {params_.order.tile_of(iteration) * kKeys,
             state.full.contains(iteration) ? 0 : u32{kPartialByBand}};
@@ -116,17 +118,17 @@ class Consumer {
   }
 
   /// Starts to load an iteration's mask bits, if there is a mask.
-  [[nodiscard]] RAPT_INLINE MaskFragment visible(const WarpState& state, int key) const {
+  [[nodiscard]] RAPT_INLINE MaskFragment visible(const WarpState& state,
+                                                 const IterationMessage& tile) const {
     MaskFragment bits;
-    if constexpr (kScores.mask == kSparseMask) {
-      const auto row = *static_cast<const SparseMask::Row*>(state.work.mask);
-      bits.fetch(state.row, key, [&](u32 block_row, u32 block_column, int word) {
-        return ptx::ld_global(params_.scores.sparse_mask.block(row, block_row, block_column) +
-                              word);
+    if constexpr (kWalks) {
+      bits.fetch(0, 0, [&](u32 /*block_row*/, u32 block_column, int word) {
+        const u32 own = block_column < SparseMask::kTileBlocks ? tile.tiles[0] : tile.tiles[1];
+        return ptx::ld_global(params_.scores.sparse_mask.block_in(own, warp_, block_column) + word);
       });
     } else if constexpr (kScores.mask == kMaskBits) {
       const u32 last = (static_cast<u32>(params_.scores.mask.shape.columns) - 1) / kBlockSide;
-      bits.fetch(0, key, [&](int /*block_row*/, u32 block_column, int word) {
+      bits.fetch(0, tile.key, [&](int /*block_row*/, u32 block_column, int word) {
         return ptx::ld_global(static_cast<const u32*>(state.work.mask) +
                               (min(block_column, last) * kBlockWords + word));
       });
@@ -136,7 +138,11 @@ class Consumer {
 
   RAPT_INLINE void apply_mask(const WarpState& state, IterationMessage tile,
                               const MaskFragment& visible, Scores& scores) const {
-    if constexpr (kSparse) {
+    if constexpr (kWalks) {
+      tile.flags = ptx::uniform(tile.flags);
+      if (tile.flags == 0) return;
+      if ((tile.flags & kPartialByMask) != 0) visible.apply_mask(scores);
+    } else if constexpr (kSparse) {
       tile.flags = flags_of_consumer(ptx::uniform(tile.flags), index());
       // An empty tile between two of the consumer's own is computed, and masked entirely.
       if (tile.flags == 0) tile.flags = kPartialByBand | kPartialByMask;
@@ -166,7 +172,7 @@ class Consumer {
     begin_gemms();
     issue_qk(scores);
     end_gemms();
-    const MaskFragment bits = visible(state, tile.key);
+    const MaskFragment bits = visible(state, tile);
     const Rules first = rules(state, tile.key);
     wait_qk<0>(scores, state.iterations.size() == 1);
     adjust(first, scores, state.work_tile.descale);

@@ -113,15 +113,24 @@ class Loader {
     const int wake_at = max(iterations.end - kLookahead, iterations.begin);
     if (iterations.empty()) wake_scheduler();
     TileIterator<SparseTiles> tiles(params_, work_tile);
+    SparseWalk walk(params_.scores.sparse_mask, work_tile);
 #pragma unroll 1
     for (int number = iterations.begin; number < iterations.end; ++number) {
       if (number == wake_at) wake_scheduler();
-      const Iteration iteration =
-          kSparse ? tiles.next() : Iteration{.tile = params_.order.tile_of(number)};
-      const int key = iteration.tile * kKeys;
+      Iteration iteration{.tile = params_.order.tile_of(number)};
+      if constexpr (kWalks) {
+        walk.advance();
+      } else if constexpr (kSparse) {
+        iteration = tiles.next();
+      }
+      int key = iteration.tile * kKeys;
       const Stage stage = shared_.k_pipeline.next();
       if (!kSeparateVLoader || first_warp_) stage.wait_until_empty();
-      if (kSparse && first_warp_) stage.message<IterationMessage>() = {key, iteration.flags};
+      if constexpr (kWalks) {
+        key = walk.take(stage, first_warp_);
+      } else if (kSparse && first_warp_) {
+        stage.message<IterationMessage>() = {key, iteration.flags};
+      }
       load(stage, key);
       if (kTiledBias && first_warp_) load_bias(work_tile, key);
     }

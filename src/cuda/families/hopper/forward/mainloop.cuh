@@ -55,18 +55,22 @@ class Mainloop {
       consumer_.issue_qk(scores);
       issue_pv(v_stage);
       consumer_.end_gemms();
-      speculative =
-          kConfig.speculative && softmax_.may_speculate() & state_.full.contains(iteration);
+      // Under a sparse mask, partial tiles are common enough to speculate on too.
+      speculative = kConfig.speculative &&
+                    softmax_.may_speculate() & (kWalks || state_.full.contains(iteration));
       const Rules rules = consumer_.rules(state_, tile.key);
+      MaskFragment visible;
+      if constexpr (kWalks) visible = consumer_.visible(state_, tile);
       consumer_.wait_qk<1>(scores, ++iteration == state_.iterations.end);
       wait_pv(v_stage);
-      if (!speculative) {
-        const MaskFragment visible = consumer_.visible(state_, tile.key);
+      if (kWalks || !speculative) {
+        if constexpr (!kWalks) visible = consumer_.visible(state_, tile);
         consumer_.adjust(rules, scores, state_.work_tile.descale);
         consumer_.apply_mask(state_, tile, visible, scores);
-        break;
+        if (!speculative) break;
+      } else if (kScores.scaled) {
+        consumer_.adjust(rules, scores, state_.work_tile.descale);
       }
-      if (kScores.scaled) consumer_.adjust(rules, scores, state_.work_tile.descale);
       accepted = softmax_.try_tile(scores, probs_.pairs, tile_sum, state_.scale_log2);
       rules.drop(probs_.pairs);
     } while (accepted & (iteration < state_.iterations.end));

@@ -103,7 +103,7 @@ class Float8Mainloop {
       consumer_.issue_qk(scores);
       issue_pv(tile_out, v_stage);
       consumer_.end_gemms();
-      const MaskFragment visible = consumer_.visible(state_, tile.key);
+      const MaskFragment visible = consumer_.visible(state_, tile);
       const Rules rules = consumer_.rules(state_, tile.key);
       consumer_.wait_qk<1>(scores, iteration == state_.iterations.end - 1);
       if (kScores.scaled || !state_.full.contains(iteration)) {

@@ -10,6 +10,21 @@
 namespace rapt::cuda::hopper {
 namespace {
 
+/// Rows of blocks that were chosen one by one have few keys in common, so a work tile should lie
+/// within one of them. Returns 0 if there are no such blocks, or if any work tile would.
+int consumers_for_blocks(const Problem& problem) {
+  const i64 block_rows = problem.sparse_mask.value_or(BlockSize{}).queries;
+  if (block_rows == 0) return 0;
+  const i64 sharing = problem.mask.value_or(Shape{}).heads == 1 ? problem.group() : 1;
+  const i64 alike =
+      block_rows % kWarpgroupRows == 0 ? block_rows / kWarpgroupRows * sharing : sharing;
+  if (alike > 8) return 0;
+  const int most = widest_head(problem) <= 64 && option_count(problem) <= 3 ? 4 : 3;
+  int consumers = option_count(problem) > 3 ? 2 : most;
+  while (alike % consumers != 0) --consumers;
+  return consumers;
+}
+
 int choose_consumers(const ForwardConfig& config, const Problem& problem,
                      const DeviceLimits& limits) {
   const auto best = [&](std::initializer_list<Candidate> candidates) {
@@ -20,6 +35,7 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
   if (config.fp8_gemms()) return 2;
   if (widest > 128) return best({{1, 1.6}, {2, 1}});
   if (has_few_rows(problem, problem.q) && problem.group() == 1) return 1;
+  if (const int consumers = consumers_for_blocks(problem); consumers > 0) return consumers;
   if (option_count(problem) > 3) return widest > 64 ? 2 : 3;
   if (widest <= 64) return best({{1, 1.8}, {2, 1.3}, {3, 1.13}, {4, 1}});
   if (widest <= 96) {
@@ -38,6 +54,7 @@ int choose_tile_keys(const ForwardConfig& config, const Problem& problem) {
   const bool heavy = is_heavy(config.scores);
   if (consumers == 4) return narrow ? 64 : 48;
   if (has_few_rows(problem, problem.k) || option_count(problem) > 3) return 64;
+  if (problem.sparse_mask.value_or(BlockSize{}).keys % 128 != 0) return 64;
   if (config.fp8_gemms()) return is_plain(config.scores) ? 128 : 64;
   if (consumers == 3) return narrow && !heavy ? 128 : 64;
   return config.value_dim <= (heavy ? 128 : 160) ? 128 : 64;
@@ -77,11 +94,16 @@ int choose_page_box(const ForwardConfig& config, const Problem& problem) {
   return problem.paging->page_size % kFewestRows == 0 ? kFewestRows : 0;
 }
 
-void size_pipelines(ForwardConfig& config, const DeviceLimits& limits) {
+void size_pipelines(ForwardConfig& config, const Problem& problem, const DeviceLimits& limits) {
   config.q_stages = 1;
   config.kv_stages = 2;
   config.bias_stages = config.bias_tile().bytes() > 0 ? 1 : 0;
-  while (!fits(config, limits) && config.tile_keys > 32) config.tile_keys /= 2;
+  const int fewest_keys = config.scores.mask == kSparseMask ? SparseMask::kSide : 32;
+  while (!fits(config, limits) && config.tile_keys > fewest_keys) config.tile_keys /= 2;
+  if (!fits(config, limits)) {
+    config.scores = score_options(problem, kNoTiledBias);
+    config.bias_stages = 0;
+  }
   const auto deepen_bias = [&](int most) {
     if (config.bias_stages > 0) deepen(config, &ForwardConfig::bias_stages, most, limits);
   };
@@ -108,15 +130,15 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
     if (problem.value_dim % 32 != 0) return {};
     config.value_dim /= 2;
   }
-  const int consumers = choose_consumers(config, problem, limits);
+  const int consumers = X("FC", choose_consumers(config, problem, limits));
   config.groups = {consumers, consumers > 2 ? 32 : 40};
   if (consumers == 1 && widest_head(problem) > 128) config.groups = Warpgroups::alone();
-  config.ping_pong = gains_by_ping_pong(config, problem);
+  config.ping_pong = X("PP", gains_by_ping_pong(config, problem));
   config.reads_lengths = takes_all && is_small_varlen_batch(config, problem, limits);
-  config.tile_keys = choose_tile_keys(config, problem);
+  config.tile_keys = X("FK", choose_tile_keys(config, problem));
   // The box decides the tiles' layout, and so whether they fit; narrower tiles change the box.
   config.page_box = choose_page_box(config, problem);
-  size_pipelines(config, limits);
+  size_pipelines(config, problem, limits);
   config.page_box = choose_page_box(config, problem);
   if (config.fp8_gemms() && (config.gathers() || config.scores.dropout)) return {};
   return config;

@@ -84,11 +84,17 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     result.shape = Schedules(forward).common_sequence();
     result.tile_counter = forward.call.take<int>(1);
     sorted.order = forward.call.take<int>(last_wave.work_tiles);
-    forward.call.launch(
-        SortLastWaveConfig{},
-        SortLastWaveParams{result, sorted, forward.inputs.scores().block_mask,
-                           work.tile_rows / kWarpgroupRows, forward.problem.group()},
-        1);
+    const ScoreParams& scores = forward.inputs.scores();
+    using enum SortLastWaveConfig::Lengths;
+    forward.call.launch(SortLastWaveConfig{forward.problem.sparse_mask ? kOfRows : kSampled},
+                        SortLastWaveParams{.schedule = result,
+                                           .last_wave = sorted,
+                                           .block_mask = scores.block_mask,
+                                           .sparse_mask = scores.sparse_mask,
+                                           .warpgroups = work.tile_rows / kWarpgroupRows,
+                                           .group = forward.problem.group(),
+                                           .blocks = work.blocks},
+                        1);
     return result;
   }
 };

@@ -3,7 +3,7 @@
 // two hundred instructions for a work tile is done once, ahead of time.
 #pragma once
 
-#include "cuda/families/hopper/forward/shared.cuh"
+#include "cuda/families/hopper/forward/sparse_walk.cuh"
 #include "cuda/kernels/ptx/cp_async.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "cuda/kernels/tiles/varlen.cuh"
@@ -45,7 +45,7 @@ RAPT_INLINE bool find_work_tile_by_lengths(const ForwardParams& params, u32 inde
   return owners != 0;
 }
 
-/// For a `TileIterator` over a sparse tile source: the key tiles that any consumer needs.
+/// For a `TileIterator` over a packed mask: the key tiles that any consumer needs.
 class SparseTiles {
  public:
   RAPT_INLINE SparseTiles(const ForwardParams& params, const WorkDescriptor& work_tile)
@@ -130,8 +130,7 @@ class Scheduler {
     // Under a branch, this division makes ptxas 13.0 spill.
     const u32 into_last_wave = max(rank, 0);
     index += into_last_wave / last_wave.splits - into_last_wave;
-    if (kSparse && last_wave.sorted() && Range{0, last_wave.work_tiles}.contains(rank))
-      index = last_wave.first + last_wave.order[rank];
+    if constexpr (kSparse) index = last_wave.in_order(index);
     if (!find_work_tile(params_.schedule, index, found)) return false;
     work_tile.sequence = found.sequence;
     return true;
@@ -223,8 +222,24 @@ class Scheduler {
     work_tile.iterations = params_.order.numbers_of(hull(tiles));
   }
 
-  template <class SparseSource>
-  RAPT_INLINE void find_iterations(WorkDescriptor& work_tile, SparseSource source) const {
+  RAPT_INLINE void find_iterations(WorkDescriptor& work_tile, SparseMaskTiles /*source*/) const {
+    constexpr int kSide = SparseMask::kSide;
+    WarpWork& work = work_tile.warps[own_warp()];
+    const Range columns = static_cast<const SparseMask::Row*>(work.mask)->columns;
+    const Range tiles = hull(work_tile.sequence.keys_of_any(q_tile_of(work))
+                                 .intersect({columns.begin * kSide, columns.end * kSide})
+                                 .tiles(kKeys));
+    const Range full = work_tile.sequence.keys_of_all(q_tile_of(work));
+    work.full = {ceil_div(full.begin, kKeys), full.end / kKeys};
+    work_tile.candidates = is_split(work_tile) ? own_split(work_tile, tiles) : tiles;
+    __syncwarp();
+    Range own;
+    const int count = SparseWalk(params_.scores.sparse_mask, work_tile).count(own_warp() / 4, own);
+    work.iterations = own;
+    work_tile.iterations = {0, count};
+  }
+
+  RAPT_INLINE void find_iterations(WorkDescriptor& work_tile, BlockMaskTiles source) const {
     const Sequence& sequence = work_tile.sequence;
     WarpWork& work = work_tile.warps[own_warp()];
     // The loops below would otherwise wait for one cache miss after another.
@@ -235,8 +250,8 @@ class Scheduler {
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       const WarpWork& first = work_tile.warps[4 * consumer];
       const Range rows = q_tile_of(first).intersect({0, sequence.q_rows});
-      const Range keys = source.template trim<false, Lanes>(sequence.batch, first.head,
-                                                            sequence.keys_of_any(rows), rows);
+      const Range keys =
+          source.trim<false, Lanes>(sequence.batch, first.head, sequence.keys_of_any(rows), rows);
       if (own_warp() == consumer) tiles = keys.tiles(kKeys);
     }
     tiles = hull(tiles);

@@ -11,6 +11,7 @@ inline constexpr auto kConfig = RAPT_CONFIG(ForwardConfig);
 inline constexpr auto kMap = kConfig.shared_map();
 inline constexpr ScoreOptions kScores = kConfig.scores;
 inline constexpr bool kSparse = TileSource<kScores>::kSparse;
+inline constexpr bool kWalks = kScores.mask == kSparseMask;  ///< See sparse_walk.cuh.
 inline constexpr int kConsumers = kConfig.groups.consumers;
 inline constexpr int kKeys = kConfig.keys();
 inline constexpr TileShape kQTile = kConfig.q_tile();
@@ -38,7 +39,9 @@ inline constexpr int kPingPongBarrier = 2;  ///< The first of one for each consu
 struct alignas(16) WarpWork {
   RowTargets targets;
   Range iterations;  ///< From the first to the last in which its warpgroup has a visible score.
-  Range full;        ///< A run of those in which this warp needs no masking.
+  /// A run of those in which this warp needs no masking. Under a sparse mask, the key tiles that
+  /// lie within the band for its whole warpgroup.
+  Range full;
   int head;
   int row;           ///< The first, within the sequence.
   const void* mask;  ///< Its row of bit blocks, or its `SparseMask::Row`.
@@ -50,7 +53,7 @@ struct alignas(16) WarpWork {
 struct WorkDescriptor {
   Sequence sequence;
   Range iterations;
-  Range candidates;  ///< For a sparse tile source: the key tiles to classify, in the `KeyOrder`.
+  Range candidates;  ///< The key tiles to classify. Under a packed mask, in the `KeyOrder`.
   int kv_head;
   float descale;  ///< For fp8 inputs: the factor of Q K^T, unless it is in `scale_log2`.
   int split;      ///< Its index among all splits of the `LastWave`; negative if it is not split.
@@ -61,10 +64,14 @@ inline constexpr int kDescriptorBytes = kConfig.descriptor_bytes();
 static_assert(sizeof(WorkDescriptor) <= kDescriptorBytes);
 
 /// With a sparse tile source, the loader sends this with each tile of K.
-struct alignas(8) IterationMessage {
-  int key;    ///< The tile's first.
-  u32 flags;  ///< The `TileFlags` of all consumers, `kTileFlagBits` each.
+struct alignas(kWalks ? 16 : 8) IterationMessage {
+  int key;  ///< The tile's first.
+  /// Under a packed mask, the `TileFlags` of all consumers, `kTileFlagBits` each. Under a sparse
+  /// mask, those of one consumer, without `kVisible`.
+  u32 flags;
+  u32 tiles[2];  ///< Of a sparse mask: where the bits of each 64 keys are.
 };
+static_assert(sizeof(IterationMessage) <= kIterationBytes);
 
 constexpr u32 flags_of_consumer(u32 flags, int consumer) {
   return flags >> (kTileFlagBits * consumer) & ((1U << kTileFlagBits) - 1);
@@ -74,8 +81,8 @@ struct Shared {
   u32 base = ptx::dynamic_shared();
   Pipeline<kConfig.kWorkStages, kDescriptorBytes> work_pipeline{base + kMap.work_pipeline};
   Pipeline<kConfig.q_stages> q_pipeline{base + kMap.q_pipeline};
-  Pipeline<kConfig.kv_stages, kIterationBytes> k_pipeline{base + kMap.k_pipeline};
-  Pipeline<kConfig.kv_stages, kIterationBytes> v_pipeline{base + kMap.v_pipeline};
+  Pipeline<kConfig.kv_stages, kConfig.iteration_bytes()> k_pipeline{base + kMap.k_pipeline};
+  Pipeline<kConfig.kv_stages, kConfig.iteration_bytes()> v_pipeline{base + kMap.v_pipeline};
   Pipeline<kConfig.raw_stages()> raw_pipeline{base + kMap.raw_pipeline};
   Pipeline<kConfig.bias_stages> bias_pipeline{base + kMap.bias_pipeline};
 
