@@ -7,6 +7,7 @@ import pytest
 import torch
 from cases import FP8, FP32, Case, for_reference, over, random_dlse, random_dout, require, run
 from row_cases import randn, run_norm, run_softmax
+from test_max_scores import require_max_scores
 from test_options import EVERY_OPTION
 
 import rapt
@@ -109,6 +110,12 @@ def test_short_sequences(case, device):
 )
 def test_inference(case, device):
     check_on_cpu(case, device)
+
+
+@over([Case(sq=300, **GAPS), Case(sq=60), Case(sq=1, sk=700, h=8)], [dict(b=3, inference=True)])
+def test_max_scores(case, device):
+    found = rapt.attention(**case.arguments(device), return_max_scores=True)[1]
+    require_max_scores(case.arguments(CPU), found.cpu())
 
 
 def test_appending_to_a_cache(device):

@@ -110,7 +110,8 @@ struct AttentionOptions {
   Origin origin{};
   ScoreMod score_mod{};
   std::array<bool, kMaxScoreTensors>
-      score_tensor_gradients{};  ///< Which `dscore_tensors` are computed.
+      score_tensor_gradients{};    ///< Which `dscore_tensors` are computed.
+  bool return_max_scores = false;  ///< Forward fills `max_scores`.
 
   bool operator==(const AttentionOptions&) const = default;
 };
@@ -131,6 +132,9 @@ struct AttentionOutputs {
   /// `saved_bytes()` of memory, when training. Backward without it works from `lse`, which lets it
   /// take results that were merged over several blocks of keys.
   Buffer saved{};
+  /// float32, of `lse_shape()`: each row's greatest visible score, or -inf. Sinks do not count.
+  /// Forward needs it exactly if the plan has `return_max_scores`. Backward ignores it.
+  std::optional<View> max_scores{};
 };
 
 /// The gradients that backward reads (`dout`, `dlse`) and writes (the rest). Each has the shape

@@ -83,6 +83,9 @@ constexpr auto kOptions = std::to_array<Option>({
     {"str? score_mod=None", [](auto x, auto& to) { read_given(x, to.score_mod.code); }},
     {"float[]? score_numbers=None", [](auto x, auto& to) { read_given(x, to.score_mod.numbers); }},
     {"int[]? sparse_mask=None", [](auto x, auto& to) { to.sparse_mask = block_size_of(x); }},
+    {"bool? return_max_scores=None", [](auto x, auto& to) {
+       if (!x.is_none()) read(x, "return_max_scores", to.return_max_scores);
+     }},
 });
 
 /// Undoes `Tensor.expand`, so that a GPU packs or copies only what a mask or a bias holds. An axis
@@ -189,7 +192,7 @@ struct Planned : Arguments {
     return std::max(plan.saved_bytes(), static_cast<std::size_t>(least));
   }
 
-  /// The output, the LSE and the saved buffer. The last two may be None.
+  /// The output, the LSE, the saved buffer and the rows' maxima. All but the first may be None.
   [[nodiscard]] nb::tuple forward(int lse_terms, bool traced, bool float32_out) const {
     const Allocated out =
         allocate_rows(float32_out ? DType::float32 : plan.out_dtype(), plan.out_shape());
@@ -197,10 +200,12 @@ struct Planned : Arguments {
         lse_terms > 0 ? call.allocate_lse(plan.lse_shape(), lse_terms) : Allocated{};
     const Allocated saved =
         options.training ? call.allocate_bytes(saved_bytes(traced)) : Allocated{};
-    const AttentionOutputs outputs{*out.view, lse.view, saved.buffer()};
+    const Allocated maxima =
+        options.return_max_scores ? call.allocate_lse(plan.lse_shape(), 1) : Allocated{};
+    const AttentionOutputs outputs{*out.view, lse.view, saved.buffer(), maxima.view};
     call.run(plan.forward_workspace_bytes(inputs, outputs),
              [&](const Context& context) { plan.forward(inputs, outputs, context); });
-    return nb::make_tuple(out.tensor, lse.tensor, saved.tensor);
+    return nb::make_tuple(out.tensor, lse.tensor, saved.tensor, maxima.tensor);
   }
 
   /// One gradient, or None, for each differentiable tensor.

@@ -32,6 +32,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **give
         given["dropout_key"] = draw_dropout_key(q)
     tensors, options = _arrange(q, k, v, given)
     results = _ops.forward(tensors, options, return_lse)
+    if given.get("return_max_scores"):
+        lse = (_lse.rounded(results[1]),) if return_lse else ()
+        return results[0], *lse, results[-1].detach()
     return (results[0], _lse.rounded(results[1])) if return_lse else results[0]
 
 
@@ -67,6 +70,7 @@ def attention(
     descale: Sequence[Tensor | None] | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
+    return_max_scores: bool = False,
 ) -> Any:
     """Fused attention. Every option combines with every other, forward and backward.
 
@@ -105,10 +109,12 @@ def attention(
         deterministic: The same bits on every run, whatever else is in the batch. By default it
             follows `torch.use_deterministic_algorithms`.
         return_lse: Also return the log-sum-exp of each row: float32 (..., H, Sq), or (H, T).
+        return_max_scores: Also return each row's greatest visible score, or -inf, shaped like the
+            LSE. Sinks do not count.
 
     Returns:
-        The output, shaped like q with head size Dv, or (output, lse). Both are differentiable.
-        fp8 queries give a bfloat16 output.
+        The output, shaped like q with head size Dv, or a tuple in the order (output, lse,
+        max_scores). The first two are differentiable. fp8 queries give a bfloat16 output.
     """
 
 

@@ -15,7 +15,14 @@ import rapt
 from rapt._call import DIFFERENTIABLE, Flat, Options, Tensors
 
 # The options that `attention` does not take. Any other that it lacks raises a TypeError.
-_FOR_KERNELS_ONLY = ("swap_strides", "deterministic", "packed_mask_shape", "origin", "sparse_mask")
+_FOR_KERNELS_ONLY = (
+    "swap_strides",
+    "deterministic",
+    "packed_mask_shape",
+    "origin",
+    "sparse_mask",
+    "return_max_scores",
+)
 
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:

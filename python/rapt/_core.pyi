@@ -27,8 +27,8 @@ def regular_order(query: Any, key: Any, value: Any, grouped: bool, /) -> bool | 
 
 def forward(
     tensors: _Flat, options: _Flat, needs: _Needs, terms: int, traced: bool, float32_out: bool, /
-) -> tuple[Tensor, Any, Any]:
-    """The output, the LSE or None, and the saved buffer, which is None if `needs` is empty.
+) -> tuple[Tensor, Any, Any, Any]:
+    """The output, and if wanted the LSE, the saved buffer (unless `needs` is empty) and the maxima.
 
     `terms` is 0 for no LSE, 1 for a plain one, and 3 for its terms on a last axis. If the call is
     `traced`, the buffer has the size that `result_shapes` gives.

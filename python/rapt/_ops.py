@@ -86,20 +86,21 @@ def _with_aligned_masks(mapped: Flat, stacks: Flat, options: Flat) -> Flat:
 
 
 class _Forward(Operation):
-    """Its results are the output, the LSE, and the bytes that are saved for backward."""
+    """Its results are the output, the LSE, the bytes saved for backward, and the max scores."""
 
     name = "attention_forward"
     table = _TABLE
     keywords = "bool return_lse=True, bool lse_terms=False, bool float32_out=False"
-    results = "(Tensor, Tensor, Tensor)"
+    results = "(Tensor, Tensor, Tensor, Tensor)"
     differentiable = DIFFERENTIABLE
 
     def run_operator(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
         needs, terms = tuple(options[-1]), _lse_terms(options[-1], keywords)
         float32_out = keywords.get("float32_out", False)
-        out, lse, saved = _core.forward(tensors, options, needs, terms, True, float32_out)
+        out, lse, saved, maxima = _core.forward(tensors, options, needs, terms, True, float32_out)
         lse = lse if terms else out.new_empty(0, dtype=torch.float32)
-        return out, lse, saved if needs else out.new_empty(0, dtype=torch.uint8)
+        maxima = out.new_empty(0, dtype=torch.float32) if maxima is None else maxima
+        return out, lse, saved if needs else out.new_empty(0, dtype=torch.uint8), maxima
 
     def fake(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
         (q, _, v), named, needs = tensors[:3], Options(*options[:-1]), options[-1]
@@ -109,10 +110,11 @@ class _Forward(Operation):
         lse = q.new_empty(lse_shape if terms else 0, dtype=torch.float32)
         lse = _lse.empty_terms(lse_shape, q.device) if terms > 1 else lse
         saved = q.new_empty(saved_bytes if needs else 0, dtype=torch.uint8)
-        return out.float() if keywords.get("float32_out") else out, lse, saved
+        maxima = q.new_empty(lse_shape if named.return_max_scores else 0, dtype=torch.float32)
+        return out.float() if keywords.get("float32_out") else out, lse, saved, maxima
 
     def save(self, ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
-        (out, lse, saved), needs = results, tuple(options[-1])
+        (out, lse, saved, _), needs = results, tuple(options[-1])
         ctx.set_materialize_grads(False)
         # A traced call keeps the `needs` of its example. If forward then saved nothing, or too
         # little for a gradient that is now required, backward works from the LSE.
@@ -126,10 +128,10 @@ class _Forward(Operation):
 
     def run_and_save(self, ctx: Any, tensors: Flat, options: Flat, lse_terms: int = 0) -> Flat:
         needs = ctx.needs_input_grad  # Its last item, for the call itself, is ignored.
-        out, lse, saved = _core.forward(tensors, options, needs, lse_terms, False, False)
+        out, lse, saved, maxima = _core.forward(tensors, options, needs, lse_terms, False, False)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors, out, None, saved)
-        return out, lse
+        return out, lse, maxima
 
     def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
         saved = ctx.saved_tensors
@@ -144,11 +146,11 @@ class _Forward(Operation):
         if (tensors := _as_one_call(mapped, stacks, options)) is None:
             stacks = _with_aligned_masks(mapped, stacks, options)
             return super().run_mapped(mapped, stacks, options, **keywords)
-        out, lse, saved = self.call_operator(tensors, options, **keywords)
+        out, lse, saved, maxima = self.call_operator(tensors, options, **keywords)
         size = out.shape[0]
         saved = pad(saved, (0, -saved.shape[0] % size))
-        lse = lse.expand(size, 0) if lse.dim() == 1 else lse
-        return out, lse, saved.view(size, saved.shape[0] // size)
+        lse, maxima = (x.expand(size, 0) if x.dim() == 1 else x for x in (lse, maxima))
+        return out, lse, saved.view(size, saved.shape[0] // size), maxima
 
 
 class _Backward(Operation):
@@ -214,15 +216,17 @@ FORWARD, BACKWARD, PACK_MASK = _Forward(), _Backward(), _PackMask()
 
 
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
-    """A tuple that starts with the output, and then has the LSE's terms if it was asked for.
+    """A tuple that starts with the output and the LSE's terms, and ends with the max scores.
 
-    `tensors` may leave out final ones that are None.
+    Only those that were asked for mean anything. `tensors` and `options` may leave out final items
+    that are None.
     """
     lse_terms = _lse.TERMS if return_lse else 0
     outcome = None if is_dynamo_compiling() else _core.try_forward(tensors, options, lse_terms)
     if outcome is not None and outcome is not True:
         return outcome  # The extension has run the call.
     tensors += (None,) * (TENSOR_COUNT - len(tensors))
+    options += (None,) * (_OPTION_COUNT - len(options))
     if outcome:  # An eager call that autograd must record.
         return FORWARD.record(tensors, options, lse_terms)
 

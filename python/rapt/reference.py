@@ -112,8 +112,9 @@ def attention(
     page_table: Tensor | None = None,
     descale: Sequence[Tensor | None] | None = None,
     softmax: Softmax = softmax_with_lse,
-) -> tuple[Tensor, Tensor]:
-    """The output and LSE of `rapt.attention`, differentiable to any order.
+    return_max_scores: bool = False,
+) -> tuple[Tensor, ...]:
+    """The output and LSE of `rapt.attention`, differentiable to any order, and any max scores.
 
     `keep`, shaped like a mask, names the probabilities that dropout keeps; without it they are
     drawn by PyTorch. `softmax` receives the scores with the sink as one more column.
@@ -161,9 +162,13 @@ def attention(
     else:
         probabilities = probabilities * keep[..., :rows, :columns] / ((1 - dropout_p) or 1)
 
-    lse = queries.scatter(lse, -math.inf)[..., 0]
+    per_row = [lse]
+    if return_max_scores:
+        padded = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf)
+        per_row.append(padded.amax(-1, keepdim=True))
+    per_row = [queries.scatter(x, -math.inf)[..., 0] for x in per_row]
     out = queries.scatter(_matmul(probabilities, v), 0)
-    return out, lse if queries.heads_first else lse.mT
+    return out, *(x if queries.heads_first else x.mT for x in per_row)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

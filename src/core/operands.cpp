@@ -124,6 +124,10 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
                   queries, *this, access),
       .lse = lse_of(outputs.lse, lse_shape, access),
       .saved = problem.training ? outputs.saved.data : nullptr};
+  if (writes_outputs) {
+    check_presence("max_scores", outputs.max_scores.has_value(), problem.max_scores);
+    operands.max_scores = per_row("max_scores", outputs.max_scores, lse_shape, access);
+  }
   operands.batch.q.offsets = in[row_of("cu_seqlens_q")];
   operands.batch.k.offsets = in[row_of("cu_seqlens_k")];
   operands.batch.q.used = in[row_of("seqlens_q")];

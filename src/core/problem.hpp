@@ -85,6 +85,7 @@ struct Problem {
 
   bool deterministic = false;
   bool training = false;
+  bool max_scores = false;  ///< Forward returns them.
 
   [[nodiscard]] int sequences() const { return outer * inner; }
   /// Query heads for each key head (GQA).
@@ -134,6 +135,7 @@ struct Operands {
   Strided out;
   Strided lse;            ///< By batch, head and row. Any columns are its `LseTerms`.
   void* saved = nullptr;  ///< Null in inference, and in a backward pass that works from `lse`.
+  Strided max_scores;     ///< By batch, head and row. Absent in backward.
 };
 
 /// The further tensors of one backward call.

@@ -77,7 +77,9 @@ class Attention final : public Backend {
     cpu::forward(batch);
     clear(batch.q_gaps, operands.out, problem_.value_dim, batch.threads);
     if (operands.lse.column != 0) clear(batch.q_gaps, operands.lse, kLseTerms, batch.threads);
-    if (operands.lse.present) fill(batch.q_gaps, operands.lse, 1, -kInfinity, batch.threads);
+    for (const Strided& result : {operands.lse, operands.max_scores}) {
+      if (result.present) fill(batch.q_gaps, result, 1, -kInfinity, batch.threads);
+    }
   }
 
   void backward(const Operands& operands, const GradientOperands& gradients,

@@ -102,12 +102,14 @@ struct RowStats {
   float* maximum = nullptr;  ///< The running row maximum, or a little less: rescaling is lazy.
   float* sum = nullptr;
   float* rounded_sum = nullptr;  ///< The sum of P as rounded for P V. 0 if that GEMM is in float32.
+  float* max_score = nullptr;    ///< The exact row maximum.
 
   RowStats() = default;
   RowStats(Arena& arena, int queries)
       : maximum(arena.floats(queries)),
         sum(arena.floats(queries)),
-        rounded_sum(arena.floats(queries)) {}
+        rounded_sum(arena.floats(queries)),
+        max_score(arena.floats(queries)) {}
 };
 
 /// The unnormalised result of one query tile over some of its keys.

@@ -219,6 +219,19 @@ TEST_F(Running, GivesTheLseAsThreeTerms) {
   EXPECT_EQ(terms, std::vector({bias, 0.0F, std::log(2.0F), bias, 0.0F, std::log(2.0F)}));
 }
 
+TEST_F(Running, GivesMaxScoresExactlyIfPlanned) {
+  std::vector<float> bias{-3, -2, 5, 4};
+  in.bias = View{bias.data(), DType::float32, {1, 1, 2, 2}};
+  std::vector<float> maxima(3);
+  plan = AttentionPlan(in, {.scale = 0, .return_max_scores = true});
+  EXPECT_THAT(forward, refuses("max_scores is missing"));
+  out.max_scores = View{maxima.data(), DType::float32, {1, 1, 2}, {0, 0, 2}};
+  forward();
+  EXPECT_EQ(maxima, std::vector<float>({-2, 0, 5}));
+  plan = AttentionPlan(in, {});
+  EXPECT_THAT(forward, refuses("max_scores is given"));
+}
+
 TEST_F(Running, TrainingNeedsItsBuffers) {
   EXPECT_THAT(backward, refuses("training is false"));
   plan = AttentionPlan(in, {.training = true});

@@ -25,7 +25,7 @@ _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "q_offset"
 _PER_HEAD = ("alibi_slopes",)  # (H) or (..., H), and perhaps with a gradient.
 _COMMON = (*_PER_HEAD, "scale", "softcap", "dropout_p", "dropout_key", "deterministic")
 _SHARDED = (*_LENGTHS, *_COMMON, "layout", "causal", "window", "sinks", "return_lse")
-_UNSHARDED = ("mask", "bias", "score_mod", "page_table", "descale")
+_UNSHARDED = ("mask", "bias", "score_mod", "page_table", "descale", "return_max_scores")
 _READ_POSITIONS = ("alibi_slopes",)  # These make a score depend on its query's position.
 
 
@@ -99,7 +99,7 @@ def _given_options(options: dict[str, Any]) -> dict[str, Any]:
     for name, value in options.items():
         if name not in _SHARDED + _UNSHARDED:
             raise TypeError(f"{name} is not an option of attention")
-        if name in _UNSHARDED and value is not None:
+        if name in _UNSHARDED and value is not None and value is not False:
             raise NotImplementedError(
                 f"{name} cannot be sharded: the options that can are {', '.join(sorted(_SHARDED))}"
             )

@@ -134,7 +134,7 @@ def _forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, lse: Tensor) -> Tensor
             call = _Call(block, step, ring, held)
             tensors, options = flatten(call.rows_in(q), call.k, call.v, **call.options)
             # Backward's dout . out needs more bits than a part that was rounded to 16 would leave.
-            part, part_lse, _ = _ops.FORWARD.call_operator(
+            part, part_lse, *_ = _ops.FORWARD.call_operator(
                 tensors, (*options, ()), lse_terms=True, float32_out=True
             )
             so_far = _take(out, block.rows), _take(lse, block.rows, _LSE_ROW_AXIS)

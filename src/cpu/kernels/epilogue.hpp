@@ -94,6 +94,12 @@ inline LseTerms add_sink(SavedRow& row, float sum, float scale, double sink) {
     if (operands.lse.present) {
       lse.store(operands.lse.at<float>(rows.start_of(operands.lse, query)), operands.lse.column);
     }
+    if (operands.max_scores.present) {
+      // A maximum may drop a NaN, but the sum keeps it. A score of +inf makes the sum NaN too.
+      const bool is_nan = __builtin_isnan(stats.sum[lane]) && stats.max_score[lane] != kInfinity;
+      *operands.max_scores.at<float>(rows.start_of(operands.max_scores, query)) =
+          is_nan ? kNan : stats.max_score[lane] * scale;
+    }
     if (operands.saved != nullptr) call.saved_row(query.index) = saved;
     residuals[lane] =
         first_residual == nullptr ? nullptr : first_residual + query.index * problem.value_dim;

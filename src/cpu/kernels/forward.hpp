@@ -41,7 +41,7 @@ class ForwardKernel {
               memory);
         queries.rows.begin += kHalf;
         for (float** lanes : {&memory.q.data, &memory.out, &memory.stats.maximum, &memory.stats.sum,
-                              &memory.stats.rounded_sum}) {
+                              &memory.stats.rounded_sum, &memory.stats.max_score}) {
           *lanes += kHalf;
         }
       }
@@ -98,6 +98,7 @@ class ForwardKernel {
     }
     for (int lane = 0; lane < q.count(); lane += kLanes) {
       store(tile.stats.maximum + lane, splat(-kInfinity));
+      store(tile.stats.max_score + lane, splat(-kInfinity));
       store(tile.stats.sum + lane, Floats{});
       store(tile.stats.rounded_sum + lane, Floats{});
     }
@@ -225,7 +226,8 @@ class ForwardKernel {
   }
 
   void copy(const Partial& from, const Partial& to, int lanes) const {
-    for (const auto member : {&RowStats::maximum, &RowStats::sum, &RowStats::rounded_sum}) {
+    for (const auto member :
+         {&RowStats::maximum, &RowStats::sum, &RowStats::rounded_sum, &RowStats::max_score}) {
       std::memcpy(to.stats.*member, from.stats.*member, round_up(lanes, kLanes) * sizeof(float));
     }
     for (int lane = 0; lane < lanes; ++lane) {

@@ -33,6 +33,7 @@ inline Floats column_maximum(Matrix tile, int keys, int lane) {
     const Floats factor = moves ? exp2((before - top) * to_log2) : splat(1);
     any = moves ? splat(1) : any;
     store(stats.maximum + lane, moves ? top : before);
+    store(stats.max_score + lane, lanewise_max(top, load(stats.max_score + lane)));
     store(factors + lane, factor);
     store(stats.sum + lane, load(stats.sum + lane) * factor);
     store(stats.rounded_sum + lane, load(stats.rounded_sum + lane) * factor);
@@ -120,6 +121,8 @@ inline void combine(const Partial& total, const Partial& other, int lanes, int c
     const Floats keep = exp2((first - maximum) * (scale * kLog2E));
     const Floats take = exp2((second - maximum) * (scale * kLog2E));
     store(total.stats.maximum + lane, lanewise_max(first, second));
+    store(total.stats.max_score + lane,
+          lanewise_max(load(total.stats.max_score + lane), load(other.stats.max_score + lane)));
     for (const auto member : {&RowStats::sum, &RowStats::rounded_sum}) {
       float* to = total.stats.*member + lane;
       store(to, load(to) * keep + load(other.stats.*member + lane) * take);

@@ -40,11 +40,17 @@ std::vector<AnOffer> choose(std::optional<AnOffer> (*Family::*pass)(const Reques
 }
 
 Scheme plan_scheme(const Problem& problem, const DeviceLimits& limits, int terms) {
-  Scheme scheme{terms, choose(&Family::forward, {problem, limits, terms})};
-  if (problem.type == Scalar::float8_e4m3) {
+  // Scores from fp8 GEMMs are as coarse as their LSE.
+  Scheme scheme{
+      terms, choose(&Family::forward, {problem, limits, terms,
+                                       problem.max_scores && problem.type == Scalar::float8_e4m3})};
+  if (problem.type == Scalar::float8_e4m3 && !problem.max_scores) {
     scheme.forward_with_lse = choose(&Family::forward, {problem, limits, terms, true});
   }
-  if (problem.training) scheme.backward = choose(&Family::backward, {problem, limits, terms});
+  if (!problem.training) return scheme;
+  Problem backward = problem;
+  backward.max_scores = false;  // It would only make other configurations of the same kernels.
+  scheme.backward = choose(&Family::backward, {backward, limits, terms});
   return scheme;
 }
 

@@ -75,6 +75,11 @@ i64 saved_bytes(const Problem& problem) {
 
 void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
                  const Operands& operands) {
+  if (problem.max_scores) {
+    const Shape rows = problem.shape_on(problem.q, problem.heads, 1);
+    call.launch(FillRowsConfig{}, FillRowsParams{operands.max_scores, rows, -kInfinity},
+                ceil_div(rows.elements(), FillRowsConfig::kThreads));
+  }
   Inputs inputs(call, problem, operands, {});
   ForwardCall forward{call, problem, operands, inputs, {.lse = operands.lse}};
   std::optional<Staged> out;

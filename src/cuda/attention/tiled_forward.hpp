@@ -25,6 +25,7 @@ struct TiledForward {
   /// `params` comes with its schedule.
   void launch(const ForwardCall& forward, ForwardParams& params) const {
     params.results = forward.results;
+    params.max_scores = forward.operands.max_scores;
     params.batch = forward.operands.batch;
     params.status = forward.call.status();
     forward.inputs.bind(kernel, params);

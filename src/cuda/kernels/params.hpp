@@ -38,6 +38,8 @@ struct ScoreOptions {
   /// Whether q . k is multiplied by the scale before softmax. Otherwise the scale is folded into
   /// the FMA that precedes each exp2.
   bool scaled = false;
+  bool max_scores = false;  ///< See tiles/max_scores.cuh. Only in forward.
+  u8 padding[3] = {};
   BiasOption bias[2] = {};
   ScoreProgram program;
 
@@ -239,12 +241,14 @@ struct ForwardParams : MainloopParams {
   BatchLayout batch;
   int* status = nullptr;
 
+  Strided max_scores;  ///< For any kernel.
+
   void declare(auto& access) const {
     MainloopParams::declare(access);
     access.reads(batch, norms);
     access.writes(last_wave.results);
     // The kernel for short sequences writes other rows, and index_sequences publishes its table.
-    access.shares(results, status, schedule.table, schedule.table_size);
+    access.shares(results, max_scores, status, schedule.table, schedule.table_size);
     if (last_wave.sorted()) {
       access.after_wait(schedule.tile_counter, last_wave.order);
     } else {

@@ -41,6 +41,7 @@ inline ScoreOptions score_options(const Problem& problem, int tiled) {
                        .mask = mask_kind(problem),
                        .dropout = problem.dropout.has_value(),
                        .scaled = scales_first(problem),
+                       .max_scores = problem.max_scores,
                        .program = problem.program};
   for (int which = 0; which < 2; ++which) {
     const auto& bias = problem.bias.at(which);

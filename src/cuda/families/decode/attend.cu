@@ -64,6 +64,7 @@ class Attend {
 
     const RowScores<kConfig.scores, kKeys> rules(params_.scores, sequence, split.queries, own);
     OnlineSoftmax<Mma::kElement> softmax;
+    MaxScores<kConfig.scores> max_scores;
     float out[Mma::kColumns / 2] = {};
     pipeline.for_each([&](int first_key, const auto& keys, const auto& values) {
       if (kConfig.row_warps > 1 && first_row >= rows) return;
@@ -71,6 +72,7 @@ class Attend {
       u32 probabilities[kKeys / 4];
       mma.gemm_qk(scores, keys);
       rules.apply(scores, first_key);
+      max_scores.add(scores);
       softmax.next_tile(scores, probabilities, out, params_.scores.scale_log2);
       rules.drop(probabilities, first_key);
       mma.gemm_pv(out, probabilities, values);
@@ -82,6 +84,11 @@ class Attend {
     for (int half = 0; half < 2; ++half) {
       const PartialStats stats{softmax.max(half), softmax.sum(half)};
       const int row = first_row + lane_row() + 8 * half;
+      if constexpr (kConfig.scores.max_scores) {
+        max_scores.write_row(params_.max_scores, params_.scores, sequence, own[half].head,
+                             own[half].query, half, row < rows && column_warp == 0, bad,
+                             max_scores.unit_of(params_.scores));
+      }
       if (row >= rows) continue;
       Mma::store_row(slice_row(slice, row) + column_warp * Mma::kColumns, out, half);
       if (column_warp == 0 && lane_column() == 0) {
@@ -105,6 +112,10 @@ class Attend {
         if (lse.present && quads.first == 0) {
           const LseTerms terms{bad ? kNan : -kInfinity};
           terms.store(lse.at<float>(lse.offset(rows.batch, head, row)), lse.column);
+        }
+        if constexpr (kConfig.scores.max_scores) {
+          const Strided& maxima = params_.max_scores;
+          ptx::red_max_if(bad, maxima.at<float>(maxima.offset(rows.batch, head, row)), kNan);
         }
         u16* const first = out.at<u16>(out.offset(rows.batch, head, row));
         quads.for_each([&](int column) {

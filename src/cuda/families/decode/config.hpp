@@ -163,6 +163,7 @@ struct Params {
   Strided lse;
   Strided descale[3];
   ScoreParams scores;
+  Strided max_scores;
 
   /// The row of `Partials::stats` and `Partials::out`.
   [[nodiscard]] constexpr i64 partial_row(i64 partial, int query, int head) const {
@@ -172,7 +173,8 @@ struct Params {
   void declare(auto& access) const {
     scores.declare(access);
     access.reads(batch, q, k, v, pages, descale);
-    access.writes(partials.tasks, partials.stats, partials.out, status, out, residual, lse);
+    access.writes(partials.tasks, partials.stats, partials.out, status, out, residual, lse,
+                  max_scores);
   }
 };
 

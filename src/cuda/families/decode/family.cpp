@@ -24,7 +24,8 @@ struct Pass : DecodeChoice {
                   .residual = results.residual,
                   .lse = results.lse,
                   .descale = {operands.descale[0], operands.descale[1], operands.descale[2]},
-                  .scores = inputs.scores()};
+                  .scores = inputs.scores(),
+                  .max_scores = operands.max_scores};
     const i64 rows = params.partial_row(schedule.partials(problem.sequences()), 0, 0);
     params.partials = {.tasks = call.take<CombineTask>(schedule.tasks(problem.sequences())),
                        .stats = call.take<PartialStats>(rows),

@@ -159,6 +159,7 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
     const int row = work_tile.tile * kConfig.queries() + warp * kWarpRows;
     Out out = {};
     OnlineSoftmax<kScores.type> softmax;
+    MaxScores<kScores> max_scores;
     Stage q_stage{};
     float q_scales[2] = {};
     if (iterations > 0) {
@@ -185,6 +186,7 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
                                                     iteration.tile * kKeys,
                                                     ptx::uniform(iteration.flags), dropout_key);
       rules.apply(scores);
+      max_scores.add(scores);
       softmax.exact_tile(scores, out, params.scores.scale_log2);
       rules.drop(scores);
       const Stage v_stage = shared.v_pipeline.next_full();
@@ -193,6 +195,7 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
       gemm_pv(shared, v_stage, p, out);
       v_stage.release();
     }
+    max_scores.write(params.max_scores, params.scores, sequence, work_tile.head, row);
     RowWriter<kScores.type>(params.results, params.scores, work_tile, row, {0, kConfig.value_dim},
                             softmax)
         .write(out, Unstaged{});

@@ -90,6 +90,8 @@ class Forward {
         tile_range(params_.column_block, kConfig.chunk).intersect({0, kConfig.value_dim});
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
+      max_scores_[i].write(params_.max_scores, params_.scores, work_tile_.sequence, work_tile_.head,
+                           first_row(i));
       if constexpr (kConfig.fp8_kv) scale_by(out_[i], descale(2));
       const auto targets =
           RowTargets::of<kScores.type>(params_.results, params_.scores, work_tile_.sequence,
@@ -150,6 +152,7 @@ class Forward {
         iteration.tile * kKeys, iteration.flags, dropout_key_);
     if constexpr (kConfig.fp8_kv) scale_by(scores, descale(0) * descale(1));
     rules.apply(scores);
+    max_scores_[fragment].add(scores);
     const float scale_log2 = params_.scores.scale_log2;
     if constexpr (kConfig.terms == 1) {
       auto& pairs = probabilities.terms[0].pairs;
@@ -221,6 +224,7 @@ class Forward {
   Operand<kConfig.k()> k_{ptx::dynamic_shared() + kMap.k};
   Operand<kConfig.v()> v_{ptx::dynamic_shared() + kMap.v};
   ForwardSoftmax<kScores.type, kConfig.terms> softmax_[kFragments];
+  MaxScores<kScores> max_scores_[kFragments];
   float out_[kFragments][kConfig.columns(kConfig.value_dim) / 2] = {};
 };
 

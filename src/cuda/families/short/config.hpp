@@ -148,10 +148,12 @@ struct Params : MainloopParams {
 
 struct ForwardParams : Params {
   RowResults results;
+  Strided max_scores;
 
   void declare(auto& access) const {
     Params::declare(access);
-    access.shares(results);  // Other kernels write the rows of the sequences outside `limits`.
+    // Other kernels write the rows of the sequences outside `limits`.
+    access.shares(results, max_scores);
   }
 };
 

@@ -63,6 +63,7 @@ struct Pass : ShortPass<Config> {
   void launch(const ForwardCall& forward) const {
     auto params = common_params<ForwardParams>(forward);
     params.results = forward.results;
+    params.max_scores = forward.operands.max_scores;
     if (!saves) params.results.stats = params.results.residual = {};
     forward.call.launch(this->kernel, params, this->grid.blocks());
   }

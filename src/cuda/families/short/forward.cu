@@ -70,6 +70,9 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.blocks_p
       PackedFragment<kKeys> probabilities{};
       if (has_queries) {
         if (!kTiledBias) scorer.apply(rules, sequence, bias, scores);
+        MaxScores<kConfig.scores> max_scores;
+        max_scores.add(scores);
+        max_scores.write(params.max_scores, params.scores, sequence, work.first.head, row);
         float no_earlier_output[4] = {};
         softmax.exact_tile(scores, no_earlier_output, params.scores.scale_log2);
       }

@@ -141,6 +141,11 @@ RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stag
   }
 }
 
+/// Only for O.
+struct Softmax : OnlineSoftmax<kType> {
+  MaxScores<kScores> max_scores;
+};
+
 template <class Params>
 class Consumer {
  public:
@@ -151,7 +156,7 @@ class Consumer {
   RAPT_INLINE void run() {
     for_each_work_tile(shared_.work_pipeline, [&](const WorkTile& work_tile, int iterations) {
       Accumulator acc = {};
-      OnlineSoftmax<kType> softmax;  // Only for O.
+      Softmax softmax;
       if (iterations > 0) {
         const auto queries = load_lse_delta(work_tile);
         const Stage resident = shared_.resident_pipeline.next_full();
@@ -175,7 +180,7 @@ class Consumer {
   }
 
   RAPT_INLINE void run_iteration(const WorkTile& work_tile, const auto& queries,
-                                 const Stage& resident, bool last, OnlineSoftmax<kType>& softmax,
+                                 const Stage& resident, bool last, Softmax& softmax,
                                  Accumulator& acc) {
     Fragment scores = {};
     Fragment dp = {};
@@ -226,11 +231,12 @@ class Consumer {
 
   /// Turns S and dP into the packed P or dS that the last GEMM takes.
   RAPT_INLINE void elementwise(const auto& rules, const auto& queries, const Stage& qk,
-                               Fragment& scores, Fragment& dp, OnlineSoftmax<kType>& softmax,
-                               Accumulator& acc, u32 (&packed)[kRows / 4]) const {
+                               Fragment& scores, Fragment& dp, Softmax& softmax, Accumulator& acc,
+                               u32 (&packed)[kRows / 4]) const {
     const float scale_log2 = params_.scores.scale_log2;
     if constexpr (kResult == Result::out) {
       rules.apply(scores);
+      softmax.max_scores.add(scores);
       softmax.next_tile(scores, packed, acc, scale_log2);
       rules.drop(packed);
     } else if constexpr (kResult == Result::dq) {
@@ -281,12 +287,14 @@ class Consumer {
     }
   }
 
-  RAPT_INLINE void epilogue(const WorkTile& work_tile, const OnlineSoftmax<kType>& softmax,
+  RAPT_INLINE void epilogue(const WorkTile& work_tile, const Softmax& softmax,
                             Accumulator& acc) const {
     const Range columns = tile_range(half(), kLastOperand.columns)
                               .intersect({0, kNeedsDp ? kConfig.head_dim : kConfig.value_dim});
     const int row = first_row(work_tile);
     if constexpr (kResult == Result::out) {
+      softmax.max_scores.write(params_.max_scores, params_.scores, work_tile.sequence,
+                               work_tile.head, row);
       RowWriter<kType>(params_.results, params_.scores, work_tile, row, columns, softmax)
           .write(acc, Unstaged{});
     } else if constexpr (kResult == Result::dq) {

@@ -64,6 +64,21 @@ struct IndexParams {
   }
 };
 
+struct FillRowsConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/fill_rows.cu";
+  static constexpr const char* kEntry = "rapt_fill_rows";
+  static constexpr int kThreads = 256;
+  int unused = 0;
+};
+
+struct FillRowsParams {
+  Strided tensor;
+  Shape shape;
+  float value = 0;
+
+  void declare(auto& access) const { access.writes(tensor); }
+};
+
 struct MarkBadConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/mark_bad_gradients.cu";
   static constexpr const char* kEntry = "rapt_mark_bad_gradients";

@@ -27,6 +27,13 @@ RAPT_INLINE float rcp(float x) {
   return y;
 }
 
+/// Unlike `fmaxf`, it gives NaN if either is.
+RAPT_INLINE float max_nan(float a, float b) {
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
 /// Rounds two floats to a 16-bit type, to nearest even.
 template <Scalar kType>
 RAPT_INLINE u32 pack(float low, float high) {

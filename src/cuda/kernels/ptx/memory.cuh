@@ -149,6 +149,17 @@ RAPT_INLINE void st_global_if(bool condition, float* pointer, float value) {
                "f"(value), "r"(static_cast<int>(condition)));
 }
 
+/// An atomic maximum of floats, in which a positive NaN wins. Floats without a sign are ordered as
+/// signed integers are, and those with one in the reverse order of unsigned integers.
+RAPT_INLINE void red_max_if(bool condition, float* pointer, float value) {
+  const int bits = __float_as_int(value);
+  asm volatile(
+      "{ .reg .pred p, q; setp.ne.b32 p, %2, 0; setp.ne.b32 q, %3, 0;\n"
+      "@p red.global.max.s32 [%0], %1; @q red.global.min.u32 [%0], %1; }" ::"l"(pointer),
+      "r"(bits), "r"(static_cast<int>(condition && bits >= 0)),
+      "r"(static_cast<int>(condition && bits < 0)));
+}
+
 // Accesses of one float or four that bypass L1, for sums that several CTAs share.
 
 #if __CUDA_ARCH__ >= 900

@@ -1,6 +1,7 @@
 // The forward epilogue of a warp's 16 rows: writes O, normalised, the LSE and what backward needs.
 #pragma once
 
+#include "cuda/kernels/tiles/max_scores.cuh"
 #include "cuda/kernels/tiles/residual.cuh"
 #include "cuda/kernels/tiles/schedule.cuh"
 #include "cuda/kernels/tiles/softmax.cuh"

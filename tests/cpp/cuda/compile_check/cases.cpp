@@ -111,7 +111,8 @@ Problem read_problem(Words& words) {
                            .training = !words.has("inference"),
                            .bias_gradient = words.has("dbias"),
                            .second_bias_gradient = words.has("dbias2"),
-                           .alibi_gradient = words.has("dalibi")};
+                           .alibi_gradient = words.has("dalibi"),
+                           .return_max_scores = words.has("max_scores")};
   if (words.has("window")) options.window.left = 256;
   if (words.has("softcap")) options.softcap = 30;
   // A table by distance. With "long", a function that kernels run in a loop, over local memory.
@@ -219,6 +220,7 @@ void add_attention(std::vector<std::string>& cases) {
   cross(cases, {"d=64", "d=128", "d=256"}, {"alibi dalibi causal"});
   cross(cases, {"d=64 q=64 batch=64"}, {"alibi dalibi"});
   cross(cases, {"score_mod"}, {"d=64", "d=128 causal", "inference q=1 k=8192 mask"});
+  cross(cases, {"max_scores inference"}, {"d=128 causal", "d=64 q=128 batch=64", "q=1 k=8192"});
   cross(cases, {"d=64 dalibi", "d=128 dalibi", "d=256 dalibi", "fp32 d=64 dalibi"}, {everything});
   cross(cases, {"d=64", "d=128", "d=256", "d=512"}, {"batch=1 kv_heads=1 q=1024"});
   cross(cases, {"d=64", "d=128 dropout mask bias softcap", "d=512"},

@@ -64,6 +64,7 @@ class Attention {
     draw_scores();
     draw_mask();
     options_.alibi_gradient = options_.training && in_.alibi_slopes && draw_.one_in(2);
+    options_.return_max_scores = draw_.flag("max_scores", 6);
   }
 
   void run() {
@@ -74,6 +75,8 @@ class Attention {
     rapt::Extents lse_shape = plan.lse_shape();
     if (draw_.one_in(2)) lse_shape.push_back(3);
     if (draw_.one_in(2)) out.lse = draw_.output("lse", DType::float32, lse_shape);
+    if (options_.return_max_scores)
+      out.max_scores = draw_.output("max_scores", DType::float32, plan.lse_shape());
     if (options_.training) out.saved = draw_.buffer("saved", plan.saved_bytes());
     draw_.call("attention forward", plan.forward_workspace_bytes(in_, out),
                [&](const rapt::Context& context) { plan.forward(in_, out, context); });

@@ -174,6 +174,15 @@ class Consumer {
     softmax(scores, first);
   }
 
+  RAPT_INLINE void write_max_scores(const WorkDescriptor& work_tile,
+                                    const MaxScores<kScores>& max_scores) const {
+    const WarpWork& work = work_tile.warps[warp_];
+    const float unit = kConfig.fp8_kv ? score_unit(work.targets.scale_log2)
+                                      : MaxScores<kScores>::unit_of(params_.scores);
+    max_scores.write(params_.max_scores, params_.scores, work_tile.sequence, work.head, work.row,
+                     unit);
+  }
+
   /// `finish_output()` waits for the last P V, and is called as late as possible.
   template <class Softmax, class FinishOutput>
   RAPT_INLINE void epilogue(const WorkDescriptor& work_tile, const Softmax& softmax, Output& out,
@@ -224,6 +233,7 @@ class Consumer {
       end_gemms();
     }
     if (ptx::any(work_tile.warps[warp_].targets.rows <= 0 && work_tile.split < 0)) return;
+    write_max_scores(work_tile, {});
     Output zeros = {};
     epilogue(work_tile, OnlineSoftmax<kOutType>{}, zeros, [] {});
   }

@@ -20,13 +20,16 @@ class Mainloop {
 
   RAPT_INLINE void run() {
     ptx::pin(out_);  // Zeroed any later, it is moved by ptxas 13.0 before the last GEMM.
+    if constexpr (kScores.max_scores) max_scores() = {};
     consumer_.prologue(state_, [&](Scores& scores, const Rules& rules) {
+      track_max(scores);
       softmax_.first_tile(scores, probs_.pairs, state_.scale_log2);
       rules.drop(probs_.pairs);
     });
 #pragma unroll 1
     for (int iteration = state_.iterations.begin + 1; iteration < state_.iterations.end;)
       run_iterations(iteration);
+    if constexpr (kScores.max_scores) consumer_.write_max_scores(state_.work_tile, max_scores());
 
     pin();
     const Stage v_stage = consumer_.begin_last_gemm();
@@ -64,9 +67,11 @@ class Mainloop {
         const MaskFragment visible = consumer_.visible(state_, tile.key);
         consumer_.adjust(rules, scores, state_.work_tile.descale);
         consumer_.apply_mask(state_, tile, visible, scores);
+        track_max(scores);
         break;
       }
       if (kScores.scaled) consumer_.adjust(rules, scores, state_.work_tile.descale);
+      track_max(scores);
       accepted = softmax_.try_tile(scores, probs_.pairs, tile_sum, state_.scale_log2);
       rules.drop(probs_.pairs);
     } while (accepted & (iteration < state_.iterations.end));
@@ -76,6 +81,16 @@ class Mainloop {
     softmax_.checked_tile(scores, probs_.pairs, out_, state_.scale_log2);
     // Generated here, dropout's bits fill the issue slots between the exponentials.
     consumer_.rules(state_, tile.key).drop(probs_.pairs);
+  }
+
+  /// In shared memory, after the softmax's values, for want of registers.
+  [[nodiscard]] RAPT_INLINE MaxScores<kScores>& max_scores() const {
+    return ptx::shared_object<MaxScores<kScores>>(consumer_.staging() + softmax_.kStashBytes +
+                                                  sizeof(MaxScores<kScores>) * ptx::lane_here());
+  }
+
+  RAPT_INLINE void track_max(const Scores& scores) const {
+    if constexpr (kScores.max_scores) max_scores().add(scores);
   }
 
   /// Keeps the compiler from moving work on the registers of P V across a wgmma or its wait.

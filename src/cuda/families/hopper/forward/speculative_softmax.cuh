@@ -14,22 +14,10 @@
 //   3. `checked_tile`: the row maximum is updated and O is rescaled, as in FlashAttention.
 #pragma once
 
+#include "cuda/kernels/tiles/max_scores.cuh"
 #include "cuda/kernels/tiles/softmax.cuh"
 
 namespace rapt::cuda::hopper {
-
-/// The maximum of 0 and a lane's scores in one row. Positive floats are ordered as their bits are,
-/// and Hopper has a three-input integer maximum.
-template <int kCount>
-RAPT_INLINE float positive_max(const float (&scores)[kCount], int half) {
-  int bits[2] = {};
-#pragma unroll
-  for (int i = 2 * half; i < kCount; i += 4) {
-    int& most = bits[i / 4 % 2];
-    most = max(most, max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
-  }
-  return __int_as_float(max(bits[0], bits[1]));
-}
 
 /// A float for each of a lane's two rows, kept in shared memory for want of registers.
 class SharedPair {
@@ -55,6 +43,8 @@ class SpeculativeSoftmax : public OnlineSoftmax<kType> {
   using Base = OnlineSoftmax<kType>;
 
  public:
+  static constexpr int kStashBytes = 2 * SharedPair::kBytes;
+
   explicit RAPT_INLINE SpeculativeSoftmax(u32 stash)
       : rounding_error_(stash, 0), saved_max_(stash + SharedPair::kBytes) {}
 
