@@ -13,6 +13,7 @@ std::optional<ForwardOffer> forward(const Request& request) {
   auto config = hopper::for_problem<hopper::Float32ForwardConfig>(problem, kNoTiledBias);
   const int widest = widest_head(problem);
   if (widest > 128 || config.head_dim % 16 != 0 || config.value_dim % 16 != 0) return {};
+  if (problem.max_scores && config.value_dim > 96) return {};  // It lacks two more registers.
   config.groups = {2, 40};
   if (widest <= 64 && is_plain(config.scores) && mean_rows(problem, problem.q) > 256) {
     config.groups = {3, 32};
