@@ -218,15 +218,13 @@ FORWARD, BACKWARD, PACK_MASK = _Forward(), _Backward(), _PackMask()
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     """A tuple that starts with the output and the LSE's terms, and ends with the max scores.
 
-    Only those that were asked for mean anything. `tensors` and `options` may leave out final items
-    that are None.
+    Only those that were asked for mean anything. `tensors` may leave out final ones that are None.
     """
     lse_terms = _lse.TERMS if return_lse else 0
     outcome = None if is_dynamo_compiling() else _core.try_forward(tensors, options, lse_terms)
     if outcome is not None and outcome is not True:
         return outcome  # The extension has run the call.
     tensors += (None,) * (TENSOR_COUNT - len(tensors))
-    options += (None,) * (_OPTION_COUNT - len(options))
     if outcome:  # An eager call that autograd must record.
         return FORWARD.record(tensors, options, lse_terms)
 

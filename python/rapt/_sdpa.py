@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from rapt import _composite, _core, _ops, _private
 from rapt._attention import attention
-from rapt._call import autocast, draw_dropout_key, is_deterministic
+from rapt._call import Options, autocast, draw_dropout_key, is_deterministic
 from rapt._memory_order import BHSD, BSHD, Order, copy_in_order, order_like
 from rapt._operation import is_eager
 from rapt._private import is_autocasting, is_transformed
@@ -117,6 +117,9 @@ def translate(arguments: Arguments, enable_gqa: bool) -> tuple[Translated, tuple
     return (query, key, value, mask, bias, dropout_p, is_causal, q_offset), out_shape
 
 
+_LATER_OPTIONS = (None,) * len(Options._fields[Options._fields.index("origin") :])
+
+
 def fused(call: Translated, scale: float | None, order: Order) -> Tensor:
     """Runs the call on Rapt's kernels."""
     query, key, value, mask, bias, dropout_p, is_causal, q_offset = call
@@ -128,7 +131,7 @@ def fused(call: Translated, scale: float | None, order: Order) -> Tensor:
     tensors = (query, key, value, bias, None, None, mask, None, dropout_key)
     # fmt: off
     options = ("bhsd", order != BHSD, is_causal, None, None, q_offset, scale, None, dropout_p,
-               is_deterministic(), packed_shape, None, None, None)
+               is_deterministic(), packed_shape, *_LATER_OPTIONS)
     # fmt: on
     out = _ops.forward(tensors, options, False)[0]
     return out if order in (BHSD, BSHD) else copy_in_order(out, order)
