@@ -33,6 +33,7 @@ float4 make_float4(float, float, float, float);
 
 void __syncthreads(), __syncwarp(unsigned = ~0U), __threadfence(), __nanosleep(unsigned);
 int __any_sync(unsigned, int), __all_sync(unsigned, int), __syncthreads_or(int);
+int __syncthreads_count(int);
 unsigned __ballot_sync(unsigned, int);
 template <class T> T __shfl_sync(unsigned, T, int, int = 32);
 template <class T> T __shfl_up_sync(unsigned, T, unsigned, int = 32);
@@ -48,6 +49,7 @@ template <class T> T __ldcg(const T*);
 template <class T> T __ldcs(const T*);
 template <class T, class U = T> void __stcg(T*, U);
 template <class T, class U> T atomicAdd(T*, U);
+template <class T, class U> T atomicMin(T*, U);
 template <class T, class U> T atomicMax(T*, U);
 template <class T, class U> T atomicOr(T*, U);
 template <class T, class U> T atomicExch(T*, U);

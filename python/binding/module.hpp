@@ -11,6 +11,7 @@ namespace rapt::python {
 
 void bind_route(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_block_mask(nb::module_& module);
 void bind_shapes(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_merge(nb::module_& module);

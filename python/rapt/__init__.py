@@ -2,6 +2,7 @@
 
 from rapt import distributed
 from rapt._attention import attention, attention_backward, explain, pack_mask
+from rapt._block_mask import BlockMask, create_block_mask
 from rapt._cache import append_kv
 from rapt._call import PackedMask
 from rapt._core import BadLengthsError, __version__, check_errors
@@ -13,12 +14,14 @@ from rapt._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "BadLengthsError",
+    "BlockMask",
     "PackedMask",
     "__version__",
     "append_kv",
     "attention",
     "attention_backward",
     "check_errors",
+    "create_block_mask",
     "disable",
     "distributed",
     "enable",

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rapt import _core, _lse, _ops
+from rapt._block_mask import BlockMask, is_block_mask, packed_for
 from rapt._call import (
     TENSOR_COUNT,
     Flat,
@@ -54,7 +55,7 @@ def attention(
     window: Window | None = None,
     q_offset: int | Tensor | None = None,
     scale: float | None = None,
-    mask: Tensor | PackedMask | None = None,
+    mask: Tensor | PackedMask | BlockMask | None = None,
     bias: Tensor | Sequence[Tensor] | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
@@ -89,7 +90,8 @@ def attention(
         q_offset: Query i sits at key position i + q_offset: an int, or a tensor with one for each
             sequence. By default the last query sits at the last key; 0 aligns the first ones.
         scale: By default 1 / sqrt(D).
-        mask: Boolean (..., H, Sq, Sk) with any axis 1, or the result of `pack_mask`. True attends.
+        mask: Boolean (..., H, Sq, Sk) with any axis 1, where True attends; the result of
+            `pack_mask`; or a `BlockMask`, Rapt's or PyTorch's.
         bias: One or two float tensors, shaped like a mask, that are added to the scores.
         alibi_slopes: (H) or (..., H). Adds -slope * |position - key index| to the scores.
         softcap: Replaces a score s by softcap * tanh(s / softcap).
@@ -167,6 +169,9 @@ def _arrange(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> tuple[Fl
     if is_autocasting():
         q, k, v = autocast(q), autocast(k), autocast(v)
     call[0], call[1], call[2] = q, k, v
+    mask = given.get("mask")
+    if mask is not None and not isinstance(mask, Tensor) and is_block_mask(mask):
+        given["mask"] = packed_for(mask, q, given.get("layout", "bshd"), given.get("cu_seqlens_q"))
     for name in given:
         if name not in _KEYWORD_SLOTS:
             raise TypeError(f"{name} is not an option of attention")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt import _sparse_layout
 from rapt._call import DIFFERENTIABLE, Flat, Options, Tensors
 
 # The options that `attention` does not take. Any other that it lacks raises a TypeError.
@@ -179,14 +180,17 @@ def attention(
     return _packed(out, q_used, cu_seqlens_q, total_rows, 0), lse[..., 0].T
 
 
-def _unpacked(bits: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The boolean mask that `pack_mask` was given. src/rules/bit_block.hpp has the layout."""
+def unpacked(bits: Tensor, shape: tuple[int, ...], sparse: Any = None) -> Tensor:
+    """A `PackedMask` as booleans. src/rules/bit_block.hpp has the layout."""
     *matrices, rows, columns = shape
-    blocks = (*matrices, (rows + 15) // 16, (columns + 15) // 16, 32)
     row, column = (torch.arange(count, device=bits.device) for count in (rows, columns))
     row = row[:, None]
     byte = row % 8 * 4 + row // 8 % 2 * 2 + column % 2
-    holders = bits[: math.prod(blocks)].view(blocks)[..., row // 16, column // 16, byte]
+    if sparse is None:
+        blocks = (*matrices, (rows + 15) // 16, (columns + 15) // 16, 32)
+        holders = bits[: math.prod(blocks)].view(blocks)[..., row // 16, column // 16, byte]
+    else:
+        holders = bits[_sparse_layout.block_starts(bits, shape, row, column) + byte]
     return (holders >> (column % 16 // 2).byte()) & 1 != 0
 
 
@@ -205,7 +209,7 @@ def second_derivatives(
     arguments = _present(**tensors._asdict(), **options._asdict())
     arguments = {name: x for name, x in arguments.items() if name not in _FOR_KERNELS_ONLY}
     if options.packed_mask_shape is not None:
-        arguments["mask"] = _unpacked(arguments["mask"], options.packed_mask_shape)
+        arguments["mask"] = unpacked(tensors.mask, options.packed_mask_shape, options.sparse_mask)
 
     def attend(inputs: dict[str, Any]) -> dict[str, Tensor]:
         out, lse = attention(**arguments | inputs)

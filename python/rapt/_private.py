@@ -44,6 +44,11 @@ def version(x: Tensor) -> int:
     return x._version
 
 
+def current_stream(gpu: int) -> int:
+    """Its handle. `torch.cuda.current_stream` would make an object in every call."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
 def has_tracing_mode() -> bool:
     """Whether a dispatch mode makes fake tensors or records a graph."""
     keys = torch._C._TorchDispatchModeKey

@@ -8,9 +8,12 @@ arguments.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from rapt._block_mask import deciding_lists
 
 Softmax = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -88,6 +91,32 @@ def softmax_with_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     return scores.softmax(-1).masked_fill(empty, 0), lse
 
 
+def expand_block_mask(mask: Any, matrices: Sequence[int], device: torch.device) -> Tensor:
+    """A `BlockMask`, Rapt's or PyTorch's, as a boolean (..., H, Sq, Sk). `matrices` is (..., H)."""
+    from torch.nn.attention.flex_attention import create_mask
+
+    (*batch, heads), (rows, columns) = matrices, mask.seq_lengths
+    sizes = (math.prod(batch), heads, rows, columns)
+    shown = create_mask(lambda b, h, i, j: mask.mask_mod(b, h, i, j), *sizes, device)
+    row_block, column_block = (
+        torch.arange(length, device=device) // size
+        for length, size in zip(mask.seq_lengths, mask.BLOCK_SIZE, strict=True)
+    )
+
+    def listed(counts: Tensor, indices: Tensor) -> Tensor:
+        in_use = torch.arange(indices.shape[-1], device=device) < counts[..., None]
+        blocks = torch.arange(math.ceil(columns / mask.BLOCK_SIZE[1]), device=device)
+        found = ((indices[..., None] == blocks) & in_use[..., None]).any(-2)
+        return found[..., row_block[:, None], column_block]
+
+    counts, indices, full_counts, full_indices = deciding_lists(mask)
+    if counts is not None:
+        shown = shown & listed(counts, indices)
+    if full_counts is not None:
+        shown = shown | listed(full_counts, full_indices)
+    return shown.unflatten(0, batch)
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -98,7 +127,7 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     q_offset: int | Tensor | None = None,
     scale: float | None = None,
-    mask: Tensor | None = None,
+    mask: Any = None,
     bias: Tensor | tuple[Tensor, ...] | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
@@ -150,6 +179,8 @@ def attention(
         visible = visible & (key_distance >= -left)
     if causal or right is not None:
         visible = visible & (key_distance <= (0 if causal else right or 0))
+    if mask is not None and not isinstance(mask, Tensor):
+        mask = expand_block_mask(mask, q.shape[:-2], q.device)
     if mask is not None:
         visible = visible & mask[..., :rows, :columns]
     scores = scores.masked_fill(~visible, -math.inf)

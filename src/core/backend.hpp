@@ -14,6 +14,8 @@
 
 namespace rapt {
 
+struct MaskProblem;
+
 /// A back end's plan for one problem. Its callers have checked the operands against the problem,
 /// and the buffers against the sizes it reports. Any extent of the problem may be 0.
 class Backend {
@@ -35,6 +37,7 @@ class Backend {
 namespace cpu {
 std::unique_ptr<Backend> plan_attention(const Problem& problem);
 void pack_mask(const Strided& mask, const MaskBits& bits, const Context& context);
+void build_block_mask(MaskProblem problem, const Context& context);
 void merge(const Merge& merge, std::span<const MergeTensors> partials, const Context& context);
 /// There is at least one sequence.
 void append_kv(const Append& append, const Context& context);
@@ -43,6 +46,8 @@ void append_kv(const Append& append, const Context& context);
 namespace cuda {
 std::unique_ptr<Backend> plan_attention(const Problem& problem);
 void pack_mask(const Strided& mask, const MaskBits& bits, int device, const Context& context);
+std::size_t block_mask_workspace_bytes(const MaskProblem& problem);
+void build_block_mask(const MaskProblem& problem, const Context& context);
 std::size_t merge_workspace_bytes(std::size_t partials);
 void merge(const Merge& merge, std::span<const MergeTensors> partials, int device,
            const Context& context);

@@ -52,6 +52,24 @@ MaskBits mask_bits(const std::optional<PackedMask>& mask, const Signature& signa
   return bits;
 }
 
+std::array<void*, kMaxTables> table_gradients(const AttentionGradients& gradients) {
+  std::array<void*, kMaxTables> addresses{};
+  for (int table = 0; table < kMaxTables; ++table) {
+    const std::optional<View>& view = gradients.dscore_tensors.at(table);
+    if (!view) continue;
+    const char* const name = kOperands.at(kFirstTable + table).gradient.name;
+    const View packed{view->data, view->dtype, view->shape};
+    if (checked_strides(name, *view, Access::write) !=
+        checked_strides(name, packed, Access::write)) {
+      bad_value(name, " has strides ", view->strides, ", but must be contiguous");
+    }
+    addresses.at(table) = view->data;
+  }
+  return addresses;
+}
+
+}  // namespace
+
 /// Kernels find an element of a table by an int32 offset.
 void read_tables(const AttentionInputs& inputs, const Problem& problem, Operands& operands) {
   for (int table = 0; problem.program.is_custom && table < kMaxTables; ++table) {
@@ -72,24 +90,6 @@ void read_tables(const AttentionInputs& inputs, const Problem& problem, Operands
     }
   }
 }
-
-std::array<void*, kMaxTables> table_gradients(const AttentionGradients& gradients) {
-  std::array<void*, kMaxTables> addresses{};
-  for (int table = 0; table < kMaxTables; ++table) {
-    const std::optional<View>& view = gradients.dscore_tensors.at(table);
-    if (!view) continue;
-    const char* const name = kOperands.at(kFirstTable + table).gradient.name;
-    const View packed{view->data, view->dtype, view->shape};
-    if (checked_strides(name, *view, Access::write) !=
-        checked_strides(name, packed, Access::write)) {
-      bad_value(name, " has strides ", view->strides, ", but must be contiguous");
-    }
-    addresses.at(table) = view->data;
-  }
-  return addresses;
-}
-
-}  // namespace
 
 Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                              bool writes_outputs) const {

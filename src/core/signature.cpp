@@ -210,24 +210,6 @@ Shape fit_to_heads(const char* name, const Extents& shape, Extents full, const P
   return {problem.outer, problem.inner, problem.heads};
 }
 
-void describe_tables(const AttentionInputs& in, const AttentionOptions& options, Problem& problem) {
-  for (int table = 0; table < kMaxTables; ++table) {
-    const std::optional<View>& view = in.score_tensors.at(table);
-    if (!view) continue;
-    const Operand& row = kOperands.at(kFirstTable + table);
-    const bool gradient = options.score_tensor_gradients.at(table);
-    check_type(row.label, *view, gradient ? kFloats : row.types);
-    double elements = 1;
-    for (const std::int64_t size : view->shape) elements *= static_cast<double>(max<i64>(size, 0));
-    if (elements == 0 || elements > std::numeric_limits<int>::max()) {
-      bad_value(row.label, " has shape ", view->shape,
-                ", but must have from 1 to 2^31 - 1 elements");
-    }
-    problem.tables.at(table) = {view->shape, scalar_of(view->dtype), gradient,
-                                static_cast<int>(elements)};
-  }
-}
-
 /// Checks a tensor's shape against its row. Returns the extents of a mask, a bias or a captured
 /// tensor, which the back ends need.
 Shape check_axes(const Operand& row, const Extents& shape, const Extents& batch_axes,
@@ -299,6 +281,24 @@ void check_mask_type(const View& mask) {
   if (mask.dtype != DType::boolean) {
     bad_type("mask has dtype ", mask.dtype,
              ", but must be bool, with True to attend; pass an additive mask as bias");
+  }
+}
+
+void describe_tables(const AttentionInputs& in, const AttentionOptions& options, Problem& problem) {
+  for (int table = 0; table < kMaxTables; ++table) {
+    const std::optional<View>& view = in.score_tensors.at(table);
+    if (!view) continue;
+    const Operand& row = kOperands.at(kFirstTable + table);
+    const bool gradient = options.score_tensor_gradients.at(table);
+    check_type(row.label, *view, gradient ? kFloats : row.types);
+    double elements = 1;
+    for (const std::int64_t size : view->shape) elements *= static_cast<double>(max<i64>(size, 0));
+    if (elements == 0 || elements > std::numeric_limits<int>::max()) {
+      bad_value(row.label, " has shape ", view->shape,
+                ", but must have from 1 to 2^31 - 1 elements");
+    }
+    problem.tables.at(table) = {view->shape, scalar_of(view->dtype), gradient,
+                                static_cast<int>(elements)};
   }
 }
 

@@ -38,6 +38,10 @@ Shape score_shape(const char* name, const Extents& shape);
 
 void check_mask_type(const View& mask);
 
+// The two steps for the tensors of a caller's function.
+void describe_tables(const AttentionInputs& in, const AttentionOptions& options, Problem& problem);
+void read_tables(const AttentionInputs& inputs, const Problem& problem, Operands& operands);
+
 namespace score {
 /// Validates the score options, and sets `problem.score` and `problem.program`.
 void describe(const AttentionInputs& inputs, const AttentionOptions& options, Problem& problem);

@@ -1,6 +1,7 @@
 // What stands in for the GPU back end in a build without it.
 #include "core/backend.hpp"
 #include "core/check.hpp"
+#include "core/mask_problem.hpp"
 #include "core/row_backend.hpp"
 
 #if !RAPT_WITH_CUDA
@@ -24,6 +25,12 @@ void append_kv(const Append& /*append*/, int device, const Context& /*context*/)
 void pack_mask(const Strided& /*mask*/, const MaskBits& /*bits*/, int device,
                const Context& /*context*/) {
   refuse(device);
+}
+
+std::size_t block_mask_workspace_bytes(const MaskProblem& /*problem*/) { return 0; }
+
+void build_block_mask(const MaskProblem& problem, const Context& /*context*/) {
+  refuse(problem.function.device.index);
 }
 
 std::size_t merge_workspace_bytes(std::size_t /*partials*/) { return 0; }

@@ -20,6 +20,14 @@ Shape without_repeats(Shape shape, const Strided& view) {
           extent(shape.columns, view.column)};
 }
 
+void check_complete(const SparseMask& mask) {
+  const std::span faults(mask.at<const int>(mask.faults_at()), mask.grid.shape.matrices());
+  if (std::ranges::any_of(faults, std::identity{})) {
+    fail(Error::Kind::lengths, "mask is a block mask that could not be built: an index was out of ",
+         "range, or its buffer was too small");
+  }
+}
+
 void add_gaps(std::vector<Gap>& gaps, BatchIndex batch, int heads, const OwnedRows& owned) {
   for (const Range rows :
        {Range{owned.all.begin, owned.used.begin}, Range{owned.used.end, owned.all.end}}) {
@@ -125,6 +133,7 @@ Batch::Batch(const Problem& problem, const Operands& operands, const Context& co
                       [](const Sequence* sequence) { return cost_of(*sequence); });
   }
 
+  if (problem.sparse_mask) check_complete({call.mask});
   if (operands.mask.present) {
     call.mask.shape = without_repeats(call.mask.shape, operands.mask);
     mask_words.resize(ceil_div(call.mask.bytes(), sizeof(u32)));

@@ -12,6 +12,7 @@
 #include "cpu/batch.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/scratch.hpp"
+#include "cpu/sparse_keys.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -78,7 +79,8 @@ class Schedule {
         const auto tiles = static_cast<int>(ceil_div(tiling.count() - first, blocks - index));
         BackwardTask task{Block::of(*sequence, kv_head, tiling, first, tiles), index == 0,
                           index == blocks - 1, reduction.dbias};
-        if (task.first || task.last) task.block.keys = {0, sequence->k_rows};
+        task.block.keys = task.first || task.last ? Range{0, sequence->k_rows}
+                                                  : SparseKeys(call_, task.block).span();
         tasks_.push_back(task);
         max_tiles_ = max(max_tiles_, tiles);
         first += tiles;

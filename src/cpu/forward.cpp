@@ -8,6 +8,7 @@
 #include "core/check.hpp"
 #include "cpu/batch.hpp"
 #include "cpu/scratch.hpp"
+#include "cpu/sparse_keys.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -51,7 +52,7 @@ struct SplitPlan {
 
 class Schedule {
  public:
-  explicit Schedule(const Batch& batch) : problem_(batch.call.problem), threads_(batch.threads) {
+  explicit Schedule(const Batch& batch) : call_(batch.call), threads_(batch.threads) {
     i64 tiles = 0;
     i64 max_tiles = 1;
     i64 partial_count = 0;
@@ -127,11 +128,14 @@ class Schedule {
     for (i64 blocks = ceil_div(left, block_tiles_); blocks > 0; --blocks) {
       const auto tiles = static_cast<int>(ceil_div(left, blocks));
       left -= tiles;
-      tasks_.push_back({Block::of(sequence, kv_head, tiling, left, tiles)});
+      Block block = Block::of(sequence, kv_head, tiling, left, tiles);
+      block.keys = SparseKeys(call_, block).span();
+      tasks_.push_back({block});
     }
   }
 
-  const Problem& problem_;
+  const Call& call_;
+  const Problem& problem_ = call_.problem;
   int threads_;
   i64 block_tiles_ = 1;
   Scratch partial_memory_{0, 0};

@@ -7,6 +7,7 @@ import random
 
 import pytest
 import torch
+from mask_programs import random_lists
 
 import rapt
 from rapt import accuracy, reference
@@ -47,6 +48,7 @@ class Case:
     softcap: float | None = None
     mask: str | None = None
     pattern: str = "random"  # Of the mask: "random", "blocks" or "padding".
+    block_mask: str | None = None  # `mask` is a BlockMask: of a "function", "lists" or "both".
     bias: str | None = None
     bias2: str | None = None
     bias_dtype: torch.dtype | None = None
@@ -145,6 +147,25 @@ class _Maker:
             density = density[..., torch.arange(rows)[:, None] // 200, torch.arange(columns) // 150]
         return uniform(rows, columns) < density
 
+    def block_mask(self):
+        *batch, heads, _, _ = self.scores_shape(self.case.mask)
+        matrices = (1 if math.prod(batch) == 1 else math.prod(self.batch), heads)
+        lengths = (self.case.sq, self.case.sk)
+        starts = torch.rand(*matrices, max(*lengths, 1), generator=self.generator) < 0.01
+        doc = starts.cumsum(-1).to(self.device)
+
+        def function(b, h, i, j):
+            b, h = (x if size > 1 else 0 for x, size in zip((b, h), matrices, strict=True))
+            return (doc[b, h, i] == doc[b, h, j]) | (j % 200 < 20)
+
+        if self.case.block_mask == "function":
+            return rapt.create_block_mask(function, *matrices, *lengths, self.device)
+        size = self.random.choice([(64, 64), (128, 128), (64, 192), (48, 100)])
+        lists = (random_lists(matrices, lengths, size, x, self.generator) for x in (0.5, 0.2))
+        lists = [x.to(self.device) for pair in lists for x in pair]
+        mask_mod = function if self.case.block_mask == "both" else None
+        return rapt.BlockMask.from_kv_blocks(*lists, size, mask_mod, lengths)
+
     def arguments(self):
         case = self.case
         q_lengths, q_shape = self.side("q", case.q_side, case.sq, case.h)
@@ -160,7 +181,9 @@ class _Maker:
             count = math.prod(self.batch)
             offsets = [self.random.randint(-case.sq // 2, case.sk) for _ in range(count)]
             made["q_offset"] = self.integers(offsets, self.batch)
-        if case.mask:
+        if case.block_mask:
+            made["mask"] = self.block_mask()
+        elif case.mask:
             made["mask"] = self.mask().contiguous().to(self.device)
         if case.bias:
             bias_dtype = case.bias_dtype or (BF16 if case.dtype == FP8 else case.dtype)

@@ -19,7 +19,7 @@ def draw_variant(rng, dtypes, chance=0.4):
         return "".join(axis for axis in "obhqk" if rng.random() < 0.7) or "1"
 
     bias = sometimes(axes())
-    return Case(
+    case = Case(
         dtype=rng.choice(dtypes),
         d=rng.choice([rng.randint(1, 256), 8 * rng.randint(1, 32), 64, 128]),
         dv=sometimes(8 * rng.randint(1, 32)),
@@ -37,6 +37,7 @@ def draw_variant(rng, dtypes, chance=0.4):
         dropout_p=sometimes(rng.choice([0.1, 0.5]), 0.0),
         deterministic=sometimes(True, False),
     )
+    return case.but(block_mask=case.mask and sometimes(rng.choice(["function", "lists", "both"])))
 
 
 def draw_cache(rng, variant):

@@ -20,6 +20,7 @@ def draw(seed, count):
     return [
         x.but(
             q_offset=x.q_offset // 10 if isinstance(x.q_offset, int) else x.q_offset,
+            block_mask=None,  # The composite gets one as booleans: see test_block_mask.py.
             window=x.window and tuple(side and side // 10 for side in x.window),
         )
         for x in drawn

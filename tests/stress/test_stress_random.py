@@ -150,6 +150,9 @@ def faults_of(case, call, results):
 def check_all(cases, device):
     host_calls = [draw_call(case) for case in cases]
     calls = moved(host_calls, device)
+    for case, (arguments, _, _) in zip(cases, calls, strict=True):
+        if case.block_mask:  # What its function captures cannot be moved.
+            arguments["mask"] = case.arguments(device)["mask"]
     results = [results_of(case, *call) for case, call in zip(cases, calls, strict=True)]
     rapt.check_errors()
     host_results = moved(results, CPU)

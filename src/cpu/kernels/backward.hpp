@@ -14,6 +14,7 @@
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/residual.hpp"
 #include "cpu/kernels/softmax.hpp"
+#include "cpu/sparse_keys.hpp"
 #include "rules/lse.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
@@ -84,9 +85,10 @@ class BackwardKernel {
     for (int index = key_tiles.end - 1; index >= key_tiles.begin; --index) {
       float* sums = all_sums + index * pitch;
       const bool more_sums = index > key_tiles.begin && !alone && task_.hand_off == nullptr;
-      prefetch_next(index, more_sums ? sums - pitch : nullptr);
+      const bool shown = sparse_.shows(index);
+      if (shown || task_.last) prefetch_next(index, more_sums ? sums - pitch : nullptr);
       Arena memory(sums);
-      run_key_tile(index, {memory, problem_});
+      run_key_tile(index, shown, {memory, problem_});
     }
     for (int index = 0; index < block_.tiles; ++index) {
       const BackwardTile& tile = tiles_[index];
@@ -247,9 +249,9 @@ class BackwardKernel {
     prefetcher_.pace(block_.tiles * gemms_.steps_in(elements));
   }
 
-  void run_key_tile(int index, const KeyGradients& sums) {
+  void run_key_tile(int index, bool shown, const KeyGradients& sums) {
     const Range keys = block_.key_tile(index);
-    const bool seen_by_any = any_sees(tiles_, block_.tiles, keys);
+    const bool seen_by_any = shown && any_sees(tiles_, block_.tiles, keys);
     if (seen_by_any) {
       // Keys past the last visible one may hold anything, even NaN, so they are not read.
       const Range rows = tiles_[block_.tiles - 1].rules.queries().rows;
@@ -353,6 +355,7 @@ class BackwardKernel {
   BackwardTile* tiles_;
   BackwardKeyBuffers buffers_;
   BlockRows rows_{call_, block_};
+  SparseKeys sparse_{call_, block_};
   TileGemms gemms_{rows_.gemm_kind(), prefetcher_, buffers_.staging};
   Matrix v_{buffers_.v, pitch_of(problem_.value_dim)};
   Matrix k_across_ =

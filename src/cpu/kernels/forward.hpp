@@ -10,6 +10,7 @@
 #include "cpu/kernels/epilogue.hpp"
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/softmax.hpp"
+#include "cpu/sparse_keys.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -79,8 +80,8 @@ class ForwardKernel {
   }
 
   /// The first key tile from number `first` on that is not fully masked.
-  [[nodiscard]] Range seen_from(int first) const {
-    for (; first * kTile < block_.keys.end; ++first) {
+  [[nodiscard]] Range seen_from(int first) {
+    for (; (first = sparse_.next(first)) * kTile < block_.keys.end; ++first) {
       if (any_sees(tiles_, count_, block_.key_tile(first))) return block_.key_tile(first);
     }
     return {};
@@ -245,6 +246,7 @@ class ForwardKernel {
   ForwardTile* tiles_;
   KeyBuffers buffers_;
   BlockRows rows_{call_, block_};
+  SparseKeys sparse_{call_, block_};
   TileGemms gemms_{rows_.gemm_kind(), prefetcher_, buffers_.staging};
   Matrix v_ = gemms_.over_keys(buffers_.v, problem_.value_dim);
   int count_ = 0;  ///< Of `tiles_`.

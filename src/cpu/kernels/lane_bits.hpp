@@ -85,17 +85,4 @@ template <class Body>
   return bits;
 }
 
-/// The scores that a mask leaves visible.
-[[gnu::noinline, gnu::flatten]] inline LaneBits mask_bits(const MaskBits mask, BatchIndex batch,
-                                                          QueryTile tile, Range keys) {
-  LaneBits bits{};
-  for_each_block_row(tile, [&](int head, int block_row, int lane) {
-    const i64 matrix = mask.matrix_of(batch, head);
-    for (int block = 0; block * kBlockSide < keys.size(); ++block) {
-      bits.put(block, lane, mask.block(matrix, block_row, keys.begin / kBlockSide + block));
-    }
-  });
-  return bits;
-}
-
 }  // namespace rapt::cpu::RAPT_ISA

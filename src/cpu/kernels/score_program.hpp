@@ -3,6 +3,7 @@
 // with the key has a single vector.
 #pragma once
 
+#include "cpu/kernels/elements.hpp"
 #include "cpu/kernels/exponential.hpp"
 #include "cpu/tasks.hpp"
 #include "rules/floats.hpp"
@@ -47,6 +48,9 @@ class ScoreInterpreter {
       with_type(node.type, [&]<class T> { compute<T>(node, columns_[index], leaves); });
     }
   }
+
+  /// The vectors of a node that `run` has computed.
+  [[nodiscard]] Matrix values(int node) const { return columns_[node]; }
 
   /// Copies out the bits of a float32 or int32 node that `run` has computed.
   void copy(int node, Matrix to) const {

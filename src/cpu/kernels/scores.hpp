@@ -5,9 +5,9 @@
 #include <atomic>
 
 #include "cpu/kernels/block_rows.hpp"
-#include "cpu/kernels/lane_bits.hpp"
 #include "cpu/kernels/score_program.hpp"
 #include "cpu/kernels/tile_gemms.hpp"
+#include "cpu/kernels/tile_mask.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -69,10 +69,10 @@ class TileRules {
   [[nodiscard]] Range visible(Range keys) const {
     const Range seen = sequence_->keys_of_any(tile_.rows).intersect(keys);
     if (seen.empty()) return {};
-    const int flags = mask_flags(keys);
+    const u32 flags = mask().flags(keys);
     if ((flags & kAnyVisible) == 0) return {};
     keys.end = seen.end;
-    if ((flags & kAnyMasked) != 0) keys.end = min(keys.end, end_of_unmasked(keys));
+    if ((flags & kAnyMasked) != 0) keys.end = min(keys.end, mask().end_of_unmasked(keys));
     return keys;
   }
 
@@ -94,10 +94,8 @@ class TileRules {
     }
     if (!problem.program.after_bias.is_identity()) run(1, tile, keys, derivatives);
     if (!sequence_->keys_of_all(tile_.rows).covers(keys)) mask_outside_band(tile, keys);
-    if ((mask_flags(keys) & kAnyMasked) != 0) {
-      mask_bits(call_->mask, sequence_->batch, tile_, keys)
-          .fill_unset(tile, keys.size(), lanes(), -kInfinity);
-    }
+    if ((mask().flags(keys) & kAnyMasked) != 0)
+      mask().bits(keys).fill_unset(tile, keys.size(), lanes(), -kInfinity);
     if (problem.program.is_custom) mask_spare_lanes(tile, keys);
     if (problem.program.can_fault && call_->fault != nullptr) check_for_faults(tile, keys);
   }
@@ -192,39 +190,7 @@ class TileRules {
     return __builtin_convertvector(middles / static_cast<float>(tile_.rows.size()), Ints);
   }
 
-  [[nodiscard]] int mask_flags(Range keys) const {
-    if (!call_->problem.mask) return kAnyVisible;
-    const MaskBits& mask = call_->mask;
-    int flags = 0;
-    for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
-      flags |= *mask.entry(mask.matrix_of(sequence_->batch, head), tile_.rows.begin / kTile,
-                           keys.begin / kTile);
-    }
-    return flags;
-  }
-
-  /// Where the run of keys starts, at the end of `keys`, that the mask hides from every query.
-  [[nodiscard, gnu::noinline]] int end_of_unmasked(Range keys) const {
-    const MaskBits mask = call_->mask;
-    const Range rows = tile_.rows.tiles(kBlockSide);
-    const Range columns = keys.tiles(kBlockSide);
-    for (int column = columns.end - 1; column >= columns.begin; --column) {
-      u32 any = 0;
-      for (int head = tile_.heads.begin; head < tile_.heads.end; ++head) {
-        const i64 matrix = mask.matrix_of(sequence_->batch, head);
-        for (int row = rows.begin; row < rows.end; ++row) {
-          const u32* words = mask.block(matrix, row, column);
-          for (int word = 0; word < kBlockWords; ++word) any |= words[word];
-        }
-      }
-      if (any == 0) continue;
-      int count = kBlockSide;
-      while ((any & (1U << bit_of(0, count - 1) | 1U << bit_of(kBlockWords, count - 1))) == 0)
-        --count;
-      return column * kBlockSide + count;
-    }
-    return keys.begin;
-  }
+  [[nodiscard]] TileMask mask() const { return {*call_, sequence_->batch, tile_}; }
 
   /// Multiplies the tile by `factor` first.
   [[gnu::noinline]] void add_bias(Matrix tile, float factor, Range keys,

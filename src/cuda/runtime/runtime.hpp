@@ -40,14 +40,15 @@ KernelSpec spec_of(const Config& config) {
   static_assert(std::has_unique_object_representations_v<Config> && sizeof(Config) % 4 == 0,
                 "a configuration is keyed by its bytes, so it must not have padding");
   const auto bytes = std::as_bytes(std::span(&config, 1));
+  u64 program = 0;
+  if constexpr (requires { config.threads(), config.scores; })
+    program = std::bit_cast<u64>(config.scores.program.id);
+  if constexpr (requires { config.program; }) program = std::bit_cast<u64>(config.program.id);
   if constexpr (requires { config.threads(); }) {
-    KernelSpec spec{Config::kSource, Config::kEntry, bytes, config.threads(),
-                    config.shared_bytes()};
-    if constexpr (requires { config.scores; })
-      spec.program = std::bit_cast<u64>(config.scores.program.id);
-    return spec;
+    return {Config::kSource,       Config::kEntry, bytes,  config.threads(),
+            config.shared_bytes(), false,          program};
   } else {
-    return {Config::kSource, Config::kEntry, bytes, Config::kThreads, 0, true};
+    return {Config::kSource, Config::kEntry, bytes, Config::kThreads, 0, true, program};
   }
 }
 

@@ -38,8 +38,9 @@ void throw_if_set(std::int32_t* word, int device) {
        "must rise and stay within their tensors, and cu_seqlens_q must start at 0; "
        "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows "
        "that a sequence and any mask, bias or rotary table hold; and the entries of "
-       "page_table that are in use must lie within the pool; score_mod must "
-       "keep its indices in range, and not divide an integer by 0");
+       "page_table that are in use must lie within the pool; score_mod and mask_mod must "
+       "keep their indices in range, and not divide an integer by 0; a block mask's lists must "
+       "be in range, and its buffer large enough");
 }
 
 void check_errors() {

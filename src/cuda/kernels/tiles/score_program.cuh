@@ -101,6 +101,9 @@ class HeadProgram {
   }
 
  private:
+  template <ScoreProgram>
+  friend class MaskFunction;
+
   /// A node uses the member of its type.
   struct Value {
     float real;

@@ -7,8 +7,10 @@
 #include <rapt/system.hpp>
 
 #include "core/check.hpp"
+#include "core/mask_problem.hpp"
 #include "core/signature.hpp"
 #include "cuda/attention/plan.hpp"
+#include "cuda/kernels/block_mask/config.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/plan/rows.hpp"
@@ -187,12 +189,34 @@ std::vector<OwnedSpec> merge_kernels(Words& words) {
           OwnedSpec(spec_of(MergeResultsConfig{width, true, has_table}))};
 }
 
+/// Lists if there is a "block" size, and a function of documents, or with "long" of a float grid.
+std::vector<OwnedSpec> mask_builder_kernels(Words& words) {
+  using namespace mod;
+  const auto block = static_cast<int>(words.number("block", 0));
+  BlockLists lists;
+  if (block > 0) lists = {{{.counts = {.present = true}}}, block, block};
+  Problem function;
+  function.tables = {TableSpec{{4096}, Scalar::int64}, TableSpec{{4096, 2}, Scalar::float32}};
+  if (words.has("mask_mod")) {
+    Value shown = (load(0, {query()}) == load(0, {key()})) & (key() <= query());
+    if (words.has("long")) {
+      const auto gap = [](int axis) { return load(1, {query(), axis}) - load(1, {key(), axis}); };
+      shown = shown | (Value("sqrt", {gap(0) * gap(0) + gap(1) * gap(1)}) < 2.5) |
+              ((query() - key()) % 7 == floor_divide(query(), 32));
+    }
+    score::describe_mask(compile(shown), function);
+  }
+  return {OwnedSpec(spec_of(StartMaskConfig{function.program})),
+          OwnedSpec(spec_of(MaskRowsConfig::of(function.program, lists)))};
+}
+
 std::vector<OwnedSpec> read_kernels(Words& words, const DeviceLimits& limits) {
   if (words.has("softmax")) return row_kernels(RowOperation::softmax, words, limits);
   if (words.has("layer_norm")) return row_kernels(RowOperation::layer_norm, words, limits);
   if (words.has("rms_norm")) return row_kernels(RowOperation::rms_norm, words, limits);
   if (words.has("append")) return append_kernels(words);
   if (words.has("merge")) return merge_kernels(words);
+  if (words.has("build_mask")) return mask_builder_kernels(words);
   if (words.has("widen")) return {OwnedSpec(spec_of(WidenConfig{scalar_of(words.type())}))};
   return attention_kernels(words, limits);
 }
@@ -302,6 +326,7 @@ std::vector<std::string> covering_set() {
   add_caches(cases);
   add_rows(cases);
   cross(cases, {"merge", "merge strided"}, {"partials=2", "partials=9"});
+  cross(cases, {"build_mask"}, {"mask_mod", "block=128", "block=4", "block=48 mask_mod long"});
   return cases;
 }
 

@@ -1,0 +1,212 @@
+"""From a block mask, Rapt's or PyTorch's, to the form that the kernels read.
+
+A call builds that form again unless it can tell that nothing has changed since the last build.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from rapt import _core, _private, _sparse_layout
+from rapt._call import Flat, PackedMask, check_tensors
+from rapt._operation import Operation, is_direct
+from rapt._trace import MAX_TENSORS, Trace, Value
+from rapt._watch import Watch
+
+LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+NO_LISTS = (None,) * len(LIST_NAMES)
+_NO_TENSORS = (None,) * MAX_TENSORS
+
+
+def _limit(options: Flat) -> int:
+    """The largest buffer that is taken in place of waiting for the device to tell what is needed.
+
+    Lists alone bound the size well, and are built in every call.
+    """
+    return 2**30 if options[2] is None else 2**26
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+class _Build(Operation):
+    name = "build_block_mask"
+    table = (
+        "Tensor like",  # It gives the device.
+        *(f"Tensor? {name}" for name in LIST_NAMES),
+        *(f"Tensor? mask_tensor{i}" for i in range(MAX_TENSORS)),
+        "SymInt[] shape",
+        "int[] block_size",
+        "str? mask_mod",
+        "float[]? mask_numbers",
+    )
+
+    def run(self, tensors: Flat, options: Flat, last_bytes: int = 0) -> Tensor:
+        shape, limit = options[0], _limit(options)
+        # Room for 8 partial tiles in each row of entries.
+        guess = max(math.prod(shape[:-1]) * 64, 2**24, last_bytes)
+        will_check = not _is_capturing(tensors[0].device)
+        guess = guess if will_check else max(2 * guess, limit)
+        bits, is_a_guess = _core.build_block_mask(tensors, options, limit, guess, will_check)
+        if is_a_guess and will_check:
+            needed = _core.block_mask_bytes(shape, _sparse_layout.heap_units(bits))
+            if needed > len(bits):
+                del bits
+                bits, _ = _core.build_block_mask(tensors, options, 0, needed, False)
+        return bits
+
+    def fake(self, tensors: Flat, options: Flat) -> Tensor:
+        sizes = (*options[0], *(size for x in tensors if x is not None for size in x.shape))
+        is_static = all(type(size) is int for size in sizes)
+        size: Any = _core.most_block_mask_bytes(tensors, options) if is_static else math.inf
+        if size > _limit(options):
+            size = torch.library.get_ctx().new_dynamic_size(min=16)
+        return tensors[0].new_empty(size, dtype=torch.uint8)
+
+
+BUILD = _Build()
+
+
+def noop_mask(batch: Any, head: Any, token_q: Any, token_kv: Any) -> Any:
+    """The `mask_mod` of a mask that its lists alone decide."""
+    return batch.new_ones((), dtype=torch.bool)
+
+
+def is_noop(function: Any) -> bool:
+    return function is noop_mask or (
+        getattr(function, "__name__", None) == "noop_mask"
+        and function.__module__ == "torch.nn.attention.flex_attention"
+    )
+
+
+def trace(function: Callable[..., Any], device: torch.device) -> Trace:
+    if not callable(function):
+        raise TypeError(f"mask_mod must be a function, but is of type {type(function).__name__}")
+
+    def as_score_mod(score: Value, *positions: Value) -> Value:
+        result = function(*positions)
+        if isinstance(result, (Value, Tensor, bool)):
+            result = score.trace.lift(result)
+        if not isinstance(result, Value) or result.dtype != torch.bool:
+            found = result.dtype if isinstance(result, Value) else type(result).__name__
+            raise TypeError(f"mask_mod must return a bool, with True to attend, but gave {found}")
+        return result
+
+    try:
+        return Trace(as_score_mod, device)
+    except NotImplementedError as error:
+        error.args = (str(error).replace("score_mod", "mask_mod"),)
+        raise
+
+
+@functools.lru_cache(256)
+def _reads_batch_and_head(code: str) -> tuple[bool, ...]:
+    instructions = [x.split() for x in code.split(";")]
+    read = {instructions[int(i)][0] for x in instructions for i in x[2 if x[0] == "load" else 1 :]}
+    return "sequence" in read, "head" in read
+
+
+class Request(NamedTuple):
+    """A mask's settings, and what a call asks of it."""
+
+    function: Any
+    shape: tuple[int, ...]
+    block_size: tuple[int, int]
+    device: torch.device
+    batch: tuple[int, ...]
+    heads: int
+
+
+def _arguments(request: Request, lists: Flat, traced: Trace | None) -> tuple[Flat, Flat]:
+    """The mask has a matrix for each sequence, or head, only if its lists or function need it."""
+    *declared, queries, keys = (1, 1, *request.shape)[-4:]
+    wanted = (math.prod(request.batch), request.heads)
+    if len(request.shape) > 4 or any(x != 1 and x != y for x, y in zip(declared, wanted)):  # noqa: B905
+        raise ValueError(
+            f"mask is a block mask of shape {request.shape}, but its B and H must each be 1 or "
+            f"those of the call, {wanted}"
+        )
+    check_tensors(lists, LIST_NAMES, 0)
+    lists = tuple(
+        x if x is None or x.dim() >= rank else x[(None,) * (rank - x.dim())]
+        for x, rank in zip(lists, (3, 4, 3, 4), strict=True)
+    )
+    by_batch, by_head = (False, False) if traced is None else _reads_batch_and_head(traced.code)
+    for x in lists:
+        if x is not None:
+            by_batch, by_head = by_batch or x.shape[0] != 1, by_head or x.shape[1] != 1
+    batch = request.batch if by_batch else (1,) * len(request.batch)
+    shape = (*batch, request.heads if by_head else 1, queries, keys)
+    like = torch.empty(0, device=request.device)
+    if traced is None:
+        return (like, *lists, *_NO_TENSORS), (shape, request.block_size, None, None)
+    tensors = (*traced.tensors, *_NO_TENSORS)[:MAX_TENSORS]
+    return (like, *lists, *tensors), (shape, request.block_size, traced.code, traced.numbers)
+
+
+class _Built(NamedTuple):
+    """The last build of a mask with a function, which the mask itself keeps."""
+
+    packed: PackedMask
+    tensors: Flat
+    contents: Flat | None  # What the build depends on. None if a tensor has no version.
+    key: Flat  # While this and the watch are unchanged, so are the contents.
+    watch: Watch
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def _contents(tensors: Flat, options: Flat, stream: int) -> Flat | None:
+    given = [x for x in tensors[1:] if x is not None]
+    if any(x.is_inference() for x in given):
+        return None
+    states = [(x.data_ptr(), _private.version(x), x.shape, x.stride(), x.dtype) for x in given]
+    # As text, 0.0 differs from -0.0.
+    return tensors[0].device, stream, repr(options), [x is None for x in tensors], states
+
+
+def _with_function(mask: Any, request: Request, lists: Flat) -> PackedMask:
+    device = request.device
+    last: _Built | None = getattr(mask, "_rapt_built", None)
+    # Nothing orders a call on another stream after the build.
+    stream = _private.current_stream(device.index) if device.type == "cuda" else 0
+    key = (request, stream, *map(id, lists))
+    may_keep = not _is_capturing(device)
+    is_same = may_keep and last and last.key == key and last.watch.is_unchanged()
+    if last and is_same and is_direct(last.tensors[:1]):
+        return last.packed
+
+    tensors, options = _arguments(request, lists, trace(request.function, device))
+    if not is_direct(tensors):
+        return PackedMask(BUILD.dispatch(tensors, options), options[0], (0, 0))
+    contents = _contents(tensors, options, stream)
+    if may_keep and last and contents and contents == last.contents:
+        packed = last.packed
+    else:
+        with torch.inference_mode(False):  # A later call may save it for backward.
+            bits = BUILD.run(tensors, options, len(last.packed.bits) if last else 0)
+        packed = PackedMask(bits, options[0], (0, 0))
+    if may_keep:
+        aliases = tuple(x.detach() for x in tensors if x is not None)  # They hold the addresses.
+        mask._rapt_built = _Built(packed, aliases, contents, key, Watch((request.function, lists)))
+    return packed
+
+
+def prepare(
+    mask: Any, lists: Flat, device: torch.device, batch: tuple[int, ...], heads: int
+) -> PackedMask:
+    """The mask as it now is, for a call with these batch axes and query heads."""
+    request = Request(mask.mask_mod, tuple(mask.shape), mask.BLOCK_SIZE, device, batch, heads)
+    if lists[0] is not None and is_noop(request.function):
+        tensors, options = _arguments(request, lists, None)
+        return PackedMask(BUILD.call(tensors, options), options[0], request.block_size)
+    if is_dynamo_compiling():
+        return torch.compiler.disable(_with_function)(mask, request, lists)
+    return _with_function(mask, request, lists)

@@ -1,0 +1,95 @@
+"""Tells cheaply that nothing which a Python function can read has changed."""
+
+import builtins
+import dis
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt._private import version
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_PURE = (torch, torch.nn.functional, math, operator, abs, bool, float, int, len, max, min, range)
+_REACH_FURTHER = ("IMPORT_NAME", "LOAD_NAME", "STORE_GLOBAL")
+
+
+@functools.lru_cache(256)
+def _global_names(code: CodeType) -> frozenset[str] | None:
+    """Those that the code and the functions inside it read. None if it can reach other state."""
+    instructions = list(dis.get_instructions(code))
+    if any(x.opname in _REACH_FURTHER for x in instructions):
+        return None
+    names = frozenset(x.argval for x in instructions if x.opname == "LOAD_GLOBAL")
+    for inner in (_global_names(x) for x in code.co_consts if isinstance(x, CodeType)):
+        if inner is None:
+            return None
+        names |= inner
+    return names
+
+
+class Watch:
+    """Follows numbers, tensors, tuples and plain functions, through closures and globals.
+
+    Anything else, such as a list or an object with attributes, could change unseen. A watch that
+    meets one always reports a change. So does one of an inference tensor, which has no version.
+    """
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._cells: list[tuple[CellType, Any]] = []
+        self._names: list[tuple[dict[str, Any], str, Any]] = []
+        self._functions: list[tuple[FunctionType, CodeType, Any]] = []
+        # The last is an alias, which keeps the address from being used again.
+        self._tensors: list[tuple[Tensor, int, int, Tensor]] = []
+        self._sees_all = all(map(self._follow, values))
+
+    def is_unchanged(self) -> bool:
+        if not self._sees_all:
+            return False
+        for x, then, address, _ in self._tensors:
+            if version(x) != then or x.data_ptr() != address:
+                return False
+        for cell, value in self._cells:
+            if cell.cell_contents is not value:
+                return False
+        for names, name, value in self._names:
+            if names.get(name) is not value:
+                return False
+        for function, code, defaults in self._functions:
+            if function.__code__ is not code or function.__defaults__ is not defaults:
+                return False
+        return True
+
+    def _follow(self, x: Any) -> bool:
+        if type(x) in _CONSTANTS or any(x is pure for pure in _PURE):
+            return True
+        if type(x) is tuple:
+            return all(map(self._follow, x))
+        if type(x) is FunctionType:
+            return any(x is seen[0] for seen in self._functions) or self._follow_function(x)
+        if type(x) not in (Tensor, torch.nn.Parameter) or x.is_inference() or vars(x):
+            return False
+        self._tensors.append((x, version(x), x.data_ptr(), x.detach()))
+        return True
+
+    def _follow_function(self, function: FunctionType) -> bool:
+        names = _global_names(function.__code__)
+        if names is None or vars(function):
+            return False
+        self._functions.append((function, function.__code__, function.__defaults__))
+        try:
+            cells = [(cell, cell.cell_contents) for cell in function.__closure__ or ()]
+        except ValueError:  # A variable that has no value yet.
+            return False
+        keywords, scope = function.__kwdefaults__ or {}, function.__globals__
+        self._cells += cells
+        self._names += [(keywords, name, value) for name, value in keywords.items()]
+        self._names += [(scope, name, scope.get(name)) for name in names]
+        read = (scope.get(name, getattr(builtins, name, None)) for name in names)
+        closed = (value for _, value in cells)
+        return self._follow((function.__defaults__, *keywords.values(), *closed, *read))

@@ -1,0 +1,51 @@
+// Building a block mask on a GPU.
+
+#include <algorithm>
+#include <bit>
+
+#include "core/backend.hpp"
+#include "core/check.hpp"
+#include "core/mask_problem.hpp"
+#include "cuda/kernels/block_mask/config.hpp"
+#include "cuda/launch/call.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+/// A CTA for each 32 rows or columns of entries to summarise, or else a thread for each column.
+i64 start_blocks(const MaskProblem& problem) {
+  const MaskBits& grid = problem.builder.mask.grid;
+  if (problem.has_function() && grid.shape.elements() > 0) {
+    return grid.shape.matrices() *
+           (ceil_div(grid.entry_rows(), SparseMask::kGroupEntries) + problem.builder.groups());
+  }
+  return grid.shape.matrices() * grid.entry_columns() / StartMaskConfig::kThreads + 1;
+}
+
+}  // namespace
+
+std::size_t block_mask_workspace_bytes(const MaskProblem& problem) {
+  Call dry_run;
+  dry_run.take<Interval>(problem.summary_count());
+  return dry_run.workspace_bytes();
+}
+
+void build_block_mask(const MaskProblem& problem, const Context& context) {
+  const int device = problem.function.device.index;
+  const StartMaskConfig start{problem.function.program};
+  const auto rows = MaskRowsConfig::of(problem.function.program, problem.builder.lists);
+  if (named_gpu_at(device) != nullptr)
+    return load_kernels(device, {{spec_of(start), spec_of(rows)}});
+
+  check_buffer("workspace", context.workspace, block_mask_workspace_bytes(problem));
+  Call call(device, context);
+  BlockMaskParams params{problem.builder};
+  params.builder.summaries = call.take<Interval>(problem.summary_count());
+  params.function.rule = problem.operands.scalars;
+  std::ranges::copy(problem.operands.tables, params.function.tables);
+  params.function.status = call.status();
+  call.launch(start, params, start_blocks(problem));
+  call.launch(rows, params, problem.builder.rows());
+}
+
+}  // namespace rapt::cuda
