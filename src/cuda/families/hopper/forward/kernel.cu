@@ -10,6 +10,8 @@
 //   3         scheduler.cuh   finds work tiles and their non-empty key tiles, and loads Q
 //   4 on      mainloop*.cuh   consumers: both GEMMs, softmax and the epilogue of one Q tile each
 //
+// Under a sparse mask, the scheduler and the loader find the key tiles with sparse_walk.cuh.
+//
 // Shared memory (`ForwardConfig::shared_map`) holds a pipeline each for work descriptors, Q, K, V,
 // untransposed fp8 V and the bias, and an output staging buffer for each consumer warp. A stage's
 // writers complete its full mbarrier, and every warp that reads it arrives on its empty one. The
