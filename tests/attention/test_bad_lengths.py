@@ -122,18 +122,26 @@ def test_bad_used_lengths(case, side, device):
     check_bad(arguments, f"{side} gives sequence 0 a length of 211", [0, 2], **good)
 
 
-LEARNED = Case(b=3, sq=130, k_side="used", bias="hqk", alibi="h", learned_alibi=True, sinks=True)
+LEARNED = Case(
+    b=3, sq=130, sk=140, k_side="used", bias="hqk", alibi="h", learned_alibi=True, sinks=True
+)
 
 
 @over(
     [LEARNED, LEARNED.but(bias="bhqk", bias2="bk", alibi="bh")],
-    [{}, dict(b=300, sq=20), dict(d=512), dict(dtype=FP32), dict(outer=2, deterministic=True)],
+    [
+        {},
+        dict(b=300, sq=20, sk=24),
+        dict(d=512),
+        dict(dtype=FP32),
+        dict(outer=2, deterministic=True),
+    ],
 )
 def test_a_bad_sequence_shows_in_every_gradient_that_it_adds_to(case, gpu):
     """A tensor with a batch axis keeps the other sequences' slices."""
     arguments = case.arguments(gpu)
     dout = random_dout(arguments)
-    arguments["seqlens_k"].fill_(case.sq)[..., -2] = 0
+    arguments["seqlens_k"].fill_(case.sk)[..., -2] = 0
     expected = accuracy.expect(for_reference(arguments), dout)
     arguments["seqlens_k"][..., -2] = -1
     learned = {n: x for n, x in accuracy.learned(arguments).items() if n not in ("dq", "dk", "dv")}

@@ -75,7 +75,10 @@ def test_slowly_rising_scores_give_the_last_exactly(sq, device):
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
-@over([DECODE, Case(b=3, sq=400, bias="k", mask="qk", scale=-0.2, k_side="used", inference=True)])
+@over(
+    [DECODE, Case(b=3, sq=400, sk=410, bias="k", mask="qk", scale=-0.2, k_side="used")],
+    [dict(inference=True)],
+)
 def test_a_bad_sequence_gives_nan(case, gpu):
     arguments = with_lengths(case, [300, 200, 100], gpu)
     good = rapt.attention(**arguments, return_max_scores=True)[1]
