@@ -78,6 +78,10 @@ std::optional<int> either(Graph& graph, std::optional<int> a, std::optional<int>
 
 ScoreType Expression::type() const { return (*graph)[value].type; }
 
+bool is_positive_integer(const Expression& a) {
+  return a.type() != ScoreType::float32 && (*a.graph)[a.value].number > 0;
+}
+
 Expression as_type(const Expression& a, ScoreType type) {
   if (a.type() == type) return a;
   return {a.graph, a.graph->convert(a.value, type), {}, a.fault};
@@ -97,7 +101,8 @@ Expression apply(ScoreOp op, const Expression& a, const Expression& b) {
     if (da == kZero && db == kZero) continue;
     result.derivatives.at(i) = derivative(graph, op, result.value, x.value, y.value, da, db);
   }
-  if (type != ScoreType::float32 && (op == divide || op == ScoreOp::fmod)) {
+  if (type != ScoreType::float32 && (op == divide || op == ScoreOp::fmod) &&
+      !is_positive_integer(y)) {
     const Expression by_zero = compare(equal, y, graph.constant(0));
     result.fault = either(graph, result.fault, (graph.constant(0) - by_zero).value);
   }

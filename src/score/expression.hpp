@@ -27,6 +27,8 @@ struct Expression {
 /// Any operation of `operate`, on operands that are first promoted to one type.
 Expression apply(ScoreOp op, const Expression& a);
 Expression apply(ScoreOp op, const Expression& a, const Expression& b);
+/// Whether it is a number that is known on the host. Dividing by one takes a third of the nodes.
+bool is_positive_integer(const Expression& a);
 Expression as_type(const Expression& a, ScoreType type);
 /// `op` is `less` or `equal`. The result is an int32.
 Expression compare(ScoreOp op, const Expression& a, const Expression& b);

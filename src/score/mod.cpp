@@ -23,6 +23,7 @@ Expression both(const Expression& a, const Expression& b) { return apply(ScoreOp
 
 /// Whether `rest`, which is what division towards 0 leaves, has another sign than `divisor`.
 Expression overshoots(const Expression& rest, const Expression& divisor) {
+  if (is_positive_integer(divisor)) return is_negative(rest);
   return both(is_zero(is_zero(rest)),
               apply(ScoreOp::bit_xor, is_negative(rest), is_negative(divisor)));
 }
