@@ -7,6 +7,7 @@ from rapt._cache import append_kv
 from rapt._call import PackedMask
 from rapt._core import BadLengthsError, __version__, check_errors
 from rapt._enable import disable, enable
+from rapt._flex import flex_attention
 from rapt._lse import lse_terms
 from rapt._merge import merge
 from rapt._rows import layer_norm, rms_norm, softmax
@@ -26,6 +27,7 @@ __all__ = [
     "distributed",
     "enable",
     "explain",
+    "flex_attention",
     "layer_norm",
     "lse_terms",
     "merge",

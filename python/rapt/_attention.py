@@ -22,7 +22,7 @@ from rapt._call import (
     is_autocasting,
     is_deterministic,
 )
-from rapt._trace import Trace
+from rapt._trace import IDENTITY, Program, Trace
 
 Window = tuple[int | None, int | None]
 Declared = TypeVar("Declared", bound=Callable[..., Any])
@@ -131,8 +131,17 @@ _DEFAULTS = tuple(map((_DECLARED | {"swap_strides": False}).get, Tensors._fields
 _DETERMINISTIC = _SLOTS["deterministic"]
 
 
-def _trace(function: Any, device: torch.device) -> Trace:
-    return Trace(function, device)
+def _trace(function: Any, device: torch.device) -> Program | Trace:
+    if isinstance(function, Program):
+        return function
+    if not is_dynamo_compiling():
+        return Trace(function, device)
+    from rapt import _trace_compiled
+
+    program = _trace_compiled.try_trace(function, device, False)
+    if isinstance(program, str):
+        return _trace_compiled.outside_graph(program, Trace, function, device)
+    return program
 
 
 def _place(call: list[Any], slot: int, name: str, value: Any) -> None:
@@ -153,11 +162,11 @@ def _place(call: list[Any], slot: int, name: str, value: Any) -> None:
         call[_SLOTS["sparse_mask"]] = value.sparse
     elif name == "score_mod":
         check_tensors((call[0],), ("q",))
-        trace = torch.compiler.disable(_trace) if is_dynamo_compiling() else _trace
-        found = trace(value, call[0].device)
-        first = _SLOTS["score_tensor0"]
-        call[first : first + len(found.tensors)] = found.tensors
-        call[slot], call[_SLOTS["score_numbers"]] = found.code, found.numbers
+        found = _trace(value, call[0].device)
+        if found.code != IDENTITY:
+            first = _SLOTS["score_tensor0"]
+            call[first : first + len(found.tensors)] = found.tensors
+            call[slot], call[_SLOTS["score_numbers"]] = found.code, found.numbers
     elif name == "q_offset" and isinstance(value, Tensor):
         call[_SLOTS["q_offsets"]] = value
     else:

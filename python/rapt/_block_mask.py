@@ -154,7 +154,8 @@ class BlockMask:
         size = _pair(BLOCK_SIZE)
         if seq_lengths is None:
             seq_lengths = (kv_indices.shape[-2] * size[0], kv_indices.shape[-1] * size[1])
-        mask = cls(seq_lengths, *lists, None, None, None, None, size, mask_mod or noop_mask)
+        function = noop_mask if mask_mod is None else mask_mod
+        mask = cls(seq_lengths, *lists, None, None, None, None, size, function)
         mask._rapt_configure(compute_q_blocks)
         return mask
 

@@ -5,7 +5,9 @@ hold every score in memory and trust their arguments. They are tested against `r
 so share no code with it.
 """
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 import rapt
 from rapt import _sparse_layout
 from rapt._call import DIFFERENTIABLE, Flat, Options, Tensors
+from rapt._trace import FLOAT_INSTRUCTIONS
 
 # The options that `attention` does not take. Any other that it lacks raises a TypeError.
 _FOR_KERNELS_ONLY = (
@@ -97,6 +100,60 @@ def _kept_by_dropout(shape: torch.Size, key: Tensor, p: float) -> Tensor:
     return torch.func.grad(total)(zeros) > 0
 
 
+_POSITIONS = ("sequence", "head", "query", "key")
+_DIVISIONS: dict[str, Callable[..., Tensor]] = {
+    "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
+    "floor_divide": functools.partial(torch.div, rounding_mode="floor"),
+    "fmod": torch.fmod,
+    "remainder": torch.remainder,
+}
+
+
+def _modified(
+    scores: Tensor, visible: Tensor, code: str, numbers: Sequence[float], tensors: dict[str, Tensor]
+) -> Tensor:
+    """Runs the instructions of a score function. What they give where not `visible` is ignored."""
+    *batch, heads, rows, columns = scores.shape
+    types = {"int": torch.int32, "long": torch.int64, "float": scores.dtype}
+    shapes = ((*batch, 1, 1, 1), (heads, 1, 1), (rows, 1), (columns,))
+    remaining = iter(numbers)
+    values: list[Tensor] = []
+
+    def gated(x: Tensor) -> Tensor:
+        """Keeps the derivatives at hidden scores, which may be NaN, out of the gradients."""
+        return x.where(visible, x.detach()).to(scores.dtype) if x.is_floating_point() else x
+
+    for instruction in code.split(";"):
+        name, *words = instruction.split()
+        table = tensors[f"score_tensor{words.pop(0)}"] if name == "load" else None
+        x = [values[int(word)] for word in words]
+        if table is not None:
+            limits = zip(x, table.shape, strict=True)
+            indices = tuple(i.clamp(-n, n - 1).expand(scores.shape) for i, n in limits)
+            value = gated(table[indices])
+        elif name == "score":
+            value = gated(scores)
+        elif name in _POSITIONS:
+            shape = shapes[_POSITIONS.index(name)]
+            value = torch.arange(math.prod(shape), device=scores.device).int().view(shape)
+        elif name in types:
+            value = torch.full((), next(remaining), dtype=torch.float64, device=scores.device).to(
+                types[name]
+            )
+        elif name.startswith("to_"):
+            value = x[0].to(types[name[3:]])
+        elif name == "where":
+            value = torch.where(x[0] != 0, x[1], x[2])
+        else:
+            dtype = functools.reduce(torch.promote_types, (y.dtype for y in x))
+            x = [y.to(scores.dtype if name in FLOAT_INSTRUCTIONS else dtype) for y in x]
+            if name in _DIVISIONS and not dtype.is_floating_point:
+                x[1] = x[1].where(x[1] != 0, 1)
+            value = (_DIVISIONS.get(name) or getattr(torch, name))(*x)
+        values.append(value.int() if value.dtype == torch.bool else value)
+    return values[-1]
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -121,11 +178,18 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    score_mod: str | None = None,
+    score_numbers: Sequence[float] = (),
+    return_max_scores: bool = False,
+    **score_tensors: Tensor,
+) -> tuple[Tensor, ...]:
     """The output and the LSE, in float64 or else float32. The names are those of `rapt._call`.
 
-    Without a `dropout_key`, PyTorch draws the dropout pattern.
+    Without a `dropout_key`, PyTorch draws the dropout pattern. The max scores, which come third,
+    are only for calls without sinks or packed sequences.
     """
+    if unknown := [name for name in score_tensors if not name.startswith("score_tensor")]:
+        raise TypeError(f"the formula for attention lacks the option {unknown[0]}")
     dtype, total_rows = torch.float64 if q.dtype == torch.float64 else torch.float32, q.shape[0]
     q, q_used = _padded(q.to(dtype), layout, cu_seqlens_q, seqlens_q)
     k, k_used = _padded(k.to(dtype), layout, cu_seqlens_k, seqlens_k)
@@ -157,6 +221,9 @@ def attention(
         visible = visible & (distance >= -right)
     if mask is not None:
         visible = visible & mask[..., :rows, :columns]
+    if score_mod is not None:
+        changed = _modified(scores, visible, score_mod, score_numbers, score_tensors)
+        scores = changed.expand_as(scores)
     scores = scores.where(visible, -torch.inf)
 
     sink = q.new_full((*q.shape[:-1], 1), -torch.inf)
@@ -175,7 +242,8 @@ def attention(
     out, lse = (exponentials @ v / row_sum).where(q_used, 0), row_max + row_sum.log()
 
     if cu_seqlens_q is None:
-        return out.transpose(-2, -3) if layout == "bshd" else out, lse[..., 0]
+        maxima = (row_max[..., 0],) if return_max_scores else ()
+        return out.transpose(-2, -3) if layout == "bshd" else out, lse[..., 0], *maxima
     lse = _packed(lse, q_used, cu_seqlens_q, total_rows, -torch.inf)
     return _packed(out, q_used, cu_seqlens_q, total_rows, 0), lse[..., 0].T
 
@@ -202,8 +270,6 @@ def second_derivatives(
     tensors: Tensors, options: Options, dout: Tensor, dlse: Tensor | None, cotangents: Flat
 ) -> dict[str, Tensor]:
     """Pulls `cotangents` of the first derivatives back to the call's tensors, dout and dlse."""
-    if options.score_mod is not None:
-        raise NotImplementedError("attention with score_mod has no second derivative")
     if options.dropout_p and options.origin is not None:
         raise NotImplementedError("a shard of attention with dropout has no second derivative")
     arguments = _present(**tensors._asdict(), **options._asdict())
@@ -216,6 +282,7 @@ def second_derivatives(
         return {"dout": out.to(dout.dtype)} | ({} if dlse is None else {"dlse": lse})
 
     inputs = {name: arguments[name] for name in DIFFERENTIABLE if name in arguments}
+    inputs = {name: x for name, x in inputs.items() if x.is_floating_point()}
     # The operator returns an empty tensor for a gradient that was not needed.
     wanted = {
         name: cotangent

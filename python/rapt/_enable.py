@@ -2,14 +2,13 @@
 
 import threading
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _lock = threading.RLock()
-# What `enable` has replaced, as (module, name, original, replacement).
-_replaced: list[tuple[Any, str, Callable[..., Any], Callable[..., Any]]] = []
+# What `enable` has replaced, as (owner, name, original, replacement).
+_replaced: list[tuple[Any, str, Any, Any]] = []
 # One for each `enable` that is in force. Blocks in different threads may end in any order.
 _holders: set["_Enabled"] = set()
 
@@ -27,11 +26,16 @@ class _Enabled:
                 disable()
 
 
-def enable() -> _Enabled:
-    """Runs `F.scaled_dot_product_attention` and `nn.MultiheadAttention` on Rapt, in all threads.
+def _held(owner: Any, name: str) -> Any:
+    """An attribute as it was set. `getattr` would unwrap a static method."""
+    return vars(owner)[name] if name in vars(owner) else getattr(owner, name)
 
-    A call that Rapt cannot take still runs on PyTorch, with one warning for each reason. It lasts
-    until `disable`, or to the end of the block in `with rapt.enable():`.
+
+def enable() -> _Enabled:
+    """Runs `F.scaled_dot_product_attention`, `nn.MultiheadAttention` and `flex_attention` on Rapt.
+
+    A call that Rapt cannot take still runs on PyTorch, with one warning for each reason. It holds
+    in all threads until `disable`, or to the end of the block in `with rapt.enable():`.
     """
     # They import PyTorch's compiler, which takes a second or two.
     from rapt import _private, _replacements, _routing
@@ -49,9 +53,9 @@ def enable() -> _Enabled:
                     stacklevel=2,
                 )
                 return holder
-            for module, name, replacement in _replacements.REPLACEMENTS:
-                _replaced.append((module, name, vars(module)[name], replacement))
-                setattr(module, name, replacement)
+            for owner, name, replacement in _replacements.REPLACEMENTS:
+                _replaced.append((owner, name, _held(owner, name), replacement))
+                setattr(owner, name, replacement)
             _routing.enabled = True
         _holders.add(holder)
     return holder
@@ -67,6 +71,6 @@ def disable() -> None:
         _routing.enabled = False
         _holders.clear()
         while _replaced:
-            module, name, original, replacement = _replaced.pop()
-            if vars(module)[name] is replacement:
-                setattr(module, name, original)
+            owner, name, original, replacement = _replaced.pop()
+            if _held(owner, name) is replacement:
+                setattr(owner, name, original)

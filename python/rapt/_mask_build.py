@@ -6,6 +6,7 @@ A call builds that form again unless it can tell that nothing has changed since 
 import functools
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from rapt import _core, _private, _sparse_layout
 from rapt._call import Flat, PackedMask, check_tensors
 from rapt._operation import Operation, is_direct
-from rapt._trace import MAX_TENSORS, Trace, Value
+from rapt._trace import MAX_TENSORS, Program, Trace, Value, why_not
 from rapt._watch import Watch
 
 LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
@@ -66,7 +67,7 @@ class _Build(Operation):
         is_static = all(type(size) is int for size in sizes)
         size: Any = _core.most_block_mask_bytes(tensors, options) if is_static else math.inf
         if size > _limit(options):
-            size = torch.library.get_ctx().new_dynamic_size(min=16)
+            size = _private.new_dynamic_size(16)
         return tensors[0].new_empty(size, dtype=torch.uint8)
 
 
@@ -85,7 +86,9 @@ def is_noop(function: Any) -> bool:
     )
 
 
-def trace(function: Callable[..., Any], device: torch.device) -> Trace:
+def trace(
+    function: Callable[..., Any], device: torch.device, tracer: Callable[..., Trace] = Trace
+) -> Trace:
     if not callable(function):
         raise TypeError(f"mask_mod must be a function, but is of type {type(function).__name__}")
 
@@ -99,17 +102,21 @@ def trace(function: Callable[..., Any], device: torch.device) -> Trace:
         return result
 
     try:
-        return Trace(as_score_mod, device)
+        return tracer(as_score_mod, device)
     except NotImplementedError as error:
         error.args = (str(error).replace("score_mod", "mask_mod"),)
         raise
 
 
 @functools.lru_cache(256)
-def _reads_batch_and_head(code: str) -> tuple[bool, ...]:
+def _instructions_read(code: str) -> set[str]:
     instructions = [x.split() for x in code.split(";")]
-    read = {instructions[int(i)][0] for x in instructions for i in x[2 if x[0] == "load" else 1 :]}
-    return "sequence" in read, "head" in read
+    return {instructions[int(i)][0] for x in instructions for i in x[2 if x[0] == "load" else 1 :]}
+
+
+@_private.constant_while_compiling
+def _reads(code: str, position: str) -> bool:
+    return position in _instructions_read(code)
 
 
 class Request(NamedTuple):
@@ -122,8 +129,11 @@ class Request(NamedTuple):
     batch: tuple[int, ...]
     heads: int
 
+    def is_of_lists(self, lists: Flat) -> bool:
+        return lists[0] is not None and is_noop(self.function)
 
-def _arguments(request: Request, lists: Flat, traced: Trace | None) -> tuple[Flat, Flat]:
+
+def _arguments(request: Request, lists: Flat, traced: Program | Trace | None) -> tuple[Flat, Flat]:
     """The mask has a matrix for each sequence, or head, only if its lists or function need it."""
     *declared, queries, keys = (1, 1, *request.shape)[-4:]
     wanted = (math.prod(request.batch), request.heads)
@@ -137,7 +147,9 @@ def _arguments(request: Request, lists: Flat, traced: Trace | None) -> tuple[Fla
         x if x is None or x.dim() >= rank else x[(None,) * (rank - x.dim())]
         for x, rank in zip(lists, (3, 4, 3, 4), strict=True)
     )
-    by_batch, by_head = (False, False) if traced is None else _reads_batch_and_head(traced.code)
+    by_batch, by_head = (
+        traced is not None and _reads(traced.code, x) for x in ("sequence", "head")
+    )
     for x in lists:
         if x is not None:
             by_batch, by_head = by_batch or x.shape[0] != 1, by_head or x.shape[1] != 1
@@ -199,14 +211,61 @@ def _with_function(mask: Any, request: Request, lists: Flat) -> PackedMask:
     return packed
 
 
+def _check(tensors: Flat, options: Flat) -> None:
+    if any(x is not None and x.device != tensors[0].device for x in tensors):
+        raise ValueError("a tensor of the block mask is on another device than the call")
+    _core.most_block_mask_bytes(tensors, options)
+
+
+def _in_graph(request: Request, lists: Flat) -> PackedMask | str:
+    """Compiled code cannot tell that nothing has changed, so it builds the mask in every run."""
+    from rapt import _probe, _trace_compiled
+
+    program = None
+    if not request.is_of_lists(lists):
+        program = _trace_compiled.try_trace(request.function, request.device, True)
+    if isinstance(program, str):
+        return program
+    tensors, options = _arguments(request, lists, program)
+    if reason := _probe.traced_refusal(_check, (tensors, options)):
+        return reason
+    sparse = request.block_size if program is None else (0, 0)
+    return PackedMask(BUILD.call(tensors, options), options[0], sparse)
+
+
+def _eagerly(mask: Any, request: Request, lists: Flat) -> PackedMask:
+    if not request.is_of_lists(lists):
+        return _with_function(mask, request, lists)
+    tensors, options = _arguments(request, lists, None)
+    return PackedMask(BUILD.call(tensors, options), options[0], request.block_size)
+
+
+def request_of(mask: Any, device: torch.device, batch: tuple[int, ...], heads: int) -> Request:
+    return Request(mask.mask_mod, tuple(mask.shape), mask.BLOCK_SIZE, device, batch, heads)
+
+
 def prepare(
     mask: Any, lists: Flat, device: torch.device, batch: tuple[int, ...], heads: int
 ) -> PackedMask:
     """The mask as it now is, for a call with these batch axes and query heads."""
-    request = Request(mask.mask_mod, tuple(mask.shape), mask.BLOCK_SIZE, device, batch, heads)
-    if lists[0] is not None and is_noop(request.function):
-        tensors, options = _arguments(request, lists, None)
-        return PackedMask(BUILD.call(tensors, options), options[0], request.block_size)
+    request = request_of(mask, device, batch, heads)
+    if not is_dynamo_compiling():
+        return _eagerly(mask, request, lists)
+    from rapt._trace_compiled import outside_graph
+
+    packed = _in_graph(request, lists)
+    return (
+        outside_graph(packed, _eagerly, mask, request, lists) if isinstance(packed, str) else packed
+    )
+
+
+def try_prepare(request: Request, lists: Flat = NO_LISTS, mask: Any = None) -> PackedMask | str:
+    """`prepare`, or the reason why not, for a caller that has another way. It breaks no graph."""
     if is_dynamo_compiling():
-        return torch.compiler.disable(_with_function)(mask, request, lists)
-    return _with_function(mask, request, lists)
+        return _in_graph(request, lists)
+    try:
+        return _eagerly(SimpleNamespace() if mask is None else mask, request, lists)
+    except (_core.BadLengthsError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # The function may raise anything when it meets stand-ins.
+        return why_not(error)

@@ -6,6 +6,7 @@ when they are first used, so one that PyTorch has renamed cannot break `import r
 """
 
 import contextlib
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -70,6 +71,13 @@ def skip_negative_key() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Negative))
 
 
+def constant_while_compiling(function: Any) -> Any:
+    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@constant_while_compiling
 def is_in_subgraph() -> bool:
     """Whether torch.compile is tracing the body of a checkpoint, a `torch.cond` or the like."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -77,8 +85,94 @@ def is_in_subgraph() -> bool:
     return not InstructionTranslator.current_tx().output.is_root_tracer()
 
 
-# As `torch.compiler.assume_constant_result`, which would import the compiler with this package.
-is_in_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@constant_while_compiling
+def may_break_in(file: str) -> bool:
+    """Whether torch.compile started on code of this file, and may break the graph there."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    root = InstructionTranslator.current_tx()
+    is_strict = root.one_graph or root.error_on_graph_break
+    return not is_strict and root.f_code.co_filename == file
+
+
+def new_dynamic_size(least: int) -> Any:
+    """For a fake result whose size no caller reads. The public one would break Dynamo's graph."""
+    from torch._library.fake_impl import allocate_size
+
+    context = torch.library.get_ctx()
+    if context._shape_env is None:
+        return context.new_dynamic_size(min=least)
+    return allocate_size(context._shape_env, least)
+
+
+class Dynamo:
+    """The compiler's state, within a `comptime` callback. Tensors and sizes are fake ones."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        self._proxies: dict[int, Any] = {}  # By the `id` of their fake values.
+
+    def value(self, name: str) -> Any:
+        """A local constant, tensor or number, or tuples and lists of them."""
+        variable = self._local(name)
+        if variable.is_python_constant():
+            return variable.as_python_constant()
+        return torch.fx.node.map_aggregate(variable.as_proxy(), self._fake)
+
+    def graph_of(self, function: str, like: str, is_mask: bool) -> tuple[Any, list[Any]]:
+        """The graph of a local score or mask function, and the captured values that it takes last.
+
+        `like` names a local tensor with the score's type and device.
+        """
+        from torch._dynamo.variables import TorchHigherOrderOperatorVariable
+        from torch._higher_order_ops.flex_attention import flex_attention
+
+        variable: Any = TorchHigherOrderOperatorVariable.make(flex_attention)
+        node, captured = variable.create_wrapped_node(
+            self._translator,
+            self._local(like),
+            self._local(function),
+            "mask_fn" if is_mask else "score_mod",
+        )
+        return self._translator.output.nn_modules[node.node.target], [*map(self._fake, captured)]
+
+    def record(self, function: Any, arguments: Any, options: Any) -> Any:
+        """Adds a call of a function, or of a tensor's method, to the graph. Returns its result."""
+        result = self._variable(function, arguments, options).as_proxy()
+        return torch.fx.node.map_aggregate(result, self._fake)
+
+    def extend(self, name: str, items: list[Any]) -> None:
+        """Appends constants and tensors to a local list."""
+        from torch._dynamo.variables import ConstantVariable
+
+        for x in items:
+            is_tensor = isinstance(x, Tensor)
+            item = (
+                self._variable("to", (x, x.dtype), {}) if is_tensor else ConstantVariable.create(x)
+            )
+            self._local(name).call_method(self._translator, "append", [item], {})
+
+    def _local(self, name: str) -> Any:
+        return self._context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+
+    def _fake(self, proxy: Any) -> Any:
+        if not isinstance(proxy, torch.fx.Proxy):
+            return proxy
+        value = proxy.node.meta["example_value"]
+        self._proxies.setdefault(id(value), proxy)
+        return value
+
+    def _variable(self, function: Any, arguments: Any, options: Any) -> Any:
+        from torch._dynamo.variables.builder import wrap_fx_proxy
+
+        target = function.__name__ if inspect.ismethoddescriptor(function) else function
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        proxies = torch.fx.node.map_aggregate(
+            (arguments, options), lambda x: self._proxies.get(id(x), x)
+        )
+        proxy = self._translator.output.create_proxy(kind, target, *proxies)
+        return wrap_fx_proxy(self._translator, proxy)
 
 
 def untracked_view(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from rapt import _core, _private, _sdpa
 from rapt._attention import explain
+from rapt._call import Flat
 from rapt._memory_order import BHSD
-from rapt._private import comptime
+from rapt._private import Dynamo, comptime
 from rapt._pytorch_choice import Verdict, indirect_verdict
 
 # A tensor's shape and type, and whether it needs a gradient.
@@ -23,6 +24,7 @@ NOT_COMPILED = "a kernel could not be compiled"
 
 # NVRTC is missing, too old or has failed, or the driver cannot use what it made (errors 2xx).
 _COMPILER_FAULT = re.compile(r"nvrtc|^CUDA error 2\d\d \(.*\) while loading", re.IGNORECASE)
+_NOT_TRACED = "torch.compile cannot trace the call"
 _UNKNOWN_SIZE = 128
 
 
@@ -41,13 +43,18 @@ def reason_for(error: Exception) -> str:
     return REFUSED
 
 
+def _without_memory(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, learned: bool
+) -> Tensor:
+    strides = [0] * len(shape)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device, requires_grad=learned)
+
+
 def plan(device: torch.device, specs: dict[str, TensorSpec], **options: Any) -> None:
     """Plans a call of `attention`, which compiles both passes. Its tensors take no memory."""
     with _private.outside_modes_and_transforms(), torch.inference_mode(False):
         for name, (shape, dtype, learned) in specs.items():
-            options[name] = torch.empty_strided(
-                shape, [0] * len(shape), dtype=dtype, device=device, requires_grad=learned
-            )
+            options[name] = _without_memory(shape, dtype, device, learned)
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):
             explain(layout="bhsd", **options)
 
@@ -72,21 +79,10 @@ def _plan_traced(arguments: _sdpa.Arguments, scale: Any, gqa: bool, lower_right:
     plan(arguments[0].device, specs, scale=scale, dropout_p=dropout_p, **options)
 
 
-# Only a `comptime` callback gets the fake tensors, and it cannot return anything. A function under
-# `assume_constant_result` can return one scalar, but gets no fake tensors. So the verdict passes
-# from the first to the second through this list. Dynamo traces in one thread at a time.
-_traced_items: list[Any] = []
-
-
 def _judge_traced_call(context: Any) -> None:
-    def local(name: str) -> Any:
-        variable = context.get_local(name)
-        return (
-            variable.as_python_constant() if variable.is_python_constant() else variable.as_fake()
-        )
-
-    *tensors, dropout_p, is_causal, scale, enable_gqa, lower_right = (
-        local(name) for name in inspect.signature(traced_verdict).parameters
+    dynamo = Dynamo(context)
+    *tensors, dropout_p, is_causal, scale, enable_gqa, lower_right = map(
+        dynamo.value, inspect.signature(traced_verdict).parameters
     )
     try:
         arguments = (*tensors, float(dropout_p), bool(is_causal))
@@ -100,13 +96,7 @@ def _judge_traced_call(context: Any) -> None:
         if is_real_fault(error):
             raise
         verdict = (reason_for(error), BHSD, 0)
-    reason, order, unsaved = verdict
-    _traced_items[:] = (reason, unsaved, *order)
-
-
-@torch.compiler.assume_constant_result
-def _traced_item(index: int) -> Any:
-    return _traced_items[index]
+    dynamo.extend("found", list(verdict))
 
 
 def traced_verdict(
@@ -121,6 +111,37 @@ def traced_verdict(
     lower_right: bool,
 ) -> Verdict:
     """Decides, while Dynamo traces an attention call, how the compiled code is to run it."""
+    found: list[Any] = []
     comptime(_judge_traced_call)
-    order = (_traced_item(2), _traced_item(3), _traced_item(4), _traced_item(5))
-    return _traced_item(0), order, _traced_item(1)
+    return tuple(found) if found else (_NOT_TRACED, BHSD, 0)
+
+
+def _run_check(context: Any) -> None:
+    dynamo, training = Dynamo(context), torch.is_grad_enabled()
+
+    def example(x: Any) -> Any:
+        if isinstance(x, torch.SymInt | torch.SymFloat):
+            return _example_size(x) if isinstance(x, torch.SymInt) else float(x)
+        if not isinstance(x, Tensor):
+            return x
+        if type(x) is not _private.FakeTensor:
+            raise TypeError(f"Rapt does not know {type(x).__name__}")
+        shape = [_example_size(size) for size in x.shape]
+        return _without_memory(shape, x.dtype, x.device, training and x.requires_grad)
+
+    check, call, reason = dynamo.value("check"), dynamo.value("call"), ""
+    try:
+        with _private.outside_modes_and_transforms(), torch.inference_mode(False):
+            check(*torch.fx.node.map_aggregate(call, example))
+    except (RuntimeError, TypeError, ValueError) as error:
+        if is_real_fault(error):
+            raise
+        reason = str(error)
+    dynamo.extend("found", [reason])
+
+
+def traced_refusal(check: Callable[..., None], call: Flat) -> str:
+    """While Dynamo traces: what `check(*call)` raises for tensors of the example's sizes, or ""."""
+    found: list[str] = []
+    comptime(_run_check)
+    return found[0] if found else _NOT_TRACED

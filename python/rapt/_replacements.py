@@ -1,7 +1,6 @@
 """The functions that `enable` puts in the place of PyTorch's, so that its layers reach Rapt."""
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import checkpoint
 
-from rapt import _private
+from rapt import _flex_routing, _private
 from rapt._enable import enable
 from rapt._private import addmm_activation
-from rapt._routing import notice, refusal, scaled_dot_product_attention, show_original
+from rapt._routing import copy_of, notice, refusal, scaled_dot_product_attention, show_original
 from rapt._sdpa import without_repeats
 
 _PYTORCH_MULTI_HEAD = F.multi_head_attention_forward
@@ -21,24 +20,9 @@ _PYTORCH_FUSED_ATTENTION = getattr(*_private.FUSED_ATTENTION)
 _PYTORCH_FUSED_LAYER = getattr(*_private.FUSED_ENCODER_LAYER)
 _PYTORCH_REENTRANT_CHECKPOINT = checkpoint.CheckpointFunction.forward
 _PYTORCH_CHECKPOINT = getattr(*_private.CHECKPOINT_GENERATOR)
-
-
-def _copy_of(function: Any) -> Any:
-    """The same code under another name.
-
-    The compiler does not look inside the functions of torch.nn.functional that it knows. It would
-    not notice that this one now calls Rapt, and its caches would mix up the two.
-    """
-    copy = types.FunctionType(
-        function.__code__.replace(), function.__globals__, argdefs=function.__defaults__
-    )
-    functools.update_wrapper(copy, function)
-    copy.__module__ = __name__
-    del copy.__wrapped__  # type: ignore[attr-defined]
-    return copy
-
-
-_traceable_multi_head = _copy_of(_PYTORCH_MULTI_HEAD)
+# The compiler does not look inside the functions of torch.nn.functional that it knows. It would
+# not notice that this one now calls Rapt, and its caches would mix up the two.
+_traceable_multi_head = copy_of(_PYTORCH_MULTI_HEAD)
 
 
 def multi_head_attention_forward(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
@@ -156,6 +140,7 @@ REPLACEMENTS = (
     (*_private.FUSED_ENCODER_LAYER, _transformer_encoder_layer_fwd),
     (checkpoint.CheckpointFunction, "forward", staticmethod(_reentrant_checkpoint)),
     (*_private.CHECKPOINT_GENERATOR, _checkpoint),
+    *_flex_routing.REPLACEMENTS,
 )
 
 # Dynamo and TorchScript each index PyTorch's functions on first use, and must find the originals.

@@ -6,7 +6,7 @@ import operator
 import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ _KNOWN_TYPES = (Tensor, torch.nn.Parameter, _private.NestedTensor, *_TRACED_TYPE
 enabled = False  # `enable` and `disable` set it.
 _noticed: set[str] = set()
 # The classes of calls for which a kernel could not be compiled. Trying again would take seconds.
-_not_compiled: set[tuple[Any, ...]] = set()
+not_compiled: set[tuple[Any, ...]] = set()
 _shown: list[tuple[int, str, Callable[..., Any]]] = []  # (thread, name, original)
 _shown_lock = threading.Lock()
 
@@ -104,15 +104,21 @@ def _library_refusal(*kind: Any) -> str:
     return _plan_refusal(*kind)
 
 
-def _indirect_refusal(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> str:
-    """The reasons that a plain eager call on ordinary tensors cannot have."""
-    for x in (query, key, value) if mask is None else (query, key, value, mask):
+def tensor_refusal(tensors: Sequence[Any]) -> str:
+    for x in tensors:
         if type(x) not in _KNOWN_TYPES:
             return f"Rapt does not know {type(x).__name__}"
         if x.is_nested and x.layout != torch.jagged:
             return "Rapt takes nested tensors only with layout=torch.jagged"
         if x.layout not in (torch.strided, torch.jagged):
             return f"Rapt has no kernels for {x.layout}"
+    return ""
+
+
+def _indirect_refusal(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> str:
+    """The reasons that a plain eager call on ordinary tensors cannot have."""
+    if reason := tensor_refusal((query, key, value) if mask is None else (query, key, value, mask)):
+        return reason
     if torch.compiler.is_compiling() and _private.is_in_func_transform():
         return "it is compiled inside a function transform"
     return _tracer_refusal()
@@ -150,7 +156,7 @@ def refusal(
     )
 
 
-def _class_of(arguments: Arguments) -> tuple[Any, ...]:
+def class_of(arguments: Arguments) -> tuple[Any, ...]:
     """Calls of one class are likely to need the same kernels."""
     tensors = [x for x in arguments[:4] if x is not None]
     sizes = [size.bit_length() for x in tensors for size in x.shape if isinstance(size, int)]
@@ -190,8 +196,8 @@ def _attend(arguments: Arguments, scale: float | None, gqa: bool, direct: bool) 
             return reason
         if (
             (direct or not is_dynamo_compiling())
-            and _not_compiled
-            and _class_of(arguments) in _not_compiled
+            and not_compiled
+            and class_of(arguments) in not_compiled
         ):
             if arguments[4]:
                 # As the call that failed did, which checkpointing may now be repeating.
@@ -212,8 +218,19 @@ def _attend(arguments: Arguments, scale: float | None, gqa: bool, direct: bool) 
             raise
         # PyTorch either accepts these arguments or raises the error that callers expect.
         if (reason := _probe.reason_for(error)) != _probe.REFUSED:
-            _not_compiled.add(_class_of(arguments))
+            not_compiled.add(class_of(arguments))
         return reason
+
+
+def copy_of(function: Any) -> Any:
+    """The same code as another function, of this module."""
+    copy = types.FunctionType(
+        function.__code__.replace(), function.__globals__, argdefs=function.__defaults__
+    )
+    functools.update_wrapper(copy, function)
+    copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, __name__
+    del copy.__wrapped__  # type: ignore[attr-defined]
+    return copy
 
 
 class _ShowingOriginals(types.ModuleType):

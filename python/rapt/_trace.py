@@ -5,30 +5,51 @@ is done in every call, and no number or tensor that the function has captured ca
 are promoted and derivatives taken in C++; here the wider torch API is reduced to its instructions.
 """
 
+import functools
 import math
 import numbers
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
+from torch import SymFloat, SymInt, Tensor
 
 MAX_TENSORS = 8
+MAX_ROW = 32
+IDENTITY = "score;sequence;head;query;key;to_float 0"
+OWN_DERIVATIVE = "an autograd.Function or no_grad (use detach)"
 
 # In the order of promotion, with the instruction that makes a number of each type.
 _NUMBERS = {torch.bool: "int", torch.int32: "int", torch.int64: "long", torch.float32: "float"}
 _RANKS = {dtype: rank for rank, dtype in enumerate(_NUMBERS)}
 _LOADABLE = (*_NUMBERS, torch.float16, torch.bfloat16)
+# attn-gym's tanh.approx. It comes in an autograd.Function that gives it the derivative of tanh.
+APPROXIMATE_TANH = "approx.tanh"
 
 
 def _refuse(what: str) -> NoReturn:
     raise NotImplementedError(f"score_mod uses {what}, which is not supported")
 
 
+def why_not(error: Exception) -> str:
+    """For a notice that is given once. Other messages may hold sizes or addresses, which vary."""
+    is_ours = isinstance(error, NotImplementedError)
+    return str(error) if is_ours else f"its function or block mask raised {type(error).__name__}"
+
+
 def _working_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         _refuse("a complex type")
     return torch.float32 if dtype.is_floating_point else dtype if dtype in _RANKS else torch.int32
+
+
+class Program(NamedTuple):
+    """The results of a `Trace`. It can stand for the function in a call."""
+
+    code: str
+    numbers: list[float]
+    tensors: list[Tensor]
 
 
 class Trace:
@@ -43,10 +64,12 @@ class Trace:
         self.instructions: list[str] = []
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []
-        self._captured: list[Tensor] = []  # As the function had them.
+        self.captured: list[Any] = []  # The same, as the function had them.
+        self._symbols: dict[Any, Tensor] = {}
+        self.has_gradients = torch.is_grad_enabled()
         positions = (self.emit(x, torch.int32) for x in ("sequence", "head", "query", "key"))
         result = function(self.emit("score", torch.float32), *positions)
-        if not isinstance(result, (Value, Tensor, numbers.Real)):
+        if not isinstance(result, (_Traced, Tensor, numbers.Real)):
             raise TypeError(f"score_mod must return a score, but returned {result!r}")
         self.emit("to_float", torch.float32, self.lift(result))
         self.code = ";".join(self.instructions)
@@ -55,13 +78,23 @@ class Trace:
         self.instructions.append(" ".join([name, *[x.index for x in operands]]))
         return Value(self, str(len(self.instructions) - 1), dtype)
 
+    def run(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        """Every operation on real tensors goes through this, for a compiler to record."""
+        return function(*arguments, **options)
+
     def lift(self, x: Any) -> "Value":
         if isinstance(x, Value):
             if x.trace is not self:
                 _refuse("a value that it kept from an earlier call")
             return x
         if isinstance(x, Tensor):
-            return self.load(x.reshape(()) if x.numel() == 1 else x, ())
+            return self.load(
+                self.run(Tensor.reshape, x, ()) if x.dim() and x.numel() == 1 else x, ()
+            )
+        if isinstance(x, (SymInt, SymFloat)):
+            return self.lift_symbol(x)
+        if isinstance(x, _Row):
+            _refuse("a row of numbers where it needs one")
         if isinstance(x, _Indexed):
             return self.load(x.tensor, x.indices)
         if not isinstance(x, numbers.Real):
@@ -72,18 +105,33 @@ class Trace:
         self.numbers.append(float(x))
         return self.emit(_NUMBERS[dtype], dtype)
 
+    def lift_symbol(self, x: Any) -> "Value":
+        """A number that varies between runs of a compiled program travels as a tensor."""
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+        if (tensor := self._symbols.get(x.node)) is None:
+            is_narrow = not torch.compiler.is_exporting() and guard_or_false(abs(x) < 2**31)
+            integer = torch.int32 if is_narrow else torch.int64
+            dtype = integer if isinstance(x, SymInt) else torch.float32
+            # `torch.full` would make the compiler specialise on a float.
+            one = self.run(torch.ones, (), dtype=dtype, device=self.device)
+            tensor = self._symbols[x.node] = self.run(torch.mul, one, x)
+        return self.load(tensor, ())
+
     def load(self, tensor: Tensor, indices: Sequence[Any]) -> "Value":
         if len(indices) != tensor.dim():
             _refuse(f"a tensor of shape {tuple(tensor.shape)} with {len(indices)} indices")
-        slot = next((i for i, x in enumerate(self._captured) if x is tensor), len(self.tensors))
+        slot = next((i for i, x in enumerate(self.captured) if x is tensor), len(self.tensors))
         if slot == MAX_TENSORS:
             _refuse(f"more than {MAX_TENSORS} tensors")
         dtype = _working_dtype(tensor.dtype)
         if slot == len(self.tensors):
-            self._captured.append(tensor)
-            tensor = tensor if tensor.dtype in _LOADABLE else tensor.to(dtype)
+            self.captured.append(tensor)
+            tensor = tensor if tensor.dtype in _LOADABLE else self.run(Tensor.to, tensor, dtype)
             # As in PyTorch, a tensor of no axes may be on the CPU.
-            self.tensors.append(tensor if tensor.dim() else tensor.to(self.device))
+            self.tensors.append(
+                tensor if tensor.dim() else self.run(Tensor.to, tensor, self.device)
+            )
         lifted = [self.lift(index) for index in indices]
         if any(index.dtype == torch.bool for index in lifted):
             _refuse("a boolean index")
@@ -93,9 +141,13 @@ class Trace:
 def _trace_of(arguments: Any) -> Any:
     for x in arguments:
         trace = _trace_of(x) if isinstance(x, (tuple, list)) else None
-        if trace or isinstance(x, (Value, _Indexed)):
+        if trace or isinstance(x, _Traced):
             return trace or x.trace
     return None
+
+
+def is_traced(arguments: Any) -> bool:
+    return _trace_of(arguments) is not None
 
 
 def _index(tensor: Tensor, indices: tuple[Any, ...]) -> "Value | _Indexed":
@@ -110,6 +162,8 @@ def _index(tensor: Tensor, indices: tuple[Any, ...]) -> "Value | _Indexed":
 class _Traced:
     """Receives the calls of torch functions, and of a tensor's operators, that involve it."""
 
+    trace: Trace
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
@@ -117,9 +171,24 @@ class _Traced:
         name = function.__name__
         if name == "__getitem__":
             return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
+        if str(function) == APPROXIMATE_TANH:
+            return _do["tanh"](*args)
+        if hasattr(function, "overloads") and not str(function).startswith("aten."):
+            _refuse(f"the custom operator {function}")
         if function is Tensor.where:
             args = (args[1], args[0], *args[2:])
         return _call(name, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: _call(name, (self, *args), kwargs)
+
+    def __bool__(self) -> NoReturn:
+        _refuse("Python's if, and, or, not, min or max on its arguments (use torch.where, & and |)")
+
+    def __index__(self) -> NoReturn:
+        _refuse("one of its arguments as a Python number or list index (index a tensor instead)")
 
 
 class _Indexed(_Traced):
@@ -131,8 +200,18 @@ class _Indexed(_Traced):
     def __getitem__(self, index: Any) -> "Value | _Indexed":
         return _index(self.tensor, self.indices + (index if isinstance(index, tuple) else (index,)))
 
-    def __getattr__(self, name: str) -> NoReturn:
-        _refuse(f"{name} of a tensor with only {len(self.indices)} of its indices")
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(self.tensor.shape[len(self.indices)]))
+
+
+class _Row(_Traced):
+    """Stands in for a short tensor of one axis. Operations on it are unrolled."""
+
+    def __init__(self, items: list["Value"]) -> None:
+        self.trace, self.items = items[0].trace, items
+
+    def __iter__(self) -> Any:
+        return iter(self.items)
 
 
 class Value(_Traced):
@@ -151,27 +230,64 @@ class Value(_Traced):
     def where(self, condition: Any, other: Any) -> Any:
         return _call("where", (condition, self, other), {})
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return lambda *args, **kwargs: _call(name, (self, *args), kwargs)
-
-    def __bool__(self) -> NoReturn:
-        _refuse("Python's if, and, or, not, min or max on its arguments (use torch.where, & and |)")
-
-    def __index__(self) -> NoReturn:
-        _refuse("one of its arguments as a Python number or list index (index a tensor instead)")
-
 
 def _call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if name not in _FUNCTIONS:
+    if name not in _FUNCTIONS and name not in _OF_ROWS:
         _refuse(name)
-    function, count = _FUNCTIONS[name]
     trace = _trace_of(args) or _trace_of(kwargs.values())
     try:
-        return function(*map(trace.lift, args[:count]), *args[count:], **kwargs)
+        if name in _OF_ROWS:
+            return _OF_ROWS[name](*args, **kwargs)
+        if any(isinstance(x, (_Indexed, _Row)) for x in args):
+            return _Row([_call(name, operands, kwargs) for operands in _unrolled(args)])
+        function, count = _FUNCTIONS[name]
+        result = function(*map(trace.lift, args[:count]), *args[count:], **kwargs)
     except TypeError as error:
         _refuse(f"{name} with these arguments ({error})")
+    if trace.has_gradients and not torch.is_grad_enabled() and result.dtype == torch.float32:
+        _refuse(OWN_DERIVATIVE)
+    return result
+
+
+def _unrolled(operands: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """The operands at each place along the rows among them."""
+    rows = []
+    for x in operands:
+        if isinstance(x, _Indexed) and not 0 < x.tensor.shape[-1] <= MAX_ROW:
+            _refuse(f"a row of {x.tensor.shape[-1]} numbers (at most {MAX_ROW} are unrolled)")
+        if isinstance(x, _Indexed) and len(x.indices) + 1 < x.tensor.dim():
+            x.trace.lift(x)  # It refuses.
+        rows.append(list(x) if isinstance(x, (_Indexed, _Row)) else [x])
+    length = max(map(len, rows))
+    if any(len(row) not in (1, length) for row in rows):
+        _refuse("rows of different lengths")
+    return list(zip(*(row * (length // len(row)) for row in rows), strict=True))
+
+
+def _reduction(combine: Callable[[Any, Any], Any], cast: str) -> Callable[..., Any]:
+    def reduce(row: Any, dim: int | None = None) -> Any:
+        if dim not in (None, 0, -1):
+            _refuse(f"axis {dim} of a row")
+        items = (
+            x if x.dtype == torch.float32 and cast == "long" else getattr(x, cast)()
+            for (x,) in _unrolled([row])
+        )
+        return functools.reduce(combine, items)
+
+    return reduce
+
+
+def _unsqueeze(x: Any, dim: int) -> _Row:
+    return _Row([x.trace.lift(x)]) if dim in (0, -1) else _refuse(f"axis {dim} of a row")
+
+
+_OF_ROWS: dict[str, Callable[..., Any]] = {
+    "any": _reduction(operator.or_, "bool"),
+    "all": _reduction(operator.and_, "bool"),
+    "sum": _reduction(operator.add, "long"),
+    "dot": lambda a, b: (a * b).sum(),
+    "unsqueeze": _unsqueeze,
+}
 
 
 def _instruction(name: str, dtype: torch.dtype | None = None) -> Callable[..., Value]:
@@ -192,7 +308,8 @@ _FLOAT_OF_ONE = "sqrt exp exp2 expm1 log log1p sin cos atan tanh sigmoid erf"
 _OF_TWO = "add sub mul fmod remainder floor_divide trunc_divide minimum maximum bitwise_and"
 _OF_TWO += " bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"
 _do = {name: _instruction(name) for name in f"{_OF_TWO} abs floor round detach where".split()}
-_do |= {name: _instruction(name, torch.float32) for name in f"{_FLOAT_OF_ONE} div pow".split()}
+FLOAT_INSTRUCTIONS = f"{_FLOAT_OF_ONE} div pow".split()
+_do |= {name: _instruction(name, torch.float32) for name in FLOAT_INSTRUCTIONS}
 _do |= {name: _instruction(name, torch.bool) for name in ("lt", "le", "eq", "ne")}
 
 
@@ -320,10 +437,10 @@ _OPERATORS = {
 }
 
 
-def _add_operator(operator: str, name: str) -> None:
-    _FUNCTIONS[f"__{operator}__"] = _FUNCTIONS[name]
-    setattr(Value, f"__{operator}__", lambda *args: _call(name, args, {}))
-    setattr(Value, f"__r{operator}__", lambda a, b: _call(name, (b, a), {}))
+def _add_operator(method: str, name: str) -> None:
+    _FUNCTIONS[f"__{method}__"] = _FUNCTIONS[name]
+    setattr(_Traced, f"__{method}__", lambda *args: _call(name, args, {}))
+    setattr(_Traced, f"__r{method}__", lambda a, b: _call(name, (b, a), {}))
 
 
 for _operator, _name in _OPERATORS.items():

@@ -23,7 +23,7 @@ from torch import Tensor
 from rapt import reference
 
 Arguments = Mapping[str, Any]
-Attention = Callable[..., tuple[Tensor, Tensor]]
+Attention = Callable[..., tuple[Tensor, ...]]
 Results = Mapping[str, Tensor]
 
 _FEW_ELEMENTS = 64

@@ -81,6 +81,15 @@ def _rounded_to_fp8(probabilities: Tensor) -> Tensor:
     return (probabilities * scale).to(torch.float8_e4m3fn).to(scale.dtype) / scale
 
 
+def _modified(scores: Tensor, visible: Tensor, score_mod: Callable[..., Tensor]) -> Tensor:
+    """The function runs in at least float32, and may fail on the scores that are not visible."""
+    visible = visible.expand(scores.shape)
+    positions = visible.flatten(0, -4).nonzero().int().T
+    given = scores[visible].to(torch.promote_types(scores.dtype, torch.float32))
+    changed = torch.as_tensor(score_mod(given, *positions)).to(scores).expand_as(given)
+    return scores.masked_scatter(visible, changed)
+
+
 def softmax_with_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Probabilities and log-sum-exp over the last axis; 0 and -inf for a row of all -inf."""
     row_max = scores.detach().amax(-1, keepdim=True)
@@ -131,6 +140,7 @@ def attention(
     bias: Tensor | tuple[Tensor, ...] | None = None,
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     keep: Tensor | None = None,
@@ -146,7 +156,8 @@ def attention(
     """The output and LSE of `rapt.attention`, differentiable to any order, and any max scores.
 
     `keep`, shaped like a mask, names the probabilities that dropout keeps; without it they are
-    drawn by PyTorch. `softmax` receives the scores with the sink as one more column.
+    drawn by PyTorch. `softmax` receives the scores with the sink as one more column. `score_mod`
+    gets the visible scores and their positions, each as a tensor of one axis.
     """
     if page_table is not None:
         k, v = gather_pages(k, page_table), gather_pages(v, page_table)
@@ -183,6 +194,8 @@ def attention(
         mask = expand_block_mask(mask, q.shape[:-2], q.device)
     if mask is not None:
         visible = visible & mask[..., :rows, :columns]
+    if score_mod is not None:
+        scores = _modified(scores, visible, score_mod)
     scores = scores.masked_fill(~visible, -math.inf)
 
     sink = q.new_full((), -math.inf) if sinks is None else sinks.to(q.dtype)[:, None, None]

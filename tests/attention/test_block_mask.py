@@ -387,6 +387,6 @@ def test_compilers_follow_new_values(compiler, with_function):
         traced = torch.export.export(module, inputs()).module()
     else:
         torch.compiler.reset()
-        traced = torch.compile(module, backend="aot_eager", fullgraph=not with_function)
+        traced = torch.compile(module, backend="aot_eager", fullgraph=True)
     for arguments in (inputs(), inputs()):
         assert torch.equal(traced(*arguments), module(*arguments))

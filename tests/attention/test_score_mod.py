@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from cases import BF16, FP16, FP32
 
 import rapt
-from rapt import system
+from rapt import reference, system
 
 
 def scores_of(q, k):
@@ -216,6 +216,19 @@ def test_a_visible_fault_is_reported_as_bad_lengths_are(fault, sq, device):
         rapt.check_errors()
 
 
+def test_a_function_may_divide_often_and_by_any_number():
+    def function(divisor):
+        return lambda x, b, h, i, j: x + sum((i - j) // (n * divisor) % n for n in range(2, 16)) / 9
+
+    check(
+        lambda: function(3), [], torch.device("cpu"), FP32, size=(1, 70, 70, 1, 1, 8), train=False
+    )
+    q = torch.randn(1, 9, 1, 8)
+    rapt.attention(q, q, q, score_mod=lambda x, b, h, i, j: x + j // 1)
+    with pytest.raises(rapt.BadLengthsError):
+        rapt.attention(q, q, q, score_mod=lambda x, b, h, i, j: x + j // 0)
+
+
 def test_new_numbers_lengths_and_strides_compile_nothing_and_are_never_stale(device):
     def once(length, factor, step):
         table = torch.randn(length * step).to(device)[::step]
@@ -285,6 +298,16 @@ def test_random_functions(seed, device):
     check(build, [(70,), ids(70, high=50)], device, dtype, size=(2, 37, 70, 4, 2, 16))
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
@@ -295,7 +318,11 @@ def test_random_functions(seed, device):
         (lambda x, b, h, i, j: torch.add(x, 1, alpha=2), NotImplementedError, "alpha"),
         (lambda x, b, h, i, j: x if i > j else -x, NotImplementedError, "torch.where"),
         (lambda x, b, h, i, j: x + [1, 2][h], NotImplementedError, "index a tensor"),
-        (lambda x, b, h, i, j: x + torch.ones(2, 2)[h], NotImplementedError, r"shape \(2, 2\)"),
+        (lambda x, b, h, i, j: x + torch.ones(2, 2)[h], NotImplementedError, "row of numbers"),
+        (lambda x, b, h, i, j: x + torch.ones(2, 2, 2)[h], NotImplementedError, r"\(2, 2, 2\)"),
+        (lambda x, b, h, i, j: torch.ones(2, 64)[h].sum(), NotImplementedError, "row of 64"),
+        (lambda x, b, h, i, j: StraightThrough.apply(x), NotImplementedError, "autograd.Function"),
+        (lambda x, b, h, i, j: torch.ops.prims.tanh(x), NotImplementedError, "prims.tanh"),
         (lambda x, b, h, i, j: x + torch.ones(2, 2)[:, h], NotImplementedError, "slice"),
         (lambda x, b, h, i, j: x + torch.ones(2)[x], ValueError, "must be an integer"),
         (lambda x, b, h, i, j: x + torch.ones(0)[h], ValueError, "from 1 to"),
@@ -325,16 +352,89 @@ def test_under_compile_export_and_vmap():
     model, q = Model(), torch.randn(2, 9, 4, 8)
     wanted = model(q)
     gradient = torch.autograd.grad(wanted.sum(), model.table)
-    compiled = torch.compile(model, backend="aot_eager")(q)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)(q)
     torch.testing.assert_close(compiled, wanted)
     torch.testing.assert_close(torch.autograd.grad(compiled.sum(), model.table), gradient)
     torch.testing.assert_close(torch.export.export(model, (q,)).module()(q), wanted)
     torch.testing.assert_close(torch.vmap(model)(q.expand(3, *q.shape))[2], wanted)
 
 
-def test_second_derivatives_are_refused():
-    q = torch.randn(1, 4, 2, 8, requires_grad=True)
-    out = rapt.attention(q, q, q, score_mod=lambda x, b, h, i, j: x.tanh())
-    (gradient,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="score_mod"):
-        gradient.sum().backward()
+def test_compiled_code_follows_what_the_function_captures():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def attend(q, table, start, period, factor):
+        def function(x, b, h, i, j):
+            return x * factor + table.exp()[h, (i - j) % period] + table[0, start] * j / q.shape[1]
+
+        return rapt.attention(q, q, q, score_mod=function)
+
+    compiled = torch.compile(attend, backend=backend, fullgraph=True)
+    for step in range(5):
+        q, table = torch.randn(1, 9 + step, 2, 8), torch.randn(2, 9, requires_grad=True)
+        arguments = (q, table, torch.tensor(step), 3 + step, 0.5 + step)
+        results = [
+            (out := f(*arguments), *torch.autograd.grad(out.square().sum(), table))
+            for f in (compiled, attend)
+        ]
+        torch.testing.assert_close(*results)
+    # One for the first numbers, and one for any. The compiler makes the second again for floats.
+    assert len(graphs) <= 3
+
+
+def test_a_function_that_the_compiler_cannot_trace_breaks_the_graph():
+    calls = []
+
+    def function(x, b, h, i, j):
+        calls.append(None)
+        return x * len(calls)
+
+    def attend(q, function):
+        return rapt.attention(q, q, q, score_mod=function)
+
+    q, compiled = torch.randn(1, 4, 2, 8), torch.compile(attend, backend="eager")
+    for count in (1, 2):
+        torch.testing.assert_close(compiled(q, function), attend(q, lambda x, *_, n=count: x * n))
+    with pytest.raises(NotImplementedError, match=r"autograd\.Function"):
+        compiled(q, lambda x, *_: StraightThrough.apply(x))
+
+
+def test_operations_on_short_rows_are_unrolled():
+    q, a, chosen = torch.randn(1, 9, 2, 8), torch.randn(9, 3, requires_grad=True), ids(9, 4, high=9)
+
+    def results(**options):
+        out = rapt.attention(q, q, q, **options)
+        return out, *torch.autograd.grad(out.square().sum(), a)
+
+    def function(x, b, h, i, j):
+        return x + torch.dot(a[i], a[j]) + (chosen[i] == j.unsqueeze(-1)).any(dim=-1)
+
+    bias = a @ a.T + (chosen[:, None] == torch.arange(9)[:, None]).any(-1)
+    torch.testing.assert_close(results(score_mod=function), results(bias=bias[None, None]))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_second_derivatives(seed):
+    text = random_function(random.Random(seed))
+    build, positions = eval(text, dict(torch=torch, F=F)), ids(70, high=50)
+    inputs = [*torch.randn(3, 2, 9, 2, 8), torch.randn(70), torch.randn(9)]
+
+    def results(attend, dtype):
+        q, k, v, table, behind = leaves = [x.to(dtype).requires_grad_() for x in inputs]
+
+        def function(x, b, h, i, j):  # At hidden scores it is NaN, and divides by 0.
+            return (
+                build(table, positions)(x, b, h, i, j) * (i - j + 1).sqrt()
+                + behind[8 // (i - j + 1)]
+            )
+
+        out = attend(q, k, v, score_mod=function, causal=True, return_lse=True)[0]
+        first = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
+
+    exact = results(lambda *x, return_lse, **y: reference.attention(*x, **y), torch.float64)
+    for x, wanted in zip(results(rapt.attention, FP32), exact, strict=True):
+        assert (x - wanted).abs().max() <= 1e-4 * wanted.abs().max()

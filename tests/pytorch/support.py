@@ -95,7 +95,7 @@ def enabled_afresh():
 
     def forget():
         _routing._noticed.clear()
-        _routing._not_compiled.clear()
+        _routing.not_compiled.clear()
         _routing._plan_refusal.cache_clear()
 
     notices = []
