@@ -172,7 +172,10 @@ class Operations(TorchDispatchMode):
         return results
 
 
-@pytest.mark.parametrize("case", ["offsets", "offsets without a cache", "padding", "nothing"])
+@pytest.mark.parametrize(
+    "case",
+    ["offsets", "offsets without a cache", "positions", "padding", "padded offsets", "nothing"],
+)
 @torch.no_grad()
 def test_no_mask_of_every_query_and_key_is_built(case):
     length, settings = 2048, DECODER | dict(hidden_size=16, head_dim=8, sliding_window=100)
@@ -182,11 +185,44 @@ def test_no_mask_of_every_query_and_key_is_built(case):
         "offsets": offsets,
         "offsets without a cache": offsets | dict(use_cache=False),
         "padding": dict(attention_mask=torch.arange(length)[None] > 5),
+        "positions": dict(use_cache=False),
         "nothing": {},
     }
+    options["padded offsets"] = offsets | options["padding"]
     with Operations() as seen:
         transformers.MistralModel(config)(**inputs, **options[case])
     assert seen.largest < length**2 / 4
+
+
+@pytest.mark.parametrize("use_vmap", [False, True])
+def test_nor_is_one_built_for_chunks_or_images(use_vmap):
+    length = 2048
+    x, tokens = torch.randn(1, 1, length, 8), torch.arange(length)[None]
+    images = masks.blockwise_overlay((tokens // 100).where(tokens // 100 % 2 == 1, -1))
+    chunks = masks.chunked_causal_mask_function(300, torch.tensor([5]))
+    arguments = (1, length, length, 0, 0, masks.or_masks(chunks, images), tokens >= 5)
+    with Operations() as seen:
+        out, _ = attend(LAYER, x, x, x, make_mask(*arguments, use_vmap=use_vmap))
+    assert seen.largest < length**2 / 4
+    assert_near(out, plain(x, x, x, masks.sdpa_mask(*arguments)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "function", [lambda b, h, q, k: q.gcd(k) < 3, lambda b, h, q, k: q // 4 >= k // 4]
+)
+def test_a_function_of_the_models_own_whether_rapt_can_trace_it_or_not(function, compiled, device):
+    def run(x):
+        mask = make_mask(1, 9, 9, mask_function=function, use_vmap=True, device=device)
+        return attend(LAYER, x, x, x, mask)[0]
+
+    torch.compiler.reset()
+    x = torch.randn(1, 2, 9, 8, device=device)
+    out = (torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run)(x)
+    assert_near(
+        out,
+        plain(x, x, x, masks.sdpa_mask(1, 9, 9, 0, 0, function, None, None, False, device=device)),
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bert"])

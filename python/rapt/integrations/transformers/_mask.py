@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from rapt._private import tree_map, version
-from rapt.integrations.transformers._pattern import Pattern
+from rapt.integrations.transformers._pattern import Pattern, Rule
 from rapt.integrations.transformers._probe import recognise
 
 # Sets of config classes, which `_loading` fills. `make_mask` is given no more of a model than that.
@@ -171,22 +171,26 @@ def make_mask(
     shape = (batch_size, q_length, kv_length)
     device = torch.empty(0, device=options.get("device", "cpu")).device
     # `use_vmap` marks a function of the model's own, which may do anything with its indices.
-    parts = None if options.get("use_vmap") else recognise(mask_function)
+    use_vmap = bool(options.get("use_vmap"))
+    parts = None if use_vmap else recognise(mask_function)
+    left, right, segments = (None, None, None) if parts is None else parts
+    may_skip = parts is not None and options.get("allow_is_bidirectional_skip")
+    padding = None
+    if attention_mask is not None:
+        # This is None where transformers finds that the padding masks nothing more.
+        skips = {"allow_is_causal_skip": right == 0 and options.get("allow_is_causal_skip")}
+        skips |= {"allow_is_bidirectional_skip": may_skip, "use_vmap": False}
+        padding = masking_utils.sdpa_mask(mask_function=_every_key, **options | skips)
+    all_visible = left is None and right is None and segments is None and padding is None
+    if all_visible and may_skip and config_class not in HAS_CAUSAL_LAYERS:
+        return None
+    # The arithmetic also copies a static cache's length, which the layers go on to change.
+    pattern = Pattern(shape, device, left, right, q_offset - kv_offset, padding, segments)
     if parts is None:
-        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        visible = masking_utils.sdpa_mask(mask_function=mask_function, **options)
-        pattern = Pattern(shape, device, visible=visible)
-    else:
-        left, right, segments = parts
-        padding = None
-        if attention_mask is not None:
-            # This is None where transformers finds that the padding masks nothing more.
-            options["allow_is_causal_skip"] = right == 0 and options.get("allow_is_causal_skip")
-            padding = masking_utils.sdpa_mask(mask_function=_every_key, **options)
-        all_visible = left is None and right is None and segments is None and padding is None
-        may_skip = options.get("allow_is_bidirectional_skip")
-        if all_visible and may_skip and config_class not in HAS_CAUSAL_LAYERS:
-            return None
-        # The subtraction also copies a static cache's length, which the layers go on to change.
-        pattern = Pattern(shape, device, left, right, q_offset - kv_offset, padding, segments)
+        pattern.rules = (Rule(mask_function, device, q_offset + 0, kv_offset, use_vmap),)
+        pattern.blocks = pattern.try_blocks()
+        if pattern.blocks is None:
+            pattern = Pattern(shape, device, visible=pattern.dense())
+    elif torch.compiler.is_compiling():  # Each layer would build its own.
+        pattern.blocks = pattern.try_blocks()
     return LazyMask(pattern, options.get("dtype", torch.float32))

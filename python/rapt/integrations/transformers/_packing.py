@@ -9,7 +9,7 @@ from transformers.utils.import_utils import is_tracing
 
 import rapt
 from rapt._private import assert_async
-from rapt.integrations.transformers._pattern import Pattern
+from rapt.integrations.transformers._pattern import Pattern, same_sequence
 
 
 def packed_options(
@@ -61,8 +61,8 @@ def _prepare(
         k_side = side("cu_seq_lens_k", k_offsets, keys)
     if as_offsets:
         return pattern.band_options() | {"cu_seqlens_q": q_side, "cu_seqlens_k": k_side}
-    same = q_side.view(batch, 1, queries, 1) == k_side.view(batch, 1, 1, keys)
-    return pattern.restricted(same).options()
+    same = same_sequence(q_side.view(batch, queries), k_side.view(batch, keys))
+    return pattern.restricted(None, same).options()
 
 
 def _is_free_to_read(x: Tensor) -> bool:
@@ -80,10 +80,10 @@ def _checked(offsets: Tensor, valid: Tensor, message: str) -> Tensor:
 
 def _offsets_suffice(pattern: Pattern) -> bool:
     _, queries, keys = pattern.shape
-    if pattern.has_band() and not (queries == keys and pattern.is_aligned()):
+    if pattern.rules or (pattern.has_band() and not (queries == keys and pattern.is_aligned())):
         return False
     visible = pattern.visible
-    # A padding mask may be all ones. One look at it is cheaper than a mask of S by S.
+    # A padding mask may be all ones. One look at it is cheaper than building a mask.
     return visible is None or (
         visible.shape[2] == 1 and not is_tracing(visible) and bool(visible.all())
     )
