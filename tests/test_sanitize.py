@@ -48,6 +48,9 @@ def check_on_cpu(case, device):
         Case(d=36, dv=101),
         Case(causal=True, **GAPS),
         Case(mask="bqk"),
+        Case(block_mask="function", mask="b", h=2, hk=1),
+        Case(block_mask="lists", mask="h", block_size=(64, 64), d=128),
+        Case(block_mask="both", mask="bh", block_size=(48, 100), dtype=FP32),
         Case(bias="hqk"),
         Case(dropout_p=0.1, **PACKED),
         Case(bias="hqk", bias2="bk", sinks=True, deterministic=True),
@@ -98,6 +101,7 @@ def test_short_sequences(case, device):
 @over(
     [
         Case(sq=1, d=128, h=8),
+        Case(sq=1, h=8, block_mask="function", mask="b"),
         Case(sq=1, h=8, k_side="used", page=256, deterministic=True),
         Case(sq=3, causal=True, k_side="used", sinks=True, page=16, h=8),
         Case(sq=1, k_side="used", page=7, cache_dtype=FP8, descale="bh", h=8),

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rapt import _core, _lse, _ops
-from rapt._block_mask import BlockMask, is_block_mask, packed_for
+from rapt._block_mask import BlockMask, is_block_mask, packed_as_declared, packed_for
 from rapt._call import (
     TENSOR_COUNT,
     Flat,
@@ -250,8 +250,16 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     return _core.explain(tensors, flat_options, _ops.needed_gradients(tensors))
 
 
-def pack_mask(mask: Tensor) -> PackedMask:
-    """Prepares a boolean mask once, for any number of calls that pass it as `mask=`."""
+def pack_mask(mask: Tensor | BlockMask) -> PackedMask:
+    """Prepares a mask once, for any number of calls that pass it as `mask=`.
+
+    It is a boolean tensor, or a `BlockMask` that is built for its own B and H. Later changes to
+    the mask do not reach the result.
+    """
     if not isinstance(mask, Tensor):
-        raise TypeError(f"mask must be a tensor, but is of type {type(mask).__name__}")
+        if is_block_mask(mask):
+            return packed_as_declared(mask)
+        raise TypeError(
+            f"mask must be a tensor or a BlockMask, but is of type {type(mask).__name__}"
+        )
     return PackedMask(_ops.PACK_MASK.call((mask,)), tuple(mask.shape))

@@ -196,7 +196,7 @@ class BlockMask:
         """Slices the batch, the heads and the blocks of queries, and keeps all three axes."""
         index = index if isinstance(index, tuple) else (index,)
         index = tuple(slice(i, i + 1 or None) if isinstance(i, int) else i for i in index[:3])
-        lists = [x if x is None else x[index] for x in self._current_lists()]
+        lists: Any = [x if x is None else x[index] for x in self._current_lists()]
         queries = min(self.seq_lengths[0], lists[0].shape[-1] * self.BLOCK_SIZE[0])
         function = self.mask_mod if is_noop(self.mask_mod) else _must_be_set
         return self._with_lists(lists, function, (queries, self.seq_lengths[1]))
@@ -237,7 +237,7 @@ class BlockMask:
         return self._with_lists(lists, self.mask_mod, (new_q_len, new_kv_len))
 
     def _with_lists(self, lists: Any, function: MaskMod, lengths: tuple[int, int]) -> "BlockMask":
-        arguments = (*lists, self.BLOCK_SIZE, function, lengths, self._has_q_blocks)
+        arguments: Flat = (*lists, self.BLOCK_SIZE, function, lengths, self._has_q_blocks)
         return self.from_kv_blocks(*arguments)
 
     def _blocks(self, which: int) -> Any:
@@ -321,7 +321,8 @@ def create_block_mask(
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.empty(0, device=device).device  # With its index.
-    mask = BlockMask((queries, keys), *NO_LISTS, *NO_LISTS, BLOCK_SIZE, mask_mod)  # type: ignore[call-arg]
+    arguments: Flat = ((queries, keys), *NO_LISTS, *NO_LISTS, BLOCK_SIZE, mask_mod)
+    mask = BlockMask(*arguments)
     mask._rapt_configure(True, (batch, heads, device, separate_full_blocks))
     if not is_compiling():
         prepare(mask, NO_LISTS, device, (batch,), heads)
@@ -340,6 +341,14 @@ def deciding_lists(mask: Any) -> Flat:
     if isinstance(mask, BlockMask):
         return mask._rapt_lists()
     return mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+
+
+def packed_as_declared(mask: Any) -> PackedMask:
+    """The mask as it now is, for its own B and H and on its own device."""
+    lists = deciding_lists(mask)
+    batch, heads = (1, 1, *mask.shape)[-4:-2]
+    device = mask._source[2] if lists[0] is None else lists[0].device
+    return prepare(mask, lists, device, (batch,), heads)
 
 
 def packed_for(mask: Any, q: Tensor, layout: str, cu_seqlens_q: Tensor | None) -> PackedMask:

@@ -44,7 +44,7 @@ DIFFERENTIABLE = tuple(x.name for x in OPERANDS if x.differentiable)
 
 @dataclass(frozen=True, eq=False)
 class PackedMask:
-    """A boolean mask after `rapt.pack_mask`. Its contents are private."""
+    """A mask after `rapt.pack_mask`. Its contents are private."""
 
     bits: Tensor
     shape: tuple[int, ...]

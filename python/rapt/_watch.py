@@ -16,6 +16,7 @@ from rapt._private import version
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _PURE = (torch, torch.nn.functional, math, operator, abs, bool, float, int, len, max, min, range)
+_PURE_IDS = frozenset(map(id, _PURE))
 _REACH_FURTHER = ("IMPORT_NAME", "LOAD_NAME", "STORE_GLOBAL")
 
 
@@ -66,7 +67,7 @@ class Watch:
         return True
 
     def _follow(self, x: Any) -> bool:
-        if type(x) in _CONSTANTS or any(x is pure for pure in _PURE):
+        if type(x) in _CONSTANTS or id(x) in _PURE_IDS:
             return True
         if type(x) is tuple:
             return all(map(self._follow, x))

@@ -49,6 +49,7 @@ class Case:
     mask: str | None = None
     pattern: str = "random"  # Of the mask: "random", "blocks" or "padding".
     block_mask: str | None = None  # `mask` is a BlockMask: of a "function", "lists" or "both".
+    block_size: tuple[int, int] = (128, 128)  # Of its lists.
     bias: str | None = None
     bias2: str | None = None
     bias_dtype: torch.dtype | None = None
@@ -160,7 +161,7 @@ class _Maker:
 
         if self.case.block_mask == "function":
             return rapt.create_block_mask(function, *matrices, *lengths, self.device)
-        size = self.random.choice([(64, 64), (128, 128), (64, 192), (48, 100)])
+        size = self.case.block_size
         lists = (random_lists(matrices, lengths, size, x, self.generator) for x in (0.5, 0.2))
         lists = [x.to(self.device) for pair in lists for x in pair]
         mask_mod = function if self.case.block_mask == "both" else None

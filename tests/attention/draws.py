@@ -37,7 +37,10 @@ def draw_variant(rng, dtypes, chance=0.4):
         dropout_p=sometimes(rng.choice([0.1, 0.5]), 0.0),
         deterministic=sometimes(True, False),
     )
-    return case.but(block_mask=case.mask and sometimes(rng.choice(["function", "lists", "both"])))
+    if not case.mask or rng.random() < 0.5:
+        return case
+    size = rng.choice([(64, 64), (128, 128), (64, 192), (48, 100)])
+    return case.but(block_mask=rng.choice(["function", "lists", "both"]), block_size=size)
 
 
 def draw_cache(rng, variant):

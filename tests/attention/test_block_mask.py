@@ -6,8 +6,9 @@ import types
 
 import pytest
 import torch
-from cases import FP32, Case, check, check_case, over, require_same, run
+from cases import FP8, FP32, Case, check, check_case, over, require_same, run
 from mask_programs import RandomProgram, documents, in_documents, patterns, random_lists
+from test_options import EVERY_OPTION
 from torch.nn.attention import flex_attention as pytorch
 
 import rapt
@@ -115,15 +116,34 @@ def test_an_empty_mask(lengths, device):
     assert not rapt.attention(**arguments, mask=mask).any()
 
 
-@over(
-    [Case(block_mask=kind, mask="bh") for kind in ("function", "lists", "both")],
-    [
-        dict(b=2, h=4, hk=2, sq=200, sk=420, causal=True),
-        dict(b=3, sq=300, q_side="packed", k_side="packed"),
-        dict(outer=2, b=2, h=4, hk=1, sq=3, sk=1300, layout="bhsd", inference=True),
-    ],
-)
+FUNCTION = Case(block_mask="function", mask="b", d=128, h=4, hk=2)
+LISTS = Case(block_mask="lists", mask="bh", d=128, h=4, hk=2)
+BOTH = Case(block_mask="both", mask="h", block_size=(48, 100), h=4, hk=2)
+HOPPER = [FUNCTION.but(causal=True), LISTS, LISTS.but(block_size=(64, 64)), BOTH]
+
+
+@over(HOPPER, [dict(b=2, sq=200, sk=420), dict(b=3, sq=70, sk=50)])
 def test_attention(case, device):
+    check_case(case, device)
+
+
+@over(HOPPER, [dict(b=1, sq=2500, sk=4300), dict(crowded=True, sq=700, sk=900)])
+def test_long_rows_and_many_work_tiles(case, gpu):
+    check_case(case, gpu)
+
+
+@over(
+    [
+        FUNCTION.but(b=3, q_side="packed", k_side="packed"),
+        EVERY_OPTION.but(block_mask="function", deterministic=True),
+        LISTS.but(d=320),
+        FUNCTION.but(dtype=FP32, d=64),
+        FUNCTION.but(dtype=FP8, descale="h"),
+        BOTH.but(outer=2, b=2, hk=1, sq=3, sk=2300, layout="bhsd", inference=True),
+        FUNCTION.but(b=3, sq=1, sk=700, k_side="used", page=16),
+    ]
+)
+def test_other_options_and_kernel_families(case, device):
     check_case(case, device)
 
 
@@ -256,6 +276,17 @@ def test_an_unchanged_function_is_not_traced_again(monkeypatch):
     assert built(mask, CPU, 2) is built(mask, CPU, 2)
 
 
+def test_a_packed_mask_keeps_what_it_was_given(device):
+    arguments = Case(b=2, inference=True).arguments(device)
+    doc = documents(334, 100, device)
+    for create in (rapt.create_block_mask, pytorch.create_block_mask):
+        mask = create(lambda b, h, i, j: doc[i + b] == doc[j + b], 2, None, 333, 333, device)
+        expected, packed = rapt.attention(**arguments, mask=mask), rapt.pack_mask(mask)
+        doc.copy_(documents(334, 100, device))
+        assert not torch.equal(rapt.attention(**arguments, mask=mask), expected)
+        assert torch.equal(rapt.attention(**arguments, mask=packed), expected)
+
+
 def test_backward_uses_the_mask_of_its_forward(device):
     arguments, doc = Case().arguments(device), documents(333, 100, device)
     mask = rapt.create_block_mask(in_documents(doc), 1, 1, 333, 333, device)
@@ -308,6 +339,20 @@ def test_a_list_out_of_range_is_reported(count, index, device):
     counts = torch.tensor([[[1, count]]], device=device).int()
     indices = torch.tensor([[[[0, 99], [1, index]]]], device=device).int()
     require_fault(rapt.BlockMask.from_kv_blocks(counts, indices), device, "block list")
+
+
+@over([LISTS.but(sq=256), LISTS.but(sq=1)], [dict(b=2, sk=256, inference=True)])
+def test_only_the_head_of_a_bad_list_is_nan(case, gpu):
+    arguments = case.arguments(gpu)
+    expected, mask = rapt.attention(**arguments), arguments["mask"]
+    mask.kv_num_blocks[1, 2, 0] = 3
+    packed = rapt.pack_mask(mask)
+    with pytest.raises(rapt.BadLengthsError, match="block mask"):
+        rapt.check_errors()
+    expected[1, :, 2] = torch.nan
+    torch.testing.assert_close(
+        rapt.attention(**arguments | dict(mask=packed)), expected, equal_nan=True
+    )
 
 
 def test_a_bad_index_counts_only_where_the_function_decides(device):
@@ -372,7 +417,8 @@ class Attend(torch.nn.Module):
         function = in_documents(doc) if self.with_function else None
         lengths = (x.shape[1],) * 2
         mask = rapt.BlockMask.from_kv_blocks(counts, indices, None, None, 64, function, lengths)
-        return rapt.attention(x, x, x, mask=mask)
+        packed = rapt.pack_mask(mask)
+        return rapt.attention(x, x, x, mask=mask) + rapt.attention(x, x, x, mask=packed)
 
 
 @pytest.mark.parametrize("with_function", [False, True])

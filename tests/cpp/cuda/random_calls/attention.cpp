@@ -210,7 +210,8 @@ class Attention {
                                      [](Count index) { return 0.5 / (1 + index % 16); });
     }
     if (draw_.one_in(rarity)) in_.sinks = draw_.input("sinks", draw_.float_type(), {heads_});
-    if (draw_.one_in(std::min(rarity, 4))) {
+    // Short sequences have several ways of their own to sum a bias gradient.
+    if (draw_.one_in(sizes_.keys <= 128 ? 2 : std::min(rarity, 4))) {
       in_.bias = draw_bias("bias");
       options_.bias_gradient = options_.training && !draw_.one_in(4);
     }
@@ -221,6 +222,11 @@ class Attention {
   }
 
   void draw_mask() {
+    if (draw_.one_in(8)) {
+      in_.packed_mask = draw_block_mask(
+          draw_, join(draw_.broadcast(join(batch_, {heads_})), {sizes_.queries, sizes_.keys}));
+      return;
+    }
     if (!draw_.one_in(4)) return;
     const View mask = draw_.input("mask", DType::boolean, score_shape());
     if (!draw_.one_in(3)) {

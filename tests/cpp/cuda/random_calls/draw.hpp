@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include <rapt/tensor.hpp>
+#include <rapt/attention.hpp>
 
 #include "random_calls.hpp"
 
@@ -93,6 +93,9 @@ class Draw {
 
 Count element_count(const rapt::Extents& shape);
 rapt::Extents join(rapt::Extents first, const rapt::Extents& second);
+
+/// Builds one, from lists, a function or both.
+rapt::PackedMask draw_block_mask(Draw& draw, const rapt::Extents& shape);
 
 // The kinds of problem.
 void draw_attention(Draw& draw);
