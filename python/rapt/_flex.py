@@ -24,9 +24,9 @@ _HINTS = frozenset(
         *("BACKEND", "FORCE_USE_FLEX_ATTENTION", "SPLIT_KV", "USE_TMA", "WRITE_DQ"),
         *("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"),
         *("num_warps", "num_stages", "num_consumer_groups", "num_buffers_warp_spec"),
-        *("kpack", "matrix_instr_nonkdim", "waves_per_eu"),
+        *("kpack", "matrix_instr_nonkdim", "waves_per_eu", "NUM_XCCS"),
         # They allow less precision, or promise something about the inputs.
-        *("PRESCALE_QK", "FLOAT32_PRECISION"),
+        *("PRESCALE_QK", "FLOAT32_PRECISION", "FLYDSL_DQ_ACCUM_FP32"),
         *("ROWS_GUARANTEED_SAFE", "BLOCKS_ARE_CONTIGUOUS", "IS_DIVISIBLE"),
     )
 )
@@ -87,7 +87,8 @@ def attend(
 
     order = order_like(query)
     if query.dtype == torch.float64:
-        out, *per_row = _plain(query, key, value, wants_lse, wants_max, **options)
+        plain = torch.compiler.disable(_plain) if is_dynamo_compiling() else _plain
+        out, *per_row = plain(query, key, value, wants_lse, wants_max, **options)
     else:
         inputs = [x.transpose(1, 2) if order == BSHD else x for x in (query, key, value)]
         results = attention(

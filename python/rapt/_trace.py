@@ -239,6 +239,8 @@ def _call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if name in _OF_ROWS:
             return _OF_ROWS[name](*args, **kwargs)
         if any(isinstance(x, (_Indexed, _Row)) for x in args):
+            if name in ("min", "max") and type(args[-1]) is int:
+                _refuse(f"{name} along a row")
             return _Row([_call(name, operands, kwargs) for operands in _unrolled(args)])
         function, count = _FUNCTIONS[name]
         result = function(*map(trace.lift, args[:count]), *args[count:], **kwargs)

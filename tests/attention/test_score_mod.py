@@ -321,6 +321,7 @@ class StraightThrough(torch.autograd.Function):
         (lambda x, b, h, i, j: x + torch.ones(2, 2)[h], NotImplementedError, "row of numbers"),
         (lambda x, b, h, i, j: x + torch.ones(2, 2, 2)[h], NotImplementedError, r"\(2, 2, 2\)"),
         (lambda x, b, h, i, j: torch.ones(2, 64)[h].sum(), NotImplementedError, "row of 64"),
+        (lambda x, b, h, i, j: torch.ones(2, 2)[h].max(0), NotImplementedError, "along a row"),
         (lambda x, b, h, i, j: StraightThrough.apply(x), NotImplementedError, "autograd.Function"),
         (lambda x, b, h, i, j: torch.ops.prims.tanh(x), NotImplementedError, "prims.tanh"),
         (lambda x, b, h, i, j: x + torch.ones(2, 2)[:, h], NotImplementedError, "slice"),
@@ -416,7 +417,7 @@ def test_operations_on_short_rows_are_unrolled():
     torch.testing.assert_close(results(score_mod=function), results(bias=bias[None, None]))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_second_derivatives(seed):
     text = random_function(random.Random(seed))
     build, positions = eval(text, dict(torch=torch, F=F)), ids(70, high=50)

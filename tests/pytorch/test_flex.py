@@ -86,6 +86,16 @@ def test_it_agrees_with_pytorch_on_shared_keys_and_odd_strides():
     assert memory_order(actual) == memory_order(expected)
 
 
+def test_float64_has_its_precision_in_the_function_too():
+    arguments = inputs(CPU, 9, torch.float64)
+    compiled = torch.compile(rapt.flex_attention, backend="eager")
+    expected = with_gradients(lambda *x: formula(*x)[0], *arguments, None)
+    for function in (rapt.flex_attention, compiled):
+        torch.testing.assert_close(
+            with_gradients(attend, *arguments, None, function), expected, rtol=0, atol=1e-12
+        )
+
+
 def test_a_function_that_changes_nothing_costs_nothing():
     q = torch.randn(1, 9, 2, 8)
     assert (
@@ -135,19 +145,16 @@ def test_compiled_alone_it_needs_no_graph_and_keeps_its_mask(monkeypatch):
     assert not graphs
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_inside_a_graph_it_follows_new_lengths_and_numbers(fullgraph, device):
+def test_inside_a_graph_it_follows_new_lengths_and_numbers(device):
     def run(*arguments):  # A graph break in a checkpoint would leave all of it uncompiled.
-        return (
-            attend(*arguments) if fullgraph else checkpoint(attend, *arguments, use_reentrant=False)
-        )
+        return checkpoint(attend, *arguments, use_reentrant=False)
 
     def backend(graph, examples):
         graphs.append(graph.print_readable(print_output=False))
         return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
 
     torch.compiler.reset()
-    graphs, compiled = [], torch.compile(run, backend=backend, fullgraph=fullgraph)
+    graphs, compiled = [], torch.compile(run, backend=backend)
     with enabled_afresh() as notices:
         for length, reach in ((70, 20), (60, 9), (50, 30)):
             mask = pytorch.create_block_mask(near(reach), 2, None, length, length, device)

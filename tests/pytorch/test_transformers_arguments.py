@@ -8,7 +8,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_near, integers
+from support import assert_near, dtype_for, integers
 from test_transformers_models import DECODER, ROUNDINGS, padded_batch, pair
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -217,12 +217,10 @@ def test_a_function_of_the_models_own_whether_rapt_can_trace_it_or_not(function,
         return attend(LAYER, x, x, x, mask)[0]
 
     torch.compiler.reset()
-    x = torch.randn(1, 2, 9, 8, device=device)
+    x = torch.randn(1, 2, 9, 64, device=device, dtype=dtype_for(device))
     out = (torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run)(x)
-    assert_near(
-        out,
-        plain(x, x, x, masks.sdpa_mask(1, 9, 9, 0, 0, function, None, None, False, device=device)),
-    )
+    rows = torch.arange(9, device=device)
+    assert_near(out, plain(*[x.double()] * 3, function(0, 0, rows[:, None], rows)))
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bert"])
