@@ -69,7 +69,7 @@ def _must_be_set(*positions: Any) -> Any:
 def _list_property(slot: int) -> Any:
     def replace(self: "BlockMask", value: Tensor | None) -> None:
         lists = self._current_lists()
-        self._lists, self._source = (*lists[:slot], value, *lists[slot + 1 :]), None
+        self._lists, self._rapt_source = (*lists[:slot], value, *lists[slot + 1 :]), None
 
     return property(lambda self: self._current_lists()[slot], replace)
 
@@ -114,7 +114,7 @@ class BlockMask:
         self._has_q_blocks = q_indices is not None
         # Set while the function alone decides the mask: B, H, the device, and whether full blocks
         # get a list of their own. The lists are then only a description, made when they are read.
-        self._source: tuple[int, int, torch.device, bool] | None = None
+        self._rapt_source: tuple[int, int, torch.device, bool] | None = None
         self._described: tuple[PackedMask, Watch] | None = None
 
     @classmethod
@@ -166,12 +166,12 @@ class BlockMask:
     @mask_mod.setter
     def mask_mod(self, function: MaskMod) -> None:
         """As in PyTorch, the lists stay those of the old function."""
-        self._lists, self._source = self._current_lists(), None
+        self._lists, self._rapt_source = self._current_lists(), None
         self._mask_mod = function
 
     @property
     def shape(self) -> tuple[int, ...]:
-        matrices = self._lists[1].shape[:-2] if self._source is None else self._source[:2]
+        matrices = self._lists[1].shape[:-2] if self._rapt_source is None else self._rapt_source[:2]
         return (*matrices, *self.seq_lengths)
 
     def numel(self) -> int:
@@ -227,7 +227,7 @@ class BlockMask:
     def _adjust(self, new_q_len: int, new_kv_len: int) -> "BlockMask":
         """The mask's top left corner."""
         if self._rapt_lists() is NO_LISTS:
-            batch, heads, device, separate = self._source  # type: ignore[misc]
+            batch, heads, device, separate = self._rapt_source  # type: ignore[misc]
             arguments = (batch, heads, new_q_len, new_kv_len, device, self.BLOCK_SIZE)
             return create_block_mask(self.mask_mod, *arguments, separate_full_blocks=separate)
         rows, columns = -(-new_q_len // self.BLOCK_SIZE[0]), -(-new_kv_len // self.BLOCK_SIZE[1])
@@ -247,9 +247,9 @@ class BlockMask:
         return None if counts is None else _as_blocks(counts, indices, columns)
 
     def _current_lists(self) -> Flat:
-        if self._rapt_lists() is not NO_LISTS or self._source is None:
+        if self._rapt_lists() is not NO_LISTS or self._rapt_source is None:
             return self._lists
-        batch, heads, device, separate = self._source
+        batch, heads, device, separate = self._rapt_source
         packed = prepare(self, NO_LISTS, device, (batch,), heads)
         if self._described is None or self._described[0] is not packed:
             with torch.inference_mode(False):  # So that a change to the lists can be seen.
@@ -267,14 +267,14 @@ class BlockMask:
     # For the rest of this module.
 
     def _rapt_configure(self, has_q_blocks: bool, source: Any = None) -> None:
-        self._has_q_blocks, self._source = has_q_blocks, source
+        self._has_q_blocks, self._rapt_source = has_q_blocks, source
 
     def _rapt_lists(self) -> Flat:
         """Those that take part in deciding the mask."""
         described = None if is_dynamo_compiling() else self._described
         if described is not None and not described[1].is_unchanged():
-            self._source = None
-        return self._lists if self._source is None else NO_LISTS
+            self._rapt_source = None
+        return self._lists if self._rapt_source is None else NO_LISTS
 
 
 def create_block_mask(
@@ -347,7 +347,7 @@ def packed_as_declared(mask: Any) -> PackedMask:
     """The mask as it now is, for its own B and H and on its own device."""
     lists = deciding_lists(mask)
     batch, heads = (1, 1, *mask.shape)[-4:-2]
-    device = mask._source[2] if lists[0] is None else lists[0].device
+    device = mask._rapt_source[2] if lists[0] is None else lists[0].device
     return prepare(mask, lists, device, (batch,), heads)
 
 
