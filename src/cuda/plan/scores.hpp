@@ -3,6 +3,7 @@
 
 #include "core/problem.hpp"
 #include "cuda/kernels/params.hpp"
+#include "rules/score_facts.hpp"
 
 namespace rapt::cuda {
 
@@ -57,6 +58,22 @@ inline ScoreOptions score_options(const Problem& problem, int tiled) {
 inline bool is_plain(const ScoreOptions& scores) {
   return !scores.mask && !scores.dropout && scores.program.is_identity() &&
          scores.bias[0].access == BiasAccess::none;
+}
+
+/// Whether the program reads a key's position. Scores then tend to rise towards the diagonal.
+inline bool reads_keys(const Problem& problem) {
+  const ScoreFunction& function = problem.program.after_bias;
+  if (function.is_identity()) return false;
+  return function.reads_distance ||
+         std::any_of(problem.nodes + function.first, problem.nodes + function.value + 1,
+                     [](const ScoreNode& node) { return node.op == ScoreOp::key; });
+}
+
+/// Whether the program loads something for each score. Only registers can hide that latency.
+inline bool gathers_for_scores(const Problem& problem) {
+  const int value = problem.program.after_bias.value;
+  return problem.program.is_custom && value != ScoreNode::kNone &&
+         ScoreAnalysis(problem.nodes, value + 1)[value].gathers > 0;
 }
 
 /// Of the options that take registers in the inner loop.

@@ -142,7 +142,7 @@ class Backward {
       Gemm::apply_row_scales(scores[i], k_, row(i), queries);
       if constexpr (kDk) {
         Gemm::apply_row_scales(dp[i], v_, row(i), douts);
-        gradient.probabilities(scores[i], dp[i], {}, params_.scores.scale_log2);
+        gradient.probabilities(scores[i], dp[i], {}, params_.scores.scale_log2, [] {});
         gradient.gradients(scores[i], dp[i]);
         store_ds(dp[i], ds[i], row(i), query);
       } else {

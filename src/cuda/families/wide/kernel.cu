@@ -252,7 +252,7 @@ class Consumer {
       const ScoreGradient<kScores, kRows> gradient(rules, lse_delta,
                                                    ptx::any(lse_delta.summary.shifted != 0), query);
       if constexpr (kResult == Result::dk) {
-        gradient.probabilities(scores, dp, {}, scale_log2);
+        gradient.probabilities(scores, dp, {}, scale_log2, [] {});
         gradient.gradients(scores, dp);
         pack_fragment<kType>(dp, packed);
       } else {

@@ -41,7 +41,7 @@ class MaskFunction {
       const int own = min(positions.begin + half * 32 + ptx::lane(), positions.end - 1);
       evaluate(kOwnSide == kQuerySide ? own : 0, kOwnSide == kKeySide ? own : 0, values[half]);
     }
-    for_each_node([&]<int kIndex>() {
+    for_each_node<0, kResult>([&]<int kIndex>() {
       constexpr ScoreNode kNode = kScoreNodes[kIndex];
       constexpr int kSlot = kSlots.of_node[kIndex];
       if constexpr (kSlot != ScoreNode::kNone && side_of(kNode) == kOwnSide) {
@@ -62,7 +62,7 @@ class MaskFunction {
   static RAPT_INLINE MaskOutcome verdict(const Interval* of_queries, const Interval* of_keys) {
     if constexpr (kExists) {
       Interval bounds[kResult + 1];
-      for_each_node([&]<int kIndex>() {
+      for_each_node<0, kResult>([&]<int kIndex>() {
         constexpr ScoreNode kNode = kScoreNodes[kIndex];
         constexpr int kSlot = kSlots.of_node[kIndex];
         if constexpr (varies_by_both(kNode)) {
@@ -84,20 +84,9 @@ class MaskFunction {
   static constexpr int kResult = kExists ? kProgram.after_bias.value : 0;
   static constexpr SummarySlots kSlots{kScoreNodes, kExists ? kResult : -1};
 
-  /// Halves the range, since the compiler limits the depth of templates.
-  template <int kFirst = 0, int kLast = kResult, class Visit>
-  static RAPT_INLINE void for_each_node(const Visit& visit) {
-    if constexpr (kFirst < kLast) {
-      for_each_node<kFirst, (kFirst + kLast) / 2>(visit);
-      for_each_node<(kFirst + kLast) / 2 + 1, kLast>(visit);
-    } else {
-      visit.template operator()<kFirst>();
-    }
-  }
-
   RAPT_INLINE void evaluate(int query, int key, Value* values) const {
-    HeadProgram<kProgram>{}.template evaluate<0, kResult>(params_, 0,
-                                                          {sequence_, head_, query, key}, values);
+    HeadProgram<kProgram>{}.template compute_all<0, kResult>(
+        params_, 0, {sequence_, head_, query, key}, values);
   }
 
   const ScoreParams& params_;

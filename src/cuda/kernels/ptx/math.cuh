@@ -34,6 +34,14 @@ RAPT_INLINE float max_nan(float a, float b) {
   return y;
 }
 
+/// NVRTC 13.0 turns `min(a, a + b)` into a test for a carry, which takes three instructions for
+/// one.
+RAPT_INLINE u32 min_u32(u32 a, u32 b) {
+  u32 least;
+  asm("min.u32 %0, %1, %2;" : "=r"(least) : "r"(a), "r"(b));
+  return least;
+}
+
 /// Rounds two floats to a 16-bit type, to nearest even.
 template <Scalar kType>
 RAPT_INLINE u32 pack(float low, float high) {

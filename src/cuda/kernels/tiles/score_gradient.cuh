@@ -8,8 +8,8 @@
 namespace rapt::cuda {
 
 /// Rows are keys, and columns `kQueries` queries of an `LseDeltaTile`, from `first` on. Call
-/// `probabilities` and then `gradients`. The first needs dP only if `kNeedsDpFirst`, so otherwise
-/// that GEMM can still be running. If `kFolded`, the GEMMs have added their `LseDeltaOperand`.
+/// `probabilities` and then `gradients`. The GEMM of dP may still be running during the
+/// first. If `kFolded`, the GEMMs have added their `LseDeltaOperand`.
 template <ScoreOptions kOptions, int kQueries, bool kFolded = false>
 class ScoreGradient {
  public:
@@ -30,12 +30,22 @@ class ScoreGradient {
     exponentials(scores, scale_log2);
   }
 
-  /// The same, for a kernel that goes on to `gradients`.
+  /// The same, for a kernel that goes on to `gradients`. If it needs dP, it calls `wait_for_dp()`
+  /// as late as it can.
+  template <class WaitForDp>
   RAPT_INLINE void probabilities(float (&scores)[kCount], float (&dp)[kCount], const BiasTile& bias,
-                                 float scale_log2) const {
+                                 float scale_log2, WaitForDp wait_for_dp) const {
     // Multiplying the program's derivative into dP at once saves keeping a third fragment.
-    if constexpr (kNeedsDpFirst) subtract_delta(dp);
-    rules_.apply(scores, bias, [&](int i, float factor, int) { dp[i] *= factor; });
+    bool has_dp = false;
+    rules_.apply(
+        scores, bias, [&](int i, float factor, int) __attribute__((always_inline)) {
+          if (i == 0 && !has_dp) {
+            wait_for_dp();
+            subtract_delta(dp);
+            has_dp = true;
+          }
+          dp[i] *= factor;
+        });
     exponentials(scores, scale_log2);
   }
 

@@ -1,10 +1,11 @@
 // Runs a score program on a GPU. Its nodes are constants, so each becomes an instruction or two.
-// The compiler drops those whose results are not used, and shares those of one row or one column
-// among a fragment's scores.
+// The compiler drops those whose results are not used. fragment_program.cuh arranges them for a
+// whole fragment.
 #pragma once
 
 #include "cuda/kernels/params.hpp"
 #include "cuda/kernels/tiles/fragment.cuh"
+#include "rules/score_facts.hpp"
 
 namespace rapt::cuda {
 
@@ -12,6 +13,8 @@ namespace rapt::cuda {
 #define RAPT_NODE(op, type, ...) {ScoreOp{op}, ScoreType{type}, __VA_ARGS__},
 inline constexpr ScoreNode kScoreNodes[] = {RAPT_SCORE_NODES(RAPT_NODE){}};
 #undef RAPT_NODE
+inline constexpr int kNodeCount = sizeof kScoreNodes / sizeof(ScoreNode) - 1;
+inline constexpr ScoreAnalysis kFacts(kScoreNodes, kNodeCount);
 
 /// Which score a function is applied to.
 struct ScorePlace {
@@ -22,27 +25,27 @@ struct ScorePlace {
   float distance;
 };
 
-/// Whether the program takes so many instructions for each score that a copy of it for each of a
-/// fragment's registers would take the compiler many seconds. The weights are rough.
+/// Whether it takes too many instructions to have a copy for each of a fragment's registers.
 inline constexpr bool kProgramIsLong = [] {
-  using enum ScoreOp;
   int instructions = 0;
-  for (const ScoreNode& node : kScoreNodes) {
-    if ((node.axes & kVariesByKey) == 0) continue;
-    const bool divides = node.op == divide || node.op == fmod;
-    const bool is_plain = node.op == exp || node.op == exp2 || node.op == tanh || node.op == log;
-    if (node.type != ScoreType::int32 && (divides || (node.op >= sqrt && !is_plain))) return true;
-    instructions += divides || is_plain ? 15 : 1;
-  }
-  return instructions > 60;
+  for (const ScoreNode& node : kScoreNodes)
+    instructions += (node.axes & kVariesByKey) != 0 ? instructions_of(node) : 0;
+  return instructions > kMostInstructions;
 }();
+
+/// Whether it is `maximum(index(a, size), 0)` in int32, as `Graph::load` writes it.
+constexpr bool makes_index_safe(const ScoreNode& node) {
+  return node.op == ScoreOp::maximum && node.type == ScoreType::int32 &&
+         kScoreNodes[node.a].op == ScoreOp::index;
+}
 
 /// Applies `function(i, score, on_factor)` to each score, as `HeadProgram::run` takes them, and
 /// passes on `on_factor(i, factor, element)` if `kHasFactor`. A long program runs in a real loop,
 /// over a copy of the fragment in local memory.
-template <bool kHasFactor, int kCount, class Function, class OnFactor>
+template <bool kHasFactor, bool kIsLong = kProgramIsLong, int kCount, class Function,
+          class OnFactor>
 RAPT_INLINE void map_scores(float (&scores)[kCount], Function function, OnFactor on_factor) {
-  if constexpr (kProgramIsLong) {
+  if constexpr (kIsLong) {
     float values[kCount];
     float factors[kCount];
     int elements[kCount];
@@ -70,6 +73,61 @@ RAPT_INLINE void map_scores(float (&scores)[kCount], Function function, OnFactor
   }
 }
 
+/// Calls `visit.operator()<i>()` for each. It halves the range, since the compiler limits the depth
+/// of templates.
+template <int kFirst, int kLast, class Visit>
+RAPT_INLINE void for_each_node(const Visit& visit) {
+  if constexpr (kFirst < kLast) {
+    for_each_node<kFirst, (kFirst + kLast) / 2>(visit);
+    for_each_node<(kFirst + kLast) / 2 + 1, kLast>(visit);
+  } else if constexpr (kFirst == kLast) {
+    visit.template operator()<kFirst>();
+  }
+}
+
+/// Below this size, tanh is a minimax polynomial with an error under 2 ulp.
+inline constexpr float kSmallTanh = 0.55F;
+
+RAPT_INLINE float small_tanh(float x) {
+  const float square = __fmul_rn(x, x);
+  float sum = fmaf(0.016437571F, square, -0.05267181F);
+  sum = fmaf(sum, square, 0.13320725F);
+  sum = fmaf(sum, square, -0.33332947F);
+  return __fmul_rn(fmaf(sum, square, 1), x);
+}
+
+/// In place of `tanhf`, so that `small_tanh` gives the same bits where it applies.
+RAPT_INLINE float any_tanh(float x) {
+  const float large = fmaf(ptx::rcp(ptx::ex2(fabsf(x) * (2 * kLog2E)) + 1), -2, 1);
+  const float small = small_tanh(x);
+  return fabsf(x) >= kSmallTanh ? copysignf(large, x) : small;
+}
+
+/// An index that may count from the end. The result is under `size` only if it is in range.
+RAPT_INLINE u32 wrapped_index(u32 index, u32 size) { return ptx::min_u32(index, index + size); }
+
+/// A table is read by plain loads, so that the compiler can join equal ones.
+template <Scalar kType>
+RAPT_INLINE const auto* table_of(const void* table) {
+  __builtin_assume(__isGlobal(table));
+  if constexpr (kType == Scalar::boolean) return static_cast<const u8*>(table);
+  if constexpr (kType == Scalar::int32) return static_cast<const int*>(table);
+  if constexpr (kType == Scalar::int64) return static_cast<const i64*>(table);
+  if constexpr (kType == Scalar::float32) return static_cast<const float*>(table);
+  if constexpr (bytes_of(kType) == 2) return static_cast<const u16*>(table);
+}
+
+template <Scalar kType>
+RAPT_INLINE auto value_of(auto element) {
+  if constexpr (kType == Scalar::boolean) {
+    return int{element != 0};
+  } else if constexpr (bytes_of(kType) == 2) {
+    return ptx::unpack<kType>(element, 0);
+  } else {
+    return element;
+  }
+}
+
 /// A program for the scores of one sequence and head.
 template <ScoreProgram kProgram>
 class HeadProgram {
@@ -92,17 +150,13 @@ class HeadProgram {
     constexpr int kValue = kFunction.value;
     constexpr int kLast = max(kValue, max(or_first(kFactor), or_first(kElement)));
     Value values[kLast + 1];
-    evaluate<kFunction.first, kLast>(params, input, place, values);
+    compute_all<kFunction.first, kLast>(params, input, place, values);
     if constexpr (kFactor != ScoreNode::kNone) {
       on_factor(values[kFactor].real,
                 kElement == ScoreNode::kNone ? 0 : values[or_first(kElement)].narrow);
     }
     return values[kValue].real;
   }
-
- private:
-  template <ScoreProgram>
-  friend class MaskFunction;
 
   /// A node uses the member of its type.
   struct Value {
@@ -122,6 +176,42 @@ class HeadProgram {
     }
   };
 
+  /// Sets `values[kIndex]`, from the values of its operands.
+  template <int kIndex>
+  RAPT_INLINE void compute(const ScoreParams& params, float input, const ScorePlace& place,
+                           Value* values) const {
+    constexpr ScoreNode kNode = kScoreNodes[kIndex];
+    if constexpr (kNode.op == ScoreOp::tanh) {
+      values[kIndex].real = any_tanh(values[kNode.a].real);
+    } else if constexpr (makes_index_safe(kNode)) {
+      // Any element serves for a bad index.
+      constexpr ScoreNode kCheck = kScoreNodes[kNode.a];
+      const u32 size = values[kCheck.b].narrow;
+      values[kIndex].narrow = min(wrapped_index(values[kCheck.a].narrow, size), size - 1);
+    } else if constexpr (kNode.op == ScoreOp::multiply && kNode.type == ScoreType::float32 &&
+                         kFacts[kIndex].varies < Varies::by_both) {
+      // Many scores share such a product, so their FMAs are better spent on the scale. All kernels
+      // round it, since backward has to find the scores that forward did.
+      values[kIndex].real = __fmul_rn(values[kNode.a].real, values[kNode.b].real);
+    } else if constexpr (kNode.op == ScoreOp::subtract_product &&
+                         max(kFacts[kNode.b].varies, kFacts[kNode.c].varies) < Varies::by_both &&
+                         min(kFacts[kNode.b].varies, kFacts[kNode.c].varies) == Varies::never) {
+      values[kIndex].real =
+          values[kNode.a].real - __fmul_rn(values[kNode.b].real, values[kNode.c].real);
+    } else {
+      evaluate<kNode>(values[kIndex].template as<kNode.type>(), params, input, place, values);
+    }
+  }
+
+  template <int kFirst, int kLast>
+  RAPT_INLINE void compute_all(const ScoreParams& params, float input, const ScorePlace& place,
+                               Value* values) const {
+    for_each_node<kFirst, kLast>([&]<int kIndex>() __attribute__((always_inline)) {
+      compute<kIndex>(params, input, place, values);
+    });
+  }
+
+ private:
   static constexpr int or_first(u8 node) { return node == ScoreNode::kNone ? 0 : node; }
 
   static constexpr u32 kCaptures = [] {
@@ -132,22 +222,9 @@ class HeadProgram {
     return bits;
   }();
 
-  /// Halves the range, since the compiler limits the depth of templates.
-  template <int kFirst, int kLast>
-  RAPT_INLINE void evaluate(const ScoreParams& params, float input, const ScorePlace& place,
-                            Value* values) const {
-    if constexpr (kFirst < kLast) {
-      evaluate<kFirst, (kFirst + kLast) / 2>(params, input, place, values);
-      evaluate<(kFirst + kLast) / 2 + 1, kLast>(params, input, place, values);
-    } else {
-      constexpr ScoreNode kNode = kScoreNodes[kFirst];
-      compute<kNode>(values[kFirst].template as<kNode.type>(), params, input, place, values);
-    }
-  }
-
   template <ScoreNode kNode, class T>
-  RAPT_INLINE void compute(T& result, const ScoreParams& params, float input,
-                           const ScorePlace& place, Value* values) const {
+  RAPT_INLINE void evaluate(T& result, const ScoreParams& params, float input,
+                            const ScorePlace& place, Value* values) const {
     constexpr ScoreOp kOp = kNode.op;
     constexpr int kA = kNode.a;
     constexpr int kB = kNode.b;
@@ -167,24 +244,11 @@ class HeadProgram {
       result = static_cast<T>(values[kA].template as<kFrom>());
     }
     if constexpr (kOp == ScoreOp::load)
-      result = element_of<Scalar{kC}, T>(params.tables[kB], values[kA].narrow);
+      result = value_of<Scalar{kC}>(table_of<Scalar{kC}>(params.tables[kB])[values[kA].narrow]);
     if constexpr (kOp >= ScoreOp::add) {
       constexpr ScoreType kType = kNode.type;
       result = operate<kOp>(values[kA].template as<kType>(), values[kB].template as<kType>(),
                             values[kC].template as<kType>());
-    }
-  }
-
-  /// Plain loads, so that the compiler can join equal ones.
-  template <Scalar kType, class T>
-  static RAPT_INLINE T element_of(const void* table, int offset) {
-    __builtin_assume(__isGlobal(table));
-    if constexpr (kType == Scalar::boolean) {
-      return static_cast<const u8*>(table)[offset] != 0;
-    } else if constexpr (bytes_of(kType) == 2) {
-      return ptx::unpack<kType>(static_cast<const u16*>(table)[offset], 0);
-    } else {
-      return static_cast<const T*>(table)[offset];
     }
   }
 

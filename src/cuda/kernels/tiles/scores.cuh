@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cuda/kernels/tiles/fragment_bits.cuh"
+#include "cuda/kernels/tiles/fragment_program.cuh"
 #include "cuda/kernels/tiles/schedule.cuh"
-#include "cuda/kernels/tiles/score_program.cuh"
 #include "cuda/kernels/tiles/tile_shape.hpp"
 
 namespace rapt::cuda {
@@ -18,24 +18,33 @@ struct BiasTile {
 };
 
 /// 16 x `kColumns` scores. Rows are queries and columns keys, or the reverse if `kTransposed`.
-template <ScoreOptions kOptions, int kColumns, bool kTransposed>
+/// A kernel that applies the call's mask itself gives its kind as `kMask`.
+template <ScoreOptions kOptions, int kColumns, bool kTransposed, MaskKind kMask = kOptions.mask>
 class ScoreRules {
  public:
   static constexpr int kCount = kColumns / 2;
   static constexpr bool kCustom = kOptions.program.is_custom;
   using Scores = float[kCount];
   using Bits = FragmentBits<kColumns, kTransposed>;
+  using Program = FragmentProgram<kOptions.program, kColumns, kTransposed, kMask>;
 
   /// Does all that does not need the scores, so construct it while their GEMM runs.
   /// `row` and `column` are the fragment's first, counted within the sequence.
   RAPT_INLINE ScoreRules(const ScoreParams& params, const Sequence& sequence, int head, int row,
                          int column, u32 flags, u64 dropout_key)
+      : ScoreRules(params, sequence, head, row, column, flags, dropout_key,
+                   Program(params, sequence, head, row).at(column)) {}
+
+  /// For a kernel that keeps a `Program` from one tile to the next. This one is `at(column)`.
+  RAPT_INLINE ScoreRules(const ScoreParams& params, const Sequence& sequence, int head, int row,
+                         int column, u32 flags, u64 dropout_key, const Program& program)
       : params_(params),
         sequence_(sequence),
         head_(head),
         row_(row),
         column_(column),
-        flags_(flags) {
+        flags_(flags),
+        program_(program) {
     if (kOptions.mask && (flags & kPartialByMask) != 0) {
       const auto& mask = params.mask_as<kOptions.mask>();
       const i64 matrix = mask.matrix_of(sequence.batch, head);
@@ -43,7 +52,6 @@ class ScoreRules {
         return ptx::ld_global(mask.block(matrix, block_row, block_column) + word);
       });
     }
-    program_.load(params, sequence.batch, head);
     load_key_bias<0>();
     load_key_bias<1>();
     if constexpr (kOptions.dropout) {
@@ -80,15 +88,18 @@ class ScoreRules {
 
   template <int kVariable = kByScaledDot, class OnFactor>
   RAPT_INLINE void adjust(Scores& scores, const BiasTile& tile, OnFactor on_factor) const {
-    if constexpr (kOptions.scaled && kProgram.before_bias.is_identity()) {
+    constexpr bool kScales = kOptions.scaled && kProgram.before_bias.is_identity();
+    // With no bias between them, the function can join the scale to its own factors.
+    constexpr bool kFunctionScales = kScales && !kProgram.after_bias.is_identity() && !kHasBias;
+    if constexpr (kScales && !kFunctionScales) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] *= params_.rule.scale;
     }
-    run<kProgram.before_bias, kProgram.factor_before_bias(kVariable)>(scores, on_factor);
+    run<kProgram.before_bias, false, kProgram.factor_before_bias(kVariable)>(scores, on_factor);
     add_bias<0>(scores, tile);
     add_bias<1>(scores, tile);
-    run<kProgram.after_bias, kProgram.factor_after_bias(kVariable), element_node(kVariable)>(
-        scores, on_factor);
+    run<kProgram.after_bias, kFunctionScales, kProgram.factor_after_bias(kVariable),
+        element_node(kVariable)>(scores, on_factor);
   }
 
   RAPT_INLINE void apply_mask(Scores& scores) const {
@@ -128,11 +139,16 @@ class ScoreRules {
 
   /// dS. A custom function's derivative, which `dp` includes, may be NaN at a masked score.
   static RAPT_INLINE float times(float probability, float dp) {
-    return kCustom && probability == 0 ? 0 : dp * probability;
+    constexpr ScoreFunction kLast = kProgram.after_bias;
+    constexpr bool kMayBeNan = kCustom && !kLast.has_unit_derivative() &&
+                               (kHasBias || !kFacts[kLast.by_score].is_bounded);
+    return kMayBeNan && probability == 0 ? 0 : dp * probability;
   }
 
  private:
   static constexpr ScoreProgram kProgram = kOptions.program;
+  static constexpr bool kHasBias =
+      kOptions.bias[0].access != BiasAccess::none || kOptions.bias[1].access != BiasAccess::none;
   /// A lane keeps the bias of its two rows, or of one column in every 32.
   static constexpr int kKeyBiasCount = kTransposed ? 2 : ceil_div(kColumns, ptx::kWarpThreads);
 
@@ -237,31 +253,11 @@ class ScoreRules {
     }
   }
 
-  template <ScoreFunction kFunction, u8 kFactor, u8 kElement = ScoreNode::kNone, class OnFactor>
+  template <ScoreFunction kFunction, bool kScales, u8 kFactor, u8 kElement = ScoreNode::kNone,
+            class OnFactor>
   RAPT_INLINE void run(Scores& scores, OnFactor on_factor) const {
-    if constexpr (!kFunction.is_identity()) {
-      constexpr bool kReadsPlace = kFunction.reads_distance || kProgram.is_custom;
-      const int lane = kReadsPlace ? ptx::lane_here() : 0;
-      const int row_minus_column = row_ + lane_row(lane) - column_ - lane_column(lane);
-      const auto first = static_cast<float>(kTransposed ? row_minus_column - sequence_.offset
-                                                        : row_minus_column + sequence_.offset);
-      const auto place_of = [&, index = sequence_.index](int i) -> ScorePlace {
-        const int row = row_ + lane_row(lane) + 8 * half_of(i);
-        const int column = column_ + lane_column(lane) + column_of(i);
-        const float distance = first + static_cast<float>(8 * half_of(i) - column_of(i));
-        if constexpr (kTransposed) return {index, head_, column, row, -distance};
-        return {index, head_, row, column, distance};
-      };
-      const auto function = [&](int i, float score, auto pass_on) {
-        return program_.template run<kFunction, kFactor, kElement>(params_, score, place_of(i),
-                                                                   pass_on);
-      };
-      map_scores<kFactor != ScoreNode::kNone>(scores, function, on_factor);
-      if constexpr (kProgram.can_fault && !kTransposed &&
-                    kFunction.value == kProgram.after_bias.value) {
-        report_faults<kOptions.mask>(params_, sequence_, scores, place_of);
-      }
-    }
+    if constexpr (!kFunction.is_identity())
+      program_.template run<kFunction, kScales, kFactor, kElement>(scores, on_factor);
   }
 
   /// Builds a word with one bit for each of the lane's columns, since the hardware unpacks bits
@@ -303,9 +299,9 @@ class ScoreRules {
   int row_;
   int column_;
   u32 flags_;
+  Program program_;
   Bits visible_;
   Bits kept_;
-  HeadProgram<kProgram> program_;
   float key_bias_[2][kKeyBiasCount] = {};
 };
 

@@ -105,6 +105,24 @@ AttentionInputs attention_inputs(Words& words) {
   return inputs;
 }
 
+/// A table by distance, unless a word names another function. Kernels run the "long" one in a loop,
+/// over local memory.
+mod::Value score_function(Words& words) {
+  using namespace mod;
+  const Value x = mod::score();
+  const Value distance = key() - query();
+  const auto gate = [](const Value& position) { return load(3, {sequence(), head(), position}); };
+  if (words.has("slopes")) return x + load(1, {head()}) * distance;
+  if (words.has("tanh")) return 30 * tanh(x / 30);
+  if (words.has("gates")) return x + gate(query()) - gate(key());
+  if (words.has("hops")) return x + load(0, {head(), load(4, {sequence(), query(), key()})});
+  if (words.has("buckets"))
+    return x + load(0, {head(), Value("to_long", {log(abs(distance)) / 0.1})});
+  const Value result = x + load(0, {head(), clamp(distance, -128, 128) + 128});
+  if (!words.has("long")) return result;
+  return where(load(2, {query()}) == load(2, {key()}), result, result / load(1, {key()}));
+}
+
 Problem read_problem(Words& words) {
   AttentionInputs inputs = attention_inputs(words);
   AttentionOptions options{.device = Device::cuda(),
@@ -117,17 +135,13 @@ Problem read_problem(Words& words) {
                            .return_max_scores = words.has("max_scores")};
   if (words.has("window")) options.window.left = 256;
   if (words.has("softcap")) options.softcap = 30;
-  // A table by distance. With "long", a function that kernels run in a loop, over local memory.
   if (words.has("score_mod")) {
-    using namespace mod;
     inputs.score_tensors = {shaped(DType::float32, {16, 257}), shaped(DType::bfloat16, {4096}),
-                            shaped(DType::int64, {4096})};
-    options.score_tensor_gradients = {options.training, options.training};
-    Value result = mod::score() + load(0, {head(), clamp(key() - query(), -128, 128) + 128});
-    if (words.has("long")) {
-      result = where(load(2, {query()}) == load(2, {key()}), result, result / load(1, {key()}));
-    }
-    options.score_mod = compile(result);
+                            shaped(DType::int64, {4096}), shaped(DType::float32, {4, 16, 4096}),
+                            shaped(DType::int32, {4, 4096, 4096})};
+    const bool learns = options.training && !words.has("frozen");
+    options.score_tensor_gradients = {learns, learns, false, learns};
+    options.score_mod = compile(score_function(words));
   }
   if (words.has("dropout")) {
     options.dropout_p = 0.1;

@@ -137,15 +137,19 @@ class Scores {
 
       const Rules rules = rules_of(info, flags, first);
       Gradient gradient(rules, lse_delta_of(stages), flags.shifted(), first);
-      constexpr bool kDpLater = !kConfig.dp_first() && !Gradient::kNeedsDpFirst;
+      constexpr bool kDpLater = !kConfig.dp_first();
       if (pass == 0 || !kDpLater) ptx::wgmma_wait<kDpLater ? 1 : 0>();
       if (pass == 0) ptx::pin(all_scores);
       if constexpr (!kDpLater) ptx::pin(dp);
-      gradient.probabilities(scores[pass], dp, bias_of(stages, first), params_.scale_log2);
+      const auto wait_for_dp = [&] {
+        ptx::wgmma_wait<0>();
+        ptx::pin(dp);
+      };
+      gradient.probabilities(scores[pass], dp, bias_of(stages, first), params_.scale_log2,
+                             wait_for_dp);
       ptx::pin(scores[pass]);
       if (pass == 0) between();
-      ptx::wgmma_wait<0>();
-      ptx::pin(dp);
+      wait_for_dp();
       gradient.gradients(scores[pass], dp);
       pack_fragment<kType>(dp, ds.pairs);
       if constexpr (kDv) gradient.pack_kept(scores[pass], p.pairs);

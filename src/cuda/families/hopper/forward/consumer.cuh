@@ -12,11 +12,12 @@ using Scores = float[kKeys / 2];
 using Output = float[kConfig.value_dim / 2];
 
 /// The consumer applies mask bits itself, since the scheduler has already found their address.
-using Rules = ScoreRules<without_mask(kScores), kKeys, false>;
+using Rules = ScoreRules<without_mask(kScores), kKeys, false, kScores.mask>;
 using MaskFragment = FragmentBits<kKeys, false>;
 
 /// A warp's `WarpWork`, with what every iteration needs of it in uniform registers.
 struct WarpState {
+  const ScoreParams& params;
   const WorkDescriptor& work_tile;
   const WarpWork& work;
   Range iterations;
@@ -24,6 +25,7 @@ struct WarpState {
   int head;
   int row;
   float scale_log2;
+  Rules::Program program{params, work_tile.sequence, head, row};
 };
 
 class Consumer {
@@ -45,6 +47,7 @@ class Consumer {
       if (own.empty()) return write_zeros(work_tile, iterations.size());
       const float descale = kConfig.fp8_kv ? ptx::uniform(work_tile.descale) : 1;
       const WarpState state{
+          .params = params_.scores,
           .work_tile = work_tile,
           .work = work,
           .iterations = own,
@@ -112,9 +115,17 @@ class Consumer {
     if constexpr (kReleasesQEarly) q_stage_.release(last);
   }
 
-  [[nodiscard]] RAPT_INLINE Rules rules(const WarpState& state, int key, u32 flags = 0) const {
-    return {params_.scores, state.work_tile.sequence, state.head, state.row, key, flags,
-            dropout_key_};
+  /// `program` is the state's, `at(key)`.
+  [[nodiscard]] RAPT_INLINE Rules rules(const WarpState& state, int key,
+                                        const Rules::Program& program, u32 flags = 0) const {
+    return {state.params, state.work_tile.sequence, state.head, state.row, key, flags,
+            dropout_key_, program};
+  }
+
+  /// Not to `adjust` scores with.
+  [[nodiscard]] RAPT_INLINE Rules masking_rules(const WarpState& state, int key,
+                                                u32 flags = 0) const {
+    return rules(state, key, state.program, flags);
   }
 
   /// Starts to load an iteration's mask bits, if there is a mask.
@@ -148,7 +159,7 @@ class Consumer {
       if (tile.flags == 0) tile.flags = kPartialByBand | kPartialByMask;
       if ((tile.flags & kPartialByMask) != 0) visible.apply_mask(scores);
     }
-    rules(state, tile.key, tile.flags).apply_mask(scores);
+    masking_rules(state, tile.key, tile.flags).apply_mask(scores);
   }
 
   /// Turns Q K^T into scores, not yet masked.
@@ -173,7 +184,7 @@ class Consumer {
     issue_qk(scores);
     end_gemms();
     const MaskFragment bits = visible(state, tile);
-    const Rules first = rules(state, tile.key);
+    const Rules first = rules(state, tile.key, state.program.at(tile.key));
     wait_qk<0>(scores, state.iterations.size() == 1);
     adjust(first, scores, state.work_tile.descale);
     apply_mask(state, tile, bits, scores);

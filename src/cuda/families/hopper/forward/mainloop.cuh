@@ -54,26 +54,36 @@ class Mainloop {
       v_stage.wait_until_full();
       tile = consumer_.next_keys(state_, iteration);
       pin();
-      consumer_.begin_gemms();
-      consumer_.issue_qk(scores);
-      issue_pv(v_stage);
-      consumer_.end_gemms();
+      // The program's loads start early, since little of the GEMMs is left once they are issued.
+      if (kConfig.program_start > 0) consumer_.begin_gemms();
+      if (kConfig.program_start > 0) consumer_.issue_qk(scores);
+      if (kConfig.program_start > 1) issue_pv(v_stage);
+      if (kConfig.program_start > 1) consumer_.end_gemms();
+      const Rules::Program program = state_.program.at(tile.key);
+      if (kConfig.program_start < 1) consumer_.begin_gemms();
+      if (kConfig.program_start < 1) consumer_.issue_qk(scores);
+      if (kConfig.program_start < 2) issue_pv(v_stage);
+      if (kConfig.program_start < 2) consumer_.end_gemms();
       // Under a sparse mask, partial tiles are common enough to speculate on too.
       speculative = kConfig.speculative &&
                     softmax_.may_speculate() & (kWalks || state_.full.contains(iteration));
-      const Rules rules = consumer_.rules(state_, tile.key);
+      const Rules rules = consumer_.rules(state_, tile.key, program);
       MaskFragment visible;
       if constexpr (kWalks) visible = consumer_.visible(state_, tile);
       consumer_.wait_qk<1>(scores, ++iteration == state_.iterations.end);
       wait_pv(v_stage);
+      // A program is too long to have a copy on each path.
+      constexpr bool kAdjustsFirst = kConfig.speculative && !kScores.program.is_identity();
+      if (kAdjustsFirst) consumer_.adjust(rules, scores, state_.work_tile.descale);
       if (kWalks || !speculative) {
         if constexpr (!kWalks) visible = consumer_.visible(state_, tile);
-        consumer_.adjust(rules, scores, state_.work_tile.descale);
+        if (!kAdjustsFirst) consumer_.adjust(rules, scores, state_.work_tile.descale);
         consumer_.apply_mask(state_, tile, visible, scores);
         track_max(scores);
         if (!speculative) break;
       } else {
-        if (kScores.scaled) consumer_.adjust(rules, scores, state_.work_tile.descale);
+        if (kScores.scaled && !kAdjustsFirst)
+          consumer_.adjust(rules, scores, state_.work_tile.descale);
         track_max(scores);
       }
       accepted = softmax_.try_tile(scores, probs_.pairs, tile_sum, state_.scale_log2);
@@ -84,7 +94,7 @@ class Mainloop {
       return;
     softmax_.checked_tile(scores, probs_.pairs, out_, state_.scale_log2);
     // Generated here, dropout's bits fill the issue slots between the exponentials.
-    consumer_.rules(state_, tile.key).drop(probs_.pairs);
+    consumer_.masking_rules(state_, tile.key).drop(probs_.pairs);
   }
 
   /// In shared memory, after the softmax's values, for want of registers.

@@ -104,7 +104,7 @@ class Float8Mainloop {
       issue_pv(tile_out, v_stage);
       consumer_.end_gemms();
       const MaskFragment visible = consumer_.visible(state_, tile);
-      const Rules rules = consumer_.rules(state_, tile.key);
+      const Rules rules = consumer_.rules(state_, tile.key, state_.program.at(tile.key));
       consumer_.wait_qk<1>(scores, iteration == state_.iterations.end - 1);
       if (kScores.scaled || !state_.full.contains(iteration)) {
         consumer_.adjust(rules, scores, state_.work_tile.descale);

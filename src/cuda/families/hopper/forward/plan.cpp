@@ -37,7 +37,8 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
   if (has_few_rows(problem, problem.q) && problem.group() == 1) return 1;
   if (const int consumers = consumers_for_blocks(problem); consumers > 0) return consumers;
   if (option_count(problem) > 3) return widest > 64 ? 2 : 3;
-  if (widest <= 64) return best({{1, 1.8}, {2, 1.3}, {3, 1.13}, {4, 1}});
+  if (widest <= 64 && !gathers_for_scores(problem))
+    return best({{1, 1.8}, {2, 1.3}, {3, 1.13}, {4, 1}});
   if (widest <= 96) {
     return is_plain(config.scores) ? best({{1, 1.8}, {2, 1.3}, {3, 1.15}, {4, 1}})
                                    : best({{1, 1.7}, {2, 1.2}, {3, 1}});
@@ -71,6 +72,14 @@ bool gains_by_ping_pong(const ForwardConfig& config, const Problem& problem) {
   const bool has_few_iterations =
       problem.mask || band_reach(problem, kWarpgroupRows, keys) < kFewKeys;
   return consumers < 4 || is_heavy(config.scores) || !has_few_iterations;
+}
+
+bool has_registers_to_speculate(ScoreOptions scores, const Problem& problem) {
+  if (problem.bias[0] &&
+      (problem.bias[0]->type == Scalar::float32 || !scores.program.is_identity()))
+    return false;
+  scores.program = {};
+  return !is_heavy(scores);
 }
 
 /// Whether there is a lane for each sequence, and all the work tiles are likely to fit one wave.
@@ -108,6 +117,8 @@ void size_pipelines(ForwardConfig& config, const Problem& problem, const DeviceL
     if (config.bias_stages > 0) deepen(config, &ForwardConfig::bias_stages, most, limits);
   };
   deepen_bias(2);
+  // What a program gathers goes through L1, which has whatever shared memory is left over.
+  if (X("L1", gathers_for_scores(problem))) return;
   deepen(config, &ForwardConfig::q_stages, 2, limits);
   deepen(config, &ForwardConfig::kv_stages, 4, limits);
   deepen_bias(3);
@@ -121,8 +132,8 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   auto config = for_problem<ForwardConfig>(problem, first_matrix_bias(problem));
   config.paged = problem.paging.has_value();
   config.fp8_kv = problem.kv_type == Scalar::float8_e4m3;
-  config.speculative =
-      !is_heavy(config.scores) && (!problem.bias[0] || problem.bias[0]->type != Scalar::float32);
+  config.speculative = X("SP", has_registers_to_speculate(config.scores, problem));
+  config.program_start = X("PS", 1);
   // A caller's function may magnify the error of fp8 GEMMs by any factor.
   if (config.fp8_gemms() && problem.program.is_custom) return {};
   // The fp8 mainloop needs registers for two copies of O.

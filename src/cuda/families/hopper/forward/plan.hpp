@@ -32,6 +32,8 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     if (problem.band.left != Band::kOpen || (problem.mask && problem.type != Scalar::float16)) {
       order.reverse = -1;
     }
+    // Rising scores would defeat the speculation, and rescale O again and again.
+    if (problem.band.right != Band::kOpen && reads_keys(problem)) order.reverse = -1;
   }
 
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): `Offer` knows the exact type.
