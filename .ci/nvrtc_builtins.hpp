@@ -57,6 +57,7 @@ size_t __cvta_generic_to_shared(const void*);
 void* __cvta_shared_to_generic(size_t);
 [[gnu::const]] bool __isGlobal(const void*);
 
+int __float2int_rn(float);
 int abs(int), __ffs(unsigned), __clz(unsigned), __popc(unsigned), __float_as_int(float);
 unsigned __umulhi(unsigned, unsigned), __brev(unsigned), __float_as_uint(float);
 unsigned __vsetne4(unsigned, unsigned);

@@ -14,6 +14,13 @@ struct ScatterSum {
 
   void* data = nullptr;  ///< Starts as zeros.
   bool exact = false;
+  int copies = 1;  ///< A power of 2. An element is the sum of all its copies.
+  i64 pitch = 0;   ///< The words from one copy to the next.
+
+  /// One of the copies, for any `number`.
+  [[nodiscard]] constexpr ScatterSum copy(u32 number) const {
+    return {static_cast<u64*>(data) + (number & (copies - 1)) * pitch, exact};
+  }
 
   /// The 8-byte words of an element.
   static constexpr int words(bool exact) { return exact ? kDigits + 1 : 1; }
@@ -35,11 +42,20 @@ struct ScatterSum {
   }
 
   [[nodiscard]] constexpr float total(i64 element) const {
-    if (!exact) return static_cast<float>(static_cast<const double*>(data)[element]);
-    const i64* const digits = static_cast<const i64*>(data) + element * words(true);
+    if (!exact) return static_cast<float>(sum_of_copies<double>(element));
+    const i64 first = element * words(true);
     double sum = 0;
-    for (int i = kDigits - 1; i >= 0; --i) sum = sum * 0x1p32 + static_cast<double>(digits[i]);
-    return digits[kDigits] != 0 ? kNan : static_cast<float>(sum * 0x1p-149);
+    for (int i = kDigits - 1; i >= 0; --i)
+      sum = sum * 0x1p32 + static_cast<double>(sum_of_copies<i64>(first + i));
+    return sum_of_copies<i64>(first + kDigits) != 0 ? kNan : static_cast<float>(sum * 0x1p-149);
+  }
+
+ private:
+  template <class T>
+  [[nodiscard]] constexpr T sum_of_copies(i64 word) const {
+    T sum = 0;
+    for (int i = 0; i < copies; ++i) sum += static_cast<const T*>(data)[i * pitch + word];
+    return sum;
   }
 };
 

@@ -55,6 +55,15 @@ struct Lookup {
   u8 table = 0;
   u8 element = 0;  ///< The node that numbers the element, as in a contiguous table.
   u8 factor = 0;   ///< The node with the function's derivative by that element.
+
+  // If it `is_scattered`, the element is base + slot * step. Of these three nodes, only the slot
+  // varies within a sequence and head.
+  u8 slot = ScoreNode::kNone;
+  u8 base = ScoreNode::kNone;
+  u8 step = ScoreNode::kNone;
+
+  /// Whether the element is a function of more than the query, the key or their difference alone.
+  [[nodiscard]] constexpr bool is_scattered() const { return slot != ScoreNode::kNone; }
 };
 
 /// What a gradient is taken with respect to: one of these, the index of a captured tensor, or
@@ -70,7 +79,7 @@ struct ScoreProgram {
   ScoreFunction before_bias;
   ScoreFunction after_bias;
   u8 id[8] = {};  ///< Of the nodes, which are too many for a configuration: see score/registry.hpp.
-  Lookup lookups[kMaxLookups] = {};
+  Lookup lookups[kMaxLookups];
   u8 lookup_count = 0;
   /// A caller wrote it, so it may give NaN at masked positions, and so may its derivatives.
   bool is_custom = false;

@@ -63,6 +63,14 @@ class ScoreAnalysis {
 
   constexpr const NodeFacts& operator[](int node) const { return facts_.of[node]; }
 
+  /// Whether all the scores of a row, column or diagonal that read one element also have one
+  /// factor.
+  [[nodiscard]] constexpr bool has_common_factor(const Lookup& lookup) const {
+    const Varies varies = facts_.of[lookup.factor].varies;
+    return varies == Varies::never ||
+           (!lookup.is_scattered() && varies == facts_.of[lookup.element].varies);
+  }
+
   /// 1 if the node is key - query, -1 if it is query - key, and otherwise 0. It may be cast to
   /// float.
   static constexpr int difference_sign(const ScoreNode* nodes, ScoreNode node) {

@@ -99,6 +99,19 @@ class Graph {
  private:
   class Writer;
 
+  /// A `Lookup`, in terms.
+  struct LookupTerms {
+    int table = 0;
+    int element = 0;
+    int slot = 0;
+    int base = 0;
+    int step = 0;
+  };
+
+  /// `indices` are in range, and `sizes` are the table's.
+  LookupTerms split_element(LookupTerms lookup, std::span<const Expression> indices,
+                            std::span<const Expression> sizes);
+
   /// Returns the index of the term, which is added unless the graph has it.
   int push(const Term& term);
   /// The same for an operation, which varies with whatever its operands do.
@@ -107,7 +120,7 @@ class Graph {
 
   std::vector<Term> terms_;
   std::vector<int> captured_;
-  std::vector<std::pair<int, int>> lookups_;  ///< A table, and the term that numbers its element.
+  std::vector<LookupTerms> lookups_;
   int score_ = 0;
   bool has_steps_ = false;  ///< Something depends on the score without having a derivative.
 };

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/check.hpp"
+#include "rules/score_facts.hpp"
 #include "score/expression.hpp"
 #include "score/registry.hpp"
 
@@ -61,6 +62,8 @@ Expression Graph::load(int table, const TableSpec& spec, std::span<const Express
   Expression offset = constant(0);
   Expression element = offset;
   Expression fault = offset;
+  std::vector<Expression> safe_indices;
+  std::vector<Expression> sizes;
   for (int axis = 0; axis < spec.shape.rank(); ++axis) {
     const Expression size = known(axis, spec.shape[axis]);
     const Expression checked = as_type(apply(ScoreOp::index, indices[axis], size), int32);
@@ -69,6 +72,8 @@ Expression Graph::load(int table, const TableSpec& spec, std::span<const Express
     offset = axis == 0 ? step : offset + step;
     element = axis == 0 ? safe : element * size + safe;
     fault = axis == 0 ? checked : apply(bit_or, fault, checked);
+    safe_indices.push_back(safe);
+    sizes.push_back(size);
   }
   const bool is_float = spec.type > Scalar::int64;
   const ScoreType type = is_float ? float32 : spec.type == Scalar::int64 ? int64 : int32;
@@ -79,14 +84,40 @@ Expression Graph::load(int table, const TableSpec& spec, std::span<const Express
     result.fault = fault.fault ? term(bit_or, fault.value, *fault.fault) : fault.value;
   if (!spec.gradient) return result;
 
-  const std::pair lookup{table, element.value};
-  const auto index = std::ranges::find(lookups_, lookup) - lookups_.begin();
+  const auto is_same = [&](const LookupTerms& other) {
+    return other.table == table && other.element == element.value;
+  };
+  const auto index = std::ranges::find_if(lookups_, is_same) - lookups_.begin();
   if (index == kMaxLookups) {
     bad_value("score_mod indexes tensors that need gradients more than ", kMaxLookups, " times");
   }
-  if (index == std::ssize(lookups_)) lookups_.push_back(lookup);
+  if (index == std::ssize(lookups_))
+    lookups_.push_back(split_element({table, element.value}, safe_indices, sizes));
   result.derivatives.at(1 + kByLookup + index) = kOne;
   return result;
+}
+
+/// The slot counts through the axes from the first whose index varies to the last.
+Graph::LookupTerms Graph::split_element(LookupTerms lookup, std::span<const Expression> indices,
+                                        std::span<const Expression> sizes) {
+  if (terms_.at(lookup.element).axes != (kVariesByQuery | kVariesByKey)) return lookup;
+  Range varying{static_cast<int>(indices.size()), 0};
+  for (int axis = 0; axis < std::ssize(indices); ++axis) {
+    if (terms_.at(indices[axis].value).axes != 0) varying = {min(varying.begin, axis), axis + 1};
+  }
+  Expression slot = indices[varying.begin];
+  Expression base = varying.begin == 0 ? constant(0) : indices[0];
+  Expression step = constant(1);
+  for (int axis = 0; axis < std::ssize(indices); ++axis) {
+    const bool inside = varying.contains(axis);
+    if (inside && axis > varying.begin) slot = slot * sizes[axis] + indices[axis];
+    if (axis > 0) base = inside ? base * sizes[axis] : base * sizes[axis] + indices[axis];
+    if (axis >= varying.end) step = step * sizes[axis];
+  }
+  lookup.slot = slot.value;
+  lookup.base = base.value;
+  lookup.step = step.value;
+  return lookup;
 }
 
 int Graph::push(const Term& term) {
@@ -182,12 +213,10 @@ class Graph::Writer {
       function_.by_captured[tensor] = place(result.derivatives.at(1 + tensor));
     }
     for (std::size_t i = 0; i < graph.lookups_.size(); ++i) {
-      const auto [table, element] = graph.lookups_[i];
       const int factor = result.derivatives.at(1 + kByLookup + i);
       if (factor == kZero) continue;
       ScoreProgram& program = problem_.program;
-      program.lookups[program.lookup_count++] = {static_cast<u8>(table), place(element),
-                                                 place(factor)};
+      program.lookups[program.lookup_count++] = write(graph.lookups_[i], factor);
     }
     return function_;
   }
@@ -195,6 +224,16 @@ class Graph::Writer {
   std::vector<ScoreNode> nodes;
 
  private:
+  Lookup write(const LookupTerms& terms, int factor) {
+    Lookup lookup{static_cast<u8>(terms.table), place(terms.element), place(factor)};
+    const ScoreAnalysis facts(nodes.data(), lookup.element + 1);
+    if (facts[lookup.element].varies < Varies::by_both) return lookup;
+    lookup.slot = place(terms.slot);
+    lookup.base = place(terms.base);
+    lookup.step = place(terms.step);
+    return lookup;
+  }
+
   u8 place(int index) {
     if (node_of_.contains(index)) return node_of_[index];
     const Term term = (*graph_)[index];

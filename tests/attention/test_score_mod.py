@@ -251,6 +251,61 @@ def test_deterministic_gradients_of_a_table_have_the_same_bits(device):
     assert all(map(torch.equal, once(), once()))
 
 
+def by_position(table, gate):
+    """Sums along diagonals, rows and columns, each with a factor of its own."""
+    return lambda x, b, h, i, j: (
+        x + table[h, (j - i).clamp(-32, 32) + 32] / 2 + gate[b, h, i] - gate[b, h, j].tanh()
+    )
+
+
+def by_pairs(table, grid, hops):
+    """Sums by slots: with a step between their elements, and over two axes with a factor."""
+    return lambda x, b, h, i, j: x + table[hops[b, i, j], h] + grid[h, i % 8, j & 15] * (j & 3)
+
+
+LEARNED = dict(
+    by_position=(by_position, [(4, 65), (2, 4, 333)]),
+    by_pairs=(by_pairs, [(20, 4), (4, 8, 16), ids(2, 201, 333, high=20, dtype=torch.int32)]),
+)
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("name", LEARNED)
+def test_several_lookups_in_one_function(name, d, device):
+    check(*LEARNED[name], device, size=(2, 201, 333, 4, 2, d), causal=True)
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_several_lookups_have_the_same_bits_if_deterministic(name, device):
+    def once():
+        torch.manual_seed(0)
+        size = (2, 201, 333, 4, 2, 64)
+        return check(*LEARNED[name], device, size=size, causal=True, deterministic=True)
+
+    assert all(map(torch.equal, once(), once()))
+
+
+@pytest.mark.parametrize("name", ["distance", "graph"])
+def test_an_element_keeps_a_tiny_gradient_and_a_nan_stays_in_its_head(name, device):
+    build, (shape, *others) = PATTERNS[name]
+    others = [x.to(device) for x in others]
+    q, k, v, dout = (
+        torch.randn(2, s, h, 64).to(device, BF16)
+        for s, h in ((150, 4), (200, 2), (200, 2), (150, 4))
+    )
+    table = torch.randn(shape, device=device)
+    table[:, 20:28] = -30
+    dout[1, 70, 3] = math.nan
+    out = rapt.attention(q, k, v, score_mod=build(table.requires_grad_(), *others))
+    (ours,) = torch.autograd.grad(out, table, dout)
+    visible = band(150, 200).to(device)
+    softmax = plain_softmax(q.double(), k.double(), build(table.double(), *others), visible)
+    (wanted,) = torch.autograd.grad(mean_of(v.double(), softmax), table, dout.double())
+    assert torch.equal(ours.isnan(), wanted.isnan())
+    ours, wanted = ours[:3, 20:28], wanted[:3, 20:28]
+    assert (ours - wanted).abs().max() <= torch.finfo(BF16).eps * wanted.abs().max()
+
+
 def random_function(rng):
     """Its floats stay of moderate size, and it has no step where rounding could choose the side."""
 

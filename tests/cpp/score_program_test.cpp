@@ -206,6 +206,21 @@ TEST(ScoreMod, RefusesMalformedCode) {
   }
 }
 
+TEST(ScatterSum, AddsUpItsCopies) {
+  constexpr int kCopies = 4;
+  constexpr int kPitch = 2 * ScatterSum::words(true);
+  for (const bool exact : {false, true}) {
+    std::array<u64, std::size_t{kCopies} * kPitch> words{};
+    const ScatterSum sum{words.data(), exact, kCopies, kPitch};
+    for (u32 number = 0; number < 7; ++number) {
+      sum.copy(number).add(1, static_cast<float>(number) - 2.5F,
+                           [](auto* to, auto value) { *to += value; });
+    }
+    EXPECT_EQ(sum.total(0), 0);
+    EXPECT_EQ(sum.total(1), 3.5F);
+  }
+}
+
 TEST(ScatterSum, IsExactOverTheWholeRangeOfFloats) {
   std::array<u64, ScatterSum::words(true)> words{};
   const ScatterSum sum{words.data(), true};

@@ -4,10 +4,11 @@
 #include <array>
 #include <optional>
 #include <utility>
-#include <vector>
 
+#include "cuda/attention/captured_gradients.hpp"
 #include "cuda/attention/key_tile_lists.hpp"
 #include "cuda/attention/schedules.hpp"
+#include "cuda/attention/table_gradients.hpp"
 #include "cuda/plan/backward.hpp"
 #include "cuda/plan/work.hpp"
 
@@ -15,9 +16,7 @@ namespace rapt::cuda {
 
 template <class Config, class BiasConfig>
 struct TiledBackward : BackwardWork {
-  struct BiasGradient : BiasGradientPlan {
-    BiasConfig kernel;
-  };
+  using BiasGradient = BiasGradientPass<BiasConfig>;
 
   /// `bias_config(which)` configures the gradient kernel of a bias, or with `kNoTiledBias` that of
   /// a captured tensor.
@@ -47,14 +46,14 @@ struct TiledBackward : BackwardWork {
     if (const auto shape = shape_for_refining_delta(problem)) {
       dscores = gradient_of(*shape, bias_config(kNoTiledBias));
     }
-    for (int which = 0; which < kByLookup + problem.program.lookup_count; ++which) {
-      if (which < kByLookup && !problem.differentiates(which)) continue;
-      BiasConfig tiles = bias_config(kNoTiledBias);
-      tiles.variable = which;
-      const Grid own = grid_of(tiles, limits);
-      captured.push_back(
-          {plan_captured_gradient(problem, tiles.queries(), tiles.keys(), own), tiles});
-    }
+    if (!problem.program.is_identity())
+      captured = {request, bias_config(kNoTiledBias), !sums_lookups()};
+  }
+
+  /// Whether the main kernel adds to the gradients of a score function's tables.
+  [[nodiscard]] bool sums_lookups() const {
+    if constexpr (requires { kernel.sums_lookups; }) return kernel.sums_lookups;
+    return false;
   }
 
   void launch(const BackwardCall& backward) const { Launches(*this, backward).run(); }
@@ -69,21 +68,19 @@ struct TiledBackward : BackwardWork {
     if (column_blocks > 1) text << "; " << column_blocks << " blocks of columns";
     if (splits > 1) text << "; queries split " << splits << " ways to fill the GPU";
     if (late_tiles.blocks > 0) text << "; overlaps its preprocessing";
+    if (sums_lookups()) text << "; also sums the tables' gradients";
     if (problem.deterministic) text << "; sums are in a fixed order";
     for (const auto& each : bias) {
       if (each) describe_kernel(text, "bias gradient", each->kernel, each->blocks);
     }
-    for (const auto& each : captured) {
-      const char* name = each.kernel.variable < kByLookup ? "per-head gradient" : "table gradient";
-      describe_kernel(text, name, each.kernel, each.blocks);
-    }
+    captured.describe(text);
   }
 
   Config kernel;                    ///< Computes dK, and dV and dQ unless those below do.
   std::optional<Config> dv_kernel;  ///< With the same work tiles.
   std::optional<Config> dq_kernel;
   std::array<std::optional<BiasGradient>, 2> bias;
-  std::vector<BiasGradient> captured;   ///< One for each captured tensor and each lookup.
+  CapturedGradients<BiasConfig> captured;
   std::optional<BiasGradient> dscores;  ///< All of dS, for `refine_delta`.
   LengthLimits short_limits;
 
@@ -114,7 +111,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
   void run() {
     inputs_.stage_bias_for(plan_.kernel);
     const bool walks_sequences =
-        plan_.bias[0] || plan_.bias[1] || plan_.dscores || !plan_.captured.empty();
+        plan_.bias[0] || plan_.bias[1] || plan_.dscores || plan_.captured.launches() > 0;
     const auto sides =
         schedules_.of_both(plan_.prepare_work, plan_.work, walks_sequences, gradients_);
     sequences_ = sides.sequences;
@@ -133,13 +130,10 @@ class TiledBackward<Config, BiasConfig>::Launches {
     for (int which = 0; which < 2; ++which) {
       if (const auto& bias = plan_.bias.at(which)) bias_gradient(*bias, gradients_.dbias.at(which));
     }
-    for (const BiasGradient& each : plan_.captured) {
-      if (each.kernel.variable < kByLookup) captured_gradient(each, each.kernel.variable);
-    }
-    for (int table = 0; table < kMaxTables; ++table) {
-      const auto& spec = problem_.tables.at(table);
-      if (spec && spec->gradient) table_gradient(table, *spec);
-    }
+    plan_.captured.launch(backward_, [&](const BiasGradient& pass, const Strided& target) {
+      launch_bias_kernel(pass, target, false);
+    });
+    tables_.finish();
     if (gradients_.dsinks.present) {
       sum_rows(prepared.sink_parts, plan_.query_tiles.per_head, gradients_.dsinks,
                {.heads = problem_.heads});
@@ -152,13 +146,13 @@ class TiledBackward<Config, BiasConfig>::Launches {
     Params params{};
     inputs_.bind(config, params);
     params.sums = sums_;
+    params.lookups = tables_.sums();
     return params;
   }
 
   PrepareParams prepare(const Schedule& schedule) {
     const int counters = counters_per_launch_ * plan_.column_blocks * (plan_.dv_kernel ? 2 : 1) +
-                         static_cast<int>(plan_.bias.size()) +
-                         static_cast<int>(plan_.captured.size());
+                         static_cast<int>(plan_.bias.size()) + plan_.captured.launches();
     counters_ = call_.take<int>(counters);
     PrepareParams params{.guard = inputs_.guard(),
                          .schedule = schedule,
@@ -253,37 +247,6 @@ class TiledBackward<Config, BiasConfig>::Launches {
     sum_parts(call_, {inputs_.guard(), values, count, 1, count, sum, shape});
   }
 
-  /// The partial sums lie by part, sequence and head, so a tensor that the sequences share simply
-  /// has more of them.
-  void captured_gradient(const BiasGradient& captured, int which) {
-    const float* const parts = launch_into_workspace(captured, false);
-    const Shape shape = problem_.captured.at(which).value_or(BiasSpec{}).shape;
-    const i64 elements = shape.elements();
-    if (elements == 0) return;
-    const int count = static_cast<int>(captured.parts * captured.work.part_stride / elements);
-    const Strided& gradient = gradients_.dcaptured.at(which);
-    sum_parts(call_, {inputs_.guard(), parts, count, elements, 1, gradient, shape},
-              /*by_warps=*/true);
-  }
-
-  void table_gradient(int table, const TableSpec& spec) {
-    const i64 words = i64{spec.elements} * ScatterSum::words(problem_.deterministic);
-    const ScatterSum sums{call_.take<u64>(words), problem_.deterministic};
-    call_.clear(sums.data, words * sizeof(u64));
-    for (BiasGradient each : plan_.captured) {
-      const int lookup = each.kernel.variable - kByLookup;
-      if (lookup < 0 || problem_.program.lookups[lookup].table != table) continue;
-      each.work.table = sums;
-      launch_bias_kernel(each, {}, false);
-    }
-    const Shape shape{.columns = spec.elements};
-    const Strided gradient = contiguous(gradients_.dtables.at(table), shape, spec.type);
-    call_.launch(
-        SumPartsConfig{.scattered = 1},
-        SumPartsParams{.guard = inputs_.guard(), .sum = gradient, .shape = shape, .table = sums},
-        ceil_div(i64{spec.elements}, SumPartsConfig::kThreads));
-  }
-
   void bias_gradient(const BiasGradient& bias, const Strided& gradient) {
     const Shape& shape = bias.work.bias;
     const SumPartsParams zeros{.guard = inputs_.guard(), .sum = gradient, .shape = shape};
@@ -314,6 +277,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
   /// One for the tile scheduler, and one for each tile of keys that is split.
   int counters_per_launch_ = 1 + static_cast<int>(split_tiles_);
   GradientSums sums_;
+  TableGradients tables_{backward_};
   KeyTileLists lists_;
   const Sequence* sequences_ = nullptr;
   int* counters_ = nullptr;  ///< Those that `prepare` clears and no launch has used yet.

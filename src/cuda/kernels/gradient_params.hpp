@@ -92,6 +92,18 @@ struct GradientSums {
   }
 };
 
+/// Where the lookups of a score function add their gradients: see tiles/lookup_gradient.cuh.
+struct LookupSums {
+  /// The shared memory that a warp needs for a lookup that `is_scattered`.
+  static constexpr int kWarpBytes = 2048;
+
+  ScatterSum of[kMaxLookups];
+
+  void declare(auto& access) const {
+    for (const ScatterSum& sum : of) access.writes(sum.data);
+  }
+};
+
 /// How the gradient of one bias divides into work tiles: see tiles/bias_gradient.cuh.
 struct BiasGradientWork {
   Shape bias;
@@ -109,7 +121,6 @@ struct BiasGradientWork {
   i64 part_stride = 0;
   /// The target's rows are aligned multiples of 8 elements, of the kernel's type unless partial.
   bool whole_lines = false;
-  ScatterSum table;  ///< In place of `target`, for a lookup.
 
   [[nodiscard]] constexpr i64 work_tiles() const {
     return bias.matrices() * chunks * row_tiles * column_tiles;
@@ -185,9 +196,11 @@ struct BackwardParams : GradientParams {
   // Only for the kernel in hopper/backward, under a sparse mask.
   QueryIndex index;
   LastWave last_wave;
+  LookupSums lookups;
 
   void declare(auto& access) const {
     GradientParams::declare(access);
+    lookups.declare(access);
     access.reads(schedule.table, schedule.table_size, index.words, last_wave.order);
     access.writes(dk, dv);
     access.shares(dq, schedule.tile_counter);
@@ -197,11 +210,13 @@ struct BackwardParams : GradientParams {
 struct BiasGradientParams : GradientParams {
   BiasGradientWork work;
   int* tile_counter = nullptr;  ///< Of the work tiles taken after each CTA's first.
+  LookupSums lookups;           ///< In place of `work.target`.
 
   void declare(auto& access) const {
     GradientParams::declare(access);
+    lookups.declare(access);
     access.reads(work.sequences);
-    access.writes(work.target, work.table.data, tile_counter);
+    access.writes(work.target, tile_counter);
   }
 };
 

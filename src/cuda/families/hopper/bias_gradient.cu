@@ -44,6 +44,10 @@ struct Shared {
   Buffers<kMap.stages + kStage.v, kStage.end> v{base};
   Buffers<kMap.lse_delta, kConfig.groups.consumers * sizeof(LseDeltaTile)> lse_delta{base};
 
+  RAPT_INLINE u32 staging(int warp) const {
+    static_assert(kStoreStaging.bytes() >= LookupSums::kWarpBytes);
+    return base + kMap.staging + warp * kStoreStaging.bytes();
+  }
   RAPT_INLINE Stage next_bias() {
     return kConfig.holds_bias ? iteration_pipeline.next() : bias_pipeline.next();
   }
@@ -199,14 +203,15 @@ RAPT_INLINE void add_passes(const BiasGradientParams& params, const Shared& shar
   ptx::wgmma_wait<1>();
   ptx::pin(scores);
   bias.add_to(scores, kKey, params.scores.rule.scale);
-  const BiasAccumulator<kConfig.variable, kPassKeys / 2> gradient(
-      rules, scores, {kBiasTile, shared.base + kMap.bias, warp * kWarpRows, kKey});
+  const BiasAccumulator<kScores, kConfig.variable, kPassKeys / 2> gradient(
+      rules, scores, {kBiasTile, shared.base + kMap.bias, warp * kWarpRows, kKey}, iteration,
+      warp * kWarpRows, kKey);
   const QueryPair queries(&ptx::shared_object<const LseDeltaTile>(shared.lse_delta(stage)),
                           iteration.sequence.q_rows - iteration.query, warp * kWarpRows);
   ptx::wgmma_wait<0>();
   ptx::pin(dp);
   if constexpr (kLast) stage.release();
-  gradient.add<kKey / 2>(queries, rules, scores, dp, params, sums);
+  gradient.add<kKey / 2>(queries, rules, scores, dp, params, shared.staging(warp), sums);
 
   if constexpr (!kLast) {
     add_passes<kKey + kPassKeys>(params, shared, stage, flags, bias, warp, dropout_key, sums);
@@ -243,8 +248,7 @@ RAPT_INLINE void consume(const BiasGradientParams& params, int warp) {
       }
     }
     if constexpr (kTiledBias && !kConfig.holds_bias) bias_stage.release();
-    const u32 staging = shared.base + kMap.staging + warp * kStoreStaging.bytes();
-    BiasWork(params.work, index).write<kScores.type>(sums, warp, staging);
+    BiasWork(params.work, index).write<kScores.type>(sums, warp, shared.staging(warp));
     __syncwarp();
     index = next;
   }

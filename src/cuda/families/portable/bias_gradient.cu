@@ -51,9 +51,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const ScoreRules<kScores, kKeys, false> rules(
         params.scores, sequence, iteration.head, iteration.query + row, iteration.key,
         iteration.flags, load_dropout_key<kScores>(params.scores));
-    BiasAccumulator<kConfig.variable, kKeys / 2>(rules, scores[0], {})
+    const u32 memory = ptx::dynamic_shared() + kMap.slots + ptx::warp() * LookupSums::kWarpBytes;
+    BiasAccumulator<kScores, kConfig.variable, kKeys / 2>(rules, scores[0], {}, iteration, row, 0)
         .add<0>(QueryPair(params.sums, sequence, iteration.head, iteration.query + row), rules,
-                scores[0], dp[0], params, sums);
+                scores[0], dp[0], params, memory, sums);
   });
   work_tile.write<kScores.type>(sums, ptx::warp(), Unstaged{});
 }

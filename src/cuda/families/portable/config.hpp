@@ -1,6 +1,7 @@
 // Configurations and shared-memory maps of the portable kernels, for host and device.
 #pragma once
 
+#include "cuda/kernels/gradient_params.hpp"
 #include "cuda/kernels/mma_sync/operand_shape.hpp"
 
 namespace rapt::cuda::portable {
@@ -116,13 +117,18 @@ struct BiasGradientConfig : Tiling {
   int variable = kByBias;  ///< Or the index of the captured tensor to differentiate by.
 
   struct SharedMap {
-    u32 q, k, v, dout, end;
+    u32 q, k, v, dout, slots, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
-    return {memory.bytes(q().bytes()), memory.bytes(k().bytes()), memory.bytes(v().bytes()),
-            memory.bytes(dout().bytes()), memory.bytes(0)};
+    const bool sums_slots = variable >= kByLookup && scores.type != Scalar::float32;
+    return {memory.bytes(q().bytes()),
+            memory.bytes(k().bytes()),
+            memory.bytes(v().bytes()),
+            memory.bytes(dout().bytes()),
+            memory.bytes(sums_slots ? warps * LookupSums::kWarpBytes : 0),
+            memory.bytes(0)};
   }
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };

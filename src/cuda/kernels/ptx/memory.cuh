@@ -61,6 +61,14 @@ RAPT_INLINE void st_shared(u32 address, u32 value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
+RAPT_INLINE void red_shared_add(u32 address, int value) {
+  asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+RAPT_INLINE void red_shared_max(u32 address, u32 value) {
+  asm volatile("red.shared.max.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
 RAPT_INLINE void st_shared_v4(u32 address, const Words& w) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(w.word[0]),
                "r"(w.word[1]), "r"(w.word[2]), "r"(w.word[3])
@@ -196,6 +204,15 @@ RAPT_INLINE void red_add(float* pointer, const float* values) {
                  "f"(values[1]), "f"(values[2]), "f"(values[3])
                  : "memory");
   }
+}
+
+// These two are unordered with other accesses, for sums that only a later kernel reads.
+RAPT_INLINE void red_add(double* pointer, double value) {
+  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(pointer), "d"(value));
+}
+
+RAPT_INLINE void red_add(u64* pointer, u64 value) {
+  asm volatile("red.global.add.u64 [%0], %1;" ::"l"(pointer), "l"(value));
 }
 
 RAPT_INLINE int ld_acquire(const int* pointer) {

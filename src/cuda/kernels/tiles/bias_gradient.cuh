@@ -9,10 +9,11 @@
 // The gradient of a captured tensor is the same sum, with the score program's derivative as a
 // factor on each term. Its "bias" has one element for each sequence and head. Work tiles share out
 // that element's tiles of scores, each taking every `row_tiles`th row of tiles and every
-// `column_tiles`th column, and each warp leaves one partial sum. A table's gradient is divided in
-// the same way, but each term goes to the element that its score read: see rules/scatter_sum.hpp.
+// `column_tiles`th column, and each warp leaves one partial sum. A lookup's gradient, unless the
+// main kernel sums it, is divided in the same way, and its terms go to lookup_gradient.cuh.
 #pragma once
 
+#include "cuda/kernels/tiles/lookup_gradient.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/store.cuh"
 
@@ -28,33 +29,40 @@ struct BiasIteration {
 };
 
 /// Adds a warp's fragment of dS, times the scores' derivative by `kVariable`, to its sums.
-template <int kVariable, int kCount>
+template <ScoreOptions kOptions, int kVariable, int kCount>
 class BiasAccumulator {
  public:
-  /// Turns q . k into scores.
+  /// Turns q . k into scores. The fragment starts at `row` and `column` of the iteration's tile.
   template <class Rules>
-  RAPT_INLINE BiasAccumulator(const Rules& rules, float (&scores)[kCount], const BiasTile& tile) {
+  RAPT_INLINE BiasAccumulator(const Rules& rules, float (&scores)[kCount], const BiasTile& tile,
+                              const BiasIteration& at, int row, int column) {
+    if constexpr (kVariable >= kByLookup)
+      corner_ = {at.sequence.index, at.head, at.query + row, at.key + column};
 #pragma unroll
     for (float& factor : factors_) factor = 1;
-    rules.template apply<kVariable>(scores, tile, [&](int i, float by, int element) {
+    rules.template apply<kVariable>(scores, tile, [&](int i, float by, int slot) {
       factors_[i] *= by;
-      elements_[i] = element;
+      slots_[i] = slot;
     });
   }
 
-  /// Adds to `sums` from register `kFirst` on. A captured tensor's terms all go to register 0.
+  /// Adds to `sums` from register `kFirst` on. A captured tensor's terms all go to register 0, and
+  /// a lookup's to its table, by way of the warp's shared `memory`.
   template <int kFirst, class Rules, int kSums>
   RAPT_INLINE void add(const QueryPair& queries, const Rules& rules, float (&scores)[kCount],
-                       float (&dp)[kCount], const BiasGradientParams& params,
+                       float (&dp)[kCount], const BiasGradientParams& params, u32 memory,
                        float (&sums)[kSums]) const {
     queries.exponentials(scores, params.scores.scale_log2);
     queries.subtract_delta(rules, dp);
     // A custom function's derivative may be NaN at a masked score.
     const auto factor = [&](int i) { return Rules::kCustom && scores[i] == 0 ? 0 : factors_[i]; };
     if constexpr (kVariable >= kByLookup) {
-      return scatter<Rules>(params.work.table, [&](int i) {
-        return queries.exists(half_of(i)) ? scores[i] * dp[i] * factor(i) : 0;
-      });
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        dp[i] = queries.exists(half_of(i)) ? scores[i] * dp[i] * factor(i) : 0;
+      const LookupGradient<kOptions, 2 * kCount, false, kVariable - kByLookup> gradient(
+          params.scores, params.lookups.of[kVariable - kByLookup], corner_);
+      return gradient.template add<false>(dp, slots_, [&] { return memory; });
     }
     float of_row[2] = {};
 #pragma unroll
@@ -71,31 +79,9 @@ class BiasAccumulator {
   }
 
  private:
-  template <class Rules, class TermOf>
-  RAPT_INLINE void scatter(const ScatterSum& sums, TermOf term_of) const {
-    const auto atomic_add = [](auto* sum, auto term) { atomicAdd(sum, term); };
-    constexpr u8 kElement = Rules::element_node(kVariable);
-    constexpr u8 kAxes = kScoreNodes[kElement].axes;
-    ScatterRun<decltype(atomic_add)> run{sums};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (half_of(i) != half) continue;
-        if constexpr ((kAxes & kVariesByQuery) != 0) {
-          run.add(elements_[i], term_of(i));
-        } else if (half == 0) {
-          const float of_column = sum_down_column(term_of(i) + term_of(i + 2));
-          run.add(elements_[i], lane_row() == 0 ? of_column : 0);
-        }
-      }
-    }
-    run.finish();
-    __syncwarp();
-  }
-
   float factors_[kCount];
-  int elements_[kCount];
+  int slots_[kCount];
+  FragmentCorner corner_;
 };
 
 /// One tile of one matrix of the bias, and one chunk of its sharers. Where the bias broadcasts over

@@ -36,7 +36,7 @@ struct Hoisting {
     need(program.before_bias.by_score);
     need(program.after_bias.by_score);
     for (int i = 0; i < program.lookup_count; ++i) {
-      need(program.lookups[i].element);
+      need(program.lookups[i].slot);
       need(program.lookups[i].factor);
     }
     int instructions = 0;

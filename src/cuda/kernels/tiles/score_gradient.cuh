@@ -30,6 +30,16 @@ class ScoreGradient {
     exponentials(scores, scale_log2);
   }
 
+  /// The same, with the slots that a `LookupGradients` wants.
+  template <class Lookups>
+  RAPT_INLINE void probabilities(float (&scores)[kCount], const BiasTile& bias, float scale_log2,
+                                 Lookups& lookups) const {
+    static_assert(!kNeedsDpFirst);
+    rules_.template apply<Lookups::kVariable>(
+        scores, bias, [&](int i, float, int slot) { lookups.note(i, slot); });
+    exponentials(scores, scale_log2);
+  }
+
   /// The same, for a kernel that goes on to `gradients`. If it needs dP, it calls `wait_for_dp()`
   /// as late as it can.
   template <class WaitForDp>

@@ -73,7 +73,7 @@ class ScoreRules {
 
   /// Turns q . k into scores, with -inf for the masked ones. `on_factor(i, factor, element)` is
   /// called with each factor other than 1 of the derivative of register `i` by `kVariable`. For a
-  /// lookup, `element` is the one that it read.
+  /// lookup, `element` is its `Lookup::slot`, if it has one.
   template <int kVariable = kByScaledDot, class OnFactor>
   RAPT_INLINE void apply(Scores& scores, const BiasTile& tile, OnFactor on_factor) const {
     adjust<kVariable>(scores, tile, on_factor);
@@ -100,6 +100,14 @@ class ScoreRules {
     add_bias<1>(scores, tile);
     run<kProgram.after_bias, kFunctionScales, kProgram.factor_after_bias(kVariable),
         element_node(kVariable)>(scores, on_factor);
+  }
+
+  /// Only the calls of `on_factor`, for a lookup that does not depend on the scores.
+  template <int kWhich, class OnFactor>
+  RAPT_INLINE void visit_lookup(OnFactor on_factor) const {
+    constexpr Lookup kLookup = kProgram.lookups[kWhich];
+    Scores unused = {};
+    run<kProgram.after_bias, false, kLookup.factor, kLookup.slot>(unused, on_factor);
   }
 
   RAPT_INLINE void apply_mask(Scores& scores) const {
@@ -134,14 +142,14 @@ class ScoreRules {
 
   static constexpr u8 element_node(int variable) {
     return variable < kByLookup ? ScoreNode::kNone
-                                : kOptions.program.lookups[variable - kByLookup].element;
+                                : kOptions.program.lookups[variable - kByLookup].slot;
   }
 
   /// dS. A custom function's derivative, which `dp` includes, may be NaN at a masked score.
   static RAPT_INLINE float times(float probability, float dp) {
     constexpr ScoreFunction kLast = kProgram.after_bias;
-    constexpr bool kMayBeNan = kCustom && !kLast.has_unit_derivative() &&
-                               (kHasBias || !kFacts[kLast.by_score].is_bounded);
+    constexpr bool kMayBeNan =
+        kCustom && !kLast.has_unit_derivative() && (kHasBias || !kFacts[kLast.by_score].is_bounded);
     return kMayBeNan && probability == 0 ? 0 : dp * probability;
   }
 

@@ -258,6 +258,7 @@ void add_attention(std::vector<std::string>& cases) {
   cross(cases, {"d=64", "d=128", "d=256"}, {"alibi dalibi causal"});
   cross(cases, {"d=64 q=64 batch=64"}, {"alibi dalibi"});
   cross(cases, {"score_mod"}, {"d=64", "d=128 causal", "inference q=1 k=8192 mask"});
+  cross(cases, {"score_mod"}, {"gates d=64 causal", "hops d=64", "hops d=128"});
   cross(cases, {"block_mask"}, {"d=128 causal", "d=128 block=64", "inference q=1 k=8192"});
   cross(cases, {"max_scores inference"}, {"d=128 causal", "d=64 q=128 batch=64", "q=1 k=8192"});
   cross(cases, {"d=64 dalibi", "d=128 dalibi", "d=256 dalibi", "fp32 d=64 dalibi"}, {everything});

@@ -27,11 +27,12 @@ struct BackwardConfig {
   // Where dK and dV together would not fit the registers, two launches compute one each.
   bool computes_dk_dq = true;
   bool computes_dv = true;
-  bool dp_halves = false;    ///< Whether dP is computed for 32 queries at a time.
-  bool lse_in_gemm = false;  ///< Whether the GEMMs subtract LSE and delta: see scores.cuh.
-  bool buffers_dq = true;    ///< Whether dQ goes through shared memory: see dq_writer.cuh.
-  bool split = false;        ///< Split-Q: see `GradientSums::splits`.
-  u8 padding[2] = {};
+  bool dp_halves = false;      ///< Whether dP is computed for 32 queries at a time.
+  bool lse_in_gemm = false;    ///< Whether the GEMMs subtract LSE and delta: see scores.cuh.
+  bool buffers_dq = true;      ///< Whether dQ goes through shared memory: see dq_writer.cuh.
+  bool split = false;          ///< Split-Q: see `GradientSums::splits`.
+  bool sums_lookups = false;   ///< Whether it adds to the gradients of a score function's tables.
+  bool exact_lookups = false;  ///< Whether those are `ScatterSum::exact`.
 
   [[nodiscard]] static constexpr int queries() { return kWarpgroupRows; }  ///< Per iteration.
   [[nodiscard]] constexpr int keys() const { return kWarpgroupRows * groups.consumers; }

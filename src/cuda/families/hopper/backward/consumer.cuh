@@ -108,7 +108,13 @@ class Consumer {
         const auto between = [&] {
           if (kEarlyDs) ds_stage.wait_until_empty();
         };
-        scores.gradients(stages, shared_.info(count), flags, p, ds, use_first, between);
+        const auto memory = [&] {
+          static_assert(kStoreStaging.bytes() >= LookupSums::kWarpBytes);
+          wait_for_dkv_store();
+          return staging(-1);
+        };
+        scores.gradients(stages, shared_.info(count), flags, p, ds, use_first, between,
+                         params_.lookups, memory);
         v_stage.release(left == 0);
         if constexpr (!kDv) stages.dout.release();
         if (!kEarlyDs && !kConfig.dp_halves) ds_stage.wait_until_empty();
@@ -309,6 +315,7 @@ class Consumer {
   }
 
   /// The epilogue's buffer: the rows where this warp will store dS next, or `later` iterations on.
+  /// During an iteration, its own are at -1.
   [[nodiscard]] RAPT_INLINE u32 staging(int later = 0) const {
     const Stage stage = shared_.ds_pipeline.nth(kDk ? count_ + later : 0);
     stage.wait_until_empty();

@@ -26,6 +26,22 @@ inline bool has_bulky_option(const ScoreOptions& scores) {
          (bias.access == BiasAccess::tiled && bias.type == Scalar::float32);
 }
 
+/// Whether a lookup's gradient takes a slot or a factor for each score, and so a further fragment.
+inline bool has_bulky_lookup(const Problem& problem) {
+  const ScoreProgram& program = problem.program;
+  return std::any_of(program.lookups, program.lookups + program.lookup_count, [&](Lookup lookup) {
+    const ScoreAnalysis facts(problem.nodes, max(lookup.element, lookup.factor) + 1);
+    return lookup.is_scattered() || !facts.has_common_factor(lookup);
+  });
+}
+
+/// Whether the main kernel sums the gradients of the lookups, which saves each a pass of its own.
+inline bool sums_lookups(const Problem& problem) {
+  return problem.program.lookup_count > 0 && problem.program.has_unit_derivative() &&
+         (widest_head(problem) <= X("BULKY", 96) || !has_bulky_lookup(problem)) &&
+         X("FUSE", 1) != 0;
+}
+
 inline Warpgroups backward_groups(const Problem& problem, const DeviceLimits& limits) {
   const int widest = widest_head(problem);
   const int options = option_count(problem);
@@ -96,6 +112,8 @@ inline void deepen_pipelines(BackwardConfig& config, const DeviceLimits& limits)
 
 inline BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {
   auto config = for_problem<BackwardConfig>(problem, first_matrix_bias(problem));
+  config.sums_lookups = sums_lookups(problem);
+  config.exact_lookups = config.sums_lookups && problem.deterministic;
   config.groups = backward_groups(problem, limits);
   if (const int c = X("BC", 0))
     config.groups = c == 1 ? Warpgroups{1, 56} : c == 2 ? Warpgroups{2, 40} : Warpgroups{3, 32};

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/families/hopper/backward/shared.cuh"
+#include "cuda/kernels/tiles/lookup_gradient.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
 
 namespace rapt::cuda::hopper {
@@ -81,6 +82,8 @@ class ColumnAdder {
 inline constexpr int kPasses = kConfig.dp_halves ? 2 : 1;
 inline constexpr int kPassQueries = kQueries / kPasses;
 using Fragment = PackedFragment<kPassQueries>;
+static_assert(!kConfig.sums_lookups || kPasses == 1,
+              "their memory is where a first pass has its dS");
 
 /// A consumer warp has one for each work tile.
 class Scores {
@@ -112,11 +115,12 @@ class Scores {
 
   /// Leaves P after dropout, and dS, of the last pass's queries. With two passes, `use_first()` is
   /// called while `p` and `ds` hold the first's. `between()` runs after the first exponentials; if
-  /// it has a branch, ptxas 13.0 cannot move the wait for dP ahead of them.
-  template <class UseFirst, class Between>
+  /// it has a branch, ptxas 13.0 cannot move the wait for dP ahead of them. `memory()` is for
+  /// `LookupGradients`.
+  template <class UseFirst, class Between, class Memory>
   RAPT_INLINE void gradients(const QueryStages& stages, const IterationInfo& info,
                              IterationFlags flags, Fragment& p, Fragment& ds, UseFirst use_first,
-                             Between between) const {
+                             Between between, const LookupSums& lookup_sums, Memory memory) const {
     const ColumnAdder adder(halves_);
     float scores[kPasses][kPassQueries / 2] = {};
     auto& all_scores = reinterpret_cast<float(&)[kQueries / 2]>(scores);
@@ -145,14 +149,25 @@ class Scores {
         ptx::wgmma_wait<0>();
         ptx::pin(dp);
       };
-      gradient.probabilities(scores[pass], dp, bias_of(stages, first), params_.scale_log2,
-                             wait_for_dp);
+      LookupGradients<kScores, kPassQueries, kConfig.exact_lookups> lookups;
+      if constexpr (kConfig.sums_lookups) {
+        gradient.probabilities(scores[pass], bias_of(stages, first), params_.scale_log2, lookups);
+      } else {
+        gradient.probabilities(scores[pass], dp, bias_of(stages, first), params_.scale_log2,
+                               wait_for_dp);
+      }
       ptx::pin(scores[pass]);
       if (pass == 0) between();
       wait_for_dp();
       gradient.gradients(scores[pass], dp);
-      pack_fragment<kType>(dp, ds.pairs);
+      if constexpr (!kConfig.sums_lookups) pack_fragment<kType>(dp, ds.pairs);
       if constexpr (kDv) gradient.pack_kept(scores[pass], p.pairs);
+      if constexpr (kConfig.sums_lookups) {
+        if constexpr (kDv) ptx::pin(p.pairs);
+        const FragmentCorner corner{work_tile_.sequence.index, info.head, first_key_, info.query};
+        lookups.add(params_, lookup_sums, corner, rules, dp, memory);
+        pack_fragment<kType>(dp, ds.pairs);
+      }
     }
   }
 
