@@ -30,6 +30,11 @@ struct BlockMask {
   std::array<std::optional<View>, kMaxScoreTensors> tensors{};  ///< Those that it loads from.
   /// A buffer that is too small is no error, since the caller will check `block_mask_bytes`.
   bool size_is_a_guess = false;
+  /// Stores a hash of all the above, the tensors' values included, so the result can be `previous`.
+  bool reusable = false;
+  /// For a reusable mask: the buffer of any earlier build, on this stream or known to have ended.
+  /// If the device finds the same hash there, and no fault, it copies that in place of building.
+  Buffer previous{};
 };
 
 struct BlockMaskSizes {

@@ -51,13 +51,15 @@ BlockMask read_mask(const nb::tuple& tuple, const nb::tuple& options, auto view_
 /// Returns the buffer, and whether its size is a guess. That size is `guess` unless the most that
 /// the mask can need is at most `limit`. The caller `will_check` a guess, or else it has to hold.
 nb::tuple build(const nb::tuple& tensors, const nb::tuple& options, std::size_t limit,
-                std::size_t guess, bool will_check) {
+                std::size_t guess, bool will_check, bool reusable, nb::handle previous) {
   const Call call(item_of(tensors, 0), "the call");
   BlockMask mask = read_mask(tensors, options, [&](nb::handle tensor, const char* name) {
     return call.view(tensor, name);
   });
   mask.device = call.device();
   mask.size_is_a_guess = will_check;
+  mask.reusable = reusable;
+  if (!previous.is_none()) mask.previous = call.buffer(previous, "previous");
   const BlockMaskSizes sizes = block_mask_sizes(mask);
   const std::size_t bytes =
       sizes.most <= limit ? sizes.most : std::clamp(guess, sizes.least, sizes.most);
@@ -71,7 +73,8 @@ nb::tuple build(const nb::tuple& tensors, const nb::tuple& options, std::size_t 
 }  // namespace
 
 void bind_block_mask(nb::module_& module) {
-  module.def("build_block_mask", &build);
+  module.def("build_block_mask", &build, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg().none());
   module.def("most_block_mask_bytes", [](const nb::tuple& tensors, const nb::tuple& options) {
     const auto shape_only = [](nb::handle tensor, const char* /*name*/) {
       return View{nullptr, DType::int32, extents_of(tensor.attr("shape"))};

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <exception>
 
 #include <rapt/status.hpp>
@@ -12,6 +13,8 @@
 
 namespace rapt::python {
 namespace {
+
+std::uint64_t bad_lengths_raised = 0;  // The GIL guards it.
 
 PyObject* exception_type(Error::Kind kind, PyObject* bad_lengths) {
   if (kind == Error::Kind::value) return PyExc_ValueError;
@@ -24,6 +27,7 @@ void translate(const std::exception_ptr& exception, void* bad_lengths) {
   try {
     std::rethrow_exception(exception);
   } catch (const Error& error) {
+    if (error.kind() == Error::Kind::lengths) ++bad_lengths_raised;
     PyErr_SetString(exception_type(error.kind(), static_cast<PyObject*>(bad_lengths)),
                     error.what());
   }
@@ -36,6 +40,7 @@ void bind_errors(nb::module_& module) {
       PyExc_ValueError, nullptr);
   module.attr("BadLengthsError") = nb::handle(bad_lengths);
   nb::register_exception_translator(translate, bad_lengths);
+  module.def("bad_lengths_raised", [] { return bad_lengths_raised; });
   module.def("check_errors", &check_errors, nb::call_guard<nb::gil_scoped_release>(),
              "Waits for the GPUs, then raises if a kernel has met bad lengths or pages.");
 }

@@ -2,18 +2,18 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
 from rapt import _composite, _sparse_layout
 from rapt._call import Flat, PackedMask, check_tensors
-from rapt._mask_build import LIST_NAMES, NO_LISTS, is_noop, noop_mask, prepare
-from rapt._watch import Watch
+from rapt._loan import Loan
+from rapt._mask_build import LIST_NAMES, NO_LISTS, is_capturing, is_noop, noop_mask, prepare
 
 MaskMod = Callable[..., Any]
 BlockSize = int | tuple[int, int]
@@ -68,18 +68,18 @@ def _must_be_set(*positions: Any) -> Any:
 
 def _list_property(slot: int) -> Any:
     def replace(self: "BlockMask", value: Tensor | None) -> None:
-        lists = self._current_lists()
-        self._lists, self._rapt_source = (*lists[:slot], value, *lists[slot + 1 :]), None
+        lists = self._lent_lists()
+        self._decide_by((*lists[:slot], value, *lists[slot + 1 :]))
 
-    return property(lambda self: self._current_lists()[slot], replace)
+    return property(lambda self: self._lent_lists()[slot], replace)
+
+
+def _as_lists(matrices: Iterable[Tensor | None]) -> Flat:
+    return tuple(y for x in matrices for y in ((None, None) if x is None else _as_list(x)))
 
 
 def _transposed_property(slot: int) -> Any:
-    def get(self: "BlockMask") -> Tensor | None:
-        blocks = self._blocks(slot // 2) if self._has_q_blocks else None
-        return None if blocks is None else _as_list(blocks.mT)[slot % 2]
-
-    return property(get)
+    return property(lambda self: self._transposed_lists()[slot])
 
 
 class BlockMask:
@@ -115,7 +115,7 @@ class BlockMask:
         # Set while the function alone decides the mask: B, H, the device, and whether full blocks
         # get a list of their own. The lists are then only a description, made when they are read.
         self._rapt_source: tuple[int, int, torch.device, bool] | None = None
-        self._described: tuple[PackedMask, Watch] | None = None
+        self._loan: Loan | None = None
 
     @classmethod
     def from_kv_blocks(
@@ -166,7 +166,7 @@ class BlockMask:
     @mask_mod.setter
     def mask_mod(self, function: MaskMod) -> None:
         """As in PyTorch, the lists stay those of the old function."""
-        self._lists, self._rapt_source = self._current_lists(), None
+        self._decide_by(self._lent_lists())
         self._mask_mod = function
 
     @property
@@ -184,7 +184,7 @@ class BlockMask:
 
     def to_dense(self) -> Tensor:
         """An int32 for each block: 1 if it is listed, else 0."""
-        partial, full = self._blocks(0), self._blocks(1)
+        partial, full = self._blocks()
         return (partial if full is None else partial | full).int()
 
     def to(self, device: torch.device | str) -> "BlockMask":
@@ -203,13 +203,7 @@ class BlockMask:
 
     def as_tuple(self, flatten: bool = True) -> Flat:
         """Without `flatten`, the arguments of the constructor, which are those of PyTorch's too."""
-        transposed = (
-            self.q_num_blocks,
-            self.q_indices,
-            self.full_q_num_blocks,
-            self.full_q_indices,
-        )
-        lists = (*self._current_lists(), *transposed)
+        lists = (*self._lent_lists(), *self._transposed_lists())
         if flatten:
             return (*self.seq_lengths, *lists, *self.BLOCK_SIZE, self.mask_mod)
         return (self.seq_lengths, *lists, self.BLOCK_SIZE, self.mask_mod)
@@ -226,43 +220,67 @@ class BlockMask:
 
     def _adjust(self, new_q_len: int, new_kv_len: int) -> "BlockMask":
         """The mask's top left corner."""
-        if self._rapt_lists() is NO_LISTS:
-            batch, heads, device, separate = self._rapt_source  # type: ignore[misc]
+        self._review_loan()
+        if self._rapt_source is not None:
+            batch, heads, device, separate = self._rapt_source
             arguments = (batch, heads, new_q_len, new_kv_len, device, self.BLOCK_SIZE)
             return create_block_mask(self.mask_mod, *arguments, separate_full_blocks=separate)
         rows, columns = -(-new_q_len // self.BLOCK_SIZE[0]), -(-new_kv_len // self.BLOCK_SIZE[1])
-        lists: list[Tensor | None] = []
-        for blocks in (self._blocks(0), self._blocks(1)):
-            lists += (None, None) if blocks is None else _as_list(blocks[..., :rows, :columns])
+        lists = _as_lists(x if x is None else x[..., :rows, :columns] for x in self._blocks())
         return self._with_lists(lists, self.mask_mod, (new_q_len, new_kv_len))
 
     def _with_lists(self, lists: Any, function: MaskMod, lengths: tuple[int, int]) -> "BlockMask":
         arguments: Flat = (*lists, self.BLOCK_SIZE, function, lengths, self._has_q_blocks)
         return self.from_kv_blocks(*arguments)
 
-    def _blocks(self, which: int) -> Any:
-        """The partial (0) or full (1) list as a boolean matrix, or None."""
-        counts, indices = self._current_lists()[2 * which : 2 * which + 2]
-        columns = -(-self.seq_lengths[1] // self.BLOCK_SIZE[1])
-        return None if counts is None else _as_blocks(counts, indices, columns)
+    def _blocks(self) -> Flat:
+        """The partial and the full list, each as a boolean matrix or None."""
+        lists, columns = self._current_lists(), -(-self.seq_lengths[1] // self.BLOCK_SIZE[1])
+        pairs = (lists[:2], lists[2:])
+        return tuple(None if x is None else _as_blocks(x, y, columns) for x, y in pairs)
+
+    def _transposed_lists(self) -> Flat:
+        if not self._has_q_blocks:
+            return NO_LISTS
+        return _as_lists(x if x is None else x.mT for x in self._blocks())
 
     def _current_lists(self) -> Flat:
-        if self._rapt_lists() is not NO_LISTS or self._rapt_source is None:
+        self._review_loan()
+        if self._rapt_source is None:
             return self._lists
         batch, heads, device, separate = self._rapt_source
-        packed = prepare(self, NO_LISTS, device, (batch,), heads)
-        if self._described is None or self._described[0] is not packed:
-            with torch.inference_mode(False):  # So that a change to the lists can be seen.
-                blocks = _classify(packed, self.BLOCK_SIZE)
-                visible, full = (x.expand(batch, heads, -1, -1) for x in blocks)
-                self._lists = (*_as_list(visible), None, None)
-                if separate:
-                    self._lists = (*_as_list(visible & ~full), *_as_list(full))
-            self._described = packed, Watch(self._lists)
-        return self._lists
+        blocks = _classify(prepare(self, NO_LISTS, device, (batch,), heads), self.BLOCK_SIZE)
+        visible, full = (x.expand(batch, heads, -1, -1) for x in blocks)
+        return _as_lists((visible & ~full, full) if separate else (visible, None))
+
+    def _lent_lists(self) -> Flat:
+        """The same, such that a write to them changes the mask."""
+        if is_compiling():
+            return self._current_lists()
+        with torch.inference_mode(False):
+            lists = self._current_lists()
+            if self._rapt_source is None:
+                return lists
+            if self._loan is None or self._loan.differs_from(lists):
+                self._loan = Loan(lists)
+            return self._loan.lend()
+
+    def _review_loan(self) -> None:
+        """It waits for the device, if lists have been lent."""
+        if (loan := self._loan) is None:
+            return
+        is_over = loan.is_over()
+        if loan.differs_from(loan.lists):
+            self._decide_by(loan.lists)
+        elif is_over:
+            self._loan = None
+
+    def _decide_by(self, lists: Flat) -> None:
+        self._lists, self._rapt_source, self._loan = lists, None, None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lists": self._rapt_lists(), "_described": None}
+        self._review_loan()
+        return vars(self) | {"_loan": None}
 
     # For the rest of this module.
 
@@ -271,9 +289,9 @@ class BlockMask:
 
     def _rapt_lists(self) -> Flat:
         """Those that take part in deciding the mask."""
-        described = None if is_dynamo_compiling() else self._described
-        if described is not None and not described[1].is_unchanged():
-            self._rapt_source = None
+        if self._loan is not None and (is_compiling() or is_capturing(self._loan.lists[0].device)):
+            return self._loan.deciding_lists()
+        self._review_loan()
         return self._lists if self._rapt_source is None else NO_LISTS
 
 

@@ -48,12 +48,19 @@ def result_shapes(
 def saved_bytes(tensors: _Flat, options: _Flat, needs: _Needs, /) -> int: ...
 def explain(tensors: _Flat, options: _Flat, needs: _Needs, /) -> str: ...
 def packed_mask_bytes(mask: Tensor, /) -> int: ...
-
 def build_block_mask(
-    tensors: _Flat, options: _Flat, limit: int, guess: int, will_check: bool, /
+    tensors: _Flat,
+    options: _Flat,
+    limit: int,
+    guess: int,
+    will_check: bool,
+    reusable: bool,
+    previous: Tensor | None,
+    /,
 ) -> tuple[Tensor, bool]:
     """The buffer, and whether its size is a guess, as it is if the worst case is over `limit`."""
 
+def bad_lengths_raised() -> int: ...
 def most_block_mask_bytes(tensors: _Flat, options: _Flat, /) -> int: ...
 def block_mask_bytes(shape: _Flat, first_word: int, /) -> int: ...
 

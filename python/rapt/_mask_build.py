@@ -1,10 +1,13 @@
 """From a block mask, Rapt's or PyTorch's, to the form that the kernels read.
 
-A call builds that form again unless it can tell that nothing has changed since the last build.
+A mask with a function keeps its last build. The host cannot know that a tensor still has its
+values, so each call asks the device for a new build, which is a copy of the last if their hashes
+agree. No buffer is written twice, so a backward pass has the mask of its forward pass.
 """
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -17,7 +20,7 @@ from rapt import _core, _private, _sparse_layout
 from rapt._call import Flat, PackedMask, check_tensors
 from rapt._operation import Operation, is_direct
 from rapt._trace import MAX_TENSORS, Program, Trace, Value, why_not
-from rapt._watch import Watch
+from rapt._watch import ValueReads, Watch
 
 LIST_NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 NO_LISTS = (None,) * len(LIST_NAMES)
@@ -32,8 +35,42 @@ def _limit(options: Flat) -> int:
     return 2**30 if options[2] is None else 2**26
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _build(
+    tensors: Flat,
+    options: Flat,
+    last_bytes: int = 0,
+    reusable: bool = False,
+    previous: Tensor | None = None,
+    should_fit: bool = False,
+) -> Tensor:
+    """The result may be `previous`. If the mask `should_fit` in `last_bytes`, nothing waits."""
+    shape, limit, device = options[0], _limit(options), tensors[0].device
+    # Room for 8 partial tiles in each row of entries.
+    guess = max(math.prod(shape[:-1]) * 64, 2**24, last_bytes)
+    if is_capturing(device):
+        guess = max(2 * guess, limit)
+        return _core.build_block_mask(tensors, options, limit, guess, False, False, None)[0]
+    # Waiting is better than a large copy for each backward pass.
+    is_free = device.type == "cpu"
+    will_check = is_free or not should_fit or guess > limit
+    bits, is_a_guess = _core.build_block_mask(
+        tensors, options, limit, guess, will_check, reusable, previous
+    )
+    if not (is_free or (will_check and (is_a_guess or len(bits) > limit))):
+        return bits
+    heap_units, is_copy = _sparse_layout.header(bits)
+    if is_copy and previous is not None:
+        return previous
+    needed = _core.block_mask_bytes(shape, heap_units)
+    if needed <= len(bits):
+        return bits
+    del bits
+    size = max(needed, min(2 * needed, limit))  # With room for a write that the host does not see.
+    return _core.build_block_mask(tensors, options, 0, size, False, reusable, None)[0]
 
 
 class _Build(Operation):
@@ -48,19 +85,8 @@ class _Build(Operation):
         "float[]? mask_numbers",
     )
 
-    def run(self, tensors: Flat, options: Flat, last_bytes: int = 0) -> Tensor:
-        shape, limit = options[0], _limit(options)
-        # Room for 8 partial tiles in each row of entries.
-        guess = max(math.prod(shape[:-1]) * 64, 2**24, last_bytes)
-        will_check = not _is_capturing(tensors[0].device)
-        guess = guess if will_check else max(2 * guess, limit)
-        bits, is_a_guess = _core.build_block_mask(tensors, options, limit, guess, will_check)
-        if is_a_guess and will_check:
-            needed = _core.block_mask_bytes(shape, _sparse_layout.heap_units(bits))
-            if needed > len(bits):
-                del bits
-                bits, _ = _core.build_block_mask(tensors, options, 0, needed, False)
-        return bits
+    def run(self, tensors: Flat, options: Flat) -> Tensor:
+        return _build(tensors, options)
 
     def fake(self, tensors: Flat, options: Flat) -> Tensor:
         sizes = (*options[0], *(size for x in tensors if x is not None for size in x.shape))
@@ -162,52 +188,82 @@ def _arguments(request: Request, lists: Flat, traced: Program | Trace | None) ->
     return (like, *lists, *tensors), (shape, request.block_size, traced.code, traced.numbers)
 
 
+class _Recipe(NamedTuple):
+    """The arguments of a build, and all that the host knows of them."""
+
+    tensors: Flat
+    options: Flat
+    contents: Flat | None  # None if a tensor has no version.
+    aliases: Flat  # They keep the addresses in `contents` from being used again.
+    watch: Watch
+    is_lasting: bool  # While the watch is unchanged, so are the tensors and options.
+
+
 class _Built(NamedTuple):
     """The last build of a mask with a function, which the mask itself keeps."""
 
     packed: PackedMask
-    tensors: Flat
-    contents: Flat | None  # What the build depends on. None if a tensor has no version.
-    key: Flat  # While this and the watch are unchanged, so are the contents.
-    watch: Watch
+    recipe: _Recipe
+    key: Flat
+    epoch: tuple[int, int]
 
     def __reduce__(self) -> Any:
         return type(None), ()
 
 
-def _contents(tensors: Flat, options: Flat, stream: int) -> Flat | None:
+def _contents(tensors: Flat, options: Flat) -> Flat | None:
     given = [x for x in tensors[1:] if x is not None]
     if any(x.is_inference() for x in given):
         return None
     states = [(x.data_ptr(), _private.version(x), x.shape, x.stride(), x.dtype) for x in given]
     # As text, 0.0 differs from -0.0.
-    return tensors[0].device, stream, repr(options), [x is None for x in tensors], states
+    return tensors[0].device, repr(options), [x is None for x in tensors], states
 
 
 def _with_function(mask: Any, request: Request, lists: Flat) -> PackedMask:
     device = request.device
     last: _Built | None = getattr(mask, "_rapt_built", None)
-    # Nothing orders a call on another stream after the build.
+    last_bytes = len(last.packed.bits) if last else 0
+    # Nothing orders another stream after the last build, and an error may have been about it.
     stream = _private.current_stream(device.index) if device.type == "cuda" else 0
-    key = (request, stream, *map(id, lists))
-    may_keep = not _is_capturing(device)
-    is_same = may_keep and last and last.key == key and last.watch.is_unchanged()
-    if last and is_same and is_direct(last.tensors[:1]):
-        return last.packed
+    epoch, key = (stream, _core.bad_lengths_raised()), (request, *map(id, lists))
+    may_keep = not is_capturing(device)
+    if last and not (may_keep and last.epoch == epoch and last.recipe.tensors[0].device == device):
+        last = None
 
-    tensors, options = _arguments(request, lists, trace(request.function, device))
-    if not is_direct(tensors):
-        return PackedMask(BUILD.dispatch(tensors, options), options[0], (0, 0))
-    contents = _contents(tensors, options, stream)
-    if may_keep and last and contents and contents == last.contents:
+    seems_same = last is not None and last.key == key and last.recipe.watch.is_unchanged()
+    if last and seems_same and last.recipe.is_lasting and is_direct(last.recipe.tensors[:1]):
+        recipe = last.recipe
+    else:
+        with ValueReads() as reads:
+            traced = trace(request.function, device)
+        tensors, options = _arguments(request, lists, traced)
+        if not is_direct(tensors):
+            return PackedMask(BUILD.dispatch(tensors, options), options[0], (0, 0))
+        recipe = _Recipe(
+            tensors,
+            options,
+            _contents(tensors, options),
+            tuple(x.detach() for x in tensors if x is not None),
+            Watch((request.function, lists)),
+            not reads.happened and all(map(operator.is_, traced.tensors, traced.captured)),
+        )
+        seems_same = last is not None and (
+            (seems_same and options == last.recipe.options)
+            or (recipe.contents is not None and recipe.contents == last.recipe.contents)
+        )
+
+    has_tensors = len(recipe.aliases) > 1
+    previous = last.packed.bits if last and has_tensors else None
+    if last and not has_tensors and recipe.contents == last.recipe.contents:
         packed = last.packed
     else:
+        arguments = (recipe.tensors, recipe.options, last_bytes, has_tensors, previous, seems_same)
         with torch.inference_mode(False):  # A later call may save it for backward.
-            bits = BUILD.run(tensors, options, len(last.packed.bits) if last else 0)
-        packed = PackedMask(bits, options[0], (0, 0))
+            bits = _build(*arguments)
+        packed = PackedMask(bits, recipe.options[0], (0, 0))
     if may_keep:
-        aliases = tuple(x.detach() for x in tensors if x is not None)  # They hold the addresses.
-        mask._rapt_built = _Built(packed, aliases, contents, key, Watch((request.function, lists)))
+        mask._rapt_built = _Built(packed, recipe, key, epoch)
     return packed
 
 

@@ -45,6 +45,11 @@ def version(x: Tensor) -> int:
     return x._version
 
 
+def storage_users(x: Tensor) -> int:
+    """How many tensors and other objects share the memory of x."""
+    return torch._C._storage_Use_Count(x.untyped_storage()._cdata)
+
+
 def current_stream(gpu: int) -> int:
     """Its handle. `torch.cuda.current_stream` would make an object in every call."""
     return torch._C._cuda_getCurrentRawStream(gpu)

@@ -10,11 +10,14 @@ SIDE = 64  # Of an entry.
 _UNIT, _GROUP, _TILE_UNITS = 16, 32, 32
 MASKED_TILE = 1
 VISIBLE_TILE = MASKED_TILE + _TILE_UNITS
+_FAULTS = VISIBLE_TILE + _TILE_UNITS + 64
 
 
-def heap_units(bits: Tensor) -> int:
-    """What the mask needs, even if `bits` are too few. It waits for the device."""
-    return int(bits[:8].view(torch.int64))
+def header(bits: Tensor) -> tuple[int, bool]:
+    """The heap that the mask needs, even if `bits` are too few, and whether it is a copy of the
+    previous build. It waits for the device."""
+    heap_units, flags = bits[:_UNIT].view(torch.int64).tolist()
+    return heap_units, flags >> 32 != 0
 
 
 def tiles(bits: Tensor, shape: Sequence[int]) -> Tensor:
@@ -22,7 +25,7 @@ def tiles(bits: Tensor, shape: Sequence[int]) -> Tensor:
     *matrices, rows, columns = shape
     count, rows, columns = math.prod(matrices), -(-rows // SIDE), -(-columns // SIDE)
     units = bits[: len(bits) // _UNIT * _UNIT].view(torch.int32).view(-1, 4)
-    first_row = VISIBLE_TILE + _TILE_UNITS + (count + 3) // 4
+    first_row = _FAULTS + (count + 3) // 4
     start, used = units[first_row : first_row + count * rows, :2, None].unbind(1)
     slot = torch.arange(-(-columns // _GROUP), device=bits.device)
     listed = units[(start + slot).where(slot < used, 0)]

@@ -1,4 +1,7 @@
-"""Tells cheaply that nothing which a Python function can read has changed."""
+"""Tells cheaply that a Python function would do the same again.
+
+It cannot tell that of the values in tensors: PyTorch does not count every write.
+"""
 
 import builtins
 import dis
@@ -11,13 +14,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rapt._private import version
+from rapt._trace import is_traced
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _PURE = (torch, torch.nn.functional, math, operator, abs, bool, float, int, len, max, min, range)
 _PURE_IDS = frozenset(map(id, _PURE))
 _REACH_FURTHER = ("IMPORT_NAME", "LOAD_NAME", "STORE_GLOBAL")
+_DESCRIBE = (Tensor.dim, Tensor.numel, Tensor.size, Tensor.__len__)
+_CONVERT = (Tensor.to, Tensor.int, Tensor.long, Tensor.bool, Tensor.float, Tensor.contiguous)
+_ATTRIBUTES: Any = (Tensor.shape, Tensor.ndim, Tensor.dtype, Tensor.device)
+_READ_NO_VALUE = frozenset((*_DESCRIBE, *(x.__get__ for x in _ATTRIBUTES)))
+
+
+class ValueReads(TorchFunctionMode):
+    """Notices if a traced function reads real tensors itself.
+
+    Then the trace has their values of that moment, as with `x.long()[i]` or `int(x)`.
+    """
+
+    happened = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_unconverted = func in _CONVERT and result is args[0]
+        if not (func in _READ_NO_VALUE or is_unconverted or is_traced((result,))):
+            self.happened = True
+        return result
 
 
 @functools.lru_cache(256)
@@ -45,15 +70,14 @@ class Watch:
         self._cells: list[tuple[CellType, Any]] = []
         self._names: list[tuple[dict[str, Any], str, Any]] = []
         self._functions: list[tuple[FunctionType, CodeType, Any]] = []
-        # The last is an alias, which keeps the address from being used again.
-        self._tensors: list[tuple[Tensor, int, int, Tensor]] = []
+        self._tensors: list[tuple[Tensor, int, Tensor]] = []  # With its version, and an alias.
         self._sees_all = all(map(self._follow, values))
 
     def is_unchanged(self) -> bool:
         if not self._sees_all:
             return False
-        for x, then, address, _ in self._tensors:
-            if version(x) != then or x.data_ptr() != address:
+        for x, then, alias in self._tensors:
+            if version(x) != then or not x.is_set_to(alias) or x.dtype != alias.dtype:
                 return False
         for cell, value in self._cells:
             if cell.cell_contents is not value:
@@ -75,7 +99,7 @@ class Watch:
             return any(x is seen[0] for seen in self._functions) or self._follow_function(x)
         if type(x) not in (Tensor, torch.nn.Parameter) or x.is_inference() or vars(x):
             return False
-        self._tensors.append((x, version(x), x.data_ptr(), x.detach()))
+        self._tensors.append((x, version(x), x.detach()))
         return True
 
     def _follow_function(self, function: FunctionType) -> bool:

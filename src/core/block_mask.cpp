@@ -1,6 +1,7 @@
 // Validates a block mask, sizes its buffer and picks a back end.
 #include <rapt/block_mask.hpp>
 
+#include <bit>
 #include <string>
 
 #include "core/axes.hpp"
@@ -135,6 +136,61 @@ void read_tensors(const BlockMask& mask, MaskProblem& problem) {
       [&] { read_tables({.score_tensors = mask.tensors}, problem.function, problem.operands); });
 }
 
+/// Returns false if the tensor is so thinly spread that hashing it could take longer than a build.
+bool add_tensor(const View& view, Fingerprint& fingerprint) {
+  constexpr i64 kAlwaysQuick = i64{1} << 24;
+  constexpr i64 kMostSpread = 8;
+  const Extents strides = checked_strides("a tensor of the mask", view, Access::read);
+  const auto element_bytes = static_cast<i64>(size_of(view.dtype));
+  i64 lowest = 0;
+  i64 bytes = element_bytes;
+  i64 own_bytes = element_bytes;
+  fingerprint.add_setting(static_cast<u64>(view.dtype));
+  for (int axis = 0; axis < strides.rank(); ++axis) {
+    fingerprint.add_setting(view.shape[axis]);
+    fingerprint.add_setting(strides[axis]);
+    if (view.shape[axis] == 0) return true;
+    const i64 reach = (view.shape[axis] - 1) * strides[axis] * element_bytes;
+    lowest += min<i64>(reach, 0);
+    bytes += std::abs(reach);
+    if (reach != 0) own_bytes *= view.shape[axis];
+  }
+  fingerprint.add_span(static_cast<const u8*>(view.data) + lowest, bytes);
+  return bytes <= kAlwaysQuick || bytes / kMostSpread <= own_bytes;
+}
+
+void describe_reuse(const BlockMask& mask, Buffer buffer, MaskProblem& problem) {
+  MaskBuilder& builder = problem.builder;
+  if (mask.previous.data != nullptr) {
+    if (!mask.reusable) bad_value("previous is set, but needs reusable to be true");
+    if (mask.previous.data == buffer.data) bad_value("previous must be another buffer than buffer");
+    check_buffer("previous", mask.previous, builder.mask.faults_at() * kUnitBytes);
+  }
+  if (!mask.reusable) return;
+
+  Fingerprint& fingerprint = problem.fingerprint;
+  const Shape& shape = builder.shape();
+  for (const int size : {shape.outer, shape.inner, shape.heads, shape.rows, shape.columns,
+                         builder.lists.block_queries, builder.lists.block_keys}) {
+    fingerprint.add_setting(size);
+  }
+  fingerprint.add_setting(std::bit_cast<u64>(problem.function.program.id));
+  for (const u32 word : problem.operands.scalars.words) fingerprint.add_setting(word);
+  bool is_quick = true;
+  for (int which = 0; which < 2; ++which) {
+    const std::optional<BlockList>& list = list_of(mask, which);
+    fingerprint.add_setting(list.has_value());
+    if (!list) continue;
+    is_quick &= add_tensor(list->counts, fingerprint);
+    is_quick &= add_tensor(list->indices, fingerprint);
+  }
+  for (const std::optional<View>& view : mask.tensors) {
+    if (view && problem.has_function()) is_quick &= add_tensor(*view, fingerprint);
+  }
+  builder.has_fingerprint = is_quick;
+  if (is_quick) builder.previous.grid.data = mask.previous.data;
+}
+
 }  // namespace
 
 BlockMaskSizes block_mask_sizes(const BlockMask& mask) { return sizes_of(describe(mask)); }
@@ -147,6 +203,7 @@ PackedMask build_block_mask(const BlockMask& mask, Buffer buffer, const Context&
   SparseMask& built = problem.builder.mask;
   built.grid.data = buffer.data;
   problem.builder.heap_units = min<u64>(buffer.bytes / kUnitBytes, kMostUnits) - built.heap_at();
+  describe_reuse(mask, buffer, problem);
   check_context(context);
   if (mask.device.kind == Device::Kind::cpu) {
     cpu::build_block_mask(problem, context);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "rules/fingerprint.hpp"
 #include "rules/mask_builder.hpp"
 
 namespace rapt {
@@ -13,6 +14,7 @@ struct MaskProblem {
   Problem function;
   Operands operands;  ///< Only its scalars and tables are set.
   SummarySlots slots;
+  Fingerprint fingerprint;
 
   [[nodiscard]] bool has_function() const { return !function.program.is_identity(); }
   [[nodiscard]] int result() const { return function.program.after_bias.value; }

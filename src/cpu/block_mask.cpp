@@ -60,6 +60,7 @@ class RowBuilder {
  private:
   void fault(std::atomic<bool>& kind) const {
     kind = true;
+    std::atomic_ref(mask_.header().is_reusable) = 0;
     std::atomic_ref(mask_.at<int>(mask_.faults_at())[matrix_]) = 1;
   }
 
@@ -223,12 +224,10 @@ void summarise(const MaskProblem& problem, int threads) {
   });
 }
 
-/// Sets the `rows_of_column` of a matrix, and returns how many of its entries are visible. Each
-/// sweep over the rows visits a column once.
-u64 span_columns(const MaskBuilder& builder, i64 matrix, std::span<u32> seen) {
+/// Sets the `rows_of_column` of a matrix. Each sweep over the rows visits a column once.
+void span_columns(const MaskBuilder& builder, i64 matrix, std::span<u32> seen) {
   const SparseMask& mask = builder.mask;
   const int rows = mask.grid.entry_rows();
-  u64 visible = 0;
   for (const bool downwards : {true, false}) {
     std::ranges::fill(seen, 0);
     for (int step = 0; step < rows; ++step) {
@@ -240,11 +239,19 @@ u64 span_columns(const MaskBuilder& builder, i64 matrix, std::span<u32> seen) {
           span = {min(span.begin, entry_row), max(span.end, entry_row + 1)};
         });
         seen[group.index] |= group.visible;
-        visible += downwards ? count_bits(group.visible) : 0;
       }
     }
   }
-  return visible;
+}
+
+void write_fingerprint(const MaskProblem& problem, const Context& context) {
+  constexpr int kWords = SparseMask::kFingerprintWords;
+  const i64 chunks = problem.fingerprint.chunks();
+  const int threads = thread_count(context, static_cast<double>(chunks) * Fingerprint::kChunkBytes);
+  parallel_for(kWords, threads, [&](i64 word, int /*thread*/) {
+    problem.builder.mask.fingerprint()[word] =
+        problem.fingerprint.sum(chunks * word / kWords, chunks * (word + 1) / kWords, 1);
+  });
 }
 
 void report(const Faults& faults, const MaskBuilder& builder) {
@@ -270,6 +277,11 @@ void report(const Faults& faults, const MaskBuilder& builder) {
 
 void build_block_mask(MaskProblem problem, const Context& context) {
   MaskBuilder& builder = problem.builder;
+  if (builder.has_fingerprint) write_fingerprint(problem, context);
+  int matches = 0;
+  while (matches < SparseMask::kFingerprintWords && builder.previous_matches(matches)) ++matches;
+  if (matches == SparseMask::kFingerprintWords) return builder.copy_previous(0, 1);
+
   const Shape& shape = builder.shape();
   const int threads = thread_count(context, static_cast<double>(shape.elements()) / kSide);
   std::vector<Interval> summaries(problem.summary_count());
@@ -284,8 +296,7 @@ void build_block_mask(MaskProblem problem, const Context& context) {
   parallel_for(builder.rows(), threads, [&](i64 row, int thread) { workers[thread].build(row); });
 
   std::vector<u32> seen(builder.groups());
-  for (i64 matrix = 0; matrix < shape.matrices(); ++matrix)
-    builder.mask.header().visible_entries += span_columns(builder, matrix, seen);
+  for (i64 matrix = 0; matrix < shape.matrices(); ++matrix) span_columns(builder, matrix, seen);
   report(faults, builder);
 }
 

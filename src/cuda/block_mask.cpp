@@ -32,10 +32,11 @@ std::size_t block_mask_workspace_bytes(const MaskProblem& problem) {
 
 void build_block_mask(const MaskProblem& problem, const Context& context) {
   const int device = problem.function.device.index;
+  const FingerprintConfig fingerprint;
   const StartMaskConfig start{problem.function.program};
   const auto rows = MaskRowsConfig::of(problem.function.program, problem.builder.lists);
   if (named_gpu_at(device) != nullptr)
-    return load_kernels(device, {{spec_of(start), spec_of(rows)}});
+    return load_kernels(device, {{spec_of(fingerprint), spec_of(start), spec_of(rows)}});
 
   check_buffer("workspace", context.workspace, block_mask_workspace_bytes(problem));
   Call call(device, context);
@@ -44,8 +45,15 @@ void build_block_mask(const MaskProblem& problem, const Context& context) {
   params.function.rule = problem.operands.scalars;
   std::ranges::copy(problem.operands.tables, params.function.tables);
   params.function.status = call.status();
-  call.launch(start, params, start_blocks(problem));
-  call.launch(rows, params, problem.builder.rows());
+  if (problem.builder.has_fingerprint) {
+    call.launch(fingerprint, FingerprintParams{problem.fingerprint, problem.builder.mask},
+                SparseMask::kFingerprintWords);
+  }
+  // A copy is likely then. It needs the whole GPU, and the idle rows kernel should be one wave.
+  const bool may_copy = problem.builder.previous.grid.data != nullptr;
+  const i64 wave = i64{2} * limits_of(device).multiprocessors;
+  call.launch(start, params, max(start_blocks(problem), may_copy ? wave : 0));
+  call.launch(rows, params, may_copy ? min(problem.builder.rows(), wave) : problem.builder.rows());
 }
 
 }  // namespace rapt::cuda

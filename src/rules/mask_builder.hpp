@@ -4,6 +4,8 @@
 // entry only if interval arithmetic cannot settle it. For that, the nodes that vary with just the
 // query or just the key are evaluated exactly, and summarised by their bounds over 64 positions.
 // The same test on the bounds over a whole group of entries comes first.
+//
+// None of that is done if an earlier build has the same fingerprint. That build is then copied.
 #pragma once
 
 #include "rules/interval.hpp"
@@ -157,6 +159,8 @@ struct MaskBuilder {
   int row_groups = 0;
   u64 heap_units = 0;  ///< What the buffer has room for.
   bool may_overflow = false;
+  bool has_fingerprint = false;
+  SparseMask previous;  ///< Only its data is set, if there is one.
   /// For each matrix: the summaries of its rows of entries, of its columns, and of its groups.
   Interval* summaries = nullptr;
   int summary_size[2] = {};
@@ -218,9 +222,31 @@ struct MaskBuilder {
     return good;
   }
 
+  /// The previous build can be copied if this holds for every word of the fingerprint.
+  [[nodiscard]] bool previous_matches(int word) const {
+    if (previous.grid.data == nullptr) return false;
+    const SparseMask::Header header = previous.header();
+    return header.is_reusable != 0 && header.heap_units <= heap_units &&
+           previous.fingerprint()[word] == mask.fingerprint()[word];
+  }
+
+  /// The share of thread `first` of `step` in that copy.
+  void copy_previous(i64 first, i64 step) const {
+    using Unit = SparseMask::Group;
+    const u64 heap = previous.header().heap_units;
+    if (first == 0) mask.header() = {heap, 1, 1};
+    const auto copy = [&](i64 begin, i64 end) {
+      const Unit* __restrict const from = previous.at<Unit>(0);
+      Unit* __restrict const to = mask.at<Unit>(0);
+      for (i64 i = begin + first; i < end; i += step) to[i] = from[i];
+    };
+    copy(SparseMask::kMaskedTile, SparseMask::kFingerprint);
+    copy(mask.faults_at(), mask.heap_at() + static_cast<i64>(heap));
+  }
+
   /// The share of thread `first` of `step` in what has to be written before any row is built.
   void start(i64 first, i64 step) const {
-    if (first == 0) mask.header() = {static_cast<u64>(rows() * row_groups), 0};
+    if (first == 0) mask.header() = {static_cast<u64>(rows() * row_groups), has_fingerprint, 0};
     for (i64 i = first; i < 2 * SparseMask::kTileWords; i += step)
       mask.at<u32>(SparseMask::kMaskedTile)[i] = i < SparseMask::kTileWords ? 0 : ~0U;
     for (i64 i = first; i < shape().matrices(); i += step) mask.at<int>(mask.faults_at())[i] = 0;

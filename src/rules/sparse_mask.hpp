@@ -4,9 +4,9 @@
 // sorted list of groups of 32, without those that are wholly masked (CSR over bitmaps). Only the
 // partial entries have bits. The buffer holds, in this order:
 //
-//   the header, two constant tiles of bits, a fault word for each matrix, a `Row` for each row of
-//   entries, a `Range` for each column of entries, and a heap of groups and tiles in no fixed
-//   order.
+//   the header, two constant tiles of bits, a fingerprint, a fault word for each matrix, a `Row`
+//   for each row of entries, a `Range` for each column of entries, and a heap of groups and tiles
+//   in no fixed order.
 //
 // Places in the buffer are counted in units of 16 bytes from its start.
 #pragma once
@@ -26,10 +26,13 @@ struct SparseMask {
   /// The constant tiles: all 0, and all 1.
   static constexpr u32 kMaskedTile = 1;
   static constexpr u32 kVisibleTile = kMaskedTile + kTileUnits;
+  static constexpr u32 kFingerprint = kVisibleTile + kTileUnits;
+  static constexpr int kFingerprintWords = 128;
 
   struct alignas(kUnitBytes) Header {
-    u64 heap_units;  ///< What the heap needs, even if the buffer is too small for it.
-    u64 visible_entries;
+    u64 heap_units;   ///< What the heap needs, even if the buffer is too small for it.
+    u32 is_reusable;  ///< It has a fingerprint, and no fault.
+    u32 is_copy;      ///< Of an earlier build, which had the same fingerprint.
   };
 
   /// Bit i of each word is about entry `index * kGroupEntries + i` of the row.
@@ -65,7 +68,9 @@ struct SparseMask {
   /// Only its `data`, its extents and `matrix_of` apply. Rows and columns never broadcast.
   MaskBits grid;
 
-  [[nodiscard]] constexpr i64 faults_at() const { return kVisibleTile + kTileUnits; }
+  [[nodiscard]] constexpr i64 faults_at() const {
+    return kFingerprint + kFingerprintWords * 8 / kUnitBytes;
+  }
   [[nodiscard]] constexpr i64 rows_at() const {
     return faults_at() + ceil_div(grid.shape.matrices() * 4, kUnitBytes);
   }
@@ -82,6 +87,7 @@ struct SparseMask {
   }
 
   [[nodiscard]] Header& header() const { return *at<Header>(0); }
+  [[nodiscard]] u64* fingerprint() const { return at<u64>(kFingerprint); }
 
   /// An int32 for each matrix, which is not 0 if it could not be built: an index was out of range,
   /// or the heap was full. Its rows can still be read, and attention's results for it are NaN.

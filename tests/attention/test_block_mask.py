@@ -55,9 +55,8 @@ def require_exact(mask, device, batch=1, heads=1):
     assert torch.equal(_composite.unpacked(stored.flatten(), partial.shape), partial)
 
     words, matrices = bits.view(torch.int32), shape[0] * shape[1]
-    assert words[2] == visible.sum()
-    assert not words[260 : 260 + matrices].any()
-    rows = words[260 + (matrices + 3) // 4 * 4 :]
+    assert not words[516 : 516 + matrices].any()
+    rows = words[516 + (matrices + 3) // 4 * 4 :]
     count = matrices * visible.shape[-2]
     require_spans(rows[: 4 * count].view(-1, 4)[:, 2:], visible)
     require_spans(rows[4 * count :][: 2 * matrices * visible.shape[-1]].view(-1, 2), visible.mT)
@@ -221,6 +220,10 @@ def test_a_slice_needs_a_new_function():
     assert _composite.unpacked(packed.bits, packed.shape, packed.sparse).sum() == 301
 
 
+def is_reused(packed, last):
+    return packed.bits is last.bits or _sparse_layout.header(packed.bits)[1]
+
+
 REACH = 50
 
 
@@ -241,7 +244,7 @@ def test_no_change_is_missed(device, monkeypatch):
     def require_rebuilt(*expected):
         nonlocal last
         now = [require_exact(mask, device) for mask in masks]
-        assert tuple(x is not y for x, y in zip(now, last, strict=True)) == expected
+        assert tuple(not is_reused(x, y) for x, y in zip(now, last, strict=True)) == expected
         last = now
 
     last = [built(mask, device) for mask in masks]
@@ -262,18 +265,62 @@ def test_no_change_is_missed(device, monkeypatch):
         mask.kv_num_blocks[..., 1] = 0
     require_rebuilt(True, False, True)
     assert not reference.expand_block_mask(masks[0], (1, 1), device)[..., 128:256, :].any()
+    for token in (0, 150, 299):
+        doc.data[token] += 1
+        require_rebuilt(True, True, True)
+    for mask in (masks[0], masks[2]):
+        mask.kv_num_blocks.data[..., 2] = 0
+    require_rebuilt(True, False, True)
     with torch.inference_mode():
         doc = doc.clone()
-        require_rebuilt(True, True, True)
+        require_rebuilt(False, False, False)
         doc[50:] = 1
         require_rebuilt(True, True, True)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: lambda b, h, i, j: x[i] == x[j],
+        lambda x: lambda b, h, i, j: (x + 1)[i] == (x + 1)[j],
+        lambda x: lambda b, h, i, j: j < 30 * int(x[-1]),
+        lambda x: lambda b, h, i, j: j < 30 * x.max(),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8])
+def test_a_write_that_pytorch_does_not_count(read, dtype, device):
+    """Also if the trace has a number or a tensor that was made from the one that is captured."""
+    doc = torch.ones(403, dtype=dtype, device=device)[1::2]
+    mask = rapt.create_block_mask(read(doc), 1, 1, 201, 201, device)
+    for value in (1, 2, 3):
+        doc.data[-1] = value
+        require_exact(mask, device)
+
+
+def test_a_write_to_the_lists_of_a_functions_mask(device):
+    doc = documents(256, 100, device)
+    mask = rapt.create_block_mask(lambda b, h, i, j: doc[i] >= doc[j], 1, 1, 256, 256, device)
+    counts = mask.kv_num_blocks
+    doc.data.copy_(doc.flip(0))
+    assert _block_mask.deciding_lists(mask) is _mask_build.NO_LISTS
+    del counts
+    built(mask, device)
+    assert mask._loan is None
+    counts, full_counts = mask.kv_num_blocks, mask.full_kv_num_blocks
+    q = torch.ones(1, 256, 1, 8, device=device)
+    calls = [lambda: rapt.attention(q, q, q, mask=mask)]
+    calls.insert(0, torch.compile(calls[0], backend="eager", fullgraph=True))
+    assert all(call().all() for call in calls)
+    counts.data[..., 1] = full_counts.data[..., 1] = 0
+    for call in calls:
+        assert call()[0, :, 0, 0].bool().tolist() == [True] * 128 + [False] * 128
 
 
 def test_an_unchanged_function_is_not_traced_again(monkeypatch):
     function = pytorch.and_masks(*patterns(100, CPU).values())
     mask = rapt.create_block_mask(function, 2, 1, 100, 100, CPU)
     monkeypatch.setattr(_mask_build, "trace", None)
-    assert built(mask, CPU, 2) is built(mask, CPU, 2)
+    assert built(mask, CPU, 2).bits is built(mask, CPU, 2).bits
 
 
 def test_a_packed_mask_keeps_what_it_was_given(device):
@@ -292,7 +339,7 @@ def test_backward_uses_the_mask_of_its_forward(device):
     mask = rapt.create_block_mask(in_documents(doc), 1, 1, 333, 333, device)
     outs = [rapt.attention(**arguments, mask=mask) for _ in range(2)]
     before = torch.autograd.grad(outs[0].sum(), arguments["v"])
-    doc.zero_()
+    doc.data.zero_()
     rapt.attention(**arguments, mask=mask)
     torch.testing.assert_close(torch.autograd.grad(outs[1].sum(), arguments["v"]), before)
 
@@ -311,8 +358,9 @@ def test_a_graph_follows_new_values(gpu):
 def test_a_guess_that_is_too_small_is_built_again(device, monkeypatch):
     build, sizes = _core.build_block_mask, []
 
-    def with_a_tiny_guess(tensors, options, limit, guess, will_check):
-        bits, is_a_guess = build(tensors, options, 0, 0 if will_check else guess, will_check)
+    def with_a_tiny_guess(tensors, options, limit, guess, will_check, *reuse):
+        guess = 0 if will_check else guess
+        bits, is_a_guess = build(tensors, options, 0, guess, will_check, *reuse)
         sizes.append(len(bits))
         return bits, is_a_guess
 
@@ -330,8 +378,9 @@ def require_fault(mask, device, message):
         rapt.attention(**arguments, mask=mask)
         rapt.check_errors()
 
-    with pytest.raises(rapt.BadLengthsError, match=message if device == CPU else "block mask"):
-        attend()
+    for _ in range(3):
+        with pytest.raises(rapt.BadLengthsError, match=message if device == CPU else "block mask"):
+            attend()
 
 
 @pytest.mark.parametrize(("count", "index"), [(3, 0), (-1, 0), (2, 2), (2, -1), (2, 2**31 - 1)])
@@ -365,6 +414,32 @@ def test_a_bad_index_counts_only_where_the_function_decides(device):
     rapt.check_errors()
     bad = rapt.BlockMask.from_kv_blocks(1 - counts, indices, mask_mod=function)
     require_fault(bad, device, "mask_mod indexes a tensor out of range")
+
+
+def test_a_division_by_zero_is_reported_in_every_call(device):
+    counts = torch.ones(1, 1, 1, device=device).int()
+    mask = rapt.BlockMask.from_kv_blocks(counts, counts[None] - 1, mask_mod=divides_by_key)
+    require_fault(mask, device, "divides an integer by 0")
+    mask._rapt_configure(True, (1, 1, counts.device, True))  # Now it has no tensor at all.
+    require_fault(mask, device, "divides an integer by 0")
+
+
+def divides_by_key(b, h, i, j):
+    return i // j > 1
+
+
+def test_a_mask_that_outgrows_its_buffer_unseen_fails_once(gpu):
+    doc = torch.zeros(2**15, dtype=torch.int32, device=gpu)
+    mask = rapt.create_block_mask(lambda b, h, i, j: doc[i] == doc[j], 1, 1, 2**15, 2**15, gpu)
+    size = len(built(mask, gpu).bits)
+    doc.data[::2] = 1
+    built(mask, gpu)
+    with pytest.raises(rapt.BadLengthsError, match="block mask"):
+        rapt.check_errors()
+    packed = built(mask, gpu)
+    rapt.check_errors()
+    assert len(packed.bits) > size
+    assert (_sparse_layout.tiles(packed.bits, packed.shape) > _sparse_layout.VISIBLE_TILE).all()
 
 
 def test_likely_slips_are_refused():

@@ -1,10 +1,29 @@
-// Configurations and launch parameters of the two kernels that build a block mask.
+// Configurations and launch parameters of the kernels that build a block mask.
 #pragma once
 
 #include "cuda/kernels/params.hpp"
+#include "rules/fingerprint.hpp"
 #include "rules/mask_builder.hpp"
 
 namespace rapt::cuda {
+
+struct FingerprintConfig {
+  static constexpr const char* kSource = "cuda/kernels/block_mask/fingerprint.cu";
+  static constexpr const char* kEntry = "rapt_block_mask_fingerprint";
+  static constexpr int kThreads = 1024;
+
+  int unused = 0;  ///< A configuration has at least one word.
+};
+
+struct FingerprintParams {
+  Fingerprint fingerprint;
+  SparseMask mask;
+
+  void declare(auto& access) const {
+    for (const Fingerprint::Span& span : fingerprint.spans) access.reads(span.data);
+    access.writes(mask.grid.data);
+  }
+};
 
 struct StartMaskConfig {
   static constexpr const char* kSource = "cuda/kernels/block_mask/start.cu";
@@ -54,6 +73,7 @@ struct BlockMaskParams {
     function.declare(access);
     for (const BlockLists::List& list : builder.lists.lists)
       access.reads(list.counts, list.indices);
+    access.reads(builder.previous.grid.data);
     access.writes(builder.mask.grid.data, builder.summaries);
   }
 };

@@ -43,8 +43,8 @@ RAPT_INLINE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 
 class RowBuilder {
  public:
-  RAPT_INLINE RowBuilder(const BlockMaskParams& params, Shared& shared)
-      : params_(params), shared_(shared) {}
+  RAPT_INLINE RowBuilder(const BlockMaskParams& params, Shared& shared, u32 row)
+      : params_(params), shared_(shared), row_(row) {}
 
   RAPT_INLINE void run() const {
     if (thread_ == 0) {
@@ -52,7 +52,7 @@ class RowBuilder {
       shared_.end_column = 0;
     }
     int room = builder_.row_groups;
-    u32 place = builder_.place_after(u64{blockIdx.x} * room, room);
+    u32 place = builder_.place_after(u64{row_} * room, room);
     if constexpr (!kHasLists) {
       room = count_possible_groups();
       place = allocate(room);
@@ -86,6 +86,7 @@ class RowBuilder {
 
   RAPT_INLINE void fault(bool is_reported = true) const {
     mask_.at<int>(mask_.faults_at())[matrix_] = 1;
+    mask_.header().is_reusable = 0;
     if (is_reported) *params_.function.status = 1;
   }
 
@@ -124,7 +125,7 @@ class RowBuilder {
 #pragma unroll 1
     for (int i = warp_; i < 2 * blocks.size(); i += kWarps) {
       if (!builder_.for_each_block(i % 2, function_.sequence(), function_.head(),
-                                   blocks.begin + i / 2, ptx::lane(), ptx::kWarpThreads,
+                                   blocks.begin + i / 2, lane_, ptx::kWarpThreads,
                                    [&](Range keys) { visit(i % 2, i / 2, keys); })) {
         fault();
       }
@@ -191,10 +192,10 @@ class RowBuilder {
 
   /// The whole CTA builds one group, and each thread returns it.
   [[nodiscard]] RAPT_INLINE Group refine(int index, Listed listed) const {
-    const u32 own = 1U << ptx::lane();
+    const u32 own = 1U << lane_;
     const MaskOutcome outcome =
         (listed.partial & own) != 0
-            ? verdict(builder_.summary(matrix_, kKeySide, index * kEntries + ptx::lane()))
+            ? verdict(builder_.summary(matrix_, kKeySide, index * kEntries + lane_))
             : kHidden;
     const Settled fine(listed, kFills, ptx::ballot(outcome == kShown),
                        ptx::ballot(outcome == kHidden));
@@ -203,15 +204,15 @@ class RowBuilder {
     if constexpr (!kFills) find_listed_keys(index);
     share_among_warps(fine.open, [&](int entry, int /*rank*/) { evaluate(index, entry); });
     __syncthreads();
-    const u32 flags = (fine.open & own) != 0 ? shared_.flags[ptx::lane()] : 0;
+    const u32 flags = (fine.open & own) != 0 ? shared_.flags[lane_] : 0;
     Group group{index, fine.visible | ptx::ballot((flags & kAnyVisible) != 0),
                 ptx::ballot(flags == (kAnyVisible | kAnyMasked))};
     if (group.partial != 0) group.tiles = allocate(__popc(group.partial) * SparseMask::kTileUnits);
     if (group.tiles == 0) group = {index, group.visible & ~group.partial};
     static_assert(SparseMask::kTileUnits == ptx::kWarpThreads);
     share_among_warps(group.partial, [&](int entry, int rank) {
-      mask_.at<uint4>(group.tiles + rank * SparseMask::kTileUnits)[ptx::lane()] =
-          reinterpret_cast<const uint4*>(tile_of(entry))[ptx::lane()];
+      mask_.at<uint4>(group.tiles + rank * SparseMask::kTileUnits)[lane_] =
+          reinterpret_cast<const uint4*>(tile_of(entry))[lane_];
     });
     __syncthreads();
     return group;
@@ -231,9 +232,9 @@ class RowBuilder {
   RAPT_INLINE void evaluate(int group, int entry) const {
     constexpr int kLines = kSide / kBlockWords;
     const Range keys = builder_.positions(kKeySide, group * kEntries + entry);
-    const int column = ptx::lane() / kBlockWords * kBlockSide;
+    const int column = lane_ / kBlockWords * kBlockSide;
     const auto query_of = [&](int line) {
-      return queries_.begin + line * kBlockWords + ptx::lane() % kBlockWords;
+      return queries_.begin + line * kBlockWords + lane_ % kBlockWords;
     };
     // The low half has the keys that are `kHidden`, and the high half those that are `kDoubtful`.
     u32 outcomes[kLines] = {};
@@ -268,17 +269,16 @@ class RowBuilder {
       is_bad |= line.is_bad;
     }
 #pragma unroll
-    for (int i = 0; i < kLines / 2; ++i)
-      tile_of(entry)[i * ptx::kWarpThreads + ptx::lane()] = words[i];
+    for (int i = 0; i < kLines / 2; ++i) tile_of(entry)[i * ptx::kWarpThreads + lane_] = words[i];
     flags = __reduce_or_sync(ptx::kAllLanes, flags);
-    if (ptx::lane() == 0) shared_.flags[entry] = flags;
+    if (lane_ == 0) shared_.flags[entry] = flags;
     if (is_bad) fault();
   }
 
   /// A barrier has to follow the last use of the ballots.
   RAPT_INLINE void share_ballots(bool condition) const {
     const u32 ballot = ptx::ballot(condition);
-    if (ptx::lane() == 0) shared_.ballots[warp_] = ballot;
+    if (lane_ == 0) shared_.ballots[warp_] = ballot;
     __syncthreads();
   }
 
@@ -295,27 +295,24 @@ class RowBuilder {
     return rank;
   }
 
-  /// Adds each thread's group to the span of this row, to those of its columns, and to the header.
+  /// Adds each thread's group to the span of this row, and to those of its columns.
   RAPT_INLINE void add_to_spans(const Group& group) const {
     const u32 owners = ptx::ballot(group.visible != 0);
     if (owners == 0) return;
-    const u32 visible = __reduce_add_sync(ptx::kAllLanes, static_cast<u32>(__popc(group.visible)));
-    if (ptx::lane() == lowest_bit(owners)) {
-      atomicAdd(&mask_.header().visible_entries, u64{visible});
+    if (lane_ == lowest_bit(owners))
       atomicMin(&shared_.first_column, group.index * kEntries + lowest_bit(group.visible));
-    }
-    if (owners >> ptx::lane() == 1)
+    if (owners >> lane_ == 1)
       atomicMax(&shared_.end_column, (group.index + 1) * kEntries - __clz(group.visible));
 
     // Without tiles, the rows of entries in a block of queries are all alike.
     const int side = kHasTiles || !kHasLists ? kSide : builder_.lists.block_queries;
     const bool may_be_first = queries_.begin % side == 0;
     const bool may_be_last = queries_.end % side == 0 || queries_.end == builder_.shape().rows;
-    Range* const spans = &mask_.rows_of_column(matrix_, 0) + ptx::lane();
+    Range* const spans = &mask_.rows_of_column(matrix_, 0) + lane_;
 #pragma unroll 1
     for (u32 left = owners; left != 0; left &= left - 1) {
       const int owner = lowest_bit(left);
-      const bool is_visible = (ptx::shfl(group.visible, owner) >> ptx::lane() & 1) != 0;
+      const bool is_visible = (ptx::shfl(group.visible, owner) >> lane_ & 1) != 0;
       Range* const span = spans + ptx::shfl(group.index, owner) * kEntries;
       if (is_visible && may_be_first) atomicMin(&span->begin, entry_row_);
       if (is_visible && may_be_last) atomicMax(&span->end, entry_row_ + 1);
@@ -324,12 +321,14 @@ class RowBuilder {
 
   const BlockMaskParams& params_;
   Shared& shared_;
+  u32 row_;
   const MaskBuilder& builder_ = params_.builder;
   const SparseMask& mask_ = builder_.mask;
-  int thread_ = static_cast<int>(threadIdx.x);
-  int warp_ = ptx::warp();
-  u32 matrix_ = blockIdx.x / mask_.grid.entry_rows();
-  int entry_row_ = static_cast<int>(blockIdx.x % mask_.grid.entry_rows());
+  int thread_ = static_cast<int>(ptx::thread_here());
+  int warp_ = static_cast<int>(ptx::uniform<u32>(thread_) / ptx::kWarpThreads);
+  int lane_ = thread_ & (ptx::kWarpThreads - 1);
+  u32 matrix_ = row_ / mask_.grid.entry_rows();
+  int entry_row_ = static_cast<int>(row_ % mask_.grid.entry_rows());
   Range queries_ = builder_.positions(kQuerySide, entry_row_);
   Function function_{params_, matrix_};
 };
@@ -339,9 +338,12 @@ class RowBuilder {
 extern "C" __global__ void __launch_bounds__(kThreads, kProgramIsLong ? 1 : 2)
     rapt_block_mask_rows(const __grid_constant__ BlockMaskParams params) {
   __shared__ Shared shared;
-  const RowBuilder builder(params, shared);
+  const MaskBuilder& builder = params.builder;
   ptx::follow_previous_kernel();
-  builder.run();
+  if (builder.previous.grid.data != nullptr && builder.mask.header().is_copy != 0) return;
+#pragma unroll 1
+  for (u32 row = blockIdx.x; row < builder.rows(); row += gridDim.x)
+    RowBuilder(params, shared, row).run();
 }
 
 }  // namespace rapt::cuda

@@ -1,5 +1,7 @@
 // Writes what has to be in a block mask's buffer before its rows are built, and the summaries of
 // its function. A CTA summarises 32 rows or columns of entries, and a warp one at a time.
+//
+// If the previous build can be copied, it does only that, and the rows kernel does nothing.
 
 #include "cuda/kernels/block_mask/function.cuh"
 #include "cuda/kernels/passes/elements.cuh"
@@ -29,13 +31,20 @@ extern "C" __global__ void __launch_bounds__(StartMaskConfig::kThreads, 1)
     rapt_start_block_mask(const __grid_constant__ BlockMaskParams params) {
   const MaskBuilder& builder = params.builder;
   ptx::follow_previous_kernel();
-  builder.start(global_thread(), i64{gridDim.x} * StartMaskConfig::kThreads);
+  const i64 threads = i64{gridDim.x} * StartMaskConfig::kThreads;
+  static_assert(StartMaskConfig::kThreads >= SparseMask::kFingerprintWords);
+  const int word = static_cast<int>(threadIdx.x) % SparseMask::kFingerprintWords;
+  if (__syncthreads_count(!builder.previous_matches(word)) == 0)
+    return builder.copy_previous(global_thread(), threads);
+
+  builder.start(global_thread(), threads);
   if constexpr (Function::kExists) {
     const MaskBits& grid = builder.mask.grid;
     if (grid.shape.elements() == 0) return;
     const int row_groups = ceil_div(grid.entry_rows(), kEntries);
     u32 matrix = blockIdx.x;
     const int part = divmod(matrix, row_groups + builder.groups());
+    if (matrix >= grid.shape.matrices()) return;
     if (part < row_groups) return summarise<kQuerySide>(params, matrix, part, grid.entry_rows());
     summarise<kKeySide>(params, matrix, part - row_groups, grid.entry_columns());
     __syncthreads();

@@ -220,7 +220,8 @@ std::vector<OwnedSpec> mask_builder_kernels(Words& words) {
     }
     score::describe_mask(compile(shown), function);
   }
-  return {OwnedSpec(spec_of(StartMaskConfig{function.program})),
+  return {OwnedSpec(spec_of(FingerprintConfig{})),
+          OwnedSpec(spec_of(StartMaskConfig{function.program})),
           OwnedSpec(spec_of(MaskRowsConfig::of(function.program, lists)))};
 }
 

@@ -41,11 +41,15 @@ rapt::PackedMask draw_block_mask(Draw& draw, const Extents& shape) {
   }
 
   const rapt::BlockMaskSizes sizes = rapt::block_mask_sizes(mask);
-  const rapt::Buffer buffer = draw.buffer("block_mask", sizes.most);
+  mask.reusable = draw.flag("reusable", 3);
   rapt::PackedMask built;
-  draw.call("build_block_mask", sizes.workspace, [&](const rapt::Context& context) {
-    built = rapt::build_block_mask(mask, buffer, context);
-  });
+  for (int build = 0; build <= int{mask.reusable}; ++build) {
+    const rapt::Buffer buffer = draw.buffer("block_mask" + std::to_string(build), sizes.most);
+    draw.call("build_block_mask", sizes.workspace, [&](const rapt::Context& context) {
+      built = rapt::build_block_mask(mask, buffer, context);
+    });
+    mask.previous = buffer;
+  }
   return built;
 }
 
