@@ -175,8 +175,29 @@ def test_large_terms_that_cancel_under_a_function_that_magnifies_them(device):
     require(dict(out=out), accuracy.expect(for_reference(arguments | dict(scale=2**-4)), None))
 
 
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_small_terms_of_one_sign_keep_within_the_error_bound(d, device):
+    """Between large terms that cancel, the even keys have small ones that the MMAs cut to 0.
+
+    The values say which keys those are. So an error e in their scores moves the output by at most
+    e / 2, and rounding their probabilities by 2^-4 moves it by at most 2^-5.
+    """
+    q, k = torch.ones(1, 200, 1, d), torch.zeros(1, 512, 1, d)
+    q[..., 16:-16] = 0.125
+    k[..., :16], k[..., -16:] = 2, -2
+    k[:, ::2, :, 16:-16] = 15 * 2**-9
+    v = torch.ones_like(k)
+    v[:, 1::2] = -1
+    arguments = {name: x.to(device, FP8) for name, x in dict(q=q, k=k, v=v).items()}
+    q, k = (arguments[name].double()[0, :, 0] for name in "qk")
+    exact = (q @ k.T / d**0.5).softmax(-1) @ arguments["v"].double()[0, :, 0]
+    error = 34 * d / 32 * 2**-13 * q.norm(dim=1).max() * k.norm(dim=1).max() / d**0.5
+    out = rapt.attention(**arguments, deterministic=True)[0, :, 0]
+    require(dict(out=out), dict(out=accuracy.Expected(exact, float(error) / 2 + 2**-5)))
+
+
 def redone_heads(arguments):
-    """Each [sequence, head] whose output is that of the kernel that widens, as one with an LSE is."""
+    """Each [sequence, head] whose output is that of the kernel that widens, as with an LSE."""
     plan_of(arguments)
     same = rapt.attention(**arguments) == rapt.attention(**arguments, return_lse=True)[0]
     return (same.float().mean((1, 3)) > 0.98).nonzero().tolist()

@@ -32,17 +32,23 @@ RAPT_INLINE const WorkTile* fetch_work_tile(const Params& params) {
 }
 
 /// For a grid of any size. Calls `work(work_tile)` for each of the CTA's work tiles that is
-/// `wanted`, which must say the same in every thread.
+/// `wanted`. Few are, so the lanes of a warp each look at one.
 template <u32 kOffset, class Wanted, class Work>
 RAPT_INLINE void for_each_work_tile(const Schedule& schedule, Wanted wanted, Work work) {
   ptx::follow_previous_kernel();
   auto& work_tile = ptx::shared_object<WorkTile>(ptx::dynamic_shared() + kOffset);
 #pragma unroll 1
-  for (u32 index = blockIdx.x;; index += gridDim.x) {
+  for (u32 index = blockIdx.x;;) {
     WorkTile found;
-    if (ptx::any(!find_work_tile(schedule, index, found))) return;
-    if (ptx::any(!wanted(found))) continue;
-    if (ptx::warp() == 0) work_tile = found;
+    const bool exists = find_work_tile(schedule, index + ptx::lane_here() * gridDim.x, found);
+    const int first = __ffs(ptx::ballot(exists && wanted(found))) - 1;
+    if (first < 0) {
+      if (ptx::any(!exists)) return;
+      index += ptx::kWarpThreads * gridDim.x;
+      continue;
+    }
+    index += (first + 1) * gridDim.x;
+    if (threadIdx.x == first) work_tile = found;
     __syncthreads();
     work(work_tile);
     __syncthreads();
