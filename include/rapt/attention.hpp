@@ -113,6 +113,9 @@ struct AttentionOptions {
       score_tensor_gradients{};    ///< Which `dscore_tensors` are computed.
   bool return_max_scores = false;  ///< Forward fills `max_scores`.
 
+  /// The residual of a 16-bit output is in `AttentionOutputs::residual`, and not part of `saved`.
+  bool keeps_residual = false;
+
   bool operator==(const AttentionOptions&) const = default;
 };
 
@@ -132,6 +135,9 @@ struct AttentionOutputs {
   /// `saved_bytes()` of memory, when training. Backward without it works from `lse`, which lets it
   /// take results that were merged over several blocks of keys.
   Buffer saved{};
+  /// With `keeps_residual`: `residual_bytes(out.shape)` of memory for what rounding to 16 bits took
+  /// from `out`. Forward or `merge` writes it, and backward or `merge` reads it, on one device.
+  Buffer residual{};
   /// float32, of `lse_shape()`: each row's greatest visible score, or -inf. Sinks do not count.
   /// Forward needs it exactly if the plan has `return_max_scores`. Backward ignores it.
   std::optional<View> max_scores{};

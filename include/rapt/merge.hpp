@@ -16,12 +16,15 @@ struct MergeInputs {
   /// Each as `AttentionOutputs::lse`: one float32 for a row, or three terms. With one float, a row
   /// comes out as NaN if its weights depend on the rounding of an LSE of 2^17 or more in size.
   std::span<const View> lses;
+  /// None, or each as `AttentionOutputs::residual`. An output with an empty one is taken as exact.
+  std::span<const Buffer> residuals{};
 };
 
 /// Each may be the very view of one input, which merges in place. No other overlap is allowed.
 struct MergeOutputs {
-  View out;  ///< Of any float type.
-  View lse;  ///< With one term or three.
+  View out;           ///< Of any float type.
+  View lse;           ///< With one term or three.
+  Buffer residual{};  ///< Of a 16-bit `out`, if it is wanted.
 };
 
 /// What backward reads (`dout`, `dlse`) and writes (`douts`, `dlses`). Each has the shape and type

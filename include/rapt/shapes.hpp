@@ -29,6 +29,15 @@ Shape attention_lse_shape(const Shape& q, bool heads_first) {
   return lse;
 }
 
+/// The size of a 16-bit output's residual: a byte for each element, in rows that are padded to 16.
+template <class Shape>
+auto residual_bytes(const Shape& out) {
+  const int last = static_cast<int>(std::ranges::distance(out)) - 1;
+  std::ranges::range_value_t<Shape> bytes = (out[last] + 15) / 16 * 16;
+  for (int axis = 0; axis < last; ++axis) bytes = bytes * out[axis];
+  return bytes;
+}
+
 /// A bound on `AttentionPlan::saved_bytes` on any device, from the shape of the output. It is a
 /// multiple of 16, so that buffers of this size stay aligned when they are stacked.
 template <class Shape>

@@ -86,6 +86,7 @@ constexpr auto kOptions = std::to_array<Option>({
     {"bool? return_max_scores=None", [](auto x, auto& to) {
        if (!x.is_none()) read(x, "return_max_scores", to.return_max_scores);
      }},
+    {"bool? keeps_residual=None", [](auto x, auto& to) { read_given(x, to.keeps_residual); }},
 });
 
 /// Undoes `Tensor.expand`, so that a GPU packs or copies only what a mask or a bias holds. An axis
@@ -192,7 +193,8 @@ struct Planned : Arguments {
     return std::max(plan.saved_bytes(), static_cast<std::size_t>(least));
   }
 
-  /// The output, the LSE, the saved buffer and the rows' maxima. All but the first may be None.
+  /// The output, the LSE, the saved buffer, the residual and the rows' maxima. All but the first
+  /// may be None.
   [[nodiscard]] nb::tuple forward(int lse_terms, bool traced, bool float32_out) const {
     const Allocated out =
         allocate_rows(float32_out ? DType::float32 : plan.out_dtype(), plan.out_shape());
@@ -202,17 +204,22 @@ struct Planned : Arguments {
         options.training ? call.allocate_bytes(saved_bytes(traced)) : Allocated{};
     const Allocated maxima =
         options.return_max_scores ? call.allocate_lse(plan.lse_shape(), 1) : Allocated{};
-    const AttentionOutputs outputs{*out.view, lse.view, saved.buffer(), maxima.view};
+    const Allocated residual =
+        options.keeps_residual ? call.allocate_residual(*out.view) : Allocated{};
+    const AttentionOutputs outputs{*out.view, lse.view, saved.buffer(), residual.buffer(),
+                                   maxima.view};
     call.run(plan.forward_workspace_bytes(inputs, outputs),
              [&](const Context& context) { plan.forward(inputs, outputs, context); });
-    return nb::make_tuple(out.tensor, lse.tensor, saved.tensor, maxima.tensor);
+    return nb::make_tuple(out.tensor, lse.tensor, saved.tensor, residual.tensor, maxima.tensor);
   }
 
   /// One gradient, or None, for each differentiable tensor.
   [[nodiscard]] nb::tuple backward(const nb::tuple& results) const {
-    const auto [out, lse, saved, dout, dlse] = unpack<5>(results);
-    const AttentionOutputs outputs{call.view(out, "out"), call.optional_view(lse, "lse"),
-                                   saved.is_none() ? Buffer{} : call.buffer(saved, "saved")};
+    const auto [out, lse, saved, dout, dlse, residual] = unpack<6>(results);
+    const AttentionOutputs outputs{
+        call.view(out, "out"), call.optional_view(lse, "lse"),
+        saved.is_none() ? Buffer{} : call.buffer(saved, "saved"),
+        residual.is_none() ? Buffer{} : call.buffer(residual, "residual")};
     AttentionGradients gradients{call.view(dout, "dout"), call.optional_view(dlse, "dlse")};
     nb::list tensors;
     for_each_operand([&](const Operand& row, std::size_t index) {

@@ -13,6 +13,8 @@
 #include <cstdint>
 #include <optional>
 
+#include <rapt/shapes.hpp>
+
 #include "core/check.hpp"
 
 namespace rapt::python {
@@ -106,6 +108,10 @@ class Call {
   [[nodiscard]] Allocated allocate_lse(Extents shape, int terms) const;
   /// An uninitialised uint8 tensor.
   [[nodiscard]] Allocated allocate_bytes(std::size_t bytes) const;
+  /// None for a float32 output.
+  [[nodiscard]] Allocated allocate_residual(const View& out) const {
+    return out.dtype == DType::float32 ? Allocated{} : allocate_bytes(residual_bytes(out.shape));
+  }
 
   /// Calls `work(context)` without the GIL, on PyTorch's current stream or its number of threads.
   void run(std::size_t workspace_bytes, const auto& work) const {

@@ -1,5 +1,5 @@
-// `merge` for Python. A call's tensors are the partial outputs, then their LSEs, then in backward
-// `dout` and perhaps `dlse`.
+// `merge` for Python. A call's tensors are the partial outputs, their LSEs, perhaps their
+// residuals, and then in backward `dout` and perhaps `dlse`.
 #include <rapt/merge.hpp>
 
 #include <string>
@@ -13,21 +13,23 @@ namespace rapt::python {
 namespace {
 
 struct MergeCall {
-  MergeCall(const nb::tuple& tensors, std::size_t count, bool heads_first)
+  MergeCall(const nb::tuple& tensors, std::size_t count, bool heads_first, bool has_residuals)
       : call(nb::handle(tensors[0]), "outs[0]"),
         options{call.device(), heads_first ? Layout::bhsd : Layout::bshd} {
     for (std::size_t i = 0; i < count; ++i) {
       const std::string index = '[' + std::to_string(i) + ']';
       outs.push_back(call.view(item_of(tensors, i), ("outs" + index).c_str()));
       lses.push_back(call.view(item_of(tensors, count + i), ("lses" + index).c_str()));
+      if (has_residuals)
+        residuals.push_back(call.buffer(item_of(tensors, 2 * count + i), "residuals"));
     }
   }
 
   /// `pass` is `merge` or `merge_backward`.
   void run(const auto& pass, const auto& results) const {
-    warm([&](Device gpu) { pass({outs, lses}, results, on_device(options, gpu), {}); });
+    warm([&](Device gpu) { pass({outs, lses, residuals}, results, on_device(options, gpu), {}); });
     call.run(merge_workspace_bytes(outs.size(), options.device), [&](const Context& context) {
-      pass({outs, lses}, results, options, context);
+      pass({outs, lses, residuals}, results, options, context);
     });
   }
 
@@ -35,28 +37,37 @@ struct MergeCall {
   MergeOptions options;
   std::vector<View> outs;
   std::vector<View> lses;
+  std::vector<Buffer> residuals;
 };
 
-nb::tuple forward(const nb::tuple& tensors, bool heads_first) {
-  const MergeCall merging(tensors, tensors.size() / 2, heads_first);
-  const View& first = merging.outs.at(0);
+nb::tuple forward(const nb::tuple& tensors, bool heads_first, bool has_residuals,
+                  bool float32_out) {
+  const MergeCall merging(tensors, tensors.size() / (has_residuals ? 3 : 2), heads_first,
+                          has_residuals);
+  View first = merging.outs.at(0);
+  if (float32_out) first.dtype = DType::float32;
   // `merge` refuses outputs of fewer axes.
   const Extents lse_shape =
       first.shape.rank() < 3 ? Extents{0} : attention_lse_shape(first.shape, heads_first);
   const Allocated out = merging.call.allocate_like(first);
   const Allocated lse = merging.call.allocate_lse(lse_shape, /*terms=*/3);
-  merging.run(merge, MergeOutputs{*out.view, *lse.view});
-  return nb::make_tuple(out.tensor, lse.tensor);
+  const Allocated residual = has_residuals && first.shape.rank() >= 3
+                                 ? merging.call.allocate_residual(first)
+                                 : Allocated{};
+  merging.run(merge, MergeOutputs{*out.view, *lse.view, residual.buffer()});
+  return nb::make_tuple(out.tensor, lse.tensor, residual.tensor);
 }
 
 void into_first(const nb::tuple& tensors) {
-  const MergeCall merging(tensors, tensors.size() / 2, false);
+  const MergeCall merging(tensors, tensors.size() / 2, false, false);
   merging.run(merge, MergeOutputs{merging.outs.at(0), merging.lses.at(0)});
 }
 
-nb::list backward(const nb::tuple& tensors, bool heads_first) {
-  const std::size_t count = (tensors.size() - 1) / 2;
-  const MergeCall merging(tensors, count, heads_first);
+nb::list backward(const nb::tuple& tensors, bool heads_first, bool has_residuals) {
+  const std::size_t each = has_residuals ? 3 : 2;
+  const std::size_t count = (tensors.size() - 1) / each;
+  const std::size_t dout = each * count;
+  const MergeCall merging(tensors, count, heads_first, has_residuals);
   const Call& call = merging.call;
   nb::list results;
   const auto gradients_of = [&](std::vector<View> views) {
@@ -69,8 +80,8 @@ nb::list backward(const nb::tuple& tensors, bool heads_first) {
   };
   const std::vector<View> douts = gradients_of(merging.outs);
   const std::vector<View> dlses = gradients_of(merging.lses);
-  MergeGradients gradients{call.view(item_of(tensors, 2 * count), "dout"), {}, douts, dlses};
-  if (tensors.size() % 2 == 0) gradients.dlse = call.view(item_of(tensors, 2 * count + 1), "dlse");
+  MergeGradients gradients{call.view(item_of(tensors, dout), "dout"), {}, douts, dlses};
+  if (tensors.size() > dout + 1) gradients.dlse = call.view(item_of(tensors, dout + 1), "dlse");
   merging.run(merge_backward, gradients);
   return results;
 }

@@ -41,6 +41,8 @@ void bind_shapes(nb::module_& module) {
     return nb::make_tuple(list_of(out), list_of(attention_lse_shape(out, heads_first)),
                           most_saved_bytes(out, is_float32).value);
   });
+  module.def("residual_bytes",
+             [](nb::handle out) { return residual_bytes(shape_of(out, "out")).value; });
   module.def("packed_mask_bytes",
              [](nb::handle mask) { return packed_mask_size(shape_of(mask, "mask")).value; });
 }

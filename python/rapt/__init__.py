@@ -10,6 +10,7 @@ from rapt._enable import disable, enable
 from rapt._flex import flex_attention
 from rapt._lse import lse_terms
 from rapt._merge import merge
+from rapt._residual import unrounded
 from rapt._rows import layer_norm, rms_norm, softmax
 from rapt._sdpa import scaled_dot_product_attention
 
@@ -35,4 +36,5 @@ __all__ = [
     "rms_norm",
     "scaled_dot_product_attention",
     "softmax",
+    "unrounded",
 ]

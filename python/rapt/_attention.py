@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rapt import _core, _lse, _ops
+from rapt import _core, _lse, _ops, _residual
 from rapt._block_mask import BlockMask, is_block_mask, packed_as_declared, packed_for
 from rapt._call import (
     TENSOR_COUNT,
@@ -32,11 +32,19 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **give
     if given.get("dropout_p") and given.get("dropout_key") is None and isinstance(q, Tensor):
         given["dropout_key"] = draw_dropout_key(q)
     tensors, options = _arrange(q, k, v, given)
+    # Only gradients need it, which a cache that is paged or in fp8 rules out.
+    keeps_residual = (
+        return_lse
+        and given.get("page_table") is None
+        and getattr(k, "dtype", None) in _residual.TYPES
+    )
+    options = _keeping_residual(options) if keeps_residual else options
     results = _ops.forward(tensors, options, return_lse)
+    out = _residual.carrying(results[0], results[-2]) if keeps_residual else results[0]
     if given.get("return_max_scores"):
         lse = (_lse.rounded(results[1]),) if return_lse else ()
-        return results[0], *lse, results[-1].detach()
-    return (results[0], _lse.rounded(results[1])) if return_lse else results[0]
+        return out, *lse, results[-1].detach()
+    return (out, _lse.rounded(results[1])) if return_lse else out
 
 
 def _runs_as_attend(declaration: Declared) -> Declared:
@@ -131,6 +139,11 @@ _DEFAULTS = tuple(map((_DECLARED | {"swap_strides": False}).get, Tensors._fields
 _DETERMINISTIC = _SLOTS["deterministic"]
 
 
+def _keeping_residual(options: Flat) -> Flat:
+    slot = _SLOTS["keeps_residual"] - TENSOR_COUNT
+    return (*options[:slot], True, *options[slot + 1 :])
+
+
 def _trace(function: Any, device: torch.device) -> Program | Trace:
     if isinstance(function, Program):
         return function
@@ -206,6 +219,19 @@ def flatten(
     return tensors, options if origin is None else tuple(Options(*options)._replace(origin=origin))
 
 
+def _rounded_into_dlse(
+    out: Tensor, dout: Tensor, dlse: Tensor | None, heads_first: bool
+) -> tuple[Tensor, Tensor]:
+    """The kernels need only each row's dlse - dout . out, so dlse can hold what `out` loses."""
+    rounded = out.to(dout.dtype)
+    lost = (_residual.remainder(out, rounded) * dout).sum(-1)
+    lost = lost if heads_first else lost.mT
+    if dlse is None:
+        return rounded, -lost
+    # The extension names a wrong shape or type, which the subtraction could hide.
+    return rounded, dlse - lost if (dlse.shape, dlse.dtype) == (lost.shape, lost.dtype) else dlse
+
+
 def attention_backward(
     dout: Tensor,
     q: Tensor,
@@ -223,6 +249,7 @@ def attention_backward(
     was given in `attention`, with the same `dropout_key`. `lse` is the tensor that `attention` or
     `merge` returned, or its `lse_terms`. Any other tensor has only the digits of a float32, and a
     row whose LSE is 2^17 or more in size then makes the gradients NaN, unless its `dout` is 0.
+    `out` is likewise the tensor that was returned, or its `unrounded`. Any other counts as exact.
 
     Returns:
         (dq, dk, dv), followed by the gradients of those that require one among the biases, `sinks`
@@ -231,7 +258,15 @@ def attention_backward(
     tensors, flat_options = flatten(q, k, v, **options)
     check_tensors(tensors)
     needs = (True,) * 3 + _ops.required_gradients(tensors)[3:]
-    results = (out, _lse.most_exact(lse), None, dout, dlse)
+    check_tensors((dout, out, dlse), ("dout", "out", "dlse"), required=2)
+    if _residual.is_bytes(residual := _residual.carried(out)):
+        flat_options = _keeping_residual(flat_options)
+    else:
+        out, residual = _residual.restored(out, residual), None
+    if out.dtype == torch.float32 and dout.dtype in _residual.TYPES and out.shape == dout.shape:
+        heads_first = options.get("layout") == "bhsd" and out.dim() > 3
+        out, dlse = _rounded_into_dlse(out, dout, dlse, heads_first)
+    results = (out, _lse.most_exact(lse), None, dout, dlse, residual)
     gradients = _ops.BACKWARD.call((*tensors, *results), (*flat_options, needs))
     return tuple(gradient for gradient in gradients if gradient is not None)
 

@@ -26,6 +26,7 @@ _FOR_KERNELS_ONLY = (
     "origin",
     "sparse_mask",
     "return_max_scores",
+    "keeps_residual",
 )
 
 

@@ -19,15 +19,19 @@ from rapt._operation import direct_route
 TERMS = 3
 
 
-def _changes(lse: Tensor) -> int | None:
+def changes(x: Tensor) -> int | None:
     """PyTorch's count of changes in place, where it keeps one."""
-    return None if is_compiling() or lse.is_inference() else _private.version(lse)
+    return None if is_compiling() or x.is_inference() else _private.version(x)
+
+
+def can_carry() -> bool:
+    """PyTorch 2.11 fails on a result of a subgraph whose attribute holds a tensor."""
+    return not (is_dynamo_compiling() and _private.is_in_subgraph())
 
 
 def _carrying(lse: Tensor, terms: Tensor) -> Tensor:
-    if is_dynamo_compiling() and _private.is_in_subgraph():
-        return lse  # PyTorch 2.11 fails on a result of a subgraph whose attribute holds a tensor.
-    lse._rapt_terms = terms, _changes(lse)  # type: ignore[attr-defined]
+    if can_carry():
+        lse._rapt_terms = terms, changes(lse)  # type: ignore[attr-defined]
     return lse
 
 
@@ -44,13 +48,13 @@ def carried_terms(lse: Tensor) -> Tensor | None:
     carried: tuple[Tensor, int | None] | None = getattr(lse, "_rapt_terms", None)
     if carried is None:
         return None
-    terms, changes = carried
-    if changes is None or is_compiling():
+    terms, count = carried
+    if count is None or is_compiling():
         # Without a count: the other terms of an unchanged row round away beside the first.
         rest = terms.detach()[..., 1:]
         unchanged = rest.sum(-1).abs() <= 2**-22 * lse.detach().abs() + 2**-14
         rest = rest.where(unchanged[..., None], torch.nan)
-    elif _changes(lse) != changes:
+    elif changes(lse) != count:
         return None
     elif direct_route((lse, terms)) is False and lse.data_ptr() == terms.data_ptr():
         return terms  # No gradient is recorded, and `lse` is their first term itself.

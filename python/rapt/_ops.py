@@ -86,21 +86,26 @@ def _with_aligned_masks(mapped: Flat, stacks: Flat, options: Flat) -> Flat:
 
 
 class _Forward(Operation):
-    """Its results are the output, the LSE, the bytes saved for backward, and the max scores."""
+    """Its results are the output, the LSE, the saved bytes, the residual and the max scores."""
 
     name = "attention_forward"
     table = _TABLE
     keywords = "bool return_lse=True, bool lse_terms=False, bool float32_out=False"
-    results = "(Tensor, Tensor, Tensor, Tensor)"
+    results = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
     differentiable = DIFFERENTIABLE
 
     def run_operator(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
         needs, terms = tuple(options[-1]), _lse_terms(options[-1], keywords)
         float32_out = keywords.get("float32_out", False)
-        out, lse, saved, maxima = _core.forward(tensors, options, needs, terms, True, float32_out)
+        out, lse, saved, residual, maxima = _core.forward(
+            tensors, options, needs, terms, True, float32_out
+        )
         lse = lse if terms else out.new_empty(0, dtype=torch.float32)
         maxima = out.new_empty(0, dtype=torch.float32) if maxima is None else maxima
-        return out, lse, saved if needs else out.new_empty(0, dtype=torch.uint8), maxima
+        saved, residual = (
+            out.new_empty(0, dtype=torch.uint8) if x is None else x for x in (saved, residual)
+        )
+        return out, lse, saved, residual, maxima
 
     def fake(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
         (q, _, v), named, needs = tensors[:3], Options(*options[:-1]), options[-1]
@@ -111,53 +116,68 @@ class _Forward(Operation):
         lse = _lse.empty_terms(lse_shape, q.device) if terms > 1 else lse
         saved = q.new_empty(saved_bytes if needs else 0, dtype=torch.uint8)
         maxima = q.new_empty(lse_shape if named.return_max_scores else 0, dtype=torch.float32)
-        return out.float() if keywords.get("float32_out") else out, lse, saved, maxima
+        has_residual = named.keeps_residual and q.dtype != torch.float32
+        residual = q.new_empty(_core.residual_bytes(out) if has_residual else 0, dtype=torch.uint8)
+        return out.float() if keywords.get("float32_out") else out, lse, saved, residual, maxima
 
     def save(self, ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
-        (out, lse, saved, _), needs = results, tuple(options[-1])
+        (out, lse, saved, residual, _), needs = results, tuple(options[-1])
+        if not _named(tensors, options)[1].keeps_residual or out.dtype == torch.float32:
+            residual = None
         ctx.set_materialize_grads(False)
         # A traced call keeps the `needs` of its example. If forward then saved nothing, or too
         # little for a gradient that is now required, backward works from the LSE.
         rows = itertools.zip_longest(_GRADIENTS, required_gradients(tensors), needs)
         if not needs or any(x.request_in_forward and now and not then for x, now, then in rows):
-            ctx.save_for_backward(*tensors, out, lse, saved[:0])
+            ctx.save_for_backward(*tensors, out, lse, saved[:0], residual)
             return
         if is_eager((*tensors, saved)):
             saved = saved[: _core.saved_bytes(tensors, options, needs)]  # As in `run_and_save`.
-        ctx.save_for_backward(*tensors, out, None, saved)
+        ctx.save_for_backward(*tensors, out, None, saved, residual)
 
     def run_and_save(self, ctx: Any, tensors: Flat, options: Flat, lse_terms: int = 0) -> Flat:
         needs = ctx.needs_input_grad  # Its last item, for the call itself, is ignored.
-        out, lse, saved, maxima = _core.forward(tensors, options, needs, lse_terms, False, False)
+        out, lse, saved, residual, maxima = _core.forward(
+            tensors, options, needs, lse_terms, False, False
+        )
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, out, None, saved)
-        return out, lse, maxima
+        ctx.save_for_backward(*tensors, out, None, saved, residual)
+        return out, lse, residual, maxima
 
     def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
-        saved = ctx.saved_tensors
+        *saved, residual = ctx.saved_tensors
         out, dout, dlse = saved[TENSOR_COUNT], cotangents[0], cotangents[1]
         if dout is None:
             dout = torch.zeros_like(out)
         if dlse is not None and dlse.dim() == out.dim():
             dlse = dlse[..., 0]  # The LSE's gradient flows through its first term.
-        return BACKWARD.call((*saved, dout, dlse), (*ctx.options[:_OPTION_COUNT], needs))
+        return BACKWARD.call((*saved, dout, dlse, residual), (*ctx.options[:_OPTION_COUNT], needs))
 
     def run_mapped(self, mapped: Flat, stacks: Flat, options: Flat, **keywords: bool) -> Flat:
         if (tensors := _as_one_call(mapped, stacks, options)) is None:
             stacks = _with_aligned_masks(mapped, stacks, options)
             return super().run_mapped(mapped, stacks, options, **keywords)
-        out, lse, saved, maxima = self.call_operator(tensors, options, **keywords)
+        out, lse, saved, residual, maxima = self.call_operator(tensors, options, **keywords)
         size = out.shape[0]
         saved = pad(saved, (0, -saved.shape[0] % size))
         lse, maxima = (x.expand(size, 0) if x.dim() == 1 else x for x in (lse, maxima))
-        return out, lse, saved.view(size, saved.shape[0] // size), maxima
+        saved, residual = (x.view(size, x.shape[0] // size) for x in (saved, residual))
+        return out, lse, saved, residual, maxima
 
 
 class _Backward(Operation):
     """Its results are the gradients of `DIFFERENTIABLE`. Those after dv are None unless needed."""
 
     name = "attention_backward"
-    table = (*_TABLE, "Tensor out", "Tensor? lse", "Tensor? saved", "Tensor dout", "Tensor? dlse")
+    table = (
+        *_TABLE,
+        "Tensor out",
+        "Tensor? lse",
+        "Tensor? saved",
+        "Tensor dout",
+        "Tensor? dlse",
+        "Tensor? residual=None",
+    )
     results = f"({', '.join('Tensor' for _ in DIFFERENTIABLE)})"
     differentiable = (*DIFFERENTIABLE, "out", "lse", "dout", "dlse")
 
@@ -182,7 +202,7 @@ class _Backward(Operation):
         ctx.save_for_backward(*tensors)
 
     def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
-        *tensors, saved, dout, dlse = ctx.saved_tensors
+        *tensors, saved, dout, dlse, _ = ctx.saved_tensors
         if saved is None:
             raise NotImplementedError(
                 "attention_backward has no derivative; differentiate attention"
@@ -193,13 +213,13 @@ class _Backward(Operation):
         return tuple(map(found.get, self.differentiable))
 
     def run_mapped(self, mapped: Flat, stacks: Flat, options: Flat, **keywords: bool) -> Flat:
-        out, lse, saved, dout, dlse = stacks[TENSOR_COUNT:]
+        out, lse, saved, dout, dlse, residual = stacks[TENSOR_COUNT:]
         tensors = _as_one_call(mapped, stacks, options)
         # `saved` is laid out for the forward call, which was one call only if it was mapped too.
         if tensors is None or (saved is not None and not mapped[self.tensor_names.index("saved")]):
             return super().run_mapped(mapped, _with_aligned_masks(mapped, stacks, options), options)
-        saved = None if saved is None else saved.flatten()
-        gradients = self.call_operator((*tensors, out, lse, saved, dout, dlse), options)
+        saved, residual = (x if x is None else x.contiguous().flatten() for x in (saved, residual))
+        gradients = self.call_operator((*tensors, out, lse, saved, dout, dlse, residual), options)
         return tuple(x.expand(out.shape[0], 0) if x.dim() == 1 else x for x in gradients)
 
 
@@ -216,7 +236,7 @@ FORWARD, BACKWARD, PACK_MASK = _Forward(), _Backward(), _PackMask()
 
 
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
-    """A tuple that starts with the output and the LSE's terms, and ends with the max scores.
+    """A tuple from the output and the LSE's terms at its start, to the residual and max scores.
 
     Only those that were asked for mean anything. `tensors` may leave out final ones that are None.
     """

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include <rapt/attention.hpp>
+#include <rapt/shapes.hpp>
 
 #include "core/check.hpp"
 #include "core/problem.hpp"
@@ -122,6 +123,13 @@ inline void check_per_kv_head(const char* name, const Extents& shape, Extents ba
     bad_value(name, " has shape ", shape, ", but must broadcast to the batch and the key heads, ",
               batch);
   }
+}
+
+/// The residual of a 16-bit output, as a tensor of bytes with the output's axes.
+inline View residual_view(std::string_view name, const Buffer& buffer, Extents shape) {
+  check_buffer(name, buffer, residual_bytes(shape));
+  shape[-1] = round_up(shape[-1], i64{16});
+  return {buffer.data, DType::boolean, shape};
 }
 
 /// Converts a view whose last axis, if it has any, is that of the heads.

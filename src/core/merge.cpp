@@ -37,15 +37,30 @@ struct MergeCall {
     heads_first = options.layout == Layout::bhsd && rank > 3;  // Packed rows are always (T, H, D).
     lse_shape = attention_lse_shape(shape, heads_first);
     merge.partials = static_cast<int>(in.outs.size());
+    if (!in.residuals.empty() && in.residuals.size() != in.outs.size()) {
+      bad_value("residuals holds ", in.residuals.size(),
+                " buffers, but needs none or one for each of the ", in.outs.size(),
+                " partial results");
+    }
     for (std::size_t i = 0; i < in.outs.size(); ++i) {
       partials.push_back({out_of(indexed("outs", i), in.outs[i], Access::read),
                           lse_of(indexed("lses", i), in.lses[i], Access::read)});
+      if (in.residuals.empty()) continue;
+      partials.back().residual =
+          residual_of(indexed("residuals", i), in.residuals[i], in.outs[i], Access::read);
     }
   }
 
   [[nodiscard]] Strided out_of(std::string_view name, const View& view, Access access) const {
     check_like(name, view, shape, kFloats);
     return strided_of(name, view, {kHead, kRow, kColumn}, access);
+  }
+
+  [[nodiscard]] Strided residual_of(std::string_view name, const Buffer& buffer, const View& out,
+                                    Access access) const {
+    if (buffer.bytes == 0) return {};
+    if (out.dtype == DType::float32) bad_value(name, " is given, but its output is float32");
+    return strided_of(name, residual_view(name, buffer, shape), {kHead, kRow, kColumn}, access);
   }
 
   [[nodiscard]] Strided lse_of(std::string_view name, const View& view, Access access) const {
@@ -88,6 +103,8 @@ void merge(const MergeInputs& inputs, const MergeOutputs& outputs, const MergeOp
   MergeCall call(inputs, options);
   call.merge.merged.out = call.out_of("out", outputs.out, Access::write);
   call.merge.merged.lse = call.lse_of("lse", outputs.lse, Access::write);
+  call.merge.merged.residual =
+      call.residual_of("residual", outputs.residual, outputs.out, Access::write);
   call.run(context);
 }
 

@@ -104,8 +104,8 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
 
   const Access access = writes_outputs ? Access::write : Access::read;
   const Paging paging = problem.paging.value_or(Paging{});
-  const bool float32_out =
-      writes_outputs && !problem.training && outputs.out.dtype == DType::float32;
+  const bool float32_out = writes_outputs && !problem.training && !problem.keeps_residual &&
+                           outputs.out.dtype == DType::float32;
   Operands operands{
       .batch = batch,
       .q = in[row_of("q")],
@@ -127,6 +127,10 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
   if (writes_outputs) {
     check_presence("max_scores", outputs.max_scores.has_value(), problem.max_scores);
     operands.max_scores = per_row("max_scores", outputs.max_scores, lse_shape, access);
+  }
+  if (problem.keeps_residual) {
+    const View bytes = residual_view("residual", outputs.residual, out.shape);
+    operands.residual = read("residual", bytes, bytes, queries, *this, access);
   }
   operands.batch.q.offsets = in[row_of("cu_seqlens_q")];
   operands.batch.k.offsets = in[row_of("cu_seqlens_k")];

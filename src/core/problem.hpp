@@ -85,7 +85,8 @@ struct Problem {
 
   bool deterministic = false;
   bool training = false;
-  bool max_scores = false;  ///< Forward returns them.
+  bool keeps_residual = false;  ///< Apart from `saved`. Never for float32.
+  bool max_scores = false;      ///< Forward returns them.
 
   [[nodiscard]] int sequences() const { return outer * inner; }
   /// Query heads for each key head (GQA).
@@ -135,6 +136,7 @@ struct Operands {
   Strided out;
   Strided lse;            ///< By batch, head and row. Any columns are its `LseTerms`.
   void* saved = nullptr;  ///< Null in inference, and in a backward pass that works from `lse`.
+  Strided residual;       ///< Present with `Problem::keeps_residual`.
   Strided max_scores;     ///< By batch, head and row. Absent in backward.
 };
 

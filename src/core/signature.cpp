@@ -307,6 +307,7 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& give
   problem.device = options.device;
   problem.deterministic = options.deterministic;
   problem.training = options.training;
+  problem.keeps_residual = options.keeps_residual && inputs.q.dtype != DType::float32;
   problem.max_scores = options.return_max_scores;
   describe_types(inputs, problem);
   const Extents batch_axes = describe_heads(inputs, options.layout, problem);

@@ -300,11 +300,13 @@ void HandOff::release(int key_tile) {
   lowest_released_.notify_all();
 }
 
-void backward(const Batch& batch, const GradientOperands& gradients) {
+namespace {
+
+void run_pass(const Batch& batch, const Call& common, const GradientOperands& gradients) {
   const Problem& problem = batch.call.problem;
   std::vector<float> sink_terms(gradients.dsinks.present ? Call::row_count(problem) : 0);
   std::array<std::vector<float>, kMaxCaptured> captured_terms;
-  BackwardCall call{batch.call, gradients, sink_terms.data()};
+  BackwardCall call{common, gradients, sink_terms.data()};
   for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
     if (problem.differentiates(tensor)) captured_terms[tensor].resize(Call::row_count(problem));
     call.captured_terms[tensor] = captured_terms[tensor].data();
@@ -330,6 +332,13 @@ void backward(const Batch& batch, const GradientOperands& gradients) {
     sum_terms(batch, captured_terms[tensor], problem.captured[tensor]->shape,
               gradients.dcaptured[tensor]);
   }
+}
+
+}  // namespace
+
+void backward(const Batch& batch, const GradientOperands& gradients) {
+  Call call = batch.call;
+  run_keeping_subnormals(batch, call, [&](const Call& each) { run_pass(batch, each, gradients); });
 }
 
 }  // namespace rapt::cpu

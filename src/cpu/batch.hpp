@@ -1,6 +1,7 @@
 // What a call works out before its tasks run: where the sequences lie, and the mask as bits.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "cpu/parallel.hpp"
@@ -28,6 +29,17 @@ struct Batch {
   std::vector<u32> mask_words;  ///< Behind `call.mask`, unless the caller packed the mask.
   int threads = 1;
 };
+
+/// Runs `pass(call)`, and once more if that finds heads which need `FloatGemms`. Returns those.
+std::vector<u8> run_keeping_subnormals(const Batch& batch, Call& call, const auto& pass) {
+  const i64 heads = std::ssize(batch.sequences) * call.problem.kv_heads;
+  std::vector<u8> marks(call.gemm_kind == GemmKind::floats ? 0 : heads);
+  call.float_gemms = marks.data();
+  pass(call);
+  call.repeats = std::ranges::any_of(marks, [](u8 mark) { return mark != 0; });
+  if (call.repeats) pass(call);
+  return marks;
+}
 
 // The two passes write the rows of every sequence, and leave the gaps alone.
 void forward(const Batch& batch);

@@ -153,7 +153,8 @@ void forward(const Batch& batch) {
   call.overflowed = overflowed.data();
   bool fault = false;
   call.fault = &fault;
-  schedule.run(call);
+  const std::vector<u8> float_gemms =
+      run_keeping_subnormals(batch, call, [&](const Call& each) { schedule.run(each); });
   if (fault) {
     fail(Error::Kind::lengths, "score_mod indexes a tensor out of range, or divides an integer by ",
          "0, for a score that is not masked");

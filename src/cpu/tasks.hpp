@@ -20,6 +20,9 @@ constexpr GemmKind gemm_kind_for(Isa isa, Scalar type) {
   return isa == Isa::amx ? GemmKind::amx : GemmKind::pairs;
 }
 
+/// Which of a key head's GEMMs have to be in float32: see kernels/subnormals.hpp.
+enum FloatGemms : u8 { kAllButScores = 1, kScores = 2, kAllGemms = kAllButScores | kScores };
+
 /// What forward saves for one query, in place of an LSE, which would lose the sum beside a huge
 /// maximum. A probability is `exp(score - maximum) * inverse_sum`.
 struct SavedRow {
@@ -34,6 +37,9 @@ struct Call {
   const Operands& operands;
   MaskBits mask;
   GemmKind gemm_kind = GemmKind::floats;
+  /// `FloatGemms`, by sequence and key head. A pass marks them, and follows them if it `repeats`.
+  u8* float_gemms = nullptr;
+  bool repeats = false;
   /// Forward marks here, by `row_index`, the rows whose output accumulator overflowed.
   u8* overflowed = nullptr;
   /// If it is not 1, forward multiplies P by this, and writes only the marked rows.
@@ -45,9 +51,10 @@ struct Call {
     return problem.shape_on(problem.q, problem.heads, 1).elements();
   }
   /// `saved` holds a `SavedRow` for each query, then for 16-bit types a byte for each element of
-  /// the output: what rounding took from it.
+  /// the output, unless the caller keeps those: what rounding took from it.
   static i64 saved_bytes(const Problem& problem) {
-    const int residual = problem.type == Scalar::float32 ? 0 : problem.value_dim;
+    const int residual =
+        problem.type == Scalar::float32 || problem.keeps_residual ? 0 : problem.value_dim;
     return row_count(problem) * static_cast<i64>(sizeof(SavedRow) + residual);
   }
 
@@ -59,10 +66,14 @@ struct Call {
     return static_cast<SavedRow*>(operands.saved)[index];
   }
   /// Null if the call keeps none.
-  [[nodiscard, gnu::always_inline]] u8* residual(i64 index) const {
+  [[nodiscard, gnu::always_inline]] u8* residual(const Sequence& sequence, int head,
+                                                 int row) const {
+    if (const Strided& kept = operands.residual; kept.present) {
+      return kept.at<u8>(kept.offset(sequence.batch, head, sequence.q_start + row));
+    }
     if (operands.saved == nullptr || problem.type == Scalar::float32) return nullptr;
     return static_cast<u8*>(operands.saved) + row_count(problem) * sizeof(SavedRow) +
-           index * problem.value_dim;
+           row_index(sequence, head, row) * problem.value_dim;
   }
 };
 

@@ -17,6 +17,7 @@ struct MergeTensors {
   Strided lse;
   Strided dout;
   Strided dlse;
+  Strided residual;  ///< Of a 16-bit `out`, or absent: see residual.hpp.
 };
 
 /// A validated call. Heads and queries are treated alike, so in either layout `head` stands for the
@@ -25,7 +26,7 @@ struct Merge {
   Shape shape;
   int partials = 0;
   bool backward = false;
-  MergeTensors merged;  ///< Forward has only `out` and `lse`, and backward only the gradients.
+  MergeTensors merged;  ///< Forward has only the results, and backward only the gradients.
 
   [[nodiscard]] constexpr i64 rows() const { return shape.matrices() * shape.rows; }
 };

@@ -29,6 +29,16 @@ constexpr F with_residual(F rounded, Word residual) {
   return rounded == 0 ? F{} : __builtin_bit_cast(F, bits + __builtin_bit_cast(Word, change));
 }
 
+/// The same for an output that has been in a caller's hands, and may have changed since. The result
+/// is within half a last place of it, whatever the residual holds, and an infinity stays one.
+template <Scalar kType>
+constexpr float with_callers_residual(float rounded, u32 residual) {
+  constexpr u32 kHalfPlace = 64U << kResidualShift<kType>;
+  const float restored = with_residual<kType>(rounded, residual);
+  const u32 change = __builtin_bit_cast(u32, restored) - __builtin_bit_cast(u32, rounded);
+  return change + kHalfPlace <= 2 * kHalfPlace && is_finite(rounded) ? restored : rounded;
+}
+
 /// A row that attends to one key has dS = 0, which backward finds only from the exact output. With
 /// dropout that output is a 16-bit value times `keep_scale`, which the residual cannot restore. So
 /// this returns the nearest such number if forward would have stored the same bits for it, and else

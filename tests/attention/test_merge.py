@@ -18,6 +18,7 @@ from cases import (
     over,
     random_dlse,
     random_dout,
+    require,
     require_finite,
     require_same,
     require_values,
@@ -50,10 +51,10 @@ def merged(carry=lambda lse: lse, **arguments):
 
 
 @torch.no_grad()
-def by_hand(arguments, dout, dlse=None, carry=lambda lse: lse):
+def by_hand(arguments, dout, dlse=None, carry=lambda lse: lse, keep=lambda out: out):
     """The results of `merge`, and the gradients of `attention_backward`."""
     out, lse = merged(**arguments)
-    backward = partial(rapt.attention_backward, dout, out=out, lse=carry(lse), dlse=dlse)
+    backward = partial(rapt.attention_backward, dout, out=keep(out), lse=carry(lse), dlse=dlse)
     dq, dk, dv = zip(*(backward(**block)[:3] for block in blocks_of(**arguments)), strict=True)
     dq = sum(x.float() for x in dq).to(out.dtype)
     return dict(out=out, lse=lse, dq=dq, dk=torch.cat(dk, 1), dv=torch.cat(dv, 1))
@@ -116,12 +117,6 @@ def test_the_gradient_reaches_an_lse_that_was_made_a_leaf(device):
 
 
 def test_a_merged_result_can_be_merged_again(device):
-    def in_turn(**arguments):
-        first, *others = (attention(**block) for block in blocks_of(**arguments))
-        for other in others:
-            first = rapt.merge(*zip(first, other, strict=True))
-        return first
-
     arguments = buried(FP32, device, sq=1)
     require_values(run(arguments, function=in_turn), roundings=16, out=mean_value(arguments))
 
@@ -211,6 +206,90 @@ def test_a_float32_output_has_more_bits_than_the_inputs(case, device):
     require_values(dict(out=out), roundings=2**9, out=exact)
 
 
+def far_from_zero(case, device):
+    """Only the values' last bits differ. The keys' mean carries an error of delta into dq."""
+    arguments = case.arguments(device)
+    arguments["v"].detach().add_(24)
+    arguments["k"].detach().add_(2)
+    return arguments
+
+
+def require_centred_gradients(results, arguments, dout):
+    """A constant in the values changes no gradient, so plain's cancellation earns no allowance."""
+    v = arguments["v"].detach()
+    centred = (v - 24).requires_grad_()
+    expected = accuracy.expect(for_reference(arguments | dict(v=centred)), dout)
+    require({name: results[name] for name in ("dq", "dk", "dv")}, expected)
+
+
+def in_turn(**arguments):
+    first, *others = (attention(**block) for block in blocks_of(**arguments))
+    for other in others:
+        first = rapt.merge(*zip(first, other, strict=True))
+    return first
+
+
+@over(
+    [Case(), Case(FP16, d=72, dv=20)],
+    [dict(sq=1, sk=1100, b=8), dict(sq=70), dict(sq=200, sk=1100)],
+)
+def test_merging_keeps_what_rounding_took_from_the_outputs(case, device):
+    arguments = far_from_zero(case, device)
+    dout = random_dout(arguments)
+    for function in (merged, in_turn):
+        require_centred_gradients(run(arguments, dout, function=function), arguments, dout)
+    for keep in (lambda out: out, rapt.unrounded):
+        require_centred_gradients(by_hand(arguments, dout, keep=keep), arguments, dout)
+
+
+@over(
+    [Case(inference=True), Case(FP16, d=72, dv=20, inference=True), Case()],
+    [
+        dict(sq=1, sk=1100),
+        dict(sq=70),
+        dict(sq=200, sk=1100, layout="bhsd"),
+        dict(b=4, sq=130, q_side="gaps", k_side="gaps", causal=True),
+    ],
+)
+def test_an_unrounded_output_has_more_bits_than_the_inputs(case, device):
+    """With q = 0 every weight is exact, and the output is a mean of values that are all near 50."""
+    arguments = filled(case.arguments(device), q=0)
+    arguments["v"].detach().add_(50)
+    exact = accuracy.expect(for_reference(arguments), None)["out"].value
+    out, lse = attention(**arguments)
+    again, _ = rapt.merge([out, out], [lse, lse], layout=case.layout)
+    for x in (out, again):
+        require_values(dict(out=rapt.unrounded(x)), roundings=2**9, out=exact)
+
+
+@pytest.mark.parametrize("change", [torch.clone, lambda out: out.add_(0)], ids=["copy", "changed"])
+@pytest.mark.parametrize("sk", [2, 512])
+@torch.no_grad()
+def test_an_output_that_the_caller_made_is_taken_as_exact(change, sk, device):
+    """The output of 257 rounds to 256. Each key then has a dS of (v - 256) / sk, and dq is 8."""
+    channel = torch.eye(64)[0]
+    values = torch.tensor([256, 258] * (sk // 2))[:, None, None] * channel
+    arguments = filled(Case(sq=1, sk=sk, scale=1.0).arguments(device), q=0, k=8 * channel, v=values)
+    out, lse = attention(**arguments)
+    dout = channel.to(out).expand(out.shape)
+    backward = partial(rapt.attention_backward, dout, lse=lse, **arguments)
+    require_values(dict(dq=backward(out=out)[0] + 8), dq=8)
+    out = change(out)
+    require_values(dict(dq=backward(out=out)[0]), dq=8 * channel)
+    both, _ = rapt.merge([out, attention(**arguments)[0]], [lse, lse])
+    require_same(dict(out=rapt.unrounded(both)), dict(out=256.5 * channel))
+    with pytest.raises(ValueError, match="out must be the tensor that merge or attention"):
+        rapt.unrounded(out)
+
+
+@torch.inference_mode()
+def test_a_stale_residual_adds_at_most_half_a_last_place(device):
+    """PyTorch counts no changes in place here."""
+    out, _ = attention(**Case(sq=70, inference=True).arguments(device))
+    out.normal_()[:, 0] = math.inf
+    require_values(dict(out=rapt.unrounded(out)), roundings=2**15, out=out)
+
+
 def test_an_lse_from_a_compiled_checkpoint_is_only_its_float(device):
     @torch.compile(backend="aot_eager", fullgraph=True)
     def twice(q, k, v, bias):
@@ -263,3 +342,23 @@ def test_the_terms_reach_merge_on_every_route(route, device):
     dout = random_dout(arguments)
     results = dict(out=out, dv=torch.autograd.grad(out, arguments["v"], dout)[0])
     require_values(results, roundings=16, out=mean_value(arguments), dv=dout / 90)
+
+
+@pytest.mark.parametrize("route", [compiled_whole, compiled_parts, exported, mapped])
+def test_the_residuals_reach_merge_on_every_route(route, device):
+    arguments = far_from_zero(Case(sq=20, sk=90, bias="qk"), device)
+    out = route(tuple(arguments[name] for name in ("q", "k", "v", "bias")))
+    dout = random_dout(arguments)
+    gradients = torch.autograd.grad(out, [arguments[name] for name in "qkv"], dout)
+    require_centred_gradients(
+        dict(zip(("dq", "dk", "dv"), gradients, strict=True)), arguments, dout
+    )
+
+
+def test_the_residuals_reach_a_backward_pass_that_is_itself_differentiated(device):
+    arguments = far_from_zero(Case(sq=70), device)
+    dout, inputs = random_dout(arguments), [arguments[name] for name in "qkv"]
+    gradients = torch.autograd.grad(merged(**arguments)[0], inputs, dout, create_graph=True)
+    require_centred_gradients(
+        dict(zip(("dq", "dk", "dv"), gradients, strict=True)), arguments, dout
+    )

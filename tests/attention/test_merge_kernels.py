@@ -215,7 +215,7 @@ def test_other_derivatives(derive, device):
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
 def test_opcheck(layout, device):
     tensors = [x.requires_grad_() for x in partials(device, (2, 5, 3, 8), (FP32, BF16), layout)]
-    torch.library.opcheck(torch.ops.rapt.merge_forward.default, (tensors, layout == "bhsd"))
+    torch.library.opcheck(torch.ops.rapt.merge_forward.default, (tensors, layout == "bhsd", False))
 
 
 @pytest.mark.parametrize("dtype", [FP32, FP64], ids=str)

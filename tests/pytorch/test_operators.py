@@ -49,8 +49,8 @@ def test_opcheck(kind, device):
     torch.library.opcheck(_ops.FORWARD.operator, _ops.FORWARD.spread(tensors, (*options, needs)))
 
     tensors = [None if x is None else x.detach() for x in tensors]
-    out, lse, saved, _ = _ops.FORWARD.operator(*_ops.FORWARD.spread(tensors, (*options, needs)))
-    tensors += (out, lse, saved, torch.randn_like(out), torch.randn_like(lse))
+    out, lse, saved, *_ = _ops.FORWARD.operator(*_ops.FORWARD.spread(tensors, (*options, needs)))
+    tensors += (out, lse, saved, torch.randn_like(out), torch.randn_like(lse), None)
     torch.library.opcheck(_ops.BACKWARD.operator, _ops.BACKWARD.spread(tensors, (*options, needs)))
 
 

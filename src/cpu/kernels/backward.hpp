@@ -14,6 +14,7 @@
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/residual.hpp"
 #include "cpu/kernels/softmax.hpp"
+#include "cpu/kernels/subnormals.hpp"
 #include "cpu/sparse_keys.hpp"
 #include "rules/lse.hpp"
 
@@ -110,13 +111,16 @@ class BackwardKernel {
     tile = {{memory, problem_}, {call_, rows_, queries}};
     const Rows q = rows_.like_q(call_.operands.q, queries);
     const Rows dout = rows_.like_out(call_.gradients.dout, queries);
-    gemms_.pack_panel(q, tile.q_rows, tile.q);
-    gemms_.pack_panel(dout, tile.dout_rows, tile.dout);
-    if (rows_.few()) tile.q = few::pack(q, tile.q);
+    const Magnitudes of_q = score_gemms_.pack_panel(q, tile.q_rows, tile.q);
+    const Magnitudes of_dout = gemms_.pack_panel(dout, tile.dout_rows, tile.dout);
     if (gemms_.pairs()) {
-      gemms_.pack_across(q, tile.q_rows);
-      gemms_.pack_across(dout, tile.dout_rows);
+      check_queries(rows_, of_q, problem_.score.scale);
+      check_factor(rows_, of_q, kLeastInputExponent);
+      check_factor(rows_, of_dout, kLeastDoutExponent);
     }
+    if (rows_.few()) tile.q = few::pack(q, tile.q);
+    if (score_gemms_.pairs()) gemms_.pack_across(q, tile.q_rows);
+    if (gemms_.pairs()) gemms_.pack_across(dout, tile.dout_rows);
     load_row_stats(tile, dout);
   }
 
@@ -137,8 +141,9 @@ class BackwardKernel {
       sink_probs[query.lane] = saved.sink_probability;
       // `inverse_sum` is near 1 only where one key has nearly all of a row's probability.
       constexpr float kNearlyAll = 1 - 0x1p-10F;
-      const u8* bytes = call_.residual(query.index);
-      const bool one_key = bytes != nullptr && saved.inverse_sum > kNearlyAll;
+      const u8* bytes = call_.residual(*block_.sequence, query.head, query.row);
+      const bool one_key =
+          call_.operands.saved != nullptr && bytes != nullptr && saved.inverse_sum > kNearlyAll;
       residuals[query.lane] = {bytes, one_key ? keep_scale_ : 1};
       any_one_key |= one_key;
     });
@@ -167,7 +172,7 @@ class BackwardKernel {
       const Range keys = tile.rules.visible(block_.key_tile(index));
       if (keys.empty()) continue;
       const TileShape shape = tile.rules.shape(keys);
-      gemms_.pack_along(rows_.k(keys), buffers_.k);
+      score_gemms_.pack_along(rows_.k(keys), buffers_.k);
       gemms_.pack_along(rows_.v(keys), v_);
       softmax_backward(tile, keys, shape);
       for (int key = 0; key < keys.size(); ++key) {
@@ -256,9 +261,14 @@ class BackwardKernel {
       // Keys past the last visible one may hold anything, even NaN, so they are not read.
       const Range rows = tiles_[block_.tiles - 1].rules.queries().rows;
       const Range read{keys.begin, min(keys.end, block_.sequence->keys_of_any(rows).end)};
-      gemms_.pack_along(rows_.k(read), buffers_.k);
-      if (gemms_.pairs()) gemms_.pack_over_keys(rows_.k(read), k_across_);
-      gemms_.pack_along(rows_.v(read), v_);
+      const Magnitudes of_k = score_gemms_.pack_along<true>(rows_.k(read), buffers_.k);
+      if (score_gemms_.pairs()) gemms_.pack_over_keys(rows_.k(read), k_across_);
+      const Magnitudes of_v = gemms_.pack_along<true>(rows_.v(read), v_);
+      if (gemms_.pairs()) {
+        check_values(rows_, of_v);
+        check_factor(rows_, of_k, kLeastInputExponent);
+        check_factor(rows_, of_v, kLeastInputExponent);
+      }
     }
     if (task_.hand_off != nullptr) task_.hand_off->acquire(index);
     if (task_.first) {
@@ -285,7 +295,7 @@ class BackwardKernel {
       few::HeadRows nothing(rows_.k({}), 1);
       few::dot(rows_, {rows_.k(keys), 1}, tile.q, scores, buffers_.staging, nothing);
     } else {
-      gemms_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
+      score_gemms_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
     }
     tile.rules.score(scores, keys, &buffers_.derivatives);
     gemms_.dot(v_, tile.dout, problem_.value_dim, shape, dscores);
@@ -356,10 +366,12 @@ class BackwardKernel {
   BackwardKeyBuffers buffers_;
   BlockRows rows_{call_, block_};
   SparseKeys sparse_{call_, block_};
-  TileGemms gemms_{rows_.gemm_kind(), prefetcher_, buffers_.staging};
+  TileGemms score_gemms_{rows_.gemm_kind(), prefetcher_, buffers_.staging};
+  /// The other four. They are in pairs only if that one is.
+  TileGemms gemms_{rows_.gradient_gemm_kind(), prefetcher_, buffers_.staging};
   Matrix v_{buffers_.v, pitch_of(problem_.value_dim)};
   Matrix k_across_ =
-      gemms_.pairs() ? gemms_.over_keys(buffers_.k_across, problem_.head_dim) : buffers_.k;
+      score_gemms_.pairs() ? gemms_.over_keys(buffers_.k_across, problem_.head_dim) : buffers_.k;
   float keep_scale_ = problem_.dropout ? problem_.dropout->keep_scale : 1;
   PrefetchSpread own_outputs_;
   PrefetchSpread next_inputs_;

@@ -23,8 +23,12 @@ class BlockRows {
   /// Whether the GEMMs are those of few_queries.hpp.
   [[nodiscard]] bool few() const { return tiling_.few(); }
   [[nodiscard]] int queries_each() const { return static_cast<int>(tiling_.queries()); }
-  [[nodiscard]] GemmKind gemm_kind() const {
-    return few() || has_only_tiny_values() ? GemmKind::floats : call_.gemm_kind;
+  /// Of forward's GEMMs, and of the scores in backward.
+  [[nodiscard]] GemmKind gemm_kind() const { return kind_unless(kScores); }
+  [[nodiscard]] GemmKind gradient_gemm_kind() const { return kind_unless(kAllButScores); }
+  /// Asks for the pass to be repeated.
+  void need(FloatGemms gemms) const {
+    if (!call_.repeats) __atomic_fetch_or(&float_gemms(), gemms, __ATOMIC_RELAXED);
   }
   [[nodiscard]] QueryTile tile(int index) const {
     QueryTile tile = tiling_.tile(block_.kv_head, block_.first_tile + index);
@@ -84,13 +88,24 @@ class BlockRows {
     for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
       const i64 first = call_.row_index(sequence_, head, tile.rows.begin);
       prefetcher.add(&call_.saved_row(first), 0, 1, rows * static_cast<int>(sizeof(SavedRow)));
-      if (const u8* residual = call_.residual(first)) {
+      if (call_.operands.residual.present) continue;
+      if (const u8* residual = call_.residual(sequence_, head, tile.rows.begin)) {
         prefetcher.add(residual, 2 * i64{columns}, ceil_div(rows, 2), 2 * columns);
       }
     }
   }
 
  private:
+  [[nodiscard]] u8& float_gemms() const {
+    return call_.float_gemms[i64{sequence_.index} * call_.problem.kv_heads + block_.kv_head];
+  }
+
+  [[nodiscard]] GemmKind kind_unless(FloatGemms gemms) const {
+    if (few() || call_.gemm_kind == GemmKind::floats) return GemmKind::floats;
+    const bool marked = call_.repeats && (float_gemms() & gemms) != 0;
+    return marked || has_only_tiny_values() ? GemmKind::floats : call_.gemm_kind;
+  }
+
   /// The bfloat16 instructions flush subnormals, which would cost such values their digits.
   [[nodiscard, gnu::noinline]] bool has_only_tiny_values() const {
     bool tiny = call_.problem.kv_type == Scalar::bfloat16;

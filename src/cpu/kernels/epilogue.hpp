@@ -76,7 +76,6 @@ inline LseTerms add_sink(SavedRow& row, float sum, float scale, double sink) {
   }
 
   u8* residuals[kTile];
-  u8* const first_residual = call.residual(0);
   rules.for_each_query([&](Query query) {
     const int lane = query.lane;
     const float sink = problem.has_sinks
@@ -101,8 +100,7 @@ inline LseTerms add_sink(SavedRow& row, float sum, float scale, double sink) {
           is_nan ? kNan : stats.max_score[lane] * scale;
     }
     if (operands.saved != nullptr) call.saved_row(query.index) = saved;
-    residuals[lane] =
-        first_residual == nullptr ? nullptr : first_residual + query.index * problem.value_dim;
+    residuals[lane] = call.residual(rows.sequence(), query.head, query.row);
   });
 
   float factors[kTile];

@@ -10,6 +10,7 @@
 #include "cpu/kernels/epilogue.hpp"
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/softmax.hpp"
+#include "cpu/kernels/subnormals.hpp"
 #include "cpu/sparse_keys.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
@@ -95,7 +96,8 @@ class ForwardKernel {
       clear(out_of(tile), q.count());
       tile.started = true;
     } else {
-      gemms_.pack_panel(q, buffers_.staging, tile.q);
+      const Magnitudes seen = gemms_.pack_panel(q, buffers_.staging, tile.q);
+      if (gemms_.pairs()) check_queries(rows_, seen, problem_.score.scale);
     }
     for (int lane = 0; lane < q.count(); lane += kLanes) {
       store(tile.stats.maximum + lane, splat(-kInfinity));
@@ -131,7 +133,11 @@ class ForwardKernel {
 
   void attend(Range all_keys) const {
     gemms_.pack_along(rows_.k(all_keys), buffers_.k);
-    gemms_.pack_over_keys(rows_.v(all_keys), v_);
+    if (gemms_.pairs() && (problem_.training || problem_.keeps_residual)) {
+      check_values(rows_, gemms_.pack_over_keys<true>(rows_.v(all_keys), v_));
+    } else {
+      gemms_.pack_over_keys(rows_.v(all_keys), v_);
+    }
     if constexpr (kHasPairs) {
       if (overlaps()) return attend_overlapped(all_keys);
     }

@@ -125,7 +125,9 @@ void with_pair_element(Scalar type, Function function) {
 }
 
 /// As pairs of neighbours in a row, padded with zeros to whole vectors.
-[[gnu::noinline, gnu::flatten]] inline void pair_along(const Rows& rows, Matrix to) {
+template <bool kMeasures>
+[[gnu::noinline, gnu::flatten]] Magnitudes pair_along(const Rows& rows, Matrix to) {
+  Magnitudes seen;
   const RowStarts starts(rows);
   const int count = rows.count();
   const int columns = rows.columns;
@@ -137,19 +139,24 @@ void with_pair_element(Scalar type, Function function) {
       const auto half = [&](int first) {
         return first < columns ? load(from + first * stride, stride, columns - first) : Floats{};
       };
+      const auto put = [&, line = to[row]](int column, Floats pairs) {
+        store(line + column / 2, pairs);
+        if (kMeasures) seen.add(pairs);
+      };
       int column = 0;
-      for (; column < whole; column += 2 * kLanes) {
-        store(to[row] + column / 2, read<Floats>(from + column));
-      }
+      for (; column < whole; column += 2 * kLanes) put(column, read<Floats>(from + column));
       for (; column < columns; column += 2 * kLanes) {
-        store(to[row] + column / 2, join_rounded(half(column), half(column + kLanes)));
+        put(column, join_exact(half(column), half(column + kLanes)));
       }
     }
   });
+  return {seen};
 }
 
 /// As pairs of neighbours in a column, padded with zeros to whole pairs and vectors.
-[[gnu::noinline, gnu::flatten]] inline void pair_across(const Rows& rows, Matrix to) {
+template <bool kMeasures>
+[[gnu::noinline, gnu::flatten]] Magnitudes pair_across(const Rows& rows, Matrix to) {
+  Magnitudes seen;
   const RowStarts starts(rows);
   const int count = rows.count();
   const int columns = rows.columns;
@@ -161,13 +168,16 @@ void with_pair_element(Scalar type, Function function) {
       const T* high = starts.at<T>(both ? row + 1 : row);
       const u32 high_mask = both ? 0xffff0000U : 0;
       float* line = to[row / 2];
-      for_each_vector(columns, stride, [=](int column, i64 stride, int left) {
+      for_each_vector(columns, stride, [=, &seen](int column, i64 stride, int left) {
         const Words first = bits_of(load(low + column * stride, stride, left));
         const Words second = bits_of(load(high + column * stride, stride, left));
-        store(line + column, floats_of(first >> 16 | (second & high_mask)));
+        const Floats pairs = floats_of(first >> 16 | (second & high_mask));
+        store(line + column, pairs);
+        if (kMeasures) seen.add(pairs);
       });
     }
   });
+  return {seen};
 }
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -7,6 +7,37 @@ namespace rapt::cpu::RAPT_ISA {
 
 inline constexpr bool kHasPairs = kIsa == Isa::avx512_bf16;
 
+/// The greatest magnitude, and the least that is not 0, among the bfloat16 that were added.
+class Magnitudes {
+ public:
+  void add(Floats pairs) {
+    const auto halves = std::bit_cast<Halves>(pairs);
+    const Halves doubled = halves + halves;  // Without the sign.
+    const Halves below = doubled - 1;        // Puts 0 after all the others.
+    greatest_ = greatest_ > doubled ? greatest_ : doubled;
+    below_least_ = below_least_ < below ? below_least_ : below;
+  }
+
+  [[nodiscard]] bool has_subnormal() const { return any(below_least_ < doubled_power(-126) - 1); }
+  /// Whether any is 2^exponent or more.
+  [[nodiscard]] bool reach(int exponent) const { return any(greatest_ >= doubled_power(exponent)); }
+  [[nodiscard]] bool are_zero() const { return !any(greatest_ != 0); }
+
+ private:
+  using Halves = u16 __attribute__((vector_size(sizeof(Floats))));
+
+  static Halves doubled_power(int exponent) {
+    return Halves{} + static_cast<u16>((exponent + 127) << 8);
+  }
+  static bool any(auto lanes) {
+    const auto join = [](Floats a, Floats b) { return floats_of(bits_of(a) | bits_of(b)); };
+    return std::bit_cast<u32>(reduce(std::bit_cast<Floats>(lanes), join)) != 0;
+  }
+
+  Halves greatest_{};
+  Halves below_least_ = ~Halves{};
+};
+
 /// `sum` plus the products of the low halves of `a` and `b`, and of their high halves.
 inline Floats add_pair_products(Floats sum, Floats a, Floats b) {
 #if RAPT_X86_BITS == 512 && defined(__AVX512BF16__)
@@ -25,6 +56,20 @@ inline Floats join_rounded(Floats first, Floats second) {
   BFloat halves[2 * kLanes];
   store(halves, first);
   store(halves + kLanes, second);
+  return read<Floats>(halves);
+#endif
+}
+
+/// The same for values that bfloat16 holds. Unlike the rounding instruction, it keeps subnormals.
+inline Floats join_exact(Floats first, Floats second) {
+#if RAPT_X86_BITS == 512
+  const Ints upper_halves = lane_numbers() * 0x40004 + 0x30001;
+  return std::bit_cast<Floats>(_mm512_permutex2var_epi16(std::bit_cast<__m512i>(first),
+                                                         std::bit_cast<__m512i>(upper_halves),
+                                                         std::bit_cast<__m512i>(second)));
+#else
+  const Shorts halves[] = {__builtin_convertvector(bits_of(first) >> 16, Shorts),
+                           __builtin_convertvector(bits_of(second) >> 16, Shorts)};
   return read<Floats>(halves);
 #endif
 }

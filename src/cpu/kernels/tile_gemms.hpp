@@ -41,18 +41,20 @@ class TileGemms {
 
   // Reductions over the head dimension: S^T = K Q^T and dP^T = V dO^T.
 
-  void pack_along(const Rows& rows, Matrix to) const {
-    if (pairs()) {
-      pair_along(rows, to);
-    } else {
-      widen_rows(rows, to);
-    }
+  /// Packing returns the `Magnitudes` of pairs if it `kMeasures` them, and otherwise those of
+  /// zeros.
+  template <bool kMeasures = false>
+  Magnitudes pack_along(const Rows& rows, Matrix to) const {
+    if (pairs()) return pair_along<kMeasures>(rows, to);
+    widen_rows(rows, to);
+    return {};
   }
 
   /// Packs along into `through`, then transposes that into `to`, with a lane for each row.
-  void pack_panel(const Rows& rows, Matrix through, Matrix to) const {
-    pack_along(rows, through);
+  [[nodiscard]] Magnitudes pack_panel(const Rows& rows, Matrix through, Matrix to) const {
+    const Magnitudes seen = pack_along<true>(rows, through);
     transpose(through, rows.count(), pairs() ? ceil_div(rows.columns, 2) : rows.columns, to);
+    return seen;
   }
 
   void dot(Matrix keys_along, Matrix panel, int columns, TileShape shape, Matrix tile) const {
@@ -73,13 +75,12 @@ class TileGemms {
     return {memory, pitch_of(amx() ? kTile : columns)};
   }
 
-  void pack_over_keys(const Rows& rows, Matrix to) const {
-    if (amx()) {
-      pair_across(rows, staging_);
-      transpose(staging_, ceil_div(rows.count(), 2), rows.columns, to);
-    } else {
-      pack_across(rows, to);
-    }
+  template <bool kMeasures = false>
+  Magnitudes pack_over_keys(const Rows& rows, Matrix to) const {
+    if (!amx()) return pack_across<kMeasures>(rows, to);
+    const Magnitudes seen = pair_across<kMeasures>(rows, staging_);
+    transpose(staging_, ceil_div(rows.count(), 2), rows.columns, to);
+    return seen;
   }
 
   /// Packs a tile of floats, in place, as the `tile` of `add_over_keys`.
@@ -147,13 +148,12 @@ class TileGemms {
 
   // Reductions over queries: dV += P^T dO and dK += dS^T Q.
 
-  void pack_across(const Rows& rows, Matrix to) const {
-    if (pairs()) {
-      pair_across(rows, to);
-      if (amx()) pad_rows(to, ceil_div(rows.count(), 2), amx::kSide);
-    } else {
-      widen_rows(rows, to);
-    }
+  template <bool kMeasures = false>
+  Magnitudes pack_across(const Rows& rows, Matrix to) const {
+    if (!pairs()) return pack_along(rows, to);
+    const Magnitudes seen = pair_across<kMeasures>(rows, to);
+    if (amx()) pad_rows(to, ceil_div(rows.count(), 2), amx::kSide);
+    return seen;
   }
 
   /// `tile` holds floats, which are rounded into `spare` if need be.

@@ -7,7 +7,8 @@
 namespace rapt::cuda {
 namespace {
 
-// `saved` holds each row's `RowStats`, then, for a 16-bit output, its residual.
+// `saved` holds each row's `RowStats`, then, for a 16-bit output, its residual, unless the caller
+// keeps that.
 
 i64 stats_bytes(const Problem& problem) {
   const i64 rows = problem.shape_on(problem.q, problem.heads, 1).elements();
@@ -22,7 +23,7 @@ Shape residual_shape(const Problem& problem) {
 void locate_saved(const Problem& problem, void* saved, RowResults& results) {
   if (saved == nullptr) return;
   results.stats = contiguous(saved, problem.shape_on(problem.q, problem.heads, 1), Scalar::int64);
-  if (const Shape shape = residual_shape(problem); shape.columns > 0) {
+  if (const Shape shape = residual_shape(problem); shape.columns > 0 && !problem.keeps_residual) {
     results.residual =
         contiguous(static_cast<std::byte*>(saved) + stats_bytes(problem), shape, Scalar::boolean);
   }
@@ -70,7 +71,7 @@ void mark_bad_gradients(Call& call, const Problem& problem, const BatchLayout& b
 }  // namespace
 
 i64 saved_bytes(const Problem& problem) {
-  return stats_bytes(problem) + residual_shape(problem).elements();
+  return stats_bytes(problem) + (problem.keeps_residual ? 0 : residual_shape(problem).elements());
 }
 
 void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
@@ -81,7 +82,8 @@ void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
                 ceil_div(rows.elements(), FillRowsConfig::kThreads));
   }
   Inputs inputs(call, problem, operands, {});
-  ForwardCall forward{call, problem, operands, inputs, {.lse = operands.lse}};
+  ForwardCall forward{
+      call, problem, operands, inputs, {.lse = operands.lse, .residual = operands.residual}};
   std::optional<Staged> out;
   RowResults& results = forward.results;
   const Shape shape = Shapes(problem).out;
@@ -114,7 +116,8 @@ void run_backward(Call& call, const Problem& problem, const Schemes& schemes,
   Inputs inputs(call, problem, operands, gradients.dout);
   const Shapes shapes(problem);
   const RowResults results{.out = staged_input(call, operands.out, shapes.out),
-                           .lse = operands.lse};
+                           .lse = operands.lse,
+                           .residual = operands.residual};
   BackwardCall backward{{call, problem, operands, inputs, results}, gradients};
   Staged dq(call, gradients.dq, shapes.q);
   Staged dk(call, gradients.dk, shapes.k);

@@ -101,7 +101,7 @@ struct RowResults {
   Strided out;
   Strided lse;
   Strided stats;     ///< `RowStats`, when training.
-  Strided residual;  ///< Bytes, when training or for a float32 output: see residual.cuh.
+  Strided residual;  ///< Bytes, unless nothing will need them: see residual.cuh.
 };
 
 /// One tile of a varlen batch. Unused and bad rows are listed as sequences with a negative `index`

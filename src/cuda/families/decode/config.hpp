@@ -159,7 +159,7 @@ struct Params {
   Strided v;
   PageTable pages;
   Strided out;
-  Strided residual;  ///< If present, it has the strides of `out`.
+  Strided residual;
   Strided lse;
   Strided descale[3];
   ScoreParams scores;

@@ -34,7 +34,9 @@ class OutputRow {
   /// Of the threads that share the row, the `first` writes the LSE.
   RAPT_INLINE OutputRow(const Params& params, PartialStats stats, BatchIndex batch, int head,
                         int row, bool first)
-      : params_(params), start_(params.out.offset(batch, head, row)) {
+      : params_(params),
+        start_(params.out.offset(batch, head, row)),
+        residual_(params.residual.at<u8>(params.residual.offset(batch, head, row))) {
     using Writer = RowWriter<kHalf>;
     const ScoreParams& scores = params.scores;
     auto end = Writer::finish(stats.sum, stats.max, scores.scale_log2);
@@ -68,13 +70,13 @@ class OutputRow {
         ptx::pack<kType>(quad.x, quad.y), ptx::pack<kType>(quad.z, quad.w)};
     if (!params_.residual.present) return;
     const u32 bytes = residual_word<kType>(quad.x, quad.y, quad.z, quad.w);
-    u8* const row = params_.residual.at<u8>(start_);
-    *reinterpret_cast<u16*>(row + residual_place(column)) = static_cast<u16>(bytes);
-    *reinterpret_cast<u16*>(row + residual_place(column + 2)) = static_cast<u16>(bytes >> 16);
+    *reinterpret_cast<u16*>(residual_ + residual_place(column)) = static_cast<u16>(bytes);
+    *reinterpret_cast<u16*>(residual_ + residual_place(column + 2)) = static_cast<u16>(bytes >> 16);
   }
 
   const Params& params_;
   i64 start_;  ///< Of the row in the output.
+  u8* residual_;
   float factor_;
 };
 

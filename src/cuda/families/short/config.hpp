@@ -173,6 +173,7 @@ struct BackwardParams : Params {
   Source dout;
   /// O and LSE, only if the caller has merged them over more keys than these.
   Strided out;
+  Strided residual;
   Strided lse;
   Strided dlse;
   Strided dq;
@@ -185,7 +186,7 @@ struct BackwardParams : Params {
 
   void declare(auto& access) const {
     Params::declare(access);
-    access.reads(dout, out, lse, dlse);
+    access.reads(dout, out, residual, lse, dlse);
     access.writes(dk_partials.data, dv_partials.data, bias_sums);
     access.shares(dq, dk, dv);  // As in forward.
     access.ignores(dk_partials.sum, dv_partials.sum);

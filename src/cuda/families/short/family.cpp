@@ -64,7 +64,10 @@ struct Pass : ShortPass<Config> {
     auto params = common_params<ForwardParams>(forward);
     params.results = forward.results;
     params.max_scores = forward.operands.max_scores;
-    if (!saves) params.results.stats = params.results.residual = {};
+    if (!saves) {
+      params.results.stats = {};
+      params.results.residual = forward.operands.residual;
+    }
     forward.call.launch(this->kernel, params, this->grid.blocks());
   }
 
@@ -76,6 +79,7 @@ struct Pass : ShortPass<Config> {
     auto params = common_params<BackwardParams>(backward);
     if (backward.operands.saved == nullptr) {
       params.out = backward.results.out;
+      params.residual = backward.results.residual;
       params.lse = backward.results.lse;
     }
     params.dlse = gradients.dlse;

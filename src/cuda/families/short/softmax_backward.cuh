@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/families/short/warp_tile.cuh"
+#include "cuda/kernels/tiles/residual.cuh"
 
 namespace rapt::cuda::short_keys {
 
@@ -43,14 +44,18 @@ RAPT_INLINE void read_given_rows(const BackwardParams& params, const Sequence& s
           params.scores.scale_log2, reinterpret_cast<const u32*>(dout), row.delta);
       row.shift = stats.shift;
       row.offset = stats.offset;
-#pragma unroll 4
+      const u8* const residual = params.residual.at<u8>(element(params.residual));
+#pragma unroll 2
       for (int column = 0; column < kConfig.value_dim; column += 8) {
         const ptx::Words a = ptx::ld_global_v4(out + column);
         const ptx::Words b = ptx::ld_global_v4(dout + column);
+        const ptx::Words bytes =
+            params.residual.present ? load_eight_residuals(residual, column) : ptx::Words{};
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          row.delta = fmaf(ptx::unpack<kType>(a.word[i / 2], i % 2),
-                           ptx::unpack<kType>(b.word[i / 2], i % 2), row.delta);
+          float value = ptx::unpack<kType>(a.word[i / 2], i % 2);
+          if (params.residual.present) value = with_residual<kType>(value, residual_of(bytes, i));
+          row.delta = fmaf(value, ptx::unpack<kType>(b.word[i / 2], i % 2), row.delta);
         }
       }
     }

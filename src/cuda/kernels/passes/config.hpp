@@ -350,9 +350,9 @@ struct MergeResultsParams {
 
   void declare(auto& access) const {
     access.reads(merge.merged.dout, merge.merged.dlse);
-    access.writes(merge.merged.out, merge.merged.lse, table);
+    access.writes(merge.merged.out, merge.merged.lse, merge.merged.residual, table);
     for (const MergeTensors& partial : partials) {
-      access.reads(partial.out, partial.lse);
+      access.reads(partial.out, partial.lse, partial.residual);
       access.writes(partial.dout, partial.dlse);
     }
   }

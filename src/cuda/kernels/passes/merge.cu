@@ -9,6 +9,7 @@
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
 #include "cuda/kernels/ptx/memory.cuh"
+#include "cuda/kernels/tiles/residual.cuh"
 #include "rules/floats.hpp"
 
 namespace rapt::cuda {
@@ -83,11 +84,61 @@ struct Columns {
       });
     });
   }
+
+  /// Calls `visit.operator()<kType>(bytes, i, column)` for each vector, if there is a residual.
+  /// `bytes` are the row's, and the vector's first value is the i-th.
+  template <class Visit>
+  RAPT_INLINE void for_each_residual(const MergeTensors& tensors, Visit visit) const {
+    if (!tensors.residual.present) return;
+    u8* const bytes = tensors.residual.at<u8>(row.offset(tensors.residual));
+    with_type(tensors.out, [&]<Scalar kType> {
+      if constexpr (kType != Scalar::float32) {
+#pragma unroll
+        for (int vector = 0; vector < kVectors; ++vector) {
+          const int column = first + vector * kVectorPitch;
+          if (column < end) visit.template operator()<kType>(bytes, vector * kWidth, column);
+        }
+      }
+    });
+  }
+
+  /// As it was before rounding, if it has a residual.
+  RAPT_INLINE void load_out(const MergeTensors& tensors, float (&values)[kValues]) const {
+    ptx::Words loaded[kVectors] = {};
+    for_each_residual(tensors, [&]<Scalar>(const u8* bytes, int i, int column) {
+      loaded[i / kWidth] = kWidth == 1 ? ptx::Words{bytes[residual_place(column)]}
+                                       : load_eight_residuals(bytes, column);
+    });
+    load(tensors.out, values);
+    for_each_residual(tensors, [&]<Scalar kType>(const u8* /*bytes*/, int i, int /*column*/) {
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        values[i + j] =
+            with_callers_residual<kType>(values[i + j], residual_of(loaded[i / kWidth], j));
+      }
+    });
+  }
+
+  RAPT_INLINE void store_out(const MergeTensors& tensors, const float (&values)[kValues]) const {
+    store(tensors.out, values);
+    for_each_residual(tensors, [&]<Scalar kType>(u8* bytes, int i, int column) {
+      u8* const to = bytes + residual_place(column);
+      if constexpr (kWidth == 1) {
+        *to = static_cast<u8>(residual_word<kType>(values[i], 0, 0, 0));
+      } else {
+#pragma unroll
+        for (int j = 0; j < kWidth; j += 2) {
+          *reinterpret_cast<u16*>(to + residual_place(j)) =
+              static_cast<u16>(residual_word<kType>(values[i + j], values[i + j + 1], 0, 0));
+        }
+      }
+    });
+  }
 };
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(MergeResultsConfig::kThreads)
+extern "C" __global__ void __launch_bounds__(MergeResultsConfig::kThreads, kConfig.backward ? 3 : 4)
     rapt_merge(const __grid_constant__ MergeResultsParams params) {
   ptx::follow_previous_kernel();
   if (kConfig.has_table && params.copy_to >= 0) {
@@ -112,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(MergeResultsConfig::kThreads)
         const Columns columns{row, first, end};
         float dout[kValues], values[kValues];
         columns.load(merge.merged.dout, dout);
-        columns.load(partial.out, values);
+        columns.load_out(partial, values);
 #pragma unroll
         for (int i = 0; i < kValues; ++i) {
           dot += dout[i] * values[i];
@@ -132,11 +183,11 @@ extern "C" __global__ void __launch_bounds__(MergeResultsConfig::kThreads)
 #pragma unroll 1
       for (int partial = 0; partial < merge.partials; ++partial) {
         const float weight = row.weight(partial);
-        columns.load(partials[partial].out, values);
+        columns.load_out(partials[partial], values);
 #pragma unroll
         for (int i = 0; i < kValues; ++i) sums[i] += weight * values[i];
       }
-      columns.store(merge.merged.out, sums);
+      columns.store_out(merge.merged, sums);
     }
     __syncwarp(row_lanes);  // In place, the other threads may still be reading the old LSE.
     if (thread == 0) row.store_lse();

@@ -30,4 +30,12 @@ RAPT_INLINE u32 residual_of(const ptx::Words& group, int column) {
   return group.word[residual_place(column) / 4] >> (8 * (residual_place(column) % 4));
 }
 
+/// Those of a row from `column` on, a multiple of 8, as the first eight columns of a group.
+RAPT_INLINE ptx::Words load_eight_residuals(const u8* row, u32 column) {
+  ptx::Words group = ptx::ld_global_v4(row + column / kResidualGroup * kResidualGroup);
+#pragma unroll
+  for (u32& word : group.word) word >>= 8 * residual_place(column % kResidualGroup / 8 * 8);
+  return group;
+}
+
 }  // namespace rapt::cuda

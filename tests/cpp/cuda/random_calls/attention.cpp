@@ -3,6 +3,7 @@
 #include <optional>
 
 #include <rapt/attention.hpp>
+#include <rapt/shapes.hpp>
 
 #include "draw.hpp"
 
@@ -65,11 +66,13 @@ class Attention {
     draw_mask();
     options_.alibi_gradient = options_.training && in_.alibi_slopes && draw_.one_in(2);
     options_.return_max_scores = draw_.flag("max_scores", 6);
+    options_.keeps_residual = draw_.flag("residual", 4);
   }
 
   void run() {
     const rapt::AttentionPlan plan(in_, options_);
-    const bool widens = !options_.training && draw_.flag("float32_out", 6);
+    const bool widens =
+        !options_.training && !options_.keeps_residual && draw_.flag("float32_out", 6);
     const DType out_dtype = widens ? DType::float32 : plan.out_dtype();
     rapt::AttentionOutputs out{.out = draw_.output("out", out_dtype, plan.out_shape())};
     rapt::Extents lse_shape = plan.lse_shape();
@@ -77,6 +80,9 @@ class Attention {
     if (draw_.one_in(2)) out.lse = draw_.output("lse", DType::float32, lse_shape);
     if (options_.return_max_scores)
       out.max_scores = draw_.output("max_scores", DType::float32, plan.lse_shape());
+    if (options_.keeps_residual && out_dtype != DType::float32) {
+      out.residual = draw_.buffer("residual", rapt::residual_bytes(plan.out_shape()));
+    }
     if (options_.training) out.saved = draw_.buffer("saved", plan.saved_bytes());
     draw_.call("attention forward", plan.forward_workspace_bytes(in_, out),
                [&](const rapt::Context& context) { plan.forward(in_, out, context); });

@@ -4,6 +4,7 @@
 // tools/compare also builds this file against commits that have no such header.
 #if __has_include(<rapt/merge.hpp>)
 #include <rapt/merge.hpp>
+#include <rapt/shapes.hpp>
 
 namespace random_calls {
 
@@ -23,15 +24,22 @@ void draw_merge(Draw& draw) {
   const Count partials = draw.pick({1, 2, 2, 3, 8, 9, 20});
   std::vector<rapt::View> outs;
   std::vector<rapt::View> lses;
+  std::vector<rapt::Buffer> residuals;
+  const auto residual_of = [&](const rapt::View& out, const std::string& name) {
+    const bool has_one = out.dtype != rapt::DType::float32 && draw.one_in(2);
+    return has_one ? draw.buffer(name, rapt::residual_bytes(shape)) : rapt::Buffer{};
+  };
   for (Count i = 0; i < partials; ++i) {
     outs.push_back(draw.input("out" + std::to_string(i), draw.float_type(), shape));
     lses.push_back(draw.input("lse" + std::to_string(i), rapt::DType::float32, draw_lse_shape()));
+    residuals.push_back(residual_of(outs.back(), "residual" + std::to_string(i)));
   }
-  const rapt::MergeOutputs merged{draw.output("out", draw.float_type(), shape),
-                                  draw.output("lse", rapt::DType::float32, draw_lse_shape())};
+  rapt::MergeOutputs merged{draw.output("out", draw.float_type(), shape),
+                            draw.output("lse", rapt::DType::float32, draw_lse_shape())};
+  merged.residual = residual_of(merged.out, "residual");
   const std::size_t workspace_bytes = rapt::merge_workspace_bytes(partials, options.device);
   draw.call("merge forward", workspace_bytes, [&](const rapt::Context& context) {
-    rapt::merge({outs, lses}, merged, options, context);
+    rapt::merge({outs, lses, residuals}, merged, options, context);
   });
 
   std::vector<rapt::View> douts;
@@ -43,7 +51,7 @@ void draw_merge(Draw& draw) {
   rapt::MergeGradients gradients{draw.input("dout", merged.out.dtype, shape), {}, douts, dlses};
   if (draw.one_in(2)) gradients.dlse = draw.input("dlse", rapt::DType::float32, merged.lse.shape);
   draw.call("merge backward", workspace_bytes, [&](const rapt::Context& context) {
-    rapt::merge_backward({outs, lses}, gradients, options, context);
+    rapt::merge_backward({outs, lses, residuals}, gradients, options, context);
   });
 }
 
