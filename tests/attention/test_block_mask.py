@@ -393,7 +393,8 @@ def test_a_list_out_of_range_is_reported(count, index, device):
 @over([LISTS.but(sq=256), LISTS.but(sq=1)], [dict(b=2, sk=256, inference=True)])
 def test_only_the_head_of_a_bad_list_is_nan(case, gpu):
     arguments = case.arguments(gpu)
-    expected, mask = rapt.attention(**arguments), arguments["mask"]
+    mask = arguments["mask"]
+    expected = rapt.attention(**arguments | dict(mask=rapt.pack_mask(mask)))
     mask.kv_num_blocks[1, 2, 0] = 3
     packed = rapt.pack_mask(mask)
     with pytest.raises(rapt.BadLengthsError, match="block mask"):
