@@ -13,7 +13,9 @@ from cases import (
     check,
     filled,
     for_reference,
+    integers,
     mean_value,
+    over,
     random_dlse,
     random_dout,
     require,
@@ -172,21 +174,48 @@ def test_backward_does_not_build_on_the_rounded_output(pairs, device):
     require_values(check(arguments, dout), dq=0)
 
 
-@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
-@pytest.mark.parametrize("others", [1e-5, 3e-5])
-@pytest.mark.parametrize("sk", [8, 300])
-def test_one_row_whose_other_keys_hold_little_weight(sk, others, dropout_p, device):
-    """Its gradient is as small as the error of a 15-bit output. Keys past the eighth are masked."""
-    bias = torch.full([sk], -math.inf)
+def nearly_one_hot(case, others, device):
+    """The first key has all but `others` of each row. Keys past the eighth are masked."""
+    bias = torch.full([case.sk], -math.inf)
     bias[:8] = math.log(7 / others) * torch.eye(8)[0]
-    for seed in range(40):
-        case = Case(b=1, h=1, sq=1, sk=sk, d=16, bias="k", dropout_p=dropout_p, seed=seed)
-        arguments = filled(case.arguments(device), bias=bias)
-        arguments["q"].detach().mul_(0.3)
+    arguments = filled(case.but(h=1, d=16, bias="k").arguments(device), bias=bias)
+    arguments["q"].detach().mul_(0.3)
+    if case.sinks:
+        arguments["sinks"].detach().zero_()
+    return arguments
+
+
+@pytest.mark.parametrize("others", [1e-5, 3e-5])
+@over(
+    [
+        *(Case(sk=sk, dropout_p=p) for sk in (8, 300) for p in (0.0, 0.3)),
+        Case(sk=300, deterministic=True),
+        Case(sk=300, sinks=True, dlse=True),
+    ]
+)
+def test_one_row_whose_other_keys_hold_little_weight(case, others, device):
+    """Its gradient is as small as the error of a 15-bit output."""
+    for seed in range(30):
+        arguments = nearly_one_hot(case.but(sq=1, seed=seed), others, device)
         dout = random_dout(arguments)
-        results = run(arguments, dout)
-        expected = accuracy.expect(for_reference(arguments), dout)
+        dlse = random_dlse(arguments) * others if case.dlse else None
+        results = run(arguments, dout, dlse)
+        expected = accuracy.expect(for_reference(arguments), dout, dlse)
         require({name: results[name] for name in ("dq", "dk")}, expected)
+
+
+@pytest.mark.sanitize
+def test_such_a_row_has_the_same_bits_in_any_batch(device):
+    batch = nearly_one_hot(Case(b=12, sq=70, sk=300, deterministic=True), 1e-5, device)
+    batch["seqlens_q"] = integers([70, 1, 9, 8, 0, 1] * 2, device)
+    dout = random_dout(batch)
+    together = run(batch, dout)
+    for index, rows in enumerate(batch["seqlens_q"].tolist()[:4]):
+        own = dict(q=(index, slice(rows)), k=index, v=index)
+        alone = {name: batch[name][at][None].detach().requires_grad_() for name, at in own.items()}
+        results = run(batch | alone | dict(seqlens_q=None), dout[None, index, :rows])
+        part = {f"d{name}": together[f"d{name}"][at][None] for name, at in own.items()}
+        require_same(results, part)
 
 
 @pytest.mark.parametrize("data", ["shifted keys", "shifted values and tied scores"])

@@ -38,9 +38,10 @@ FAMILIES = [
 in_each_family = over(FAMILIES)
 
 
-def check_scaled(arguments, *, q=0, v=0, dout=0):
+def check_scaled(arguments, *, q=0, v=0, dout=0, seed=None):
     """Checks a call with v and dout times 2 to these powers, and q and 1 / k times 2 to `q`."""
-    seed = random_dout(arguments) if accuracy.learned(arguments) else None
+    if seed is None and accuracy.learned(arguments):
+        seed = random_dout(arguments)
     expected = accuracy.expect(for_reference(arguments), seed)
     scaled = {
         name: (arguments[name].detach() * 2.0**power).requires_grad_(seed is not None)
@@ -72,7 +73,7 @@ def test_huge_values_and_a_late_key_above_the_rest(height, case, device):
 @pytest.mark.parametrize(
     "powers",
     [
-        dict(v=-113, dout=8),  # Atomic additions flush the terms of dq that are under 2^-126.
+        dict(v=-113, dout=8),
         dict(v=-113, dout=110),
         dict(dout=110),
         dict(dout=-110),
@@ -91,6 +92,60 @@ def test_bfloat16_values_near_the_smallest(case, device):
     arguments = case.but(inference=True).arguments(device)
     arguments["v"] = (arguments["v"] * 2.0**-119).double().mul(2.0**119).bfloat16()
     check_scaled(arguments, v=-119)
+
+
+def on_a_grid(x):
+    """Multiples of 1/8, which stay exact as subnormals."""
+    return x.mul_(8).round_().div_(8)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "dout"])
+@over([*FAMILIES[:2], Case(sq=70, sk=90, d=40, hk=1)])
+def test_a_subnormal_column_with_a_huge_partner(name, case, device):
+    """The first column of `name` is scaled by 2^-126, and that of its partner by 2^126."""
+    arguments = case.arguments(device)
+    tensors = {n: arguments[n].detach() for n in "qkv"} | dict(dout=random_dout(arguments))
+    partner = dict(q="k", k="q", v="dout", dout="v")[name]
+    small = on_a_grid(tensors[name][..., 0].clamp_(-0.875, 0.875))
+    large = tensors[partner][..., 0].clamp_(-2, 2)
+    expected = accuracy.expect(for_reference(arguments), tensors["dout"])
+    small.mul_(2.0**-126)
+    large.mul_(2.0**126)
+    results = run(arguments, tensors["dout"])
+    # The results' own first columns may be out of range.
+    for result in ("out", "dq", "dk", "dv"):
+        results[result][..., 0] = expected[result].value[..., 0]
+    require(results, expected)
+
+
+@pytest.mark.parametrize("powers", [(-126, 0), (0, -126), (-63, -63)], ids=str)
+@over([case.but(inference=True) for case in FAMILIES[:4]])
+def test_subnormal_products_under_a_huge_scale(powers, case, device):
+    arguments = case.arguments(device)
+    q, k = (on_a_grid(arguments[name]) for name in "qk")
+    expected = accuracy.expect(for_reference(arguments), None)
+    scaled = dict(q=q * 2.0 ** powers[0], k=k * 2.0 ** powers[1], scale=2.0**123)
+    require(run(arguments | scaled), expected)
+
+
+@pytest.mark.parametrize("powers", [dict(dout=-126, v=100), dict(q=-60, dout=-64)], ids=str)
+@over([Case(sq=70, sk=4), Case(h=1, sq=1600, sk=250)])
+def test_gradients_whose_terms_are_subnormal(powers, case, device):
+    arguments = case.arguments(device)
+    check_scaled(arguments, seed=on_a_grid(random_dout(arguments)), **powers)
+
+
+@pytest.mark.sanitize
+@over(
+    [Case(), Case(d=256), Case(FP32), Case(deterministic=True)],
+    [dict(h=1, sq=70, sk=2100)],
+)
+def test_dq_is_summed_over_tiles_of_keys_that_add_subnormals(case, device):
+    """dq is about 2^-124, and a tile of keys adds far less than that."""
+    arguments = case.arguments(device)
+    on_a_grid(arguments["k"].detach())
+    arguments["v"].detach().mul_(16)
+    check_scaled(arguments, q=120, v=-4)
 
 
 @in_each_family

@@ -43,8 +43,9 @@ struct TiledBackward : BackwardWork {
       const auto& spec = problem.bias.at(which);
       if (spec && spec->gradient) bias.at(which) = gradient_of(spec->shape, bias_config(which));
     }
-    if (const auto shape = shape_for_refining_delta(problem)) {
-      dscores = gradient_of(*shape, bias_config(kNoTiledBias));
+    if (const int queries = most_refined_queries(problem); queries > 0) {
+      dscores = gradient_of(shape_for_refining_delta(problem, queries), bias_config(kNoTiledBias));
+      dscores->work.most_queries = queries;
     }
     if (!problem.program.is_identity())
       captured = {request, bias_config(kNoTiledBias), !sums_lookups()};
@@ -81,7 +82,7 @@ struct TiledBackward : BackwardWork {
   std::optional<Config> dq_kernel;
   std::array<std::optional<BiasGradient>, 2> bias;
   CapturedGradients<BiasConfig> captured;
-  std::optional<BiasGradient> dscores;  ///< All of dS, for `refine_delta`.
+  std::optional<BiasGradient> dscores;  ///< For `sums_of_ds`.
   LengthLimits short_limits;
 
  private:
@@ -119,7 +120,6 @@ class TiledBackward<Config, BiasConfig>::Launches {
       if (plan_.kernel.indexed()) lists_ = KeyTileLists(backward_, plan_, sides.keys);
     }
     const PrepareParams prepared = prepare(sides.queries);
-    if (plan_.dscores) refine_delta(*plan_.dscores, prepared);
     launch_over_keys(plan_.kernel, sides.keys);
     if (plan_.dv_kernel) launch_over_keys(*plan_.dv_kernel, sides.keys);
     if (plan_.dq_kernel) {
@@ -159,6 +159,8 @@ class TiledBackward<Config, BiasConfig>::Launches {
                          .late = plan_.late_tiles,
                          .scores = inputs_.scores(),
                          .results = backward_.results,
+                         .q = inputs_.q(),
+                         .k = inputs_.k(),
                          .dout = inputs_.dout(),
                          .dlse = gradients_.dlse,
                          .sums = sums_,
@@ -178,22 +180,29 @@ class TiledBackward<Config, BiasConfig>::Launches {
       call_.launch(plan_.prepare, other, plan_.prepare_work.blocks);
       params.guard = inputs_.only_for(TooWide::kInputs).guard();
     }
-    call_.launch(plan_.prepare, params, plan_.prepare_work.blocks);
+    PrepareConfig config = plan_.prepare;
+    // Without `saved`, the call may hold only some of a row's keys.
+    if (plan_.dscores && (call_.is_dry_run() || backward_.operands.saved != nullptr)) {
+      params.most_queries = plan_.dscores->work.most_queries;
+      params.ds_sums = sums_of_ds(*plan_.dscores, params);
+      config.refines = 1;
+    }
+    call_.launch(config, params, plan_.prepare_work.blocks);
     return params;
   }
 
-  /// A row of dS sums to the error of its delta. This adds that sum to delta, and prepares again.
-  void refine_delta(const BiasGradient& dscores, PrepareParams params) {
-    if (!call_.is_dry_run() && !rows_sum_to_zero(backward_.operands, gradients_)) return;
-    const float* const values = launch_into_workspace(dscores, false);
+  /// The sum of a row of dS shows the error of its delta. This finds it for the short sequences.
+  Strided sums_of_ds(const BiasGradient& dscores, PrepareParams params) {
+    params.late = {};
+    call_.launch(plan_.prepare, params, plan_.prepare_work.blocks);
+    float* sums = launch_into_workspace(dscores, false);
+    counters_ = params.counters;  // The next launch clears them again.
     Shape rows = dscores.work.bias;
-    const int keys = std::exchange(rows.columns, 1);
-    params.delta_error = contiguous(call_.take<float>(rows.elements()), rows, Scalar::float32);
-    sum_rows(values, keys, params.delta_error, rows);
-    PrepareConfig config = plan_.prepare;
-    config.refines = 1;
-    call_.launch(config, params, plan_.prepare_work.blocks);
-    counters_ = params.counters;
+    if (const int keys = std::exchange(rows.columns, 1); keys > 1) {
+      const float* const values = std::exchange(sums, call_.take<float>(rows.elements()));
+      sum_rows(values, keys, contiguous(sums, rows, Scalar::float32), rows);
+    }
+    return contiguous(sums, rows, Scalar::float32);
   }
 
   void launch_over_keys(const Config& config, const Schedule& schedule) {
@@ -236,7 +245,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
   }
 
   /// Returns the partial sums: `bias.parts` contiguous float32 tensors.
-  const float* launch_into_workspace(const BiasGradient& bias, bool whole_lines) {
+  float* launch_into_workspace(const BiasGradient& bias, bool whole_lines) {
     auto* const parts = call_.take<float>(bias.parts * bias.work.part_stride);
     launch_bias_kernel(bias, contiguous(parts, bias.work.bias, Scalar::float32), whole_lines);
     return parts;

@@ -31,8 +31,9 @@ struct alignas(16) QuerySummary {
 
   int first_key_tile;  ///< Among those that add to this tile's dQ.
   int last_key_tile;
-  int key_tiles;  ///< How many do.
-  int shifted;    ///< Whether any of its rows has a shift.
+  u32 key_tiles : 31;   ///< How many do.
+  u32 may_be_tiny : 1;  ///< Whether its inputs hint at terms that atomic sums would flush.
+  int shifted;          ///< Whether any of its rows has a shift.
 };
 
 /// The LSE and delta of a tile of queries. Plain arrays, so that it moves as one copy.
@@ -115,6 +116,7 @@ struct BiasGradientWork {
   Sequence shape;                       ///< Of every sequence, unless there is a list.
   const Sequence* sequences = nullptr;  ///< By index.
   int inner = 1;
+  int most_queries = 0x7fffffff;  ///< A longer sequence adds nothing.
 
   /// The gradient itself, or fp32 partial sums, `part_stride` elements apart.
   Strided target;
@@ -136,7 +138,7 @@ struct PrepareConfig {
 
   int value_dim = 0;
   int keys = 0;     ///< In a tile of the main kernel.
-  int refines = 0;  ///< 1 if it adds `delta_error`. The LSE then has no gradient.
+  int refines = 0;  ///< 1 if it corrects the delta of short sequences by `ds_sums`.
   Scalar type = Scalar::bfloat16;
   MaskKind mask = kNoMask;
   bool dropout = false;
@@ -155,6 +157,8 @@ struct PrepareParams {
   LateTiles late;
   ScoreParams scores;
   RowResults results;
+  Strided q;
+  Strided k;
   Strided dout;
   Strided dlse;
   float* sink_parts = nullptr;  ///< One for each tile of queries.
@@ -163,11 +167,14 @@ struct PrepareParams {
   int counters_per_tile = 1;
   int* counters = nullptr;  ///< The main kernel's other counters, to be cleared.
   int counter_count = 0;
-  Strided delta_error;  ///< Its rows count within a sequence.
+  /// With `refines`, longer sequences keep their delta. Without, they are left out.
+  int most_queries = 0x7fffffff;
+  Strided ds_sums;  ///< Over each row, with the first delta. Its rows count within a sequence.
 
   void declare(auto& access) const {
     scores.declare(access);
-    access.reads(guard.word, schedule.table, schedule.table_size, results, dout, dlse, delta_error);
+    access.reads(guard.word, schedule.table, schedule.table_size, results, q, k, dout, dlse);
+    access.reads(ds_sums);
     access.writes(sink_parts);
     access.shares(sums.lse_delta, sums.lse_operands, sums.dq.counters, sums.dq_out, counters);
     access.ignores(sums.dq.sums, sums.dk_out, sums.dv_out);

@@ -142,19 +142,27 @@ inline BiasGradientPlan plan_bias_gradient(const Problem& problem, const Shape& 
 }
 
 /// Where one key has nearly all of a row's probability, the row's gradient is as small as the error
-/// of a delta made from a bfloat16 output and its residual. That shows only in a call of a few
-/// rows. For such a call, this is the shape of a bias whose gradient is dS.
-inline std::optional<Shape> shape_for_refining_delta(const Problem& problem) {
+/// of a delta made from a bfloat16 output and its residual. That shows only among a few rows. This
+/// is the most queries that a sequence may have for its delta to be refined, or 0 if none is.
+inline int most_refined_queries(const Problem& problem) {
   constexpr int kMostRows = 8;
-  const i64 rows = i64{problem.sequences()} * problem.heads * problem.q.rows;
-  // A sequence's bits would depend on the size of its batch, which `deterministic` rules out.
-  if (problem.type != Scalar::bfloat16 || rows == 0 || rows > kMostRows || problem.deterministic ||
-      problem.has_sinks || !problem.program.after_bias.has_unit_derivative()) {
-    return {};
+  if (problem.type != Scalar::bfloat16 || problem.sequences() == 0 || problem.q.rows == 0 ||
+      !problem.program.after_bias.has_unit_derivative()) {
+    return 0;
   }
-  // An extent of 1 would broadcast.
-  return Shape{problem.outer, problem.inner, problem.heads, std::max(problem.q.rows, 2),
-               std::max(problem.k.rows, 2)};
+  // Under `deterministic` each sequence counts alone, since its bits may not depend on its batch.
+  const int sequences = problem.deterministic ? 1 : problem.sequences();
+  const auto most = static_cast<int>(kMostRows / (i64{sequences} * problem.heads));
+  const bool may_be_shorter = problem.q.packed || problem.q.has_used_lengths;
+  return problem.q.rows <= most || (problem.deterministic && may_be_shorter) ? most : 0;
+}
+
+/// The shape of a bias whose gradient, summed over its columns, is the sum of each row of dS.
+inline Shape shape_for_refining_delta(const Problem& problem, int queries) {
+  // An extent of 1 broadcasts. One CTA then sums all of a row, in an order that is the sequence's
+  // own.
+  return {problem.outer, problem.inner, problem.heads, std::max(queries, 2),
+          problem.deterministic ? 1 : std::max(problem.k.rows, 2)};
 }
 
 /// A work tile for each row of tiles, or for a part of one if that leaves the device idle. The

@@ -17,6 +17,7 @@
 
 #include "cuda/families/short/key_gradient.cuh"
 #include "cuda/families/short/softmax_backward.cuh"
+#include "cuda/kernels/tiles/atomic_sum.cuh"
 
 namespace rapt::cuda::short_keys {
 namespace {
@@ -229,8 +230,8 @@ class Backward {
       float* const own =
           sums.at<float>(sums.offset(sequence.batch, tile.head, tile.row / kWarpgroupRows)) +
           bias_sum_offset(warp_.key(), ptx::thread_here() % ptx::kWarpgroupThreads);
-#pragma unroll
-      for (int i = 0; i < kCount; i += 4) ptx::red_add<4>(own + bias_sum_offset(2 * i, 0), ds + i);
+      const bool may_be_tiny = kType == Scalar::bfloat16 && are_all_tiny(__float_as_uint(ds[0]));
+      add_atomically<4>(ds, may_be_tiny, [&](int i) { return own + bias_sum_offset(2 * i, 0); });
     }
   }
 

@@ -149,6 +149,53 @@ RAPT_INLINE Contributors contributors_to(const PrepareParams& params, const Work
           __reduce_add_sync(ptx::kAllLanes, mine.count)};
 }
 
+/// Terms of a gradient that are all tiny are added slowly: see tiles/atomic_sum.cuh. Those of far
+/// keys under ALiBi are that tiny, but vanish beside the others. A whole gradient is tiny only if
+/// delta, k, q or dO is under this size, so the main kernel looks at its terms only then.
+constexpr float kSmallFactor = 0x1p-40F;
+
+/// Where 16 bytes of a row are, or null. Half the first warp's lanes sample the keys that the tile
+/// sees. The others sample its q and dO, if dK and dV are summed over CTAs too.
+RAPT_INLINE const char* find_sample(const PrepareParams& params, const WorkTile& work_tile) {
+  constexpr int kSamples = ptx::kWarpThreads / 2;
+  if (kType == Scalar::float16 || thread() >= ptx::kWarpThreads) return {};
+  const Sequence& sequence = work_tile.sequence;
+  const Range queries = tile_range(work_tile.tile, kQueries).intersect({0, sequence.q_rows});
+  const u32 place = thread() % kSamples;
+  const auto sample = [&](const Strided& tensor, int head, int start, Range rows, u32 columns) {
+    const int row = start + rows.begin + static_cast<int>(u64{place} * rows.size() / kSamples);
+    const u32 chunk = columns * bytes_of(kType) / 16 * place / kSamples;
+    return tensor.at<char>(tensor.offset(sequence.batch, head, row) * bytes_of(kType) + 16 * chunk);
+  };
+  if (thread() < kSamples) {
+    const Range keys = sequence.keys_of_any(queries);
+    if (keys.empty()) return {};
+    const int kv_head = static_cast<u32>(work_tile.head) / params.sums.group;
+    return sample(params.k, kv_head, sequence.k_start, keys, params.head_dim);
+  }
+  if (params.sums.splits == 1 || queries.empty()) return {};
+  if (place % 2 == 0) {
+    return sample(params.q, work_tile.head, sequence.q_start, queries, params.head_dim);
+  }
+  return sample(params.dout, work_tile.head, sequence.q_start, queries, kConfig.value_dim);
+}
+
+RAPT_INLINE bool is_small(float magnitude) { return 0 < magnitude && magnitude < kSmallFactor; }
+
+RAPT_INLINE bool is_small(const ptx::Words& elements) {
+  float largest = 0;
+#pragma unroll
+  for (const u32 word : elements.word) {
+    if constexpr (kType == Scalar::bfloat16) {
+      largest = fmaxf(largest, fabsf(ptx::unpack<kType>(word, 0)));
+      largest = fmaxf(largest, fabsf(ptx::unpack<kType>(word, 1)));
+    } else {
+      largest = fmaxf(largest, fabsf(__uint_as_float(word)));
+    }
+  }
+  return is_small(largest);
+}
+
 RAPT_INLINE void clear_dq(const PrepareParams& params, const WorkTile& work_tile) {
   const Strided& dq = params.sums.dq_out;
   const int chunks = params.head_dim * bytes_of(kType) / 16;
@@ -194,6 +241,7 @@ struct Scratch {
   int count;
   float dots[kQueries];
   bool shifted[kThreads / ptx::kWarpThreads];
+  bool small[kThreads / ptx::kWarpThreads];
 };
 
 /// Ends with a barrier, after which thread 0 writes the summary.
@@ -203,6 +251,9 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   float* const dots = scratch.dots;
   const Sequence& sequence = work_tile.sequence;
   if (sequence.index < 0) return clear_dq(params, work_tile);
+  const bool is_short = sequence.q_rows <= params.most_queries;
+  if (!kConfig.refines && !is_short) return;
+  const bool refines = kConfig.refines && is_short;
 
   const int row = work_tile.tile * kQueries + thread();
   const bool exists = thread() < kQueries && row < sequence.q_rows;
@@ -210,11 +261,13 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   const RowResults& results = params.results;
   RowStats stats{0, kInfinity};
   float dlse = 0;
+  float ds_sum = 0;
   if (exists) {
     if (params.dlse.present) dlse = *params.dlse.at<float>(row_of(params.dlse, work_tile, row));
-    const Strided& errors = params.delta_error;
-    if (kConfig.refines)
-      dlse = -*errors.at<float>(errors.offset(sequence.batch, work_tile.head, row));
+    if (refines) {
+      ds_sum =
+          *params.ds_sums.at<float>(params.ds_sums.offset(sequence.batch, work_tile.head, row));
+    }
     if (results.stats.present) {
       stats = *results.stats.at<RowStats>(row_of(results.stats, work_tile, row));
     } else {
@@ -224,6 +277,8 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
           params.dout.at<u32>(row_of(params.dout, work_tile, row) * bytes_of(kType) / 4), dlse);
     }
   }
+  const char* const sampled = find_sample(params, work_tile);
+  const ptx::Words sample = sampled != nullptr ? ptx::ld_global_v4(sampled) : ptx::Words{};
   row_dots(params, work_tile, thread(), dots);
   scratch.shifted[thread() / ptx::kWarpThreads] = ptx::any(stats.shift != 0);
   warpgroup_sync();
@@ -233,7 +288,16 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   auto& tile = sums.lse_delta[number];
   // A row that sees nothing has no gradient, whatever arrives for its LSE of -inf.
   const bool live = stats.offset != kInfinity;
-  const float delta = live ? dots[thread()] - dlse : 0;
+  float delta = live ? dots[thread()] - dlse : 0;
+  float sink_probability = 0;
+  if (kConfig.sinks && live) {
+    // Unlike `fminf`, this keeps a NaN.
+    const float sink = sink_of(params.scores, work_tile.head);
+    sink_probability = ptx::ex2(min(sink_exponent(sink, stats, scale_log2), 0.0F));
+  }
+  // With the sink's term, a row of dS sums to dlse if its delta is right.
+  if (refines && live) delta += fmaf(-sink_probability, delta, ds_sum - dlse);
+  const bool small = ptx::any(is_small(sample) || is_small(fabsf(delta)));
   if (thread() < kQueries) {
     const int at = lse_delta_index(thread());
     tile.offset[at] = stats.offset;
@@ -246,11 +310,7 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
     }
   }
   if constexpr (kConfig.sinks) {
-    const float sink = sink_of(params.scores, work_tile.head);
-    // Unlike `fminf`, this keeps a NaN.
-    const float probability =
-        live ? ptx::ex2(min(sink_exponent(sink, stats, scale_log2), 0.0F)) : 0;
-    const float dsink = warpgroup_sum(-probability * delta, dots);
+    const float dsink = warpgroup_sum(-sink_probability * delta, dots);
     if (thread() == 0) params.sink_parts[number] = dsink;
   }
 
@@ -259,9 +319,11 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   if (thread() < params.counters_per_tile) {
     sums.dq.counters[number * params.counters_per_tile + thread()] = 0;
   }
+  scratch.small[thread() / ptx::kWarpThreads] = small;
   warpgroup_sync();
   if (thread() == 0) {
-    tile.summary = {contributors.first, contributors.last, contributors.count,
+    tile.summary = {contributors.first, contributors.last, static_cast<u32>(contributors.count),
+                    scratch.small[0] || scratch.small[1],
                     int{shifted} + (late ? QuerySummary::kNotYet : 0)};
   }
 }

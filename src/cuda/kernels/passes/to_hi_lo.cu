@@ -4,7 +4,8 @@
 // Two terms keep 22 bits of any element down to 2^-17 of its row's largest, and fewer below that.
 // The loss matters only if the small elements dominate a result. So a tensor is flagged if
 //   - half of a row is under 2^-8 of its largest element (for GEMMs that sum along rows),
-//   - a column is small in all of a few consecutive rows (for GEMMs that sum down columns), or
+//   - a column is small in all of a few consecutive rows (for GEMMs that sum down columns),
+//   - a row is so small that dS times k or q could be under the range of `RowScale`, or
 //   - a row is so large that a sum could overflow, which only the wide-range kernels guard against.
 
 #include "cuda/kernels/passes/config.hpp"
@@ -87,6 +88,8 @@ extern "C" __global__ void __launch_bounds__(HiLoConfig::kThreads)
   ptx::follow_previous_kernel();
   if (!params.guard.passes()) return;
   const u64 rows = params.shape.matrices() * params.shape.rows;
+  // Gradients are far smaller than activations. Rows of dO, v and k multiply to 2^-104 or more.
+  const float least = params.cause == TooWide::kOnlyDout ? 0x1p-64F : 0x1p-20F;
   bool too_wide = false;  // For two terms.
 #pragma unroll 1
   for (u64 block = blockIdx.x; block * kConfig.block_rows() < rows; block += gridDim.x) {
@@ -117,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(HiLoConfig::kThreads)
       }
       large = across_lanes(large, [](int a, int b) { return a + b; });
       too_wide |= largest > 0 && largest < kInfinity &&
-                  (2 * large <= params.used_columns || largest >= kHugeValue);
+                  (2 * large <= params.used_columns || largest < least || largest >= kHugeValue);
 
       if (first + row >= rows) continue;
       store_row(params, first + row, values[row]);

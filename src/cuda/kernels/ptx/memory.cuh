@@ -215,6 +215,16 @@ RAPT_INLINE void red_add(u64* pointer, u64 value) {
   asm volatile("red.global.add.u64 [%0], %1;" ::"l"(pointer), "l"(value));
 }
 
+/// Returns the bits that it found, or without the `condition`, those `expected`.
+RAPT_INLINE u32 atom_cas_if(bool condition, float* pointer, u32 expected, u32 desired) {
+  u32 found = expected;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p atom.global.cas.b32 %0, [%1], %2, %3; }"
+               : "+r"(found)
+               : "l"(pointer), "r"(expected), "r"(desired), "r"(static_cast<int>(condition))
+               : "memory");
+  return found;
+}
+
 RAPT_INLINE int ld_acquire(const int* pointer) {
   int value;
   asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(pointer) : "memory");

@@ -111,6 +111,7 @@ class BiasWorkTile {
 #pragma unroll 1
     for (u32 sharer = chunk_ * each; sharer < min((chunk_ + 1) * each, sharers); ++sharer) {
       BiasIteration at = first_iteration(sharer);
+      if (ptx::any(at.sequence.q_rows > work_.most_queries)) continue;
       Range down = work_.bias.rows == 1 ? Range{0, ceil_div(at.sequence.q_rows, kQueries)}
                                         : tile_range(row_tile_, 1);
       if constexpr (kCaptured) down.begin += row_tile_;

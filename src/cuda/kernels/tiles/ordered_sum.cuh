@@ -14,6 +14,7 @@
 #pragma once
 
 #include "cuda/kernels/gradient_params.hpp"
+#include "cuda/kernels/tiles/atomic_sum.cuh"
 #include "cuda/kernels/tiles/fragment.cuh"
 
 namespace rapt::cuda {
@@ -31,25 +32,31 @@ class SumOrder {
 
   /// Turns the place of the last contributor into that of the one with this ticket.
   [[nodiscard]] RAPT_INLINE SumOrder with_ticket(int ticket) const {
-    return of(ticket == 0, ticket == after(), after() + 1, false, 0);
+    return of(ticket == 0, ticket == after(), after() + 1, false, 0).tiny_if(may_be_tiny());
+  }
+
+  [[nodiscard]] RAPT_INLINE SumOrder tiny_if(bool may_be_tiny) const {
+    return SumOrder(bits_ | (may_be_tiny ? kMayBeTiny : 0));
   }
 
   /// Drops the wait if the counter has already been seen at `finished`, and that is enough.
   [[nodiscard]] RAPT_INLINE SumOrder given(int finished) const {
-    return SumOrder(finished >= after() ? bits_ & (kFirst | kLast) : bits_);
+    return SumOrder(finished >= after() ? bits_ & (kFirst | kLast | kMayBeTiny) : bits_);
   }
 
   /// The count to wait for before contributing; 0 for none.
   [[nodiscard]] RAPT_INLINE int after() const { return static_cast<int>(bits_ >> kFlagBits); }
   [[nodiscard]] RAPT_INLINE bool first() const { return (bits_ & kFirst) != 0; }
   [[nodiscard]] RAPT_INLINE bool last() const { return (bits_ & kLast) != 0; }
+  /// As in `add_atomically`.
+  [[nodiscard]] RAPT_INLINE bool may_be_tiny() const { return (bits_ & kMayBeTiny) != 0; }
   [[nodiscard]] RAPT_INLINE SumOrder of_lane(int lane) const {
     return SumOrder(ptx::shfl(bits_, lane));
   }
   [[nodiscard]] RAPT_INLINE SumOrder uniform() const { return of_lane(0); }
 
  private:
-  enum : u32 { kFirst = 1, kLast = 2, kFlagBits = 2 };
+  enum : u32 { kFirst = 1, kLast = 2, kMayBeTiny = 4, kFlagBits = 3 };
 
   explicit RAPT_INLINE SumOrder(u32 bits) : bits_(bits) {}
 
@@ -60,7 +67,8 @@ class SumOrder {
 RAPT_INLINE SumOrder sum_order_at(const QuerySummary& tile, int key_tile, bool repeatable,
                                   int rank) {
   return SumOrder::of(key_tile == tile.first_key_tile, key_tile == tile.last_key_tile,
-                      tile.key_tiles, repeatable, rank);
+                      tile.key_tiles, repeatable, rank)
+      .tiny_if(tile.may_be_tiny != 0);
 }
 
 /// Spins until the counter reaches `count`. A whole warp calls it, with the same count.
@@ -76,13 +84,12 @@ class GlobalAccumulator {
   RAPT_INLINE GlobalAccumulator(float* sum, int thread) : mine_(sum + kWidth * thread) {}
 
   template <int kCount>
-  RAPT_INLINE void contribute(const float (&values)[kCount], bool first) const {
+  RAPT_INLINE void contribute(const float (&values)[kCount], bool first, bool may_be_tiny) const {
     if (first) {
 #pragma unroll
       for (int i = 0; i < kCount; i += kWidth) ptx::st_global_cg<kWidth>(at(i), values + i);
     } else {
-#pragma unroll
-      for (int i = 0; i < kCount; i += kWidth) ptx::red_add<kWidth>(at(i), values + i);
+      add_atomically<kWidth>(values, may_be_tiny, [&](int i) { return at(i); });
     }
   }
 
@@ -101,7 +108,7 @@ class GlobalAccumulator {
   /// Contributes `values`, or, as the last, adds the others' to them.
   template <int kCount>
   RAPT_INLINE void reduce(float (&values)[kCount], SumOrder order) const {
-    if (!order.last()) return contribute(values, order.first());
+    if (!order.last()) return contribute(values, order.first(), order.may_be_tiny());
     if (!order.first()) load<true>(values);
   }
 

@@ -20,6 +20,18 @@ RAPT_INLINE void write_dkv(const GradientSums& sums, const ScoreParams& scores,
                         kIsDk ? scores.rule.scale : scores.dropout.keep_scale);
 }
 
+/// `QuerySummary::may_be_tiny`, of a sample of a key head's tiles. A whole warp calls it.
+RAPT_INLINE bool has_small_inputs(const GradientSums& sums, const Sequence& sequence, int kv_head) {
+  if (ptx::any(sequence.q_rows == 0)) return false;
+  const u32 lane = ptx::lane_here();
+  const int number = sums.number(sequence, kv_head * sums.group + lane % sums.group,
+                                 __umulhi(sequence.q_rows, lane << 27));
+  const QuerySummary& summary = sums.lse_delta[number].summary;
+  while (ptx::any(ptx::ld_acquire(&summary.shifted) < 0)) {
+  }
+  return ptx::any(summary.may_be_tiny != 0);
+}
+
 /// A warp's 16 rows of dK and dV. A gradient that this kernel does not compute has 0 columns.
 template <int kDkColumns, int kDvColumns>
 struct DkvAccumulator {
@@ -42,10 +54,13 @@ struct DkvAccumulator {
     float* const sum = sums.dkv.sums + number * (kDkColumns + kDvColumns) / 2 * kThreads;
     int* const counter = sums.dkv.counters + number;
     wait_for_count(counter, order.after() * (kThreads / ptx::kWarpThreads));
-    if constexpr (kDkColumns > 0) GlobalAccumulator<kThreads>(sum, thread).reduce(dk, order);
-    if constexpr (kDvColumns > 0) {
-      GlobalAccumulator<kThreads>(sum + kDkColumns / 2 * kThreads, thread).reduce(dv, order);
-    }
+    const auto reduce = [&](float* at, auto& terms) {
+      const bool tiny =
+          are_all_tiny(__float_as_uint(terms[0])) && has_small_inputs(sums, sequence, kv_head);
+      GlobalAccumulator<kThreads>(at, thread).reduce(terms, order.tiny_if(tiny));
+    };
+    if constexpr (kDkColumns > 0) reduce(sum, dk);
+    if constexpr (kDvColumns > 0) reduce(sum + kDkColumns / 2 * kThreads, dv);
     if (!order.last()) signal_from_warp(counter);
     return order.last();
   }

@@ -266,6 +266,7 @@ void add_attention(std::vector<std::string>& cases) {
   cross(cases, {"d=64", "d=128", "d=256", "d=512"}, {"batch=1 kv_heads=1 q=1024"});
   cross(cases, {"d=64", "d=128 dropout mask bias softcap", "d=512"},
         {"batch=1 heads=2 q=1 k=4096"});
+  cross(cases, {"d=64"}, {"batch=9 heads=2 q=1 k=4096 deterministic sinks"});
 
   cross(cases, {"d=264", "d=320", "d=64 dv=384", "d=448 dv=128", "d=576 dv=512", "d=1024"},
         {"bf16"});

@@ -269,7 +269,8 @@ class Consumer {
       write_dq<kType>(params_.sums, params_.scores, work_tile.sequence, info.head,
                       info.query + warp_ % 4 * kWarpRows, slice.columns(), dq, staging());
     } else {
-      global_sum(pending).contribute(dq, pending.flags.first());
+      const bool may_be_tiny = ptx::any(shared_.info(pending.count).order.may_be_tiny());
+      global_sum(pending).contribute(dq, pending.flags.first(), may_be_tiny);
     }
     slice.handoff().publish();
   }

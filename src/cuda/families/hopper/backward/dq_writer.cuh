@@ -74,6 +74,23 @@ RAPT_INLINE void discard(const float* sum, int bytes) {
   __syncwarp();
 }
 
+/// Adds a buffer to the sum in place of TMA, if its terms are all tiny. Returns whether it did.
+RAPT_INLINE bool add_if_tiny(float* sum, u32 buffer, int bytes) {
+  constexpr int kWarpBytes = 4 * ptx::kWarpThreads;
+  const auto bits = [&](int at) { return ptx::ld_shared(buffer + at + 4 * ptx::lane()); };
+#pragma unroll 1
+  for (int at = 0; at < bytes; at += kWarpBytes) {
+    if (!are_all_tiny(bits(at))) return false;
+  }
+#pragma unroll 1
+  for (int at = 0; at < bytes; at += kWarpBytes) {
+    add_keeping_subnormals(sum + at / 4 + ptx::lane(), __uint_as_float(bits(at)));
+  }
+  // The sum's other users may be TMA.
+  ptx::fence_proxy_async_global();
+  return true;
+}
+
 /// The writer's side.
 RAPT_INLINE void write_slice(const BackwardParams& params, DqSlice slice,
                              const IterationInfo& info) {
@@ -105,6 +122,8 @@ RAPT_INLINE void write_slice(const BackwardParams& params, DqSlice slice,
 
   const Stage handoff = slice.handoff();
   handoff.wait_until_full();
+  const bool added = kBuffered && order.may_be_tiny() && !order.first() && !order.last() &&
+                     add_if_tiny(sum, slice.buffer(), bytes);
   in_one_lane([&] {
     if constexpr (kBuffered) {
       ptx::fence_proxy_async();  // On behalf of the consumer, which it would stall.
@@ -113,7 +132,7 @@ RAPT_INLINE void write_slice(const BackwardParams& params, DqSlice slice,
             .store<kDqTile>(slice.buffer(), info.query, slice.columns().begin);
       } else if (order.first()) {
         ptx::cp_async_bulk_store(sum, slice.buffer(), bytes);
-      } else {
+      } else if (!added) {
         ptx::cp_reduce_async_bulk_add(sum, slice.buffer(), bytes);
       }
       ptx::bulk_commit_group();

@@ -145,7 +145,7 @@ inline BackwardConfig dv_config(const BackwardConfig& first, const Problem& prob
 inline BiasGradientConfig bias_gradient_config(const Problem& problem, const DeviceLimits& limits,
                                                int which) {
   auto config = for_problem<BiasGradientConfig>(problem, which);
-  // The tiles decide the order of a captured tensor's sum, so they must not depend on the batch.
+  // The tiles decide the order of a sum over keys, so they must not depend on the batch.
   const bool fixed_tiles = problem.deterministic && which == kNoTiledBias;
   const bool small =
       !fixed_tiles && mean_rows(problem, problem.q) <= kWarpgroupRows && widest_head(problem) <= 64;
@@ -154,7 +154,8 @@ inline BiasGradientConfig bias_gradient_config(const Problem& problem, const Dev
   config.holds_bias = !small && !heavy && !config.scores.mask &&
                       first.access == BiasAccess::tiled && bytes_of(first.type) == 2;
   config.groups = {small ? 1 : 2, config.holds_bias ? 40 : 72};
-  config.tile_keys = small || heavy || mean_rows(problem, problem.k) <= 64 ? 64 : 128;
+  const bool few_keys = !fixed_tiles && mean_rows(problem, problem.k) <= 64;
+  config.tile_keys = small || heavy || few_keys ? 64 : 128;
   config.iteration_stages = 2;
   if (!fits(config, limits)) config.tile_keys = 64;
   if (!fits(config, limits)) config.iteration_stages = 1;

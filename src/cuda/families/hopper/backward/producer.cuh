@@ -169,6 +169,7 @@ class Producer {
     load.order =
         takes_tickets()
             ? SumOrder::of(false, true, summary.key_tiles, false, 0)
+                  .tiny_if(summary.may_be_tiny != 0)
             : sum_order_at(summary, work_tile.tile, params_.sums.repeatable, rank).given(finished);
     load.flags = IterationFlags::with(flags, summary.shifted != 0).in(load.order);
     load.q = query_rows(params_.q, work_tile.sequence, iteration.head).place();
