@@ -13,7 +13,15 @@ from torch.nn.functional import pad
 from rapt import _composite, _sparse_layout
 from rapt._call import Flat, PackedMask, check_tensors
 from rapt._loan import Loan
-from rapt._mask_build import LIST_NAMES, NO_LISTS, is_capturing, is_noop, noop_mask, prepare
+from rapt._mask_build import (
+    LIST_NAMES,
+    NO_LISTS,
+    SizeCheck,
+    is_capturing,
+    is_noop,
+    noop_mask,
+    prepare,
+)
 
 MaskMod = Callable[..., Any]
 BlockSize = int | tuple[int, int]
@@ -249,7 +257,8 @@ class BlockMask:
         if self._rapt_source is None:
             return self._lists
         batch, heads, device, separate = self._rapt_source
-        blocks = _classify(prepare(self, NO_LISTS, device, (batch,), heads), self.BLOCK_SIZE)
+        packed = prepare(self, NO_LISTS, device, (batch,), heads, SizeCheck.NOW)
+        blocks = _classify(packed, self.BLOCK_SIZE)
         visible, full = (x.expand(batch, heads, -1, -1) for x in blocks)
         return _as_lists((visible & ~full, full) if separate else (visible, None))
 
@@ -310,7 +319,7 @@ def create_block_mask(
 ) -> BlockMask:
     """The mask of a function, in time and memory that follow the scores which it leaves visible.
 
-    It may wait for the GPU, to learn how much memory a large mask needs.
+    It does not wait for the GPU. Its first use may, to learn how much memory a large mask needs.
 
     Args:
         mask_mod: A function of (b, h, q, kv) that is True to attend. It may do what a `score_mod`
@@ -343,7 +352,7 @@ def create_block_mask(
     mask = BlockMask(*arguments)
     mask._rapt_configure(True, (batch, heads, device, separate_full_blocks))
     if not is_compiling():
-        prepare(mask, NO_LISTS, device, (batch,), heads)
+        prepare(mask, NO_LISTS, device, (batch,), heads, SizeCheck.AT_NEXT_USE)
     return mask
 
 
@@ -366,7 +375,7 @@ def packed_as_declared(mask: Any) -> PackedMask:
     lists = deciding_lists(mask)
     batch, heads = (1, 1, *mask.shape)[-4:-2]
     device = mask._rapt_source[2] if lists[0] is None else lists[0].device
-    return prepare(mask, lists, device, (batch,), heads)
+    return prepare(mask, lists, device, (batch,), heads, SizeCheck.NOW)
 
 
 def packed_for(mask: Any, q: Tensor, layout: str, cu_seqlens_q: Tensor | None) -> PackedMask:

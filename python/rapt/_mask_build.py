@@ -5,6 +5,7 @@ values, so each call asks the device for a new build, which is a copy of the las
 agree. No buffer is written twice, so a backward pass has the mask of its forward pass.
 """
 
+import enum
 import functools
 import math
 import operator
@@ -39,38 +40,57 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+class SizeCheck(enum.Enum):
+    """When the host waits to learn whether a buffer of a guessed size was enough."""
+
+    NOW = enum.auto()
+    AT_NEXT_USE = enum.auto()
+    IF_CHANGED = enum.auto()  # As far as the host can tell. Otherwise too small is an error.
+
+
+def _size_to_hold(shape: Flat, heap_units: int, bits: Tensor, limit: int) -> int:
+    """0 if `bits` hold it. Otherwise it has room for a write that the host does not see."""
+    needed = _core.block_mask_bytes(shape, heap_units)
+    return 0 if needed <= len(bits) else max(needed, min(2 * needed, limit))
+
+
 def _build(
     tensors: Flat,
     options: Flat,
+    check: SizeCheck = SizeCheck.NOW,
     last_bytes: int = 0,
     reusable: bool = False,
     previous: Tensor | None = None,
-    should_fit: bool = False,
-) -> Tensor:
-    """The result may be `previous`. If the mask `should_fit` in `last_bytes`, nothing waits."""
+) -> tuple[Tensor, bool]:
+    """The buffer, which may be `previous`, and whether its size has yet to be checked."""
     shape, limit, device = options[0], _limit(options), tensors[0].device
     # Room for 8 partial tiles in each row of entries.
     guess = max(math.prod(shape[:-1]) * 64, 2**24, last_bytes)
     if is_capturing(device):
         guess = max(2 * guess, limit)
-        return _core.build_block_mask(tensors, options, limit, guess, False, False, None)[0]
-    # Waiting is better than a large copy for each backward pass.
-    is_free = device.type == "cpu"
-    will_check = is_free or not should_fit or guess > limit
+        return _core.build_block_mask(tensors, options, limit, guess, False, False, None)[0], False
+    # Waiting is free on the CPU, and better than a large copy for each backward pass.
+    will_check = check is not SizeCheck.IF_CHANGED or guess > limit or device.type == "cpu"
     bits, is_a_guess = _core.build_block_mask(
         tensors, options, limit, guess, will_check, reusable, previous
     )
-    if not (is_free or (will_check and (is_a_guess or len(bits) > limit))):
-        return bits
+    if check is SizeCheck.AT_NEXT_USE or not will_check:
+        return bits, is_a_guess and will_check
+    if not is_a_guess and (previous is None or (bits.is_cuda and len(bits) <= limit)):
+        return bits, False
     heap_units, is_copy = _sparse_layout.header(bits)
     if is_copy and previous is not None:
-        return previous
-    needed = _core.block_mask_bytes(shape, heap_units)
-    if needed <= len(bits):
-        return bits
-    del bits
-    size = max(needed, min(2 * needed, limit))  # With room for a write that the host does not see.
-    return _core.build_block_mask(tensors, options, 0, size, False, reusable, None)[0]
+        return previous, False
+    if size := _size_to_hold(shape, heap_units, bits, limit):
+        del bits
+        bits, _ = _core.build_block_mask(tensors, options, 0, size, False, reusable, None)
+    return bits, False
+
+
+def _build_outside_inference(*arguments: Any) -> tuple[Tensor, bool]:
+    """A later call may save the buffer for backward."""
+    with torch.inference_mode(False):
+        return _build(*arguments)
 
 
 class _Build(Operation):
@@ -86,7 +106,7 @@ class _Build(Operation):
     )
 
     def run(self, tensors: Flat, options: Flat) -> Tensor:
-        return _build(tensors, options)
+        return _build(tensors, options)[0]
 
     def fake(self, tensors: Flat, options: Flat) -> Tensor:
         sizes = (*options[0], *(size for x in tensors if x is not None for size in x.shape))
@@ -206,6 +226,7 @@ class _Built(NamedTuple):
     recipe: _Recipe
     key: Flat
     epoch: tuple[int, int]
+    is_unchecked: bool  # Its buffer may have been too small.
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -220,16 +241,20 @@ def _contents(tensors: Flat, options: Flat) -> Flat | None:
     return tensors[0].device, repr(options), [x is None for x in tensors], states
 
 
-def _with_function(mask: Any, request: Request, lists: Flat) -> PackedMask:
+def _with_function(mask: Any, request: Request, lists: Flat, check: SizeCheck) -> PackedMask:
     device = request.device
     last: _Built | None = getattr(mask, "_rapt_built", None)
-    last_bytes = len(last.packed.bits) if last else 0
+    last_bytes = last.packed.bits.numel() if last else 0
     # Nothing orders another stream after the last build, and an error may have been about it.
     stream = _private.current_stream(device.index) if device.type == "cuda" else 0
     epoch, key = (stream, _core.bad_lengths_raised()), (request, *map(id, lists))
     may_keep = not is_capturing(device)
     if last and not (may_keep and last.epoch == epoch and last.recipe.tensors[0].device == device):
         last = None
+    if last and last.is_unchecked:
+        bits, options = last.packed.bits, last.recipe.options
+        if size := _size_to_hold(options[0], _sparse_layout.header(bits)[0], bits, _limit(options)):
+            last, last_bytes = None, size
 
     seems_same = last is not None and last.key == key and last.recipe.watch.is_unchanged()
     if last and seems_same and last.recipe.is_lasting and is_direct(last.recipe.tensors[:1]):
@@ -256,14 +281,15 @@ def _with_function(mask: Any, request: Request, lists: Flat) -> PackedMask:
     has_tensors = len(recipe.aliases) > 1
     previous = last.packed.bits if last and has_tensors else None
     if last and not has_tensors and recipe.contents == last.recipe.contents:
-        packed = last.packed
+        packed, is_unchecked = last.packed, False
     else:
-        arguments = (recipe.tensors, recipe.options, last_bytes, has_tensors, previous, seems_same)
-        with torch.inference_mode(False):  # A later call may save it for backward.
-            bits = _build(*arguments)
+        check = SizeCheck.NOW if check is SizeCheck.IF_CHANGED and not seems_same else check
+        arguments = (recipe.tensors, recipe.options, check, last_bytes, has_tensors, previous)
+        build = _build_outside_inference if torch.is_inference_mode_enabled() else _build
+        bits, is_unchecked = build(*arguments)
         packed = PackedMask(bits, recipe.options[0], (0, 0))
     if may_keep:
-        mask._rapt_built = _Built(packed, recipe, key, epoch)
+        mask._rapt_built = _Built(packed, recipe, key, epoch, is_unchecked)
     return packed
 
 
@@ -289,9 +315,11 @@ def _in_graph(request: Request, lists: Flat) -> PackedMask | str:
     return PackedMask(BUILD.call(tensors, options), options[0], sparse)
 
 
-def _eagerly(mask: Any, request: Request, lists: Flat) -> PackedMask:
+def _eagerly(
+    mask: Any, request: Request, lists: Flat, check: SizeCheck = SizeCheck.IF_CHANGED
+) -> PackedMask:
     if not request.is_of_lists(lists):
-        return _with_function(mask, request, lists)
+        return _with_function(mask, request, lists, check)
     tensors, options = _arguments(request, lists, None)
     return PackedMask(BUILD.call(tensors, options), options[0], request.block_size)
 
@@ -301,17 +329,24 @@ def request_of(mask: Any, device: torch.device, batch: tuple[int, ...], heads: i
 
 
 def prepare(
-    mask: Any, lists: Flat, device: torch.device, batch: tuple[int, ...], heads: int
+    mask: Any,
+    lists: Flat,
+    device: torch.device,
+    batch: tuple[int, ...],
+    heads: int,
+    check: SizeCheck = SizeCheck.IF_CHANGED,
 ) -> PackedMask:
     """The mask as it now is, for a call with these batch axes and query heads."""
     request = request_of(mask, device, batch, heads)
     if not is_dynamo_compiling():
-        return _eagerly(mask, request, lists)
+        return _eagerly(mask, request, lists, check)
     from rapt._trace_compiled import outside_graph
 
     packed = _in_graph(request, lists)
     return (
-        outside_graph(packed, _eagerly, mask, request, lists) if isinstance(packed, str) else packed
+        outside_graph(packed, _eagerly, mask, request, lists, check)
+        if isinstance(packed, str)
+        else packed
     )
 
 

@@ -1,8 +1,10 @@
 // Validates a block mask, sizes its buffer and picks a back end.
 #include <rapt/block_mask.hpp>
 
+#include <algorithm>
 #include <bit>
 #include <string>
+#include <utility>
 
 #include "core/axes.hpp"
 #include "core/backend.hpp"
@@ -84,6 +86,21 @@ int most_listed(const MaskBuilder& builder, int side) {
       min<i64>(min<i64>(blocks, all) * most_touched(lists.block_keys, side), all));
 }
 
+/// Parsing takes as long as the rest of a build does on the host, and callers repeat a function.
+void describe_function(const ScoreMod& function, Problem& problem) {
+  thread_local std::optional<std::pair<ScoreMod, Problem>> last;
+  const auto same_table = [](const std::optional<TableSpec>& a, const std::optional<TableSpec>& b) {
+    return a && b ? a->shape == b->shape && a->type == b->type : !a && !b;
+  };
+  if (last && last->first == function && last->second.device == problem.device &&
+      std::ranges::equal(last->second.tables, problem.tables, same_table)) {
+    problem = last->second;
+    return;
+  }
+  score::describe_mask(function, problem);
+  last = {function, problem};
+}
+
 /// From shapes and types alone.
 MaskProblem describe(const BlockMask& mask) {
   MaskProblem problem;
@@ -101,7 +118,7 @@ MaskProblem describe(const BlockMask& mask) {
 
   as_mask_function([&] {
     describe_tables({.score_tensors = mask.tensors}, {}, problem.function);
-    score::describe_mask(mask.function, problem.function);
+    describe_function(mask.function, problem.function);
   });
   problem.slots = {problem.function.nodes, problem.result()};
   std::ranges::copy(problem.slots.count, builder.summary_size);

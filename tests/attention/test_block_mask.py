@@ -355,18 +355,29 @@ def test_a_graph_follows_new_values(gpu):
     assert torch.equal(out, rapt.attention(**arguments, mask=mask))
 
 
-def test_a_guess_that_is_too_small_is_built_again(device, monkeypatch):
-    build, sizes = _core.build_block_mask, []
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_guess_that_is_too_small_is_built_again(is_changed, device, monkeypatch):
+    """`create_block_mask` leaves it to the first use to find that out."""
+    build, sizes, doc = _core.build_block_mask, [], documents(700, 100, device)
 
     def with_a_tiny_guess(tensors, options, limit, guess, will_check, *reuse):
-        guess = 0 if will_check else guess
+        guess = guess if sizes else 0
         bits, is_a_guess = build(tensors, options, 0, guess, will_check, *reuse)
         sizes.append(len(bits))
         return bits, is_a_guess
 
+    def create():
+        return rapt.create_block_mask(in_documents(doc), 1, 1, 700, 700, device)
+
+    mask = create()
     monkeypatch.setattr(_core, "build_block_mask", with_a_tiny_guess)
-    function = patterns(700, device)["global_local"]
-    require_exact(rapt.create_block_mask(function, 1, 1, 700, 700, device), device)
+    if is_changed:
+        doc[9] += 1
+    else:
+        with monkeypatch.context() as patch:
+            patch.setattr(_sparse_layout, "header", None)
+            mask = create()
+    require_exact(mask, device)
     first, second = sizes
     assert first < second
 

@@ -239,13 +239,15 @@ class RowBuilder {
     // The low half has the keys that are `kHidden`, and the high half those that are `kDoubtful`.
     u32 outcomes[kLines] = {};
     if constexpr (Function::kExists) {
-#pragma unroll(kProgramIsLong ? 1 : 2)
+#pragma unroll(kProgramIsLong ? 1 : 4)
       for (int i = 0; i < kBlockSide; ++i) {
         const int key = min(keys.begin + column + i, keys.end - 1);
 #pragma unroll
         for (int line = 0; line < kLines; ++line) {
-          const int outcome = function_.at(min(query_of(line), queries_.end - 1), key);
-          outcomes[line] |= (outcome == kDoubtful ? 0x10000U : outcome) << i;
+          const u32 outcome = function_.at(min(query_of(line), queries_.end - 1), key);
+          // A multiplication, since comparisons and shifts already fill the integer pipeline.
+          static_assert(kHidden == 1 && kDoubtful == 2);
+          outcomes[line] |= outcome * (0x8001U << i) & 0x10001U << i;
         }
       }
     }
