@@ -278,15 +278,17 @@ void report(const Faults& faults, const MaskBuilder& builder) {
 void build_block_mask(MaskProblem problem, const Context& context) {
   MaskBuilder& builder = problem.builder;
   if (builder.has_fingerprint) write_fingerprint(problem, context);
-  int matches = 0;
-  while (matches < SparseMask::kFingerprintWords && builder.previous_matches(matches)) ++matches;
-  if (matches == SparseMask::kFingerprintWords) return builder.copy_previous(0, 1);
+  if (builder.has_previous()) {
+    int matches = 0;
+    while (matches < SparseMask::kFingerprintWords && builder.previous_matches(matches)) ++matches;
+    if (matches == SparseMask::kFingerprintWords) return builder.copy_previous(0, 1);
+  }
 
   const Shape& shape = builder.shape();
   const int threads = thread_count(context, static_cast<double>(shape.elements()) / kSide);
   std::vector<Interval> summaries(problem.summary_count());
   builder.summaries = summaries.data();
-  builder.start(0, 1);
+  for (i64 step = 0; step < builder.start_steps(); ++step) builder.start(step);
   if (problem.has_function()) summarise(problem, threads);
 
   Faults faults;

@@ -12,14 +12,14 @@
 namespace rapt::cuda {
 namespace {
 
-/// A CTA for each 32 rows or columns of entries to summarise, or else a thread for each column.
+/// A CTA for each 32 rows or columns of entries to summarise, or else a thread for each step.
 i64 start_blocks(const MaskProblem& problem) {
   const MaskBits& grid = problem.builder.mask.grid;
   if (problem.has_function() && grid.shape.elements() > 0) {
     return grid.shape.matrices() *
            (ceil_div(grid.entry_rows(), SparseMask::kGroupEntries) + problem.builder.groups());
   }
-  return grid.shape.matrices() * grid.entry_columns() / StartMaskConfig::kThreads + 1;
+  return ceil_div(problem.builder.start_steps(), StartMaskConfig::kThreads);
 }
 
 }  // namespace
@@ -50,7 +50,7 @@ void build_block_mask(const MaskProblem& problem, const Context& context) {
                 SparseMask::kFingerprintWords);
   }
   // A copy is likely then. It needs the whole GPU, and the idle rows kernel should be one wave.
-  const bool may_copy = problem.builder.previous.grid.data != nullptr;
+  const bool may_copy = problem.builder.has_previous();
   const i64 wave = i64{2} * limits_of(device).multiprocessors;
   call.launch(start, params, max(start_blocks(problem), may_copy ? wave : 0));
   call.launch(rows, params, may_copy ? min(problem.builder.rows(), wave) : problem.builder.rows());

@@ -152,6 +152,7 @@ struct BlockLists {
 struct MaskBuilder {
   static constexpr int kSide = SparseMask::kSide;
   static constexpr int kGroupKeys = kSide * SparseMask::kGroupEntries;
+  static constexpr int kConstantWords = 2 * SparseMask::kTileWords;
 
   SparseMask mask;
   BlockLists lists;
@@ -222,9 +223,10 @@ struct MaskBuilder {
     return good;
   }
 
+  [[nodiscard]] constexpr bool has_previous() const { return previous.grid.data != nullptr; }
+
   /// The previous build can be copied if this holds for every word of the fingerprint.
   [[nodiscard]] bool previous_matches(int word) const {
-    if (previous.grid.data == nullptr) return false;
     const SparseMask::Header header = previous.header();
     return header.is_reusable != 0 && header.heap_units <= heap_units &&
            previous.fingerprint()[word] == mask.fingerprint()[word];
@@ -244,14 +246,18 @@ struct MaskBuilder {
     copy(mask.faults_at(), mask.heap_at() + static_cast<i64>(heap));
   }
 
-  /// The share of thread `first` of `step` in what has to be written before any row is built.
-  void start(i64 first, i64 step) const {
-    if (first == 0) mask.header() = {static_cast<u64>(rows() * row_groups), has_fingerprint, 0};
-    for (i64 i = first; i < 2 * SparseMask::kTileWords; i += step)
-      mask.at<u32>(SparseMask::kMaskedTile)[i] = i < SparseMask::kTileWords ? 0 : ~0U;
-    for (i64 i = first; i < shape().matrices(); i += step) mask.at<int>(mask.faults_at())[i] = 0;
-    for (i64 i = first; i < shape().matrices() * mask.grid.entry_columns(); i += step)
-      mask.at<Range>(mask.columns_at())[i] = {mask.grid.entry_rows(), 0};
+  [[nodiscard]] constexpr i64 start_steps() const {
+    return max<i64>(shape().matrices() * max(mask.grid.entry_columns(), 1), kConstantWords);
+  }
+
+  /// One of the steps, in any order, that write what has to be there before any row is built.
+  void start(i64 step) const {
+    if (step == 0) mask.header() = {static_cast<u64>(rows() * row_groups), has_fingerprint, 0};
+    if (step < kConstantWords)
+      mask.at<u32>(SparseMask::kMaskedTile)[step] = step < SparseMask::kTileWords ? 0 : ~0U;
+    if (step < shape().matrices()) mask.at<int>(mask.faults_at())[step] = 0;
+    if (step < shape().matrices() * mask.grid.entry_columns())
+      mask.at<Range>(mask.columns_at())[step] = {mask.grid.entry_rows(), 0};
   }
 
   /// The place of `units` that follow `used` others in the heap, or 0 if there is no room.

@@ -342,7 +342,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kProgramIsLong ? 1 : 2)
   __shared__ Shared shared;
   const MaskBuilder& builder = params.builder;
   ptx::follow_previous_kernel();
-  if (builder.previous.grid.data != nullptr && builder.mask.header().is_copy != 0) return;
+  if (builder.has_previous() && builder.mask.header().is_copy != 0) return;
 #pragma unroll 1
   for (u32 row = blockIdx.x; row < builder.rows(); row += gridDim.x)
     RowBuilder(params, shared, row).run();

@@ -34,10 +34,13 @@ extern "C" __global__ void __launch_bounds__(StartMaskConfig::kThreads, 1)
   const i64 threads = i64{gridDim.x} * StartMaskConfig::kThreads;
   static_assert(StartMaskConfig::kThreads >= SparseMask::kFingerprintWords);
   const int word = static_cast<int>(threadIdx.x) % SparseMask::kFingerprintWords;
-  if (__syncthreads_count(!builder.previous_matches(word)) == 0)
+  if (builder.has_previous() && __syncthreads_count(!builder.previous_matches(word)) == 0)
     return builder.copy_previous(global_thread(), threads);
 
-  builder.start(global_thread(), threads);
+    // Unrolling would need a 64-bit division for the count, which takes longer than the stores.
+#pragma unroll 1
+  for (i64 step = global_thread(); step < builder.start_steps(); step += threads)
+    builder.start(step);
   if constexpr (Function::kExists) {
     const MaskBits& grid = builder.mask.grid;
     if (grid.shape.elements() == 0) return;
