@@ -6,13 +6,24 @@ import types
 
 import pytest
 import torch
-from cases import FP8, FP32, Case, check, check_case, over, require_same, run
+from cases import (
+    FP8,
+    FP32,
+    Case,
+    check,
+    check_case,
+    for_reference,
+    over,
+    require,
+    require_same,
+    run,
+)
 from mask_programs import RandomProgram, documents, in_documents, patterns, random_lists
 from test_options import EVERY_OPTION
 from torch.nn.attention import flex_attention as pytorch
 
 import rapt
-from rapt import _block_mask, _composite, _core, _mask_build, _sparse_layout, reference
+from rapt import _block_mask, _composite, _core, _mask_build, _sparse_layout, accuracy, reference
 
 CPU = torch.device("cpu")
 
@@ -405,15 +416,18 @@ def test_a_list_out_of_range_is_reported(count, index, device):
 def test_only_the_head_of_a_bad_list_is_nan(case, gpu):
     arguments = case.arguments(gpu)
     mask = arguments["mask"]
-    expected = rapt.attention(**arguments | dict(mask=rapt.pack_mask(mask)))
+    good, expected = rapt.attention(**arguments), accuracy.expect(for_reference(arguments), None)
     mask.kv_num_blocks[1, 2, 0] = 3
     packed = rapt.pack_mask(mask)
     with pytest.raises(rapt.BadLengthsError, match="block mask"):
         rapt.check_errors()
-    expected[1, :, 2] = torch.nan
-    torch.testing.assert_close(
-        rapt.attention(**arguments | dict(mask=packed)), expected, equal_nan=True
-    )
+    for _ in range(2):
+        out = rapt.attention(**arguments | dict(mask=packed))
+        with pytest.raises(rapt.BadLengthsError, match="block mask"):
+            rapt.check_errors()
+        assert out[1, :, 2].isnan().all()
+        out[1, :, 2] = good[1, :, 2]
+        require(dict(out=out), expected)
 
 
 def test_a_bad_index_counts_only_where_the_function_decides(device):

@@ -51,7 +51,8 @@ class Inputs {
                 .dropout = problem.dropout.value_or(DropoutRule{}),
                 .dropout_key = operands.dropout_key} {
     std::ranges::copy(operands.tables, std::begin(scores_.tables));
-    if (problem.program.can_fault && !dout.present) scores_.status = call.status();
+    if ((problem.program.can_fault || problem.sparse_mask) && !dout.present)
+      scores_.status = call.status();
     std::ranges::copy(operands.captured, std::begin(scores_.captured));
     const Shapes shapes(problem);
     shapes_ = {shapes.q, shapes.k, shapes.v, shapes.out};

@@ -29,9 +29,7 @@ struct KeyTileLists {
     call.launch(IndexQueriesConfig{}, IndexQueriesParams{mask, index, entries}, lines);
 
     // In deterministic mode, tiles of keys add to dQ in their own order, and so must start in it.
-    if (problem.varlen() || problem.deterministic || work.work_tiles <= work.blocks ||
-        !X("BSORT", 1))
-      return;
+    if (problem.varlen() || problem.deterministic || work.work_tiles <= work.blocks) return;
     const i64 count = std::min<i64>(work.work_tiles, SortLastWaveConfig::kMostWorkTiles);
     last_wave = {.first = static_cast<int>(work.work_tiles - count),
                  .work_tiles = static_cast<int>(count),

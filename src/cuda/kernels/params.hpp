@@ -70,7 +70,7 @@ struct ScoreParams {
   DropoutRule dropout;
   const u64* dropout_key = nullptr;
   const void* tables[kMaxTables] = {};
-  int* status = nullptr;  ///< Set in forward, if the program `can_fault`.
+  int* status = nullptr;  ///< Set in forward, if the program or the mask can have a fault.
 
   template <MaskKind kKind>
   [[nodiscard]] constexpr const auto& mask_as() const {

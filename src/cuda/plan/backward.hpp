@@ -26,7 +26,6 @@ inline TiledWork key_work(const Problem& problem, const DeviceLimits& limits, in
   const i64 budget = i64{limits.l2_bytes} * (is_banded(problem) ? 4 : 3) / 10;
   Schedule& schedule = work.schedule;
   schedule.together = heads_together(problem, schedule.heads, 1, bytes / splits, budget);
-  schedule.together = X("TG", schedule.together);
   // The work tiles of one long causal head would start in bunches, each waiting for the last.
   if (is_triangular(problem) && !problem.varlen() && schedule.tiles > 0) {
     constexpr int kMostForBalance = 4;

@@ -94,8 +94,7 @@ inline LastWave plan_last_wave(const Problem& problem, const DeviceLimits& limit
   }
   // Shorter work tiles end before their order would be known.
   constexpr int kFewestSortedKeys = 512;
-  if (!X("SORT", 1) || !problem.mask || !work.dynamic || problem.k.rows < kFewestSortedKeys)
-    return {};
+  if (!problem.mask || !work.dynamic || problem.k.rows < kFewestSortedKeys) return {};
   const int most =
       problem.sparse_mask ? SortLastWaveConfig::kMostWorkTiles : SortLastWaveConfig::kMostSampled;
   return last(std::min<i64>(work.work_tiles - work.blocks, most));

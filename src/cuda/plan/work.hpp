@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <limits>
 #include <ostream>
-#include <string>
 
 #include <rapt/error.hpp>
 
@@ -14,11 +13,6 @@
 #include "cuda/runtime/limits.hpp"
 
 namespace rapt::cuda {
-
-inline int X(const char* n, int d) {
-  const char* v = std::getenv((std::string("RAPT_X_") + n).c_str());
-  return v ? std::atoi(v) : d;
-}
 
 /// How many rows of the other side, which has `most`, the band lets `rows` adjacent rows see.
 inline int band_reach(const Problem& problem, int rows, int most) {

@@ -177,9 +177,15 @@ void Queue::launch(const Kernel& kernel, const void* params, const LaunchOptions
   if (options.blocks == 0) return;
   const KernelSpec spec = kernel.owned.spec();
 
-  std::array<CUlaunchAttribute, 2> attributes{};
+  std::array<CUlaunchAttribute, 3> attributes{};
   unsigned count = 0;
-  if (options.cluster > 1) attributes[count++] = cluster_attribute(options.cluster);
+  if (options.cluster > 1) {
+    attributes[count++] = cluster_attribute(options.cluster);
+    // Otherwise a cluster's CTAs avoid sharing an SM, and fewer fit while other work holds some.
+    CUlaunchAttribute& policy = attributes[count++];
+    policy.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE;
+    policy.value.clusterSchedulingPolicyPreference = CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING;
+  }
   if (options.early && kernel.architecture >= kFirstWithDependentLaunch) {
     CUlaunchAttribute& dependent = attributes[count++];
     dependent.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;

@@ -16,6 +16,7 @@
 #include "cuda/kernels/tiles/lookup_gradient.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/store.cuh"
+#include "cuda/kernels/tiles/tile_iterator.cuh"
 
 namespace rapt::cuda {
 
@@ -112,24 +113,10 @@ class BiasWorkTile {
     for (u32 sharer = chunk_ * each; sharer < min((chunk_ + 1) * each, sharers); ++sharer) {
       BiasIteration at = first_iteration(sharer);
       if (ptx::any(at.sequence.q_rows > work_.most_queries)) continue;
-      Range down = work_.bias.rows == 1 ? Range{0, ceil_div(at.sequence.q_rows, kQueries)}
-                                        : tile_range(row_tile_, 1);
-      if constexpr (kCaptured) down.begin += row_tile_;
-#pragma unroll 1
-      for (int row_tile = down.begin; row_tile < down.end; row_tile += row_stride()) {
-        const Range rows = tile_range(row_tile, kQueries);
-        Range across = work_.bias.columns == 1 ? at.sequence.keys_of_any(rows).tiles(kKeys)
-                                               : tile_range(column_tile_, 1);
-        if constexpr (kCaptured) across.begin += column_tile_;
-#pragma unroll 1
-        for (int column_tile = across.begin; column_tile < across.end;
-             column_tile += column_stride()) {
-          const Range keys = tile_range(column_tile, kKeys);
-          at.query = rows.begin;
-          at.key = keys.begin;
-          at.flags = tile_source<kOptions>(params).classify(at.sequence, at.head, rows, keys);
-          if (ptx::any(at.flags != 0)) visit(at);
-        }
+      if constexpr (kCaptured) {
+        for_own_share<kOptions>(params, at, visit);
+      } else {
+        for_own_tile<kOptions>(params, at, visit);
       }
     }
   }
@@ -171,8 +158,42 @@ class BiasWorkTile {
  private:
   static constexpr bool kCaptured = kVariable != kByBias;
 
-  [[nodiscard]] RAPT_INLINE int row_stride() const { return kCaptured ? work_.row_tiles : 1; }
-  [[nodiscard]] RAPT_INLINE int column_stride() const { return kCaptured ? work_.column_tiles : 1; }
+  template <ScoreOptions kOptions, class Visit>
+  RAPT_INLINE void for_own_tile(const ScoreParams& params, BiasIteration& at, Visit& visit) const {
+    const Range down = work_.bias.rows == 1 ? Range{0, ceil_div(at.sequence.q_rows, kQueries)}
+                                            : tile_range(row_tile_, 1);
+#pragma unroll 1
+    for (int row_tile = down.begin; row_tile < down.end; ++row_tile) {
+      const Range rows = tile_range(row_tile, kQueries);
+      const Range across = work_.bias.columns == 1 ? at.sequence.keys_of_any(rows).tiles(kKeys)
+                                                   : tile_range(column_tile_, 1);
+#pragma unroll 1
+      for (int column_tile = across.begin; column_tile < across.end; ++column_tile) {
+        const Range keys = tile_range(column_tile, kKeys);
+        at.query = rows.begin;
+        at.key = keys.begin;
+        at.flags = tile_source<kOptions>(params).classify(at.sequence, at.head, rows, keys);
+        if (ptx::any(at.flags != 0)) visit(at);
+      }
+    }
+  }
+
+  template <ScoreOptions kOptions, class Visit>
+  RAPT_INLINE void for_own_share(const ScoreParams& params, BiasIteration& at, Visit& visit) const {
+#pragma unroll 1
+    for (int row = row_tile_; row < ceil_div(at.sequence.q_rows, kQueries);
+         row += work_.row_tiles) {
+      const WorkTile queries{at.sequence, at.head, row};
+      TileIterator<KeyTiles<kOptions, kQueries, kKeys>> tiles(params, queries);
+#pragma unroll 1
+      for (Iteration next = tiles.next(); ptx::any(next.flags != 0); next = tiles.next()) {
+        at.query = row * kQueries;
+        at.key = next.tile * kKeys;
+        at.flags = next.flags;
+        if (ptx::any(next.tile % work_.column_tiles == column_tile_)) visit(at);
+      }
+    }
+  }
 
   RAPT_INLINE void write_partial_sum(float sum, int warp) const {
     const float total = sum_down_column(sum_across_row(sum));

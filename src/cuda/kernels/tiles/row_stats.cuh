@@ -93,10 +93,14 @@ RAPT_INLINE float sink_of(const ScoreParams& params, int head) {
   return sink == kInfinity ? kNan : sink;
 }
 
-/// Whether the head's sparse mask could not be built, so that its results must be NaN.
+/// Whether the head's sparse mask could not be built, so that its results must be NaN. If so,
+/// it reports that, since the mask may have been built long before this call.
 RAPT_INLINE bool has_mask_fault(const ScoreParams& params, BatchIndex batch, int head) {
   const Strided& faults = params.mask_faults;
-  return faults.present && *faults.at<int>(faults.offset(batch, head)) != 0;
+  const bool faulty = faults.present && *faults.at<int>(faults.offset(batch, head)) != 0;
+  ptx::st_global_if(faulty && params.status != nullptr, reinterpret_cast<float*>(params.status),
+                    __int_as_float(1));
+  return faulty;
 }
 
 }  // namespace rapt::cuda

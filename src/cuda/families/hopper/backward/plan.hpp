@@ -38,8 +38,7 @@ inline bool has_bulky_lookup(const Problem& problem) {
 /// Whether the main kernel sums the gradients of the lookups, which saves each a pass of its own.
 inline bool sums_lookups(const Problem& problem) {
   return problem.program.lookup_count > 0 && problem.program.has_unit_derivative() &&
-         (widest_head(problem) <= X("BULKY", 96) || !has_bulky_lookup(problem)) &&
-         X("FUSE", 1) != 0;
+         (widest_head(problem) <= 96 || !has_bulky_lookup(problem));
 }
 
 inline Warpgroups backward_groups(const Problem& problem, const DeviceLimits& limits) {
@@ -115,8 +114,6 @@ inline BackwardConfig backward_config(const Problem& problem, const DeviceLimits
   config.sums_lookups = sums_lookups(problem);
   config.exact_lookups = config.sums_lookups && problem.deterministic;
   config.groups = backward_groups(problem, limits);
-  if (const int c = X("BC", 0))
-    config.groups = c == 1 ? Warpgroups{1, 56} : c == 2 ? Warpgroups{2, 40} : Warpgroups{3, 32};
   if (widest_head(problem) > 128) fit_wide_heads(config);
   use_spare_registers(config, problem);
   if (!fits(config, limits)) config.buffers_dq = false;
@@ -177,8 +174,7 @@ inline void overlap_prepare(BackwardWork& pass, const Problem& problem,
   const int late_blocks = ceil_div(limits.multiprocessors, 5);
   const i64 group_tiles = problem.varlen() ? 0 : i64{keys.together} * keys.tiles;
   const i64 early_tiles = std::max<i64>(work.blocks, group_tiles) * 3 / 2;
-  if (!X("OV", 1) || 2 * early_tiles >= work.work_tiles || pass.prepare_work.blocks < late_blocks)
-    return;
+  if (2 * early_tiles >= work.work_tiles || pass.prepare_work.blocks < late_blocks) return;
 
   // The CTAs on the SMs that prepare start late. Long work tiles then stop reading the same queries
   // at the same time, which costs more in L2 misses than the overlap saves. And if work tiles are

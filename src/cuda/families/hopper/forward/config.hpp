@@ -26,8 +26,7 @@ struct ForwardConfig {
   bool speculative = true;     ///< Speculative softmax, which takes a few more registers.
   bool ping_pong = true;       ///< Consumers issue their GEMMs in a fixed rotation.
   bool reads_lengths = false;  ///< See `find_work_tile_by_lengths`.
-  u8 program_start = 1;
-  u8 padding[2] = {};
+  u8 padding[3] = {};
 
   [[nodiscard]] constexpr bool fp8_gemms() const { return scores.type == Scalar::float8_e4m3; }
   /// K and V come by cp.async, since TMA cannot widen, and is slow for a few rows at a time.

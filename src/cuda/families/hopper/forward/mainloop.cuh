@@ -54,16 +54,12 @@ class Mainloop {
       v_stage.wait_until_full();
       tile = consumer_.next_keys(state_, iteration);
       pin();
-      // The program's loads start early, since little of the GEMMs is left once they are issued.
-      if (kConfig.program_start > 0) consumer_.begin_gemms();
-      if (kConfig.program_start > 0) consumer_.issue_qk(scores);
-      if (kConfig.program_start > 1) issue_pv(v_stage);
-      if (kConfig.program_start > 1) consumer_.end_gemms();
+      // The program's loads start first, since little of the GEMMs is left once they are issued.
       const Rules::Program program = state_.program.at(tile.key);
-      if (kConfig.program_start < 1) consumer_.begin_gemms();
-      if (kConfig.program_start < 1) consumer_.issue_qk(scores);
-      if (kConfig.program_start < 2) issue_pv(v_stage);
-      if (kConfig.program_start < 2) consumer_.end_gemms();
+      consumer_.begin_gemms();
+      consumer_.issue_qk(scores);
+      issue_pv(v_stage);
+      consumer_.end_gemms();
       // Under a sparse mask, partial tiles are common enough to speculate on too.
       speculative = kConfig.speculative &&
                     softmax_.may_speculate() & (kWalks || state_.full.contains(iteration));

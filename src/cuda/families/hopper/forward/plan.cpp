@@ -118,7 +118,7 @@ void size_pipelines(ForwardConfig& config, const Problem& problem, const DeviceL
   };
   deepen_bias(2);
   // What a program gathers goes through L1, which has whatever shared memory is left over.
-  if (X("L1", gathers_for_scores(problem))) return;
+  if (gathers_for_scores(problem)) return;
   deepen(config, &ForwardConfig::q_stages, 2, limits);
   deepen(config, &ForwardConfig::kv_stages, 4, limits);
   deepen_bias(3);
@@ -132,8 +132,7 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   auto config = for_problem<ForwardConfig>(problem, first_matrix_bias(problem));
   config.paged = problem.paging.has_value();
   config.fp8_kv = problem.kv_type == Scalar::float8_e4m3;
-  config.speculative = X("SP", has_registers_to_speculate(config.scores, problem));
-  config.program_start = X("PS", 1);
+  config.speculative = has_registers_to_speculate(config.scores, problem);
   // A caller's function may magnify the error of fp8 GEMMs by any factor.
   if (config.fp8_gemms() && problem.program.is_custom) return {};
   // The fp8 mainloop needs registers for two copies of O.
@@ -141,12 +140,12 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
     if (problem.value_dim % 32 != 0) return {};
     config.value_dim /= 2;
   }
-  const int consumers = X("FC", choose_consumers(config, problem, limits));
+  const int consumers = choose_consumers(config, problem, limits);
   config.groups = {consumers, consumers > 2 ? 32 : 40};
   if (consumers == 1 && widest_head(problem) > 128) config.groups = Warpgroups::alone();
-  config.ping_pong = X("PP", gains_by_ping_pong(config, problem));
+  config.ping_pong = gains_by_ping_pong(config, problem);
   config.reads_lengths = takes_all && is_small_varlen_batch(config, problem, limits);
-  config.tile_keys = X("FK", choose_tile_keys(config, problem));
+  config.tile_keys = choose_tile_keys(config, problem);
   // The box decides the tiles' layout, and so whether they fit; narrower tiles change the box.
   config.page_box = choose_page_box(config, problem);
   size_pipelines(config, problem, limits);
