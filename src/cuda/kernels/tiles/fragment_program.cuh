@@ -146,6 +146,11 @@ class FragmentProgram {
   template <Pass kPass>
   static constexpr PerNode<bool> kNeeded = needed_by(kPass, kTanh<kPass>);
 
+  template <Pass kPass>
+  static constexpr bool is_needed(int node) {
+    return kNeeded<kPass>.of[node];
+  }
+
   /// The registers of the held nodes, or with `of_rows` of those that are the same in all columns.
   /// Nodes that serve only a table's gradient do not count, since most kernels drop them.
   static constexpr int held_registers(bool of_rows) {
@@ -284,9 +289,12 @@ class FragmentProgram {
                          kScoreNodes[kNode.a].op == ScoreOp::input &&
                          kScoreNodes[kNode.b].op == ScoreOp::scalar) {
       result.real = input * (params_.rule.scale * values[kNode.b].real);
-    } else {
+    } else if constexpr (kNode.op < ScoreOp::cast) {
       program_.template compute<kIndex>(params_, kScales ? input * params_.rule.scale : input,
                                         place_of(lane, i), values);
+    } else {
+      // Only a leaf reads the place. Even unused, it would take a quarter of the time to compile.
+      program_.template compute<kIndex>(params_, 0, {}, values);
     }
   }
 
@@ -377,11 +385,10 @@ class FragmentProgram {
   RAPT_INLINE void map_one(Scores& scores, Held& held, int lane, int i, Fetched& fetched,
                            OnFactor& on_factor) const {
     Value values[kNodeCount];
-    for_each_node<kPass.first, kNodeCount - 1>([&]<int kIndex>() __attribute__((always_inline)) {
+    for_each_node<kPass.first, kNodeCount - 1, is_needed<kPass>>([&]<int kIndex>() __attribute__((
+        always_inline)) {
       constexpr Hoisting::Node kHere = kPlan.nodes.of[kIndex];
-      if constexpr (!kNeeded<kPass>.of[kIndex]) {
-        return;
-      } else if constexpr (kPlan.is_held(kIndex)) {
+      if constexpr (kPlan.is_held(kIndex)) {
         fetch<kIndex>(held, lane, i, fetched.of_slot[kHere.slot], values[kIndex]);
       } else if constexpr (kIndex == kTanh<kPass>) {
         values[kIndex].real = scores[i];

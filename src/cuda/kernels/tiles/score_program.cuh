@@ -73,16 +73,40 @@ RAPT_INLINE void map_scores(float (&scores)[kCount], Function function, OnFactor
   }
 }
 
-/// Calls `visit.operator()<i>()` for each. It halves the range, since the compiler limits the depth
-/// of templates.
-template <int kFirst, int kLast, class Visit>
-RAPT_INLINE void for_each_node(const Visit& visit) {
-  if constexpr (kFirst < kLast) {
-    for_each_node<kFirst, (kFirst + kLast) / 2>(visit);
-    for_each_node<(kFirst + kLast) / 2 + 1, kLast>(visit);
-  } else if constexpr (kFirst == kLast) {
-    visit.template operator()<kFirst>();
+template <int... kEach>
+struct Indices {
+  template <int... kMore>
+  constexpr Indices<kEach..., kMore...> operator+(Indices<kMore...>) const {
+    return {};
   }
+};
+
+/// Those from `kFirst` to `kLast` that `kWanted` accepts. It halves the range, since the compiler
+/// limits the depth of templates.
+template <int kFirst, int kLast, auto kWanted>
+constexpr auto indices_in() {
+  if constexpr (kFirst < kLast) {
+    constexpr int kMiddle = (kFirst + kLast) / 2;
+    return indices_in<kFirst, kMiddle, kWanted>() + indices_in<kMiddle + 1, kLast, kWanted>();
+  } else if constexpr (kFirst == kLast && kWanted(kFirst)) {
+    return Indices<kFirst>{};
+  } else {
+    return Indices<>{};
+  }
+}
+
+template <int... kEach, class Visit>
+RAPT_INLINE void for_each_of(Indices<kEach...> /*indices*/, const Visit& visit) {
+  (visit.template operator()<kEach>(), ...);
+}
+
+constexpr bool is_any(int /*index*/) { return true; }
+
+/// Calls `visit.operator()<i>()` for each. NVRTC inlines all calls before it simplifies any, so one
+/// that does nothing still takes its time: leave those out with `kWanted`.
+template <int kFirst, int kLast, auto kWanted = is_any, class Visit>
+RAPT_INLINE void for_each_node(const Visit& visit) {
+  for_each_of(decltype(indices_in<kFirst, kLast, kWanted>()){}, visit);
 }
 
 /// Below this size, tanh is a minimax polynomial with an error under 2 ulp.

@@ -55,6 +55,8 @@ int choose_tile_keys(const ForwardConfig& config, const Problem& problem) {
   const bool heavy = is_heavy(config.scores);
   if (consumers == 4) return narrow ? 64 : 48;
   if (has_few_rows(problem, problem.k) || option_count(problem) > 3) return 64;
+  // Wider tiles are no faster for such a program, and take twice as long to compile.
+  if (gathers_for_scores(problem)) return 64;
   if (problem.sparse_mask.value_or(BlockSize{}).keys % 128 != 0) return 64;
   if (config.fp8_gemms()) return is_plain(config.scores) ? 128 : 64;
   if (consumers == 3) return narrow && !heavy ? 128 : 64;
