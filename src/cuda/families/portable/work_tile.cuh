@@ -39,7 +39,7 @@ RAPT_INLINE void for_each_work_tile(const Schedule& schedule, Wanted wanted, Wor
   auto& work_tile = ptx::shared_object<WorkTile>(ptx::dynamic_shared() + kOffset);
 #pragma unroll 1
   for (u32 index = blockIdx.x;;) {
-    WorkTile found;
+    WorkTile found{};  // Fields left unset would count as live through `work`, and spill.
     const bool exists = find_work_tile(schedule, index + ptx::lane_here() * gridDim.x, found);
     const int first = __ffs(ptx::ballot(exists && wanted(found))) - 1;
     if (first < 0) {
