@@ -267,9 +267,11 @@ TEST_F(Runtime, LaunchCarriesItsOptions) {
   EXPECT_EQ(launch.config.blockDimX, 128);
   EXPECT_EQ(launch.config.sharedMemBytes, 70000);
   EXPECT_EQ(static_cast<void*>(launch.config.hStream), &stream);
-  ASSERT_THAT(launch.attributes, SizeIs(2));
+  ASSERT_THAT(launch.attributes, SizeIs(3));
   EXPECT_EQ(launch.attributes[0].value.clusterDim.x, 2);
-  EXPECT_EQ(launch.attributes[1].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+  EXPECT_EQ(launch.attributes[1].value.clusterSchedulingPolicyPreference,
+            CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING);
+  EXPECT_EQ(launch.attributes[2].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 }
 
 TEST_F(Runtime, SkipsEmptyWorkAndDependentLaunchBeforeHopper) {
