@@ -87,6 +87,8 @@ class RowScores {
       for_each_bit(
           first,
           [&](int head, int block_row, int block_column, int word) {
+            // Otherwise Philox's first rounds leave the mainloop, and hold registers throughout it.
+            head |= ptx::zero_after(__uint_as_float(probabilities[0]));
             return params_.dropout.keep_bits(dropout_key_, sequence_.index, head, block_row,
                                              block_column, word);
           },

@@ -96,6 +96,8 @@ class ScoreRules {
       for (int i = 0; i < kCount; ++i) scores[i] *= params_.rule.scale;
     }
     run<kProgram.before_bias, false, kProgram.factor_before_bias(kVariable)>(scores, on_factor);
+    // Backward has no registers for ptxas to start on the biases before the function ends.
+    if constexpr (kTransposed && kHasBias && !kProgram.before_bias.is_identity()) __syncwarp();
     add_bias<0>(scores, tile);
     add_bias<1>(scores, tile);
     run<kProgram.after_bias, kFunctionScales, kProgram.factor_after_bias(kVariable),

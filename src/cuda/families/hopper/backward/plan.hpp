@@ -44,7 +44,7 @@ inline bool sums_lookups(const Problem& problem) {
 inline Warpgroups backward_groups(const Problem& problem, const DeviceLimits& limits) {
   const int widest = widest_head(problem);
   const int options = option_count(problem);
-  if (widest > 96) return {2, options >= 3 ? 24 : 40};
+  if (widest > 96) return {2, options >= 3 || sums_lookups(problem) ? 24 : 40};
   if (widest > 64) return {2, 40};
   if (has_few_rows(problem, problem.k)) return {1, 56};
   // A tile of keys should lie within one block, since other blocks have other queries.

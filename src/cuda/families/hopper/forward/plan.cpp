@@ -33,7 +33,7 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
   };
   const int widest = widest_head(problem);
   if (config.fp8_gemms()) return 2;
-  if (widest > 128) return best({{1, 1.6}, {2, 1}});
+  if (widest > 128 || (widest > 96 && gathers_for_scores(problem))) return best({{1, 1.6}, {2, 1}});
   if (has_few_rows(problem, problem.q) && problem.group() == 1) return 1;
   if (const int consumers = consumers_for_blocks(problem); consumers > 0) return consumers;
   if (option_count(problem) > 3) return widest > 64 ? 2 : 3;
