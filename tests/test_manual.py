@@ -83,7 +83,7 @@ def test_rapt_commands_run(page, monkeypatch, tmp_path):
         words = [x for x in shlex.split(line, comments=True) if not re.fullmatch(r"[A-Z_]+=\S*", x)]
         if words[:2] == ["rapt", "bench"]:
             assert cli.main([*words[1:], "--list"]) == 0
-        elif words[:1] == ["rapt"]:
+        elif words[:1] == ["rapt"] and words[1] != "run":  # That would take over this process.
             assert cli.main(words[1:]) == 0
 
 

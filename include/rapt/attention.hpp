@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <rapt/error.hpp>
@@ -186,6 +187,11 @@ class RAPT_API AttentionPlan {
 
   /// Which kernels run, and why.
   [[nodiscard]] std::string explain() const;
+
+  /// The family of the kernels that run, such as "hopper" or "cpu". Two that share a varlen batch
+  /// are joined, as in "decode+hopper". The text lasts as long as the plan.
+  [[nodiscard]] std::string_view forward_family(bool with_lse = false) const;
+  [[nodiscard]] std::string_view backward_family() const;
 
   /// Whether the plan was made with these options, and with inputs of these shapes and types.
   [[nodiscard]] bool matches(const AttentionInputs& inputs, const AttentionOptions& options) const;

@@ -31,8 +31,9 @@ RAPT_API void prefer_huge_pages(Buffer memory);
 
 /// Totals since the process started.
 struct KernelCounts {
-  std::int64_t compiled = 0;  ///< By NVRTC, since the disk cache did not have them.
-  std::int64_t loaded = 0;    ///< Onto a GPU, whether compiled or read from disk.
+  std::int64_t compiled = 0;   ///< By NVRTC, since the disk cache did not have them.
+  std::int64_t loaded = 0;     ///< Onto a GPU, whether compiled or read from disk.
+  double compile_seconds = 0;  ///< The wall time in which at least one was being compiled.
 };
 
 RAPT_API KernelCounts kernel_counts();

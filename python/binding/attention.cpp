@@ -15,6 +15,7 @@
 
 #include "core/operand_table.hpp"
 #include "module.hpp"
+#include "tally.hpp"
 
 namespace rapt::python {
 namespace {
@@ -196,6 +197,7 @@ struct Planned : Arguments {
   /// The output, the LSE, the saved buffer, the residual and the rows' maxima. All but the first
   /// may be None.
   [[nodiscard]] nb::tuple forward(int lse_terms, bool traced, bool float32_out) const {
+    const Tally tally("attention_forward", plan.forward_family(lse_terms > 0));
     const Allocated out =
         allocate_rows(float32_out ? DType::float32 : plan.out_dtype(), plan.out_shape());
     const Allocated lse =
@@ -215,6 +217,7 @@ struct Planned : Arguments {
 
   /// One gradient, or None, for each differentiable tensor.
   [[nodiscard]] nb::tuple backward(const nb::tuple& results) const {
+    const Tally tally("attention_backward", plan.backward_family());
     const auto [out, lse, saved, dout, dlse, residual] = unpack<6>(results);
     const AttentionOutputs outputs{
         call.view(out, "out"), call.optional_view(lse, "lse"),
@@ -253,6 +256,7 @@ nb::object try_forward(const nb::tuple& tuple, const nb::tuple& options, int lse
 nb::object pack(const nb::tuple& tensors, const nb::tuple& /*options*/) {
   const TensorArgument mask = item_of(tensors, 0);
   const Call call(mask, "mask");
+  const Tally tally("pack_mask", call);
   const View view = call.view(mask, "mask");
   const Allocated bits = call.allocate_bytes(packed_mask_bytes(view.shape));
   warm([&](Device gpu) { pack_mask(view, bits.buffer(), gpu); });

@@ -10,6 +10,7 @@
 #include <rapt/block_mask.hpp>
 
 #include "module.hpp"
+#include "tally.hpp"
 
 namespace rapt::python {
 namespace {
@@ -53,6 +54,7 @@ BlockMask read_mask(const nb::tuple& tuple, const nb::tuple& options, auto view_
 nb::tuple build(const nb::tuple& tensors, const nb::tuple& options, std::size_t limit,
                 std::size_t guess, bool will_check, bool reusable, nb::handle previous) {
   const Call call(item_of(tensors, 0), "the call");
+  const Tally tally("build_block_mask", call);
   BlockMask mask = read_mask(tensors, options, [&](nb::handle tensor, const char* name) {
     return call.view(tensor, name);
   });

@@ -2,6 +2,7 @@
 #include <rapt/cache.hpp>
 
 #include "module.hpp"
+#include "tally.hpp"
 
 namespace rapt::python {
 namespace {
@@ -11,6 +12,7 @@ nb::tuple append(const nb::tuple& tensors, const nb::tuple& scalars) {
   const auto [k_cache, v_cache, k, v, seqlens_k, page_table, cu_seqlens, k_descale, v_descale, cos,
               sin, positions, q, cu_seqlens_q] = unpack<14>(tensors);
   const Call call(k_cache, "k_cache");
+  const Tally tally("append_kv", call);
   const AppendInputs inputs{.k = call.view(k, "k"),
                             .v = call.view(v, "v"),
                             .seqlens_k = call.view(seqlens_k, "seqlens_k"),

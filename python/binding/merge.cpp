@@ -8,6 +8,7 @@
 #include <rapt/shapes.hpp>
 
 #include "module.hpp"
+#include "tally.hpp"
 
 namespace rapt::python {
 namespace {
@@ -54,12 +55,14 @@ nb::tuple forward(const nb::tuple& tensors, bool heads_first, bool has_residuals
   const Allocated residual = has_residuals && first.shape.rank() >= 3
                                  ? merging.call.allocate_residual(first)
                                  : Allocated{};
+  const Tally tally("merge_forward", merging.call);
   merging.run(merge, MergeOutputs{*out.view, *lse.view, residual.buffer()});
   return nb::make_tuple(out.tensor, lse.tensor, residual.tensor);
 }
 
 void into_first(const nb::tuple& tensors) {
   const MergeCall merging(tensors, tensors.size() / 2, false, false);
+  const Tally tally("merge_forward", merging.call);
   merging.run(merge, MergeOutputs{merging.outs.at(0), merging.lses.at(0)});
 }
 
@@ -82,6 +85,7 @@ nb::list backward(const nb::tuple& tensors, bool heads_first, bool has_residuals
   const std::vector<View> dlses = gradients_of(merging.lses);
   MergeGradients gradients{call.view(item_of(tensors, dout), "dout"), {}, douts, dlses};
   if (tensors.size() > dout + 1) gradients.dlse = call.view(item_of(tensors, dout + 1), "dlse");
+  const Tally tally("merge_backward", call);
   merging.run(merge_backward, gradients);
   return results;
 }

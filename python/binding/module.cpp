@@ -11,6 +11,8 @@
 #include <rapt/status.hpp>
 #include <rapt/system.hpp>
 
+#include "tally.hpp"
+
 namespace rapt::python {
 namespace {
 
@@ -46,6 +48,7 @@ void bind_errors(nb::module_& module) {
 }
 
 void bind_system(nb::module_& module) {
+  bind_tally(module);
   module.def("describe_system", [] {
     const std::string text = describe_system();
     return nb::bytes(text.data(), text.size());
@@ -55,6 +58,7 @@ void bind_system(nb::module_& module) {
     const KernelCounts counts = kernel_counts();
     return nb::make_tuple(counts.compiled, counts.loaded);
   });
+  module.def("compile_seconds", [] { return kernel_counts().compile_seconds; });
   module.def("start_warming",
              [](const std::string& gpu) { warm_targets().push_back(named_gpu(gpu)); });
   module.def("stop_warming", [](const std::string& gpu) {

@@ -5,6 +5,7 @@
 #include <rapt/rows.hpp>
 
 #include "module.hpp"
+#include "tally.hpp"
 
 namespace rapt::python {
 namespace {
@@ -22,6 +23,7 @@ nb::object softmax_forward(const nb::tuple& tensors, const nb::tuple& options) {
   const Call call(x, "x");
   const SoftmaxInputs inputs{call.view(x, "x"), call.optional_view(mask, "mask")};
   const auto plan = make_plan<SoftmaxPlan>(inputs, softmax_options(call, options, false));
+  const Tally tally("softmax_forward", call);
   const Allocated y = call.allocate_like(inputs.x);
   call.run(plan.forward_workspace_bytes(),
            [&](const Context& context) { plan.forward(inputs, *y.view, context); });
@@ -34,6 +36,7 @@ nb::object softmax_backward(const nb::tuple& tensors, const nb::tuple& options) 
   const View output = call.view(y, "y");
   const auto plan =
       make_plan<SoftmaxPlan>(SoftmaxInputs{output}, softmax_options(call, options, true));
+  const Tally tally("softmax_backward", call);
   const Allocated dx = call.allocate_like(output);
   const SoftmaxGradients gradients{call.view(dy, "dy"), *dx.view};
   call.run(plan.backward_workspace_bytes(),
@@ -60,6 +63,7 @@ nb::tuple norm_forward(const nb::tuple& tensors, const nb::tuple& options, bool 
                           .bias_gradient = training && inputs.bias});
   const Allocated y = call.allocate_like(inputs.x);
   const Allocated saved = training ? call.allocate_bytes(plan.saved_bytes()) : Allocated{};
+  const Tally tally("norm_forward", call);
   call.run(plan.forward_workspace_bytes(), [&](const Context& context) {
     plan.forward(inputs, {*y.view, saved.buffer()}, context);
   });
@@ -84,6 +88,7 @@ nb::tuple norm_backward(const nb::tuple& tensors, const std::array<bool, 4>& opt
   const Allocated dweight = weight_gradient ? call.allocate_like(inputs.weight) : Allocated{};
   const Allocated dbias = bias_gradient ? call.allocate_like(inputs.bias) : Allocated{};
   const NormGradients gradients{call.view(dy, "dy"), *dx.view, dweight.view, dbias.view};
+  const Tally tally("norm_backward", call);
   call.run(plan.backward_workspace_bytes(),
            [&](const Context& context) { plan.backward(inputs, outputs, gradients, context); });
   return nb::make_tuple(dx.tensor, dweight.tensor, dbias.tensor);

@@ -10,6 +10,7 @@ from rapt._enable import disable, enable
 from rapt._flex import flex_attention
 from rapt._lse import lse_terms
 from rapt._merge import merge
+from rapt._report import Report, report
 from rapt._residual import unrounded
 from rapt._rows import layer_norm, rms_norm, softmax
 from rapt._sdpa import scaled_dot_product_attention
@@ -18,6 +19,7 @@ __all__ = [
     "BadLengthsError",
     "BlockMask",
     "PackedMask",
+    "Report",
     "__version__",
     "append_kv",
     "attention",
@@ -33,6 +35,7 @@ __all__ = [
     "lse_terms",
     "merge",
     "pack_mask",
+    "report",
     "rms_norm",
     "scaled_dot_product_attention",
     "softmax",

@@ -111,7 +111,7 @@ def route(*arguments: Any) -> Any:
     if isinstance(mask, BlockMask):
         mask = pytorch.BlockMask(*mask.as_tuple(flatten=False))
     results = _PYTORCH_FLEX(*first, mask, scale, gqa, return_lse, kernel_options, return_aux=aux)
-    _routing.notice(outcome)
+    _routing.notice(outcome, "flex_attention")
     return results
 
 

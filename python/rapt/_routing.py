@@ -22,6 +22,7 @@ from rapt._memory_order import BHSD
 from rapt._operation import direct_route
 from rapt._private import PYTORCH_ATTENTION, has_function_modes, is_autocasting
 from rapt._pytorch_choice import NO_BACKEND, Verdict, attend_with_copies, backend_for, verdict
+from rapt._report import count_fallback
 from rapt._sdpa import Arguments
 
 # Fake and functional tensors stand for ordinary ones while a compiler traces.
@@ -32,18 +33,23 @@ enabled = False  # `enable` and `disable` set it.
 _noticed: set[str] = set()
 # The classes of calls for which a kernel could not be compiled. Trying again would take seconds.
 not_compiled: set[tuple[Any, ...]] = set()
+# By `_core.kind_of_call`: the back end and its verdict, for recent calls that `refusal` passed.
+# Finding them takes half as long as the rest of a small call, and a model's layers repeat theirs.
+verdicts: dict[bytes, tuple[int, Verdict]] = {}
+_MOST_VERDICTS = 256
 _shown: list[tuple[int, str, Callable[..., Any]]] = []  # (thread, name, original)
 _shown_lock = threading.Lock()
 
 
 # The compiler runs the functions marked like this while it traces, and keeps only their results.
 @torch.compiler.assume_constant_result
-def notice(reason: str) -> bool:
+def notice(reason: str, operation: str = "attention") -> bool:
+    count_fallback(operation, reason)
     # A compiler that fails on one kernel is likely to fail on many.
     kind = _probe.NOT_COMPILED if reason.startswith(_probe.NOT_COMPILED) else reason
     if kind not in _noticed:
         _noticed.add(kind)
-        warnings.warn(f"Rapt leaves this attention call to PyTorch: {reason}", stacklevel=4)
+        warnings.warn(f"Rapt leaves this {operation} call to PyTorch: {reason}", stacklevel=4)
     return True
 
 
@@ -181,17 +187,28 @@ def _indirect_verdict(arguments: Arguments, scale: float | None, enable_gqa: boo
     return _pytorch_choice.indirect_verdict(arguments, enable_gqa, lower_right)
 
 
-def _attend(arguments: Arguments, scale: float | None, gqa: bool, direct: bool) -> Tensor | str:
-    """Runs a call that `refusal` has passed, or returns why PyTorch should after all."""
-    if is_autocasting():
-        arguments = tuple(x if type(x) is CausalBias else autocast(x) for x in arguments)
+def _attend(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | str:
+    """Runs a call, or returns why PyTorch should."""
+    kind = None if is_dynamo_compiling() else _core.kind_of_call(arguments, gqa)
+    known = None if kind is None else verdicts.get(kind)
+    direct = kind is not None or direct_route(arguments[:4]) is not None
+    if known is None:
+        query, key, value, mask, dropout_p, _ = arguments
+        if reason := refusal(query, key, value, mask, dropout_p, direct):
+            return reason
+        if is_autocasting():
+            arguments = tuple(x if type(x) is CausalBias else autocast(x) for x in arguments)
     try:
-        if direct:
+        if known is None and direct:
             backend = backend_for(arguments, gqa, True)
-            reason, order, unsaved = verdict(backend, arguments, True)
-        else:
-            backend = NO_BACKEND
-            reason, order, unsaved = _indirect_verdict(arguments, scale, gqa)
+            known = backend, verdict(backend, arguments, True)
+            if kind is not None:
+                if len(verdicts) >= _MOST_VERDICTS:
+                    verdicts.clear()
+                verdicts[kind] = known
+        elif known is None:
+            known = NO_BACKEND, _indirect_verdict(arguments, scale, gqa)
+        backend, (reason, order, unsaved) = known
         if reason:
             return reason
         if (
@@ -287,9 +304,7 @@ def scaled_dot_product_attention(
     # Code that took this function while Rapt was enabled may still hold it afterwards.
     if not enabled:
         return _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-    direct = direct_route((query, key, value, attn_mask)) is not None
-    reason = refusal(query, key, value, attn_mask, dropout_p, direct)
-    outcome = reason or _attend(arguments, scale, enable_gqa, direct)
+    outcome = _attend(arguments, scale, enable_gqa)
     if not isinstance(outcome, str):
         return outcome
     out = _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)

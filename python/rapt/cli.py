@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from rapt import system
+from rapt import _run, system
 from rapt.bench import Entry
 from rapt.bench import command as bench
 
@@ -66,7 +66,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     bench.add_arguments(
         add("bench", bench.run, "Check Rapt's results, then race it against other implementations.")
     )
+    summary = "Run a Python program with Rapt switched on, then report what ran on it."
+    run = commands.add_parser("run", help=summary, description=summary)
+    _run.add_arguments(run)
     options = parser.parse_args(arguments)
+    if options.command == "run":  # A ValueError from the program is no error of usage.
+        return _run.run(options, run)
     try:
         return options.run(options)
     except ValueError as error:

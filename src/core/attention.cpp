@@ -62,6 +62,14 @@ std::size_t AttentionPlan::backward_workspace_bytes(const AttentionInputs& input
 
 std::string AttentionPlan::explain() const { return state_->backend->explain(); }
 
+std::string_view AttentionPlan::forward_family(bool with_lse) const {
+  return state_->backend->forward_family(with_lse);
+}
+
+std::string_view AttentionPlan::backward_family() const {
+  return state_->problem.training ? state_->backend->backward_family() : "";
+}
+
 bool AttentionPlan::matches(const AttentionInputs& inputs, const AttentionOptions& options) const {
   // 0.0 and -0.0 compare equal, but as a scale they give gradients of different signs.
   const auto sign = [](const AttentionOptions& of) { return std::signbit(of.scale.value_or(0)); };

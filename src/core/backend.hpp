@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include <rapt/system.hpp>
 
@@ -28,6 +29,8 @@ class Backend {
   [[nodiscard]] virtual std::size_t backward_workspace_bytes(
       const Operands* operands, const GradientOperands* gradients) const = 0;
   [[nodiscard]] virtual std::string explain() const = 0;
+  [[nodiscard]] virtual std::string_view forward_family(bool with_lse) const = 0;
+  [[nodiscard]] virtual std::string_view backward_family() const = 0;
 
   virtual void forward(const Operands& operands, const Context& context) const = 0;
   virtual void backward(const Operands& operands, const GradientOperands& gradients,

@@ -80,6 +80,9 @@ class Attention final : public Backend {
            ", accumulated in float32";
   }
 
+  [[nodiscard]] std::string_view forward_family(bool /*with_lse*/) const override { return "cpu"; }
+  [[nodiscard]] std::string_view backward_family() const override { return "cpu"; }
+
   void forward(const Operands& operands, const Context& context) const override {
     const Batch batch(problem_, operands, context);
     cpu::forward(batch);

@@ -96,6 +96,7 @@ def enabled_afresh():
     def forget():
         _routing._noticed.clear()
         _routing.not_compiled.clear()
+        _routing.verdicts.clear()
         _routing._plan_refusal.cache_clear()
 
     notices = []

@@ -4,6 +4,7 @@ import threading
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from support import (
     check_routed,
     counting_calls,
     dtype_for,
+    enabled_afresh,
     normal,
     with_gradients,
 )
@@ -217,6 +219,34 @@ def test_asking_for_the_math_back_end():
         check_left_to_pytorch(lambda: F.scaled_dot_product_attention(x, x, x), "math")
 
 
+def test_a_repeated_call_does_not_ask_for_the_back_end_again(device, monkeypatch):
+    ask = mock.Mock(wraps=_pytorch_choice.sdp_choice)
+    monkeypatch.setattr(_pytorch_choice, "sdp_choice", ask)
+    x = normal(device, 1, 2, 9, 64)
+    F.scaled_dot_product_attention(x, x, x)  # On a GPU, PyTorch's first call sets its priorities.
+
+    def asks(q=x, **options):
+        ask.reset_mock()
+        for _ in range(2):
+            F.scaled_dot_product_attention(q, x, x, **options)
+        return ask.call_count
+
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    with enabled_afresh():
+        assert [asks(), asks(x * 2), asks(scale=0.5)] == [1, 0, 0]
+        for q in (x.detach(), x[:, :, :5], x.transpose(1, 2).contiguous().transpose(1, 2)):
+            assert asks(q) == 1
+        assert asks(is_causal=True) == asks(enable_gqa=True) == asks(dropout_p=0.5) == 1
+        assert asks(attn_mask=x[..., :9] > 0) == asks(attn_mask=x[..., :9].detach().clone()) == 1
+        orders = (sdpa_kernel(order, set_priority=True) for order in (fused, fused[::-1]))
+        for context in (torch.no_grad(), sdpa_kernel(fused[0]), *orders):
+            with context:
+                assert asks() == 1
+        with sdpa_kernel(SDPBackend.MATH), counting_calls() as calls:
+            asks()
+        assert not calls
+
+
 def test_forward_mode_derivatives():
     x = torch.randn(2, 9, 8)
     check_left_to_pytorch(lambda: torch.func.jvp(on_the_math_back_end, (x,), (x,)), "forward-mode")
@@ -262,6 +292,7 @@ def test_is_causal_on_jagged_tensors_of_unequal_lengths(gpu):
 @pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION])
 def test_cudnn_keeps_its_calls_where_it_has_faster_instructions(backend, major, monkeypatch):
     monkeypatch.setattr(_pytorch_choice, "sdp_choice", lambda *_, **__: backend.value)
+    monkeypatch.setattr(_routing, "verdicts", {})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
     monkeypatch.setattr(_pytorch_choice, "_has_tcgen05", _pytorch_choice._has_tcgen05.__wrapped__)
     x = torch.randn(1, 2, 9, 8)

@@ -44,6 +44,12 @@ bool as_good_as_contiguous(const GradientOperands& gradients, const Shapes& shap
          has_usable_layout(gradients.dv, shapes.v) && has_usable_layout(gradients.dout, shapes.out);
 }
 
+std::string family_of(const auto& offers) {
+  std::string names;
+  for (const auto& offer : offers) names.append(names.empty() ? "" : "+").append(offer.family);
+  return names;
+}
+
 class Attention final : public Backend {
  public:
   explicit Attention(const Problem& problem)
@@ -76,6 +82,12 @@ class Attention final : public Backend {
 
   [[nodiscard]] std::string explain() const override { return describe(problem_, schemes_); }
 
+  [[nodiscard]] std::string_view forward_family(bool with_lse) const override {
+    return with_lse && !family_with_lse_.empty() ? family_with_lse_ : forward_family_;
+  }
+
+  [[nodiscard]] std::string_view backward_family() const override { return backward_family_; }
+
   void forward(const Operands& operands, const Context& context) const override {
     Call call(problem_.device.index, context);
     run_forward(call, problem_, schemes_, operands);
@@ -97,6 +109,9 @@ class Attention final : public Backend {
   Problem problem_;
   Shapes shapes_;
   Schemes schemes_;
+  std::string forward_family_ = family_of(schemes_.front().forward);
+  std::string family_with_lse_ = family_of(schemes_.front().forward_with_lse);
+  std::string backward_family_ = family_of(schemes_.front().backward);
   std::size_t forward_bytes_ = 0;  ///< The workspace for contiguous tensors.
   std::size_t backward_bytes_ = 0;
 };

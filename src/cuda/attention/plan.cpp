@@ -30,6 +30,7 @@ std::vector<AnOffer> choose(std::optional<AnOffer> (*Family::*pass)(const Reques
     for (const Family* family : kFamilies) {
       auto offer = family->*pass != nullptr ? (family->*pass)(request) : std::nullopt;
       if (!offer || (offer->only && request.taken)) continue;
+      offer->family = family->name;
       if (!best || offer->cost < best->cost) best = std::move(offer);
     }
     // The portable family takes every problem.

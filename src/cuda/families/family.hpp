@@ -59,6 +59,7 @@ struct Offer {
   /// Its time over that of the portable kernels. This only has to rank the families that take a
   /// problem, so it is a typical ratio, not an estimate for the problem.
   double cost;
+  const char* family = "";       ///< Its name, which the planner fills in.
   std::optional<Subset> only{};  ///< Set if it leaves the other sequences to another family.
   bool reads_saved = true;       ///< For backward.
   std::function<void(const Arguments&)> launch;
@@ -72,6 +73,7 @@ using BackwardOffer = Offer<BackwardCall>;
 
 /// Each function is pure, and returns nothing for a problem that the family does not take.
 struct Family {
+  const char* name;
   std::optional<ForwardOffer> (*forward)(const Request&);
   std::optional<BackwardOffer> (*backward)(const Request&) = nullptr;
 };

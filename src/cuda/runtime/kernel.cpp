@@ -1,5 +1,6 @@
 // Loads kernels and launches them.
 #include <array>
+#include <chrono>
 #include <future>
 #include <memory>
 #include <mutex>
@@ -34,6 +35,33 @@ constexpr int kFirstWithDependentLaunch = 90;
 
 std::atomic<std::int64_t> compiled_count = 0;
 std::atomic<std::int64_t> loaded_count = 0;
+
+/// While any of these exists, the clock of `KernelCounts::compile_seconds` runs.
+class CompileTimer {
+ public:
+  CompileTimer() {
+    const std::lock_guard lock(mutex_);
+    if (running_++ == 0) start_ = Clock::now();
+  }
+  CompileTimer(const CompileTimer&) = delete;
+  CompileTimer& operator=(const CompileTimer&) = delete;
+  ~CompileTimer() {
+    const std::lock_guard lock(mutex_);
+    if (--running_ == 0) total_ += Clock::now() - start_;
+  }
+
+  static double seconds() {
+    const std::lock_guard lock(mutex_);
+    return std::chrono::duration<double>(total_).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static inline std::mutex mutex_;
+  static inline int running_ = 0;
+  static inline Clock::time_point start_;
+  static inline Clock::duration total_{};
+};
 
 struct Key {
   Key(int device, const KernelSpec& spec)
@@ -114,6 +142,7 @@ void load(Kernel& kernel) {
   const auto cached = cache.find(key);
   if (cached && (named || load_image(kernel, *cached) == CUDA_SUCCESS)) return;
 
+  const CompileTimer timer;
   const std::string image = compiler.compile(spec, kernel.architecture).image;
   ++compiled_count;
   if (!named) {
@@ -147,7 +176,11 @@ CUlaunchConfig launch_config(const KernelSpec& spec, unsigned blocks, void* stre
 
 }  // namespace
 
-KernelCounts kernel_counts() { return {.compiled = compiled_count, .loaded = loaded_count}; }
+KernelCounts kernel_counts() {
+  return {.compiled = compiled_count,
+          .loaded = loaded_count,
+          .compile_seconds = CompileTimer::seconds()};
+}
 
 const Kernel& load_kernel(int device, const KernelSpec& spec) {
   Kernel& kernel = find_kernel(device, spec);

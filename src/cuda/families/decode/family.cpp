@@ -60,6 +60,6 @@ std::optional<ForwardOffer> forward(const Request& request) {
 
 }  // namespace
 
-extern const Family kFamily{forward};
+extern const Family kFamily{"decode", forward};
 
 }  // namespace rapt::cuda::decode

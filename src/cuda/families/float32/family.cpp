@@ -26,6 +26,6 @@ std::optional<ForwardOffer> forward(const Request& request) {
 
 }  // namespace
 
-extern const Family kFamily{forward};
+extern const Family kFamily{"float32", forward};
 
 }  // namespace rapt::cuda::float32

@@ -40,6 +40,6 @@ std::optional<BackwardOffer> backward(const Request& request) {
 
 }  // namespace
 
-extern const Family kFamily{forward, backward};
+extern const Family kFamily{"hopper", forward, backward};
 
 }  // namespace rapt::cuda::hopper

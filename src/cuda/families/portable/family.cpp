@@ -148,6 +148,6 @@ BiasGradientConfig bias_gradient_config(const Problem& problem, int terms) {
   return {tiling(problem, terms, chunk, {4, 64, terms > 2 ? 32 : 64})};
 }
 
-extern const Family kFamily{forward, backward};
+extern const Family kFamily{"portable", forward, backward};
 
 }  // namespace rapt::cuda::portable

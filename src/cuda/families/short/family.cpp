@@ -140,7 +140,7 @@ std::optional<AnOffer> offer_for(const Request& request) {
 
 }  // namespace
 
-extern const Family kFamily{offer_for<ForwardOffer, &ShortChoice::forward>,
+extern const Family kFamily{"short", offer_for<ForwardOffer, &ShortChoice::forward>,
                             offer_for<BackwardOffer, &ShortChoice::backward>};
 
 }  // namespace rapt::cuda::short_keys

@@ -55,6 +55,6 @@ std::optional<BackwardOffer> backward(const Request& request) {
 
 }  // namespace
 
-extern const Family kFamily{forward, backward};
+extern const Family kFamily{"wide", forward, backward};
 
 }  // namespace rapt::cuda::wide

@@ -1,0 +1,124 @@
+"""`rapt run`: runs a program as `python` would, with everything switched on first."""
+
+import argparse
+import atexit
+import builtins
+import importlib.util
+import io
+import multiprocessing.spawn
+import os
+import pkgutil
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+from rapt._enable import enable
+from rapt._report import Report, report
+from rapt.compat import apex
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="the program is a module's name"
+    )
+    parser.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="PROGRAM [ARGS ...]",
+        help="a script or a module, and its arguments",
+    )
+
+
+def _print_report(process: int, is_child: bool) -> None:
+    found = report()
+    if os.getpid() != process or (is_child and found == Report()):
+        return
+    who = f"rank {os.environ['RANK']}" if "RANK" in os.environ else f"process {process}"
+    # In one piece, since other ranks may share the stream.
+    print(f"rapt run, {who}\n{found}\n", end="", file=sys.stderr, flush=True)
+
+
+class _SwitchesOn:
+    """A process that unpickles this does as `rapt run` did."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _switch_on, (True,)
+
+
+def _switch_on(is_child: bool) -> None:
+    enable()
+    apex.install()
+    atexit.register(_print_report, os.getpid(), is_child)
+
+    # A process that `multiprocessing` spawns imports the script afresh, after it has read this
+    # data. A fork server would import it before.
+    original = multiprocessing.spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        return original(name) | {"rapt": _SwitchesOn()}
+
+    multiprocessing.spawn.get_preparation_data = get_preparation_data
+    multiprocessing.set_forkserver_preload([])
+
+
+def _search_first(folder: str) -> None:
+    """Puts the program's folder in the place of this command's, unless Python added none."""
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[0] = folder
+
+
+def _find_module(name: str) -> ModuleSpec | None:
+    """Like `python -m`, it imports the packages above the module."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        return None
+    if spec is None or spec.submodule_search_locations is None:
+        return spec
+    return _find_module(f"{name}.__main__")
+
+
+def _load(
+    name: str, is_module: bool, parser: argparse.ArgumentParser
+) -> tuple[ModuleType, CodeType]:
+    """The program's `__main__` module, which is still empty, and its code."""
+    path = os.path.abspath(name)
+    if is_module:
+        _search_first(os.getcwd())
+        spec: Any = _find_module(name)
+    elif finder := pkgutil.get_importer(path):  # A folder or a zip file.
+        _search_first(path)
+        spec = finder.find_spec("__main__")
+    else:
+        _search_first(os.path.dirname(os.path.realpath(path)))
+        try:
+            with io.open_code(path) as file:
+                source = file.read()
+        except OSError as error:
+            parser.error(f"cannot open {name}: {error.strerror}")
+        main = ModuleType("__main__")
+        main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+        return main, compile(source, path, "exec", dont_inherit=True)
+
+    if spec is None or (code := spec.loader.get_code(spec.name)) is None:
+        parser.error(f"cannot find a module to run in {name}")
+    if is_module:
+        sys.argv[0] = spec.origin
+    return importlib.util.module_from_spec(spec), code
+
+
+def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    """The program's exceptions pass through, so its exit status is the process's."""
+    if not options.program:
+        parser.error("name a script, or a module after -m")
+    sys.argv[:] = options.program
+    _switch_on(is_child=False)
+    # `runpy` would take the module away again before threads and exit handlers have finished.
+    main, code = _load(options.program[0], options.is_module, parser)
+    vars(main).update(__name__="__main__", __builtins__=builtins)
+    sys.modules["__main__"] = main
+    exec(code, vars(main))
+    return 0
