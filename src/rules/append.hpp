@@ -8,6 +8,7 @@
 
 #include "rules/floats.hpp"
 #include "rules/pages.hpp"
+#include "rules/pairing.hpp"
 #include "rules/sequence.hpp"
 
 namespace rapt {
@@ -84,8 +85,8 @@ struct Append {
     if (rotary.cos.present) {
       const Strided& starts = rotary.starts;
       position = starts.present ? starts.integer(starts.offset(batch)) : length;
-      const int rotated = min(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
-      fits &= 0 <= position && position <= rotary.positions - max(count, rotated);
+      const int turned = min(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
+      fits &= 0 <= position && position <= rotary.positions - max(count, turned);
     }
     if (!fits) return {.batch = batch};
     const int first = static_cast<int>(length);
@@ -166,20 +167,17 @@ struct Append {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values[i] = to_float<kFrom>(own.elements[i]);
     if (rotates) {
-      const bool upper = column >= rotary.pairs;
-      const int across = upper ? column - rotary.pairs : column + rotary.pairs;
-      const Channels<kFrom, kWidth> other =
-          read(rotary.interleaved ? column ^ (kWidth == 1 ? 1 : 0) : across);
+      const PairedChannel first = paired(column, rotary.pairs, rotary.interleaved);
+      const Channels<kFrom, kWidth> other = read(first.partner & -kWidth);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const int channel = column + i;
-        const int pair = rotary.interleaved ? channel / 2 : channel - (upper ? rotary.pairs : 0);
-        const bool second = rotary.interleaved ? channel % 2 != 0 : upper;
+        const int pair = first.pair + (rotary.interleaved ? i / 2 : i);
+        const bool second = first.second || (rotary.interleaved && i % 2 != 0);
         const float partner = to_float<kFrom>(rotary.interleaved ? other.elements[(i ^ 1) % kWidth]
                                                                  : other.elements[i]);
         const float cos = float_at(rotary.cos, rotary.cos.offset({}, 0, row.position, pair));
         const float sin = float_at(rotary.sin, rotary.sin.offset({}, 0, row.position, pair));
-        values[i] = values[i] * cos + (second ? partner : -partner) * sin;
+        values[i] = rotated(values[i], partner, cos, sin, second);
       }
     }
     const float descale = kFrom == kTo ? 1.0F : descale_at(transfer.descale, row.batch, head);

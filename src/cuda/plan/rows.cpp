@@ -28,7 +28,6 @@ RowsConfig features_of(const RowProblem& problem, Direction direction) {
   const bool backward = direction == Direction::backward;
   RowsConfig config;
   config.type = problem.type;
-  config.unaligned = problem.rule.width % config.vector_columns() != 0;
   if (problem.operation == RowOperation::softmax) {
     config.kernel = backward ? RowKernel::softmax_backward : RowKernel::softmax_forward;
     config.causal = problem.rule.causal_rows > 0;
@@ -70,6 +69,10 @@ int registers_of(const RowsConfig& config, int vectors, bool persistent,
       return fixed + vectors * (persistent ? 10 + parameters : 6 + parameters / 4);
     case RowKernel::norm_backward:
       return fixed + vectors * ((config.sums_columns() ? 4 : 2) * columns + parameters);
+    case RowKernel::rotary:
+    case RowKernel::rotary_norm_backward:
+      return fixed + vectors * ((config.backward() ? 4 * columns : 8) + parameters +
+                                words(true, config.rotary.table_type));
     default:
       return fixed + (vectors - 1) * 8;
   }
@@ -98,6 +101,11 @@ struct Policy {
 
 /// The policies to try, best first.
 std::vector<Policy> policies_of(const RowsConfig& config) {
+  if (config.kernel == RowKernel::rotary_norm_backward) {
+    // Many warps with few vectors each hide the latency of the tables, which are not prefetched.
+    return {{.persistent = config.sums_columns(), .max_vectors = 2, .clusters = false}};
+  }
+  if (config.kernel >= RowKernel::rotary) return {{.clusters = false}};
   if (config.sums_columns()) {
     // The edges of unaligned rows take more instructions, and so more warps to issue them.
     const int threads = config.unaligned ? 384 : 256;
@@ -213,10 +221,13 @@ bool reads_in_chunks(const RowTensor& tensor, const RowsConfig& config, int widt
 
 RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceLimits& limits) {
   RowsConfig config = features_of(problem, direction);
-  config.tiling = choose_tiling(config, problem.rule.width, limits);
   config.mask_order = config.has_mask && orders_by_mask(problem, limits);
+  return plan_rows(config, problem.rule, limits);
+}
 
-  const RowRule& rule = problem.rule;
+RowsPlan plan_rows(RowsConfig config, const RowRule& rule, const DeviceLimits& limits) {
+  config.unaligned = rule.width % config.vector_columns() != 0;
+  config.tiling = choose_tiling(config, rule.width, limits);
   const RowTiling& tiling = config.tiling;
   const int segments =
       ceil_div(vectors_of_row(config, rule.width), tiling.row_threads * tiling.vectors);
@@ -275,11 +286,15 @@ RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperan
 
 KernelSpec spec_of(const RowsConfig& config) {
   static_assert(std::has_unique_object_representations_v<RowsConfig>);
-  constexpr std::array<std::array<const char*, 2>, 4> kFiles{{
+  constexpr std::array<std::array<const char*, 2>, 8> kFiles{{
       {"cuda/kernels/rows/softmax_forward.cu", "rapt_softmax_forward"},
       {"cuda/kernels/rows/softmax_backward.cu", "rapt_softmax_backward"},
       {"cuda/kernels/rows/norm_forward.cu", "rapt_norm_forward"},
       {"cuda/kernels/rows/norm_backward.cu", "rapt_norm_backward"},
+      {"cuda/kernels/rows/rotary.cu", "rapt_rotary"},
+      {"cuda/kernels/rows/rotary_norm_backward.cu", "rapt_rotary_norm_backward"},
+      {"cuda/kernels/rows/cross_entropy_forward.cu", "rapt_cross_entropy_forward"},
+      {"cuda/kernels/rows/cross_entropy_backward.cu", "rapt_cross_entropy_backward"},
   }};
   const auto [source, entry] = kFiles.at(static_cast<std::size_t>(config.kernel));
   return {source, entry, std::as_bytes(std::span(&config, 1)), config.threads(),

@@ -33,13 +33,16 @@ struct RowsPlan {
 
 RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceLimits& limits);
 
+/// For any row kernel. `config` has its type and options.
+RowsPlan plan_rows(RowsConfig config, const RowRule& rule, const DeviceLimits& limits);
+
 /// Schedules the work tiles on groups of CTAs, of which the GPU holds `resident` at once.
 void schedule_rows(RowsPlan& plan, const RowRule& rule, int resident);
 
 /// `config`, adapted to where these tensors lie.
 RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperands& operands);
 
-/// One configuration serves four kernels, so it does not name its file itself.
+/// One configuration serves every row kernel, so it does not name its file itself.
 KernelSpec spec_of(const RowsConfig& config);
 
 /// All that contiguous tensors need, the main kernel first. The specs borrow from `plan`.

@@ -8,7 +8,16 @@ namespace rapt::cuda {
 
 inline constexpr int kVectorBytes = 16;
 
-enum class RowKernel : u8 { softmax_forward, softmax_backward, norm_forward, norm_backward };
+enum class RowKernel : u8 {
+  softmax_forward,
+  softmax_backward,
+  norm_forward,
+  norm_backward,
+  rotary,  ///< Without a norm, it is its own backward pass.
+  rotary_norm_backward,
+  cross_entropy_forward,
+  cross_entropy_backward,
+};
 
 /// A row too wide for a cluster's registers takes two launches, with a CTA for each segment of it.
 enum class RowPass : u8 {
@@ -37,6 +46,22 @@ struct Elementwise {
   bool operator==(const Elementwise&) const = default;
 };
 
+struct RotaryFeatures {
+  Scalar table_type = Scalar::float32;
+  bool normalises = false;
+  bool interleaved = false;
+  /// A vector's channels all turn or all stay, and their partners fill one vector.
+  bool whole_vectors = false;
+  /// If not 0, the partners of a thread's vectors are its own, this many vectors away.
+  u8 pair_vectors = 0;
+  bool tables_in_chunks = false;  ///< A vector's angles are read together.
+};
+
+struct LossFeatures {
+  bool softcap = false;
+  bool smoothing = false;
+};
+
 struct RowsConfig {
   RowTiling tiling;
   RowKernel kernel = RowKernel::softmax_forward;
@@ -45,6 +70,9 @@ struct RowsConfig {
   bool unaligned = false;  ///< The width is not a whole number of vectors.
   Elementwise elementwise;
   bool multi_axis = false;  ///< The rows of x, y or a gradient are not all the same distance apart.
+
+  RotaryFeatures rotary;
+  LossFeatures loss;
 
   bool causal = false;
   bool has_mask = false;
@@ -64,7 +92,8 @@ struct RowsConfig {
   static constexpr int kMaxCluster = 8;
 
   [[nodiscard]] constexpr bool backward() const {
-    return kernel == RowKernel::softmax_backward || kernel == RowKernel::norm_backward;
+    return kernel == RowKernel::softmax_backward || kernel == RowKernel::norm_backward ||
+           kernel == RowKernel::rotary_norm_backward;
   }
   [[nodiscard]] constexpr bool sums_columns() const { return weight_gradient || bias_gradient; }
   /// Whether a persistent thread keeps something for each of its columns from row to row.

@@ -1,4 +1,4 @@
-// The mainloop of all four row kernels: read a row into registers, all-reduce, write the row.
+// The mainloop of the row kernels: read a row into registers, all-reduce, write the row.
 //
 // The kernels are bound by memory, so they read each element once. As in QuACK, a short row goes to
 // a few lanes of a warp, a long one to a CTA, and a longer one to a cluster. Rapt adds vector

@@ -6,12 +6,10 @@
 // same columns in all its rows, and accumulates dweight and dbias in registers. The epilogue writes
 // one partial gradient for each CTA, and column_sums.cu adds those up. There are no atomics, so the
 // gradients repeat bit for bit. See mainloop.cuh for the structure.
-#include "cuda/kernels/rows/mainloop.cuh"
+#include "cuda/kernels/rows/partial_sums.cuh"
 
 namespace rapt::cuda {
 namespace {
-
-using Columns = float[kVectors][kVectorColumns];
 
 struct Projections {
   float on_normalised = 0;  ///< sum(g * n)
@@ -29,39 +27,6 @@ RAPT_INLINE float normalised(const RowInputs& inputs, const Parameters& paramete
     return fabsf(weight) < kLeastWeight ? 0.0F : (value - parameters.bias(v, e)) * ptx::rcp(weight);
   } else {
     return rapt::normalised<kConfig.centred>(value, inputs.statistics);
-  }
-}
-
-/// Sums over the CTA's rows, whose misalignments may differ, and writes its part of `sums`.
-RAPT_INLINE void write_sums(const Columns& own, float* sums, const RowsParams& params,
-                            const ThreadCoord& coord) {
-  constexpr int kColumns = kConfig.segment_columns();
-  static_assert(!kConfig.sums_columns() ||
-                kCtaRows * kColumns * 4 <= kStages * kConfig.stage_bytes());
-  const u32 table = ptx::dynamic_shared() + kConfig.pipeline_at();
-
-  __syncthreads();
-  for_each_element([&](int v, int e) {
-    if (e % 4 != 0) return;
-    const int index =
-        coord.cta_row * kColumns + (v * kRowThreads + coord.thread) * kVectorColumns + e;
-    ptx::st_shared_v4(table + 4 * index, ptx::words_from(own[v] + e));
-  });
-  __syncthreads();
-
-  // A CTA with one row covers its own segment. With several, each of them is a whole row.
-  const auto shift_of = [&](int cta_row) {
-    return misalignment_of(params, row_at(params, coord.first_position() + cta_row));
-  };
-  const int first = kCtaRows == 1 ? coord.segment * kColumns - shift_of(0) : 0;
-  for (int i = threadIdx.x; i < kColumns && first + i < params.rule.width; i += kThreads) {
-    float sum = 0;
-#pragma unroll 8
-    for (int cta_row = 0; cta_row < kCtaRows; ++cta_row) {
-      const int index = cta_row * kColumns + i + (kCtaRows == 1 ? 0 : shift_of(cta_row));
-      sum += __uint_as_float(ptx::ld_shared(table + 4 * index));
-    }
-    if (first + i >= 0) sums[static_cast<i64>(coord.group) * params.rule.width + first + i] = sum;
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/kernels/params.hpp"
 #include "cuda/kernels/tiles/fragment.cuh"
+#include "cuda/kernels/tiles/tanh.cuh"
 #include "rules/score_facts.hpp"
 
 namespace rapt::cuda {
@@ -83,24 +84,6 @@ RAPT_INLINE void for_each_node(const Visit& visit) {
   } else if constexpr (kFirst == kLast) {
     visit.template operator()<kFirst>();
   }
-}
-
-/// Below this size, tanh is a minimax polynomial with an error under 2 ulp.
-inline constexpr float kSmallTanh = 0.55F;
-
-RAPT_INLINE float small_tanh(float x) {
-  const float square = __fmul_rn(x, x);
-  float sum = fmaf(0.016437571F, square, -0.05267181F);
-  sum = fmaf(sum, square, 0.13320725F);
-  sum = fmaf(sum, square, -0.33332947F);
-  return __fmul_rn(fmaf(sum, square, 1), x);
-}
-
-/// In place of `tanhf`, so that `small_tanh` gives the same bits where it applies.
-RAPT_INLINE float any_tanh(float x) {
-  const float large = fmaf(ptx::rcp(ptx::ex2(fabsf(x) * (2 * kLog2E)) + 1), -2, 1);
-  const float small = small_tanh(x);
-  return fabsf(x) >= kSmallTanh ? copysignf(large, x) : small;
 }
 
 /// An index that may count from the end. The result is under `size` only if it is in range.
