@@ -8,6 +8,7 @@ from rapt import reference
 from rapt.compat import flash_attn as fa2
 from rapt.compat import flash_attn_interface as fa3
 from rapt.compat.flash_attn import bert_padding
+from rapt.compat.flash_attn import cute as fa4
 
 
 def check(function, tensors, split=lambda *x: x, **meaning):
@@ -79,6 +80,88 @@ def test_the_functions_of_version_3(device):
         lambda x: x.split([4, 1, 1], 2),
         **meaning,
     )
+
+
+def test_the_functions_of_version_4(device):
+    q, k, v = (normal(device, 2, 15, 2, 64) for _ in range(3))
+    sinks = torch.tensor([0.5, -1.0], device=device)
+    middle = (0.2, True, (5, None), sinks, 3.0)
+    meaning = dict(scale=0.2, causal=True, window=(5, None), sinks=sinks, softcap=3.0)
+    check(lambda *x: fa4.flash_attn_func(*x, None, None, *middle)[0], (q, k, v), **meaning)
+
+    cu, used = integers(device, 0, 15, 30), integers(device, 15, 6)
+    lengths = (None, cu, cu, 15, 15, None, used, used, None, None)
+    check(
+        lambda *x: fa4.flash_attn_varlen_func(*x, *lengths, *middle, config=None)[0],
+        [x.flatten(0, 1) for x in (q, k, v)],
+        **meaning | dict(cu_seqlens_q=cu, cu_seqlens_k=cu, seqlens_q=used, seqlens_k=used),
+    )
+
+
+def test_version_4_gives_the_lse_if_asked_or_training():
+    q = torch.randn(2, 7, 3, 16)
+    expected = reference.attention(*widened((q, q, q)))[1]
+    assert fa4.flash_attn_func(q, q, q)[1] is None
+    assert_near(fa4.flash_attn_func(q, q, q, return_lse=True)[1], expected)
+    assert_near(fa4.flash_attn_func(q, q, q.clone().requires_grad_())[1], expected)
+
+
+def test_latent_attention_in_version_4_has_its_lse_by_rows():
+    q, qv, k, v = (torch.randn(2, 7, 3, size) for size in (16, 512, 16, 512))
+    for given, factors in [
+        ((q, k, v, qv), (torch.cat([q, qv], -1), torch.cat([k, v], -1))),
+        ((None, None, v, qv), (qv, v)),
+        ((qv, v, v), (qv, v)),
+    ]:
+        out, lse = reference.attention(*widened((*factors, v)))
+        assert_near(fa4.flash_attn_func(*given, return_lse=True), (out, lse.mT))
+
+
+def test_version_4_takes_pages_and_fp8_scales():
+    q, k, v = (torch.randn(2, 4, 2, 64).to(torch.float8_e4m3fn) for _ in range(3))
+    scales = fa4.TensorwiseScales(k=torch.full((2, 2), 0.5), v=torch.full((2, 2), 2.0))
+    table = integers("cpu", 1, 0)[:, None]
+    used = integers("cpu", 4, 4)
+    out, _ = fa4.flash_attn_varlen_func(q, k, v, seqused_k=used, page_table=table, scales=scales)
+    assert_near(
+        out, reference.attention(q.double(), k.double().flip(0) / 2, v.double().flip(0) * 2)[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["score_mod", "mask_mod", "block_sparse_tensors", "gather_kv_indices", "scales", "dropout_p"],
+)
+def test_version_4_refuses_what_it_cannot_apply(name):
+    q = torch.ones(1, 4, 2, 8)
+    for function in (fa4.flash_attn_func, fa4.flash_attn_varlen_func):
+        with pytest.raises((NotImplementedError, TypeError), match=name):
+            function(q, q, q, **{name: object()})
+
+
+def test_scheduler_metadata_changes_nothing():
+    q, lengths = torch.randn(2, 4, 2, 16), integers("cpu", 4, 2)
+    metadata = fa3.get_scheduler_metadata(2, 4, 4, 2, 2, 16, lengths, q.dtype, causal=True)
+    outs = [
+        fa3.flash_attn_with_kvcache(q, q, q, cache_seqlens=lengths, scheduler_metadata=x)
+        for x in (metadata, None)
+    ]
+    assert torch.equal(*outs)
+
+
+def test_the_wrapped_passes_compile_without_a_break():
+    def both(q, k, v, dout):
+        scores = (0.0, 0.3, True, -1, -1, 0.0, None)
+        passes = fa2.flash_attn_interface
+        out, lse, _, state = passes._wrapped_flash_attn_forward(q, k, v, *scores, False)
+        gradients = [torch.empty_like(x) for x in (q, k, v)]
+        passes._wrapped_flash_attn_backward(
+            dout, q, k, v, out, lse, *gradients, *scores, False, state
+        )
+        return out, gradients
+
+    tensors = [torch.randn(2, 9, 2, 16) for _ in range(4)]
+    assert_near(torch.compile(both, fullgraph=True, backend="aot_eager")(*tensors), both(*tensors))
 
 
 def test_qv_adds_a_product_with_the_values(device):
@@ -180,7 +263,7 @@ def test_padding_round_trip():
         2,
         [2, 1],
     )
-    padded = bert_padding.pad_input(tokens, indices, 2, 4)
+    padded = bert_padding.pad_input(tokens, indices.int(), 2, 4)
     assert torch.equal(padded, x * mask[..., None])
     assert torch.equal(torch.autograd.grad(padded.sum(), x)[0][..., 0], mask.float())
 
@@ -204,3 +287,11 @@ def test_numbers_may_come_in_tensors(module, device):
     assert torch.equal(module.flash_attn_func(q, q, q, **tensors), expected)
     with pytest.raises(TypeError, match="softmax_scale requires a gradient"):
         module.flash_attn_func(q, q, q, softmax_scale=tensors["softmax_scale"].requires_grad_())
+
+
+def test_the_rate_of_dropout_may_come_in_a_tensor():
+    q, outs = torch.randn(2, 15, 2, 16), []
+    for rate in (0.25, torch.tensor(0.25)):
+        torch.manual_seed(0)
+        outs.append(fa2.flash_attn_func(q, q, q, rate))
+    assert torch.equal(*outs)

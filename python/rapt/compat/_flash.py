@@ -1,4 +1,4 @@
-"""What the stand-ins for FlashAttention 2 and 3 share."""
+"""What the stand-ins for FlashAttention 2, 3 and 4 share."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ _R = TypeVar("_R")
 def options(
     softmax_scale: float | None,
     causal: bool,
-    window_size: Sequence[int],
-    softcap: float,
+    window_size: Sequence[int | None],
+    softcap: float | None,
     deterministic: bool = False,
 ) -> dict[str, Any]:
     """FlashAttention's arguments as keywords of `rapt.attention`."""
@@ -29,8 +29,11 @@ def options(
     return {
         "scale": as_number("softmax_scale", softmax_scale),
         "causal": bool(causal),
-        "window": (None if left < 0 else left, None if right < 0 else right),
-        "softcap": softcap if softcap > 0 else None,
+        "window": (
+            None if left is None or left < 0 else left,
+            None if right is None or right < 0 else right,
+        ),
+        "softcap": softcap if softcap and softcap > 0 else None,
         "deterministic": True if deterministic else None,
     }
 
@@ -67,7 +70,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
     """`rapt.attention`. As in the originals, a call that has no backward pass still runs forward
     on inputs that require a gradient."""
     if keywords.get("page_table") is not None or k.dtype == torch.float8_e4m3fn:
-        inputs = (q, k, v, keywords.get("alibi_slopes"))
+        inputs = (q, k, v, keywords.get("alibi_slopes"), keywords.get("sinks"))
         if may_train(*inputs):
             with torch.no_grad():
                 results = rapt.attention(q, k, v, **keywords)
@@ -75,6 +78,21 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
                 return _WithoutBackward.apply(results, *inputs)
             return tuple(_WithoutBackward.apply(result, *inputs) for result in results)
     return rapt.attention(q, k, v, **keywords)
+
+
+def with_qv(q: Tensor, qv: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries and keys whose product is qv.v + q.k. Latent attention stores them so already."""
+    if v.dtype == torch.float8_e4m3fn:
+        raise NotImplementedError("qv is given, but it does not go with fp8 keys and values")
+    adjacent = (
+        not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad)
+        and k.stride() == v.stride()
+        and k.untyped_storage() is v.untyped_storage()
+        and k.storage_offset() == v.storage_offset() + v.shape[-1] * v.stride(-1)
+    )
+    shape = (*k.shape[:-1], v.shape[-1] + k.shape[-1])
+    keys = v.as_strided(shape, v.stride()) if adjacent else torch.cat([v, k], -1)
+    return torch.cat([qv, q], -1), keys
 
 
 def unpack(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ...]:

@@ -24,21 +24,6 @@ def _descale(k: Tensor, *descale: Tensor | None) -> dict[str, Any]:
     return {"descale": descale} if k.dtype == torch.float8_e4m3fn else {}
 
 
-def _with_qv(q: Tensor, qv: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Queries and keys whose product is qv.v + q.k. Latent attention stores them so already."""
-    if v.dtype == torch.float8_e4m3fn:
-        raise NotImplementedError("qv is given, but it does not go with fp8 keys and values")
-    adjacent = (
-        not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad)
-        and k.stride() == v.stride()
-        and k.untyped_storage() is v.untyped_storage()
-        and k.storage_offset() == v.storage_offset() + v.shape[-1] * v.stride(-1)
-    )
-    shape = (*k.shape[:-1], v.shape[-1] + k.shape[-1])
-    keys = v.as_strided(shape, v.stride()) if adjacent else torch.cat([v, k], -1)
-    return torch.cat([qv, q], -1), keys
-
-
 def _chunk_mask(
     q: Tensor, k: Tensor, options: dict[str, Any], chunk: int, longest: Sequence[int | None]
 ) -> Tensor:
@@ -72,7 +57,7 @@ def _attend(
     if attention_chunk > 0:
         options["mask"] = _chunk_mask(q, k, options, attention_chunk, longest)
     if qv is not None:
-        q, k = _with_qv(q, qv, k, v)
+        q, k = _flash.with_qv(q, qv, k, v)
     return _flash.attention(q, k, v, **options)
 
 
@@ -231,6 +216,21 @@ def flash_attn_with_kvcache(
         rotary_interleaved=rotary_interleaved,
         return_lse=return_softmax_lse,
     )
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    *tuning: Any,
+    **named_tuning: Any,
+) -> Tensor:
+    """A placeholder for `scheduler_metadata`: Rapt schedules each call by itself, on the device."""
+    return cache_seqlens.new_zeros(1, dtype=torch.int32)
 
 
 def flash_attn_combine(

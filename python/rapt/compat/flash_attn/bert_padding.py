@@ -1,15 +1,30 @@
 """Moves tokens between padded (B, S, ...) batches and packed (T, ...) ones."""
 
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor
+
+
+def __getattr__(name: str) -> Any:
+    """Callers take these functions of einops from the original, which happens to import them."""
+    if name in ("rearrange", "repeat"):
+        return getattr(importlib.import_module("einops"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def index_first_axis(values: Tensor, indices: Tensor) -> Tensor:
     return values.index_select(0, indices)
 
 
+def index_first_axis_residual(values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    return index_first_axis(values, indices), values
+
+
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
-    return values.new_zeros(first_axis_dim, *values.shape[1:]).index_copy_(0, indices, values)
+    zeros = values.new_zeros(first_axis_dim, *values.shape[1:])
+    return zeros.index_copy_(0, indices.long(), values)
 
 
 def _pack(padded: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rapt import _lse
 from rapt._call import draw_dropout_key
+from rapt._sdpa import as_number
 from rapt.compat import _flash
 
 
@@ -26,6 +27,8 @@ def _refuse_probabilities(name: str, wanted: bool, dropout_p: float) -> None:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: dict[str, Any]) -> Any:
     """The output, or the output, the LSE and an empty tensor in place of the probabilities."""
+    if isinstance(options.get("dropout_p"), Tensor):
+        options["dropout_p"] = as_number("dropout_p", options["dropout_p"])
     if not return_lse:
         return _flash.attention(q, k, v, **options)
     out, lse = _flash.attention(q, k, v, return_lse=True, **options)
@@ -266,7 +269,7 @@ def _flash_attn_varlen_backward(
         *(dout, q, k, v, out, _lse.with_empty_rows_as(softmax_lse, -torch.inf)),
         **_flash.options(softmax_scale, causal, window_size, softcap, deterministic),
         alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
-        dropout_p=dropout_p,
+        dropout_p=as_number("dropout_p", dropout_p),
         dropout_key=None if rng_state is None else rng_state[:1],
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
@@ -298,3 +301,10 @@ def _flash_attn_backward(
     _flash_attn_varlen_backward(
         *tensors, None, None, 0, 0, dropout_p, *scores, deterministic, rng_state
     )
+
+
+# The original's names for the same passes as PyTorch operators. These compile as they are.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
