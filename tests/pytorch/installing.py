@@ -4,6 +4,10 @@ import contextlib
 import sys
 from unittest import mock
 
+import torch
+
+from rapt.compat import flash_attn
+
 NAMES = ("flash_attn", "flash_attn_3", "flash_attn_interface", "xformers")
 
 
@@ -26,3 +30,18 @@ def temporary_installs():
             yield
     finally:
         _forget()
+
+
+@contextlib.contextmanager
+def flash_attention_for_transformers():
+    """Installs the stand-ins late, when transformers has already looked for the originals."""
+    from transformers.utils import import_utils
+
+    with temporary_installs(), contextlib.ExitStack() as stack:
+        if not torch.cuda.is_available():  # It would refuse the CPU, where the stand-ins run too.
+            stack.enter_context(
+                mock.patch.object(import_utils, "is_torch_cuda_available", return_value=True)
+            )
+        assert not import_utils.is_flash_attn_2_available()
+        flash_attn.install()
+        yield

@@ -91,6 +91,13 @@ def test_a_real_installation_stays_unless_it_is_to_be_replaced(site):
     assert importlib.metadata.version("flash-attn") == "2.8.3"
 
 
+def test_so_does_one_that_the_program_brings_later(site):
+    install()
+    site(REAL)
+    assert importlib.import_module("flash_attn.bert_padding").IS_REAL
+    assert importlib.metadata.version("flash-attn") == "2.7.0"
+
+
 def test_a_library_that_needs_the_compiled_extension_sees_no_stand_in(site):
     probe = """
 from importlib import metadata, util

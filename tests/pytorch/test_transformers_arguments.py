@@ -8,8 +8,8 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from small_models import DECODER, ROUNDINGS, padded_batch, pair
 from support import assert_near, dtype_for, integers
-from test_transformers_models import DECODER, ROUNDINGS, padded_batch, pair
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import masking_utils as masks

@@ -7,8 +7,8 @@ import re
 import pytest
 import torch
 import transformers
+from small_models import DECODER, ROUNDINGS, SMALL, pair
 from support import assert_near, counting_calls
-from test_transformers_models import DECODER, ROUNDINGS, SMALL, pair
 from transformers import AutoModel, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama

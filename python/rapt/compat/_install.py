@@ -67,8 +67,9 @@ def _take_modules(package: Package) -> dict[str, ModuleType]:
 
 
 class _Finder(importlib.metadata.DistributionFinder):
-    def __init__(self, package: Package) -> None:
+    def __init__(self, package: Package, replaces: bool) -> None:
         self.package = package
+        self.replaces = replaces
         self.is_hidden = False
 
     def find_spec(
@@ -79,6 +80,9 @@ class _Finder(importlib.metadata.DistributionFinder):
         top, dot, rest = name.partition(".")
         if top not in self.package.modules:
             return self._hiding_from(name, path) if name in _NEED_THE_ORIGINAL else None
+        if not (dot or self.replaces) and PathFinder.find_spec(name) is not None:
+            self.is_hidden = True  # The program has since put a real one on its path.
+            return None
         if (own := importlib.util.find_spec(self.package.modules[top] + dot + rest)) is None:
             return None
         spec = ModuleSpec(name, _Alias(own.name), origin=own.origin)
@@ -124,12 +128,14 @@ def _exists(name: str) -> bool:
 
 def install(package: Package, replace: bool) -> bool:
     """Whether the stand-in now answers to the package's names."""
-    if any(finder.package == package for finder in _finders()):
-        return True
+    for finder in _finders():
+        if finder.package == package and not finder.is_hidden:
+            finder.replaces |= replace
+            return True
     if not replace and any(map(_exists, package.modules)):
         return False
     _take_modules(package)
-    sys.meta_path.insert(0, _Finder(package))
+    sys.meta_path.insert(0, _Finder(package, replace))
     _tell_transformers(package)
     return True
 
