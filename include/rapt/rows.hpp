@@ -71,11 +71,17 @@ enum class Norm : std::uint8_t {
   rms,    ///< x / sqrt(mean(x * x) + eps)
 };
 
-/// Each is float16, bfloat16 or float32, whatever the others are.
+/// Each is float16, bfloat16 or float32, whatever the others are, except that x, the residual and y
+/// cannot mix float16 with bfloat16.
 struct NormInputs {
-  View x;                        ///< (..., width).
-  std::optional<View> weight{};  ///< (width).
-  std::optional<View> bias{};    ///< (width).
+  View x;                          ///< (..., width).
+  std::optional<View> weight{};    ///< (width).
+  std::optional<View> bias{};      ///< (width).
+  std::optional<View> residual{};  ///< With the shape of x. The norm is that of x + residual.
+  /// A row for each sample. `scale` and `shift` have one shape: that of x, with 1s in place of the
+  /// axes within a sample. For x of (B, S, width), that is (B, 1, width).
+  std::optional<View> scale{};
+  std::optional<View> shift{};
 };
 
 struct NormOptions {
@@ -88,27 +94,40 @@ struct NormOptions {
   bool bias_gradient = false;    ///< Backward computes `dbias`.
   /// Backward reads y in place of x, so that x need not be kept. A column whose weight is 0 has
   /// left no trace in y, and counts as having had a normalised value of 0.
+  /// It cannot be combined with a scale or a shift.
   bool from_output = false;
+  std::optional<DType> output_type{};  ///< That of y. By default, that of x.
+  bool sum_gradient = false;           ///< Backward reads `dsum`.
+  bool residual_gradient = false;      ///< Backward writes `dresidual`.
+  bool scale_gradient = false;         ///< Backward computes `dscale`.
+  bool shift_gradient = false;         ///< Backward computes `dshift`.
 };
 
 /// What forward writes and backward reads.
 struct NormOutputs {
-  View y;  ///< With the shape and type of x.
+  View y;  ///< With the shape of x.
   /// `saved_bytes()` of memory, when training: for each row, two floats, its mean and the inverse
   /// of its deviation.
   Buffer saved{};
+  /// x + residual, if there is a residual. It has their type, or float32 if their types differ.
+  std::optional<View> sum{};
 };
 
-/// Backward reads `dy` and writes the rest. Each has the shape and type of the tensor it belongs
-/// to. All repeat bit for bit on one device.
+/// Backward reads `dy` and `dsum`, and writes the rest. Each has the shape and type of the tensor
+/// it belongs to. All repeat bit for bit on one device.
 struct NormGradients {
   View dy;
   View dx;
   std::optional<View> dweight{};
   std::optional<View> dbias{};
+  std::optional<View> dsum{};
+  /// It equals `dx` but for rounding, so it is worth asking for only if its type differs.
+  std::optional<View> dresidual{};
+  std::optional<View> dscale{};
+  std::optional<View> dshift{};
 };
 
-/// y = norm(x) * weight + bias.
+/// y = (norm(x + residual) * weight + bias) * (1 + scale) + shift.
 class RAPT_API NormPlan : public RowPlan {
  public:
   /// Reads only the shapes and types of `inputs`; their data may be null.
@@ -118,7 +137,8 @@ class RAPT_API NormPlan : public RowPlan {
 
   void forward(const NormInputs& inputs, const NormOutputs& outputs,
                const Context& context = {}) const;
-  /// Ignores `outputs.y`, or with `from_output`, `inputs.x`.
+  /// Of the tensors with the shape of x in `inputs` and `outputs` it reads one: y with
+  /// `from_output`, else the sum if there is a residual, else x. It ignores `inputs.shift`.
   void backward(const NormInputs& inputs, const NormOutputs& outputs,
                 const NormGradients& gradients, const Context& context = {}) const;
 };

@@ -148,6 +148,13 @@ const DLTensor* TensorArgument::plain() const {
   return nb::cast<bool>(torch.is_neg(nb::handle(*this))) ? nullptr : tensor;
 }
 
+std::optional<DType> dtype_named(nb::handle dtype) {
+  for (std::size_t i = 0; i < torch.dtypes.size(); ++i) {
+    if (dtype.is(torch.dtypes[i])) return static_cast<DType>(i);
+  }
+  return std::nullopt;
+}
+
 std::optional<DType> dtype_of(const DLTensor& tensor) {
   for (std::size_t i = 0; i < kElementTypes.size(); ++i) {
     const auto dtype = static_cast<DType>(i);

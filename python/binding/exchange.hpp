@@ -42,6 +42,8 @@ class TensorArgument : public nb::handle {
 
 /// Unset for a type that Rapt does not have.
 std::optional<DType> dtype_of(const DLTensor& tensor);
+/// Likewise, for a `torch.dtype`.
+std::optional<DType> dtype_named(nb::handle dtype);
 
 inline bool is_empty(const DLTensor& tensor) {
   return std::count(tensor.shape, tensor.shape + tensor.ndim, 0) > 0;

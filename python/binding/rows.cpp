@@ -1,7 +1,5 @@
 // Softmax and the norms for Python. Tensors and options arrive in the order of the tables in
-// rapt/_rows.py.
-#include <nanobind/stl/array.h>
-
+// rapt/_rows.py and rapt/_norm.py.
 #include <rapt/rows.hpp>
 
 #include "module.hpp"
@@ -44,54 +42,105 @@ nb::object softmax_backward(const nb::tuple& tensors, const nb::tuple& options) 
   return dx.tensor;
 }
 
-NormInputs norm_inputs(const Call& call, nb::handle x, nb::handle weight, nb::handle bias) {
-  return {call.view(x, "input"), call.optional_view(weight, "weight"),
-          call.optional_view(bias, "bias")};
+/// The float type of a `torch.dtype`. Unset for None.
+std::optional<DType> optional_type(nb::handle dtype) {
+  if (dtype.is_none()) return std::nullopt;
+  const std::optional<DType> found = dtype_named(dtype);
+  if (found && (kFloats.bits & Types::bit_of(*found)) != 0) return found;
+  reject(dtype, "out_dtype", "torch.float16, torch.bfloat16 or torch.float32");
 }
 
+/// With the shape of `like`, and no memory.
+std::optional<View> shaped_as(const View& like, std::optional<DType> dtype) {
+  if (!dtype) return std::nullopt;
+  return View{.dtype = *dtype, .shape = like.shape};
+}
+
+/// Returns y, the statistics and x + residual.
 nb::tuple norm_forward(const nb::tuple& tensors, const nb::tuple& options, bool training) {
-  const auto [x, weight, bias] = unpack<3>(tensors);
-  const auto [centred, eps] = unpack<2>(options);
+  const auto [x, weight, bias, residual, scale, shift] = unpack<6, TensorArgument>(tensors);
+  const auto [centred, eps, out_dtype] = unpack<3>(options);
   const Call call(x, "input");
-  const NormInputs inputs = norm_inputs(call, x, weight, bias);
+  const NormInputs inputs{call.view(x, "input"),
+                          call.optional_view(weight, "weight"),
+                          call.optional_view(bias, "bias"),
+                          call.optional_view(residual, "residual"),
+                          call.optional_view(scale, "scale"),
+                          call.optional_view(shift, "shift")};
+  const DType y_type = optional_type(out_dtype).value_or(inputs.x.dtype);
+  const bool has_two_types = inputs.residual && inputs.residual->dtype != inputs.x.dtype;
+  // Backward is compiled for the likeliest gradients, which are all of them.
   const auto plan = make_plan<NormPlan>(
       inputs, NormOptions{.device = call.device(),
                           .kind = nb::cast<bool>(centred) ? Norm::layer : Norm::rms,
                           .eps = scalar<double>(eps, "eps"),
                           .training = training,
                           .weight_gradient = training && inputs.weight,
-                          .bias_gradient = training && inputs.bias});
-  const Allocated y = call.allocate_like(inputs.x);
+                          .bias_gradient = training && inputs.bias,
+                          .output_type = y_type,
+                          .sum_gradient = training && inputs.residual,
+                          .residual_gradient = training && has_two_types,
+                          .scale_gradient = training && inputs.scale,
+                          .shift_gradient = training && inputs.shift});
+  const Allocated y = call.allocate_like(shaped_as(inputs.x, y_type));
+  const Allocated sum =
+      call.allocate_like(has_two_types ? shaped_as(inputs.x, DType::float32) : inputs.residual);
   const Allocated saved = training ? call.allocate_bytes(plan.saved_bytes()) : Allocated{};
   const Tally tally("norm_forward", call);
   call.run(plan.forward_workspace_bytes(), [&](const Context& context) {
-    plan.forward(inputs, {*y.view, saved.buffer()}, context);
+    plan.forward(inputs, {*y.view, saved.buffer(), sum.view}, context);
   });
-  return nb::make_tuple(y.tensor, saved.tensor);
+  return nb::make_tuple(y.tensor, saved.tensor, sum.tensor);
 }
 
-/// `values` is the input, or with `from_output` the output.
-nb::tuple norm_backward(const nb::tuple& tensors, const std::array<bool, 4>& options) {
-  const auto [values, weight, bias, saved, dy] = unpack<5>(tensors);
-  const auto [centred, from_output, weight_gradient, bias_gradient] = options;
+/// `values` is the input, the sum if there was a residual, or with `from_output` the output.
+nb::tuple norm_backward(const nb::tuple& tensors, const nb::tuple& options) {
+  const auto [values, weight, bias, saved, dy, dsum, scale, shift] =
+      unpack<8, TensorArgument>(tensors);
+  const auto [centred, from_output, weight_gradient, bias_gradient, residual_gradient,
+              scale_gradient, shift_gradient, x_dtype, residual_dtype] = unpack<9>(options);
+  const auto is_set = [](nb::handle flag) { return !flag.is_none() && nb::cast<bool>(flag); };
   const Call call(values, "input");
-  const NormInputs inputs = norm_inputs(call, values, weight, bias);
-  const auto plan =
-      make_plan<NormPlan>(inputs, NormOptions{.device = call.device(),
-                                              .kind = centred ? Norm::layer : Norm::rms,
-                                              .training = true,
-                                              .weight_gradient = weight_gradient,
-                                              .bias_gradient = bias_gradient,
-                                              .from_output = from_output});
-  const NormOutputs outputs{inputs.x, call.buffer(saved, "saved")};
+  const View read = call.view(values, "input");
+  const View incoming = call.view(dy, "dy");
+  const NormInputs inputs{residual_dtype.is_none()
+                              ? read
+                              : *shaped_as(read, optional_type(x_dtype).value_or(read.dtype)),
+                          call.optional_view(weight, "weight"),
+                          call.optional_view(bias, "bias"),
+                          shaped_as(read, optional_type(residual_dtype)),
+                          call.optional_view(scale, "scale"),
+                          call.optional_view(shift, "shift")};
+  const NormOptions wanted{.device = call.device(),
+                           .kind = is_set(centred) ? Norm::layer : Norm::rms,
+                           .training = true,
+                           .weight_gradient = is_set(weight_gradient),
+                           .bias_gradient = is_set(bias_gradient),
+                           .from_output = is_set(from_output),
+                           .output_type = incoming.dtype,
+                           .sum_gradient = !dsum.is_none(),
+                           .residual_gradient = is_set(residual_gradient),
+                           .scale_gradient = is_set(scale_gradient),
+                           .shift_gradient = is_set(shift_gradient)};
+  const auto plan = make_plan<NormPlan>(inputs, wanted);
+  const NormOutputs outputs{read, call.buffer(saved, "saved"), read};
+  const auto gradient_of = [&](const std::optional<View>& input, bool is_wanted) {
+    return is_wanted ? call.allocate_like(input) : Allocated{};
+  };
   const Allocated dx = call.allocate_like(inputs.x);
-  const Allocated dweight = weight_gradient ? call.allocate_like(inputs.weight) : Allocated{};
-  const Allocated dbias = bias_gradient ? call.allocate_like(inputs.bias) : Allocated{};
-  const NormGradients gradients{call.view(dy, "dy"), *dx.view, dweight.view, dbias.view};
+  const Allocated dweight = gradient_of(inputs.weight, wanted.weight_gradient);
+  const Allocated dbias = gradient_of(inputs.bias, wanted.bias_gradient);
+  const Allocated dresidual = gradient_of(inputs.residual, wanted.residual_gradient);
+  const Allocated dscale = gradient_of(inputs.scale, wanted.scale_gradient);
+  const Allocated dshift = gradient_of(inputs.shift, wanted.shift_gradient);
+  const NormGradients gradients{
+      incoming,       *dx.view,    dweight.view, dbias.view, call.optional_view(dsum, "dsum"),
+      dresidual.view, dscale.view, dshift.view};
   const Tally tally("norm_backward", call);
   call.run(plan.backward_workspace_bytes(),
            [&](const Context& context) { plan.backward(inputs, outputs, gradients, context); });
-  return nb::make_tuple(dx.tensor, dweight.tensor, dbias.tensor);
+  return nb::make_tuple(dx.tensor, dweight.tensor, dbias.tensor, dresidual.tensor, dscale.tensor,
+                        dshift.tensor);
 }
 
 }  // namespace

@@ -10,9 +10,10 @@ from rapt._enable import disable, enable
 from rapt._flex import flex_attention
 from rapt._lse import lse_terms
 from rapt._merge import merge
+from rapt._norm import layer_norm, rms_norm
 from rapt._report import Report, report
 from rapt._residual import unrounded
-from rapt._rows import layer_norm, rms_norm, softmax
+from rapt._rows import softmax
 from rapt._sdpa import scaled_dot_product_attention
 
 __all__ = [

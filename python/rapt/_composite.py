@@ -43,7 +43,14 @@ def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tenso
 
 
 def norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, eps: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centred: bool,
+    eps: float,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Layer norm over the last axis if `centred`, else RMS norm.
 
@@ -55,9 +62,10 @@ def norm(
         y = y - y[..., :1].detach()  # So that a constant row has a mean of exactly 0.
         y = y - y.mean(-1, keepdim=True)
     y = (y * (y.square().mean(-1, keepdim=True) + eps).rsqrt()).float()
-    if weight is not None:
-        y = y * weight
-    return (y if bias is None else y + bias).to(x.dtype)
+    for factor, term in ((weight, bias), (scale if scale is None else 1 + scale.float(), shift)):
+        y = y if factor is None else y * factor
+        y = y if term is None else y + term
+    return y.to(dtype or x.dtype)
 
 
 def _padded(

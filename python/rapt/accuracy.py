@@ -219,13 +219,16 @@ def expect(
 
 
 def evaluate_rows(
-    function: Callable[..., Tensor], inputs: Arguments, dy: Tensor
+    function: Callable[..., Any], inputs: Arguments, dy: Tensor, dsum: Tensor | None = None
 ) -> dict[str, Tensor]:
-    """`y`, and `dx`, `dweight` and `dbias` for those of `inputs` that are given."""
+    """`y`, `sum` if `function` gives two results, and `dx` and so on for each given input."""
     leaves = {name: x.detach().requires_grad_() for name, x in inputs.items() if x is not None}
-    y = function(**leaves)
-    gradients = torch.autograd.grad(y, [*leaves.values()], dy.to(y.dtype))
-    return {"y": y.detach()} | {f"d{name}": g for name, g in zip(leaves, gradients, strict=True)}
+    found = function(**leaves)
+    results = [found] if isinstance(found, Tensor) else list(found)
+    seeds = [g.to(y.dtype) for y, g in zip(results, (dy, dsum), strict=False) if g is not None]
+    gradients = torch.autograd.grad(results[: len(seeds)], [*leaves.values()], seeds)
+    named = {name: y.detach() for name, y in zip(("y", "sum"), results, strict=False)}
+    return named | {f"d{name}": g for name, g in zip(leaves, gradients, strict=True)}
 
 
 def _widened(inputs: Arguments) -> dict[str, Tensor]:
@@ -233,13 +236,17 @@ def _widened(inputs: Arguments) -> dict[str, Tensor]:
 
 
 def _row_bounds(
-    function: Callable[..., Tensor], inputs: Arguments, dy: Tensor, magnitudes: Results
+    function: Callable[..., Any],
+    inputs: Arguments,
+    dy: Tensor,
+    magnitudes: Results,
+    dsum: Tensor | None = None,
 ) -> dict[str, Expected]:
-    def exact_and_plain(seed: Tensor) -> tuple[Results, Results]:
-        exact = evaluate_rows(function, _widened(inputs), seed)
-        return exact, evaluate_rows(function, inputs, seed)
+    def exact_and_plain(*seeds: Any) -> tuple[Results, Results]:
+        exact = evaluate_rows(function, _widened(inputs), *seeds)
+        return exact, evaluate_rows(function, inputs, *seeds)
 
-    return _bounds(*exact_and_plain(dy), magnitudes, exact_and_plain, (dy,))
+    return _bounds(*exact_and_plain(dy, dsum), magnitudes, exact_and_plain, (dy, dsum))
 
 
 def expect_softmax(
@@ -253,25 +260,38 @@ def expect_softmax(
     return _row_bounds(function, {"x": x}, dy, magnitudes)
 
 
-def expect_norm(inputs: Arguments, dy: Tensor, *, eps: float, centred: bool) -> dict[str, Expected]:
-    """What `evaluate_rows` must give for a norm over the last axis, of `x`, `weight` and `bias`."""
-    function = partial(reference.norm, eps=eps, centred=centred)
+def expect_norm(
+    inputs: Arguments, dy: Tensor, dsum: Tensor | None = None, *, eps: float, centred: bool
+) -> dict[str, Expected]:
+    """What `evaluate_rows` must give for a norm over the last axis, whose y has the type of `dy`.
+
+    `inputs` are `x` and any of `weight`, `bias`, `residual`, `scale` and `shift`.
+    """
+    function = partial(reference.fused_norm, eps=eps, centred=centred, out_dtype=dy.dtype)
     wide = _widened(inputs)
-    x = wide["x"]
-    weight, bias = (
-        wide.get(name, x.new_tensor(i)).abs() for name, i in (("weight", 1), ("bias", 0))
+    x = wide["x"] + wide.get("residual", 0)
+    weight, bias, scale, shift = (
+        wide.get(name, x.new_tensor(name == "weight")).abs()
+        for name in ("weight", "bias", "scale", "shift")
     )
 
     mean = x.mean(-1, keepdim=True) * centred
     inverse_deviation = ((x - mean).square().mean(-1, keepdim=True) + eps).rsqrt()
     normalised = (x.abs() + mean.abs()) * inverse_deviation
+    affine = normalised * weight + bias
     seed = dy.double().abs()
-    g = seed * weight
+    scaled_seed = seed * (1 + scale)
+    g = scaled_seed * weight
     projections = g.mean(-1, keepdim=True) + normalised * (g * normalised).mean(-1, keepdim=True)
+    dx = (g + projections) * inverse_deviation + (0 if dsum is None else dsum.abs())
     magnitudes = {
-        "y": normalised * weight + bias,
-        "dx": (g + projections) * inverse_deviation,
-        "dweight": (seed * normalised).sum_to_size(x.shape[-1]),
-        "dbias": seed.sum_to_size(x.shape[-1]),
+        "y": affine * (1 + scale) + shift,
+        "sum": torch.zeros_like(x),
+        "dx": dx,
+        "dresidual": dx,
+        "dweight": (scaled_seed * normalised).sum_to_size(x.shape[-1]),
+        "dbias": scaled_seed.sum_to_size(x.shape[-1]),
+        "dscale": (seed * affine).sum_to_size(scale.shape),
+        "dshift": seed.sum_to_size(shift.shape),
     }
-    return _row_bounds(function, inputs, dy, magnitudes)
+    return _row_bounds(function, inputs, dy, magnitudes, dsum)

@@ -313,3 +313,22 @@ def norm(
     if weight is not None:
         y = y * weight.to(x.dtype)
     return y if bias is None else y + bias.to(x.dtype)
+
+
+def fused_norm(
+    x: Tensor,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`norm` with the keywords of `rapt.layer_norm`, in the widest type of x, residual and y."""
+    out_dtype = torch.float64 if x.dtype == torch.float64 else out_dtype or x.dtype
+    total = x if residual is None else x + residual
+    y = norm(total.to(torch.promote_types(total.dtype, out_dtype)), **options)
+    if scale is not None:
+        y = y * (1 + scale.to(y.dtype))
+    if shift is not None:
+        y = y + shift.to(y.dtype)
+    return y.to(out_dtype) if residual is None else (y.to(out_dtype), total)

@@ -31,12 +31,30 @@ struct RowProblem {
   bool weight_gradient = false;
   bool bias_gradient = false;
   bool from_output = false;  ///< A norm's backward pass reads y in place of x.
+
+  std::optional<Scalar> output;  ///< The type of y, if it is not `type`.
+  std::optional<Scalar> residual;
+  std::optional<Scalar> scale;
+  std::optional<Scalar> shift;
+  bool sum_gradient = false;  ///< Backward reads the gradient of x + residual.
+  bool residual_gradient = false;
+  bool scale_gradient = false;
+  bool shift_gradient = false;
+
+  [[nodiscard]] Scalar output_type() const { return output.value_or(type); }
+  /// Of x + residual, or of x if there is no residual.
+  [[nodiscard]] Scalar sum_type() const {
+    return residual.value_or(type) == type ? type : Scalar::float32;
+  }
+  [[nodiscard]] bool is_modulated() const { return scale || shift; }
 };
 
 /// Present exactly where the problem asks for them.
 struct ParameterGradients {
   RowTensor weight{};
   RowTensor bias{};
+  RowTensor scale{};  ///< The rows of this and of `shift` are numbered by sample.
+  RowTensor shift{};
 };
 
 /// A back end's plan for one problem. Its callers have checked the operands against the problem,

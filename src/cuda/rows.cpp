@@ -63,25 +63,39 @@ class GpuRows final : public RowBackend {
                       .segments = plan.segments,
                       .partials = workspace};
 
-    ColumnSumsParams sums{.groups = static_cast<int>(plan.groups.blocks()), .width = rule.width};
-    int count = 0;
-    const auto add_gradient = [&](const RowTensor& gradient) {
-      auto* rows =
-          reinterpret_cast<float*>(workspace + plan.partial_bytes + count * plan.sum_bytes);
-      sums.gradients[count++] = {rows, gradient.data, gradient.column, gradient.type};
-      return rows;
+    const RowsConfig& main = plan.main;
+    const i64 groups = plan.groups.blocks();
+    ColumnSumsParams of_all{.groups = static_cast<int>(plan.samples * groups), .width = rule.width};
+    ColumnSumsParams of_each{.groups = static_cast<int>(groups),
+                             .width = rule.width,
+                             .samples = static_cast<u32>(plan.samples)};
+    int all_count = 0;
+    int each_count = 0;
+    const auto add = [&](ColumnSumsParams::Gradient& gradient, const RowTensor& result) {
+      const std::size_t offset = plan.partial_bytes + (all_count + each_count - 1) * plan.sum_bytes;
+      auto* sums = reinterpret_cast<float*>(workspace + offset);
+      gradient = {sums, result};
+      return sums;
     };
-    if (plan.main.weight_gradient) params.weight_sums = add_gradient(gradients.weight);
-    if (plan.main.bias_gradient) params.bias_sums = add_gradient(gradients.bias);
+    if (main.weight_gradient)
+      params.weight_sums = add(of_all.gradients[all_count++], gradients.weight);
+    if (main.bias_gradient) params.bias_sums = add(of_all.gradients[all_count++], gradients.bias);
+    if (main.scale_gradient)
+      params.scale_sums = add(of_each.gradients[each_count++], gradients.scale);
+    if (main.shift_gradient)
+      params.shift_sums = add(of_each.gradients[each_count++], gradients.shift);
 
-    const auto launch = [&](const RowsConfig& planned, i64 groups) {
+    const auto launch = [&](const RowsConfig& planned, i64 sample_groups) {
+      params.sample_groups = static_cast<u32>(sample_groups);
       call.launch(fit_to_layout(planned, rule, operands), params,
-                  {.blocks = static_cast<unsigned>(groups * plan.segments),
+                  {.blocks = static_cast<unsigned>(plan.samples * sample_groups * plan.segments),
                    .cluster = static_cast<unsigned>(planned.tiling.cluster)});
     };
-    if (plan.reduce) launch(*plan.reduce, rule.rows);
-    launch(plan.main, plan.groups.blocks());
-    call.launch(kColumnSums, sums, count * ceil_div(rule.width, ColumnSumsConfig::kColumns));
+    if (plan.reduce) launch(*plan.reduce, main.by_sample() ? rule.sample_rows : rule.rows);
+    launch(main, groups);
+    const i64 ctas_each = ceil_div(rule.width, ColumnSumsConfig::kColumns);
+    call.launch(kColumnSums, of_all, all_count * ctas_each);
+    call.launch(kSampleSums, of_each, each_count * plan.samples * ctas_each);
   }
 
   RowProblem problem_;

@@ -92,6 +92,9 @@ struct RowRule {
   i64 causal_rows = 0;  ///< Rows in one causal matrix; 0 if softmax is not causal.
   float scale = 1;
   float eps = 0;
+  /// A norm's scale and shift have a row for each sample, which is a run of `sample_rows` rows.
+  i64 samples = 1;
+  i64 sample_rows = 0;
 
   /// How many columns a causal row sees. As in attention, the last row of a matrix sees them all.
   [[nodiscard]] constexpr int causal_width(i64 row) const {
@@ -109,6 +112,11 @@ struct RowOperands {
   RowTensor weight{};
   RowTensor bias{};
   RowStatistics* statistics = nullptr;  ///< One for each row; null in inference.
+
+  RowTensor addend{};  ///< Forward: the residual. Backward: the gradient of x + residual.
+  RowTensor sum{};     ///< Forward: x + residual. Backward: dx again, in the residual's type.
+  RowTensor scale{};   ///< The rows of this and of `shift` are numbered by sample.
+  RowTensor shift{};
 };
 
 }  // namespace rapt

@@ -52,22 +52,28 @@ def check_softmax(x, mask=None, **options):
     return results
 
 
-def run_norm(inputs, dy, centred=True, eps=1e-5):
-    def norm(x, **parameters):
+def run_norm(inputs, dy, centred=True, eps=1e-5, dsum=None):
+    """y has the type of `dy`."""
+
+    def norm(x, **others):
         function = rapt.layer_norm if centred else rapt.rms_norm
-        return function(x, x.shape[-1:], **parameters, eps=eps)
+        out_dtype = None if dy.dtype == x.dtype else dy.dtype
+        return function(x, x.shape[-1:], **others, eps=eps, out_dtype=out_dtype)
 
-    return accuracy.evaluate_rows(norm, inputs, dy)
+    return accuracy.evaluate_rows(norm, inputs, dy, dsum)
 
 
-def check_norm(x, weight=None, bias=None, centred=True, eps=1e-5):
-    inputs = {"x": x, "weight": weight, "bias": bias}
-    dy = torch.randn_like(x)
-    results = run_norm(inputs, dy, centred, eps)
-    expected = accuracy.expect_norm(inputs, dy, eps=eps, centred=centred)
+def check_norm(x, weight=None, bias=None, centred=True, eps=1e-5, out_dtype=None, **fused):
+    inputs = {"x": x, "weight": weight, "bias": bias} | fused
+    dy = torch.randn_like(x, dtype=out_dtype)
+    dsum = torch.randn_like(x + fused["residual"]) if "residual" in fused else None
+    results = run_norm(inputs, dy, centred, eps, dsum)
+    expected = accuracy.expect_norm(inputs, dy, dsum, eps=eps, centred=centred)
     wrong = accuracy.mismatches(results, expected)
     assert not wrong, wrong
-    assert results["y"].dtype == x.dtype
+    assert results["y"].dtype == (out_dtype or x.dtype)
+    if dsum is not None:
+        torch.testing.assert_close(results["sum"], x + fused["residual"], rtol=0, atol=0)
     return results
 
 

@@ -23,11 +23,32 @@ constexpr int kFirstWithClusters = 90;
 /// three times as much is 5% slower.
 constexpr int kBytesInFlight = 24 * 1024;
 
+/// Which of a norm's operands are narrower than the others.
+Narrow narrow_of(const RowProblem& problem, bool backward) {
+  const Scalar x = problem.type;
+  const Scalar y = problem.output_type();
+  const Scalar residual = problem.residual.value_or(x);
+  const Scalar sum = problem.sum_type();
+  if (x == y && x == residual) return {};
+  const auto is = [](Scalar type) { return type != Scalar::float32; };
+  const Scalar type = is(x) ? x : is(y) ? y : residual;
+  if (!backward) {
+    return {.type = type, .values = is(x), .result = is(y), .addend = is(residual), .sum = is(sum)};
+  }
+  return {.type = type,
+          .values = is(problem.from_output ? y : sum),
+          .dy = is(y),
+          .result = is(x),
+          .addend = is(sum),
+          .sum = is(residual)};
+}
+
 /// Everything about a kernel but its tiling.
 RowsConfig features_of(const RowProblem& problem, Direction direction) {
   const bool backward = direction == Direction::backward;
   RowsConfig config;
-  config.type = problem.type;
+  config.narrow = narrow_of(problem, backward);
+  config.type = config.narrow.type == Scalar::float32 ? problem.type : Scalar::float32;
   if (problem.operation == RowOperation::softmax) {
     config.kernel = backward ? RowKernel::softmax_backward : RowKernel::softmax_forward;
     config.causal = problem.rule.causal_rows > 0;
@@ -38,11 +59,19 @@ RowsConfig features_of(const RowProblem& problem, Direction direction) {
   config.centred = problem.operation == RowOperation::layer_norm;
   config.from_output = backward && problem.from_output;
   config.has_weight = problem.weight.has_value();
-  config.has_bias = problem.bias && (!backward || config.from_output);
+  config.has_bias = problem.bias && (!backward || config.from_output || problem.scale_gradient);
   if (config.has_weight) config.weight_type = *problem.weight;
   if (config.has_bias) config.bias_type = *problem.bias;
   config.weight_gradient = backward && problem.weight_gradient;
   config.bias_gradient = backward && problem.bias_gradient;
+  config.has_addend = backward ? problem.sum_gradient : problem.residual.has_value();
+  config.has_sum = backward ? problem.residual_gradient : problem.residual.has_value();
+  config.has_scale = problem.scale.has_value();
+  config.has_shift = problem.shift && !backward;
+  if (config.has_scale) config.scale_type = *problem.scale;
+  if (config.has_shift) config.shift_type = *problem.shift;
+  config.scale_gradient = backward && problem.scale_gradient;
+  config.shift_gradient = backward && problem.shift_gradient;
   return config;
 }
 
@@ -60,15 +89,18 @@ int registers_of(const RowsConfig& config, int vectors, bool persistent,
     return present ? columns * bytes_of(type) / 4 : 0;
   };
   const int parameters =
-      words(config.has_weight, config.weight_type) + words(config.has_bias, config.bias_type);
+      words(config.has_weight, config.weight_type) + words(config.has_bias, config.bias_type) +
+      words(config.has_scale, config.scale_type) + words(config.has_shift, config.shift_type);
+  const int addend = words(config.has_addend, config.type_of(config.narrow.addend));
   // For GPUs after Hopper, NVRTC 13.0 holds more of a fragment unpacked.
   const int margin = limits.architecture > kFirstWithClusters ? 8 * (vectors + 1) : 0;
   const int fixed = margin + (persistent && (config.unaligned || config.from_output) ? 40 : 32);
   switch (config.kernel) {
     case RowKernel::norm_forward:
-      return fixed + vectors * (persistent ? 10 + parameters : 6 + parameters / 4);
+      return fixed +
+             vectors * (persistent ? 10 + parameters + addend : 6 + parameters / 4 + addend / 4);
     case RowKernel::norm_backward:
-      return fixed + vectors * ((config.sums_columns() ? 4 : 2) * columns + parameters);
+      return fixed + vectors * ((config.sums_columns() ? 4 : 2) * columns + parameters + addend);
     case RowKernel::rotary:
     case RowKernel::rotary_norm_backward:
       return fixed + vectors * ((config.backward() ? 4 * columns : 8) + parameters +
@@ -217,6 +249,26 @@ bool reads_in_chunks(const RowTensor& tensor, const RowsConfig& config, int widt
   return aligned;
 }
 
+/// The groups for each of several samples, a multiple of `period`, that finish soonest. A whole
+/// number of groups for each sample seldom fills one wave, but may nearly fill a few.
+i64 groups_of_sample(i64 samples, i64 tiles, int resident, int period) {
+  constexpr int kMostWaves = 4;
+  constexpr int kTilesOfOverhead = 4;  // A group's prologue and epilogue.
+  const auto time_of = [&](i64 groups) {
+    return ceil_div(samples * groups, resident) * (ceil_div(tiles, groups) + kTilesOfOverhead);
+  };
+  i64 best = period;
+  for (i64 waves = 1; waves <= kMostWaves; ++waves) {
+    const i64 groups = max<i64>(waves * resident / samples / period, 1) * period;
+    if (time_of(groups) < time_of(best)) best = groups;
+  }
+  return best;
+}
+
+i64 tiles_of_sample(const RowsConfig& config, const RowRule& rule) {
+  return ceil_div(config.by_sample() ? rule.sample_rows : rule.rows, config.tiling.cta_rows);
+}
+
 }  // namespace
 
 RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceLimits& limits) {
@@ -232,7 +284,11 @@ RowsPlan plan_rows(RowsConfig config, const RowRule& rule, const DeviceLimits& l
   const int segments =
       ceil_div(vectors_of_row(config, rule.width), tiling.row_threads * tiling.vectors);
   RowsPlan plan{.reduce = {}, .main = config, .segments = max(segments, tiling.cluster)};
-  if (ceil_div(rule.rows, tiling.cta_rows) * plan.segments > std::numeric_limits<int>::max()) {
+  if (config.by_sample()) plan.samples = rule.samples;
+  // The gradients of the scale and the shift take a CTA for every few columns of each sample.
+  const i64 sum_ctas = 2 * ceil_div(rule.width, ColumnSumsConfig::kColumns);
+  if (plan.samples * max(tiles_of_sample(config, rule) * plan.segments, sum_ctas) >
+      std::numeric_limits<int>::max()) {
     fail(Error::Kind::unsupported, "x has ", rule.rows, " rows of ", rule.width,
          ", which is more than one launch can cover; split it");
   }
@@ -241,6 +297,8 @@ RowsPlan plan_rows(RowsConfig config, const RowRule& rule, const DeviceLimits& l
     reduce.pass = RowPass::reduce;
     reduce.tiling.stages = 0;
     reduce.weight_gradient = reduce.bias_gradient = false;
+    reduce.scale_gradient = reduce.shift_gradient = reduce.has_sum = false;
+    reduce.has_addend = config.has_addend && !config.backward();
     plan.main.pass = RowPass::apply;
     plan.partial_bytes = rule.rows * segments * RowsConfig::kPartialBytes;
   }
@@ -251,7 +309,7 @@ RowsPlan plan_rows(RowsConfig config, const RowRule& rule, const DeviceLimits& l
 void schedule_rows(RowsPlan& plan, const RowRule& rule, int resident) {
   const RowsConfig& config = plan.main;
   const int cta_rows = config.tiling.cta_rows;
-  const i64 tiles = ceil_div(rule.rows, cta_rows);
+  const i64 tiles = tiles_of_sample(config, rule);
   plan.groups = StaticSchedule::even(tiles, tiles);
   if (config.tiling.stages == 0) return;
   // A thread that keeps its columns needs the same misalignment in all its rows.
@@ -262,9 +320,16 @@ void schedule_rows(RowsPlan& plan, const RowRule& rule, int resident) {
                                            : std::lcm(max(resident, 1), period);
   // Other work that holds a single SM can keep a whole large cluster from being resident.
   const int large = config.tiling.cluster > 4 ? resident / 2 : resident * 3 / 4;
-  plan.groups = tapered_schedule(tiles, resident, large, period)
-                    .value_or(StaticSchedule::even(tiles, groups));
-  if (config.sums_columns()) plan.sum_bytes = sizeof(float) * plan.groups.blocks() * rule.width;
+  if (plan.samples > 1) {
+    plan.groups = StaticSchedule::even(
+        tiles, groups_of_sample(plan.samples, tiles, max(resident, 1), period));
+  } else {
+    plan.groups = tapered_schedule(tiles, resident, large, period)
+                      .value_or(StaticSchedule::even(tiles, groups));
+  }
+  if (config.sums_columns()) {
+    plan.sum_bytes = sizeof(float) * plan.samples * plan.groups.blocks() * rule.width;
+  }
 }
 
 RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperands& operands) {
@@ -280,7 +345,11 @@ RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperan
                         .result = config.pass != RowPass::reduce && elementwise(operands.result),
                         .auxiliary = elementwise_auxiliary(config.has_mask, operands.mask) ||
                                      elementwise_auxiliary(config.has_weight, operands.weight) ||
-                                     elementwise_auxiliary(config.has_bias, operands.bias)};
+                                     elementwise_auxiliary(config.has_bias, operands.bias) ||
+                                     elementwise_auxiliary(config.has_scale, operands.scale) ||
+                                     elementwise_auxiliary(config.has_shift, operands.shift),
+                        .addend = config.has_addend && elementwise(operands.addend),
+                        .sum = config.has_sum && elementwise(operands.sum)};
   return config;
 }
 
@@ -304,7 +373,9 @@ KernelSpec spec_of(const RowsConfig& config) {
 std::vector<KernelSpec> kernels_of(const RowsPlan& plan) {
   std::vector specs{spec_of(plan.main)};
   if (plan.reduce) specs.push_back(spec_of(*plan.reduce));
-  if (plan.main.sums_columns()) specs.push_back(spec_of(kColumnSums));
+  const RowsConfig& main = plan.main;
+  if (main.weight_gradient || main.bias_gradient) specs.push_back(spec_of(kColumnSums));
+  if (main.scale_gradient || main.shift_gradient) specs.push_back(spec_of(kSampleSums));
   return specs;
 }
 
@@ -320,7 +391,7 @@ std::string describe(const RowsPlan& plan) {
     text << " per row, " << tiling.cta_rows << " row(s) per CTA";
   }
   if (tiling.stages > 0) {
-    text << "; " << plan.groups.blocks() * plan.segments << " persistent CTAs with "
+    text << "; " << plan.samples * plan.groups.blocks() * plan.segments << " persistent CTAs with "
          << tiling.stages << " stage(s)";
   }
   if (plan.main.mask_order) text << "; rows that share a mask run together";

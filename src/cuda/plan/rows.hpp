@@ -12,6 +12,7 @@
 namespace rapt::cuda {
 
 inline constexpr ColumnSumsConfig kColumnSums{.warps = 8};
+inline constexpr ColumnSumsConfig kSampleSums{.warps = 8, .by_sample = 1};
 
 enum class Direction : u8 { forward, backward };
 
@@ -21,13 +22,15 @@ struct RowsPlan {
   RowsConfig main;
   int segments = 1;       ///< CTAs on one row.
   StaticSchedule groups;  ///< Of the main launch. A group is the CTAs on the same rows.
+  i64 samples = 1;        ///< How often `groups` is repeated.
 
   // The workspace holds the partials, then the column sums of each parameter that has a gradient.
   std::size_t partial_bytes = 0;
   std::size_t sum_bytes = 0;
 
   [[nodiscard]] std::size_t workspace_bytes() const {
-    return partial_bytes + sum_bytes * (int{main.weight_gradient} + int{main.bias_gradient});
+    return partial_bytes + sum_bytes * (int{main.weight_gradient} + int{main.bias_gradient} +
+                                        int{main.scale_gradient} + int{main.shift_gradient});
   }
 };
 

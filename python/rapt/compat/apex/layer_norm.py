@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rapt import _rows
+from rapt import _norm
 from rapt._call import autocast
 from rapt._operation import is_eager
 
@@ -20,7 +20,7 @@ def _promoted(x: Tensor, gamma: Tensor) -> Tensor:
 
 def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and each row's mean and inverse deviation."""
-    z, statistics = _rows.norm_with_statistics(_promoted(x, gamma), gamma, beta, True, epsilon)
+    z, statistics = _norm.norm_with_statistics(_promoted(x, gamma), gamma, beta, True, epsilon)
     mean, rstd = statistics.view(torch.float32).view(-1, 2).unbind(1)
     return z.to(gamma.dtype), mean, rstd
 
@@ -41,7 +41,7 @@ def ln_bwd(
     statistics = torch.stack((rstd if mean is None else mean, rstd), -1).flatten().view(torch.uint8)
     values = _promoted(x_or_z, gamma)
     tensors = (values, gamma, gamma if beta is None else beta, statistics, dz.to(values.dtype))
-    dx, dgamma, dbeta = _rows.norm_backward(tensors, True, memory_efficient, (True, True))
+    dx, dgamma, dbeta = _norm.norm_backward(tensors, True, memory_efficient, (True, True))
     if memory_efficient:  # The output holds no trace of such a column's input.
         dgamma.masked_fill_(gamma.abs() <= _LEAST_WEIGHT, torch.nan)
     return dx.to(x_or_z.dtype), dgamma, dbeta, dgamma[None], dbeta[None]
@@ -83,7 +83,7 @@ class FastLayerNormFN:
         if memory_efficient and _can_keep_output(x, gamma, beta):
             z = _KeepsOutput.apply(rows, gamma, beta, epsilon)
         else:
-            z = _rows.layer_norm(_promoted(rows, gamma), width, gamma, beta, epsilon)
+            z = _norm.layer_norm(_promoted(rows, gamma), width, gamma, beta, epsilon)
         return z.to(gamma.dtype).view(x.shape)
 
 

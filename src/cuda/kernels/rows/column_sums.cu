@@ -12,7 +12,9 @@ extern "C" __global__ __launch_bounds__(kConfig.threads()) void rapt_column_sums
     const __grid_constant__ ColumnSumsParams params) {
   constexpr int kColumns = ColumnSumsConfig::kColumns;
   const u32 ctas_each = ceil_div(params.width, kColumns);
-  const ColumnSumsParams::Gradient& gradient = params.gradients[blockIdx.x / ctas_each];
+  const u32 samples = kConfig.by_sample ? params.samples : 1;
+  const i64 sample = blockIdx.x / ctas_each % samples;
+  const ColumnSumsParams::Gradient& gradient = params.gradients[blockIdx.x / ctas_each / samples];
   const int column = blockIdx.x % ctas_each * kColumns + ptx::lane();
   const int warp = threadIdx.x / kColumns;
 
@@ -21,7 +23,7 @@ extern "C" __global__ __launch_bounds__(kConfig.threads()) void rapt_column_sums
   if (column < params.width) {
 #pragma unroll 8
     for (int group = warp; group < params.groups; group += kConfig.warps) {
-      sum += gradient.sums[static_cast<i64>(group) * params.width + column];
+      sum += gradient.sums[(sample * params.groups + group) * params.width + column];
     }
   }
   const u32 address = ptx::dynamic_shared() + 4 * threadIdx.x;
@@ -32,7 +34,9 @@ extern "C" __global__ __launch_bounds__(kConfig.threads()) void rapt_column_sums
   for (int other = 1; other < kConfig.warps; ++other) {
     sum += __uint_as_float(ptx::ld_shared(address + 4 * kColumns * other));
   }
-  store_float({.data = gradient.result, .type = gradient.type}, column * gradient.stride, sum);
+  const RowTensor& result = gradient.result;
+  const i64 row = kConfig.by_sample ? result.rows(sample) : 0;
+  store_float({.data = result.data, .type = result.type}, row + column * result.column, sum);
 }
 
 }  // namespace rapt::cuda

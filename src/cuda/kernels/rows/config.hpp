@@ -41,9 +41,22 @@ struct Elementwise {
   bool values = false;
   bool dy = false;
   bool result = false;
-  bool auxiliary = false;  ///< The mask, or the weight and bias.
+  bool auxiliary = false;  ///< The mask, or a norm's parameters.
+  bool addend = false;
+  bool sum = false;
 
   bool operator==(const Elementwise&) const = default;
+};
+
+/// In a call that mixes float32 with a 16-bit type, the operands that have the latter. A vector
+/// then has four columns, and 8 bytes of these, so that every access of a warp stays contiguous.
+struct Narrow {
+  Scalar type = Scalar::float32;
+  bool values = false;
+  bool dy = false;
+  bool result = false;
+  bool addend = false;
+  bool sum = false;
 };
 
 struct RotaryFeatures {
@@ -66,8 +79,8 @@ struct RowsConfig {
   RowTiling tiling;
   RowKernel kernel = RowKernel::softmax_forward;
   RowPass pass = RowPass::single;
-  Scalar type = Scalar::float32;
-  bool unaligned = false;  ///< The width is not a whole number of vectors.
+  Scalar type = Scalar::float32;  ///< Of the operands with the shape of x, but for `narrow` ones.
+  bool unaligned = false;         ///< The width is not a whole number of vectors.
   Elementwise elementwise;
   bool multi_axis = false;  ///< The rows of x, y or a gradient are not all the same distance apart.
 
@@ -87,6 +100,16 @@ struct RowsConfig {
   bool bias_gradient = false;
   bool from_output = false;  ///< Backward reads y in place of x.
 
+  Narrow narrow;
+  bool has_addend = false;
+  bool has_sum = false;
+  bool has_scale = false;
+  bool has_shift = false;
+  Scalar scale_type = Scalar::float32;
+  Scalar shift_type = Scalar::float32;
+  bool scale_gradient = false;
+  bool shift_gradient = false;
+
   static constexpr int kPartialBytes = 16;
   static constexpr int kMaxWarps = 32;
   static constexpr int kMaxCluster = 8;
@@ -95,10 +118,19 @@ struct RowsConfig {
     return kernel == RowKernel::softmax_backward || kernel == RowKernel::norm_backward ||
            kernel == RowKernel::rotary_norm_backward;
   }
-  [[nodiscard]] constexpr bool sums_columns() const { return weight_gradient || bias_gradient; }
+  [[nodiscard]] constexpr bool sums_columns() const {
+    return weight_gradient || bias_gradient || scale_gradient || shift_gradient;
+  }
+  /// Whether each sample has groups of CTAs of its own, to which its scale and shift are constants.
+  [[nodiscard]] constexpr bool by_sample() const {
+    return has_scale || has_shift || scale_gradient || shift_gradient;
+  }
   /// Whether a persistent thread keeps something for each of its columns from row to row.
   [[nodiscard]] constexpr bool keeps_columns() const {
-    return has_weight || has_bias || sums_columns();
+    return has_weight || has_bias || sums_columns() || by_sample();
+  }
+  [[nodiscard]] constexpr Scalar type_of(bool is_narrow) const {
+    return is_narrow ? narrow.type : type;
   }
   [[nodiscard]] constexpr int threads() const { return tiling.row_threads * tiling.cta_rows; }
   [[nodiscard]] constexpr int vector_columns() const { return kVectorBytes / bytes_of(type); }
@@ -114,12 +146,20 @@ struct RowsConfig {
   [[nodiscard]] constexpr int pipeline_at() const {
     return tiling.row_threads > 32 ? kBarriersAt + 128 : 0;
   }
-  [[nodiscard]] constexpr int operand_bytes() const {
-    return threads() * tiling.vectors * kVectorBytes;
+  [[nodiscard]] constexpr int operand_bytes(bool is_narrow) const {
+    return threads() * tiling.vectors * kVectorBytes / (is_narrow ? 2 : 1);
+  }
+  // A stage starts with the values.
+  [[nodiscard]] constexpr int dy_at() const { return operand_bytes(narrow.values); }
+  [[nodiscard]] constexpr int addend_at() const {
+    return dy_at() + (backward() ? operand_bytes(narrow.dy) : 0);
+  }
+  [[nodiscard]] constexpr int statistics_at() const {
+    return addend_at() + (has_addend ? operand_bytes(narrow.addend) : 0);
   }
   [[nodiscard]] constexpr int stage_bytes() const {
     const int statistics = kernel == RowKernel::norm_backward ? sizeof(RowStatistics) : 0;
-    return (backward() ? 2 : 1) * operand_bytes() + threads() * statistics;
+    return statistics_at() + threads() * statistics;
   }
   [[nodiscard]] constexpr int shared_bytes() const {
     return pipeline_at() + tiling.stages * stage_bytes();
@@ -136,23 +176,30 @@ struct RowsParams {
   void* partials = nullptr;      ///< (rows, segments), for a row in two passes.
   float* weight_sums = nullptr;  ///< (groups, width): each group's partial gradient.
   float* bias_sums = nullptr;
+  float* scale_sums = nullptr;
+  float* shift_sums = nullptr;
+  /// With `RowsConfig::by_sample`, the grid repeats for each sample, which has this many groups.
+  u32 sample_groups = 0;
 
   void declare(auto& access) const {
-    const auto& [values, dy, result, mask, weight, bias, statistics] = operands;
-    access.reads(values.data, dy.data, mask.data, weight.data, bias.data);
-    access.writes(result.data, partials, weight_sums, bias_sums);
+    const auto& [values, dy, result, mask, weight, bias, statistics, addend, sum, scale, shift] =
+        operands;
+    access.reads(values.data, dy.data, mask.data, weight.data, bias.data, addend.data, scale.data,
+                 shift.data);
+    access.writes(result.data, sum.data, partials, weight_sums, bias_sums, scale_sums, shift_sums);
     const bool backward = dy.data != nullptr;
     backward ? access.reads(statistics) : access.writes(statistics);
   }
 };
 
-/// The kernel that adds up the groups' partial gradients of the weight and the bias.
+/// The kernel that adds up the groups' partial gradients of a norm's parameters.
 struct ColumnSumsConfig {
   static constexpr const char* kSource = "cuda/kernels/rows/column_sums.cu";
   static constexpr const char* kEntry = "rapt_column_sums";
   static constexpr int kColumns = 32;  ///< For each CTA.
 
-  int warps = 1;  ///< Each sums some of the groups.
+  int warps = 1;      ///< Each sums some of the groups.
+  int by_sample = 0;  ///< 1 for the scale and the shift, which have a row for each sample.
 
   [[nodiscard]] constexpr int threads() const { return warps * kColumns; }
   [[nodiscard]] constexpr int shared_bytes() const { return threads() * 4; }
@@ -160,20 +207,19 @@ struct ColumnSumsConfig {
 
 struct ColumnSumsParams {
   struct Gradient {
-    const float* sums = nullptr;  ///< (groups, width).
-    void* result = nullptr;
-    i64 stride = 0;
-    Scalar type = Scalar::float32;
+    const float* sums = nullptr;  ///< (samples, groups, width).
+    RowTensor result;
   };
 
   Gradient gradients[2];
   int groups = 0;
   int width = 0;
+  u32 samples = 1;
 
   void declare(auto& access) const {
     for (const Gradient& gradient : gradients) {
       access.reads(gradient.sums);
-      access.writes(gradient.result);
+      access.writes(gradient.result.data);
     }
   }
 };

@@ -19,6 +19,7 @@ struct RowFragment {
   static constexpr int kBytes = bytes_of(kType);
   static constexpr int kPerWord = 4 / kBytes;
   static constexpr int kWords = kVectorColumns / kPerWord;
+  static constexpr int kBytesInVector = 4 * kWords;
 
   u32 words[kVectors][kWords] = {};
 
@@ -44,6 +45,16 @@ struct RowFragment {
     return copy;
   }
 
+  /// One word of a vector whose elements are `value(vector, element)`, rounded.
+  template <class Value>
+  static RAPT_INLINE u32 rounded(int vector, int word, Value value) {
+    if constexpr (kBytes == 4) {
+      return __float_as_uint(value(vector, word));
+    } else {
+      return ptx::pack<kType>(value(vector, 2 * word), value(vector, 2 * word + 1));
+    }
+  }
+
   template <class Chunk>
   RAPT_INLINE void set(int vector, const Chunk& chunk) {
 #pragma unroll
@@ -53,6 +64,11 @@ struct RowFragment {
 
 using MainFragment = RowFragment<kConfig.type>;
 
+template <int kWords>
+struct alignas(4 * kWords) Chunk {
+  u32 word[kWords];
+};
+
 template <Scalar kType>
 RAPT_INLINE u8* row_address(const RowTensor& tensor, const RowSlice& slice) {
   constexpr bool kOneAxis = kType != Scalar::boolean && !kConfig.multi_axis;
@@ -61,13 +77,14 @@ RAPT_INLINE u8* row_address(const RowTensor& tensor, const RowSlice& slice) {
 }
 
 /// Calls `body(vector, address)` for each vector to be read from a tensor that is not elementwise.
-template <class Body>
+template <Scalar kType = kConfig.type, class Body>
 RAPT_INLINE void for_each_read(const RowTensor& tensor, const RowSlice& slice, Body body) {
-  const u8* first = ptx::computed_once(row_address<kConfig.type>(tensor, slice) +
-                                       slice.first * MainFragment::kBytes);
+  using Fragment = RowFragment<kType>;
+  const u8* first =
+      ptx::computed_once(row_address<kType>(tensor, slice) + slice.first * Fragment::kBytes);
 #pragma unroll
   for (int vector = 0; vector < kVectors; ++vector) {
-    if (slice.reads(vector)) body(vector, first + vector * kRowThreads * kVectorBytes);
+    if (slice.reads(vector)) body(vector, first + vector * kRowThreads * Fragment::kBytesInVector);
   }
 }
 
@@ -99,24 +116,24 @@ RAPT_INLINE RowFragment<kType> gather(const u8* row, i64 stride, const RowSlice&
   return fragment;
 }
 
-/// Loads x, y or dy.
-template <bool kElementwise>
-RAPT_INLINE MainFragment load_main(const RowTensor& tensor, const RowSlice& slice) {
+/// Loads a tensor that has the shape of x.
+template <bool kElementwise, Scalar kType = kConfig.type>
+RAPT_INLINE RowFragment<kType> load_main(const RowTensor& tensor, const RowSlice& slice) {
   if constexpr (kElementwise) {
-    return gather<kConfig.type>(row_address<kConfig.type>(tensor, slice), tensor.column, slice);
+    return gather<kType>(row_address<kType>(tensor, slice), tensor.column, slice);
   } else {
-    MainFragment fragment;
-    for_each_read(tensor, slice, [&](int vector, const u8* address) {
-      fragment.set(vector, ptx::ld_global_v4(address));
+    RowFragment<kType> fragment;
+    for_each_read<kType>(tensor, slice, [&](int vector, const u8* address) {
+      if constexpr (RowFragment<kType>::kWords == 4) {
+        fragment.set(vector, ptx::ld_global_v4(address));
+      } else {
+        const auto chunk = *reinterpret_cast<const Chunk<2>*>(address);
+        fragment.set(vector, chunk);
+      }
     });
     return fragment;
   }
 }
-
-template <int kWords>
-struct alignas(4 * kWords) Chunk {
-  u32 word[kWords];
-};
 
 /// Drops the first `bytes` bytes from `run`, which are fewer than `kWords` words.
 template <int kWords, int kRunWords>
@@ -133,7 +150,7 @@ RAPT_INLINE void shift_down(u32 (&run)[kRunWords], int bytes) {
   if constexpr (kWords > 1) shift_down<kStep>(run, bytes);
 }
 
-/// Loads a row of the mask, the weight or the bias. With unaligned rows these are misaligned
+/// Loads a row of the mask or of a norm's parameter. With unaligned rows these are misaligned
 /// differently from x, so a vector loads one aligned chunk extra and is shifted into place.
 template <Scalar kType>
 RAPT_INLINE RowFragment<kType> load_auxiliary(u8* row, i64 stride, const RowSlice& slice) {
@@ -169,26 +186,25 @@ RAPT_INLINE RowFragment<kType> load_auxiliary(u8* row, i64 stride, const RowSlic
 }
 
 /// Rounds `value(vector, element)` and stores it in every column of the row that the thread holds.
-template <class Value>
+template <bool kElementwise = kConfig.elementwise.result,
+          Scalar kType = kConfig.type_of(kConfig.narrow.result), class Value>
 RAPT_INLINE void store_result(const RowTensor& tensor, const RowSlice& slice, Value value) {
-  constexpr bool kElementwise = kConfig.elementwise.result;
-  constexpr int kBytes = MainFragment::kBytes;
+  using Fragment = RowFragment<kType>;
+  constexpr int kBytes = Fragment::kBytes;
   const i64 step = (kElementwise ? tensor.column : 1) * kBytes;
-  u8* first = ptx::computed_once(row_address<kConfig.type>(tensor, slice) + slice.first * step);
+  u8* first = ptx::computed_once(row_address<kType>(tensor, slice) + slice.first * step);
 #pragma unroll
   for (int vector = 0; vector < kVectors; ++vector) {
     ptx::Words words;
 #pragma unroll
-    for (int w = 0; w < 4; ++w) {
-      if constexpr (kBytes == 4) {
-        words.word[w] = __float_as_uint(value(vector, w));
-      } else {
-        words.word[w] = ptx::pack<kConfig.type>(value(vector, 2 * w), value(vector, 2 * w + 1));
-      }
-    }
+    for (int w = 0; w < Fragment::kWords; ++w) words.word[w] = Fragment::rounded(vector, w, value);
     u8* address = first + vector * kRowThreads * kVectorColumns * step;
     if (!kElementwise && slice.owns(vector, 0) && slice.owns(vector, kVectorColumns - 1)) {
-      ptx::st_global_v4(address, words);
+      if constexpr (Fragment::kWords == 4) {
+        ptx::st_global_v4(address, words);
+      } else {
+        *reinterpret_cast<Chunk<2>*>(address) = {{words.word[0], words.word[1]}};
+      }
     } else if ((kElementwise || kConfig.unaligned) && slice.start(vector) < slice.width) {
 #pragma unroll
       for (int element = 0; element < kVectorColumns; ++element) {

@@ -17,22 +17,67 @@ namespace rapt::cuda {
 
 inline constexpr bool kWritesResults = kConfig.pass != RowPass::reduce;
 
-/// What is read for one row. A forward pass has only `values`.
-struct RowInputs {
-  MainFragment values;
-  MainFragment dy;
-  RowStatistics statistics;
+/// An input that has the shape of x, and lies `kAt` bytes into a stage. If it is elementwise, it
+/// bypasses the pipeline.
+template <bool kNarrow, bool kElementwise, int kAt>
+class StagedInput {
+ public:
+  static constexpr Scalar kType = kConfig.type_of(kNarrow);
+  using Fragment = RowFragment<kType>;
+
+  static RAPT_INLINE void fetch(u32 stage, const RowTensor& tensor, const RowSlice& slice) {
+    if (!kPipelined) return;
+    for_each_read<kType>(tensor, slice, [&](int vector, const u8* address) {
+      ptx::cp_async<Fragment::kBytesInVector>(address_of(stage, vector), address);
+    });
+  }
+
+  static RAPT_INLINE Fragment read(u32 stage, const RowTensor& tensor, const RowSlice& slice) {
+    if (!kPipelined) return load_main<kElementwise, kType>(tensor, slice);
+    Fragment result;
+#pragma unroll
+    for (int vector = 0; vector < kVectors; ++vector) {
+      if constexpr (kNarrow) {
+        float low, high;
+        ptx::ld_shared_v2(address_of(stage, vector), low, high);
+        result.set(vector, Chunk<2>{{__float_as_uint(low), __float_as_uint(high)}});
+      } else {
+        result.set(vector, ptx::ld_shared_v4(address_of(stage, vector)));
+      }
+    }
+    return result;
+  }
+
+ private:
+  static constexpr bool kPipelined = kStages > 0 && !kElementwise;
+
+  static RAPT_INLINE u32 address_of(u32 stage, int vector) {
+    return stage + kAt + (vector * kThreads + threadIdx.x) * Fragment::kBytesInVector;
+  }
 };
 
-/// One thread's part of one pipeline stage. Elementwise tensors bypass the pipeline.
+using Values = StagedInput<kConfig.narrow.values, kConfig.elementwise.values, 0>;
+using Dy = StagedInput<kConfig.narrow.dy, kConfig.elementwise.dy, kConfig.dy_at()>;
+using Addend = StagedInput<kConfig.narrow.addend, kConfig.elementwise.addend, kConfig.addend_at()>;
+
+/// What is read for one row. A forward pass has no `dy` and no `statistics`.
+struct RowInputs {
+  Values::Fragment values;
+  Dy::Fragment dy;
+  RowStatistics statistics;
+  Addend::Fragment addend;
+};
+
+/// One thread's part of one pipeline stage.
 class Stage {
  public:
   RAPT_INLINE explicit Stage(int index)
       : base_(ptx::dynamic_shared() + kConfig.pipeline_at() + index * kConfig.stage_bytes()) {}
 
   RAPT_INLINE void fetch(const RowOperands& operands, const RowSlice& slice) const {
-    if (kPipelinesValues) fetch(operands.values, slice, 0);
-    if (kPipelinesDy) fetch(operands.dy, slice, 1);
+    Values::fetch(base_, operands.values, slice);
+    if (kConfig.backward()) Dy::fetch(base_, operands.dy, slice);
+    if (kConfig.has_addend) Addend::fetch(base_, operands.addend, slice);
     if (kHasStatistics && slice.width > 0) {
       ptx::cp_async<sizeof(RowStatistics)>(statistics_address(), operands.statistics + slice.row);
     }
@@ -43,11 +88,9 @@ class Stage {
   [[nodiscard]] RAPT_INLINE RowInputs read(const RowOperands& operands,
                                            const RowSlice& slice) const {
     RowInputs inputs;
-    inputs.values =
-        kPipelinesValues ? read(0) : load_main<kConfig.elementwise.values>(operands.values, slice);
-    if (kConfig.backward()) {
-      inputs.dy = kPipelinesDy ? read(1) : load_main<kConfig.elementwise.dy>(operands.dy, slice);
-    }
+    inputs.values = Values::read(base_, operands.values, slice);
+    if (kConfig.backward()) inputs.dy = Dy::read(base_, operands.dy, slice);
+    if (kConfig.has_addend) inputs.addend = Addend::read(base_, operands.addend, slice);
     if (kHasStatistics && kStages > 0) {
       ptx::ld_shared_v2(statistics_address(), inputs.statistics.mean,
                         inputs.statistics.inverse_deviation);
@@ -58,32 +101,10 @@ class Stage {
   }
 
  private:
-  static constexpr bool kPipelinesValues = kStages > 0 && !kConfig.elementwise.values;
-  static constexpr bool kPipelinesDy = kStages > 0 && kConfig.backward() && !kConfig.elementwise.dy;
   static constexpr bool kHasStatistics = kConfig.kernel == RowKernel::norm_backward;
 
-  [[nodiscard]] RAPT_INLINE u32 address_of(int operand, int vector) const {
-    return base_ + operand * kConfig.operand_bytes() +
-           (vector * kThreads + threadIdx.x) * kVectorBytes;
-  }
-
   [[nodiscard]] RAPT_INLINE u32 statistics_address() const {
-    return base_ + 2 * kConfig.operand_bytes() + threadIdx.x * u32{sizeof(RowStatistics)};
-  }
-
-  RAPT_INLINE void fetch(const RowTensor& tensor, const RowSlice& slice, int operand) const {
-    for_each_read(tensor, slice, [&](int vector, const u8* address) {
-      ptx::cp_async<kVectorBytes>(address_of(operand, vector), address);
-    });
-  }
-
-  [[nodiscard]] RAPT_INLINE MainFragment read(int operand) const {
-    MainFragment result;
-#pragma unroll
-    for (int vector = 0; vector < kVectors; ++vector) {
-      result.set(vector, ptx::ld_shared_v4(address_of(operand, vector)));
-    }
-    return result;
+    return base_ + kConfig.statistics_at() + threadIdx.x * u32{sizeof(RowStatistics)};
   }
 
   u32 base_;
@@ -99,7 +120,7 @@ RAPT_INLINE void for_each_row(const RowsParams& params, const ThreadCoord& coord
     const i64 stride = i64{params.groups.stride(coord.group)} * kCtaRows;
     const i64 end = params.groups.end(coord.group) * kCtaRows;
     const auto slice_at = [&](i64 position) {
-      return RowSlice(params, coord, position < end ? position : params.rule.rows);
+      return RowSlice(params, coord, position < end ? position : positions(params));
     };
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
@@ -118,11 +139,21 @@ RAPT_INLINE void for_each_row(const RowsParams& params, const ThreadCoord& coord
   }
 }
 
-/// A norm's weight and bias at a thread's columns. A persistent thread loads them once, so the host
-/// gives it rows of one misalignment. Any other loads them when it needs them, in `prepare`.
+inline constexpr Scalar kSumType = kConfig.type_of(kConfig.narrow.sum);
+
+/// As `store_result`, for a norm's second result.
+template <class Value>
+RAPT_INLINE void store_sum(const RowOperands& operands, const RowSlice& slice, Value value) {
+  store_result<kConfig.elementwise.sum, kSumType>(operands.sum, slice, value);
+}
+
+/// A norm's parameters at a thread's columns. A persistent thread loads them once, so the host
+/// gives it rows of one misalignment and one sample. Any other loads them when it needs them, in
+/// `prepare`.
 class Parameters {
  public:
-  RAPT_INLINE Parameters(const RowsParams& params, const ThreadCoord& coord) {
+  RAPT_INLINE Parameters(const RowsParams& params, const ThreadCoord& coord)
+      : sample_(coord.sample) {
     if (kStages > 0) load(params.operands, RowSlice(params, coord, coord.first_position()));
   }
 
@@ -138,20 +169,39 @@ class Parameters {
     return kConfig.has_bias ? bias_.at(vector, element) : 0.0F;
   }
 
+  /// value * (1 + scale).
+  [[nodiscard]] RAPT_INLINE float scaled(float value, int vector, int element) const {
+    return kConfig.has_scale ? value * (1 + scale_.at(vector, element)) : value;
+  }
+
+  [[nodiscard]] RAPT_INLINE float shifted(float value, int vector, int element) const {
+    return kConfig.has_shift ? value + shift_.at(vector, element) : value;
+  }
+
  private:
   RAPT_INLINE void load(const RowOperands& operands, const RowSlice& slice) {
-    if constexpr (kConfig.has_weight) {
-      weight_ = load_auxiliary<kConfig.weight_type>(static_cast<u8*>(operands.weight.data),
-                                                    operands.weight.column, slice);
+    if constexpr (kConfig.has_weight) load(weight_, operands.weight, 0, slice);
+    if constexpr (kConfig.has_bias) load(bias_, operands.bias, 0, slice);
+    if constexpr (kConfig.has_scale) {
+      load(scale_, operands.scale, operands.scale.rows(sample_), slice);
     }
-    if constexpr (kConfig.has_bias) {
-      bias_ = load_auxiliary<kConfig.bias_type>(static_cast<u8*>(operands.bias.data),
-                                                operands.bias.column, slice);
+    if constexpr (kConfig.has_shift) {
+      load(shift_, operands.shift, operands.shift.rows(sample_), slice);
     }
   }
 
+  template <Scalar kType>
+  static RAPT_INLINE void load(RowFragment<kType>& fragment, const RowTensor& tensor, i64 offset,
+                               const RowSlice& slice) {
+    u8* row = static_cast<u8*>(tensor.data) + offset * bytes_of(kType);
+    fragment = load_auxiliary<kType>(row, tensor.column, slice);
+  }
+
+  int sample_;
   RowFragment<kConfig.weight_type> weight_;
   RowFragment<kConfig.bias_type> bias_;
+  RowFragment<kConfig.scale_type> scale_;
+  RowFragment<kConfig.shift_type> shift_;
 };
 
 }  // namespace rapt::cuda

@@ -6,6 +6,9 @@
 // same columns in all its rows, and accumulates dweight and dbias in registers. The epilogue writes
 // one partial gradient for each CTA, and column_sums.cu adds those up. There are no atomics, so the
 // gradients repeat bit for bit. See mainloop.cuh for the structure.
+//
+// A scale multiplies g by 1 + scale. A CTA's rows then belong to one sample, so the same two sums
+// give all four gradients in the epilogue. The gradient of x + residual is added to dx.
 #include "cuda/kernels/rows/partial_sums.cuh"
 
 namespace rapt::cuda {
@@ -36,8 +39,9 @@ RAPT_ROWS_KERNEL rapt_norm_backward(const __grid_constant__ RowsParams params) {
   const ThreadCoord coord(params);
   RowReducer<Projections> reducer(params, coord);
   Parameters parameters(params, coord);
-  Columns dweight = {};
-  Columns dbias = {};
+  Columns dy_by_n = {};  // Both are summed down each column.
+  Columns dy_alone = {};
+  const auto gain = [&](int v, int e) { return parameters.scaled(parameters.weight(v, e), v, e); };
 
   for_each_row(params, coord, [&](const RowSlice& slice, const RowInputs& inputs) {
     parameters.prepare(params.operands, slice);
@@ -46,27 +50,43 @@ RAPT_ROWS_KERNEL rapt_norm_backward(const __grid_constant__ RowsParams params) {
       if (!slice.is_visible(v, e)) return;
       const float dy = inputs.dy.at(v, e);
       const float n = normalised(inputs, parameters, v, e);
-      const float g = dy * parameters.weight(v, e);
+      const float g = dy * gain(v, e);
       own.on_normalised += g * n;
       if (kConfig.centred) own.on_ones += g;
-      dweight[v][e] += dy * n;
-      dbias[v][e] += dy;
+      dy_by_n[v][e] += dy * n;
+      dy_alone[v][e] += dy;
     });
 
     const Projections row = reducer.all_reduce(own, slice);
     if (!kWritesResults) return;
     const float inverse_width = ptx::rcp(static_cast<float>(params.rule.width));
-    store_result(params.operands.result, slice, [&](int v, int e) {
-      float g = inputs.dy.at(v, e) * parameters.weight(v, e);
+    const auto dx = [&](int v, int e) {
+      float g = inputs.dy.at(v, e) * gain(v, e);
       if (kConfig.centred) g -= row.on_ones * inverse_width;
       g -= normalised(inputs, parameters, v, e) * (row.on_normalised * inverse_width);
-      return g * inputs.statistics.inverse_deviation;
-    });
+      g *= inputs.statistics.inverse_deviation;
+      return kConfig.has_addend ? g + inputs.addend.at(v, e) : g;
+    };
+    store_result(params.operands.result, slice, dx);
+    if (kConfig.has_sum) store_sum(params.operands, slice, dx);
   });
 
   if (kConfig.sums_columns()) ptx::launch_dependents();
-  if (kConfig.weight_gradient) write_sums(dweight, params.weight_sums, params, coord);
-  if (kConfig.bias_gradient) write_sums(dbias, params.bias_sums, params, coord);
+  if (kConfig.weight_gradient) {
+    write_sums(params.weight_sums, params, coord,
+               [&](int v, int e) { return parameters.scaled(dy_by_n[v][e], v, e); });
+  }
+  if (kConfig.bias_gradient) {
+    write_sums(params.bias_sums, params, coord,
+               [&](int v, int e) { return parameters.scaled(dy_alone[v][e], v, e); });
+  }
+  if (kConfig.scale_gradient) {
+    write_sums(params.scale_sums, params, coord, [&](int v, int e) {
+      const float weighted = dy_by_n[v][e] * parameters.weight(v, e);
+      return kConfig.has_bias ? weighted + dy_alone[v][e] * parameters.bias(v, e) : weighted;
+    });
+  }
+  if (kConfig.shift_gradient) write_sums(dy_alone, params.shift_sums, params, coord);
 }
 
 }  // namespace rapt::cuda

@@ -38,7 +38,9 @@ struct ThreadCoord {
   int thread;  ///< Among the CTA's threads on its row.
   int cta_row;
   int segment;
-  int group;
+  int group;  ///< Among those of its sample.
+  int sample = 0;
+  i64 first_row = 0;  ///< Of the sample.
   i64 first_tile;
 
   RAPT_INLINE explicit ThreadCoord(const RowsParams& params) {
@@ -47,6 +49,11 @@ struct ThreadCoord {
     cta_row = kCtaRows == 1 ? 0 : static_cast<int>(threadIdx.x / kRowThreads);
     segment = static_cast<int>(blockIdx.x % segments);
     group = static_cast<int>(blockIdx.x / segments);
+    if constexpr (kConfig.by_sample()) {
+      sample = static_cast<int>(group / params.sample_groups);
+      group = static_cast<int>(group % params.sample_groups);
+      first_row = sample * params.rule.sample_rows;
+    }
     first_tile = kStages > 0 ? params.groups.first(group) : group;
   }
 
@@ -54,10 +61,15 @@ struct ThreadCoord {
   [[nodiscard]] RAPT_INLINE i64 first_position() const { return first_tile * kCtaRows; }
 };
 
+/// How many rows the groups share: all, or those of one sample.
+RAPT_INLINE i64 positions(const RowsParams& params) {
+  return kConfig.by_sample() ? params.rule.sample_rows : params.rule.rows;
+}
+
 /// The row at `position`. A second pass runs backwards, to start on the rows that L2 still holds.
-RAPT_INLINE i64 row_at(const RowsParams& params, i64 position) {
-  if (kConfig.pass == RowPass::apply) position = params.rule.rows - 1 - position;
-  return kConfig.mask_order ? params.order(position) : position;
+RAPT_INLINE i64 row_at(const RowsParams& params, const ThreadCoord& coord, i64 position) {
+  if (kConfig.pass == RowPass::apply) position = positions(params) - 1 - position;
+  return kConfig.mask_order ? params.order(position) : coord.first_row + position;
 }
 
 RAPT_INLINE int misalignment_of(const RowsParams& params, i64 row) {
@@ -74,10 +86,10 @@ struct RowSlice {
 
   RAPT_INLINE RowSlice(const RowsParams& params, const ThreadCoord& coord, i64 cta_position) {
     const i64 position = cta_position + coord.cta_row;
-    row = row_at(params, position);
+    row = row_at(params, coord, position);
     first = coord.segment * kConfig.segment_columns() + coord.thread * kVectorColumns -
             misalignment_of(params, row);
-    width = position < params.rule.rows ? params.rule.width : 0;
+    width = position < positions(params) ? params.rule.width : 0;
     visible = kConfig.causal ? min(params.rule.causal_width(row), width) : width;
   }
 

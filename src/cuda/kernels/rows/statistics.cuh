@@ -12,6 +12,9 @@ namespace rapt::cuda {
 /// The square of any float16 is a normal float.
 constexpr bool kMayLeaveRange = kConfig.type != Scalar::float16;
 
+/// What is normalised: x, or x + residual.
+using Measured = RowFragment<kConfig.has_addend ? kSumType : Values::kType>;
+
 struct Moments {
   float count = 0;
   float mean = 0;
@@ -59,7 +62,7 @@ struct Scaled {
   }
 };
 
-RAPT_INLINE Moments moments_about(float pivot, const MainFragment& x, float scale,
+RAPT_INLINE Moments moments_about(float pivot, const Measured& x, float scale,
                                   const RowSlice& slice) {
   float sum = 0;
   float squares = 0;
@@ -74,7 +77,7 @@ RAPT_INLINE Moments moments_about(float pivot, const MainFragment& x, float scal
 }
 
 /// Of a thread's elements, times `scale`.
-RAPT_INLINE auto partial_of(const MainFragment& x, float scale, const RowSlice& slice) {
+RAPT_INLINE auto partial_of(const Measured& x, float scale, const RowSlice& slice) {
   if constexpr (kConfig.centred) {
     // With one of the thread's few elements as the pivot, the mean of a constant row is exact and
     // at most six bits of the squares cancel. Only float32 would show that, so it takes the moments
@@ -107,7 +110,7 @@ RAPT_INLINE RowStatistics statistics_of(const Partial& row, float scale, const R
 /// All threads of a row get the same first result, so they agree on whether to reduce again. Rows
 /// that share a warp all do so if any needs to.
 template <class Partial>
-RAPT_INLINE RowStatistics row_statistics(RowReducer<Partial>& reducer, const MainFragment& x,
+RAPT_INLINE RowStatistics row_statistics(RowReducer<Partial>& reducer, const Measured& x,
                                          const RowSlice& slice, const RowRule& rule) {
   const Partial first = reducer.all_reduce(partial_of(x, 1, slice), slice);
   RowStatistics row = statistics_of(first, 1, rule);
@@ -121,9 +124,8 @@ RAPT_INLINE RowStatistics row_statistics(RowReducer<Partial>& reducer, const Mai
 
 /// For a row in two passes. A segment's second partial overwrites its first.
 template <class Partial>
-RAPT_INLINE RowStatistics row_statistics(RowReducer<Scaled<Partial>>& reducer,
-                                         const MainFragment& x, const RowSlice& slice,
-                                         const RowRule& rule) {
+RAPT_INLINE RowStatistics row_statistics(RowReducer<Scaled<Partial>>& reducer, const Measured& x,
+                                         const RowSlice& slice, const RowRule& rule) {
   const auto first = reducer.all_reduce({partial_of(x, 1, slice), 1}, slice);
   if constexpr (kMayLeaveRange && kConfig.pass == RowPass::reduce) {
     const float scale = measuring_scale(first.partial.about_zero(), rule.eps);

@@ -173,6 +173,19 @@ RowProblem row_problem(RowOperation operation, Words& words) {
     problem.bias_gradient = problem.bias.has_value();
     problem.from_output = words.has("from_output");
   }
+  if (operation == RowOperation::softmax) return problem;
+  if (words.has("fp32_output")) problem.output = Scalar::float32;
+  if (words.has("bf16_output")) problem.output = Scalar::bfloat16;
+  if (words.has("residual")) problem.residual = problem.type;
+  if (words.has("fp32_residual")) problem.residual = Scalar::float32;
+  problem.sum_gradient = problem.residual.has_value();
+  problem.residual_gradient = problem.sum_type() != problem.type;
+  if (words.has("modulated")) {
+    problem.scale = problem.shift = words.has("fp32_modulation") ? Scalar::float32 : problem.type;
+    problem.scale_gradient = problem.shift_gradient = true;
+    problem.rule.samples = 4;
+    problem.rule.sample_rows = problem.rule.rows / 4;
+  }
   return problem;
 }
 
@@ -308,6 +321,10 @@ void add_rows(std::vector<std::string>& cases) {
   cross(cases, {"width=1024", "width=8191"},
         {"softmax mask", "softmax causal fp16", "rms_norm", "layer_norm no_parameters",
          "layer_norm fp32_parameters from_output"});
+  cross(cases, {"width=4096", "width=1001"},
+        {"rms_norm residual", "layer_norm fp32_residual fp32_parameters modulated"});
+  cases.insert(cases.end(), {"layer_norm width=768 fp32_parameters fp32_output",
+                             "layer_norm width=1536 no_parameters modulated fp32_modulation"});
 }
 
 }  // namespace

@@ -41,23 +41,42 @@ void draw_norm(Draw& draw) {
   rapt::NormInputs in{.x = draw_x(draw)};
   if (!draw.one_in(4)) in.weight = draw.input("weight", draw.float_type(), {in.x.shape[-1]});
   if (draw.one_in(2)) in.bias = draw.input("bias", draw.float_type(), {in.x.shape[-1]});
+  const rapt::DType narrow = in.x.dtype == rapt::DType::float32 ? draw.float_type() : in.x.dtype;
+  const auto stream_type = [&] { return draw.one_in(2) ? narrow : rapt::DType::float32; };
+  if (draw.one_in(3)) in.residual = draw.input("residual", stream_type(), in.x.shape);
+  rapt::Extents samples = in.x.shape;
+  for (Count axis = draw.pick({0, 1, 1, 2}); axis < 2; ++axis) samples[static_cast<int>(axis)] = 1;
+  if (draw.one_in(3)) in.scale = draw.input("scale", draw.float_type(), samples);
+  if (draw.one_in(3)) in.shift = draw.input("shift", draw.float_type(), samples);
   rapt::NormOptions options{.device = draw.device(),
                             .kind = draw.flag("rms", 2) ? rapt::Norm::rms : rapt::Norm::layer,
                             .training = draw.flag("training", 2)};
   options.weight_gradient = options.training && in.weight && !draw.one_in(4);
   options.bias_gradient = options.training && in.bias && !draw.one_in(4);
-  options.from_output = options.training && draw.flag("from_output", 3);
+  options.from_output = options.training && !in.scale && !in.shift && draw.flag("from_output", 3);
+  if (draw.one_in(3)) options.output_type = stream_type();
+  options.sum_gradient = options.training && in.residual && !draw.one_in(4);
+  options.residual_gradient = options.training && in.residual && draw.one_in(2);
+  options.scale_gradient = options.training && in.scale && !draw.one_in(4);
+  options.shift_gradient = options.training && in.shift && !draw.one_in(4);
   const rapt::NormPlan plan(in, options);
-  const rapt::NormOutputs out{.y = draw.output_like("y", in.x),
-                              .saved = draw.buffer("saved", plan.saved_bytes())};
+  rapt::NormOutputs out{.y = draw.output("y", options.output_type.value_or(in.x.dtype), in.x.shape),
+                        .saved = draw.buffer("saved", plan.saved_bytes())};
+  const bool is_mixed = in.residual && in.residual->dtype != in.x.dtype;
+  const rapt::DType sum_type = is_mixed ? rapt::DType::float32 : in.x.dtype;
+  if (in.residual) out.sum = draw.output("sum", sum_type, in.x.shape);
   draw.call("norm forward", plan.forward_workspace_bytes(),
             [&](const rapt::Context& context) { plan.forward(in, out, context); });
   if (!options.training) return;
 
-  rapt::NormGradients grads{.dy = draw.input("dy", in.x.dtype, in.x.shape),
+  rapt::NormGradients grads{.dy = draw.input("dy", out.y.dtype, in.x.shape),
                             .dx = draw.output_like("dx", in.x)};
   if (options.weight_gradient) grads.dweight = draw.output_like("dweight", *in.weight);
   if (options.bias_gradient) grads.dbias = draw.output_like("dbias", *in.bias);
+  if (options.sum_gradient) grads.dsum = draw.input("dsum", sum_type, in.x.shape);
+  if (options.residual_gradient) grads.dresidual = draw.output_like("dresidual", *in.residual);
+  if (options.scale_gradient) grads.dscale = draw.output_like("dscale", *in.scale);
+  if (options.shift_gradient) grads.dshift = draw.output_like("dshift", *in.shift);
   draw.call("norm backward", plan.backward_workspace_bytes(),
             [&](const rapt::Context& context) { plan.backward(in, out, grads, context); });
 }
