@@ -38,7 +38,8 @@ void translate(const std::exception_ptr& exception, void* bad_lengths) {
 void bind_errors(nb::module_& module) {
   PyObject* const bad_lengths = PyErr_NewExceptionWithDoc(
       "rapt.BadLengthsError",
-      "Lengths, offsets or pages hold bad values. On a GPU they were those of an earlier call.",
+      "Lengths, offsets, pages, positions or targets hold bad values. On a GPU they were those of "
+      "an earlier call.",
       PyExc_ValueError, nullptr);
   module.attr("BadLengthsError") = nb::handle(bad_lengths);
   nb::register_exception_translator(translate, bad_lengths);
@@ -74,7 +75,7 @@ NB_MODULE(_core, module) {
   using namespace rapt::python;
   module.attr("__version__") = RAPT_VERSION;
   for (const auto bind : {bind_errors, bind_exchange, bind_route, bind_attention, bind_block_mask,
-                          bind_shapes, bind_cache, bind_merge, bind_rows, bind_system}) {
+                          bind_shapes, bind_cache, bind_merge, bind_rows, bind_rotary, bind_cross_entropy, bind_system}) {
     bind(module);
   }
 }

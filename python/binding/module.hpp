@@ -16,6 +16,8 @@ void bind_shapes(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_merge(nb::module_& module);
 void bind_rows(nb::module_& module);
+void bind_rotary(nb::module_& module);
+void bind_cross_entropy(nb::module_& module);
 
 /// Whether autograd must record a call on these tensors, some of which may be None. Unset if the
 /// dispatcher must see it, or if one is anything but an ordinary tensor.

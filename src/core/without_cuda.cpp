@@ -1,7 +1,9 @@
 // What stands in for the GPU back end in a build without it.
 #include "core/backend.hpp"
 #include "core/check.hpp"
+#include "core/cross_entropy_backend.hpp"
 #include "core/mask_problem.hpp"
+#include "core/rotary_backend.hpp"
 #include "core/row_backend.hpp"
 
 #if !RAPT_WITH_CUDA
@@ -19,6 +21,16 @@ namespace {
 std::unique_ptr<Backend> plan_attention(const Problem& problem) { refuse(problem.device.index); }
 
 std::unique_ptr<RowBackend> plan_rows(const RowProblem& problem) { refuse(problem.device.index); }
+
+std::size_t rotary_workspace_bytes(const RotaryProblem& /*problem*/) { return 0; }
+
+void rotary(const RotaryCall& call, const Context& /*context*/) {
+  refuse(call.problem.device.index);
+}
+
+std::size_t cross_entropy_workspace_bytes(i64 /*rows*/) { return 0; }
+
+void cross_entropy(const LossCall& call, const Context& /*context*/) { refuse(call.device.index); }
 
 void append_kv(const Append& /*append*/, int device, const Context& /*context*/) { refuse(device); }
 

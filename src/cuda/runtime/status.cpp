@@ -33,14 +33,15 @@ std::int32_t* status_word(int device) {
 void throw_if_set(std::int32_t* word, int device) {
   const std::atomic_ref status(*word);
   if (status.load(std::memory_order_relaxed) == 0 || status.exchange(0) == 0) return;
-  fail(Error::Kind::lengths, "an earlier call of attention or append_kv on cuda:", device,
-       " met bad lengths or pages, and those sequences' results are NaN: cu_seqlens "
+  fail(Error::Kind::lengths, "an earlier call on cuda:", device,
+       " met bad lengths, pages, positions or targets, and their results are NaN: cu_seqlens "
        "must rise and stay within their tensors, and cu_seqlens_q must start at 0; "
        "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows "
        "that a sequence and any mask, bias or rotary table hold; and the entries of "
        "page_table that are in use must lie within the pool; score_mod and mask_mod must "
        "keep their indices in range, and not divide an integer by 0; a block mask's lists must "
-       "be in range, and its buffer large enough");
+       "be in range, and its buffer large enough; the positions of rotary must lie within its "
+       "tables; and each target of cross_entropy must be a class, or ignore_index");
 }
 
 void check_errors() {
