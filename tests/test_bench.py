@@ -51,6 +51,14 @@ def test_caches_and_fp8_pass_the_check(options):
     assert set(result.measured_us["forward"]) == {"rapt"}
 
 
+@pytest.mark.parametrize(
+    "shape", ["op=rotary b=2 s=9 h=3 d=16 norm", "op=cross_entropy rows=9 classes=77"]
+)
+def test_the_rotation_and_the_loss_pass_the_check(shape):
+    result = measure(entry(shape), CPU, ["eager"])
+    assert (result.failed, result.unsupported) == ({}, {})
+
+
 def test_the_first_key_stands_out_by_the_stated_score():
     arguments = AttentionShape(b=2, s=3, sk=40, d=16, page=8, first_key=30).arguments(CPU)
     lse = rapt.attention(**arguments, return_lse=True)[1]

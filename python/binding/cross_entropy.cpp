@@ -3,6 +3,7 @@
 #include <rapt/cross_entropy.hpp>
 
 #include "module.hpp"
+#include "tally.hpp"
 
 namespace rapt::python {
 namespace {
@@ -37,6 +38,7 @@ nb::tuple forward(const nb::tuple& tensors, const nb::tuple& scalars, bool train
   const Allocated loss = call.allocate(DType::float32, shape, contiguous_strides(shape));
   const CrossEntropyOutputs outputs{*loss.view, saved.buffer()};
   warm([&](Device gpu) { cross_entropy(inputs, outputs, on_device(options, gpu)); });
+  const Tally tally("cross_entropy_forward", call);
   call.run(cross_entropy_workspace_bytes(inputs, options),
            [&](const Context& context) { cross_entropy(inputs, outputs, options, context); });
   return nb::make_tuple(loss.tensor, saved.tensor);
@@ -53,6 +55,7 @@ nb::object backward(const nb::tuple& tensors, const nb::tuple& scalars) {
   warm([&](Device gpu) {
     cross_entropy_backward(inputs, buffer, gradients, on_device(options, gpu));
   });
+  const Tally tally("cross_entropy_backward", call);
   call.run(0, [&](const Context& context) {
     cross_entropy_backward(inputs, buffer, gradients, options, context);
   });

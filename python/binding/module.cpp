@@ -74,8 +74,9 @@ void bind_system(nb::module_& module) {
 NB_MODULE(_core, module) {
   using namespace rapt::python;
   module.attr("__version__") = RAPT_VERSION;
-  for (const auto bind : {bind_errors, bind_exchange, bind_route, bind_attention, bind_block_mask,
-                          bind_shapes, bind_cache, bind_merge, bind_rows, bind_rotary, bind_cross_entropy, bind_system}) {
+  for (const auto bind :
+       {bind_errors, bind_exchange, bind_route, bind_attention, bind_block_mask, bind_shapes,
+        bind_cache, bind_merge, bind_rows, bind_rotary, bind_cross_entropy, bind_system}) {
     bind(module);
   }
 }

@@ -2,6 +2,7 @@
 #include <rapt/rotary.hpp>
 
 #include "module.hpp"
+#include "tally.hpp"
 
 namespace rapt::python {
 namespace {
@@ -29,6 +30,7 @@ nb::object forward(const nb::tuple& tensors, const nb::tuple& scalars) {
   const Arguments given(tensors, scalars);
   const Allocated y = given.call.allocate_like(given.inputs.x);
   warm([&](Device gpu) { rotary(given.inputs, *y.view, on_device(given.options, gpu)); });
+  const Tally tally("rotary_forward", given.call);
   given.call.run(
       0, [&](const Context& context) { rotary(given.inputs, *y.view, given.options, context); });
   return y.tensor;
@@ -43,10 +45,10 @@ nb::tuple backward(const nb::tuple& tensors, const nb::tuple& scalars) {
   const Allocated dweight = weight_gradient ? call.allocate_like(inputs.norm_weight) : Allocated{};
   const RotaryGradients gradients{call.view(unpack<6>(tensors)[5], "dy"), *dx.view, dweight.view};
   warm([&](Device gpu) { rotary_backward(inputs, gradients, on_device(given.options, gpu)); });
-  call.run(weight_gradient ? rotary_backward_workspace_bytes(inputs, given.options) : 0,
-           [&](const Context& context) {
-             rotary_backward(inputs, gradients, given.options, context);
-           });
+  const Tally tally("rotary_backward", call);
+  call.run(
+      weight_gradient ? rotary_backward_workspace_bytes(inputs, given.options) : 0,
+      [&](const Context& context) { rotary_backward(inputs, gradients, given.options, context); });
   return nb::make_tuple(dx.tensor, dweight.tensor);
 }
 

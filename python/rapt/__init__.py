@@ -6,6 +6,7 @@ from rapt._block_mask import BlockMask, create_block_mask
 from rapt._cache import append_kv
 from rapt._call import PackedMask
 from rapt._core import BadLengthsError, __version__, check_errors
+from rapt._cross_entropy import cross_entropy
 from rapt._enable import disable, enable
 from rapt._flex import flex_attention
 from rapt._lse import lse_terms
@@ -13,6 +14,7 @@ from rapt._merge import merge
 from rapt._norm import layer_norm, rms_norm
 from rapt._report import Report, report
 from rapt._residual import unrounded
+from rapt._rotary import rotary
 from rapt._rows import softmax
 from rapt._sdpa import scaled_dot_product_attention
 
@@ -27,6 +29,7 @@ __all__ = [
     "attention_backward",
     "check_errors",
     "create_block_mask",
+    "cross_entropy",
     "disable",
     "distributed",
     "enable",
@@ -38,6 +41,7 @@ __all__ = [
     "pack_mask",
     "report",
     "rms_norm",
+    "rotary",
     "scaled_dot_product_attention",
     "softmax",
     "unrounded",

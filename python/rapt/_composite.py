@@ -1,6 +1,6 @@
 """The operations as compositions of PyTorch's, for what the fused kernels do not cover.
 
-That is float64, derivatives of higher order, and softmax and the norms under torch.func. They
+That is float64, derivatives of higher order, and the operations on rows under torch.func. They
 hold every score in memory and trust their arguments. They are tested against `rapt.reference`, and
 so share no code with it.
 """
@@ -66,6 +66,64 @@ def norm(
         y = y if factor is None else y * factor
         y = y if term is None else y + term
     return y.to(dtype or x.dtype)
+
+
+def rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    norm_weight: Tensor | None,
+    interleaved: bool,
+    eps: float | None,
+) -> Tensor:
+    """`rapt.rotary`."""
+    y, pairs = x.float(), cos.shape[-1]
+    if norm_weight is not None or eps is not None:
+        y = norm(y, norm_weight, None, False, torch.finfo(y.dtype).eps if eps is None else eps)
+
+    def angles(table: Tensor) -> Tensor:
+        if positions is None:
+            return table.float().narrow(-2, 0, x.shape[-3]).unsqueeze(-2)
+        index = positions.long().unsqueeze(-1).expand(*x.shape[:-2], pairs)
+        return table.float().expand(*x.shape[:-3], -1, -1).gather(-2, index).unsqueeze(-2)
+
+    cos, sin = angles(cos), angles(sin)
+    turning, rest = y.split([2 * pairs, y.shape[-1] - 2 * pairs], -1)
+    a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.tensor_split(2, -1)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+    return torch.cat([turned.flatten(-2), rest], -1).to(x.dtype)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    softcap: float | None,
+    z_loss: float,
+) -> Tensor:
+    """`rapt.cross_entropy`, with the classes on the last axis."""
+    ignored = (target == ignore_index).unsqueeze(-1)
+    z = logits.float().masked_fill(ignored, 0)
+    if softcap is not None:
+        z = softcap * (z / softcap).tanh()
+    index = target.long().unsqueeze(-1).masked_fill(ignored, 0)
+    weight = z.new_ones(z.shape[-1]) if weight is None else weight.float()
+    of_target = weight.expand(z.shape).gather(-1, index).masked_fill(ignored, 0)
+
+    surprise = -z.log_softmax(-1)
+    loss = (1 - label_smoothing) * of_target * surprise.gather(-1, index)
+    if label_smoothing:
+        loss = loss + label_smoothing * (weight * surprise).mean(-1, keepdim=True)
+    if z_loss:
+        loss = loss + z_loss * of_target * z.logsumexp(-1, keepdim=True).square()
+    loss = loss.masked_fill(ignored, 0).squeeze(-1)
+    if reduction == "none":
+        return loss
+    return loss.sum() / of_target.sum() if reduction == "mean" else loss.sum()
 
 
 def _padded(

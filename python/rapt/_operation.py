@@ -45,6 +45,18 @@ def needs_formula() -> bool:
     return torch.is_grad_enabled() or is_transformed()
 
 
+def formula_gradients(formula: Any, tensors: Flat, needs: Flat, cotangents: Any) -> Flat:
+    """The gradients of `formula(*tensors)` that `needs` asks for, inside a backward pass."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views keep the derivatives partial where one tensor depends on another.
+        inputs = [x if x is None else x.view_as(x) for x in tensors]
+        results = formula(*inputs)
+    wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
+    found = iter(torch.autograd.grad(results, wanted, cotangents, create_graph=differentiable))
+    return tuple(next(found) if needed else None for needed in needs)
+
+
 def _map(function: Any, *results: Any) -> Any:
     """Maps over results that are one tensor each, or a sequence of tensors each."""
     is_single = isinstance(results[0], Tensor)

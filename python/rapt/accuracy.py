@@ -260,6 +260,43 @@ def expect_softmax(
     return _row_bounds(function, {"x": x}, dy, magnitudes)
 
 
+def expect_rotary(
+    inputs: Arguments, cos: Tensor, sin: Tensor, dy: Tensor, **options: Any
+) -> dict[str, Expected]:
+    """What `evaluate_rows` must give for `rapt.rotary`, of `x` and `norm_weight`."""
+    function = partial(reference.rotary, cos=cos, sin=sin, **options)
+    wide = _widened(inputs)
+    # A rotation mixes two channels, and a norm all of them, so each is held to its head's largest.
+    found = evaluate_rows(function, wide, dy)
+    magnitudes = {name: 2 * found[name].abs().amax(-1, keepdim=True) for name in ("y", "dx")}
+    if (weight := wide.get("norm_weight")) is not None or options.get("eps") is not None:
+        eps = 2**-23 if options.get("eps") is None else options["eps"]
+        inverse_deviation = (wide["x"].square().mean(-1, keepdim=True) + eps).rsqrt()
+        seed = dy.double().abs().amax(-1, keepdim=True) * inverse_deviation
+        magnitudes["dx"] = 2 * seed * (1 if weight is None else weight.abs().max())
+        magnitudes["dnorm_weight"] = (seed * wide["x"].abs()).sum_to_size(dy.shape[-1])
+    return _row_bounds(function, inputs, dy, magnitudes)
+
+
+def expect_cross_entropy(
+    x: Tensor, target: Tensor, dy: Tensor, **options: Any
+) -> dict[str, Expected]:
+    """What `evaluate_rows` must give for `rapt.cross_entropy` of the (N, C) logits `x`."""
+
+    def function(x: Tensor) -> Tensor:
+        return reference.cross_entropy(x, target, **options)
+
+    # The logarithm of a sum near 1, and a probability near 1 less that 1, both cancel.
+    weight = options.get("weight")
+    largest = 1.0 if weight is None else float(weight.abs().max())
+    rows, reduction = len(target), options.get("reduction", "mean")
+    magnitudes = {
+        "y": function(x.detach().double()).abs() + largest * (rows if reduction == "sum" else 1),
+        "dx": dy.double().abs()[..., None] * largest / (rows if reduction == "mean" else 1),
+    }
+    return _row_bounds(function, {"x": x}, dy, magnitudes)
+
+
 def expect_norm(
     inputs: Arguments, dy: Tensor, dsum: Tensor | None = None, *, eps: float, centred: bool
 ) -> dict[str, Expected]:

@@ -224,6 +224,53 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     return torch.cat([turned.flatten(-2), x[..., 2 * pairs :]], -1)
 
 
+def rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    positions: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """`rapt.rotary`, in the type of x."""
+    if norm_weight is not None or eps is not None:
+        x = norm(x, norm_weight, eps=2**-23 if eps is None else eps, centred=False)
+    *batch, tokens = x.shape[:-2]
+    if positions is None:
+        positions = torch.arange(tokens, device=x.device)
+    index = positions.long().expand(*batch, tokens)[..., None]
+    cos, sin = (
+        table.expand(*batch, -1, -1).take_along_dim(index, -2)[..., None, :].to(x.dtype)
+        for table in (cos, sin)
+    )
+    return rotate(x, cos, sin, interleaved)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    label_smoothing: float = 0.0,
+    **options: Any,
+) -> Tensor:
+    """`rapt.cross_entropy` of (N, C) logits, in float32, or in float64 if they are."""
+    z = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if softcap is not None:
+        z = softcap * torch.tanh(z / softcap)
+    functional, target = torch.nn.functional, target.long()
+    options["weight"] = weight if weight is None else weight.to(z.dtype)
+    loss = functional.cross_entropy(z, target, label_smoothing=label_smoothing, **options)
+    if not z_loss:
+        return loss
+    squares = z.logsumexp(-1, keepdim=True).square().expand(z.shape)
+    return loss - z_loss * functional.nll_loss(squares, target, **options)
+
+
 _WORD = 0xFFFFFFFF
 
 

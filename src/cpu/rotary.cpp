@@ -102,8 +102,8 @@ class Worker {
   }
 
   void run_norm(void (*kernel)(const RowTask&), float* x, float* dy, float* result) {
-    for (auto [tensor, data] : {std::pair{&blocks_.values, x}, {&blocks_.dy, dy},
-                                {&blocks_.result, result}}) {
+    for (auto [tensor, data] :
+         {std::pair{&blocks_.values, x}, {&blocks_.dy, dy}, {&blocks_.result, result}}) {
       tensor->data = data;
       tensor->column = 1;
       tensor->rows.strides[0] = data == nullptr ? 0 : pitch_;

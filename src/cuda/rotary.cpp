@@ -16,10 +16,9 @@ void rotary(const RotaryCall& rotary, const Context& context) {
   const RowsPlan plan = plan_rotary(rotary.problem, limits_of(device));
   launch_on(device, context, plan.workspace_bytes(), [&](Call& call, std::byte* workspace) {
     float* const sums = plan.workspace_bytes() > 0 ? reinterpret_cast<float*>(workspace) : nullptr;
-    RotaryParams params{
-        .rows = {.rule = rule, .operands = rotary.operands, .groups = plan.groups},
-        .tables = rotary.tables,
-        .status = call.status()};
+    RotaryParams params{.rows = {.rule = rule, .operands = rotary.operands, .groups = plan.groups},
+                        .tables = rotary.tables,
+                        .status = call.status()};
     params.rows.weight_sums = sums;
     call.launch(fit_to_call(plan.main, rotary), params, {.blocks = plan.groups.blocks()});
     if (!rotary.problem.weight_gradient) return;

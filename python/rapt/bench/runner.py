@@ -10,7 +10,7 @@ from importlib import resources
 
 import torch
 
-from rapt.bench import peers, rows
+from rapt.bench import fused_rows, peers, rows
 from rapt.bench.attention import AttentionWorkload
 from rapt.bench.shape import AttentionShape
 from rapt.bench.timing import Call, race
@@ -21,6 +21,8 @@ PASSES = ("forward", "training")
 # A shape names its operation with `op=`; attention is the default.
 OPERATIONS: dict[str, Callable[..., Workload]] = {
     "attention": AttentionWorkload,
+    "rotary": fused_rows.RotaryWorkload,
+    "cross_entropy": fused_rows.CrossEntropyWorkload,
     "softmax": rows.SoftmaxWorkload,
     "norm": rows.NormWorkload,
 }

@@ -8,7 +8,8 @@
 
 namespace rapt::cuda {
 
-/// Calls `launch(call, workspace)`. A named GPU has no queue, so there it only compiles the kernels.
+/// Calls `launch(call, workspace)`. A named GPU has no queue, so there it only compiles the
+/// kernels.
 void launch_on(int device, const Context& context, std::size_t workspace_bytes,
                const auto& launch) {
   if (named_gpu_at(device) == nullptr) {

@@ -32,7 +32,8 @@ inline LossPlan plan_cross_entropy(const LossCall& call, const DeviceLimits& lim
   config = fit_to_layout(rows.main, params.rule, params.operands);
 
   // In forward one CTA walks a whole row, which saves all-reduces and a launch. In backward a CTA
-  // takes enough segments to pay for finding its target, and few enough to keep the last wave short.
+  // takes enough segments to pay for finding its target, and few enough to keep the last wave
+  // short.
   constexpr int kSegmentsPerCta = 4;
   if (call.backward) {
     params.segments = ceil_div(rows.segments, kSegmentsPerCta);

@@ -13,6 +13,8 @@
 #include "cuda/kernels/block_mask/config.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/kernels/passes/config.hpp"
+#include "cuda/plan/cross_entropy.hpp"
+#include "cuda/plan/rotary.hpp"
 #include "cuda/plan/rows.hpp"
 
 namespace rapt::cuda {
@@ -203,6 +205,57 @@ std::vector<OwnedSpec> row_kernels(RowOperation operation, Words& words,
   return kernels;
 }
 
+/// Unless the case is "strided", every tensor's rows are contiguous and aligned.
+RowTensor row_operand(Scalar type, bool strided) {
+  return {.rows = {}, .column = strided ? 2 : 1, .type = type};
+}
+
+std::vector<OwnedSpec> rotary_kernels(Words& words, const DeviceLimits& limits) {
+  const bool strided = words.has("strided");
+  RotaryCall call;
+  RotaryProblem& problem = call.problem;
+  problem.rule = {.rows = 1 << 20, .width = static_cast<int>(words.number("d", 128))};
+  problem.type = scalar_of(words.type());
+  problem.table_type = words.has("narrow_tables") ? problem.type : Scalar::float32;
+  problem.interleaved = words.has("interleaved");
+  problem.normalises = words.has("norm");
+  if (problem.normalises && !words.has("no_parameters")) {
+    problem.weight = words.has("fp32_parameters") ? Scalar::float32 : problem.type;
+  }
+  call.tables.pairs = static_cast<int>(words.number("pairs", problem.rule.width / 2));
+  call.tables.cos = call.tables.sin = {row_operand(problem.table_type, strided)};
+  RowOperands& operands = call.operands;
+  operands.values = operands.dy = operands.result = row_operand(problem.type, strided);
+  operands.weight = row_operand(problem.weight.value_or(Scalar::float32), strided);
+
+  std::vector<OwnedSpec> kernels;
+  for (const bool backward : {false, true}) {
+    problem.norm_backward = backward && problem.normalises;
+    problem.weight_gradient = backward && problem.weight;
+    kernels.emplace_back(spec_of(fit_to_call(plan_rotary(problem, limits).main, call)));
+  }
+  return kernels;
+}
+
+std::vector<OwnedSpec> cross_entropy_kernels(Words& words, const DeviceLimits& limits) {
+  alignas(kVectorBytes) static float some_weight = 1;
+  const bool strided = words.has("strided");
+  LossCall call{.rows = 4096};
+  call.logits = call.dlogits = row_operand(scalar_of(words.type()), strided);
+  call.rule.classes = static_cast<int>(words.number("width", 4096));
+  call.rule.softcap = words.has("softcap") ? 30 : 0;
+  call.rule.smoothing = words.has("smoothing") ? 0.1F : 0;
+  call.rule.weight = row_operand(Scalar::float32, strided);
+  if (words.has("weights")) call.rule.weight.data = &some_weight;
+
+  std::vector<OwnedSpec> kernels{OwnedSpec(spec_of(SumLossesConfig{}))};
+  for (const bool backward : {false, true}) {
+    call.backward = backward;
+    kernels.emplace_back(spec_of(plan_cross_entropy(call, limits).config));
+  }
+  return kernels;
+}
+
 std::vector<OwnedSpec> append_kernels(Words& words) {
   AppendConfig config{.type = scalar_of(words.type()), .width = Append::kWide};
   config.cache_type = words.has("fp8_cache") ? Scalar::float8_e4m3 : config.type;
@@ -242,6 +295,8 @@ std::vector<OwnedSpec> read_kernels(Words& words, const DeviceLimits& limits) {
   if (words.has("softmax")) return row_kernels(RowOperation::softmax, words, limits);
   if (words.has("layer_norm")) return row_kernels(RowOperation::layer_norm, words, limits);
   if (words.has("rms_norm")) return row_kernels(RowOperation::rms_norm, words, limits);
+  if (words.has("rotary")) return rotary_kernels(words, limits);
+  if (words.has("cross_entropy")) return cross_entropy_kernels(words, limits);
   if (words.has("append")) return append_kernels(words);
   if (words.has("merge")) return merge_kernels(words);
   if (words.has("build_mask")) return mask_builder_kernels(words);
@@ -314,6 +369,17 @@ void add_short(std::vector<std::string>& cases) {
   cross(cases, {"packed batch=4 heads=4"}, {"d=64 q=80", "d=128 q=1024 causal mask inference"});
 }
 
+void add_rotary_and_loss(std::vector<std::string>& cases) {
+  cross(cases, {"rotary", "rotary norm"},
+        {"d=128", "d=80 fp16 narrow_tables", "d=64 interleaved", "d=80 pairs=10"});
+  cross(cases, {"rotary norm"},
+        {"d=256 pairs=32 fp32_parameters", "d=1023 fp32 no_parameters", "d=128 strided"});
+  cross(cases, {"cross_entropy"},
+        {"width=3", "width=1000 fp16 smoothing", "width=50257", "width=151936",
+         "width=32000 fp32 strided", "width=256000 softcap",
+         "width=50257 softcap smoothing weights"});
+}
+
 void add_rows(std::vector<std::string>& cases) {
   cross(cases, {"softmax", "layer_norm"},
         {"width=7", "width=128 fp16", "width=768", "width=1001", "width=4096 fp32",
@@ -360,6 +426,7 @@ std::vector<std::string> covering_set() {
   add_short(cases);
   add_caches(cases);
   add_rows(cases);
+  add_rotary_and_loss(cases);
   cross(cases, {"merge", "merge strided"}, {"partials=2", "partials=9"});
   cross(cases, {"build_mask"}, {"mask_mod", "block=128", "block=4", "block=48 mask_mod long"});
   return cases;

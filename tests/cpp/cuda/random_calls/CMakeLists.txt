@@ -15,7 +15,8 @@ target_link_libraries(kernel_parameters PRIVATE rapt_internal fake_driver)
 
 # It does not link rapt_internal, so it can include only the public headers.
 add_library(random_calls STATIC
-  append.cpp attention.cpp block_mask.cpp draw.cpp merge.cpp random_calls.cpp rows.cpp)
+  append.cpp attention.cpp block_mask.cpp cross_entropy.cpp draw.cpp merge.cpp random_calls.cpp
+  rotary.cpp rows.cpp)
 target_compile_options(random_calls PRIVATE $<TARGET_PROPERTY:rapt_internal,INTERFACE_COMPILE_OPTIONS>)
 target_compile_definitions(random_calls PRIVATE FAKE_NVRTC="$<TARGET_FILE:fake_nvrtc>")
 target_link_libraries(random_calls PUBLIC rapt fake_driver PRIVATE kernel_parameters)

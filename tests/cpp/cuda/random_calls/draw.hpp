@@ -103,5 +103,7 @@ void draw_append(Draw& draw);
 void draw_softmax(Draw& draw);
 void draw_norm(Draw& draw);
 void draw_merge(Draw& draw);
+void draw_rotary(Draw& draw);
+void draw_cross_entropy(Draw& draw);
 
 }  // namespace random_calls

@@ -42,6 +42,8 @@ void run(std::uint64_t seed, rapt::Device device, const std::function<void(const
     draw.pick<void (*)(Draw&)>({draw_append, draw_softmax, draw_norm})(draw);
   });
   if (seed % 10 == 0) run_problem(draw_merge);
+  if (seed % 10 == 3) run_problem(draw_rotary);
+  if (seed % 10 == 7) run_problem(draw_cross_entropy);
 }
 
 std::string describe(const Call& call, const fake::Launch& launch) {

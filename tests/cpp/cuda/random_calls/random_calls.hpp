@@ -53,8 +53,8 @@ struct Refusal : std::runtime_error {
 };
 
 /// Draws one problem and runs its calls, such as `pack_mask`, forward and backward. `visit` sees
-/// each one as it returns. The seed and the kind of device alone decide the problem. Every tenth
-/// seed has a merge as a second problem.
+/// each one as it returns. The seed and the kind of device alone decide the problem. One seed in
+/// ten has a merge as a second problem, one a rotary embedding, and one a cross-entropy loss.
 void run(std::uint64_t seed, rapt::Device device, const std::function<void(const Call&)>& visit);
 
 /// A launch on one line, with each address written as a range's name and an offset.
