@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rapt import _composite, _core
 from rapt._call import Flat, check_tensors
-from rapt._operation import Operation, is_direct, needs_formula
+from rapt._operation import Operation, formula_gradients, is_direct, needs_formula
 
 RMS_EPS = torch.finfo(torch.float32).eps
 _STATISTICS_BYTES = 8  # For each row: its mean and inverse deviation, in float32.
@@ -191,15 +191,13 @@ class _Forward(Operation):
 
     def _formula(self, saved: Flat, options: Flat, needs: Flat, dy: Tensor, dsum: Any) -> Flat:
         """The gradients, by operations that can be differentiated again."""
-        differentiable = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Fresh views keep the derivatives partial where x itself depends on a parameter.
-            inputs = tuple(t if t is None else t.view_as(t) for t in (*saved[:3], None, *saved[4:]))
-            y = self.run_transformed(inputs, options)[0]
         needs = (needs[0] or needs[3], *needs[1:3], False, *needs[4:])
-        wanted = [t for t, needed in zip(inputs, needs, strict=True) if needed]
-        each = iter(torch.autograd.grad(y, wanted, dy, create_graph=differentiable))
-        dx, dweight, dbias, _, dscale, dshift = (next(each) if needed else None for needed in needs)
+        dx, dweight, dbias, _, dscale, dshift = formula_gradients(
+            lambda *inputs: self.run_transformed(inputs, options)[0],
+            (*saved[:3], None, *saved[4:]),
+            needs,
+            dy,
+        )
         if dx is not None and dsum is not None:
             dx = dx + dsum
         return dx, dweight, dbias, dx, dscale, dshift

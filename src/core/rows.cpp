@@ -7,6 +7,7 @@
 
 #include "core/check.hpp"
 #include "core/row_backend.hpp"
+#include "core/row_tensor.hpp"
 
 namespace rapt {
 namespace {
@@ -144,10 +145,7 @@ void add_modulation(RowProblem& problem, const NormInputs& inputs, const NormOpt
 RowProblem norm_problem(const NormInputs& inputs, const NormOptions& options) {
   RowProblem problem = problem_of(inputs.x, options);
   problem.operation = options.kind == Norm::rms ? RowOperation::rms_norm : RowOperation::layer_norm;
-  problem.rule.eps = static_cast<float>(options.eps);
-  if (!std::isfinite(problem.rule.eps) || options.eps < 0) {
-    bad_value("eps is ", options.eps, ", but must be finite and not negative");
-  }
+  problem.rule.eps = non_negative("eps", options.eps);
   const Extents row{problem.rule.width};
   problem.weight = optional_type("weight", inputs.weight, options.weight_gradient, row, problem);
   problem.bias = optional_type("bias", inputs.bias, options.bias_gradient, row, problem);
@@ -176,14 +174,7 @@ struct RowPlan::State {
   static RowTensor tensor(std::string_view name, const View& view, const View& planned,
                           Access access, const Extents& full) {
     check_like(name, view, planned.shape, planned.dtype);
-    const Extents strides = checked_strides(name, view, access);
-    const auto stride = [&](int axis) { return -axis <= strides.rank() ? strides[axis] : 0; };
-    RowTensor result{
-        .data = view.data, .rows = {}, .column = stride(-1), .type = scalar_of(view.dtype)};
-    for (int axis = -2; axis >= -full.rank(); --axis) {
-      result.rows.add_axis(full[axis], stride(axis));
-    }
-    return result;
+    return row_tensor(name, view, access, leading_axes(full, 1));
   }
 
   [[nodiscard]] RowTensor tensor(std::string_view name, const OptionalView& view,

@@ -4,15 +4,12 @@
 #include <algorithm>
 #include <functional>
 
-#include "cpu/parallel.hpp"
+#include "cpu/row_tasks.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/staged_rows.hpp"
 
 namespace rapt::cpu {
 namespace {
-
-/// An element costs about as much as this many multiply-adds of a GEMM.
-constexpr double kOperationsPerElement = 8;
 
 class CpuRows final : public RowBackend {
  public:
@@ -26,7 +23,7 @@ class CpuRows final : public RowBackend {
   }
 
   void forward(const RowOperands& operands, const Context& context) const override {
-    run(operands, context, task_rows(1), nullptr, row_kernels().forward);
+    run(operands, context, task_rows(problem_.rule, 1), nullptr, row_kernels().forward);
   }
 
   void backward(const RowOperands& operands, const ParameterGradients& gradients,
@@ -34,12 +31,12 @@ class CpuRows final : public RowBackend {
     const RowKernels kernels = row_kernels();
     if (!problem_.weight_gradient && !problem_.bias_gradient && !problem_.scale_gradient &&
         !problem_.shift_gradient) {
-      return run(operands, context, task_rows(1), nullptr, kernels.backward);
+      return run(operands, context, task_rows(problem_.rule, 1), nullptr, kernels.backward);
     }
     // Each task sums over its own rows. Tasks do not depend on the number of threads, and are added
     // up in order, so the gradients repeat bit for bit.
     constexpr int kMinRows = 32;
-    const i64 rows = task_rows(kMinRows);
+    const i64 rows = task_rows(problem_.rule, kMinRows);
     const i64 tasks_each = ceil_div(sample_rows(), rows);
     const Scratch sums(2 * problem_.rule.samples * tasks_each, padded_width_);
     run(operands, context, rows, &sums, kernels.backward);
@@ -49,13 +46,6 @@ class CpuRows final : public RowBackend {
  private:
   [[nodiscard]] i64 sample_rows() const {
     return problem_.is_modulated() ? problem_.rule.sample_rows : problem_.rule.rows;
-  }
-
-  [[nodiscard]] i64 task_rows(int least) const {
-    constexpr int kMostTasks = 256;
-    constexpr int kLeastElements = 8192;
-    return std::max<i64>(
-        {least, ceil_div(problem_.rule.rows, kMostTasks), kLeastElements / problem_.rule.width});
   }
 
   /// A parameter's row for one sample, as floats. They all equal `absent` if there is no such
@@ -127,8 +117,7 @@ class CpuRows final : public RowBackend {
     const float* weight = is_norm ? convert(operands.weight, 0, parameters[0], 1) : nullptr;
     const float* bias = is_norm ? convert(operands.bias, 0, parameters[1], 0) : nullptr;
 
-    const int threads =
-        thread_count(context, kOperationsPerElement * static_cast<double>(rule.rows) * rule.width);
+    const int threads = row_threads(rule, context);
     const bool is_staged = problem_.residual || problem_.output;
     const i64 slices = is_staged ? 10 : problem_.is_modulated() ? 6 : 4;
     const Scratch scratch(slices * threads, padded_width_);

@@ -5,14 +5,9 @@
 #include <algorithm>
 #include <functional>
 
-#include "cpu/rows.hpp"
+#include "cpu/row_tasks.hpp"
 
 namespace rapt::cpu {
-
-inline Elements elements_of(const RowTensor& tensor, i64 row, int width) {
-  return {static_cast<char*>(tensor.data) + tensor.rows(row) * bytes_of(tensor.type), tensor.type,
-          tensor.column, width};
-}
 
 /// Each holds a row of floats.
 struct Staging {

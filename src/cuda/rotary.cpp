@@ -24,7 +24,7 @@ void rotary(const RotaryCall& rotary, const Context& context) {
     if (!rotary.problem.weight_gradient) return;
 
     ColumnSumsParams total{.groups = static_cast<int>(plan.groups.blocks()), .width = rule.width};
-    total.gradients[0] = {sums, rotary.dweight.data, rotary.dweight.column, rotary.dweight.type};
+    total.gradients[0] = {sums, rotary.dweight};
     call.launch(kColumnSums, total, ceil_div(rule.width, ColumnSumsConfig::kColumns));
   });
 }
