@@ -1,6 +1,6 @@
 """Fused attention, softmax and layer norm for PyTorch, on NVIDIA GPUs and CPUs."""
 
-from rapt import distributed
+from rapt import _registry, distributed
 from rapt._attention import attention, attention_backward, explain, pack_mask
 from rapt._block_mask import BlockMask, create_block_mask
 from rapt._cache import append_kv
@@ -46,3 +46,5 @@ __all__ = [
     "softmax",
     "unrounded",
 ]
+
+_registry.register()

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import flex_attention as pytorch
 
-from rapt import _core, _flex, _ops, _private, _probe, _routing, _trace_compiled
-from rapt._attention import flatten
+from rapt import _core, _flex, _private, _routing, _trace_compiled
+from rapt._attempt import attempt, takes_new_code
 from rapt._block_mask import BlockMask, deciding_lists
-from rapt._call import Flat, Options, Tensors
+from rapt._call import Flat
 from rapt._mask_build import request_of, try_prepare
 from rapt._trace import Program, Trace, why_not
 
@@ -33,43 +33,6 @@ def _try_trace(function: Any, device: torch.device) -> Program | str:
     return _routing.tensor_refusal(trace.tensors) or Program(
         trace.code, trace.numbers, trace.tensors
     )
-
-
-def _plan(tensors: Flat, options: Flat) -> None:
-    if (shape := Options(*options).packed_mask_shape) is not None:
-        bits = tensors[0].new_empty(_core.block_mask_bytes(shape, 0), dtype=torch.uint8)
-        tensors = tuple(Tensors(*tensors)._replace(mask=bits))
-    _core.explain(tensors, options, _ops.needed_gradients(tensors))
-
-
-def _attend(
-    inputs: tuple[Tensor, Tensor, Tensor],
-    return_lse: bool,
-    return_aux: Any,
-    options: dict[str, Any],
-) -> Any:
-    if is_dynamo_compiling():
-        # Compiled code cannot fall back, so any reason to do so must be found now.
-        wants_max = return_aux is not None and bool(return_aux.max_scores)
-        call = flatten(*inputs, layout="bhsd", return_max_scores=wants_max, **options)
-        reason = _probe.traced_refusal(_plan, call)
-        return reason or _flex.attend(*inputs, return_lse, return_aux, options)
-
-    def kind() -> Flat:
-        program = options["score_mod"]
-        return *_routing.class_of((*inputs, None, 0.0, False)), program and program.code
-
-    if _routing.not_compiled and kind() in _routing.not_compiled:
-        return _probe.NOT_COMPILED
-    try:
-        return _flex.attend(*inputs, return_lse, return_aux, options)
-    except (RuntimeError, TypeError, ValueError) as error:
-        if _probe.is_real_fault(error):
-            raise
-        if (reason := _probe.reason_for(error)) == _probe.REFUSED:
-            return _REFUSED
-        _routing.not_compiled.add(kind())
-        return reason
 
 
 def _attempt(*arguments: Any) -> Any:
@@ -95,7 +58,14 @@ def _attempt(*arguments: Any) -> Any:
         return _REFUSED
     if isinstance(mask, str):
         return mask
-    return _attend(inputs, return_lse, aux, {"score_mod": program, "mask": mask, "scale": scale})
+    options = {"score_mod": program, "mask": mask, "scale": scale}
+    implied = {"layout": "bhsd", "return_max_scores": aux is not None and bool(aux.max_scores)}
+    return attempt(
+        lambda: _flex.attend(*inputs, return_lse, aux, options),
+        inputs,
+        {**options, **implied},
+        _REFUSED,
+    )
 
 
 _attempt_eagerly = torch.compiler.disable(_attempt)
@@ -135,11 +105,11 @@ def _entry(
 
 
 def _has_known_form(function: Any) -> bool:
-    """A later PyTorch may have more parameters, and a user may have put a wrapper in its place."""
-    if not inspect.isfunction(function) or function.__closure__:
+    """A later PyTorch may have more parameters."""
+    if not takes_new_code(function, pytorch):
         return False
     theirs, ours = (inspect.getfullargspec(x)[:-1] for x in (function, _entry))
-    return theirs == ours and function.__globals__ is vars(pytorch)
+    return theirs == ours
 
 
 REPLACEMENTS: Flat = ()

@@ -14,6 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from rapt import _core, _private
 from rapt._call import Flat, check_tensors, parameter_name
+from rapt._dtensor import has_dtensor, is_dtensor
 from rapt._private import is_transformed
 
 library = torch.library.Library("rapt", "FRAGMENT")
@@ -119,6 +120,12 @@ class Operation:
         results = (self.call_operator(tensors, options, **keywords) for tensors in samples)
         return _map(lambda *each: torch.stack(each), *results)
 
+    def run_sharded(self, tensors: Flat, options: Flat, **keywords: bool) -> Any:
+        """The call on DTensors."""
+        slot = [is_dtensor(x) for x in tensors].index(True)
+        name = self.tensor_names[0 if self._takes_list else slot]
+        raise TypeError(f"{name} is a DTensor, but {self.name} takes only local tensors")
+
     # The rest is the same for every operation.
 
     def call(self, tensors: Flat, options: Flat = ()) -> Any:
@@ -138,6 +145,8 @@ class Operation:
         """The route through the dispatcher."""
         if not self._takes_list:
             check_tensors(tensors, self.tensor_names, self._required)
+        if has_dtensor(tensors):
+            return self.run_sharded(tensors, options, **keywords)
         if not is_compiling() and is_transformed():
             return self.run_transformed(tensors, options, **keywords)
         return self.call_operator(tensors, options, **keywords)

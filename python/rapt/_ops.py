@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.functional import pad
 
-from rapt import _composite, _core, _lse
+from rapt import _composite, _core, _dtensor_attention, _lse
 from rapt._call import DIFFERENTIABLE, OPERANDS, TENSOR_COUNT, Flat, Options, Tensors, check_tensors
+from rapt._dtensor import has_dtensor
 from rapt._operation import Operation, is_eager
 from rapt._private import is_transformed
 
@@ -249,6 +250,8 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
         return FORWARD.record(tensors, options, lse_terms)
 
     check_tensors(tensors)
+    if has_dtensor(tensors):
+        return _dtensor_attention.forward(forward, tensors, options, return_lse)
     named = Tensors(*tensors)
     # An fp8 call is faster without an LSE. Any other may yet be differentiated, which needs one.
     may_train = named.page_table is None and named.k.dtype != torch.float8_e4m3fn

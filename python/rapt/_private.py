@@ -230,6 +230,34 @@ def sdp_choice_unobserved(*arguments: Any, enable_gqa: bool) -> int:
         return choose(key, *arguments, enable_gqa=enable_gqa)
 
 
+def call_as_composite(operator: Any, arguments: Any, options: Any) -> Any:
+    """What a composite operator would do if no back end had a kernel for it.
+
+    `torch.export` keeps such an operator whole by giving it an autograd kernel in Python.
+    """
+    kernel = operator.py_kernels.get(torch._C.DispatchKey.Autograd, operator.decompose)
+    return kernel(*arguments, **options)
+
+
+def selective_checkpoint_modes() -> list[type]:
+    """The classes that are given a policy, for the forward pass and for its repetition."""
+    names = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
+    return [getattr(torch.utils.checkpoint, x) for x in names if hasattr(torch.utils.checkpoint, x)]
+
+
+def attention_operators() -> list[tuple[Any, tuple[Any, ...]]]:
+    """Those that a policy may name, each with stand-ins for what it requires after q, k and v."""
+    aten = torch.ops.aten
+    return [
+        (aten._scaled_dot_product_flash_attention.default, ()),
+        (aten._scaled_dot_product_cudnn_attention.default, (None, True)),
+        (aten._scaled_dot_product_efficient_attention.default, (None, True)),
+        (aten._scaled_dot_product_flash_attention_for_cpu.default, ()),
+        (torch.ops.torch_attn._varlen_attn.default, (None, None, 0, 0)),
+        (torch.ops.higher_order.flex_attention, ()),
+    ]
+
+
 # An ordinary call needs none of these. Code that is hot, or that torch.compile traces, must look
 # them up once, with `from rapt._private import NAME`.
 _ON_DEMAND = {

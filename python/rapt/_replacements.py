@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import checkpoint
 
-from rapt import _flex_routing, _private
-from rapt._enable import enable
+from rapt import _flex_routing, _private, _selective, _varlen_routing
+from rapt._enable import resume
 from rapt._private import addmm_activation
 from rapt._report import count_fallback
 from rapt._routing import copy_of, notice, refusal, scaled_dot_product_attention, show_original
@@ -126,7 +126,7 @@ def _transformer_encoder_layer_fwd(
 
 def _always_enabled(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any, **options: Any) -> Any:
-        with enable():
+        with resume():
             return function(*arguments, **options)
 
     return run
@@ -148,6 +148,8 @@ REPLACEMENTS = (
     (checkpoint.CheckpointFunction, "forward", staticmethod(_reentrant_checkpoint)),
     (*_private.CHECKPOINT_GENERATOR, _checkpoint),
     *_flex_routing.REPLACEMENTS,
+    *_varlen_routing.REPLACEMENTS,
+    *_selective.REPLACEMENTS,
 )
 
 # Dynamo and TorchScript each index PyTorch's functions on first use, and must find the originals.

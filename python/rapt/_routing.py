@@ -18,7 +18,9 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from rapt import _core, _private, _probe, _pytorch_choice, _sdpa
 from rapt._call import autocast, autocast_dtype, draw_dropout_key, is_deterministic
-from rapt._memory_order import BHSD
+from rapt._dtensor import is_dtensor
+from rapt._dtensor_attention import split_as_given
+from rapt._memory_order import BHSD, order_like
 from rapt._operation import direct_route
 from rapt._private import PYTORCH_ATTENTION, has_function_modes, is_autocasting
 from rapt._pytorch_choice import NO_BACKEND, Verdict, attend_with_copies, backend_for, verdict
@@ -39,6 +41,13 @@ verdicts: dict[bytes, tuple[int, Verdict]] = {}
 _MOST_VERDICTS = 256
 _shown: list[tuple[int, str, Callable[..., Any]]] = []  # (thread, name, original)
 _shown_lock = threading.Lock()
+
+
+class _Flag(threading.local):
+    now = False
+
+
+falling_back = _Flag()  # The call in PyTorch's dispatcher is one that Rapt has handed over.
 
 
 # The compiler runs the functions marked like this while it traces, and keeps only their results.
@@ -194,6 +203,8 @@ def _attend(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | st
     direct = kind is not None or direct_route(arguments[:4]) is not None
     if known is None:
         query, key, value, mask, dropout_p, _ = arguments
+        if not direct and is_dtensor(query):
+            return _attend_sharded(arguments, scale, gqa)
         if reason := refusal(query, key, value, mask, dropout_p, direct):
             return reason
         if is_autocasting():
@@ -280,13 +291,30 @@ def show_original(original: Callable[..., Any], call: Callable[[], Any]) -> Any:
 
 
 def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:
-    if (
-        torch.compiler.is_compiling()
-        or F.scaled_dot_product_attention is not scaled_dot_product_attention
-        or not torch.overrides.has_torch_function(arguments[:4])
-    ):
+    if torch.compiler.is_compiling():
         return PYTORCH_ATTENTION(*arguments, **options)
-    return show_original(PYTORCH_ATTENTION, lambda: PYTORCH_ATTENTION(*arguments, **options))
+    before, falling_back.now = falling_back.now, True
+    try:
+        is_replaced = F.scaled_dot_product_attention is scaled_dot_product_attention
+        if not (is_replaced and torch.overrides.has_torch_function(arguments[:4])):
+            return PYTORCH_ATTENTION(*arguments, **options)
+        return show_original(PYTORCH_ATTENTION, lambda: PYTORCH_ATTENTION(*arguments, **options))
+    finally:
+        falling_back.now = before
+
+
+def _attend_sharded(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | str:
+    """Routes each rank's shards as a call of its own, as PyTorch does with DTensors."""
+    if reason := _context_refusal() or _tracer_refusal():
+        return reason
+    if (split := split_as_given(arguments[:4], gqa)) is None:
+        return "its DTensors are not all (B, H, S, D), and replicated or sharded by batch or head"
+    local = (*split.local_tensors(), *arguments[4:])
+    out = scaled_dot_product_attention(*local, scale=scale, enable_gqa=gqa)
+    # A shard with one head has several orders at once. The whole then follows the query.
+    order = order_like(arguments[0])
+    order = order if out.permute(order).is_contiguous() else order_like(out)
+    return split.whole(out, split.matches[0], order)
 
 
 def scaled_dot_product_attention(

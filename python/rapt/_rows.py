@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rapt import _composite, _core
 from rapt._call import Flat
+from rapt._dtensor import by_rows
 from rapt._operation import Operation, needs_formula
 
 
@@ -33,6 +34,12 @@ class _SoftmaxForward(Operation):
 
     def run_transformed(self, tensors: Flat, options: Flat, **keywords: bool) -> Tensor:
         return _composite.softmax(*tensors, *options)
+
+    def run_sharded(self, tensors: Flat, options: Flat, **keywords: bool) -> Tensor:
+        def run(local: Flat) -> Flat:
+            return (self.call(local, options),)
+
+        return by_rows(run, self.tensor_names, tensors, row_axes=2 if options[1] else 1)[0]
 
     def save(self, ctx: Any, tensors: Flat, options: Flat, results: Tensor) -> None:
         ctx.save_for_backward(results)

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from rapt import _composite, _core, _ops, _private
 from rapt._attention import attention
 from rapt._call import Options, autocast, draw_dropout_key, is_deterministic
+from rapt._dtensor import is_dtensor
 from rapt._memory_order import BHSD, BSHD, Order, copy_in_order, order_like
 from rapt._operation import is_eager
 from rapt._private import is_autocasting, is_transformed
@@ -126,7 +127,7 @@ def fused(call: Translated, scale: float | None, order: Order) -> Tensor:
     dropout_key = draw_dropout_key(query) if dropout_p else None
     packed_shape = None
     if mask is not None and may_train(query, key, value, bias):
-        mask, packed_shape = _kept_for_backward(mask)
+        mask, packed_shape = _kept_for_backward(mask, query)
     # `Tensors` and `Options` of rapt._call, by position since that is fastest.
     tensors = (query, key, value, bias, None, None, mask, None, dropout_key)
     # fmt: off
@@ -147,14 +148,14 @@ def may_train(*tensors: Tensor | None) -> bool:
     return is_transformed()
 
 
-def _kept_for_backward(mask: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
+def _kept_for_backward(mask: Tensor, query: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
     """What backward reads in place of a boolean mask, and the mask's shape if that is packed.
 
     PyTorch saves a float copy, so a program may refill its mask, or have made it under
     inference_mode. The bits are a sixteenth of that or less, and both passes need them anyway.
     """
-    if is_transformed():
-        # Given a packed mask, vmap would make one call for each sample.
+    if is_transformed() or is_dtensor(query):
+        # Given a packed mask, vmap would make a call for each sample, and no rank could split it.
         return without_repeats(mask).clone(), None
     # An exported program must be right for any strides. torch.compile checks them on every call.
     is_guarded = is_dynamo_compiling() and not torch.compiler.is_exporting()
