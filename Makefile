@@ -21,7 +21,7 @@ SOURCES = $(shell find .ci examples include programs python src tests \
 	-name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 DEBIAN_PACKAGES = libcli11-dev libgmock-dev libgtest-dev
 
-.PHONY: run test lint compare check-install check-sanitizers extension everything test-libraries
+.PHONY: run test lint wheel compare check-install check-sanitizers extension everything test-libraries
 
 run: extension
 	$(PYTHON) examples/train_gpt.py $(ARGS)
@@ -53,8 +53,11 @@ compare: $(ENVIRONMENT) test-libraries
 	$(if $(BASE),,$(error Name the commit to compare with: make compare BASE=commit))
 	$(TOOL) $(PYTHON) -m tools.compare $(BASE) $(NEW) --jobs $(JOBS) --folder $(BUILD)/compare $(ARGS)
 
+wheel: $(ENVIRONMENT)
+	$(TOOL) .ci/make-wheel $(INTERPRETER) dist
+
 check-install: $(ENVIRONMENT)
-	$(TOOL) .ci/check-install
+	$(TOOL) .ci/check-install $(ARGS)
 
 check-sanitizers: $(ENVIRONMENT)
 	$(TOOL) .ci/check-sanitizers $(ARGS)

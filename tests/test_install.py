@@ -11,12 +11,14 @@ import rapt
 from rapt import _core
 
 TRAIN = """
-import torch, rapt
+import rapt, torch
 q = torch.zeros(1, 4, 1, 8)
 v = torch.arange(4.0).view(1, 4, 1, 1).requires_grad_()
 out = rapt.attention(q, q, v)
 out.sum().backward()
 assert out.flatten().tolist() == [1.5] * 4 and v.grad.flatten().tolist() == [1] * 4
+runtimes = {line.split()[-1] for line in open("/proc/self/maps") if "/libgomp" in line}
+assert len(runtimes) <= 1, runtimes
 print(torch.__version__)
 """
 THIS_BUILD = {"PYTHONPATH": str(Path(rapt.__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
@@ -37,7 +39,7 @@ def test_the_extension_links_neither_pytorch_nor_cuda():
     assert not [x for x in needed if re.search(r"\b(at|c10|torch)::|^(cu[A-Z]|cuda|nvrtc)", x)]
 
 
-def test_it_runs_with_no_gpu():
+def test_it_runs_with_no_gpu_and_shares_pytorchs_openmp():
     assert python("-c", TRAIN, env=THIS_BUILD).strip() == torch.__version__
 
 
