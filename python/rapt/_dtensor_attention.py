@@ -42,7 +42,10 @@ def _independent_axes(named: Any, options: Any, heads: int) -> list[int]:
 def forward(
     run: Callable[[Flat, Flat, bool], Flat], tensors: Flat, flat_options: Flat, return_lse: bool
 ) -> Flat:
-    """`run` is `_ops.forward`, and these are its arguments and results."""
+    """`run` is `_ops.forward`, and these are its arguments and results, but for a plain LSE.
+
+    In PyTorch 2.11, selecting one term of a sharded LSE has a wrong gradient.
+    """
     named, options = Tensors(*tensors), Options(*flat_options)
     check_mixture(Tensors._fields[:_FIRST_CAPTURED], tensors)
     rank = named.q.dim()
@@ -65,7 +68,7 @@ def forward(
     rows = {0: 0, heads: max(rank - 3, 0)}
     return (
         split.whole(results[0], matches[0], order),
-        split.whole(results[1].contiguous(), rows) if return_lse else None,
+        split.whole(results[1].select(-1, 0).contiguous(), rows) if return_lse else None,
         None,
         split.whole(results[-1], rows) if options.return_max_scores else None,
     )

@@ -14,6 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from rapt import _private
 from rapt._call import check_tensors
+from rapt._dtensor import is_dtensor
 from rapt._operation import direct_route
 
 TERMS = 3
@@ -37,6 +38,8 @@ def _carrying(lse: Tensor, terms: Tensor) -> Tensor:
 
 def rounded(terms: Tensor) -> Tensor:
     """The LSE as callers see it, from which `carried_terms` gets the terms back."""
+    if is_dtensor(terms):
+        return terms  # Each rank has rounded its own.
     lse = terms.select(-1, 0)
     if not torch.is_grad_enabled():
         lse = lse.detach()  # Autograd forbids some in-place changes to a view made in this mode.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rapt import _composite, _core
 from rapt._call import Flat, check_tensors
+from rapt._dtensor import by_rows
 from rapt._operation import Operation, formula_gradients, is_direct, needs_formula
 
 RMS_EPS = torch.finfo(torch.float32).eps
@@ -152,6 +153,16 @@ class _Forward(Operation):
         total = x if residual is None else x + residual
         y = _composite.norm(total, weight, bias, centred, eps, scale, shift, out_dtype or x.dtype)
         return y, None, total
+
+    def run_sharded(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
+        has_sum = _padded(tensors, 6)[3] is not None
+
+        def run(local: Flat) -> Flat:
+            results = self.call(local, options)
+            return (results[0], results[2]) if has_sum else results[:1]
+
+        y, *total = by_rows(run, _NAMES, tensors)
+        return y, None, *total
 
     def fake(self, tensors: Flat, options: Flat) -> Flat:
         x, residual = tensors[0], _padded(tensors, 6)[3]

@@ -43,7 +43,12 @@ class _SwitchesOn:
     """A process that unpickles this does as `rapt run` did."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _switch_on, (True,)
+        return _switch_child_on, (sys.path,)
+
+
+def _switch_child_on(path: list[str]) -> None:
+    sys.path[:] = path  # It shows whether there is a real `flash_attn`.
+    _switch_on(is_child=True)
 
 
 def _switch_on(is_child: bool) -> None:
@@ -63,10 +68,13 @@ def _switch_on(is_child: bool) -> None:
     multiprocessing.set_forkserver_preload([])
 
 
-def _search_first(folder: str) -> None:
-    """Puts the program's folder in the place of this command's, unless Python added none."""
-    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
-        sys.path[0] = folder
+def _set_search_path(name: str, is_module: bool) -> None:
+    """Puts the program's folder in the place of this command's, where Python would add one."""
+    has_folder = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+    if not is_module and pkgutil.get_importer(path := os.path.abspath(name)):
+        sys.path[:has_folder] = [path]
+    elif has_folder:
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
 
 
 def _find_module(name: str) -> ModuleSpec | None:
@@ -88,13 +96,10 @@ def _load(
     """The program's `__main__` module, which is still empty, and its code."""
     path = os.path.abspath(name)
     if is_module:
-        _search_first(os.getcwd())
         spec: Any = _find_module(name)
     elif finder := pkgutil.get_importer(path):  # A folder or a zip file.
-        _search_first(path)
         spec = finder.find_spec("__main__")
     else:
-        _search_first(os.path.dirname(os.path.realpath(path)))
         try:
             with io.open_code(path) as file:
                 source = file.read()
@@ -116,6 +121,7 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     if not options.program:
         parser.error("name a script, or a module after -m")
     sys.argv[:] = options.program
+    _set_search_path(options.program[0], options.is_module)
     _switch_on(is_child=False)
     # `runpy` would take the module away again before threads and exit handlers have finished.
     main, code = _load(options.program[0], options.is_module, parser)

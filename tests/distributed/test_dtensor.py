@@ -46,10 +46,9 @@ def compare(function, tensors, axes, kept=True, shape=(2,), rapt_on=contextlib.n
 
     expected = with_gradients(tree_leaves(function(**tensors)), tensors)
     with rapt_on():
-        with CommDebugMode() as traffic:
-            function(**sharded)
         before = rapt.report()
-        results = tree_leaves(function(**sharded))
+        with CommDebugMode() if kept else contextlib.nullcontext() as traffic:
+            results = tree_leaves(function(**sharded))
         report = rapt.report() - before
     assert report.calls
     assert not report.fallbacks
@@ -135,6 +134,8 @@ def rows():
         axes, kept = {"input": (axis,)}, axis < 2
         compare(layer_norm, tensors | {"bias": normal(16)}, axes, kept)
         compare(functools.partial(rapt.rms_norm, normalized_shape=16), tensors, axes, kept)
+        fused = {"residual": normal(3, 5, 16), "scale": normal(3, 1, 16), "shift": normal(3, 1, 16)}
+        compare(layer_norm, tensors | fused, axes, kept)
         scores = {"x": tensors["input"], "mask": torch.rand(5, 16) > 0.2}
         compare(rapt.softmax, scores, {"x": (axis,)}, kept)
         compare(functools.partial(rapt.softmax, causal=True), scores, {"x": (axis,)}, axis == 0)
@@ -142,7 +143,8 @@ def rows():
 
 def compiled():
     def model(q, k, v, weight):
-        out = rapt.attention(rapt.rms_norm(q, 8, weight), k, v, causal=True).transpose(1, 2)
+        q, key = rapt.rms_norm(q, 8, weight), torch.tensor([7])
+        out = rapt.attention(q, k, v, dropout_p=0.5, dropout_key=key).transpose(1, 2)
         return F.scaled_dot_product_attention(out, out, out).transpose(1, 2)
 
     function = torch.compile(model, backend="aot_eager", fullgraph=True)
@@ -185,7 +187,7 @@ def a_parallel_model(shape=(1, 2)):
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))
     whole, x = Block(), torch.randn(2, 8, 32)
     model = copy.deepcopy(whole)
-    plan = {name: ColwiseParallel(use_local_output=False) for name in "qkv"}
+    plan = {name: ColwiseParallel(input_layouts=Shard(1), use_local_output=False) for name in "qkv"}
     plan |= {"norm": SequenceParallel(), "out": RowwiseParallel(output_layouts=Shard(1))}
     fully_shard(parallelize_module(model, mesh["tensor"], plan), mesh=mesh["data"])
 
