@@ -1,4 +1,4 @@
-"""The switch that routes PyTorch's own attention through Rapt."""
+"""The switch that routes PyTorch's own attention and norms through Rapt."""
 
 import sys
 import threading
@@ -54,8 +54,9 @@ def _find_importers(original: Any) -> list[ModuleType]:
 def enable() -> _Enabled:
     """Runs PyTorch's attention functions and layers on Rapt.
 
-    A call that Rapt cannot take still runs on PyTorch, with one warning for each reason. It holds
-    in all threads until `disable`, or to the end of the block in `with rapt.enable():`.
+    So do eager calls of `F.layer_norm` and `F.rms_norm`. A call that Rapt cannot take still runs on
+    PyTorch; for attention, there is one warning for each reason. It holds in all threads until
+    `disable`, or to the end of the block in `with rapt.enable():`.
     """
     return _switch_on(search=True)
 

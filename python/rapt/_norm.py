@@ -10,11 +10,12 @@ from torch import Tensor
 from rapt import _composite, _core
 from rapt._call import Flat, check_tensors
 from rapt._dtensor import by_rows
-from rapt._operation import Operation, formula_gradients, is_direct, needs_formula
+from rapt._operation import Operation, direct_route, formula_gradients, is_direct, needs_formula
 
 RMS_EPS = torch.finfo(torch.float32).eps
 _STATISTICS_BYTES = 8  # For each row: its mean and inverse deviation, in float32.
 _NAMES = ("input", "weight", "bias", "residual", "scale", "shift")
+_TUPLES = (tuple, torch.Size)
 
 
 def layer_norm(
@@ -63,7 +64,7 @@ def rms_norm(
 
 
 def _check_shapes(tensors: Flat, shape: tuple[int, ...]) -> None:
-    """What cannot be checked once the normalised axes have been merged."""
+    """What the extension cannot check: it sees merged axes, and no call that is transformed."""
     x, weight, bias, residual, scale, shift = tensors
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(
@@ -85,20 +86,23 @@ def _check_shapes(tensors: Flat, shape: tuple[int, ...]) -> None:
 
 def _norm(tensors: Flat, normalized_shape: int | Sequence[int], options: Flat) -> Any:
     x, _, _, residual, scale, shift = tensors
-    for t in tensors:
-        if not isinstance(t, Tensor) and (t is not None or x is None):
-            check_tensors(tensors, _NAMES, required=1)
-    shape = (
-        tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-    )
-    _check_shapes(tensors, shape)
-    if len(shape) > 1:
-        merged = tuple(t if t is None else t.flatten(-len(shape)) for t in tensors)
-        flat = _norm(merged, math.prod(shape), options)
-        return flat.view(x.shape) if residual is None else tuple(t.view(x.shape) for t in flat)
-    if residual is None and scale is None and shift is None and options[2] is None:
-        return _PLAIN.call(tensors[:3], options[:2])[0]
-    results = FUSED.call(tensors, options)
+    recorded = direct_route(tensors)
+    shape: Any = (normalized_shape,) if type(normalized_shape) is int else normalized_shape
+    if recorded is None or x is None or type(shape) not in _TUPLES or x.shape[-1:] != shape:
+        check_tensors(tensors, _NAMES, required=1)
+        shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        _check_shapes(tensors, shape)
+        if len(shape) > 1:
+            merged = tuple(t if t is None else t.flatten(-len(shape)) for t in tensors)
+            flat = _norm(merged, math.prod(shape), options)
+            return flat.view(x.shape) if residual is None else tuple(t.view(x.shape) for t in flat)
+
+    if recorded is False:
+        results = _core.norm_forward(tensors, options, False)
+    elif residual is None and scale is None and shift is None and options[2] is None:
+        results = (_PLAIN.record if recorded else _PLAIN.dispatch)(tensors[:3], options[:2])
+    else:
+        results = (FUSED.record if recorded else FUSED.dispatch)(tensors, options)
     return results[0] if residual is None else (results[0], results[2])
 
 

@@ -8,7 +8,7 @@ when they are first used, so one that PyTorch has renamed cannot break `import r
 import contextlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -100,6 +100,20 @@ def may_break_in(file: str) -> bool:
     return not is_strict and root.f_code.co_filename == file
 
 
+def never_compiled_alone(function: Any) -> Any:
+    """torch.compile traces it as part of a caller's graph, but never starts on it or below it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def devices_with_autocast_rule(name: str) -> tuple[str, ...]:
+    """Those of "cpu" and "cuda" on which autocast changes the types of this ATen operator."""
+    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
+    return tuple(x for x in ("cpu", "cuda") if has_rule(f"aten::{name}", f"Autocast{x.upper()}"))
+
+
 def new_dynamic_size(least: int) -> Any:
     """For a fake result whose size no caller reads. The public one would break Dynamo's graph."""
     from torch._library.fake_impl import allocate_size
@@ -180,9 +194,9 @@ class Dynamo:
         return wrap_fx_proxy(self._translator, proxy)
 
 
-def untracked_view(x: Tensor) -> Tensor:
+def untracked_view(x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """x's memory as a tensor that autograd does not take for a view. `clone` would copy it."""
-    return torch.ops.aten._unsafe_view(x, x.shape)
+    return torch.ops.aten._unsafe_view(x, x.shape if shape is None else shape)
 
 
 def ragged_axis(nested: Any) -> int:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import checkpoint
 
-from rapt import _flex_routing, _private, _selective, _varlen_routing
+from rapt import _flex_routing, _norm_routing, _private, _selective, _varlen_routing
 from rapt._enable import resume
 from rapt._private import addmm_activation
 from rapt._report import count_fallback
@@ -148,6 +148,7 @@ REPLACEMENTS = (
     (checkpoint.CheckpointFunction, "forward", staticmethod(_reentrant_checkpoint)),
     (*_private.CHECKPOINT_GENERATOR, _checkpoint),
     *_flex_routing.REPLACEMENTS,
+    *_norm_routing.REPLACEMENTS,
     *_varlen_routing.REPLACEMENTS,
     *_selective.REPLACEMENTS,
 )

@@ -43,6 +43,7 @@ def _table(title: str, counts: Counts) -> list[str]:
 
 _fallbacks: Counts = Counter()
 _lock = threading.Lock()
+_quick: dict[tuple[str, str], list[int]] = {}
 
 
 @_private.constant_while_compiling
@@ -53,9 +54,14 @@ def count_fallback(operation: str, reason: str) -> bool:
     return True
 
 
+def fallback_count(operation: str, reason: str) -> list[int]:
+    """A count for the caller to add to, as its one item, where `count_fallback` takes too long."""
+    return _quick.setdefault((operation, reason), [0])
+
+
 def report() -> Report:
     """Counts since the process started: of calls, of fallbacks to PyTorch, and of compilation."""
     with _lock:
-        fallbacks = _fallbacks.copy()
+        fallbacks = _fallbacks + Counter({key: count for key, (count,) in _quick.items()})
     compiled = _core.kernel_counts()[0]
     return Report(Counter(_core.call_counts()), fallbacks, compiled, _core.compile_seconds())

@@ -39,7 +39,7 @@ not_compiled: set[tuple[Any, ...]] = set()
 # Finding them takes half as long as the rest of a small call, and a model's layers repeat theirs.
 verdicts: dict[bytes, tuple[int, Verdict]] = {}
 _MOST_VERDICTS = 256
-_shown: list[tuple[int, str, Callable[..., Any]]] = []  # (thread, name, original)
+_shown: list[tuple[int, types.ModuleType, Callable[..., Any]]] = []  # (thread, module, original)
 _shown_lock = threading.Lock()
 
 
@@ -262,32 +262,34 @@ def copy_of(function: Any) -> Any:
 
 
 class _ShowingOriginals(types.ModuleType):
-    """The class of torch.nn.functional while `_shown` has items. Its dictionary is untouched."""
+    """The class of a module while `_shown` has items for it. Its dictionary is untouched."""
 
     def __getattribute__(self, name: str) -> Any:
-        for thread, shown_name, original in tuple(_shown):
-            if shown_name == name and thread == threading.get_ident():
+        for thread, module, original in tuple(_shown):
+            if original.__name__ == name and module is self and thread == threading.get_ident():
                 return original
         return super().__getattribute__(name)
 
 
-def show_original(original: Callable[..., Any], call: Callable[[], Any]) -> Any:
-    """Makes the call, during which this thread finds `original` in torch.nn.functional.
+def show_original(
+    original: Callable[..., Any], call: Callable[[], Any], module: types.ModuleType = F
+) -> Any:
+    """Makes the call, during which this thread finds `original` in `module`.
 
     Tensor subclasses and modes recognise a call by comparing it with what that module holds. Other
     threads must not find it: they are running on Rapt, and checkpointing needs them to stay there.
     """
-    item = (threading.get_ident(), original.__name__, original)
+    item = (threading.get_ident(), module, original)
     with _shown_lock:
         _shown.append(item)
-        F.__class__ = _ShowingOriginals
+        module.__class__ = _ShowingOriginals
     try:
         return call()
     finally:
         with _shown_lock:
             _shown.remove(item)
-            if not _shown:
-                F.__class__ = types.ModuleType
+            if all(other is not module for _, other, _ in _shown):
+                module.__class__ = types.ModuleType
 
 
 def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:

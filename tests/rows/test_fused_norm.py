@@ -158,7 +158,7 @@ def test_a_captured_graph_follows_new_values(gpu):
         ({"residual": 1.0}, TypeError, "residual must be a tensor"),
         ({"residual": torch.zeros(2, 1, 3)}, ValueError, r"residual has shape \(2, 1, 3\)"),
         ({"residual": torch.zeros(2, 2, 3).half()}, TypeError, "residual has dtype float16"),
-        ({"scale": torch.zeros(2, 3)}, ValueError, r"scale has shape \(2, 3\), .* as many axes"),
+        ({"scale": torch.zeros(2, 3)}, ValueError, r"scale has shape \(2, 3\), .* \(B, 1, width\)"),
         ({"shift": torch.zeros(1, 2, 3)}, ValueError, r"shift has shape \(1, 2, 3\), .* sample"),
         ({"scale": torch.zeros(2, 1, 3), "shift": torch.zeros(1, 1, 3)}, ValueError, "shift has"),
         ({"out_dtype": torch.float64}, TypeError, "out_dtype must be torch.float16"),
