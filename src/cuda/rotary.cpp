@@ -13,14 +13,15 @@ std::size_t rotary_workspace_bytes(const RotaryProblem& problem) {
 void rotary(const RotaryCall& rotary, const Context& context) {
   const int device = rotary.problem.device.index;
   const RowRule& rule = rotary.problem.rule;
-  const RowsPlan plan = plan_rotary(rotary.problem, limits_of(device));
+  const DeviceLimits limits = limits_of(device);
+  const RowsPlan plan = plan_rotary(rotary.problem, limits);
   launch_on(device, context, plan.workspace_bytes(), [&](Call& call, std::byte* workspace) {
     float* const sums = plan.workspace_bytes() > 0 ? reinterpret_cast<float*>(workspace) : nullptr;
     RotaryParams params{.rows = {.rule = rule, .operands = rotary.operands, .groups = plan.groups},
                         .tables = rotary.tables,
                         .status = call.status()};
     params.rows.weight_sums = sums;
-    call.launch(fit_to_call(plan.main, rotary), params, {.blocks = plan.groups.blocks()});
+    call.launch(fit_to_call(plan.main, rotary, limits), params, {.blocks = plan.groups.blocks()});
     if (!rotary.problem.weight_gradient) return;
 
     ColumnSumsParams total{.groups = static_cast<int>(plan.groups.blocks()), .width = rule.width};

@@ -31,17 +31,24 @@ inline bool reads_in_chunks(const SequenceTensor& table, int count) {
 }
 
 /// The planned `config`, adapted to the number of pairs and to where the tensors lie.
-inline RowsConfig fit_to_call(RowsConfig config, const RotaryCall& call) {
+inline RowsConfig fit_to_call(RowsConfig config, const RotaryCall& call,
+                              const DeviceLimits& limits) {
   const RotaryTables& tables = call.tables;
   RotaryFeatures& rotary = config.rotary;
-  const int angles = config.vector_columns() / (rotary.interleaved ? 2 : 1);
-  rotary.whole_vectors = !config.unaligned && tables.pairs % angles == 0;
-  const int stride = config.tiling.row_threads * config.vector_columns();
-  if (rotary.whole_vectors && !rotary.interleaved && tables.pairs % stride == 0) {
-    rotary.pair_vectors = static_cast<u8>(tables.pairs / stride);
+  const int columns = config.vector_columns();
+  const int stride = config.tiling.row_threads * columns;
+  const int misalignment = config.unaligned ? columns - 1 : 0;
+  rotary.turning_vectors = static_cast<u8>(
+      min(ceil_div(2 * tables.pairs + misalignment, stride), config.tiling.vectors));
+
+  const int angles = rotary.interleaved ? columns / 2 : columns;
+  if (!config.unaligned && tables.pairs > 0 && tables.pairs % angles == 0) {
+    const bool holds = rotary.interleaved || tables.pairs % stride == 0;
+    rotary.partners = holds ? PartnerSource::registers : PartnerSource::vectors;
+    rotary.tables_in_chunks =
+        reads_in_chunks(tables.cos, angles) && reads_in_chunks(tables.sin, angles);
   }
-  rotary.tables_in_chunks = rotary.whole_vectors && reads_in_chunks(tables.cos, angles) &&
-                            reads_in_chunks(tables.sin, angles);
+  if (!config.backward()) config.tiling = retune_occupancy(config, limits);
   return fit_to_layout(config, call.problem.rule, call.operands);
 }
 

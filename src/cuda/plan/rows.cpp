@@ -101,10 +101,17 @@ int registers_of(const RowsConfig& config, int vectors, bool persistent,
              vectors * (persistent ? 10 + parameters + addend : 6 + parameters / 4 + addend / 4);
     case RowKernel::norm_backward:
       return fixed + vectors * ((config.sums_columns() ? 4 : 2) * columns + parameters + addend);
-    case RowKernel::rotary:
+    case RowKernel::rotary: {
+      const int table = words(true, config.rotary.table_type);
+      const bool rereads = config.rotary.partners == PartnerSource::vectors;
+      return fixed + vectors * (8 + parameters) +
+             config.rotary.turning_vectors * (rereads ? 2 * table + 8 + parameters : table);
+    }
     case RowKernel::rotary_norm_backward:
-      return fixed + vectors * ((config.backward() ? 4 * columns : 8) + parameters +
-                                words(true, config.rotary.table_type));
+      return fixed + vectors * (4 * columns + parameters + words(true, config.rotary.table_type));
+    case RowKernel::cross_entropy_forward:
+    case RowKernel::cross_entropy_backward:
+      return fixed + 32 + vectors * parameters;
     default:
       return fixed + (vectors - 1) * 8;
   }
@@ -137,7 +144,11 @@ std::vector<Policy> policies_of(const RowsConfig& config) {
     // Many warps with few vectors each hide the latency of the tables, which are not prefetched.
     return {{.persistent = config.sums_columns(), .max_vectors = 2, .clusters = false}};
   }
-  if (config.kernel >= RowKernel::rotary) return {{.clusters = false}};
+  if (config.kernel == RowKernel::rotary) return {{.clusters = false}};
+  if (config.kernel == RowKernel::cross_entropy_forward ||
+      config.kernel == RowKernel::cross_entropy_backward) {
+    return {{.max_vectors = config.has_weight ? 2 : 4, .clusters = false}};
+  }
   if (config.sums_columns()) {
     // The edges of unaligned rows take more instructions, and so more warps to issue them.
     const int threads = config.unaligned ? 384 : 256;
@@ -275,6 +286,10 @@ RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceL
   RowsConfig config = features_of(problem, direction);
   config.mask_order = config.has_mask && orders_by_mask(problem, limits);
   return plan_rows(config, problem.rule, limits);
+}
+
+RowTiling retune_occupancy(const RowsConfig& config, const DeviceLimits& limits) {
+  return with_occupancy(config, policies_of(config).front(), limits);
 }
 
 RowsPlan plan_rows(RowsConfig config, const RowRule& rule, const DeviceLimits& limits) {

@@ -39,6 +39,9 @@ RowsPlan plan_rows(const RowProblem& problem, Direction direction, const DeviceL
 /// For any row kernel. `config` has its type and options.
 RowsPlan plan_rows(RowsConfig config, const RowRule& rule, const DeviceLimits& limits);
 
+/// The tiling of a planned kernel that is not persistent, after options were added to `config`.
+RowTiling retune_occupancy(const RowsConfig& config, const DeviceLimits& limits);
+
 /// Schedules the work tiles on groups of CTAs, of which the GPU holds `resident` at once.
 void schedule_rows(RowsPlan& plan, const RowRule& rule, int resident);
 

@@ -59,14 +59,20 @@ struct Narrow {
   bool sum = false;
 };
 
+/// Where a channel finds the other of its pair. Unless that is `elements`, a vector's channels all
+/// turn or all stay.
+enum class PartnerSource : u8 {
+  elements,   ///< In memory, one at a time.
+  vectors,    ///< In memory, where a vector's partners fill one vector.
+  registers,  ///< In the same vector if interleaved, else half of the turning vectors away.
+};
+
 struct RotaryFeatures {
   Scalar table_type = Scalar::float32;
   bool normalises = false;
   bool interleaved = false;
-  /// A vector's channels all turn or all stay, and their partners fill one vector.
-  bool whole_vectors = false;
-  /// If not 0, the partners of a thread's vectors are its own, this many vectors away.
-  u8 pair_vectors = 0;
+  PartnerSource partners = PartnerSource::elements;
+  u8 turning_vectors = 0;         ///< A thread's later vectors have no channel that turns.
   bool tables_in_chunks = false;  ///< A vector's angles are read together.
 };
 

@@ -11,9 +11,12 @@
 namespace rapt::cuda {
 
 inline constexpr RotaryFeatures kRotary = kConfig.rotary;
-inline constexpr int kPairVectors = kRotary.pair_vectors;
-inline constexpr bool kHoldsPartners =
-    kRotary.whole_vectors && (kRotary.interleaved || kPairVectors > 0);
+inline constexpr int kTurningVectors = kRotary.turning_vectors;
+inline constexpr bool kWholeVectors = kRotary.partners != PartnerSource::elements;
+inline constexpr bool kHoldsPartners = kRotary.partners == PartnerSource::registers;
+/// If not 0, a vector's partners are in the thread's vector that is this far away.
+inline constexpr int kPairVectors =
+    kHoldsPartners && !kRotary.interleaved ? kTurningVectors / 2 : 0;
 
 /// Scattered elements of a row in memory. If `kInChunks`, those for each vector are adjacent, and
 /// are loaded ahead by `load`. If not, each is loaded when it is used.
@@ -92,8 +95,9 @@ class Rotation {
 
   /// False throughout a row that is bad, or past the last.
   [[nodiscard]] RAPT_INLINE bool turns(int v, int e) const {
-    if (kPairVectors > 0) return v < 2 * kPairVectors && pairs_ > 0;
-    const int column = slice_.start(v) + (kRotary.whole_vectors ? 0 : e);
+    if (v >= kTurningVectors) return false;
+    if (kPairVectors > 0) return pairs_ > 0;
+    const int column = slice_.start(v) + (kWholeVectors ? 0 : e);
     return static_cast<u32>(column) < static_cast<u32>(2 * pairs_);
   }
 
@@ -107,8 +111,8 @@ class Rotation {
   [[nodiscard]] RAPT_INLINE float turned(int v, int e, float own, Partner partner) const {
     // With all it needs in registers, a row that is bad or absent may turn as well.
     constexpr bool kKnown = kPairVectors > 0 && kRotary.tables_in_chunks;
-    if (kKnown ? v >= 2 * kPairVectors : !turns(v, e)) return own;
-    bool second = channel(v, kRotary.whole_vectors ? 0 : e).second;
+    if (kKnown ? v >= kTurningVectors : !turns(v, e)) return own;
+    bool second = channel(v, kWholeVectors ? 0 : e).second;
     if (kHoldsPartners) second = kRotary.interleaved ? e % 2 != 0 : v >= kPairVectors;
     const int held = kPairVectors > 0 && second ? v - kPairVectors : v;
     const int index = kRotary.interleaved ? e / 2 : e;
@@ -150,7 +154,7 @@ class Partners {
   }
 
  private:
-  static constexpr bool kInChunks = !kHoldsPartners && kRotary.whole_vectors && !kElementwise;
+  static constexpr bool kInChunks = kRotary.partners == PartnerSource::vectors && !kElementwise;
 
   const Rotation& rotation_;
   Lookup<kType, kInChunks> memory_;

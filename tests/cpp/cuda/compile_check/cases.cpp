@@ -232,7 +232,7 @@ std::vector<OwnedSpec> rotary_kernels(Words& words, const DeviceLimits& limits) 
   for (const bool backward : {false, true}) {
     problem.norm_backward = backward && problem.normalises;
     problem.weight_gradient = backward && problem.weight;
-    kernels.emplace_back(spec_of(fit_to_call(plan_rotary(problem, limits).main, call)));
+    kernels.emplace_back(spec_of(fit_to_call(plan_rotary(problem, limits).main, call, limits)));
   }
   return kernels;
 }
