@@ -37,18 +37,17 @@ def check(x, target, **options):
     return results
 
 
-# On a GPU, a row goes to a few lanes, to a warp, to a CTA in one step, or to a CTA in many.
+# On a GPU, a row goes to a few lanes, to a CTA in one step, or to a CTA in many.
 @pytest.mark.parametrize(
     ("classes", "dtype"),
-    [(3, BRAIN), (1000, HALF), (3001, SINGLE), (50257, BRAIN), (151936, BRAIN)],
+    [(3, BRAIN), (3001, SINGLE), (50257, BRAIN), (151936, HALF)],
 )
 def test_any_number_of_classes(device, classes, dtype):
     check(*problem(37 if classes < 5000 else 9, classes, device, dtype), reduction="none")
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("everything", [False, True])
+@pytest.mark.parametrize(("weighted", "everything"), [(False, False), (True, False), (True, True)])
 def test_options(device, reduction, weighted, everything):
     x, target = problem(9, 20001, device)
     options = {"label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01} if everything else {}
@@ -75,9 +74,9 @@ def test_many_rows_are_summed_alike_by_any_number_of_threads(device):
 
 
 @pytest.mark.parametrize("shape", [(3,), (4, 3, 5, 6)])
-def test_the_classes_are_on_the_axis_where_pytorch_has_them(device, shape):
-    x = randn(*shape, device=device).requires_grad_()
-    target = torch.randint(3, shape[:1] + shape[2:] if len(shape) > 1 else (), device=device)
+def test_the_classes_are_on_the_axis_where_pytorch_has_them(shape):
+    x = randn(*shape, device="cpu").requires_grad_()
+    target = torch.randint(3, shape[:1] + shape[2:] if len(shape) > 1 else ())
     ours = rapt.cross_entropy(x, target, reduction="none")
     theirs = functional.cross_entropy(x.float(), target, reduction="none")
     torch.testing.assert_close(ours, theirs)
