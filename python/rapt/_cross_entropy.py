@@ -85,7 +85,8 @@ class _Forward(Operation):
         return (loss,)
 
     def run_transformed(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
-        return (_composite.cross_entropy(*tensors, _REDUCTIONS[options[0]], *options[1:]),)
+        arguments: Flat = (*tensors, _REDUCTIONS[options[0]], *options[1:])
+        return (_composite.cross_entropy(*arguments),)
 
     def fake(self, tensors: Flat, options: Flat) -> Flat:
         logits = tensors[0]

@@ -51,7 +51,7 @@ def formula_gradients(formula: Any, tensors: Flat, needs: Flat, cotangents: Any)
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh views keep the derivatives partial where one tensor depends on another.
-        inputs = [x if x is None else x.view_as(x) for x in tensors]
+        inputs: Flat = tuple(x if x is None else x.view_as(x) for x in tensors)
         results = formula(*inputs)
     wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
     found = iter(torch.autograd.grad(results, wanted, cotangents, create_graph=differentiable))
