@@ -69,7 +69,7 @@ float __uint_as_float(unsigned), __int_as_float(int), __expf(float), __logf(floa
 float __fmul_rn(float, float), __fadd_rn(float, float), __fdividef(float, float);
 float __fmaf_ru(float, float, float);
 float fabsf(float), expf(float), exp2f(float), logf(float), log2f(float), tanhf(float);
-float sqrtf(float), rsqrtf(float);
+float sqrtf(float), rsqrtf(float), copysignf(float, float);
 float floorf(float), rintf(float), expm1f(float), log1pf(float), erff(float);
 float sinf(float), cosf(float), atanf(float), fmodf(float, float), powf(float, float);
 float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);

@@ -21,6 +21,7 @@ void launch_on(int device, const Context& context, std::size_t workspace_bytes,
   Call dry_run;
   launch(dry_run, dry_run.take<std::byte>(static_cast<i64>(workspace_bytes)));
   std::vector<KernelSpec> specs;
+  specs.reserve(trace.launches.size());
   for (const Trace::Launch& traced : trace.launches) specs.push_back(traced.kernel.spec());
   load_kernels(device, specs);
 }
