@@ -54,6 +54,9 @@ struct AppendOptions {
 /// nothing. A GPU writes none of that sequence's keys or values, makes its rotated queries NaN, and
 /// reports it as <rapt/status.hpp> describes. The call needs no workspace and never synchronises.
 /// The first one for a pair of types compiles a kernel.
+///
+/// A sequence whose first page is negative, and whose length is minus the number of its new tokens,
+/// only pads the batch. Nothing is written for it, and its new length is 0.
 RAPT_API void append_kv(const AppendInputs& inputs, const AppendOutputs& outputs,
                         const AppendOptions& options, const Context& context = {});
 

@@ -73,11 +73,22 @@ struct Append {
     return (k.heads * k.dim + v.heads * v.dim + q.heads * q.dim) / width;
   }
 
+  /// Whether a sequence only pads a paged batch to the size of a CUDA graph: it has no page, and
+  /// its new tokens would bring its length to 0. Nothing is appended to it.
+  [[nodiscard]] bool is_filler(BatchIndex batch, i64 length, int count) const {
+    return length < 0 && length == -count && pages.table.present && capacity > 0 &&
+           pages.entry(batch, 0) < 0;
+  }
+
   /// Checks all but the pages. A span that does not fit is empty.
   [[nodiscard]] AppendSpan span(int sequence) const {
     const BatchIndex batch{0, sequence};
-    const i64 length = lengths.integer(lengths.offset(batch));
-    const OwnedRows new_keys = keys.claim(batch, 0, true);
+    i64 length = lengths.integer(lengths.offset(batch));
+    OwnedRows new_keys = keys.claim(batch, 0, true);
+    if (is_filler(batch, length, new_keys.used.size())) {
+      length = 0;
+      new_keys.used = {};
+    }
     const OwnedRows new_queries = queries.claim(batch, 0, true);
     const int count = new_keys.used.size();
     bool fits = !new_keys.bad && !new_queries.bad && 0 <= length && length <= capacity - count;

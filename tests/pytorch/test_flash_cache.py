@@ -292,3 +292,28 @@ def test_a_graph_generates_token_after_token(module, gpu):
         graph.replay()
         assert_near(out, expected)
     assert arguments["cache_seqlens"].tolist() == [20, 9]
+
+
+@both_versions
+def test_a_filler_in_a_paged_batch_is_left_out(module, device):
+    """transformers pads a batch for a CUDA graph with requests that have no pages and no keys."""
+    q, k, v = (normal(device, 2, 1, 2, 64) for _ in "qkv")
+    caches = [normal(device, 2, 16, 2, 64) for _ in "kv"]
+    alone = [x.clone() for x in caches]
+    name = "block_table" if module is fa2 else "page_table"
+
+    def decode(count, caches, lengths, pages):
+        table = {name: integers(device, *pages)[:, None]}
+        tensors = (q[:count], *caches, k[:count], v[:count])
+        lengths = integers(device, *lengths)
+        return module.flash_attn_with_kvcache(*tensors, cache_seqlens=lengths, **table)
+
+    out = decode(2, caches, (5, -1), (1, -1))
+    rapt.check_errors()
+    assert_near(out[:1], decode(1, alone, (5,), (1,)))
+    assert not out[1].any()
+    assert all(map(torch.equal, caches, alone))
+    if device.type == "cpu":
+        for lengths, pages in [((5, -1), (1, 0)), ((5, -2), (1, -1)), ((5, 0), (1, -1))]:
+            with pytest.raises(rapt.BadLengthsError):
+                decode(2, caches, lengths, pages)
