@@ -18,6 +18,9 @@ MODULES = [
     "flash_attn.cute",
     "flash_attn.cute.interface",
     "flash_attn.flash_attn_interface",
+    "flash_attn.layers.rotary",
+    "flash_attn.losses.cross_entropy",
+    "flash_attn.ops.triton.layer_norm",
     "flash_attn_interface",
     "xformers.ops.fmha.attn_bias",
 ]

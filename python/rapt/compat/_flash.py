@@ -104,6 +104,19 @@ def unpack(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ..
     return packed.unbind(-3)
 
 
+def unpack_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """qkv is (B, S, 3, H, D), or (B, S, H + 2 Hk, D) with `num_heads_q` = H."""
+    if qkv.dim() == 4 and num_heads_q is not None:
+        kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
+        if odd or kv_heads < 1:
+            raise ValueError(
+                f"num_heads_q is {num_heads_q}, but must leave as many of qkv's {qkv.shape[2]} "
+                "heads for the keys as for the values"
+            )
+        return qkv.split([num_heads_q, kv_heads, kv_heads], 2)
+    return unpack("qkv", qkv, 3, rank=5)
+
+
 @without_gradients
 def backward_into(destinations: Sequence[Tensor | None], *tensors: Tensor, **keywords: Any) -> None:
     """`rapt.attention_backward`, with its results written to (dq, dk, dv)."""

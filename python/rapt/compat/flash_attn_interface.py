@@ -137,16 +137,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is (B, S, 3, H, D), or (B, S, H + 2 Hk, D) with `num_heads_q` = H."""
-    if qkv.dim() == 4 and num_heads_q is not None:
-        kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
-        if odd or kv_heads < 1:
-            raise ValueError(
-                f"num_heads_q is {num_heads_q}, but must leave as many of qkv's {qkv.shape[2]} "
-                "heads for the keys as for the values"
-            )
-        q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], 2)
-    else:
-        q, k, v = _flash.unpack("qkv", qkv, 3, rank=5)
+    q, k, v = _flash.unpack_qkv(qkv, num_heads_q)
     descales = (q_descale, k_descale, v_descale)
     return flash_attn_func(
         *(q, k, v, softmax_scale, causal, None, *descales, window_size, attention_chunk, softcap),
