@@ -19,7 +19,8 @@ def test_a_row_with_no_key_averages_the_values(device):
     tensors = inputs(device)
     mask = (torch.rand(2, 3, 1, 1, 24, device=device) < 0.6).float()
     mask[1, 0] = 0
-    actual = with_gradients(triangle_attention, *tensors, mask, 0.2)
+    out, gradients = with_gradients(triangle_attention, *tensors, mask, 0.2)
+    actual = out, [x.to(out.dtype) for x in gradients]  # That of the bias is stored in float32.
     assert_near(actual, with_gradients(lambda *x: plain(*x)[0], *widened(tensors), mask, 0.2))
     assert_near(actual[0][1, 0, :, 5], tensors[2][1, 0].mean(-2))
 

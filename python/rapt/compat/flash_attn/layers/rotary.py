@@ -35,7 +35,8 @@ class _InPlace(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> Any:
         _ = ctx.saved_tensors
-        return _turn(dy.clone(), *ctx.call, conjugate=True), None, None
+        parts, options = ctx.call
+        return _turn(dy.clone(), parts, options, True), None, None
 
 
 def _in_place(x: Tensor, parts: Parts, **options: Any) -> Tensor:

@@ -113,8 +113,10 @@ def rms_norm_fn(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any, **kw
     """The arguments are those of `layer_norm_fn`, without `is_rms_norm`."""
     before = 10  # Of the positional options, as many come before that one.
     if len(args) > before:
-        return layer_norm_fn(x, weight, bias, *(*args[:before], True, *args[before:]), **kwargs)
-    return layer_norm_fn(x, weight, bias, *args, **kwargs | {"is_rms_norm": True})
+        args = (*args[:before], True, *args[before:])
+    else:
+        kwargs["is_rms_norm"] = True
+    return layer_norm_fn(x, weight, bias, *args, **kwargs)
 
 
 def layer_norm_linear_fn(
