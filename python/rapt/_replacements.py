@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from rapt import _flex_routing, _norm_routing, _private, _selective, _varlen_routing
-from rapt._enable import resume
+from rapt._enable import enable
 from rapt._private import addmm_activation
 from rapt._report import count_fallback
 from rapt._routing import copy_of, notice, refusal, scaled_dot_product_attention, show_original
@@ -126,7 +126,7 @@ def _transformer_encoder_layer_fwd(
 
 def _always_enabled(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any, **options: Any) -> Any:
-        with resume():
+        with enable():
             return function(*arguments, **options)
 
     return run
