@@ -11,6 +11,8 @@
 #include <rapt/status.hpp>
 #include <rapt/system.hpp>
 
+#include "tally.hpp"
+
 namespace rapt::python {
 namespace {
 
@@ -36,7 +38,8 @@ void translate(const std::exception_ptr& exception, void* bad_lengths) {
 void bind_errors(nb::module_& module) {
   PyObject* const bad_lengths = PyErr_NewExceptionWithDoc(
       "rapt.BadLengthsError",
-      "Lengths, offsets or pages hold bad values. On a GPU they were those of an earlier call.",
+      "Lengths, offsets, pages, positions or targets hold bad values. On a GPU they were those of "
+      "an earlier call.",
       PyExc_ValueError, nullptr);
   module.attr("BadLengthsError") = nb::handle(bad_lengths);
   nb::register_exception_translator(translate, bad_lengths);
@@ -46,6 +49,7 @@ void bind_errors(nb::module_& module) {
 }
 
 void bind_system(nb::module_& module) {
+  bind_tally(module);
   module.def("describe_system", [] {
     const std::string text = describe_system();
     return nb::bytes(text.data(), text.size());
@@ -55,6 +59,7 @@ void bind_system(nb::module_& module) {
     const KernelCounts counts = kernel_counts();
     return nb::make_tuple(counts.compiled, counts.loaded);
   });
+  module.def("compile_seconds", [] { return kernel_counts().compile_seconds; });
   module.def("start_warming",
              [](const std::string& gpu) { warm_targets().push_back(named_gpu(gpu)); });
   module.def("stop_warming", [](const std::string& gpu) {
@@ -69,8 +74,9 @@ void bind_system(nb::module_& module) {
 NB_MODULE(_core, module) {
   using namespace rapt::python;
   module.attr("__version__") = RAPT_VERSION;
-  for (const auto bind : {bind_errors, bind_exchange, bind_route, bind_attention, bind_block_mask,
-                          bind_shapes, bind_cache, bind_merge, bind_rows, bind_system}) {
+  for (const auto bind :
+       {bind_errors, bind_exchange, bind_route, bind_attention, bind_block_mask, bind_shapes,
+        bind_cache, bind_merge, bind_rows, bind_rotary, bind_cross_entropy, bind_system}) {
     bind(module);
   }
 }

@@ -1,29 +1,35 @@
 """Fused attention, softmax and layer norm for PyTorch, on NVIDIA GPUs and CPUs."""
 
-from rapt import distributed
+from rapt import _registry, distributed
 from rapt._attention import attention, attention_backward, explain, pack_mask
 from rapt._block_mask import BlockMask, create_block_mask
 from rapt._cache import append_kv
 from rapt._call import PackedMask
 from rapt._core import BadLengthsError, __version__, check_errors
+from rapt._cross_entropy import cross_entropy
 from rapt._enable import disable, enable
 from rapt._flex import flex_attention
 from rapt._lse import lse_terms
 from rapt._merge import merge
+from rapt._norm import layer_norm, rms_norm
+from rapt._report import Report, report
 from rapt._residual import unrounded
-from rapt._rows import layer_norm, rms_norm, softmax
+from rapt._rotary import rotary
+from rapt._rows import softmax
 from rapt._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "BadLengthsError",
     "BlockMask",
     "PackedMask",
+    "Report",
     "__version__",
     "append_kv",
     "attention",
     "attention_backward",
     "check_errors",
     "create_block_mask",
+    "cross_entropy",
     "disable",
     "distributed",
     "enable",
@@ -33,8 +39,12 @@ __all__ = [
     "lse_terms",
     "merge",
     "pack_mask",
+    "report",
     "rms_norm",
+    "rotary",
     "scaled_dot_product_attention",
     "softmax",
     "unrounded",
 ]
+
+_registry.register()

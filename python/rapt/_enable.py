@@ -1,10 +1,12 @@
-"""The switch that routes PyTorch's own attention through Rapt."""
+"""The switch that routes PyTorch's own attention and norms through Rapt."""
 
 import threading
 import warnings
 from typing import Any
 
 import torch
+
+from rapt._importers import NAME, importers_of
 
 _lock = threading.RLock()
 # What `enable` has replaced, as (owner, name, original, replacement).
@@ -32,10 +34,11 @@ def _held(owner: Any, name: str) -> Any:
 
 
 def enable() -> _Enabled:
-    """Runs `F.scaled_dot_product_attention`, `nn.MultiheadAttention` and `flex_attention` on Rapt.
+    """Runs PyTorch's attention functions and layers on Rapt.
 
-    A call that Rapt cannot take still runs on PyTorch, with one warning for each reason. It holds
-    in all threads until `disable`, or to the end of the block in `with rapt.enable():`.
+    So do eager calls of `F.layer_norm` and `F.rms_norm`. A call that Rapt cannot take still runs on
+    PyTorch; for attention, there is one warning for each reason. It holds in all threads until
+    `disable`, or to the end of the block in `with rapt.enable():`.
     """
     # They import PyTorch's compiler, which takes a second or two.
     from rapt import _private, _replacements, _routing
@@ -45,7 +48,7 @@ def enable() -> _Enabled:
         if not _replaced:
             # Something that wrapped Rapt's function may have put it back after `disable`.
             known = (_private.PYTORCH_ATTENTION, _routing.scaled_dot_product_attention)
-            if vars(torch.nn.functional)["scaled_dot_product_attention"] not in known:
+            if vars(torch.nn.functional)[NAME] not in known:
                 # Context parallelism does this. Its shards must not be taken for the whole.
                 warnings.warn(
                     "rapt.enable() does nothing, because something else has already replaced "
@@ -53,7 +56,9 @@ def enable() -> _Enabled:
                     stacklevel=2,
                 )
                 return holder
-            for owner, name, replacement in _replacements.REPLACEMENTS:
+            original, ours = known
+            imported = [(x, NAME, ours) for x in importers_of(original)]
+            for owner, name, replacement in (*_replacements.REPLACEMENTS, *imported):
                 _replaced.append((owner, name, _held(owner, name), replacement))
                 setattr(owner, name, replacement)
             _routing.enabled = True
@@ -72,5 +77,5 @@ def disable() -> None:
         _holders.clear()
         while _replaced:
             owner, name, original, replacement = _replaced.pop()
-            if _held(owner, name) is replacement:
+            if hasattr(owner, name) and _held(owner, name) is replacement:
                 setattr(owner, name, original)

@@ -18,10 +18,13 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from rapt import _core, _private, _probe, _pytorch_choice, _sdpa
 from rapt._call import autocast, autocast_dtype, draw_dropout_key, is_deterministic
-from rapt._memory_order import BHSD
+from rapt._dtensor import is_dtensor
+from rapt._dtensor_attention import split_as_given
+from rapt._memory_order import BHSD, order_like
 from rapt._operation import direct_route
 from rapt._private import PYTORCH_ATTENTION, has_function_modes, is_autocasting
 from rapt._pytorch_choice import NO_BACKEND, Verdict, attend_with_copies, backend_for, verdict
+from rapt._report import count_fallback
 from rapt._sdpa import Arguments
 
 # Fake and functional tensors stand for ordinary ones while a compiler traces.
@@ -32,18 +35,30 @@ enabled = False  # `enable` and `disable` set it.
 _noticed: set[str] = set()
 # The classes of calls for which a kernel could not be compiled. Trying again would take seconds.
 not_compiled: set[tuple[Any, ...]] = set()
-_shown: list[tuple[int, str, Callable[..., Any]]] = []  # (thread, name, original)
+# By `_core.kind_of_call`: the back end and its verdict, for recent calls that `refusal` passed.
+# Finding them takes half as long as the rest of a small call, and a model's layers repeat theirs.
+verdicts: dict[bytes, tuple[int, Verdict]] = {}
+_MOST_VERDICTS = 256
+_shown: list[tuple[int, types.ModuleType, Callable[..., Any]]] = []  # (thread, module, original)
 _shown_lock = threading.Lock()
+
+
+class _Flag(threading.local):
+    now = False
+
+
+falling_back = _Flag()  # The call in PyTorch's dispatcher is one that Rapt has handed over.
 
 
 # The compiler runs the functions marked like this while it traces, and keeps only their results.
 @torch.compiler.assume_constant_result
-def notice(reason: str) -> bool:
+def notice(reason: str, operation: str = "attention") -> bool:
+    count_fallback(operation, reason)
     # A compiler that fails on one kernel is likely to fail on many.
     kind = _probe.NOT_COMPILED if reason.startswith(_probe.NOT_COMPILED) else reason
     if kind not in _noticed:
         _noticed.add(kind)
-        warnings.warn(f"Rapt leaves this attention call to PyTorch: {reason}", stacklevel=4)
+        warnings.warn(f"Rapt leaves this {operation} call to PyTorch: {reason}", stacklevel=4)
     return True
 
 
@@ -181,17 +196,30 @@ def _indirect_verdict(arguments: Arguments, scale: float | None, enable_gqa: boo
     return _pytorch_choice.indirect_verdict(arguments, enable_gqa, lower_right)
 
 
-def _attend(arguments: Arguments, scale: float | None, gqa: bool, direct: bool) -> Tensor | str:
-    """Runs a call that `refusal` has passed, or returns why PyTorch should after all."""
-    if is_autocasting():
-        arguments = tuple(x if type(x) is CausalBias else autocast(x) for x in arguments)
+def _attend(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | str:
+    """Runs a call, or returns why PyTorch should."""
+    kind = None if is_dynamo_compiling() else _core.kind_of_call(arguments, gqa)
+    known = None if kind is None else verdicts.get(kind)
+    direct = kind is not None or direct_route(arguments[:4]) is not None
+    if known is None:
+        query, key, value, mask, dropout_p, _ = arguments
+        if not direct and is_dtensor(query):
+            return _attend_sharded(arguments, scale, gqa)
+        if reason := refusal(query, key, value, mask, dropout_p, direct):
+            return reason
+        if is_autocasting():
+            arguments = tuple(x if type(x) is CausalBias else autocast(x) for x in arguments)
     try:
-        if direct:
+        if known is None and direct:
             backend = backend_for(arguments, gqa, True)
-            reason, order, unsaved = verdict(backend, arguments, True)
-        else:
-            backend = NO_BACKEND
-            reason, order, unsaved = _indirect_verdict(arguments, scale, gqa)
+            known = backend, verdict(backend, arguments, True)
+            if kind is not None:
+                if len(verdicts) >= _MOST_VERDICTS:
+                    verdicts.clear()
+                verdicts[kind] = known
+        elif known is None:
+            known = NO_BACKEND, _indirect_verdict(arguments, scale, gqa)
+        backend, (reason, order, unsaved) = known
         if reason:
             return reason
         if (
@@ -234,42 +262,61 @@ def copy_of(function: Any) -> Any:
 
 
 class _ShowingOriginals(types.ModuleType):
-    """The class of torch.nn.functional while `_shown` has items. Its dictionary is untouched."""
+    """The class of a module while `_shown` has items for it. Its dictionary is untouched."""
 
     def __getattribute__(self, name: str) -> Any:
-        for thread, shown_name, original in tuple(_shown):
-            if shown_name == name and thread == threading.get_ident():
+        for thread, module, original in tuple(_shown):
+            if original.__name__ == name and module is self and thread == threading.get_ident():
                 return original
         return super().__getattribute__(name)
 
 
-def show_original(original: Callable[..., Any], call: Callable[[], Any]) -> Any:
-    """Makes the call, during which this thread finds `original` in torch.nn.functional.
+def show_original(
+    original: Callable[..., Any], call: Callable[[], Any], module: types.ModuleType = F
+) -> Any:
+    """Makes the call, during which this thread finds `original` in `module`.
 
     Tensor subclasses and modes recognise a call by comparing it with what that module holds. Other
     threads must not find it: they are running on Rapt, and checkpointing needs them to stay there.
     """
-    item = (threading.get_ident(), original.__name__, original)
+    item = (threading.get_ident(), module, original)
     with _shown_lock:
         _shown.append(item)
-        F.__class__ = _ShowingOriginals
+        module.__class__ = _ShowingOriginals
     try:
         return call()
     finally:
         with _shown_lock:
             _shown.remove(item)
-            if not _shown:
-                F.__class__ = types.ModuleType
+            if all(other is not module for _, other, _ in _shown):
+                module.__class__ = types.ModuleType
 
 
 def _pytorch_attention(*arguments: Any, **options: Any) -> Tensor:
-    if (
-        torch.compiler.is_compiling()
-        or F.scaled_dot_product_attention is not scaled_dot_product_attention
-        or not torch.overrides.has_torch_function(arguments[:4])
-    ):
+    if torch.compiler.is_compiling():
         return PYTORCH_ATTENTION(*arguments, **options)
-    return show_original(PYTORCH_ATTENTION, lambda: PYTORCH_ATTENTION(*arguments, **options))
+    before, falling_back.now = falling_back.now, True
+    try:
+        is_replaced = F.scaled_dot_product_attention is scaled_dot_product_attention
+        if not (is_replaced and torch.overrides.has_torch_function(arguments[:4])):
+            return PYTORCH_ATTENTION(*arguments, **options)
+        return show_original(PYTORCH_ATTENTION, lambda: PYTORCH_ATTENTION(*arguments, **options))
+    finally:
+        falling_back.now = before
+
+
+def _attend_sharded(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | str:
+    """Routes each rank's shards as a call of its own, as PyTorch does with DTensors."""
+    if reason := _context_refusal() or _tracer_refusal():
+        return reason
+    if (split := split_as_given(arguments[:4], gqa)) is None:
+        return "its DTensors are not all (B, H, S, D), and replicated or sharded by batch or head"
+    local = (*split.local_tensors(), *arguments[4:])
+    out = scaled_dot_product_attention(*local, scale=scale, enable_gqa=gqa)
+    # A shard with one head has several orders at once. The whole then follows the query.
+    order = order_like(arguments[0])
+    order = order if out.permute(order).is_contiguous() else order_like(out)
+    return split.whole(out, split.matches[0], order)
 
 
 def scaled_dot_product_attention(
@@ -287,9 +334,7 @@ def scaled_dot_product_attention(
     # Code that took this function while Rapt was enabled may still hold it afterwards.
     if not enabled:
         return _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-    direct = direct_route((query, key, value, attn_mask)) is not None
-    reason = refusal(query, key, value, attn_mask, dropout_p, direct)
-    outcome = reason or _attend(arguments, scale, enable_gqa, direct)
+    outcome = _attend(arguments, scale, enable_gqa)
     if not isinstance(outcome, str):
         return outcome
     out = _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)

@@ -8,6 +8,7 @@
 
 #include "rules/floats.hpp"
 #include "rules/pages.hpp"
+#include "rules/pairing.hpp"
 #include "rules/sequence.hpp"
 
 namespace rapt {
@@ -72,11 +73,22 @@ struct Append {
     return (k.heads * k.dim + v.heads * v.dim + q.heads * q.dim) / width;
   }
 
+  /// Whether a sequence only pads a paged batch to the size of a CUDA graph: it has no page, and
+  /// its new tokens would bring its length to 0. Nothing is appended to it.
+  [[nodiscard]] bool is_filler(BatchIndex batch, i64 length, int count) const {
+    return length < 0 && length == -count && pages.table.present && capacity > 0 &&
+           pages.entry(batch, 0) < 0;
+  }
+
   /// Checks all but the pages. A span that does not fit is empty.
   [[nodiscard]] AppendSpan span(int sequence) const {
     const BatchIndex batch{0, sequence};
-    const i64 length = lengths.integer(lengths.offset(batch));
-    const OwnedRows new_keys = keys.claim(batch, 0, true);
+    i64 length = lengths.integer(lengths.offset(batch));
+    OwnedRows new_keys = keys.claim(batch, 0, true);
+    if (is_filler(batch, length, new_keys.used.size())) {
+      length = 0;
+      new_keys.used = {};
+    }
     const OwnedRows new_queries = queries.claim(batch, 0, true);
     const int count = new_keys.used.size();
     bool fits = !new_keys.bad && !new_queries.bad && 0 <= length && length <= capacity - count;
@@ -84,8 +96,8 @@ struct Append {
     if (rotary.cos.present) {
       const Strided& starts = rotary.starts;
       position = starts.present ? starts.integer(starts.offset(batch)) : length;
-      const int rotated = min(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
-      fits &= 0 <= position && position <= rotary.positions - max(count, rotated);
+      const int turned = min(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
+      fits &= 0 <= position && position <= rotary.positions - max(count, turned);
     }
     if (!fits) return {.batch = batch};
     const int first = static_cast<int>(length);
@@ -166,20 +178,17 @@ struct Append {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values[i] = to_float<kFrom>(own.elements[i]);
     if (rotates) {
-      const bool upper = column >= rotary.pairs;
-      const int across = upper ? column - rotary.pairs : column + rotary.pairs;
-      const Channels<kFrom, kWidth> other =
-          read(rotary.interleaved ? column ^ (kWidth == 1 ? 1 : 0) : across);
+      const PairedChannel first = paired(column, rotary.pairs, rotary.interleaved);
+      const Channels<kFrom, kWidth> other = read(first.partner & -kWidth);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const int channel = column + i;
-        const int pair = rotary.interleaved ? channel / 2 : channel - (upper ? rotary.pairs : 0);
-        const bool second = rotary.interleaved ? channel % 2 != 0 : upper;
+        const int pair = first.pair + (rotary.interleaved ? i / 2 : i);
+        const bool second = first.second || (rotary.interleaved && i % 2 != 0);
         const float partner = to_float<kFrom>(rotary.interleaved ? other.elements[(i ^ 1) % kWidth]
                                                                  : other.elements[i]);
         const float cos = float_at(rotary.cos, rotary.cos.offset({}, 0, row.position, pair));
         const float sin = float_at(rotary.sin, rotary.sin.offset({}, 0, row.position, pair));
-        values[i] = values[i] * cos + (second ? partner : -partner) * sin;
+        values[i] = rotated(values[i], partner, cos, sin, second);
       }
     }
     const float descale = kFrom == kTo ? 1.0F : descale_at(transfer.descale, row.batch, head);

@@ -1,4 +1,4 @@
-"""What the stand-ins for FlashAttention 2 and 3 share."""
+"""What the stand-ins for FlashAttention 2, 3 and 4 share."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ _R = TypeVar("_R")
 def options(
     softmax_scale: float | None,
     causal: bool,
-    window_size: Sequence[int],
-    softcap: float,
+    window_size: Sequence[int | None],
+    softcap: float | None,
     deterministic: bool = False,
 ) -> dict[str, Any]:
     """FlashAttention's arguments as keywords of `rapt.attention`."""
@@ -29,8 +29,11 @@ def options(
     return {
         "scale": as_number("softmax_scale", softmax_scale),
         "causal": bool(causal),
-        "window": (None if left < 0 else left, None if right < 0 else right),
-        "softcap": softcap if softcap > 0 else None,
+        "window": (
+            None if left is None or left < 0 else left,
+            None if right is None or right < 0 else right,
+        ),
+        "softcap": softcap if softcap and softcap > 0 else None,
         "deterministic": True if deterministic else None,
     }
 
@@ -67,7 +70,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
     """`rapt.attention`. As in the originals, a call that has no backward pass still runs forward
     on inputs that require a gradient."""
     if keywords.get("page_table") is not None or k.dtype == torch.float8_e4m3fn:
-        inputs = (q, k, v, keywords.get("alibi_slopes"))
+        inputs = (q, k, v, keywords.get("alibi_slopes"), keywords.get("sinks"))
         if may_train(*inputs):
             with torch.no_grad():
                 results = rapt.attention(q, k, v, **keywords)
@@ -77,6 +80,21 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
     return rapt.attention(q, k, v, **keywords)
 
 
+def with_qv(q: Tensor, qv: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries and keys whose product is qv.v + q.k. Latent attention stores them so already."""
+    if v.dtype == torch.float8_e4m3fn:
+        raise NotImplementedError("qv is given, but it does not go with fp8 keys and values")
+    adjacent = (
+        not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad)
+        and k.stride() == v.stride()
+        and k.untyped_storage() is v.untyped_storage()
+        and k.storage_offset() == v.storage_offset() + v.shape[-1] * v.stride(-1)
+    )
+    shape = (*k.shape[:-1], v.shape[-1] + k.shape[-1])
+    keys = v.as_strided(shape, v.stride()) if adjacent else torch.cat([v, k], -1)
+    return torch.cat([qv, q], -1), keys
+
+
 def unpack(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ...]:
     if packed.dim() != rank or packed.shape[-3] != count:
         rows = "B, S" if rank == 5 else "T"
@@ -84,6 +102,19 @@ def unpack(name: str, packed: Tensor, count: int, rank: int) -> tuple[Tensor, ..
             f"{name} has shape {tuple(packed.shape)}, but must be ({rows}, {count}, H, D)"
         )
     return packed.unbind(-3)
+
+
+def unpack_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """qkv is (B, S, 3, H, D), or (B, S, H + 2 Hk, D) with `num_heads_q` = H."""
+    if qkv.dim() == 4 and num_heads_q is not None:
+        kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
+        if odd or kv_heads < 1:
+            raise ValueError(
+                f"num_heads_q is {num_heads_q}, but must leave as many of qkv's {qkv.shape[2]} "
+                "heads for the keys as for the values"
+            )
+        return qkv.split([num_heads_q, kv_heads, kv_heads], 2)
+    return unpack("qkv", qkv, 3, rank=5)
 
 
 @without_gradients
