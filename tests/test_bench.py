@@ -59,6 +59,13 @@ def test_the_rotation_and_the_loss_pass_the_check(shape):
     assert (result.failed, result.unsupported) == ({}, {})
 
 
+def test_a_fused_norm_passes_the_check():
+    shape = "op=fused_norm b=2 s=9 width=16 residual=float32 modulated"
+    result = measure(entry(shape), CPU, ["eager"])
+    assert (result.failed, result.unsupported) == ({}, {})
+    assert set(result.measured_us["training"]) == {"rapt", "eager"}
+
+
 def test_the_first_key_stands_out_by_the_stated_score():
     arguments = AttentionShape(b=2, s=3, sk=40, d=16, page=8, first_key=30).arguments(CPU)
     lse = rapt.attention(**arguments, return_lse=True)[1]

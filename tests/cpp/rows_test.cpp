@@ -96,6 +96,40 @@ TEST_P(NormTest, SavesItsStatisticsAndDifferentiates) {
 
 INSTANTIATE_TEST_SUITE_P(FromOutput, NormTest, testing::Bool());
 
+TEST_F(NormTest, AddsAResidualInPlaceAndModulates) {
+  Floats stream{0, 0, 4, 4};
+  Floats scale{0, 1, -1, 0};
+  Floats shift{0, 0, 7, 1};
+  x = {1, 1, 1, 1};
+  outputs.sum = inputs.residual = view_of(stream, {1, 4});
+  inputs.scale = view_of(scale, {1, 4});
+  inputs.shift = view_of(shift, {1, 4});
+  const NormPlan plan(inputs,
+                      {.eps = 0, .training = true, .sum_gradient = true, .scale_gradient = true});
+  plan.forward(inputs, outputs);
+  EXPECT_THAT(stream, near({1, 1, 5, 5}));
+  EXPECT_THAT(y, near({-2, -4, 7, 5}));
+
+  Floats dy{1, 0, 0, 0};
+  Floats dsum{1, 1, 1, 1};
+  Floats dx(4);
+  Floats dscale(4);
+  plan.backward(inputs, outputs,
+                {.dy = view_of(dy, {1, 4}),
+                 .dx = view_of(dx, {1, 4}),
+                 .dsum = view_of(dsum, {1, 4}),
+                 .dscale = view_of(dscale, {1, 4})});
+  EXPECT_THAT(dx, near({1.5F, 0.5F, 1, 1}));
+  EXPECT_THAT(dscale, near({-2, 0, 0, 0}));
+  EXPECT_THAT(
+      [&] {
+        plan.forward(inputs, {outputs.y, outputs.saved});
+      },
+      ThrowsMessage<Error>(HasSubstr("sum is missing")));
+  EXPECT_THAT([&] { NormPlan(inputs, {.from_output = true}); },
+              ThrowsMessage<Error>(HasSubstr("cannot be combined with scale")));
+}
+
 TEST_F(NormTest, RefusesWhatIsMissing) {
   EXPECT_THAT([&] { NormPlan(inputs, {.training = true, .bias_gradient = true}); },
               ThrowsMessage<Error>(HasSubstr("bias_gradient is set, but needs a bias")));

@@ -19,6 +19,12 @@ PEERS = ("eager", "compiled", "copy")
 _SAMPLED_ELEMENTS = 2**21
 
 
+def float_type(field: str, name: str) -> torch.dtype:
+    if name not in ("float16", "bfloat16", "float32"):
+        raise ValueError(f"{field} is {name!r}, but must be float16, bfloat16 or float32")
+    return getattr(torch, name)
+
+
 class _Copy(torch.autograd.Function):
     """Moves as many bytes as a row operation must, and computes nothing."""
 
@@ -41,9 +47,7 @@ class _RowWorkload(Workload):
     sample: tuple[slice, ...]
 
     def __init__(self, device: torch.device, shape: tuple[int, ...], dtype: str) -> None:
-        if dtype not in ("float16", "bfloat16", "float32"):
-            raise ValueError(f"dtype is {dtype!r}, but must be float16, bfloat16 or float32")
-        self.dout = torch.randn(shape, device=device, dtype=getattr(torch, dtype))
+        self.dout = torch.randn(shape, device=device, dtype=float_type("dtype", dtype))
         self.inputs = [torch.randn_like(self.dout, requires_grad=True)]
         self.flops = {}
 

@@ -25,6 +25,7 @@ OPERATIONS: dict[str, Callable[..., Workload]] = {
     "cross_entropy": fused_rows.CrossEntropyWorkload,
     "softmax": rows.SoftmaxWorkload,
     "norm": rows.NormWorkload,
+    "fused_norm": fused_rows.FusedNormWorkload,
 }
 PEERS = [*peers.PEERS, *rows.PEERS]
 

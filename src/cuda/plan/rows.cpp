@@ -94,11 +94,14 @@ int registers_of(const RowsConfig& config, int vectors, bool persistent,
   const int addend = words(config.has_addend, config.type_of(config.narrow.addend));
   // For GPUs after Hopper, NVRTC 13.0 holds more of a fragment unpacked.
   const int margin = limits.architecture > kFirstWithClusters ? 8 * (vectors + 1) : 0;
-  const int fixed = margin + (persistent && (config.unaligned || config.from_output) ? 40 : 32);
+  // A persistent thread keeps 1 + scale unpacked.
+  const int factors = config.has_scale && persistent ? vectors * columns : 0;
+  const int fixed =
+      margin + factors + (persistent && (config.unaligned || config.from_output) ? 40 : 32);
   switch (config.kernel) {
     case RowKernel::norm_forward:
-      return fixed +
-             vectors * (persistent ? 10 + parameters + addend : 6 + parameters / 4 + addend / 4);
+      if (persistent) return fixed + vectors * (10 + parameters + addend);
+      return fixed + vectors * (6 + parameters / (config.by_sample() ? 1 : 4) + addend / 4);
     case RowKernel::norm_backward:
       return fixed + vectors * ((config.sums_columns() ? 4 : 2) * columns + parameters + addend);
     case RowKernel::rotary: {

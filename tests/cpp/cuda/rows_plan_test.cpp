@@ -1,6 +1,7 @@
 // What every plan of a row operation must satisfy, on GPUs that need not be present.
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <gtest/gtest.h>
@@ -23,6 +24,14 @@ RowProblem problem_of(RowOperation operation, Scalar type, Scalar parameter_type
     problem.weight = problem.bias = parameter_type;
     problem.weight_gradient = problem.bias_gradient = true;
     problem.from_output = width % 3 == 0;
+    if (width % 5 < 2) problem.residual = parameter_type;
+    problem.sum_gradient = problem.residual.has_value();
+    if (width % 7 < 2 && !problem.from_output) {
+      problem.scale = problem.shift = parameter_type;
+      problem.scale_gradient = problem.shift_gradient = true;
+      problem.rule.samples = 1 + width % 200;
+      problem.rule.sample_rows = std::exchange(problem.rule.rows, problem.rule.samples * 10007);
+    }
   }
   return problem;
 }
@@ -54,7 +63,7 @@ void expect_sound(const RowsPlan& plan, const RowRule& rule, const DeviceLimits&
     }
     work_tiles += own;
   }
-  ASSERT_EQ(work_tiles, ceil_div(rule.rows, tiling.cta_rows));
+  ASSERT_EQ(work_tiles, ceil_div(rule.rows / plan.samples, tiling.cta_rows));
   ASSERT_TRUE(!config.sums_columns() || tiling.stages > 0);
 }
 
