@@ -150,9 +150,8 @@ def test_a_checkpoint_takes_one_route_whatever_watches_forward(device):
         lambda f, inputs: torch.vmap(f, (0, *[None] * (len(inputs) - 1))),
         lambda f, inputs: lambda *given: torch.func.jvp(f, given, given),
         lambda f, inputs: torch.compile(f, fullgraph=True, dynamic=True, backend="aot_eager"),
-        lambda f, inputs: torch.jit.trace(f, inputs, check_trace=False),
     ],
-    ids=["vmap", "jvp", "compile", "trace"],
+    ids=["vmap", "jvp", "compile"],
 )
 def test_tracers_and_transforms_keep_the_norms_of_pytorch(device, norm, tracer):
     inputs = inputs_of(norm, device)
@@ -164,8 +163,10 @@ def test_modules_are_exported_scripted_and_traced_as_before(device):
     x = torch.randn(4, 96, device=device)
     rows = {"input": {0: torch.export.Dim("rows")}}
     check(lambda: torch.export.export(module, (x,), dynamic_shapes=rows).module()(x), 0)
-    check(lambda: torch.jit.script(module)(x), 0)
     check(lambda: torch.fx.symbolic_trace(module)(x), 2)
+    if hasattr(torch.jit, "script"):  # Later versions of PyTorch have no TorchScript.
+        check(lambda: torch.jit.script(module)(x), 0)
+        check(lambda: torch.jit.trace(module, x, check_trace=False)(x), 0)
 
 
 def test_the_compiler_meets_a_stand_in_only_within_a_graph(device):
