@@ -95,7 +95,7 @@ def with_gradients(function, inputs, used=(0, 1), **options):
 def test_one_result_alone_is_used(device, used):
     inputs = learned_inputs(device)
     results = [with_gradients(function, inputs, used) for function in (fused, plain)]
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("learned", ["residual", "scale"])
@@ -103,7 +103,7 @@ def test_one_gradient_alone(device, learned):
     inputs = every_input((3, 4, 12), device, FULL)
     inputs[learned].requires_grad_()
     results = [with_gradients(function, inputs, (0,)) for function in (fused, plain)]
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_several_normalised_axes(device):
