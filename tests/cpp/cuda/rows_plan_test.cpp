@@ -23,6 +23,15 @@ RowProblem problem_of(RowOperation operation, Scalar type, Scalar parameter_type
     problem.weight = problem.bias = parameter_type;
     problem.weight_gradient = problem.bias_gradient = true;
     problem.from_output = width % 3 == 0;
+    if (width % 5 < 2) problem.residual = parameter_type;
+    problem.sum_gradient = problem.residual.has_value();
+    if (width % 7 < 2 && !problem.from_output) {
+      problem.scale = problem.shift = parameter_type;
+      problem.scale_gradient = problem.shift_gradient = true;
+      problem.rule.samples = 1 + width % 200;
+      problem.rule.sample_rows = 307;
+      problem.rule.rows = problem.rule.samples * problem.rule.sample_rows;
+    }
   }
   return problem;
 }
@@ -54,7 +63,7 @@ void expect_sound(const RowsPlan& plan, const RowRule& rule, const DeviceLimits&
     }
     work_tiles += own;
   }
-  ASSERT_EQ(work_tiles, ceil_div(rule.rows, tiling.cta_rows));
+  ASSERT_EQ(work_tiles, ceil_div(rule.rows / plan.samples, tiling.cta_rows));
   ASSERT_TRUE(!config.sums_columns() || tiling.stages > 0);
 }
 
@@ -104,6 +113,17 @@ TEST(RowsPlan, OnlyATensorOfAnotherAlignmentIsMovedElementByElement) {
   EXPECT_EQ(fitted(memory, 77 + 8), Elementwise{});
   EXPECT_EQ(fitted(memory, 80), Elementwise{.values = true});
   EXPECT_EQ(fitted(memory + 1, 77), Elementwise{.values = true});
+}
+
+TEST(RowsPlan, EdgesAreJoinedOnlyInAContiguousResult) {
+  const RowProblem problem =
+      problem_of(RowOperation::layer_norm, Scalar::bfloat16, Scalar::bfloat16, 77);
+  const RowsConfig planned = plan_rows(problem, Direction::forward, kHopper).main;
+  for (const int row_stride : {77, 77 + 8, 80}) {
+    RowOperands operands{.result = {.rows = {}, .column = 1}};
+    operands.result.rows.add_axis(problem.rule.rows, row_stride);
+    EXPECT_EQ(fit_to_layout(planned, problem.rule, operands).joins_edges, row_stride == 77);
+  }
 }
 
 }  // namespace
