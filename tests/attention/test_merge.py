@@ -236,6 +236,9 @@ def in_turn(**arguments):
 def test_merging_keeps_what_rounding_took_from_the_outputs(case, device):
     arguments = far_from_zero(case, device)
     dout = random_dout(arguments)
+    check(arguments, dout, function=merged)
+    # Equal weights are exact in 16 bits, which leaves the outputs' rounding as delta's only error.
+    arguments["q"].detach().zero_()
     for function in (merged, in_turn):
         require_centred_gradients(run(arguments, dout, function=function), arguments, dout)
     for keep in (lambda out: out, rapt.unrounded):

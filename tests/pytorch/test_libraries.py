@@ -10,6 +10,7 @@ import pytest
 import torch
 from installing import flash_attention_for_transformers, temporary_installs
 from support import assert_near, counting_calls, dtype_for
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
 from rapt.compat import flash_attn, xformers
@@ -30,9 +31,11 @@ def output_and_gradients(model, run):
 def check_switch(model, run, switch, calls_expected):
     """`switch(model)` gives a context in which the model reaches Rapt, with the same results."""
     with counting_calls() as calls:
-        expected = output_and_gradients(model, run)
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = output_and_gradients(model, run)
         assert not calls
         with switch(model):
+            calls.clear()  # diffusers tries calls of its own when it switches to xformers.
             actual = output_and_gradients(model, run)
     assert len(calls) == calls_expected
     assert_near(actual, expected, ROUNDINGS)
@@ -102,8 +105,7 @@ def test_a_unet_that_enables_xformers(diffusers, device):
             model.set_attn_processor(diffusers.models.attention_processor.XFormersAttnProcessor())
         return contextlib.nullcontext()
 
-    # On a GPU, diffusers tries a call of its own for each of the two layers.
-    check_switch(*unet(diffusers, on(device)), switch, 4 if device.type == "cuda" else 2)
+    check_switch(*unet(diffusers, on(device)), switch, 2)
 
 
 @torch.no_grad()

@@ -155,7 +155,12 @@ def test_a_checkpoint_takes_one_route_whatever_watches_forward(device):
 )
 def test_tracers_and_transforms_keep_the_norms_of_pytorch(device, norm, tracer):
     inputs = inputs_of(norm, device)
-    check(lambda: tracer(applied(norm), inputs)(*inputs), 0)
+
+    def function(x, *parameters):
+        """On a GPU, PyTorch 2.11 garbles a symbolic `normalized_shape`."""
+        return norm(x, (96,), *parameters)
+
+    check(lambda: tracer(function, inputs)(*inputs), 0)
 
 
 def test_modules_are_exported_scripted_and_traced_as_before(device):

@@ -9,7 +9,6 @@
 
 #include "core/check.hpp"
 #include "cuda/plan/static_schedule.hpp"
-#include "cuda/plan/work.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -135,7 +134,7 @@ bool is_norm(const RowsConfig& config) {
 int min_threads(const RowsConfig& config) {
   if (!config.unaligned) return 4;
   // Eight rows to a warp start and end on whole vectors, so all their edges can be joined.
-  if (is_norm(config) && config.keeps_columns() && X("JOIN", 2) == 2) return 4;
+  if (is_norm(config) && config.keeps_columns()) return 4;
   return config.keeps_columns() ? 8 : 16;
 }
 
@@ -307,7 +306,7 @@ RowsPlan plan_rows(RowsConfig config, const RowRule& rule, const DeviceLimits& l
   config.tiling = choose_tiling(config, rule.width, limits);
   const RowTiling& tiling = config.tiling;
   config.joins_edges = int{is_norm(config) && config.unaligned && tiling.row_threads < kWarp &&
-                           rule.width > config.vector_columns() && X("JOIN", 2) > 0};
+                           rule.width > config.vector_columns()};
   const int segments =
       ceil_div(vectors_of_row(config, rule.width), tiling.row_threads * tiling.vectors);
   RowsPlan plan{.reduce = {}, .main = config, .segments = max(segments, tiling.cluster)};

@@ -33,7 +33,8 @@ std::int32_t* status_word(int device) {
 void throw_if_set(std::int32_t* word, int device) {
   const std::atomic_ref status(*word);
   if (status.load(std::memory_order_relaxed) == 0 || status.exchange(0) == 0) return;
-  fail(Error::Kind::lengths, "an earlier call on cuda:", device,
+  fail(Error::Kind::lengths,
+       "an earlier call of attention, append_kv, rotary or cross_entropy on cuda:", device,
        " met bad lengths, pages, positions or targets, and their results are NaN: cu_seqlens "
        "must rise and stay within their tensors, and cu_seqlens_q must start at 0; "
        "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows "
