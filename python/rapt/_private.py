@@ -301,7 +301,10 @@ _ON_DEMAND = {
 # inference fast paths of torch.nn's layers, and the start of a non-reentrant checkpoint.
 FUSED_ATTENTION = (torch, "_native_multi_head_attention")
 FUSED_ENCODER_LAYER = (torch, "_transformer_encoder_layer_fwd")
-CHECKPOINT_GENERATOR = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+if hasattr(torch.utils.checkpoint, f"{_GENERATOR}_impl"):  # PyTorch 2.16 calls only this one.
+    _GENERATOR += "_impl"
+CHECKPOINT_GENERATOR = (torch.utils.checkpoint, _GENERATOR)
 
 
 def __getattr__(name: str) -> Any:
