@@ -25,7 +25,7 @@ def _may_be_given_ours(module: Any, original: Any) -> bool:
     return not any("__torch_function__" in vars(x) and x is not torch.Tensor for x in classes)
 
 
-def importers_of(original: Any) -> set[ModuleType]:
+def importers_of(original: Any) -> set[Any]:
     modules = list(sys.modules.values())
     if len(modules) != len(_searched) or not all(map(operator.is_, modules, _searched)):
         _searched[:] = modules
