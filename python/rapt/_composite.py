@@ -13,21 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import rapt
 from rapt import _sparse_layout
-from rapt._call import DIFFERENTIABLE, Flat, Options, Tensors
 from rapt._trace import FLOAT_INSTRUCTIONS
 
-# The options that `attention` does not take. Any other that it lacks raises a TypeError.
-_FOR_KERNELS_ONLY = (
-    "swap_strides",
-    "deterministic",
-    "packed_mask_shape",
-    "origin",
-    "sparse_mask",
-    "return_max_scores",
-    "keeps_residual",
-)
+_ALL = slice(None)
 
 
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
@@ -126,14 +115,19 @@ def cross_entropy(
     return loss.sum() / of_target.sum() if reduction == "mean" else loss.sum()
 
 
+def token_index(starts: Tensor, rows: range, total: int) -> Tensor:
+    """Where these rows of each packed sequence are. Those past its end get some other token."""
+    index = starts[:, None] + torch.arange(rows.start, rows.stop, device=starts.device)
+    return index.clamp(0, total - 1)
+
+
 def _padded(
     x: Tensor, layout: str, offsets: Tensor | None, lengths: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """x as (..., H, S, D), zero in its unused rows, and which rows are used, as (..., 1, S, 1)."""
     if offsets is not None:
         lengths = offsets.diff() if lengths is None else lengths
-        rows = offsets[:-1, None] + torch.arange(max(lengths.tolist(), default=0), device=x.device)
-        x = x[rows.clamp(max=len(x) - 1)]
+        x = x[token_index(offsets[:-1], range(max(lengths.tolist(), default=0)), len(x))]
     if offsets is not None or layout == "bshd":
         x = x.transpose(-2, -3)
     row = torch.arange(x.shape[-2], device=x.device)[:, None]
@@ -148,21 +142,26 @@ def _packed(x: Tensor, used: Tensor, offsets: Tensor, total: int, fill: float) -
     return result.index_put((offsets[sequence] + row,), x[sequence, :, row])
 
 
-def _kept_by_dropout(shape: torch.Size, key: Tensor, p: float) -> Tensor:
+def _kept_by_dropout(
+    shape: torch.Size, key: Tensor, p: float, origin: tuple[int, int, int, int]
+) -> Tensor:
     """Which of the scores, (..., H, Sq, Sk), the kernels' dropout keeps. It asks the kernels.
 
     With equal scores and values, a score's gradient is proportional to keep - delta. A sink takes
     over half of each row's probability, so that delta is below 1/2 and the sign tells `keep`.
     """
+    from rapt import _attention, _ops  # They import this module.
+
     *batch, rows, columns = shape
     zeros = key.new_zeros(shape, dtype=torch.float32)
     q, k = zeros.new_zeros(*batch, rows, 8), zeros.new_ones(*batch, columns, 8)
     sinks = zeros.new_full(batch[-1:], math.log1p(columns))
 
     def total(bias: Tensor) -> Tensor:
-        return rapt.attention(
-            q, k, k, layout="bhsd", bias=bias, sinks=sinks, dropout_p=p, dropout_key=key
-        ).sum()
+        call = _attention.flatten(
+            q, k, k, origin, layout="bhsd", bias=bias, sinks=sinks, dropout_p=p, dropout_key=key
+        )
+        return _ops.forward(*call, False)[0].sum()
 
     return torch.func.grad(total)(zeros) > 0
 
@@ -177,12 +176,18 @@ _DIVISIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def _modified(
-    scores: Tensor, visible: Tensor, code: str, numbers: Sequence[float], tensors: dict[str, Tensor]
+    scores: Tensor,
+    visible: Tensor,
+    code: str,
+    numbers: Sequence[float],
+    tensors: dict[str, Tensor],
+    start: tuple[int, int],
 ) -> Tensor:
     """Runs the instructions of a score function. What they give where not `visible` is ignored."""
     *batch, heads, rows, columns = scores.shape
     types = {"int": torch.int32, "long": torch.int64, "float": scores.dtype}
     shapes = ((*batch, 1, 1, 1), (heads, 1, 1), (rows, 1), (columns,))
+    firsts = (start[0], 0, start[1], 0)
     remaining = iter(numbers)
     values: list[Tensor] = []
 
@@ -201,8 +206,9 @@ def _modified(
         elif name == "score":
             value = gated(scores)
         elif name in _POSITIONS:
-            shape = shapes[_POSITIONS.index(name)]
-            value = torch.arange(math.prod(shape), device=scores.device).int().view(shape)
+            shape, first = shapes[_POSITIONS.index(name)], firsts[_POSITIONS.index(name)]
+            value = torch.arange(first, first + math.prod(shape), device=scores.device)
+            value = value.int().view(shape)
         elif name in types:
             value = torch.full((), next(remaining), dtype=torch.float64, device=scores.device).to(
                 types[name]
@@ -248,12 +254,15 @@ def attention(
     score_mod: str | None = None,
     score_numbers: Sequence[float] = (),
     return_max_scores: bool = False,
+    origin: Sequence[int] = (0, 0, 0, 0),
+    start: tuple[int, int] = (0, 0),
     **score_tensors: Tensor,
 ) -> tuple[Tensor, ...]:
     """The output and the LSE, in float64 or else float32. The names are those of `rapt._call`.
 
     Without a `dropout_key`, PyTorch draws the dropout pattern. The max scores, which come third,
-    are only for calls without sinks or packed sequences.
+    are only for calls without sinks or packed sequences. If this is a chunk of a call, `start` is
+    its first sequence and row, from which dropout and a score function count.
     """
     if unknown := [name for name in score_tensors if not name.startswith("score_tensor")]:
         raise TypeError(f"the formula for attention lacks the option {unknown[0]}")
@@ -289,7 +298,7 @@ def attention(
     if mask is not None:
         visible = visible & mask[..., :rows, :columns]
     if score_mod is not None:
-        changed = _modified(scores, visible, score_mod, score_numbers, score_tensors)
+        changed = _modified(scores, visible, score_mod, score_numbers, score_tensors, start)
         scores = changed.expand_as(scores)
     scores = scores.where(visible, -torch.inf)
 
@@ -302,7 +311,8 @@ def attention(
     exponentials = (scores - shift).exp()
     row_sum = (exponentials.sum(-1, keepdim=True) + (sink - shift).exp()).masked_fill(empty, 1)
     if dropout_p and dropout_key is not None:
-        kept = _kept_by_dropout(scores.shape, dropout_key, dropout_p)
+        corner = (origin[0] + start[0], origin[1], origin[2] + start[1], origin[3])
+        kept = _kept_by_dropout(scores.shape, dropout_key, dropout_p, corner)
         exponentials = exponentials * kept / ((1 - dropout_p) or 1)
     elif dropout_p:
         exponentials = torch.nn.functional.dropout(exponentials, dropout_p)
@@ -315,55 +325,24 @@ def attention(
     return _packed(out, q_used, cu_seqlens_q, total_rows, 0), lse[..., 0].T
 
 
-def unpacked(bits: Tensor, shape: tuple[int, ...], sparse: Any = None) -> Tensor:
-    """A `PackedMask` as booleans. src/rules/bit_block.hpp has the layout."""
-    *matrices, rows, columns = shape
-    row, column = (torch.arange(count, device=bits.device) for count in (rows, columns))
-    row = row[:, None]
+def unpacked(
+    bits: Tensor,
+    shape: tuple[int, ...],
+    sparse: Any = None,
+    sequences: slice = _ALL,
+    rows: slice = _ALL,
+    columns: slice = _ALL,
+) -> Tensor:
+    """A `PackedMask` as booleans, or a window of it. src/rules/bit_block.hpp has the layout."""
+    *matrices, height, width = shape
+    row = torch.arange(height, device=bits.device)[rows, None]
+    column = torch.arange(width, device=bits.device)[columns]
     byte = row % 8 * 4 + row // 8 % 2 * 2 + column % 2
     if sparse is None:
-        blocks = (*matrices, (rows + 15) // 16, (columns + 15) // 16, 32)
-        holders = bits[: math.prod(blocks)].view(blocks)[..., row // 16, column // 16, byte]
+        blocks = (*matrices, (height + 15) // 16, (width + 15) // 16, 32)
+        stored = bits[: math.prod(blocks)].view(blocks)[sequences]
+        holders = stored[..., row // 16, column // 16, byte]
     else:
-        holders = bits[_sparse_layout.block_starts(bits, shape, row, column) + byte]
+        starts = _sparse_layout.block_starts(bits, shape, sequences, rows, row, column)
+        holders = bits[starts + byte]
     return (holders >> (column % 16 // 2).byte()) & 1 != 0
-
-
-def _present(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def second_derivatives(
-    tensors: Tensors, options: Options, dout: Tensor, dlse: Tensor | None, cotangents: Flat
-) -> dict[str, Tensor]:
-    """Pulls `cotangents` of the first derivatives back to the call's tensors, dout and dlse."""
-    if options.dropout_p and options.origin is not None:
-        raise NotImplementedError("a shard of attention with dropout has no second derivative")
-    arguments = _present(**tensors._asdict(), **options._asdict())
-    arguments = {name: x for name, x in arguments.items() if name not in _FOR_KERNELS_ONLY}
-    if options.packed_mask_shape is not None:
-        arguments["mask"] = unpacked(tensors.mask, options.packed_mask_shape, options.sparse_mask)
-
-    def attend(inputs: dict[str, Any]) -> dict[str, Tensor]:
-        out, lse = attention(**arguments | inputs)
-        return {"dout": out.to(dout.dtype)} | ({} if dlse is None else {"dlse": lse})
-
-    inputs = {name: arguments[name] for name in DIFFERENTIABLE if name in arguments}
-    inputs = {name: x for name, x in inputs.items() if x.is_floating_point()}
-    # The operator returns an empty tensor for a gradient that was not needed.
-    wanted = {
-        name: cotangent
-        for name, cotangent in zip(DIFFERENTIABLE, cotangents, strict=True)
-        if name in inputs and cotangent is not None and cotangent.numel() > 0
-    }
-
-    def first_derivatives(inputs: dict[str, Tensor], seeds: dict[str, Tensor]) -> dict[str, Tensor]:
-        (gradients,) = torch.func.vjp(attend, inputs)[1](seeds)
-        return {name: gradients[name] for name in wanted}
-
-    if not wanted:
-        return {}
-    with torch.autocast(dout.device.type, enabled=False):
-        pull_back = torch.func.vjp(first_derivatives, inputs, _present(dout=dout, dlse=dlse))[1]
-        of_inputs, of_seeds = pull_back(wanted)
-    return of_inputs | of_seeds

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.functional import pad
 
-from rapt import _composite, _core, _dtensor_attention, _lse
+from rapt import _core, _dtensor_attention, _higher_derivatives, _lse
 from rapt._call import DIFFERENTIABLE, OPERANDS, TENSOR_COUNT, Flat, Options, Tensors, check_tensors
 from rapt._dtensor import has_dtensor
 from rapt._operation import Operation, is_eager
@@ -209,7 +209,8 @@ class _Backward(Operation):
                 "attention_backward has no derivative; differentiate attention"
             )
         named = _named(tuple(tensors), ctx.options)
-        found = _composite.second_derivatives(*named, dout, dlse, cotangents)
+        needed = itertools.compress(self.differentiable, needs)
+        found = _higher_derivatives.second_derivatives(named, dout, dlse, needed, cotangents)
         # The formula recomputes out and lse, so what flows through them is already counted.
         return tuple(map(found.get, self.differentiable))
 
