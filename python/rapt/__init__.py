@@ -9,6 +9,7 @@ from rapt._core import BadLengthsError, __version__, check_errors
 from rapt._cross_entropy import cross_entropy
 from rapt._enable import disable, enable
 from rapt._flex import flex_attention
+from rapt._fuse import Swaps, fuse
 from rapt._lse import lse_terms
 from rapt._merge import merge
 from rapt._norm import layer_norm, rms_norm
@@ -23,6 +24,7 @@ __all__ = [
     "BlockMask",
     "PackedMask",
     "Report",
+    "Swaps",
     "__version__",
     "append_kv",
     "attention",
@@ -35,6 +37,7 @@ __all__ = [
     "enable",
     "explain",
     "flex_attention",
+    "fuse",
     "layer_norm",
     "lse_terms",
     "merge",

@@ -88,6 +88,15 @@ def gradients(model, inputs):
     return [torch.cat([x.flatten() for x in found])]
 
 
+def loss(model, inputs):
+    """That of a language model, with some labels ignored, and its gradient."""
+    _require("input_ids" in inputs and "labels" in inspect.signature(model.forward).parameters)
+    labels = inputs.get("decoder_input_ids", inputs["input_ids"]).clone()
+    labels[0, 2:4] = -100
+    value = model(**inputs, labels=labels).loss
+    return [value, *torch.autograd.grad(value, model.get_input_embeddings().weight)]
+
+
 @torch.no_grad()
 def packing(model, inputs):
     """Positions that restart, with the offsets that say the same."""
@@ -149,6 +158,7 @@ SCENARIOS = (
     right_padding,
     causality,
     gradients,
+    loss,
     packing,
     generation,
     static_generation,

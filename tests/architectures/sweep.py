@@ -29,13 +29,13 @@ def prepare_process():
     gc.freeze()  # Each full collection would otherwise visit all of PyTorch and transformers.
 
 
-def timed_verdict(name, device):
+def timed_verdict(name, device, switch):
     start = time.process_time()
-    return name, verdicts.judge(name, device), time.process_time() - start
+    return name, verdicts.judge(name, device, switch), time.process_time() - start
 
 
-def results(names, device, jobs):
-    work = functools.partial(timed_verdict, device=device)
+def results(names, device, switch, jobs):
+    work = functools.partial(timed_verdict, device=device, switch=switch)
     if jobs == 1:
         prepare_process()
         yield from map(work, names)
@@ -49,6 +49,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="model types, such as llama; by default all")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--fuse", action="store_true", help="apply rapt.fuse to each model")
     parser.add_argument("-j", "--jobs", type=int, default=1, help="the number of processes")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(tiny_models.architectures()):
@@ -56,7 +57,8 @@ def main():
 
     outcomes, scenarios = collections.Counter(), collections.Counter()
     names = arguments.names or tiny_models.architectures()
-    for name, verdict, seconds in results(names, arguments.device, arguments.jobs):
+    switch = verdicts.Fusion() if arguments.fuse else verdicts.Integration()
+    for name, verdict, seconds in results(names, arguments.device, switch, arguments.jobs):
         if verdict is not None:
             outcomes[verdict.outcome] += 1
             scenarios.update(verdict.scenarios)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import verdicts
 
+from rapt._fuse import tables
 from rapt.integrations.transformers import _attend, _loading, _mask
 
 RIGHT = {
@@ -35,6 +36,13 @@ REFUSED = {
     "moshi": "sees the future under eager",
     "grounding-dino": "gives BERT a boolean mask, which eager adds",
 }
+# With the operations that `rapt.fuse` must bring in.
+FUSED = {
+    "gemma3_text": "attention norm rotary cross_entropy",  # Its norms of heads are transposed.
+    "gpt_oss": "attention norm rotary cross_entropy",  # Its tables hold each angle once.
+    "glm": "attention norm rotary cross_entropy",  # It interleaves, and turns half of a head.
+    "deberta": "norm",
+}
 ON_GPU = ["gpt_oss", "deepseek_v32", "gemma3", "modernbert"]
 
 
@@ -43,6 +51,18 @@ def test_right(name):
     verdict = verdicts.judge(name)
     assert (verdict.outcome, verdict.detail) == (verdicts.RIGHT, ""), RIGHT[name]
     assert {"outputs", "gradients"} <= set(verdict.scenarios)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_right_when_fused(name):
+    verdict = verdicts.judge(name, switch=verdicts.Fusion())
+    assert (verdict.outcome, verdict.detail) == (verdicts.RIGHT, "")
+    assert {f"with {x}" for x in FUSED[name].split()} <= set(verdict.scenarios)
+
+
+def test_the_sweep_notices_a_wrong_swap(monkeypatch):
+    monkeypatch.setattr(tables, "mark_of", lambda table: (tables.HALVES, table[..., ::2]))
+    assert verdicts.judge("llama", switch=verdicts.Fusion()).outcome == verdicts.WRONG
 
 
 def test_a_model_that_negates_its_mask_gets_that_of_sdpa():

@@ -16,6 +16,8 @@ import torch
 from support import counting_calls
 from transformers import PreTrainedConfig, PreTrainedModel
 
+import rapt
+from rapt._fuse.classes import own_class
 from rapt.integrations.transformers._inspection import uses_interface
 
 OUTCOMES = RIGHT, REFUSED, WRONG, UNBUILT, UNAVAILABLE = (
@@ -60,6 +62,22 @@ class Integration:
         finally:
             for config, name in before:
                 config._attn_implementation_internal = name
+
+
+class Fusion(Integration):
+    """`rapt.fuse`, which refuses nothing. A model counts as refused if nothing is swapped."""
+
+    @contextlib.contextmanager
+    def turned_off(self, model, reference):
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(super().turned_off(model, reference))
+            for module in model.modules():
+                undo.callback(setattr, module, "__class__", type(module))
+                module.__class__ = own_class(module)
+                if hasattr(loss := vars(module).get("_loss_function"), "original"):
+                    undo.callback(setattr, module, "loss_function", loss)
+                    module.loss_function = loss.original
+            yield
 
 
 class WrongError(Exception):
@@ -132,7 +150,7 @@ def _compare(turned_off, model, inputs):
     return passed + ["images in text"] * ({"input_ids", "pixel_values"} <= inputs.keys())
 
 
-def _judge_model(switch, model, device, reference):
+def _judge_model(switch, model, device, reference, attends=True):
     """Runs the model, and then each part that its inputs did not reach, such as a vision tower."""
     turned_off = functools.partial(switch.turned_off, model, reference)
     ran, passed, failure = set(), [], None
@@ -155,9 +173,9 @@ def _judge_model(switch, model, device, reference):
     for hook in hooks:
         hook.remove()
     missed = {type(x) for x in layers} - {type(x) for x in ran}
-    if model not in ran and (missed or not calls):
+    if model not in ran and (missed or not (calls if attends else passed)):
         return Verdict(UNBUILT, failure, passed)
-    if not calls:
+    if attends and not calls:
         return Verdict(WRONG, f"it is accepted, but never reaches Rapt. {failure or ''}")
     detail = f"not run: {', '.join(sorted(x.__name__ for x in missed))}" if missed else ""
     detail = detail if model in ran else f"through its parts alone. {failure}"
@@ -182,6 +200,8 @@ def _judge_class(switch, name, kind, device):
             return Verdict(REFUSED)
         return Verdict(UNAVAILABLE if isinstance(error, ImportError) else UNBUILT, _describe(error))
 
+    if isinstance(switch, Fusion):
+        return _judge_fused(switch, switched.to(device), device)
     switch_is_refused = _is_refused(switch, switch.turn_on, switched)
     try:
         model = tiny_models.build(kind, config, switch.implementation).to(device)
@@ -191,10 +211,28 @@ def _judge_class(switch, name, kind, device):
         return Verdict(REFUSED) if switch_is_refused else Verdict(WRONG, "it can be switched on")
     if _implementations(switched) != _implementations(model):
         return Verdict(WRONG, "switching it on is not the same as loading it")
+    return _judge_built(switch, model, device)
+
+
+def _judge_fused(switch, model, device):
     try:
-        verdict = _judge_model(switch, model, device, "eager")
+        pieces = {piece for piece, _ in rapt.fuse(model).swapped}
+    except Exception as error:
+        return Verdict(WRONG, f"it cannot be fused: {_describe(error)}")
+    if not pieces:
+        return Verdict(REFUSED)
+    before = rapt.report()
+    verdict = _judge_built(switch, model, device, "attention" in pieces)
+    ran = {name for name, _ in (rapt.report() - before).calls if name.endswith("_forward")}
+    verdict.scenarios += [f"with {name.removesuffix('_forward')}" for name in sorted(ran)]
+    return verdict
+
+
+def _judge_built(switch, model, device, attends=True):
+    try:
+        verdict = _judge_model(switch, model, device, "eager", attends)
         if verdict.outcome == UNBUILT and not verdict.scenarios and model._supports_sdpa:
-            second = _judge_model(switch, model, device, "sdpa")
+            second = _judge_model(switch, model, device, "sdpa", attends)
             if second.outcome != UNBUILT:
                 second.detail = f'compared with "sdpa", as "eager" fails. {second.detail}'
                 return second
