@@ -1,10 +1,14 @@
-"""Times whole training steps of transformers models, with Rapt's attention and with PyTorch's.
+"""Times whole steps of nine models: stock PyTorch against `rapt.enable()` with `rapt.fuse`.
 
-A step is forward under bfloat16 autocast, backward and fused AdamW, on random weights and tokens.
-The two implementations take turns on the same model. On the CPU, models are cut down, in float32.
+A training step is forward under bfloat16 autocast, backward and fused AdamW. The two versions of a
+model share their weights and take turns. On the CPU, models are cut down, in float32.
 """
 
 import argparse
+import contextlib
+import copy
+import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -12,42 +16,10 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from step_models import MODELS
 
-import rapt.integrations.transformers  # noqa: F401
-
-IMPLEMENTATIONS = ("sdpa", "rapt")
-LLAMA = {
-    "hidden_size": 1024,
-    "intermediate_size": 2816,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 4096,
-}
-# The class, its settings, the batch size, the length, and whether sequences are padded.
-MODELS: dict[str, tuple[Any, dict[str, int], int, int, bool]] = {
-    "bert": (transformers.BertForMaskedLM, {}, 32, 512, True),
-    "gpt2": (transformers.GPT2LMHeadModel, {}, 16, 1024, False),
-    "llama": (transformers.LlamaForCausalLM, LLAMA, 4, 4096, False),
-}
-CUT_DOWN = {"num_hidden_layers": 1, "vocab_size": 512}
-
-
-def make(name: str, device: torch.device) -> tuple[transformers.PreTrainedModel, dict[str, Tensor]]:
-    kind, settings, batch, length, padded = MODELS[name]
-    if device.type == "cpu":
-        settings, batch, length = settings | CUT_DOWN, 2, 64
-    torch.manual_seed(0)
-    with device:
-        model = kind(kind.config_class(**settings, use_cache=False)).train()
-        # GPT-2 names no loss, and the warning about that would break a compiled graph.
-        model.loss_type = model.loss_type or "ForCausalLM"
-        tokens = torch.randint(model.config.vocab_size, (batch, length))
-        if not padded:
-            return model, {"input_ids": tokens, "labels": tokens}
-        used = torch.arange(length) < torch.randint(length // 8, length + 1, (batch, 1))
-    return model, {"input_ids": tokens, "attention_mask": used, "labels": tokens.where(used, -100)}
+import rapt
+import rapt.integrations.transformers
 
 
 def measure(step: Callable[[], None], steps: int, device: torch.device) -> tuple[float, float]:
@@ -65,32 +37,51 @@ def measure(step: Callable[[], None], steps: int, device: torch.device) -> tuple
     return elapsed, torch.cuda.max_memory_allocated() / 2**30 if on_gpu else float("nan")
 
 
-def race(name: str, mode: str, rounds: int, device: torch.device) -> str:
-    model, batch = make(name, device)
-    forward = torch.compile(model) if mode == "compiled" else model
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    losses = []
+def race(name: str, mode: str, arguments: argparse.Namespace, device: torch.device) -> float | None:
+    """Prints a row, and returns the speed-up. None if the model has no such mode."""
+    torch.manual_seed(0)
+    with device:
+        work = MODELS[name](device.type == "cpu")
+    if mode == "compiled" and not work.compiles:
+        return None
+    stock = work.model
+    ours = copy.deepcopy(stock, {id(x): x for x in (*stock.parameters(), *stock.buffers())})
+    switch: Callable[[], Any] = rapt.enable
+    if not arguments.attention_only:
+        rapt.fuse(ours)
+    elif isinstance(ours, transformers.PreTrainedModel):
+        ours.set_attn_implementation("rapt")
+        switch = contextlib.nullcontext
+    optimizer = torch.optim.AdamW(stock.parameters(), 1e-5, fused=True) if stock.training else None
+    are_finite = []
 
-    def step() -> None:
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            loss = forward(**batch).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
+    def step(model: Any) -> None:
+        casts = stock.training and device.type == "cuda"
+        with (
+            torch.autocast(device.type, torch.bfloat16, casts),
+            torch.set_grad_enabled(stock.training),
+        ):
+            result = work.run(model)
+        if optimizer is not None:
+            result.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        are_finite.append(result.isfinite().all())
 
-    results: dict[str, list[tuple[float, float]]] = {key: [] for key in IMPLEMENTATIONS}
-    for _ in range(rounds + 1):
-        for implementation, found in results.items():
-            model.set_attn_implementation(implementation)
-            found.append(measure(step, 3, device))
-    if not torch.stack(losses).isfinite().all():
-        raise RuntimeError(f"the loss of {name} is not finite")
+    models = [torch.compile(x) if mode == "compiled" else x for x in (stock, ours)]
+    results: list[list[tuple[float, float]]] = [[], []]
+    for _ in range(arguments.rounds + 1):
+        for model, found in zip(models, results, strict=True):
+            with contextlib.nullcontext() if model is models[0] else switch():
+                found.append(measure(functools.partial(step, model), 3, device))
+    if not torch.stack(are_finite).all():
+        raise RuntimeError(f"the results of {name} are not finite")
 
     # The first round compiles kernels and creates the optimizer's state.
-    theirs, ours = (statistics.median(t for t, _ in found[1:]) for found in results.values())
-    peaks = "".join(f"{found[-1][1]:10.2f}" for found in results.values())
-    return f"{name:6} {mode:9}{theirs:9.1f}{ours:9.1f}{theirs / ours:9.2f}x{peaks}"
+    before, after = (statistics.median(t for t, _ in found[1:]) for found in results)
+    peaks = "".join(f"{found[-1][1]:11.2f}" for found in results)
+    print(f"{name:9}{mode:9}{before:9.1f}{after:9.1f}{before / after:9.2f}x{peaks}", flush=True)
+    return before / after
 
 
 def main() -> None:
@@ -99,17 +90,26 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--rounds", type=int, default=5, help="of three steps each (default: 5)")
+    parser.add_argument(
+        "--attention-only",
+        action="store_true",
+        help='give transformers models attn_implementation="rapt" alone, and others enable() alone',
+    )
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds}, but must be at least 1")
 
     transformers.logging.set_verbosity_error()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    print(f"{'model':6} {'mode':9}  sdpa ms  rapt ms  speed-up  sdpa GiB  rapt GiB")
+    print(f"{'model':9}{'mode':9} stock ms  rapt ms  speed-up  stock GiB   rapt GiB")
     for mode in arguments.modes:
+        gains = []
         for name in arguments.models:
-            print(race(name, mode, arguments.rounds, device), flush=True)
+            gains.append(race(name, mode, arguments, device))
             torch.compiler.reset()
+            gc.collect()  # A model that lingered would count in the next one's peak.
+        if found := [x for x in gains if x is not None]:
+            print(f"{mode}: geometric mean {statistics.geometric_mean(found):.2f}x")
 
 
 if __name__ == "__main__":
