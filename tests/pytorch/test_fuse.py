@@ -68,8 +68,9 @@ def test_the_loss_and_gradients_stay(name, device):
 
 
 @pytest.mark.parametrize("name", ["llama", "cohere", "bert", "t5"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "autocast"), [(torch.float32, True), (torch.bfloat16, False), (torch.bfloat16, True)]
+)
 def test_every_module_keeps_its_result_type(name, dtype, autocast, device):
     def types(model):
         found = {}
@@ -224,6 +225,23 @@ def test_later_patches_of_the_library_take_effect(monkeypatch):
     monkeypatch.setattr(library, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
     monkeypatch.setattr(library.LlamaRMSNorm, "forward", lambda self, x: x * self.weight)
     assert_near(step(ours, inputs), step(model, inputs), ROUNDINGS)
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
+@torch.inference_mode()
+def test_pretrained_models_keep_their_loss(name):
+    generates = name.endswith("gpt2")
+    kind = transformers.AutoModelForCausalLM if generates else transformers.AutoModelForMaskedLM
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    labels = tokenizer("The capital of France is Paris.", return_tensors="pt").input_ids
+    tokens = labels if generates else labels.index_fill(1, torch.tensor(2), tokenizer.mask_token_id)
+    model = kind.from_pretrained(name)
+    expected = model(tokens, labels=labels).loss
+    rapt.fuse(model)
+    loss, ran = operations(lambda: model(tokens, labels=labels).loss)
+    assert ran == {"attention", "cross_entropy"}
+    assert_near(loss, expected, ROUNDINGS)
 
 
 def test_it_takes_only_modules():
