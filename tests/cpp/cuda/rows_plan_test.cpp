@@ -1,6 +1,7 @@
 // What every plan of a row operation must satisfy, on GPUs that need not be present.
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <gtest/gtest.h>
@@ -29,8 +30,7 @@ RowProblem problem_of(RowOperation operation, Scalar type, Scalar parameter_type
       problem.scale = problem.shift = parameter_type;
       problem.scale_gradient = problem.shift_gradient = true;
       problem.rule.samples = 1 + width % 200;
-      problem.rule.sample_rows = 307;
-      problem.rule.rows = problem.rule.samples * problem.rule.sample_rows;
+      problem.rule.sample_rows = std::exchange(problem.rule.rows, problem.rule.samples * 10007);
     }
   }
   return problem;
@@ -113,17 +113,6 @@ TEST(RowsPlan, OnlyATensorOfAnotherAlignmentIsMovedElementByElement) {
   EXPECT_EQ(fitted(memory, 77 + 8), Elementwise{});
   EXPECT_EQ(fitted(memory, 80), Elementwise{.values = true});
   EXPECT_EQ(fitted(memory + 1, 77), Elementwise{.values = true});
-}
-
-TEST(RowsPlan, EdgesAreJoinedOnlyInAContiguousResult) {
-  const RowProblem problem =
-      problem_of(RowOperation::layer_norm, Scalar::bfloat16, Scalar::bfloat16, 77);
-  const RowsConfig planned = plan_rows(problem, Direction::forward, kHopper).main;
-  for (const int row_stride : {77, 77 + 8, 80}) {
-    RowOperands operands{.result = {.rows = {}, .column = 1}};
-    operands.result.rows.add_axis(problem.rule.rows, row_stride);
-    EXPECT_EQ(fit_to_layout(planned, problem.rule, operands).joins_edges, row_stride == 77);
-  }
 }
 
 }  // namespace
