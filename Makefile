@@ -16,19 +16,20 @@ in_venv = $(if $(ENVIRONMENT),$(shell find $(CURDIR)/.venv/$(1) -name $(2) -prin
 OLDER_NVRTCS = $(if $(ENVIRONMENT),.venv/nvrtc-oldest/installed .venv/nvrtc-blackwell/installed)
 # C++ programs do not look for NVRTC among Python's packages.
 WITH_NVRTC = RAPT_NVRTC=$${RAPT_NVRTC:-$(call in_venv,lib,libnvrtc.so.13)}
+CTEST = $(TOOL) $(WITH_NVRTC) \
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 
 SOURCES = $(shell find .ci examples include programs python src tests \
 	-name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 DEBIAN_PACKAGES = libcli11-dev libgmock-dev libgtest-dev
 
-.PHONY: run test lint wheel compare check-install check-sanitizers extension everything test-libraries
+.PHONY: run test lint wheel compare check-builds check-install check-sanitizers extension everything test-libraries
 
 run: extension
 	$(PYTHON) examples/train_gpt.py $(ARGS)
 
 test: everything
-	$(TOOL) $(WITH_NVRTC) \
-		ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(CTEST) --label-exclude builds
 	$(PYTHON) -m pytest -q --numprocesses $(JOBS) $(ARGS)
 
 # clang-tidy reads device code as the compile check writes it out: one variant of each kernel.
@@ -56,6 +57,9 @@ compare: $(ENVIRONMENT) test-libraries
 wheel: $(ENVIRONMENT)
 	$(TOOL) .ci/make-wheel $(INTERPRETER) dist
 
+check-builds: everything
+	$(CTEST) --label-regex builds
+
 check-install: $(ENVIRONMENT)
 	$(TOOL) .ci/check-install $(ARGS)
 
@@ -80,7 +84,7 @@ test-libraries:
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
 	.venv/bin/pip install --quiet uv
-	.venv/bin/uv pip install --python .venv --requirements pyproject.toml --group dev
+	.venv/bin/uv pip install --compile-bytecode --python .venv --requirements pyproject.toml --group dev
 	touch $@
 
 # Kept out of site-packages, where PyTorch would load them in place of its own.

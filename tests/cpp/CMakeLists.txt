@@ -40,6 +40,7 @@ rapt_add_install_test(this_build "" "")
 set(options -DBUILD_SHARED_LIBS=ON -DRAPT_CUDA=OFF -DRAPT_OPENMP=OFF -DRAPT_NAMESPACE=renamed
   -DCMAKE_BUILD_TYPE=None)
 rapt_add_install_test(shared_minimal_renamed "${options}" renamed)
+set_tests_properties(Install.shared_minimal_renamed PROPERTIES LABELS builds)
 
 foreach(isa avx2 avx512 avx512_bf16)
   if(TARGET rapt_${isa})

@@ -29,6 +29,8 @@ rapt_add_compile_check(long_score_mod --allow-spills
 # Registers are budgeted for Hopper under one compiler. Elsewhere a spill is counted, not fatal.
 set(other_cards sm_80,sm_86,sm_89,sm_100,sm_120)
 rapt_add_compile_check(hopper)
+set_tests_properties(Kernels.hopper PROPERTIES LABELS builds)
+rapt_add_compile_check(hopper_sample --every 7)
 rapt_add_compile_check(other_cards --allow-spills --every 17 --cards ${other_cards})
 
 function(rapt_add_other_compiler name library cards)

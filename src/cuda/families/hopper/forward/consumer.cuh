@@ -118,8 +118,8 @@ class Consumer {
   /// `program` is the state's, `at(key)`.
   [[nodiscard]] RAPT_INLINE Rules rules(const WarpState& state, int key,
                                         const Rules::Program& program, u32 flags = 0) const {
-    return {state.params, state.work_tile.sequence, state.head, state.row, key, flags,
-            dropout_key_, program};
+    return {state.params, state.work_tile.sequence, state.head, state.row, key, flags, dropout_key_,
+            program};
   }
 
   /// Not to `adjust` scores with.
