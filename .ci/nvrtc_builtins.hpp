@@ -67,6 +67,7 @@ unsigned __funnelshift_r(unsigned, unsigned, unsigned);
 unsigned __funnelshift_rc(unsigned, unsigned, unsigned);
 float __uint_as_float(unsigned), __int_as_float(int), __expf(float), __logf(float);
 float __fmul_rn(float, float), __fadd_rn(float, float), __fdividef(float, float);
+float __fsqrt_rn(float);
 float __fmaf_ru(float, float, float);
 float fabsf(float), expf(float), exp2f(float), logf(float), log2f(float), tanhf(float);
 float sqrtf(float), rsqrtf(float), copysignf(float, float);

@@ -41,13 +41,13 @@ class CompileTimer {
  public:
   CompileTimer() {
     const std::lock_guard lock(mutex_);
-    if (running_++ == 0) start_ = Clock::now();
+    if (running_++ == 0) start_ = Clock::now().time_since_epoch();
   }
   CompileTimer(const CompileTimer&) = delete;
   CompileTimer& operator=(const CompileTimer&) = delete;
   ~CompileTimer() {
     const std::lock_guard lock(mutex_);
-    if (--running_ == 0) total_ += Clock::now() - start_;
+    if (--running_ == 0) total_ += Clock::now().time_since_epoch() - start_;
   }
 
   static double seconds() {
@@ -59,7 +59,7 @@ class CompileTimer {
   using Clock = std::chrono::steady_clock;
   static inline std::mutex mutex_;
   static inline int running_ = 0;
-  static inline Clock::time_point start_;
+  static inline Clock::duration start_{};
   static inline Clock::duration total_{};
 };
 

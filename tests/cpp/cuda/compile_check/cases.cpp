@@ -120,7 +120,7 @@ mod::Value score_function(Words& words) {
   if (words.has("hops")) return x + load(0, {head(), load(4, {sequence(), query(), key()})});
   if (words.has("buckets"))
     return x + load(0, {head(), Value("to_long", {log(abs(distance)) / 0.1})});
-  const Value result = x + load(0, {head(), clamp(distance, -128, 128) + 128});
+  Value result = x + load(0, {head(), clamp(distance, -128, 128) + 128});
   if (!words.has("long")) return result;
   return where(load(2, {query()}) == load(2, {key()}), result, result / load(1, {key()}));
 }
