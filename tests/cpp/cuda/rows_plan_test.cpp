@@ -1,7 +1,6 @@
 // What every plan of a row operation must satisfy, on GPUs that need not be present.
 #include <set>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include <gtest/gtest.h>
@@ -30,7 +29,8 @@ RowProblem problem_of(RowOperation operation, Scalar type, Scalar parameter_type
       problem.scale = problem.shift = parameter_type;
       problem.scale_gradient = problem.shift_gradient = true;
       problem.rule.samples = 1 + width % 200;
-      problem.rule.sample_rows = std::exchange(problem.rule.rows, problem.rule.samples * 10007);
+      problem.rule.sample_rows = 307;
+      problem.rule.rows = problem.rule.samples * problem.rule.sample_rows;
     }
   }
   return problem;
