@@ -36,7 +36,7 @@ rapt_add_compile_check(other_cards --allow-spills --every 17 --cards ${other_car
 function(rapt_add_other_compiler name library cards)
   if(library)
     rapt_add_compile_check(${name} --allow-spills --every 25 --cards ${cards})
-    set_tests_properties(Kernels.${name} PROPERTIES ENVIRONMENT RAPT_NVRTC=${library})
+    set_tests_properties(Kernels.${name} PROPERTIES ENVIRONMENT RAPT_NVRTC=${library} LABELS builds)
   endif()
 endfunction()
 rapt_add_other_compiler(second_nvrtc "${RAPT_SECOND_NVRTC}" sm_90a,sm_80,sm_86,sm_89)
