@@ -155,6 +155,29 @@ def test_long_sums_of_values_near_the_largest(case, device):
     check_scaled(arguments, v=124, dout=-30)
 
 
+@pytest.mark.parametrize("scores", ["flat", "masked", "plateau", "stairs"])
+@over(
+    [
+        Case(b=1, h=1, hk=1, sq=70, sk=150_000),  # hopper/forward, split
+        Case(b=1, h=1, hk=1, sq=70, sk=150_000, deterministic=True),
+        Case(b=1, h=1, hk=1, sq=1, sk=150_000),  # decode
+        Case(b=1, h=1, hk=1, sq=20, sk=70_000, d=264, deterministic=True),  # wide
+    ]
+)
+def test_rows_whose_values_add_up_to_more_than_float32_holds(scores, case, device):
+    arguments = case.but(inference=True).arguments(device)
+    keys = torch.arange(case.sk, device=device)
+    arguments["q"].zero_()
+    arguments["v"].mul_(0.25).add_(14).clamp_(max=15)
+    if scores == "masked":
+        arguments["bias"] = torch.full((1, 1, 1, case.sk), -(2.0**30), device=device)
+    elif scores == "plateau":  # Too low to move the row maximum, and most of the row.
+        add_to_scores(arguments, 9.0 * (keys >= 1000))
+    elif scores == "stairs":  # Likewise, again and again.
+        add_to_scores(arguments, 8.0 * (keys // 1024 % 16) * (keys % 1024 < 8))
+    check_scaled(arguments, v=124)
+
+
 @over([Case(sq=300, causal=True), Case(FP32, sq=300, causal=True)])
 def test_huge_values_leave_the_rows_that_see_only_tiny_ones_alone(case, device):
     arguments = case.arguments(device)

@@ -82,7 +82,7 @@ class Attend {
     if (bad) *params_.status = 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const PartialStats stats{softmax.max(half), softmax.sum(half)};
+      const RowTotals totals = softmax.totals(half, params_.scores.scale_log2);
       const int row = first_row + lane_row() + 8 * half;
       if constexpr (kConfig.scores.max_scores) {
         max_scores.write_row(params_.max_scores, params_.scores, sequence, own[half].head,
@@ -90,9 +90,10 @@ class Attend {
                              max_scores.unit_of(params_.scores));
       }
       if (row >= rows) continue;
-      Mma::store_row(slice_row(slice, row) + column_warp * Mma::kColumns, out, half);
+      Mma::store_row(slice_row(slice, row) + column_warp * Mma::kColumns, out, half,
+                     totals.factor());
       if (column_warp == 0 && lane_column() == 0) {
-        stats_of(slice, row) = bad ? PartialStats::bad() : stats;
+        stats_of(slice, row) = bad ? PartialStats::bad() : PartialStats{totals.max, totals.sum};
       }
     }
     __syncthreads();

@@ -142,7 +142,7 @@ struct alignas(8) PartialStats {
 struct Partials {
   CombineTask* tasks = nullptr;
   PartialStats* stats = nullptr;  ///< By partial result, query and head.
-  float* out = nullptr;           ///< Likewise, then by column. Not yet normalised.
+  float* out = nullptr;           ///< Likewise, then by column. Normalised.
 };
 
 struct Params {

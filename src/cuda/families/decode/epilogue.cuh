@@ -28,7 +28,7 @@ struct RowCombiner : Combiner<kHalf, kCount> {
   PartialStats stats;
 };
 
-/// Normalises and writes a row, and its LSE. Those of a bad row are NaN.
+/// Scales and writes a normalised row, and its LSE. Those of a bad row are NaN.
 class OutputRow {
  public:
   /// Of the threads that share the row, the `first` writes the LSE.
@@ -39,7 +39,7 @@ class OutputRow {
         residual_(params.residual.at<u8>(params.residual.offset(batch, head, row))) {
     using Writer = RowWriter<kHalf>;
     const ScoreParams& scores = params.scores;
-    auto end = Writer::finish(stats.sum, stats.max, scores.scale_log2);
+    auto end = Writer::finish({stats.max, stats.sum, 1}, scores.scale_log2);
     const float sink = scores.sinks.present ? sink_of(scores, head) : -kInfinity;
     if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.scale_log2);
     if (stats.is_bad() || has_mask_fault(scores, batch, head)) end.factor = end.lse = kNan;
@@ -48,7 +48,6 @@ class OutputRow {
           .store(params.lse.at<float>(params.lse.offset(batch, head, row)), params.lse.column);
     }
     factor_ = end.factor * scores.dropout.keep_scale;
-    if (params.v.type == Scalar::bfloat16) factor_ /= kMaxProbability<Scalar::bfloat16>;
     if (params.descale[2].present) {
       factor_ *= descale_at(params.descale[2], batch, static_cast<u32>(head) / params.group);
     }

@@ -126,15 +126,17 @@ class Gemms {
     }
   }
 
-  /// Stores the lane's part of one row of the output, in the order of the columns.
-  static RAPT_INLINE void store_row(float* row, const float (&out)[kColumns / 2], int half) {
+  /// Stores the lane's part of one row of the output, times `factor`, in the order of the columns.
+  static RAPT_INLINE void store_row(float* row, const float (&out)[kColumns / 2], int half,
+                                    float factor) {
+    const auto at = [&](int i) { return out[i] * factor; };
 #pragma unroll
     for (int i = 2 * half; i < kColumns / 2; i += kFp8 ? 8 : 4) {
       if constexpr (kFp8) {
-        *reinterpret_cast<float4*>(row + i / 8 * 16 + 2 * lane_column()) = {out[i], out[i + 4],
-                                                                            out[i + 1], out[i + 5]};
+        *reinterpret_cast<float4*>(row + i / 8 * 16 + 2 * lane_column()) = {at(i), at(i + 4),
+                                                                            at(i + 1), at(i + 5)};
       } else {
-        *reinterpret_cast<float2*>(row + column_of(i) + lane_column()) = {out[i], out[i + 1]};
+        *reinterpret_cast<float2*>(row + column_of(i) + lane_column()) = {at(i), at(i + 1)};
       }
     }
   }

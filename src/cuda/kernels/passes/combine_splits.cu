@@ -15,14 +15,14 @@ constexpr int kInFlight = 4;  ///< Splits whose loads are issued together.
 
 /// What `RowWriter` needs of an `OnlineSoftmax`. A lane has the statistics of one of its two rows.
 struct CombinedRows {
-  SplitResult::Stats stats{-kInfinity, 0, 0};
+  SplitResult::Stats stats{-kInfinity, 0};
   float out[kColumns / 2] = {};
 
   RAPT_INLINE void add(const SplitResult::Stats& split, const float4 (&quads)[kColumns / 8],
                        float scale_log2) {
     const Combiner<kType, 2> both({stats, split}, scale_log2);
     const auto [old_factor, new_factor] = both.factors;
-    stats = {both.max, both.sum, stats.divisor * old_factor + split.divisor * new_factor};
+    stats = {both.max, both.sum};
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
       const int holder = (ptx::lane() & ~1) + half_of(i);
@@ -33,10 +33,8 @@ struct CombinedRows {
     }
   }
 
-  [[nodiscard]] RAPT_INLINE float max(int /*half*/) const { return stats.max; }
-  [[nodiscard]] RAPT_INLINE float sum_by_parity(int /*half*/) const { return stats.sum; }
-  [[nodiscard]] RAPT_INLINE float divisor_by_parity(int /*half*/, float /*sum*/) const {
-    return stats.divisor;
+  [[nodiscard]] RAPT_INLINE RowTotals totals_by_parity(int /*half*/, float /*scale_log2*/) const {
+    return {stats.max, stats.sum, 1};
   }
 };
 

@@ -23,7 +23,11 @@ constexpr int kQueries = LseDeltaTile::kQueries;
 static_assert(kQueries <= kThreads);
 
 RAPT_INLINE int warpgroup() { return threadIdx.x / kThreads; }
-RAPT_INLINE int thread() { return threadIdx.x % kThreads; }
+
+/// Within the warpgroup. Its first two warps have the most to do, and an SM's four schedulers take
+/// warps in turn. So every other warpgroup swaps its halves, which evens out their loads.
+RAPT_INLINE int thread() { return (threadIdx.x ^ (threadIdx.x & kThreads) / 2) % kThreads; }
+
 RAPT_INLINE void warpgroup_sync() { ptx::bar_sync(1 + warpgroup(), kThreads); }
 
 RAPT_INLINE i64 row_of(const Strided& tensor, const WorkTile& work_tile, int row) {
@@ -52,31 +56,35 @@ class ColumnGroup {
   }
 
   [[nodiscard]] RAPT_INLINE float dot(const PrepareParams& params) const {
-    const float keep_scale = params.scores.dropout.keep_scale;
-    const float keep_rate = keep_scale == 0 ? 0 : ptx::rcp(keep_scale);
-    float sum = 0;
-#pragma unroll
-    for (int column = 0; column < kResidualGroup; ++column) {
-      float out = element(out_, column);
-      if constexpr (kElement != Scalar::float32) {
-        const float rounded = out;
-        if (params.results.residual.present) {
-          out = with_residual<kElement>(rounded, residual_of(residual_, column));
-          if (kConfig.dropout) {
-            out = snapped_to_kept_value<kElement>(rounded, out, keep_scale, keep_rate, [](float x) {
-              return ptx::unpack<kElement>(ptx::pack<kElement>(x, 0), 0);
-            });
-          }
-        }
-      }
-      sum = fmaf(out, element(dout_, column), sum);
+    if constexpr (kElement != Scalar::float32) {
+      if (params.results.residual.present) return restored_dot(params.scores.dropout.keep_scale);
     }
-    return sum;
+    return dot_with([](int /*column*/, float rounded) { return rounded; });
   }
 
  private:
   static constexpr int kChunkColumns = 16 / bytes_of(kElement);
   static constexpr int kChunks = kResidualGroup / kChunkColumns;
+
+  template <class Output>
+  [[nodiscard]] RAPT_INLINE float dot_with(Output output) const {
+    float sum = 0;
+#pragma unroll
+    for (int column = 0; column < kResidualGroup; ++column)
+      sum = fmaf(output(column, element(out_, column)), element(dout_, column), sum);
+    return sum;
+  }
+
+  [[nodiscard]] RAPT_INLINE float restored_dot(float keep_scale) const {
+    const float keep_rate = keep_scale == 0 ? 0 : ptx::rcp(keep_scale);
+    return dot_with([&](int column, float rounded) {
+      const float out = with_residual<kElement>(rounded, residual_of(residual_, column));
+      if (!kConfig.dropout) return out;
+      return snapped_to_kept_value<kElement>(rounded, out, keep_scale, keep_rate, [](float x) {
+        return ptx::unpack<kElement>(ptx::pack<kElement>(x, 0), 0);
+      });
+    });
+  }
 
   static RAPT_INLINE float element(const ptx::Words (&chunks)[kChunks], int column) {
     const u32 word =
@@ -154,11 +162,11 @@ RAPT_INLINE Contributors contributors_to(const PrepareParams& params, const Work
 /// delta, k, q or dO is under this size, so the main kernel looks at its terms only then.
 constexpr float kSmallFactor = 0x1p-40F;
 
-/// Where 16 bytes of a row are, or null. Half the first warp's lanes sample the keys that the tile
+/// Where 16 bytes of a row are, or null. Half the last warp's lanes sample the keys that the tile
 /// sees. The others sample its q and dO, if dK and dV are summed over CTAs too.
 RAPT_INLINE const char* find_sample(const PrepareParams& params, const WorkTile& work_tile) {
   constexpr int kSamples = ptx::kWarpThreads / 2;
-  if (kType == Scalar::float16 || thread() >= ptx::kWarpThreads) return {};
+  if (kType == Scalar::float16 || thread() < kThreads - ptx::kWarpThreads) return {};
   const Sequence& sequence = work_tile.sequence;
   const Range queries = tile_range(work_tile.tile, kQueries).intersect({0, sequence.q_rows});
   const u32 place = thread() % kSamples;
@@ -167,7 +175,7 @@ RAPT_INLINE const char* find_sample(const PrepareParams& params, const WorkTile&
     const u32 chunk = columns * bytes_of(kType) / 16 * place / kSamples;
     return tensor.at<char>(tensor.offset(sequence.batch, head, row) * bytes_of(kType) + 16 * chunk);
   };
-  if (thread() < kSamples) {
+  if (thread() < kThreads - kSamples) {
     const Range keys = sequence.keys_of_any(queries);
     if (keys.empty()) return {};
     const int kv_head = static_cast<u32>(work_tile.head) / params.sums.group;
@@ -323,7 +331,7 @@ RAPT_INLINE void prepare_tile(const PrepareParams& params, const WorkTile& work_
   warpgroup_sync();
   if (thread() == 0) {
     tile.summary = {contributors.first, contributors.last, static_cast<u32>(contributors.count),
-                    scratch.small[0] || scratch.small[1],
+                    scratch.small[0] || scratch.small[1] || scratch.small[3],
                     int{shifted} + (late ? QuerySummary::kNotYet : 0)};
   }
 }

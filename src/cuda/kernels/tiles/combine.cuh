@@ -1,17 +1,18 @@
-// The combine step of split-KV, for one row: rescales partial softmaxes to their common maximum.
+// The combine step of split-KV, for one row: averages the splits' outputs, weighted by their sums.
 #pragma once
 
 #include "cuda/kernels/tiles/row_stats.cuh"
 
 namespace rapt::cuda {
 
-/// Combines `kCount` partial softmaxes, each over different keys and not yet normalised. One that
-/// saw no key has a maximum of -inf, and its row sum and output must be 0.
+/// Combines `kCount` partial softmaxes, each over different keys. Their outputs are normalised, so
+/// no sum exceeds the largest value. One that saw no key has a maximum of -inf, and its row sum and
+/// output must be 0.
 template <Scalar kType, int kCount>
 struct Combiner {
   float max = -kInfinity;
   float sum = 0;
-  float factors[kCount];  ///< What each partial softmax is multiplied by.
+  float factors[kCount];  ///< The share of each in `sum`.
 
   /// Reads the members `max` and `sum` of each partial softmax.
   template <class Partial>
@@ -20,9 +21,12 @@ struct Combiner {
     for (int i = 0; i < kCount; ++i) max = fmaxf(max, partials[i].max);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      factors[i] = rescale_factor<kType>(partials[i].max, max, scale_log2);
-      sum = fmaf(partials[i].sum, factors[i], sum);
+      factors[i] = partials[i].sum * rescale_factor<kType>(partials[i].max, max, scale_log2);
+      sum += factors[i];
     }
+    const float normaliser = RowTotals{max, sum, sum}.factor();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) factors[i] *= normaliser;
   }
 
   /// Four elements of the combined output, if `quad_of(i)` are those of partial softmax i.

@@ -13,9 +13,14 @@ namespace rapt::cuda {
 template <Scalar kType>
 inline constexpr int kHeadroom = kType == Scalar::bfloat16 ? 16 : 0;
 
-/// The unnormalised probability of a score that equals the row maximum.
-template <Scalar kType>
-inline constexpr float kMaxProbability = 1.0F / (1 << kHeadroom<kType>);
+/// What a row's softmax comes to, over all its keys or those of one split.
+struct RowTotals {
+  float max;
+  float sum;      ///< Of probabilities that are 1 at `max`.
+  float divisor;  ///< Of the output.
+
+  [[nodiscard]] RAPT_INLINE float factor() const { return sum == 0 ? 0 : ptx::rcp(divisor); }
+};
 
 /// Up to 2^7, headroom included, the row maximum times the scale, rounded, serves as `offset`, and
 /// an exponent takes one FMA. Beyond that its rounding would show, so the maximum is subtracted
@@ -32,12 +37,16 @@ RAPT_INLINE RowStats stats_for_max(float max, float scale_log2) {
   return {max == -kInfinity ? 0 : max, 0};
 }
 
+/// Log2 of the factor by which a row's probabilities change when its statistics do.
+RAPT_INLINE float rescale_exponent(RowStats before, RowStats now, float scale_log2) {
+  return fmaf(before.shift - now.shift, scale_log2, before.offset - now.offset);
+}
+
 /// The factor by which a row's earlier probabilities change when its maximum is updated.
 template <Scalar kType>
 RAPT_INLINE float rescale_factor(float max_before, float max, float scale_log2) {
-  const RowStats before = stats_for_max<kType>(max_before, scale_log2);
-  const RowStats now = stats_for_max<kType>(max, scale_log2);
-  const float change = fmaf(before.shift - now.shift, scale_log2, before.offset - now.offset);
+  const float change = rescale_exponent(stats_for_max<kType>(max_before, scale_log2),
+                                        stats_for_max<kType>(max, scale_log2), scale_log2);
   return ptx::ex2(max_before == -kInfinity ? 0 : change);
 }
 

@@ -9,8 +9,9 @@
 // registers, and the tile is redone with its true maximum. After two such failures a warp stops
 // speculating for this work tile, which bounds the waste where scores keep climbing.
 //
-// Probabilities are unnormalised. They and O are scaled by `kMaxProbability`; the sums that
-// `OnlineSoftmax` reports are not.
+// Probabilities are unnormalised. In bfloat16 they are scaled so that a row's sum stays under 1,
+// and O therefore under the largest value: at first by `kHeadroom`, and further if the sum fills
+// that. The sums in `RowTotals` are not scaled.
 #pragma once
 
 #include "cuda/kernels/tiles/row_stats.cuh"
@@ -70,7 +71,8 @@ class OnlineSoftmax {
     while (true) {
       if (exact) update_row_max(scores, out, scale_log2);
       exponentiate(scores, probs, tile_sum, scale_log2);
-      if (exact || !ptx::any(fmaxf(tile_sum[0], tile_sum[1]) > kDominance * kScale)) break;
+      const bool may_dominate = fmaxf(tile_sum[0], tile_sum[1]) > kDominance * kScale;
+      if (exact || !ptx::any(may_dominate | is_full(sum_))) break;
       note_failure();
       exact = true;
     }
@@ -94,19 +96,19 @@ class OnlineSoftmax {
 
   // `half` is 0 for the lane's upper row and 1 for its lower. All lanes call these together.
 
-  [[nodiscard]] RAPT_INLINE float max(int half) const { return max_[half]; }
-  [[nodiscard]] RAPT_INLINE float sum(int half) const {
-    return sum_across_row(sum_[half]) / kScale;
+  [[nodiscard]] RAPT_INLINE RowTotals totals(int half, float scale_log2) const {
+    return totals_of(half, max_[half], sum_across_row(sum_[half]), scale_log2);
   }
-  /// Both rows' sums in half the shuffles: even lanes pass 0, and odd lanes 1.
-  [[nodiscard]] RAPT_INLINE float sum_by_parity(int half) const {
-    return summed_by_parity(sum_, half) / kScale;
+  /// Both rows' totals in half the shuffles: even lanes pass 0, and odd lanes 1.
+  [[nodiscard]] RAPT_INLINE RowTotals totals_by_parity(int half, float scale_log2) const {
+    return totals_of(half, half == 0 ? max_[0] : max_[1], summed_by_parity(sum_, half), scale_log2);
   }
-  /// What that row's output is divided by.
-  static RAPT_INLINE float divisor_by_parity(int /*half*/, float sum) { return sum * kScale; }
 
  protected:
-  static constexpr float kScale = kMaxProbability<kType>;
+  /// The probability of a score that equals the row maximum, until the row's sum is full.
+  static constexpr float kScale = 1.0F / (1 << kHeadroom<kType>);
+  /// Under a quarter by more than a tile adds, since four lanes share a row.
+  static constexpr float kFullLaneSum = 31.0F / 128;
   /// A key that outweighs the rest of its row by more than this must become the row maximum. Its
   /// probability is then exact in 16 bits; a rounded one would spoil the row's small gradients.
   static constexpr float kDominance = 256;
@@ -117,7 +119,20 @@ class OnlineSoftmax {
     return pair + ptx::shfl_xor(pair, 2);
   }
 
+  static RAPT_INLINE bool is_full(const float (&lane_sums)[2]) {
+    return kHeadroom<kType> != 0 && fmaxf(lane_sums[0], lane_sums[1]) > kFullLaneSum;
+  }
+
+  [[nodiscard]] RAPT_INLINE RowTotals totals_of(int half, float max, float scaled_sum,
+                                                float scale_log2) const {
+    if constexpr (kHeadroom<kType> == 0) return {max, scaled_sum, scaled_sum};
+    const float least_offset = stats_for_max<kType>(max, scale_log2).offset + kHeadroom<kType>;
+    const float room = (half == 0 ? offset_[0] : offset_[1]) - least_offset;
+    return {max, scaled_sum / kScale * ptx::ex2(room), scaled_sum};
+  }
+
   [[nodiscard]] RAPT_INLINE bool needs_row_max() const { return (state_ & kNeedsRowMax) != 0; }
+  RAPT_INLINE void require_row_max() { state_ |= kNeedsRowMax; }
   RAPT_INLINE void note_failure() { state_ = (state_ + kFailure) | kNeedsRowMax; }
 
   [[nodiscard]] RAPT_INLINE float exponent(float score, int half, float scale_log2) const {
@@ -159,10 +174,22 @@ class OnlineSoftmax {
   RAPT_INLINE float2 update_row_max(float (&scores)[kCount], float (&out)[kOutCount],
                                     float scale_log2) {
     const float before[2] = {max_[0], max_[1]};
+    const float offset_before[2] = {offset_[0], offset_[1]};
     update_row_max(scores, scale_log2);
-    if (!ptx::any(max_[0] != before[0] || max_[1] != before[1])) return {1, 1};
-    const float factor[2] = {rescale_factor<kType>(before[0], max_[0], scale_log2),
-                             rescale_factor<kType>(before[1], max_[1], scale_log2)};
+    const auto moved = [&](int half) {
+      return (max_[half] != before[half]) |
+             (kHeadroom<kType> != 0 && offset_[half] != offset_before[half]);
+    };
+    if (!ptx::any(moved(0) | moved(1) | is_full(sum_))) return {1, 1};
+    float factor[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto shift = [&](float max) { return stats_for_max<kType>(max, scale_log2).shift; };
+      const float change = rescale_exponent({shift(before[half]), offset_before[half]},
+                                            {shift(max_[half]), offset_[half]}, scale_log2);
+      factor[half] = ptx::ex2(before[half] == -kInfinity ? 0 : change);
+    }
+    if (ptx::any(is_full({sum_[0] * factor[0], sum_[1] * factor[1]}))) make_room(factor);
     sum_[0] *= factor[0];
     sum_[1] *= factor[1];
 #pragma unroll
@@ -171,8 +198,24 @@ class OnlineSoftmax {
   }
 
   float max_[2] = {-kInfinity, -kInfinity};  ///< As of the last update.
+  float sum_[2] = {};                        ///< Over this lane's columns.
 
  private:
+  /// Raises the offset of a row that `factor` would leave full, until its sum is about what one key
+  /// gives, and lowers the factor to match.
+  RAPT_INLINE void make_room(float (&factor)[2]) {
+    // No number of keys needs more. Speculation can, and stops until the maximum has caught up.
+    constexpr float kMostRoom = 32;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = max_across_row(sum_[half] * factor[half]);
+      const float room = sum > kFullLaneSum ? floorf(ptx::lg2(sum)) + kHeadroom<kType> : 0;
+      offset_[half] += room;
+      factor[half] *= ptx::ex2(-room);
+      if (ptx::any(room > kMostRoom)) require_row_max();
+    }
+  }
+
   // `state_` is warp-uniform. It counts failed speculations, below one flag, so that
   // `may_speculate` is a single comparison.
   static constexpr u32 kFailure = 1;
@@ -180,7 +223,6 @@ class OnlineSoftmax {
   static constexpr u32 kNeedsRowMax = 4;
 
   float offset_[2] = {};
-  float sum_[2] = {};  ///< Over this lane's columns.
   u32 state_ = kNeedsRowMax;
 };
 

@@ -13,7 +13,6 @@ class SplitResult {
   struct alignas(16) Stats {
     float max;
     float sum;
-    float divisor;  ///< Of the output.
   };
 
   RAPT_INLINE SplitResult(const LastWave& last_wave, int value_dim, u32 index)
@@ -24,7 +23,7 @@ class SplitResult {
     return *reinterpret_cast<RowTargets*>(data_);
   }
   [[nodiscard]] RAPT_INLINE Stats& stats() const { return own<Stats>(0); }
-  /// Four registers of the output, not yet normalised: those of the `index`th eight columns.
+  /// Four registers of the normalised output: those of the `index`th eight columns.
   [[nodiscard]] RAPT_INLINE float4& quad(int index) const { return own<float4>(1 + index); }
 
   template <int kCount, class Softmax>
@@ -32,12 +31,13 @@ class SplitResult {
                          const Softmax& softmax) const {
     if (lane_ == 0) targets() = to;
     if (ptx::any(to.rows <= 0)) return;
-    const int half = lane_ % 2;
-    const float sum = softmax.sum_by_parity(half);
-    stats() = {half == 0 ? softmax.max(0) : softmax.max(1), sum,
-               softmax.divisor_by_parity(half, sum)};
+    const RowTotals totals = softmax.totals_by_parity(lane_ % 2, to.scale_log2);
+    stats() = {totals.max, totals.sum};
+    const float upper = ptx::shfl(totals.factor(), lane_ & ~1);
+    const float lower = ptx::shfl(totals.factor(), lane_ | 1);
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) quad(i / 4) = {out[i], out[i + 1], out[i + 2], out[i + 3]};
+    for (int i = 0; i < kCount; i += 4)
+      quad(i / 4) = {out[i] * upper, out[i + 1] * upper, out[i + 2] * lower, out[i + 3] * lower};
   }
 
  private:

@@ -59,10 +59,7 @@ class RowWriter {
     // The even lanes of a fragment's row finish its upper row, and the odd ones its lower.
     const int lane = ptx::lane_here();
     const int half = lane % 2;
-    const float sum = softmax.sum_by_parity(half);
-    Row own = finish(sum, half == 0 ? softmax.max(0) : softmax.max(1), targets.scale_log2);
-    const float divisor = softmax.divisor_by_parity(half, sum);
-    own.factor = sum == 0 ? 0 : ptx::rcp(divisor);
+    Row own = finish(softmax.totals_by_parity(half, targets.scale_log2), targets.scale_log2);
     if (ptx::any(targets.sink != -kInfinity))
       own = with_sink(own, targets.sink, targets.scale_log2);
     own.factor *= targets.scale;
@@ -125,12 +122,12 @@ class RowWriter {
     return kType == Scalar::float32 ? log2f(x) : ptx::lg2(x);
   }
 
-  static RAPT_INLINE Row finish(float sum, float max, float scale_log2) {
-    RowStats stats = stats_for_max<kType>(max, scale_log2);
-    stats.offset += log2_of(sum);  // -inf for an empty row, as its LSE should be.
-    return {sum == 0 ? 0 : ptx::rcp(sum),
+  static RAPT_INLINE Row finish(RowTotals totals, float scale_log2) {
+    RowStats stats = stats_for_max<kType>(totals.max, scale_log2);
+    stats.offset += log2_of(totals.sum);  // -inf for an empty row, as its LSE should be.
+    return {totals.factor(),
             log_sum_exp(stats, scale_log2),
-            {stats.shift, sum == 0 ? kInfinity : stats.offset}};
+            {stats.shift, totals.sum == 0 ? kInfinity : stats.offset}};
   }
 
   static RAPT_INLINE Row with_sink(Row row, float sink, float scale_log2) {

@@ -131,11 +131,10 @@ class Float8Mainloop {
   }
 
   // For `RowWriter`.
-  [[nodiscard]] RAPT_INLINE float max(int half) const { return softmax_.max(half); }
-  [[nodiscard]] RAPT_INLINE float sum_by_parity(int half) const {
-    return half == 0 ? sum_.x : sum_.y;
+  [[nodiscard]] RAPT_INLINE RowTotals totals_by_parity(int half, float /*scale_log2*/) const {
+    const float sum = half == 0 ? sum_.x : sum_.y;
+    return {half == 0 ? softmax_.max(0) : softmax_.max(1), sum, sum};
   }
-  static RAPT_INLINE float divisor_by_parity(int /*half*/, float sum) { return sum; }
 
  private:
   static constexpr int kCount = kConfig.value_dim / 2;
