@@ -126,9 +126,15 @@ int round_threads(int row_threads) {
   return row_threads <= kWarp ? power : round_up(row_threads, max(power / 8, kWarp));
 }
 
+bool is_norm(const RowsConfig& config) {
+  return config.kernel == RowKernel::norm_forward || config.kernel == RowKernel::norm_backward;
+}
+
 /// The fewest threads for a short row. Fewer make stores narrow, and more lengthen the all-reduce.
 int min_threads(const RowsConfig& config) {
   if (!config.unaligned) return 4;
+  // Eight rows to a warp start and end on whole vectors, so all their edges can be joined.
+  if (is_norm(config) && config.keeps_columns()) return 4;
   return config.keeps_columns() ? 8 : 16;
 }
 
@@ -299,6 +305,8 @@ RowsPlan plan_rows(RowsConfig config, const RowRule& rule, const DeviceLimits& l
   config.unaligned = rule.width % config.vector_columns() != 0;
   config.tiling = choose_tiling(config, rule.width, limits);
   const RowTiling& tiling = config.tiling;
+  config.joins_edges = int{is_norm(config) && config.unaligned && tiling.row_threads < kWarp &&
+                           rule.width > config.vector_columns()};
   const int segments =
       ceil_div(vectors_of_row(config, rule.width), tiling.row_threads * tiling.vectors);
   RowsPlan plan{.reduce = {}, .main = config, .segments = max(segments, tiling.cluster)};
@@ -368,6 +376,14 @@ RowsConfig fit_to_layout(RowsConfig config, const RowRule& rule, const RowOperan
                                      elementwise_auxiliary(config.has_shift, operands.shift),
                         .addend = config.has_addend && elementwise(operands.addend),
                         .sum = config.has_sum && elementwise(operands.sum)};
+  const auto is_contiguous = [&](const RowTensor& tensor, bool is_elementwise) {
+    return !is_elementwise && tensor.rows.axes <= 1 &&
+           (tensor.rows.axes == 0 || tensor.rows.strides[0] == rule.width);
+  };
+  if (!is_contiguous(operands.result, config.elementwise.result) ||
+      (config.has_sum && !is_contiguous(operands.sum, config.elementwise.sum))) {
+    config.joins_edges = 0;
+  }
   return config;
 }
 

@@ -115,5 +115,16 @@ TEST(RowsPlan, OnlyATensorOfAnotherAlignmentIsMovedElementByElement) {
   EXPECT_EQ(fitted(memory + 1, 77), Elementwise{.values = true});
 }
 
+TEST(RowsPlan, EdgesAreJoinedOnlyInAContiguousResult) {
+  const RowProblem problem =
+      problem_of(RowOperation::layer_norm, Scalar::bfloat16, Scalar::bfloat16, 77);
+  const RowsConfig planned = plan_rows(problem, Direction::forward, kHopper).main;
+  for (const int row_stride : {77, 77 + 8, 80}) {
+    RowOperands operands{.result = {.rows = {}, .column = 1}};
+    operands.result.rows.add_axis(problem.rule.rows, row_stride);
+    EXPECT_EQ(fit_to_layout(planned, problem.rule, operands).joins_edges, row_stride == 77);
+  }
+}
+
 }  // namespace
 }  // namespace rapt::cuda

@@ -83,6 +83,8 @@ struct LossFeatures {
 
 struct RowsConfig {
   RowTiling tiling;
+  /// 1 if unaligned rows share a warp and their results are contiguous. See `EdgeJoiner`.
+  int joins_edges = 0;
   RowKernel kernel = RowKernel::softmax_forward;
   RowPass pass = RowPass::single;
   Scalar type = Scalar::float32;  ///< Of the operands with the shape of x, but for `narrow` ones.

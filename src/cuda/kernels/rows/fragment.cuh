@@ -2,7 +2,7 @@
 //
 // A vector load at the edge of an unaligned row takes in some bytes outside it. They share an
 // aligned 16 bytes with an element of the row, so the load cannot fault, and their values are never
-// used. Stores touch nothing but the row.
+// used. Stores touch nothing but the result.
 //
 // Loads carry no cache hint, although most data is read once: on an H100, L1::no_allocate costs 3%
 // on aligned rows and 10% on unaligned ones.
@@ -185,6 +185,46 @@ RAPT_INLINE RowFragment<kType> load_auxiliary(u8* row, i64 stride, const RowSlic
   return fragment;
 }
 
+/// An unaligned row ends within the vector in which the next one starts. If one warp holds both
+/// rows, the thread at the end of the first stores that whole vector. Storing both parts element by
+/// element takes a write to L2 for each, which for a short row is more than all its vectors take.
+/// Rows must be at least a vector wide.
+template <class Fragment>
+class EdgeJoiner {
+ public:
+  /// The whole warp calls it, with each thread's first vector.
+  RAPT_INLINE void share(const ptx::Words& words, const RowSlice& slice) {
+    const int next = (ptx::lane() & -kRowThreads) + kRowThreads;
+    const int source = next % ptx::kWarpThreads;
+    const u32 next_width = ptx::shfl(static_cast<u32>(slice.width), source);
+    has_next_ = next < ptx::kWarpThreads && next_width > 0;
+#pragma unroll
+    for (int w = 0; w < Fragment::kWords; ++w) head_[w] = ptx::shfl(words.word[w], source);
+  }
+
+  /// Whether a thread of the previous row stores this thread's first vector.
+  static RAPT_INLINE bool is_taken(const RowSlice& slice) {
+    return slice.first < 0 && ptx::lane() >= kRowThreads;
+  }
+
+  /// If the row ends within this vector, fills it with the start of the next, and says so.
+  RAPT_INLINE bool complete(ptx::Words& words, const RowSlice& slice, int vector) const {
+    const int own = slice.width - slice.start(vector);
+    if (!has_next_ || own <= 0 || own >= kVectorColumns) return false;
+#pragma unroll
+    for (int w = 0; w < Fragment::kWords; ++w) {
+      const int elements = own - w * Fragment::kPerWord;
+      const u32 mask = elements >= Fragment::kPerWord ? ~0U : elements > 0 ? 0xffffU : 0U;
+      words.word[w] = (words.word[w] & mask) | (head_[w] & ~mask);
+    }
+    return true;
+  }
+
+ private:
+  u32 head_[Fragment::kWords] = {};
+  bool has_next_ = false;
+};
+
 /// Rounds `value(vector, element)` and stores it in every column of the row that the thread holds.
 template <bool kElementwise = kConfig.elementwise.result,
           Scalar kType = kConfig.type_of(kConfig.narrow.result), class Value>
@@ -193,13 +233,21 @@ RAPT_INLINE void store_result(const RowTensor& tensor, const RowSlice& slice, Va
   constexpr int kBytes = Fragment::kBytes;
   const i64 step = (kElementwise ? tensor.column : 1) * kBytes;
   u8* first = ptx::computed_once(row_address<kType>(tensor, slice) + slice.first * step);
+  EdgeJoiner<Fragment> edges;
 #pragma unroll
   for (int vector = 0; vector < kVectors; ++vector) {
     ptx::Words words;
 #pragma unroll
     for (int w = 0; w < Fragment::kWords; ++w) words.word[w] = Fragment::rounded(vector, w, value);
     u8* address = first + vector * kRowThreads * kVectorColumns * step;
-    if (!kElementwise && slice.owns(vector, 0) && slice.owns(vector, kVectorColumns - 1)) {
+    bool is_joined = false;
+    if constexpr (kConfig.joins_edges) {
+      if (vector == 0) edges.share(words, slice);
+      if (vector == 0 && edges.is_taken(slice)) continue;
+      is_joined = edges.complete(words, slice, vector);
+    }
+    if (is_joined ||
+        (!kElementwise && slice.owns(vector, 0) && slice.owns(vector, kVectorColumns - 1))) {
       if constexpr (Fragment::kWords == 4) {
         ptx::st_global_v4(address, words);
       } else {

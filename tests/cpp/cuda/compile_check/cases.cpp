@@ -389,8 +389,9 @@ void add_rows(std::vector<std::string>& cases) {
          "layer_norm fp32_parameters from_output"});
   cross(cases, {"width=4096", "width=1001"},
         {"rms_norm residual", "layer_norm fp32_residual fp32_parameters modulated"});
-  cases.insert(cases.end(), {"layer_norm width=768 fp32_parameters fp32_output",
-                             "layer_norm width=1536 no_parameters modulated fp32_modulation"});
+  cases.insert(cases.end(),
+               {"layer_norm width=77", "layer_norm width=768 fp32_parameters fp32_output",
+                "layer_norm width=1536 no_parameters modulated fp32_modulation"});
 }
 
 }  // namespace

@@ -88,9 +88,9 @@ class Mainloop {
 
     if (speculative && (accepted || softmax_.accept_tile(scores, tile_sum, state_.scale_log2)))
       return;
-    // Generated there, dropout's bits fill the issue slots between the exponentials.
-    softmax_.checked_tile(scores, probs_.pairs, out_, state_.scale_log2,
-                          [&] { consumer_.masking_rules(state_, tile.key).drop(probs_.pairs); });
+    softmax_.checked_tile(scores, probs_.pairs, out_, state_.scale_log2);
+    // Generated here, dropout's bits fill the issue slots between the exponentials.
+    consumer_.masking_rules(state_, tile.key).drop(probs_.pairs);
   }
 
   /// In shared memory, after the softmax's values, for want of registers.
