@@ -155,6 +155,16 @@ def test_long_sums_of_values_near_the_largest(case, device):
     check_scaled(arguments, v=124, dout=-30)
 
 
+@pytest.mark.parametrize("v", [-119, 0, 124])
+@over([Case(b=1, sq=200, sk=3000, deterministic=True)], [{}, dict(dropout_p=0.1), dict(mask="qk")])
+def test_scores_that_keep_jumping(v, case, gpu):
+    """Each jump makes a warp rescale, and take spare room unless its values are tiny."""
+    arguments = case.but(inference=v != 0).arguments(gpu)
+    arguments["v"].detach().copy_((arguments["v"].detach() * 2.0**-119).double() * 2.0**119)
+    keys = torch.arange(case.sk, device=gpu)
+    check_scaled(add_to_scores(arguments, 12.0 * (keys // 400) * (keys % 400 == 7)), v=v)
+
+
 @pytest.mark.parametrize("scores", ["flat", "masked", "plateau", "stairs"])
 @over(
     [
@@ -164,13 +174,13 @@ def test_long_sums_of_values_near_the_largest(case, device):
         Case(b=1, h=1, hk=1, sq=20, sk=70_000, d=264, deterministic=True),  # wide
     ]
 )
-def test_rows_whose_values_add_up_to_more_than_float32_holds(scores, case, device):
-    arguments = case.but(inference=True).arguments(device)
-    keys = torch.arange(case.sk, device=device)
+def test_rows_whose_values_add_up_to_more_than_float32_holds(scores, case, gpu):
+    arguments = case.but(inference=True).arguments(gpu)
+    keys = torch.arange(case.sk, device=gpu)
     arguments["q"].zero_()
     arguments["v"].mul_(0.25).add_(14).clamp_(max=15)
     if scores == "masked":
-        arguments["bias"] = torch.full((1, 1, 1, case.sk), -(2.0**30), device=device)
+        arguments["bias"] = torch.full((1, 1, 1, case.sk), -(2.0**30), device=gpu)
     elif scores == "plateau":  # Too low to move the row maximum, and most of the row.
         add_to_scores(arguments, 9.0 * (keys >= 1000))
     elif scores == "stairs":  # Likewise, again and again.

@@ -69,11 +69,11 @@ inline bool reads_keys(const Problem& problem) {
                      [](const ScoreNode& node) { return node.op == ScoreOp::key; });
 }
 
-/// Whether the program loads something for each score. Only registers can hide that latency.
-inline bool gathers_for_scores(const Problem& problem) {
+/// How many loads the program makes for each score. Only registers can hide their latency.
+inline int gathers_for_scores(const Problem& problem) {
   const int value = problem.program.after_bias.value;
-  return problem.program.is_custom && value != ScoreNode::kNone &&
-         ScoreAnalysis(problem.nodes, value + 1)[value].gathers > 0;
+  if (!problem.program.is_custom || value == ScoreNode::kNone) return 0;
+  return ScoreAnalysis(problem.nodes, value + 1)[value].gathers;
 }
 
 /// Of the options that take registers in the inner loop.

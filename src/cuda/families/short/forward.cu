@@ -73,8 +73,7 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.blocks_p
         MaxScores<kConfig.scores> max_scores;
         max_scores.add(scores);
         max_scores.write(params.max_scores, params.scores, sequence, work.first.head, row);
-        float no_earlier_output[4] = {};
-        softmax.exact_tile(scores, no_earlier_output, params.scores.scale_log2);
+        softmax.only_tile(scores, params.scores.scale_log2);
       }
       pack_fragment<kType>(scores, probabilities.pairs);
       rules.drop(probabilities.pairs);

@@ -13,8 +13,10 @@
 
 namespace rapt::cuda {
 
-/// `kMask` is the call's, and decides which faults count.
-template <ScoreProgram kProgram, int kColumns, bool kTransposed, MaskKind kMask>
+/// `kMask` is the call's, and decides which faults count. `kSpareFragment` says that the kernel has
+/// the registers for another fragment.
+template <ScoreProgram kProgram, int kColumns, bool kTransposed, MaskKind kMask,
+          bool kSpareFragment>
 class FragmentProgram {
  public:
   static constexpr int kCount = kColumns / 2;
@@ -31,15 +33,25 @@ class FragmentProgram {
   /// Starts on the fragment from `column` on. Call it while that fragment's GEMM runs.
   [[nodiscard]] RAPT_INLINE FragmentProgram at(int column) const {
     FragmentProgram moved = *this;
-    moved.column_ = column;
+    moved.move_to(column);
+    return moved;
+  }
+
+  RAPT_INLINE void move_to(int column) {
+    column_ = column;
     if constexpr (kProgram.reads_positions()) {
       const int lane = ptx::lane_here();
       const int apart = row_ + lane_row(lane) - column - lane_column(lane);
-      moved.distance_ = static_cast<float>(sequence_.offset + (kTransposed ? -apart : apart));
+      distance_ = static_cast<float>(sequence_.offset + (kTransposed ? -apart : apart));
     }
-    if constexpr (kHoldsEarly) moved.hold(moved.held_);
-    return moved;
+    if constexpr (kHoldsEarly) hold(held_);
+    if constexpr (loads_matrix_early())
+      load_matrix<kEarlyMatrix, 0, kCount>(held_, ptx::lane_here(), matrix_);
   }
+
+  /// Whether `move_to` loads a value for each score. Those come from L2, which takes longer than a
+  /// GEMM, so call it a whole iteration ahead.
+  static constexpr bool loads_matrix_early() { return kEarlyMatrix >= 0; }
 
   /// Applies `kFunction` to the scores, times the scale if `kScales`. Unless `kFactor` is `kNone`,
   /// it calls `on_factor(i, factor, element)` as `map_scores` does.
@@ -106,6 +118,9 @@ class FragmentProgram {
     bool checks = false;
   };
 
+  static constexpr Pass kUsual{0, kPlan.value,
+                               kTransposed ? kProgram.after_bias.by_score : kPlan.value};
+
   struct Held {
     Value values[max(kPlan.slots, 1)][max(copies_of(Varies::by_diagonal), 2)];
     bool may_fault;
@@ -154,7 +169,6 @@ class FragmentProgram {
   /// The registers of the held nodes, or with `of_rows` of those that are the same in all columns.
   /// Nodes that serve only a table's gradient do not count, since most kernels drop them.
   static constexpr int held_registers(bool of_rows) {
-    constexpr Pass kUsual{0, kPlan.value, kTransposed ? kProgram.after_bias.by_score : kPlan.value};
     const PerNode<bool> needed = needed_by(kUsual);
     int registers = 0;
     for (int i = 0; i < kNodeCount; ++i) {
@@ -185,7 +199,7 @@ class FragmentProgram {
     constexpr ScoreNode kNode = kScoreNodes[kIndex];
     if constexpr (kNode.op == ScoreOp::index) {
       const u32 size = values[kNode.b].narrow;
-      return wrapped_index(values[kNode.a].narrow, size) >= size;
+      return values[kNode.a].narrow + size >= 2 * size;  // It may count from the end.
     } else {
       return values[kIndex].narrow < 0;
     }
@@ -331,17 +345,28 @@ class FragmentProgram {
     return -1;
   }();
 
+  /// That load, if `move_to` makes it.
+  static constexpr int kEarlyMatrix = [] {
+    if constexpr (kSpareFragment && kHoldsEarly) {
+      constexpr int kLoad = kMatrix<kUsual>;
+      return kLoad >= 0 && kScoreNodes[max(kLoad, 0)].type != ScoreType::int64 ? kLoad : -1;
+    }
+    return -1;
+  }();
+
   /// Loads that node for the registers from `kFirst` to `kEnd`. Each load takes L1 a cycle for each
   /// of the fragment's rows. So if the columns are adjacent in memory, two share a load.
-  template <int kIndex, int kFirst, int kEnd, class T>
-  static RAPT_INLINE void load_matrix(const T* table, const Held& held, int lane, Value* loaded) {
+  template <int kIndex, int kFirst, int kEnd>
+  RAPT_INLINE void load_matrix(const Held& held, int lane, Value* loaded) const {
     constexpr ScoreNode kNode = kScoreNodes[kIndex];
     constexpr ScoreNode kOffset = kScoreNodes[kNode.a];
     constexpr Scalar kType{kNode.c};
     const auto& rows = held.values[kPlan.nodes.of[kOffset.a].slot];
     const auto& columns = held.values[kPlan.nodes.of[kOffset.b].slot];
-    struct alignas(2 * sizeof(T)) Pair {
-      T of[2];
+    const auto* const table = table_of<kType>(params_.tables[kNode.b]);
+    using Element = decltype([](auto element) { return element; }(*table));
+    struct alignas(2 * sizeof(Element)) Pair {
+      Element of[2];
     };
 
     constexpr int kFirstColumn = 2 * kFirst;
@@ -392,6 +417,8 @@ class FragmentProgram {
         fetch<kIndex>(held, lane, i, fetched.of_slot[kHere.slot], values[kIndex]);
       } else if constexpr (kIndex == kTanh<kPass>) {
         values[kIndex].real = scores[i];
+      } else if constexpr (kIndex == kEarlyMatrix) {
+        values[kIndex] = matrix_[i];
       } else if constexpr (kIndex == kMatrix<kPass>) {
         values[kIndex] = fetched.of_matrix[i];
       } else {
@@ -413,12 +440,12 @@ class FragmentProgram {
   RAPT_INLINE void map(Scores& scores, Held& held, int lane, OnFactor on_factor) const {
     Fetched fetched;
     for_each_node<0, kCount - 1>([&]<int kRegister>() __attribute__((always_inline)) {
-      if constexpr (kMatrix<kPass> >= 0) {
+      if constexpr (kMatrix<kPass> >= 0 && kMatrix<kPass> != kEarlyMatrix) {
         constexpr ScoreNode kLoad = kScoreNodes[kMatrix<kPass>];
         constexpr int kAtOnce = kLoad.type == ScoreType::int64 ? 16 : 32;
         if constexpr (kRegister % kAtOnce == 0) {
           load_matrix<kMatrix<kPass>, kRegister, min(kRegister + kAtOnce, kCount)>(
-              table_of<Scalar{kLoad.c}>(params_.tables[kLoad.b]), held, lane, fetched.of_matrix);
+              held, lane, fetched.of_matrix);
         }
       }
       map_one<kPass>(scores, held, lane, kRegister, fetched, on_factor);
@@ -455,6 +482,7 @@ class FragmentProgram {
   float distance_ = 0;  ///< Of the lane's first score.
   Program program_;
   Held held_ = {};
+  Value matrix_[kEarlyMatrix >= 0 ? kCount : 1] = {};
 };
 
 }  // namespace rapt::cuda

@@ -18,15 +18,17 @@ struct BiasTile {
 };
 
 /// 16 x `kColumns` scores. Rows are queries and columns keys, or the reverse if `kTransposed`.
-/// A kernel that applies the call's mask itself gives its kind as `kMask`.
-template <ScoreOptions kOptions, int kColumns, bool kTransposed, MaskKind kMask = kOptions.mask>
+/// A kernel that applies the call's mask itself gives its kind as `kMask`. For `kSpareFragment`,
+/// see `FragmentProgram`.
+template <ScoreOptions kOptions, int kColumns, bool kTransposed, MaskKind kMask = kOptions.mask,
+          bool kSpareFragment = false>
 class ScoreRules {
  public:
   static constexpr int kCount = kColumns / 2;
   static constexpr bool kCustom = kOptions.program.is_custom;
   using Scores = float[kCount];
   using Bits = FragmentBits<kColumns, kTransposed>;
-  using Program = FragmentProgram<kOptions.program, kColumns, kTransposed, kMask>;
+  using Program = FragmentProgram<kOptions.program, kColumns, kTransposed, kMask, kSpareFragment>;
 
   /// Does all that does not need the scores, so construct it while their GEMM runs.
   /// `row` and `column` are the fragment's first, counted within the sequence.

@@ -79,20 +79,21 @@ class OnlineSoftmax {
     add_to_sums(tile_sum);
   }
 
-  /// Never speculates, and leaves the probabilities in `scores`, in float32.
+  // These two never speculate, and leave the probabilities in `scores`, in float32.
+
+  template <int kCount>
+  RAPT_INLINE void only_tile(float (&scores)[kCount], float scale_log2) {
+    update_row_max(scores, scale_log2);
+    exponentiate_in_place(scores, scale_log2);
+  }
+
   template <int kCount, int kOutCount>
   RAPT_INLINE void exact_tile(float (&scores)[kCount], float (&out)[kOutCount], float scale_log2) {
     update_row_max(scores, out, scale_log2);
-    float tile_sum[2] = {};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::ex2(exponent(scores[i], half_of(i), scale_log2));
-      tile_sum[half_of(i)] += scores[i];
-    }
-    add_to_sums(tile_sum);
+    exponentiate_in_place(scores, scale_log2);
   }
 
-  [[nodiscard]] RAPT_INLINE bool may_speculate() const { return state_ <= kFailure; }
+  [[nodiscard]] RAPT_INLINE bool may_speculate() const { return state_ < 2 * kFailure; }
 
   // `half` is 0 for the lane's upper row and 1 for its lower. All lanes call these together.
 
@@ -109,6 +110,7 @@ class OnlineSoftmax {
   static constexpr float kScale = 1.0F / (1 << kHeadroom<kType>);
   /// Under a quarter by more than a tile adds, since four lanes share a row.
   static constexpr float kFullLaneSum = 31.0F / 128;
+  static constexpr int kSpareRoom = 24;  ///< In log2, as `kHeadroom` is.
   /// A key that outweighs the rest of its row by more than this must become the row maximum. Its
   /// probability is then exact in 16 bits; a rounded one would spoil the row's small gradients.
   static constexpr float kDominance = 256;
@@ -125,15 +127,26 @@ class OnlineSoftmax {
 
   [[nodiscard]] RAPT_INLINE RowTotals totals_of(int half, float max, float scaled_sum,
                                                 float scale_log2) const {
-    if constexpr (kHeadroom<kType> == 0) return {max, scaled_sum, scaled_sum};
+    if (!has_room()) return {max, scaled_sum / kScale, scaled_sum};
     const float least_offset = stats_for_max<kType>(max, scale_log2).offset + kHeadroom<kType>;
     const float room = (half == 0 ? offset_[0] : offset_[1]) - least_offset;
     return {max, scaled_sum / kScale * ptx::ex2(room), scaled_sum};
   }
 
   [[nodiscard]] RAPT_INLINE bool needs_row_max() const { return (state_ & kNeedsRowMax) != 0; }
-  RAPT_INLINE void require_row_max() { state_ |= kNeedsRowMax; }
-  RAPT_INLINE void note_failure() { state_ = (state_ + kFailure) | kNeedsRowMax; }
+  RAPT_INLINE void note_failure() {
+    state_ = (state_ + (may_speculate() ? kFailure : 0)) | kNeedsRowMax;
+  }
+  [[nodiscard]] RAPT_INLINE bool has_failed() const { return (state_ & 3 * kFailure) != 0; }
+
+  /// Whether some row's offset is further above its maximum than `kHeadroom`.
+  [[nodiscard]] RAPT_INLINE bool has_room() const {
+    return kHeadroom<kType> != 0 && (state_ & kHasRoom) != 0;
+  }
+  /// Whether all have `kSpareRoom` more than they need.
+  [[nodiscard]] RAPT_INLINE bool has_spare_room() const {
+    return kHeadroom<kType> != 0 && (state_ & kHasSpareRoom) != 0;
+  }
 
   [[nodiscard]] RAPT_INLINE float exponent(float score, int half, float scale_log2) const {
     return fmaf(score, scale_log2, -offset_[half]);
@@ -166,21 +179,19 @@ class OnlineSoftmax {
       offset_[0] += kHeadroom<kType>;
       offset_[1] += kHeadroom<kType>;
     }
-    state_ = (state_ & ~kNeedsRowMax) | (special ? kNeedsRowMax : 0);
+    state_ = (state_ & 3 * kFailure) | (special ? kNeedsRowMax : 0);
   }
 
   /// The same after the first tile. Returns the factors by which it rescaled the two rows.
   template <int kCount, int kOutCount>
   RAPT_INLINE float2 update_row_max(float (&scores)[kCount], float (&out)[kOutCount],
-                                    float scale_log2) {
+                                    float scale_log2, bool wants_spare_room = false) {
     const float before[2] = {max_[0], max_[1]};
     const float offset_before[2] = {offset_[0], offset_[1]};
+    const bool had_room = has_room();
     update_row_max(scores, scale_log2);
-    const auto moved = [&](int half) {
-      return (max_[half] != before[half]) |
-             (kHeadroom<kType> != 0 && offset_[half] != offset_before[half]);
-    };
-    if (!ptx::any(moved(0) | moved(1) | is_full(sum_))) return {1, 1};
+    if (!ptx::any((max_[0] != before[0]) | (max_[1] != before[1]) | had_room | is_full(sum_)))
+      return {1, 1};
     float factor[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -190,6 +201,7 @@ class OnlineSoftmax {
       factor[half] = ptx::ex2(before[half] == -kInfinity ? 0 : change);
     }
     if (ptx::any(is_full({sum_[0] * factor[0], sum_[1] * factor[1]}))) make_room(factor);
+    if (kHeadroom<kType> != 0 && wants_spare_room && !needs_row_max()) take_spare_room(factor, out);
     sum_[0] *= factor[0];
     sum_[1] *= factor[1];
 #pragma unroll
@@ -201,26 +213,56 @@ class OnlineSoftmax {
   float sum_[2] = {};                        ///< Over this lane's columns.
 
  private:
+  template <int kCount>
+  RAPT_INLINE void exponentiate_in_place(float (&scores)[kCount], float scale_log2) {
+    float tile_sum[2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = ptx::ex2(exponent(scores[i], half_of(i), scale_log2));
+      tile_sum[half_of(i)] += scores[i];
+    }
+    add_to_sums(tile_sum);
+  }
+
+  /// Raises the offsets until the maximum is next updated, so that later scores can rise that much
+  /// further. It does nothing if that could take digits from a tiny output.
+  template <int kOutCount>
+  RAPT_INLINE void take_spare_room(float (&factor)[2], const float (&out)[kOutCount]) {
+    float least = kInfinity;
+#pragma unroll
+    for (const float each : out) least = fminf(least, fabsf(each));
+    if (ptx::any(least * fminf(factor[0], factor[1]) < 0x1p-80F)) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      offset_[half] += kSpareRoom;
+      factor[half] /= 1 << kSpareRoom;
+    }
+    state_ |= kHasRoom | kHasSpareRoom;
+  }
+
   /// Raises the offset of a row that `factor` would leave full, until its sum is about what one key
   /// gives, and lowers the factor to match.
   RAPT_INLINE void make_room(float (&factor)[2]) {
     // No number of keys needs more. Speculation can, and stops until the maximum has caught up.
-    constexpr float kMostRoom = 32;
+    constexpr float kMostRoom = 48;
+    state_ |= kHasRoom;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = max_across_row(sum_[half] * factor[half]);
       const float room = sum > kFullLaneSum ? floorf(ptx::lg2(sum)) + kHeadroom<kType> : 0;
       offset_[half] += room;
       factor[half] *= ptx::ex2(-room);
-      if (ptx::any(room > kMostRoom)) require_row_max();
+      if (ptx::any(room > kMostRoom)) state_ |= kNeedsRowMax;
     }
   }
 
-  // `state_` is warp-uniform. It counts failed speculations, below one flag, so that
-  // `may_speculate` is a single comparison.
-  static constexpr u32 kFailure = 1;
+  // `state_` is warp-uniform. It counts failed speculations, up to two, just below the flag that
+  // also forbids them, so that `may_speculate` is a single comparison.
+  static constexpr u32 kHasRoom = 1;
+  static constexpr u32 kHasSpareRoom = 2;
+  static constexpr u32 kFailure = 4;
   /// The last try failed, or `adopt_row_max` returned true.
-  static constexpr u32 kNeedsRowMax = 4;
+  static constexpr u32 kNeedsRowMax = 16;
 
   float offset_[2] = {};
   u32 state_ = kNeedsRowMax;

@@ -55,7 +55,7 @@ inline Warpgroups backward_groups(const Problem& problem, const DeviceLimits& li
   // A consumer without keys skips its iterations, but the others hardly go faster for that.
   const bool three =
       !has_bulky_option(score_options(problem, first_matrix_bias(problem))) && options <= 1 &&
-      !gathers_for_scores(problem) &&
+      gathers_for_scores(problem) == 0 &&
       best_consumers({{2, 1.12}, {3, 1}}, problem, problem.k, problem.kv_heads, 0.6, limits) == 3;
   return three ? Warpgroups{3, 32} : Warpgroups{2, 40};
 }

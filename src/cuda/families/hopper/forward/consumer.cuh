@@ -12,7 +12,9 @@ using Scores = float[kKeys / 2];
 using Output = float[kConfig.value_dim / 2];
 
 /// The consumer applies mask bits itself, since the scheduler has already found their address.
-using Rules = ScoreRules<without_mask(kScores), kKeys, false, kScores.mask>;
+using Rules =
+    ScoreRules<without_mask(kScores), kKeys, false, kScores.mask,
+               /*kSpareFragment=*/!kSparse && kConsumers <= 2 && kConfig.value_dim <= 128>;
 using MaskFragment = FragmentBits<kKeys, false>;
 
 /// A warp's `WarpWork`, with what every iteration needs of it in uniform registers.
@@ -91,8 +93,12 @@ class Consumer {
     k_stage_ = shared_.k_pipeline.next_full();
     if constexpr (kWalks) return k_stage_.message<IterationMessage[kConsumers]>()[index()];
     if constexpr (kSparse) return k_stage_.message<IterationMessage>();
-    return {params_.order.tile_of(iteration) * kKeys,
-            state.full.contains(iteration) ? 0 : u32{kPartialByBand}};
+    return {first_key_of(iteration), state.full.contains(iteration) ? 0 : u32{kPartialByBand}};
+  }
+
+  /// Only without a mask are the keys known ahead.
+  [[nodiscard]] RAPT_INLINE int first_key_of(int iteration) const {
+    return params_.order.tile_of(iteration) * kKeys;
   }
 
   /// The stage of V for those keys.
@@ -180,11 +186,12 @@ class Consumer {
   RAPT_INLINE void prologue(const WarpState& state, Softmax softmax) {
     Scores scores;
     const IterationMessage tile = next_keys(state, state.iterations.begin);
+    const Rules::Program program = state.program.at(tile.key);
     begin_gemms();
     issue_qk(scores);
     end_gemms();
     const MaskFragment bits = visible(state, tile);
-    const Rules first = rules(state, tile.key, state.program.at(tile.key));
+    const Rules first = rules(state, tile.key, program);
     wait_qk<0>(scores, state.iterations.size() == 1);
     adjust(first, scores, state.work_tile.descale);
     apply_mask(state, tile, bits, scores);

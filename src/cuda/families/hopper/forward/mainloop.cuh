@@ -22,6 +22,7 @@ class Mainloop {
     ptx::pin(out_);  // Zeroed any later, it is moved by ptxas 13.0 before the last GEMM.
     if constexpr (kScores.max_scores) max_scores() = {};
     consumer_.prologue(state_, [&](Scores& scores, const Rules& rules) {
+      look_ahead(state_.iterations.begin + 1);
       track_max(scores);
       softmax_.first_tile(scores, probs_.pairs, state_.scale_log2);
       rules.drop(probs_.pairs);
@@ -39,6 +40,13 @@ class Mainloop {
   }
 
  private:
+  static constexpr bool kLooksAhead = Rules::Program::loads_matrix_early();
+
+  RAPT_INLINE void look_ahead(int iteration) {
+    if (kLooksAhead && iteration < state_.iterations.end)
+      next_program_.move_to(consumer_.first_key_of(iteration));
+  }
+
   /// Runs iterations until one has needed masking or failed its speculation. A branch costs a warp
   /// some 20 cycles, so the common case has a tight loop. The slow path cannot have its own copy of
   /// the GEMMs: each warp chooses its path, but all four must run the same wgmma.
@@ -55,7 +63,7 @@ class Mainloop {
       tile = consumer_.next_keys(state_, iteration);
       pin();
       // The program's loads start first, since little of the GEMMs is left once they are issued.
-      const Rules::Program program = state_.program.at(tile.key);
+      const Rules::Program program = kLooksAhead ? next_program_ : state_.program.at(tile.key);
       consumer_.begin_gemms();
       consumer_.issue_qk(scores);
       issue_pv(v_stage);
@@ -68,18 +76,21 @@ class Mainloop {
       if constexpr (kWalks) visible = consumer_.visible(state_, tile);
       consumer_.wait_qk<1>(scores, ++iteration == state_.iterations.end);
       wait_pv(v_stage);
+      const auto adjust = [&] {
+        consumer_.adjust(rules, scores, state_.work_tile.descale);
+        look_ahead(iteration);
+      };
       // A program is too long to have a copy on each path.
       constexpr bool kAdjustsFirst = kConfig.speculative && !kScores.program.is_identity();
-      if (kAdjustsFirst) consumer_.adjust(rules, scores, state_.work_tile.descale);
+      if (kAdjustsFirst) adjust();
       if (kWalks || !speculative) {
         if constexpr (!kWalks) visible = consumer_.visible(state_, tile);
-        if (!kAdjustsFirst) consumer_.adjust(rules, scores, state_.work_tile.descale);
+        if (!kAdjustsFirst) adjust();
         consumer_.apply_mask(state_, tile, visible, scores);
         track_max(scores);
         if (!speculative) break;
       } else {
-        if (kScores.scaled && !kAdjustsFirst)
-          consumer_.adjust(rules, scores, state_.work_tile.descale);
+        if (kScores.scaled && !kAdjustsFirst) adjust();
         track_max(scores);
       }
       accepted = softmax_.try_tile(scores, probs_.pairs, tile_sum, state_.scale_log2);
@@ -122,6 +133,7 @@ class Mainloop {
 
   Consumer& consumer_;
   const WarpState& state_;
+  Rules::Program next_program_ = state_.program;  ///< Only if `kLooksAhead`.
   Output out_ = {};
   PackedFragment<kKeys> probs_{};
   SpeculativeSoftmax<kType> softmax_;

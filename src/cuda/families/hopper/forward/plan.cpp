@@ -32,12 +32,13 @@ int choose_consumers(const ForwardConfig& config, const Problem& problem,
                           problem.group(), /*has_last_wave=*/true);
   };
   const int widest = widest_head(problem);
+  const int gathers = gathers_for_scores(problem);
   if (config.fp8_gemms()) return 2;
-  if (widest > 128 || (widest > 96 && gathers_for_scores(problem))) return best({{1, 1.6}, {2, 1}});
+  if (widest > 128 || (widest > 96 && gathers > 0)) return best({{1, 1.6}, {2, 1}});
   if (has_few_rows(problem, problem.q) && problem.group() == 1) return 1;
   if (const int consumers = consumers_for_blocks(problem); consumers > 0) return consumers;
   if (option_count(problem) > 3) return widest > 64 ? 2 : 3;
-  if (widest <= 64 && !gathers_for_scores(problem))
+  if ((widest <= 64 && gathers == 0) || (widest <= 32 && gathers == 1))
     return best({{1, 1.8}, {2, 1.3}, {3, 1.13}, {4, 1}});
   if (widest <= 96) {
     return is_plain(config.scores) ? best({{1, 1.8}, {2, 1.3}, {3, 1.15}, {4, 1}})
@@ -56,7 +57,7 @@ int choose_tile_keys(const ForwardConfig& config, const Problem& problem) {
   if (consumers == 4) return narrow ? 64 : 48;
   if (has_few_rows(problem, problem.k) || option_count(problem) > 3) return 64;
   // Wider tiles are no faster for such a program, and take twice as long to compile.
-  if (gathers_for_scores(problem)) return 64;
+  if (gathers_for_scores(problem) > 0) return 64;
   if (problem.sparse_mask.value_or(BlockSize{}).keys % 128 != 0) return 64;
   if (config.fp8_gemms()) return is_plain(config.scores) ? 128 : 64;
   if (consumers == 3) return narrow && !heavy ? 128 : 64;
@@ -119,8 +120,6 @@ void size_pipelines(ForwardConfig& config, const Problem& problem, const DeviceL
     if (config.bias_stages > 0) deepen(config, &ForwardConfig::bias_stages, most, limits);
   };
   deepen_bias(2);
-  // What a program gathers goes through L1, which has whatever shared memory is left over.
-  if (gathers_for_scores(problem)) return;
   deepen(config, &ForwardConfig::q_stages, 2, limits);
   deepen(config, &ForwardConfig::kv_stages, 4, limits);
   deepen_bias(3);

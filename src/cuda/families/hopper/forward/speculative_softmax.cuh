@@ -3,10 +3,11 @@
 //
 // Under ping-pong, one warp that stops to rescale O stalls the whole CTA, and on scores as spread
 // out as a trained model's, some warp would in most iterations. So probabilities may grow to about
-// 2^14 times that of the recorded maximum, where FlashAttention-4's lazy rescaling stops at 2^8.
-// That harms only a dominant key, one that outweighs the rest of its row. Unless its probability is
-// a power of two, rounding it for P V leaves an error in O that swamps the row's small gradients.
-// So when a key may be dominant, its rounding error is added to the sum that O is divided by.
+// 2^14 times that of the recorded maximum, where FlashAttention-4's lazy rescaling stops at 2^8. In
+// bfloat16, a warp that meets more takes spare room for another 2^24. Such growth harms only a
+// dominant key, one that outweighs the rest of its row. Unless its probability is a power of two,
+// rounding it for P V leaves an error in O that swamps the row's small gradients. So when a key may
+// be dominant, its rounding error is added to the sum that O is divided by.
 //
 // A tile meets up to three tests, each dearer than the one before:
 //   1. `try_tile`: no lane's sum is large enough to hold a dominant key. This is the common case.
@@ -59,13 +60,9 @@ class SpeculativeSoftmax : public OnlineSoftmax<kType> {
   RAPT_INLINE bool try_tile(const float (&scores)[kCount], u32 (&probs)[kCount / 2],
                             float (&tile_sum)[2], float scale_log2) {
     this->exponentiate(scores, probs, tile_sum, scale_log2);
-    // In bfloat16 the limits also keep the row from filling, so they apply to the running sums.
-    const auto tested = [&](int half) {
-      return kHeadroom<kType> == 0 ? tile_sum[half] : this->sum_[half] + tile_sum[half];
-    };
     // The second limit keeps the first as its lowest bits, which hardly changes it.
-    const bool accepted = !ptx::any((tested(0) > __uint_as_float(limits_ << 16)) |
-                                    (tested(1) > __uint_as_float(limits_)));
+    const bool accepted = !ptx::any((tile_sum[0] > __uint_as_float(limits_ << 16)) |
+                                    (tile_sum[1] > __uint_as_float(limits_)) | overfills(tile_sum));
     if (accepted) this->add_to_sums(tile_sum);
     return accepted;
   }
@@ -74,41 +71,36 @@ class SpeculativeSoftmax : public OnlineSoftmax<kType> {
   template <int kCount>
   RAPT_INLINE bool accept_tile(const float (&scores)[kCount], const float (&tile_sum)[2],
                                float scale_log2) {
-    if (overfills(tile_sum) || !can_keep_row_max(scores, scale_log2)) {
+    if (!can_keep_row_max(scores, tile_sum, scale_log2)) {
       this->note_failure();
       return false;
     }
     this->add_to_sums(tile_sum);
     const auto limit = [&](int half) {
-      return fminf(sum_across_row(this->sum_[half]) * Base::kDominance, kHighestLimit);
+      return fminf(sum_across_row(this->sum_[half]) * Base::kDominance, kHighestProbability);
     };
     limits_ = ptx::pack<Scalar::bfloat16>(limit(0), limit(1));
     return true;
   }
 
   /// Tests the scores before it exponentiates. Rescales `out` if the row maximum has to move.
-  /// Calls `then()` once it has the probabilities, and again if it has to redo them.
-  template <int kCount, int kOutCount, class Then>
+  template <int kCount, int kOutCount>
   RAPT_INLINE void checked_tile(float (&scores)[kCount], u32 (&probs)[kCount / 2],
-                                float (&out)[kOutCount], float scale_log2, Then then) {
-    float tile_sum[2];
-    bool exact = this->needs_row_max() || !can_keep_row_max(scores, scale_log2);
-#pragma unroll 1
-    while (true) {
-      if (exact) {
-        this->max_[0] = saved_max_[0];
-        this->max_[1] = saved_max_[1];
-        const float2 factor = this->update_row_max(scores, out, scale_log2);
-        saved_max_.own() = {this->max_[0], this->max_[1]};
-        float2& error = rounding_error_.own();
-        error = {error.x * factor.x, error.y * factor.y};
-        limits_ = kFirstLimits;
-      }
-      this->exponentiate(scores, probs, tile_sum, scale_log2);
-      then();
-      if (exact || !overfills(tile_sum)) break;
-      exact = true;
+                                float (&out)[kOutCount], float scale_log2) {
+    const bool was_needed = this->needs_row_max();
+    if (was_needed || !can_keep_row_max(scores, nullptr, scale_log2)) {
+      this->max_[0] = saved_max_[0];
+      this->max_[1] = saved_max_[1];
+      const float2 factor =
+          this->update_row_max(scores, out, scale_log2, !was_needed || this->has_failed());
+      saved_max_.own() = {this->max_[0], this->max_[1]};
+      float2& error = rounding_error_.own();
+      error = {error.x * factor.x, error.y * factor.y};
+      limits_ = this->has_spare_room() ? as_limits(kFirstLimit / (1 << Base::kSpareRoom))
+                                       : as_limits(kFirstLimit);
     }
+    float tile_sum[2];
+    this->exponentiate(scores, probs, tile_sum, scale_log2);
     this->add_to_sums(tile_sum);
   }
 
@@ -121,44 +113,54 @@ class SpeculativeSoftmax : public OnlineSoftmax<kType> {
   }
 
  private:
-  /// Log2 of the largest probability, relative to the recorded maximum's. It is float16's limit. In
-  /// bfloat16 one such key must not fill a row, or its tile would be redone with its error
-  /// recorded.
-  static constexpr float kHighestExponent = kHeadroom<kType> == 0 ? 15 : 13.9F;
-  static constexpr float kHighestLimit = kHeadroom<kType> == 0 ? 0x1p15F : Base::kFullLaneSum;
-  static constexpr u32 kFirstLimits =
-      __builtin_bit_cast(u32, Base::kDominance* Base::kScale) / 0x10000 * 0x10001;
+  /// float16's limit. In bfloat16 a row is full sooner.
+  static constexpr float kHighestProbability = 0x1p15F * Base::kScale;
+  static constexpr float kFirstLimit = Base::kDominance * Base::kScale;
+
+  static constexpr u32 as_limits(float both) {
+    return __builtin_bit_cast(u32, both) / 0x10000 * 0x10001;
+  }
 
   [[nodiscard]] RAPT_INLINE bool overfills(const float (&tile_sum)[2]) const {
-    return kHeadroom<kType> != 0 &&
-           ptx::any(Base::is_full({this->sum_[0] + tile_sum[0], this->sum_[1] + tile_sum[1]}));
+    return Base::is_full({this->sum_[0] + tile_sum[0], this->sum_[1] + tile_sum[1]});
   }
 
   /// Whether the row maximum can stay. If so, records the rounding error of large probabilities.
+  /// `tile_sum` is null if the lane's two sums are not known yet.
   template <int kCount>
-  RAPT_INLINE bool can_keep_row_max(const float (&scores)[kCount], float scale_log2) {
+  RAPT_INLINE bool can_keep_row_max(const float (&scores)[kCount], const float* tile_sum,
+                                    float scale_log2) {
     constexpr int kHarmless = 8 - kHeadroom<kType>;
-    constexpr float kHighest = kHighestExponent - kHeadroom<kType>;
     static_assert(Base::kDominance == 1 << (kHarmless + kHeadroom<kType>));
+    const float harmless = this->has_spare_room() ? kHarmless - Base::kSpareRoom : kHarmless;
     const float top[2] = {positive_max(scores, 0), positive_max(scores, 1)};
     const float exponent[2] = {this->exponent(top[0], 0, scale_log2),
                                this->exponent(top[1], 1, scale_log2)};
-    if (!ptx::any(fmaxf(exponent[0], exponent[1]) > kHarmless)) return true;
+    constexpr float kHarmlessSum = kCount / 2 * kFirstLimit;
+    const float highest_sum = fmaxf(this->sum_[0], this->sum_[1]);
+    const bool may_fill = kHeadroom<kType> != 0 && highest_sum > Base::kFullLaneSum - kHarmlessSum;
+    if (!ptx::any((fmaxf(exponent[0], exponent[1]) > harmless) | may_fill)) return true;
+
+    const float probability[2] = {ptx::ex2(exponent[0]), ptx::ex2(exponent[1])};
     // If all its scores are negative, a lane knows only that 0 bounds them.
     const auto too_high = [&](int half) {
-      return exponent[half] > (top[half] > 0 ? kHighest : kHarmless);
+      return top[half] > 0 ? probability[half] > kHighestProbability : exponent[half] > harmless;
     };
-    if (ptx::any(too_high(0) | too_high(1))) return false;
-    const auto probability = [&](int half) { return ptx::ex2(top[half] > 0 ? exponent[half] : 0); };
-    const u32 rounded = ptx::pack<kType>(probability(0), probability(1));
+    const auto most = [&](int half) {
+      return tile_sum != nullptr ? tile_sum[half] : kCount / 2 * probability[half];
+    };
+    if (ptx::any(too_high(0) | too_high(1) | overfills({most(0), most(1)}))) return false;
+    const u32 rounded = ptx::pack<kType>(probability[0], probability[1]);
+    const auto own_error = [&](int half) {
+      return top[half] > 0 ? ptx::unpack<kType>(rounded, half) - probability[half] : 0;
+    };
     float2& error = rounding_error_.own();
-    error = {error.x + (ptx::unpack<kType>(rounded, 0) - probability(0)),
-             error.y + (ptx::unpack<kType>(rounded, 1) - probability(1))};
+    error = {error.x + own_error(0), error.y + own_error(1)};
     return true;
   }
 
   /// For each of the two rows, in bfloat16: a key with a smaller probability is not dominant.
-  u32 limits_ = kFirstLimits;
+  u32 limits_ = as_limits(kFirstLimit);
   SharedPair rounding_error_;
   SharedPair saved_max_;  ///< Holds `max_` between updates.
 };
