@@ -165,7 +165,10 @@ def test_scores_that_keep_jumping(v, case, gpu):
     check_scaled(add_to_scores(arguments, 12.0 * (keys // 400) * (keys % 400 == 7)), v=v)
 
 
-@pytest.mark.parametrize("scores", ["flat", "masked", "plateau", "stairs"])
+@pytest.mark.parametrize(
+    ("scores", "v"),
+    [("flat", 124), ("flat", -119), ("masked", 124), ("plateau", 124), ("stairs", 124)],
+)
 @over(
     [
         Case(b=1, h=1, hk=1, sq=70, sk=150_000),  # hopper/forward, split
@@ -174,7 +177,7 @@ def test_scores_that_keep_jumping(v, case, gpu):
         Case(b=1, h=1, hk=1, sq=20, sk=70_000, d=264, deterministic=True),  # wide
     ]
 )
-def test_rows_whose_values_add_up_to_more_than_float32_holds(scores, case, gpu):
+def test_rows_whose_probabilities_add_up_to_more_than_the_headroom(scores, v, case, gpu):
     arguments = case.but(inference=True).arguments(gpu)
     keys = torch.arange(case.sk, device=gpu)
     arguments["q"].zero_()
@@ -185,7 +188,7 @@ def test_rows_whose_values_add_up_to_more_than_float32_holds(scores, case, gpu):
         add_to_scores(arguments, 9.0 * (keys >= 1000))
     elif scores == "stairs":  # Likewise, again and again.
         add_to_scores(arguments, 8.0 * (keys // 1024 % 16) * (keys % 1024 < 8))
-    check_scaled(arguments, v=124)
+    check_scaled(arguments, v=v)
 
 
 @over([Case(sq=300, causal=True), Case(FP32, sq=300, causal=True)])

@@ -9,6 +9,7 @@
 // And if the fragment's largest input is small enough, a tanh needs only its polynomial.
 #pragma once
 
+#include "cuda/kernels/tiles/gather_fragment.cuh"
 #include "cuda/kernels/tiles/hoisting.cuh"
 
 namespace rapt::cuda {
@@ -354,56 +355,17 @@ class FragmentProgram {
     return -1;
   }();
 
-  /// Loads that node for the registers from `kFirst` to `kEnd`. Each load takes L1 a cycle for each
-  /// of the fragment's rows. So if the columns are adjacent in memory, two share a load.
+  /// Loads that node for the registers from `kFirst` to `kEnd`.
   template <int kIndex, int kFirst, int kEnd>
   RAPT_INLINE void load_matrix(const Held& held, int lane, Value* loaded) const {
     constexpr ScoreNode kNode = kScoreNodes[kIndex];
     constexpr ScoreNode kOffset = kScoreNodes[kNode.a];
     constexpr Scalar kType{kNode.c};
-    const auto& rows = held.values[kPlan.nodes.of[kOffset.a].slot];
-    const auto& columns = held.values[kPlan.nodes.of[kOffset.b].slot];
-    const auto* const table = table_of<kType>(params_.tables[kNode.b]);
-    using Element = decltype([](auto element) { return element; }(*table));
-    struct alignas(2 * sizeof(Element)) Pair {
-      Element of[2];
-    };
-
-    constexpr int kFirstColumn = 2 * kFirst;
-    const int first = ptx::uniform(columns[kFirstColumn / ptx::kWarpThreads].narrow);
-    bool are_pairs = true;
-#pragma unroll
-    for (int column = kFirstColumn; column < 2 * kEnd; column += ptx::kWarpThreads) {
-      are_pairs &=
-          column + lane >= 2 * kEnd ||
-          columns[column / ptx::kWarpThreads].narrow - first == column - kFirstColumn + lane;
-    }
-    const Pair* pairs[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      pairs[half] = reinterpret_cast<const Pair*>(table + rows[half].narrow + first);
-      are_pairs &= reinterpret_cast<u64>(pairs[half]) % sizeof(Pair) == 0;
-    }
-
-    Pair elements[(kEnd - kFirst) / 2];
-    if (!ptx::any(!are_pairs)) {
-#pragma unroll
-      for (int i = kFirst; i < kEnd; i += 2)
-        elements[(i - kFirst) / 2] = (pairs[half_of(i)] + lane % 4)[column_of(i - kFirst) / 2];
-    } else {
-#pragma unroll
-      for (int i = kFirst; i < kEnd; ++i) {
-        if (half_of(i) == 1) continue;
-        const int column = ptx::shfl(columns[column_of(i) / ptx::kWarpThreads].narrow,
-                                     column_of(i) % ptx::kWarpThreads + lane_column(lane));
-        elements[(i - kFirst) / 2].of[i % 2] = table[rows[0].narrow + column];
-        elements[(i - kFirst) / 2 + 1].of[i % 2] = table[rows[1].narrow + column];
-      }
-    }
-#pragma unroll
-    for (int i = kFirst; i < kEnd; ++i) {
-      loaded[i].template as<kNode.type>() = value_of<kType>(elements[(i - kFirst) / 2].of[i % 2]);
-    }
+    gather_fragment<kFirst, kEnd>(
+        table_of<kType>(params_.tables[kNode.b]), held.values[kPlan.nodes.of[kOffset.a].slot],
+        held.values[kPlan.nodes.of[kOffset.b].slot], lane, [&](int i, auto element) {
+          loaded[i].template as<kNode.type>() = value_of<kType>(element);
+        });
   }
 
   template <Pass kPass, class OnFactor>

@@ -192,16 +192,20 @@ class OnlineSoftmax {
     update_row_max(scores, scale_log2);
     if (!ptx::any((max_[0] != before[0]) | (max_[1] != before[1]) | had_room | is_full(sum_)))
       return {1, 1};
-    float factor[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    // From the offsets as they were rounded, so that no error builds up over many updates.
+    const auto factor_of = [&](int half) {
       const auto shift = [&](float max) { return stats_for_max<kType>(max, scale_log2).shift; };
       const float change = rescale_exponent({shift(before[half]), offset_before[half]},
                                             {shift(max_[half]), offset_[half]}, scale_log2);
-      factor[half] = ptx::ex2(before[half] == -kInfinity ? 0 : change);
+      return ptx::ex2(before[half] == -kInfinity ? 0 : change);
+    };
+    if constexpr (kHeadroom<kType> != 0) {
+      const float sums[2] = {sum_[0] * factor_of(0), sum_[1] * factor_of(1)};
+      if (ptx::any(is_full(sums))) make_room(sums);
+      if (wants_spare_room && !needs_row_max())
+        take_spare_room(out, fminf(factor_of(0), factor_of(1)));
     }
-    if (ptx::any(is_full({sum_[0] * factor[0], sum_[1] * factor[1]}))) make_room(factor);
-    if (kHeadroom<kType> != 0 && wants_spare_room && !needs_row_max()) take_spare_room(factor, out);
+    const float factor[2] = {factor_of(0), factor_of(1)};
     sum_[0] *= factor[0];
     sum_[1] *= factor[1];
 #pragma unroll
@@ -225,33 +229,28 @@ class OnlineSoftmax {
   }
 
   /// Raises the offsets until the maximum is next updated, so that later scores can rise that much
-  /// further. It does nothing if that could take digits from a tiny output.
+  /// further. It does nothing if that could take digits from a tiny `out` times `factor`.
   template <int kOutCount>
-  RAPT_INLINE void take_spare_room(float (&factor)[2], const float (&out)[kOutCount]) {
+  RAPT_INLINE void take_spare_room(const float (&out)[kOutCount], float factor) {
     float least = kInfinity;
 #pragma unroll
     for (const float each : out) least = fminf(least, fabsf(each));
-    if (ptx::any(least * fminf(factor[0], factor[1]) < 0x1p-80F)) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      offset_[half] += kSpareRoom;
-      factor[half] /= 1 << kSpareRoom;
-    }
+    if (ptx::any(least * factor < 0x1p-80F)) return;
+    offset_[0] += kSpareRoom;
+    offset_[1] += kSpareRoom;
     state_ |= kHasRoom | kHasSpareRoom;
   }
 
-  /// Raises the offset of a row that `factor` would leave full, until its sum is about what one key
-  /// gives, and lowers the factor to match.
-  RAPT_INLINE void make_room(float (&factor)[2]) {
+  /// Raises the offset of a row that is full, until its fullest lane has a sum of about 2^-8.
+  RAPT_INLINE void make_room(const float (&lane_sums)[2]) {
     // No number of keys needs more. Speculation can, and stops until the maximum has caught up.
     constexpr float kMostRoom = 48;
     state_ |= kHasRoom;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = max_across_row(sum_[half] * factor[half]);
-      const float room = sum > kFullLaneSum ? floorf(ptx::lg2(sum)) + kHeadroom<kType> : 0;
+      const float sum = max_across_row(lane_sums[half]);
+      const float room = sum > kFullLaneSum ? floorf(ptx::lg2(sum)) + 8 : 0;
       offset_[half] += room;
-      factor[half] *= ptx::ex2(-room);
       if (ptx::any(room > kMostRoom)) state_ |= kNeedsRowMax;
     }
   }
