@@ -208,6 +208,35 @@ def known_lengths(nested: Any) -> dict[str, Any]:
     return {"min_seqlen": nested._maybe_min_seqlen, "max_seqlen": nested._maybe_max_seqlen}
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those of all modules. A FLOP counter's do not count: they read no values."""
+    shared = torch.nn.modules.module
+    if module._forward_hooks or module._forward_pre_hooks or shared._global_backward_hooks:
+        return True
+    if module._backward_hooks or module._backward_pre_hooks or shared._global_backward_pre_hooks:
+        return True
+    for hook in (
+        *shared._global_forward_hooks.values(),
+        *shared._global_forward_pre_hooks.values(),
+    ):
+        if getattr(hook, "__module__", None) != "torch.utils.module_tracker":
+            return True
+    return False
+
+
+def saved_left_operand(node: Any) -> Any:
+    """What the node of a matrix product keeps of it, and the node that made it. Else None."""
+    name, slot = {"AddmmBackward0": ("mat1", 1), "MmBackward0": ("self", 0)}.get(
+        node.name(), ("", 0)
+    )
+    return (getattr(node, f"_raw_saved_{name}"), node.next_functions[slot][0]) if name else None
+
+
+def own_weight(module: torch.nn.Module) -> Tensor | None:
+    """`getattr` would make an exception for each module that has none."""
+    return module._parameters.get("weight")
+
+
 def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from rapt._fuse import norms, rotation
+from rapt._fuse import activations, expressions, heads, local_rotation, norms, rotation
 from rapt._fuse.classes import Finding
 
 
@@ -31,15 +31,20 @@ def _table(title: str, notes: dict[tuple[str, str], str]) -> list[str]:
 def _swap(model: nn.Module) -> Iterator[Finding]:
     yield from norms.swap(model)
     yield from rotation.swap(model)
-    if "transformers.modeling_utils" in sys.modules:
+    yield from local_rotation.swap(model)
+    yield from activations.swap(model)
+    yield from heads.swap(model)
+    if has_transformers := "transformers.modeling_utils" in sys.modules:
         from rapt._fuse import attention, loss
 
         yield from loss.swap(model)
-        yield from attention.swap(model)  # Last, since it takes note of the modules' classes.
+    yield from expressions.swap(model)  # A module takes one swap, and those above gain more.
+    if has_transformers:
+        yield from attention.swap(model)
 
 
 def fuse(model: nn.Module) -> Swaps:
-    """Runs a model's attention, hand-written norms, rotation and loss on Rapt, in place.
+    """Runs a model's attention, norms, rotation and loss on Rapt, in place, and with fewer casts.
 
     A piece is swapped only if a probe shows that it computes the same function. The state dict
     stays as it is, and no other model changes. Print the result to see what was left, and why.

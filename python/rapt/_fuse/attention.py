@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rapt._fuse.classes import Finding, own_class
-from rapt.integrations.transformers._attend import IS_CAUSAL_UNUSED, LAYER_NAMES
+from rapt._fuse.classes import Finding
 from rapt.integrations.transformers._parts import NAME
 
 # Others, such as "flash_attention_2" or a paged one, give arguments meanings of their own.
@@ -56,11 +55,5 @@ def _switch(model: PreTrainedModel) -> str:
 
 
 def swap(model: nn.Module) -> Iterator[Finding]:
-    # A layer that was on Rapt already may have moved to a subclass.
-    for module in model.modules():
-        if (kind := own_class(module)) in LAYER_NAMES:
-            LAYER_NAMES.setdefault(type(module), LAYER_NAMES[kind])
-        if kind in IS_CAUSAL_UNUSED:
-            IS_CAUSAL_UNUSED.add(type(module))
     for module in _outermost(model):
         yield "attention", module, _switch(module)

@@ -11,25 +11,28 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
-from rapt._private import never_compiled_alone
+from rapt._private import has_hooks, never_compiled_alone
 
 # A piece, its module, and why it was left: "" if it was swapped.
 Finding = tuple[str, nn.Module, str]
 # Makes the new `forward` of a class. It is pickled by name.
 Maker = Callable[[Any], Callable[..., Any]]
+Body = tuple[CodeType, dict[str, Any]]  # A function's code and its globals.
+
+NOT_COPIED = "its forward cannot be copied"
 
 
-def own_class(module: nn.Module) -> Any:
+def own_class(module: Any) -> Any:
     """The class that the module had before any swap."""
     kind = type(module)
     return kind.__base__ if "_rapt_maker" in vars(kind) else kind
 
 
-def obstacle(module: nn.Module, maker: Maker) -> str:
+def obstacle(module: Any, maker: Maker) -> str:
     """Why `install` would not work, or ""."""
     if "forward" in vars(module) or is_parametrized(module):
         return "something else has wrapped this module"
@@ -38,22 +41,64 @@ def obstacle(module: nn.Module, maker: Maker) -> str:
     return ""
 
 
-def install(module: nn.Module, maker: Maker) -> str:
-    """Swaps `forward`, or returns the obstacle."""
+def install(module: Any, maker: Maker) -> str:
+    """Swaps `forward`, or `__call__` if it is not a module. Or returns the obstacle."""
     reason = obstacle(module, maker)
     if not reason and not hasattr(type(module), "_rapt_maker"):
         module.__class__ = _subclass(own_class(module), maker)
     return reason
 
 
+def is_observed(module: Any) -> bool:
+    """Whether a call runs more than the `forward` of the module's class."""
+    is_wrapped = "forward" in vars(module) or type(module).__call__ is not nn.Module.__call__
+    return is_wrapped or has_hooks(module)
+
+
+def of_one_tensor(original: Any, typed: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` from `typed(module, x, dtype)`, where a type of None means the module's own."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or type(args[0]) is not Tensor:
+            return original(self, *args, **kwargs)
+        return typed(self, args[0], None)
+
+    vars(forward)["typed"] = typed
+    return forward
+
+
+def typed_forward(module: Any) -> Any:
+    """The module's `typed`, if it has one and nothing would notice a call of that in its place."""
+    kind = type(module)
+    original, typed = vars(kind).get("_rapt_typed", (None, None))
+    if typed is None or own_class(module).forward is not original or is_observed(module):
+        return None
+    return typed
+
+
+@functools.cache
+def _metaclass(base: Any) -> Any:
+    """Its classes equal the ones they stand in for, since libraries keep tables of classes."""
+
+    def key(kind: Any) -> Any:
+        return kind.__base__ if "_rapt_maker" in vars(kind) else kind
+
+    def equals(kind: Any, other: Any) -> bool:
+        return isinstance(other, type) and key(kind) is key(other)
+
+    members = {"__eq__": equals, "__hash__": lambda kind: type.__hash__(key(kind))}
+    return type(base.__name__, (base,), members)
+
+
 @functools.cache
 def _subclass(base: Any, maker: Maker) -> Any:
-    original, fused = base.forward, maker(base)
+    method = "forward" if issubclass(base, nn.Module) else "__call__"
+    original, fused = getattr(base, method), maker(base)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses the model's own code with its neighbours, which it cannot do with ours.
-        if is_dynamo_compiling() or base.forward is not original:
-            return base.forward(self, *args, **kwargs)
+        if is_dynamo_compiling() or getattr(base, method) is not original:
+            return getattr(base, method)(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
@@ -63,8 +108,10 @@ def _subclass(base: Any, maker: Maker) -> Any:
     # The compiler limits the versions of each code object, so classes must not share one.
     forward.__code__ = forward.__code__.replace()
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": functools.wraps(original)(forward), "__reduce_ex__": reduce}
-    kind = type(base)(base.__name__, (base,), members | {"_rapt_maker": staticmethod(maker)})
+    members |= {method: functools.wraps(original)(forward), "__reduce_ex__": reduce}
+    members["_rapt_typed"] = original, getattr(fused, "typed", None)
+    members["_rapt_maker"] = staticmethod(maker)
+    kind = _metaclass(type(base))(base.__name__, (base,), members)
     return kind
 
 
@@ -72,17 +119,17 @@ def _revive(base: Any, maker: Maker) -> Any:
     return object.__new__(_subclass(base, maker))
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from codes(constant)
 
 
 def _names_in(function: Any) -> set[str]:
     function = inspect.unwrap(function)
-    codes = _codes(function.__code__) if isinstance(function, FunctionType) else ()
-    names = (x for code in codes for x in (*code.co_names, *code.co_consts))
+    found = codes(function.__code__) if isinstance(function, FunctionType) else ()
+    names = (x for code in found for x in (*code.co_names, *code.co_consts))
     return {x for x in names if isinstance(x, str) and x.isidentifier()}
 
 
@@ -119,7 +166,19 @@ class _Scope(dict[str, Any]):
 
 
 def rebound(function: Any, stand_ins: dict[str, Any]) -> Any:
-    """A copy of a function, decorators included, that sees other values for these globals.
+    """A `copied` function that sees other values for these globals."""
+
+    def change(inner: FunctionType) -> Body | None:
+        code = inner.__code__
+        if any(x.opname == "STORE_GLOBAL" for c in codes(code) for x in dis.get_instructions(c)):
+            return None
+        return code.replace(), _Scope(inner.__globals__, stand_ins)
+
+    return copied(function, change)
+
+
+def copied(function: Any, change: Callable[[FunctionType], Body | None]) -> Any:
+    """A copy of a function, decorators included, with another body for the innermost.
 
     None if it cannot be copied.
     """
@@ -128,12 +187,12 @@ def rebound(function: Any, stand_ins: dict[str, Any]) -> Any:
     code, scope, cells = function.__code__, function.__globals__, function.__closure__ or ()
     inner = getattr(function, "__wrapped__", None)
     if inner is None:
-        if any(x.opname == "STORE_GLOBAL" for c in _codes(code) for x in dis.get_instructions(c)):
+        if (body := change(function)) is None:
             return None
-        code, scope = code.replace(), _Scope(scope, stand_ins)
+        code, scope = body
     else:
         holds = [_contents(cell) is inner for cell in cells]
-        if not any(holds) or (inner := rebound(inner, stand_ins)) is None:
+        if not any(holds) or (inner := copied(inner, change)) is None:
             return None
         cells = tuple(CellType(inner) if x else cell for x, cell in zip(holds, cells, strict=True))
     copy = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
@@ -152,5 +211,5 @@ def _contents(cell: CellType) -> Any:
 def install_rebound(module: nn.Module, maker: Maker) -> str:
     """`install`, for a maker that calls `rebound`."""
     if rebound(own_class(module).forward, {}) is None:
-        return "its forward cannot be copied"
+        return NOT_COPIED
     return install(module, maker)

@@ -5,11 +5,11 @@ values. So a piece may also use only a short list of smooth operations.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rapt import _core, _private
@@ -69,6 +69,24 @@ def isolated() -> Iterator[None]:
         yield
 
 
+def settings_of(module: nn.Module, names: Collection[str]) -> Flat:
+    """Those of its attributes, as pairs. Raises `MismatchError` if a probe cannot copy one."""
+    settings = tuple(x for x in vars(module).items() if x[0] in names)
+    for name, value in settings:
+        items = value if isinstance(value, tuple) else (value,)
+        if not all(isinstance(x, PLAIN_VALUES) for x in items):
+            raise MismatchError(f"it depends on its {name}")
+    return settings
+
+
+def double(kind: Any, settings: Flat, **tensors: Any) -> nn.Module:
+    """A module to probe. It has no hooks, and none of the real one's tensors."""
+    module: nn.Module = object.__new__(kind)
+    nn.Module.__init__(module)
+    vars(module).update(settings, **tensors)
+    return module
+
+
 def samples(*shapes: Sequence[int]) -> list[Tensor]:
     """Normal values that require gradients. The model's random numbers do not change."""
     generator = torch.Generator().manual_seed(len(shapes))
@@ -96,7 +114,7 @@ class Restricted(TorchFunctionMode):
     ) -> Any:
         if (name := operation_name(function)) not in self.allowed:
             raise MismatchError(f"it uses {name}")
-        self.floats += [x for x in args if type(x) is float]
+        self.floats += [x for x in (*args, *(kwargs or {}).values()) if type(x) is float]
         return function(*args, **kwargs or {})
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -21,11 +21,11 @@ from rapt._fuse.probing import MismatchError, is_ordinary, setting_of
 from rapt._report import count_fallback
 from rapt._rotary import rotary
 
-_ALLOWED = probing.ARITHMETIC | {
+ALLOWED = probing.ARITHMETIC | {
     *("shape", "size", "getitem", "unsqueeze", "chunk", "split", "unbind", "view", "reshape"),
     *("cat", "concat", "stack", "flatten", "unflatten", "repeat_interleave", "transpose"),
 }
-_WIDEST_HEAD = 1024
+WIDEST_HEAD = 1024
 _PATTERNS = (tables.HALVES, tables.PAIRS, tables.ONCE)
 
 
@@ -55,7 +55,7 @@ def _matches(function: Any, call: _Call, heads_first: bool, interleaved: bool) -
     """Whether the function is this rotation, with heads before or after the tokens."""
 
     def run(xs: list[Tensor], cos: Tensor, sin: Tensor) -> Flat:
-        mode, keywords = probing.Restricted(_ALLOWED), dict(call.keywords)
+        mode, keywords = probing.Restricted(ALLOWED), dict(call.keywords)
         return _as_tuple(mode.run(function, *xs, cos, sin, *call.options, **keywords), len(xs))
 
     def formula(xs: list[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
@@ -93,7 +93,7 @@ def _probe(function: Any, call: _Call) -> tuple[bool, bool] | str:
     axes, width, _ = call.table
     turned = 2 * width if call.pattern == tables.ONCE else width
     if axes not in (2, 3) or not all(
-        axes < n <= 4 and 0 < turned <= size <= _WIDEST_HEAD for n, size, _ in call.heads
+        axes < n <= 4 and 0 < turned <= size <= WIDEST_HEAD for n, size, _ in call.heads
     ):
         return "its tables are not known to hold one angle for each pair of channels"
     reasons = []
