@@ -14,7 +14,6 @@ from torch import Tensor, nn
 class Workload:
     model: nn.Module
     run: Callable[[Any], Tensor]  # Takes the model. In training, it returns the loss.
-    compiles: bool = True
 
 
 SMALL_LLAMA = {
@@ -118,9 +117,21 @@ def generate(small: bool) -> Workload:
     prompts = _tokens(model, small, 8, 1024)
     options = {"attention_mask": torch.ones_like(prompts), "max_new_tokens": 2 if small else 32}
     model = model.to(torch.float32 if small else torch.bfloat16).eval()
-    return Workload(model, lambda model: model.generate(prompts, **options), compiles=False)
+    return Workload(model, lambda model: model.generate(prompts, **options))
 
 
+def cut_stacks(model: nn.Module, layers: int) -> None:
+    """Keeps the first layers of each stack of like ones."""
+    stack: Any
+    for stack in list(model.modules()):
+        is_stack = (
+            isinstance(stack, nn.ModuleList | nn.Sequential) and len({*map(type, stack)}) == 1
+        )
+        if is_stack and not hasattr(stack[0], "blocks"):  # Swin's stages differ in width.
+            del stack[layers:]
+
+
+EAGER_ONLY = ("generate",)
 MODELS: dict[str, Callable[[bool], Workload]] = {
     "bert": bert,
     "gpt2": functools.partial(decoder, transformers.GPT2LMHeadModel, {}, 16, 1024),
