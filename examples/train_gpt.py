@@ -1,12 +1,12 @@
-"""Trains a small GPT on this project's source code, with Rapt's attention and with PyTorch's.
+"""Trains a small GPT on this project's source code, with Rapt and without.
 
-Both models start from the same weights and see the same batches, one step each in turn.
+The model is plain PyTorch. One copy gets `rapt.fuse` and runs under `rapt.enable()`. Both start
+from the same weights and see the same batches, one step each in turn.
 """
 
 import argparse
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,6 @@ from torch import Tensor, nn
 from tqdm import trange  # type: ignore[import-untyped]
 
 import rapt
-
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 HEAD_SIZE = 64
 VOCABULARY = 256  # Bytes.
@@ -38,48 +36,60 @@ SIZES = {
 }
 
 
-def rapt_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return rapt.attention(q, k, v, causal=True)
+class RMSNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.weight
 
 
-def pytorch_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).type_as(x)
 
 
-class Block(nn.Module):
+class Attention(nn.Module):
     cos: Tensor
     sin: Tensor
 
-    def __init__(self, size: Size, attention: Attention) -> None:
+    def __init__(self, size: Size) -> None:
         super().__init__()
-        width = size.width
-        self.attention = attention
-        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.project = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-        angles = torch.arange(size.context)[:, None, None] * torch.logspace(0, -4, HEAD_SIZE // 2)
-        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1))
-        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1))
-
-    def rotate(self, x: Tensor) -> Tensor:
-        return x * self.cos.to(x.dtype) + x.roll(HEAD_SIZE // 2, -1) * self.sin.to(x.dtype)
+        self.qkv = nn.Linear(size.width, 3 * size.width, bias=False)
+        self.project = nn.Linear(size.width, size.width, bias=False)
+        angles = torch.arange(size.context)[:, None] * torch.logspace(0, -4, HEAD_SIZE // 2)
+        self.register_buffer("cos", angles.cos())
+        self.register_buffer("sin", angles.sin())
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, -1, HEAD_SIZE)).unbind(2)
-        x = x + self.project(self.attention(self.rotate(q), self.rotate(k), v).flatten(2))
-        return x + self.mlp(x)
+        packed = self.qkv(x).unflatten(-1, (3, -1, HEAD_SIZE))
+        q, k, v = (part.transpose(1, 2) for part in packed.unbind(2))
+        q, k = rotate(q, self.cos, self.sin), rotate(k, self.cos, self.sin)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.project(y.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        width = size.width
+        self.first_norm, self.attention = RMSNorm(width), Attention(size)
+        self.second_norm = RMSNorm(width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.first_norm(x))
+        return x + self.down(F.gelu(self.up(self.second_norm(x))))
 
 
 class Trainer:
-    def __init__(self, size: Size, attention: Attention, device: str, steps: int) -> None:
+    def __init__(self, size: Size, device: str, steps: int) -> None:
         torch.manual_seed(0)
         self.model = nn.Sequential(
             nn.Embedding(VOCABULARY, size.width),
-            *(Block(size, attention) for _ in range(size.layers)),
-            nn.LayerNorm(size.width),
+            *(Block(size) for _ in range(size.layers)),
+            RMSNorm(size.width),
             nn.Linear(size.width, VOCABULARY),
         ).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), size.learning_rate, fused=True)
@@ -122,10 +132,8 @@ def main() -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     size, text = SIZES[device], project_source()
-    trainers = {
-        "Rapt": Trainer(size, rapt_attention, device, steps),
-        "PyTorch": Trainer(size, pytorch_attention, device, steps),
-    }
+    trainers = {name: Trainer(size, device, steps) for name in ("Rapt", "PyTorch")}
+    print(rapt.fuse(trainers["Rapt"].model))
     where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     print(
         f"{size.layers} layers of width {size.width}, batches of {size.batch} x {size.context} "
@@ -135,12 +143,13 @@ def main() -> None:
     windows = text.unfold(0, size.context + 1, 1)
     for _ in (bar := trange(steps, unit="step", mininterval=0.5)):
         tokens = windows[torch.randint(len(windows), (size.batch,))].to(device).long()
-        for trainer in trainers.values():
-            trainer.step(tokens)
+        with rapt.enable():
+            trainers["Rapt"].step(tokens)
+        trainers["PyTorch"].step(tokens)
         losses = {name: f"{x.recent_loss():.3f}" for name, x in trainers.items()}
         bar.set_postfix(losses, refresh=False)
 
-    print(f"\n{'attention':10} {'first loss':>11} {'last loss':>11} {'median step':>12}")
+    print(f"\n{'':10} {'first loss':>11} {'last loss':>11} {'median step':>12}")
     for name, x in trainers.items():
         milliseconds = 1e3 * statistics.median(x.seconds)
         print(f"{name:10} {x.losses[0]:11.4f} {x.recent_loss():11.4f} {milliseconds:9.1f} ms")
