@@ -1,8 +1,8 @@
-"""Wall time of `F.layer_norm` by size: on PyTorch, after `rapt.enable()`, and forced onto Rapt.
+"""Wall time of a norm by size: on PyTorch, after `rapt.enable()`, and forced onto Rapt.
 
 Calls follow each other without a pause, so a figure is the host's time or the device's, whichever
-is longer. The inputs are bfloat16, under autocast. This is how to check the size from which
-`rapt.enable()` routes a norm.
+is longer. The inputs are bfloat16. So are the parameters, except under autocast. This is how to
+check which calls `rapt.enable()` should route.
 """
 
 import contextlib
@@ -14,11 +14,12 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.functional import layer_norm, rms_norm
 
 import rapt
 
 WIDTH = 768
-CALLS = 30
+CALLS = 60
 ROUNDS = 5
 # Each stays in force for those after it.
 STEPS: list[Callable[[], Any]] = [
@@ -28,11 +29,11 @@ STEPS: list[Callable[[], Any]] = [
 ]
 
 
-def microseconds(inputs: list[Tensor], backward: bool) -> float:
-    x, weight, bias = (t.requires_grad_(backward) for t in inputs)
+def microseconds(norm: Any, inputs: list[Tensor], backward: bool) -> float:
+    x, *parameters = (t.requires_grad_(backward) for t in inputs)
     synchronize = getattr(torch, x.device.type).synchronize
-    norm = partial(torch.nn.functional.layer_norm, x, (WIDTH,), weight, bias)
-    with torch.autocast(x.device.type, torch.bfloat16):
+    norm = partial(norm, x, (WIDTH,), *parameters)
+    with torch.autocast(x.device.type, x.dtype, enabled=parameters[0].dtype != x.dtype):
         dy = torch.ones_like(norm())
         synchronize()
         start = time.perf_counter()
@@ -44,19 +45,28 @@ def microseconds(inputs: list[Tensor], backward: bool) -> float:
     return 1e6 * (time.perf_counter() - start) / CALLS
 
 
+def best_times(norm: Any, inputs: list[Tensor], backward: bool) -> list[float]:
+    rounds = []
+    for _ in range(ROUNDS):
+        with contextlib.ExitStack() as stack:
+            steps = (stack.enter_context(step()) for step in STEPS)
+            rounds.append([microseconds(norm, inputs, backward) for _ in steps])
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 def main() -> None:
-    device, most = ("cuda", 15) if torch.cuda.is_available() else ("cpu", 9)
+    device, sizes = ("cuda", (8, 2048, 8192)) if torch.cuda.is_available() else ("cpu", (8, 512))
+    cases = [(layer_norm, autocast, rows) for autocast in (True, False) for rows in sizes]
     print(f"microseconds a call, on {device}: PyTorch, enabled, forced; then with backward")
-    for rows in (2**power for power in range(most % 2, most + 1, 2)):
+    for norm, autocast, rows in (*cases, (rms_norm, False, sizes[0])):
         x = torch.randn(rows, WIDTH, device=device, dtype=torch.bfloat16)
-        inputs = [x, *(torch.randn(WIDTH, device=device) for _ in range(2))]
-        times = []
-        for backward in (False, True):
-            with contextlib.ExitStack() as stack:
-                for step in STEPS:
-                    stack.enter_context(step())
-                    times.append(min(microseconds(inputs, backward) for _ in range(ROUNDS)))
-        print(f"{x.numel():10} elements", *(f"{elapsed:8.1f}" for elapsed in times))
+        row = partial(
+            torch.randn, WIDTH, device=device, dtype=torch.float32 if autocast else x.dtype
+        )
+        inputs = [x, row(), row()] if norm is layer_norm else [x, row()]
+        times = [t for backward in (False, True) for t in best_times(norm, inputs, backward)]
+        label = f"{norm.__name__}{', autocast' if autocast else ''}"
+        print(f"{label:20} {x.numel():8} elements", *(f"{elapsed:7.1f}" for elapsed in times))
 
 
 if __name__ == "__main__":

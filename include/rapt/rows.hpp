@@ -101,6 +101,8 @@ struct NormOptions {
   bool residual_gradient = false;      ///< Backward writes `dresidual`.
   bool scale_gradient = false;         ///< Backward computes `dscale`.
   bool shift_gradient = false;         ///< Backward computes `dshift`.
+
+  bool operator==(const NormOptions&) const = default;
 };
 
 /// What forward writes and backward reads.

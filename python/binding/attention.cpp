@@ -244,13 +244,20 @@ struct Planned : Arguments {
   AttentionPlan plan = plan_for(inputs, options);
 };
 
-/// `direct_route`, and if autograd need not record the call, `forward` in the same step.
+/// `direct_route`, and if autograd need not record the call, `forward` in the same step. In place
+/// of true, if only q, k and v require gradients, it gives the number of tensors up to the last
+/// given.
 nb::object try_forward(const nb::tuple& tuple, const nb::tuple& options, int lse_terms) {
   const auto tensors = tensors_of(tuple);
   const std::optional<bool> recorded = direct_route(tensors);
   if (!recorded) return nb::none();
-  if (*recorded) return nb::bool_(true);
-  return Planned(tensors, options, nb::tuple()).forward(lse_terms, false, false);
+  if (!*recorded) return Planned(tensors, options, nb::tuple()).forward(lse_terms, false, false);
+  std::size_t count = row_of("v") + 1;
+  for (std::size_t index = count; index < tensors.size(); ++index) {
+    if (requires_grad(tensors[index])) return nb::bool_(true);
+    if (!tensors[index].is_none()) count = index + 1;
+  }
+  return nb::int_(count);
 }
 
 nb::object pack(const nb::tuple& tensors, const nb::tuple& /*options*/) {

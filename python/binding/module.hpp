@@ -19,6 +19,9 @@ void bind_rows(nb::module_& module);
 void bind_rotary(nb::module_& module);
 void bind_cross_entropy(nb::module_& module);
 
+/// False for None.
+bool requires_grad(nb::handle tensor);
+
 /// Whether autograd must record a call on these tensors, some of which may be None. Unset if the
 /// dispatcher must see it, or if one is anything but an ordinary tensor.
 std::optional<bool> direct_route(std::span<const TensorArgument> tensors);

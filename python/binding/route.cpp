@@ -20,17 +20,54 @@ struct TorchState {
   nb::handle level_name;
   nb::handle is_grad_enabled;
   nb::handle requires_grad_name;
-  std::array<nb::handle, 2> interferers;  ///< Whether autocast or a TorchFunctionMode is on.
-  std::array<nb::handle, 8> switches;     ///< With the next, all that PyTorch picks a back end by.
+  nb::handle has_function_mode;
+  nb::handle is_any_autocast_enabled;
+  nb::handle is_autocast_enabled;
+  nb::handle autocast_dtype;
+  nb::handle cpu_name;
+  nb::handle cuda_name;
+  std::array<nb::handle, 7> switches;  ///< With the next, all that PyTorch picks a back end by.
   nb::handle priority_order;
 };
 TorchState torch;
 
-bool truth_of(nb::handle object) { return PyObject_IsTrue(object.ptr()) == 1; }
-
-bool any_holds(std::span<const nb::handle> functions) {
-  return std::ranges::any_of(functions, [](nb::handle function) { return truth_of(function()); });
+/// Takes over a result of Python's C API. Here nanobind's wrappers would cost as much as the calls.
+nb::object owned(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
 }
+
+bool truth_of(nb::handle object) {
+  return object.is(Py_True) || (!object.is(Py_False) && PyObject_IsTrue(object.ptr()) == 1);
+}
+
+bool holds(nb::handle function) { return truth_of(owned(PyObject_CallNoArgs(function.ptr()))); }
+
+/// Whether nothing watches or transforms calls, and each tensor is None or an ordinary one.
+bool is_direct(std::span<const TensorArgument> tensors) {
+  const auto is_plain = [](const TensorArgument& x) { return x.is_none() || x.plain() != nullptr; };
+  return std::ranges::none_of(torch.observers, holds) &&
+         PyLong_AsLong(nb::getattr(torch.forward_ad, torch.level_name).ptr()) < 0 &&
+         std::ranges::all_of(tensors, is_plain);
+}
+
+/// The name of the tensor's kind of device if autocast is on for that, and otherwise null.
+nb::handle autocast_device(const DLTensor& tensor) {
+  if (!holds(torch.is_any_autocast_enabled)) return {};
+  const nb::handle name = tensor.device.device_type == kDLCUDA ? torch.cuda_name : torch.cpu_name;
+  return truth_of(torch.is_autocast_enabled(name)) ? name : nb::handle();
+}
+
+bool is_on_cpu_or_gpu(const DLTensor& tensor) {
+  return tensor.device.device_type == kDLCPU || tensor.device.device_type == kDLCUDA;
+}
+
+/// Appends bits to a word.
+struct Bits {
+  void add(std::int64_t value, int count) { word = word << count | value; }
+  void add(bool flag) { add(flag ? 1 : 0, 1); }
+  std::int64_t word = 0;
+};
 
 std::optional<bool> route_of_tuple(const nb::tuple& tensors) {
   std::vector<TensorArgument> items(tensors.size());
@@ -62,55 +99,116 @@ std::optional<bool> regular_order(nb::handle query, nb::handle key, nb::handle v
   return q.strides[1] < q.strides[2];
 }
 
+/// Unset unless it is a Python float, or an int that fits one.
+std::optional<double> number_of(nb::handle object) {
+  double value = 0;
+  const bool is_number = PyFloat_CheckExact(object.ptr()) || PyLong_CheckExact(object.ptr());
+  return is_number && nb::try_cast(object, value) ? std::optional(value) : std::nullopt;
+}
+
 /// All that decides how `rapt.enable` routes a call of PyTorch's attention, as bytes. `arguments`
-/// are its six positional ones. None unless the call is direct, and nothing casts or intercepts it.
+/// are its six positional ones. None unless the call is direct, and nothing intercepts it.
 nb::object kind_of_call(const nb::tuple& arguments, nb::handle enable_gqa) {
   const auto tensors = unpack<4, TensorArgument>(arguments);
   const nb::handle is_causal = item_of(arguments, 5);
-  double dropout_p = 0;
-  const nb::handle rate = item_of(arguments, 4);
-  if (!PyBool_Check(is_causal.ptr()) || !PyBool_Check(enable_gqa.ptr()) ||
-      !(PyFloat_CheckExact(rate.ptr()) || PyLong_CheckExact(rate.ptr())) ||
-      !nb::try_cast(rate, dropout_p) || any_holds(torch.interferers) || !direct_route(tensors)) {
+  const std::optional<double> dropout_p = number_of(item_of(arguments, 4));
+  if (!PyBool_Check(is_causal.ptr()) || !PyBool_Check(enable_gqa.ptr()) || !dropout_p ||
+      tensors[0].is_none() || holds(torch.has_function_mode) || !is_direct(tensors) ||
+      !is_on_cpu_or_gpu(*tensors[0].exported())) {
     return nb::none();
   }
 
-  std::vector<std::int64_t> words;
-  words.reserve(96);
-  std::int64_t flags = 0;
-  const auto add_flag = [&](bool flag) { flags = 2 * flags + (flag ? 1 : 0); };
+  std::array<std::int64_t, 4 * (1 + 2 * Extents::kMaxRank) + 3> words;
+  auto* next = words.data();
+  Bits flags;
   for (const TensorArgument& tensor : tensors) {
-    add_flag(tensor.is_none());
-    add_flag(!tensor.is_none() && truth_of(nb::getattr(tensor, torch.requires_grad_name)));
+    flags.add(tensor.is_none());
+    flags.add(requires_grad(tensor));
     if (tensor.is_none()) continue;
     const DLTensor& x = *tensor.exported();
-    words.insert(words.end(),
-                 {x.ndim, x.dtype.code, x.dtype.bits, x.device.device_type, x.device.device_id});
-    words.insert(words.end(), x.shape, x.shape + x.ndim);
-    words.insert(words.end(), x.strides, x.strides + x.ndim);
+    if (x.ndim > Extents::kMaxRank) return nb::none();
+    Bits header;
+    for (const int field : std::array<int, 5>{x.ndim, x.dtype.code, x.dtype.bits,
+                                              x.device.device_type, x.device.device_id}) {
+      header.add(field & 0xff, 8);
+    }
+    *next++ = header.word;
+    next = std::copy_n(x.strides, x.ndim, std::copy_n(x.shape, x.ndim, next));
   }
-  for (const nb::handle flag : {is_causal, enable_gqa}) add_flag(flag.is(Py_True));
-  for (const nb::handle function : torch.switches) add_flag(truth_of(function()));
-  words.insert(words.end(), {flags, std::bit_cast<std::int64_t>(dropout_p)});
-  for (const nb::handle backend : torch.priority_order()) words.push_back(nb::cast<int>(backend));
-  return nb::bytes(words.data(), words.size() * sizeof(std::int64_t));
+  for (const bool flag :
+       {is_causal.is(Py_True), enable_gqa.is(Py_True), holds(torch.is_grad_enabled)}) {
+    flags.add(flag);
+  }
+  for (const nb::handle function : torch.switches) flags.add(holds(function));
+  const nb::object order = owned(PyObject_CallNoArgs(torch.priority_order.ptr()));
+  for (Py_ssize_t i = 0, count = PyList_Size(order.ptr()); i < count; ++i) {
+    flags.add(PyLong_AsLong(PyList_GetItem(order.ptr(), i)) & 0xf, 4);
+  }
+  const nb::handle casting = autocast_device(*tensors[0].exported());
+  *next++ = flags.word;
+  *next++ = std::bit_cast<std::int64_t>(*dropout_p);
+  // There is one object for each type.
+  *next++ = casting ? std::bit_cast<std::int64_t>(torch.autocast_dtype(casting).ptr()) : 0;
+  return nb::bytes(words.data(), (next - words.data()) * sizeof(std::int64_t));
+}
+
+/// Whether `sizes` is a tuple that holds the last one or more sizes of `tensor`.
+bool ends_with(const DLTensor& tensor, nb::handle sizes) {
+  if (!nb::isinstance<nb::tuple>(sizes)) return false;
+  const Py_ssize_t count = PyTuple_Size(sizes.ptr());
+  for (Py_ssize_t i = 0; i < count && count <= tensor.ndim; ++i) {
+    PyObject* const size = PyTuple_GetItem(sizes.ptr(), i);
+    int overflow = 0;
+    if (!PyLong_CheckExact(size) ||
+        PyLong_AsLongLongAndOverflow(size, &overflow) != tensor.shape[tensor.ndim - count + i]) {
+      return false;
+    }
+  }
+  return count > 0 && count <= tensor.ndim;
+}
+
+/// All that decides how `rapt.enable` routes a call of PyTorch's norms, as an int. Of the input's
+/// size, that is only whether it has `least` elements. None unless the call is direct, nothing
+/// intercepts it, and `shape` fits the input.
+nb::object kind_of_norm(bool centred, nb::handle input, nb::handle shape, nb::handle weight,
+                        nb::handle bias, std::int64_t least) {
+  const std::array<TensorArgument, 3> tensors{input, weight, bias};
+  if (input.is_none() || holds(torch.has_function_mode)) return nb::none();
+  const std::optional<bool> recorded = direct_route(tensors);
+  if (!recorded) return nb::none();
+  const DLTensor& x = *tensors[0].exported();
+  if (!is_on_cpu_or_gpu(x) || !ends_with(x, shape)) return nb::none();
+
+  Bits kind;
+  for (const TensorArgument& tensor : tensors) {
+    const DLDataType dtype = tensor.is_none() ? DLDataType{} : tensor.exported()->dtype;
+    kind.add(dtype.code, 8);
+    kind.add(dtype.bits, 8);
+  }
+  std::int64_t elements = 1;
+  bool is_contiguous = true;
+  for (int axis = x.ndim - 1; axis >= 0; --axis) {
+    is_contiguous = is_contiguous && (x.shape[axis] == 1 || x.strides[axis] == elements);
+    elements *= x.shape[axis];
+  }
+  for (const bool flag : {centred, *recorded, elements >= least, is_contiguous || elements == 0,
+                          PyTuple_Size(shape.ptr()) == 1, x.device.device_type == kDLCUDA,
+                          autocast_device(x).is_valid()}) {
+    kind.add(flag);
+  }
+  return nb::int_(kind.word);
 }
 
 }  // namespace
 
+bool requires_grad(nb::handle tensor) {
+  return !tensor.is_none() &&
+         truth_of(owned(PyObject_GetAttr(tensor.ptr(), torch.requires_grad_name.ptr())));
+}
+
 std::optional<bool> direct_route(std::span<const TensorArgument> tensors) {
-  if (any_holds(torch.observers) ||
-      nb::cast<int>(nb::getattr(torch.forward_ad, torch.level_name)) >= 0) {
-    return std::nullopt;
-  }
-  const bool recording = truth_of(torch.is_grad_enabled());
-  bool recorded = false;
-  for (const TensorArgument& tensor : tensors) {
-    if (tensor.is_none()) continue;
-    if (tensor.plain() == nullptr) return std::nullopt;
-    recorded = recorded || (recording && truth_of(nb::getattr(tensor, torch.requires_grad_name)));
-  }
-  return recorded;
+  if (!is_direct(tensors)) return std::nullopt;
+  return holds(torch.is_grad_enabled) && std::ranges::any_of(tensors, requires_grad);
 }
 
 void bind_route(nb::module_& module) {
@@ -123,8 +221,13 @@ void bind_route(nb::module_& module) {
       .level_name = PyUnicode_InternFromString("_current_level"),
       .is_grad_enabled = keep("is_grad_enabled"),
       .requires_grad_name = PyUnicode_InternFromString("requires_grad"),
-      .interferers = {keep("_is_any_autocast_enabled"), keep("_is_torch_function_mode_enabled")},
-      .switches = {keep("is_grad_enabled"), keep("_get_deterministic_algorithms"),
+      .has_function_mode = keep("_is_torch_function_mode_enabled"),
+      .is_any_autocast_enabled = keep("_is_any_autocast_enabled"),
+      .is_autocast_enabled = keep("is_autocast_enabled"),
+      .autocast_dtype = keep("get_autocast_dtype"),
+      .cpu_name = PyUnicode_InternFromString("cpu"),
+      .cuda_name = PyUnicode_InternFromString("cuda"),
+      .switches = {keep("_get_deterministic_algorithms"),
                    keep("_get_deterministic_algorithms_warn_only"), keep("_get_flash_sdp_enabled"),
                    keep("_get_mem_efficient_sdp_enabled"), keep("_get_cudnn_sdp_enabled"),
                    keep("_get_math_sdp_enabled"), keep("_get_overrideable_sdp_enabled")},
@@ -133,6 +236,8 @@ void bind_route(nb::module_& module) {
   const auto or_none = nb::arg().none();
   module.def("direct_route", &route_of_tuple);
   module.def("kind_of_call", &kind_of_call, nb::arg(), or_none);
+  module.def("kind_of_norm", &kind_of_norm, nb::arg(), or_none, or_none, or_none, or_none,
+             nb::arg());
   module.def("are_plain", &are_plain);
   module.def("regular_order", &regular_order, or_none, or_none, or_none, nb::arg());
 }

@@ -2,6 +2,8 @@
 // rapt/_rows.py and rapt/_norm.py.
 #include <rapt/rows.hpp>
 
+#include <vector>
+
 #include "module.hpp"
 #include "tally.hpp"
 
@@ -56,6 +58,36 @@ std::optional<View> shaped_as(const View& like, std::optional<DType> dtype) {
   return View{.dtype = *dtype, .shape = like.shape};
 }
 
+bool is_alike(const View& a, const View& b) { return a.dtype == b.dtype && a.shape == b.shape; }
+
+bool is_alike(const std::optional<View>& a, const std::optional<View>& b) {
+  return a && b ? is_alike(*a, *b) : !a && !b;
+}
+
+/// A model's layers repeat their plans.
+NormPlan plan_for(const NormInputs& inputs, const NormOptions& options) {
+  if (!warm_targets().empty()) return make_plan<NormPlan>(inputs, options);
+  struct Recent {
+    NormOptions options;
+    NormInputs inputs;  ///< Only shapes, types and presence count.
+    NormPlan plan;
+  };
+  constexpr std::size_t kCapacity = 32;
+  // The GIL guards it. It is never destroyed, since a daemon thread may outlive the statics.
+  static auto& cache = *new std::vector<Recent>;
+  for (const auto& [known_options, known, plan] : cache) {
+    if (is_alike(known.x, inputs.x) && known_options == options &&
+        is_alike(known.weight, inputs.weight) && is_alike(known.bias, inputs.bias) &&
+        is_alike(known.residual, inputs.residual) && is_alike(known.scale, inputs.scale) &&
+        is_alike(known.shift, inputs.shift)) {
+      return plan;
+    }
+  }
+  const auto plan = make_plan<NormPlan>(inputs, options);
+  if (cache.size() == kCapacity) cache.clear();
+  return cache.emplace_back(Recent{options, inputs, plan}).plan;
+}
+
 /// Returns y, the statistics and x + residual.
 nb::tuple norm_forward(const nb::tuple& tensors, const nb::tuple& options, bool training) {
   const auto [x, weight, bias, residual, scale, shift] = unpack<6, TensorArgument>(tensors);
@@ -70,18 +102,18 @@ nb::tuple norm_forward(const nb::tuple& tensors, const nb::tuple& options, bool 
   const DType y_type = optional_type(out_dtype).value_or(inputs.x.dtype);
   const bool has_two_types = inputs.residual && inputs.residual->dtype != inputs.x.dtype;
   // Backward is compiled for the likeliest gradients, which are all of them.
-  const auto plan = make_plan<NormPlan>(
-      inputs, NormOptions{.device = call.device(),
-                          .kind = nb::cast<bool>(centred) ? Norm::layer : Norm::rms,
-                          .eps = scalar<double>(eps, "eps"),
-                          .training = training,
-                          .weight_gradient = training && inputs.weight,
-                          .bias_gradient = training && inputs.bias,
-                          .output_type = y_type,
-                          .sum_gradient = training && inputs.residual,
-                          .residual_gradient = training && has_two_types,
-                          .scale_gradient = training && inputs.scale,
-                          .shift_gradient = training && inputs.shift});
+  const NormPlan plan =
+      plan_for(inputs, NormOptions{.device = call.device(),
+                                   .kind = nb::cast<bool>(centred) ? Norm::layer : Norm::rms,
+                                   .eps = scalar<double>(eps, "eps"),
+                                   .training = training,
+                                   .weight_gradient = training && inputs.weight,
+                                   .bias_gradient = training && inputs.bias,
+                                   .output_type = y_type,
+                                   .sum_gradient = training && inputs.residual,
+                                   .residual_gradient = training && has_two_types,
+                                   .scale_gradient = training && inputs.scale,
+                                   .shift_gradient = training && inputs.shift});
   const Allocated y = call.allocate_like(shaped_as(inputs.x, y_type));
   const Allocated sum =
       call.allocate_like(has_two_types ? shaped_as(inputs.x, DType::float32) : inputs.residual);
@@ -122,7 +154,7 @@ nb::tuple norm_backward(const nb::tuple& tensors, const nb::tuple& options) {
                            .residual_gradient = is_set(residual_gradient),
                            .scale_gradient = is_set(scale_gradient),
                            .shift_gradient = is_set(shift_gradient)};
-  const auto plan = make_plan<NormPlan>(inputs, wanted);
+  const NormPlan plan = plan_for(inputs, wanted);
   const NormOutputs outputs{read, call.buffer(saved, "saved"), read};
   const auto gradient_of = [&](const std::optional<View>& input, bool is_wanted) {
     return is_wanted ? call.allocate_like(input) : Allocated{};

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
@@ -22,8 +22,13 @@ def are_plain(tensors: _Flat, /) -> bool:
 def kind_of_call(arguments: _Flat, enable_gqa: Any, /) -> bytes | None:
     """All that decides how `rapt.enable` routes a call of PyTorch's attention.
 
-    None unless the call is direct, and neither autocast nor a TorchFunctionMode is on.
+    None unless the call is direct, and no TorchFunctionMode is on.
     """
+
+def kind_of_norm(
+    centred: bool, x: Any, shape: Any, weight: Any, bias: Any, least: int, /
+) -> int | None:
+    """The same for PyTorch's norms. Of x's size, it says only whether that reaches `least`."""
 
 def regular_order(query: Any, key: Any, value: Any, grouped: bool, /) -> bool | None:
     """Whether query's heads lie inside its rows in memory.
@@ -40,8 +45,12 @@ def forward(
     `traced`, the buffer has the size that `result_shapes` gives.
     """
 
-def try_forward(tensors: _Flat, options: _Flat, terms: int, /) -> _Flat | Literal[True] | None:
-    """What `direct_route` returns, but in place of False, the results of `forward`."""
+def try_forward(tensors: _Flat, options: _Flat, terms: int, /) -> _Flat | int | None:
+    """What `direct_route` returns, but in place of False, the results of `forward`.
+
+    In place of True, if only q, k and v require gradients: the number of tensors up to the last
+    that is given.
+    """
 
 def backward(tensors: _Flat, options: _Flat, needs: _Needs, results: _Flat, /) -> _Flat:
     """The gradients. `results` are (out, lse, saved, dout, dlse, residual)."""

@@ -21,8 +21,7 @@ from rapt._operation import formula_gradients, is_eager, needs_formula
 from rapt._private import is_autocasting
 from rapt._report import count_fallback, fallback_count
 
-# A call through Python costs the host more than PyTorch's own does, above all in backward. With
-# fewer elements than this, the kernels cannot make up for it.
+# Where a call costs the host more than PyTorch's own does, the kernels make up for it from here on.
 LEAST_ELEMENTS = 1 << 22
 
 _PYTORCH_RMS_NORM, _PYTORCH_LAYER_NORM = torch.rms_norm, torch.layer_norm
@@ -30,15 +29,19 @@ _ORIGINALS = (_PYTORCH_RMS_NORM, _PYTORCH_LAYER_NORM)  # By `centred`, as the ne
 _NAMES = ("rms_norm", "layer_norm")
 # The devices on which autocast runs it in float32. That differs between versions of PyTorch.
 _WIDENED = tuple(map(_private.devices_with_autocast_rule, _NAMES))
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
-_SMALL_RMS_NORMS, _SMALL_LAYER_NORMS = (
-    fallback_count(x, "it is too small to gain") for x in _NAMES
-)
+_SMALL = "it is too small to gain"
+_SMALL_COUNTS = tuple(fallback_count(x, _SMALL) for x in _NAMES)
 _UNUSUAL = "it is traced or transformed, or its tensors are not ordinary ones"
 _REFUSED = "Rapt does not take its types, shapes or device"
 _PERMUTED = "its input is permuted, and PyTorch's result may be too"
 
+# Whether autograd records a call; whether it is direct; the result's type if autocast sets it; and
+# whether its input is contiguous and normalised over one axis.
+Way = tuple[bool, bool, torch.dtype | None, bool]
+# By `_core.kind_of_norm`, what `_choose` said. Asking it takes longer than the rest of a call.
+ways: dict[int | None, Way | str] = {}
 # Why calls of one kind could not be compiled. Trying again would take seconds.
 not_compiled: dict[Flat, str] = {}
 
@@ -64,7 +67,15 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Flat:
         (centred, eps, out_dtype), needs = ctx.options, ctx.needs_input_grad
-        saved = ctx.saved_tensors
+        tensors = (*ctx.saved_tensors, dy)
+        if (
+            not is_dynamo_compiling()
+            and _core.direct_route(tensors) is False
+            and dy.stride(-1) == 1
+        ):
+            # The last two of these five are None, as those of `options` and `direct` must be.
+            return _core.norm_backward(tensors, (centred, False, needs[1], needs[2]))[:5]
+        saved = tensors[:4]
         if not needs_formula() and (is_compiling() or _core.are_plain((dy,))):
             tensors = (*saved, _with_adjacent_columns(dy))
             return *_norm.norm_backward(tensors, centred, False, needs[1:3]), None, None
@@ -107,11 +118,22 @@ def _kind_of(x: Tensor, centred: bool, recorded: bool) -> Flat:
     return x.device, x.dtype, x.shape[-1], centred, recorded
 
 
-def _run(tensors: Flat, shape: Any, centred: bool, eps: Any) -> Tensor | str:
-    """Runs a call, or returns why PyTorch should."""
+def _gains_at_any_size(x: Tensor, weight: Any, centred: bool, way: Way) -> bool:
+    """Whether the call costs the host no more on Rapt than on PyTorch."""
+    recorded, _, out_dtype, is_simple = way
+    if not centred and (x.is_cpu or (weight is not None and weight.dtype != x.dtype)):
+        return True  # PyTorch has no fused kernel for it, and runs one for each step.
+    if not (x.is_cuda and is_simple):
+        return False
+    # Autograd takes longer over a function in Python than over its own, but less than over a cast.
+    return not recorded or out_dtype not in (None, x.dtype)
+
+
+def _choose(tensors: Flat, shape: Any, centred: bool) -> Way | str:
+    """How to run a call, or why PyTorch should. All that it reads must be in `kind_of_norm`."""
     recorded = _core.direct_route(tensors)
     direct = recorded is not None
-    if not direct:
+    if recorded is None:
         # A checkpoint repeats a call without the modes that observed it, and must take one route.
         if not is_eager(tensors):
             return _UNUSUAL
@@ -119,54 +141,83 @@ def _run(tensors: Flat, shape: Any, centred: bool, eps: Any) -> Tensor | str:
             t is not None and t.requires_grad for t in tensors
         )
     x, weight, bias = tensors
-    sizes = x.shape
-    if not isinstance(shape, tuple | list) or not shape or sizes[-len(shape) :] != tuple(shape):
+    if not isinstance(shape, tuple | list) or not shape or x.shape[-len(shape) :] != tuple(shape):
         return _REFUSED
 
     out_dtype = None
     if is_autocasting() and (kind := x.device.type) in _WIDENED[centred]:
         out_dtype = torch.float32 if torch.is_autocast_enabled(kind) else None
+    way = recorded, direct, out_dtype, len(shape) == 1 and x.is_contiguous()
+    if x.numel() < LEAST_ELEMENTS and not _gains_at_any_size(x, weight, centred, way):
+        return _SMALL
+    if any(t is not None and t.dtype not in _FLOATS for t in tensors):
+        return _REFUSED
     if centred and out_dtype is None and not _has_pytorch_types(x, weight, bias):
         return _REFUSED
+    return way
+
+
+def _run_reshaped(tensors: Flat, shape: Any, centred: bool, eps: Any, way: Way) -> Tensor | str:
+    x, weight, bias = tensors
+    sizes = x.shape
     if not x.is_contiguous():
         if not centred and _is_permuted(x):
             return _PERMUTED
         x = _with_adjacent_columns(x)
-    if len(shape) > 1:
-        if any(t is not None and t.shape != tuple(shape) for t in (weight, bias)):
-            return _REFUSED
-        x, weight, bias = (t if t is None else t.flatten(-len(shape)) for t in (x, weight, bias))
-    if not_compiled and (reason := not_compiled.get(_kind_of(x, centred, bool(recorded)))):
-        return reason
+    if len(shape) == 1:
+        return _run((x, weight, bias), centred, eps, way)
+    if any(t is not None and t.shape != tuple(shape) for t in (weight, bias)):
+        return _REFUSED
+    merged = tuple(t if t is None else t.flatten(-len(shape)) for t in (x, weight, bias))
+    y = _run(merged, centred, eps, way)
+    return y if isinstance(y, str) else _private.untracked_view(y, sizes)
 
+
+def _run(tensors: Flat, centred: bool, eps: Any, way: Way) -> Tensor | str:
+    """Runs a call, or returns why PyTorch should."""
+    recorded, direct, out_dtype, _ = way
+    if not_compiled and (reason := not_compiled.get(_kind_of(tensors[0], centred, recorded))):
+        return reason
     options = (centred, _norm.RMS_EPS if eps is None and not centred else eps, out_dtype)
     try:
         if recorded or not direct:
-            y = _record(x, weight, bias, options, direct)
-        else:
-            y = _core.norm_forward((x, weight, bias), options, False)[0]
+            return _record(*tensors, options, direct)
+        return _core.norm_forward(tensors, options, False)[0]
     except (RuntimeError, TypeError, ValueError) as error:
         if _probe.is_real_fault(error):
             raise
         # PyTorch either accepts these arguments or raises the error that callers expect.
         if (reason := _probe.reason_for(error)) == _probe.REFUSED:
             return _REFUSED
-        not_compiled[_kind_of(x, centred, bool(recorded))] = reason
+        not_compiled[_kind_of(tensors[0], centred, recorded)] = reason
         return reason
-    return y if len(shape) == 1 else _private.untracked_view(y, sizes)
 
 
-def _route(centred: bool, x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor:
-    call = functools.partial(_on_pytorch, centred, x, shape, weight, bias, eps)
-    # Code that took a stand-in while Rapt was enabled may still hold it afterwards.
-    if not _routing.enabled or not isinstance(x, Tensor):
-        return call()
-    if has_torch_function_variadic(x, weight, bias):
-        return _routing.show_original(_ORIGINALS[centred], call, torch)
-    outcome = _run((x, weight, bias), shape, centred, eps)
-    if not isinstance(outcome, str):
+def _route(centred: bool, x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor | None:
+    """The result, or None for the caller to get it from PyTorch."""
+    kind = _core.kind_of_norm(centred, x, shape, weight, bias, LEAST_ELEMENTS)
+    tensors = (x, weight, bias)
+    if (way := ways.get(kind)) is None:
+        if not isinstance(x, Tensor):
+            return None
+        if has_torch_function_variadic(x, weight, bias):
+            call = functools.partial(_on_pytorch, centred, x, shape, weight, bias, eps)
+            return _routing.show_original(_ORIGINALS[centred], call, torch)
+        way = _choose(tensors, shape, centred)
+        if kind is not None:
+            ways[kind] = way
+    if isinstance(way, str):
+        if way is _SMALL:
+            _SMALL_COUNTS[centred][0] += 1
+            return None
+        outcome: Any = way
+    elif way[3]:
+        outcome = _run(tensors, centred, eps, way)
+    else:
+        outcome = _run_reshaped(tensors, shape, centred, eps, way)
+    if type(outcome) is not str:
         return outcome
-    y = call()
+    y = _on_pytorch(centred, x, shape, weight, bias, eps)
     if outcome.startswith(_probe.NOT_COMPILED):
         _routing.notice(outcome, _NAMES[centred])
     elif not is_compiling():
@@ -174,17 +225,7 @@ def _route(centred: bool, x: Tensor, shape: Any, weight: Any, bias: Any, eps: An
     return y
 
 
-def _is_small(x: Tensor, weight: Any, bias: Any) -> bool:
-    """Asked first, since these are the calls whose time on the host matters."""
-    if type(x) not in _PLAIN_TYPES or has_torch_function_variadic(x, weight, bias):
-        return False
-    count = x.numel()
-    return type(count) is int and count < LEAST_ELEMENTS  # A tracer would record the comparison.
-
-
-def _pytorch_fuses(x: Tensor, weight: Any) -> bool:
-    """Without a fused kernel, its RMS norm runs one for each step, and loses at any size."""
-    return not x.is_cpu and (not isinstance(weight, Tensor) or weight.dtype == x.dtype)
+# Code that took a stand-in while Rapt was enabled may still hold it afterwards.
 
 
 @_private.never_compiled_alone
@@ -196,10 +237,10 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    if not is_dynamo_compiling():
-        if not _is_small(input, weight, bias):
-            return _route(True, input, normalized_shape, weight, bias, eps)
-        _SMALL_LAYER_NORMS[0] += 1
+    if not is_dynamo_compiling() and _routing.enabled:
+        y = _route(True, input, normalized_shape, weight, bias, eps)
+        if y is not None:
+            return y
     return _PYTORCH_LAYER_NORM(input, normalized_shape, weight, bias, eps, cudnn_enable)
 
 
@@ -210,10 +251,10 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    if not is_dynamo_compiling():
-        if not _is_small(input, weight, None) or not _pytorch_fuses(input, weight):
-            return _route(False, input, normalized_shape, weight, None, eps)
-        _SMALL_RMS_NORMS[0] += 1
+    if not is_dynamo_compiling() and _routing.enabled:
+        y = _route(False, input, normalized_shape, weight, None, eps)
+        if y is not None:
+            return y
     return _PYTORCH_RMS_NORM(input, normalized_shape, weight, eps)
 
 

@@ -18,12 +18,14 @@ from rapt import _core, _dtensor_attention, _higher_derivatives, _lse
 from rapt._call import DIFFERENTIABLE, OPERANDS, TENSOR_COUNT, Flat, Options, Tensors, check_tensors
 from rapt._dtensor import has_dtensor
 from rapt._operation import Operation, is_eager
-from rapt._private import is_transformed
+from rapt._private import eager_apply, is_transformed
 
 _OPTION_COUNT = len(Options._fields)
 _GRADIENT_SLOTS = tuple(map(Tensors._fields.index, DIFFERENTIABLE))
 _GRADIENTS = tuple(OPERANDS[slot] for slot in _GRADIENT_SLOTS)
 _FIRST_DEFAULT, _MASK = map(Tensors._fields.index, ("page_table", "mask"))
+_MAXIMA, _RESIDUAL = map(Options._fields.index, ("return_max_scores", "keeps_residual"))
+_QKV = (True, True, True)
 _TABLE = (
     *(f"Tensor{'' if x.required else '?'} {x.name}" for x in OPERANDS[:_FIRST_DEFAULT]),
     *(f"Tensor? {x.name}=None" for x in OPERANDS[_FIRST_DEFAULT:]),
@@ -237,6 +239,34 @@ class _PackMask(Operation):
 FORWARD, BACKWARD, PACK_MASK = _Forward(), _Backward(), _PackMask()
 
 
+class _OutputOnly(torch.autograd.Function):
+    """`FORWARD.record` for a call with one result, in which only q, k and v need gradients.
+
+    Autograd takes time for each input, result and saved item, even one that is None.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: tuple[Flat, Flat]) -> Tensor:
+        tensors, ctx.options = call
+        out, _, saved, _, _ = _core.forward(tensors, call[1], _QKV, 0, False, False)
+        ctx.save_for_backward(*tensors, out, saved)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> Flat:
+        kept = ctx.saved_tensors
+        tensors, results = kept[:-2], (kept[-2], None, kept[-1], dout, None, None)
+        # The fourth gradient is None, as that of `call` must be.
+        if not is_dynamo_compiling() and _core.direct_route((*kept, dout)) is False:
+            return _core.backward(tensors, ctx.options, _QKV, results)[:4]
+        tensors += (None,) * (TENSOR_COUNT - len(tensors))
+        needs = (*ctx.needs_input_grad[:3], *(False,) * (len(DIFFERENTIABLE) - 3))
+        return BACKWARD.call((*tensors, *results), (*ctx.options[:_OPTION_COUNT], needs))[:4]
+
+
+record_output = eager_apply(_OutputOnly)
+
+
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     """A tuple from the output and the LSE's terms at its start, to the residual and max scores.
 
@@ -244,8 +274,10 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     """
     lse_terms = _lse.TERMS if return_lse else 0
     outcome = None if is_dynamo_compiling() else _core.try_forward(tensors, options, lse_terms)
-    if outcome is not None and outcome is not True:
+    if isinstance(outcome, tuple):
         return outcome  # The extension has run the call.
+    if type(outcome) is int and not (return_lse or options[_MAXIMA] or options[_RESIDUAL]):
+        return (record_output(*tensors[:3], (tensors[:outcome], options)),)
     tensors += (None,) * (TENSOR_COUNT - len(tensors))
     if outcome:  # An eager call that autograd must record.
         return FORWARD.record(tensors, options, lse_terms)

@@ -17,11 +17,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from rapt import _core, _private, _probe, _pytorch_choice, _sdpa
-from rapt._call import autocast, autocast_dtype, draw_dropout_key, is_deterministic
+from rapt._call import Flat, Options, autocast, autocast_dtype, draw_dropout_key, is_deterministic
 from rapt._dtensor import is_dtensor
 from rapt._dtensor_attention import split_as_given
-from rapt._memory_order import BHSD, order_like
+from rapt._memory_order import BHSD, BSHD, order_like
 from rapt._operation import direct_route
+from rapt._ops import record_output
 from rapt._private import PYTORCH_ATTENTION, has_function_modes, is_autocasting
 from rapt._pytorch_choice import NO_BACKEND, Verdict, attend_with_copies, backend_for, verdict
 from rapt._report import count_fallback
@@ -38,7 +39,11 @@ not_compiled: set[tuple[Any, ...]] = set()
 # By `_core.kind_of_call`: the back end and its verdict, for recent calls that `refusal` passed.
 # Finding them takes half as long as the rest of a small call, and a model's layers repeat theirs.
 verdicts: dict[bytes, tuple[int, Verdict]] = {}
+# For those of them that have run, and whose q, k and v reached the extension alone and as they were
+# given: their options there, before and after the scale, and whether autograd records them.
+shortcuts: dict[bytes, tuple[Flat, Flat, bool]] = {}
 _MOST_VERDICTS = 256
+_SCALE = Options._fields.index("scale")
 _shown: list[tuple[int, types.ModuleType, Callable[..., Any]]] = []  # (thread, module, original)
 _shown_lock = threading.Lock()
 
@@ -196,9 +201,14 @@ def _indirect_verdict(arguments: Arguments, scale: float | None, enable_gqa: boo
     return _pytorch_choice.indirect_verdict(arguments, enable_gqa, lower_right)
 
 
-def _attend(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | str:
+def _is_uncast(tensors: Flat, given: Flat) -> bool:
+    return tensors[0] is given[0] and tensors[1] is given[1] and tensors[2] is given[2]
+
+
+def _attend(
+    arguments: Arguments, scale: float | None, gqa: bool, kind: bytes | None
+) -> Tensor | str:
     """Runs a call, or returns why PyTorch should."""
-    kind = None if is_dynamo_compiling() else _core.kind_of_call(arguments, gqa)
     known = None if kind is None else verdicts.get(kind)
     direct = kind is not None or direct_route(arguments[:4]) is not None
     if known is None:
@@ -207,8 +217,9 @@ def _attend(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | st
             return _attend_sharded(arguments, scale, gqa)
         if reason := refusal(query, key, value, mask, dropout_p, direct):
             return reason
-        if is_autocasting():
-            arguments = tuple(x if type(x) is CausalBias else autocast(x) for x in arguments)
+    given = arguments
+    if is_autocasting():
+        arguments = tuple(x if type(x) is CausalBias else autocast(x) for x in arguments)
     try:
         if known is None and direct:
             backend = backend_for(arguments, gqa, True)
@@ -216,6 +227,7 @@ def _attend(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | st
             if kind is not None:
                 if len(verdicts) >= _MOST_VERDICTS:
                     verdicts.clear()
+                    shortcuts.clear()
                 verdicts[kind] = known
         elif known is None:
             known = NO_BACKEND, _indirect_verdict(arguments, scale, gqa)
@@ -237,17 +249,27 @@ def _attend(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | st
         if mask is None and backend != NO_BACKEND:
             # What one of PyTorch's fused kernels takes needs no translation.
             call = (query, key, value, None, None, dropout_p, is_causal, 0)
-            return _sdpa.fused(call, scale, order)
+            out = _sdpa.fused(call, scale, order)
+            is_one_step = not dropout_p and order in (BHSD, BSHD)
+            if kind is not None and is_one_step and _is_uncast(call, given):
+                options = _sdpa.options_of(call, scale, order, None)
+                recorded = _sdpa.may_train(query, key, value)
+                shortcuts[kind] = options[:_SCALE], options[_SCALE + 1 :], recorded
+            return out
         return _sdpa.attend(arguments, scale, gqa, order)
     except (RuntimeError, TypeError, ValueError) as error:
-        if is_dynamo_compiling():
-            return _probe.REFUSED
-        if _probe.is_real_fault(error):
-            raise
-        # PyTorch either accepts these arguments or raises the error that callers expect.
-        if (reason := _probe.reason_for(error)) != _probe.REFUSED:
-            not_compiled.add(class_of(arguments))
-        return reason
+        return _probe.REFUSED if is_dynamo_compiling() else _reason_for(error, arguments)
+
+
+def _reason_for(error: Exception, arguments: Arguments) -> str:
+    """Why PyTorch should run a call that failed. It raises the error again if that is no cure."""
+    if _probe.is_real_fault(error):
+        raise error
+    # PyTorch either accepts these arguments or raises the error that callers expect.
+    if (reason := _probe.reason_for(error)) != _probe.REFUSED:
+        not_compiled.add(class_of(arguments))
+        shortcuts.clear()
+    return reason
 
 
 def copy_of(function: Any) -> Any:
@@ -334,7 +356,19 @@ def scaled_dot_product_attention(
     # Code that took this function while Rapt was enabled may still hold it afterwards.
     if not enabled:
         return _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-    outcome = _attend(arguments, scale, enable_gqa)
+    kind = None if is_dynamo_compiling() else _core.kind_of_call(arguments, enable_gqa)
+    outcome: Tensor | str
+    if kind is None or (shortcut := shortcuts.get(kind)) is None:
+        outcome = _attend(arguments, scale, enable_gqa, kind)
+    else:
+        before, after, recorded = shortcut
+        tensors, options = (query, key, value), (*before, scale, *after)
+        try:
+            if recorded:
+                return record_output(query, key, value, (tensors, options))
+            return _core.forward(tensors, options, (), 0, False, False)[0]
+        except (RuntimeError, TypeError, ValueError) as error:
+            outcome = _reason_for(error, arguments)
     if not isinstance(outcome, str):
         return outcome
     out = _pytorch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)

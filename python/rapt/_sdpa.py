@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from rapt import _composite, _core, _ops, _private
 from rapt._attention import attention
-from rapt._call import Options, autocast, draw_dropout_key, is_deterministic
+from rapt._call import Flat, Options, autocast, draw_dropout_key, is_deterministic
 from rapt._dtensor import is_dtensor
 from rapt._memory_order import BHSD, BSHD, Order, copy_in_order, order_like
 from rapt._operation import is_eager
@@ -121,20 +121,23 @@ def translate(arguments: Arguments, enable_gqa: bool) -> tuple[Translated, tuple
 _LATER_OPTIONS = (None,) * len(Options._fields[Options._fields.index("origin") :])
 
 
+def options_of(call: Translated, scale: float | None, order: Order, packed_shape: Any) -> Flat:
+    """`Options` of rapt._call, by position since that is fastest."""
+    # fmt: off
+    return ("bhsd", order != BHSD, call[6], None, None, call[7], scale, None, call[5],
+            is_deterministic(), packed_shape, *_LATER_OPTIONS)
+    # fmt: on
+
+
 def fused(call: Translated, scale: float | None, order: Order) -> Tensor:
     """Runs the call on Rapt's kernels."""
-    query, key, value, mask, bias, dropout_p, is_causal, q_offset = call
+    query, key, value, mask, bias, dropout_p, _, _ = call
     dropout_key = draw_dropout_key(query) if dropout_p else None
     packed_shape = None
     if mask is not None and may_train(query, key, value, bias):
         mask, packed_shape = _kept_for_backward(mask, query)
-    # `Tensors` and `Options` of rapt._call, by position since that is fastest.
-    tensors = (query, key, value, bias, None, None, mask, None, dropout_key)
-    # fmt: off
-    options = ("bhsd", order != BHSD, is_causal, None, None, q_offset, scale, None, dropout_p,
-               is_deterministic(), packed_shape, *_LATER_OPTIONS)
-    # fmt: on
-    out = _ops.forward(tensors, options, False)[0]
+    tensors = (query, key, value, bias, None, None, mask, None, dropout_key)  # As `Tensors`.
+    out = _ops.forward(tensors, options_of(call, scale, order, packed_shape), False)[0]
     return out if order in (BHSD, BSHD) else copy_in_order(out, order)
 
 

@@ -97,6 +97,7 @@ def enabled_afresh():
         _routing._noticed.clear()
         _routing.not_compiled.clear()
         _routing.verdicts.clear()
+        _routing.shortcuts.clear()
         _routing._plan_refusal.cache_clear()
 
     notices = []

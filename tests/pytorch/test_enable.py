@@ -247,6 +247,23 @@ def test_a_repeated_call_does_not_ask_for_the_back_end_again(device, monkeypatch
         assert not calls
 
 
+def test_a_repeated_call_follows_its_scale_and_autocast(device):
+    x = normal(device, 1, 2, 9, 64)
+
+    def attend(q, scale):
+        return F.scaled_dot_product_attention(q, q, q, scale=scale)
+
+    def run():
+        results = [with_gradients(attend, x, scale) for scale in (None, 0.03, None)]
+        for dtype in (torch.float16, torch.bfloat16):
+            with torch.autocast(device.type, dtype), torch.no_grad():
+                results += [attend(q, 0.03) for q in (x, x, x.half(), x.half())]
+            assert {out.dtype for out in results[-4:]} == {dtype}
+        return results
+
+    check_routed(run, 11)
+
+
 def test_forward_mode_derivatives():
     x = torch.randn(2, 9, 8)
     check_left_to_pytorch(lambda: torch.func.jvp(on_the_math_back_end, (x,), (x,)), "forward-mode")
@@ -293,6 +310,7 @@ def test_is_causal_on_jagged_tensors_of_unequal_lengths(gpu):
 def test_cudnn_keeps_its_calls_where_it_has_faster_instructions(backend, major, monkeypatch):
     monkeypatch.setattr(_pytorch_choice, "sdp_choice", lambda *_, **__: backend.value)
     monkeypatch.setattr(_routing, "verdicts", {})
+    monkeypatch.setattr(_routing, "shortcuts", {})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
     monkeypatch.setattr(_pytorch_choice, "_has_tcgen05", _pytorch_choice._has_tcgen05.__wrapped__)
     x = torch.randn(1, 2, 9, 8)

@@ -88,7 +88,7 @@ def test_autocast_that_widens_reads_the_input_as_it_is(device):
     function, saved = applied(F.layer_norm), []
     with (
         enabled(),
-        mock.patch("rapt._norm_routing._WIDENED", [(device.type,)] * 2),
+        mock.patch.multiple("rapt._norm_routing", _WIDENED=[(device.type,)] * 2, ways={}),
         torch.autocast(device.type, BRAIN),
         torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
     ):
@@ -239,10 +239,48 @@ def test_a_slip_raises_the_error_of_pytorch(arguments):
 
 def test_a_small_call_stays_and_the_report_says_so(device):
     with enabled(least=960) as report:
-        for rows in (9, 10):
-            F.layer_norm(torch.ones(rows, 96, device=device), (96,))
+        for rows in (9, 10, 9):
+            F.layer_norm(torch.ones(rows, 96, device=device, requires_grad=True), (96,))
         assert forward_calls(report()) == 1
-        assert report().fallbacks == {("layer_norm", "it is too small to gain"): 1}
+        assert report().fallbacks == {("layer_norm", "it is too small to gain"): 2}
+
+
+def test_a_small_call_is_routed_where_the_host_gains(gpu):
+    def calls(types, *, training, autocast=False, view=lambda x: x):
+        x, *parameters = inputs_of(F.layer_norm, gpu, types)
+        with (
+            enabled(least=1 << 22) as report,
+            torch.set_grad_enabled(training),
+            torch.autocast("cuda", BRAIN, enabled=autocast),
+        ):
+            F.layer_norm(view(x), (96,), *parameters)
+            return forward_calls(report())
+
+    assert calls((FULL, FULL), training=False) == 1
+    assert calls((FULL, FULL), training=False, view=lambda x: x[:, ::2]) == 0
+    assert calls((BRAIN, FULL), training=True, autocast=True) == 1
+    assert calls((FULL, FULL), training=True, autocast=True) == 0
+
+
+def test_a_remembered_route_serves_only_calls_like_its_own():
+    x, weight, bias = inputs_of(F.layer_norm, "cpu", shape=(3, 8, 8))
+    calls = [
+        lambda: F.layer_norm(x, (8,), weight, bias),
+        lambda: F.layer_norm(x, (8,), weight, bias, eps=0.5),
+        lambda: F.layer_norm(x, (8,), None, bias),
+        lambda: F.layer_norm(x.mT, (8,), weight, bias),
+        lambda: F.layer_norm(x[1:], (8,), weight, bias),
+        lambda: F.layer_norm(x, (8,)),
+        lambda: F.layer_norm(x, (8, 8)),
+        lambda: F.rms_norm(x, (8,)),
+        lambda: F.layer_norm(x.detach(), (8,)),
+    ]
+    check(lambda: [call() for call in calls * 2], 2 * len(calls))
+    with enabled():
+        assert [call().requires_grad for call in calls] == [True] * 8 + [False]
+        for shape in ((3,), (8, 3)):
+            with pytest.raises(RuntimeError, match="normalized_shape"):
+                F.layer_norm(x, shape)
 
 
 def test_a_kernel_that_does_not_compile_is_tried_once():
