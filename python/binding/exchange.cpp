@@ -125,7 +125,7 @@ void bind_exchange(nb::module_& module) {
 }
 
 bool is_tensor(nb::handle object) {
-  return object.type().is(torch.tensor_type) || nb::isinstance(object, torch.tensor_type);
+  return TensorArgument(object).has_plain_type() || nb::isinstance(object, torch.tensor_type);
 }
 
 const DLTensor* TensorArgument::exported() const {
@@ -141,8 +141,12 @@ const DLTensor* TensorArgument::exported() const {
   return &*exported_;
 }
 
+bool TensorArgument::has_plain_type() const {
+  return type().is(torch.tensor_type) || type().is(torch.parameter_type);
+}
+
 const DLTensor* TensorArgument::plain() const {
-  if (!type().is(torch.tensor_type) && !type().is(torch.parameter_type)) return nullptr;
+  if (!has_plain_type()) return nullptr;
   const DLTensor* const tensor = exported();
   if (tensor == nullptr || (tensor->data == nullptr && !is_empty(*tensor))) return nullptr;
   return nb::cast<bool>(torch.is_neg(nb::handle(*this))) ? nullptr : tensor;

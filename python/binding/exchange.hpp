@@ -31,6 +31,8 @@ class TensorArgument : public nb::handle {
  public:
   TensorArgument(nb::handle object = {}) : nb::handle(object) {}
 
+  /// Whether it is a `Tensor` or a `Parameter`, and of no subclass.
+  [[nodiscard]] bool has_plain_type() const;
   /// Null unless it is a dense tensor with memory of its own.
   [[nodiscard]] const DLTensor* exported() const;
   /// Null also for a subclass, and if its memory does not hold its values (a negated view).

@@ -51,6 +51,10 @@ bool is_direct(std::span<const TensorArgument> tensors) {
          std::ranges::all_of(tensors, is_plain);
 }
 
+bool is_recorded(std::span<const TensorArgument> tensors) {
+  return holds(torch.is_grad_enabled) && std::ranges::any_of(tensors, requires_grad);
+}
+
 /// The name of the tensor's kind of device if autocast is on for that, and otherwise null.
 nb::handle autocast_device(const DLTensor& tensor) {
   if (!holds(torch.is_any_autocast_enabled)) return {};
@@ -152,12 +156,13 @@ nb::object kind_of_call(const nb::tuple& arguments, nb::handle enable_gqa) {
   return nb::bytes(words.data(), (next - words.data()) * sizeof(std::int64_t));
 }
 
-/// Whether `sizes` is a tuple that holds the last one or more sizes of `tensor`.
+/// Whether `sizes` is a tuple or a list that holds the last one or more sizes of `tensor`.
 bool ends_with(const DLTensor& tensor, nb::handle sizes) {
-  if (!nb::isinstance<nb::tuple>(sizes)) return false;
-  const Py_ssize_t count = PyTuple_Size(sizes.ptr());
+  const bool is_tuple = nb::isinstance<nb::tuple>(sizes);
+  if (!is_tuple && !nb::isinstance<nb::list>(sizes)) return false;
+  const Py_ssize_t count = is_tuple ? PyTuple_Size(sizes.ptr()) : PyList_Size(sizes.ptr());
   for (Py_ssize_t i = 0; i < count && count <= tensor.ndim; ++i) {
-    PyObject* const size = PyTuple_GetItem(sizes.ptr(), i);
+    PyObject* const size = (is_tuple ? PyTuple_GetItem : PyList_GetItem)(sizes.ptr(), i);
     int overflow = 0;
     if (!PyLong_CheckExact(size) ||
         PyLong_AsLongLongAndOverflow(size, &overflow) != tensor.shape[tensor.ndim - count + i]) {
@@ -169,13 +174,18 @@ bool ends_with(const DLTensor& tensor, nb::handle sizes) {
 
 /// All that decides how `rapt.enable` routes a call of PyTorch's norms, as an int. Of the input's
 /// size, that is only whether it has `least` elements. None unless the call is direct, nothing
-/// intercepts it, and `shape` fits the input.
+/// intercepts it, and `shape` fits the input. False if `staying` has it: then it need not be
+/// direct, which takes longest to find out.
 nb::object kind_of_norm(bool centred, nb::handle input, nb::handle shape, nb::handle weight,
-                        nb::handle bias, std::int64_t least) {
+                        nb::handle bias, std::int64_t least, const nb::set& staying) {
   const std::array<TensorArgument, 3> tensors{input, weight, bias};
-  if (input.is_none() || holds(torch.has_function_mode)) return nb::none();
-  const std::optional<bool> recorded = direct_route(tensors);
-  if (!recorded) return nb::none();
+  const auto is_known = [](const TensorArgument& x) {
+    return x.is_none() || (x.has_plain_type() && x.exported() != nullptr);
+  };
+  if (input.is_none() || holds(torch.has_function_mode) ||
+      !std::ranges::all_of(tensors, is_known)) {
+    return nb::none();
+  }
   const DLTensor& x = *tensors[0].exported();
   if (!is_on_cpu_or_gpu(x) || !ends_with(x, shape)) return nb::none();
 
@@ -191,12 +201,14 @@ nb::object kind_of_norm(bool centred, nb::handle input, nb::handle shape, nb::ha
     is_contiguous = is_contiguous && (x.shape[axis] == 1 || x.strides[axis] == elements);
     elements *= x.shape[axis];
   }
-  for (const bool flag : {centred, *recorded, elements >= least, is_contiguous || elements == 0,
-                          PyTuple_Size(shape.ptr()) == 1, x.device.device_type == kDLCUDA,
-                          autocast_device(x).is_valid()}) {
+  for (const bool flag :
+       {centred, is_recorded(tensors), elements >= least, is_contiguous || elements == 0,
+        nb::len(shape) == 1, x.device.device_type == kDLCUDA, autocast_device(x).is_valid()}) {
     kind.add(flag);
   }
-  return nb::int_(kind.word);
+  const nb::object number = nb::int_(kind.word);
+  if (PySet_Contains(staying.ptr(), number.ptr()) == 1) return nb::bool_(false);
+  return is_direct(tensors) ? number : nb::none();
 }
 
 }  // namespace
@@ -208,7 +220,7 @@ bool requires_grad(nb::handle tensor) {
 
 std::optional<bool> direct_route(std::span<const TensorArgument> tensors) {
   if (!is_direct(tensors)) return std::nullopt;
-  return holds(torch.is_grad_enabled) && std::ranges::any_of(tensors, requires_grad);
+  return is_recorded(tensors);
 }
 
 void bind_route(nb::module_& module) {
@@ -237,7 +249,7 @@ void bind_route(nb::module_& module) {
   module.def("direct_route", &route_of_tuple);
   module.def("kind_of_call", &kind_of_call, nb::arg(), or_none);
   module.def("kind_of_norm", &kind_of_norm, nb::arg(), or_none, or_none, or_none, or_none,
-             nb::arg());
+             nb::arg(), nb::arg());
   module.def("are_plain", &are_plain);
   module.def("regular_order", &regular_order, or_none, or_none, or_none, nb::arg());
 }

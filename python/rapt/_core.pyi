@@ -26,9 +26,12 @@ def kind_of_call(arguments: _Flat, enable_gqa: Any, /) -> bytes | None:
     """
 
 def kind_of_norm(
-    centred: bool, x: Any, shape: Any, weight: Any, bias: Any, least: int, /
+    centred: bool, x: Any, shape: Any, weight: Any, bias: Any, least: int, staying: set[int], /
 ) -> int | None:
-    """The same for PyTorch's norms. Of x's size, it says only whether that reaches `least`."""
+    """The same for PyTorch's norms. Of x's size, it says only whether that reaches `least`.
+
+    False for a kind that is in `staying`, even if the call is not direct.
+    """
 
 def regular_order(query: Any, key: Any, value: Any, grouped: bool, /) -> bool | None:
     """Whether query's heads lie inside its rows in memory.

@@ -42,6 +42,7 @@ _PERMUTED = "its input is permuted, and PyTorch's result may be too"
 Way = tuple[bool, bool, torch.dtype | None, bool]
 # By `_core.kind_of_norm`, what `_choose` said. Asking it takes longer than the rest of a call.
 ways: dict[int | None, Way | str] = {}
+_small: set[int] = set()  # The kinds for which it said `_SMALL`.
 # Why calls of one kind could not be compiled. Trying again would take seconds.
 not_compiled: dict[Flat, str] = {}
 
@@ -193,23 +194,20 @@ def _run(tensors: Flat, centred: bool, eps: Any, way: Way) -> Tensor | str:
         return reason
 
 
-def _route(centred: bool, x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor | None:
-    """The result, or None for the caller to get it from PyTorch."""
-    kind = _core.kind_of_norm(centred, x, shape, weight, bias, LEAST_ELEMENTS)
-    tensors = (x, weight, bias)
+def _route(kind: int | None, centred: bool, tensors: Flat, shape: Any, eps: Any) -> Tensor:
     if (way := ways.get(kind)) is None:
+        x, weight, bias = tensors
+        call = functools.partial(_on_pytorch, centred, x, shape, weight, bias, eps)
         if not isinstance(x, Tensor):
-            return None
+            return call()
         if has_torch_function_variadic(x, weight, bias):
-            call = functools.partial(_on_pytorch, centred, x, shape, weight, bias, eps)
             return _routing.show_original(_ORIGINALS[centred], call, torch)
         way = _choose(tensors, shape, centred)
         if kind is not None:
             ways[kind] = way
+            if way is _SMALL:
+                _small.add(kind)
     if isinstance(way, str):
-        if way is _SMALL:
-            _SMALL_COUNTS[centred][0] += 1
-            return None
         outcome: Any = way
     elif way[3]:
         outcome = _run(tensors, centred, eps, way)
@@ -217,7 +215,7 @@ def _route(centred: bool, x: Tensor, shape: Any, weight: Any, bias: Any, eps: An
         outcome = _run_reshaped(tensors, shape, centred, eps, way)
     if type(outcome) is not str:
         return outcome
-    y = _on_pytorch(centred, x, shape, weight, bias, eps)
+    y = _on_pytorch(centred, tensors[0], shape, tensors[1], tensors[2], eps)
     if outcome.startswith(_probe.NOT_COMPILED):
         _routing.notice(outcome, _NAMES[centred])
     elif not is_compiling():
@@ -238,9 +236,11 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     if not is_dynamo_compiling() and _routing.enabled:
-        y = _route(True, input, normalized_shape, weight, bias, eps)
-        if y is not None:
-            return y
+        shape = normalized_shape
+        kind = _core.kind_of_norm(True, input, shape, weight, bias, LEAST_ELEMENTS, _small)
+        if kind is not False:
+            return _route(kind, True, (input, weight, bias), shape, eps)
+        _SMALL_COUNTS[True][0] += 1
     return _PYTORCH_LAYER_NORM(input, normalized_shape, weight, bias, eps, cudnn_enable)
 
 
@@ -252,9 +252,11 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     if not is_dynamo_compiling() and _routing.enabled:
-        y = _route(False, input, normalized_shape, weight, None, eps)
-        if y is not None:
-            return y
+        shape = normalized_shape
+        kind = _core.kind_of_norm(False, input, shape, weight, None, LEAST_ELEMENTS, _small)
+        if kind is not False:
+            return _route(kind, False, (input, weight, None), shape, eps)
+        _SMALL_COUNTS[False][0] += 1
     return _PYTORCH_RMS_NORM(input, normalized_shape, weight, eps)
 
 
