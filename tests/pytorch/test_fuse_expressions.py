@@ -408,3 +408,26 @@ def test_a_misaligned_weight_runs_the_norm_of_the_model():
     weight = torch.frombuffer(bytearray(4 * WIDTH + 1), dtype=torch.float32, offset=1)
     ours.norm.weight.data = weight.copy_(model.norm.weight.detach())
     assert_alike(step(ours, x := torch.randn(2, 5, WIDTH)), step(model, x))
+
+
+@pytest.mark.parametrize(("kind", "count"), [(Block, 1), (Mlp, 1), (Modulated, 3)])
+def test_the_compiler_gets_the_code_of_the_model(kind, count):
+    graphs = []
+
+    def backend(module, _):
+        graphs.append([str(x.target) for x in module.graph.nodes if x.op.startswith("call")])
+        return module
+
+    for model in pair(kind())[:2]:
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.compile(model, backend=backend, fullgraph=True)(*torch.ones(count, 2, 1, WIDTH))
+        torch.compiler.reset()
+    assert graphs[0] == graphs[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
+def test_torchscript_gets_the_code_of_the_model():
+    model, ours, swapped = pair(nn.TransformerEncoderLayer(WIDTH, 2, 8, 0.0, norm_first=True))
+    x = torch.randn(2, 5, WIDTH)
+    assert swapped == {"cast"}
+    assert torch.equal(torch.jit.script(ours.norm2)(x), model.norm2(x))

@@ -94,10 +94,11 @@ def _metaclass(base: Any) -> Any:
 def _subclass(base: Any, maker: Maker) -> Any:
     method = "forward" if issubclass(base, nn.Module) else "__call__"
     original, fused = getattr(base, method), maker(base)
+    is_compiling = is_dynamo_compiling  # `forward` will not have this file's globals.
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses the model's own code with its neighbours, which it cannot do with ours.
-        if is_dynamo_compiling() or getattr(base, method) is not original:
+        if is_compiling() or getattr(base, method) is not original:
             return getattr(base, method)(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
 
@@ -106,9 +107,11 @@ def _subclass(base: Any, maker: Maker) -> Any:
         return (_revive, (base, maker), *found[2:]) if type(self) is kind else found
 
     # The compiler limits the versions of each code object, so classes must not share one.
-    forward.__code__ = forward.__code__.replace()
+    # TorchScript compiles the original's source, but looks for its globals here.
+    scope = getattr(original, "__globals__", globals())
+    own = FunctionType(forward.__code__.replace(), scope, closure=forward.__closure__)
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {method: functools.wraps(original)(forward), "__reduce_ex__": reduce}
+    members |= {method: functools.wraps(original)(own), "__reduce_ex__": reduce}
     members["_rapt_typed"] = original, getattr(fused, "typed", None)
     members["_rapt_maker"] = staticmethod(maker)
     kind = _metaclass(type(base))(base.__name__, (base,), members)

@@ -178,8 +178,9 @@ def _mismatch(module: nn.Module, kind: Any) -> str:
     if width is None:
         shape = vars(module).get("normalized_shape")
         width = shape[-1] if isinstance(shape, tuple) and shape else 16
+    dtype = getattr(weight, "dtype", None) if _calls_pytorch(kind) else None  # It may not mix them.
     try:
-        _form_of(module, kind, 3, width, torch.float32)
+        _form_of(module, kind, 3, width, dtype if dtype in probing.FLOATS else torch.float32)
     except MismatchError as error:
         return str(error)
     return ""

@@ -5,6 +5,7 @@ values. So a piece may also use only a short list of smooth operations.
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -65,7 +66,9 @@ def isolated() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+        warnings.catch_warnings(),
     ):
+        warnings.simplefilter("ignore")  # Such as PyTorch's about a norm of mixed types.
         yield
 
 
