@@ -15,7 +15,7 @@ from typing import Any
 
 from rapt._enable import enable
 from rapt._report import Report, report
-from rapt.compat import apex, flash_attn
+from rapt.compat import _timm, apex, flash_attn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +55,7 @@ def _switch_on(is_child: bool) -> None:
     enable()
     apex.install()
     flash_attn.install()
+    _timm.install()
     atexit.register(_print_report, os.getpid(), is_child)
 
     # A process that `multiprocessing` spawns imports the script afresh, after it has read this

@@ -4,7 +4,9 @@ Each library is imported by its tests alone, which takes seconds.
 """
 
 import contextlib
+import os
 import sys
+from importlib.machinery import SourceFileLoader
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from support import assert_near, counting_calls, dtype_for
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
-from rapt.compat import flash_attn, xformers
+from rapt.compat import _timm, flash_attn, xformers
 
 ROUNDINGS = 64  # Errors add up over the layers.
 
@@ -147,6 +149,38 @@ def test_timms_swin_calls_attention_only_if_told_to(timm, device):
         timm.layers.set_fused_attn(True, experimental=True)
         assert_near(output_and_gradients(*swin()), expected, ROUNDINGS)
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("setting", [None, "1"])
+@pytest.mark.parametrize(
+    ("file", "layer", "shape"),
+    [
+        ("swin_transformer", "WindowAttention", (2, 49, 32)),
+        ("xcit", "XCA", (2, 9, 32)),
+    ],
+)
+def test_rapt_run_switches_timm_where_nothing_is_lost(
+    timm, file, layer, shape, setting, monkeypatch
+):
+    """XCiT's call of attention has no dropout."""
+    monkeypatch.setattr(os, "environ", {"TIMM_FUSED_ATTN": setting} if setting else {})
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
+    _timm.install()
+    module, x = getattr(timm.models, file), torch.randn(shape)
+    stock = getattr(module, layer)(32, 2)
+
+    # Running the module's code again would register its models twice.
+    monkeypatch.setattr(module, "use_fused_attn", module.use_fused_attn)
+    monkeypatch.setattr(SourceFileLoader, "exec_module", lambda *_: None)
+    if spec := sys.meta_path[0].find_spec(module.__name__, timm.models.__path__):
+        spec.loader.exec_module(module)
+    ours = getattr(module, layer)(32, 2)
+    monkeypatch.undo()
+
+    ours.load_state_dict(stock.state_dict())
+    with counting_calls() as calls, rapt.enable():
+        assert_near(*(output_and_gradients(model, lambda f: f(x)) for model in (ours, stock)))
+    assert len(calls) == (file != "xcit" and not setting)
 
 
 @pytest.mark.pretrained
