@@ -261,6 +261,18 @@ def function_modes() -> list[Any]:
     return [mode for mode in modes if not isinstance(mode, DeviceContext)]
 
 
+def pop_default_device() -> Any:
+    """Pops the mode behind `torch.set_default_device` if it is the only one active. Else None."""
+    if not torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_function_stack() > 1:
+        return None
+    is_device = type(torch._C._get_function_stack_at(0)).__name__ == "DeviceContext"
+    return torch._C._pop_torch_function_stack() if is_device else None
+
+
+def push_function_mode(mode: Any) -> None:
+    torch._C._push_on_torch_function_stack(mode)
+
+
 def sdp_choice_unobserved(*arguments: Any, enable_gqa: bool) -> int:
     """`sdp_choice`, straight from the device's code, as PyTorch's attention asks for it.
 

@@ -7,7 +7,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +17,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from rapt import _core, _private, _probe, _pytorch_choice, _sdpa
-from rapt._call import Flat, Options, autocast, autocast_dtype, draw_dropout_key, is_deterministic
+from rapt._call import (
+    Flat,
+    Options,
+    Tensors,
+    autocast,
+    autocast_dtype,
+    draw_dropout_key,
+    is_deterministic,
+)
 from rapt._dtensor import is_dtensor
 from rapt._dtensor_attention import split_as_given
-from rapt._memory_order import BHSD, BSHD, order_like
+from rapt._memory_order import BHSD, BSHD, Order, order_like
 from rapt._operation import direct_route
 from rapt._ops import record_output
 from rapt._private import PYTORCH_ATTENTION, has_function_modes, is_autocasting
@@ -39,11 +47,11 @@ not_compiled: set[tuple[Any, ...]] = set()
 # By `_core.kind_of_call`: the back end and its verdict, for recent calls that `refusal` passed.
 # Finding them takes half as long as the rest of a small call, and a model's layers repeat theirs.
 verdicts: dict[bytes, tuple[int, Verdict]] = {}
-# For those of them that have run, and whose q, k and v reached the extension alone and as they were
-# given: their options there, before and after the scale, and whether autograd records them.
-shortcuts: dict[bytes, tuple[Flat, Flat, bool]] = {}
+# For those of them that have run as one call of the extension, how to repeat that.
+shortcuts: dict[bytes, "_Shortcut"] = {}
 _MOST_VERDICTS = 256
 _SCALE = Options._fields.index("scale")
+_MASK_GAP = Tensors._fields.index("mask") - Tensors._fields.index("bias")
 _shown: list[tuple[int, types.ModuleType, Callable[..., Any]]] = []  # (thread, module, original)
 _shown_lock = threading.Lock()
 
@@ -201,14 +209,43 @@ def _indirect_verdict(arguments: Arguments, scale: float | None, enable_gqa: boo
     return _pytorch_choice.indirect_verdict(arguments, enable_gqa, lower_right)
 
 
-def _is_uncast(tensors: Flat, given: Flat) -> bool:
-    return tensors[0] is given[0] and tensors[1] is given[1] and tensors[2] is given[2]
+class _Shortcut(NamedTuple):
+    cast: torch.dtype | None  # What autocast makes of q, k and v, if it changes any.
+    gap: Flat  # The tensors between v and the caller's mask, all None.
+    before: Flat  # The options before the scale.
+    after: Flat
+    recorded: bool
+
+
+def _remember(kind: bytes, given: Arguments, call: _sdpa.Translated, order: Order) -> None:
+    """Keeps a shortcut, unless `_sdpa.fused` needs tensors that the caller did not give."""
+    query, key, value, mask, bias, dropout_p, _, _ = call
+    recorded = _sdpa.may_train(query, key, value)
+    if dropout_p or order not in (BHSD, BSHD) or _sdpa.may_train(bias):
+        return
+    if mask is None and bias is given[3]:
+        gap = 0
+    elif bias is None and mask is given[3] and not recorded:
+        gap = _MASK_GAP
+    else:
+        return
+    is_cast = query is not given[0] or key is not given[1] or value is not given[2]
+    options = _sdpa.options_of(call, None, order, None)
+    before, after = options[:_SCALE], options[_SCALE + 1 :]
+    cast = query.dtype if is_cast else None
+    shortcuts[kind] = _Shortcut(cast, (None,) * gap, before, after, recorded)
 
 
 def _attend(
     arguments: Arguments, scale: float | None, gqa: bool, kind: bytes | None
 ) -> Tensor | str:
     """Runs a call, or returns why PyTorch should."""
+    if kind is None and not is_dynamo_compiling() and (mode := _private.pop_default_device()):
+        # As PyTorch's function does, it runs outside that mode, which slows every use of a tensor.
+        try:
+            return scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=gqa)
+        finally:
+            _private.push_function_mode(mode)
     known = None if kind is None else verdicts.get(kind)
     direct = kind is not None or direct_route(arguments[:4]) is not None
     if known is None:
@@ -246,17 +283,15 @@ def _attend(
         if unsaved:
             return attend_with_copies(arguments, scale, gqa, order, unsaved)
         query, key, value, mask, dropout_p, is_causal = arguments
-        if mask is None and backend != NO_BACKEND:
-            # What one of PyTorch's fused kernels takes needs no translation.
-            call = (query, key, value, None, None, dropout_p, is_causal, 0)
-            out = _sdpa.fused(call, scale, order)
-            is_one_step = not dropout_p and order in (BHSD, BSHD)
-            if kind is not None and is_one_step and _is_uncast(call, given):
-                options = _sdpa.options_of(call, scale, order, None)
-                recorded = _sdpa.may_train(query, key, value)
-                shortcuts[kind] = options[:_SCALE], options[_SCALE + 1 :], recorded
-            return out
-        return _sdpa.attend(arguments, scale, gqa, order)
+        if backend == NO_BACKEND or (mask is not None and not (query.numel() and value.numel())):
+            return _sdpa.attend(arguments, scale, gqa, order)
+        # Of what one of PyTorch's fused kernels takes, only a mask needs translation.
+        call: _sdpa.Translated = (query, key, value, None, None, dropout_p, is_causal, 0)
+        call = call if mask is None else _sdpa.translate(arguments, gqa)[0]
+        out = _sdpa.fused(call, scale, order)
+        if kind is not None:
+            _remember(kind, given, call, order)
+        return out
     except (RuntimeError, TypeError, ValueError) as error:
         return _probe.REFUSED if is_dynamo_compiling() else _reason_for(error, arguments)
 
@@ -361,9 +396,15 @@ def scaled_dot_product_attention(
     if kind is None or (shortcut := shortcuts.get(kind)) is None:
         outcome = _attend(arguments, scale, enable_gqa, kind)
     else:
-        before, after, recorded = shortcut
-        tensors, options = (query, key, value), (*before, scale, *after)
+        cast, gap, before, after, recorded = shortcut
         try:
+            if cast is not None:
+                query, key = query.to(dtype=cast), key.to(dtype=cast)  # Faster than by position.
+                value = value.to(dtype=cast)
+            tensors: Flat = (query, key, value)
+            if attn_mask is not None:
+                tensors = (*tensors, *gap, attn_mask)
+            options = (*before, scale, *after)
             if recorded:
                 return record_output(query, key, value, (tensors, options))
             return _core.forward(tensors, options, (), 0, False, False)[0]

@@ -247,6 +247,33 @@ def test_a_repeated_call_does_not_ask_for_the_back_end_again(device, monkeypatch
         assert not calls
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_repeated_call_reads_its_own_mask(device, training):
+    x = normal(device, 1, 2, 9, 64).requires_grad_(training)
+    biases = normal(device, 2, 1, 2, 9, 9).detach()
+    masks = [*biases, *(biases > -1), *biases[:, 0, 0]]
+    masks += [bias.clone().requires_grad_() for bias in biases if training]
+
+    def run():
+        attend = F.scaled_dot_product_attention
+        attend = functools.partial(with_gradients, attend) if training else attend
+        return [attend(x, x, x, mask) for mask in masks]
+
+    check_routed(run, len(masks))
+
+
+def test_the_default_device_is_not_asked_about_each_tensor(monkeypatch):
+    x, seen = torch.randn(1, 2, 9, 8), []
+    with rapt.enable(), counting_calls() as calls, torch.device("cpu"):
+        F.scaled_dot_product_attention(x, x, x)
+        mode = torch.utils._device.DeviceContext
+        handle = mode.__torch_function__
+        monkeypatch.setattr(mode, "__torch_function__", lambda *a: seen.append(a) or handle(*a))
+        F.scaled_dot_product_attention(x, x, x)
+        assert (len(seen), len(calls)) == (0, 2)
+        assert torch.overrides.has_torch_function((x,))
+
+
 def test_a_repeated_call_follows_its_scale_and_autocast(device):
     x = normal(device, 1, 2, 9, 64)
 
