@@ -15,7 +15,6 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from multiprocessing.managers import SyncManager
 from typing import Any
 
 import torch
@@ -64,6 +63,13 @@ class Turn:
         return compiled
 
 
+shared: list[Any] = []  # In a process that compiles: a lock on the GPU, and a barrier.
+
+
+def share(*turns: Any) -> None:
+    shared.extend(turns)
+
+
 def version_of(model: Any, version: str) -> tuple[Any, Callable[[], Any]]:
     """A copy that shares the weights, and the context in which to run it."""
     model = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
@@ -75,11 +81,8 @@ def version_of(model: Any, version: str) -> tuple[Any, Callable[[], Any]]:
     return model, contextlib.nullcontext if version == "stock" else rapt.enable
 
 
-def race(name: str, arguments: argparse.Namespace, turns: Any = None) -> float:
-    """Prints a row, and returns the speed-up.
-
-    With `turns`, a lock on the GPU and a barrier that other processes share, it is compiled.
-    """
+def race(name: str, arguments: argparse.Namespace) -> float:
+    """Prints a row, and returns the speed-up."""
     transformers.logging.set_verbosity_error()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
@@ -105,7 +108,7 @@ def race(name: str, arguments: argparse.Namespace, turns: Any = None) -> float:
             optimizer.zero_grad()
         are_finite.append(result.isfinite().all())
 
-    gpu, compiled = turns or (contextlib.nullcontext(), None)
+    gpu, compiled = shared or (contextlib.nullcontext(), None)
     if compiled is not None:
         turn = Turn(gpu)
         models = tuple(torch.compile(x, backend=turn.inductor) for x in models)
@@ -130,7 +133,7 @@ def race(name: str, arguments: argparse.Namespace, turns: Any = None) -> float:
     # The first round compiles kernels and creates the optimizer's state.
     before, after = (statistics.median(t for t, _ in found[1:]) for found in results)
     peaks = "".join(f"{found[-1][1]:11.2f}" for found in results)
-    mode = "compiled" if turns else "eager"
+    mode = "compiled" if shared else "eager"
     print(f"{name:9}{mode:9}{before:9.1f}{after:9.1f}{before / after:9.2f}x{peaks}", flush=True)
     return before / after
 
@@ -149,9 +152,9 @@ def compiled_gains(arguments: argparse.Namespace) -> Iterator[float]:
     threads = max(cores // max(len(names), 1), 1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
     for group in (names[i : i + cores] for i in range(0, len(names), cores)):
-        with SyncManager(ctx=context) as manager, ProcessPoolExecutor(len(group), context) as pool:
-            turns = manager.Lock(), manager.Barrier(len(group))
-            for found in as_completed([pool.submit(race, x, arguments, turns) for x in group]):
+        turns = context.Lock(), context.Barrier(len(group))
+        with ProcessPoolExecutor(len(group), context, share, turns) as pool:
+            for found in as_completed([pool.submit(race, x, arguments) for x in group]):
                 if found.exception() is not None:
                     turns[1].abort()
                 yield found.result()
