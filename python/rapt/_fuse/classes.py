@@ -114,7 +114,8 @@ def _subclass(base: Any, maker: Maker) -> Any:
     members |= {method: functools.wraps(original)(own), "__reduce_ex__": reduce}
     members["_rapt_typed"] = original, getattr(fused, "typed", None)
     members["_rapt_maker"] = staticmethod(maker)
-    kind = _metaclass(type(base))(base.__name__, (base,), members)
+    metaclass: Any = type(base)
+    kind = _metaclass(metaclass)(base.__name__, (base,), members)
     return kind
 
 

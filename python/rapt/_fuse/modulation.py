@@ -60,8 +60,8 @@ def _arguments(node: ast.AST, function: Any) -> list[Any] | None:
     """Those of `_modulated`, if this is such an expression."""
     like, terms = None, []
     match node:
-        case ast.Call(ast.Attribute(inner, "type_as"), [ast.Name() as like], []):
-            node = inner
+        case ast.Call(ast.Attribute(inner, "type_as"), [ast.Name() as other], []):
+            node, like = inner, other
     match node:
         case ast.BinOp(
             ast.BinOp(inner, ast.Mult(), ast.BinOp(ast.Constant(1), ast.Add(), scale)),

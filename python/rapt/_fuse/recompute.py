@@ -34,7 +34,7 @@ def drop_input_of(projection: Tensor) -> None:
     product = _before(projection.grad_fn, (*_RESHAPES, "PermuteBackward0"))
     saved, maker = (product and _private.saved_left_operand(product)) or (None, None)
     norm = _before(maker, _RESHAPES)
-    if not getattr(norm, "can_repeat", False):
+    if saved is None or not getattr(norm, "can_repeat", False):
         return
 
     @torch.no_grad()
