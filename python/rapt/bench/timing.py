@@ -29,7 +29,8 @@ class _CpuTimer:
 class _GpuTimer:
     """Queues the calls behind a sleeping kernel, so that the GPU never waits for the host."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, rest_seconds: float) -> None:
+        self.rest_seconds = rest_seconds
         self.host = _CpuTimer(call)
         self.host_seconds = self.host.seconds(1)
 
@@ -37,7 +38,7 @@ class _GpuTimer:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         for _ in range(3):
             torch.cuda.current_stream().synchronize()
-            time.sleep(_REST_SECONDS)
+            time.sleep(self.rest_seconds)
             torch.cuda._sleep(int((2 * calls * self.host_seconds + 1e-3) * _CYCLES_PER_SECOND))
             start.record()
             self.host_seconds = min(self.host.seconds(calls), _BURST_SECONDS)
@@ -48,14 +49,21 @@ class _GpuTimer:
         return start.elapsed_time(end) / 1e3 / calls
 
 
-def race(calls: Mapping[str, Call], device: torch.device, runs: int = 1) -> dict[str, float]:
-    """Microseconds for each call: the median of five interleaved bursts, in the best of `runs`."""
+def race(
+    calls: Mapping[str, Call], device: torch.device, runs: int = 1, pace: float = 1
+) -> dict[str, float]:
+    """Microseconds for each call: the median of five interleaved bursts, in the best of `runs`.
+
+    Bursts and rests are `pace` times shorter than usual.
+    """
     for call in calls.values():
         call()
-    kind = _GpuTimer if device.type == "cuda" else _CpuTimer
-    timers = {name: kind(call) for name, call in calls.items()}
+    timers = {
+        name: _GpuTimer(call, _REST_SECONDS / pace) if device.type == "cuda" else _CpuTimer(call)
+        for name, call in calls.items()
+    }
     bursts = {
-        name: max(1, min(_BURST_CALLS, round(_BURST_SECONDS / timer.seconds(1))))
+        name: max(1, min(_BURST_CALLS, round(_BURST_SECONDS / pace / timer.seconds(1))))
         for name, timer in timers.items()
     }
 
