@@ -17,6 +17,7 @@ from rapt._operation import is_eager
 from rapt._private import is_autocasting, is_transformed
 
 _FEW_KEYS = 256
+_SMALL_CALL = 2**29  # Scores times the head size: a few microseconds on a GPU.
 
 # PyTorch's positional arguments: query, key, value, attn_mask, dropout_p and is_causal.
 Arguments = tuple[Any, ...]
@@ -114,7 +115,7 @@ def translate(arguments: Arguments, enable_gqa: bool) -> tuple[Translated, tuple
         if attn_mask.dtype == torch.bool:
             mask = attn_mask
         else:
-            mask, bias = _visible_in(attn_mask), attn_mask
+            mask, bias = _visible_in(attn_mask, query), attn_mask
     return (query, key, value, mask, bias, dropout_p, is_causal, q_offset), out_shape
 
 
@@ -260,18 +261,32 @@ def _fit_mask(mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
     return mask.flatten(0, -5)
 
 
-def _visible_in(bias: Tensor) -> Tensor | None:
+def _is_small_on_a_gpu(query: Tensor, keys: int) -> bool:
+    """Whether the call takes less time than two more launches would.
+
+    The answer depends on the batch, as a deterministic call's kernel must not.
+    """
+    if not query.is_cuda or is_deterministic():
+        return False
+    *matrices, rows, columns = query.shape
+    # One CTA may have to go through all the keys, unless the queries are few.
+    if keys > 4096 and rows > 4:
+        return False
+    return math.prod(matrices) * max(rows, 64) * keys * columns <= _SMALL_CALL
+
+
+def _visible_in(bias: Tensor, query: Tensor) -> Tensor | None:
     """Where a float mask is not -inf, so that its empty tiles are skipped.
 
     None where finding that out would cost more than it could gain: for a bias that is learned or
-    that differs between heads, and for a few keys.
+    that differs between heads, for a few keys, and for a small call.
     """
     if bias.requires_grad:
         return None
     # A traced program must be right for other strides and lengths than those it was traced with.
     # Autograd saves the result, so a mode that only watches must not change it: not `is_direct`.
     if is_eager((bias,)):
-        if bias.shape[-1] <= _FEW_KEYS:
+        if bias.shape[-1] <= _FEW_KEYS or _is_small_on_a_gpu(query, bias.shape[-1]):
             return None
         bias = without_repeats(bias)
     elif not all(bias.stride()):

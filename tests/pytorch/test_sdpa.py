@@ -306,10 +306,20 @@ def test_slips(device, subtests):
 @pytest.mark.parametrize("heads", [1, 4], ids=["shared", "expanded"])
 def test_a_float_mask_skips_the_tiles_that_it_hides(heads, device):
     """A tile that was read would bring its NaN values into the result, as 0 x NaN."""
-    q, k, v = inputs(device, rows=70, columns=1100)
-    mask = torch.randn(2, 1, 70, 1100, device=device, dtype=q.dtype)
+    columns = 4200 if device.type == "cuda" else 1100  # A GPU does not look in a small call.
+    q, k, v = inputs(device, rows=70, columns=columns)
+    mask = torch.randn(2, 1, 70, columns, device=device, dtype=q.dtype)
     mask[..., 100:] = -math.inf
-    mask = mask.expand(2, heads, 70, 1100)
+    mask = mask.expand(2, heads, 70, columns)
     expected = with_gradients(pytorch_sdpa, *widened((q, k, v, mask)))
     v.detach()[:, :, 512:] = math.nan
+    assert_near(with_gradients(sdpa, q, k, v, mask), expected)
+
+
+def test_a_small_call_does_not_look_for_the_tiles_that_a_float_mask_hides(gpu, monkeypatch):
+    q, k, v = inputs(gpu, rows=70, columns=1100)
+    mask = torch.randn(2, 1, 70, 1100, device=gpu, dtype=q.dtype)
+    mask[..., 100:] = -math.inf
+    expected = with_gradients(pytorch_sdpa, *widened((q, k, v, mask)))
+    monkeypatch.setattr("rapt._sdpa._kept_for_backward", None)
     assert_near(with_gradients(sdpa, q, k, v, mask), expected)
