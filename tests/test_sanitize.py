@@ -71,6 +71,7 @@ def test_long_sequences(case, device):
         Case(h=1, sq=70, sk=2500, d=40),
         Case(h=1, sq=70, sk=2500, d=256, causal=True),
         Case(b=45, h=6, hk=1, sq=65, sk=520, d=8, mask="bk", pattern="padding", inference=True),
+        Case(b=3, h=1, sq=70, sk=4200, k_side="used", inference=True),
         Case(b=33, h=1, sq=150, sk=230, **GAPS),
     ]
 )
@@ -101,6 +102,7 @@ def test_short_sequences(case, device):
 @over(
     [
         Case(sq=1, d=128, h=8),
+        Case(sq=1, d=128, h=8, dtype=FP32),
         Case(sq=1, h=8, block_mask="function", mask="b"),
         Case(sq=1, h=8, k_side="used", page=256, deterministic=True),
         Case(sq=3, causal=True, k_side="used", sinks=True, page=16, h=8),

@@ -197,10 +197,12 @@ def test_small_terms_of_one_sign_keep_within_the_error_bound(d, device):
 
 
 def redone_heads(arguments):
-    """Each [sequence, head] whose output is that of the kernel that widens, as with an LSE."""
+    """Each [sequence, head] whose output is the same as when a huge last query has all redone."""
     plan_of(arguments)
-    same = rapt.attention(**arguments) == rapt.attention(**arguments, return_lse=True)[0]
-    return (same.float().mean((1, 3)) > 0.98).nonzero().tolist()
+    huge = arguments["q"].float()
+    huge[:, -1] = 448
+    same = rapt.attention(**arguments) == rapt.attention(**arguments | dict(q=huge.to(FP8)))
+    return (same[:, :-32].float().mean((1, 3)) > 0.98).nonzero().tolist()
 
 
 @pytest.mark.parametrize("fills_range", [False, True])

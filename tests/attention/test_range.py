@@ -34,6 +34,7 @@ FAMILIES = [
     Case(FP32, sq=130, sk=450),  # float32
     Case(FP32, d=72, sq=130, sk=450),  # portable, in two planes
     Case(FP32, sq=130, sk=450, deterministic=True),  # portable, in three
+    Case(FP32, b=3, h=8, hk=2, d=128, sq=1, sk=1500, inference=True),  # decode, by FMAs
 ]
 in_each_family = over(FAMILIES)
 

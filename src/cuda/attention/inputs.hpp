@@ -58,8 +58,15 @@ class Inputs {
     shapes_ = {shapes.q, shapes.k, shapes.v, shapes.out};
     aligned_ = {operands.q, operands.k, operands.v, dout};
     for (int i = 0; i < kCount; ++i) {
-      if (aligned_.at(i).present)
-        aligned_.at(i) = staged_input(call, aligned_.at(i), shapes_.at(i));
+      if (!aligned_.at(i).present) continue;
+      Staged staged(call, aligned_.at(i), shapes_.at(i));
+      // float32 may go on to `to_hi_lo`, which reads every row.
+      if (problem.paging && (i == kK || i == kV) && problem.type != Scalar::float32) {
+        staged.copy_used_rows(problem, operands);
+      } else {
+        staged.copy(/*inbound=*/true);
+      }
+      aligned_.at(i) = staged.view;
     }
     if (problem.mask && !problem.mask_is_packed) {
       scores_.mask.shape = *problem.mask;
@@ -97,6 +104,21 @@ class Inputs {
     Inputs same = *this;
     same.guard_ = guard_on(&TooWide::cause, cause);
     return same;
+  }
+
+  /// The same inputs with fp8 queries in bfloat16, and the keys and values too if `with_keys`.
+  [[nodiscard]] Inputs widened(bool with_keys) const {
+    Inputs wide = *this;
+    for (int i = kQ; i <= (with_keys ? kV : kQ); ++i) {
+      Shape shape = shapes_.at(i);
+      shape.columns = padded_columns(shape.columns);
+      const WidenFp8Params params{aligned_.at(i), shape, call_.take<u16>(shape.elements())};
+      call_.launch(WidenFp8Config{shape.columns / WidenFp8Config::kColumns}, params,
+                   ceil_div(shape.elements(), WidenFp8Config::kColumns * WidenFp8Config::kThreads));
+      wide.sources_.at(i).layout = wide.aligned_.at(i) =
+          contiguous(params.wide, shape, Scalar::bfloat16);
+    }
+    return wide;
   }
 
   /// Copies the bias now, if this kernel will need a copy. Otherwise `bind` does, which would come
@@ -178,7 +200,9 @@ class Inputs {
                               .terms = call_.take<u16>(rows * terms * config.columns),
                               .row_scales = call_.take<float>(rows),
                               .too_wide = terms == 2 ? too_wide_ : nullptr,
-                              .cause = i == kDout ? TooWide::kOnlyDout : TooWide::kInputs};
+                              .cause = i == kDout ? TooWide::kOnlyDout : TooWide::kInputs,
+                              .pair = static_cast<u8>(i / 2),
+                              .is_second = i == kK || i == kDout};
       call_.launch(config, params, std::min(ceil_div(rows, config.block_rows()), kMostBlocks));
       shape.columns = terms * config.columns;
       source.layout = contiguous(params.terms, shape, Scalar::float16);

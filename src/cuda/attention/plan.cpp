@@ -63,7 +63,10 @@ Schemes plan_schemes(const Problem& problem, const DeviceLimits& limits) {
   const int terms = problem.type != Scalar::float32 ? 1 : problem.deterministic ? 3 : 2;
   Schemes schemes;
   schemes.push_back(plan_scheme(problem, limits, terms));
-  if (terms == 2) schemes.push_back(plan_scheme(problem, limits, 3));
+  Scheme& first = schemes.front();
+  if (!problem.training && std::ranges::none_of(first.forward, &ForwardOffer::needs_terms))
+    first.terms = 1;
+  if (first.terms == 2) schemes.push_back(plan_scheme(problem, limits, 3));
   return schemes;
 }
 

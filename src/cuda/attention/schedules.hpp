@@ -25,8 +25,9 @@ class Schedules {
   }
 
   /// With its counter cleared, if it has one. In backward, bad rows of `dq` become NaN.
-  Schedule of_queries(const TiledWork& work, const Strided& dq = {}) {
-    IndexParams index{.gradients = {{dq, problem_.heads, problem_.head_dim}}};
+  Schedule of_queries(const TiledWork& work, const Strided& dq = {},
+                      const VarlenSplits& splits = {}) {
+    IndexParams index{.gradients = {{dq, problem_.heads, problem_.head_dim}}, .splits = splits};
     Schedule schedule = place(work, index.queries);
     if (work.dynamic) schedule.tile_counter = index.tile_counter = call_.take<int>(1);
     if (work.is_indexed()) launch(index, 1);
@@ -78,7 +79,7 @@ class Schedules {
     index.status = call_.status();
     if (problem_.paging) index.batch.k.used = checked_lengths();
     index.short_limits = short_limits_;
-    call_.launch(IndexConfig{}, index, sides);
+    call_.launch(IndexConfig{index.splits.list.tiles != nullptr ? 1 : 0}, index, sides);
   }
 
   Call& call_;

@@ -46,6 +46,19 @@ class Staged {
                  ceil_div(bytes_ / 16, CopyConfig::kThreads));
   }
 
+  /// Fills in only the rows of a paged pool that some sequence uses.
+  void copy_used_rows(const Problem& problem, const Operands& operands) {
+    constexpr i64 kEnoughBlocks = 4096;
+    constexpr i64 kFewestParts = 16;  // Of a sequence, which may be far longer than the rest.
+    if (bytes_ == 0 || problem.sequences() == 0) return;
+    params_.batch = operands.batch;
+    params_.pages = operands.pages;
+    const i64 token_vectors = bytes_ / 16 / params_.shape.inner / params_.shape.rows;
+    const i64 parts = min(ceil_div(token_vectors * problem.k.rows, CopyConfig::kThreads),
+                          max(kEnoughBlocks / problem.sequences(), kFewestParts));
+    call_.launch(CopyConfig{bytes_of(view.type), 1}, params_, parts * problem.sequences());
+  }
+
   Strided view;
 
  private:

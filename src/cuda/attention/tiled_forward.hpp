@@ -17,9 +17,10 @@ struct TiledForward {
     if (request.taken->most_queries > 0) work.fewest_rows = request.taken->most_queries + 1;
   }
 
-  [[nodiscard]] Schedule schedule(const ForwardCall& forward) const {
+  [[nodiscard]] Schedule schedule(const ForwardCall& forward,
+                                  const VarlenSplits& splits = {}) const {
     forward.inputs.stage_bias_for(kernel);
-    return Schedules(forward, short_limits).of_queries(work);
+    return Schedules(forward, short_limits).of_queries(work, {}, splits);
   }
 
   /// `params` comes with its schedule.

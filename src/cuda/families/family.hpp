@@ -62,6 +62,7 @@ struct Offer {
   const char* family = "";       ///< Its name, which the planner fills in.
   std::optional<Subset> only{};  ///< Set if it leaves the other sequences to another family.
   bool reads_saved = true;       ///< For backward.
+  bool needs_terms = true;       ///< Otherwise it reads float32 as it is.
   std::function<void(const Arguments&)> launch;
   /// For `explain`: which kernels these are and why, and then a line for each, after a newline.
   std::function<std::string()> title;

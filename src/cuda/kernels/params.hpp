@@ -108,8 +108,10 @@ struct RowResults {
 /// and no rows on the other side, so that the main kernels fill in their results too.
 struct alignas(16) TileEntry {
   Sequence sequence;
-  int first = 0;  ///< The entry of the sequence's first tile.
-  int count = 0;  ///< Its number of tiles.
+  int first = 0;         ///< The entry of the sequence's first tile.
+  int count = 0;         ///< Its number of tiles, times `splits`.
+  int splits = 1;        ///< Split-KV: see `VarlenLoad`.
+  int first_result = 0;  ///< Of its splits. They run by work tile, KV head and split.
 };
 
 /// The order in which CTAs take work tiles: (sequence, head, tile) triples.
@@ -185,7 +187,8 @@ struct MainloopParams {
 };
 
 /// The last work tiles of a Hopper kernel, which decide how long some CTAs stand idle.
-/// Either each is split along its keys, or, under a mask, they are taken longest first.
+/// Either each is split along its keys, or, under a mask, they are taken longest first. A varlen
+/// batch uses only `results`, and has its splits in its `TileEntry`s.
 struct LastWave {
   static constexpr int kWarpRows = 16;  ///< Those of a warp.
   static constexpr int kHeaderBytes = 128;

@@ -65,10 +65,19 @@ struct BackwardWork {
   int dq_floats = 0;          ///< Likewise; 0 if no query can meet a second tile of keys.
 };
 
+/// Split-Q in deterministic mode. The splits decide the order of the sums, so they can follow only
+/// from the heads: each gets some of a large GQA group, if there are very few KV heads.
+inline int deterministic_splits(const Problem& problem) {
+  constexpr int kEnoughHeads = 4;  // KV heads times splits.
+  constexpr int kFewestInSplit = 8;
+  // Under a sparse mask a split could wait for a later one. A window wants `heads_outermost`.
+  if (problem.sparse_mask || problem.band.left != Band::kOpen) return 1;
+  return std::max(std::min(kEnoughHeads / problem.kv_heads, problem.group() / kFewestInSplit), 1);
+}
+
 /// Split-Q: how many work tiles share the queries of a tile of keys, so as to fill the device.
 inline int backward_splits(const Problem& problem, int queries, int keys, int resident) {
-  // The order of the sums, and with it their bits, would otherwise depend on the batch.
-  if (problem.deterministic) return 1;
+  if (problem.deterministic) return deterministic_splits(problem);
   const i64 work_tiles =
       i64{problem.sequences()} * problem.kv_heads * ceil_div(mean_rows(problem, problem.k), keys);
   const i64 iterations = i64{ceil_div(mean_rows(problem, problem.q), queries)} * problem.group();

@@ -10,7 +10,7 @@
 namespace rapt::cuda {
 
 /// Estimates the time that `blocks` CTAs take for `count` work tiles of a batch that is not varlen.
-class SplitKvModel {
+class SplitKvModel : SplitCosts {
  public:
   SplitKvModel(const Problem& problem, i64 count, int blocks) : count_(count), blocks_(blocks) {
     longest_ =
@@ -39,25 +39,16 @@ class SplitKvModel {
   }
 
   /// The time with those splits, in units of the longest work tile.
-  [[nodiscard]] double waves() const { return time(best_splits()) / (longest_ + kTileCost); }
+  [[nodiscard]] double waves() const { return time(best_splits()) / (longest_ + kTile); }
 
  private:
-  // Costs, measured on an H100. Their unit is the time in which a CTA gets through one key.
-  static constexpr double kTileCost = 200;     ///< A work tile's prologue and epilogue.
-  static constexpr double kSplitCost = 220;    ///< Storing a split's result and reading it again.
-  static constexpr double kCombineCost = 350;  ///< Launching the combine kernel.
-  static constexpr double kCombineSplitCost = 20;  ///< And its time for each split of a row.
-
-  static constexpr int kMostSplits = 32;
-  static constexpr int kMostSplitsPerBlock = 3;  ///< Bounds the workspace.
-
   [[nodiscard]] bool are_alike() const { return mean_ > 0.8 * longest_; }
 
   [[nodiscard]] double time(int splits) const {
     const auto one_split = [&](double keys) {
-      return keys / splits + kTileCost + (splits > 1 ? kSplitCost : 0);
+      return keys / splits + kTile + (splits > 1 ? kSplit : 0);
     };
-    const double combine = splits > 1 ? kCombineCost + splits * kCombineSplitCost : 0;
+    const double combine = splits > 1 ? kCombine + splits * kCombineSplit : 0;
     const i64 count = split_count() * splits;
     if (!are_alike()) {
       return std::max(one_split(longest_),
@@ -65,7 +56,7 @@ class SplitKvModel {
              combine;
     }
     const i64 full_waves = count_ / blocks_;
-    return static_cast<double>(full_waves) * (longest_ + kTileCost) +
+    return static_cast<double>(full_waves) * (longest_ + kTile) +
            static_cast<double>(ceil_div(count, blocks_)) * one_split(longest_) + combine;
   }
 
@@ -75,6 +66,29 @@ class SplitKvModel {
   double mean_;
   bool may_split_;
 };
+
+/// Whether a varlen batch may hold a sequence with so many keys for its queries that split-KV pays.
+/// That takes a further launch, whatever the lengths turn out to be.
+inline bool may_split_varlen(const Problem& problem) {
+  constexpr int kFewestKeys = 4096;
+  constexpr int kFewestMeanKeys = 1024;
+  return problem.varlen() && !problem.deterministic && problem.type != Scalar::float8_e4m3 &&
+         problem.sequences() > 0 && problem.q.rows > 0 &&
+         band_reach(problem, hopper::kWarpgroupRows, problem.k.rows) >= kFewestKeys &&
+         mean_rows(problem, problem.k) >=
+             std::max(2 * mean_rows(problem, problem.q), kFewestMeanKeys);
+}
+
+/// Makes room in `work` for as many splits as the device may choose.
+inline VarlenSplits plan_varlen_splits(const Problem& problem, const DeviceLimits& limits,
+                                       Grid grid, TiledWork& work) {
+  // A sequence has no more tiles in the table than work tiles for one KV head.
+  const int entries = VarlenLoad::most_results(limits.multiprocessors) / problem.kv_heads;
+  work.table_entries += entries;
+  work.work_tiles = countable(work.work_tiles + i64{entries} * problem.heads);
+  divide_among_blocks(problem, grid, work);
+  return {.blocks = limits.multiprocessors, .kv_heads = problem.kv_heads, .group = problem.group()};
+}
 
 /// Chooses the last wave of `work`, and adds the work tiles and CTAs that its splits need.
 inline LastWave plan_last_wave(const Problem& problem, const DeviceLimits& limits, Grid grid,

@@ -10,13 +10,25 @@
 // with the same keys form a slice, as in a sliced-K GEMM. Each slice has its own pipeline and
 // online softmax, and the mainloop synchronises only within a slice. The epilogue combines the
 // slices through shared memory. See `Config::SharedMap`, and `kernel_for` for the tile sizes.
+//
+// float32 has GEMMs of its own, in float32_gemms.cuh, and only one warp along the rows.
 
 #include "cuda/families/decode/epilogue.cuh"
+#include "cuda/families/decode/float32_gemms.cuh"
 #include "cuda/families/decode/gemms.cuh"
 #include "cuda/families/decode/pipeline.cuh"
 #include "cuda/families/decode/row_scores.cuh"
 
 namespace rapt::cuda::decode {
+
+template <Config kConfig, bool = kConfig.float32()>
+struct GemmsFor {
+  using Type = Gemms<kConfig>;
+};
+template <Config kConfig>
+struct GemmsFor<kConfig, true> {
+  using Type = Float32Gemms<kConfig>;
+};
 
 template <Config kConfig>
 class Attend {
@@ -65,17 +77,15 @@ class Attend {
     const RowScores<kConfig.scores, kKeys> rules(params_.scores, sequence, split.queries, own);
     OnlineSoftmax<Mma::kElement> softmax;
     MaxScores<kConfig.scores> max_scores;
-    float out[Mma::kColumns / 2] = {};
+    typename Mma::Output out = {};
     pipeline.for_each([&](int first_key, const auto& keys, const auto& values) {
       if (kConfig.row_warps > 1 && first_row >= rows) return;
       float scores[kKeys / 2] = {};
-      u32 probabilities[kKeys / 4];
       mma.gemm_qk(scores, keys);
       rules.apply(scores, first_key);
       max_scores.add(scores);
-      softmax.next_tile(scores, probabilities, out, params_.scores.scale_log2);
-      rules.drop(probabilities, first_key);
-      mma.gemm_pv(out, probabilities, values);
+      const auto drop = [&](auto& probabilities) { rules.drop(probabilities, first_key); };
+      mma.softmax_and_pv(out, scores, softmax, params_.scores.scale_log2, drop, values);
     });
 
     const bool bad = __syncthreads_or(pipeline.met_bad_page() || skips_bad_page(split)) != 0;
@@ -90,12 +100,15 @@ class Attend {
                              max_scores.unit_of(params_.scores));
       }
       if (row >= rows) continue;
-      Mma::store_row(slice_row(slice, row) + column_warp * Mma::kColumns, out, half,
-                     totals.factor());
+      if constexpr (!kFloat32) {
+        Mma::store_row(slice_row(slice, row) + column_warp * Mma::kColumns, out, half,
+                       totals.factor());
+      }
       if (column_warp == 0 && lane_column() == 0) {
         stats_of(slice, row) = bad ? PartialStats::bad() : PartialStats{totals.max, totals.sum};
       }
     }
+    if constexpr (kFloat32) mma.store(out, rows, [&](int row) { return slice_row(slice, row); });
     __syncthreads();
     combine_slices(split);
     __syncthreads();
@@ -103,7 +116,7 @@ class Attend {
 
   /// Writes zeros to rows that no sequence uses, or NaN if they are `bad`.
   RAPT_INLINE void clear(const WorkTileRows& rows, bool bad) const {
-    const u32 pair = bad ? ~0U : 0;  // All bits set is a NaN in both 16-bit types.
+    const u32 word = bad ? ~0U : 0;  // All bits set is a NaN in every type.
     const Strided& out = params_.out;
     const Strided& lse = params_.lse;
 #pragma unroll 1
@@ -118,16 +131,21 @@ class Attend {
           const Strided& maxima = params_.max_scores;
           ptx::red_max_if(bad, maxima.at<float>(maxima.offset(rows.batch, head, row)), kNan);
         }
-        u16* const first = out.at<u16>(out.offset(rows.batch, head, row));
+        const i64 first = out.offset(rows.batch, head, row);
         quads.for_each([&](int column) {
-          *reinterpret_cast<uint2*>(first + column) = {pair, pair};
+          if constexpr (kFloat32) {
+            *reinterpret_cast<uint4*>(out.at<float>(first + column)) = {word, word, word, word};
+          } else {
+            *reinterpret_cast<uint2*>(out.at<u16>(first + column)) = {word, word};
+          }
         });
       });
     }
   }
 
  private:
-  using Mma = Gemms<kConfig>;
+  static constexpr bool kFloat32 = kConfig.float32();
+  using Mma = typename GemmsFor<kConfig>::Type;
   static constexpr int kKeys = kConfig.slice_keys;
 
   /// Turns a packed row into its query and returns its head, both counted from the tile's first.
@@ -189,7 +207,7 @@ class Attend {
       PartialStats stats[kConfig.slices()];
 #pragma unroll
       for (int slice = 0; slice < kConfig.slices(); ++slice) stats[slice] = stats_of(slice, row);
-      const RowCombiner all(stats, params_.scores.scale_log2);
+      const RowCombiner<kFloat32, kConfig.slices()> all(stats, params_.scores.scale_log2);
       const auto quad_at = [&](int column) {
         return all.combine_quad(
             [&](int slice) { return *reinterpret_cast<float4*>(slice_row(slice, row) + column); });
@@ -197,8 +215,8 @@ class Attend {
       u32 query = row;
       const int head = first_head_ + unpack_row(split, query);
       if (split.partial < 0) {
-        const OutputRow out(params_, all.stats, work_tile.batch, head, work_tile.first + query,
-                            quads.first == 0);
+        const OutputRow<kFloat32> out(params_, all.stats, work_tile.batch, head,
+                                      work_tile.first + query, quads.first == 0);
         quads.for_each([&](int column) { out.write(column, quad_at(column)); });
       } else {
         const i64 index = params_.partial_row(split.partial, query, head);

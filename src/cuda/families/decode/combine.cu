@@ -10,6 +10,7 @@ namespace rapt::cuda::decode {
 namespace {
 
 constexpr auto kCombine = RAPT_CONFIG(CombineConfig);
+constexpr bool kFloat32 = kCombine.float32 != 0;
 constexpr int kInFlight = CombineConfig::kSplitsInFlight;
 constexpr int kQuadsPerWarp = ptx::kWarpThreads / kCombine.lanes;
 
@@ -23,8 +24,8 @@ RAPT_INLINE void combine(const Params& params, int task, const WorkTileRows& row
   // Element 0 is what the lane has combined so far.
   PartialStats stats[kInFlight + 1];
   float4 quads[kInFlight + 1] = {};
-  const auto fold = [&](const auto& some) {
-    const RowCombiner all(some, scale_log2);
+  const auto fold = [&]<int kCount>(const PartialStats(&some)[kCount]) {
+    const RowCombiner<kFloat32, kCount> all(some, scale_log2);
     quads[0] = all.combine_quad([&](int i) { return quads[i]; });
     stats[0] = all.stats;
   };
@@ -51,7 +52,7 @@ RAPT_INLINE void combine(const Params& params, int task, const WorkTileRows& row
     fold(both);
   }
   if (own > 0 || count == 0) return;
-  OutputRow(params, stats[0], rows.batch, head, rows.first + query, column == 0)
+  OutputRow<kFloat32>(params, stats[0], rows.batch, head, rows.first + query, column == 0)
       .write(column, quads[0]);
 }
 

@@ -20,23 +20,28 @@ struct Config {
   int column_warps = 1;
   int slice_keys = 0;  ///< In one mainloop iteration.
   int stages = 0;
-  bool fp8 = false;  ///< K and V.
+  int float32_rows = 0;  ///< Only for float32, whose tiles have up to 16 rows: a power of two.
+  bool fp8 = false;      ///< K and V.
   bool paged = false;
   bool varlen = false;
   bool read_once = false;  ///< K and V are not worth keeping in L2.
 
   [[nodiscard]] static constexpr int threads() { return 32 * kWarps; }
+  [[nodiscard]] constexpr bool float32() const { return float32_rows > 0; }
   [[nodiscard]] constexpr int slice_warps() const { return row_warps * column_warps; }
   [[nodiscard]] constexpr int slices() const { return kWarps / slice_warps(); }
-  [[nodiscard]] constexpr int rows() const { return 16 * row_warps; }
+  [[nodiscard]] constexpr int rows() const { return float32() ? float32_rows : 16 * row_warps; }
   [[nodiscard]] constexpr int keys() const { return slices() * slice_keys; }
 
-  /// Tiles are measured in 16-bit words, each of which holds this many elements.
-  [[nodiscard]] constexpr int per_word() const { return fp8 ? 2 : 1; }
+  [[nodiscard]] constexpr int element_bytes() const { return fp8 ? 1 : float32() ? 4 : 2; }
+  /// Tiles are measured in 16-bit words.
+  [[nodiscard]] constexpr int words(int dim) const { return dim * element_bytes() / 2; }
   [[nodiscard]] constexpr int warp_words(int dim) const {
-    return round_up(ceil_div(dim / per_word(), column_warps), 16);
+    return round_up(ceil_div(words(dim), column_warps), 16);
   }
-  [[nodiscard]] constexpr int warp_columns(int dim) const { return warp_words(dim) * per_word(); }
+  [[nodiscard]] constexpr int warp_columns(int dim) const {
+    return warp_words(dim) * 2 / element_bytes();
+  }
   [[nodiscard]] constexpr TileShape padded(int dim) const {
     return TileShape::of(slice_keys, column_warps * warp_words(dim));
   }
@@ -45,7 +50,7 @@ struct Config {
   [[nodiscard]] constexpr portable::OperandShape operand(int dim) const {
     TileShape tile = padded(dim);
     tile.span = max(padded(head_dim).span, padded(value_dim).span);
-    return {tile, dim / per_word()};
+    return {tile, words(dim)};
   }
   [[nodiscard]] constexpr portable::OperandShape k() const { return operand(head_dim); }
   [[nodiscard]] constexpr portable::OperandShape v() const { return operand(value_dim); }
@@ -58,10 +63,16 @@ struct Config {
   }
   [[nodiscard]] constexpr int result_pitch() const { return 4 * (result_columns() + 8); }
 
+  /// Q, the scores, the probabilities and a factor for each row: see float32_gemms.cuh.
+  [[nodiscard]] constexpr int float32_warp_bytes() const {
+    return float32() ? 4 * (rows() * (warp_columns(head_dim) + 2 * slice_keys) + 16) : 0;
+  }
+
   struct SharedMap {
     u32 pipelines;
     u32 partial_scores;  ///< Each warp's Q K^T, if it has only some of the columns.
     u32 sequences;       ///< Each warp's copy of the current `SequenceWork`.
+    u32 float32;
     u32 end;
   };
 
@@ -69,7 +80,8 @@ struct Config {
     SharedCarver memory;
     return {memory.bytes(slices() * max(stages * stage_bytes(), rows() * result_pitch())),
             memory.bytes(column_warps > 1 ? kWarps * 16 * slice_keys * 4 : 0),
-            memory.bytes(kWarps * kSequenceBytes), memory.bytes(0)};
+            memory.bytes(kWarps * kSequenceBytes), memory.bytes(kWarps * float32_warp_bytes()),
+            memory.bytes(0)};
   }
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
@@ -80,6 +92,7 @@ struct CombineConfig {
   static constexpr int kThreads = 128;
   static constexpr int kSplitsInFlight = 6;  ///< For each lane.
   int lanes = 1;  ///< That divide the splits of the same four columns. A power of two.
+  int float32 = 0;
 };
 
 inline constexpr int kMaxFixedSplits = 16;
@@ -99,6 +112,7 @@ struct StreamKSchedule {
   int max_splits = 1;  ///< Of one work tile.
   /// Longer sequences, and rows that no sequence uses, are left to another kernel. If 0, none are.
   int most_queries = 0;
+  int fewest_queries = 0;  ///< Shorter sequences have been done by an earlier launch.
 
   /// The room for `CombineTask`s. With fixed splits each sequence may have one split work tile.
   /// Otherwise at most one starts in each partition.

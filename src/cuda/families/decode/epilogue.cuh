@@ -8,17 +8,18 @@
 
 namespace rapt::cuda::decode {
 
-/// Used only for the row statistics, which are the same in both 16-bit types.
-inline constexpr Scalar kHalf = Scalar::float16;
+/// The type for the row statistics, which are the same in both 16-bit types.
+template <bool kFloat32>
+inline constexpr Scalar kStatsType = kFloat32 ? Scalar::float32 : Scalar::float16;
 
 /// A thread combines and writes a row in quads: this many adjacent columns.
 inline constexpr int kQuad = 4;
 
 /// Combines partial softmaxes into `stats`, which are bad if any of theirs are.
-template <int kCount>
-struct RowCombiner : Combiner<kHalf, kCount> {
+template <bool kFloat32, int kCount>
+struct RowCombiner : Combiner<kStatsType<kFloat32>, kCount> {
   RAPT_INLINE RowCombiner(const PartialStats (&partials)[kCount], float scale_log2)
-      : Combiner<kHalf, kCount>(partials, scale_log2), stats{this->max, this->sum} {
+      : Combiner<kStatsType<kFloat32>, kCount>(partials, scale_log2), stats{this->max, this->sum} {
     bool bad = false;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) bad |= partials[i].is_bad();
@@ -28,7 +29,8 @@ struct RowCombiner : Combiner<kHalf, kCount> {
   PartialStats stats;
 };
 
-/// Scales and writes a normalised row, and its LSE. Those of a bad row are NaN.
+/// Scales and writes a row that `Combiner` has left, and its LSE. Those of a bad row are NaN.
+template <bool kFloat32>
 class OutputRow {
  public:
   /// Of the threads that share the row, the `first` writes the LSE.
@@ -37,9 +39,10 @@ class OutputRow {
       : params_(params),
         start_(params.out.offset(batch, head, row)),
         residual_(params.residual.at<u8>(params.residual.offset(batch, head, row))) {
-    using Writer = RowWriter<kHalf>;
+    using Writer = RowWriter<kStatsType<kFloat32>>;
     const ScoreParams& scores = params.scores;
-    auto end = Writer::finish({stats.max, stats.sum, 1}, scores.scale_log2);
+    const float divisor = kFloat32 ? stats.sum * inverse_headroom(headroom(stats.sum)) : 1;
+    auto end = Writer::finish({stats.max, stats.sum, divisor}, scores.scale_log2);
     const float sink = scores.sinks.present ? sink_of(scores, head) : -kInfinity;
     if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.scale_log2);
     if (stats.is_bad() || has_mask_fault(scores, batch, head)) end.factor = end.lse = kNan;
@@ -55,7 +58,9 @@ class OutputRow {
 
   RAPT_INLINE void write(int column, float4 quad) const {
     quad = {quad.x * factor_, quad.y * factor_, quad.z * factor_, quad.w * factor_};
-    if (params_.out.type == Scalar::float16) {
+    if constexpr (kFloat32) {
+      *reinterpret_cast<float4*>(params_.out.at<float>(start_ + column)) = quad;
+    } else if (params_.out.type == Scalar::float16) {
       store<Scalar::float16>(column, quad);
     } else {
       store<Scalar::bfloat16>(column, quad);

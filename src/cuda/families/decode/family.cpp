@@ -45,16 +45,32 @@ struct Pass : DecodeChoice {
   }
 };
 
+struct Passes {
+  std::vector<DecodeChoice> choices;
+
+  void launch(const ForwardCall& forward) const {
+    for (const DecodeChoice& choice : choices) Pass{choice}.launch(forward);
+  }
+
+  void describe(std::ostream& text, const Problem& problem) const {
+    for (const DecodeChoice& choice : choices) Pass{choice}.describe(text, problem);
+  }
+};
+
 std::optional<ForwardOffer> forward(const Request& request) {
-  const auto choice = choose_decode(request.problem, request.limits);
-  if (!choice) return {};
-  const int most = choice->schedule.most_queries;
-  ForwardOffer offer(0.4, Pass{*choice}, [most] {
-    return "decode kernel (mma.sync, cp.async), " +
+  // It takes float32 of any range, and so runs in the first scheme alone.
+  if (request.terms == 3 && !request.problem.deterministic) return {};
+  const Passes passes{choose_decode(request.problem, request.limits)};
+  if (passes.choices.empty()) return {};
+  const int most = passes.choices.back().schedule.most_queries;
+  ForwardOffer offer(0.4, passes, [most, float32 = request.terms > 1] {
+    return std::string("decode kernel (") + (float32 ? "float32 FMAs" : "mma.sync") +
+           ", cp.async), " +
            (most == 0 ? "since the queries are few"
                       : "for sequences of up to " + std::to_string(most) + " queries");
   });
   if (most > 0) offer.only = {.most_queries = most};
+  offer.needs_terms = false;
   return offer;
 }
 

@@ -11,8 +11,38 @@
 #include "cuda/kernels/ptx/barrier.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
 #include "cuda/kernels/tiles/hi_lo.cuh"
+#include "cuda/kernels/tiles/softmax.cuh"
 
 namespace rapt::cuda::decode {
+
+/// Sums S over the warps that divide a row's columns. All add in the same order, and so get the
+/// same softmax.
+template <Config kConfig>
+RAPT_INLINE void sum_over_columns(float (&scores)[kConfig.slice_keys / 2], int column_warp) {
+  constexpr int kKeys = kConfig.slice_keys;
+  constexpr int kWarps = kConfig.column_warps;
+  constexpr u32 kPartialScores = kConfig.shared_map().partial_scores;
+  using Fours = float4[kKeys / 8][ptx::kWarpThreads];
+  const u32 group = threadIdx.x / (kWarps * ptx::kWarpThreads);
+  Fours* const partials =
+      &ptx::shared_object<Fours>(ptx::dynamic_shared() + kPartialScores) + group * kWarps;
+#pragma unroll
+  for (int i = 0; i < kKeys / 2; i += 4) {
+    partials[column_warp][i / 4][ptx::lane()] = {scores[i], scores[i + 1], scores[i + 2],
+                                                 scores[i + 3]};
+  }
+  ptx::bar_sync(1 + group, kWarps * ptx::kWarpThreads);
+#pragma unroll
+  for (int i = 0; i < kKeys / 2; i += 4) {
+    float4 sum = partials[0][i / 4][ptx::lane()];
+#pragma unroll
+    for (int warp = 1; warp < kWarps; ++warp) {
+      const float4 partial = partials[warp][i / 4][ptx::lane()];
+      sum = {sum.x + partial.x, sum.y + partial.y, sum.z + partial.z, sum.w + partial.w};
+    }
+    scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
+  }
+}
 
 template <Config kConfig>
 class Gemms {
@@ -22,6 +52,7 @@ class Gemms {
   static constexpr Scalar kElement = kFp8 ? Scalar::float16 : Scalar{kConfig.scores.type};
   static constexpr int kKeys = kConfig.slice_keys;
   static constexpr int kColumns = kConfig.warp_columns(kConfig.value_dim);  ///< Of the output.
+  using Output = float[kColumns / 2];
 
   explicit RAPT_INLINE Gemms(int column_warp) : column_warp_(column_warp) {}
 
@@ -92,7 +123,17 @@ class Gemms {
     }
 #pragma unroll
     for (int i = 0; kFp8 && i < kKeys / 2; ++i) scores[i] *= row_scales_[half_of(i)];
-    if constexpr (kConfig.column_warps > 1) sum_over_columns(scores);
+    if constexpr (kConfig.column_warps > 1) sum_over_columns<kConfig>(scores, column_warp_);
+  }
+
+  /// Turns the scores into probabilities, and adds their P V to `out`.
+  RAPT_INLINE void softmax_and_pv(Output& out, float (&scores)[kKeys / 2],
+                                  OnlineSoftmax<kElement>& softmax, float scale_log2, auto drop,
+                                  const auto& values) const {
+    u32 probabilities[kKeys / 4];
+    softmax.next_tile(scores, probabilities, out, scale_log2);
+    drop(probabilities);
+    gemm_pv(out, probabilities, values);
   }
 
   RAPT_INLINE void gemm_pv(float (&out)[kColumns / 2], const u32 (&probabilities)[kKeys / 4],
@@ -107,7 +148,7 @@ class Gemms {
         blocks.read(block, key, word);
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-          float* const sums = out + (word / 2 + 2 * i) * kConfig.per_word();
+          float* const sums = out + (word / 2 + 2 * i) * (kFp8 ? 2 : 1);
           if constexpr (kFp8) {
             // A register holds two columns of two keys. The even columns go to one MMA, and the odd
             // ones to another.
@@ -148,33 +189,6 @@ class Gemms {
   static constexpr int kKBlocks = kConfig.warp_columns(kConfig.head_dim) / 16;
 
   static RAPT_INLINE u32 widen(u32 four, int half) { return ptx::widen_e4m3<kElement>(four, half); }
-
-  /// Sums S over the warps that divide a row's columns. All add in the same order, and so get the
-  /// same softmax.
-  RAPT_INLINE void sum_over_columns(float (&scores)[kKeys / 2]) const {
-    constexpr int kWarps = kConfig.column_warps;
-    constexpr u32 kPartialScores = kConfig.shared_map().partial_scores;
-    using Fours = float4[kKeys / 8][ptx::kWarpThreads];
-    const u32 group = threadIdx.x / (kWarps * ptx::kWarpThreads);
-    Fours* const partials =
-        &ptx::shared_object<Fours>(ptx::dynamic_shared() + kPartialScores) + group * kWarps;
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; i += 4) {
-      partials[column_warp_][i / 4][ptx::lane()] = {scores[i], scores[i + 1], scores[i + 2],
-                                                    scores[i + 3]};
-    }
-    ptx::bar_sync(1 + group, kWarps * ptx::kWarpThreads);
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; i += 4) {
-      float4 sum = partials[0][i / 4][ptx::lane()];
-#pragma unroll
-      for (int warp = 1; warp < kWarps; ++warp) {
-        const float4 partial = partials[warp][i / 4][ptx::lane()];
-        sum = {sum.x + partial.x, sum.y + partial.y, sum.z + partial.z, sum.w + partial.w};
-      }
-      scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
-    }
-  }
 
   /// bfloat16 has fewer digits than float16 and more range, so a row converts exactly once it is
   /// multiplied by a row scale: see `RowScale`. Returns the factor that undoes that.

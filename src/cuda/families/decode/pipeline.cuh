@@ -8,8 +8,8 @@
 namespace rapt::cuda::decode {
 
 /// Every stage is in flight except the one being read, and page-table entries are fetched one
-/// iteration before their loads. Rows outside the split, and tiles that the block mask marks as
-/// empty, are filled with zeros and not read.
+/// iteration before their loads. Rows outside the split are filled with zeros and not read. Tiles
+/// that the block mask marks as empty are neither loaded nor computed.
 template <Config kConfig>
 class KvPipeline {
  public:
@@ -41,10 +41,12 @@ class KvPipeline {
     int stage = 0;
 #pragma unroll 1
     for (int key = first_key_; key < split_.keys.end; key += kKeys) {
-      ptx::cp_async_wait<kConfig.stages - 1>();
-      sync_slice();
-      iteration(key, keys(stage), values(stage));
-      sync_slice();
+      if (!kSparse || !ptx::any((empty_stages_ >> stage & 1) != 0)) {
+        ptx::cp_async_wait<kConfig.stages - 1>();
+        sync_slice();
+        iteration(key, keys(stage), values(stage));
+        sync_slice();
+      }
       load(stage);
       stage = stage + 1 == kConfig.stages ? 0 : stage + 1;
     }
@@ -56,9 +58,12 @@ class KvPipeline {
  private:
   static constexpr int kKeys = kConfig.keys();
   static constexpr int kThreads = ptx::kWarpThreads * kConfig.slice_warps();
+  static constexpr bool kSparse = TileSource<kConfig.scores>::kSparse;
   using Loader = portable::RowLoader<kConfig.k().tile, kThreads>;
   using Rows = portable::CacheRows<Loader, kConfig.paged>;
-  using Element = FloatBits<kConfig.fp8 ? Scalar::float8_e4m3 : Scalar::float16>;
+  using Element = FloatBits<kConfig.fp8         ? Scalar::float8_e4m3
+                            : kConfig.float32() ? Scalar::float32
+                                                : Scalar::float16>;
 
   [[nodiscard]] RAPT_INLINE const Element* origin(const Strided& cache, int kv_head) const {
     const Sequence& sequence = split_.sequence;
@@ -91,7 +96,7 @@ class KvPipeline {
     if (next_key_ < split_.keys.end) lookahead_.load(next_key_);
   }
 
-  /// Two fp8 elements count as one here. This is the only cp.async with a hint for L2, and it
+  /// Rows count in 16-bit words here. This is the only cp.async with a hint for L2, and it
   /// compiles to a legal instruction only because of how `RowLoader::address` is written.
   RAPT_INLINE void copy(const auto& tile, const auto& rows) const {
     rows.for_each(loader_, [&](int pass, const Element* row, bool exists) {
@@ -107,7 +112,8 @@ class KvPipeline {
   RAPT_INLINE void load(int stage) {
     if (next_key_ < split_.keys.end) {
       met_bad_page_ |= rows_.drop_bad_pages(params_.pages);
-      if (lookahead_.empty()) rows_.drop_all();
+      const bool empty = kSparse && ptx::any(lookahead_.empty());
+      empty_stages_ = (empty_stages_ & ~(1U << stage)) | u32{empty} << stage;
       const auto key_rows = rows_.addresses(params_.k, k_);
       const auto value_rows = rows_.addresses(params_.v, v_);
       // The next lookup goes ahead of these copies, or it would wait behind them. Only the barrier
@@ -115,8 +121,10 @@ class KvPipeline {
       next_key_ += kKeys;
       find_rows();
       if (kConfig.paged || kConfig.scores.mask) __syncwarp();
-      copy(keys(stage), key_rows);
-      copy(values(stage), value_rows);
+      if (!empty) {
+        copy(keys(stage), key_rows);
+        copy(values(stage), value_rows);
+      }
     }
     ptx::cp_async_commit();
   }
@@ -131,6 +139,7 @@ class KvPipeline {
   typename TileSource<kConfig.scores>::Lookahead lookahead_;
   Loader loader_{threadIdx.x % kThreads};
   Rows rows_;
+  u32 empty_stages_ = 0;  ///< A bit for each. All warps of a slice agree.
   bool met_bad_page_ = false;
 };
 

@@ -11,7 +11,7 @@ namespace rapt::cuda::decode {
 namespace {
 
 constexpr int kFewQueries = 16;
-constexpr int kMaxTileRows = 16 * Config::kWarps;
+constexpr int kMostFloat32Rows = 16;
 
 // In mainloop iterations.
 constexpr int kWorkTileOverhead = 2;
@@ -21,7 +21,18 @@ constexpr int kMinPartition = 2;
 struct Scope {
   int queries;       ///< That a work tile should have room for.
   int most_queries;  ///< As in `StreamKSchedule`.
+  int fewest_queries = 0;
+  int min_split_keys = 512;  ///< In deterministic mode.
 };
+
+bool is_float32(const Problem& problem) { return problem.type == Scalar::float32; }
+
+/// The tiles of rows, if each is as large as it can be.
+double full_work_tiles(const Problem& problem) {
+  const int most_rows = is_float32(problem) ? kMostFloat32Rows : 16 * Config::kWarps;
+  const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), most_rows);
+  return static_cast<double>(row_tiles) * problem.kv_heads * problem.sequences();
+}
 
 /// With more than a few queries the other kernels are faster, unless they would leave most of the
 /// GPU idle. On an H100 a full tile of rows takes this kernel twice as long, and the combine kernel
@@ -29,10 +40,8 @@ struct Scope {
 /// offers decide.
 bool gains_by_split_kv(const Problem& problem, const DeviceLimits& limits) {
   constexpr double kCombineKeys = 900;
-  const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), kMaxTileRows);
-  const double blocks = static_cast<double>(row_tiles) * problem.kv_heads * problem.sequences();
   const double keys = band_reach(problem, 0, mean_rows(problem, problem.k));
-  return keys * 2 * blocks / limits.multiprocessors + kCombineKeys < keys;
+  return keys * 2 * full_work_tiles(problem) / limits.multiprocessors + kCombineKeys < keys;
 }
 
 /// With no heads to pack and no keys to split, the other kernels' cheaper prologues win.
@@ -43,17 +52,46 @@ bool has_only_small_work_tiles(const Problem& problem, const DeviceLimits& limit
          i64{problem.sequences()} * problem.heads >= limits.multiprocessors;
 }
 
+/// The other kernels need nine launches for float32, most of them to convert it. That outweighs
+/// their tensor cores if the queries are few, or the whole call is small.
+bool gains_by_skipping_conversion(const Problem& problem, const DeviceLimits& limits) {
+  // In keys with heads of 128.
+  constexpr double kTileCost = 64;
+  constexpr double kSmallCall = 256;  // For each SM.
+  const double keys =
+      1.0 * mean_rows(problem, problem.k) * (problem.head_dim + problem.value_dim) / 256;
+  return problem.q.rows <= kFewQueries ||
+         full_work_tiles(problem) * (keys + kTileCost) <= kSmallCall * limits.multiprocessors;
+}
+
+bool lengths_vary(const Problem& problem) { return problem.q.packed || problem.q.has_used_lengths; }
+
+/// Which kernel does a sequence, and in what tiles, must follow from that sequence alone. So there
+/// is one scope for single queries and the like, and one for a few more.
+std::vector<Scope> deterministic_scopes(const Problem& problem) {
+  constexpr int kMostElements = 1 << 16;  // Of a sequence's output. Each split has room for them.
+  const int rows = problem.q.rows;
+  const int first = std::clamp(16 / problem.group(), 1, 4);
+  const auto second = static_cast<int>(std::min<i64>(
+      kMostElements / (i64{problem.heads} * padded_columns(problem.value_dim)), kFewQueries));
+  std::vector<Scope> scopes;
+  const auto add = [&](Scope scope) {
+    if (scope.queries < scope.fewest_queries || rows < scope.fewest_queries) return;
+    if (rows > scope.queries) scope.most_queries = scope.queries;
+    if (scope.most_queries == 0 || lengths_vary(problem)) scopes.push_back(scope);
+  };
+  add({first, 0});
+  add({second, 0, first + 1, 1024});
+  return scopes;
+}
+
 std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits) {
   const int rows = problem.q.rows;
-  const bool lengths_vary = problem.q.packed || problem.q.has_used_lengths;
-  if (problem.deterministic) {
-    // Which kernel does a sequence, and in what tiles, must follow from that sequence alone.
-    const int queries = std::clamp(16 / problem.group(), 1, 4);
-    if (rows > queries && !lengths_vary) return {};
-    return Scope{queries, rows > queries ? queries : 0};
+  if (!is_float32(problem)) {
+    if (has_only_small_work_tiles(problem, limits)) return {};
+  } else if (!problem.q.packed && gains_by_skipping_conversion(problem, limits)) {
+    return Scope{rows, 0};
   }
-
-  if (has_only_small_work_tiles(problem, limits)) return {};
   const int mean = std::max(mean_rows(problem, problem.q), 1);
   const bool has_cache = problem.paging || problem.k.has_used_lengths;
   const bool long_keys = mean == 1 || mean_rows(problem, problem.k) >= 8 * i64{mean};
@@ -72,7 +110,7 @@ std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits
     return Scope{queries, rows > kFewQueries ? kFewQueries : 0};
   }
   if (rows <= kFewQueries) return Scope{rows, 0};
-  if (lengths_vary) return Scope{std::clamp(32 / problem.group(), 1, 8), kFewQueries};
+  if (lengths_vary(problem)) return Scope{std::clamp(32 / problem.group(), 1, 8), kFewQueries};
   return {};
 }
 
@@ -83,14 +121,21 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
   Config config{.scores = score_options(problem, kNoTiledBias),
                 .head_dim = padded_columns(problem.head_dim),
                 .value_dim = padded_columns(problem.value_dim),
-                .row_warps = rows > 32   ? 4
-                             : rows > 16 ? 2
-                                         : 1,
+                .row_warps = is_float32(problem) ? 1
+                             : rows > 32         ? 4
+                             : rows > 16         ? 2
+                                                 : 1,
                 .slice_keys = 16,
                 .fp8 = problem.kv_type == Scalar::float8_e4m3,
                 .paged = problem.paging.has_value(),
                 .varlen = problem.varlen()};
+  if (is_float32(problem)) {
+    config.float32_rows = static_cast<int>(std::bit_ceil(std::min<u64>(rows, kMostFloat32Rows)));
+  }
   const auto registers = [&] {
+    // float32 holds the output and a tile's part of it.
+    if (config.float32())
+      return 2 * config.rows() * ceil_div(config.warp_columns(config.value_dim), 32);
     return config.warp_columns(config.head_dim) / 4 + config.warp_columns(config.value_dim) / 2;
   };
   const auto kv_bytes = [&] { return config.slices() * config.stage_bytes(); };
@@ -100,7 +145,7 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
     config.row_warps = std::min(config.row_warps, Config::kWarps / config.column_warps);
   }
   if (registers() > kFragmentRegisters) return {};
-  const int max_keys = option_count(problem) > 1                       ? 16
+  const int max_keys = option_count(problem) > 1 || config.float32()   ? 16
                        : registers() > 96 || option_count(problem) > 0 ? 32
                                                                        : 64;
   while (config.slice_keys < max_keys && 2 * kv_bytes() <= kIterationBytes) config.slice_keys *= 2;
@@ -145,7 +190,8 @@ int blocks_per_sm(const Problem& problem, const Config& config, const IterationS
                   i64 head_ctas, const DeviceLimits& limits) {
   constexpr int kShortPartition = 64;
   const i64 partitions = limits.multiprocessors / head_ctas;
-  const bool is_light = config.row_warps == 1 && !config.fp8 && is_plain(config.scores);
+  const bool is_light =
+      config.row_warps == 1 && config.element_bytes() == 2 && is_plain(config.scores);
   const bool few_prologues =
       problem.varlen() || problem.deterministic
           ? space.work_tiles <= partitions && space.total() <= kShortPartition * partitions
@@ -172,9 +218,8 @@ void divide_evenly(StreamKSchedule& schedule, const IterationSpace& space) {
 }
 
 /// For results that must not depend on the rest of the batch.
-void divide_by_own_length(StreamKSchedule& schedule, const IterationSpace& space, int tile_keys) {
-  constexpr int kMinSplitKeys = 512;
-  schedule.fixed_split = ceil_div(kMinSplitKeys, tile_keys);
+void divide_by_own_length(StreamKSchedule& schedule, const IterationSpace& space, int min_split) {
+  schedule.fixed_split = min_split;
   schedule.max_splits = std::min(ceil_div(space.iterations, schedule.fixed_split), kMaxFixedSplits);
   schedule.partitions =
       static_cast<int>(std::min<i64>(schedule.partitions, space.work_tiles * schedule.max_splits));
@@ -210,29 +255,23 @@ void plan_combine(DecodeChoice& choice, const Problem& problem) {
   const int lanes = static_cast<int>(
       std::min(std::bit_ceil(ceil_div<u32>(splits, CombineConfig::kSplitsInFlight)), 32U));
   const i64 quads = i64{schedule.queries} * problem.heads * choice.kernel.value_dim / 4;
-  choice.combine = {.lanes = lanes};
+  choice.combine = {.lanes = lanes, .float32 = is_float32(problem) ? 1 : 0};
   choice.tasks_per_warp = ceil_div(tasks, work_tiles);
   const i64 warps = ceil_div(quads * lanes, 32) * ceil_div(tasks, choice.tasks_per_warp);
   choice.combine_blocks = countable(ceil_div(warps * 32, CombineConfig::kThreads));
 }
 
-}  // namespace
-
-std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits) {
-  if (problem.training || problem.type == Scalar::float32 || problem.sequences() == 0 ||
-      problem.q.rows == 0 || problem.heads == 0) {
-    return {};
-  }
-  const auto scope = scope_of(problem, limits);
-  if (!scope) return {};
+std::optional<DecodeChoice> plan_launch(const Problem& problem, const DeviceLimits& limits,
+                                        const Scope& scope) {
   const int group = problem.group();
-  auto kernel = kernel_for(problem, limits, i64{scope->queries} * group);
+  auto kernel = kernel_for(problem, limits, i64{scope.queries} * group);
   if (!kernel) return {};
 
   // Rows that do not fit a CTA go, if they can, to further head tiles, whose CTAs read the same
   // keys at the same time.
-  StreamKSchedule schedule{.most_queries = scope->most_queries};
-  const int queries = std::min(scope->queries, kernel->rows());
+  StreamKSchedule schedule{.most_queries = scope.most_queries,
+                           .fewest_queries = scope.fewest_queries};
+  const int queries = std::min(scope.queries, kernel->rows());
   schedule.head_tiles = ceil_div(group, kernel->rows() / queries);
   schedule.heads = ceil_div(group, schedule.head_tiles);
   schedule.queries = std::min(queries, problem.q.rows);
@@ -252,7 +291,7 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
         groups_to_fill(head_ctas, i64{2} * blocks * limits.multiprocessors, kIdle);
   }
   if (problem.deterministic) {
-    divide_by_own_length(schedule, space, kernel->keys());
+    divide_by_own_length(schedule, space, ceil_div(scope.min_split_keys, kernel->keys()));
   } else if (problem.varlen() || !divide_by_work_tiles(schedule, space)) {
     divide_evenly(schedule, space);
   }
@@ -267,6 +306,27 @@ std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLi
                       .blocks = countable(head_ctas * schedule.partitions)};
   if (schedule.max_splits > 1) plan_combine(choice, problem);
   return choice;
+}
+
+}  // namespace
+
+std::vector<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits) {
+  if (problem.training || problem.sequences() == 0 || problem.q.rows == 0 || problem.heads == 0) {
+    return {};
+  }
+  std::vector<Scope> scopes;
+  if (problem.deterministic) {
+    scopes = deterministic_scopes(problem);
+  } else if (const auto scope = scope_of(problem, limits)) {
+    scopes = {*scope};
+  }
+  std::vector<DecodeChoice> choices;
+  for (const Scope& scope : scopes) {
+    const auto choice = plan_launch(problem, limits, scope);
+    if (!choice) break;
+    choices.push_back(*choice);
+  }
+  return choices;
 }
 
 }  // namespace rapt::cuda::decode

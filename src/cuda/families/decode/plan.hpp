@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "core/problem.hpp"
 #include "cuda/families/decode/config.hpp"
@@ -19,6 +20,8 @@ struct DecodeChoice {
   int tasks_per_warp = 1;
 };
 
-std::optional<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits);
+/// Empty if the kernel does not take the problem. In deterministic mode there may be two launches,
+/// for sequences of different lengths.
+std::vector<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits);
 
 }  // namespace rapt::cuda::decode

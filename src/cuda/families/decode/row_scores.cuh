@@ -83,23 +83,33 @@ class RowScores {
 
   /// Zeroes the dropped probabilities. Their scale is left to the caller's last step.
   RAPT_INLINE void drop(u32 (&probabilities)[kCount / 2], int first) const {
-    if constexpr (kOptions.dropout) {
-      for_each_bit(
-          first,
-          [&](int head, int block_row, int block_column, int word) {
-            // Otherwise Philox's first rounds leave the mainloop, and hold registers throughout it.
-            head |= ptx::zero_after(__uint_as_float(probabilities[0]));
-            return params_.dropout.keep_bits(dropout_key_, sequence_.index, head, block_row,
-                                             block_column, word);
-          },
-          [&](int i, bool kept) {
-            probabilities[i / 2] &= kept ? ~0U : 0xffff0000U >> i % 2 * 16;
-          });
-    }
+    for_each_kept_bit(first, __uint_as_float(probabilities[0]), [&](int i, bool kept) {
+      probabilities[i / 2] &= kept ? ~0U : 0xffff0000U >> i % 2 * 16;
+    });
+  }
+
+  RAPT_INLINE void drop(float (&probabilities)[kCount], int first) const {
+    for_each_kept_bit(first, probabilities[0],
+                      [&](int i, bool kept) { probabilities[i] = kept ? probabilities[i] : 0; });
   }
 
  private:
   static constexpr ScoreProgram kProgram = kOptions.program;
+
+  /// Draws the bits only once `after` is known. Otherwise Philox's first rounds leave the mainloop,
+  /// and hold registers throughout it.
+  RAPT_INLINE void for_each_kept_bit(int first, float after, auto apply) const {
+    if constexpr (kOptions.dropout) {
+      for_each_bit(
+          first,
+          [&](int head, int block_row, int block_column, int word) {
+            head |= ptx::zero_after(after);
+            return params_.dropout.keep_bits(dropout_key_, sequence_.index, head, block_row,
+                                             block_column, word);
+          },
+          apply);
+    }
+  }
 
   /// Keys past the end of the sequence are masked anyway, and read its last element.
   template <int kWhich>

@@ -128,8 +128,9 @@ class StreamKScheduler {
     if (work.keys.empty()) work.keys = {};
     work.iterations = max(work.keys.tiles(kKeys).size(), 1);
     work.tile_cost = max(schedule_.tile_overhead + work.iterations, schedule_.min_tile_cost);
-    const bool too_long = schedule_.most_queries > 0 && queries > schedule_.most_queries;
-    work.work_tiles = too_long                       ? 0
+    const bool left_out = (schedule_.most_queries > 0 && queries > schedule_.most_queries) ||
+                          (kConfig.varlen && queries < schedule_.fewest_queries);
+    work.work_tiles = left_out                       ? 0
                       : queries <= schedule_.queries ? min(queries, 1)
                                                      : ceil_div<u32>(queries, schedule_.queries);
     return work;

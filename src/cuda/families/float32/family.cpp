@@ -18,6 +18,9 @@ std::optional<ForwardOffer> forward(const Request& request) {
   if (widest <= 64 && is_plain(config.scores) && mean_rows(problem, problem.q) > 256) {
     config.groups = {3, 32};
   }
+  // A second consumer would have no rows, whereas a second CTA has a work tile of its own.
+  if (widest <= 64 && !problem.varlen() && has_few_rows(problem, problem.q))
+    config.groups = {1, 40};
   deepen(config, &hopper::Float32ForwardConfig::kv_stages, 4, request.limits);
   return ForwardOffer(0.6, TiledForward(config, request), [] {
     return hopper::title() + "; the rest of float32 is on the portable ones";

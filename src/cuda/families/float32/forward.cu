@@ -204,7 +204,7 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
+extern "C" __global__ void __launch_bounds__(kConfig.threads(), kConfig.groups.blocks_per_sm())
     rapt_hopper_forward_float32(const __grid_constant__ ForwardParams params) {
   run_roles<kConfig.groups>(
       [&] {

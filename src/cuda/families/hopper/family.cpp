@@ -14,15 +14,73 @@ bool takes(const Request& request) {
   return runs_on(request.limits) && request.terms == 1 && fits_one_warpgroup(request.problem);
 }
 
-std::optional<ForwardOffer> forward(const Request& request) {
-  const Problem& problem = request.problem;
-  if (!takes(request) || request.needs_lse) return {};
-  const auto config = forward_config(problem, request.limits, !request.taken);
+/// The problem to choose tiles for. Where the short sequences of a packed batch have a kernel of
+/// their own, the mean length says nothing of the rest, which may be very long. Tiles for a middle
+/// length lose little either way.
+Problem typical_problem(const Request& request) {
+  constexpr int kMiddleRows = 2 * kWarpgroupRows;
+  Problem typical = request.problem;
+  if (request.taken && request.taken->lengths.keys > 0 && typical.q.packed && typical.k.packed) {
+    typical.inner = std::clamp(ceil_div(std::max(typical.q.rows, typical.k.rows), kMiddleRows), 1,
+                               typical.inner);
+  }
+  return typical;
+}
+
+double cost_of(const ForwardPass& pass, const Problem& problem) {
+  // With split-KV it also beats the decode kernel, once its 64-row tiles are over half full. A
+  // varlen batch takes it more launches, and may have sequences that the decode kernel should get.
+  const bool beats_decode =
+      pass.kernel.splits_varlen
+          ? problem.q.rows > kWarpgroupRows && !problem.q.packed && !problem.q.has_used_lengths
+          : pass.last_wave.split() && problem.q.rows > kWarpgroupRows / 2;
+  return beats_decode ? kCost / 2 : kCost;
+}
+
+/// Runs the bfloat16 kernel on widened copies of fp8 inputs, where fp8 GEMMs will not do.
+struct WidenedPass {
+  Problem wide;
+  ForwardPass pass;
+
+  void launch(const ForwardCall& forward) const {
+    Inputs inputs = forward.inputs.widened(wide.kv_type == wide.type);
+    pass.launch({forward.call, wide, forward.operands, inputs, forward.results});
+  }
+
+  void describe(std::ostream& text, const Problem& /*problem*/) const {
+    pass.describe(text, wide);
+    text << (wide.kv_type == wide.type ? "; q, k and v are" : "; q is")
+         << " widened to bfloat16 first";
+  }
+};
+
+/// The kernel can widen K and V itself, but is then much slower. Copies pay if they are read often,
+/// and are not mostly of unused slots.
+bool gains_by_wide_keys(const Problem& problem) {
+  constexpr int kFewestRows = 512;
+  const i64 queries = mean_rows(problem, problem.q);
+  return !problem.paging && queries * problem.group() >= kFewestRows &&
+         (!problem.k.has_used_lengths || 2 * queries >= mean_rows(problem, problem.k));
+}
+
+std::optional<ForwardOffer> widened_forward(const Request& request) {
+  Problem wide = request.problem;
+  wide.type = Scalar::bfloat16;
+  // A sequence's kernel must not depend on the rest of the batch.
+  if (!wide.deterministic && gains_by_wide_keys(wide)) wide.kv_type = wide.type;
+  auto config = forward_config(wide, request.limits, !request.taken);
   if (!config) return {};
+  config->widened = wide.has_descale && !config->fp8_kv;
+  const ForwardPass pass(*config, {wide, request.limits, 1, false, request.taken});
+  return ForwardOffer(cost_of(pass, wide), WidenedPass{wide, pass}, title);
+}
+
+std::optional<ForwardOffer> forward(const Request& request) {
+  if (!takes(request)) return {};
+  const auto config = forward_config(typical_problem(request), request.limits, !request.taken);
+  if (!config || request.needs_lse) return widened_forward(request);
   const ForwardPass pass(*config, request);
-  // With split-KV it also beats the decode kernel, once its 64-row tiles are over half full.
-  const bool beats_decode = pass.last_wave.split() && problem.q.rows > kWarpgroupRows / 2;
-  return ForwardOffer(beats_decode ? kCost / 2 : kCost, pass, title);
+  return ForwardOffer(cost_of(pass, request.problem), pass, title);
 }
 
 std::optional<BackwardOffer> backward(const Request& request) {
@@ -30,7 +88,7 @@ std::optional<BackwardOffer> backward(const Request& request) {
   const Problem& problem = request.problem;
   const DeviceLimits& limits = request.limits;
   TiledBackward<BackwardConfig, BiasGradientConfig> pass(
-      backward_config(problem, limits), request,
+      backward_config(typical_problem(request), limits), request,
       [&](int which) { return bias_gradient_config(problem, limits, which); });
   if (!pass.kernel.computes_dv) pass.dv_kernel = dv_config(pass.kernel, problem, limits);
   pass.lse_operands = pass.kernel.lse_in_gemm || (pass.dv_kernel && pass.dv_kernel->lse_in_gemm);

@@ -117,7 +117,7 @@ auto title_for(const Request& request) {
       return title + "the GPU has compute capability " + limits.compute_capability() + " and " +
              std::to_string(limits.shared_bytes / 1024) + " KB of shared memory";
     }
-    if (cache) return title + "only they take this cache, or these options in fp8";
+    if (cache) return title + "only they take this cache";
     return title + (float32 ? "the inputs are float32" : "a head size is over 512");
   };
 }

@@ -52,11 +52,6 @@ class CacheRows {
     return any;
   }
 
-  RAPT_INLINE void drop_all() {
-#pragma unroll
-    for (int i = 0; i < kLookups; ++i) places_[i].row = -1;
-  }
-
   /// The base address of one head's rows.
   template <class Element>
   static RAPT_INLINE const Element* origin(const Strided& cache, BatchIndex batch, int head) {

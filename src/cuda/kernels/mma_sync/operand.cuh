@@ -191,6 +191,12 @@ class Operand {
     return {address_, column, kTile.offset(row, down ? lane / 16 * 8 : lane / 8 % 2 * 8)};
   }
 
+  /// What starts at this place in the first term, and lies within 16 bytes.
+  template <class T>
+  [[nodiscard]] RAPT_INLINE T at(int row, int column) const {
+    return ptx::shared_object<T>(address_ + kTile.offset(row, column));
+  }
+
   /// Writes one term of a warp's fragment.
   template <int kWords>
   RAPT_INLINE void write(const u32 (&pairs)[kWords], int term, int row, int column) const {

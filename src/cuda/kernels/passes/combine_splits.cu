@@ -38,45 +38,71 @@ struct CombinedRows {
   }
 };
 
-}  // namespace
+/// One warp's part of the work tiles that are split.
+struct Part {
+  u32 work_tile;
+  int column;
+  int warp;  ///< Of the main kernel's consumers.
 
-extern "C" __global__ void __launch_bounds__(CombineSplitsConfig::kThreads)
-    rapt_combine_splits(const __grid_constant__ CombineSplitsParams params) {
-  const LastWave& last_wave = params.last_wave;
-  u32 work_tile = global_thread() / ptx::kWarpThreads;
-  const int column = divmod(work_tile, ceil_div<u32>(params.value_dim, kColumns)) * kColumns;
+  RAPT_INLINE Part(const CombineSplitsParams& params, u32 index) {
+    column = divmod(index, ceil_div<u32>(params.value_dim, kColumns)) * kColumns;
+    warp = divmod(index, params.tile_warps);
+    work_tile = index;
+  }
+};
+
+RAPT_INLINE void combine(const CombineSplitsParams& params, const Part& part, SplitTile tile) {
+  const int column = part.column;
   const int columns = min(params.value_dim - column, kColumns);
-  const int warp = divmod(work_tile, params.tile_warps);
   const auto split_at = [&](int split) {
-    return SplitResult(last_wave, params.value_dim,
-                       (work_tile * last_wave.splits + split) * params.tile_warps + warp);
+    return SplitResult(params.last_wave, params.value_dim,
+                       (tile.first + split) * params.tile_warps + part.warp);
   };
-  ptx::follow_previous_kernel();
-  if (work_tile >= last_wave.work_tiles) return;
   // A warp without rows combines unwritten memory and stores none of it: a test first is slower.
   RowTargets targets = split_at(0).targets();
 
   CombinedRows combined;
 #pragma unroll 1
-  for (int first = 0; first < last_wave.splits; first += kInFlight) {
+  for (int first = 0; first < tile.splits; first += kInFlight) {
     SplitResult::Stats split_stats[kInFlight];
     float4 quads[kInFlight][kColumns / 8];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const SplitResult split = split_at(min(first + i, last_wave.splits - 1));
+      const SplitResult split = split_at(min(first + i, tile.splits - 1));
       split_stats[i] = split.stats();
       quads[i][0] = split.quad(static_cast<u32>(column) / 8);
       quads[i][1] = split.quad(static_cast<u32>(column + columns) / 8 - 1);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i < last_wave.splits) combined.add(split_stats[i], quads[i], targets.scale_log2);
+      if (first + i < tile.splits) combined.add(split_stats[i], quads[i], targets.scale_log2);
     }
   }
   targets.out += column * bytes_of(kType);
   targets.residual += column;
   RowWriter<kType>(params.results, targets, columns, combined, column == 0)
       .write(combined.out, Unstaged{});
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(CombineSplitsConfig::kThreads)
+    rapt_combine_splits(const __grid_constant__ CombineSplitsParams params) {
+  u32 index = global_thread() / ptx::kWarpThreads;
+  Part part(params, index);
+  ptx::follow_previous_kernel();
+  if constexpr (RAPT_CONFIG(CombineSplitsConfig).listed) {
+    const u32 work_tiles = *params.list.size;
+#pragma unroll 1
+    while (part.work_tile < work_tiles) {
+      combine(params, part, params.list.tiles[part.work_tile]);
+      index += gridDim.x * CombineSplitsConfig::kWarps;
+      part = Part(params, index);
+    }
+  } else if (part.work_tile < params.last_wave.work_tiles) {
+    const int splits = params.last_wave.splits;
+    combine(params, part, {static_cast<int>(part.work_tile) * splits, splits});
+  }
 }
 
 }  // namespace rapt::cuda

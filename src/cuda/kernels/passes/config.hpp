@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/gradient_params.hpp"
+#include "cuda/kernels/split_kv.hpp"
 #include "rules/merge.hpp"
 
 namespace rapt::cuda {
@@ -11,7 +12,7 @@ struct IndexConfig {
   static constexpr const char* kEntry = "rapt_index_sequences";
   static constexpr int kThreads = 256;  ///< Few enough to fit on an SM with another kernel.
   static constexpr bool kCanOverlap = true;
-  int unused = 0;  ///< A configuration has at least one word.
+  int splits = 0;  ///< 1 if it may split the keys of long sequences: see `VarlenSplits`.
 };
 
 /// The work tiles of a varlen batch, along its queries or its keys.
@@ -40,6 +41,14 @@ struct SideGradient {
   int columns = 0;
 };
 
+/// The Hopper forward kernel whose work tiles may be split.
+struct VarlenSplits {
+  SplitList list;  ///< Null if there is no such kernel.
+  int blocks = 0;
+  int kv_heads = 0;
+  int group = 1;
+};
+
 /// CTA 0 makes the table of query tiles, and CTA 1, if launched, that of key tiles.
 struct IndexParams {
   BatchLayout batch;
@@ -53,9 +62,11 @@ struct IndexParams {
   /// In backward: dQ, dK and dV. Bad rows are filled with NaN here, and left out of the tables.
   SideGradient gradients[3];
   bool concurrent = false;  ///< The kernel for short sequences may still be running.
+  VarlenSplits splits;
 
   void declare(auto& access) const {
     access.reads(batch);
+    access.shares(splits.list.tiles, splits.list.size);
     access.writes(sequences);
     // The tables and the counter are complete before the next kernel starts.
     access.shares(queries.entries, queries.size, keys.entries, keys.size, tile_counter, status);
@@ -188,7 +199,8 @@ struct CombineSplitsConfig {
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kColumns = 16;  ///< For each warp.
   Scalar type = Scalar::bfloat16;
-  u8 padding[3] = {};
+  bool listed = false;  ///< The work tiles are in a `SplitList`, and the grid is fixed.
+  u8 padding[2] = {};
 };
 
 struct CombineSplitsParams {
@@ -196,9 +208,10 @@ struct CombineSplitsParams {
   RowResults results;
   int value_dim = 0;
   int tile_warps = 0;  ///< The consumer warps of a work tile.
+  SplitList list{};
 
   void declare(auto& access) const {
-    access.reads(last_wave.results);
+    access.reads(last_wave.results, list.tiles, list.size);
     access.writes(results);
   }
 };
@@ -226,6 +239,8 @@ struct CopyConfig {
   static constexpr const char* kEntry = "rapt_copy";
   static constexpr int kThreads = 256;
   int element_bytes = 0;
+  int paged =
+      0;  ///< 1 if it copies just the used rows of a pool, with equal CTAs for each sequence.
 };
 
 /// Between a caller's tensor and a contiguous one whose rows are padded to a multiple of 8.
@@ -234,8 +249,11 @@ struct CopyParams {
   Shape shape;
   void* staged = nullptr;
   bool inbound = true;
+  BatchLayout batch{};
+  PageTable pages{};
 
   void declare(auto& access) const {
+    access.reads(batch, pages);
     access.reads(inbound ? tensor.data : staged);
     access.writes(inbound ? staged : tensor.data);
   }
@@ -263,6 +281,25 @@ struct WidenParams {
   }
 };
 
+struct WidenFp8Config {
+  static constexpr const char* kSource = "cuda/kernels/passes/widen_fp8.cu";
+  static constexpr const char* kEntry = "rapt_widen_fp8";
+  static constexpr int kThreads = 256;
+  static constexpr int kColumns = 8;  ///< For each thread.
+  int vectors = 0;                    ///< Of that many columns, in a row.
+};
+
+struct WidenFp8Params {
+  Strided tensor;  ///< Its rows are aligned, and padded with zeros.
+  Shape shape;
+  u16* wide = nullptr;
+
+  void declare(auto& access) const {
+    access.reads(tensor);
+    access.writes(wide);
+  }
+};
+
 struct HiLoConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/to_hi_lo.cu";
   static constexpr const char* kEntry = "rapt_to_hi_lo";
@@ -285,6 +322,13 @@ struct TooWide {
 
   int any;    ///< 1 if two terms would not do for some tensor.
   int cause;  ///< The greatest among those tensors.
+
+  /// The most elements of one row that are far smaller than its largest, or zero.
+  struct Sparseness {
+    int in_any_row;
+    int in_lossy_row;  ///< Among the rows of which two terms lose bits.
+  };
+  Sparseness of_first[2];  ///< Of q and of v, whose rows meet those of k and of dO.
 };
 
 struct HiLoParams {
@@ -296,6 +340,8 @@ struct HiLoParams {
   float* row_scales = nullptr;
   TooWide* too_wide = nullptr;  ///< Null if there are three terms.
   TooWide::Cause cause = TooWide::kInputs;
+  u8 pair = 0;             ///< In `TooWide::of_first`.
+  bool is_second = false;  ///< Of its pair. The first has been converted already.
 
   void declare(auto& access) const {
     access.reads(guard.word, tensor);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <random>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -114,9 +115,18 @@ TEST(AttentionPlan, SplitsBackwardOnlyToFillTheGpu) {
   for (const auto& [card, limits] : all_limits()) {
     SCOPED_TRACE(card);
     EXPECT_THAT(explain("batch=1 kv_heads=1 q=1024", limits), splits);
-    EXPECT_THAT(explain("batch=1 kv_heads=1 q=1024 deterministic", limits), Not(splits));
+    EXPECT_THAT(explain("batch=1 kv_heads=4 q=1024 deterministic", limits), Not(splits));
     EXPECT_THAT(explain("batch=64", limits), Not(splits));
   }
+}
+
+TEST(AttentionPlan, SplitsDeterministicBackwardByItsHeadsAlone) {
+  const DeviceLimits limits = cards().at("sm_90a");
+  const std::string heads = "deterministic heads=32 kv_heads=1 ";
+  for (const char* sizes : {"batch=1 q=8192 causal", "batch=64 q=100", "batch=3 q=500 packed"}) {
+    EXPECT_THAT(explain(heads + sizes, limits), HasSubstr("queries split 4 ways")) << sizes;
+  }
+  EXPECT_THAT(explain(heads + "block_mask", limits), Not(HasSubstr("queries split")));
 }
 
 hopper::ForwardPass hopper_forward(const std::string& line) {
@@ -150,6 +160,73 @@ TEST(AttentionPlan, GivesEveryCtaWorkWhenQueriesAreFew) {
       EXPECT_LE(forward.last_wave.work_tiles * forward.last_wave.splits, 3 * 132) << line;
       EXPECT_FALSE(hopper_forward(line + " deterministic").last_wave.split()) << line;
     }
+  }
+}
+
+TEST(AttentionPlan, LetsTheDeviceSplitOnlyWhereKeysMayFarOutnumberQueries) {
+  for (const char* line : {"inference batch=8 q=32 k=16384 seqlens", "q=100 k=9000 packed",
+                           "inference batch=64 q=2 k=65536 packed page=16 fp8_cache"}) {
+    EXPECT_TRUE(hopper_forward(line).kernel.splits_varlen) << line;
+  }
+  for (const char* line :
+       {"q=32 k=16384 seqlens deterministic", "q=8192 packed", "q=32 k=2048 seqlens",
+        "q=32 k=16384 seqlens causal window", "batch=99 q=20 k=100 packed"}) {
+    EXPECT_FALSE(hopper_forward(line).kernel.splits_varlen) << line;
+  }
+}
+
+TEST(AttentionPlan, HasRoomForTheSplitsOfAnyVarlenBatch) {
+  constexpr int kBlocks = 132;
+  std::mt19937 random(0);
+  const auto up_to = [&](int bits) {
+    return 1 + static_cast<int>(random() % (1U << random() % bits));
+  };
+  for (int batch = 0; batch < 20000; ++batch) {
+    std::vector<std::pair<int, int>> sequences(up_to(6));
+    VarlenLoad load;
+    for (auto& [tiles, keys] : sequences) {
+      tiles = up_to(7);
+      keys = up_to(21);
+      load = {load.total + static_cast<float>(tiles * keys), max(load.longest, keys)};
+    }
+    for (int most = 2; most <= SplitCosts::kMostSplits; ++most) {
+      if (load.time(most, kBlocks) == kInfinity) continue;
+      int results = 0;
+      for (const auto& [tiles, keys] : sequences) {
+        const int splits = load.splits_of(keys, most);
+        ASSERT_LE(splits, most);
+        results += splits > 1 ? tiles * splits : 0;
+      }
+      ASSERT_LE(results, VarlenLoad::most_results(kBlocks));
+    }
+  }
+}
+
+TEST(AttentionPlan, SplitsAVarlenBatchOnlyIfSmsWouldIdle) {
+  const auto gains = [](int tiles, int keys, int splits) {
+    const VarlenLoad load{static_cast<float>(tiles * keys), keys};
+    return load.time(splits, 132) < load.time(1, 132);
+  };
+  EXPECT_TRUE(gains(16, 65536, 8));
+  for (int splits = 2; splits <= SplitCosts::kMostSplits; ++splits) {
+    EXPECT_FALSE(gains(128, 65536, splits));
+    EXPECT_FALSE(gains(16, 1000, splits));
+  }
+}
+
+TEST(AttentionPlan, DoesNotSizeTheTilesOfLongSequencesByTheShortOnes) {
+  const std::string text = explain("packed batch=2000 q=16 d=64 causal", cards().at("sm_90a"));
+  EXPECT_THAT(text, HasSubstr("\nforward: tiles of 128 queries x 128 keys"));
+  EXPECT_THAT(text, HasSubstr("\nbackward: tiles of 64 queries x 128 keys"));
+}
+
+TEST(AttentionPlan, WidensFp8ThatItsGemmsCannotTake) {
+  const DeviceLimits limits = cards().at("sm_90a");
+  EXPECT_THAT(explain("inference fp8 causal", limits),
+              testing::EndsWith("rapt_widen_fp8, rapt_index_sequences, rapt_hopper_forward"));
+  for (const char* line : {"dropout", "page=5 k=5000", "max_scores", "score_mod"}) {
+    EXPECT_THAT(explain(std::string("inference fp8 ") + line, limits), Not(HasSubstr("portable")))
+        << line;
   }
 }
 

@@ -86,6 +86,7 @@ AttentionInputs attention_inputs(Words& words) {
   if (words.has("fp8_cache") || inputs.q.dtype == DType::float8_e4m3) {
     inputs.k.dtype = inputs.v.dtype = DType::float8_e4m3;
   }
+  if (words.has("descale")) inputs.k_descale = shaped(DType::float32, {batch, kv_heads});
   if (words.has("q_offsets")) inputs.q_offsets = shaped(DType::int32, {batch});
 
   const Extents by_key{batch, 1, 1, keys};
@@ -352,9 +353,15 @@ void add_caches(std::vector<std::string>& cases) {
         {"q=8 kv_heads=2 d=128", "q=1 kv_heads=1 d=192 dv=128 deterministic"});
   cross(cases, {"inference packed causal k=8192 page=16"},
         {"d=128 fp8_cache", "d=256", "d=576 dv=512 fp8", "d=64 fp32"});
-  cross(cases, {"inference"},
-        {"fp8 d=64", "fp8 d=128 causal", "fp8 d=256", "fp8 d=96 mask bias", "fp8_cache d=128",
-         "fp8 d=40 page=16 causal", "page=16 d=128 causal", "page=16 d=64 dv=96 alibi"});
+  cross(
+      cases, {"inference"},
+      {"fp8 d=64", "fp8 d=128 causal descale", "fp8 d=256", "fp8 d=96 mask bias", "fp8_cache d=128",
+       "fp8 d=40 page=16 causal", "page=16 d=128 causal", "page=16 d=64 dv=96 alibi"});
+  cross(cases, {"inference fp32"},
+        {"q=1 k=8192 kv_heads=4", "q=16 k=900 d=256", "q=1 k=8192 d=40 page=16",
+         "q=2 k=900 d=64 dropout mask bias softcap"});
+  cross(cases, {"inference q=100 k=8192 batch=16"},
+        {"d=64 seqlens mask", "d=128 page=16 fp8_cache"});
   cross(cases, {"append"}, {"fp16", "fp8_cache"});
   cross(cases, {"widen"}, {"fp16", "bf16"});
 }

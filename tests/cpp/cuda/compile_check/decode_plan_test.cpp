@@ -14,7 +14,8 @@ namespace rapt::cuda::decode {
 namespace {
 
 std::optional<DecodeChoice> decode_of(const std::string& space, const char* card = "sm_90a") {
-  return choose_decode(attention_problem(space), cards().at(card));
+  const auto choices = choose_decode(attention_problem(space), cards().at(card));
+  return choices.empty() ? std::nullopt : std::optional(choices.front());
 }
 
 DecodeChoice chosen(const std::string& space, const char* card = "sm_90a") {
@@ -29,7 +30,7 @@ TEST(DecodePlan, TakesFewQueriesInInference) {
     EXPECT_EQ(chosen(space).schedule.most_queries, 0) << space;
   }
   EXPECT_GT(chosen("q=500 k=512 page=16 packed").schedule.most_queries, 0);
-  for (const char* space : {"q=1 k=8192", "inference fp32 q=1 k=8192", "inference q=4096",
+  for (const char* space : {"q=1 k=8192", "inference fp32 q=512", "inference q=4096",
                             "inference q=100 packed", "inference q=16 k=16"}) {
     EXPECT_FALSE(decode_of(space)) << space;
   }
@@ -66,6 +67,35 @@ TEST(DecodePlan, KeepsNoMorePartialResultsForALargerBatchOrCache) {
     return chosen("q=1 page=16 kv_heads=4" + sizes).schedule.partials(batch);
   };
   EXPECT_EQ(partials(500, 1 << 20), partials(100, 1 << 12));
+}
+
+TEST(DecodePlan, ReadsFloat32AsItIs) {
+  for (const auto& [card, limits] : cards()) {
+    EXPECT_THAT(explain("inference fp32 batch=1 q=1 k=32768 heads=32 kv_heads=8", limits),
+                testing::EndsWith("launches of forward: rapt_decode, rapt_decode_combine"))
+        << card;
+    EXPECT_THAT(explain("inference fp32 batch=2 heads=4 q=50 d=64 bias", limits),
+                testing::EndsWith("launches of forward: rapt_decode"))
+        << card;
+  }
+}
+
+TEST(DecodePlan, SplitsSeveralQueriesByTheirOwnKeysWhenDeterministic) {
+  std::set<std::tuple<int, int, int, int>> orders;
+  for (const char* sizes : {"batch=1 q=8 k=65536", "batch=64 q=5 k=4096",
+                            "batch=3 q=16 k=4096 seqlens", "batch=3 q=300 k=4096 packed"}) {
+    const std::string line = "inference deterministic heads=32 kv_heads=8 " + std::string(sizes);
+    const auto choices = choose_decode(attention_problem(line), cards().at("sm_90a"));
+    ASSERT_FALSE(choices.empty()) << sizes;
+    const DecodeChoice& last = choices.back();
+    EXPECT_TRUE(last.combine) << sizes;
+    if (choices.size() > 1) {
+      EXPECT_EQ(last.schedule.fewest_queries, choices.front().schedule.most_queries + 1) << sizes;
+    }
+    orders.emplace(last.kernel.slices(), last.kernel.slice_keys, last.schedule.heads,
+                   last.schedule.fixed_split);
+  }
+  EXPECT_EQ(orders.size(), 1);
 }
 
 TEST(DecodePlan, KeepsItsOrderOfSumsWhateverTheBatchWhenDeterministic) {

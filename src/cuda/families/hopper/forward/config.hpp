@@ -26,7 +26,9 @@ struct ForwardConfig {
   bool speculative = true;     ///< Speculative softmax, which takes a few more registers.
   bool ping_pong = true;       ///< Consumers issue their GEMMs in a fixed rotation.
   bool reads_lengths = false;  ///< See `find_work_tile_by_lengths`.
-  u8 padding[3] = {};
+  bool splits_varlen = false;  ///< See `VarlenLoad`.
+  bool widened = false;        ///< K and V were fp8 before an earlier kernel, and have descales.
+  u8 padding[1] = {};
 
   [[nodiscard]] constexpr bool fp8_gemms() const { return scores.type == Scalar::float8_e4m3; }
   /// K and V come by cp.async, since TMA cannot widen, and is slow for a few rows at a time.
@@ -34,7 +36,8 @@ struct ForwardConfig {
     return (paged && page_box == 0) || fp8_kv != fp8_gemms();
   }
   /// Whether it supports split-KV, and so can write a `SplitResult` in place of finished rows.
-  [[nodiscard]] constexpr bool splits() const { return !paged && !fp8_kv; }
+  [[nodiscard]] constexpr bool splits() const { return splits_varlen || (!paged && !fp8_kv); }
+  [[nodiscard]] constexpr bool descales() const { return fp8_kv || widened; }
   /// What one TMA instruction loads of a tile of K or V.
   [[nodiscard]] constexpr TileShape box(TileShape tile) const {
     if (page_box > 0) tile.rows = page_box;

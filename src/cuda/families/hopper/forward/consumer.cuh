@@ -45,7 +45,7 @@ class Consumer {
       const Range iterations = uniform(work_tile.iterations);
       const Range own = uniform(work.iterations);
       if (own.empty()) return write_zeros(work_tile, iterations.size());
-      const float descale = kConfig.fp8_kv ? ptx::uniform(work_tile.descale) : 1;
+      const float descale = kConfig.descales() ? ptx::uniform(work_tile.descale) : 1;
       const WarpState state{
           .params = params_.scores,
           .work_tile = work_tile,
@@ -54,8 +54,8 @@ class Consumer {
           .full = !kWalks && (kScores.scaled || descale == 1) ? uniform(work.full) : Range{},
           .head = ptx::uniform(work.head),
           .row = ptx::uniform(work.row),
-          .scale_log2 =
-              kConfig.fp8_kv ? ptx::uniform(work.targets.scale_log2) : params_.scores.scale_log2};
+          .scale_log2 = kConfig.descales() ? ptx::uniform(work.targets.scale_log2)
+                                           : params_.scores.scale_log2};
       q_stage_ = shared_.q_pipeline.next_full();
       skip(own.begin - iterations.begin);
       Mainloop(*this, state).run();
@@ -164,7 +164,7 @@ class Consumer {
 
   /// Turns Q K^T into scores, not yet masked.
   RAPT_INLINE void adjust(const Rules& rules, Scores& scores, float descale) {
-    if (kConfig.fp8_kv && (kScores.scaled || ptx::any(descale != 1))) {
+    if (kConfig.descales() && (kScores.scaled || ptx::any(descale != 1))) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] *= descale;
     }
@@ -194,8 +194,8 @@ class Consumer {
   RAPT_INLINE void write_max_scores(const WorkDescriptor& work_tile,
                                     const MaxScores<kScores>& max_scores) const {
     const WarpWork& work = work_tile.warps[warp_];
-    const float unit = kConfig.fp8_kv ? score_unit(work.targets.scale_log2)
-                                      : MaxScores<kScores>::unit_of(params_.scores);
+    const float unit = kConfig.descales() ? score_unit(work.targets.scale_log2)
+                                          : MaxScores<kScores>::unit_of(params_.scores);
     max_scores.write(params_.max_scores, params_.scores, work_tile.sequence, work.head, work.row,
                      unit);
   }

@@ -20,6 +20,8 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     const Problem& problem = request.problem;
     if (config.fp8_gemms()) fallback.emplace(request);
     if (config.splits()) last_wave = plan_last_wave(problem, request.limits, grid, work);
+    if (config.splits_varlen)
+      varlen_splits = plan_varlen_splits(problem, request.limits, grid, work);
     if (config.reads_lengths) {
       work.schedule.heads = problem.kv_heads;
       work.table_entries = 0;
@@ -44,22 +46,30 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     ForwardParams params{};
     params.last_wave = last_wave;
     params.order = order;
-    params.schedule =
-        last_wave.sorted() ? sort_last_wave(forward, params.last_wave) : schedule(forward);
-    const int warps = work.tile_rows / LastWave::kWarpRows;
-    if (last_wave.split()) {
-      params.last_wave.results = call.take<char>(i64{last_wave.work_tiles} * last_wave.splits *
-                                                 warps * LastWave::warp_bytes(kernel.value_dim));
+    VarlenSplits splits = varlen_splits;
+    int results = last_wave.split() ? last_wave.work_tiles * last_wave.splits : 0;
+    if (kernel.splits_varlen) {
+      results = VarlenLoad::most_results(splits.blocks);
+      splits.list = {call.take<SplitTile>(results / 2), call.take<int>(1)};
     }
+    params.schedule =
+        last_wave.sorted() ? sort_last_wave(forward, params.last_wave) : schedule(forward, splits);
+    const int warps = work.tile_rows / LastWave::kWarpRows;
+    params.last_wave.results =
+        call.take<char>(i64{results} * warps * LastWave::warp_bytes(kernel.value_dim));
     if (fallback && second) fallback->measure(forward, *second);
     TiledForward::launch(forward, params);
     // fp8 is never split: see `ForwardConfig::splits`.
     if (fallback && second) fallback->redo(forward, *second);
-    if (!last_wave.split()) return;
+    if (results == 0) return;
     const int combine_warps = warps * ceil_div(kernel.value_dim, CombineSplitsConfig::kColumns);
-    call.launch(CombineSplitsConfig{forward.problem.type},
-                CombineSplitsParams{params.last_wave, params.results, kernel.value_dim, warps},
-                ceil_div(last_wave.work_tiles * combine_warps, CombineSplitsConfig::kWarps));
+    constexpr int kCombinersPerSm = 4;  // One wave, since a list is often empty.
+    call.launch(
+        CombineSplitsConfig{forward.problem.type, kernel.splits_varlen},
+        CombineSplitsParams{params.last_wave, params.results, kernel.value_dim, warps, splits.list},
+        kernel.splits_varlen
+            ? kCombinersPerSm * splits.blocks
+            : ceil_div(last_wave.work_tiles * combine_warps, CombineSplitsConfig::kWarps));
   }
 
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
@@ -68,13 +78,16 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     if (last_wave.split()) {
       text << "; split-KV: " << last_wave.work_tiles << " work tile(s) split " << last_wave.splits
            << " ways to fill the GPU";
+    } else if (kernel.splits_varlen) {
+      text << "; split-KV of the sequences that would leave SMs idle";
     } else if (last_wave.sorted()) {
       text << "; the last " << last_wave.work_tiles << " work tile(s) longest first";
     }
     if (fallback) text << "; heads whose |q| |k| is too large for fp8 GEMMs are redone in bfloat16";
   }
 
-  LastWave last_wave{};  ///< Without its pointers.
+  LastWave last_wave{};          ///< Without its pointers.
+  VarlenSplits varlen_splits{};  ///< Likewise.
   KeyOrder order;
   std::optional<Fp8Fallback> fallback;
 

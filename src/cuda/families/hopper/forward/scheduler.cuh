@@ -87,7 +87,7 @@ class Scheduler {
     const u32 preassigned = sorted ? gridDim.x : preassigned_blocks(schedule);
     u32 index = blockIdx.x;
     // If the first work tile needs no global memory, it is found before the previous kernel ends.
-    if (kSparse || kConfig.fp8_kv || kConfig.reads_lengths || schedule.table != nullptr ||
+    if (kSparse || kConfig.descales() || kConfig.reads_lengths || schedule.table != nullptr ||
         params_.scores.sinks.present || index >= preassigned) {
       follow_previous_kernel(params_);
     }
@@ -122,6 +122,7 @@ class Scheduler {
  private:
   /// Sets the descriptor's `sequence` and `split`. `index` counts every split as a work tile.
   RAPT_INLINE bool find(u32 index, WorkDescriptor& work_tile, WorkTile& found) const {
+    if constexpr (kConfig.splits_varlen) return find_in_split_table(index, work_tile, found);
     const LastWave& last_wave = params_.last_wave;
     const int rank = static_cast<int>(index) - last_wave.first;
     work_tile.split = last_wave.split() ? rank : -1;
@@ -136,15 +137,38 @@ class Scheduler {
     return true;
   }
 
+  /// The same where a table has each tile of a sequence once for each of its splits. Those of a
+  /// surplus work tile (see `assign_rows`) get the index of another's result, and are dropped.
+  RAPT_INLINE bool find_in_split_table(u32 index, WorkDescriptor& work_tile,
+                                       WorkTile& found) const {
+    const Schedule& schedule = params_.schedule;
+    if (!find_work_tile(schedule, index, found)) return false;
+    work_tile.sequence = found.sequence;
+    const TileEntry& entry = schedule.table[index / schedule.heads];
+    const u32 splits = entry.splits;
+    u32 split = found.tile;
+    found.tile = divmod(split, entry.count / splits);
+    work_tile.splits = splits;
+    work_tile.own_split = split;
+    const u32 group = params_.group;
+    u32 kv_head = found.head;
+    const u32 packed_tile = found.tile * group + divmod(kv_head, group);
+    const u32 rank = (packed_tile * (schedule.heads / group) + kv_head) * splits + split;
+    work_tile.split = splits > 1 ? entry.first_result + static_cast<int>(rank) : -1;
+    return true;
+  }
+
   static RAPT_INLINE bool is_split(const WorkDescriptor& work_tile) {
     return kConfig.splits() && work_tile.split >= 0;
   }
 
   /// The key tiles that fall to this split.
   [[nodiscard]] RAPT_INLINE Range own_split(const WorkDescriptor& work_tile, Range tiles) const {
-    const u32 splits = params_.last_wave.splits;
+    const u32 splits = kConfig.splits_varlen ? work_tile.splits : params_.last_wave.splits;
     const int size = ceil_div<u32>(tiles.size(), splits);
-    const int begin = tiles.begin + work_tile.split % splits * size;
+    const int begin =
+        tiles.begin +
+        (kConfig.splits_varlen ? work_tile.own_split : work_tile.split % splits) * size;
     return tiles.intersect({begin, begin + size});
   }
 
@@ -185,7 +209,7 @@ class Scheduler {
     }
     RowTargets targets = RowTargets::of<kOutType, kScores.mask == kSparseMask>(
         params_.results, params_.scores, sequence, work.head, work.row, first_column(params_));
-    if constexpr (kConfig.fp8_kv) {
+    if constexpr (kConfig.descales()) {
       const auto descale = [&](int which) {
         return descale_at(params_.descale[which], sequence.batch, work_tile.kv_head);
       };

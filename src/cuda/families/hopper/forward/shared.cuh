@@ -58,6 +58,9 @@ struct WorkDescriptor {
   float descale;  ///< For fp8 inputs: the factor of Q K^T, unless it is in `scale_log2`.
   int split;      ///< Its index among all splits of the `LastWave`; negative if it is not split.
   bool exists;
+  // Only in a varlen batch that is split: its work tile's splits, and which of them it is.
+  u8 splits;
+  u8 own_split;
   WarpWork warps[4 * kConsumers];
 };
 inline constexpr int kDescriptorBytes = kConfig.descriptor_bytes();

@@ -1,0 +1,28 @@
+// Copies an fp8 tensor to a contiguous one of bfloat16, which is exact. A thread does 8 elements.
+
+#include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/passes/elements.cuh"
+#include "cuda/kernels/ptx/memory.cuh"
+
+namespace rapt::cuda {
+
+extern "C" __global__ void __launch_bounds__(WidenFp8Config::kThreads)
+    rapt_widen_fp8(const __grid_constant__ WidenFp8Params params) {
+  constexpr int kColumns = WidenFp8Config::kColumns;
+  constexpr int kVectors = RAPT_CONFIG(WidenFp8Config).vectors;
+  const Shape& shape = params.shape;
+  const u64 row = static_cast<u64>(global_thread()) / kVectors;
+  const u64 column = (global_thread() - row * kVectors) * kColumns;
+  ptx::follow_previous_kernel();
+  if (row >= shape.matrices() * shape.rows) return;
+  const uint2 bytes = *reinterpret_cast<const uint2*>(
+      params.tensor.at<u8>(row_offset(params.tensor, shape, row) + column));
+  ptx::Words wide;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    wide.word[i] = ptx::widen_e4m3<Scalar::bfloat16>(i < 2 ? bytes.x : bytes.y, i % 2);
+  }
+  ptx::st_global_v4(params.wide + global_thread() * kColumns, wide);
+}
+
+}  // namespace rapt::cuda
