@@ -106,7 +106,7 @@ class Splitter {
     int results;
   };
   static RAPT_INLINE Taken& taken() {
-    __shared__ Taken taken;
+    static __shared__ Taken taken;
     return taken;
   }
 
