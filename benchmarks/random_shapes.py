@@ -88,7 +88,7 @@ class SdpaWorkload(RandomWorkload):
         """Compiles what `_through_rapt` runs, which threads may not call at once."""
         arguments = dict(self.arguments)
         if "bias" in arguments:
-            arguments["mask"] = _sdpa._visible_in(arguments["bias"], arguments["q"].transpose(1, 2))
+            arguments["mask"] = _sdpa.visible_in(arguments["bias"], arguments["q"].transpose(1, 2))
         rapt.explain(**arguments)
 
 

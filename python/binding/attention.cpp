@@ -12,6 +12,7 @@
 
 #include <rapt/attention.hpp>
 #include <rapt/shapes.hpp>
+#include <rapt/weights.hpp>
 
 #include "core/operand_table.hpp"
 #include "module.hpp"
@@ -253,6 +254,24 @@ nb::object try_forward(const nb::tuple& tuple, const nb::tuple& options, int lse
   return Planned(tensors, options, nb::tuple()).forward(lse_terms, false, false);
 }
 
+/// The head axis of `sizes` says whether the heads are averaged. The call's v is ignored.
+nb::object weights_of(const nb::tuple& tensors, const nb::tuple& options, nb::handle sizes,
+                      bool float32) {
+  const Arguments given(tensors_of(tensors), options, nb::tuple());
+  const Tally tally("attention_weights", given.call);
+  const AttentionInputs& inputs = given.inputs;
+  Extents shape;
+  for (const nb::handle size : sizes) shape.push_back(scalar<std::int64_t>(size, "max_seqlen"));
+  const Allocated result = given.call.allocate(float32 ? DType::float32 : inputs.q.dtype, shape,
+                                               contiguous_strides(shape));
+  const View& weights = *result.view;
+  const AttentionOptions& own = given.options;
+  warm([&](Device gpu) { attention_weights(inputs, weights, on_device(own, gpu)); });
+  given.call.run(attention_weights_workspace_bytes(inputs, weights, own),
+                 [&](const Context& context) { attention_weights(inputs, weights, own, context); });
+  return result.tensor;
+}
+
 nb::object pack(const nb::tuple& tensors, const nb::tuple& /*options*/) {
   const TensorArgument mask = item_of(tensors, 0);
   const Call call(mask, "mask");
@@ -303,6 +322,7 @@ void bind_attention(nb::module_& module) {
   module.def("saved_bytes", [](Tuple tensors, Tuple options, Tuple needs) {
     return Planned(tensors_of(tensors), options, needs).saved_bytes();
   });
+  module.def("weights", &weights_of);
   module.def("pack_mask", &pack);
 }
 

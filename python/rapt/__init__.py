@@ -18,6 +18,7 @@ from rapt._residual import unrounded
 from rapt._rotary import rotary
 from rapt._rows import softmax
 from rapt._sdpa import scaled_dot_product_attention
+from rapt._weights import attention_weights
 
 __all__ = [
     "BadLengthsError",
@@ -29,6 +30,7 @@ __all__ = [
     "append_kv",
     "attention",
     "attention_backward",
+    "attention_weights",
     "check_errors",
     "create_block_mask",
     "cross_entropy",

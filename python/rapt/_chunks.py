@@ -18,7 +18,7 @@ _ROW_STEP = 16  # Dropout's origin must be a multiple of it.
 
 # The side whose tokens a tensor follows.
 _SIDES = {"q": "q", "dout": "q", "dlse": "q", "k": "k", "v": "k"}
-_LIKE_SCORES = ("bias", "second_bias", "mask")
+_LIKE_SCORES = ("bias", "second_bias", "mask", "dweights")
 # How many axes follow the batch axes. Every chunk gets the whole of any other tensor.
 _INNER_AXES = dict.fromkeys(("q", "k", "v", "dout", *_LIKE_SCORES), 3)
 _INNER_AXES |= {"dlse": 2, "alibi_slopes": 1, "seqlens_q": 0, "seqlens_k": 0, "q_offsets": 0}

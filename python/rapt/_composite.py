@@ -254,6 +254,7 @@ def attention(
     score_mod: str | None = None,
     score_numbers: Sequence[float] = (),
     return_max_scores: bool = False,
+    return_weights: bool = False,
     origin: Sequence[int] = (0, 0, 0, 0),
     start: tuple[int, int] = (0, 0),
     **score_tensors: Tensor,
@@ -262,7 +263,8 @@ def attention(
 
     Without a `dropout_key`, PyTorch draws the dropout pattern. The max scores, which come third,
     are only for calls without sinks or packed sequences. If this is a chunk of a call, `start` is
-    its first sequence and row, from which dropout and a score function count.
+    its first sequence and row, from which dropout and a score function count. With
+    `return_weights` the only result is the weights, for the longest of any packed sequences.
     """
     if unknown := [name for name in score_tensors if not name.startswith("score_tensor")]:
         raise TypeError(f"the formula for attention lacks the option {unknown[0]}")
@@ -316,6 +318,8 @@ def attention(
         exponentials = exponentials * kept / ((1 - dropout_p) or 1)
     elif dropout_p:
         exponentials = torch.nn.functional.dropout(exponentials, dropout_p)
+    if return_weights:
+        return (exponentials / row_sum,)
     out, lse = (exponentials @ v / row_sum).where(q_used, 0), row_max + row_sum.log()
 
     if cu_seqlens_q is None:

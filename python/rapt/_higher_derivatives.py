@@ -4,8 +4,9 @@ Queries do not interact, so a derivative of any order is a sum over chunks of qu
 one node of the graph, which saves only its inputs. Its backward pass is another such sum, of the
 formula differentiated once more. So no order holds the scores of more than one chunk.
 
-Tensors go by key. A key is the name of a tensor of the call, "dout" or "dlse". A cotangent has the
-key of the tensor that it is shaped like, followed by a slash and the order of the derivative.
+Tensors go by key. A key is the name of a tensor of the call, "dout", "dlse" or "dweights". A
+cotangent has the key of the tensor that it is shaped like, followed by a slash and the order of the
+derivative.
 """
 
 from collections.abc import Callable, Iterable
@@ -31,16 +32,30 @@ def _name(key: str) -> str:
     return key.partition("/")[0]
 
 
-def _attend(call: Keyed) -> Keyed:
-    """The output and the LSE, under the keys of their cotangents."""
+def _for_formula(call: Keyed) -> Keyed:
     arguments = {
         key: x for key, x in call.items() if key not in _NOT_FOR_FORMULA and "/" not in key
     }
     if (shape := arguments.pop("packed_mask_shape", None)) is not None:
         sparse, window = arguments.pop("sparse_mask", None), arguments.pop("mask_window", ())
         arguments["mask"] = _composite.unpacked(call["mask"], shape, sparse, *window)
-    out, lse = _composite.attention(**arguments)
+    return arguments
+
+
+def _attend(call: Keyed) -> Keyed:
+    """The output and the LSE, under the keys of their cotangents."""
+    out, lse = _composite.attention(**_for_formula(call))
     return {"dout": out.to(call["dout"].dtype), "dlse": lse}
+
+
+def _weigh(call: Keyed) -> Keyed:
+    """The weights, in the shape and type of their cotangent."""
+    like = call["dweights/0"]
+    (weights,) = _composite.attention(**_for_formula(call), return_weights=True)
+    if like.shape[-3] == 1:
+        weights = weights.mean(-3, keepdim=True)
+    padding = (0, like.shape[-1] - weights.shape[-1], 0, like.shape[-2] - weights.shape[-2])
+    return {"dweights": torch.nn.functional.pad(weights, padding).to(like.dtype)}
 
 
 @dataclass(frozen=True)
@@ -148,3 +163,12 @@ def second_derivatives(
     attention = _Derivative(_attend, tuple(seeds), 0, options, _chunks.plan(options | tensors))
     first = attention.pulled_back(wanted, {key: key for key in seeds})
     return first.gradients(tensors, [name for name in needed if name in tensors], wanted)
+
+
+def gradients_of_weights(
+    call: tuple[Tensors, Options], dweights: Tensor, needed: list[str]
+) -> dict[str, Tensor]:
+    """Pulls a cotangent of `attention_weights` back to the call's tensors."""
+    tensors, options = _present(Tensors._fields, call[0]), _present(Options._fields, call[1])
+    weights = _Derivative(_weigh, ("dweights",), 0, options, _chunks.plan(options | tensors))
+    return weights.gradients(tensors, needed, {"dweights": dweights})

@@ -24,12 +24,12 @@ _OPTION_COUNT = len(Options._fields)
 _GRADIENT_SLOTS = tuple(map(Tensors._fields.index, DIFFERENTIABLE))
 _GRADIENTS = tuple(OPERANDS[slot] for slot in _GRADIENT_SLOTS)
 _FIRST_DEFAULT, _MASK = map(Tensors._fields.index, ("page_table", "mask"))
-_TABLE = (
+CALL_TABLE = (
     *(f"Tensor{'' if x.required else '?'} {x.name}" for x in OPERANDS[:_FIRST_DEFAULT]),
     *(f"Tensor? {x.name}=None" for x in OPERANDS[_FIRST_DEFAULT:]),
     *_core.OPTIONS,
-    "bool[] needs",
 )
+_TABLE = (*CALL_TABLE, "bool[] needs")
 
 
 def required_gradients(tensors: Flat) -> tuple[bool, ...]:
@@ -78,7 +78,7 @@ def _as_one_call(mapped: Flat, stacks: Flat, options: Flat) -> Flat | None:
     return tensors._replace(mask=tensors.mask[:1]) if is_shared else tensors
 
 
-def _with_aligned_masks(mapped: Flat, stacks: Flat, options: Flat) -> Flat:
+def with_aligned_masks(mapped: Flat, stacks: Flat, options: Flat) -> Flat:
     """Pads a stack of packed masks, so that each starts at a multiple of 16 bytes."""
     if _named(stacks, options)[1].packed_mask_shape is None or not mapped[_MASK]:
         return stacks
@@ -156,7 +156,7 @@ class _Forward(Operation):
 
     def run_mapped(self, mapped: Flat, stacks: Flat, options: Flat, **keywords: bool) -> Flat:
         if (tensors := _as_one_call(mapped, stacks, options)) is None:
-            stacks = _with_aligned_masks(mapped, stacks, options)
+            stacks = with_aligned_masks(mapped, stacks, options)
             return super().run_mapped(mapped, stacks, options, **keywords)
         out, lse, saved, residual, maxima = self.call_operator(tensors, options, **keywords)
         size = out.shape[0]
@@ -219,7 +219,7 @@ class _Backward(Operation):
         tensors = _as_one_call(mapped, stacks, options)
         # `saved` is laid out for the forward call, which was one call only if it was mapped too.
         if tensors is None or (saved is not None and not mapped[self.tensor_names.index("saved")]):
-            return super().run_mapped(mapped, _with_aligned_masks(mapped, stacks, options), options)
+            return super().run_mapped(mapped, with_aligned_masks(mapped, stacks, options), options)
         saved, residual = (x if x is None else x.contiguous().flatten() for x in (saved, residual))
         gradients = self.call_operator((*tensors, out, lse, saved, dout, dlse, residual), options)
         return tuple(x.expand(out.shape[0], 0) if x.dim() == 1 else x for x in gradients)

@@ -112,6 +112,11 @@ class _Clone(Operation):
 _opaque_clone = _Clone().operator
 
 
+def opaque_copy(x: Tensor) -> Tensor:
+    """A copy that `torch.compile` keeps."""
+    return _opaque_clone(x) if is_dynamo_compiling() else x.clone()
+
+
 def attend_with_copies(
     arguments: Arguments, scale: float | None, enable_gqa: bool, order: Order, unsaved: int
 ) -> Tensor:
@@ -126,8 +131,7 @@ def attend_with_copies(
     # Of a boolean mask, only its packed bits are ever saved.
     is_tensor = mask is not None and not _sdpa.is_causal_bias(mask)
     if training and unsaved & MASK and is_tensor and mask.is_floating_point():
-        mask = _sdpa.without_repeats(mask)
-        mask = _opaque_clone(mask) if is_dynamo_compiling() else mask.clone()
+        mask = opaque_copy(_sdpa.without_repeats(mask))
     out = _sdpa.attend((query, key, value, mask, *rest), scale, enable_gqa, order)
     if not unsaved & OUTPUT:
         return out

@@ -9,10 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import checkpoint
 
-from rapt import _flex_routing, _norm_routing, _private, _selective, _varlen_routing
+from rapt import (
+    _flex_routing,
+    _multi_head,
+    _norm_routing,
+    _private,
+    _routing,
+    _selective,
+    _varlen_routing,
+)
 from rapt._enable import enable
 from rapt._private import addmm_activation
-from rapt._report import count_fallback
 from rapt._routing import copy_of, notice, refusal, scaled_dot_product_attention, show_original
 from rapt._sdpa import without_repeats
 
@@ -24,13 +31,20 @@ _PYTORCH_CHECKPOINT = getattr(*_private.CHECKPOINT_GENERATOR)
 # The compiler does not look inside the functions of torch.nn.functional that it knows. It would
 # not notice that this one now calls Rapt, and its caches would mix up the two.
 _traceable_multi_head = copy_of(_PYTORCH_MULTI_HEAD)
-# That is the default, so it draws no warning.
-_NEEDS_WEIGHTS = "nn.MultiheadAttention was not given need_weights=False"
 
 
 def multi_head_attention_forward(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
-    if options.get("need_weights", arguments[15] if len(arguments) > 15 else True):
-        count_fallback("attention", _NEEDS_WEIGHTS)
+    needs_weights = options.get("need_weights", arguments[15] if len(arguments) > 15 else True)
+    if not (needs_weights and _routing.enabled):
+        return _pytorch_multi_head(*arguments, **options)
+    if not isinstance(outcome := _multi_head.forward(arguments, options), str):
+        return outcome
+    results = _pytorch_multi_head(*arguments, **options)
+    notice(outcome)
+    return results
+
+
+def _pytorch_multi_head(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     if torch.compiler.is_compiling():
         return _traceable_multi_head(*arguments, **options)
     # The original would announce to subclasses and modes whatever has its name, which is this.
@@ -82,13 +96,17 @@ def _native_multi_head_attention(
 ) -> tuple[Tensor, Tensor | None]:
     # Only the form in which nn.MultiheadAttention calls it.
     if len(rest) == 8 and query is key is value:
-        *weights, mask, need_weights, _, mask_type = rest
-        if need_weights:
-            count_fallback("attention", _NEEDS_WEIGHTS)
-        elif _takes_fast_path(query, heads):
+        *weights, mask, need_weights, average, mask_type = rest
+        if _takes_fast_path(query, heads):
             # The module comes here only with boolean masks, which it has turned into 0 and -inf.
             mask = None if mask is None else without_repeats(mask) != 0
-            return _self_attention(query, heads, tuple(weights), mask, mask_type), None
+            if not need_weights:
+                return _self_attention(query, heads, tuple(weights), mask, mask_type), None
+            visible = _as_attn_mask(mask, mask_type, query)
+            outcome = _multi_head.self_attention(query, heads, weights, visible, average)
+            if not isinstance(outcome, str):
+                return outcome
+            notice(outcome)
     return _PYTORCH_FUSED_ATTENTION(query, key, value, embed_dim, heads, *rest, **named)
 
 

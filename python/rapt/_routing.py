@@ -179,6 +179,23 @@ def class_of(arguments: Arguments) -> tuple[Any, ...]:
     return (*sizes, *kinds, _sdpa.may_train(*tensors), bool(arguments[4]), arguments[5])
 
 
+def note_failure(error: Exception, arguments: Arguments) -> str:
+    """The reason to give for an error that is no real fault."""
+    if (reason := _probe.reason_for(error)) != _probe.REFUSED:
+        not_compiled.add(class_of(arguments))
+    return reason
+
+
+def known_failure(arguments: Arguments) -> str:
+    """The reason to give if a kernel for such calls could not be compiled, or ""."""
+    if not (not_compiled and class_of(arguments) in not_compiled):
+        return ""
+    if arguments[4]:
+        # As the call that failed did, which checkpointing may now be repeating.
+        draw_dropout_key(arguments[0])
+    return _probe.NOT_COMPILED
+
+
 def _indirect_verdict(arguments: Arguments, scale: float | None, enable_gqa: bool) -> Verdict:
     query, key, value, mask, dropout_p, is_causal = arguments
     if query.is_nested or key.is_nested or value.is_nested:
@@ -222,15 +239,9 @@ def _attend(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | st
         backend, (reason, order, unsaved) = known
         if reason:
             return reason
-        if (
-            (direct or not is_dynamo_compiling())
-            and not_compiled
-            and class_of(arguments) in not_compiled
-        ):
-            if arguments[4]:
-                # As the call that failed did, which checkpointing may now be repeating.
-                draw_dropout_key(arguments[0])
-            return _probe.NOT_COMPILED
+        is_eager = direct or not is_dynamo_compiling()
+        if is_eager and not_compiled and (reason := known_failure(arguments)):
+            return reason
         if unsaved:
             return attend_with_copies(arguments, scale, gqa, order, unsaved)
         query, key, value, mask, dropout_p, is_causal = arguments
@@ -245,9 +256,7 @@ def _attend(arguments: Arguments, scale: float | None, gqa: bool) -> Tensor | st
         if _probe.is_real_fault(error):
             raise
         # PyTorch either accepts these arguments or raises the error that callers expect.
-        if (reason := _probe.reason_for(error)) != _probe.REFUSED:
-            not_compiled.add(class_of(arguments))
-        return reason
+        return note_failure(error, arguments)
 
 
 def copy_of(function: Any) -> Any:

@@ -115,7 +115,7 @@ def translate(arguments: Arguments, enable_gqa: bool) -> tuple[Translated, tuple
         if attn_mask.dtype == torch.bool:
             mask = attn_mask
         else:
-            mask, bias = _visible_in(attn_mask, query), attn_mask
+            mask, bias = visible_in(attn_mask, query), attn_mask
     return (query, key, value, mask, bias, dropout_p, is_causal, q_offset), out_shape
 
 
@@ -275,7 +275,7 @@ def _is_small_on_a_gpu(query: Tensor, keys: int) -> bool:
     return math.prod(matrices) * max(rows, 64) * keys * columns <= _SMALL_CALL
 
 
-def _visible_in(bias: Tensor, query: Tensor) -> Tensor | None:
+def visible_in(bias: Tensor, query: Tensor) -> Tensor | None:
     """Where a float mask is not -inf, so that its empty tiles are skipped.
 
     None where finding that out would cost more than it could gain: for a bias that is learned or

@@ -152,12 +152,14 @@ def attention(
     descale: Sequence[Tensor | None] | None = None,
     softmax: Softmax = softmax_with_lse,
     return_max_scores: bool = False,
+    weights: str | None = None,
 ) -> tuple[Tensor, ...]:
     """The output and LSE of `rapt.attention`, differentiable to any order, and any max scores.
 
     `keep`, shaped like a mask, names the probabilities that dropout keeps; without it they are
     drawn by PyTorch. `softmax` receives the scores with the sink as one more column. `score_mod`
-    gets the visible scores and their positions, each as a tensor of one axis.
+    gets the visible scores and their positions, each as a tensor of one axis. With `weights` of
+    "heads" or "mean", the result of `rapt.attention_weights` takes the place of the output.
     """
     if page_table is not None:
         k, v = gather_pages(k, page_table), gather_pages(v, page_table)
@@ -212,6 +214,8 @@ def attention(
         per_row.append(padded.amax(-1, keepdim=True))
     per_row = [queries.scatter(x, -math.inf)[..., 0] for x in per_row]
     out = queries.scatter(_matmul(probabilities, v), 0)
+    if weights is not None:
+        out = probabilities.mean(-3) if weights == "mean" else probabilities
     return out, *(x if queries.heads_first else x.mT for x in per_row)
 
 

@@ -5,6 +5,7 @@
 #include "core/mask_problem.hpp"
 #include "core/rotary_backend.hpp"
 #include "core/row_backend.hpp"
+#include "core/weights_backend.hpp"
 
 #if !RAPT_WITH_CUDA
 
@@ -19,6 +20,12 @@ namespace {
 }  // namespace
 
 std::unique_ptr<Backend> plan_attention(const Problem& problem) { refuse(problem.device.index); }
+
+std::size_t weights_workspace_bytes(const WeightsCall& /*call*/) { return 0; }
+
+void attention_weights(const WeightsCall& call, const Context& /*context*/) {
+  refuse(call.problem.device.index);
+}
 
 std::unique_ptr<RowBackend> plan_rows(const RowProblem& problem) { refuse(problem.device.index); }
 

@@ -26,7 +26,7 @@ inline OwnedRows checked_rows(const SideLayout& side, const SideNames& names, in
   if (const OwnedRows unlimited = relaxed.claim(batch, floor, last); !unlimited.bad) {
     fail(Error::Kind::lengths, side.used.present ? names.used : names.offsets, " gives sequence ",
          index, " a length of ", unlimited.used.size(), ", but the mask or bias covers only ",
-         side.limit);
+         side.limit, " (or, in attention_weights, the result does)");
   }
   relaxed.used.present = false;
   if (const OwnedRows whole = relaxed.claim(batch, floor, last); !whole.bad) {

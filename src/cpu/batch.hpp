@@ -41,6 +41,9 @@ std::vector<u8> run_keeping_subnormals(const Batch& batch, Call& call, const aut
   return marks;
 }
 
+/// Throws if a pass has set `Call::fault`.
+void check_no_fault(bool fault);
+
 // The two passes write the rows of every sequence, and leave the gaps alone.
 void forward(const Batch& batch);
 void backward(const Batch& batch, const GradientOperands& gradients);

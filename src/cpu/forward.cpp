@@ -146,6 +146,12 @@ class Schedule {
 
 }  // namespace
 
+void check_no_fault(bool fault) {
+  if (!fault) return;
+  fail(Error::Kind::lengths, "score_mod indexes a tensor out of range, or divides an integer by ",
+       "0, for a score that is not masked");
+}
+
 void forward(const Batch& batch) {
   const Schedule schedule(batch);
   Call call = batch.call;
@@ -155,10 +161,7 @@ void forward(const Batch& batch) {
   call.fault = &fault;
   const std::vector<u8> float_gemms =
       run_keeping_subnormals(batch, call, [&](const Call& each) { schedule.run(each); });
-  if (fault) {
-    fail(Error::Kind::lengths, "score_mod indexes a tensor out of range, or divides an integer by ",
-         "0, for a score that is not masked");
-  }
+  check_no_fault(fault);
   if (std::ranges::count(overflowed, u8{1}) > 0) {
     call.prob_scale = kSafeProbScale;
     schedule.run(call);

@@ -142,16 +142,15 @@ def static_generation(model, inputs):
 
 @torch.no_grad()
 def attention_weights(model, inputs):
-    """These may be refused, but not left out."""
     output = model(**inputs, output_attentions=True)
     _require(isinstance(output, dict))
     weights = _tensors([x for name, x in output.items() if "attentions" in name])
-    _require(weights or any("attentions" in name for name in output))
+    _require(weights)
     return weights
 
 
 # The scenarios in which a model may refuse a call, with the argument that the error must name.
-REFUSABLE = {attention_weights: "output_attentions", packing: "cu_seq_lens"}
+REFUSABLE = {packing: "cu_seq_lens"}
 SCENARIOS = (
     outputs,
     left_padding,

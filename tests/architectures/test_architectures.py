@@ -24,6 +24,7 @@ RIGHT = {
     "modernbert": "has a window on both sides",
     "siglip2_vision_model": "hands its mask to PyTorch's attention",
     "pix2struct_vision_model": "does not tell its layers of output_attentions",
+    "granite_swa": "leaves its sinks out of its weights",
     "informer": "relies on having no mask",
 }
 REFUSED = {
@@ -85,7 +86,7 @@ def test_refused(name):
     [
         ("doge", _mask.LazyMask, "tensor", lambda mask: torch.zeros(mask.shape), "outputs"),
         ("deepseek_v32", _attend, "_selection", lambda *_: None, "outputs"),
-        ("pix2struct_vision_model", _loading, "refuse_weights", lambda *_: None, "weights"),
+        ("pix2struct_vision_model", _loading, "_before_forward", lambda *_: None, "weights"),
         ("mpnet", _loading, "_check", lambda *_: None, "never reaches Rapt"),
     ],
 )

@@ -361,6 +361,26 @@ def check(arguments, dout="random", dlse=None, function=attention):
     return results
 
 
+def weights_of(arguments, average=False, **options):
+    """The weights of a call of `attention`."""
+    given = {name: x for name, x in arguments.items() if name != "v"}
+    return rapt.attention_weights(**given, average_heads=average, **options)
+
+
+def check_weights(arguments, average=False):
+    """Holds the weights and their gradients to the accuracy rule, and returns them."""
+    weights = weights_of(arguments, average)
+    dweights = None
+    if weights.requires_grad:
+        values = torch.randn(weights.shape, generator=torch.Generator().manual_seed(-3))
+        dweights = values.to(weights)
+    results = accuracy.evaluate(lambda **_: (weights, weights), arguments, dweights)
+    del results["lse"]
+    formula = for_reference(arguments) | dict(weights="mean" if average else "heads")
+    require(results, accuracy.expect(formula, dweights))
+    return weights.detach()
+
+
 def check_case(case, device):
     arguments = case.arguments(device)
     check(arguments, dlse=random_dlse(arguments) if case.dlse else None)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from cases import BF16, FP16, FP32, check_case, over
+from cases import BF16, FP16, FP32, check_case, check_weights, over
 from draws import draw_shape, draw_variant
 
 
@@ -27,3 +27,13 @@ def test_random_combinations(case, device):
 @pytest.mark.parametrize("device", [torch.device("cpu")], ids=str)
 def test_more_combinations_where_nothing_is_compiled(case, device):
     check_case(case, device)
+
+
+@over(draw(3, variants=3, shapes=2, dtypes=[BF16, FP16], shortest=60))
+def test_weights_of_random_combinations(case, device):
+    check_weights(case.arguments(device), average=case.dlse)
+
+
+@over(draw(4, variants=16, shapes=1, dtypes=[BF16, FP16, FP32], shortest=1))
+def test_weights_of_more_combinations_where_nothing_is_compiled(case):
+    check_weights(case.arguments(torch.device("cpu")), average=case.dlse)

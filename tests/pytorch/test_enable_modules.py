@@ -43,16 +43,6 @@ def test_modules_are_routed(kind, masks, training, device):
         check_routed(lambda: with_gradients(forward, x) if training else forward(x))
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_calls_that_need_weights_stay_with_pytorch(training):
-    module, x = (
-        nn.MultiheadAttention(16, 2, batch_first=True).train(training),
-        torch.randn(2, 9, 16),
-    )
-    with torch.no_grad():
-        check_routed(lambda: module(x, x, x), calls_expected=0)
-
-
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_an_encoder_that_nests_its_input_still_zeroes_the_padding():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)

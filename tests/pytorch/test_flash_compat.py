@@ -242,7 +242,6 @@ def test_rng_state_carries_dropout_to_the_backward_pass(device):
 def test_unsupported_arguments_raise(subtests):
     q = torch.ones(1, 4, 2, 8)
     calls = {
-        "return_attn_probs": lambda: fa2.flash_attn_func(q, q, q, 0.1, return_attn_probs=True),
         "qv": lambda: fa3.flash_attn_func(q, *[q.to(torch.float8_e4m3fn)] * 2, qv=q),
     }
     for name, call in calls.items():

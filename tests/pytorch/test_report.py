@@ -68,16 +68,17 @@ def test_every_fallback_is_counted_with_its_reason():
     def run():
         for _ in range(3):
             F.scaled_dot_product_attention(*[x.double()] * 3)
-        module(x, x, x)
-        with torch.no_grad():
-            module.eval()(x, x, x)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            module(x, x, x)
+            with torch.no_grad():
+                module.eval()(x, x, x)
 
     with enabled_afresh():
         report = counted(run)
     assert not report.calls
     assert report.fallbacks == {
         ("attention", "Rapt has no kernels for torch.float64 on cpu"): 3,
-        ("attention", "nn.MultiheadAttention was not given need_weights=False"): 2,
+        ("attention", "sdpa_kernel asks for the math back end"): 2,
     }
     assert re.search("Left to PyTorch:\n +3 +attention +Rapt has no kernels", str(report))
 

@@ -295,7 +295,6 @@ def test_indices_choose_keys_and_negative_ones_none():
 @pytest.mark.parametrize(
     "options",
     [
-        dict(output_attentions=True),
         dict(head_mask=torch.ones(2)),
         dict(an_argument_of_a_later_version=0),
         dict(block_indices=torch.zeros(1, 1, 4, 1).long()),
@@ -316,3 +315,19 @@ def test_arguments_with_no_bearing_on_attention_pass(request):
     options = dict(token_type_ids=tokens, num_items_in_batch=3, head_mask=None, step=7)
     actual = model(tokens, labels=tokens, output_attentions=False, image_sizes=[8], **options)
     assert torch.equal(actual.logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_weights_are_those_of_eager(packed, device):
+    ours, eager = pair("llama", device)
+    tokens = torch.arange(9, device=device)[None]
+    options = dict(output_attentions=True, use_cache=False)
+    if packed:
+        options["position_ids"] = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]], device=device)
+    offsets = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), integers(device, 0, 4, 9))
+    actual = ours(tokens, **options, **offsets if packed else {})
+    assert_near(actual.attentions, eager(tokens, **options).attentions, ROUNDINGS)
+
+    with pytest.raises(ValueError, match="head_mask"):
+        ours(tokens, head_mask=tokens, **options)
+    assert attend(LAYER, *torch.randn(3, 1, 2, 3, 8), None)[1] is None  # The request has ended.

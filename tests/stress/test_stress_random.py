@@ -11,7 +11,7 @@ import random
 
 import pytest
 import torch
-from cases import BF16, FP16, FP32, for_reference, random_dlse, random_dout, run
+from cases import BF16, FP8, FP16, FP32, check_weights, for_reference, random_dlse, random_dout, run
 from draws import draw_cache, draw_layout, draw_shape, draw_variant
 from torch.utils._pytree import tree_map_only
 
@@ -169,6 +169,17 @@ def check_all(cases, device):
 
 def test_an_option_set_in_many_shapes_and_layouts(seed, device, pytestconfig):
     check_all(draw_set(seed, 25 if pytestconfig.getoption("stress") else 2), device)
+
+
+def test_the_weights_of_an_option_set(seed, device, pytestconfig):
+    for case in draw_set(seed, 5 if pytestconfig.getoption("stress") else 1):
+        dtype = BF16 if case.dtype == FP8 else case.dtype
+        case = thinned(case.but(dtype=dtype, cache_dtype=None, descale=None, page=None))
+        arguments = moved(draw_call(case)[0], device)
+        if case.block_mask:
+            arguments["mask"] = case.arguments(device)["mask"]
+        check_weights(arguments, average=case.dlse)
+    rapt.check_errors()
 
 
 def test_an_option_set_with_too_few_queries_to_fill_a_gpu(seed, gpu):

@@ -1,7 +1,7 @@
 """FlashAttention 2's functions, on Rapt.
 
-Maximum lengths and `num_splits` are accepted and not needed. As there, a row that sees no key has
-an LSE of +inf.
+`num_splits` is accepted and not needed, and only `S_dmask` needs the maximum lengths. As there, a
+row that sees no key has an LSE of +inf.
 """
 
 import inspect
@@ -12,17 +12,30 @@ import torch
 from torch import Tensor
 
 from rapt import _lse
-from rapt._call import draw_dropout_key
+from rapt._call import autocast_dtype, draw_dropout_key
 from rapt._sdpa import as_number
+from rapt._weights import attention_weights
 from rapt.compat import _flash
 
+_ROUNDED_TO = 128  # Both lengths in `S_dmask`.
 
-def _refuse_probabilities(name: str, wanted: bool, dropout_p: float) -> None:
-    if wanted and dropout_p > 0:
-        raise NotImplementedError(
-            f"{name} with dropout_p = {dropout_p} asks for the matrix of probabilities, which Rapt "
-            "never forms; rapt.attention(..., return_lse=True) gives the LSE with dropout"
-        )
+
+def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
+    """The keys that share a maximum in `S_dmask`, which here are all of them."""
+    return 2**30
+
+
+@torch.no_grad()
+def _s_dmask(q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
+    """exp(score - the row's maximum), negated where dropout dropped it."""
+    kept = attention_weights(q, k, dtype=torch.float32, **options) > 0
+    undropped: dict[str, Any] = options | {"dropout_p": 0.0}
+    signed = attention_weights(q, k, dtype=torch.float32, **undropped)
+    if signed.numel() > 0:
+        signed /= signed.amax(-1, keepdim=True).clamp(min=torch.finfo(signed.dtype).tiny)
+    signed = signed.where(kept | (signed == 0), -signed).to(autocast_dtype(q))
+    rows, columns = signed.shape[-2:]
+    return torch.nn.functional.pad(signed, (0, -columns % _ROUNDED_TO, 0, -rows % _ROUNDED_TO))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: dict[str, Any]) -> Any:
@@ -33,6 +46,23 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, options: dict[str
         return _flash.attention(q, k, v, **options)
     out, lse = _flash.attention(q, k, v, return_lse=True, **options)
     return out, _lse.with_empty_rows_as(lse, torch.inf), q.new_empty(0)
+
+
+def _with_probabilities(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], longest: tuple[int, int] = (0, 0)
+) -> Any:
+    """The output, the LSE and `S_dmask`, which as in the original is empty without dropout."""
+    if not options["dropout_p"]:
+        return _attend(q, k, v, True, options)
+    if options.get("page_table") is not None:
+        raise NotImplementedError("block_table is given, but paged keys have no probabilities")
+    if "dropout_key" not in options:
+        options["dropout_key"] = draw_dropout_key(q)
+    out, lse, _ = _attend(q, k, v, True, options)
+    for side, length in zip("qk", longest, strict=True):
+        if options.get(f"cu_seqlens_{side}") is not None:
+            options[f"max_seqlen_{side}"] = as_number(f"max_seqlen_{side}", length)
+    return out, lse, _s_dmask(q, k, options)
 
 
 def flash_attn_func(
@@ -49,10 +79,11 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q is (B, Sq, H, D); k and v are (B, Sk, Hk, D)."""
-    _refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
     options["dropout_p"], options["alibi_slopes"] = dropout_p, alibi_slopes
-    return _attend(q, k, v, return_attn_probs, options)
+    if return_attn_probs:
+        return _with_probabilities(q, k, v, options)
+    return _attend(q, k, v, False, options)
 
 
 def flash_attn_varlen_func(
@@ -74,14 +105,15 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """q is (T, H, D); k and v are (Tk, Hk, D), or (pool, page size, Hk, D) with `block_table`."""
-    _refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
     options = _flash.options(softmax_scale, causal, window_size, softcap, deterministic)
     options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
     if block_table is not None:
         keys = _flash.Keys(k, v, offsets=cu_seqlens_k, page_table=block_table)
         options |= keys.keywords(q, cu_seqlens_q, None)
     options["dropout_p"], options["alibi_slopes"] = dropout_p, alibi_slopes
-    return _attend(q, k, v, return_attn_probs, options)
+    if return_attn_probs:
+        return _with_probabilities(q, k, v, options, (max_seqlen_q, max_seqlen_k))
+    return _attend(q, k, v, False, options)
 
 
 def _with_usual_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -205,8 +237,7 @@ def _flash_attn_varlen_forward(
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, the LSE, an empty tensor, and the `rng_state` to give to the backward pass."""
-    _refuse_probabilities("return_softmax", return_softmax, dropout_p)
+    """The output, the LSE, `S_dmask`, and the `rng_state` to give to the backward pass."""
     key = draw_dropout_key(q) if dropout_p else q.new_empty(1, dtype=torch.int64)
     keys = _flash.Keys(k, v, seqused_k, cu_seqlens_k, block_table)
     if leftpad_k is not None:
@@ -214,8 +245,12 @@ def _flash_attn_varlen_forward(
     options = _flash.options(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options |= keys.keywords(q, cu_seqlens_q, None)
     options |= {"alibi_slopes": alibi_slopes, "dropout_p": dropout_p, "dropout_key": key}
-    out, lse, empty = _attend(q, keys.k, keys.v, True, options)
-    return out, lse, empty, key.expand(2)
+    if return_softmax:
+        longest = (max_seqlen_q, max_seqlen_k)
+        out, lse, s_dmask = _with_probabilities(q, keys.k, keys.v, options, longest)
+    else:
+        out, lse, s_dmask = _attend(q, keys.k, keys.v, True, options)
+    return out, lse, s_dmask, key.expand(2)
 
 
 def _flash_attn_forward(

@@ -1,11 +1,13 @@
 """The attention function that the layers of a model call."""
 
+import threading
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import rapt
+from rapt._call import draw_dropout_key
 from rapt._sdpa import with_rank, without_repeats
 from rapt.integrations.transformers._mask import LazyMask
 from rapt.integrations.transformers._packing import packed_options
@@ -36,6 +38,14 @@ IS_CAUSAL_UNUSED: set[type] = set()
 LAYER_NAMES: dict[type, tuple[frozenset[str], frozenset[str]]] = {}
 
 
+class _Request(threading.local):
+    model = 0  # Its `id`, since `torch.compile` cannot compare modules.
+
+
+# The running model that was asked for attention weights. Some never tell their layers.
+weights_request = _Request()
+
+
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -57,8 +67,8 @@ def attend(
     deterministic: bool | None = None,
     output_attentions: bool | None = None,
     **others: Any,
-) -> tuple[Tensor, None]:
-    """Takes (B, H, S, D) tensors and gives (B, Sq, H, Dv), with no attention weights.
+) -> tuple[Tensor, Tensor | None]:
+    """Takes (B, H, S, D) tensors. Gives (B, Sq, H, Dv), and the weights if they are asked for.
 
     A mask holds the whole pattern, as under "eager". `is_causal` and `sliding_window` describe it
     for a caller that has none.
@@ -71,7 +81,7 @@ def attend(
                 "attention, leave it out or add its name to "
                 "rapt.integrations.transformers.IGNORED_ARGUMENTS"
             )
-    refuse_weights(module, output_attentions)
+    output_attentions = output_attentions or weights_request.model != 0
     if s_aux is not None and sinks is not None:
         raise ValueError("s_aux and sinks are two names for one argument, but both were given")
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
@@ -108,23 +118,37 @@ def attend(
         options = pattern.options()
     else:
         offsets = (cu_seq_lens_q, cu_seq_lens_k)
-        options = packed_options(pattern, offsets, bool(biases), attention_mask is not None)
+        needs_mask = bool(biases or output_attentions)  # Both are indexed by the batch's rows.
+        options = packed_options(pattern, offsets, needs_mask, attention_mask is not None)
     packed = "cu_seqlens_q" in options
     sinks = sinks if s_aux is None else s_aux
     row_sinks, sinks = (sinks, None) if sinks is not None and sinks.ndim == 4 else (None, sinks)
-    results = rapt.attention(
-        *(x.flatten(0, 1) if packed else x for x in (q, k, v)),
-        scale=scaling,
-        softcap=softcap or None,
-        sinks=sinks,
-        bias=biases if len(biases) == 2 else biases[0] if biases else None,
-        dropout_p=dropout if getattr(module, "training", True) else 0.0,
-        deterministic=deterministic or None,
-        return_lse=row_sinks is not None,
-        **options,
-    )
-    out = results if row_sinks is None else _with_row_sinks(results, row_sinks, shape[:2])
-    return out.unflatten(0, shape[:2]) if packed else out, None
+    options = options | {
+        "scale": scaling,
+        "softcap": softcap or None,
+        "sinks": sinks,
+        "bias": biases if len(biases) == 2 else biases[0] if biases else None,
+        "dropout_p": dropout if getattr(module, "training", True) else 0.0,
+        "deterministic": deterministic or None,
+    }
+    if output_attentions and options["dropout_p"]:
+        options["dropout_key"] = draw_dropout_key(q)
+    inputs = (x.flatten(0, 1) if packed else x for x in (q, k, v))
+    out = rapt.attention(*inputs, return_lse=row_sinks is not None, **options)
+    weights = _weights(module, q, k, options) if output_attentions else None
+    if row_sinks is not None:
+        out, lse = out
+        share = _share_of_keys(lse, row_sinks, shape[:2])
+        out = (out * share).to(out.dtype)
+        weights = None if weights is None else (weights * share.transpose(1, 2)).to(weights.dtype)
+    return out.unflatten(0, shape[:2]) if packed else out, weights
+
+
+def _weights(module: nn.Module, q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
+    # Granite's eager function applies its sinks to the output, by an LSE, and not to the weights.
+    if type(module) in LAYER_NAMES and "logsumexp" in LAYER_NAMES[type(module)][1]:
+        options = options | {"sinks": None}
+    return rapt.attention_weights(q, k, **options)
 
 
 def _is_irrelevant(module: nn.Module, name: str) -> bool:
@@ -137,19 +161,10 @@ def _is_irrelevant(module: nn.Module, name: str) -> bool:
     return (name in model_inputs or name.startswith(_MEDIA)) and name not in own_names
 
 
-def refuse_weights(module: nn.Module, requested: bool | None) -> None:
-    if requested:
-        raise ValueError(
-            f"output_attentions=True asks {type(module).__name__} for attention weights, which "
-            'attn_implementation="rapt" never forms. Use attn_implementation="eager"'
-        )
-
-
-def _with_row_sinks(results: tuple[Tensor, Tensor], sinks: Tensor, rows: tuple[int, int]) -> Tensor:
-    """Applies a (B, H, Sq, 1) sink for each query, as one more logit in its row's softmax."""
-    out, lse = results
-    sinks = sinks.squeeze(3).mT.expand(*rows, -1).reshape(*out.shape[:-2], -1)
-    return (out * (lse.mT - sinks).sigmoid().unsqueeze(-1)).to(out.dtype)
+def _share_of_keys(lse: Tensor, sinks: Tensor, rows: tuple[int, int]) -> Tensor:
+    """The factor on the output if a (B, H, Sq, 1) sink is one more logit in each row's softmax."""
+    sinks = sinks.squeeze(3).mT.expand(*rows, -1).reshape(*lse.mT.shape[:-1], -1)
+    return (lse.mT - sinks).sigmoid().unsqueeze(-1)
 
 
 def _implied_pattern(

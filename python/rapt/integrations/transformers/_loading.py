@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, logging
 
 from rapt._private import forward_pre_hooks
 from rapt.integrations.transformers import _inspection, _mask
-from rapt.integrations.transformers._attend import IS_CAUSAL_UNUSED, LAYER_NAMES, refuse_weights
+from rapt.integrations.transformers._attend import IS_CAUSAL_UNUSED, LAYER_NAMES, weights_request
 from rapt.integrations.transformers._parts import NAME, Part, divide
 
 _OWN_ATTENTION = "it has attention code of its own, which never calls a registered function"
@@ -81,10 +81,15 @@ def _check(whole: Part, before: dict[int, str]) -> None:
 
 
 def _before_forward(model: PreTrainedModel, args: Any, kwargs: dict[str, Any]) -> None:
-    """Some models never tell their layers that they want weights, and would just return none."""
-    if model.config._attn_implementation == NAME:
-        requested = kwargs.get("output_attentions")
-        refuse_weights(model, model.config.output_attentions if requested is None else requested)
+    requested = kwargs.get("output_attentions")
+    requested = model.config.output_attentions if requested is None else requested
+    if requested and not weights_request.model:
+        weights_request.model = id(model)
+
+
+def _after_forward(model: PreTrainedModel, args: Any, output: Any) -> None:
+    if weights_request.model and weights_request.model == id(model):
+        weights_request.model = 0
 
 
 def _record(whole: Part) -> None:
@@ -100,6 +105,7 @@ def _record(whole: Part) -> None:
         for model in part.models() if part.reaches_rapt() else ():
             if _before_forward not in forward_pre_hooks(model):
                 model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+                model.register_forward_hook(_after_forward, always_call=True)
         # Any enclosing model may make the mask.
         config_classes = {type(x.config) for x in part.lineage()}
         if part.needs_booleans():

@@ -134,6 +134,23 @@ class ScoreGradient {
   bool shifted_;
 };
 
+/// Turns scores, their rules applied, into probabilities. The fragment's rows are queries, and
+/// `stats` are those of the lane's two.
+template <int kCount>
+RAPT_INLINE void to_probabilities(float (&scores)[kCount], const RowStats (&stats)[2],
+                                  float scale_log2) {
+  if (ptx::any(stats[0].shift != 0 || stats[1].shift != 0)) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = shifted_score(scores[i], stats[half_of(i)], scale_log2);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    scores[i] = ptx::ex2(fmaf(scores[i], scale_log2, -stats[half_of(i)].offset));
+  }
+}
+
 /// For a fragment whose rows are queries: the LSE and delta of a lane's two.
 class QueryPair {
  public:
@@ -159,19 +176,9 @@ class QueryPair {
     rules.subtract_delta(dp, [&](int i) { return delta_[half_of(i)]; });
   }
 
-  /// Turns scores, their rules applied, into probabilities.
   template <int kCount>
   RAPT_INLINE void exponentials(float (&scores)[kCount], float scale_log2) const {
-    if (ptx::any(stats_[0].shift != 0 || stats_[1].shift != 0)) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        scores[i] = shifted_score(scores[i], stats_[half_of(i)], scale_log2);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::ex2(fmaf(scores[i], scale_log2, -stats_[half_of(i)].offset));
-    }
+    to_probabilities(scores, stats_, scale_log2);
   }
 
   [[nodiscard]] RAPT_INLINE bool exists(int half) const { return exists_[half]; }

@@ -10,9 +10,11 @@
 #include "core/mask_problem.hpp"
 #include "core/signature.hpp"
 #include "cuda/attention/plan.hpp"
+#include "cuda/attention/weights.hpp"
 #include "cuda/kernels/block_mask/config.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/passes/list_sequences_config.hpp"
 #include "cuda/plan/cross_entropy.hpp"
 #include "cuda/plan/rotary.hpp"
 #include "cuda/plan/rows.hpp"
@@ -160,6 +162,11 @@ std::vector<OwnedSpec> attention_kernels(Words& words, const DeviceLimits& limit
   return {specs.begin(), specs.end()};
 }
 
+std::vector<OwnedSpec> weights_kernels(Words& words) {
+  return {OwnedSpec(spec_of(weights_config(read_problem(words)))),
+          OwnedSpec(spec_of(ListSequencesConfig{}))};
+}
+
 RowProblem row_problem(RowOperation operation, Words& words) {
   RowProblem problem;
   problem.operation = operation;
@@ -298,6 +305,7 @@ std::vector<OwnedSpec> read_kernels(Words& words, const DeviceLimits& limits) {
   if (words.has("rms_norm")) return row_kernels(RowOperation::rms_norm, words, limits);
   if (words.has("rotary")) return rotary_kernels(words, limits);
   if (words.has("cross_entropy")) return cross_entropy_kernels(words, limits);
+  if (words.has("attention_weights")) return weights_kernels(words);
   if (words.has("append")) return append_kernels(words);
   if (words.has("merge")) return merge_kernels(words);
   if (words.has("build_mask")) return mask_builder_kernels(words);
@@ -434,6 +442,9 @@ std::vector<std::string> covering_set() {
   add_caches(cases);
   add_rows(cases);
   add_rotary_and_loss(cases);
+  cross(cases, {"attention_weights inference"},
+        {"d=64", "d=200 fp16 dropout mask bias key_bias alibi softcap",
+         "d=72 fp32 block_mask score_mod"});
   cross(cases, {"merge", "merge strided"}, {"partials=2", "partials=9"});
   cross(cases, {"build_mask"}, {"mask_mod", "block=128", "block=4", "block=48 mask_mod long"});
   return cases;

@@ -4,6 +4,7 @@
 
 #include <rapt/attention.hpp>
 #include <rapt/shapes.hpp>
+#include <rapt/weights.hpp>
 
 #include "draw.hpp"
 
@@ -104,6 +105,16 @@ class Attention {
     }
     draw_.call("attention backward", plan.backward_workspace_bytes(in_, out, grads),
                [&](const rapt::Context& context) { plan.backward(in_, out, grads, context); });
+  }
+
+  void run_weights() {
+    if (in_.page_table || in_.k.dtype == DType::float8_e4m3 || !draw_.flag("weights", 6)) return;
+    const Extents shape = join(batch_, {draw_.one_in(2) ? 1 : heads_, sizes_.queries, sizes_.keys});
+    const View weights = draw_.output("weights", in_.q.dtype, shape);
+    draw_.call("attention_weights", rapt::attention_weights_workspace_bytes(in_, weights, options_),
+               [&](const rapt::Context& context) {
+                 rapt::attention_weights(in_, weights, options_, context);
+               });
   }
 
  private:
@@ -255,6 +266,10 @@ class Attention {
 
 }  // namespace
 
-void draw_attention(Draw& draw) { Attention(draw).run(); }
+void draw_attention(Draw& draw) {
+  Attention attention(draw);
+  attention.run();
+  attention.run_weights();
+}
 
 }  // namespace random_calls
