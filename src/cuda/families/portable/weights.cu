@@ -153,8 +153,9 @@ class Weights {
   float sums_[kCount] = {};
 };
 
-/// Plain 16-bit scores leave the registers for four CTAs on an SM.
-constexpr bool kIsLight = kConfig.terms == 1 && !kScores.mask && kScores.program.is_identity() &&
+/// Plain 16-bit scores of narrow heads leave the registers for four CTAs on an SM.
+constexpr bool kIsLight = kConfig.terms == 1 && kConfig.head_dim <= 64 && !kScores.mask &&
+                          !kScores.dropout && kScores.program.is_identity() &&
                           kScores.bias[0].access == BiasAccess::none;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kIsLight ? 4 : 1)

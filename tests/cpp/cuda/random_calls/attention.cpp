@@ -4,9 +4,13 @@
 
 #include <rapt/attention.hpp>
 #include <rapt/shapes.hpp>
-#include <rapt/weights.hpp>
 
 #include "draw.hpp"
+
+// tools/compare also builds this file against commits that have no such header.
+#if __has_include(<rapt/weights.hpp>)
+#include <rapt/weights.hpp>
+#endif
 
 namespace random_calls {
 namespace {
@@ -108,6 +112,7 @@ class Attention {
   }
 
   void run_weights() {
+#if __has_include(<rapt/weights.hpp>)
     if (in_.page_table || in_.k.dtype == DType::float8_e4m3 || !draw_.flag("weights", 6)) return;
     const Extents shape = join(batch_, {draw_.one_in(2) ? 1 : heads_, sizes_.queries, sizes_.keys});
     const View weights = draw_.output("weights", in_.q.dtype, shape);
@@ -115,6 +120,7 @@ class Attention {
                [&](const rapt::Context& context) {
                  rapt::attention_weights(in_, weights, options_, context);
                });
+#endif
   }
 
  private:
