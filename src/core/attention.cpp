@@ -70,19 +70,23 @@ std::string_view AttentionPlan::backward_family() const {
   return state_->problem.training ? state_->backend->backward_family() : "";
 }
 
-bool AttentionPlan::matches(const AttentionInputs& inputs, const AttentionOptions& options) const {
+bool Signature::matches(const AttentionInputs& inputs, const AttentionOptions& given) const {
   // 0.0 and -0.0 compare equal, but as a scale they give gradients of different signs.
   const auto sign = [](const AttentionOptions& of) { return std::signbit(of.scale.value_or(0)); };
-  bool same = options == state_->options && sign(options) == sign(state_->options);
+  bool same = given == options && sign(given) == sign(options);
   for_each_operand([&](const Operand& row, std::size_t /*index*/) {
     const View* const a = row.input.in(inputs);
-    const View* const b = row.input.in(state_->planned);
+    const View* const b = row.input.in(planned);
     same = same &&
            (a == nullptr || b == nullptr ? a == b : a->dtype == b->dtype && a->shape == b->shape);
   });
   const auto& a = inputs.packed_mask;
-  const auto& b = state_->planned.packed_mask;
+  const auto& b = planned.packed_mask;
   return same && (a && b ? a->shape == b->shape && a->sparse == b->sparse : !a && !b);
+}
+
+bool AttentionPlan::matches(const AttentionInputs& inputs, const AttentionOptions& options) const {
+  return state_->matches(inputs, options);
 }
 
 void AttentionPlan::forward(const AttentionInputs& inputs, const AttentionOutputs& outputs,

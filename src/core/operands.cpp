@@ -57,18 +57,20 @@ std::array<void*, kMaxTables> table_gradients(const AttentionGradients& gradient
   for (int table = 0; table < kMaxTables; ++table) {
     const std::optional<View>& view = gradients.dscore_tensors.at(table);
     if (!view) continue;
-    const char* const name = kOperands.at(kFirstTable + table).gradient.name;
-    const View packed{view->data, view->dtype, view->shape};
-    if (checked_strides(name, *view, Access::write) !=
-        checked_strides(name, packed, Access::write)) {
-      bad_value(name, " has strides ", view->strides, ", but must be contiguous");
-    }
+    check_contiguous(kOperands.at(kFirstTable + table).gradient.name, *view, Access::write);
     addresses.at(table) = view->data;
   }
   return addresses;
 }
 
 }  // namespace
+
+void check_contiguous(std::string_view name, const View& view, Access access) {
+  const View packed{view.data, view.dtype, view.shape};
+  if (checked_strides(name, view, access) != checked_strides(name, packed, access)) {
+    bad_value(name, " has strides ", view.strides, ", but must be contiguous");
+  }
+}
 
 /// Kernels find an element of a table by an int32 offset.
 void read_tables(const AttentionInputs& inputs, const Problem& problem, Operands& operands) {

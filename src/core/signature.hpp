@@ -27,6 +27,9 @@ struct Signature {
     return row == row_of("dropout_key") && !problem.dropout;
   }
 
+  /// Whether it was made with these options, and with inputs of these shapes and types.
+  [[nodiscard]] bool matches(const AttentionInputs& inputs, const AttentionOptions& given) const;
+
   /// `writes_outputs` is false for a backward pass, which only reads `outputs`.
   [[nodiscard]] Operands operands(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                                   bool writes_outputs) const;
@@ -37,6 +40,7 @@ struct Signature {
 Shape score_shape(const char* name, const Extents& shape);
 
 void check_mask_type(const View& mask);
+void check_contiguous(std::string_view name, const View& view, Access access);
 
 // The two steps for the tensors of a caller's function.
 void describe_tables(const AttentionInputs& in, const AttentionOptions& options, Problem& problem);

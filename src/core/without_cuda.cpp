@@ -5,6 +5,7 @@
 #include "core/mask_problem.hpp"
 #include "core/rotary_backend.hpp"
 #include "core/row_backend.hpp"
+#include "core/tangent_backend.hpp"
 #include "core/weights_backend.hpp"
 
 #if !RAPT_WITH_CUDA
@@ -28,6 +29,10 @@ void attention_weights(const WeightsCall& call, const Context& /*context*/) {
 }
 
 std::unique_ptr<RowBackend> plan_rows(const RowProblem& problem) { refuse(problem.device.index); }
+
+std::unique_ptr<TangentBackend> plan_tangent(const TangentProblem& problem) {
+  refuse(problem.device.index);
+}
 
 std::size_t rotary_workspace_bytes(const RotaryProblem& /*problem*/) { return 0; }
 

@@ -52,11 +52,6 @@ void fill(const std::vector<Gap>& gaps, const Strided& tensor, int columns, T va
   });
 }
 
-void clear(const std::vector<Gap>& gaps, const Strided& tensor, int columns, int threads) {
-  if (tensor.type == Scalar::float32) return fill(gaps, tensor, columns, 0.0F, threads);
-  fill(gaps, tensor, columns, u16{0}, threads);
-}
-
 /// Scratch memory depends on the threads and the lengths of a call, so it comes from the heap.
 class Attention final : public Backend {
  public:
@@ -108,6 +103,11 @@ class Attention final : public Backend {
 };
 
 }  // namespace
+
+void clear(const std::vector<Gap>& gaps, const Strided& tensor, int columns, int threads) {
+  if (tensor.type == Scalar::float32) return fill(gaps, tensor, columns, 0.0F, threads);
+  fill(gaps, tensor, columns, u16{0}, threads);
+}
 
 Batch::Batch(const Problem& problem, const Operands& operands, const Context& context)
     : call{problem, operands, operands.mask_bits, gemm_kind_for(active_isa(), problem.type)} {

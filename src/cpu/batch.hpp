@@ -16,6 +16,9 @@ struct Gap {
   Range rows;
 };
 
+/// Fills those rows of a float tensor with zeros.
+void clear(const std::vector<Gap>& gaps, const Strided& tensor, int columns, int threads);
+
 struct Batch {
   /// Throws if a length, an offset or a page number is bad.
   Batch(const Problem& problem, const Operands& operands, const Context& context);

@@ -175,23 +175,6 @@ class TileRules {
     }
   }
 
- private:
-  [[nodiscard]] Rows bias_rows(const Strided& bias, Range keys) const {
-    return {bias, sequence_->batch, tile_, 0, keys.size(), keys.begin};
-  }
-
-  /// For each lane, its row counted from the first of the tile.
-  [[nodiscard]] Ints rows_of(int lane) const {
-    const Ints lanes = lane_numbers() + lane;
-    return tile_.heads.size() == 1 ? lanes : lanes - heads_of(lane) * tile_.rows.size();
-  }
-  [[nodiscard]] Ints heads_of(int lane) const {
-    const Floats middles = __builtin_convertvector(lane_numbers() + lane, Floats) + 0.5F;
-    return __builtin_convertvector(middles / static_cast<float>(tile_.rows.size()), Ints);
-  }
-
-  [[nodiscard]] TileMask mask() const { return {*call_, sequence_->batch, tile_}; }
-
   /// Multiplies the tile by `factor` first.
   [[gnu::noinline]] void add_bias(Matrix tile, float factor, Range keys,
                                   const Strided& bias) const {
@@ -226,6 +209,23 @@ class TileRules {
       }
     });
   }
+
+ private:
+  [[nodiscard]] Rows bias_rows(const Strided& bias, Range keys) const {
+    return {bias, sequence_->batch, tile_, 0, keys.size(), keys.begin};
+  }
+
+  /// For each lane, its row counted from the first of the tile.
+  [[nodiscard]] Ints rows_of(int lane) const {
+    const Ints lanes = lane_numbers() + lane;
+    return tile_.heads.size() == 1 ? lanes : lanes - heads_of(lane) * tile_.rows.size();
+  }
+  [[nodiscard]] Ints heads_of(int lane) const {
+    const Floats middles = __builtin_convertvector(lane_numbers() + lane, Floats) + 0.5F;
+    return __builtin_convertvector(middles / static_cast<float>(tile_.rows.size()), Ints);
+  }
+
+  [[nodiscard]] TileMask mask() const { return {*call_, sequence_->batch, tile_}; }
 
   [[nodiscard]] const ScoreFunction& function(int which) const {
     const ScoreProgram& program = call_->problem.program;

@@ -24,14 +24,6 @@ DeviceLimits read_restrictions() {
   return {.shared_bytes = kilobytes * 1024, .portable_only = !backend.empty()};
 }
 
-DeviceLimits planning_limits(int device) {
-  static const DeviceLimits restrictions = read_restrictions();
-  DeviceLimits limits = limits_of(device);
-  limits.shared_bytes = std::min(limits.shared_bytes, restrictions.shared_bytes);
-  limits.portable_only = restrictions.portable_only;
-  return limits;
-}
-
 /// Whether these tensors are sure to need the same workspace as contiguous ones.
 bool as_good_as_contiguous(const Operands& operands, const Shapes& shapes) {
   return !operands.bias[0].present && has_usable_layout(operands.q, shapes.q) &&
@@ -117,6 +109,14 @@ class Attention final : public Backend {
 };
 
 }  // namespace
+
+DeviceLimits planning_limits(int device) {
+  static const DeviceLimits restrictions = read_restrictions();
+  DeviceLimits limits = limits_of(device);
+  limits.shared_bytes = std::min(limits.shared_bytes, restrictions.shared_bytes);
+  limits.portable_only = restrictions.portable_only;
+  return limits;
+}
 
 std::unique_ptr<Backend> plan_attention(const Problem& problem) {
   return std::make_unique<Attention>(problem);

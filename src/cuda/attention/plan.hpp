@@ -21,10 +21,15 @@ struct Scheme {
 /// float32 may have a second scheme, for inputs of a wide range. The device decides which runs.
 using Schemes = std::vector<Scheme>;
 
+/// Those of a device, less what the environment takes away.
+DeviceLimits planning_limits(int device);
+
 /// Throws `Error::Kind::unsupported` if no kernel can run the problem on this device.
 Schemes plan_schemes(const Problem& problem, const DeviceLimits& limits);
 
 i64 saved_bytes(const Problem& problem);
+/// Points `results` into `saved`, unless that is null.
+void locate_saved(const Problem& problem, void* saved, RowResults& results);
 
 void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
                  const Operands& operands);

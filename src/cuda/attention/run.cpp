@@ -20,15 +20,6 @@ Shape residual_shape(const Problem& problem) {
   return problem.shape_on(problem.q, problem.heads, columns);
 }
 
-void locate_saved(const Problem& problem, void* saved, RowResults& results) {
-  if (saved == nullptr) return;
-  results.stats = contiguous(saved, problem.shape_on(problem.q, problem.heads, 1), Scalar::int64);
-  if (const Shape shape = residual_shape(problem); shape.columns > 0 && !problem.keeps_residual) {
-    results.residual =
-        contiguous(static_cast<std::byte*>(saved) + stats_bytes(problem), shape, Scalar::boolean);
-  }
-}
-
 /// Queues the wide-range scheme's forward pass, to run if only dO needs that scheme. Returns its
 /// results, which are in the workspace.
 RowResults repeat_forward(const ForwardCall& backward, const Scheme& scheme) {
@@ -72,6 +63,15 @@ void mark_bad_gradients(Call& call, const Problem& problem, const BatchLayout& b
 
 i64 saved_bytes(const Problem& problem) {
   return stats_bytes(problem) + (problem.keeps_residual ? 0 : residual_shape(problem).elements());
+}
+
+void locate_saved(const Problem& problem, void* saved, RowResults& results) {
+  if (saved == nullptr) return;
+  results.stats = contiguous(saved, problem.shape_on(problem.q, problem.heads, 1), Scalar::int64);
+  if (const Shape shape = residual_shape(problem); shape.columns > 0 && !problem.keeps_residual) {
+    results.residual =
+        contiguous(static_cast<std::byte*>(saved) + stats_bytes(problem), shape, Scalar::boolean);
+  }
 }
 
 void run_forward(Call& call, const Problem& problem, const Schemes& schemes,

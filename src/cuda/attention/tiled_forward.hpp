@@ -30,10 +30,14 @@ struct TiledForward {
     params.batch = forward.operands.batch;
     params.status = forward.call.status();
     forward.inputs.bind(kernel, params);
+    launch_blocks(forward.call, params);
+  }
+
+  void launch_blocks(Call& call, auto& params) const {
     for (int block = 0; block < column_blocks; ++block) {
-      if (block > 0 && work.dynamic) forward.call.clear(params.schedule.tile_counter, sizeof(int));
+      if (block > 0 && work.dynamic) call.clear(params.schedule.tile_counter, sizeof(int));
       params.column_block = block;
-      forward.call.launch(kernel, params, work.blocks);
+      call.launch(kernel, params, work.blocks);
     }
   }
 

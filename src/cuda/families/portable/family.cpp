@@ -13,23 +13,6 @@
 namespace rapt::cuda::portable {
 namespace {
 
-struct Tiles {
-  int warps;
-  int queries;
-  int keys;
-};
-
-Tiling tiling(const Problem& problem, int terms, int largest_chunk, Tiles tiles) {
-  return {.scores = score_options(problem, kNoTiledBias),
-          .head_dim = padded_columns(problem.head_dim),
-          .value_dim = padded_columns(problem.value_dim),
-          .terms = terms,
-          .chunk = std::min(round_up(widest_head(problem), 32), largest_chunk),
-          .warps = tiles.warps,
-          .tile_queries = tiles.queries,
-          .tile_keys = tiles.keys};
-}
-
 /// Whether nothing but the fragments themselves takes many registers.
 bool is_light(const Tiling& tiling) {
   const ScoreOptions& scores = tiling.scores;
@@ -136,6 +119,17 @@ std::optional<BackwardOffer> backward(const Request& request) {
 }
 
 }  // namespace
+
+Tiling tiling(const Problem& problem, int terms, int largest_chunk, Tiles tiles) {
+  return {.scores = score_options(problem, kNoTiledBias),
+          .head_dim = padded_columns(problem.head_dim),
+          .value_dim = padded_columns(problem.value_dim),
+          .terms = terms,
+          .chunk = std::min(round_up(widest_head(problem), 32), largest_chunk),
+          .warps = tiles.warps,
+          .tile_queries = tiles.queries,
+          .tile_keys = tiles.keys};
+}
 
 TiledForward<ForwardConfig> forward_pass(const Request& request) {
   TiledForward pass(forward_config(request.problem, request.limits, request.terms), request);

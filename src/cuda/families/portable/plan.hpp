@@ -6,6 +6,14 @@
 
 namespace rapt::cuda::portable {
 
+struct Tiles {
+  int warps;
+  int queries;
+  int keys;
+};
+
+Tiling tiling(const Problem& problem, int terms, int largest_chunk, Tiles tiles);
+
 TiledForward<ForwardConfig> forward_pass(const Request& request);
 
 BiasGradientConfig bias_gradient_config(const Problem& problem, int terms);

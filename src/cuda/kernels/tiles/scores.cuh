@@ -84,9 +84,9 @@ class ScoreRules {
     apply(scores, tile, [](int, float, int) {});
   }
 
-  // The two halves of `apply`.
+  // The two halves of `apply`. A caller of the first may ask for another node as `element`.
 
-  template <int kVariable = kByScaledDot, class OnFactor>
+  template <int kVariable = kByScaledDot, u8 kElement = ScoreNode::kNone, class OnFactor>
   RAPT_INLINE void adjust(Scores& scores, const BiasTile& tile, OnFactor on_factor) const {
     constexpr bool kScales = kOptions.scaled && kProgram.before_bias.is_identity();
     // With no bias between them, the function can join the scale to its own factors.
@@ -101,7 +101,7 @@ class ScoreRules {
     add_bias<0>(scores, tile);
     add_bias<1>(scores, tile);
     run<kProgram.after_bias, kFunctionScales, kProgram.factor_after_bias(kVariable),
-        element_node(kVariable)>(scores, on_factor);
+        kElement == ScoreNode::kNone ? element_node(kVariable) : kElement>(scores, on_factor);
   }
 
   /// Only the calls of `on_factor`, for a lookup that does not depend on the scores.

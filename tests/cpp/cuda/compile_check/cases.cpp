@@ -18,6 +18,7 @@
 #include "cuda/plan/cross_entropy.hpp"
 #include "cuda/plan/rotary.hpp"
 #include "cuda/plan/rows.hpp"
+#include "cuda/tangent/plan.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -167,6 +168,16 @@ std::vector<OwnedSpec> weights_kernels(Words& words) {
           OwnedSpec(spec_of(ListSequencesConfig{}))};
 }
 
+/// Whatever the case gives a gradient has a tangent, and so have q, k and v unless "fixed".
+std::vector<OwnedSpec> tangent_kernels(Words& words, const DeviceLimits& limits) {
+  TangentProblem problem{read_problem(words), !words.has("fixed_q"), !words.has("fixed_k"),
+                         !words.has("fixed_v")};
+  problem.training = false;
+  const DryRuns runs(problem, tangent_schemes(problem, limits));
+  const std::vector<KernelSpec> specs = runs.kernels();
+  return {specs.begin(), specs.end()};
+}
+
 RowProblem row_problem(RowOperation operation, Words& words) {
   RowProblem problem;
   problem.operation = operation;
@@ -310,6 +321,7 @@ std::vector<OwnedSpec> read_kernels(Words& words, const DeviceLimits& limits) {
   if (words.has("merge")) return merge_kernels(words);
   if (words.has("build_mask")) return mask_builder_kernels(words);
   if (words.has("widen")) return {OwnedSpec(spec_of(WidenConfig{scalar_of(words.type())}))};
+  if (words.has("tangent")) return tangent_kernels(words, limits);
   return attention_kernels(words, limits);
 }
 
@@ -446,6 +458,10 @@ std::vector<std::string> covering_set() {
         {"d=64", "d=200 fp16 dropout mask bias key_bias alibi softcap",
          "d=72 fp32 block_mask score_mod"});
   cross(cases, {"merge", "merge strided"}, {"partials=2", "partials=9"});
+  cross(cases, {"tangent"},
+        {"d=64", "d=128 causal packed", "d=72 dv=40 fp16 fixed_k fixed_v", "d=64 fixed_q fixed_k",
+         "d=64 dropout mask", "d=128 bias dbias alibi dalibi softcap", "d=64 score_mod block_mask",
+         "d=256", "fp32 d=128 dropout"});
   cross(cases, {"build_mask"}, {"mask_mod", "block=128", "block=4", "block=48 mask_mod long"});
   return cases;
 }

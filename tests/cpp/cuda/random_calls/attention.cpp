@@ -4,6 +4,7 @@
 
 #include <rapt/attention.hpp>
 #include <rapt/shapes.hpp>
+#include <rapt/tangent.hpp>
 
 #include "draw.hpp"
 
@@ -89,8 +90,12 @@ class Attention {
       out.residual = draw_.buffer("residual", rapt::residual_bytes(plan.out_shape()));
     }
     if (options_.training) out.saved = draw_.buffer("saved", plan.saved_bytes());
-    draw_.call("attention forward", plan.forward_workspace_bytes(in_, out),
-               [&](const rapt::Context& context) { plan.forward(in_, out, context); });
+    if (!in_.page_table && in_.k.dtype != DType::float8_e4m3 && draw_.flag("tangents", 8)) {
+      forward_with_tangents(plan, out);
+    } else {
+      draw_.call("attention forward", plan.forward_workspace_bytes(in_, out),
+                 [&](const rapt::Context& context) { plan.forward(in_, out, context); });
+    }
     if (!options_.training) return;
 
     if (out.lse && draw_.flag("without_saved", 4)) out.saved = {};
@@ -124,6 +129,25 @@ class Attention {
   }
 
  private:
+  void forward_with_tangents(const rapt::AttentionPlan& like, const rapt::AttentionOutputs& out) {
+    const auto of = [&](const std::string& name, const std::optional<View>& primal) {
+      if (!primal || draw_.one_in(4)) return std::optional<View>();
+      return std::optional(draw_.input(name + "_tangent", primal->dtype, primal->shape));
+    };
+    rapt::AttentionTangents tangents{of("q", in_.q),
+                                     of("k", in_.k),
+                                     of("v", in_.v),
+                                     of("bias", in_.bias),
+                                     of("second_bias", in_.second_bias),
+                                     of("sinks", in_.sinks),
+                                     of("alibi_slopes", in_.alibi_slopes)};
+    tangents.out = draw_.output("out_tangent", like.out_dtype(), like.out_shape());
+    if (out.lse) tangents.lse = draw_.output("lse_tangent", DType::float32, like.lse_shape());
+    const rapt::AttentionTangentPlan plan(in_, tangents, options_);
+    draw_.call("attention with tangents", plan.workspace_bytes(in_, out, tangents),
+               [&](const rapt::Context& context) { plan.forward(in_, out, tangents, context); });
+  }
+
   /// One side's batch and row axes, around its heads.
   [[nodiscard]] Extents shape_of(bool packed, Count rows, Count heads, Count size) const {
     if (packed) return {packed_rows(rows), heads, size};
