@@ -146,3 +146,9 @@ def test_the_suites_hold_valid_shapes_above_their_floors(kind, monkeypatch):
             flops_per_us = 1600e6 if shape.dtype == "float8_e4m3fn" else 800e6
             least_us = 2 * shape.h * shape.band_area() * (shape.d + shape.dv) / flops_per_us
             assert least_us < x.recorded["forward"].floor_us + 1, x.name
+
+
+def test_the_tangent_passes_its_check():
+    result = measure(entry("op=jvp b=3 h=2 s=300 d=16 causal"), CPU, ["sdpa"])
+    assert not result.failed
+    assert set(result.measured_us["forward"]) == {"rapt"}

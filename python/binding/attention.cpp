@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <deque>
 #include <optional>
 #include <utility>
 
@@ -15,6 +16,7 @@
 #include <rapt/weights.hpp>
 
 #include "core/operand_table.hpp"
+#include "core/tangent_backend.hpp"
 #include "module.hpp"
 #include "tally.hpp"
 
@@ -168,16 +170,6 @@ struct Arguments {
     });
   }
 
-  Call call;
-  CallOptions options;
-  AttentionInputs inputs;
-  PerOperand<bool> needs_gradient{};
-};
-
-/// A call that has been read and planned.
-struct Planned : Arguments {
-  using Arguments::Arguments;
-
   /// The output, or the gradient of q, k or v.
   [[nodiscard]] Allocated allocate_rows(DType dtype, const Extents& shape) const {
     Extents memory_order = shape;
@@ -188,32 +180,47 @@ struct Planned : Arguments {
   }
 
   /// A call that torch.compile has `traced` gets the size that its fake operator reported.
-  [[nodiscard]] std::size_t saved_bytes(bool traced = false) const {
+  [[nodiscard]] std::size_t saved_bytes(const auto& plan, bool traced) const {
     // An empty buffer would have no address, and backward would take it for none.
     const std::int64_t least =
         traced ? most_saved_bytes(plan.out_shape(), inputs.q.dtype == DType::float32) : 1;
     return std::max(plan.saved_bytes(), static_cast<std::size_t>(least));
   }
 
-  /// The output, the LSE, the saved buffer, the residual and the rows' maxima. All but the first
-  /// may be None.
-  [[nodiscard]] nb::tuple forward(int lse_terms, bool traced, bool float32_out) const {
-    const Tally tally("attention_forward", plan.forward_family(lse_terms > 0));
+  /// Allocates the outputs and calls `run(outputs)`. Returns the output, the LSE, the saved buffer,
+  /// the residual and the rows' maxima. All but the first may be None.
+  nb::tuple with_outputs(const auto& plan, int lse_terms, bool traced, bool float32_out,
+                         const auto& run) const {
     const Allocated out =
         allocate_rows(float32_out ? DType::float32 : plan.out_dtype(), plan.out_shape());
     const Allocated lse =
         lse_terms > 0 ? call.allocate_lse(plan.lse_shape(), lse_terms) : Allocated{};
     const Allocated saved =
-        options.training ? call.allocate_bytes(saved_bytes(traced)) : Allocated{};
+        options.training ? call.allocate_bytes(saved_bytes(plan, traced)) : Allocated{};
     const Allocated maxima =
         options.return_max_scores ? call.allocate_lse(plan.lse_shape(), 1) : Allocated{};
     const Allocated residual =
         options.keeps_residual ? call.allocate_residual(*out.view) : Allocated{};
-    const AttentionOutputs outputs{*out.view, lse.view, saved.buffer(), residual.buffer(),
-                                   maxima.view};
-    call.run(plan.forward_workspace_bytes(inputs, outputs),
-             [&](const Context& context) { plan.forward(inputs, outputs, context); });
+    run(AttentionOutputs{*out.view, lse.view, saved.buffer(), residual.buffer(), maxima.view});
     return nb::make_tuple(out.tensor, lse.tensor, saved.tensor, residual.tensor, maxima.tensor);
+  }
+
+  Call call;
+  CallOptions options;
+  AttentionInputs inputs;
+  PerOperand<bool> needs_gradient{};
+};
+
+/// A call that has been read and planned.
+struct Planned : Arguments {
+  using Arguments::Arguments;
+
+  [[nodiscard]] nb::tuple forward(int lse_terms, bool traced, bool float32_out) const {
+    const Tally tally("attention_forward", plan.forward_family(lse_terms > 0));
+    return with_outputs(plan, lse_terms, traced, float32_out, [&](const AttentionOutputs& outputs) {
+      call.run(plan.forward_workspace_bytes(inputs, outputs),
+               [&](const Context& context) { plan.forward(inputs, outputs, context); });
+    });
   }
 
   /// One gradient, or None, for each differentiable tensor.
@@ -244,6 +251,55 @@ struct Planned : Arguments {
 
   AttentionPlan plan = plan_for(inputs, options);
 };
+
+AttentionTangentPlan plan_for(const AttentionInputs& inputs, const AttentionTangents& tangents,
+                              const AttentionOptions& options) {
+  constexpr std::size_t kCapacity = 16;
+  static auto& cache = *new std::deque<AttentionTangentPlan>;  // Kept as the one above is.
+  warm([&](Device gpu) {
+    const AttentionTangentPlan fills_the_kernel_cache(inputs, tangents, on_device(options, gpu));
+  });
+  for (const AttentionTangentPlan& plan : cache) {
+    if (plan.matches(inputs, tangents, options)) return plan;
+  }
+  const AttentionTangentPlan plan = [&] {
+    const nb::gil_scoped_release unlocked;
+    return AttentionTangentPlan(inputs, tangents, options);
+  }();
+  if (cache.size() == kCapacity) cache.pop_back();
+  return cache.emplace_front(plan);
+}
+
+/// The tensors of the call are followed by a tangent, or None, for each differentiable one. The
+/// results of forward are followed by the tangents of the output and of the LSE.
+nb::object forward_with_tangents(const nb::tuple& tensors, const nb::tuple& options,
+                                 const nb::tuple& needs, int lse_terms, bool traced) {
+  Arguments given(tensors_of(tensors), options, needs);
+  const Call& call = given.call;
+  AttentionInputs& inputs = given.inputs;
+  AttentionTangents tangents;
+  std::size_t next = kOperands.size();
+  for (const auto& [index, member] : kTangentOperands) {
+    const Operand& row = kOperands.at(index);
+    member.of(tangents) = call.optional_view(item_of(tensors, next++), "a tangent");
+    // A tangent need not repeat where its bias does.
+    if (member.of(tangents) && row.axes == Operand::Axes::scores)
+      row.input.set(inputs, call.view(item_of(tensors, index), row.label));
+  }
+
+  const AttentionTangentPlan plan = plan_for(inputs, tangents, given.options);
+  const Tally tally("attention_tangent", plan.family());
+  const Allocated out = given.allocate_rows(plan.out_dtype(), plan.out_shape());
+  const Allocated lse = lse_terms > 0 ? call.allocate_lse(plan.lse_shape(), 1) : Allocated{};
+  tangents.out = *out.view;
+  tangents.lse = lse.view;
+  const auto run = [&](const AttentionOutputs& outputs) {
+    call.run(plan.workspace_bytes(inputs, outputs, tangents),
+             [&](const Context& context) { plan.forward(inputs, outputs, tangents, context); });
+  };
+  return given.with_outputs(plan, lse_terms, traced, false, run) +
+         nb::make_tuple(out.tensor, lse.tensor);
+}
 
 /// `direct_route`, and if autograd need not record the call, `forward` in the same step.
 nb::object try_forward(const nb::tuple& tuple, const nb::tuple& options, int lse_terms) {
@@ -313,6 +369,7 @@ void bind_attention(nb::module_& module) {
                            bool float32_out) {
     return Planned(tensors_of(tensors), options, needs).forward(lse_terms, traced, float32_out);
   });
+  module.def("forward_with_tangents", &forward_with_tangents);
   module.def("backward", [](Tuple tensors, Tuple options, Tuple needs, Tuple results) {
     return Planned(tensors_of(tensors), options, needs).backward(results);
   });
@@ -320,7 +377,8 @@ void bind_attention(nb::module_& module) {
     return Planned(tensors_of(tensors), options, needs).plan.explain();
   });
   module.def("saved_bytes", [](Tuple tensors, Tuple options, Tuple needs) {
-    return Planned(tensors_of(tensors), options, needs).saved_bytes();
+    const Planned planned(tensors_of(tensors), options, needs);
+    return planned.saved_bytes(planned.plan, false);
   });
   module.def("weights", &weights_of);
   module.def("pack_mask", &pack);

@@ -1,6 +1,6 @@
 """Fused attention, softmax and layer norm for PyTorch, on NVIDIA GPUs and CPUs."""
 
-from rapt import _registry, distributed
+from rapt import _registry, _tangent, distributed  # noqa: F401  (_tangent defines an operator.)
 from rapt._attention import attention, attention_backward, explain, pack_mask
 from rapt._block_mask import BlockMask, create_block_mask
 from rapt._cache import append_kv

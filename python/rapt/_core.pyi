@@ -40,6 +40,14 @@ def forward(
     `traced`, the buffer has the size that `result_shapes` gives.
     """
 
+def forward_with_tangents(
+    tensors: _Flat, options: _Flat, needs: _Needs, terms: int, traced: bool, /
+) -> _Flat:
+    """What `forward` returns, and then the tangents of the output and of any LSE.
+
+    `tensors` ends with a tangent or None for each differentiable one.
+    """
+
 def try_forward(tensors: _Flat, options: _Flat, terms: int, /) -> _Flat | Literal[True] | None:
     """What `direct_route` returns, but in place of False, the results of `forward`."""
 

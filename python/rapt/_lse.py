@@ -41,7 +41,7 @@ def rounded(terms: Tensor) -> Tensor:
     if is_dtensor(terms):
         return terms  # Each rank has rounded its own.
     lse = terms.select(-1, 0)
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() or _private.is_in_forward_ad()):
         lse = lse.detach()  # Autograd forbids some in-place changes to a view made in this mode.
     return _carrying(lse, terms)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from rapt import _core, _private
@@ -56,6 +57,18 @@ def formula_gradients(formula: Any, tensors: Flat, needs: Flat, cotangents: Any)
     wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
     found = iter(torch.autograd.grad(results, wanted, cotangents, create_graph=differentiable))
     return tuple(next(found) if needed else None for needed in needs)
+
+
+def keep(ctx: Any, *tensors: Tensor | None) -> None:
+    """Saves tensors for both modes. Under vmap, PyTorch needs the two lists to be the same."""
+    ctx.save_for_backward(*tensors)
+    if _private.is_in_forward_ad():
+        ctx.save_for_forward(*tensors)
+
+
+def _may_have_tangents(tensors: Flat) -> bool:
+    floats = [x for x in tensors if x is not None and x.is_floating_point()]
+    return not _private.shows_tangents() or any(unpack_dual(x).tangent is not None for x in floats)
 
 
 def _map(function: Any, *results: Any) -> Any:
@@ -105,6 +118,10 @@ class Operation:
         """A gradient or None for each differentiable tensor. `needs` says which are wanted."""
         raise NotImplementedError
 
+    def push_forward(self, ctx: Any, tangents: Flat) -> Any:
+        """The results' tangents, from a tangent or None for each differentiable tensor."""
+        raise NotImplementedError(f"{self.name} has no forward-mode derivative (jvp)")
+
     def run_transformed(self, tensors: Flat, options: Flat, **keywords: bool) -> Any:
         """The call under torch.func, where the derivative of an operator does not work."""
         if not self.differentiable:
@@ -139,7 +156,7 @@ class Operation:
 
     def record(self, tensors: Flat, options: Flat, *extra: Any) -> Any:
         """The eager route, under autograd. `run_and_save` gets the `extra` arguments."""
-        return _apply_eager(*self._pick_differentiable(tensors), (self, tensors, options, extra))
+        return _apply_eager(*self.pick_differentiable(tensors), (self, tensors, options, extra))
 
     def dispatch(self, tensors: Flat, options: Flat, **keywords: bool) -> Any:
         """The route through the dispatcher."""
@@ -149,6 +166,9 @@ class Operation:
             return self.run_sharded(tensors, options, **keywords)
         if not is_compiling() and is_transformed():
             return self.run_transformed(tensors, options, **keywords)
+        if self.differentiable and _private.is_in_forward_ad() and _may_have_tangents(tensors):
+            # The operator would count them as 0. This makes torch.compile break the graph.
+            raise NotImplementedError(f"{self.name} cannot be compiled with these tangents")
         return self.call_operator(tensors, options, **keywords)
 
     def call_operator(self, tensors: Flat, options: Flat, **keywords: bool) -> Any:
@@ -241,12 +261,12 @@ class Operation:
         example = tuple(x if x is None else x.new_empty(x.shape[1:]) for x in stacks)
         return _map(empty, self.fake(example, options, **keywords)), 0
 
-    def _pick_differentiable(self, items: Flat) -> Flat:
+    def pick_differentiable(self, items: Flat) -> Flat:
         return items if self._takes_list else tuple([items[slot] for slot in self._slots])
 
     def gradients_by_slot(self, ctx: Any, requires: Flat, cotangents: Flat) -> Flat:
         """`differentiate`, with an item of `requires` and of the result for every tensor."""
-        needs = tuple(map(bool, self._pick_differentiable(requires)))
+        needs = tuple(map(bool, self.pick_differentiable(requires)))
         gradients = self.differentiate(ctx, needs, cotangents)
         found = dict(zip(self._slots, gradients, strict=False))
         return gradients if self._takes_list else tuple(map(found.get, range(len(requires))))
@@ -279,7 +299,7 @@ _apply_eager = _private.eager_apply(_Eager)
 
 
 class _Transformed(torch.autograd.Function):
-    """Its inputs are all the tensors, then the rest of the call. Forward mode raises: no jvp."""
+    """Its inputs are all the tensors, then the rest of the call."""
 
     generate_vmap_rule = True
 
@@ -296,3 +316,12 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Flat:
         return (*ctx.operation.gradients_by_slot(ctx, ctx.needs_input_grad[:-1], cotangents), None)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        if _private.is_forward_ad_nested():  # PyTorch would drop the outer tangents here.
+            raise NotImplementedError(
+                "attention has no jvp inside another jvp; make one of the two a vjp, as "
+                "torch.func.hessian does"
+            )
+        return ctx.operation.push_forward(ctx, ctx.operation.pick_differentiable(tangents[:-1]))

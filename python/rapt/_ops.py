@@ -6,7 +6,7 @@ tensors need a gradient, and is empty in inference.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ from torch.nn.functional import pad
 from rapt import _core, _dtensor_attention, _higher_derivatives, _lse
 from rapt._call import DIFFERENTIABLE, OPERANDS, TENSOR_COUNT, Flat, Options, Tensors, check_tensors
 from rapt._dtensor import has_dtensor
-from rapt._operation import Operation, is_eager
-from rapt._private import is_transformed
+from rapt._operation import Operation, is_eager, keep
+from rapt._private import is_in_forward_ad, is_transformed
 
 _OPTION_COUNT = len(Options._fields)
-_GRADIENT_SLOTS = tuple(map(Tensors._fields.index, DIFFERENTIABLE))
-_GRADIENTS = tuple(OPERANDS[slot] for slot in _GRADIENT_SLOTS)
+GRADIENT_SLOTS = tuple(map(Tensors._fields.index, DIFFERENTIABLE))
+_GRADIENTS = tuple(OPERANDS[slot] for slot in GRADIENT_SLOTS)
 _FIRST_DEFAULT, _MASK = map(Tensors._fields.index, ("page_table", "mask"))
 CALL_TABLE = (
     *(f"Tensor{'' if x.required else '?'} {x.name}" for x in OPERANDS[:_FIRST_DEFAULT]),
@@ -34,7 +34,7 @@ _TABLE = (*CALL_TABLE, "bool[] needs")
 
 def required_gradients(tensors: Flat) -> tuple[bool, ...]:
     """`requires_grad` of each differentiable tensor."""
-    return tuple(tensors[i] is not None and tensors[i].requires_grad for i in _GRADIENT_SLOTS)
+    return tuple(tensors[i] is not None and tensors[i].requires_grad for i in GRADIENT_SLOTS)
 
 
 def needed_gradients(tensors: Flat) -> tuple[bool, ...]:
@@ -43,7 +43,20 @@ def needed_gradients(tensors: Flat) -> tuple[bool, ...]:
     return needs if torch.is_grad_enabled() and any(needs) else ()
 
 
-def _named(tensors: Flat, options: Flat) -> tuple[Tensors, Options]:
+def needs_when_transformed(tensors: Flat) -> tuple[bool, ...]:
+    """A batched tensor does not say whether it needs a gradient. So this asks for every one that
+    backward could not add later."""
+    if not torch.is_grad_enabled():
+        return ()
+    return tuple(
+        now or (tensors[slot] is not None and (x.required or x.request_in_forward))
+        for slot, x, now in zip(
+            GRADIENT_SLOTS, _GRADIENTS, required_gradients(tensors), strict=True
+        )
+    )
+
+
+def named_call(tensors: Flat, options: Flat) -> tuple[Tensors, Options]:
     return Tensors(*tensors[:TENSOR_COUNT]), Options(*options[:_OPTION_COUNT])
 
 
@@ -65,7 +78,7 @@ def _empty_rows(like: Tensor, shape: Sequence[int], swap_strides: bool) -> Tenso
 
 def _as_one_call(mapped: Flat, stacks: Flat, options: Flat) -> Flat | None:
     """The tensors of one call whose first batch axis is vmap's. None if vmap has to loop."""
-    tensors, named = _named(stacks, options)
+    tensors, named = named_call(stacks, options)
     if (
         not tensors.q.dim() == tensors.k.dim() == 5
         or named.dropout_p  # The pattern depends on the position in the batch.
@@ -80,13 +93,39 @@ def _as_one_call(mapped: Flat, stacks: Flat, options: Flat) -> Flat | None:
 
 def with_aligned_masks(mapped: Flat, stacks: Flat, options: Flat) -> Flat:
     """Pads a stack of packed masks, so that each starts at a multiple of 16 bytes."""
-    if _named(stacks, options)[1].packed_mask_shape is None or not mapped[_MASK]:
+    if named_call(stacks, options)[1].packed_mask_shape is None or not mapped[_MASK]:
         return stacks
     bits = stacks[_MASK].contiguous()
     return (*stacks[:_MASK], pad(bits, (0, -bits.shape[1] % 16)), *stacks[_MASK + 1 :])
 
 
-class _Forward(Operation):
+def without_nones(results: Flat) -> Flat:
+    """The results of forward as an operator gives them, with an empty tensor for each None."""
+    out, types = results[0], (None, torch.float32, torch.uint8, torch.uint8, torch.float32)
+    return tuple(
+        out.new_empty(0, dtype=dtype) if x is None else x
+        for x, dtype in zip(results, types, strict=True)
+    )
+
+
+def pull_back(forward: Flat, options: Flat, needs: Flat, dout: Any, dlse: Any) -> Flat:
+    """The backward pass, from what `Forward.save` has kept."""
+    *saved, residual = forward
+    out = saved[TENSOR_COUNT]
+    if dout is None:
+        dout = torch.zeros_like(out)
+    if dlse is not None and dlse.dim() == out.dim():
+        dlse = dlse[..., 0]  # The LSE's gradient flows through its first term.
+    return BACKWARD.call((*saved, dout, dlse, residual), (*options[:_OPTION_COUNT], needs))
+
+
+def added(gradients: Flat, more: dict[str, Tensor]) -> Flat:
+    """An item for each of `DIFFERENTIABLE`, plus any that `more` has under its name."""
+    pairs = zip(gradients, map(more.get, DIFFERENTIABLE), strict=True)
+    return tuple(b if a is None else a if b is None else a + b for a, b in pairs)
+
+
+class Forward(Operation):
     """Its results are the output, the LSE, the saved bytes, the residual and the max scores."""
 
     name = "attention_forward"
@@ -98,15 +137,7 @@ class _Forward(Operation):
     def run_operator(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
         needs, terms = tuple(options[-1]), _lse_terms(options[-1], keywords)
         float32_out = keywords.get("float32_out", False)
-        out, lse, saved, residual, maxima = _core.forward(
-            tensors, options, needs, terms, True, float32_out
-        )
-        lse = lse if terms else out.new_empty(0, dtype=torch.float32)
-        maxima = out.new_empty(0, dtype=torch.float32) if maxima is None else maxima
-        saved, residual = (
-            out.new_empty(0, dtype=torch.uint8) if x is None else x for x in (saved, residual)
-        )
-        return out, lse, saved, residual, maxima
+        return without_nones(_core.forward(tensors, options, needs, terms, True, float32_out))
 
     def fake(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
         (q, _, v), named, needs = tensors[:3], Options(*options[:-1]), options[-1]
@@ -123,18 +154,18 @@ class _Forward(Operation):
 
     def save(self, ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
         (out, lse, saved, residual, _), needs = results, tuple(options[-1])
-        if not _named(tensors, options)[1].keeps_residual or out.dtype == torch.float32:
+        if not named_call(tensors, options)[1].keeps_residual or out.dtype == torch.float32:
             residual = None
         ctx.set_materialize_grads(False)
         # A traced call keeps the `needs` of its example. If forward then saved nothing, or too
         # little for a gradient that is now required, backward works from the LSE.
         rows = itertools.zip_longest(_GRADIENTS, required_gradients(tensors), needs)
         if not needs or any(x.request_in_forward and now and not then for x, now, then in rows):
-            ctx.save_for_backward(*tensors, out, lse, saved[:0], residual)
+            keep(ctx, *tensors, out, lse, saved[:0], residual)
             return
         if is_eager((*tensors, saved)):
             saved = saved[: _core.saved_bytes(tensors, options, needs)]  # As in `run_and_save`.
-        ctx.save_for_backward(*tensors, out, None, saved, residual)
+        keep(ctx, *tensors, out, None, saved, residual)
 
     def run_and_save(self, ctx: Any, tensors: Flat, options: Flat, lse_terms: int = 0) -> Flat:
         needs = ctx.needs_input_grad  # Its last item, for the call itself, is ignored.
@@ -146,24 +177,27 @@ class _Forward(Operation):
         return out, lse, residual, maxima
 
     def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
-        *saved, residual = ctx.saved_tensors
-        out, dout, dlse = saved[TENSOR_COUNT], cotangents[0], cotangents[1]
-        if dout is None:
-            dout = torch.zeros_like(out)
-        if dlse is not None and dlse.dim() == out.dim():
-            dlse = dlse[..., 0]  # The LSE's gradient flows through its first term.
-        return BACKWARD.call((*saved, dout, dlse, residual), (*ctx.options[:_OPTION_COUNT], needs))
+        return pull_back(ctx.saved_tensors, ctx.options, needs, cotangents[0], cotangents[1])
+
+    def push_forward(self, ctx: Any, tangents: Flat) -> Flat:
+        from rapt import _tangent  # It imports this module.
+
+        tensors = ctx.saved_tensors[:TENSOR_COUNT]
+        options = (*ctx.options[:_OPTION_COUNT], needs_when_transformed(tensors))
+        *_, maxima, out_tangent, lse_tangent = _tangent.run(tensors, tangents, options)
+        return out_tangent, _tangent.as_terms(lse_tangent), None, None, torch.zeros_like(maxima)
 
     def run_mapped(self, mapped: Flat, stacks: Flat, options: Flat, **keywords: bool) -> Flat:
         if (tensors := _as_one_call(mapped, stacks, options)) is None:
             stacks = with_aligned_masks(mapped, stacks, options)
             return super().run_mapped(mapped, stacks, options, **keywords)
-        out, lse, saved, residual, maxima = self.call_operator(tensors, options, **keywords)
+        tensors = (*tensors, *stacks[TENSOR_COUNT:])
+        out, lse, saved, residual, maxima, *more = self.call_operator(tensors, options, **keywords)
         size = out.shape[0]
         saved = pad(saved, (0, -saved.shape[0] % size))
         lse, maxima = (x.expand(size, 0) if x.dim() == 1 else x for x in (lse, maxima))
         saved, residual = (x.view(size, x.shape[0] // size) for x in (saved, residual))
-        return out, lse, saved, residual, maxima
+        return out, lse, saved, residual, maxima, *more
 
 
 class _Backward(Operation):
@@ -186,7 +220,7 @@ class _Backward(Operation):
         return _core.backward(tensors, options, tuple(options[-1]), tensors[TENSOR_COUNT:])
 
     def fake(self, tensors: Flat, options: Flat) -> Flat:
-        named, named_options = _named(tensors, options)
+        named, named_options = named_call(tensors, options)
         gradients = [_empty_rows(x, x.shape, named_options.swap_strides) for x in tensors[:3]]
         for name, needed in itertools.zip_longest(DIFFERENTIABLE[3:], options[-1][3:]):
             x = getattr(named, name)
@@ -200,19 +234,34 @@ class _Backward(Operation):
 
     def save(self, ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
+        keep(ctx, *tensors)
 
     def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
+        needed = itertools.compress(self.differentiable, needs)
+        return tuple(map(self._second(ctx, needed, cotangents).get, self.differentiable))
+
+    def push_forward(self, ctx: Any, tangents: Flat) -> Flat:
+        """The gradients are linear in dout and dlse, and their Hessian is symmetric."""
+        tensors, needs = ctx.saved_tensors, ctx.options[-1]
+        wanted = (True, True, True, *needs[3:])
+        second = self._second(
+            ctx, itertools.compress(DIFFERENTIABLE, wanted), tangents[: len(DIFFERENTIABLE)]
+        )
+        linear: Flat = (None,) * len(DIFFERENTIABLE)
+        if any(x is not None for x in tangents[-2:]):
+            linear = pull_back((*tensors[:-3], tensors[-1]), ctx.options, needs, *tangents[-2:])
+        # PyTorch takes no None for a float result, not even for an empty one.
+        return tuple(tensors[0].new_empty(0) if x is None else x for x in added(linear, second))
+
+    def _second(self, ctx: Any, needed: Iterable[str], cotangents: Flat) -> dict[str, Tensor]:
+        """The formula recomputes out and lse, so what flows through them is already counted."""
         *tensors, saved, dout, dlse, _ = ctx.saved_tensors
         if saved is None:
             raise NotImplementedError(
                 "attention_backward has no derivative; differentiate attention"
             )
-        named = _named(tuple(tensors), ctx.options)
-        needed = itertools.compress(self.differentiable, needs)
-        found = _higher_derivatives.second_derivatives(named, dout, dlse, needed, cotangents)
-        # The formula recomputes out and lse, so what flows through them is already counted.
-        return tuple(map(found.get, self.differentiable))
+        named = named_call(tuple(tensors), ctx.options)
+        return _higher_derivatives.second_derivatives(named, dout, dlse, needed, cotangents)
 
     def run_mapped(self, mapped: Flat, stacks: Flat, options: Flat, **keywords: bool) -> Flat:
         out, lse, saved, dout, dlse, residual = stacks[TENSOR_COUNT:]
@@ -234,7 +283,7 @@ class _PackMask(Operation):
         return tensors[0].new_empty(_core.packed_mask_bytes(tensors[0]), dtype=torch.uint8)
 
 
-FORWARD, BACKWARD, PACK_MASK = _Forward(), _Backward(), _PackMask()
+FORWARD, BACKWARD, PACK_MASK = Forward(), _Backward(), _PackMask()
 
 
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
@@ -253,16 +302,16 @@ def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat:
     check_tensors(tensors)
     if has_dtensor(tensors):
         return _dtensor_attention.forward(forward, tensors, options, return_lse)
+    if is_in_forward_ad():
+        from rapt import _tangent  # It imports this module.
+
+        if (results := _tangent.forward(tensors, options, return_lse)) is not None:
+            return results
     named = Tensors(*tensors)
     # An fp8 call is faster without an LSE. Any other may yet be differentiated, which needs one.
     may_train = named.page_table is None and named.k.dtype != torch.float8_e4m3fn
     needs = needed_gradients(tensors)
-    if may_train and torch.is_grad_enabled() and not is_compiling() and is_transformed():
-        # A batched tensor does not say whether it needs a gradient. So ask for every one that
-        # backward could not add later.
-        needs = tuple(
-            now or (getattr(named, x.name) is not None and (x.required or x.request_in_forward))
-            for x, now in zip(_GRADIENTS, required_gradients(tensors), strict=True)
-        )
+    if may_train and not is_compiling() and is_transformed():
+        needs = needs_when_transformed(tensors)
     return_lse = bool(return_lse or may_train)
     return FORWARD.dispatch(tensors, (*options, needs), return_lse=return_lse, lse_terms=True)

@@ -218,10 +218,32 @@ def outside_modes_and_transforms() -> Iterator[None]:
         yield
 
 
+def _transforms() -> list[str]:
+    """Those of torch.func that code runs under, the outermost first."""
+    return [x.key().name for x in torch._C._functorch.get_interpreter_stack() or ()]
+
+
 def is_functionalizing() -> bool:
     """Whether code runs under `torch.func.functionalize`."""
-    kinds = [x.key() for x in torch._C._functorch.get_interpreter_stack() or ()]
-    return torch._C._functorch.TransformType.Functionalize in kinds
+    return "Functionalize" in _transforms()
+
+
+def is_forward_ad_nested() -> bool:
+    return _transforms().count("Jvp") > 1
+
+
+@constant_while_compiling
+def shows_tangents() -> bool:
+    """Whether `forward_ad.unpack_dual` finds all the tangents that a tensor has."""
+    kinds = _transforms()
+    return not kinds or (kinds[-1] == "Jvp" and kinds.count("Jvp") == 1)
+
+
+def may_record(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether autograd may record a call on these tensors, behind whatever transforms hide it."""
+    if torch.compiler.is_compiling() or "Grad" in _transforms():
+        return True
+    return any(x is not None and torch.func.debug_unwrap(x).requires_grad for x in tensors)
 
 
 def function_modes() -> list[Any]:
@@ -295,6 +317,8 @@ _ON_DEMAND = {
     "assert_async": "torch:_assert_async",
     # Maps over nested containers, and torch.compile can trace it.
     "tree_map": "torch.utils._pytree:tree_map",
+    "tree_flatten": "torch.utils._pytree:tree_flatten",
+    "tree_unflatten": "torch.utils._pytree:tree_unflatten",
 }
 
 # The functions that `rapt.enable()` replaces and that have no public hook, as (module, name): the

@@ -16,7 +16,7 @@ from rapt import _sdpa
 from rapt._call import Flat
 from rapt._memory_order import BHSD, BSHD, Order, order_like
 from rapt._operation import Operation, is_direct
-from rapt._private import sdp_choice, sdp_choice_unobserved
+from rapt._private import is_in_forward_ad, sdp_choice, sdp_choice_unobserved
 from rapt._sdpa import Arguments
 
 NO_BACKEND = SDPBackend.ERROR.value
@@ -139,6 +139,6 @@ def attend_with_copies(
         return _opaque_clone(out) if training else out
     # Selective checkpointing keeps outputs that need no gradient, too. It works through a dispatch
     # mode, which `is_direct` sees and `is_eager` does not.
-    if training or (torch.is_grad_enabled() and not is_direct((out,))):
+    if training or is_in_forward_ad() or (torch.is_grad_enabled() and not is_direct((out,))):
         return out.clone()
     return out.detach()  # A view that was made under no_grad cannot be edited outside it.

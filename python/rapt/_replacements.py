@@ -123,7 +123,8 @@ def _transformer_encoder_layer_fwd(
         return _self_attention(y, heads, projections, *masking)
 
     def feed_forward(y: Tensor) -> Tensor:
-        if y.requires_grad:  # A learned mask does not keep the module from its fast path.
+        # Neither a learned mask nor a tangent keeps the module from its fast path.
+        if y.requires_grad or _private.is_in_forward_ad():
             return F.linear((F.gelu if use_gelu else F.relu)(F.linear(y, *up)), *down)
         # As in PyTorch's function, the activation is the epilogue of the GEMM.
         hidden = addmm_activation(up[1], y.flatten(0, 1), up[0].T, use_gelu=use_gelu)

@@ -67,8 +67,10 @@ def _tracer_refusal() -> str:
     """Why whatever traces or transforms calls just now should not meet Rapt, or ""."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "an exported program should run without Rapt"
-    if _private.is_in_forward_ad():
-        return "Rapt has no forward-mode derivative"
+    if _private.is_in_forward_ad() and torch.compiler.is_compiling():
+        return "its forward-mode derivative is compiled"
+    if _private.is_forward_ad_nested():
+        return "Rapt has no forward-mode derivative of a forward-mode derivative"
     if _private.is_functionalizing():
         return "torch.func.functionalize has no rule for it"
     return ""
@@ -318,6 +320,8 @@ def _attend_sharded(arguments: Arguments, scale: float | None, gqa: bool) -> Ten
     """Routes each rank's shards as a call of its own, as PyTorch does with DTensors."""
     if reason := _context_refusal() or _tracer_refusal():
         return reason
+    if _private.is_in_forward_ad():
+        return "Rapt has no forward-mode derivative for DTensors"
     if (split := split_as_given(arguments[:4], gqa)) is None:
         return "its DTensors are not all (B, H, S, D), and replicated or sharded by batch or head"
     local = (*split.local_tensors(), *arguments[4:])

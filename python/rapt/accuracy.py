@@ -6,7 +6,7 @@ Against the float64 reference, each element of a result may be off by
   - plus 16 float32 roundings of that element's sum taken over absolute values, which is what is
     left to a result that cancels to zero.
 For a gradient of fewer than 64 elements, that largest error is taken over eight draws of the
-incoming gradient, since one draw can be near 0 by chance.
+incoming gradient, since one draw can be near 0 by chance. Tangents count as gradients.
 The LSE is within 1e-4, absolute or relative. For fp8 queries, that formula works in bfloat16 and
 rounds its probabilities to fp8; an fp8 cache under 16-bit queries earns no such allowance.
 """
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from rapt import reference
+from rapt._private import tree_flatten, tree_map, tree_unflatten
 
 Arguments = Mapping[str, Any]
 Attention = Callable[..., tuple[Tensor, ...]]
@@ -172,10 +173,8 @@ def evaluate(
     return results
 
 
-def expect(
-    arguments: Arguments, dout: Tensor | None, dlse: Tensor | None = None
-) -> dict[str, Expected]:
-    """What `evaluate` must give for these arguments of `reference.attention`."""
+def _softmax_pair() -> tuple[reference.Softmax, reference.Softmax]:
+    """One for the exact formula, and one for the sums over absolute values that follow it."""
     recorded = []
 
     def recording(scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -190,17 +189,31 @@ def expect(
         mean_change = (probabilities * change).sum(-1, keepdim=True)
         return probabilities * (1 + change + mean_change), mean_change
 
-    def widened(x: Tensor) -> Tensor:
-        return x.detach().double().requires_grad_(x.requires_grad)
+    return recording, without_cancellation
 
-    wide = _map_inputs(widened, arguments)
-    exact = evaluate(partial(reference.attention, softmax=recording), wide, dout, dlse)
 
-    absolute = _map_inputs(torch.abs, wide) | {"softcap": None, "softmax": without_cancellation}
+def _in_float64(x: Tensor) -> Tensor:
+    return x.detach().double().requires_grad_(x.requires_grad)
+
+
+def _absolute(arguments: Arguments, softmax: reference.Softmax) -> dict[str, Any]:
+    absolute = _map_inputs(torch.abs, arguments) | {"softcap": None, "softmax": softmax}
     if (scale := arguments.get("scale")) is not None:
         absolute["scale"] = abs(scale)
     if (descale := arguments.get("descale")) is not None:
         absolute["descale"] = [x if x is None else x.abs() for x in descale]
+    return absolute
+
+
+def expect(
+    arguments: Arguments, dout: Tensor | None, dlse: Tensor | None = None
+) -> dict[str, Expected]:
+    """What `evaluate` must give for these arguments of `reference.attention`."""
+    recording, without_cancellation = _softmax_pair()
+    wide = _map_inputs(_in_float64, arguments)
+    exact = evaluate(partial(reference.attention, softmax=recording), wide, dout, dlse)
+
+    absolute = _absolute(wide, without_cancellation)
     seeds = (None if seed is None else seed.abs() for seed in (dout, dlse))
     # ALiBi subtracts, so all the terms of its slopes' gradient are negative here.
     magnitude = {n: x.abs() for n, x in evaluate(reference.attention, absolute, *seeds).items()}
@@ -213,6 +226,45 @@ def expect(
     lse, out_eps = exact.pop("lse"), torch.finfo(plain["out"].dtype).eps
     expected = {"lse": Expected(lse, 1e-4 * lse.masked_fill(lse == -math.inf, 0).abs().clamp(1))}
     return expected | _bounds(exact, plain, magnitude, exact_and_plain, (dout, dlse), out_eps)
+
+
+def evaluate_tangents(
+    attention: Attention, arguments: Arguments, tangents: Arguments
+) -> dict[str, Tensor]:
+    """`out`, `out_tangent` and `lse_tangent`. `tangents` are those of some arguments, by name."""
+    primals = {name: arguments[name] for name in tangents}
+    (out, _), moved = torch.func.jvp(
+        lambda varied: attention(**{**arguments, **varied}), (primals,), (dict(tangents),)
+    )[:2]
+    results = {"out": out, "out_tangent": moved[0], "lse_tangent": moved[1]}
+    return {name: x.detach() for name, x in results.items()}
+
+
+@torch.no_grad()
+def expect_tangents(
+    arguments: Arguments, tangents: Arguments, formula: Attention = reference.attention
+) -> dict[str, Expected]:
+    """What `evaluate_tangents` must give. A `formula` may take the tensors of a score function."""
+    recording, without_cancellation = _softmax_pair()
+    varied = {name: arguments[name] for name in tangents}
+    wide = _map_inputs(_in_float64, arguments) | tree_map(_in_float64, varied)
+    wide_tangents = tree_map(_in_float64, dict(tangents))
+    exact = evaluate_tangents(partial(formula, softmax=recording), wide, wide_tangents)
+
+    sizes = tree_map(torch.abs, wide_tangents)
+    if "alibi_slopes" in sizes:  # ALiBi subtracts.
+        sizes["alibi_slopes"] = -sizes["alibi_slopes"]
+    found = evaluate_tangents(formula, _absolute(wide, without_cancellation), sizes)
+    magnitudes = {name: x.abs() for name, x in found.items()}
+    plain = evaluate_tangents(formula, arguments, tangents)
+    seeds, structure = tree_flatten(dict(tangents))
+
+    def exact_and_plain(*drawn: Tensor) -> tuple[Results, Results]:
+        narrow = tree_unflatten(drawn, structure)
+        again = evaluate_tangents(formula, wide, tree_map(_in_float64, narrow))
+        return again, evaluate_tangents(formula, arguments, narrow)
+
+    return _bounds(exact, plain, magnitudes, exact_and_plain, seeds)
 
 
 # Softmax and the norms.

@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 from mask_programs import random_lists
+from torch.utils._pytree import tree_map
 
 import rapt
 from rapt import accuracy, reference
@@ -379,6 +380,23 @@ def check_weights(arguments, average=False):
     formula = for_reference(arguments) | dict(weights="mean" if average else "heads")
     require(results, accuracy.expect(formula, dweights))
     return weights.detach()
+
+
+def random_tangents(arguments, names=("q", "k", "v", "bias", "sinks", "alibi_slopes")):
+    generator = torch.Generator().manual_seed(-3)
+    tangents = {name: arguments[name] for name in names if name in arguments}
+    tangents = tree_map(lambda x: torch.randn(x.shape, generator=generator).to(x), tangents)
+    if "alibi_slopes" in tangents:
+        tangents["alibi_slopes"] *= arguments["alibi_slopes"].detach()
+    return tangents
+
+
+def check_tangents(arguments, tangents):
+    """Holds the output and the tangents of it and of the LSE to the accuracy rule."""
+    results = accuracy.evaluate_tangents(attention, arguments, tangents)
+    require(results, accuracy.expect_tangents(for_reference(arguments), tangents))
+    rapt.check_errors()
+    return results
 
 
 def check_case(case, device):

@@ -247,9 +247,12 @@ def test_a_repeated_call_does_not_ask_for_the_back_end_again(device, monkeypatch
         assert not calls
 
 
-def test_forward_mode_derivatives():
+def test_nested_forward_mode_derivatives():
+    def tangent(x):
+        return torch.func.jvp(on_the_math_back_end, (x,), (x,))[1]
+
     x = torch.randn(2, 9, 8)
-    check_left_to_pytorch(lambda: torch.func.jvp(on_the_math_back_end, (x,), (x,)), "forward-mode")
+    check_left_to_pytorch(lambda: torch.func.jvp(tangent, (x,), (x,)), "forward-mode")
 
 
 def test_functionalization():

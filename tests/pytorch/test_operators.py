@@ -7,7 +7,6 @@ import torch
 import torch._inductor.config
 from processes import python
 from support import assert_near, integers, normal, pytorch_sdpa, widened, with_gradients
-from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -405,11 +404,6 @@ def test_a_second_derivative_is_not_lost_when_the_incoming_gradient_is_constant(
 
 def test_derivatives_that_do_not_exist_raise(device):
     q, k, v = (x.detach() for x in qkv(device, 1, 9))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        rapt.attention(forward_ad.make_dual(q, k), k, v)
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(lambda q: rapt.attention(q, k, v), (q,), (k,))
-
     out, lse = rapt.attention(q, k, v, return_lse=True)
     dq = rapt.attention_backward(out, q.requires_grad_(), k, v, out, lse)[0]
     with pytest.raises(NotImplementedError, match="attention_backward has no derivative"):

@@ -11,7 +11,19 @@ import random
 
 import pytest
 import torch
-from cases import BF16, FP8, FP16, FP32, check_weights, for_reference, random_dlse, random_dout, run
+from cases import (
+    BF16,
+    FP8,
+    FP16,
+    FP32,
+    check_tangents,
+    check_weights,
+    for_reference,
+    random_dlse,
+    random_dout,
+    random_tangents,
+    run,
+)
 from draws import draw_cache, draw_layout, draw_shape, draw_variant
 from torch.utils._pytree import tree_map_only
 
@@ -189,3 +201,14 @@ def test_an_option_set_with_too_few_queries_to_fill_a_gpu(seed, gpu):
     queries = spread(rng, 2, 300)
     cases = (draw_shape(rng, variant, queries, spread(rng, 1200, 4000)) for _ in range(5))
     check_all([thinned(x.but(q_offset=rng.choice([None, None, 700]))) for x in cases], gpu)
+
+
+def test_the_tangents_of_an_option_set(seed, device, pytestconfig):
+    rng = random.Random(seed)
+    variant = draw_variant(rng, [BF16, FP16] * 3 + [FP32], chance=rng.choice([0.1, 0.25, 0.4]))
+    names = ["q", "k", "v", "bias", "sinks", "alibi_slopes"]
+    names = [rng.choice("qkv"), *(name for name in names if rng.random() < 0.7)]
+    for _ in range(8 if pytestconfig.getoption("stress") else 1):
+        case = thinned(draw_shape(rng, variant, *[short, long, lopsided][seed % 3](rng)))
+        arguments = case.arguments(device)
+        check_tangents(arguments, random_tangents(arguments, names))

@@ -13,6 +13,7 @@ import torch
 from rapt.bench import fused_rows, peers, rows
 from rapt.bench.attention import AttentionWorkload
 from rapt.bench.shape import AttentionShape
+from rapt.bench.tangent import TangentWorkload
 from rapt.bench.timing import Call, race
 from rapt.bench.workload import Workload, check_fields, parse_shape
 
@@ -21,6 +22,7 @@ PASSES = ("forward", "training")
 # A shape names its operation with `op=`; attention is the default.
 OPERATIONS: dict[str, Callable[..., Workload]] = {
     "attention": AttentionWorkload,
+    "jvp": TangentWorkload,
     "rotary": fused_rows.RotaryWorkload,
     "cross_entropy": fused_rows.CrossEntropyWorkload,
     "softmax": rows.SoftmaxWorkload,

@@ -460,8 +460,8 @@ std::vector<std::string> covering_set() {
   cross(cases, {"merge", "merge strided"}, {"partials=2", "partials=9"});
   cross(cases, {"tangent"},
         {"d=64", "d=128 causal packed", "d=72 dv=40 fp16 fixed_k fixed_v", "d=64 fixed_q fixed_k",
-         "d=64 dropout mask", "d=128 bias dbias alibi dalibi softcap", "d=64 score_mod block_mask",
-         "d=256", "fp32 d=128 dropout"});
+         "d=64 dropout mask", "d=128 bias dbias", "d=64 alibi dalibi softcap",
+         "d=64 score_mod block_mask", "d=256", "fp32 d=128 dropout"});
   cross(cases, {"build_mask"}, {"mask_mod", "block=128", "block=4", "block=48 mask_mod long"});
   return cases;
 }
