@@ -146,7 +146,8 @@ def attention_weights(model, inputs):
     _require(isinstance(output, dict))
     weights = _tensors([x for name, x in output.items() if "attentions" in name])
     _require(weights)
-    return weights
+    # YOLOS has thousands of tokens, and comparing all their rows would take minutes.
+    return [x[..., :: 1 + x.shape[-2] // 256, :] if x.dim() > 1 else x for x in weights]
 
 
 # The scenarios in which a model may refuse a call, with the argument that the error must name.
