@@ -85,7 +85,7 @@ inline int best_consumers(std::initializer_list<Candidate> candidates, const Pro
     if (has_last_wave && !problem.varlen() && (!problem.mask || per_sm < 2))
       waves = SplitKvModel(problem, static_cast<i64>(work_tiles), limits.multiprocessors).waves();
     // Splits can fill the GPU, if the sequences turn out long enough for that to matter.
-    if (has_last_wave && may_split_varlen(problem)) waves = std::max(per_sm, 0.25);
+    if (has_last_wave && may_split_varlen(problem, limits)) waves = std::max(per_sm, 0.25);
     const double busy = all_warpgroups / tiles;
     return waves * candidate.warpgroup_time * (busy + idle_cost * (candidate.consumers - busy));
   };

@@ -67,16 +67,32 @@ class SplitKvModel : SplitCosts {
   bool may_split_;
 };
 
+/// Whether a varlen batch has so many queries that even halving its longest work tiles would exceed
+/// `kMostSplitsPerBlock`.
+inline bool has_too_many_queries_to_split(const Problem& problem, const DeviceLimits& limits) {
+  constexpr int kLargestWorkTile = 4 * hopper::kWarpgroupRows;
+  if (problem.q.has_used_lengths) return false;
+  const double queries = mean_rows(problem, problem.q);
+  // In units of the sequence with the most keys. Among packed ones that may have few queries, but
+  // the others hardly have fewer keys than queries.
+  const double sequences = problem.q.packed && problem.sequences() > 1
+                               ? problem.sequences() * queries / problem.k.rows
+                               : 1;
+  const double work_tiles = sequences * queries * problem.heads / kLargestWorkTile;
+  return 2 * work_tiles > SplitCosts::kMostSplitsPerBlock * limits.multiprocessors;
+}
+
 /// Whether a varlen batch may hold a sequence with so many keys for its queries that split-KV pays.
 /// That takes a further launch, whatever the lengths turn out to be.
-inline bool may_split_varlen(const Problem& problem) {
+inline bool may_split_varlen(const Problem& problem, const DeviceLimits& limits) {
   constexpr int kFewestKeys = 4096;
   constexpr int kFewestMeanKeys = 1024;
   return problem.varlen() && !problem.deterministic && problem.type != Scalar::float8_e4m3 &&
          problem.sequences() > 0 && problem.q.rows > 0 &&
          band_reach(problem, hopper::kWarpgroupRows, problem.k.rows) >= kFewestKeys &&
          mean_rows(problem, problem.k) >=
-             std::max(2 * mean_rows(problem, problem.q), kFewestMeanKeys);
+             std::max(2 * mean_rows(problem, problem.q), kFewestMeanKeys) &&
+         !has_too_many_queries_to_split(problem, limits);
 }
 
 /// Makes room in `work` for as many splits as the device may choose.

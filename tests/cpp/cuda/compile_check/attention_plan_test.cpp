@@ -170,7 +170,8 @@ TEST(AttentionPlan, LetsTheDeviceSplitOnlyWhereKeysMayFarOutnumberQueries) {
   }
   for (const char* line :
        {"q=32 k=16384 seqlens deterministic", "q=8192 packed", "q=32 k=2048 seqlens",
-        "q=32 k=16384 seqlens causal window", "batch=99 q=20 k=100 packed"}) {
+        "q=32 k=16384 seqlens causal window", "batch=99 q=20 k=100 packed",
+        "inference batch=2 heads=32 q=2048 k=16384 page=16"}) {
     EXPECT_FALSE(hopper_forward(line).kernel.splits_varlen) << line;
   }
 }

@@ -146,7 +146,7 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
   config.groups = {consumers, consumers > 2 ? 32 : 40};
   if (consumers == 1 && widest_head(problem) > 128) config.groups = Warpgroups::alone();
   config.ping_pong = gains_by_ping_pong(config, problem);
-  config.splits_varlen = may_split_varlen(problem);
+  config.splits_varlen = may_split_varlen(problem, limits);
   config.reads_lengths =
       takes_all && !config.splits_varlen && is_small_varlen_batch(config, problem, limits);
   config.tile_keys = choose_tile_keys(config, problem);
