@@ -245,11 +245,18 @@ bool divide_by_work_tiles(StreamKSchedule& schedule, const IterationSpace& space
   return true;
 }
 
+/// In a packed batch, few sequences can have `fewest_queries` unless others have none.
+i64 likely_work_tiles(const Problem& problem, const StreamKSchedule& schedule) {
+  if (!problem.q.packed || schedule.fewest_queries <= 1)
+    return max_work_tiles(problem, schedule.queries);
+  return std::max((problem.q.rows - problem.sequences()) / (schedule.fewest_queries - 1), 1);
+}
+
 void plan_combine(DecodeChoice& choice, const Problem& problem) {
   const StreamKSchedule& schedule = choice.schedule;
   const int tasks = schedule.tasks(problem.sequences());
   const int work_tiles =
-      static_cast<int>(std::min<i64>(max_work_tiles(problem, schedule.queries), tasks));
+      static_cast<int>(std::min<i64>(likely_work_tiles(problem, schedule), tasks));
   // The order of the sums follows from the lanes, so with fixed splits the lanes are fixed too.
   const int splits = schedule.fixed_split > 0 ? 8 : schedule.partitions / work_tiles + 1;
   const int lanes = static_cast<int>(

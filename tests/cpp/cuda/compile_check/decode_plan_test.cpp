@@ -98,6 +98,14 @@ TEST(DecodePlan, SplitsSeveralQueriesByTheirOwnKeysWhenDeterministic) {
   EXPECT_EQ(orders.size(), 1);
 }
 
+TEST(DecodePlan, StartsFewCombinersForSeveralQueriesAmongSingleOnes) {
+  const Problem problem =
+      attention_problem("inference deterministic heads=32 kv_heads=8 batch=256 q=1 k=4096 packed");
+  const auto choices = choose_decode(problem, cards().at("sm_90a"));
+  ASSERT_EQ(choices.size(), 2);
+  EXPECT_LT(choices[1].combine_blocks, choices[0].combine_blocks / 16);
+}
+
 TEST(DecodePlan, KeepsItsOrderOfSumsWhateverTheBatchWhenDeterministic) {
   for (const std::string space : {"kv_heads=16", "kv_heads=2 fp8_cache", "heads=71 kv_heads=1"}) {
     std::set<std::tuple<int, int, int, int, int>> orders;
