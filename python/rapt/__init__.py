@@ -1,6 +1,6 @@
 """Fused attention, softmax and layer norm for PyTorch, on NVIDIA GPUs and CPUs."""
 
-from rapt import _registry, distributed
+from rapt import _registry, _tangent, distributed  # noqa: F401  (_tangent defines an operator.)
 from rapt._attention import attention, attention_backward, explain, pack_mask
 from rapt._block_mask import BlockMask, create_block_mask
 from rapt._cache import append_kv
@@ -18,6 +18,7 @@ from rapt._residual import unrounded
 from rapt._rotary import rotary
 from rapt._rows import softmax
 from rapt._sdpa import scaled_dot_product_attention
+from rapt._weights import attention_weights
 
 __all__ = [
     "BadLengthsError",
@@ -29,6 +30,7 @@ __all__ = [
     "append_kv",
     "attention",
     "attention_backward",
+    "attention_weights",
     "check_errors",
     "create_block_mask",
     "cross_entropy",

@@ -48,6 +48,14 @@ def forward(
     `traced`, the buffer has the size that `result_shapes` gives.
     """
 
+def forward_with_tangents(
+    tensors: _Flat, options: _Flat, needs: _Needs, terms: int, traced: bool, /
+) -> _Flat:
+    """What `forward` returns, and then the tangents of the output and of any LSE.
+
+    `tensors` ends with a tangent or None for each differentiable one.
+    """
+
 def try_forward(tensors: _Flat, options: _Flat, terms: int, /) -> _Flat | int | None:
     """What `direct_route` returns, but in place of False, the results of `forward`.
 
@@ -82,6 +90,7 @@ def build_block_mask(
 def bad_lengths_raised() -> int: ...
 def most_block_mask_bytes(tensors: _Flat, options: _Flat, /) -> int: ...
 def block_mask_bytes(shape: _Flat, first_word: int, /) -> int: ...
+def weights(tensors: _Flat, options: _Flat, shape: _Flat, float32: bool) -> Tensor: ...
 
 # The `run` of the operations of these names.
 def pack_mask(tensors: _Flat, options: _Flat) -> Tensor: ...

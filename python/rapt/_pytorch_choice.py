@@ -16,7 +16,7 @@ from rapt import _sdpa
 from rapt._call import Flat
 from rapt._memory_order import BHSD, BSHD, Order, order_like
 from rapt._operation import Operation, is_direct
-from rapt._private import sdp_choice, sdp_choice_unobserved
+from rapt._private import is_in_forward_ad, sdp_choice, sdp_choice_unobserved
 from rapt._sdpa import Arguments
 
 NO_BACKEND = SDPBackend.ERROR.value
@@ -112,6 +112,11 @@ class _Clone(Operation):
 _opaque_clone = _Clone().operator
 
 
+def opaque_copy(x: Tensor) -> Tensor:
+    """A copy that `torch.compile` keeps."""
+    return _opaque_clone(x) if is_dynamo_compiling() else x.clone()
+
+
 def attend_with_copies(
     arguments: Arguments, scale: float | None, enable_gqa: bool, order: Order, unsaved: int
 ) -> Tensor:
@@ -126,8 +131,7 @@ def attend_with_copies(
     # Of a boolean mask, only its packed bits are ever saved.
     is_tensor = mask is not None and not _sdpa.is_causal_bias(mask)
     if training and unsaved & MASK and is_tensor and mask.is_floating_point():
-        mask = _sdpa.without_repeats(mask)
-        mask = _opaque_clone(mask) if is_dynamo_compiling() else mask.clone()
+        mask = opaque_copy(_sdpa.without_repeats(mask))
     out = _sdpa.attend((query, key, value, mask, *rest), scale, enable_gqa, order)
     if not unsaved & OUTPUT:
         return out
@@ -135,6 +139,6 @@ def attend_with_copies(
         return _opaque_clone(out) if training else out
     # Selective checkpointing keeps outputs that need no gradient, too. It works through a dispatch
     # mode, which `is_direct` sees and `is_eager` does not.
-    if training or (torch.is_grad_enabled() and not is_direct((out,))):
+    if training or is_in_forward_ad() or (torch.is_grad_enabled() and not is_direct((out,))):
         return out.clone()
     return out.detach()  # A view that was made under no_grad cannot be edited outside it.

@@ -80,8 +80,10 @@ def _tracer_refusal() -> str:
     """Why whatever traces or transforms calls just now should not meet Rapt, or ""."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "an exported program should run without Rapt"
-    if _private.is_in_forward_ad():
-        return "Rapt has no forward-mode derivative"
+    if _private.is_in_forward_ad() and torch.compiler.is_compiling():
+        return "its forward-mode derivative is compiled"
+    if _private.is_forward_ad_nested():
+        return "Rapt has no forward-mode derivative of a forward-mode derivative"
     if _private.is_functionalizing():
         return "torch.func.functionalize has no rule for it"
     return ""
@@ -192,6 +194,24 @@ def class_of(arguments: Arguments) -> tuple[Any, ...]:
     return (*sizes, *kinds, _sdpa.may_train(*tensors), bool(arguments[4]), arguments[5])
 
 
+def note_failure(error: Exception, arguments: Arguments) -> str:
+    """The reason to give for an error that is no real fault."""
+    if (reason := _probe.reason_for(error)) != _probe.REFUSED:
+        not_compiled.add(class_of(arguments))
+        shortcuts.clear()
+    return reason
+
+
+def known_failure(arguments: Arguments) -> str:
+    """The reason to give if a kernel for such calls could not be compiled, or ""."""
+    if not (not_compiled and class_of(arguments) in not_compiled):
+        return ""
+    if arguments[4]:
+        # As the call that failed did, which checkpointing may now be repeating.
+        draw_dropout_key(arguments[0])
+    return _probe.NOT_COMPILED
+
+
 def _indirect_verdict(arguments: Arguments, scale: float | None, enable_gqa: bool) -> Verdict:
     query, key, value, mask, dropout_p, is_causal = arguments
     if query.is_nested or key.is_nested or value.is_nested:
@@ -271,15 +291,9 @@ def _attend(
         backend, (reason, order, unsaved) = known
         if reason:
             return reason
-        if (
-            (direct or not is_dynamo_compiling())
-            and not_compiled
-            and class_of(arguments) in not_compiled
-        ):
-            if arguments[4]:
-                # As the call that failed did, which checkpointing may now be repeating.
-                draw_dropout_key(arguments[0])
-            return _probe.NOT_COMPILED
+        is_eager = direct or not is_dynamo_compiling()
+        if is_eager and not_compiled and (reason := known_failure(arguments)):
+            return reason
         if unsaved:
             return attend_with_copies(arguments, scale, gqa, order, unsaved)
         query, key, value, mask, dropout_p, is_causal = arguments
@@ -301,10 +315,7 @@ def _reason_for(error: Exception, arguments: Arguments) -> str:
     if _probe.is_real_fault(error):
         raise error
     # PyTorch either accepts these arguments or raises the error that callers expect.
-    if (reason := _probe.reason_for(error)) != _probe.REFUSED:
-        not_compiled.add(class_of(arguments))
-        shortcuts.clear()
-    return reason
+    return note_failure(error, arguments)
 
 
 def copy_of(function: Any) -> Any:
@@ -366,6 +377,8 @@ def _attend_sharded(arguments: Arguments, scale: float | None, gqa: bool) -> Ten
     """Routes each rank's shards as a call of its own, as PyTorch does with DTensors."""
     if reason := _context_refusal() or _tracer_refusal():
         return reason
+    if _private.is_in_forward_ad():
+        return "Rapt has no forward-mode derivative for DTensors"
     if (split := split_as_given(arguments[:4], gqa)) is None:
         return "its DTensors are not all (B, H, S, D), and replicated or sharded by batch or head"
     local = (*split.local_tensors(), *arguments[4:])

@@ -16,6 +16,9 @@ struct Gap {
   Range rows;
 };
 
+/// Fills those rows of a float tensor with zeros.
+void clear(const std::vector<Gap>& gaps, const Strided& tensor, int columns, int threads);
+
 struct Batch {
   /// Throws if a length, an offset or a page number is bad.
   Batch(const Problem& problem, const Operands& operands, const Context& context);
@@ -40,6 +43,9 @@ std::vector<u8> run_keeping_subnormals(const Batch& batch, Call& call, const aut
   if (call.repeats) pass(call);
   return marks;
 }
+
+/// Throws if a pass has set `Call::fault`.
+void check_no_fault(bool fault);
 
 // The two passes write the rows of every sequence, and leave the gaps alone.
 void forward(const Batch& batch);

@@ -142,16 +142,16 @@ def static_generation(model, inputs):
 
 @torch.no_grad()
 def attention_weights(model, inputs):
-    """These may be refused, but not left out."""
     output = model(**inputs, output_attentions=True)
     _require(isinstance(output, dict))
     weights = _tensors([x for name, x in output.items() if "attentions" in name])
-    _require(weights or any("attentions" in name for name in output))
-    return weights
+    _require(weights)
+    # YOLOS has thousands of tokens, and comparing all their rows would take minutes.
+    return [x[..., :: 1 + x.shape[-2] // 256, :] if x.dim() > 1 else x for x in weights]
 
 
 # The scenarios in which a model may refuse a call, with the argument that the error must name.
-REFUSABLE = {attention_weights: "output_attentions", packing: "cu_seq_lens"}
+REFUSABLE = {packing: "cu_seq_lens"}
 SCENARIOS = (
     outputs,
     left_padding,

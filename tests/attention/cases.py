@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 from mask_programs import random_lists
+from torch.utils._pytree import tree_map
 
 import rapt
 from rapt import accuracy, reference
@@ -358,6 +359,43 @@ def check(arguments, dout="random", dlse=None, function=attention):
     require(results, expected)
     if arguments["q"].dtype == FP8:
         require(dict(out=rapt.attention(**arguments, return_lse=True)[0]), expected)
+    return results
+
+
+def weights_of(arguments, average=False, **options):
+    """The weights of a call of `attention`."""
+    given = {name: x for name, x in arguments.items() if name != "v"}
+    return rapt.attention_weights(**given, average_heads=average, **options)
+
+
+def check_weights(arguments, average=False):
+    """Holds the weights and their gradients to the accuracy rule, and returns them."""
+    weights = weights_of(arguments, average)
+    dweights = None
+    if weights.requires_grad:
+        values = torch.randn(weights.shape, generator=torch.Generator().manual_seed(-3))
+        dweights = values.to(weights)
+    results = accuracy.evaluate(lambda **_: (weights, weights), arguments, dweights)
+    del results["lse"]
+    formula = for_reference(arguments) | dict(weights="mean" if average else "heads")
+    require(results, accuracy.expect(formula, dweights))
+    return weights.detach()
+
+
+def random_tangents(arguments, names=("q", "k", "v", "bias", "sinks", "alibi_slopes")):
+    generator = torch.Generator().manual_seed(-3)
+    tangents = {name: arguments[name] for name in names if name in arguments}
+    tangents = tree_map(lambda x: torch.randn(x.shape, generator=generator).to(x), tangents)
+    if "alibi_slopes" in tangents:
+        tangents["alibi_slopes"] *= arguments["alibi_slopes"].detach()
+    return tangents
+
+
+def check_tangents(arguments, tangents):
+    """Holds the output and the tangents of it and of the LSE to the accuracy rule."""
+    results = accuracy.evaluate_tangents(attention, arguments, tangents)
+    require(results, accuracy.expect_tangents(for_reference(arguments), tangents))
+    rapt.check_errors()
     return results
 
 

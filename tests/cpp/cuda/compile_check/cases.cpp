@@ -10,12 +10,15 @@
 #include "core/mask_problem.hpp"
 #include "core/signature.hpp"
 #include "cuda/attention/plan.hpp"
+#include "cuda/attention/weights.hpp"
 #include "cuda/kernels/block_mask/config.hpp"
 #include "cuda/kernels/passes/cache_config.hpp"
 #include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/passes/list_sequences_config.hpp"
 #include "cuda/plan/cross_entropy.hpp"
 #include "cuda/plan/rotary.hpp"
 #include "cuda/plan/rows.hpp"
+#include "cuda/tangent/plan.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -86,6 +89,7 @@ AttentionInputs attention_inputs(Words& words) {
   if (words.has("fp8_cache") || inputs.q.dtype == DType::float8_e4m3) {
     inputs.k.dtype = inputs.v.dtype = DType::float8_e4m3;
   }
+  if (words.has("descale")) inputs.k_descale = shaped(DType::float32, {batch, kv_heads});
   if (words.has("q_offsets")) inputs.q_offsets = shaped(DType::int32, {batch});
 
   const Extents by_key{batch, 1, 1, keys};
@@ -155,6 +159,21 @@ Problem read_problem(Words& words) {
 std::vector<OwnedSpec> attention_kernels(Words& words, const DeviceLimits& limits) {
   const Problem problem = read_problem(words);
   const DryRuns runs(problem, plan_schemes(problem, limits));
+  const std::vector<KernelSpec> specs = runs.kernels();
+  return {specs.begin(), specs.end()};
+}
+
+std::vector<OwnedSpec> weights_kernels(Words& words) {
+  return {OwnedSpec(spec_of(weights_config(read_problem(words)))),
+          OwnedSpec(spec_of(ListSequencesConfig{}))};
+}
+
+/// Whatever the case gives a gradient has a tangent, and so have q, k and v unless "fixed".
+std::vector<OwnedSpec> tangent_kernels(Words& words, const DeviceLimits& limits) {
+  TangentProblem problem{read_problem(words), !words.has("fixed_q"), !words.has("fixed_k"),
+                         !words.has("fixed_v")};
+  problem.training = false;
+  const DryRuns runs(problem, tangent_schemes(problem, limits));
   const std::vector<KernelSpec> specs = runs.kernels();
   return {specs.begin(), specs.end()};
 }
@@ -297,10 +316,12 @@ std::vector<OwnedSpec> read_kernels(Words& words, const DeviceLimits& limits) {
   if (words.has("rms_norm")) return row_kernels(RowOperation::rms_norm, words, limits);
   if (words.has("rotary")) return rotary_kernels(words, limits);
   if (words.has("cross_entropy")) return cross_entropy_kernels(words, limits);
+  if (words.has("attention_weights")) return weights_kernels(words);
   if (words.has("append")) return append_kernels(words);
   if (words.has("merge")) return merge_kernels(words);
   if (words.has("build_mask")) return mask_builder_kernels(words);
   if (words.has("widen")) return {OwnedSpec(spec_of(WidenConfig{scalar_of(words.type())}))};
+  if (words.has("tangent")) return tangent_kernels(words, limits);
   return attention_kernels(words, limits);
 }
 
@@ -352,9 +373,15 @@ void add_caches(std::vector<std::string>& cases) {
         {"q=8 kv_heads=2 d=128", "q=1 kv_heads=1 d=192 dv=128 deterministic"});
   cross(cases, {"inference packed causal k=8192 page=16"},
         {"d=128 fp8_cache", "d=256", "d=576 dv=512 fp8", "d=64 fp32"});
-  cross(cases, {"inference"},
-        {"fp8 d=64", "fp8 d=128 causal", "fp8 d=256", "fp8 d=96 mask bias", "fp8_cache d=128",
-         "fp8 d=40 page=16 causal", "page=16 d=128 causal", "page=16 d=64 dv=96 alibi"});
+  cross(
+      cases, {"inference"},
+      {"fp8 d=64", "fp8 d=128 causal descale", "fp8 d=256", "fp8 d=96 mask bias", "fp8_cache d=128",
+       "fp8 d=40 page=16 causal", "page=16 d=128 causal", "page=16 d=64 dv=96 alibi"});
+  cross(cases, {"inference fp32"},
+        {"q=1 k=8192 kv_heads=4", "q=16 k=900 d=256", "q=1 k=8192 d=40 page=16",
+         "q=2 k=900 d=64 dropout mask bias softcap"});
+  cross(cases, {"inference q=100 k=8192 batch=16"},
+        {"d=64 seqlens mask", "d=128 page=16 fp8_cache"});
   cross(cases, {"append"}, {"fp16", "fp8_cache"});
   cross(cases, {"widen"}, {"fp16", "bf16"});
 }
@@ -428,7 +455,14 @@ std::vector<std::string> covering_set() {
   add_caches(cases);
   add_rows(cases);
   add_rotary_and_loss(cases);
+  cross(cases, {"attention_weights inference"},
+        {"d=64", "d=200 fp16 dropout mask bias key_bias alibi softcap",
+         "d=72 fp32 block_mask score_mod"});
   cross(cases, {"merge", "merge strided"}, {"partials=2", "partials=9"});
+  cross(cases, {"tangent"},
+        {"d=64", "d=128 causal packed", "d=72 dv=40 fp16 fixed_k fixed_v", "d=64 fixed_q fixed_k",
+         "d=64 dropout mask", "d=128 bias dbias", "d=64 alibi dalibi softcap",
+         "d=64 score_mod block_mask", "d=256", "fp32 d=128 dropout"});
   cross(cases, {"build_mask"}, {"mask_mod", "block=128", "block=4", "block=48 mask_mod long"});
   return cases;
 }
