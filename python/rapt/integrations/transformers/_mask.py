@@ -146,6 +146,23 @@ def _every_key(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tenso
     return key >= 0
 
 
+def _padding(mask: Any, device: torch.device, options: dict[str, Any]) -> Tensor | None:
+    """The keys that are not padding, or None if it may be left out and is found to mask nothing."""
+    covers_the_keys = (
+        type(mask) is Tensor
+        and not masking_utils.is_tracing(mask)
+        and (mask.shape, mask.dtype, mask.device)
+        == ((options["batch_size"], options["kv_length"]), torch.bool, device)
+        and type(options["kv_offset"]) is int
+        and options["kv_offset"] == 0
+    )
+    if not covers_the_keys:
+        return masking_utils.sdpa_mask(mask_function=_every_key, **options)
+    # The same result, without the ten launches that take a tenth of a small model's time.
+    may_skip = options["allow_is_causal_skip"] or options["allow_is_bidirectional_skip"]
+    return None if may_skip and mask.all() else mask[:, None, None]
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -177,10 +194,9 @@ def make_mask(
     may_skip = parts is not None and options.get("allow_is_bidirectional_skip")
     padding = None
     if attention_mask is not None:
-        # This is None where transformers finds that the padding masks nothing more.
         skips = {"allow_is_causal_skip": right == 0 and options.get("allow_is_causal_skip")}
         skips |= {"allow_is_bidirectional_skip": may_skip, "use_vmap": False}
-        padding = masking_utils.sdpa_mask(mask_function=_every_key, **options | skips)
+        padding = _padding(attention_mask, device, options | skips)
     all_visible = left is None and right is None and segments is None and padding is None
     if all_visible and may_skip and config_class not in HAS_CAUSAL_LAYERS:
         return None
