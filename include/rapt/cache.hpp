@@ -11,9 +11,9 @@ namespace rapt {
 /// The tensors that `append_kv` reads. Lengths, offsets and pages are int32 or int64, and stay on
 /// the device.
 struct AppendInputs {
-  View k;          ///< (B, S, Hk, D), or (T, Hk, D) with `cu_seqlens`.
-  View v;          ///< As k, with a head size Dv of its own.
-  View seqlens_k;  ///< (B): the rows that each sequence holds before the call.
+  View k;            ///< (B, S, Hk, D), or (T, Hk, D) with `cu_seqlens`.
+  View v{};          ///< As k, with a head size Dv of its own. Left out, with `v_cache`, if none.
+  View seqlens_k{};  ///< (B): the rows that each sequence holds before the call. Or give `slots`.
 
   std::optional<View> cu_seqlens{};  ///< (B + 1) offsets of the packed k and v.
   std::optional<View> page_table{};  ///< (B, pages).
@@ -28,13 +28,21 @@ struct AppendInputs {
   std::optional<View> rotary_positions{};  ///< (B): of the first new token. Unset: `seqlens_k`.
   std::optional<View> q{};                 ///< (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`.
   std::optional<View> cu_seqlens_q{};      ///< (B + 1) offsets of the packed q.
+
+  /// (T), in place of lengths, offsets and pages: token t of a k of (T, Hk, D) goes to row
+  /// slot % page size of page slot / page size. A token with a negative slot is not stored. Each
+  /// token counts as a sequence, so B is T, and q is (T, H, D).
+  std::optional<View> slots{};
+  /// (B, S) or (T), in place of `rotary_positions`: a position for each row of k, and for the same
+  /// row of q. A rotation with `slots` needs it.
+  std::optional<View> token_positions{};
 };
 
 /// The tensors that `append_kv` writes. None may overlap an input.
 struct AppendOutputs {
   /// (B, capacity, Hk, D), or (pool, page size, Hk, D) with `page_table`. Its type is k's, or fp8.
   View k_cache;
-  View v_cache;
+  View v_cache{};
   std::optional<View> seqlens_k{};  ///< The lengths after the call, and -1 for a bad sequence.
   std::optional<View> q{};          ///< The rotated queries. Given exactly when `q` is an input.
 };
@@ -50,10 +58,10 @@ struct AppendOptions {
 /// Writes each sequence's new keys and values behind those that its cache holds, in one launch.
 ///
 /// A sequence is bad if it would outgrow its cache or the rotary tables, if its offsets make no
-/// sense, or if a page that it would write is not in the pool. The CPU then throws, and writes
-/// nothing. A GPU writes none of that sequence's keys or values, makes its rotated queries NaN, and
-/// reports it as <rapt/status.hpp> describes. The call needs no workspace and never synchronises.
-/// The first one for a pair of types compiles a kernel.
+/// sense, or if a page or slot that it would write is not in the pool. The CPU then throws, and
+/// writes nothing. A GPU writes none of that sequence's keys or values, makes its rotated queries
+/// NaN, and reports it as <rapt/status.hpp> describes. The call needs no workspace and never
+/// synchronises. The first one for a pair of types compiles a kernel.
 ///
 /// A sequence whose first page is negative, and whose length is minus the number of its new tokens,
 /// only pads the batch. Nothing is written for it, and its new length is 0.

@@ -12,12 +12,14 @@
 #include <utility>
 
 #include <rapt/attention.hpp>
+#include <rapt/serving.hpp>
 #include <rapt/shapes.hpp>
 #include <rapt/weights.hpp>
 
 #include "core/operand_table.hpp"
 #include "core/tangent_backend.hpp"
 #include "module.hpp"
+#include "overlap.hpp"
 #include "tally.hpp"
 
 namespace rapt::python {
@@ -187,12 +189,29 @@ struct Arguments {
     return std::max(plan.saved_bytes(), static_cast<std::size_t>(least));
   }
 
+  /// The caller's own tensor for the output.
+  [[nodiscard]] Allocated checked_out(const auto& plan, nb::handle tensor) const {
+    const View out = call.view(tensor, "out");
+    check_like("out", out, plan.out_shape(), plan.out_dtype());
+    check_elements_apart("out", out);
+    for_each_operand([&](const Operand& row, std::size_t /*index*/) {
+      if (const View* input = row.input.in(inputs)) check_apart("out", out, row.label, *input);
+    });
+    if (inputs.packed_mask) {
+      const auto [data, bytes] = inputs.packed_mask->buffer;
+      check_apart("out", out, "mask", {data, DType::boolean, {static_cast<i64>(bytes)}, {1}});
+    }
+    return {nb::borrow(tensor), out};
+  }
+
   /// Allocates the outputs and calls `run(outputs)`. Returns the output, the LSE, the saved buffer,
   /// the residual and the rows' maxima. All but the first may be None.
   nb::tuple with_outputs(const auto& plan, int lse_terms, bool traced, bool float32_out,
-                         const auto& run) const {
+                         const auto& run, nb::handle given_out = {}) const {
     const Allocated out =
-        allocate_rows(float32_out ? DType::float32 : plan.out_dtype(), plan.out_shape());
+        given_out.is_valid()
+            ? checked_out(plan, given_out)
+            : allocate_rows(float32_out ? DType::float32 : plan.out_dtype(), plan.out_shape());
     const Allocated lse =
         lse_terms > 0 ? call.allocate_lse(plan.lse_shape(), lse_terms) : Allocated{};
     const Allocated saved =
@@ -215,12 +234,16 @@ struct Arguments {
 struct Planned : Arguments {
   using Arguments::Arguments;
 
-  [[nodiscard]] nb::tuple forward(int lse_terms, bool traced, bool float32_out) const {
+  [[nodiscard]] nb::tuple forward(int lse_terms, bool traced, bool float32_out,
+                                  nb::handle given_out = {}) const {
     const Tally tally("attention_forward", plan.forward_family(lse_terms > 0));
-    return with_outputs(plan, lse_terms, traced, float32_out, [&](const AttentionOutputs& outputs) {
-      call.run(plan.forward_workspace_bytes(inputs, outputs),
-               [&](const Context& context) { plan.forward(inputs, outputs, context); });
-    });
+    return with_outputs(
+        plan, lse_terms, traced, float32_out,
+        [&](const AttentionOutputs& outputs) {
+          call.run(plan.forward_workspace_bytes(inputs, outputs),
+                   [&](const Context& context) { plan.forward(inputs, outputs, context); });
+        },
+        given_out);
   }
 
   /// One gradient, or None, for each differentiable tensor.
@@ -370,6 +393,16 @@ void bind_attention(nb::module_& module) {
     return Planned(tensors_of(tensors), options, needs).forward(lse_terms, traced, float32_out);
   });
   module.def("forward_with_tangents", &forward_with_tangents);
+  module.def("forward_into", [](Tuple tensors, Tuple options, int lse_terms, nb::handle out) {
+    return Planned(tensors_of(tensors), options, nb::tuple()).forward(lse_terms, false, false, out);
+  });
+  module.def("warm_serving", [](Tuple tensors, Tuple options) {
+    const Arguments given(tensors_of(tensors), options, nb::tuple());
+    const AttentionOptions& own = given.options;
+    warm([&](Device gpu) { warm_serving(given.inputs, on_device(own, gpu)); });
+    const nb::gil_scoped_release unlocked;
+    warm_serving(given.inputs, own);
+  });
   module.def("backward", [](Tuple tensors, Tuple options, Tuple needs, Tuple results) {
     return Planned(tensors_of(tensors), options, needs).backward(results);
   });

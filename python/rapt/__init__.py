@@ -18,6 +18,7 @@ from rapt._residual import unrounded
 from rapt._rotary import rotary
 from rapt._rows import softmax
 from rapt._sdpa import scaled_dot_product_attention
+from rapt._tree import tree_mask
 from rapt._weights import attention_weights
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "rotary",
     "scaled_dot_product_attention",
     "softmax",
+    "tree_mask",
     "unrounded",
 ]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from rapt import _core, _lse, _ops, _residual
+from rapt import _core, _lse, _ops, _out, _residual
 from rapt._block_mask import BlockMask, is_block_mask, packed_as_declared, packed_for
 from rapt._call import (
     TENSOR_COUNT,
@@ -28,7 +28,9 @@ Window = tuple[int | None, int | None]
 Declared = TypeVar("Declared", bound=Callable[..., Any])
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **given: Any) -> Any:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, out: Any = None, **given: Any
+) -> Any:
     if given.get("dropout_p") and given.get("dropout_key") is None and isinstance(q, Tensor):
         given["dropout_key"] = draw_dropout_key(q)
     tensors, options = _arrange(q, k, v, given)
@@ -39,7 +41,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **give
         and getattr(k, "dtype", None) in _residual.TYPES
     )
     options = _keeping_residual(options) if keeps_residual else options
-    results = _ops.forward(tensors, options, return_lse)
+    if out is None:
+        results = _ops.forward(tensors, options, return_lse)
+    else:
+        results = _out.forward_into(out, tensors, options, return_lse)
     out = _residual.carrying(results[0], results[-2]) if keeps_residual else results[0]
     if given.get("return_max_scores"):
         lse = (_lse.rounded(results[1]),) if return_lse else ()
@@ -80,6 +85,7 @@ def attention(
     deterministic: bool | None = None,
     return_lse: bool = False,
     return_max_scores: bool = False,
+    out: Tensor | None = None,
 ) -> Any:
     """Fused attention. Every option combines with every other, forward and backward.
 
@@ -121,6 +127,8 @@ def attention(
         return_lse: Also return the log-sum-exp of each row: float32 (..., H, Sq), or (H, T).
         return_max_scores: Also return each row's greatest visible score, or -inf, shaped like the
             LSE. Sinks do not count.
+        out: A tensor to write the output to, with any strides and memory of its own. The call then
+            has no gradient.
 
     Returns:
         The output, shaped like q with head size Dv, or a tuple in the order (output, lse,
@@ -134,7 +142,7 @@ _SLOTS = {name: slot for slot, name in enumerate(Tensors._fields + Options._fiel
 _SLOTS |= {"window": _SLOTS["window_left"], "descale": _SLOTS["q_descale"]}
 _COMPOUND = frozenset(("window", "q_offset", "bias", "mask", "descale", "score_mod"))
 _DECLARED = attention.__wrapped__.__kwdefaults__  # type: ignore[attr-defined]
-_KEYWORD_SLOTS = {name: _SLOTS[name] for name in _DECLARED if name != "return_lse"}
+_KEYWORD_SLOTS = {name: _SLOTS[name] for name in _DECLARED if name not in ("return_lse", "out")}
 _DEFAULTS = tuple(map((_DECLARED | {"swap_strides": False}).get, Tensors._fields + Options._fields))
 _DETERMINISTIC = _SLOTS["deterministic"]
 
@@ -278,6 +286,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
             "float64 has no fused kernel: rapt.attention refuses it, and "
             "rapt.scaled_dot_product_attention uses PyTorch's plain formula"
         )
+    options.pop("out", None)
     if options.get("dropout_p") and options.get("dropout_key") is None and isinstance(q, Tensor):
         options["dropout_key"] = q.new_empty(1, dtype=torch.int64)
     tensors, flat_options = flatten(q, k, v, **options)

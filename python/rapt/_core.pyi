@@ -51,6 +51,9 @@ def forward_with_tangents(
 def try_forward(tensors: _Flat, options: _Flat, terms: int, /) -> _Flat | Literal[True] | None:
     """What `direct_route` returns, but in place of False, the results of `forward`."""
 
+def forward_into(tensors: _Flat, options: _Flat, terms: int, out: Tensor, /) -> _Flat:
+    """The results of `forward` in inference, of which the first is `out`."""
+
 def backward(tensors: _Flat, options: _Flat, needs: _Needs, results: _Flat, /) -> _Flat:
     """The gradients. `results` are (out, lse, saved, dout, dlse, residual)."""
 
@@ -61,6 +64,7 @@ def result_shapes(
 
 def saved_bytes(tensors: _Flat, options: _Flat, needs: _Needs, /) -> int: ...
 def explain(tensors: _Flat, options: _Flat, needs: _Needs, /) -> str: ...
+def warm_serving(tensors: _Flat, options: _Flat, /) -> None: ...
 def residual_bytes(out: Tensor, /) -> int: ...
 def packed_mask_bytes(mask: Tensor, /) -> int: ...
 def build_block_mask(

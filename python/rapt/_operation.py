@@ -226,7 +226,7 @@ class Operation:
         def run(*arguments: Any, **keywords: bool) -> Any:
             tensors, options = self.split(arguments)
             for name, x in zip(self.tensor_names, tensors, strict=False):
-                if f"!) {name}," in self.schema and x.is_neg():
+                if f"!) {name}," in self.schema.replace("?", "") and x is not None and x.is_neg():
                     raise ValueError(
                         f"{name} is a lazily negated view, but its memory is written to; "
                         f"use {name}.resolve_neg() from the start"

@@ -4,11 +4,13 @@ import contextlib
 import os
 import platform
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from rapt import _core
+from rapt._attention import flatten
+from rapt._call import check_tensors
 from rapt._core import gpu_names
 
 
@@ -45,3 +47,16 @@ def warm(gpu: str) -> Iterator[None]:
         yield
     finally:
         _core.stop_warming(gpu)
+
+
+def warm_serving(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> None:
+    """Compiles the kernels of a server's steps, given its largest call of `rapt.attention`.
+
+    The steps may have any number of sequences, queries and keys (or pages in the table) up to those
+    of this call, which has no mask or bias. No tensor is read. The kernels are for the tensors'
+    GPU, and for those of any `warm` block around the call.
+    """
+    options.pop("out", None)
+    tensors, flat_options = flatten(q, k, v, **options)
+    check_tensors(tensors)
+    _core.warm_serving(tensors, flat_options)

@@ -2,6 +2,7 @@
 #include "core/backend.hpp"
 
 #include <cstdint>
+#include <utility>
 
 #include <rapt/cache.hpp>
 
@@ -9,6 +10,9 @@
 
 namespace rapt {
 namespace {
+
+/// Whether a view that may be left out is there.
+bool is_given(const View& view) { return view.data != nullptr || view.shape.rank() > 0; }
 
 Strided rows_of(const char* name, const View& view, Access access) {
   return strided_of(name, view, {kRow, kHead, kColumn}, access);
@@ -47,12 +51,17 @@ struct Tokens {
 
 void check_types(const AppendInputs& in, const AppendOutputs& out) {
   check_type("k", in.k, kFloatsOrFp8);
-  check_same_type("v", in.v, "k", in.k);
+  if (is_given(in.v) != is_given(out.v_cache)) {
+    bad_value(is_given(in.v) ? "v_cache" : "v", " is missing, but v and v_cache go together");
+  }
+  if (is_given(in.v)) {
+    check_same_type("v", in.v, "k", in.k);
+    check_same_type("v_cache", out.v_cache, "k_cache", out.k_cache);
+  }
   if (out.k_cache.dtype != in.k.dtype && out.k_cache.dtype != DType::float8_e4m3) {
     bad_type("k has dtype ", in.k.dtype, ", but k_cache has ", out.k_cache.dtype,
              "; only a float8_e4m3 cache may differ from its new keys");
   }
-  check_same_type("v_cache", out.v_cache, "k_cache", out.k_cache);
   if ((in.k_descale || in.v_descale) && out.k_cache.dtype != DType::float8_e4m3) {
     bad_type("descale is given, but k_cache has dtype ", out.k_cache.dtype,
              "; only a float8_e4m3 cache is scaled");
@@ -63,13 +72,20 @@ void check_types(const AppendInputs& in, const AppendOutputs& out) {
 Extents describe_cache(const AppendInputs& in, const AppendOutputs& out, Append& append) {
   check_types(in, out);
   const Tokens k("k", in.k, "cu_seqlens", in.cu_seqlens);
-  const Tokens v("v", in.v, "cu_seqlens", in.cu_seqlens);
-  check_v_matches_k(in.v.shape, in.k.shape);
   append.sequences = axis_size("k", k.batch, 0);
   append.keys = k.side;
 
+  const bool pooled = in.page_table || in.slots;
   const Heads cache = cache_of("k_cache", out.k_cache, in.page_table.has_value());
   append.capacity = cache.rows;
+  if (in.slots) {
+    if (cache.batch[0] * cache.rows > kMaxRows) {
+      bad_value("k_cache has shape ", out.k_cache.shape, ", but may have at most ", kMaxRows,
+                " slots");
+    }
+    append.capacity = static_cast<int>(cache.batch[0]) * cache.rows;
+    append.pages.page_size = max(cache.rows, 1);
+  }
   if (in.page_table) {
     const Paging paging = paging_of(*in.page_table, cache, k.batch);
     append.capacity = paging.pages * paging.page_size;
@@ -79,7 +95,7 @@ Extents describe_cache(const AppendInputs& in, const AppendOutputs& out, Append&
   const auto transfer = [&](const Tokens& tokens, const char* name, const View& view,
                             const char* descale_name, const std::optional<View>& descale) {
     const Heads& axes = tokens.axes;
-    const i64 first = in.page_table ? cache.batch[0] : append.sequences;
+    const i64 first = pooled ? cache.batch[0] : append.sequences;
     check_shape(name, view.shape, {first, cache.rows, axes.heads, axes.dim});
     if (descale) {
       check_type(descale_name, *descale, DType::float32);
@@ -90,7 +106,11 @@ Extents describe_cache(const AppendInputs& in, const AppendOutputs& out, Append&
                     axes.heads, axes.dim};
   };
   append.k = transfer(k, "k_cache", out.k_cache, "k_descale", in.k_descale);
-  append.v = transfer(v, "v_cache", out.v_cache, "v_descale", in.v_descale);
+  if (is_given(in.v)) {
+    const Tokens v("v", in.v, "cu_seqlens", in.cu_seqlens);
+    check_v_matches_k(in.v.shape, in.k.shape);
+    append.v = transfer(v, "v_cache", out.v_cache, "v_descale", in.v_descale);
+  }
   return k.batch;
 }
 
@@ -102,9 +122,27 @@ void check_updated_copy(const char* name, const View& output, const View& input)
   }
 }
 
+Strided token_positions_of(const AppendInputs& in, const AppendOptions& options) {
+  if (!in.token_positions) {
+    if (in.slots) bad_value("token_positions is missing, but a rotation with slots needs it");
+    return {};
+  }
+  if (in.rotary_positions || !options.queries_advance) {
+    bad_value(in.rotary_positions ? "rotary_positions is given" : "queries_advance is false",
+              ", but token_positions already gives each token its position");
+  }
+  const auto rows = [](const View& x) { return leading(x.shape, max(x.shape.rank() - 2, 0)); };
+  check_like("token_positions", *in.token_positions, rows(in.k), kIntegers);
+  if (in.q && rows(*in.q) != rows(in.k)) {
+    bad_value("q has shape ", in.q->shape, ", but with token_positions it needs the rows of k, ",
+              rows(in.k));
+  }
+  return strided_of("token_positions", *in.token_positions, {kRow}, Access::read);
+}
+
 Rotary rotary_of(const AppendInputs& in, const AppendOptions& options, const Extents& batch) {
   if (!in.rotary_cos || !in.rotary_sin) {
-    if (in.rotary_cos || in.rotary_sin || in.rotary_positions || in.q) {
+    if (in.rotary_cos || in.rotary_sin || in.rotary_positions || in.token_positions || in.q) {
       bad_value(in.rotary_cos ? "rotary_sin" : "rotary_cos",
                 " is missing, but a rotary embedding needs both rotary_cos and rotary_sin");
     }
@@ -123,6 +161,7 @@ Rotary rotary_of(const AppendInputs& in, const AppendOptions& options, const Ext
           .starts = in.rotary_positions
                         ? per_sequence("rotary_positions", *in.rotary_positions, batch)
                         : Strided{},
+          .by_token = token_positions_of(in, options),
           .positions = axis_size("rotary_cos", cos.shape, 0),
           .pairs = axis_size("rotary_cos", cos.shape, 1),
           .interleaved = options.rotary_interleaved,
@@ -165,13 +204,48 @@ bool vectorises(const Transfer& transfer) {
          (transfer.dim % Append::kWide == 0 && aligned(transfer.from) && aligned(transfer.to));
 }
 
-}  // namespace
+/// Makes each of the T tokens of a call with slots a sequence of one row.
+void split_into_tokens(AppendInputs& in, AppendOutputs& out) {
+  for (const auto& [name, given] : {std::pair{"seqlens_k", is_given(in.seqlens_k) || out.seqlens_k},
+                                    {"page_table", in.page_table.has_value()},
+                                    {"cu_seqlens", in.cu_seqlens.has_value()},
+                                    {"cu_seqlens_q", in.cu_seqlens_q.has_value()},
+                                    {"rotary_positions", in.rotary_positions.has_value()}}) {
+    if (given) bad_value(name, " is given, but does not go with slots");
+  }
+  const Extents tokens = in.slots.value_or(View{}).shape;
+  if (tokens.rank() != 1) bad_value("slots has shape ", tokens, ", but must be (T)");
+  const auto split = [&](const char* name, View& view, int rank) {
+    if (view.shape.rank() != rank || view.shape[0] != tokens[0]) {
+      bad_value(name, " has shape ", view.shape, ", but with ", tokens[0], " slots it must be (",
+                tokens[0], rank == 1 ? ")" : ", H, D)");
+    }
+    check_extents(name, view.shape);
+    const Extents strides = checked_strides(name, view, Access::read);
+    view = rank == 1 ? View{view.data, view.dtype, {tokens[0], 1}, {strides[0], 0}}
+                     : View{view.data,
+                            view.dtype,
+                            {tokens[0], 1, view.shape[1], view.shape[2]},
+                            {strides[0], 0, strides[1], strides[2]}};
+  };
+  split("k", in.k, 3);
+  if (is_given(in.v)) split("v", in.v, 3);
+  if (in.q) split("q", *in.q, 3);
+  if (out.q) split("the output q", *out.q, 3);
+  if (in.token_positions) split("token_positions", *in.token_positions, 1);
+}
 
-void append_kv(const AppendInputs& inputs, const AppendOutputs& outputs,
-               const AppendOptions& options, const Context& context) {
+void check_and_append(const AppendInputs& inputs, const AppendOutputs& outputs,
+                      const AppendOptions& options, const Context& context) {
   Append append;
   const Extents batch = describe_cache(inputs, outputs, append);
-  append.lengths = per_sequence("seqlens_k", inputs.seqlens_k, batch);
+  if (inputs.slots) {
+    append.slots = per_sequence("slots", *inputs.slots, batch);
+  } else {
+    if (!is_given(inputs.seqlens_k))
+      bad_value("seqlens_k is missing, but append_kv needs it or slots");
+    append.lengths = per_sequence("seqlens_k", inputs.seqlens_k, batch);
+  }
   if (outputs.seqlens_k) {
     check_updated_copy("the output seqlens_k", *outputs.seqlens_k, inputs.seqlens_k);
     append.new_lengths = strided_of("the output seqlens_k", *outputs.seqlens_k, {}, Access::write);
@@ -190,6 +264,17 @@ void append_kv(const AppendInputs& inputs, const AppendOutputs& outputs,
   } else {
     cuda::append_kv(append, options.device.index, context);
   }
+}
+
+}  // namespace
+
+void append_kv(const AppendInputs& inputs, const AppendOutputs& outputs,
+               const AppendOptions& options, const Context& context) {
+  if (!inputs.slots) return check_and_append(inputs, outputs, options, context);
+  AppendInputs in = inputs;
+  AppendOutputs out = outputs;
+  split_into_tokens(in, out);
+  check_and_append(in, out, options, context);
 }
 
 }  // namespace rapt

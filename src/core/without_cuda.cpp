@@ -5,6 +5,7 @@
 #include "core/mask_problem.hpp"
 #include "core/rotary_backend.hpp"
 #include "core/row_backend.hpp"
+#include "core/serving_backend.hpp"
 #include "core/tangent_backend.hpp"
 #include "core/weights_backend.hpp"
 
@@ -21,6 +22,8 @@ namespace {
 }  // namespace
 
 std::unique_ptr<Backend> plan_attention(const Problem& problem) { refuse(problem.device.index); }
+
+void warm_serving(const Problem& largest) { refuse(largest.device.index); }
 
 std::size_t weights_workspace_bytes(const WeightsCall& /*call*/) { return 0; }
 

@@ -43,10 +43,26 @@ Writer writer_of(const Append& append) {
   return writer_from<Scalar::float8_e4m3>(append);
 }
 
+void check_positions(const Rotary& rotary, int sequence, BatchIndex batch, Range rows) {
+  if (rotary.covers(batch, rows)) return;
+  int row = rows.begin;
+  while (rotary.covers(batch, {row, row + 1})) ++row;
+  fail(Error::Kind::lengths, "token_positions has ", rotary.position_of(batch, row),
+       " for sequence ", sequence, ", but rotary_cos has ", rotary.positions, " positions");
+}
+
 /// Throws if the sequence is bad.
 void check_span(const Append& append, int sequence) {
   const AppendSpan span = append.span(sequence);
-  if (span.fits) return check_pages(append.pages, sequence, span.batch, span.slots);
+  if (span.fits) {
+    check_positions(append.rotary, sequence, span.batch, span.keys);
+    check_positions(append.rotary, sequence, span.batch, span.queries);
+    return check_pages(append.pages, sequence, span.batch, span.slots);
+  }
+  if (append.slots.present) {
+    fail(Error::Kind::lengths, "slots has ", append.slots.integer(append.slots.offset(span.batch)),
+         " for token ", sequence, ", but the cache has ", append.capacity, " slots");
+  }
   const int count =
       checked_rows(append.keys, {"cu_seqlens", ""}, sequence, span.batch, 0, true).used.size();
   checked_rows(append.queries, {"cu_seqlens_q", ""}, sequence, span.batch, 0, true);

@@ -9,7 +9,8 @@ namespace rapt::cuda {
 
 void append_kv(const Append& append, int device, const Context& context) {
   const auto config = [&](int width) {
-    return AppendConfig{append.k.from.type, append.k.to.type, static_cast<u16>(width)};
+    return AppendConfig{append.k.from.type, append.k.to.type, static_cast<u16>(width),
+                        append.by_token() ? 1U : 0U};
   };
   if (named_gpu_at(device) != nullptr) {
     // The width follows from addresses and strides, which will differ on the GPU itself.

@@ -1,9 +1,12 @@
 // Appending keys and values to a cache: which slots, the rotary embedding, and the rounding.
 //
 // A back end only divides the work among its threads. For each sequence it
-//   1. takes its `span`, which is good if `fits` is set and `pages.covers(batch, slots)`;
+//   1. takes its `span`, which is good if `fits` is set and `covers(span)`;
 //   2. calls `write_length` once;
 //   3. if the span is good, calls `write_token` for each of its `tokens()`.
+//
+// With slot numbers, each token is a sequence. `kByToken` may be false if `by_token()` is, and then
+// leaves out the code for slot numbers and for positions of single tokens.
 #pragma once
 
 #include "rules/floats.hpp"
@@ -17,11 +20,26 @@ namespace rapt {
 struct Rotary {
   Strided cos;  ///< By row (the position) and column (the pair). Absent without rotation.
   Strided sin;
-  Strided starts;  ///< By batch: the position of the first new token. Absent: its slot.
+  Strided starts;    ///< By batch: the position of the first new token. Absent: its slot.
+  Strided by_token;  ///< By batch and row, in place of `starts`.
   int positions = 0;
   int pairs = 0;
   bool interleaved = false;     ///< Pair i is channels 2i and 2i + 1, not i and i + pairs.
   bool queries_advance = true;  ///< If not, every query has the first new token's position.
+
+  [[nodiscard]] i64 position_of(BatchIndex batch, int row) const {
+    return by_token.integer(by_token.offset(batch, 0, row));
+  }
+
+  /// Whether the tables hold the positions of these rows. Threads divide it as `PageTable::covers`.
+  [[nodiscard]] bool covers(BatchIndex batch, Range rows, int first = 0, int stride = 1) const {
+    bool all = true;
+    for (int row = rows.begin + first; by_token.present && row < rows.end; row += stride) {
+      const i64 position = position_of(batch, row);
+      all &= 0 <= position && position < positions;
+    }
+    return all;
+  }
 };
 
 /// The rows that an append reads and writes for one sequence.
@@ -29,7 +47,7 @@ struct AppendSpan {
   BatchIndex batch;
   Range keys;        ///< Rows of the new k and v.
   Range queries;     ///< Rows of q.
-  Range slots;       ///< Rows of the cache.
+  Range slots;       ///< Rows of the cache, or with slot numbers, of the whole pool.
   int position = 0;  ///< Of the first new token, in the rotary tables.
   bool fits = false;
 
@@ -57,17 +75,20 @@ struct Append {
   static constexpr int kWide = 8;
 
   int sequences = 0;
-  int capacity = 0;  ///< Of one sequence.
+  int capacity = 0;  ///< Of one sequence, or with slot numbers, of the pool.
   int width = 1;     ///< Of a vector: 1 or `kWide`.
   Transfer k;        ///< Its two types are those of v, and its first is that of q.
-  Transfer v;
-  Transfer q;  ///< Has no heads if there are no queries to rotate.
+  Transfer v;        ///< Has no heads if there are no values.
+  Transfer q;        ///< Has no heads if there are no queries to rotate.
   SideLayout keys;
   SideLayout queries;
   Strided lengths;      ///< By batch: the rows that the cache holds.
   Strided new_lengths;  ///< Optional, and of the same type.
+  Strided slots;        ///< By batch, in place of the lengths and the table of pages.
   PageTable pages;
   Rotary rotary;
+
+  [[nodiscard]] constexpr bool by_token() const { return slots.present || rotary.by_token.present; }
 
   [[nodiscard]] constexpr int pieces_per_token() const {
     return (k.heads * k.dim + v.heads * v.dim + q.heads * q.dim) / width;
@@ -80,9 +101,17 @@ struct Append {
            pages.entry(batch, 0) < 0;
   }
 
-  /// Checks all but the pages. A span that does not fit is empty.
+  /// Checks all but what `covers` does. A span that does not fit is empty.
+  template <bool kByToken = true>
   [[nodiscard]] AppendSpan span(int sequence) const {
     const BatchIndex batch{0, sequence};
+    if (kByToken && slots.present) {
+      const i64 slot = slots.integer(slots.offset(batch));
+      if (slot >= capacity) return {.batch = batch};
+      const int first = slot < 0 ? 0 : static_cast<int>(slot);
+      const int count = slot < 0 ? 0 : 1;
+      return {batch, {0, count}, {0, queries.rows}, {first, first + count}, 0, true};
+    }
     i64 length = lengths.integer(lengths.offset(batch));
     OwnedRows new_keys = keys.claim(batch, 0, true);
     if (is_filler(batch, length, new_keys.used.size())) {
@@ -93,7 +122,7 @@ struct Append {
     const int count = new_keys.used.size();
     bool fits = !new_keys.bad && !new_queries.bad && 0 <= length && length <= capacity - count;
     i64 position = 0;
-    if (rotary.cos.present) {
+    if (rotary.cos.present && !(kByToken && rotary.by_token.present)) {
       const Strided& starts = rotary.starts;
       position = starts.present ? starts.integer(starts.offset(batch)) : length;
       const int turned = min(new_queries.used.size(), rotary.queries_advance ? kMaxRows : 1);
@@ -104,6 +133,14 @@ struct Append {
     return {
         batch, new_keys.used, new_queries.used, {first, first + count}, static_cast<int>(position),
         true};
+  }
+
+  /// Checks the pages, and the positions of single tokens, divided as in `PageTable::covers`.
+  template <bool kByToken = true>
+  [[nodiscard]] bool covers(const AppendSpan& span, int first = 0, int stride = 1) const {
+    return pages.covers(span.batch, span.slots, first, stride) &&
+           (!kByToken || (rotary.covers(span.batch, span.keys, first, stride) &&
+                          rotary.covers(span.batch, span.queries, first, stride)));
   }
 
   /// The length of a bad sequence becomes -1, so that attention takes it as bad too.
@@ -119,18 +156,27 @@ struct Append {
 
   /// Writes one token of a good span: vectors `first`, `first + stride` and so on. The template
   /// arguments are `k.from.type`, `k.to.type` and `width`.
-  template <Scalar kType, Scalar kCacheType, int kWidth>
+  template <Scalar kType, Scalar kCacheType, int kWidth, bool kByToken = true>
   void write_token(const AppendSpan& span, int token, int first = 0, int stride = 1) const {
     const BatchIndex batch = span.batch;
     const int k_end = k.heads * k.dim / kWidth;
     const int v_end = k_end + v.heads * v.dim / kWidth;
     const int q_end = v_end + q.heads * q.dim / kWidth;
+    const auto position_of = [&](int row, int otherwise) {
+      return kByToken && rotary.by_token.present ? static_cast<int>(rotary.position_of(batch, row))
+                                                 : otherwise;
+    };
     int vector = first;
     if (token < span.keys.size()) {
       const int slot = span.slots.begin + token;
       const int row = span.keys.begin + token;
-      const Row key{batch, row, pages.offset(k.to, batch, 0, slot), span.position + token, true};
-      const Row value{batch, row, pages.offset(v.to, batch, 0, slot), 0, false};
+      const auto place = [&](const Strided& cache) {
+        return kByToken && slots.present
+                   ? cache.offset({0, slot / pages.page_size}, 0, slot % pages.page_size)
+                   : pages.offset(cache, batch, 0, slot);
+      };
+      const Row key{batch, row, place(k.to), position_of(row, span.position + token), true};
+      const Row value{batch, row, place(v.to), 0, false};
       for (; vector < k_end; vector += stride) write<kType, kCacheType, kWidth>(k, key, vector);
       for (; vector < v_end; vector += stride) {
         write<kType, kCacheType, kWidth>(v, value, vector - k_end);
@@ -140,7 +186,7 @@ struct Append {
     }
     if (token >= span.queries.size()) return;
     const int row = span.queries.begin + token;
-    const int position = span.position + (rotary.queries_advance ? token : 0);
+    const int position = position_of(row, span.position + (rotary.queries_advance ? token : 0));
     const Row query{batch, row, q.to.offset(batch, 0, row), position, true};
     for (; vector < q_end; vector += stride) write<kType, kType, kWidth>(q, query, vector - v_end);
   }

@@ -2,12 +2,14 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <vector>
 
 #include <rapt/attention.hpp>
 #include <rapt/cache.hpp>
+#include <rapt/serving.hpp>
 
 namespace rapt {
 namespace {
@@ -70,6 +72,31 @@ TEST_F(Cache, LengthsAreNotUpdatedInPlace) {
   append();
   EXPECT_EQ(length, 1);
   EXPECT_THAT(values, ElementsAre(7, 9, 3, 5));
+}
+
+TEST_F(Cache, TakesSlotNumbersAndKeysAlone) {
+  std::vector<int> slots{-1, 2};
+  append_kv({.k = {fresh.data(), DType::float32, {2, 1, 1}},
+             .slots = View{slots.data(), DType::int32, {2}}},
+            {.k_cache = out.k_cache}, {});
+  EXPECT_THAT(keys, ElementsAre(0, 0, 7, 0));
+}
+
+TEST_F(Cache, ATreeHidesASibling) {
+  append();
+  std::array<bool, 4> tree{true, false, false, true};
+  AttentionInputs inputs{.q = in.k,
+                         .k = out.k_cache,
+                         .v = out.v_cache,
+                         .seqlens_k = out.seqlens_k,
+                         .page_table = in.page_table};
+  inputs.score_tensors = {View{tree.data(), DType::boolean, {1, 2, 2}}, in.seqlens_k};
+  const AttentionPlan plan(inputs, {.score_mod = compile(mod::tree_mask(mod::score(), 0, 1, 2))});
+  std::vector<std::byte> workspace(plan.forward_workspace_bytes());
+  std::vector<float> result(2);
+  plan.forward(inputs, {.out = {result.data(), DType::float32, {1, 2, 1, 1}}},
+               {.workspace = {workspace.data(), workspace.size()}});
+  EXPECT_THAT(result, ElementsAre(testing::FloatEq(4), testing::FloatEq(5)));
 }
 
 }  // namespace

@@ -35,6 +35,10 @@ void describe_launches(std::ostream& text, const DryRuns::Pass& pass) {
 
 }  // namespace
 
+bool same_kernel(const KernelSpec& a, const KernelSpec& b) {
+  return std::ranges::equal(a.config, b.config) && std::string_view(a.source) == b.source;
+}
+
 DryRuns::DryRuns(const Problem& problem, const Schemes& schemes) {
   const auto trace = [&](const char* name, std::size_t& bytes, const auto& run,
                          const auto&... operands) {
@@ -65,10 +69,7 @@ std::vector<KernelSpec> DryRuns::kernels() const {
   for (const Pass& pass : passes) {
     for (const Trace::Launch& launch : pass.launches) {
       const KernelSpec spec = launch.kernel.spec();
-      const auto is_same = [&](const KernelSpec& other) {
-        return std::string_view(other.source) == spec.source &&
-               std::ranges::equal(other.config, spec.config);
-      };
+      const auto is_same = [&](const KernelSpec& other) { return same_kernel(other, spec); };
       if (std::ranges::none_of(specs, is_same)) specs.push_back(spec);
     }
   }

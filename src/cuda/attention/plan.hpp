@@ -38,6 +38,8 @@ void run_forward(Call& call, const Problem& problem, const Schemes& schemes,
 void run_backward(Call& call, const Problem& problem, const Schemes& schemes,
                   const Operands& operands, const GradientOperands& gradients);
 
+bool same_kernel(const KernelSpec& a, const KernelSpec& b);
+
 /// What dry runs on contiguous tensors show.
 struct DryRuns {
   DryRuns(const Problem& problem, const Schemes& schemes);

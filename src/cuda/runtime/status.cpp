@@ -39,7 +39,8 @@ void throw_if_set(std::int32_t* word, int device) {
        "must rise and stay within their tensors, and cu_seqlens_q must start at 0; "
        "seqlens_q and seqlens_k, with any new tokens, must lie between 0 and the rows "
        "that a sequence and any mask, bias or rotary table hold; and the entries of "
-       "page_table that are in use must lie within the pool; score_mod and mask_mod must "
+       "page_table that are in use, and slots, must lie within the pool, and token_positions "
+       "within the rotary tables; score_mod and mask_mod must "
        "keep their indices in range, and not divide an integer by 0; a block mask's lists must "
        "be in range, and its buffer large enough; the positions of rotary must lie within its "
        "tables; and each target of cross_entropy must be a class, or ignore_index");

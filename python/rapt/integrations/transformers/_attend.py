@@ -73,14 +73,7 @@ def attend(
     A mask holds the whole pattern, as under "eager". `is_causal` and `sliding_window` describe it
     for a caller that has none.
     """
-    for name, argument in others.items():
-        if argument is not None and not _is_irrelevant(module, name):
-            raise ValueError(
-                f'{type(module).__name__} passed {name} to attn_implementation="rapt", which '
-                'cannot apply it. Use attn_implementation="eager". If it has no bearing on '
-                "attention, leave it out or add its name to "
-                "rapt.integrations.transformers.IGNORED_ARGUMENTS"
-            )
+    refuse_unknown(module, others)
     output_attentions = output_attentions or weights_request.model != 0
     if s_aux is not None and sinks is not None:
         raise ValueError("s_aux and sinks are two names for one argument, but both were given")
@@ -149,6 +142,17 @@ def _weights(module: nn.Module, q: Tensor, k: Tensor, options: dict[str, Any]) -
     if type(module) in LAYER_NAMES and "logsumexp" in LAYER_NAMES[type(module)][1]:
         options = options | {"sinks": None}
     return rapt.attention_weights(q, k, **options)
+
+
+def refuse_unknown(module: nn.Module, others: dict[str, Any]) -> None:
+    for name, argument in others.items():
+        if argument is not None and not _is_irrelevant(module, name):
+            raise ValueError(
+                f'{type(module).__name__} passed {name} to attn_implementation="rapt", which '
+                'cannot apply it. Use attn_implementation="eager". If it has no bearing on '
+                "attention, leave it out or add its name to "
+                "rapt.integrations.transformers.IGNORED_ARGUMENTS"
+            )
 
 
 def _is_irrelevant(module: nn.Module, name: str) -> bool:

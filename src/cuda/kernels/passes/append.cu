@@ -24,13 +24,14 @@ RAPT_INLINE void fill_queries_with_nan(const Append& append, int sequence) {
 extern "C" __global__ void __launch_bounds__(AppendConfig::kThreads, 2)
     rapt_append(const __grid_constant__ AppendParams params) {
   constexpr int kThreads = AppendConfig::kThreads;
+  constexpr bool kByToken = kAppend.by_token != 0;
   const Append& append = params.append;
   u32 sequence = blockIdx.x;
   const int block = divmod(sequence, params.blocks);
   ptx::follow_previous_kernel();
-  const AppendSpan span = append.span(sequence);
+  const AppendSpan span = append.span<kByToken>(sequence);
   if (block > 0 && block >= span.tokens()) return;
-  const bool covered = append.pages.covers(span.batch, span.slots, threadIdx.x, kThreads);
+  const bool covered = append.covers<kByToken>(span, threadIdx.x, kThreads);
   const bool good = __syncthreads_or(!span.fits || !covered) == 0;
   if (block == 0 && threadIdx.x == 0) append.write_length(span, good);
   if (block == 0 && !good) {
@@ -39,8 +40,8 @@ extern "C" __global__ void __launch_bounds__(AppendConfig::kThreads, 2)
   }
 #pragma unroll 1
   for (int token = block; good && token < span.tokens(); token += params.blocks) {
-    append.write_token<kAppend.type, kAppend.cache_type, kAppend.width>(span, token, threadIdx.x,
-                                                                        kThreads);
+    append.write_token<kAppend.type, kAppend.cache_type, kAppend.width, kByToken>(
+        span, token, threadIdx.x, kThreads);
   }
 }
 

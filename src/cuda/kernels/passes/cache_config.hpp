@@ -11,7 +11,8 @@ struct AppendConfig {
   static constexpr int kThreads = 256;
   Scalar type = Scalar::bfloat16;
   Scalar cache_type = Scalar::bfloat16;
-  u16 width = 1;  ///< As `Append::width`.
+  u16 width = 1;     ///< As `Append::width`.
+  u32 by_token = 0;  ///< As `Append::by_token`.
 };
 
 struct AppendParams {
@@ -24,7 +25,7 @@ struct AppendParams {
     access.writes(append.k.to, append.v.to, append.q.to);
     const Rotary& rotary = append.rotary;
     access.reads(append.keys, append.queries, append.lengths, append.pages);
-    access.reads(rotary.cos, rotary.sin, rotary.starts);
+    access.reads(rotary.cos, rotary.sin, rotary.starts, rotary.by_token, append.slots);
     access.writes(append.new_lengths, status);
   }
 };

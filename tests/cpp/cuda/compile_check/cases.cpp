@@ -277,6 +277,7 @@ std::vector<OwnedSpec> cross_entropy_kernels(Words& words, const DeviceLimits& l
 
 std::vector<OwnedSpec> append_kernels(Words& words) {
   AppendConfig config{.type = scalar_of(words.type()), .width = Append::kWide};
+  config.by_token = words.has("by_token") ? 1 : 0;
   config.cache_type = words.has("fp8_cache") ? Scalar::float8_e4m3 : config.type;
   return {OwnedSpec(spec_of(config))};
 }
@@ -382,7 +383,7 @@ void add_caches(std::vector<std::string>& cases) {
          "q=2 k=900 d=64 dropout mask bias softcap"});
   cross(cases, {"inference q=100 k=8192 batch=16"},
         {"d=64 seqlens mask", "d=128 page=16 fp8_cache"});
-  cross(cases, {"append"}, {"fp16", "fp8_cache"});
+  cross(cases, {"append"}, {"fp16", "fp8_cache", "by_token"});
   cross(cases, {"widen"}, {"fp16", "bf16"});
 }
 

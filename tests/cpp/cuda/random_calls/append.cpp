@@ -8,7 +8,29 @@ namespace random_calls {
 using rapt::DType;
 using rapt::Extents;
 
+namespace {
+
+void draw_append_by_slots(Draw& draw) {
+  const Count tokens = draw.between(1, 40);
+  const Count size = draw.pick({6, 64});
+  const DType type = draw.float_type();
+  rapt::AppendInputs in{.k = draw.input("k", type, {tokens, 2, size}),
+                        .slots = draw.integers("slots", {tokens}, -1, 63)};
+  const rapt::AppendOutputs out{.k_cache = draw.output("k_cache", type, {4, 16, 2, size})};
+  if (draw.one_in(2)) {
+    in.rotary_cos = draw.input("rotary_cos", type, {50, size / 2});
+    in.rotary_sin = draw.input("rotary_sin", type, {50, size / 2});
+    in.token_positions = draw.integers("token_positions", {tokens}, 0, 49);
+  }
+  const rapt::AppendOptions options{.device = draw.device()};
+  draw.call("append_kv", 0,
+            [&](const rapt::Context& context) { rapt::append_kv(in, out, options, context); });
+}
+
+}  // namespace
+
 void draw_append(Draw& draw) {
+  if (draw.one_in(5)) return draw_append_by_slots(draw);
   const Count sequences = draw.between(1, draw.on_cpu() ? 3 : 100);
   const Count tokens = draw.pick({1, 1, 5, 70});
   const Count heads = draw.pick({1, 2, 8});
