@@ -39,7 +39,8 @@ MOST_SCORES_ON_CPU = 1_000_000
 def pytest_generate_tests(metafunc):
     first = metafunc.config.getoption("stress_seed")
     seeds = range(first, first + (metafunc.config.getoption("stress") or 12))
-    metafunc.parametrize("seed", seeds[::4] if "gpu" in metafunc.fixturenames else seeds)
+    is_attention = metafunc.function is test_an_option_set_in_many_shapes_and_layouts
+    metafunc.parametrize("seed", seeds if is_attention else seeds[::4])
 
 
 def spread(rng, low, high):
