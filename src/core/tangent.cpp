@@ -69,7 +69,8 @@ struct AttentionTangentPlan::State {
       checked_strides(name, view, Access::write);
     };
     check_result("the tangent of out", outputs.out = tangents.out, signature.out);
-    if ((outputs.lse = tangents.lse)) {
+    outputs.lse = tangents.lse;
+    if (outputs.lse) {
       check_result("the tangent of lse", *tangents.lse,
                    {nullptr, DType::float32, signature.lse_shape});
     }

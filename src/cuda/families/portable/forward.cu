@@ -41,6 +41,7 @@ struct ForwardSoftmax<Scalar::float32, 3> : OnlineSoftmax<Scalar::float32> {
     for (int i = 0; i < kCount; ++i) out[i] *= change[half_of(i)];
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): `RowWriter` is a template.
   [[nodiscard]] RAPT_INLINE RowTotals totals_by_parity(int half, float scale_log2) const {
     RowTotals totals = OnlineSoftmax::totals_by_parity(half, scale_log2);
     totals.divisor *= half == 0 ? scale_[0] : scale_[1];

@@ -136,7 +136,8 @@ class SpeculativeSoftmax : public OnlineSoftmax<kType> {
     const float top[2] = {positive_max(scores, 0), positive_max(scores, 1)};
     const float exponent[2] = {this->exponent(top[0], 0, scale_log2),
                                this->exponent(top[1], 1, scale_log2)};
-    constexpr float kHarmlessSum = kCount / 2 * kFirstLimit;
+    constexpr int kInRow = kCount / 2;
+    constexpr float kHarmlessSum = kInRow * kFirstLimit;
     const float highest_sum = fmaxf(this->sum_[0], this->sum_[1]);
     const bool may_fill = kHeadroom<kType> != 0 && highest_sum > Base::kFullLaneSum - kHarmlessSum;
     if (!ptx::any((fmaxf(exponent[0], exponent[1]) > harmless) | may_fill)) return true;
@@ -147,7 +148,7 @@ class SpeculativeSoftmax : public OnlineSoftmax<kType> {
       return top[half] > 0 ? probability[half] > kHighestProbability : exponent[half] > harmless;
     };
     const auto most = [&](int half) {
-      return tile_sum != nullptr ? tile_sum[half] : kCount / 2 * probability[half];
+      return tile_sum != nullptr ? tile_sum[half] : kInRow * probability[half];
     };
     if (ptx::any(too_high(0) | too_high(1) | overfills({most(0), most(1)}))) return false;
     const u32 rounded = ptx::pack<kType>(probability[0], probability[1]);
