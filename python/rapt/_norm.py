@@ -66,6 +66,10 @@ def rms_norm(
 def _check_shapes(tensors: Flat, shape: tuple[int, ...]) -> None:
     """What the extension cannot check: it sees merged axes, and no call that is transformed."""
     x, weight, bias, residual, scale, shift = tensors
+    if any(isinstance(size, Tensor) and size.dim() > 0 for size in shape):
+        raise TypeError(
+            "normalized_shape is a tensor, but must be sizes. The weight comes after it"
+        )
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(
             f"normalized_shape is {shape}, but must be the last one or more axes of input, "

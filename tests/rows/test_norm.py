@@ -168,6 +168,7 @@ def test_more_than_2_to_the_31_elements(gpu):
         ({"input": torch.zeros(2, 3, dtype=torch.float64)}, TypeError, "input is torch.float64"),
         ({"normalized_shape": (2,)}, ValueError, r"normalized_shape is \(2,\), .* \(2, 3\)"),
         ({"normalized_shape": ()}, ValueError, r"normalized_shape is \(\)"),
+        ({"normalized_shape": torch.ones(3)}, TypeError, "normalized_shape is a tensor"),
         ({"weight": torch.ones(1, 3)}, ValueError, r"weight has shape \(1, 3\)"),
         ({"bias": torch.ones(3, dtype=torch.int64)}, TypeError, "bias has dtype int64"),
         ({"bias": 1e-5}, TypeError, "bias must be a tensor"),

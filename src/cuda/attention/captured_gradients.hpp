@@ -40,18 +40,17 @@ class CapturedGradients {
     }
   }
 
-  /// `launch_pass(pass, target)` queues one kernel. A lookup's has no target, since it adds to the
-  /// `TableGradients`.
-  void launch(const BackwardCall& backward, const auto& launch_pass) const {
+  /// `launch_pass(pass)` queues a lookup's kernel, which adds to the `TableGradients`.
+  /// `into_workspace(pass)` queues any other, and returns its partial sums.
+  void launch(const BackwardCall& backward, const auto& launch_pass,
+              const auto& into_workspace) const {
     for (const auto& pass : passes_) {
       if (pass.kernel.variable >= kByLookup) {
-        launch_pass(pass, Strided{});
-        continue;
+        launch_pass(pass);
+      } else {
+        finish(backward, pass.kernel.variable, into_workspace(pass),
+               pass.parts * pass.work.part_stride);
       }
-      const i64 floats = pass.parts * pass.work.part_stride;
-      auto* const parts = backward.call.take<float>(floats);
-      launch_pass(pass, contiguous(parts, pass.work.bias, Scalar::float32));
-      finish(backward, pass.kernel.variable, parts, floats);
     }
   }
 

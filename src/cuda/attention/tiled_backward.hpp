@@ -130,9 +130,9 @@ class TiledBackward<Config, BiasConfig>::Launches {
     for (int which = 0; which < 2; ++which) {
       if (const auto& bias = plan_.bias.at(which)) bias_gradient(*bias, gradients_.dbias.at(which));
     }
-    plan_.captured.launch(backward_, [&](const BiasGradient& pass, const Strided& target) {
-      launch_bias_kernel(pass, target, false);
-    });
+    plan_.captured.launch(
+        backward_, [&](const BiasGradient& pass) { launch_bias_kernel(pass, {}, false); },
+        [&](const BiasGradient& pass) { return launch_into_workspace(pass, false); });
     tables_.finish();
     if (gradients_.dsinks.present) {
       sum_rows(prepared.sink_parts, plan_.query_tiles.per_head, gradients_.dsinks,
