@@ -88,6 +88,12 @@ struct AttentionInputs {
 
   /// What `score_mod` loads from: bool, integer or float tensors of any shape.
   std::array<std::optional<View>, kMaxScoreTensors> score_tensors{};
+
+  /// The keys that each query attends to: int32 or int64, (..., Sq, Hk or 1, n) in either layout,
+  /// or (T, Hk or 1, n) with `cu_seqlens_q`. Entry e chooses `index_block` keys of the query's own
+  /// sequence, from e * `index_block` on. A negative entry is skipped, a repeated one counts each
+  /// time, and one that starts at or past the sequence's end is a bad length.
+  std::optional<View> key_indices{};
 };
 
 struct AttentionOptions {
@@ -116,6 +122,7 @@ struct AttentionOptions {
 
   /// The residual of a 16-bit output is in `AttentionOutputs::residual`, and not part of `saved`.
   bool keeps_residual = false;
+  std::int64_t index_block = 1;  ///< The keys that one entry of `key_indices` chooses.
 
   bool operator==(const AttentionOptions&) const = default;
 };
@@ -151,6 +158,8 @@ struct AttentionGradients {
   std::optional<View> dlse{};
   View dq;
   View dk;
+  /// With `key_indices`, if v is a view of the first columns of k, this may be the same view of
+  /// `dk`, which then receives the sum of both gradients.
   View dv;
   std::optional<View> dbias{};
   std::optional<View> dsecond_bias{};

@@ -101,6 +101,10 @@ void AttentionPlan::backward(const AttentionInputs& inputs, const AttentionOutpu
                              const AttentionGradients& gradients, const Context& context) const {
   const GradientOperands gradient_operands = state_->operands(gradients);
   const Operands operands = state_->operands(inputs, outputs, /*writes_outputs=*/false);
+  const Problem& problem = state_->problem;
+  if (sums_key_gradients(problem, gradient_operands) && !values_are_keys(problem, operands)) {
+    bad_value("dv is a view of the first columns of dk, but v is not that view of k");
+  }
   if (outputs.saved.data != nullptr) {
     check_buffer("saved", outputs.saved, saved_bytes());
   } else if (!outputs.lse && saved_bytes() > 0) {

@@ -80,6 +80,7 @@ struct Operand {
     batch,     ///< (...).
     offsets,   ///< (n + 1), for n packed sequences.
     pages,     ///< (..., pages).
+    lists,     ///< (..., Sq, Hk or 1, n) in either layout, or packed like q.
     single,    ///< One element.
     any,       ///< A table of the score function.
   };
@@ -144,6 +145,7 @@ inline constexpr auto kOperands = [] {
       table(5, "dscore_tensor5", "score_tensors[5]"),
       table(6, "dscore_tensor6", "score_tensors[6]"),
       table(7, "dscore_tensor7", "score_tensors[7]"),
+      {"key_indices", kIntegers, lists, &In::key_indices},
   });
   // clang-format on
 }();

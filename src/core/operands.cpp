@@ -17,6 +17,7 @@ Strided read(const char* name, const View& view, const View& like, Operand::Axes
   if (axes == any) return {.data = view.data, .present = true};  // `read_tables` does the rest.
   if (axes == heads || axes == captured || axes == kv_heads) return per_head(name, view, access);
   if (axes == pages) return strided_of(name, view, {kColumn}, access);
+  if (axes == lists) return strided_of(name, view, {kRow, kHead, kColumn}, access);
   if (axes != queries && axes != keys && axes != scores) return strided_of(name, view, {}, access);
   const bool heads_first =
       axes == scores || (axes == queries ? signature.query_heads_first : signature.key_heads_first);
@@ -114,6 +115,7 @@ Operands Signature::operands(const AttentionInputs& inputs, const AttentionOutpu
       .k = in[row_of("k")],
       .v = in[row_of("v")],
       .pages = {in[row_of("page_table")], paging.pool, paging.page_size},
+      .key_indices = in[row_of("key_indices")],
       .descale = {in[row_of("q_descale")], in[row_of("k_descale")], in[row_of("v_descale")]},
       .mask = in[row_of("mask")],
       .mask_bits = mask_bits(inputs.packed_mask, *this),

@@ -8,6 +8,7 @@
 
 #include <rapt/attention.hpp>
 
+#include "rules/chosen_keys.hpp"
 #include "rules/dropout.hpp"
 #include "rules/pages.hpp"
 #include "rules/score.hpp"
@@ -66,7 +67,8 @@ struct Problem {
   Side q;
   Side k;  ///< If paged, it is not packed and has the rows of all its table's pages.
   std::optional<Paging> paging;
-  bool has_descale = false;  ///< Any of the three. Only with fp8 keys and values.
+  std::optional<KeyChoice> chosen;  ///< Set if each query has a list of keys.
+  bool has_descale = false;         ///< Any of the three. Only with fp8 keys and values.
 
   Band band;
   bool has_q_offsets = false;
@@ -121,6 +123,7 @@ struct Operands {
   Strided k;
   Strided v;
   PageTable pages;
+  Strided key_indices;  ///< By batch, key head and the rows of q. Its columns are the entries.
   std::array<Strided, 3> descale;  ///< Of q, k and v, by batch and key head. Absent means 1.
   Strided mask;                    ///< Present unless the mask is absent or packed.
   /// Has the mask's shape; `data` is set only if the caller packed it. It is the `grid` of a
@@ -152,6 +155,24 @@ struct GradientOperands {
   Strided dsinks;
   std::array<void*, kMaxTables> dtables{};  ///< Contiguous. Set where the table has a `gradient`.
 };
+
+/// Whether `part`, of v's width, is the first columns of `whole`, of k's. Never without data.
+inline bool is_first_columns(const Problem& problem, const Strided& part, const Strided& whole) {
+  return part.data != nullptr && part.data == whole.data && problem.value_dim <= problem.head_dim &&
+         part.outer == whole.outer && part.inner == whole.inner && part.head == whole.head &&
+         part.row == whole.row && (part.column == whole.column || problem.value_dim == 1);
+}
+
+/// Whether v is a view of the first columns of k, so that a kernel can read each row once.
+inline bool values_are_keys(const Problem& problem, const Operands& operands) {
+  return is_first_columns(problem, operands.v, operands.k);
+}
+
+/// Whether dv is that view of dk, which then takes the sum of both gradients. Validation lets it be
+/// so only with `values_are_keys`.
+inline bool sums_key_gradients(const Problem& problem, const GradientOperands& gradients) {
+  return problem.chosen && is_first_columns(problem, gradients.dv, gradients.dk);
+}
 
 /// Whether dS sums to 0 over each row, as it does for a plain softmax, so that a computed sum would
 /// be only rounding error. Without `saved`, the call may hold only some of a row's keys.

@@ -80,6 +80,32 @@ Extents describe_heads(const AttentionInputs& in, Layout layout, Problem& proble
   return batch;
 }
 
+std::optional<KeyChoice> key_choice(const AttentionInputs& in, std::int64_t block,
+                                    const Problem& problem) {
+  if (block < 1 || block > kMaxRows) {
+    bad_value("index_block is ", block, ", but must be from 1 to ", kMaxRows);
+  }
+  if (!in.key_indices) {
+    if (block != 1) bad_value("index_block is ", block, ", but key_indices is not given");
+    return std::nullopt;
+  }
+  const Extents& shape = in.key_indices->shape;
+  check_extents("key_indices", shape);
+  Extents queries = leading(in.q.shape, in.q.shape.rank() - 3);
+  queries.push_back(problem.q.rows);
+  if (shape.rank() != queries.rank() + 2 || leading(shape, queries.rank()) != queries ||
+      (shape[-2] != 1 && shape[-2] != problem.kv_heads)) {
+    bad_value("key_indices has shape ", shape, ", but must be ",
+              problem.q.packed ? "(T, Hk or 1, n)" : "(..., Sq, Hk or 1, n) in either layout",
+              ", with the queries' ", queries, " first, and Hk = ", problem.kv_heads);
+  }
+  if (shape[-1] > kMaxRows / block) {
+    bad_value("key_indices has ", shape[-1], " entries of ", block,
+              " keys for each query, but a query may choose at most ", kMaxRows, " keys");
+  }
+  return KeyChoice{static_cast<int>(shape[-1]), static_cast<int>(block), shape[-2] == 1};
+}
+
 /// Rows of a packed tensor that lie in no sequence are zeroed along with the nearest sequence, so
 /// there has to be one.
 void check_rows_have_a_sequence(const Problem& problem) {
@@ -312,6 +338,7 @@ Signature::Signature(const AttentionInputs& inputs, const AttentionOptions& give
   describe_types(inputs, problem);
   const Extents batch_axes = describe_heads(inputs, options.layout, problem);
   check_rows_have_a_sequence(problem);
+  problem.chosen = key_choice(inputs, options.index_block, problem);
   describe_tables(inputs, options, problem);
   score::describe(inputs, options, problem);
   describe_positions(inputs, options, problem);

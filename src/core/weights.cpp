@@ -11,6 +11,9 @@ namespace {
 AttentionInputs with_keys_as_values(AttentionInputs inputs) {
   if (inputs.page_table)
     bad_value("page_table is given, but attention_weights takes no paged keys");
+  if (inputs.key_indices) {
+    fail(Error::Kind::unsupported, "key_indices is given, but no fused kernel writes its weights");
+  }
   check_type("q", inputs.q, kFloats);
   check_type("k", inputs.k, kFloats);
   inputs.v = inputs.k;

@@ -146,6 +146,8 @@ Batch::Batch(const Problem& problem, const Operands& operands, const Context& co
 }
 
 std::unique_ptr<Backend> plan_attention(const Problem& problem) {
+  if (problem.chosen)
+    fail(Error::Kind::unsupported, "key_indices is given, but no CPU kernel takes it");
   return std::make_unique<Attention>(problem);
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/check.hpp"
+
 // Each name is the namespace of a folder in cuda/families.
 #define RAPT_FAMILIES(each) \
   each(decode) each(short_keys) each(hopper) each(wide) each(float32) each(portable)
@@ -28,13 +30,15 @@ std::vector<AnOffer> choose(std::optional<AnOffer> (*Family::*pass)(const Reques
   do {
     std::optional<AnOffer> best;
     for (const Family* family : kFamilies) {
+      if (request.problem.chosen && !family->takes_key_indices) continue;
       auto offer = family->*pass != nullptr ? (family->*pass)(request) : std::nullopt;
       if (!offer || (offer->only && request.taken)) continue;
       offer->family = family->name;
       if (!best || offer->cost < best->cost) best = std::move(offer);
     }
-    // The portable family takes every problem.
-    if (best) chosen.push_back(std::move(*best));
+    // The portable family takes every problem without lists.
+    if (!best) fail(Error::Kind::unsupported, "key_indices is given, but no GPU kernel takes it");
+    chosen.push_back(std::move(*best));
     request.taken = chosen.back().only;
   } while (request.taken);
   return chosen;

@@ -77,6 +77,7 @@ struct Family {
   const char* name;
   std::optional<ForwardOffer> (*forward)(const Request&);
   std::optional<BackwardOffer> (*backward)(const Request&) = nullptr;
+  bool takes_key_indices = false;  ///< Otherwise it is not asked about `Problem::chosen`.
 };
 
 }  // namespace rapt::cuda
