@@ -63,8 +63,9 @@ Scheme plan_scheme(const Problem& problem, const DeviceLimits& limits, int terms
 
 Schemes plan_schemes(const Problem& problem, const DeviceLimits& limits) {
   // Which scheme runs depends on every value in the batch, so repeatable bits need the one that
-  // can take them all.
-  const int terms = problem.type != Scalar::float32 ? 1 : problem.deterministic ? 3 : 2;
+  // can take them all. The kernels for chosen keys read float32 as it is.
+  const bool has_terms = problem.type == Scalar::float32 && !problem.chosen;
+  const int terms = !has_terms ? 1 : problem.deterministic ? 3 : 2;
   Schemes schemes;
   schemes.push_back(plan_scheme(problem, limits, terms));
   Scheme& first = schemes.front();

@@ -119,6 +119,7 @@ void run_backward(Call& call, const Problem& problem, const Schemes& schemes,
                            .lse = operands.lse,
                            .residual = operands.residual};
   BackwardCall backward{{call, problem, operands, inputs, results}, gradients};
+  backward.sums_key_gradients = sums_key_gradients(problem, gradients);
   Staged dq(call, gradients.dq, shapes.q);
   Staged dk(call, gradients.dk, shapes.k);
   Staged dv(call, gradients.dv, shapes.v);

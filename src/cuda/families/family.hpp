@@ -42,6 +42,7 @@ struct BackwardCall : ForwardCall {
   GradientOperands gradients;
   /// These replace `results` if only dO needs float32's wide-range scheme.
   std::optional<RowResults> repeated{};
+  bool sums_key_gradients = false;  ///< Of the caller's tensors, which staging may have replaced.
 };
 
 /// A family's plan for one pass. It holds no reference to the request.
