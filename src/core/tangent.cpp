@@ -17,12 +17,12 @@ std::string name_of(const TangentOperand& tangent) {
 /// The options under which the score program holds the derivatives that these tangents need.
 AttentionOptions differentiating(const AttentionInputs& inputs, const AttentionTangents& tangents,
                                  AttentionOptions options) {
-  if (inputs.key_indices) {
-    fail(Error::Kind::unsupported, "key_indices is given, but no fused kernel has its tangents");
-  }
   if (inputs.page_table) bad_value("page_table is given, but a paged cache has no tangents");
   if (inputs.k.dtype == DType::float8_e4m3) {
     bad_type("k has dtype float8_e4m3, but fp8 has no tangents");
+  }
+  if (inputs.key_indices) {
+    fail(Error::Kind::unsupported, "key_indices is given, but no fused kernel has its tangents");
   }
   options.training = true;
   for (const TangentOperand& tangent : kTangentOperands) {

@@ -72,7 +72,8 @@ class Attention final : public Backend {
     return "cpu: " + std::string(name_of(isa_)) +
            " kernels, the widest that this processor runs and RAPT_CPU_ISA allows; tiles of " +
            side + " queries by " + side + " keys; GEMMs in " + (pairs ? "bfloat16" : "float32") +
-           ", accumulated in float32";
+           ", accumulated in float32" +
+           (problem_.chosen ? "; a tile has the heads of one query, and keys from its list" : "");
   }
 
   [[nodiscard]] std::string_view forward_family(bool /*with_lse*/) const override { return "cpu"; }
@@ -146,8 +147,6 @@ Batch::Batch(const Problem& problem, const Operands& operands, const Context& co
 }
 
 std::unique_ptr<Backend> plan_attention(const Problem& problem) {
-  if (problem.chosen)
-    fail(Error::Kind::unsupported, "key_indices is given, but no CPU kernel takes it");
   return std::make_unique<Attention>(problem);
 }
 

@@ -10,6 +10,7 @@
 #include <list>
 
 #include "cpu/batch.hpp"
+#include "cpu/chosen.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/sparse_keys.hpp"
@@ -318,7 +319,11 @@ void run_pass(const Batch& batch, const Call& common, const GradientOperands& gr
     table_sums[table].resize(i64{spec->elements} * ScatterSum::words(problem.deterministic));
     call.table_sums[table] = {table_sums[table].data(), problem.deterministic};
   }
-  Reductions(batch, call).run();
+  if (problem.chosen) {
+    backward_chosen(batch, call);
+  } else {
+    Reductions(batch, call).run();
+  }
   for (int table = 0; table < kMaxTables; ++table) {
     const auto& spec = problem.tables[table];
     if (spec && spec->gradient)

@@ -4,9 +4,11 @@
 // in decoding, uses split-KV and a combine step, as in Flash-Decoding. The splits have a fixed size
 // here, so that neither the thread count nor the rest of the batch changes a bit of the result.
 #include <algorithm>
+#include <optional>
 
 #include "core/check.hpp"
 #include "cpu/batch.hpp"
+#include "cpu/chosen.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/sparse_keys.hpp"
 
@@ -153,18 +155,21 @@ void check_no_fault(bool fault) {
 }
 
 void forward(const Batch& batch) {
-  const Schedule schedule(batch);
   Call call = batch.call;
+  std::optional<Schedule> schedule;
+  if (!call.problem.chosen) schedule.emplace(batch);
+  const auto pass = [&](const Call& each) {
+    return schedule ? schedule->run(each) : forward_chosen(batch, each);
+  };
   std::vector<u8> overflowed(Call::row_count(call.problem));
   call.overflowed = overflowed.data();
   bool fault = false;
   call.fault = &fault;
-  const std::vector<u8> float_gemms =
-      run_keeping_subnormals(batch, call, [&](const Call& each) { schedule.run(each); });
+  const std::vector<u8> float_gemms = run_keeping_subnormals(batch, call, pass);
   check_no_fault(fault);
   if (std::ranges::count(overflowed, u8{1}) > 0) {
     call.prob_scale = kSafeProbScale;
-    schedule.run(call);
+    pass(call);
   }
 }
 

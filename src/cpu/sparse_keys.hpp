@@ -7,7 +7,7 @@
 
 namespace rapt::cpu {
 
-/// Without a sparse mask, every key counts as shown.
+/// Without a sparse mask, or in a list of chosen keys, every key counts as shown.
 class SparseKeys {
  public:
   SparseKeys(const Call& call, const Block& block) : call_(call), block_(block) {}
@@ -50,7 +50,7 @@ class SparseKeys {
 
   /// A bit for this key tile and for each later one of its group.
   [[nodiscard]] u32 bits_from(int key_tile) {
-    if (!call_.problem.sparse_mask) return ~0U;
+    if (!call_.problem.sparse_mask || call_.problem.chosen) return ~0U;
     if (key_tile / kEntries != group_) {
       group_ = key_tile / kEntries;
       visible_ = 0;

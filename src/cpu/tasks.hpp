@@ -77,6 +77,12 @@ struct Call {
   }
 };
 
+/// With `key_indices`, a block's sequence is one query, and its keys count the slots of this list.
+struct ChosenKeys {
+  const int* keys = nullptr;  ///< The position of each in the caller's sequence.
+  int row = 0;                ///< That of the query.
+};
+
 /// The work tile: consecutive query tiles of one key head of one sequence, and a range of its keys.
 struct Block {
   const Sequence* sequence = nullptr;
@@ -86,6 +92,7 @@ struct Block {
   Range keys;  ///< Begins at a multiple of `kTile`.
   /// More only in a forward pass with few queries, whose one tile then spans these key heads.
   int kv_heads = 1;
+  ChosenKeys chosen{};
 
   /// With the keys that the causal mask and the window leave visible to any of the tiles.
   static constexpr Block of(const Sequence& sequence, int kv_head, const Tiling& tiling,

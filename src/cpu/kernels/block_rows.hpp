@@ -20,6 +20,7 @@ class BlockRows {
   BlockRows(const Call& call, const Block& block) : call_(call), block_(block) {}
 
   [[nodiscard]] const Sequence& sequence() const { return sequence_; }
+  [[nodiscard]] ChosenKeys chosen() const { return block_.chosen; }
   /// Whether the GEMMs are those of few_queries.hpp.
   [[nodiscard]] bool few() const { return tiling_.few(); }
   [[nodiscard]] int queries_each() const { return static_cast<int>(tiling_.queries()); }
@@ -73,6 +74,7 @@ class BlockRows {
   /// A tensor in the shape of a bias, if it is present, for the tiles that see these keys.
   [[gnu::noinline]] void fetch_scores(Prefetcher& prefetcher, const Strided& tensor,
                                       Range keys) const {
+    if (block_.chosen.keys != nullptr) return;
     for (int index = 0; tensor.present && index < block_.tiles; ++index) {
       const QueryTile queries = tile(index);
       if (sequence_.keys_of_any(queries.rows).intersect(keys).empty()) continue;
@@ -121,7 +123,8 @@ class BlockRows {
   [[nodiscard]] Rows of_keys(const Strided& tensor, Range keys, int columns) const {
     const QueryTile tile{{block_.kv_head, block_.kv_head + 1}, keys};
     const PageTable* pages = call_.operands.pages.table.present ? &call_.operands.pages : nullptr;
-    return {tensor, sequence_.batch, tile, sequence_.k_start, columns, 0, pages};
+    return {tensor, sequence_.batch,   tile, sequence_.k_start, columns, 0,
+            pages,  block_.chosen.keys};
   }
 
   const Call& call_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/simd.hpp"
-#include "cpu/tiles.hpp"
+#include "cpu/tasks.hpp"
 
 namespace rapt::cpu::RAPT_ISA {
 
@@ -60,6 +60,36 @@ template <class Body>
       lane += min(tile.rows.end - row, kBlockSide);
     }
   }
+}
+
+/// The bits of one query's heads, at these slots of its list. `word_at(head, block_column)` gives
+/// the word of that bit block which holds the query's row.
+[[gnu::always_inline]] inline LaneBits chosen_bits(ChosenKeys chosen, Range heads, Range slots,
+                                                   auto word_at) {
+  LaneBits bits{};
+  for (int lane = 0; lane < heads.size(); ++lane) {
+    int block_column = -1;
+    u32 word = 0;
+    for (int i = 0; i < slots.size(); ++i) {
+      const int key = chosen.keys[slots.begin + i];
+      if (key / kBlockSide != block_column) {
+        block_column = key / kBlockSide;
+        word = word_at(heads.begin + lane, block_column);
+      }
+      bits.words[i / kBlockSide][lane] |= (word >> bit_of(chosen.row, key) & 1) << bit_of(0, i);
+    }
+  }
+  return bits;
+}
+
+/// The chosen scores that dropout keeps.
+[[gnu::noinline, gnu::flatten]] inline LaneBits chosen_dropout_bits(const DropoutRule rule, u64 key,
+                                                                    u32 sequence, ChosenKeys chosen,
+                                                                    Range heads, Range slots) {
+  return chosen_bits(chosen, heads, slots, [&](int head, int block_column) {
+    return rule.keep_bits(key, sequence, head, chosen.row / kBlockSide, block_column,
+                          word_of(chosen.row));
+  });
 }
 
 /// The scores that dropout keeps.

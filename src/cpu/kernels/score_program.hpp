@@ -17,6 +17,7 @@ struct ScoreLeaves {
   Ints heads;
   Ints queries;
   Floats captured[kMaxCaptured];
+  const int* chosen = nullptr;  ///< If set, keys count the slots of this list.
 };
 
 class ScoreInterpreter {
@@ -122,6 +123,14 @@ class ScoreInterpreter {
       write(to[0], lanes);
     };
     const int first_key = keys_.begin;
+    if (leaves.chosen != nullptr) {
+      const int* const keys = leaves.chosen + first_key;
+      const i64 position = leaves.sequence.offset + leaves.queries[0];
+      if (node.op == ScoreOp::key) return fill(to, [=](int key) { return Ints{} + keys[key]; });
+      if (node.op == ScoreOp::distance) {
+        return fill(to, [=](int key) { return splat(static_cast<float>(position - keys[key])); });
+      }
+    }
     if (node.op == ScoreOp::distance) {
       const auto corner =
           static_cast<float>(leaves.sequence.offset + leaves.queries[0] - first_key);

@@ -26,7 +26,7 @@ class TileRules {
  public:
   TileRules() = default;
   [[gnu::noinline, gnu::flatten]] TileRules(const Call& call, const BlockRows& rows, QueryTile tile)
-      : call_(&call), sequence_(&rows.sequence()), tile_(tile) {
+      : call_(&call), sequence_(&rows.sequence()), tile_(tile), chosen_(rows.chosen()) {
     const Problem& problem = call.problem;
     // The GEMMs for few queries apply each key head's descale themselves.
     if (problem.has_descale && !rows.few()) {
@@ -69,6 +69,7 @@ class TileRules {
   [[nodiscard]] Range visible(Range keys) const {
     const Range seen = sequence_->keys_of_any(tile_.rows).intersect(keys);
     if (seen.empty()) return {};
+    if (is_chosen()) return seen;
     const u32 flags = mask().flags(keys);
     if ((flags & kAnyVisible) == 0) return {};
     keys.end = seen.end;
@@ -94,15 +95,20 @@ class TileRules {
     }
     if (!problem.program.after_bias.is_identity()) run(1, tile, keys, derivatives);
     if (!sequence_->keys_of_all(tile_.rows).covers(keys)) mask_outside_band(tile, keys);
-    if ((mask().flags(keys) & kAnyMasked) != 0)
-      mask().bits(keys).fill_unset(tile, keys.size(), lanes(), -kInfinity);
+    if (is_chosen() ? problem.mask.has_value() : (mask().flags(keys) & kAnyMasked) != 0) {
+      const LaneBits bits = is_chosen() ? mask().bits(chosen_, keys) : mask().bits(keys);
+      bits.fill_unset(tile, keys.size(), lanes(), -kInfinity);
+    }
     if (problem.program.is_custom) mask_spare_lanes(tile, keys);
     if (problem.program.can_fault && call_->fault != nullptr) check_for_faults(tile, keys);
   }
 
   /// The scores that dropout keeps.
   [[nodiscard]] LaneBits kept(const DropoutRule& rule, Range keys) const {
-    return dropout_bits(rule, *call_->operands.dropout_key, sequence_->index, tile_, keys);
+    const u64 key = *call_->operands.dropout_key;
+    return is_chosen()
+               ? chosen_dropout_bits(rule, key, sequence_->index, chosen_, tile_.heads, keys)
+               : dropout_bits(rule, key, sequence_->index, tile_, keys);
   }
 
   /// Adds a tile of the scores' gradient to float32 sums in the shape of a bias.
@@ -178,6 +184,7 @@ class TileRules {
   /// Multiplies the tile by `factor` first.
   [[gnu::noinline]] void add_bias(Matrix tile, float factor, Range keys,
                                   const Strided& bias) const {
+    if (is_chosen()) return add_chosen_bias(tile, factor, keys, bias);
     constexpr int kPitch = pitch_of(kTile);
     alignas(Floats) float memory[kTile * kPitch];
     Rows rows = bias_rows(bias, keys);
@@ -211,6 +218,19 @@ class TileRules {
   }
 
  private:
+  [[nodiscard]] bool is_chosen() const { return chosen_.keys != nullptr; }
+
+  [[gnu::noinline, gnu::flatten]] void add_chosen_bias(Matrix tile, float factor, Range slots,
+                                                       const Strided& bias) const {
+    with_element(bias.type, [&]<class T> {
+      update(tile, slots.size(), lanes(), [&](Floats product, int slot, int lane) {
+        const i64 first = bias.offset(sequence_->batch, tile_.heads.begin + lane, chosen_.row,
+                                      chosen_.keys[slots.begin + slot]);
+        return product * factor + load(bias.at<T>(first), bias.head, lanes() - lane);
+      });
+    });
+  }
+
   [[nodiscard]] Rows bias_rows(const Strided& bias, Range keys) const {
     return {bias, sequence_->batch, tile_, 0, keys.size(), keys.begin};
   }
@@ -235,7 +255,8 @@ class TileRules {
   [[nodiscard]] ScoreLeaves leaves_of(const ScoreFunction& function, int lane) const {
     const Ints heads = heads_of(lane);
     ScoreLeaves leaves{call_->operands, *sequence_, heads + tile_.heads.begin,
-                       rows_of(lane) + tile_.rows.begin};
+                       rows_of(lane) + (tile_.rows.begin + chosen_.row)};
+    leaves.chosen = chosen_.keys;
     for (int tensor = 0; tensor < kMaxCaptured; ++tensor) {
       if (!function.captures(tensor)) continue;
       const Strided& values = call_->operands.captured[tensor];
@@ -325,6 +346,7 @@ class TileRules {
   const Call* call_ = nullptr;
   const Sequence* sequence_ = nullptr;
   QueryTile tile_;
+  ChosenKeys chosen_;
   float descale_ = 1;
   float scale_ = 1;  ///< With the descales of q and k.
   float unit_ = 1;

@@ -17,6 +17,7 @@ struct Rows {
   int columns = 0;
   int first_column = 0;
   const PageTable* pages = nullptr;
+  const int* chosen = nullptr;  ///< If set, the tile's rows are slots of this list of keys.
 
   [[nodiscard]] int count() const { return tile.lanes(); }
 
@@ -25,6 +26,13 @@ struct Rows {
   [[gnu::always_inline]] void for_each_run(Body body) const {
     const int size = tile.rows.size();
     const int first = first_row + tile.rows.begin;
+    if (chosen != nullptr) {
+      const PageTable table = pages == nullptr ? PageTable{} : *pages;
+      for (int slot = tile.rows.begin; slot < tile.rows.end; ++slot) {
+        body(table.offset(tensor, batch, tile.heads.begin, first_row + chosen[slot]), 1);
+      }
+      return;
+    }
     if (pages == nullptr) {
       for (int head = tile.heads.begin; head < tile.heads.end; ++head) {
         body(tensor.offset(batch, head, first, first_column), size);

@@ -53,6 +53,19 @@ class TileMask {
     return bits;
   }
 
+  /// The same for these slots of one query's list, whose keys may lie anywhere.
+  [[nodiscard, gnu::noinline, gnu::flatten]] LaneBits bits(ChosenKeys chosen, Range slots) const {
+    const MaskBits mask = call_.mask;
+    const int block_row = chosen.row / kBlockSide;
+    return chosen_bits(chosen, tile_.heads, slots, [&](int head, int block_column) {
+      const i64 matrix = mask.matrix_of(batch_, head);
+      const u32* const words = call_.problem.sparse_mask
+                                   ? SparseMask{mask}.block(matrix, block_row, block_column)
+                                   : mask.block(matrix, block_row, block_column);
+      return words[word_of(chosen.row)];
+    });
+  }
+
  private:
   /// Calls `visit(block, lane, words)` for each bit block, with `block` counted along `keys`.
   void for_each_block(Range keys, auto visit) const {
