@@ -30,6 +30,8 @@ struct CallOptions : AttentionOptions {
   bool swap_strides = false;
   nb::handle packed_mask_shape;  ///< Unless it is None, `mask` holds the bytes of a packed mask.
   std::optional<BlockSize> sparse_mask;
+  /// v holds the first columns of k. Backward gives the sum of their gradients as dk, and no dv.
+  bool values_are_keys = false;
 };
 
 Layout layout_of(nb::handle layout) {
@@ -93,6 +95,10 @@ constexpr auto kOptions = std::to_array<Option>({
        if (!x.is_none()) read(x, "return_max_scores", to.return_max_scores);
      }},
     {"bool? keeps_residual=None", [](auto x, auto& to) { read_given(x, to.keeps_residual); }},
+    {"int? index_block=None", [](auto x, auto& to) {
+       if (!x.is_none()) read(x, "index_block", to.index_block);
+     }},
+    {"bool? values_are_keys=None", [](auto x, auto& to) { read_given(x, to.values_are_keys); }},
 });
 
 /// Undoes `Tensor.expand`, so that a GPU packs or copies only what a mask or a bias holds. An axis
@@ -117,6 +123,15 @@ View unexpanded(View view, const AttentionInputs& inputs, Layout layout) {
     drop(-1, k[heads_first ? -2 : -3]);
   }
   return view;
+}
+
+/// The first columns of `keys`, as many as v has.
+View first_columns(View keys, const View& v) {
+  const int rank = keys.shape.rank();
+  if (rank == 0 || v.shape.rank() != rank) return v;  // The plan refuses it.
+  keys.shape[-1] = std::min(keys.shape[-1], v.shape[-1]);
+  check_like("v", v, keys.shape, keys.dtype);
+  return keys;
 }
 
 AttentionPlan plan_for(const AttentionInputs& inputs, const AttentionOptions& options) {
@@ -170,6 +185,10 @@ struct Arguments {
         row.input.set(inputs, unexpanded(*view, inputs, options.layout));
       }
     });
+    if (options.values_are_keys) {
+      if (!inputs.key_indices) bad_value("values_are_keys is set, but key_indices is not given");
+      inputs.v = first_columns(inputs.k, inputs.v);  // A compiler may have made v a copy.
+    }
   }
 
   /// The output, or the gradient of q, k or v.
@@ -262,6 +281,10 @@ struct Planned : Arguments {
       const bool required = row.gradient.view.is_required();
       if (input == nullptr || !(required || needs_gradient[index]))
         return tensors.append(nb::none());
+      if (index == row_of("v") && options.values_are_keys) {
+        gradients.dv = first_columns(gradients.dk, inputs.v);
+        return tensors.append(nb::none());
+      }
       const Allocated gradient =
           required ? allocate_rows(input->dtype, input->shape) : call.allocate_like(*input);
       row.gradient.view.set(gradients, *gradient.view);

@@ -29,7 +29,7 @@ Declared = TypeVar("Declared", bound=Callable[..., Any])
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, out: Any = None, **given: Any
+    q: Tensor, k: Tensor, v: Any = None, *, return_lse: bool = False, out: Any = None, **given: Any
 ) -> Any:
     if given.get("dropout_p") and given.get("dropout_key") is None and isinstance(q, Tensor):
         given["dropout_key"] = draw_dropout_key(q)
@@ -61,7 +61,7 @@ def _runs_as_attend(declaration: Declared) -> Declared:
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None = None,
     *,
     layout: str = "bshd",
     causal: bool = False,
@@ -82,6 +82,9 @@ def attention(
     seqlens_k: Tensor | None = None,
     page_table: Tensor | None = None,
     descale: Sequence[Tensor | None] | None = None,
+    key_indices: Tensor | None = None,
+    index_block: int = 1,
+    value_dim: int | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
     return_max_scores: bool = False,
@@ -96,7 +99,7 @@ def attention(
     Args:
         q: (..., Sq, H, D), with any strides: float16, bfloat16, float32 or float8_e4m3fn.
         k: (..., Sk, Hk, D), where Hk divides H. It has q's type, or is fp8 under a 16-bit q.
-        v: (..., Sk, Hk, Dv).
+        v: (..., Sk, Hk, Dv), or None with `value_dim`.
         layout: "bshd", or "bhsd" if heads come before the sequence in q, k, v and the output.
         causal: Hide the keys after each query's position.
         window: (left, right): a query at position c sees keys c - left to c + right. None leaves
@@ -122,6 +125,12 @@ def attention(
             layout, k and v are then (pool, page size, Hk, D).
         descale: With fp8 keys, what (q, k, v) are multiplied by. Each is None, or a float32
             tensor that broadcasts to (..., Hk).
+        key_indices: The keys that each query attends to: int32 or int64, (..., Sq, Hk or 1, n) in
+            either layout, or (T, Hk or 1, n). Entries count from the start of the query's sequence.
+            A negative one is skipped, a repeated one counts each time, and one past the end is a
+            bad length.
+        index_block: Entry e chooses this many keys, from e * index_block on.
+        value_dim: In place of `v`: the values are this many first channels of k.
         deterministic: The same bits on every run, whatever else is in the batch. By default it
             follows `torch.use_deterministic_algorithms`.
         return_lse: Also return the log-sum-exp of each row: float32 (..., H, Sq), or (H, T).
@@ -139,12 +148,17 @@ def attention(
 # A keyword of `attention` goes to the item of its name in the call's tensors and options, with
 # these exceptions. The keywords in `_COMPOUND` may fill further items, as `_place` says.
 _SLOTS = {name: slot for slot, name in enumerate(Tensors._fields + Options._fields)}
-_SLOTS |= {"window": _SLOTS["window_left"], "descale": _SLOTS["q_descale"]}
-_COMPOUND = frozenset(("window", "q_offset", "bias", "mask", "descale", "score_mod"))
+_SLOTS |= {
+    "window": _SLOTS["window_left"],
+    "descale": _SLOTS["q_descale"],
+    "value_dim": _SLOTS["v"],
+}
+_COMPOUND = frozenset(("window", "q_offset", "bias", "mask", "descale", "score_mod", "value_dim"))
 _DECLARED = attention.__wrapped__.__kwdefaults__  # type: ignore[attr-defined]
 _KEYWORD_SLOTS = {name: _SLOTS[name] for name in _DECLARED if name not in ("return_lse", "out")}
 _DEFAULTS = tuple(map((_DECLARED | {"swap_strides": False}).get, Tensors._fields + Options._fields))
-_DETERMINISTIC = _SLOTS["deterministic"]
+_DETERMINISTIC, _KEY_INDICES = _SLOTS["deterministic"], _SLOTS["key_indices"]
+_VALUES_ARE_KEYS = _SLOTS["values_are_keys"]
 
 
 def _keeping_residual(options: Flat) -> Flat:
@@ -163,6 +177,20 @@ def _trace(function: Any, device: torch.device) -> Program | Trace:
     if isinstance(program, str):
         return _trace_compiled.outside_graph(program, Trace, function, device)
     return program
+
+
+def _values_in(k: Any, v: Any, value_dim: Any) -> Tensor:
+    check_tensors((k,), ("k",))
+    if v is not None and v is not k:
+        raise ValueError("value_dim is given, but so is v; pass v=None to take the values from k")
+    if isinstance(value_dim, bool) or not isinstance(value_dim, int | torch.SymInt):
+        raise TypeError(f"value_dim must be an int, but is of type {type(value_dim).__name__}")
+    if k.dim() == 0 or not 1 <= value_dim <= k.shape[-1]:
+        raise ValueError(
+            f"value_dim is {value_dim}, but must be from 1 to the head size of k, which has shape "
+            f"{tuple(k.shape)}"
+        )
+    return k[..., :value_dim]
 
 
 def _place(call: list[Any], slot: int, name: str, value: Any) -> None:
@@ -188,16 +216,19 @@ def _place(call: list[Any], slot: int, name: str, value: Any) -> None:
             first = _SLOTS["score_tensor0"]
             call[first : first + len(found.tensors)] = found.tensors
             call[slot], call[_SLOTS["score_numbers"]] = found.code, found.numbers
+    elif name == "value_dim":
+        call[slot] = _values_in(call[1], call[slot], value)
     elif name == "q_offset" and isinstance(value, Tensor):
         call[_SLOTS["q_offsets"]] = value
     else:
         call[slot] = value
 
 
-def _arrange(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> tuple[Flat, Flat]:
+def _arrange(q: Tensor, k: Tensor, v: Any, given: dict[str, Any]) -> tuple[Flat, Flat]:
     call = [*_DEFAULTS]
     if is_autocasting():
-        q, k, v = autocast(q), autocast(k), autocast(v)
+        q, cast_k = autocast(q), autocast(k)
+        k, v = cast_k, cast_k if v is k else autocast(v)
     call[0], call[1], call[2] = q, k, v
     mask = given.get("mask")
     if mask is not None and not isinstance(mask, Tensor) and is_block_mask(mask):
@@ -209,6 +240,8 @@ def _arrange(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> tuple[Fl
             call[_KEYWORD_SLOTS[name]] = given[name]
         elif given[name] is not None:
             _place(call, _KEYWORD_SLOTS[name], name, given[name])
+    if call[_KEY_INDICES] is not None and (v is None or v is k):
+        call[_VALUES_ARE_KEYS] = True
     if call[_DETERMINISTIC] is None:
         call[_DETERMINISTIC] = is_deterministic()
     flat = tuple(call)
@@ -216,7 +249,11 @@ def _arrange(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> tuple[Fl
 
 
 def flatten(
-    q: Tensor, k: Tensor, v: Tensor, origin: tuple[int, int, int, int] | None = None, **given: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    origin: tuple[int, int, int, int] | None = None,
+    **given: Any,
 ) -> tuple[Flat, Flat]:
     """The two tuples of a call, from any keywords of `attention`.
 
@@ -244,7 +281,7 @@ def attention_backward(
     dout: Tensor,
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     out: Tensor,
     lse: Tensor,
     *,
@@ -262,9 +299,12 @@ def attention_backward(
     Returns:
         (dq, dk, dv), followed by the gradients of those that require one among the biases, `sinks`
         and `alibi_slopes`, in that order, and then the tensors of `score_mod` in the order of use.
+        If v is None there is no dv, and dk is the gradient of both the keys and the values.
     """
     tensors, flat_options = flatten(q, k, v, **options)
     check_tensors(tensors)
+    if v is not None:
+        flat_options = tuple(Options(*flat_options)._replace(values_are_keys=None))
     needs = (True,) * 3 + _ops.required_gradients(tensors)[3:]
     check_tensors((dout, out, dlse), ("dout", "out", "dlse"), required=2)
     if _residual.is_bytes(residual := _residual.carried(out)):
@@ -275,11 +315,13 @@ def attention_backward(
         heads_first = options.get("layout") == "bhsd" and out.dim() > 3
         out, dlse = _rounded_into_dlse(out, dout, dlse, heads_first)
     results = (out, _lse.most_exact(lse), None, dout, dlse, residual)
-    gradients = _ops.BACKWARD.call((*tensors, *results), (*flat_options, needs))
-    return tuple(gradient for gradient in gradients if gradient is not None)
+    dq, dk, dv, *rest = _ops.BACKWARD.call((*tensors, *results), (*flat_options, needs))
+    if v is None and dv is not None:
+        dk, dv = _ops.with_values_added(dk, dv), None
+    return tuple(gradient for gradient in (dq, dk, dv, *rest) if gradient is not None)
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
+def explain(q: Tensor, k: Tensor, v: Tensor | None = None, **options: Any) -> str:
     """Which kernels `attention` would run for these arguments, and why. It compiles them too."""
     if isinstance(q, Tensor) and q.dtype == torch.float64:
         return (

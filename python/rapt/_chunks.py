@@ -17,10 +17,10 @@ SCORES = 2**24  # In a chunk, unless `_ROW_STEP` queries of one sequence have mo
 _ROW_STEP = 16  # Dropout's origin must be a multiple of it.
 
 # The side whose tokens a tensor follows.
-_SIDES = {"q": "q", "dout": "q", "dlse": "q", "k": "k", "v": "k"}
+_SIDES = {"q": "q", "dout": "q", "dlse": "q", "key_indices": "q", "k": "k", "v": "k"}
 _LIKE_SCORES = ("bias", "second_bias", "mask", "dweights")
 # How many axes follow the batch axes. Every chunk gets the whole of any other tensor.
-_INNER_AXES = dict.fromkeys(("q", "k", "v", "dout", *_LIKE_SCORES), 3)
+_INNER_AXES = dict.fromkeys(("q", "k", "v", "dout", "key_indices", *_LIKE_SCORES), 3)
 _INNER_AXES |= {"dlse": 2, "alibi_slopes": 1, "seqlens_q": 0, "seqlens_k": 0, "q_offsets": 0}
 
 
@@ -45,7 +45,8 @@ class Chunk:
 
     def _token_axis(self, name: str, call: dict[str, Any]) -> int:
         """In a dense tensor."""
-        return -1 if name == "dlse" else -2 if call["layout"] == "bhsd" else -3
+        is_heads_first = call["layout"] == "bhsd" and name != "key_indices"
+        return -1 if name == "dlse" else -2 if is_heads_first else -3
 
     def _span(self, side: str) -> range:
         return self.rows if side == "q" else self.columns

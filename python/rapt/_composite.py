@@ -166,6 +166,15 @@ def _kept_by_dropout(
     return torch.func.grad(total)(zeros) > 0
 
 
+def _times_chosen(lists: Tensor, block: int, columns: int) -> Tensor:
+    """How often each of these lists, (..., n), chooses each key: (..., Sk)."""
+    blocks = -(-columns // block)
+    index = lists.long().where((lists >= 0) & (lists < blocks), blocks)
+    counts = index.new_zeros(*index.shape[:-1], blocks + 1, dtype=torch.int32)
+    counts = counts.scatter_add(-1, index, torch.ones_like(index, dtype=torch.int32))
+    return counts[..., torch.arange(columns, device=lists.device) // block]
+
+
 _POSITIONS = ("sequence", "head", "query", "key")
 _DIVISIONS: dict[str, Callable[..., Tensor]] = {
     "trunc_divide": functools.partial(torch.div, rounding_mode="trunc"),
@@ -251,6 +260,8 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    index_block: int = 1,
     score_mod: str | None = None,
     score_numbers: Sequence[float] = (),
     return_max_scores: bool = False,
@@ -299,6 +310,11 @@ def attention(
         visible = visible & (distance >= -right)
     if mask is not None:
         visible = visible & mask[..., :rows, :columns]
+    if key_indices is not None:
+        lists, _ = _padded(key_indices, "bshd", cu_seqlens_q, seqlens_q)
+        times = _times_chosen(lists, index_block, columns)
+        times = times.repeat_interleave(q.shape[-3] // times.shape[-3], -3)
+        visible = visible & (times > 0)
     if score_mod is not None:
         changed = _modified(scores, visible, score_mod, score_numbers, score_tensors, start)
         scores = changed.expand_as(scores)
@@ -311,6 +327,8 @@ def attention(
     empty = row_max.isneginf()
     shift = row_max.masked_fill(empty, 0)
     exponentials = (scores - shift).exp()
+    if key_indices is not None:
+        exponentials = exponentials * times
     row_sum = (exponentials.sum(-1, keepdim=True) + (sink - shift).exp()).masked_fill(empty, 1)
     if dropout_p and dropout_key is not None:
         corner = (origin[0] + start[0], origin[1], origin[2] + start[1], origin[3])

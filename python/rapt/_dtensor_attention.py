@@ -12,7 +12,7 @@ from rapt._dtensor import Match, Split, check_mixture, is_dtensor
 _SCORES = ("bias", "second_bias", "mask")
 _SEQUENCES = ("q", "k", "v", "seqlens_q", "seqlens_k", "q_offsets")
 _DESCALES = ("q_descale", "k_descale", "v_descale")
-_FIRST_CAPTURED = Tensors._fields.index("score_tensor0")
+_NOT_CAPTURED = tuple(x for x in Tensors._fields if not x.startswith("score_tensor"))
 
 
 def _match(name: str, x: Tensor, named: Any, options: Any, heads: int) -> Match:
@@ -23,6 +23,8 @@ def _match(name: str, x: Tensor, named: Any, options: Any, heads: int) -> Match:
         is_pool = name != "q" and named.page_table is not None
         is_heads_first = options.layout == "bhsd" and x.dim() > 3 and not is_pool
         return {0: 0, heads: -3 if is_heads_first else -2}
+    if name == "key_indices":
+        return {0: 0, heads: -2}
     if name in _SCORES:
         return {0: 0, heads: -3}
     if name in ("sinks", "alibi_slopes", *_DESCALES) and x.dim() > 0:
@@ -47,14 +49,16 @@ def forward(
     In PyTorch 2.11, selecting one term of a sharded LSE has a wrong gradient.
     """
     named, options = Tensors(*tensors), Options(*flat_options)
-    check_mixture(Tensors._fields[:_FIRST_CAPTURED], tensors)
+    check_mixture(_NOT_CAPTURED, tuple(getattr(named, name) for name in _NOT_CAPTURED))
     rank = named.q.dim()
     heads = rank - 3 if options.layout == "bhsd" and rank > 3 else rank - 2
     matches = [
         {} if x is None else _match(name, x, named, options, heads)
         for name, x in zip(Tensors._fields, tensors, strict=True)
     ]
-    grouped = [(Tensors._fields.index(name), heads) for name in ("k", "v", *_DESCALES)]
+    grouped = [
+        (Tensors._fields.index(name), heads) for name in ("k", "v", "key_indices", *_DESCALES)
+    ]
     split = Split(tensors, matches, _independent_axes(named, options, heads), grouped)
     local = Tensors(*split.local_tensors())
     if local.dropout_key is not None and rank > 2:

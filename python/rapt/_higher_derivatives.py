@@ -24,8 +24,8 @@ Keyed = dict[str, Any]
 
 # The formula does not take these. Any other option that it lacks raises a TypeError.
 _NOT_FOR_FORMULA = frozenset(
-    ("swap_strides", "deterministic", "return_max_scores", "keeps_residual", "dout", "dlse")
-)
+    ("swap_strides", "deterministic", "return_max_scores", "keeps_residual", "values_are_keys")
+) | {"dout", "dlse", "dweights"}
 
 
 def _name(key: str) -> str:
@@ -89,14 +89,16 @@ class _Derivative:
             return {}
         seeds = {key: f"{key}/{self.order}" for key in cotangents}
         tensors = tensors | {seeds[key]: x for key, x in cotangents.items()}
-        derivative = self.pulled_back(needed, seeds)
+        return self.pulled_back(needed, seeds).evaluate(tensors)
+
+    def evaluate(self, tensors: Keyed) -> Keyed:
         with torch.autocast(tensors["q"].device.type, enabled=False):
             if not self.chunks:
-                return derivative.formula(self.options | tensors)
+                return self.formula(self.options | tensors)
             if is_in_forward_ad():  # Tangents pass through the loop, which keeps nothing for them.
-                return derivative.summed(tensors)
-            results = _Summed.apply(derivative, " ".join(tensors), *tensors.values())
-        return dict(zip(needed, results, strict=True))
+                return self.summed(tensors)
+            results = _Summed.apply(self, " ".join(tensors), *tensors.values())
+        return dict(zip(self.results, results, strict=True))
 
     def summed(self, tensors: Keyed) -> Keyed:
         """The results, added up over the chunks in float32."""
@@ -165,10 +167,32 @@ def second_derivatives(
     return first.gradients(tensors, [name for name in needed if name in tensors], wanted)
 
 
+def pushed_forward(call: tuple[Tensors, Options], out: Tensor, tangents: Flat) -> Flat:
+    """The tangents of the output and of the LSE.
+
+    <seeds, J tangents> is <J^T seeds, tangents>, and they are its gradients by the seeds.
+    """
+    rows = out.detach().select(-1, 0).float()
+    dlse = torch.zeros_like(rows if call[1].layout == "bhsd" and out.dim() > 3 else rows.mT)
+    dout = torch.zeros_like(out)
+    found = second_derivatives(call, dout, dlse, ("dout", "dlse"), tangents)
+    return found.get("dout", dout), found.get("dlse", dlse)
+
+
+def _weights_of(call: tuple[Tensors, Options]) -> tuple[_Derivative, Keyed]:
+    tensors, options = _present(Tensors._fields, call[0]), _present(Options._fields, call[1])
+    return _Derivative(_weigh, ("dweights",), 0, options, _chunks.plan(options | tensors)), tensors
+
+
+def weights(call: tuple[Tensors, Options], like: Tensor) -> Tensor:
+    """`attention_weights`, in the shape and type of `like`."""
+    formula, tensors = _weights_of(call)
+    return formula.evaluate(tensors | {"dweights": like, "dweights/0": like})["dweights"]
+
+
 def gradients_of_weights(
     call: tuple[Tensors, Options], dweights: Tensor, needed: list[str]
 ) -> dict[str, Tensor]:
     """Pulls a cotangent of `attention_weights` back to the call's tensors."""
-    tensors, options = _present(Tensors._fields, call[0]), _present(Options._fields, call[1])
-    weights = _Derivative(_weigh, ("dweights",), 0, options, _chunks.plan(options | tensors))
-    return weights.gradients(tensors, needed, {"dweights": dweights})
+    formula, tensors = _weights_of(call)
+    return formula.gradients(tensors, needed, {"dweights": dweights})

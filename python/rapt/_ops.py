@@ -25,6 +25,7 @@ GRADIENT_SLOTS = tuple(map(Tensors._fields.index, DIFFERENTIABLE))
 _GRADIENTS = tuple(OPERANDS[slot] for slot in GRADIENT_SLOTS)
 _FIRST_DEFAULT, _MASK = map(Tensors._fields.index, ("page_table", "mask"))
 _MAXIMA, _RESIDUAL = map(Options._fields.index, ("return_max_scores", "keeps_residual"))
+_VALUES_ARE_KEYS = Options._fields.index("values_are_keys")
 _QKV = (True, True, True)
 CALL_TABLE = (
     *(f"Tensor{'' if x.required else '?'} {x.name}" for x in OPERANDS[:_FIRST_DEFAULT]),
@@ -127,6 +128,11 @@ def added(gradients: Flat, more: dict[str, Tensor]) -> Flat:
     return tuple(b if a is None else a if b is None else a + b for a, b in pairs)
 
 
+def with_values_added(dk: Tensor, dv: Tensor) -> Tensor:
+    """The gradient of keys whose first channels are the values."""
+    return dk + pad(dv, (0, dk.shape[-1] - dv.shape[-1]))
+
+
 class Forward(Operation):
     """Its results are the output, the LSE, the saved bytes, the residual and the max scores."""
 
@@ -185,8 +191,13 @@ class Forward(Operation):
         from rapt import _tangent  # It imports this module.
 
         tensors = ctx.saved_tensors[:TENSOR_COUNT]
-        options = (*ctx.options[:_OPTION_COUNT], needs_when_transformed(tensors))
-        *_, maxima, out_tangent, lse_tangent = _tangent.run(tensors, tangents, options)
+        if _tangent.needs_formula(tensors):
+            call, out = named_call(tensors, ctx.options), ctx.saved_tensors[TENSOR_COUNT]
+            out_tangent, lse_tangent = _higher_derivatives.pushed_forward(call, out, tangents)
+            maxima = lse_tangent if call[1].return_max_scores else lse_tangent.new_empty(0)
+        else:
+            options = (*ctx.options[:_OPTION_COUNT], needs_when_transformed(tensors))
+            *_, maxima, out_tangent, lse_tangent = _tangent.run(tensors, tangents, options)
         return out_tangent, _tangent.as_terms(lse_tangent), None, None, torch.zeros_like(maxima)
 
     def run_mapped(self, mapped: Flat, stacks: Flat, options: Flat, **keywords: bool) -> Flat:
@@ -203,7 +214,10 @@ class Forward(Operation):
 
 
 class _Backward(Operation):
-    """Its results are the gradients of `DIFFERENTIABLE`. Those after dv are None unless needed."""
+    """Its results are the gradients of `DIFFERENTIABLE`. Those after dv are None unless needed.
+
+    With `values_are_keys`, dv is None too, and dk includes it.
+    """
 
     name = "attention_backward"
     table = (
@@ -224,6 +238,8 @@ class _Backward(Operation):
     def fake(self, tensors: Flat, options: Flat) -> Flat:
         named, named_options = named_call(tensors, options)
         gradients = [_empty_rows(x, x.shape, named_options.swap_strides) for x in tensors[:3]]
+        if named_options.values_are_keys:
+            gradients[2] = gradients[0].new_empty(0)
         for name, needed in itertools.zip_longest(DIFFERENTIABLE[3:], options[-1][3:]):
             x = getattr(named, name)
             gradients.append(x.new_empty(x.shape) if needed else gradients[0].new_empty(0))
@@ -231,8 +247,8 @@ class _Backward(Operation):
 
     def dispatch(self, tensors: Flat, options: Flat, **keywords: bool) -> Flat:
         gradients = super().dispatch(tensors, options)
-        optional = zip(gradients[3:], options[-1][3:], strict=True)
-        return (*gradients[:3], *(gradient if needed else None for gradient, needed in optional))
+        given = (True, True, not options[_VALUES_ARE_KEYS], *options[-1][3:])
+        return tuple(x if is_given else None for x, is_given in zip(gradients, given, strict=True))
 
     def save(self, ctx: Any, tensors: Flat, options: Flat, results: Flat) -> None:
         ctx.set_materialize_grads(False)
@@ -240,6 +256,9 @@ class _Backward(Operation):
 
     def differentiate(self, ctx: Any, needs: Flat, cotangents: Flat) -> Flat:
         needed = itertools.compress(self.differentiable, needs)
+        if ctx.options[_VALUES_ARE_KEYS]:
+            (dq, dk, _, *rest), value_dim = cotangents, ctx.saved_tensors[2].shape[-1]
+            cotangents = (dq, dk, dk if dk is None else dk[..., :value_dim], *rest)
         return tuple(map(self._second(ctx, needed, cotangents).get, self.differentiable))
 
     def push_forward(self, ctx: Any, tangents: Flat) -> Flat:
@@ -249,6 +268,8 @@ class _Backward(Operation):
         second = self._second(
             ctx, itertools.compress(DIFFERENTIABLE, wanted), tangents[: len(DIFFERENTIABLE)]
         )
+        if ctx.options[_VALUES_ARE_KEYS] and second:
+            second["k"] = with_values_added(second["k"], second.pop("v"))
         linear: Flat = (None,) * len(DIFFERENTIABLE)
         if any(x is not None for x in tangents[-2:]):
             linear = pull_back((*tensors[:-3], tensors[-1]), ctx.options, needs, *tangents[-2:])

@@ -2,7 +2,8 @@
 
 PyTorch asks a function for its tangents only after it has run. So where a call's tangents can be
 seen beforehand, `forward` takes them off its tensors, runs one fused pass, and puts the results'
-tangents on. Behind a vmap or a grad they cannot, and that pass follows the ordinary one.
+tangents on. Behind a vmap or a grad they cannot, and that pass follows the ordinary one. With
+`key_indices` the tangents come from the formula instead.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
 from rapt import _core, _higher_derivatives, _lse, _ops, _private
-from rapt._call import DIFFERENTIABLE, TENSOR_COUNT, Flat
+from rapt._call import DIFFERENTIABLE, TENSOR_COUNT, Flat, Tensors
 
 _COUNT = len(DIFFERENTIABLE)
 _FIRST_TABLE = TENSOR_COUNT + DIFFERENTIABLE.index("score_tensor0")
@@ -83,6 +84,13 @@ class _WithTangents(_ops.Forward):
 WITH_TANGENTS = _WithTangents()
 
 
+def needs_formula(tensors: Flat) -> bool:
+    """No fused pass takes lists of keys. Pages and fp8 are left for that pass to refuse."""
+    named = Tensors(*tensors)
+    has_tangents = named.page_table is None and named.k.dtype != torch.float8_e4m3fn
+    return named.key_indices is not None and has_tangents
+
+
 def run(tensors: Flat, tangents: Flat, options: Flat) -> Flat:
     """The results of forward, and then the tangents of the output and of the LSE."""
     tangents = tuple(
@@ -100,8 +108,8 @@ def as_terms(lse_tangent: Tensor) -> Tensor:
 
 
 def forward(tensors: Flat, options: Flat, return_lse: bool) -> Flat | None:
-    """The results of `_ops.forward`, with their tangents. None if no tensor shows one."""
-    if not _private.shows_tangents():
+    """The results of `_ops.forward`, with their tangents. None if they have to come later."""
+    if not _private.shows_tangents() or needs_formula(tensors):
         return None
     primals, tangents = list(tensors), []
     for slot in _ops.GRADIENT_SLOTS:

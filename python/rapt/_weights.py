@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt import _core, _higher_derivatives, _ops
+from rapt import _composite, _core, _higher_derivatives, _ops
 from rapt._attention import attention, flatten
 from rapt._call import DIFFERENTIABLE, Flat, Options, Tensors, check_tensors, draw_dropout_key
 from rapt._operation import Operation, needs_formula
@@ -131,6 +131,31 @@ def _longest(side: str, given: int | None, tensors: Any, rows: int) -> int:
     return given
 
 
+def _of_chosen_keys(tensors: Any, options: Any, shape: Flat, dtype: torch.dtype) -> Tensor:
+    """By the formula, which trusts its arguments. So the call itself runs first, to check them."""
+    if tensors.page_table is not None or tensors.k.dtype == torch.float8_e4m3fn:
+        return WEIGHTS.call(tensors, (*options, shape, False))  # It refuses them.
+    with torch.no_grad():
+        checked = tuple(x if x is None else x.detach() for x in tensors)
+        lse = _ops.forward(checked, options, True)[1].select(-1, 0)
+    for side, size in zip("qk", shape[-2:], strict=True):
+        if getattr(tensors, f"cu_seqlens_{side}") is not None:
+            longest = _longest(side, None, tensors, len(getattr(tensors, side)))
+            if longest > size:
+                raise _core.BadLengthsError(
+                    f"max_seqlen_{side} is {size}, but a sequence has a length of {longest}"
+                )
+    like = tensors.q.new_zeros((), dtype=dtype).expand(shape)
+    weights = _higher_derivatives.weights((tensors, options), like)
+    # A GPU marks the rows of a bad list with NaN.
+    if (offsets := tensors.cu_seqlens_q) is not None:
+        rows = torch.arange(shape[-2], device=lse.device) < offsets.diff()[:, None]
+        lse = lse[:, _composite.token_index(offsets[:-1], range(shape[-2]), lse.shape[-1])]
+        lse = lse.where(rows, 0).transpose(0, 1)
+    is_bad = lse.isnan() if shape[-3] > 1 else lse.isnan().any(-2, keepdim=True)
+    return weights.masked_fill(is_bad[..., None], torch.nan)
+
+
 def attention_weights(
     q: Tensor,
     k: Tensor,
@@ -178,7 +203,10 @@ def attention_weights(
         _longest("q", max_seqlen_q, named, rows),
         _longest("k", max_seqlen_k, named, columns),
     )
-    weights = WEIGHTS.call(tensors, (*flat_options, shape, dtype == torch.float32))
+    if named.key_indices is None:
+        weights = WEIGHTS.call(tensors, (*flat_options, shape, dtype == torch.float32))
+    else:
+        weights = _of_chosen_keys(named, Options(*flat_options), shape, dtype or named.q.dtype)
     return weights.squeeze(-3) if average_heads else weights
 
 

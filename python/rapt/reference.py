@@ -90,6 +90,14 @@ def _modified(scores: Tensor, visible: Tensor, score_mod: Callable[..., Tensor])
     return scores.masked_scatter(visible, changed)
 
 
+def times_chosen(lists: Tensor, index_block: int, columns: int) -> Tensor:
+    """How often each key is chosen by lists of (..., n): (..., Sk)."""
+    block = torch.arange(columns, device=lists.device) // index_block
+    block = block.expand(*lists.shape[:-1], columns).contiguous()
+    ordered = lists.long().sort().values.contiguous()
+    return torch.searchsorted(ordered, block, right=True) - torch.searchsorted(ordered, block)
+
+
 def softmax_with_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Probabilities and log-sum-exp over the last axis; 0 and -inf for a row of all -inf."""
     row_max = scores.detach().amax(-1, keepdim=True)
@@ -129,7 +137,7 @@ def expand_block_mask(mask: Any, matrices: Sequence[int], device: torch.device) 
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None = None,
     *,
     layout: str = "bshd",
     causal: bool = False,
@@ -150,6 +158,9 @@ def attention(
     seqlens_k: Tensor | None = None,
     page_table: Tensor | None = None,
     descale: Sequence[Tensor | None] | None = None,
+    key_indices: Tensor | None = None,
+    index_block: int = 1,
+    value_dim: int | None = None,
     softmax: Softmax = softmax_with_lse,
     return_max_scores: bool = False,
     weights: str | None = None,
@@ -161,6 +172,8 @@ def attention(
     gets the visible scores and their positions, each as a tensor of one axis. With `weights` of
     "heads" or "mean", the result of `rapt.attention_weights` takes the place of the output.
     """
+    if v is None or value_dim is not None:
+        v = k[..., :value_dim]
     if page_table is not None:
         k, v = gather_pages(k, page_table), gather_pages(v, page_table)
     is_fp8 = q.dtype == torch.float8_e4m3fn
@@ -196,12 +209,19 @@ def attention(
         mask = expand_block_mask(mask, q.shape[:-2], q.device)
     if mask is not None:
         visible = visible & mask[..., :rows, :columns]
+    times = None
+    if key_indices is not None:
+        lists = _Side(key_indices, "bshd", cu_seqlens_q, seqlens_q).gather(key_indices)
+        times = times_chosen(lists, index_block, columns)
+        times = times.repeat_interleave(q.shape[-3] // times.shape[-3], -3)
+        visible = visible & (times > 0)
     if score_mod is not None:
         scores = _modified(scores, visible, score_mod)
     scores = scores.masked_fill(~visible, -math.inf)
 
     sink = q.new_full((), -math.inf) if sinks is None else sinks.to(q.dtype)[:, None, None]
-    with_sink, lse = softmax(torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1))
+    counted = scores if times is None else scores + times.clamp(min=1).double().log().to(scores)
+    with_sink, lse = softmax(torch.cat([counted, sink.expand(*scores.shape[:-1], 1)], -1))
     probabilities = _rounded_to_fp8(with_sink[..., :-1]) if is_fp8 else with_sink[..., :-1]
     if keep is None:
         probabilities = torch.nn.functional.dropout(probabilities, dropout_p)

@@ -49,7 +49,9 @@ def warm(gpu: str) -> Iterator[None]:
         _core.stop_warming(gpu)
 
 
-def warm_serving(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> None:
+def warm_serving(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None = None, **options: Any
+) -> None:
     """Compiles the kernels of a server's steps, given its largest call of `rapt.attention`.
 
     The steps may have any number of sequences, queries and keys (or pages in the table) up to those

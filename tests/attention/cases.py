@@ -26,6 +26,7 @@ class Case:
     `q_side` and `k_side` are "fixed", "used", "packed" or "gaps" (packed, with used lengths); the
     lengths of a side that is not fixed are drawn up to `sq` or `sk`. With `page`, `k_side` is
     "fixed" or "used", and `sk` is rounded up to whole pages. Paged and fp8 cases are `inference`.
+    `latent` makes the values the first `dv` channels of k: as a "view", or by "value_dim".
     """
 
     dtype: torch.dtype = BF16
@@ -62,6 +63,10 @@ class Case:
     page: int | None = None
     cache_dtype: torch.dtype | None = None
     descale: str | None = None  # The axes, out of b and h, on which the scales vary; or "1".
+    chosen: int | None = None  # The entries in each list of `key_indices`.
+    index_block: int = 1
+    shared_lists: bool = False  # One list for all key heads.
+    latent: str | None = None
     inference: bool = False
     dlse: bool = False
     seed: int = 0
@@ -168,6 +173,33 @@ class _Maker:
         mask_mod = function if self.case.block_mask == "both" else None
         return rapt.BlockMask.from_kv_blocks(*lists, size, mask_mod, lengths)
 
+    def lists(self, made):
+        """Entries that repeat or are negative now and then. Those of unused queries are bad."""
+        case = self.case
+
+        def lengths(side, longest):
+            if (used := made.get(f"seqlens_{side}")) is not None:
+                return used.flatten().tolist()
+            offsets = made.get(f"cu_seqlens_{side}")
+            return [longest] * math.prod(self.batch) if offsets is None else offsets.diff().tolist()
+
+        offsets = made.get("cu_seqlens_q")
+        axes = (*self.batch, case.sq) if offsets is None else made["q"].shape[:1]
+        shape = (math.prod(axes), 1 if case.shared_lists else case.hk, case.chosen)
+        blocks = torch.full((shape[0], 1, 1), -1)
+        for i, (rows, keys) in enumerate(
+            zip(lengths("q", case.sq), lengths("k", case.sk), strict=True)
+        ):
+            start = i * case.sq if offsets is None else int(offsets[i])
+            blocks[start : start + rows] = math.ceil(keys / case.index_block)
+        entries, chance = torch.rand(2, *shape, generator=self.generator)
+        # Most lists have few gaps, and some have little else.
+        gaps = 1.2 * torch.rand(*shape[:2], 1, generator=self.generator) ** 8
+        limits = torch.iinfo(case.index_dtype)
+        entries = (entries * blocks).long().where((chance > gaps) & (blocks > 0), -1)
+        entries = entries.masked_fill(chance < 0.01, limits.min).masked_fill(blocks < 0, limits.max)
+        return entries.view(*axes, *shape[1:]).to(self.device, case.index_dtype)
+
     def arguments(self):
         case = self.case
         q_lengths, q_shape = self.side("q", case.q_side, case.sq, case.h)
@@ -212,7 +244,18 @@ class _Maker:
             shape = (*shape, case.hk if "h" in case.descale else 1)
             scales = 0.5 + torch.rand(3, *shape, generator=self.generator)
             made["descale"] = tuple(scales.to(self.device))
-        return paged(made, case.page, case.index_dtype) if case.page else made
+        if case.chosen is not None:
+            made |= dict(key_indices=self.lists(made), index_block=case.index_block)
+        made = paged(made, case.page, case.index_dtype) if case.page else made
+        return latent(made, case.latent)
+
+
+def latent(arguments, kind):
+    """The same call with the first channels of its keys as its values, unless `kind` is None."""
+    k, v = arguments["k"], arguments["v"]
+    if kind == "view":
+        return arguments | dict(v=k.detach()[..., : v.shape[-1]].requires_grad_(k.requires_grad))
+    return arguments if kind is None else arguments | dict(v=None, value_dim=v.shape[-1])
 
 
 def paged(arguments, page_size, index_dtype=torch.int32):
@@ -253,9 +296,9 @@ def packed(case, device, offsets_q, offsets_k=None):
 def with_lengths(case, lengths, device):
     """The arguments of `case` with these lengths of keys, paged if it is."""
     capacity = math.ceil(case.sk / (case.page or 1)) * (case.page or 1)
-    arguments = case.but(b=len(lengths), sk=capacity, page=None).arguments(device)
+    arguments = case.but(b=len(lengths), sk=capacity, page=None, latent=None).arguments(device)
     arguments["seqlens_k"] = integers(lengths, device)
-    return paged(arguments, case.page) if case.page else arguments
+    return latent(paged(arguments, case.page) if case.page else arguments, case.latent)
 
 
 def plan_of(arguments):
@@ -311,8 +354,8 @@ def run(arguments, dout=None, dlse=None, function=attention):
 
 
 def random_dout(arguments):
-    q, v = arguments["q"], arguments["v"]
-    values = torch.randn(*q.shape[:-1], v.shape[-1], generator=torch.Generator().manual_seed(-1))
+    q, size = arguments["q"], arguments.get("value_dim") or arguments["v"].shape[-1]
+    values = torch.randn(*q.shape[:-1], size, generator=torch.Generator().manual_seed(-1))
     return values.to(q)
 
 
@@ -384,7 +427,7 @@ def check_weights(arguments, average=False):
 
 def random_tangents(arguments, names=("q", "k", "v", "bias", "sinks", "alibi_slopes")):
     generator = torch.Generator().manual_seed(-3)
-    tangents = {name: arguments[name] for name in names if name in arguments}
+    tangents = {name: arguments[name] for name in names if arguments.get(name) is not None}
     tangents = tree_map(lambda x: torch.randn(x.shape, generator=generator).to(x), tangents)
     if "alibi_slopes" in tangents:
         tangents["alibi_slopes"] *= arguments["alibi_slopes"].detach()

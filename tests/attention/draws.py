@@ -55,6 +55,21 @@ def draw_cache(rng, variant):
     return variant
 
 
+def draw_lists(rng, variant):
+    """The variant with `key_indices`, and perhaps with values that are part of the keys."""
+    block = rng.choice([1, 1, 1, 4, 7, 64, 128])
+    variant = variant.but(
+        chosen=rng.choice([1, rng.randint(1, 200), 64, 128]) // block + (block > 1),
+        index_block=block,
+        shared_lists=rng.random() < 0.5,
+    )
+    if rng.random() < 0.6:
+        return variant
+    return variant.but(
+        dv=min(variant.d, variant.dv or 512), latent=rng.choice(["view", "value_dim"])
+    )
+
+
 def draw_shape(rng, case, sq, sk):
     hk = rng.randint(1, 2)
     packed = {case.q_side, case.k_side} & {"packed", "gaps"}

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from cases import BF16, FP16, FP32, check_case, check_tangents, check_weights, over, random_tangents
-from draws import draw_shape, draw_variant
+from draws import draw_cache, draw_lists, draw_shape, draw_variant
 
 
 def draw(seed, *, variants, shapes, dtypes, shortest):
@@ -37,6 +37,42 @@ def test_weights_of_random_combinations(case, device):
 @over(draw(4, variants=16, shapes=1, dtypes=[BF16, FP16, FP32], shortest=1))
 def test_weights_of_more_combinations_where_nothing_is_compiled(case):
     check_weights(case.arguments(torch.device("cpu")), average=case.dlse)
+
+
+def draw_with_lists(seed, count, dtypes, longest):
+    rng = random.Random(seed)
+
+    def one():
+        variant = draw_lists(rng, draw_variant(rng, dtypes))
+        case = draw_shape(rng, variant, rng.randint(1, longest // 4), rng.randint(1, longest))
+        return case.but(h=case.h * rng.choice([1, 1, 3, 6]), b=2)
+
+    return [one() for _ in range(count)]
+
+
+def for_caches(cases):
+    rng = random.Random(0)
+    cases = (case.but(k_side="used", q_offset=case.q_offset or 0) for case in cases)
+    return [draw_cache(rng, case) for case in cases]
+
+
+@over(draw_with_lists(5, 2, [BF16, FP16], 300) + for_caches(draw_with_lists(6, 1, [BF16], 300)))
+def test_random_combinations_with_lists(case, device):
+    check_case(case, device)
+
+
+@over(
+    draw_with_lists(7, 30, [BF16, FP16, FP32], 150)
+    + for_caches(draw_with_lists(8, 10, [BF16, FP16], 150))
+)
+def test_more_lists_where_nothing_is_compiled(case):
+    check_case(case, torch.device("cpu"))
+
+
+@over(draw_with_lists(9, 5, [BF16, FP32], 100))
+def test_weights_and_tangents_with_lists(case):
+    check_weights(case.arguments(torch.device("cpu")), average=case.dlse)
+    check_some_tangents(case, torch.device("cpu"))
 
 
 def check_some_tangents(case, device):

@@ -24,7 +24,7 @@ from cases import (
     random_tangents,
     run,
 )
-from draws import draw_cache, draw_layout, draw_shape, draw_variant
+from draws import draw_cache, draw_layout, draw_lists, draw_shape, draw_variant
 from torch.utils._pytree import tree_map_only
 
 import rapt
@@ -92,7 +92,7 @@ def decoding(rng):
     return rng.choice([1, 1, spread(rng, 2, 8)]), spread(rng, 30, 5000)
 
 
-def draw_set(seed, count):
+def draw_set(seed, count, lists=False):
     rng = random.Random(seed)
     lengths = [short, long, decoding, long, short, decoding, lopsided][seed % 7]
     variant = draw_variant(rng, [BF16, FP16] * 10 + [FP32], chance=rng.choice([0.1, 0.25, 0.4]))
@@ -102,6 +102,9 @@ def draw_set(seed, count):
         variant = variant.but(q_side="fixed", k_side="fixed", deterministic=False)
     longest_q, longest_k = lengths(rng)
     group = rng.choice([1, 4, 5, 8] if lengths is decoding else [1, 1, 2, 3])
+    if lists:
+        variant, group = draw_lists(rng, variant), group * rng.choice([1, 4, 8])
+        longest_q = min(longest_q, 600 // group)
     crowding = rng.choice([0, 0, 1 if max(longest_q, longest_k) < 50 else 0.12])
 
     def draw_case():
@@ -182,6 +185,10 @@ def check_all(cases, device):
 
 def test_an_option_set_in_many_shapes_and_layouts(seed, device, pytestconfig):
     check_all(draw_set(seed, 25 if pytestconfig.getoption("stress") else 2), device)
+
+
+def test_an_option_set_with_lists_of_keys(seed, device, pytestconfig):
+    check_all(draw_set(seed, 15 if pytestconfig.getoption("stress") else 1, lists=True), device)
 
 
 def test_the_weights_of_an_option_set(seed, device, pytestconfig):
