@@ -58,6 +58,7 @@ void* __cvta_shared_to_generic(size_t);
 [[gnu::const]] bool __isGlobal(const void*);
 
 int __float2int_rn(float);
+long long __double2ll_rn(double);
 int abs(int), __ffs(unsigned), __clz(unsigned), __popc(unsigned), __float_as_int(float);
 unsigned __umulhi(unsigned, unsigned), __brev(unsigned), __float_as_uint(float);
 unsigned __vsetne4(unsigned, unsigned);

@@ -7,7 +7,7 @@
 
 // Each name is the namespace of a folder in cuda/families.
 #define RAPT_FAMILIES(each) \
-  each(decode) each(short_keys) each(hopper) each(wide) each(float32) each(portable)
+  each(decode) each(short_keys) each(hopper) each(wide) each(float32) each(portable) each(chosen)
 
 namespace rapt::cuda {
 

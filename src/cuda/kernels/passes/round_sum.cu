@@ -18,16 +18,17 @@ extern "C" __global__ void __launch_bounds__(RoundSumConfig::kThreads)
   const i64 from = row_offset(sum.floats, shape, row) + column;
   const i64 to = row_offset(gradient, shape, row) + column * gradient.column;
 
-  float totals[kColumns];
+  float totals[8] = {};
 #pragma unroll
   for (int i = 0; i < kColumns; ++i) totals[i] = sum.floats.present ? sum.total(from + i) : 0;
-  if constexpr (kColumns == 8) {
+  if (kColumns == 8 && gradient.type != Scalar::float32) {
     ptx::Words pairs;
-    if (gradient.type != Scalar::float32) {
-      if (gradient.type == Scalar::bfloat16) pack_fragment<Scalar::bfloat16>(totals, pairs.word);
-      if (gradient.type == Scalar::float16) pack_fragment<Scalar::float16>(totals, pairs.word);
-      return ptx::st_global_v4(gradient.at<u16>(to), pairs);
+    if (gradient.type == Scalar::bfloat16) {
+      pack_fragment<Scalar::bfloat16>(totals, pairs.word);
+    } else {
+      pack_fragment<Scalar::float16>(totals, pairs.word);
     }
+    return ptx::st_global_v4(gradient.at<u16>(to), pairs);
   }
 #pragma unroll
   for (int i = 0; i < kColumns; ++i) store_float(gradient, to + i, totals[i]);

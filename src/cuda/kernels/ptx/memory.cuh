@@ -65,6 +65,16 @@ RAPT_INLINE void red_shared_add(u32 address, int value) {
   asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
+/// Returns the old value. It both acquires and releases, within the CTA.
+RAPT_INLINE u32 atom_shared_add_ordered(u32 address, u32 value) {
+  u32 old;
+  asm volatile("atom.acq_rel.cta.shared.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "r"(address), "r"(value)
+               : "memory");
+  return old;
+}
+
 RAPT_INLINE void red_shared_max(u32 address, u32 value) {
   asm volatile("red.shared.max.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
@@ -129,6 +139,24 @@ RAPT_INLINE Words ld_global_v4(const void* pointer) {
   asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3])
                : "l"(pointer));
+  return w;
+}
+
+// Predicated loads. Written with an `if`, each would wait in a branch of its own.
+
+RAPT_INLINE Words ld_global_v4_or_zeros(u64 address, bool exists) {
+  Words w{};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(w.word[0]), "+r"(w.word[1]), "+r"(w.word[2]), "+r"(w.word[3])
+               : "l"(address), "r"(static_cast<int>(exists)));
+  return w;
+}
+
+RAPT_INLINE uint2 ld_global_v2_or_zeros(u64 address, bool exists) {
+  uint2 w{};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
+               : "+r"(w.x), "+r"(w.y)
+               : "l"(address), "r"(static_cast<int>(exists)));
   return w;
 }
 

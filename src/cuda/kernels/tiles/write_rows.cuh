@@ -44,6 +44,17 @@ struct alignas(16) RowTargets {
   }
 };
 
+/// Stores what rounding to `kType` takes from a fragment: see residual.cuh.
+template <Scalar kType, class Staging, int kCount>
+RAPT_INLINE void store_residuals(const RowSpan& residual, Staging staging,
+                                 const float (&out)[kCount]) {
+  store_words<ceil_div(kCount, 8) * 2>(residual, staging, [&](int i) {
+    const int first = i / 2 * 8 + i % 2 * 2;
+    const int second = first + 4 < kCount ? first + 4 : first;
+    return residual_word<kType>(out[first], out[first + 1], out[second], out[second + 1]);
+  });
+}
+
 template <Scalar kType>
 class RowWriter {
  public:
@@ -105,11 +116,7 @@ class RowWriter {
 
     const RowSpan residual{residual_, static_cast<int>(results_.residual.row), rows_,
                            round_up(columns_, kResidualGroup)};
-    store_words<ceil_div(kCount, 8) * 2>(residual, staging, [&](int i) {
-      const int first = i / 2 * 8 + i % 2 * 2;
-      const int second = first + 4 < kCount ? first + 4 : first;
-      return residual_word<kType>(out[first], out[first + 1], out[second], out[second + 1]);
-    });
+    store_residuals<kType>(residual, staging, out);
   }
 
   struct Row {

@@ -91,6 +91,10 @@ AttentionInputs attention_inputs(Words& words) {
   }
   if (words.has("descale")) inputs.k_descale = shaped(DType::float32, {batch, kv_heads});
   if (words.has("q_offsets")) inputs.q_offsets = shaped(DType::int32, {batch});
+  if (const auto entries = words.number("chosen", 0)) {
+    inputs.key_indices = rows(queries, kv_heads, entries);
+    inputs.key_indices->dtype = DType::int32;
+  }
 
   const Extents by_key{batch, 1, 1, keys};
   const Extents by_score{batch, heads, queries, keys};
@@ -139,6 +143,7 @@ Problem read_problem(Words& words) {
                            .second_bias_gradient = words.has("dbias2"),
                            .alibi_gradient = words.has("dalibi"),
                            .return_max_scores = words.has("max_scores")};
+  options.index_block = words.number("index_block", 1);
   if (words.has("window")) options.window.left = 256;
   if (words.has("softcap")) options.softcap = 30;
   if (words.has("score_mod")) {
@@ -387,6 +392,15 @@ void add_caches(std::vector<std::string>& cases) {
   cross(cases, {"widen"}, {"fp16", "bf16"});
 }
 
+void add_chosen(std::vector<std::string>& cases) {
+  cross(cases, {"chosen=512"},
+        {"d=576 dv=512 kv_heads=1 deterministic", "d=256 fp16 packed causal", "fp32 d=72",
+         "d=128 dropout mask bias key_bias dbias dbias2 alibi dalibi softcap sinks max_scores",
+         "d=64 score_mod gates block_mask", "inference q=1 k=8192 kv_heads=1 d=256 page=16 fp8"});
+  cross(cases, {"chosen=16 index_block=64 causal heads=64 kv_heads=4"},
+        {"d=128", "d=72 dv=64 fp16"});
+}
+
 /// Keys that fit one tile, and a problem too small to fill a GPU.
 void add_short(std::vector<std::string>& cases) {
   cross(cases, {"batch=256"},
@@ -454,6 +468,7 @@ std::vector<std::string> covering_set() {
   add_attention(cases);
   add_short(cases);
   add_caches(cases);
+  add_chosen(cases);
   add_rows(cases);
   add_rotary_and_loss(cases);
   cross(cases, {"attention_weights inference"},
