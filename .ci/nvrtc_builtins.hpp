@@ -49,6 +49,7 @@ template <class T> T __ldcg(const T*);
 template <class T> T __ldcs(const T*);
 template <class T, class U = T> void __stcg(T*, U);
 template <class T, class U> T atomicAdd(T*, U);
+template <class T, class U> T atomicInc(T*, U);
 template <class T, class U> T atomicMin(T*, U);
 template <class T, class U> T atomicMax(T*, U);
 template <class T, class U> T atomicOr(T*, U);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <optional>
+#include <type_traits>
 #include <utility>
 
 #include "cuda/attention/captured_gradients.hpp"
@@ -57,7 +58,12 @@ struct TiledBackward : BackwardWork {
     return false;
   }
 
-  void launch(const BackwardCall& backward) const { Launches(*this, backward).run(); }
+  void launch(const BackwardCall& backward) const { Launches(*this, backward).run(nullptr); }
+
+  /// With `launch_main(sums, counter)` in place of the main kernel's launches. The counter is 0.
+  void launch(const BackwardCall& backward, const auto& launch_main) const {
+    Launches(*this, backward).run(launch_main);
+  }
 
   void describe(std::ostream& text, const Problem& problem) const {
     describe_kernel(text, "backward", kernel, work.blocks);
@@ -109,7 +115,8 @@ class TiledBackward<Config, BiasConfig>::Launches {
             .repeatable = problem_.deterministic,
             .heads_outermost = problem_.band.left != Band::kOpen && plan.splits == 1} {}
 
-  void run() {
+  template <class LaunchMain>
+  void run(const LaunchMain& launch_main) {
     inputs_.stage_bias_for(plan_.kernel);
     const bool walks_sequences =
         plan_.bias[0] || plan_.bias[1] || plan_.dscores || plan_.captured.launches() > 0;
@@ -120,12 +127,10 @@ class TiledBackward<Config, BiasConfig>::Launches {
       if (plan_.kernel.indexed()) lists_ = KeyTileLists(backward_, plan_, sides.keys);
     }
     const PrepareParams prepared = prepare(sides.queries);
-    launch_over_keys(plan_.kernel, sides.keys);
-    if (plan_.dv_kernel) launch_over_keys(*plan_.dv_kernel, sides.keys);
-    if (plan_.dq_kernel) {
-      auto params = gradient_params<BackwardParams>(*plan_.dq_kernel);
-      params.schedule = schedules_.of_queries(plan_.dq_work, gradients_.dq);
-      call_.launch(*plan_.dq_kernel, params, plan_.dq_work.blocks);
+    if constexpr (std::is_null_pointer_v<LaunchMain>) {
+      launch_main_kernels(sides.keys);
+    } else {
+      launch_main(sums_, counters_++);
     }
     for (int which = 0; which < 2; ++which) {
       if (const auto& bias = plan_.bias.at(which)) bias_gradient(*bias, gradients_.dbias.at(which));
@@ -203,6 +208,16 @@ class TiledBackward<Config, BiasConfig>::Launches {
       sum_rows(values, keys, contiguous(sums, rows, Scalar::float32), rows);
     }
     return contiguous(sums, rows, Scalar::float32);
+  }
+
+  void launch_main_kernels(const Schedule& keys) {
+    launch_over_keys(plan_.kernel, keys);
+    if (plan_.dv_kernel) launch_over_keys(*plan_.dv_kernel, keys);
+    if (plan_.dq_kernel) {
+      auto params = gradient_params<BackwardParams>(*plan_.dq_kernel);
+      params.schedule = schedules_.of_queries(plan_.dq_work, gradients_.dq);
+      call_.launch(*plan_.dq_kernel, params, plan_.dq_work.blocks);
+    }
   }
 
   void launch_over_keys(const Config& config, const Schedule& schedule) {

@@ -1,10 +1,12 @@
-// Hopper's kernels for 16-bit heads of up to 512, whose results two warpgroups hold between them.
+// Hopper's kernels for 16-bit heads whose results one warpgroup cannot hold.
 
 #include "cuda/attention/tiled_backward.hpp"
 #include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/portable/plan.hpp"
+#include "cuda/families/wide/chunks.hpp"
 #include "cuda/families/wide/config.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
+#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::wide {
 namespace {
@@ -13,13 +15,14 @@ using hopper::WideConfig;
 using Result = WideConfig::Result;
 
 constexpr double kCost = 0.7;
+constexpr double kChunkedCost = 0.3;
 constexpr int kWidestHead = 512;
+constexpr int kWidestKeys = 576;  ///< In backward.
 
 bool takes(const Request& request) {
   const Problem& problem = request.problem;
   return hopper::runs_on(request.limits) && request.terms == 1 && !problem.paging &&
-         problem.kv_type != Scalar::float8_e4m3 && !hopper::fits_one_warpgroup(problem) &&
-         widest_head(problem) <= kWidestHead;
+         problem.kv_type != Scalar::float8_e4m3 && !hopper::fits_one_warpgroup(problem);
 }
 
 WideConfig config_for(const Request& request, Result result) {
@@ -36,20 +39,39 @@ WideConfig config_for(const Request& request, Result result) {
 }
 
 std::optional<ForwardOffer> forward(const Request& request) {
-  if (!takes(request)) return {};
+  if (!takes(request) || widest_head(request.problem) > kWidestHead) return {};
   const TiledForward pass(config_for(request, Result::out), request);
   return ForwardOffer(kCost, pass, hopper::title);
 }
 
+/// Chunks need lengths that the host knows, which a sequence with repeatable bits may not count on.
+/// Their number follows the band, so a sparse mask could leave most of them empty.
+bool can_chunk(const Problem& problem) {
+  return !problem.varlen() && !problem.deterministic && !problem.sparse_mask &&
+         min(problem.sequences() * i64{problem.heads}, i64{min(problem.q.rows, problem.k.rows)}) >
+             0;
+}
+
+/// Whether over half of a tile of 128 x 128 scores would be padding, or outside the window.
+bool is_narrow(const Problem& problem) {
+  return band_reach(problem, 1, min(problem.q.rows, problem.k.rows)) <= hopper::kWarpgroupRows;
+}
+
 std::optional<BackwardOffer> backward(const Request& request) {
   if (!takes(request)) return {};
+  const Problem& problem = request.problem;
+  const bool stays_resident = problem.head_dim <= kWidestKeys && problem.value_dim <= kWidestHead;
+  if (can_chunk(problem) && !(stays_resident && is_narrow(problem)) &&
+      setting("RAPT_X_WIDE_OLD").empty()) {
+    return BackwardOffer(kChunkedCost, ChunkedBackward(request), hopper::title);
+  }
+  if (!stays_resident) return {};
   TiledBackward<WideConfig, portable::BiasGradientConfig> pass(
       config_for(request, Result::dk), request,
-      [&](int /*which*/) { return portable::bias_gradient_config(request.problem, 1); });
+      [&](int /*which*/) { return portable::bias_gradient_config(problem, 1); });
   pass.dv_kernel = config_for(request, Result::dv);
   const WideConfig& dq = pass.dq_kernel.emplace(config_for(request, Result::dq));
-  pass.dq_work =
-      query_work(request.problem, request.limits, dq.queries(), grid_of(dq, request.limits));
+  pass.dq_work = query_work(problem, request.limits, dq.queries(), grid_of(dq, request.limits));
   return BackwardOffer(kCost, pass, hopper::title);
 }
 

@@ -1,4 +1,5 @@
-// Attention on Hopper for head sizes up to 512. FlashAttention's Q and K stop at 256.
+// Attention on Hopper for head sizes up to 512, and in backward for Q and K up to 576.
+// FlashAttention's Q and K stop at 256.
 //
 // 64 rows of a result take half of an SM's registers, so a launch computes just one result, and a
 // work tile has 64 rows. Their operands stay resident in shared memory while the others stream by:
@@ -222,11 +223,25 @@ class Consumer {
     ptx::pin(p_or_ds.pairs);
     ptx::wgmma_fence();
     const u32 last_operand = kNeedsDp ? shared_.qk(qk, half()) : shared_.dov(dov, half());
-    gemm<kType, kRows>(acc, p_or_ds, Operand<kLastOperand, Over::rows>(last_operand), true);
+    accumulate(acc, p_or_ds, last_operand);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin(acc);
     (kNeedsDp ? qk : dov).release();
+  }
+
+  /// Issues the last GEMM. A wgmma has at most 256 columns, so a wider half takes two.
+  template <int kColumn = 0, int kCount>
+  static RAPT_INLINE void accumulate(float (&acc)[kCount], const PackedFragment<kRows>& p_or_ds,
+                                     u32 tile) {
+    constexpr int kFirst = 64;
+    if constexpr (kCount <= 128) {
+      gemm<kType, kRows>(acc, p_or_ds, Operand<kLastOperand, Over::rows>(tile, 0, kColumn), true);
+    } else {
+      accumulate(reinterpret_cast<float(&)[kFirst]>(acc[0]), p_or_ds, tile);
+      accumulate<2 * kFirst>(reinterpret_cast<float(&)[kCount - kFirst]>(acc[kFirst]), p_or_ds,
+                             tile);
+    }
   }
 
   /// Turns S and dP into the packed P or dS that the last GEMM takes.
@@ -240,11 +255,7 @@ class Consumer {
       softmax.next_tile(scores, packed, acc, scale_log2);
       rules.drop(packed);
     } else if constexpr (kResult == Result::dq) {
-      queries.subtract_delta(rules, dp);
-      rules.apply(scores, {}, [&](int i, float factor, int) { dp[i] *= factor; });
-      queries.exponentials(scores, scale_log2);
-#pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) dp[i] = rules.times(scores[i], dp[i]);
+      queries.gradients(rules, scores, dp, scale_log2);
       pack_fragment<kType>(dp, packed);
     } else {
       const auto& lse_delta = ptx::shared_object<const LseDeltaTile>(shared_.lse_delta(qk));

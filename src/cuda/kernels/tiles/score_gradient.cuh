@@ -181,6 +181,17 @@ class QueryPair {
     to_probabilities(scores, stats_, scale_log2);
   }
 
+  /// Leaves the probabilities, before dropout, in `scores`, and dS, without the scale, in `dp`.
+  template <class Rules, int kCount>
+  RAPT_INLINE void gradients(const Rules& rules, float (&scores)[kCount], float (&dp)[kCount],
+                             float scale_log2) const {
+    subtract_delta(rules, dp);
+    rules.apply(scores, {}, [&](int i, float factor, int) { dp[i] *= factor; });
+    exponentials(scores, scale_log2);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) dp[i] = rules.times(scores[i], dp[i]);
+  }
+
   [[nodiscard]] RAPT_INLINE bool exists(int half) const { return exists_[half]; }
 
  private:

@@ -10,6 +10,7 @@ rapt_add_test(attention_plan_test attention_plan_test.cpp $<TARGET_OBJECTS:kerne
 rapt_add_test(short_plan_test short_plan_test.cpp $<TARGET_OBJECTS:kernel_cases>)
 rapt_add_test(decode_plan_test decode_plan_test.cpp $<TARGET_OBJECTS:kernel_cases>)
 rapt_add_test(serving_plan_test serving_plan_test.cpp $<TARGET_OBJECTS:kernel_cases>)
+rapt_add_test(wide_plan_test wide_plan_test.cpp $<TARGET_OBJECTS:kernel_cases>)
 
 add_executable(compile_check main.cpp)
 target_link_libraries(compile_check
