@@ -56,6 +56,7 @@ def check_on_cpu(case, device):
         Case(bias="hqk", bias2="bk", sinks=True, deterministic=True),
         Case(alibi="bh", learned_alibi=True, causal=True, **GAPS),
         Case(d=264, causal=True, **GAPS),
+        Case(d=264, causal=True, h=6, hk=1),
         Case(dtype=FP32),
         Case(d=7, dtype=FP32),
         EVERY_OPTION.but(dtype=FP32, deterministic=True, learned_alibi=True, **PACKED),

@@ -30,7 +30,7 @@ FAMILIES = [
     Case(h=1, sq=70, sk=4200),  # the same, and combine_splits
     Case(b=3, h=8, hk=2, sq=1, sk=1500, inference=True),  # decode
     Case(d=512, h=1, sq=70, sk=300),  # wide
-    Case(d=520, h=1, sq=70, sk=300),  # portable
+    Case(d=520, h=1, sq=70, sk=300),  # portable in forward
     Case(FP32, sq=130, sk=450),  # float32
     Case(FP32, d=72, sq=130, sk=450),  # portable, in two planes
     Case(FP32, sq=130, sk=450, deterministic=True),  # portable, in three

@@ -149,7 +149,7 @@ struct ChunkConfig {
   static constexpr int kDepth = 64;
   static constexpr int kWorkStages = 2;
   static constexpr int kMessageBytes = 96;
-  static constexpr Warpgroups groups{2, 56};
+  static constexpr Warpgroups groups{2, 40};
 
   ScoreOptions scores;
   int head_dim = 0;

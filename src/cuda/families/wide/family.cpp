@@ -30,6 +30,10 @@ WideConfig config_for(const Request& request, Result result) {
   config.result = result;
   // With two resident operands, shared memory has room to stream only half as many rows.
   config.stream_rows = config.needs_dp() || hopper::is_heavy(config.scores) ? 32 : 64;
+  // The widest dQ leaves the options few registers.
+  if (result == Result::dq && config.head_dim > kWidestHead && option_count(request.problem) >= 2) {
+    config.stream_rows = 16;
+  }
   config.qk_stages = config.dov_stages = 1;
   for (const int most : {2, 3}) {
     deepen(config, &WideConfig::qk_stages, most, request.limits);

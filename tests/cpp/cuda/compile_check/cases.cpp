@@ -366,6 +366,8 @@ void add_attention(std::vector<std::string>& cases) {
   cross(cases, {"d=264", "d=320", "d=64 dv=384", "d=448 dv=128", "d=576 dv=512", "d=1024"},
         {"bf16"});
   cross(cases, {"d=512", "d=520"}, {"bf16", "fp16 causal packed dropout", everything});
+  cross(cases, {"d=576 dv=512"}, {"causal packed", everything});
+  cross(cases, {"d=512"}, {"window dropout mask shared_bias key_bias alibi softcap"});
   cross(cases, {"fp32"}, {"d=7", "d=128", "d=200 causal", "d=1024", "d=128 causal packed dropout"});
   cross(cases, {"fp32 d=64"}, {"", "q=64 batch=64", "batch=1 kv_heads=1 q=1024", everything});
 }
