@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rapt._fuse.classes import Finding
-from rapt.integrations.transformers._parts import NAME
+from rapt.integrations.transformers._name import NAME
 
 # Others, such as "flash_attention_2" or a paged one, give arguments meanings of their own.
 _REPLACEABLE = (None, "eager", "sdpa", NAME)

@@ -8,8 +8,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from rapt.integrations.transformers import _loading
 from rapt.integrations.transformers._attend import IGNORED_ARGUMENTS, attend
 from rapt.integrations.transformers._mask import make_mask
+from rapt.integrations.transformers._name import NAME
 from rapt.integrations.transformers._paged import attend_paged
-from rapt.integrations.transformers._parts import NAME
 
 __all__ = ["IGNORED_ARGUMENTS", "attend", "make_mask"]
 

@@ -9,9 +9,13 @@ from torch import Tensor, nn
 import rapt
 from rapt._call import draw_dropout_key
 from rapt._sdpa import with_rank, without_repeats
+from rapt.integrations.transformers._latent import latents_of
+from rapt.integrations.transformers._lazy import Lazy, as_tensor
+from rapt.integrations.transformers._lists import KeyLists, read_lists
 from rapt.integrations.transformers._mask import LazyMask
-from rapt.integrations.transformers._packing import packed_options
-from rapt.integrations.transformers._pattern import Pattern, both
+from rapt.integrations.transformers._packing import packed_options, within_sequences
+from rapt.integrations.transformers._pattern import Pattern
+from rapt.integrations.transformers._sparse import ListedMask, counted_mask, pooled_lists
 
 # Models hand all their keyword arguments down to `attend`. These have no bearing on attention.
 IGNORED_ARGUMENTS = {
@@ -29,10 +33,13 @@ IGNORED_ARGUMENTS = {
 }
 _MEDIA = ("pixel_", "image_", "video_", "audio_")  # Processors return more than models declare.
 
-# `_loading` fills the next two, since `torch.compile` could not trace an inspection of the code.
+# `_loading` fills the next three, since `torch.compile` could not trace an inspection of the code.
 # The layer classes whose `is_causal` is read by no implementation that their model supports. It
 # may well be wrong, so only a mask makes them causal.
 IS_CAUSAL_UNUSED: set[type] = set()
+# The layer classes whose rows of padding sway a later layer's choice of keys. As under "eager", a
+# row that sees no key gives the mean of all the values there.
+AVERAGES_EMPTY_ROWS: set[type] = set()
 # For each layer class: the inputs that the models around it declare, and the names in its own
 # code, which includes its eager function.
 LAYER_NAMES: dict[type, tuple[frozenset[str], frozenset[str]]] = {}
@@ -49,9 +56,9 @@ weights_request = _Request()
 def attend(
     module: nn.Module,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | LazyMask | None,
+    key: Tensor | Lazy,
+    value: Tensor | Lazy,
+    attention_mask: Tensor | Lazy | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -66,12 +73,14 @@ def attend(
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
     output_attentions: bool | None = None,
+    rapt_window: LazyMask | None = None,
+    rapt_counts: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (B, H, S, D) tensors. Gives (B, Sq, H, Dv), and the weights if they are asked for.
 
     A mask holds the whole pattern, as under "eager". `is_causal` and `sliding_window` describe it
-    for a caller that has none.
+    for a caller that has none. `rapt_window` and `rapt_counts` come from the hooks of `_sparse`.
     """
     refuse_unknown(module, others)
     output_attentions = output_attentions or weights_request.model != 0
@@ -80,39 +89,56 @@ def attend(
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together, but only one was given")
 
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if q.shape[0] != k.shape[0]:  # Learned queries are shared by the batch.
-        batch = max(q.shape[0], k.shape[0])
-        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
-    shape = (q.shape[0], q.shape[1], k.shape[1])
+    # Learned queries are shared by the batch.
+    shape = (max(query.shape[0], key.shape[0]), query.shape[2], key.shape[2])
+    heads, has_mask = query.shape[1], attention_mask is not None
+    averages = type(module) in AVERAGES_EMPTY_ROWS
+    if rapt_counts is not None and attention_mask is None:
+        attention_mask = counted_mask(rapt_counts, shape, query.dtype)
+    if averages and output_attentions:
+        attention_mask = as_tensor(attention_mask)
+    attention_mask, choices = _choices(
+        module, attention_mask, indices, block_indices, rapt_window, shape, query
+    )
 
-    selected = None if indices is None else _selection("indices", indices, 1, q, k)
-    if block_indices is not None:
-        blocks = _selection("block_indices", block_indices, _block_size(module), q, k)
-        selected = both(selected, blocks)
-
-    biases = [] if position_bias is None else [with_rank(position_bias, 4)]
     if attention_mask is None:
         declared = type(module) not in IS_CAUSAL_UNUSED and getattr(module, "is_causal", False)
         causal = declared if is_causal is None else is_causal
         # A bidirectional layer that is given no mask sees every key under "eager" and "sdpa".
         window = sliding_window if causal or cu_seq_lens_q is not None else None
-        pattern = _implied_pattern(shape, q.device, causal, window)
+        pattern, bias = _implied_pattern(shape, query.device, causal, window), None
     else:
-        pattern, bias = _read_mask(attention_mask, shape, q)
-        if bias is not None and selected is not None:
-            # As under "eager", a row that sees nothing then takes the mean of all the values.
-            bias, selected = torch.where(selected, bias, torch.finfo(bias.dtype).min), None
-        biases += [] if bias is None else [bias]
-    if selected is not None:
-        pattern = pattern.restricted(selected)
+        pattern, bias = _read_mask(attention_mask, shape, query)
 
-    if cu_seq_lens_q is None or cu_seq_lens_k is None:
+    latents, lists = latents_of(key, value), None
+    key_heads = key.shape[1] if latents is None else 1
+    needs_dense = output_attentions or (averages and bias is not None)
+    if choices and not needs_dense and choices[0].suit(heads, key_heads, shape[2]):
+        lists = choices.pop(0)
+    for choice in choices:
+        selected = choice.dense(heads, shape[2])
+        if bias is None:
+            pattern = pattern.restricted(selected)
+        else:  # As under "eager", a row that sees nothing then takes the mean of all the values.
+            bias = torch.where(selected, bias, torch.finfo(bias.dtype).min)
+    biases = [with_rank(x, 4) for x in (position_bias, bias) if x is not None]
+    averages = averages and not pattern.is_only_a_band()
+
+    offsets = (
+        None if cu_seq_lens_q is None or cu_seq_lens_k is None else (cu_seq_lens_q, cu_seq_lens_k)
+    )
+    if lists is not None:
+        pattern = pattern if offsets is None else within_sequences(pattern, offsets, has_mask)
+        lists, pattern = lists.within(pattern)
+        options = pattern.options() | lists.options(key_heads)
+    elif offsets is None:
         options = pattern.options()
     else:
-        offsets = (cu_seq_lens_q, cu_seq_lens_k)
         needs_mask = bool(biases or output_attentions)  # Both are indexed by the batch's rows.
-        options = packed_options(pattern, offsets, needs_mask, attention_mask is not None)
+        options = packed_options(pattern, offsets, needs_mask, has_mask)
+    if latents is not None and lists is None and not latents.saves_work(shape[1]):
+        latents = None
+
     packed = "cu_seqlens_q" in options
     sinks = sinks if s_aux is None else s_aux
     row_sinks, sinks = (sinks, None) if sinks is not None and sinks.ndim == 4 else (None, sinks)
@@ -125,16 +151,69 @@ def attend(
         "deterministic": deterministic or None,
     }
     if output_attentions and options["dropout_p"]:
-        options["dropout_key"] = draw_dropout_key(q)
-    inputs = (x.flatten(0, 1) if packed else x for x in (q, k, v))
-    out = rapt.attention(*inputs, return_lse=row_sinks is not None, **options)
+        options["dropout_key"] = draw_dropout_key(query)
+    q = _by_token(query, shape[0])
+    if latents is None:
+        k = _by_token(key, shape[0])
+        v = k if value is key else _by_token(value, shape[0])
+    else:
+        options["scale"] = q.shape[3] ** -0.5 if scaling is None else scaling
+        q, k = latents.queries(q), _by_token(latents.keys(), shape[0])
+        v = k[..., : latents.rank]
+
+    inputs: list[Any] = [x.flatten(0, 1) if packed else x for x in (q, k, v)]
+    averages = averages and not packed
+    needs_lse = row_sinks is not None or averages
+    if lists is not None and latents is not None:  # Keys and values then share one gradient.
+        out = rapt.attention(
+            *inputs[:2], None, value_dim=v.shape[3], return_lse=needs_lse, **options
+        )
+    else:
+        out = rapt.attention(*inputs, return_lse=needs_lse, **options)
+    out, lse = out if needs_lse else (out, None)
     weights = _weights(module, q, k, options) if output_attentions else None
     if row_sinks is not None:
-        out, lse = out
         share = _share_of_keys(lse, row_sinks, shape[:2])
         out = (out * share).to(out.dtype)
         weights = None if weights is None else (weights * share.transpose(1, 2)).to(weights.dtype)
-    return out.unflatten(0, shape[:2]) if packed else out, weights
+    if averages:
+        mean = v.mean(1, keepdim=True).repeat_interleave(heads // v.shape[2], 2)
+        out = torch.where(lse.mT.isneginf()[..., None], mean.to(out.dtype), out)
+    out = out.unflatten(0, shape[:2]) if packed else out
+    return out if latents is None else latents.outputs(out), weights
+
+
+def _by_token(x: Tensor | Lazy, batch: int) -> Tensor:
+    """(B or 1, H, S, D) as (B, S, H, D)."""
+    view: Tensor = as_tensor(x).transpose(1, 2)
+    return view if view.shape[0] == batch else view.expand(batch, -1, -1, -1)
+
+
+def _choices(
+    module: nn.Module,
+    mask: Any,
+    indices: Tensor | None,
+    block_indices: Tensor | None,
+    window: LazyMask | None,
+    shape: tuple[int, int, int],
+    query: Tensor,
+) -> tuple[Any, list[KeyLists]]:
+    """What is left of the mask, and the lists that a key must be in as well."""
+    choices, heads = [], query.shape[1]
+    if window is not None and window.shape[3] == shape[2]:  # The pool is still empty.
+        mask = window
+    elif window is not None:
+        choices.append(pooled_lists(module, window, mask, shape[2]))
+    elif isinstance(mask, ListedMask) and mask.built is None and mask.indices is not indices:
+        choices.append(read_lists("topk_indices", mask.indices, 1, shape, heads))
+    if choices or (isinstance(mask, ListedMask) and mask.built is None):
+        mask = LazyMask(Pattern(shape, query.device), query.dtype)
+    if indices is not None:
+        choices.append(read_lists("indices", indices, 1, shape, heads))
+    if block_indices is not None:
+        size = _block_size(module)
+        choices.append(read_lists("block_indices", block_indices, size, shape, heads))
+    return mask, choices
 
 
 def _weights(module: nn.Module, q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
@@ -183,7 +262,7 @@ def _implied_pattern(
 
 
 def _read_mask(
-    mask: Tensor | LazyMask, shape: tuple[int, int, int], q: Tensor
+    mask: Tensor | Lazy, shape: tuple[int, int, int], q: Tensor
 ) -> tuple[Pattern, Tensor | None]:
     """The pattern that `mask` stands for, and the bias that it adds."""
     if isinstance(mask, LazyMask):
@@ -192,7 +271,7 @@ def _read_mask(
             if pattern.shape == shape:
                 return pattern, None
             return Pattern(shape, q.device, visible=pattern.dense()), None
-        mask = mask.tensor()
+    mask = as_tensor(mask)
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor, but is of type {type(mask).__name__}")
     mask = without_repeats(with_rank(mask, 4))
@@ -209,20 +288,3 @@ def _block_size(module: nn.Module) -> int:
             'how many keys a block holds. Use attn_implementation="eager"'
         )
     return size
-
-
-def _selection(name: str, indices: Tensor, block: int, q: Tensor, k: Tensor) -> Tensor:
-    """The mask under which a query sees the blocks of keys in its list. Negative entries pad it."""
-    (_, queries, heads, _), keys = q.shape, k.shape[1]
-    lists = indices[:, None] if indices.ndim == 3 else indices
-    if lists.ndim != 4 or lists.shape[2] != queries or heads % lists.shape[1]:
-        raise ValueError(
-            f"{name} has shape {tuple(indices.shape)}, but must be (batch, {queries} queries, n) "
-            f"or (batch, a divisor of {heads} heads, {queries} queries, n)"
-        )
-    blocks = -(-keys // block)
-    chosen = lists.new_zeros((*lists.shape[:3], blocks + 1), dtype=torch.bool)
-    chosen = chosen.scatter(3, lists.long().masked_fill(lists < 0, blocks), True)
-    chosen = (chosen if block == 1 else chosen.repeat_interleave(block, 3))[..., :keys]
-    groups = lists.shape[1]
-    return chosen if groups == 1 else chosen.repeat_interleave(heads // groups, 1)

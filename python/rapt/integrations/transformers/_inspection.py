@@ -113,8 +113,18 @@ def negates_mask(kind: type) -> bool:
 
 
 def pools_tokens(kind: type) -> bool:
-    """Whether `kind` reduces runs of tokens to one, to make patches or to choose blocks of keys."""
-    return not names_in_code(kind).isdisjoint(("scatter_reduce", "block_indices"))
+    """Whether `kind` reduces runs of tokens to one, to make patches."""
+    return "scatter_reduce" in names_in_code(kind)
+
+
+def chooses_blocks_among_padding(kind: type) -> bool:
+    """Whether `kind` chooses blocks of keys by an indexer that is not told of the padding."""
+    return "block_indices" in names_in_code(kind) and not drops_mask_for_blocks(kind)
+
+
+def appends_pool(kind: type) -> bool:
+    """Whether `kind` appends compressed keys to those of its window, and a bias to its mask."""
+    return {"compressor", "block_bias", "sliding_window", "cat"} <= names_in_code(kind)
 
 
 @_cached

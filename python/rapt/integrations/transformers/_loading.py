@@ -10,12 +10,19 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, logging
 
 from rapt._private import forward_pre_hooks
-from rapt.integrations.transformers import _inspection, _mask
-from rapt.integrations.transformers._attend import IS_CAUSAL_UNUSED, LAYER_NAMES, weights_request
-from rapt.integrations.transformers._parts import NAME, Part, divide
+from rapt.integrations.transformers import _inspection, _latent, _mask, _sparse
+from rapt.integrations.transformers._attend import (
+    AVERAGES_EMPTY_ROWS,
+    IS_CAUSAL_UNUSED,
+    LAYER_NAMES,
+    weights_request,
+)
+from rapt.integrations.transformers._name import NAME
+from rapt.integrations.transformers._parts import Part, divide
 
 _OWN_ATTENTION = "it has attention code of its own, which never calls a registered function"
 _NO_ATTENTION = "none of its layers would call Rapt"
@@ -55,7 +62,7 @@ def _check(whole: Part, before: dict[int, str]) -> None:
     for part in parts:
         if part.loses_causality():
             raise _refusal(whole, part, _LOSES_CAUSALITY)
-        if any(_inspection.drops_mask_for_blocks(type(x)) for x in part.layers()):
+        if part.loses_padding():
             raise _refusal(whole, part, _LOSES_PADDING)
     for part in own:
         asked_by_name = part.parent is None or not part.parent.asks_for_rapt()
@@ -92,6 +99,18 @@ def _after_forward(model: PreTrainedModel, args: Any, output: Any) -> None:
         weights_request.model = 0
 
 
+def _add_hook(layer: nn.Module) -> None:
+    """Gives a sparse layer the hook through which `attend` learns what the layer would not say."""
+    if _inspection.appends_pool(type(layer)):
+        hook, chooser = _sparse.pass_window, "compressor"
+    elif _inspection.drops_mask_for_blocks(type(layer)):
+        hook, chooser = _sparse.pass_counts, "indexer"
+    else:
+        return
+    if getattr(layer, chooser, True) is not None and hook not in forward_pre_hooks(layer):
+        layer.register_forward_pre_hook(hook, with_kwargs=True)
+
+
 def _record(whole: Part) -> None:
     """Leaves the mask and attention functions what they need to know of this model's code."""
     models = {type(x) for part in whole.walk() for x in part.models()}
@@ -102,6 +121,12 @@ def _record(whole: Part) -> None:
             LAYER_NAMES[kind] = (inputs | earlier, _inspection.names_in_code(kind))
             if part.supports_only_eager() and _inspection.eager_ignores_is_causal(kind):
                 IS_CAUSAL_UNUSED.add(kind)
+            if _inspection.chooses_blocks_among_padding(kind):
+                AVERAGES_EMPTY_ROWS.add(kind)
+            _sparse.make_builder_lazy(kind)
+            _latent.make_expansion_lazy(kind)
+        for layer in part.layers():
+            _add_hook(layer)
         for model in part.models() if part.reaches_rapt() else ():
             if _before_forward not in forward_pre_hooks(model):
                 model.register_forward_pre_hook(_before_forward, with_kwargs=True)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from rapt._private import tree_map, version
+from rapt._private import version
+from rapt.integrations.transformers._lazy import Lazy
 from rapt.integrations.transformers._pattern import Pattern, Rule
 from rapt.integrations.transformers._probe import recognise
 
@@ -18,15 +19,14 @@ NEEDS_BOOLEANS: set[type] = set()  # It must be the boolean tensor of "sdpa".
 HAS_CAUSAL_LAYERS: set[type] = set()  # A layer would be causal if it were given no mask.
 
 
-class LazyMask:
+class LazyMask(Lazy):
     """Acts as the additive (B, 1, Sq, Sk) mask of "eager", which it builds only if a model uses it.
 
     Most models only hand their mask to the attention function, which reads `pattern`. Others slice
     it, edit it or add it to scores of their own, and must find the values that they were written
-    for. It is no subclass of Tensor, because autograd's saved-tensor hooks would strip that off.
+    for.
     """
 
-    ndim = 4
     requires_grad = False
 
     def __init__(
@@ -43,12 +43,6 @@ class LazyMask:
     def shape(self) -> torch.Size:
         batch, queries, keys = self.pattern.shape
         return torch.Size((batch, 1, queries, keys))
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def dim(self) -> int:
-        return self.ndim
 
     def tensor(self) -> Tensor:
         if self.view_of is not None:
@@ -102,20 +96,6 @@ class LazyMask:
     def __or__(self, other: Tensor) -> Tensor:
         return (self.tensor() == 0) | other
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(Tensor, name):
-            raise AttributeError(f"a mask has no attribute {name!r}")
-        return getattr(self.tensor(), name)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(_as_tensor, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-
-def _as_tensor(value: Any) -> Any:
-    return value.tensor() if isinstance(value, LazyMask) else value
-
 
 def _range(index: Any, size: int) -> tuple[int, int] | None:
     """The start and stop of `index`, if it is a slice of consecutive items, and not empty."""
@@ -126,20 +106,6 @@ def _range(index: Any, size: int) -> tuple[int, int] | None:
         return None
     start, stop = (max(x + size, 0) if x < 0 else min(x, size) for x in (start, stop))
     return (start, stop) if start < stop else None
-
-
-def _forwarded(name: str) -> Callable[..., Any]:
-    def method(self: LazyMask, *args: Any) -> Any:
-        return getattr(self.tensor(), name)(*(_as_tensor(x) for x in args))
-
-    return method
-
-
-# Python looks for operators on the class, and never through `__getattr__`.
-_BINARY = ("add", "sub", "mul", "truediv")
-_OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "bool", "len", "iter", "setitem")
-for _name in (*(side + x for x in _BINARY for side in ("", "r", "i")), *_OTHERS):
-    setattr(LazyMask, f"__{_name}__", _forwarded(f"__{_name}__"))
 
 
 def _every_key(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -28,16 +28,33 @@ def packed_options(
     return kept[2]
 
 
+def within_sequences(pattern: Pattern, offsets: tuple[Tensor, Tensor], has_mask: bool) -> Pattern:
+    """The pattern with the offsets as one more rule."""
+    batch, queries, keys = pattern.shape
+    q_side, k_side = _sides(pattern, *offsets, False, has_mask)
+    same = same_sequence(q_side.view(batch, queries), k_side.view(batch, keys))
+    return pattern.restricted(None, same)
+
+
 def _prepare(
     pattern: Pattern, q_offsets: Tensor, k_offsets: Tensor, has_bias: bool, has_mask: bool
 ) -> dict[str, Any]:
+    if has_bias or not _offsets_suffice(pattern):
+        return within_sequences(pattern, (q_offsets, k_offsets), has_mask).options()
+    q_side, k_side = _sides(pattern, q_offsets, k_offsets, True, has_mask)
+    return pattern.band_options() | {"cu_seqlens_q": q_side, "cu_seqlens_k": k_side}
+
+
+def _sides(
+    pattern: Pattern, q_offsets: Tensor, k_offsets: Tensor, as_offsets: bool, has_mask: bool
+) -> tuple[Tensor, Tensor]:
+    """For the queries and the keys: checked offsets, or the number of each token's sequence."""
     batch, queries, keys = pattern.shape
     if q_offsets.ndim != 1 or q_offsets.shape != k_offsets.shape or len(q_offsets) < 2:
         raise ValueError(
             "cu_seq_lens_q and cu_seq_lens_k must each hold the n + 1 offsets of n sequences, but "
             f"have shapes {tuple(q_offsets.shape)} and {tuple(k_offsets.shape)}"
         )
-    as_offsets = not has_bias and _offsets_suffice(pattern)
 
     def side(name: str, offsets: Tensor, length: int) -> Tensor:
         # Sorting or searching would hide bad offsets from the checks of `rapt.attention`. Tokens
@@ -59,10 +76,7 @@ def _prepare(
     q_side = k_side = side("cu_seq_lens_q", q_offsets, queries)
     if k_offsets is not q_offsets or keys != queries:
         k_side = side("cu_seq_lens_k", k_offsets, keys)
-    if as_offsets:
-        return pattern.band_options() | {"cu_seqlens_q": q_side, "cu_seqlens_k": k_side}
-    same = same_sequence(q_side.view(batch, queries), k_side.view(batch, keys))
-    return pattern.restricted(None, same).options()
+    return q_side, k_side
 
 
 def _is_free_to_read(x: Tensor) -> bool:

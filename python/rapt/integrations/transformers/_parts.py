@@ -8,8 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rapt.integrations.transformers import _inspection
-
-NAME = "rapt"
+from rapt.integrations.transformers._name import NAME
 
 
 @dataclass
@@ -71,8 +70,15 @@ class Part:
 
     def needs_tensors(self) -> bool:
         """Pooling reads the rows of padding. Only an additive mask gives them eager's values."""
-        kinds = set(map(type, self.modules))
+        kinds = {x for x in set(map(type, self.modules)) if not _inspection.appends_pool(x)}
         return any(_inspection.tests_for_tensor(x) or _inspection.pools_tokens(x) for x in kinds)
+
+    def loses_padding(self) -> bool:
+        """Whether a layer drops its mask, unless that is the counts which a hook can pass on."""
+        if not any(_inspection.drops_mask_for_blocks(type(x)) for x in self.layers()):
+            return False
+        names = (_inspection.names_in_code(type(x)) for x in self.models())
+        return not any("create_compression_mask" in x for x in names)
 
     def loses_causality(self) -> bool:
         return self.has_causal_layers() and any(

@@ -87,8 +87,11 @@ class Pattern:
 
     def _band(self) -> Tensor | None:
         _, queries, keys = self.shape
-        position = torch.arange(queries, device=self.device).view(1, 1, -1, 1) + self.offset
-        key = torch.arange(keys, device=self.device)
+        query = torch.arange(queries, device=self.device).view(1, 1, -1, 1)
+        return self._in_band(query, torch.arange(keys, device=self.device))
+
+    def _in_band(self, query: Tensor, key: Tensor) -> Tensor | None:
+        position = query + self.offset
         return both(
             None if self.left is None else key >= position - self.left,
             None if self.right is None else key <= position + self.right,
@@ -128,6 +131,28 @@ class Pattern:
     def dense(self) -> Tensor | None:
         """The whole pattern as one boolean mask."""
         return both(self._band(), self._outside_band())
+
+    def is_only_a_band(self) -> bool:
+        return self.visible is None and self.segments is None and not self.rules
+
+    def can_look_up(self) -> bool:
+        """Whether `shows` works: all heads see the same, and the rules take tensors of indices."""
+        is_shared = self.visible is None or self.visible.shape[1] == 1
+        return is_shared and not any(rule.use_vmap for rule in self.rules)
+
+    def shows(self, keys: Tensor) -> Tensor | None:
+        """Whether each query sees each of its (B, Sq, any, n) keys. None if it sees all."""
+        if self.is_only_a_band() and not self.has_band():
+            return None
+        batch = torch.arange(self.shape[0], device=self.device).view(-1, 1, 1, 1)
+        query = torch.arange(self.shape[1], device=self.device).view(1, -1, 1, 1)
+        shown = self._in_band(query, keys)
+        if self.visible is not None:
+            shown = both(shown, self.visible[:, 0].expand(self.shape)[batch, query, keys])
+        for rule in self._all_rules():
+            places = (x.to(rule.device) for x in (batch, batch.new_zeros(1), query, keys.long()))
+            shown = both(shown, rule.shows(*places).to(self.device))
+        return shown
 
     def restricted(self, visible: Tensor | None, *rules: Rule) -> "Pattern":
         parts = (both(self.visible, visible), self.segments, (*self.rules, *rules))

@@ -1,0 +1,3 @@
+"""The name under which transformers knows Rapt."""
+
+NAME = "rapt"
