@@ -20,7 +20,7 @@ print(vars(__main__) is globals())
 
 TRAIN = """
 from torch.nn.functional import scaled_dot_product_attention as attend
-import fast_layer_norm, flash_attn, multiprocessing, os, torch
+import fast_layer_norm, flash_attn, flash_mla, multiprocessing, os, torch
 
 def work(calls):
     for _ in range(calls):

@@ -15,7 +15,7 @@ from typing import Any
 
 from rapt._enable import enable
 from rapt._report import Report, report
-from rapt.compat import _timm, apex, flash_attn
+from rapt.compat import _timm, apex, flash_attn, flash_mla
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +55,7 @@ def _switch_on(is_child: bool) -> None:
     enable()
     apex.install()
     flash_attn.install()
+    flash_mla.install()
     _timm.install()
     atexit.register(_print_report, os.getpid(), is_child)
 

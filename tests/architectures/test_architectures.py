@@ -5,7 +5,7 @@ import torch
 import verdicts
 
 from rapt._fuse import tables
-from rapt.integrations.transformers import _attend, _loading, _mask
+from rapt.integrations.transformers import _lists, _loading, _mask
 
 RIGHT = {
     "llama": "the usual decoder",
@@ -13,8 +13,9 @@ RIGHT = {
     "bigbird_pegasus": "leaves is_causal False in its decoder, and has its own code in its encoder",
     "doge": "edits its mask",
     "deepseek_v32": "passes indices",
-    "deepseek_v4": "extends its mask, if that is a tensor",
+    "deepseek_v4": "extends its mask over a pool of compressed keys",
     "minimax_m3_vl_text": "passes block_indices",
+    "glm5_next_text": "turns its lists into a mask",
     "blt": "pools rows of padding into its patches",
     "llama4_text": "attends within chunks",
     "gemma3": "attends both ways within an image",
@@ -85,7 +86,7 @@ def test_refused(name):
     ("name", "owner", "attribute", "fault", "detail"),
     [
         ("doge", _mask.LazyMask, "tensor", lambda mask: torch.zeros(mask.shape), "outputs"),
-        ("deepseek_v32", _attend, "_selection", lambda *_: None, "outputs"),
+        ("deepseek_v32", _lists.KeyLists, "options", lambda *_: {}, "outputs"),
         ("pix2struct_vision_model", _loading, "_before_forward", lambda *_: None, "weights"),
         ("mpnet", _loading, "_check", lambda *_: None, "never reaches Rapt"),
     ],

@@ -8,7 +8,7 @@ import torch
 
 from rapt.compat import flash_attn
 
-NAMES = ("flash_attn", "flash_attn_3", "flash_attn_interface", "xformers")
+NAMES = ("flash_attn", "flash_attn_3", "flash_attn_interface", "flash_mla", "xformers")
 
 
 def _forget():

@@ -139,6 +139,25 @@ def test_version_4_refuses_what_it_cannot_apply(name):
             function(q, q, q, **{name: object()})
 
 
+def test_the_bare_forward_pass_and_the_merge_of_version_4():
+    q, k, v = torch.randn(3, 6, 2, 8, requires_grad=True)
+    rows, half = integers("cpu", 0, 6), integers("cpu", 0, 3)
+    outs, lses = torch.empty(2, 6, 2, 8), torch.empty(2, 2, 6)
+    for out, lse, keys, values in zip(outs, lses, k.chunk(2), v.chunk(2), strict=True):
+        options = dict(softmax_scale=0.5, tile_mn=(128, 128), out=out, lse=lse)
+        results = fa4.interface._flash_attn_fwd(q, keys, values, None, rows, half, **options)
+        assert [*map(id, results)] == [*map(id, (out, lse, None, None, None))]
+    out, lse = fa4.interface.flash_attn_combine(outs, lses.mT, cu_seqlens=rows)
+    batched = [x.detach()[None] for x in (q, k, v)]
+    assert_near((out[None], lse.T[None]), reference.attention(*widened(batched), scale=0.5)[:2])
+    with pytest.raises(NotImplementedError, match="seqused"):
+        fa4.interface.flash_attn_combine(outs, lses.mT, seqused=half)
+
+    out, lse, *_ = fa4.interface._flash_attn_fwd(*batched, window_size_left=1, window_size_right=0)
+    assert lse is None
+    assert_near(out, reference.attention(*widened(batched), window=(1, 0))[0])
+
+
 def test_scheduler_metadata_changes_nothing():
     q, lengths = torch.randn(2, 4, 2, 16), integers("cpu", 4, 2)
     metadata = fa3.get_scheduler_metadata(2, 4, 4, 2, 2, 16, lengths, q.dtype, causal=True)

@@ -10,6 +10,7 @@ from support import assert_near, integers, normal, widened, with_gradients
 from rapt import reference
 from rapt.compat.flash_attn.layers import rotary
 from rapt.compat.flash_attn.losses.cross_entropy import CrossEntropyLoss
+from rapt.compat.flash_attn.ops import rms_norm
 from rapt.compat.flash_attn.ops.triton import layer_norm as norms
 from rapt.compat.flash_attn.ops.triton.cross_entropy import cross_entropy_loss
 from rapt.compat.flash_attn.ops.triton.rotary import apply_rotary
@@ -43,7 +44,7 @@ def test_rotary_positions(each, packed, inplace, device):
     offsets = integers(device, *starts) if each else 5
     cu_seqlens = integers(device, 0, 2, 2, 6) if packed else None
     arguments = (x, cos, sin, True, inplace, offsets, cu_seqlens, 4)
-    actual = with_gradients(rotary.apply_rotary_emb, *arguments)
+    actual = with_gradients(rotary.ApplyRotaryEmb.apply, *arguments)
     assert_near(actual, expected)
     assert torch.equal(x, actual[0] if inplace else before)
 
@@ -148,6 +149,25 @@ def test_every_option_of_a_norm(parallel, shape):
     assert_near((results, out, residual_out), (expected, expected[0], total))
     inputs = (x, residual, weight, bias, *(second if parallel else ()))
     assert_near(*(torch.autograd.grad(sum(y).sin().sum(), inputs) for y in (results, expected)), 32)
+
+
+def test_the_older_rms_norm():
+    x, residual = torch.randn(2, 3, 5, 16)
+    weight, bias, layerscale = torch.randn(3, 16)
+    rowscale = torch.randn(3, 5)
+    y, total, kept = rms_norm.dropout_add_rms_norm(
+        x, residual, weight, bias, 0.5, 0.1, rowscale, layerscale, True, False, True
+    )
+    assert 0 < kept.sum() < kept.numel()
+    expected = 2 * kept * x * rowscale[..., None] * layerscale + residual
+    assert_near((y, total), (F.rms_norm(expected, (16,), weight, 0.1) + bias, expected))
+
+    assert_near(rms_norm.RMSNorm(16, 0.1)(x), F.rms_norm(x, (16,), eps=0.1))
+    for wide in (False, True):
+        module = rms_norm.DropoutAddRMSNorm(16, True, 0.5, 0.1, wide, dtype=torch.bfloat16).eval()
+        y, total = module(x.bfloat16())
+        assert (y.dtype, total.dtype) == (torch.bfloat16, torch.float32 if wide else torch.bfloat16)
+        assert_near(y, F.rms_norm(x, (16,), eps=0.1))
 
 
 def test_the_types_of_a_norms_results():

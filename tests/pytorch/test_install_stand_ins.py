@@ -9,6 +9,7 @@ import pytest
 from installing import temporary_installs
 
 import rapt.compat.flash_attn
+import rapt.compat.flash_mla
 import rapt.compat.xformers
 from rapt.compat.flash_attn import install
 
@@ -20,8 +21,11 @@ MODULES = [
     "flash_attn.flash_attn_interface",
     "flash_attn.layers.rotary",
     "flash_attn.losses.cross_entropy",
+    "flash_attn.ops.rms_norm",
     "flash_attn.ops.triton.layer_norm",
     "flash_attn_interface",
+    "flash_mla",
+    "flash_mla.flash_mla_interface",
     "xformers.ops.fmha.attn_bias",
 ]
 
@@ -55,12 +59,14 @@ REAL = {
 
 def test_importing_a_stand_in_installs_nothing():
     assert importlib.util.find_spec("flash_attn") is None
+    assert importlib.util.find_spec("flash_mla") is None
     assert importlib.util.find_spec("xformers") is None
 
 
 def test_each_name_gives_rapts_own_module():
     assert install() == install() == ["flash_attn", "flash_attn_interface", "flash_attn_3"]
     assert rapt.compat.xformers.install() == ["xformers"]
+    assert rapt.compat.flash_mla.install() == ["flash_mla"]
     for name in MODULES:
         assert importlib.util.find_spec(name) is not None
         assert importlib.import_module(name) is sys.modules[f"rapt.compat.{name}"]

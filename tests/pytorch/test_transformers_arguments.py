@@ -286,10 +286,29 @@ def test_a_caller_without_a_mask_gets_is_causal_and_the_window():
     assert_near(out, plain(q, k, v, torch.ones(6, 6).tril().triu(-2).bool()))
 
 
-def test_indices_choose_keys_and_negative_ones_none():
+def test_indices_choose_each_key_once_and_those_outside_none():
     q, k, v = torch.randn(3, 1, 2, 3, 8)
-    out, _ = attend(LAYER, q, k, v, None, indices=torch.tensor([[[2, -1], [0, 1], [1, 1]]]))
+    indices = torch.tensor([[[2, -1, 3], [0, 1, 0], [1, 1, 2**32]]])
+    out, _ = attend(LAYER, q, k, v, None, indices=indices, is_causal=False)
     assert_near(out, plain(q, k, v, torch.tensor([[0, 0, 1], [1, 1, 0], [0, 1, 0]]).bool()))
+
+
+@pytest.mark.parametrize("key_heads", [1, 4])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_lists_combine_with_a_pattern_and_offsets_as_lists_or_as_a_mask(groups, key_heads):
+    for count in (3, 30):
+        q, (k, v) = torch.randn(2, 4, 32, 8), torch.randn(2, 2, key_heads, 32, 8)
+        indices, real = torch.randint(32, (2, groups, 32, count)), torch.rand(2, 32) > 0.2
+        rule = masks.sliding_window_causal_mask_function(12)
+        mask = make_mask(2, 32, 32, mask_function=rule, attention_mask=real)
+        offsets = integers("cpu", 0, 10, 32, 64)
+        out, _ = attend(
+            LAYER, q, k, v, mask, indices=indices, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets
+        )
+        chosen = torch.zeros(2, groups, 32, 32).bool().scatter(3, indices, True)
+        visible = chosen.repeat_interleave(4 // groups, 1) & ~~mask
+        visible[0, :, 10:, :10] = False
+        assert_near(out, plain(q, k.expand_as(q), v.expand_as(q), visible))
 
 
 @pytest.mark.parametrize(

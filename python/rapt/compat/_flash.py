@@ -117,18 +117,25 @@ def unpack_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
     return unpack("qkv", qkv, 3, rank=5)
 
 
+def written(name: str, destination: Tensor | None, result: Tensor) -> Tensor:
+    """`result`, or the caller's tensor for it."""
+    if destination is None:
+        return result
+    if destination.shape != result.shape:
+        raise ValueError(
+            f"{name} has shape {tuple(destination.shape)}, but must be {tuple(result.shape)}"
+        )
+    return destination.copy_(result)
+
+
 @without_gradients
 def backward_into(destinations: Sequence[Tensor | None], *tensors: Tensor, **keywords: Any) -> None:
     """`rapt.attention_backward`, with its results written to (dq, dk, dv)."""
-    for name, destination, like in zip(("dq", "dk", "dv"), destinations, tensors[1:], strict=False):
-        if destination is not None and destination.shape != like.shape:
-            raise ValueError(
-                f"{name} has shape {tuple(destination.shape)}, but must be {tuple(like.shape)}"
-            )
     gradients = rapt.attention_backward(*tensors, **keywords)
-    for destination, gradient in zip(destinations, gradients[:3], strict=True):
-        if destination is not None:
-            destination.copy_(gradient)
+    for name, destination, gradient in zip(
+        ("dq", "dk", "dv"), destinations, gradients, strict=False
+    ):
+        written(name, destination, gradient)
 
 
 @dataclass

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 import rapt
 from rapt._call import draw_dropout_key
 from rapt._sdpa import with_rank, without_repeats
-from rapt.integrations.transformers._latent import latents_of
+from rapt.integrations.transformers._latent import Latents, latents_of
 from rapt.integrations.transformers._lazy import Lazy, as_tensor
-from rapt.integrations.transformers._lists import KeyLists, read_lists
 from rapt.integrations.transformers._mask import LazyMask
 from rapt.integrations.transformers._packing import packed_options, within_sequences
 from rapt.integrations.transformers._pattern import Pattern
-from rapt.integrations.transformers._sparse import ListedMask, counted_mask, pooled_lists
+from rapt.integrations.transformers._sparse import choices_of, counted_mask
 
 # Models hand all their keyword arguments down to `attend`. These have no bearing on attention.
 IGNORED_ARGUMENTS = {
@@ -86,59 +85,44 @@ def attend(
     output_attentions = output_attentions or weights_request.model != 0
     if s_aux is not None and sinks is not None:
         raise ValueError("s_aux and sinks are two names for one argument, but both were given")
-    if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
-        raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together, but only one was given")
+    offsets = _offsets(cu_seq_lens_q, cu_seq_lens_k)
 
     # Learned queries are shared by the batch.
     shape = (max(query.shape[0], key.shape[0]), query.shape[2], key.shape[2])
     heads, has_mask = query.shape[1], attention_mask is not None
     averages = type(module) in AVERAGES_EMPTY_ROWS
-    if rapt_counts is not None and attention_mask is None:
-        attention_mask = counted_mask(rapt_counts, shape, query.dtype)
-    if averages and output_attentions:
-        attention_mask = as_tensor(attention_mask)
-    attention_mask, choices = _choices(
-        module, attention_mask, indices, block_indices, rapt_window, shape, query
-    )
-
-    if attention_mask is None:
+    mask: Any = as_tensor(attention_mask) if averages and output_attentions else attention_mask
+    if mask is None and rapt_counts is not None:
+        mask = counted_mask(rapt_counts, shape, query.dtype)
+    mask, choices = choices_of(module, mask, rapt_window, indices, block_indices, shape, query)
+    if mask is None:
         declared = type(module) not in IS_CAUSAL_UNUSED and getattr(module, "is_causal", False)
         causal = declared if is_causal is None else is_causal
         # A bidirectional layer that is given no mask sees every key under "eager" and "sdpa".
-        window = sliding_window if causal or cu_seq_lens_q is not None else None
+        window = sliding_window if causal or offsets is not None else None
         pattern, bias = _implied_pattern(shape, query.device, causal, window), None
     else:
-        pattern, bias = _read_mask(attention_mask, shape, query)
+        pattern, bias = _read_mask(mask, shape, query)
 
     latents, lists = latents_of(key, value), None
     key_heads = key.shape[1] if latents is None else 1
     needs_dense = output_attentions or (averages and bias is not None)
     if choices and not needs_dense and choices[0].suit(heads, key_heads, shape[2]):
         lists = choices.pop(0)
+    elif latents is not None and not latents.saves_work(shape[1]):
+        latents = None
     for choice in choices:
-        selected = choice.dense(heads, shape[2])
-        if bias is None:
-            pattern = pattern.restricted(selected)
-        else:  # As under "eager", a row that sees nothing then takes the mean of all the values.
-            bias = torch.where(selected, bias, torch.finfo(bias.dtype).min)
+        pattern, bias = _masked(pattern, bias, choice.dense(heads, shape[2]))
     biases = [with_rank(x, 4) for x in (position_bias, bias) if x is not None]
-    averages = averages and not pattern.is_only_a_band()
 
-    offsets = (
-        None if cu_seq_lens_q is None or cu_seq_lens_k is None else (cu_seq_lens_q, cu_seq_lens_k)
-    )
     if lists is not None:
         pattern = pattern if offsets is None else within_sequences(pattern, offsets, has_mask)
-        lists, pattern = lists.within(pattern)
-        options = pattern.options() | lists.options(key_heads)
+        options = lists.options(pattern, key_heads)
     elif offsets is None:
         options = pattern.options()
     else:
         needs_mask = bool(biases or output_attentions)  # Both are indexed by the batch's rows.
         options = packed_options(pattern, offsets, needs_mask, has_mask)
-    if latents is not None and lists is None and not latents.saves_work(shape[1]):
-        latents = None
-
     packed = "cu_seqlens_q" in options
     sinks = sinks if s_aux is None else s_aux
     row_sinks, sinks = (sinks, None) if sinks is not None and sinks.ndim == 4 else (None, sinks)
@@ -152,24 +136,16 @@ def attend(
     }
     if output_attentions and options["dropout_p"]:
         options["dropout_key"] = draw_dropout_key(query)
-    q = _by_token(query, shape[0])
-    if latents is None:
-        k = _by_token(key, shape[0])
-        v = k if value is key else _by_token(value, shape[0])
-    else:
-        options["scale"] = q.shape[3] ** -0.5 if scaling is None else scaling
-        q, k = latents.queries(q), _by_token(latents.keys(), shape[0])
-        v = k[..., : latents.rank]
+    q, k, v = _operands(query, key, value, latents, shape[0])
+    if latents is not None and scaling is None:
+        options["scale"] = query.shape[3] ** -0.5
 
-    inputs: list[Any] = [x.flatten(0, 1) if packed else x for x in (q, k, v)]
-    averages = averages and not packed
+    averages = averages and not packed and not pattern.is_only_a_band()
     needs_lse = row_sinks is not None or averages
-    if lists is not None and latents is not None:  # Keys and values then share one gradient.
-        out = rapt.attention(
-            *inputs[:2], None, value_dim=v.shape[3], return_lse=needs_lse, **options
-        )
-    else:
-        out = rapt.attention(*inputs, return_lse=needs_lse, **options)
+    inputs: list[Any] = [x.flatten(0, 1) if packed else x for x in (q, k, v)]
+    # Where the values are channels of the keys, the two share one gradient.
+    values: Any = {"v": inputs[2]} if latents is None else {"value_dim": latents.rank}
+    out = rapt.attention(inputs[0], inputs[1], return_lse=needs_lse, **values, **options)
     out, lse = out if needs_lse else (out, None)
     weights = _weights(module, q, k, options) if output_attentions else None
     if row_sinks is not None:
@@ -183,37 +159,38 @@ def attend(
     return out if latents is None else latents.outputs(out), weights
 
 
-def _by_token(x: Tensor | Lazy, batch: int) -> Tensor:
-    """(B or 1, H, S, D) as (B, S, H, D)."""
-    view: Tensor = as_tensor(x).transpose(1, 2)
-    return view if view.shape[0] == batch else view.expand(batch, -1, -1, -1)
+def _offsets(of_queries: Tensor | None, of_keys: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    if of_queries is not None and of_keys is not None:
+        return of_queries, of_keys
+    if of_queries is not None or of_keys is not None:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together, but only one was given")
+    return None
 
 
-def _choices(
-    module: nn.Module,
-    mask: Any,
-    indices: Tensor | None,
-    block_indices: Tensor | None,
-    window: LazyMask | None,
-    shape: tuple[int, int, int],
-    query: Tensor,
-) -> tuple[Any, list[KeyLists]]:
-    """What is left of the mask, and the lists that a key must be in as well."""
-    choices, heads = [], query.shape[1]
-    if window is not None and window.shape[3] == shape[2]:  # The pool is still empty.
-        mask = window
-    elif window is not None:
-        choices.append(pooled_lists(module, window, mask, shape[2]))
-    elif isinstance(mask, ListedMask) and mask.built is None and mask.indices is not indices:
-        choices.append(read_lists("topk_indices", mask.indices, 1, shape, heads))
-    if choices or (isinstance(mask, ListedMask) and mask.built is None):
-        mask = LazyMask(Pattern(shape, query.device), query.dtype)
-    if indices is not None:
-        choices.append(read_lists("indices", indices, 1, shape, heads))
-    if block_indices is not None:
-        size = _block_size(module)
-        choices.append(read_lists("block_indices", block_indices, size, shape, heads))
-    return mask, choices
+def _masked(pattern: Pattern, bias: Tensor | None, shown: Tensor) -> tuple[Pattern, Tensor | None]:
+    if bias is None:
+        return pattern.restricted(shown), None
+    # As under "eager", a row that sees nothing then takes the mean of all the values.
+    return pattern, torch.where(shown, bias, torch.finfo(bias.dtype).min)
+
+
+def _operands(
+    query: Tensor, key: Any, value: Any, latents: Latents | None, batch: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as (B, S, H, D)."""
+
+    def by_token(x: Tensor) -> Tensor:
+        return (
+            x.transpose(1, 2)
+            if x.shape[0] == batch
+            else x.transpose(1, 2).expand(batch, -1, -1, -1)
+        )
+
+    if latents is None:
+        k = by_token(as_tensor(key))
+        return by_token(query), k, k if value is key else by_token(as_tensor(value))
+    k = by_token(latents.keys())
+    return latents.queries(by_token(query)), k, k[..., : latents.rank]
 
 
 def _weights(module: nn.Module, q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
@@ -278,13 +255,3 @@ def _read_mask(
     if mask.dtype == torch.bool:
         return Pattern(shape, q.device, visible=mask), None
     return Pattern(shape, q.device), mask if mask.is_floating_point() else mask.float()
-
-
-def _block_size(module: nn.Module) -> int:
-    size = getattr(getattr(module, "indexer", None), "block_size", None)
-    if not isinstance(size, int):
-        raise ValueError(
-            f"{type(module).__name__} passed block_indices, but has no indexer.block_size to say "
-            'how many keys a block holds. Use attn_implementation="eager"'
-        )
-    return size

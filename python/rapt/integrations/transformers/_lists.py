@@ -36,19 +36,23 @@ class KeyLists:
             return True
         return queries * count * self.block <= _MOST_FETCHES * keys
 
-    def within(self, pattern: Pattern) -> "tuple[KeyLists, Pattern]":
-        """The lists less the keys that `pattern` hides, and what is still needed of the pattern."""
-        if self.block != 1 or not pattern.can_look_up():
-            return self, pattern
-        shown = pattern.shows(self.entries.clamp(min=0))
-        lists = self if shown is None else KeyLists(self.entries.where(shown, -1))
-        return lists, Pattern(pattern.shape, pattern.device)
-
-    def options(self, key_heads: int) -> dict[str, Any]:
+    def options(self, pattern: Pattern, key_heads: int) -> dict[str, Any]:
+        """The arguments of `rapt.attention` for the listed keys that `pattern` shows."""
         entries, groups = self.entries, self.entries.shape[2]
+        if self.block == 1 and pattern.can_look_up():
+            entries, options = _shown(entries, pattern), {}
+        else:
+            options = pattern.options()
         if groups not in (1, key_heads):
             entries = entries.repeat_interleave(key_heads // groups, 2)
-        return {"key_indices": entries, "index_block": self.block}
+        return options | {"key_indices": entries, "index_block": self.block}
+
+
+def _shown(entries: Tensor, pattern: Pattern) -> Tensor:
+    """The lists less the keys that `pattern` hides."""
+    if pattern.is_only_a_band() and not pattern.has_band():
+        return entries
+    return entries.where(pattern.shows(entries.clamp(min=0)), -1)
 
 
 def read_lists(
@@ -87,7 +91,7 @@ def window_and_pool(window: Pattern, pool: Tensor, most: int | None) -> KeyLists
     back = torch.arange(-min(window.left, first - 1), 1, device=device)
     recent = (torch.arange(queries, device=device) + window.offset).view(1, -1, 1, 1) + back
     recent = recent.where((recent >= 0) & (recent < first), -1).int().expand(batch, -1, -1, -1)
-    recent = KeyLists(recent).within(window)[0].entries
+    recent = _shown(recent, window)
 
     ranks = torch.arange(1, (size if most is None else min(most, size)) + 1, device=device)
     ranks = ranks.int().expand(*pool.shape[:2], -1).contiguous()

@@ -140,10 +140,8 @@ class Pattern:
         is_shared = self.visible is None or self.visible.shape[1] == 1
         return is_shared and not any(rule.use_vmap for rule in self.rules)
 
-    def shows(self, keys: Tensor) -> Tensor | None:
-        """Whether each query sees each of its (B, Sq, any, n) keys. None if it sees all."""
-        if self.is_only_a_band() and not self.has_band():
-            return None
+    def shows(self, keys: Tensor) -> Any:
+        """Whether each query sees each of its (B, Sq, any, n) keys. It must hide some."""
         batch = torch.arange(self.shape[0], device=self.device).view(-1, 1, 1, 1)
         query = torch.arange(self.shape[1], device=self.device).view(1, -1, 1, 1)
         shown = self._in_band(query, keys)

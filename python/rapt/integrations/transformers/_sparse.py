@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from rapt.integrations.transformers._lazy import Lazy
-from rapt.integrations.transformers._lists import KeyLists, window_and_pool
+from rapt.integrations.transformers._lists import KeyLists, read_lists, window_and_pool
 from rapt.integrations.transformers._mask import LazyMask
 from rapt.integrations.transformers._name import NAME
 from rapt.integrations.transformers._pattern import Pattern
@@ -89,7 +89,7 @@ def pass_window(layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, {**kwargs, "attention_mask": shown}
 
 
-def pooled_lists(layer: Any, window: LazyMask, extension: Tensor, keys: int) -> KeyLists:
+def _pooled_lists(layer: Any, window: LazyMask, extension: Tensor, keys: int) -> KeyLists:
     """`extension` ends in the additive mask of the pool, of which an indexer may show few keys."""
     pool = extension[:, 0, :, extension.shape[3] - (keys - window.shape[3]) :] == 0
     most = getattr(getattr(layer.compressor, "indexer", None), "index_topk", None)
@@ -119,3 +119,40 @@ def counted_mask(counts: Tensor, shape: tuple[int, int, int], dtype: torch.dtype
     places = (torch.arange(keys, device=counts.device) - first).clamp(max=capacity - 1)
     real = (counts.diff() > 0).index_select(1, places)[:, None, None]
     return LazyMask(Pattern(shape, counts.device, None, 0, first + capacity - queries, real), dtype)
+
+
+def _block_size(module: nn.Module) -> int:
+    size = getattr(getattr(module, "indexer", None), "block_size", None)
+    if not isinstance(size, int):
+        raise ValueError(
+            f"{type(module).__name__} passed block_indices, but has no indexer.block_size to say "
+            'how many keys a block holds. Use attn_implementation="eager"'
+        )
+    return size
+
+
+def choices_of(
+    layer: nn.Module,
+    mask: Any,
+    window: LazyMask | None,
+    indices: Tensor | None,
+    block_indices: Tensor | None,
+    shape: tuple[int, int, int],
+    query: Tensor,
+) -> tuple[Any, list[KeyLists]]:
+    """What is left of the mask, and the lists that a key must be in as well."""
+    choices, heads = [], query.shape[1]
+    is_listed = isinstance(mask, ListedMask) and mask.built is None
+    if window is not None and window.shape[3] == shape[2]:  # The pool is still empty.
+        mask = window
+    elif window is not None:
+        choices.append(_pooled_lists(layer, window, mask, shape[2]))
+    elif is_listed and mask.indices is not indices:
+        choices.append(read_lists("topk_indices", mask.indices, 1, shape, heads))
+    if choices or is_listed:
+        mask = LazyMask(Pattern(shape, query.device), query.dtype)
+    if indices is not None:
+        choices.append(read_lists("indices", indices, 1, shape, heads))
+    if block_indices is not None:
+        choices.append(read_lists("block_indices", block_indices, _block_size(layer), shape, heads))
+    return mask, choices

@@ -90,6 +90,12 @@ def apply_rotary_emb(
 apply_rotary_emb_func = apply_rotary_emb
 
 
+class ApplyRotaryEmb:
+    """The original is an autograd function, of which callers use only `apply`."""
+
+    apply = staticmethod(apply_rotary_emb)
+
+
 def apply_rotary_emb_qkv_(
     qkv: Tensor,
     cos: Tensor,
