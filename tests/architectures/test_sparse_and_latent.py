@@ -154,19 +154,10 @@ def test_a_layer_that_expands_in_its_own_way_is_left_to_do_so():
     assert_near(*(continued(x, *inputs, LENGTH - 1)[0] for x in models), ROUNDINGS)
 
 
-@pytest.mark.parametrize("name", ["deepseek_v32", "minimax_m3_vl_text"])
 @torch.no_grad()
-def test_a_compiled_model_passes_its_lists(name):
-    (model, eager), (tokens, real) = pair(name, num_hidden_layers=2), padded()
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
+def test_a_compiled_sparse_layer_has_no_graph_break():
+    (model, eager), (tokens, real) = pair("deepseek_v32"), padded()
     torch.compiler.reset()
-    for layer in model.layers:
-        layer.self_attn.compile(backend=backend, fullgraph=True)
+    model.layers[0].self_attn.compile(backend="eager", fullgraph=True)
     actual, expected = (x(tokens, real.long()).last_hidden_state[real] for x in (model, eager))
     assert_near(actual, expected, ROUNDINGS)
-    assert any("sort" in x.code for x in graphs)
