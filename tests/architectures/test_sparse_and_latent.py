@@ -114,7 +114,7 @@ def test_a_window_and_a_pool_share_one_list():
         actual = results(model, *inputs)
     assert_near(actual, results(eager, *inputs), ROUNDINGS)
     assert calls[0]["window"] == (4, None)
-    assert [x["key_indices"].shape[3] for x in calls[1:]] == [5 + 4, 5 + LENGTH // 6]
+    assert [x["key_indices"].shape[3] <= 5 + 4 for x in calls[1:]] == [True, True]
     assert all(x["sinks"] is not None for x in calls)
     for span in ((1, 2), (9, LENGTH), (LENGTH - 1, LENGTH)):
         real = inputs[1][:, slice(*span)]

@@ -157,7 +157,8 @@ def flash_mla_with_kvcache(
     _require("cache_seqlens", cache_seqlens, len(q))
     values = _values("head_dim_v", head_dim_v, k_cache)
     keys = _flash.Keys(k_cache, values, cache_seqlens, page_table=block_table)
-    keywords = keys.keywords(q, None, None) | {"scale": softmax_scale, "causal": bool(causal)}
+    keywords = keys.keywords(q, None, None)
+    keywords |= {"scale": softmax_scale, "causal": bool(causal)}
     out, lse = rapt.attention(q, k_cache, values, return_lse=True, **keywords)
     return out, _finish(out, lse.mT, attn_sink).mT.contiguous()
 

@@ -146,7 +146,8 @@ def attend(
     # Where the values are channels of the keys, the two share one gradient.
     values: Any = {"v": inputs[2]} if latents is None else {"value_dim": latents.rank}
     out = rapt.attention(inputs[0], inputs[1], return_lse=needs_lse, **values, **options)
-    out, lse = out if needs_lse else (out, None)
+    if needs_lse:
+        out, lse = out
     weights = _weights(module, q, k, options) if output_attentions else None
     if row_sinks is not None:
         share = _share_of_keys(lse, row_sinks, shape[:2])

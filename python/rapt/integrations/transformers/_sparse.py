@@ -49,7 +49,8 @@ def _lazily(original: Callable[..., Any]) -> Callable[..., Any]:
         def build() -> Any:
             return original(config, topk_indices, query_states, kv_length)
 
-        settings = config.config if isinstance(config, nn.Module) else config  # It may be a method.
+        # As a method, it gets the layer in place of the config.
+        settings: Any = config.config if isinstance(config, nn.Module) else config
         if settings._attn_implementation != NAME or topk_indices.ndim != 3:
             return build()
         return ListedMask(topk_indices, kv_length, build)
