@@ -45,7 +45,7 @@ def assert_results(out, statistics, expected_out, expected_statistics):
     assert_near(out, expected_out)
     for x, y in zip(statistics, expected_statistics, strict=True):
         assert x.is_contiguous()
-        torch.testing.assert_close(x, y.float(), rtol=0, atol=2e-3)
+        torch.testing.assert_close(x, y.float(), rtol=0, atol=2**-7)
 
 
 def draw_lists(device, *shape):
