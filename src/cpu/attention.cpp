@@ -128,6 +128,9 @@ Batch::Batch(const Problem& problem, const Operands& operands, const Context& co
     add_gaps(q_gaps, batch, problem.heads, queries);
     add_gaps(k_gaps, batch, problem.kv_heads, keys);
     sequences.push_back(layout.sequence(index, queries.used, keys.used));
+    if (problem.chosen) {
+      check_lists(operands.key_indices, *problem.chosen, sequences.back(), problem.kv_heads);
+    }
     by_size.push_back(&sequences.back());
     scores += cost_of(sequences.back());
   }

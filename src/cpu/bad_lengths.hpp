@@ -1,8 +1,9 @@
-// The errors for bad lengths, offsets and pages. The rules decide that a sequence is bad; these
-// find out why, and name the argument and its value.
+// The errors for bad lengths, offsets, pages and lists. The rules decide that a sequence is bad;
+// these find out why, and name the argument and its value.
 #pragma once
 
 #include "core/check.hpp"
+#include "rules/chosen_keys.hpp"
 #include "rules/pages.hpp"
 #include "rules/sequence.hpp"
 
@@ -48,6 +49,22 @@ inline void check_pages(const PageTable& pages, int index, BatchIndex batch, Ran
   while (pages.holds(pages.entry(batch, entry))) ++entry;
   fail(Error::Kind::lengths, "page_table has ", pages.entry(batch, entry), " in entry ", entry,
        " of sequence ", index, ", which is in use, but the pool has ", pages.pool, " pages");
+}
+
+/// Throws if an entry of a list of this sequence's queries is past its end.
+inline void check_lists(const Strided& indices, KeyChoice choice, const Sequence& sequence,
+                        int kv_heads) {
+  for (int row = 0; row < sequence.q_rows; ++row) {
+    for (int kv_head = 0; kv_head < (choice.shared ? 1 : kv_heads); ++kv_head) {
+      const KeyList list(indices, choice, sequence, kv_head, row);
+      for (int index = 0; index < choice.entries; ++index) {
+        if (chosen_key(list.entry(index), 0, choice.block, sequence.k_rows) != kBadKey) continue;
+        fail(Error::Kind::lengths, "key_indices has ", list.entry(index), " in entry ", index,
+             " of query ", row, " of sequence ", sequence.index, ", but that sequence has ",
+             sequence.k_rows, " keys, and index_block is ", choice.block);
+      }
+    }
+  }
 }
 
 }  // namespace rapt::cpu

@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/check.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/scratch.hpp"
 
@@ -75,12 +74,7 @@ class Wave {
     const Range seen = sequence.keys_of_any({row, row + 1});
     for (int index = 0; index < choice_.entries; ++index) {
       const int first = chosen_key(list.entry(index), 0, choice_.block, sequence.k_rows);
-      if (first == kNoKey) continue;
-      if (first == kBadKey) {
-        fail(Error::Kind::lengths, "key_indices has ", list.entry(index), " in entry ", index,
-             " of query ", row, " of sequence ", sequence.index, ", but that sequence has ",
-             sequence.k_rows, " keys, and index_block is ", choice_.block);
-      }
+      if (first < 0) continue;
       const Range keys = seen.intersect({first, first + choice_.block});
       for (int key = keys.begin; key < keys.end; ++key) keys_.push_back(key);
     }

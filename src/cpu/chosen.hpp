@@ -5,7 +5,6 @@
 
 namespace rapt::cpu {
 
-// Both throw if an entry of a list is bad.
 void forward_chosen(const Batch& batch, const Call& call);
 /// Writes the gradients of q, k, v and the biases.
 void backward_chosen(const Batch& batch, const BackwardCall& call);

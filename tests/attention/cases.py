@@ -301,6 +301,14 @@ def with_lengths(case, lengths, device):
     return latent(paged(arguments, case.page) if case.page else arguments, case.latent)
 
 
+def fitted(case, device):
+    """On the CPU, the reference's copy of the keys for each wide head would take seconds."""
+    if device.type == "cuda":
+        return case
+    keys = max(150_000 // (case.b * case.h * case.d), 3)
+    return case.but(sq=min(case.sq, 5), sk=min(case.sk, keys), page=case.page and case.page // 8)
+
+
 def plan_of(arguments):
     """Skips the test unless the plan is Hopper's."""
     plan = rapt.explain(**arguments)

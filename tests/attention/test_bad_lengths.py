@@ -23,6 +23,8 @@ from rapt import _core, accuracy
 
 DECODE = Case(b=3, h=8, hk=2, sq=1, sk=700, d=128, k_side="used", inference=True)
 CHUNK = DECODE.but(h=4, sq=150, causal=True)
+LISTS = Case(b=2, h=8, hk=1, sq=9, sk=150, chosen=50)
+LATENT = LISTS.but(h=16, sq=4, sk=10, d=576, dv=512, latent="value_dim")
 
 
 @pytest.fixture(autouse=True)
@@ -230,3 +232,39 @@ def test_any_next_call_on_the_gpu_raises(operation, gpu):
         call()
     assert not caches.any()
     call()
+
+
+@pytest.mark.parametrize("entry", ["first", "greatest"])
+@over(
+    [
+        LISTS.but(causal=True),
+        LISTS.but(chosen=5, index_block=64, index_dtype=torch.int64),
+        LATENT,
+        LATENT.but(chosen=2048, inference=True),
+    ]
+)
+def test_an_entry_of_a_list_past_the_end(case, entry, device):
+    arguments = case.arguments(device)
+    expected = accuracy.expect(for_reference(arguments), None)
+    lists = arguments["key_indices"]
+    bad = {"first": math.ceil(case.sk / case.index_block), "greatest": torch.iinfo(lists.dtype).max}
+    lists[1, 3, 0, -1] = bad[entry]
+    if device.type == "cpu":
+        words = f"key_indices has {bad[entry]} in entry {case.chosen - 1} of query 3 of sequence 1"
+        out = torch.zeros_like(random_dout(arguments))
+        with torch.no_grad(), pytest.raises(rapt.BadLengthsError, match=words):
+            rapt.attention(**arguments, out=out)
+        assert not out.any()
+        return
+    out, lse = rapt.attention(**arguments, return_lse=True)
+    require_report(device)
+    results = dict(out=out.detach().clone(), lse=lse.detach().clone())
+    for name, rows in (("out", (1, 3)), ("lse", (1, slice(None), 3))):
+        assert results[name][rows].isnan().all()
+        results[name][rows] = expected[name].value[rows].to(results[name].dtype)
+    require(results, expected)
+    if not case.inference:
+        (dq,) = torch.autograd.grad(out, arguments["q"], random_dout(arguments))
+        require_report(device)
+        assert dq[1, 3].isnan().all()
+        assert dq[0].isfinite().all()

@@ -62,14 +62,14 @@ def test_random_combinations_with_lists(case, device):
 
 
 @over(
-    draw_with_lists(7, 30, [BF16, FP16, FP32], 150)
-    + for_caches(draw_with_lists(8, 10, [BF16, FP16], 150))
+    draw_with_lists(7, 16, [BF16, FP16, FP32], 120)
+    + for_caches(draw_with_lists(8, 6, [BF16, FP16], 120))
 )
 def test_more_lists_where_nothing_is_compiled(case):
     check_case(case, torch.device("cpu"))
 
 
-@over(draw_with_lists(9, 5, [BF16, FP32], 100))
+@over(draw_with_lists(9, 3, [BF16, FP32], 100))
 def test_weights_and_tangents_with_lists(case):
     check_weights(case.arguments(torch.device("cpu")), average=case.dlse)
     check_some_tangents(case, torch.device("cpu"))

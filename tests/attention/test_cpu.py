@@ -48,6 +48,10 @@ def set_threads():
         Case(sq=81, sk=72, d=17, dv=1, causal=True, **EVERYTHING),
         # Gradients that cancel only if the output is restored exactly.
         Case(sq=40, sk=1, d=40, dropout_p=0.3),
+        # Lists of keys: for few heads, for part of a tile, and for more than a tile.
+        Case(sq=19, sk=150, h=6, hk=2, d=24, chosen=70, causal=True, **EVERYTHING),
+        Case(sq=3, sk=90, h=21, hk=1, d=33, dv=7, chosen=20, index_block=7, **EVERYTHING),
+        Case(sq=2, sk=60, h=150, hk=1, d=16, dv=8, chosen=300, latent="value_dim"),
     ],
     ids=str,
 )
@@ -113,6 +117,9 @@ def test_the_cap_on_the_instruction_set_is_obeyed_or_refused(isa, words):
         Case(h=1, sq=600, d=16, bias="hqk", bias2="k", bias_dtype=FP32),
         Case(b=2, h=4, hk=2, sq=330, d=16, window=(70, 0), bias="qk", bias_dtype=FP32),
         Case(b=5, h=3, sq=400, d=16, causal=True, q_side="packed", k_side="packed"),
+        # Lists of keys, in more waves on fewer threads.
+        Case(b=2, h=4, hk=2, sq=90, d=32, chosen=100, bias="k", bias2="hq", bias_dtype=FP32),
+        Case(h=70, hk=1, sq=5, sk=70, d=16, dv=8, chosen=90, sinks=True, latent="value_dim"),
     ],
     ids=str,
 )

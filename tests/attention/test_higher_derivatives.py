@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import BF16, FP32, Case, over
+from cases import BF16, FP32, Case, check_tangents, check_weights, over, random_tangents
 from draws import draw_shape, draw_variant
 from test_composite import check_second_derivatives
 from torch.func import grad, jacrev, jvp, vjp, vmap
@@ -52,6 +52,19 @@ def test_any_options(case, monkeypatch):
     scores = case.h * (case.outer or 1) * case.sq * case.sk
     monkeypatch.setattr(_chunks, "SCORES", [1, 1, 2 * scores][case.seed % 3])
     check_second_derivatives(case, CPU)
+
+
+@over(
+    [
+        SMALL.but(b=2, h=4, hk=2, sq=40, layout="bhsd", causal=True, chosen=9, sinks=True),
+        SMALL.but(b=3, sq=40, q_side="gaps", k_side="gaps", chosen=3, index_block=4, alibi="h"),
+        SMALL.but(sq=20, dv=3, hk=1, chosen=9, latent="value_dim"),
+    ]
+)
+def test_lists_of_keys(case):
+    check_second_derivatives(case, CPU)
+    check_weights(case.arguments(CPU), average=case.causal)
+    check_tangents(case.arguments(CPU), random_tangents(case.arguments(CPU)))
 
 
 @over([SMALL.but(b=3, sq=70, sk=150, q_side="gaps", k_side="gaps", dropout_p=0.3)])

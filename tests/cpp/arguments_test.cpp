@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -9,6 +10,8 @@
 
 #include <rapt/attention.hpp>
 #include <rapt/shapes.hpp>
+#include <rapt/tangent.hpp>
+#include <rapt/weights.hpp>
 
 #include "core/operand_table.hpp"
 
@@ -106,6 +109,41 @@ TEST_F(Planning, BoundsEveryExtent) {
     in = {shaped(shape), shaped(shape), shaped(shape)};
     EXPECT_THAT(plan, refuses(words));
   }
+}
+
+TEST_F(Planning, LeavesListsOfKeysToAttentionAlone) {
+  in.key_indices = shaped({2, 5, 1, 3}, DType::int32);
+  EXPECT_THAT([&] { return AttentionTangentPlan(in, {}, options); },
+              refuses("key_indices is given", Kind::unsupported));
+  EXPECT_THAT(
+      [&] {
+        attention_weights(in, shaped({2, 4, 5, 7}), options);
+      },
+      refuses("key_indices is given", Kind::unsupported));
+}
+
+TEST_F(Planning, SumsTheGradientsOfKeysAndValuesOnlyIfTheyAreOneTensor) {
+  std::array<std::array<float, 2>, 7> memory{};
+  std::array<int, 2> list{0, 0};
+  const auto row = [&](int index, int columns) {
+    return View{memory.at(index).data(), DType::float32, {1, 1, 1, columns}};
+  };
+  memory[1] = {3, 4};
+  memory[3] = {1, 0};
+  in = {.q = row(0, 2), .k = row(1, 2), .v = row(1, 1)};
+  in.key_indices = View{list.data(), DType::int32, {1, 1, 1, 2}};
+  options.training = true;
+  const AttentionPlan made = plan();
+  alignas(16) std::array<std::byte, 64> saved{};
+  const AttentionOutputs outputs{.out = row(2, 1), .saved = {saved.data(), saved.size()}};
+  const AttentionGradients gradients{
+      .dout = row(3, 1), .dq = row(4, 2), .dk = row(5, 2), .dv = row(5, 1)};
+  made.forward(in, outputs);
+  made.backward(in, outputs, gradients);
+  EXPECT_EQ(memory[2][0], 3);
+  EXPECT_THAT(memory[5], testing::ElementsAre(1, 0));
+  in.v = row(6, 1);
+  EXPECT_THAT([&] { made.backward(in, outputs, gradients); }, refuses("v is not that view of k"));
 }
 
 TEST_F(Planning, RefusesNumbersOutOfRange) {

@@ -82,6 +82,10 @@ def by_batch_and_by_head():
     compare(attend, every, along(2))
     compare(rapt.attention, qkv(kv_heads=1), {"q": (2,)})
     compare(rapt.attention, qkv(batch=(2, 3)), along(0))
+    for axis, heads in ((0, 2), (2, 2), (2, 1)):
+        lists = {"key_indices": torch.randint(-1, 9, (3, 9, heads, 4))}
+        latent = {name: x for name, x in qkv().items() if name != "v"}
+        compare(functools.partial(rapt.attention, value_dim=4), latent | lists, along(axis))
     packed = functools.partial(rapt.attention, cu_seqlens_q=torch.tensor([0, 4, 9]))
     compare(packed, qkv(batch=()) | {"cu_seqlens_k": torch.tensor([0, 2, 9])}, along(1))
     causal = rapt.create_block_mask(lambda b, h, q, k: q >= k, None, None, 9, 9, "cpu")

@@ -61,6 +61,11 @@ Count draw_head_size(Draw& draw) {
   return draw.pick({16, 32, 40, 64, 64, 64, 80, 96, 128, 128, 128, 160, 192, 256});
 }
 
+View first_columns(View view, Count columns) {
+  view.shape[-1] = columns;
+  return view;
+}
+
 class Attention {
  public:
   explicit Attention(Draw& draw) : draw_(draw), sizes_(draw_sizes(draw)) {
@@ -73,6 +78,7 @@ class Attention {
     options_.alibi_gradient = options_.training && in_.alibi_slopes && draw_.one_in(2);
     options_.return_max_scores = draw_.flag("max_scores", 6);
     options_.keeps_residual = draw_.flag("residual", 4);
+    if (draw_.flag("key_indices", is_latent_ ? 2 : 10)) draw_lists(in_, options_);
   }
 
   void run() {
@@ -90,7 +96,7 @@ class Attention {
       out.residual = draw_.buffer("residual", rapt::residual_bytes(plan.out_shape()));
     }
     if (options_.training) out.saved = draw_.buffer("saved", plan.saved_bytes());
-    if (!in_.page_table && in_.k.dtype != DType::float8_e4m3 && draw_.flag("tangents", 8)) {
+    if (has_every_operation() && draw_.flag("tangents", 8)) {
       forward_with_tangents(plan, out);
     } else {
       draw_.call("attention forward", plan.forward_workspace_bytes(in_, out),
@@ -101,8 +107,9 @@ class Attention {
     if (out.lse && draw_.flag("without_saved", 4)) out.saved = {};
     rapt::AttentionGradients grads{.dout = draw_.input("dout", out.out.dtype, out.out.shape),
                                    .dq = draw_.output_like("dq", in_.q),
-                                   .dk = draw_.output_like("dk", in_.k),
-                                   .dv = draw_.output_like("dv", in_.v)};
+                                   .dk = draw_.output_like("dk", in_.k)};
+    const bool sums = has_lists_ && in_.v.data == in_.k.data && draw_.flag("one_gradient", 2);
+    grads.dv = sums ? first_columns(grads.dk, in_.v.shape[-1]) : draw_.output_like("dv", in_.v);
     if (draw_.one_in(5)) grads.dlse = draw_.input("dlse", DType::float32, plan.lse_shape());
     if (options_.bias_gradient) grads.dbias = draw_.output_like("dbias", *in_.bias);
     if (options_.second_bias_gradient) {
@@ -118,7 +125,7 @@ class Attention {
 
   void run_weights() {
 #if __has_include(<rapt/weights.hpp>)
-    if (in_.page_table || in_.k.dtype == DType::float8_e4m3 || !draw_.flag("weights", 6)) return;
+    if (!has_every_operation() || !draw_.flag("weights", 6)) return;
     const Extents shape = join(batch_, {draw_.one_in(2) ? 1 : heads_, sizes_.queries, sizes_.keys});
     const View weights = draw_.output("weights", in_.q.dtype, shape);
     draw_.call("attention_weights", rapt::attention_weights_workspace_bytes(in_, weights, options_),
@@ -129,6 +136,28 @@ class Attention {
   }
 
  private:
+  /// Tangents and weights.
+  [[nodiscard]] bool has_every_operation() const {
+    return !in_.page_table && in_.k.dtype != DType::float8_e4m3 && !has_lists_;
+  }
+
+  /// A template, since tools/compare also builds this file against commits that have no lists.
+  void draw_lists(auto& in, auto& options) {
+    if constexpr (requires { in.key_indices; }) {
+      // The CPU reads the entries, which would have to follow each sequence's length.
+      if (draw_.on_cpu() && (in_.cu_seqlens_k || in_.seqlens_k)) return;
+      const Count block = draw_.note("index_block", draw_.pick({1, 1, 1, 4, 24, 64, 128}));
+      const Count slots = draw_.on_cpu() ? draw_.between(0, 150) : draw_.pick({0, 50, 640, 2048});
+      const Extents queries =
+          in_.cu_seqlens_q ? Extents{in_.q.shape[0]} : join(batch_, {sizes_.queries});
+      const Extents list{draw_.one_in(2) ? 1 : kv_heads_, (slots + block - 1) / block};
+      in.key_indices = draw_.integers("key_indices", join(queries, list), -1,
+                                      (sizes_.keys + block - 1) / block - 1);
+      options.index_block = block;
+      has_lists_ = true;
+    }
+  }
+
   void forward_with_tangents(const rapt::AttentionPlan& like, const rapt::AttentionOutputs& out) {
     const auto of = [&](const std::string& name, const std::optional<View>& primal) {
       if (!primal || draw_.one_in(4)) return std::optional<View>();
@@ -170,10 +199,17 @@ class Attention {
     }
     if (draw_.flag("bhsd", 3)) options_.layout = rapt::Layout::bhsd;
 
-    const Count kv_heads = draw_.on_cpu() ? draw_.pick({1, 2}) : draw_.pick({1, 2, 3, 8, 16});
-    heads_ = kv_heads * (draw_.on_cpu() ? draw_.pick({1, 1, 3}) : draw_.pick({1, 1, 1, 4, 7}));
-    const Count size = draw_head_size(draw_);
-    const Count value_size = draw_.one_in(6) ? draw_head_size(draw_) : size;
+    kv_heads_ = draw_.on_cpu() ? draw_.pick({1, 2}) : draw_.pick({1, 2, 3, 8, 16});
+    heads_ = kv_heads_ * (draw_.on_cpu() ? draw_.pick({1, 1, 3}) : draw_.pick({1, 1, 1, 4, 7}));
+    Count size = draw_head_size(draw_);
+    Count value_size = draw_.one_in(6) ? draw_head_size(draw_) : size;
+    is_latent_ = !draw_.on_cpu() && draw_.one_in(16);
+    if (is_latent_) {
+      kv_heads_ = 1;
+      heads_ = draw_.pick({8, 16, 64, 128});
+      size = draw_.pick({512, 576});
+      value_size = 512;
+    }
 
     DType type = draw_.one_in(2) ? DType::bfloat16 : draw_.float_type();
     const bool fp8 = inference && type != DType::float32 && draw_.one_in(4);
@@ -181,17 +217,18 @@ class Attention {
     if (fp8 && draw_.one_in(2)) type = kv_type;
 
     in_.q = draw_.input("q", type, shape_of(q_packed, sizes_.queries, heads_, size));
-    Extents keys = shape_of(k_packed, sizes_.keys, kv_heads, size);
+    Extents keys = shape_of(k_packed, sizes_.keys, kv_heads_, size);
     if (paged) {
       const Count page_size = draw_.pick({1, 16, 24, 64, 256});
       const Count pages = (sizes_.keys + page_size - 1) / page_size;
       sizes_.keys = pages * page_size;
-      keys = {sizes_.sequences * pages, page_size, kv_heads, size};
+      keys = {sizes_.sequences * pages, page_size, kv_heads_, size};
       in_.page_table = draw_.page_table(join(batch_, {pages}));
     }
     in_.k = draw_.input("k", kv_type, keys);
     keys[-1] = value_size;
-    in_.v = draw_.input("v", kv_type, keys);
+    const bool is_view = value_size <= size && draw_.flag("values_are_keys", is_latent_ ? 2 : 10);
+    in_.v = is_view ? first_columns(in_.k, value_size) : draw_.input("v", kv_type, keys);
 
     const auto offsets = [&](const char* name, Count longest) {
       return draw_.offsets(name, sizes_.sequences, packed_rows(longest), longest);
@@ -199,7 +236,7 @@ class Attention {
     if (q_packed) in_.cu_seqlens_q = offsets("cu_seqlens_q", sizes_.queries);
     if (k_packed) in_.cu_seqlens_k = offsets("cu_seqlens_k", sizes_.keys);
 
-    const Extents scales = join(batch_, {kv_heads});
+    const Extents scales = join(batch_, {kv_heads_});
     if (fp8 && draw_.one_in(2)) in_.q_descale = draw_.descale("q_descale", scales);
     if (fp8 && draw_.one_in(2)) in_.k_descale = draw_.descale("k_descale", scales);
     if (fp8 && draw_.one_in(2)) in_.v_descale = draw_.descale("v_descale", scales);
@@ -290,6 +327,9 @@ class Attention {
   Sizes sizes_;
   Extents batch_;
   Count heads_ = 0;
+  Count kv_heads_ = 0;
+  bool is_latent_ = false;  ///< One wide key head.
+  bool has_lists_ = false;
   rapt::AttentionInputs in_;
   rapt::AttentionOptions options_;
 };

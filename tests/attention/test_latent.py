@@ -1,0 +1,76 @@
+"""Latent attention without lists: many heads on one wide key head, which may hold the values."""
+
+import math
+
+import pytest
+import torch
+from cases import FP8, FP16, Case, check, check_case, fitted, over, with_lengths
+
+import rapt
+
+LATENT = Case(h=16, hk=1, d=576, dv=512, latent="value_dim")
+DECODE = LATENT.but(sq=1, sk=2500, page=64, inference=True)
+PREFILL = LATENT.but(sq=150, sk=333, causal=True)
+
+
+@over(
+    [
+        DECODE.but(h=8),
+        DECODE.but(h=16, sq=2, causal=True, page=16, latent="view"),
+        DECODE.but(h=32, sk=1300, d=512, sinks=True, page=None),
+        DECODE.but(h=128, sk=300),
+        DECODE.but(h=128, sk=300, sq=2, causal=True, d=512, latent=None, dtype=FP16),
+        DECODE.but(h=16, cache_dtype=FP8, descale="b"),
+        DECODE.but(h=16, deterministic=True, latent=None, page=None),
+    ]
+)
+def test_decoding_on_uneven_caches(case, device):
+    """Every slot past a sequence's end holds NaN."""
+    case = fitted(case.but(b=5), device)
+    lengths = [case.sk, 0, case.sk // 3, 1, min(65, case.sk - 1)]
+    arguments = with_lengths(case, lengths, device)
+    for x in filter(torch.is_tensor, (arguments["k"], arguments["v"])):
+        for sequence, length in enumerate(() if case.page else lengths):
+            x[sequence, length:] = math.nan
+    check(arguments)
+    rapt.check_errors()
+
+
+def test_decoding_on_one_long_cache(device):
+    check_case(fitted(DECODE.but(h=8, sk=17000), device), device)
+
+
+@over(
+    [
+        PREFILL.but(h=8, b=2, inference=True),
+        PREFILL.but(h=128, sq=21, inference=True, latent="view"),
+        PREFILL.but(h=32, d=512, window=(128, 0), sinks=True, inference=True, layout="bhsd"),
+        PREFILL.but(b=4, q_side="packed", k_side="used", page=64),
+        PREFILL.but(b=4, q_side="packed", k_side="used", page=16, cache_dtype=FP8, descale="1"),
+    ]
+)
+def test_prefill(case, device):
+    check_case(fitted(case, device), device)
+
+
+@over(
+    [
+        PREFILL,
+        PREFILL.but(h=8, causal=False, latent=None, dlse=True),
+        PREFILL.but(h=128, sq=21, sk=130, d=512, sinks=True, latent="view"),
+        PREFILL.but(h=32, b=3, sq=70, sk=130, d=512, q_side="gaps", k_side="gaps"),
+    ]
+)
+def test_training(case, device):
+    check_case(fitted(case, device), device)
+
+
+@pytest.mark.sanitize
+@over(
+    [
+        DECODE.but(b=3, sk=200, k_side="used"),
+        PREFILL.but(b=3, sq=9, sk=70, q_side="gaps", k_side="gaps"),
+    ]
+)
+def test_a_few_small_calls(case, device):
+    check_case(fitted(case, device), device)
