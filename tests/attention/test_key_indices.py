@@ -190,11 +190,11 @@ def test_every_way_to_say_that_the_values_are_the_keys(lists, device):
         require(dict(dk=dk.float() + dv), expected)
 
 
-def test_memory_does_not_follow_the_length(device):
-    """The scores of all these keys, which share one row of memory, would take a terabyte."""
-    k = torch.randn(1, 1, 1, 64, device=device).bfloat16().expand(1, 2**29, 1, 64)
-    q = torch.randn(1, 100, 8, 64, device=device).bfloat16()
-    lists = torch.randint(2**29, (1, 100, 1, 50), device=device)
+def test_time_and_memory_do_not_follow_the_length():
+    """These keys share one row of memory, which a GPU would first expand."""
+    k = torch.randn(1, 1, 1, 64).bfloat16().expand(1, 2**29, 1, 64)
+    q = torch.randn(1, 100, 8, 64).bfloat16()
+    lists = torch.randint(2**29, (1, 100, 1, 50))
     out = rapt.attention(q, k, k, key_indices=lists)
     require_values(dict(out=out), out=k[:, :1])
 
