@@ -84,6 +84,7 @@ def test_blocks_of_keys(case, device):
         LATENT.but(b=2, sq=3, sk=70, chosen=70, q_side="gaps", k_side="gaps", sinks=True),
         DECODE.but(h=16, sk=100, chosen=130, page=16, cache_dtype=FP8),
         SMALL.but(sq=9, chosen=11, index_block=7, mask="bqk", bias="hqk", dropout_p=0.2),
+        BLOCKS.but(h=16, hk=1, sk=200),
         SMALL.but(sq=9, k_side="used", deterministic=True),
     ]
 )

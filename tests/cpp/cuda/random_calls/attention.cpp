@@ -78,7 +78,9 @@ class Attention {
     options_.alibi_gradient = options_.training && in_.alibi_slopes && draw_.one_in(2);
     options_.return_max_scores = draw_.flag("max_scores", 6);
     options_.keeps_residual = draw_.flag("residual", 4);
-    if (draw_.flag("key_indices", is_latent_ ? 2 : 10)) draw_lists(in_, options_);
+    // Lists have kernels of their own for latent heads, and for blocks under plain scores.
+    const bool is_plain = !in_.bias && !in_.mask && !in_.packed_mask && !in_.page_table;
+    if (draw_.flag("key_indices", is_latent_ ? 2 : is_plain ? 5 : 16)) draw_lists(in_, options_);
   }
 
   void run() {
@@ -146,7 +148,7 @@ class Attention {
     if constexpr (requires { in.key_indices; }) {
       // The CPU reads the entries, which would have to follow each sequence's length.
       if (draw_.on_cpu() && (in_.cu_seqlens_k || in_.seqlens_k)) return;
-      const Count block = draw_.note("index_block", draw_.pick({1, 1, 1, 4, 24, 64, 128}));
+      const Count block = draw_.note("index_block", draw_.pick({1, 1, 4, 24, 64, 64, 128}));
       const Count slots = draw_.on_cpu() ? draw_.between(0, 150) : draw_.pick({0, 50, 640, 2048});
       const Extents queries =
           in_.cu_seqlens_q ? Extents{in_.q.shape[0]} : join(batch_, {sizes_.queries});

@@ -12,7 +12,7 @@
 namespace random_calls {
 namespace {
 
-constexpr int kSeeds = 4000;
+constexpr int kSeeds = 5000;
 
 void for_each_gpu_call(int seeds, const std::function<void(const Call&)>& visit) {
   for (int seed = 0; seed < seeds; ++seed) {
