@@ -28,14 +28,28 @@ struct QueryHeads {
   }
 };
 
+/// A tile of keys in the list of one fragment. A team's visits ascend.
+struct Visit {
+  static constexpr u32 kEnd = 0xffff;  ///< Follows the last.
+
+  u32 word;
+
+  static RAPT_INLINE Visit of(u32 place, bool is_partial, u32 fragment) {
+    return {8 * place + 4 * u32{is_partial} + fragment};
+  }
+  [[nodiscard]] RAPT_INLINE bool exists() const { return word != kEnd; }
+  [[nodiscard]] RAPT_INLINE u32 place() const { return word / 8; }  ///< In the union.
+  /// Whether the query sees only some of the keys.
+  [[nodiscard]] RAPT_INLINE bool is_partial() const { return (word & 4) != 0; }
+  [[nodiscard]] RAPT_INLINE u32 fragment() const { return word % 4; }  ///< Within the team.
+};
+
 template <BlocksConfig kConfig>
 class BlockStream {
  public:
   static constexpr int kKeys = BlocksConfig::kKeys;
   static constexpr int kTeamFragments = kConfig.team_warps * kConfig.fragments;
   static_assert(kTeamFragments <= 4);
-  /// A visit is 4 times its place in the union, plus its fragment within the team. This ends them.
-  static constexpr u32 kEnd = 0xffff;
 
   explicit RAPT_INLINE BlockStream(const Params& params) : params_(params) {}
 
@@ -72,9 +86,8 @@ class BlockStream {
     __syncwarp();
   }
 
-  /// A team's visits ascend.
-  static RAPT_INLINE u32 visit(int team, int index) {
-    return ptx::uniform(u32{state().visits[team][index]});
+  static RAPT_INLINE Visit visit(int team, int index) {
+    return {ptx::uniform(u32{state().visits[team][index]})};
   }
   static RAPT_INLINE int first_key(u32 place) { return state().tiles[place] * kKeys; }
   static RAPT_INLINE bool has_bad_entry(int fragment) { return state().bad[fragment]; }
@@ -88,7 +101,7 @@ class BlockStream {
   /// Each warp of a team calls it, when it has read the load for this many of the team's visits.
   RAPT_INLINE void release(u32 load, u32 visits) const {
     __syncwarp();
-    if (ptx::lane() == 0) {
+    if (ptx::elect()) {
       const u32 old =
           ptx::atom_shared_add_ordered(ptx::shared_address(&state().loads[load]), -visits);
       if (old % (1U << kStageShift) == visits)
@@ -101,6 +114,7 @@ class BlockStream {
   static constexpr int kVisits = kConfig.visits();
   static constexpr int kTeams = kConfig.warps / kConfig.team_warps;
   static constexpr int kTeamVisits = kVisits / kTeams;
+  static constexpr u32 kEnd = Visit::kEnd;
   static constexpr int kStageShift = 16;
   static constexpr auto kMap = kConfig.shared_map();
 
@@ -110,8 +124,8 @@ class BlockStream {
     u16 tiles[kVisits];      ///< Of the union.
     u16 visits[kTeams][kTeamVisits + 1];
     hopper::MappedRows::Place places[2];  ///< Of K and V.
-    int load_count;
-    int next_load;
+    u32 load_count;
+    u32 next_load;
     bool bad[kConfig.all_fragments()];
   };
   static_assert(sizeof(State) <= kMap.end - kMap.state);
@@ -120,9 +134,9 @@ class BlockStream {
   struct Scratch {
     u32 map[BlocksConfig::kMapWords];     ///< A bit for each tile in the union.
     u32 before[BlocksConfig::kMapWords];  ///< The bits in the earlier words.
-    u32 tiles[kVisits];                   ///< Of each visit, or `kEnd`, as the lists have them.
+    u32 tiles[kVisits];  ///< Of each visit: twice its tile, plus 1 if partial. Or `kEnd`.
   };
-  static_assert(sizeof(Scratch) <= kMap.state - kMap.stages);
+  static_assert(sizeof(Scratch) <= kConfig.stages * kConfig.stage_bytes());
 
   static RAPT_INLINE State& state() {
     return ptx::shared_object<State>(ptx::dynamic_shared() + kMap.state);
@@ -154,9 +168,11 @@ class BlockStream {
       *params_.status = 1;
     }
     const Range seen = sequence.keys_of_any({own.query, own.query + 1});
-    const u32 tile = key < 0 || seen.intersect({key, key + kKeys}).empty() ? kEnd : key / kKeys;
-    scratch().tiles[index] = tile;
-    if (tile != kEnd) atomicOr(&scratch().map[tile / 32], 1U << tile % 32);
+    const Range keys{key, key + kKeys};
+    const bool is_seen = key >= 0 && !seen.intersect(keys).empty();
+    const u32 tile = static_cast<u32>(key) / kKeys;
+    scratch().tiles[index] = is_seen ? 2 * tile + u32{!seen.covers(keys)} : kEnd;
+    if (is_seen) atomicOr(&scratch().map[tile / 32], 1U << tile % 32);
   }
 
   static RAPT_INLINE void number_union(const Sequence& sequence) {
@@ -177,25 +193,26 @@ class BlockStream {
   static RAPT_INLINE void place_visit(int index) {
     u32 team = index;
     const int own = divmod(team, kTeamVisits);
-    const u32 tile = scratch().tiles[index];
+    const u32 listed = scratch().tiles[index];
+    const u32 tile = listed / 2;
     int rank = 0;
 #pragma unroll 8
     for (int other = 0; other < kTeamVisits; ++other)
-      rank += int{scratch().tiles[team * kTeamVisits + other] < tile + u32{other < own}};
+      rank += int{scratch().tiles[team * kTeamVisits + other] < listed + u32{other < own}};
     u32 visit = kEnd;
-    if (tile != kEnd) {
+    if (listed != kEnd) {
       const u32 earlier = scratch().map[tile / 32] & ((1U << tile % 32) - 1);
       const u32 place = scratch().before[tile / 32] + __popc(earlier);
       state().tiles[place] = tile;
       atomicAdd(&state().loads[2 * place], kConfig.team_warps);
       atomicAdd(&state().loads[2 * place + 1], kConfig.team_warps);
-      visit = 4 * place + own / kConfig.list_tiles;
+      visit = Visit::of(place, listed % 2 != 0, own / kConfig.list_tiles).word;
     }
     state().visits[team][rank] = visit;
   }
 
   /// One thread calls it. Nothing else touches the load's word until its barrier has completed.
-  RAPT_INLINE void start_load(int load, u32 stage) const {
+  RAPT_INLINE void start_load(u32 load, u32 stage) const {
     State& own = state();
     if (load >= own.load_count) return;
     own.loads[load] += stage << kStageShift;

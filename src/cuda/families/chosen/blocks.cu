@@ -62,7 +62,6 @@ RAPT_INLINE void load_queries(const Params& params, const WorkTile& work_tile, i
 template <int kScores>
 RAPT_INLINE void mask(float (&scores)[kScores], int fragment, int first_key) {
   const Range seen = seen_by(fragment);
-  if (!ptx::any(!seen.covers({first_key, first_key + 2 * kScores}))) return;
   const int first = first_key + lane_column(ptx::lane_here());
 #pragma unroll
   for (int i = 0; i < kScores; ++i)
@@ -70,10 +69,9 @@ RAPT_INLINE void mask(float (&scores)[kScores], int fragment, int first_key) {
 }
 
 template <int kScores>
-RAPT_INLINE void gemm_qk(float (&scores)[kScores], int fragment, u32 tile, int first) {
+RAPT_INLINE void gemm_qk(float (&scores)[kScores], int fragment, u32 tile) {
   const auto queries = queries_of(fragment).blocks<Quarters::down_first, false>();
-  const auto keys =
-      portable::Operand<kConfig.k()>(tile).from_row(first).blocks<Quarters::across_first, false>();
+  const auto keys = portable::Operand<kConfig.k()>(tile).blocks<Quarters::across_first, false>();
 #pragma unroll
   for (int column = 0; column < kDepth; column += 16) {
     u32 left[1][4];
@@ -89,10 +87,8 @@ RAPT_INLINE void gemm_qk(float (&scores)[kScores], int fragment, u32 tile, int f
 }
 
 template <int kPairs>
-RAPT_INLINE void gemm_pv(float (&out)[kCount], const u32 (&probabilities)[kPairs], u32 tile,
-                         int first) {
-  const auto values =
-      portable::Operand<kConfig.v()>(tile).from_row(first).blocks<Quarters::down_first, true>();
+RAPT_INLINE void gemm_pv(float (&out)[kCount], const u32 (&probabilities)[kPairs], u32 tile) {
+  const auto values = portable::Operand<kConfig.v()>(tile).blocks<Quarters::down_first, true>();
 #pragma unroll
   for (int key = 0; key < 4 * kPairs; key += 16) {
 #pragma unroll
@@ -105,22 +101,17 @@ RAPT_INLINE void gemm_pv(float (&out)[kCount], const u32 (&probabilities)[kPairs
   }
 }
 
-/// Takes one fragment through tile `place` of the union.
-RAPT_INLINE void visit_tile(const Stream& stream, u32 place, int fragment, Partial& partial,
+RAPT_INLINE void visit_tile(const Stream& stream, Visit visit, int fragment, Partial& partial,
                             float scale_log2) {
-  constexpr int kStep = kConfig.step_keys;
-#pragma unroll 1
-  for (int first = 0; first < kKeys; first += kStep) {
-    float scores[kStep / 2] = {};
-    gemm_qk(scores, fragment, Stream::wait(2 * place), first);
-    if (first + kStep == kKeys) stream.release(2 * place, 1);
-    mask(scores, fragment, Stream::first_key(place) + first);
-    u32 probabilities[kStep / 4];
-    partial.softmax.exact_tile(scores, partial.out, scale_log2);
-    pack_fragment<kType>(scores, probabilities);
-    gemm_pv(partial.out, probabilities, Stream::wait(2 * place + 1), first);
-  }
-  stream.release(2 * place + 1, 1);
+  const u32 load = 2 * visit.place();
+  float scores[kKeys / 2] = {};
+  gemm_qk(scores, fragment, Stream::wait(load));
+  stream.release(load, 1);
+  if (visit.is_partial()) mask(scores, fragment, Stream::first_key(visit.place()));
+  u32 probabilities[kKeys / 4];
+  partial.softmax.next_tile(scores, probabilities, partial.out, scale_log2);
+  gemm_pv(partial.out, probabilities, Stream::wait(load + 1));
+  stream.release(load + 1, 1);
 }
 
 RAPT_INLINE void walk_by_warps(const Stream& stream, Partial (&partials)[kConfig.fragments],
@@ -128,12 +119,12 @@ RAPT_INLINE void walk_by_warps(const Stream& stream, Partial (&partials)[kConfig
   const int warp = ptx::warp();
 #pragma unroll 1
   for (int index = 0;; ++index) {
-    const u32 visit = Stream::visit(warp, index);
-    if (visit == Stream::kEnd) break;
+    const Visit visit = Stream::visit(warp, index);
+    if (!visit.exists()) break;
 #pragma unroll
     for (int i = 0; i < kConfig.fragments; ++i) {
-      if (kConfig.fragments == 1 || visit % 4 == i)
-        visit_tile(stream, visit / 4, warp * kConfig.fragments + i, partials[i], scale_log2);
+      if (kConfig.fragments == 1 || visit.fragment() == i)
+        visit_tile(stream, visit, warp * kConfig.fragments + i, partials[i], scale_log2);
     }
   }
 }
@@ -146,12 +137,14 @@ RAPT_INLINE void walk_by_warpgroups(const Stream& stream, Partial& partial, floa
   const Operand<kConfig.q().tile, Over::columns> queries(q_address(), warp / 4 * 64);
   int index = 0;
 #pragma unroll 1
-  for (u32 visit = Stream::visit(warp / 4, 0); visit != Stream::kEnd;) {
-    const u32 place = visit / 4;
+  for (Visit visit = Stream::visit(warp / 4, 0); visit.exists();) {
+    const u32 place = visit.place();
     u32 members = 0;
+    bool is_partial = false;
 #pragma unroll 1
-    while (visit / 4 == place && members >> visit % 4 == 0) {
-      members |= 1U << visit % 4;
+    while (visit.place() == place && members >> visit.fragment() == 0) {
+      members |= 1U << visit.fragment();
+      is_partial |= visit.is_partial();
       visit = Stream::visit(warp / 4, ++index);
     }
     float scores[kKeys / 2] = {};
@@ -164,7 +157,7 @@ RAPT_INLINE void walk_by_warpgroups(const Stream& stream, Partial& partial, floa
     ptx::pin(scores);
     stream.release(2 * place, __popc(members));
     if ((members >> warp % 4 & 1) != 0) {
-      mask(scores, warp, Stream::first_key(place));
+      if (is_partial) mask(scores, warp, Stream::first_key(place));
       partial.softmax.exact_tile(scores, partial.out, scale_log2);
     } else {
 #pragma unroll

@@ -61,9 +61,8 @@ struct BlocksConfig {
   int value_dim = 0;
   int list_tiles = 0;  ///< Tiles of keys in a list.
   int warps = 0;
-  int fragments = 1;      ///< For each warp. Each is up to 16 heads of one query.
-  int step_keys = kKeys;  ///< In one Q K^T.
-  int team_warps = 1;     ///< That multiply together: 1 by mma.sync, or 4 by wgmma.
+  int fragments = 1;   ///< For each warp. Each is up to 16 heads of one query.
+  int team_warps = 1;  ///< That multiply together: 1 by mma.sync, or 4 by wgmma.
   int stages = 0;
 
   [[nodiscard]] constexpr int threads() const { return 32 * warps; }

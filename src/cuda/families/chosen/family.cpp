@@ -95,10 +95,9 @@ struct ByBlocks {
     }
     // Lists of similar lengths share a kernel.
     kernel.list_tiles = round_up(choice.slots() / kKeys, 8);
-    kernel.warps = variant == 1 || variant == 2 ? 8 : 16;
-    kernel.fragments = variant == 1 ? 2 : variant == 2 ? 3 : 1;
-    kernel.step_keys = integer_setting("RAPT_X_CHOSEN_STEP", "keys", variant == 2 ? 32 : kKeys);
-    kernel.team_warps = variant == 4 ? 4 : 1;
+    kernel.warps = variant == 2 || variant == 3 ? 8 : variant == 5 ? 12 : 16;
+    kernel.fragments = kernel.warps == 8 ? variant : 1;
+    kernel.team_warps = variant >= 4 ? 4 : 1;
     kernel.stages = std::min((limits.shared_bytes - kernel.shared_bytes()) / kernel.stage_bytes(),
                              integer_setting("RAPT_X_CHOSEN_STAGES", "stages", 16));
     if (kernel.stages < kFewestStages) return {};
