@@ -269,7 +269,7 @@ RAPT_INLINE void differentiate(const ChosenBackwardParams& params, const Task& t
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
       Slab<Keys> keys;
-      keys.load(tile.k, task.column + i * kSlabColumns);
+      keys.load(tile.k, task.column, i * kSlabColumns);
       keys.add(dq + i * kSlabCount, ds);
     }
     key_gradients.add(tile, ds, scores);

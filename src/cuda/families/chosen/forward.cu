@@ -111,7 +111,7 @@ RAPT_INLINE void attend(const Params& params, const Task& task, int split) {
   Partial partial;
   bool bad = task.for_each_tile<Keys>(params, split, kConfig.splits, [&](const KeyTile& tile) {
     Slab<Values> values[kSlabs];
-    const auto load_values = [&](int i) { values[i].load(tile.v, task.column + i * kSlabColumns); };
+    const auto load_values = [&](int i) { values[i].load(tile.v, task.column, i * kSlabColumns); };
 #pragma unroll
     for (int i = 0; i < kSlabsAhead; ++i) load_values(i);
     Fragment scores = {};

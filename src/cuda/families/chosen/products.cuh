@@ -55,10 +55,12 @@ struct Matrix {
     return reinterpret_cast<u64>(tensor.at<char>(offset * bytes_of(kStored)));
   }
 
-  /// 16 bytes of `kType`, or zeros past the row's end.
-  static RAPT_INLINE ptx::Words load(u64 row, int column) {
-    const bool exists = row != 0 && column < kDim;
-    const u64 from = row + column * bytes_of(kStored);
+  /// 16 bytes of `kType`, or zeros past the row's end. They start at `column` plus `ahead`, which,
+  /// if a constant, becomes part of the instruction.
+  static RAPT_INLINE ptx::Words load(u64 row, int column, int ahead = 0) {
+    const bool exists = row != 0 && column < kDim - ahead;
+    const u64 from = row + u64{static_cast<u32>(column)} * bytes_of(kStored) +
+                     u64{static_cast<u32>(ahead)} * bytes_of(kStored);
     if constexpr (kStored == Scalar::float8_e4m3) {
       const uint2 eight = ptx::ld_global_v2_or_zeros(from, exists);
       return {{ptx::widen_e4m3<kType>(eight.x, 0), ptx::widen_e4m3<kType>(eight.x, 1),
@@ -78,7 +80,7 @@ class Dots {
       : rows_{rows[lane_row()], rows[lane_row() + 8]} {
 #pragma unroll
     for (int i = 0; kResident && i < 2 * kSteps; ++i)
-      kept_[i / 2][i % 2] = Left::load(rows_[i % 2], column_at(i / 2));
+      kept_[i / 2][i % 2] = Left::load(rows_[i % 2], first_column(), i / 2 * 32);
   }
 
   RAPT_INLINE void add(Fragment& dots, const RowAddresses& right) const {
@@ -86,15 +88,15 @@ class Dots {
       add_by_fmas(dots, right);
     } else {
       const u64 rows[2] = {right[lane_row()], right[lane_row() + 8]};
-#pragma unroll(kResident ? kSteps : 4)
+#pragma unroll(kStepsInFlight)
       for (int step = 0; step < kSteps; ++step) {
         ptx::Words a[2];
         ptx::Words b[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           if constexpr (kResident) a[half] = kept_[step][half];
-          if constexpr (!kResident) a[half] = Left::load(rows_[half], column_at(step));
-          b[half] = Right::load(rows[half], column_at(step));
+          if constexpr (!kResident) a[half] = Left::load(rows_[half], first_column(), step * 32);
+          b[half] = Right::load(rows[half], first_column(), step * 32);
         }
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
@@ -109,9 +111,11 @@ class Dots {
  private:
   static constexpr Scalar kType = Left::kElement;
   static constexpr int kSteps = ceil_div(Left::kColumns, 32);
+  /// Without a loop around a short row, ptxas 13.0 starts so many loads in backward that it spills.
+  static constexpr int kStepsInFlight = kResident ? kSteps : kSteps >= 8 ? 4 : 2;
   static_assert(!kResident || kType != Scalar::float32);
 
-  static RAPT_INLINE int column_at(int step) { return 32 * step + 4 * lane_column(); }
+  static RAPT_INLINE int first_column() { return 4 * lane_column(); }
 
   /// Each 16 columns are summed by themselves first, which keeps the error of a long sum small.
   RAPT_INLINE void add_by_fmas(Fragment& dots, const RowAddresses& right) const {
@@ -148,10 +152,11 @@ template <class Rows, bool = Rows::kElement == Scalar::float32>
 class Slab {
  public:
   /// Only starts the loads, so it can be called ahead.
-  RAPT_INLINE void load(const RowAddresses& rows, int column) {
+  RAPT_INLINE void load(const RowAddresses& rows, int column, int ahead = 0) {
 #pragma unroll
     for (int j = 0; j < 4; ++j)
-      rows_[j] = Rows::load(rows[lane_column() + j / 2 * 8 + j % 2], column + 8 * lane_row());
+      rows_[j] =
+          Rows::load(rows[lane_column() + j / 2 * 8 + j % 2], column + 8 * lane_row(), ahead);
   }
 
   RAPT_INLINE void add(float* sums, const Fragment& weights) const {
@@ -173,9 +178,9 @@ class Slab {
 template <class Rows>
 class Slab<Rows, true> {
  public:
-  RAPT_INLINE void load(const RowAddresses& rows, int column) {
+  RAPT_INLINE void load(const RowAddresses& rows, int column, int ahead = 0) {
     rows_ = rows;
-    column_ = column + 8 * lane_column();
+    column_ = column + ahead + 8 * lane_column();
   }
 
   /// The 16 rows are summed by themselves first.
@@ -191,7 +196,7 @@ class Slab<Rows, true> {
         const float both[2] = {ptx::shfl(weights[i], from), ptx::shfl(weights[i + 2], from)};
 #pragma unroll
         for (int column = 0; column < 16; column += 4) {
-          const ptx::Words quad = Rows::load(row, column_ + column);
+          const ptx::Words quad = Rows::load(row, column_, column);
 #pragma unroll
           for (int j = 0; j < 8; ++j) {
             float& sum = own[slab_register(j / 4, column + j % 4)];
