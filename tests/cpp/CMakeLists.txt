@@ -4,6 +4,9 @@ endif()
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Test code takes far longer to compile than to run.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+
 function(rapt_add_test name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE rapt rapt_internal GTest::gmock GTest::gtest_main)

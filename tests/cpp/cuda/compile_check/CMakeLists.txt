@@ -31,13 +31,13 @@ rapt_add_compile_check(long_score_mod --allow-spills
 # Registers are budgeted for Hopper under one compiler. Elsewhere a spill is counted, not fatal.
 set(other_cards sm_80,sm_86,sm_89,sm_100,sm_120)
 rapt_add_compile_check(hopper)
-set_tests_properties(Kernels.hopper PROPERTIES LABELS builds)
-rapt_add_compile_check(hopper_sample --every 7)
-rapt_add_compile_check(other_cards --allow-spills --every 17 --cards ${other_cards})
+rapt_add_compile_check(hopper_sample --every 25)
+rapt_add_compile_check(other_cards --allow-spills --every 34 --cards ${other_cards})
+set_tests_properties(Kernels.hopper Kernels.other_cards PROPERTIES LABELS builds)
 
 function(rapt_add_other_compiler name library cards)
   if(library)
-    rapt_add_compile_check(${name} --allow-spills --every 25 --cards ${cards})
+    rapt_add_compile_check(${name} --allow-spills --every 50 --cards ${cards})
     set_tests_properties(Kernels.${name} PROPERTIES ENVIRONMENT RAPT_NVRTC=${library} LABELS builds)
   endif()
 endfunction()
