@@ -1,8 +1,10 @@
 """The `device` fixture, which runs a test on every back end, and the handling of GPU faults."""
 
 import contextlib
+import gc
 import os
 
+import gpu_memory
 import pytest
 import torch
 from poison import new_poisoned
@@ -29,16 +31,48 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported now stays, so the garbage collector need never visit it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def worker_count(config):
+    return getattr(config, "workerinput", {}).get("workercount", 1)
+
+
+def slow_ones_first(items, workers):
+    """Puts some at the start of each of the ranges that `--dist worksteal` first deals out."""
+    slow, rest, ordered = [], [], []
+    for item in items:
+        is_slow = item.get_closest_marker("slow") and item.get_closest_marker("gpu")
+        (slow if is_slow else rest).append(item)
+    for worker in range(workers):
+        first = slow[worker::workers]
+        room = max(0, (len(items) - len(ordered)) // (workers - worker) - len(first))
+        ordered, rest = ordered + first + rest[:room], rest[room:]
+    return ordered + rest
+
+
+@pytest.hookimpl(trylast=True)  # After -m and -k.
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("stress"):
         heavy = {x for x in items if x.get_closest_marker("stress") and x.get_closest_marker("gpu")}
         config.hook.pytest_deselected(items=list(heavy))
         items[:] = [item for item in items if item not in heavy]
+    items[:] = slow_ones_first(items, worker_count(config))
 
 
 def pytest_configure(config):
-    if workers := getattr(config, "workerinput", {}).get("workercount"):
+    if (workers := worker_count(config)) > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+        # Inductor would start a process for each core, in each worker.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 @pytest.fixture(params=["cpu", ON_GPU])
@@ -49,6 +83,13 @@ def device(request):
 @pytest.fixture(params=[ON_GPU])
 def gpu(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def much_memory(request):
+    on_gpu = request.node.get_closest_marker("gpu")
+    with gpu_memory.turn(torch.device("cuda" if on_gpu else "cpu")):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +116,7 @@ def pytest_runtest_protocol(item):
             torch.cuda.synchronize()
             with contextlib.suppress(rapt.BadLengthsError):  # It would fail the next test.
                 rapt.check_errors()
-            if torch.cuda.memory_reserved() > 2**31:  # All workers share the one GPU.
+            if torch.cuda.memory_reserved() > gpu_memory.SHARE:
                 torch.cuda.empty_cache()
         except RuntimeError:
             if hasattr(item.config, "workerinput"):

@@ -31,7 +31,8 @@ model, batch = torch.nn.TransformerEncoderLayer(64, 2), torch.randn(5, 2, 64)
 """
 PAGE_CONTEXT = {
     "rows.md": "bias = torch.zeros(4096)",
-    "testing.md": f"import sys; sys.path.append('{ROOT}/tests/attention'); from cases import *",
+    "testing.md": f"import sys; sys.path += ['{ROOT}/tests', '{ROOT}/tests/attention']\n"
+    "from cases import *",
 }
 CPP_CONTEXT = """
 #include <algorithm>

@@ -165,6 +165,7 @@ print(*system.kernel_counts())
 """
 
 
+@pytest.mark.slow
 def test_a_gpu_finds_what_was_compiled_without_it(gpu, command):
     name = re.search(r"GPU 0: .*compiling ahead is (\S+)", command("info"))
     if not name:

@@ -1,13 +1,16 @@
 """Describes attention problems, makes their tensors and holds Rapt's results to the reference."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import random
 
+import gpu_memory
 import pytest
 import torch
 from mask_programs import random_lists
+from sampling import param
 from torch.utils._pytree import tree_map
 
 import rapt
@@ -341,13 +344,14 @@ def misaligned(x):
     return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
 
 
-def over(variants, shapes=({},)):
+def over(variants, shapes=({},), stress=lambda case: False):
     """Runs a test on each variant in each shape.
 
-    Cases that share a compiled kernel stay next to each other, and so mostly in one process.
+    Cases that share a compiled kernel stay next to each other, and so mostly in one process. A GPU
+    takes the cases for which `stress` holds only with --stress.
     """
     cases = [variant.but(**shape) for variant in variants for shape in shapes]
-    return pytest.mark.parametrize("case", cases, ids=str)
+    return pytest.mark.parametrize("case", [param(x, stress=stress(x)) for x in cases], ids=str)
 
 
 def attention(**arguments):
@@ -373,21 +377,37 @@ def random_dlse(arguments):
     return values if arguments.get("layout") == "bhsd" and q.ndim > 3 else values.mT.contiguous()
 
 
+def padded_scores(arguments):
+    """The batch's shape, and the heads, rows and columns, of the reference's scores."""
+
+    def extents(name):
+        x, offsets = arguments[name], arguments.get(f"cu_seqlens_{name}")
+        if offsets is not None:
+            return (len(offsets) - 1,), max(offsets.diff().tolist(), default=0), x.shape[-2]
+        x = x.transpose(-2, -3) if arguments.get("layout") == "bhsd" else x
+        return x.shape[:-3], *x.shape[-3:-1]
+
+    (batch, rows, heads), (_, columns, _) = extents("q"), extents("k")
+    if (table := arguments.get("page_table")) is not None:
+        columns = table.shape[-1] * arguments["k"].shape[1]
+    return batch, heads, rows, columns
+
+
+def room_for_reference(arguments, out):
+    """Waits for this worker's turn if the reference needs more than its share of the GPU."""
+    batch, heads, rows, columns = padded_scores(arguments)
+    channels = arguments["q"].shape[-1] + out.shape[-1]
+    # The reference holds about nine float64 copies of the scores, and seven of the other tensors.
+    copies = 9 * rows * columns + 7 * (rows + columns) * channels
+    is_large = 8 * math.prod(batch) * heads * copies > gpu_memory.SHARE
+    return gpu_memory.turn(out.device) if is_large else contextlib.nullcontext()
+
+
 def for_reference(arguments):
     """The same call in the reference's terms: the dropout key becomes the mask it stands for."""
     arguments = {name: x for name, x in arguments.items() if name != "deterministic"}
     if (key := arguments.pop("dropout_key", None)) is not None:
-
-        def extents(name):
-            x, offsets = arguments[name], arguments.get(f"cu_seqlens_{name}")
-            if offsets is not None:
-                return (len(offsets) - 1,), int(offsets.diff().max()), x.shape[-2]
-            x = x.transpose(-2, -3) if arguments.get("layout") == "bhsd" else x
-            return x.shape[:-3], *x.shape[-3:-1]
-
-        (batch, rows, heads), (_, columns, _) = extents("q"), extents("k")
-        if (table := arguments.get("page_table")) is not None:
-            columns = table.shape[-1] * arguments["k"].shape[1]
+        batch, heads, rows, columns = padded_scores(arguments)
         axes = map(range, (math.prod(batch), heads, rows))
         keep = reference.dropout_keep(key, arguments["dropout_p"], *axes, columns)
         arguments["keep"] = keep.unflatten(0, batch)
@@ -406,10 +426,25 @@ def check(arguments, dout="random", dlse=None, function=attention):
     if isinstance(dout, str):
         dout = random_dout(arguments) if accuracy.learned(arguments) else None
     results = run(arguments, dout, dlse, function)
-    expected = accuracy.expect(for_reference(arguments), dout, dlse)
-    require(results, expected)
-    if arguments["q"].dtype == FP8:
-        require(dict(out=rapt.attention(**arguments, return_lse=True)[0]), expected)
+    with room_for_reference(arguments, results["out"]):
+        expected = accuracy.expect(for_reference(arguments), dout, dlse)
+        require(results, expected)
+        if arguments["q"].dtype == FP8:
+            require(dict(out=rapt.attention(**arguments, return_lse=True)[0]), expected)
+        del expected
+    return results
+
+
+def check_uneven(arguments, dout):
+    """`check` of a packed batch that is too large once padded, against one masked sequence.
+
+    If it is causal, its queries and keys have the same offsets.
+    """
+    formula = for_reference(arguments)
+    lengths = [formula.pop(f"cu_seqlens_{name}").diff() for name in "qk"]
+    of_query, of_key = map(torch.repeat_interleave, lengths)
+    results = run(arguments, dout)
+    require(results, accuracy.expect(formula | dict(mask=of_query[:, None] == of_key), dout))
     return results
 
 

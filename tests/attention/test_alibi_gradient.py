@@ -29,7 +29,8 @@ def slope_gradient(arguments, dout):
         LEARNED.but(dtype=FP32, alibi="bh", layout="bhsd"),
         EVERY_OPTION.but(learned_alibi=True, **PACKED),
         EVERY_OPTION.but(learned_alibi=True, dtype=FP32, sq=140),
-    ]
+    ],
+    stress=lambda case: case.dtype == FP32 and case.softcap,
 )
 def test_the_accuracy_rule(case, device):
     arguments = case.arguments(device)

@@ -138,6 +138,7 @@ LEARNED = Case(
         dict(dtype=FP32),
         dict(outer=2, deterministic=True),
     ],
+    stress=lambda case: case.dtype == FP32 and case.alibi == "bh",
 )
 def test_a_bad_sequence_shows_in_every_gradient_that_it_adds_to(case, gpu):
     """A tensor with a batch axis keeps the other sequences' slices."""

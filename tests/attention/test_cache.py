@@ -150,6 +150,7 @@ def test_unused_slots_are_never_read(garbage, case, device):
 
 
 @over([DECODE, CHUNK], [dict(page=16), dict(page=1)])
+@pytest.mark.usefixtures("much_memory")
 def test_pages_beyond_32_bits(case, device):
     arguments = with_lengths(case.but(sk=3 * case.page), [3 * case.page], device)
     storage = torch.empty(4 * 2**30 + 2**20, dtype=BF16, device=device)

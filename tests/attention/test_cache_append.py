@@ -170,6 +170,7 @@ def test_strides(order, device):
 
 
 @pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.usefixtures("much_memory")
 def test_slots_beyond_32_bits(paged, device):
     storage = torch.empty(4 * 2**30 + 2**20, dtype=BF16, device=device)
     k_cache, v_cache = (

@@ -20,6 +20,7 @@ from cases import (
     require_same,
     run,
 )
+from sampling import param
 from torch.utils.checkpoint import checkpoint
 
 import rapt
@@ -73,8 +74,15 @@ def with_one_key_for_each_row(case, how, device):
     return case.arguments(device) | {"bias": ~shown * torch.tensor(-30).to(device, case.dtype)}
 
 
-@pytest.mark.parametrize("how", ["length", "window", "causal", "mask", "dominance"])
-@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "how"),
+    [
+        param(dtype, how, stress=dtype != BF16 and how not in ("length", "dominance"))
+        for dtype in (BF16, FP16, FP32)
+        for how in ("length", "window", "causal", "mask", "dominance")
+    ],
+    ids=str,
+)
 def test_gradients_cancel_where_a_row_attends_to_one_key(dtype, how, device):
     shapes = [(1, 5), (3, 300), (70, 70), (130, 300)]
     rates = [0.001, 0.1, 0.3, 0.9]

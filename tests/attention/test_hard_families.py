@@ -161,6 +161,7 @@ def test_a_masked_key_may_hold_nan(case, device):
 
 
 @in_each_family
+@pytest.mark.usefixtures("much_memory")
 def test_offsets_beyond_32_bits(case, device):
     arguments = case.but(b=3).arguments(device)
     arguments["dout"] = dout_of(case, arguments)

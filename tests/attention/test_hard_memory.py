@@ -99,6 +99,7 @@ def test_rows_that_nobody_owns_are_zero(offsets, used, unowned, device):
     require_same(rows, dict.fromkeys(rows, 0))
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_offsets_beyond_32_bits(device):
     arguments = Case(b=5, sq=200, bias="bhqk").arguments(device)
     arguments["dout"] = random_dout(arguments)

@@ -88,6 +88,7 @@ def test_changing_inputs(name, gpu):
         require_values(result, roundings=2, **settled[turn % 2])
 
 
+@pytest.mark.slow
 def test_changing_inputs_with_slow_auxiliary_kernels(gpu):
     tests = f"{__file__}::test_changing_inputs"
     python("-m", "pytest", "-q", tests, env={"RAPT_CUDA_DELAY_US": "300"})
@@ -116,5 +117,6 @@ step()
 
 
 @pytest.mark.parametrize("kind", ["green", "own"])
+@pytest.mark.slow
 def test_a_call_runs_in_the_callers_context(kind, gpu):
     python("-c", LATE_QUERIES, kind)

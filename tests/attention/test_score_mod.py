@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import BF16, FP16, FP32
+from sampling import param
 
 import rapt
 from rapt import reference, system
@@ -342,7 +343,7 @@ def random_function(rng):
     return f"lambda t, ids: lambda x, b, h, i, j: x / 2 + t[j] + {real(2)}"
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [param(seed, stress=seed >= 2) for seed in range(40)])
 def test_random_functions(seed, device):
     if device.type == "cuda" and seed >= 8:
         pytest.skip("each function costs a GPU several compilations")

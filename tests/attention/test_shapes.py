@@ -46,6 +46,7 @@ CROWDED = dict(crowded=True, h=4, hk=2, sq=290, sk=395)
         Case(d=200, dv=40, dtype=FP32, causal=True),
     ],
     [CROWDED],
+    stress=lambda case: case.d in (56, 104, 216, 445) or (case.d, case.dtype) == (512, FP16),
 )
 def test_head_sizes(case, device):
     check_case(case, device)

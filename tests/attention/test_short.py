@@ -10,6 +10,7 @@ from cases import (
     Case,
     attention,
     check,
+    check_uneven,
     for_reference,
     over,
     plan_of,
@@ -184,7 +185,7 @@ def test_a_mixed_batch_keeps_its_sequences_apart(hopper):
     arguments["cu_seqlens_q"], arguments["cu_seqlens_k"] = offsets.T.contiguous()
     assert "short backward" in rapt.explain(**arguments)
     dout = random_dout(arguments)
-    clean = check(arguments, dout)
+    clean = check_uneven(arguments, dout)
 
     spoilt = dict.fromkeys(("q", "out", "dq"), slice(q_start, q_end))
     spoilt |= dict.fromkeys(("k", "v", "dk", "dv"), slice(k_start, k_end))

@@ -12,6 +12,7 @@ from cases import (
     Case,
     check,
     check_case,
+    check_uneven,
     for_reference,
     integers,
     over,
@@ -205,7 +206,7 @@ def test_one_long_sequence_among_many_tiny_ones(gpu):
     plan = plan_of(arguments)
     assert "short backward" in plan
     assert "\nbackward: tiles of 64 queries x 128 keys" in plan
-    check(arguments)
+    check_uneven(arguments, random_dout(arguments))
 
 
 def test_a_pool_with_odd_rows_may_hold_far_more_than_is_used(device):

@@ -155,6 +155,7 @@ def test_a_first_call_may_come_from_inside_a_transform(device):
 
 
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.slow
 def test_compiled_code_follows_the_switch(training, device):
     module = nn.MultiheadAttention(128, 2, batch_first=True).to(device, dtype_for(device))
     module.train(training)

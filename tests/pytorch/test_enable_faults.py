@@ -101,6 +101,7 @@ def test_a_report_of_bad_lengths_is_not_taken_for_a_refusal(monkeypatch):
         attend(torch.randn(1, 2, 9, 8))
 
 
+@pytest.mark.slow
 def test_a_program_trains_without_nvrtc(gpu, tmp_path):
     script = """
 import warnings, torch, rapt

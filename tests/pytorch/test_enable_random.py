@@ -165,8 +165,9 @@ def check_program(seed, context, device):
 
 
 @pytest.mark.parametrize("context", CONTEXTS)
-def test_random_programs(context, device, subtests):
-    count = 3 if context == "compiled" else {"cpu": 60, "cuda": 20}[device.type]
+def test_random_programs(context, device, subtests, pytestconfig):
+    on_gpu = 20 if pytestconfig.getoption("stress") else 10
+    count = 3 if context == "compiled" else {"cpu": 60, "cuda": on_gpu}[device.type]
     reached = 0
     for seed in range(count):
         with subtests.test(seed=seed):

@@ -70,6 +70,7 @@ def test_opcheck_of_pack_mask(shape, device):
     torch.library.opcheck(torch.ops.rapt.pack_mask, (normal(device, *shape) > 0,))
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_length(device):
     def model(x, bias, lengths):
         q, k, v = x.unbind(2)
@@ -410,6 +411,7 @@ def test_derivatives_that_do_not_exist_raise(device):
         dq.sum().backward()
 
 
+@pytest.mark.slow
 def test_a_graph_can_be_captured_before_anything_is_compiled(gpu, tmp_path):
     script = """
 import torch, rapt

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from row_cases import randn
+from sampling import crossed
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -44,8 +45,10 @@ def check_softmax(function, x, hidden=None, **options):
     assert not accuracy.mismatches(accuracy.evaluate_rows(function, {"x": x}, dy), expected)
 
 
-@pytest.mark.parametrize("shape", [(4, 12, 24, 24), (32, 12, 4, 214)])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    crossed([(4, 12, 24, 24), (32, 12, 4, 214)], [torch.float16, torch.bfloat16]),
+)
 @pytest.mark.parametrize("kind", AttnMaskType)
 @pytest.mark.parametrize(("fusion", "scale"), [(True, None), (True, 2.0), (False, 2.0)])
 @pytest.mark.parametrize("masked", [False, True])
@@ -140,8 +143,7 @@ def check_layer_norm_extension(module, x, dtype, memory_efficient):
     assert_near_layer_norm((z, *gradients[:3]), x, gamma, beta, dz)
 
 
-@pytest.mark.parametrize("memory_efficient", [False, True])
-@pytest.mark.parametrize("hidden", HIDDEN_SIZES)
+@pytest.mark.parametrize(("hidden", "memory_efficient"), crossed(HIDDEN_SIZES, [False, True]))
 def test_layer_norm_extension_at_every_size(device, extension, hidden, memory_efficient):
     x = randn(512 if device.type == "cuda" else 8, hidden, device=device, dtype=torch.float16)
     check_layer_norm_extension(extension("fast_layer_norm"), x, x.dtype, memory_efficient)

@@ -12,6 +12,7 @@ from row_cases import (
     rows_for,
     run_norm,
 )
+from sampling import crossed
 from torch.nn import functional
 
 import rapt
@@ -22,17 +23,16 @@ def random_inputs(*shape, device, dtype=torch.bfloat16):
     return {name: randn(*size, device=device, dtype=dtype) for name, size in shapes.items()}
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize(
-    ("dtype", "parameter_dtype", "centred"),
-    [
-        (torch.bfloat16, torch.bfloat16, True),
-        (torch.float16, torch.float32, False),
-        (torch.float32, torch.float32, True),
-    ],
-    ids=["bfloat16", "mixed-rms", "float32"],
-)
-def test_any_width(device, width, dtype, parameter_dtype, centred):
+KINDS = {
+    "bfloat16": (torch.bfloat16, torch.bfloat16, True),
+    "mixed-rms": (torch.float16, torch.float32, False),
+    "float32": (torch.float32, torch.float32, True),
+}
+
+
+@pytest.mark.parametrize(("kind", "width"), crossed(KINDS, WIDTHS))
+def test_any_width(device, kind, width):
+    dtype, parameter_dtype, centred = KINDS[kind]
     x = randn(rows_for(width), width, device=device, dtype=dtype) + 1
     weight, bias = (randn(width, device=device, dtype=parameter_dtype) for _ in range(2))
     check_norm(x, weight, bias if centred else None, centred)
@@ -61,8 +61,7 @@ def test_gradients_do_not_depend_on_the_number_of_threads():
     assert_same_bits(*results[:2])
 
 
-@pytest.mark.parametrize("width", [96, 99])
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("width", "dtype"), crossed([96, 99], DTYPES[1:]), ids=str)
 @pytest.mark.parametrize(
     "types",
     [(None, None), (None, torch.float16), (torch.bfloat16, None), (torch.float32, torch.float32)],

@@ -12,6 +12,7 @@ from row_cases import (
     rows_for,
     run_softmax,
 )
+from sampling import crossed
 
 import rapt
 
@@ -20,13 +21,16 @@ def random_mask(*shape, device):
     return torch.rand(shape, device=device) > 0.3
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize(
-    ("dtype", "masked", "causal"),
-    [(torch.bfloat16, True, False), (torch.float16, False, True), (torch.float32, True, True)],
-    ids=["bfloat16-mask", "float16-causal", "float32-both"],
-)
-def test_any_width(device, width, dtype, masked, causal):
+KINDS = {
+    "bfloat16-mask": (torch.bfloat16, True, False),
+    "float16-causal": (torch.float16, False, True),
+    "float32-both": (torch.float32, True, True),
+}
+
+
+@pytest.mark.parametrize(("kind", "width"), crossed(KINDS, WIDTHS))
+def test_any_width(device, kind, width):
+    dtype, masked, causal = KINDS[kind]
     rows = rows_for(width)
     mask = random_mask(rows, width, device=device) if masked else None
     x = 4 * randn(2, rows, width, device=device, dtype=dtype)
@@ -105,9 +109,8 @@ def test_odd_scales(device, scale):
     check_softmax(randn(5, 5, device=device, dtype=torch.float32), scale=scale, causal=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("width", [64, 77])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "dtype"), crossed(LAYOUTS, DTYPES[1:]), ids=str)
 def test_a_view_equals_its_contiguous_copy(device, layout, width, dtype):
     x, dy = (randn(4, 3, 5, width, device=device, dtype=dtype) for _ in range(2))
     mask = random_mask(4, 1, 5, width, device=device)
@@ -137,6 +140,7 @@ def test_empty_tensors(device, shape):
     assert [t.shape for t in run_softmax(x, x, causal=True).values()] == [shape, shape]
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_rows_further_apart_than_32_bits(gpu):
     x = torch.empty(4 * 2**30 + 77, dtype=torch.bfloat16, device=gpu).as_strided(
         (5, 77), (2**30, 1)
@@ -145,6 +149,7 @@ def test_rows_further_apart_than_32_bits(gpu):
     assert_same_bits(run_softmax(x, x), run_softmax(x.contiguous(), x.contiguous()))
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_more_than_2_to_the_31_elements(gpu):
     x = torch.empty(2**21 + 3, 1025, dtype=torch.bfloat16, device=gpu).normal_()
     y = rapt.softmax(x)
