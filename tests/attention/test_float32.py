@@ -71,3 +71,9 @@ def test_a_tiny_channel_of_values_keeps_its_digits(scale, device):
 def test_a_gradient_far_from_one(scale, device):
     arguments = CASE.arguments(device)
     check(arguments, random_dout(arguments) * scale)
+
+
+def test_large_scores_of_wide_heads_on_the_cpu():
+    for seed in range(12):
+        case = CASE.but(d=224, h=4, sq=70, scale=3.0, seed=seed)
+        check(case.arguments(torch.device("cpu")))

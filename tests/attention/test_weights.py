@@ -62,6 +62,24 @@ def test_rows_sum_to_one_whatever_the_size_of_the_scores(size, device):
     require_values(dict(sums=weights_of(arguments, dtype=FP32).sum(-1)), sums=1, roundings=256)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(dtype=FP32, d=224, scale=3.0, inference=True, **options)
+        for options in (
+            dict(sq=3, sk=5),
+            dict(sq=2, sk=60, sinks=True),
+            dict(sq=5, sk=70, causal=True, bias="hk", alibi="h"),
+        )
+    ],
+    ids=str,
+)
+def test_few_large_float32_scores(case):
+    """With so few, plain's error is often small by chance."""
+    for seed in range(40):
+        check_weights(case.but(seed=seed).arguments(torch.device("cpu")))
+
+
 def test_a_score_function_and_the_gradient_of_its_table(device):
     arguments = SMALL.but(causal=True).arguments(device)
     table = torch.randn(4, 201, device=device, requires_grad=True)

@@ -295,7 +295,7 @@ class BackwardKernel {
       few::HeadRows nothing(rows_.k({}), 1);
       few::dot(rows_, {rows_.k(keys), 1}, tile.q, scores, buffers_.staging, nothing);
     } else {
-      score_gemms_.dot(buffers_.k, tile.q, problem_.head_dim, shape, scores);
+      score_gemms_.dot_for_scores(buffers_.k, tile.q, problem_, shape, scores);
     }
     tile.rules.score(scores, keys, &buffers_.derivatives);
     gemms_.dot(v_, tile.dout, problem_.value_dim, shape, dscores);

@@ -146,7 +146,7 @@ class ForwardKernel {
       const Range keys = tile.rules.visible(all_keys);
       if (keys.empty()) continue;
       const TileShape shape = tile.rules.shape(keys);
-      gemms_.dot(buffers_.k, tile.q, problem_.head_dim, shape, buffers_.scores);
+      gemms_.dot_for_scores(buffers_.k, tile.q, problem_, shape, buffers_.scores);
       softmax(tile, keys, buffers_.scores, nullptr);
       gemms_.add_over_keys(buffers_.scores, v_, problem_.value_dim, shape, out_of(tile),
                            std::exchange(tile.started, true));

@@ -66,7 +66,7 @@ class TangentKernel {
     const TileShape shape = tile.rules.shape(keys);
     const Matrix probs = buffers_.scores;
     const Matrix moved = buffers_.score_tangents;
-    gemms_.dot(buffers_.k, tile.q, problem_.head_dim, shape, probs);
+    gemms_.dot_for_scores(buffers_.k, tile.q, problem_, shape, probs);
     tile.rules.score(probs, keys, &buffers_.derivatives);
     differentiate_scores(tile, keys);
 

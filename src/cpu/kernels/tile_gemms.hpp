@@ -57,15 +57,30 @@ class TileGemms {
     return seen;
   }
 
-  void dot(Matrix keys_along, Matrix panel, int columns, TileShape shape, Matrix tile) const {
+  void dot(Matrix keys_along, Matrix panel, int columns, TileShape shape, Matrix tile,
+           bool add = false) const {
     multiply({.a = as_is(keys_along),
               .b = panel,
               .c = tile,
               .rows = shape.keys,
               .columns = shape.lanes,
               .depth = columns,
+              .add = add,
               .diagonal = shape.diagonal,
               .prefetcher = prefetcher_});
+  }
+
+  /// The `dot` of keys and queries. Softmax turns its absolute error into a relative one, which
+  /// float32 results show. One running sum of D terms would be off by sqrt(D / 2) roundings of the
+  /// total, so for those it is summed in segments.
+  void dot_for_scores(Matrix keys_along, Matrix panel, const Problem& problem, TileShape shape,
+                      Matrix tile) const {
+    const int columns = problem.head_dim;
+    const int segment = problem.type == Scalar::float32 ? 32 : columns;
+    for (int first = 0; first < columns; first += segment) {
+      dot(keys_along.from_column(first), panel.from_row(first), min(segment, columns - first),
+          shape, tile, first > 0);
+    }
   }
 
   // Reductions over keys: O += P V and dQ += dS K.

@@ -1,12 +1,57 @@
 // The kernel of `attention_weights`. A tile of queries keeps its scores for all keys, so one GEMM
-// serves the maximum, the sum and the probabilities. That GEMM is always in float32.
+// serves the maximum, the sum and the probabilities. That GEMM is in float32.
+//
+// A float32 weight shows the whole rounding error of its score, which grows with the score. So
+// large scores are computed again, in float64, and the row's maximum is taken out before they are
+// rounded. The scores that have any weight are then small, and so are their errors.
 #include "cpu/weights.hpp"
+
+#include <algorithm>
 
 #include "cpu/kernels/epilogue.hpp"
 
 namespace rapt::cpu {
 namespace RAPT_ISA {
 namespace {
+
+using Doubles = double __attribute__((vector_size(sizeof(Floats))));
+using HalfFloats = float __attribute__((vector_size(sizeof(Floats) / 2)));
+constexpr int kHalf = kLanes / 2;
+
+/// GCC 12 takes several instructions for a `__builtin_convertvector` to this type.
+Doubles load_widened(const float* from) {
+  return [=]<int... kLane>(std::integer_sequence<int, kLane...>) { return Doubles{from[kLane]...}; }
+  (std::make_integer_sequence<int, kHalf>{});
+}
+
+/// `TileGemms::dot` in float64, less each lane's pivot. `spare` is as large as `keys`.
+[[gnu::noinline]] void exact_dots(Matrix keys, Matrix panel, int columns, const double* pivots,
+                                  TileShape shape, Matrix spare, Matrix tile) {
+  for (int first = 0; first < shape.keys; first += kMinRows) {
+    const auto wide_key = [&](int i, int column) { return spare[2 * i] + 2 * column; };
+    for (int i = 0; i < kMinRows; ++i) {
+      const float* key = keys[min(first + i, shape.keys - 1)];
+      for (int column = 0; column < columns; ++column) {
+        write<double>(wide_key(i, column), key[column]);
+      }
+    }
+    for (int lane = 0; lane < shape.lanes; lane += kLanes) {
+      Doubles sums[2][kMinRows] = {};
+      for (int column = 0; column < columns; ++column) {
+        interleave<2>([&](int half) {
+          const Doubles queries = load_widened(panel[column] + lane + half * kHalf);
+          interleave<kMinRows>(
+              [&](int i) { sums[half][i] += queries * read<double>(wide_key(i, column)); });
+        });
+      }
+      interleave<2 * kMinRows>([&](int i) {
+        const int from = lane + i % 2 * kHalf;
+        const Doubles dots = sums[i % 2][i / 2] - read<Doubles>(pivots + from);
+        write(tile[first + i / 2] + from, __builtin_convertvector(dots, HalfFloats));
+      });
+    }
+  }
+}
 
 /// One head's probabilities for a tile of queries.
 class HeadWeights {
@@ -51,15 +96,29 @@ class HeadWeights {
 
   /// And each query's maximum.
   void find_scores() {
-    const TileGemms gemms(GemmKind::floats, prefetcher_, buffers_.staging);
     const Rows q = rows_.like_q(call_.operands.q, rules_.queries());
-    static_cast<void>(gemms.pack_panel(q, buffers_.staging, buffers_.q));
+    static_cast<void>(gemms_.pack_panel(q, buffers_.staging, buffers_.q));
+    const bool is_float32 = problem_.type == Scalar::float32;
+    score_by([&](Range keys, Matrix tile) {
+      gemms_.dot_for_scores(buffers_.k, buffers_.q, problem_, {keys.size(), rules_.lanes()}, tile);
+      if (is_float32) measure(keys, tile);
+    });
+    if (!is_float32 || !needs_exact_dots()) return;
+    choose_pivots();
+    score_by([&](Range keys, Matrix tile) {
+      exact_dots(buffers_.k, buffers_.q, problem_.head_dim, pivots_, {keys.size(), rules_.lanes()},
+                 buffers_.staging, tile);
+    });
+  }
+
+  /// `dot(keys, tile)` writes q . k, with the keys in their buffer.
+  void score_by(auto dot) {
     for (int lane = 0; lane < rules_.lanes(); lane += kLanes) {
       store(stats_.maximum + lane, splat(-kInfinity));
       store(stats_.sum + lane, Floats{});
     }
     for_each_visible([&](Range keys, Matrix tile) {
-      gemms.pack_along(rows_.k(keys), buffers_.k);
+      gemms_.pack_along(rows_.k(keys), buffers_.k);
       dot(keys, tile);
       rules_.score(tile, keys);
       for (int lane = 0; lane < rules_.lanes(); lane += kLanes) {
@@ -69,19 +128,38 @@ class HeadWeights {
     });
   }
 
-  /// A float32 weight shows the whole rounding error of its score, which an output averages over
-  /// the keys. So its dot product is summed in segments, which about halves that error.
-  void dot(Range keys, Matrix tile) {
-    const int segment = problem_.type == Scalar::float32 ? 16 : problem_.head_dim;
-    for (int first = 0; first < problem_.head_dim; first += segment) {
-      multiply_strips<false>({.a = as_is(buffers_.k.from_column(first)),
-                              .b = buffers_.q.from_row(first),
-                              .c = tile,
-                              .rows = keys.size(),
-                              .columns = rules_.lanes(),
-                              .depth = min(segment, problem_.head_dim - first),
-                              .add = first > 0,
-                              .prefetcher = &prefetcher_});
+  void measure(Range keys, Matrix dots) {
+    measured_keys_ += keys.size();
+    for (int lane = 0; lane < rules_.lanes(); lane += kLanes) {
+      Floats largest = load(largest_dots_ + lane);
+      for (int key = 0; key < keys.size(); ++key) {
+        largest = lanewise_max(abs(load(dots[key] + lane)), largest);
+      }
+      store(largest_dots_ + lane, largest);
+    }
+  }
+
+  /// A few keys may all have small scores by chance, though their terms are large.
+  [[nodiscard]] bool needs_exact_dots() const {
+    constexpr float kLargeScore = 6;
+    constexpr int kFewKeys = 16;
+    const float scale = problem_.score.scale;
+    return measured_keys_ <= kFewKeys ||
+           std::any_of(largest_dots_, largest_dots_ + rules_.lanes(),
+                       [&](float dot) { return max(scale, -scale) * dot > kLargeScore; });
+  }
+
+  /// A pivot is the q . k that would give the row's maximum. It stays 0 if shifting q . k does more
+  /// than shift the scores, or if the maximum is mostly a bias.
+  void choose_pivots() {
+    const ScoreProgram& program = problem_.program;
+    if (program.is_custom || !program.before_bias.is_identity() ||
+        !program.after_bias.has_unit_derivative()) {
+      return;
+    }
+    for (int lane = 0; lane < rules_.lanes(); ++lane) {
+      const float pivot = stats_.maximum[lane] * rules_.unit() / problem_.score.scale;
+      if (max(pivot, -pivot) < 2 * largest_dots_[lane]) pivots_[lane] = pivot;
     }
   }
 
@@ -92,7 +170,8 @@ class HeadWeights {
     SavedRow row{stats_.maximum[query.lane], 1 / sum, 0};
     if (problem_.has_sinks) {
       const Strided& sinks = call_.operands.sinks;
-      add_sink(row, sum, rules_.unit(), element_of(sinks, query.head * sinks.head));
+      const double shift = pivots_[query.lane] * problem_.score.scale;
+      add_sink(row, sum, rules_.unit(), element_of(sinks, query.head * sinks.head) - shift);
     }
     return row.inverse_sum * rules_.value_scale();
   }
@@ -105,6 +184,10 @@ class HeadWeights {
   BlockRows rows_{call_, block_};
   TileRules rules_;
   Prefetcher prefetcher_;
+  TileGemms gemms_{GemmKind::floats, prefetcher_, buffers_.staging};
+  int measured_keys_ = 0;
+  float largest_dots_[kTile] = {};  ///< In magnitude, and with those of masked keys.
+  double pivots_[kTile] = {};       ///< What has been subtracted from each query's q . k.
 };
 
 }  // namespace
