@@ -135,7 +135,7 @@ def test_a_long_sum_of_values_with_a_large_mean_does_not_drift(deterministic, de
 def test_an_attention_sink_does_not_flush_the_other_keys(deterministic, device):
     """Each of them weighs e^-14 of the first, and only they have values."""
     q, k, v = (torch.zeros(1, n, 1, 128, device=device) for n in (130, 8001, 8001))
-    q[..., 0], k[:, 0, :, 0], v[:, 1:] = 1, 14, 64
+    q[..., ::16], k[:, 0, :, ::16], v[:, 1:] = 1, 14 / 8, 64
     results = run(
         dict(q=q.to(FP8), k=k.to(FP8), v=v.to(FP8), scale=1.0, deterministic=deterministic)
     )
@@ -175,25 +175,53 @@ def test_large_terms_that_cancel_under_a_function_that_magnifies_them(device):
     require(dict(out=out), accuracy.expect(for_reference(arguments | dict(scale=2**-4)), None))
 
 
-@pytest.mark.parametrize("d", [64, 128, 256])
-def test_small_terms_of_one_sign_keep_within_the_error_bound(d, device):
-    """Between large terms that cancel, the even keys have small ones that the MMAs cut to 0.
+def check_at_each_bound(q, k, device, bounds=(6, 12, 24, 44, 85)):
+    """For rows of q and k, and random values. Each of `bounds` is the largest |q| |k| * scale."""
+    v = torch.randn(k.shape, generator=torch.Generator().manual_seed(1))
+    arguments = {name: x[None, :, None].to(device, FP8) for name, x in dict(q=q, k=k, v=v).items()}
+    for bound in bounds:
+        arguments["scale"] = bound / float(q.norm(dim=1).max() * k.norm(dim=1).max())
+        out = rapt.attention(**arguments, deterministic=True)
+        require(dict(out=out), accuracy.expect(arguments, None))
 
-    The values say which keys those are. So an error e in their scores moves the output by at most
-    e / 2, and rounding their probabilities by 2^-4 moves it by at most 2^-5.
-    """
-    q, k = torch.ones(1, 200, 1, d), torch.zeros(1, 512, 1, d)
-    q[..., 16:-16] = 0.125
-    k[..., :16], k[..., -16:] = 2, -2
-    k[:, ::2, :, 16:-16] = 15 * 2**-9
-    v = torch.ones_like(k)
-    v[:, 1::2] = -1
-    arguments = {name: x.to(device, FP8) for name, x in dict(q=q, k=k, v=v).items()}
-    q, k = (arguments[name].double()[0, :, 0] for name in "qk")
-    exact = (q @ k.T / d**0.5).softmax(-1) @ arguments["v"].double()[0, :, 0]
-    error = 34 * d / 32 * 2**-13 * q.norm(dim=1).max() * k.norm(dim=1).max() / d**0.5
-    out = rapt.attention(**arguments, deterministic=True)[0, :, 0]
-    require(dict(out=out), dict(out=accuracy.Expected(exact, float(error) / 2 + 2**-5)))
+
+def normal_rows(d):
+    return torch.randn(512, d, generator=torch.Generator().manual_seed(d)).split([128, 384])
+
+
+@pytest.mark.parametrize("place", ["ends", "spread", "first"])
+@pytest.mark.parametrize("small", [(7, 4.5), (72, 0.4375), (0.4375, 72)], ids=["both", "k", "q"])
+@pytest.mark.parametrize(("d", "count"), [(64, 16), (128, 64), (256, 96)])
+def test_small_terms_of_one_sign(d, count, small, place, device):
+    """Beside `count` large terms, which cancel unless they come first, the MMAs cut most of each
+    small one. The sign of those differs between keys. Two columns of noise vary the scores."""
+    columns = torch.arange(d)
+    is_large = dict(
+        ends=(columns + count // 2) % d < count, spread=columns * count % d < count
+    ).get(place, columns < count)
+    noise_q, noise_k = normal_rows(d)
+    q = torch.where(is_large, 104.0, small[0]).repeat(len(noise_q), 1)
+    k = torch.where(is_large, 72.0, small[1] * noise_k[:, :1].sign())
+    if place != "first":
+        k[:, is_large & (columns >= d // 2)] *= -1
+    noisy = columns[~is_large][-2:]
+    q[:, noisy], k[:, noisy] = (8 * count**0.5 * x[:, noisy] for x in (noise_q, noise_k))
+    check_at_each_bound(q, k, device)
+
+
+UNCENTRED = dict(
+    relu=lambda q, k: (q.relu(), k.relu()),
+    absolute=lambda q, k: (q.abs(), k.abs()),
+    offsets=lambda q, k: (q + 3 * q[0], k + 3 * q[0]),
+    outliers=lambda q, k: (x.abs() + 20 * (torch.arange(x.shape[1]) % 50 == 1) for x in (q, k)),
+    alike=lambda q, k: (q, q.repeat(3, 1) + 0.3 * k),
+)
+
+
+@pytest.mark.parametrize("kind", UNCENTRED)
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_data_whose_terms_are_mostly_positive(d, kind, device):
+    check_at_each_bound(*UNCENTRED[kind](*normal_rows(d)), device)
 
 
 def redone_heads(arguments):
@@ -206,10 +234,10 @@ def redone_heads(arguments):
 
 
 @pytest.mark.parametrize("fills_range", [False, True])
-@over([ALL_FP8.but(d=d, sq=1000, descale=None) for d in (64, 128)])
+@over([ALL_FP8.but(d=d, sq=1000, descale=None) for d in (64, 128, 256)])
 def test_ordinary_data_keeps_to_fp8_gemms(case, fills_range, gpu):
     arguments = case.arguments(gpu)
-    q, k = 4 * arguments["q"].float(), arguments["k"].float()
+    q, k = (2 if case.d <= 128 else 1) * arguments["q"].float(), arguments["k"].float()
     by = [x.abs().max() / 448 if fills_range else x.new_ones(()) for x in (q, k)]
     arguments |= dict(q=(q / by[0]).to(FP8), k=(k / by[1]).to(FP8), descale=(*by, None))
     assert redone_heads(arguments) == []

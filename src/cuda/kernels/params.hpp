@@ -225,15 +225,26 @@ struct KeyOrder {
 /// The largest squared norms among the fp8 rows of one sequence and KV head, before descaling.
 ///
 /// An fp8 MMA cuts each term of q . k, and its running sum, to 14 bits counted from the largest of
-/// them. |q| |k| bounds them all, so it bounds the error of a score whose large terms cancel. That
-/// error is worst where a few columns hold most of the norm, so a row's squared norm counts as at
-/// least 3/8 sqrt(head size) times that of any vector of 16 columns.
+/// them. |q| |k| bounds them all, so it bounds the error of each term. That error is worst where a
+/// few columns hold most of the norm, so a row's squared norm counts as at least
+/// 3/8 sqrt(head size) times that of any vector of 16 columns.
+///
+/// Only small terms are cut, and if they have one sign their errors add up. Signs depend on both
+/// rows, but a small term needs a small element in one of them, so each row counts those.
 struct RowNorms {
-  /// The greatest |q| |k| * scale that is left to fp8 MMAs: see docs/numerics.md.
-  static constexpr float kLimit = 100;
+  /// The greatest scale * sqrt(`squared_bound()`) that is left to fp8 MMAs; see docs/numerics.md.
+  static constexpr float kLimit = 50;
 
-  float q_squared;
-  float k_squared;
+  struct Side {
+    float plain;
+    float weighted;  ///< Likewise, but a row counts as more if it has many small elements.
+  };
+  Side q;
+  Side k;
+
+  [[nodiscard]] constexpr float squared_bound() const {
+    return max(q.weighted * k.plain, q.plain * k.weighted);
+  }
 };
 
 struct ForwardParams : MainloopParams {

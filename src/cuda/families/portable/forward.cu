@@ -240,7 +240,7 @@ RAPT_INLINE bool exceeds_fp8(const ForwardParams& params, const WorkTile& work_t
   const RowNorms norms = params.norms[sequence.index * (params.schedule.heads / group) + kv_head];
   const float bound = descale_at(params.descale[0], sequence.batch, kv_head) *
                       descale_at(params.descale[1], sequence.batch, kv_head) *
-                      params.scores.rule.scale * __fsqrt_rn(norms.q_squared * norms.k_squared);
+                      params.scores.rule.scale * __fsqrt_rn(norms.squared_bound());
   return fabsf(bound) > RowNorms::kLimit;
 }
 

@@ -31,6 +31,39 @@ RAPT_INLINE float sum_of_squares(const ptx::Words& bytes) {
          0x1p16F;
 }
 
+/// How many of the elements are not zero, and are subnormal or under about 2^-5.5 of their row's
+/// norm. The product of two such is under 2^-11 |q| |k|, near the last place of the MMA's sums.
+RAPT_INLINE u32 count_small(const ptx::Words& bytes, float squared_norm) {
+  constexpr u32 kEachByte = 0x01010101U;
+  constexpr u32 kTopBits = 0x80808080U;
+  // Bits are nearly logarithms: those of x in fp8 are 8 (log2 x + 7), and those of a float32 y,
+  // shifted as here, are 4 (log2 y + 127). The 1 rounds up.
+  constexpr int kOffset = 8 * 7 - 4 * (127 + 11) + 1;
+  const u32 limits = max((__float_as_int(squared_norm) >> 21) + kOffset, 8) * kEachByte;
+  u32 flags = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    // Subtracting more than a byte's magnitude borrows its top bit.
+    const u32 word = bytes.word[i] | kTopBits;
+    flags = (flags >> 1) + ((word - kEachByte) & ~(word - limits) & kTopBits);
+  }
+  return __popc(flags);
+}
+
+/// Over the lanes of a row, less the spare ones. Each of them gets the result.
+RAPT_INLINE float sum_over_row(float value) {
+  if (ptx::lane() % kRowLanes >= kConfig.vectors) value = 0;
+#pragma unroll
+  for (int lanes = 1; lanes < kRowLanes; lanes *= 2) value += ptx::shfl_xor(value, lanes);
+  return value;
+}
+
+RAPT_INLINE void raise_to(float& largest, float value) {
+  // Positive floats are in the order of their bits.
+  const int bits = __reduce_max_sync(ptx::kAllLanes, __float_as_int(value));
+  if (ptx::lane() == 0) atomicMax(reinterpret_cast<int*>(&largest), bits);
+}
+
 RAPT_INLINE Range part_of(Range rows, u32 part, u32 parts) {
   const u32 size = ceil_div<u32>(rows.size(), parts);
   const int begin = rows.begin + static_cast<int>(min<u64>(u64{part} * size, rows.size()));
@@ -39,12 +72,16 @@ RAPT_INLINE Range part_of(Range rows, u32 part, u32 parts) {
 
 /// Raises `largest` to the squared norm of each of the rows, which start at `address(row)`.
 template <class Address>
-RAPT_INLINE void measure(Range rows, float& largest, Address address) {
+RAPT_INLINE void measure(Range rows, RowNorms::Side& largest, Address address) {
   if (rows.empty()) return;
   const int vector = ptx::lane() % kRowLanes;
   // See `RowNorms`. A score's error grows as the root of its number of terms.
   const float vector_weight = 0.375F * __fsqrt_rn(16.0F * kConfig.vectors);
+  // A vector counts as 16 times the cube of its share of small elements, which makes little of the
+  // scattered ones in Gaussian rows. A count over 12 multiplies the norm by count / 12.
+  constexpr float kCubeWeight = 1.0F / (16 * 16 * 12);
   float most = 0;
+  float most_weighted = 0;
 #pragma unroll 1
   for (int first = rows.begin; first < rows.end; first += kLoads * kRowsPerLoad) {
     ptx::Words bytes[kLoads];
@@ -56,17 +93,16 @@ RAPT_INLINE void measure(Range rows, float& largest, Address address) {
     }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      float sum = sum_of_squares(bytes[i]);
-      most = fmaxf(most, sum * vector_weight);
-      if (vector >= kConfig.vectors) sum = 0;
-#pragma unroll
-      for (int lanes = 1; lanes < kRowLanes; lanes *= 2) sum += ptx::shfl_xor(sum, lanes);
-      most = fmaxf(most, sum);
+      const float part = sum_of_squares(bytes[i]);
+      const float sum = sum_over_row(part);
+      most = fmaxf(most, fmaxf(sum, part * vector_weight));
+      const auto small = static_cast<float>(count_small(bytes[i], sum));
+      const float cubes = sum_over_row(small * small * small);
+      most_weighted = fmaxf(most_weighted, sum * cubes * cubes);
     }
   }
-  // Positive floats are in the order of their bits.
-  const int bits = __reduce_max_sync(ptx::kAllLanes, __float_as_int(most));
-  if (ptx::lane() == 0) atomicMax(reinterpret_cast<int*>(&largest), bits);
+  raise_to(largest.plain, most);
+  raise_to(largest.weighted, fmaxf(most, most_weighted * (kCubeWeight * kCubeWeight)));
 }
 
 }  // namespace
@@ -89,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(RowNormsConfig::kThreads, 1)
     const Range all_queries{0, sequence.q_rows};
     const Range queries = tile_range(tile, params.tile_rows).intersect(all_queries);
     const u8* const q = params.q.at<u8>(params.q.offset(sequence.batch, head, sequence.q_start));
-    measure(part_of(queries, index % parts, parts), norms.q_squared,
+    measure(part_of(queries, index % parts, parts), norms.q,
             [&](int row) { return q + row * params.q.row; });
 
     const Range seen = sequence.keys_of_any(all_queries);
@@ -97,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(RowNormsConfig::kThreads, 1)
     const u32 tiles = ceil_div<u32>(sequence.q_rows, params.tile_rows);
     const Range keys = part_of(seen, tile * group + head % group, tiles * group);
     const u8* const k = params.k.at<u8>(params.k.offset(sequence.batch, kv_head, sequence.k_start));
-    measure(part_of(keys, index % parts, parts), norms.k_squared, [&](int row) -> const u8* {
+    measure(part_of(keys, index % parts, parts), norms.k, [&](int row) -> const u8* {
       if (kConfig.paged == 0) return k + row * params.k.row;
       return params.k.at<u8>(
           params.pages.offset(params.k, sequence.batch, kv_head, sequence.k_start + row));
