@@ -240,6 +240,7 @@ def test_any_next_call_on_the_gpu_raises(operation, gpu):
     [
         LISTS.but(causal=True),
         LISTS.but(chosen=5, index_block=64, index_dtype=torch.int64),
+        LISTS.but(sq=70, chosen=2, index_block=64),
         LATENT,
         LATENT.but(chosen=2048, inference=True),
     ]

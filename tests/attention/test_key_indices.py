@@ -68,6 +68,8 @@ def test_caches_with_one_wide_key_head(case, device):
     [
         BLOCKS,
         BLOCKS.but(index_block=128, chosen=3, b=2, k_side="used", q_offset=300),
+        BLOCKS.but(h=40, hk=1, sk=3000, chosen=8, b=3, q_side="used", window=(900, 0), sinks=True),
+        BLOCKS.but(h=6, hk=2, d=72, dv=40, dtype=FP16, b=3, sq=300, q_side="gaps", k_side="gaps"),
         BLOCKS.but(b=3, sq=1, index_block=128, chosen=16, k_side="used", page=64),
         Case(h=24, hk=2, d=256, sq=50, sk=301, chosen=40, index_block=4, shared_lists=True),
     ]

@@ -93,6 +93,8 @@ struct ByBlocks {
         head_tiles(problem) > 4 || has_few_rows(problem, problem.q) || variant == 0) {
       return {};
     }
+    // The total length would choose the kernel, and so the bits of each sequence.
+    if (problem.deterministic && problem.varlen()) return {};
     // Lists of similar lengths share a kernel.
     kernel.list_tiles = round_up(choice.slots() / kKeys, 8);
     kernel.warps = variant == 2 || variant == 3 ? 8 : variant == 5 ? 12 : 16;
