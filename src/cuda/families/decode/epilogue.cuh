@@ -46,9 +46,9 @@ class OutputRow {
     auto end = Writer::finish({stats.max, stats.sum, divisor}, scores.scale_log2);
     const float sink = is_used && scores.sinks.present ? sink_of(scores, head) : -kInfinity;
     if (sink != -kInfinity) end = Writer::with_sink(end, sink, scores.scale_log2);
-    const bool bad = stats.is_bad() || (is_used && has_mask_fault(scores, batch, head));
-    if (bad) end.factor = end.lse = kNan;
-    stats_ = bad ? RowStats{0, kNan} : end.stats;
+    if (stats.is_bad() || (is_used && has_mask_fault(scores, batch, head)))
+      end.factor = end.lse = kNan;
+    stats_ = end.lse >= -kInfinity ? end.stats : RowStats{0, kNan};  // False only for NaN.
     if (params.lse.present && first) {
       lse_terms(end.lse, end.stats, scores.scale_log2)
           .store(params.lse.template at<float>(params.lse.offset(batch, head, row)),
