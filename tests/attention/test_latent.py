@@ -22,6 +22,8 @@ PREFILL = LATENT.but(sq=150, sk=333, causal=True)
         DECODE.but(h=128, sk=300, sq=2, causal=True, d=512, latent=None, dtype=FP16),
         DECODE.but(h=16, cache_dtype=FP8, descale="b"),
         DECODE.but(h=16, deterministic=True, latent=None, page=None),
+        DECODE.but(h=16, deterministic=True),
+        DECODE.but(h=24, d=320, dv=256, cache_dtype=FP8, descale="b"),
     ]
 )
 def test_decoding_on_uneven_caches(case, device):

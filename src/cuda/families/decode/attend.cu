@@ -5,11 +5,14 @@
 // FlashAttention-3, the query heads of one KV head share a tile's rows (GQA packing). Unlike in
 // either, each CTA finds its own balanced splits from the lengths: see scheduler.cuh.
 //
-// All four warps both load (cp.async) and compute (mma.sync), with Q in registers. They divide the
+// All the warps both load (cp.async) and compute (mma.sync), with Q in registers. They divide the
 // rows, then the columns of a head too wide for one warp's registers, and then the keys. The warps
 // with the same keys form a slice, as in a sliced-K GEMM. Each slice has its own pipeline and
 // online softmax, and the mainloop synchronises only within a slice. The epilogue combines the
 // slices through shared memory. See `Config::SharedMap`, and `kernel_for` for the tile sizes.
+//
+// A CTA has four warps. If the values are the first columns of the keys (latent attention), both
+// GEMMs read one tile, and there may be eight, so that 32 rows share that copy of the cache.
 //
 // float32 has GEMMs of its own, in float32_gemms.cuh, and only one warp along the rows.
 

@@ -10,7 +10,7 @@ namespace rapt::cuda::decode {
 struct Config {
   static constexpr const char* kSource = "cuda/families/decode/attend.cu";
   static constexpr const char* kEntry = "rapt_decode";
-  static constexpr int kWarps = 4;
+  static constexpr int kFewestWarps = 4;
   static constexpr int kSequenceBytes = 96;
 
   ScoreOptions scores;  ///< Its type is that of q.
@@ -18,6 +18,12 @@ struct Config {
   int value_dim = 0;
   int row_warps = 1;
   int column_warps = 1;
+  int key_warps = 1;    ///< In Q K^T, this many of the column warps divide the keys instead.
+  int shares_rows = 0;  ///< The values are the first columns of the keys, and one tile holds both.
+  /// When a stage is loaded again. 0: once it has been read, after a barrier. 1: at the start of
+  /// the next iteration, which saves that barrier. 2: likewise, but odd row warps wait until its
+  /// end.
+  int refill = 0;
   int slice_keys = 0;  ///< In one mainloop iteration.
   int stages = 0;
   int float32_rows = 0;  ///< Only for float32, whose tiles have up to 16 rows: a power of two.
@@ -26,10 +32,11 @@ struct Config {
   bool varlen = false;
   bool read_once = false;  ///< K and V are not worth keeping in L2.
 
-  [[nodiscard]] static constexpr int threads() { return 32 * kWarps; }
+  [[nodiscard]] constexpr int warps() const { return max(slice_warps(), int{kFewestWarps}); }
+  [[nodiscard]] constexpr int threads() const { return 32 * warps(); }
   [[nodiscard]] constexpr bool float32() const { return float32_rows > 0; }
   [[nodiscard]] constexpr int slice_warps() const { return row_warps * column_warps; }
-  [[nodiscard]] constexpr int slices() const { return kWarps / slice_warps(); }
+  [[nodiscard]] constexpr int slices() const { return warps() / slice_warps(); }
   [[nodiscard]] constexpr int rows() const { return float32() ? float32_rows : 16 * row_warps; }
   [[nodiscard]] constexpr int keys() const { return slices() * slice_keys; }
 
@@ -42,6 +49,14 @@ struct Config {
   [[nodiscard]] constexpr int warp_columns(int dim) const {
     return warp_words(dim) * 2 / element_bytes();
   }
+  /// In Q K^T: the warps that divide the head, and each one's words of it and keys.
+  [[nodiscard]] constexpr int head_warps() const { return column_warps / key_warps; }
+  [[nodiscard]] constexpr int head_words() const {
+    return round_up(ceil_div(words(head_dim), head_warps()), 16);
+  }
+  [[nodiscard]] constexpr int head_columns() const { return head_words() * 2 / element_bytes(); }
+  [[nodiscard]] constexpr int warp_keys() const { return slice_keys / key_warps; }
+
   [[nodiscard]] constexpr TileShape padded(int dim) const {
     return TileShape::of(slice_keys, column_warps * warp_words(dim));
   }
@@ -52,9 +67,19 @@ struct Config {
     tile.span = max(padded(head_dim).span, padded(value_dim).span);
     return {tile, words(dim)};
   }
-  [[nodiscard]] constexpr portable::OperandShape k() const { return operand(head_dim); }
-  [[nodiscard]] constexpr portable::OperandShape v() const { return operand(value_dim); }
-  [[nodiscard]] constexpr int stage_bytes() const { return k().bytes() + v().bytes(); }
+  /// Has every column that either GEMM reads, in the widest panels.
+  [[nodiscard]] constexpr portable::OperandShape shared_operand() const {
+    const int columns = max(head_warps() * head_words(), padded(value_dim).columns);
+    return {TileShape::of(slice_keys, round_up(columns, 64)), words(head_dim)};
+  }
+  [[nodiscard]] constexpr portable::OperandShape k() const {
+    return shares_rows != 0 ? shared_operand() : operand(head_dim);
+  }
+  [[nodiscard]] constexpr portable::OperandShape v() const {
+    return shares_rows != 0 ? shared_operand() : operand(value_dim);
+  }
+  [[nodiscard]] constexpr int v_offset() const { return shares_rows != 0 ? 0 : k().bytes(); }
+  [[nodiscard]] constexpr int stage_bytes() const { return v_offset() + v().bytes(); }
 
   /// The epilogue reuses the pipelines' memory for each slice's rows: the output in fp32, then the
   /// row's `PartialStats`. The pitch puts neighbouring rows in different banks.
@@ -79,8 +104,8 @@ struct Config {
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
     return {memory.bytes(slices() * max(stages * stage_bytes(), rows() * result_pitch())),
-            memory.bytes(column_warps > 1 ? kWarps * 16 * slice_keys * 4 : 0),
-            memory.bytes(kWarps * kSequenceBytes), memory.bytes(kWarps * float32_warp_bytes()),
+            memory.bytes(column_warps > 1 ? warps() * 16 * warp_keys() * 4 : 0),
+            memory.bytes(warps() * kSequenceBytes), memory.bytes(warps() * float32_warp_bytes()),
             memory.bytes(0)};
   }
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }

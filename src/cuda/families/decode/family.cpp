@@ -1,6 +1,7 @@
 // Inference with few queries, on any GPU: split-KV over the cache, then a combine kernel.
 
 #include "cuda/families/family.hpp"
+#include "cuda/attention/shared_rows.hpp"
 #include "cuda/families/decode/plan.hpp"
 
 namespace rapt::cuda::decode {
@@ -36,8 +37,8 @@ struct Pass : DecodeChoice {
 
   void describe(std::ostream& text, const Problem& /*problem*/) const {
     text << "\ndecode: tiles of " << schedule.queries << " queries x " << schedule.heads
-         << " heads x " << kernel.keys() << " keys, " << blocks << " CTA(s) of "
-         << Config::threads() << " threads and " << kernel.shared_bytes() / 1024 << " KB";
+         << " heads x " << kernel.keys() << " keys, " << blocks << " CTA(s) of " << kernel.threads()
+         << " threads and " << kernel.shared_bytes() / 1024 << " KB";
     if (!combine) return;
     text << (schedule.fixed_split > 0 ? "; split-KV by each sequence's own length"
                                       : "; split-KV evenly over the CTAs (stream-K)")
@@ -60,9 +61,12 @@ struct Passes {
 std::optional<ForwardOffer> forward(const Request& request) {
   // It takes float32 of any range, and so runs in the first scheme alone.
   if (request.terms == 3 && !request.problem.deterministic) return {};
-  const Passes passes{choose_decode(request.problem, request.limits)};
-  if (passes.choices.empty()) return {};
-  const int most = passes.choices.back().schedule.most_queries;
+  ApartOrShared<Passes> passes{{choose_decode(request.problem, request.limits)}};
+  const std::vector<DecodeChoice>& choices = passes.apart.choices;
+  if (choices.empty()) return {};
+  const Passes shared{choose_decode(request.problem, request.limits, /*shares_rows=*/true)};
+  if (shared.choices.size() == choices.size()) passes.shared = shared;
+  const int most = choices.back().schedule.most_queries;
   ForwardOffer offer(0.4, passes, [most, float32 = request.terms > 1] {
     return std::string("decode kernel (") + (float32 ? "float32 FMAs" : "mma.sync") +
            ", cp.async), " +

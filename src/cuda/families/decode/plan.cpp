@@ -6,12 +6,16 @@
 
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
+#include "cuda/runtime/environment.hpp"
+
+#define X(name, otherwise) integer_setting("RAPT_X_DECODE_" name, "", otherwise)
 
 namespace rapt::cuda::decode {
 namespace {
 
 constexpr int kFewQueries = 16;
 constexpr int kMostFloat32Rows = 16;
+constexpr int kFragmentRegisters = 144;
 
 // In mainloop iterations.
 constexpr int kWorkTileOverhead = 2;
@@ -29,7 +33,7 @@ bool is_float32(const Problem& problem) { return problem.type == Scalar::float32
 
 /// The tiles of rows, if each is as large as it can be.
 double full_work_tiles(const Problem& problem) {
-  const int most_rows = is_float32(problem) ? kMostFloat32Rows : 16 * Config::kWarps;
+  const int most_rows = is_float32(problem) ? kMostFloat32Rows : 16 * Config::kFewestWarps;
   const i64 row_tiles = ceil_div(i64{problem.q.rows} * problem.group(), most_rows);
   return static_cast<double>(row_tiles) * problem.kv_heads * problem.sequences();
 }
@@ -114,10 +118,16 @@ std::optional<Scope> scope_of(const Problem& problem, const DeviceLimits& limits
   return {};
 }
 
+int fragment_registers(const Config& config) {
+  const int columns = config.warp_columns(config.value_dim);
+  // float32 holds the output and a tile's part of it.
+  if (config.float32()) return 2 * config.rows() * ceil_div(columns, 32);
+  return config.head_columns() / 4 + columns / 2;
+}
+
 /// Gives a CTA as many of the `rows` as registers allow, and about 32 KB of K and V an iteration.
 std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& limits, i64 rows) {
   constexpr int kIterationBytes = 32 * 1024;
-  constexpr int kFragmentRegisters = 144;
   Config config{.scores = score_options(problem, kNoTiledBias),
                 .head_dim = padded_columns(problem.head_dim),
                 .value_dim = padded_columns(problem.value_dim),
@@ -132,17 +142,12 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
   if (is_float32(problem)) {
     config.float32_rows = static_cast<int>(std::bit_ceil(std::min<u64>(rows, kMostFloat32Rows)));
   }
-  const auto registers = [&] {
-    // float32 holds the output and a tile's part of it.
-    if (config.float32())
-      return 2 * config.rows() * ceil_div(config.warp_columns(config.value_dim), 32);
-    return config.warp_columns(config.head_dim) / 4 + config.warp_columns(config.value_dim) / 2;
-  };
+  const auto registers = [&] { return fragment_registers(config); };
   const auto kv_bytes = [&] { return config.slices() * config.stage_bytes(); };
-  while (config.column_warps < Config::kWarps &&
+  while (config.column_warps < Config::kFewestWarps &&
          (registers() > kFragmentRegisters || kv_bytes() > kIterationBytes * 5 / 4)) {
     config.column_warps *= 2;
-    config.row_warps = std::min(config.row_warps, Config::kWarps / config.column_warps);
+    config.row_warps = std::min(config.row_warps, Config::kFewestWarps / config.column_warps);
   }
   if (registers() > kFragmentRegisters) return {};
   const int max_keys = option_count(problem) > 1 || config.float32()   ? 16
@@ -152,6 +157,36 @@ std::optional<Config> kernel_for(const Problem& problem, const DeviceLimits& lim
   // More in flight gains no bandwidth, and every other load has to queue behind it.
   config.stages = std::clamp(2 * kIterationBytes / kv_bytes(), 2, 4);
   if (config.shared_bytes() > limits.shared_bytes) return {};
+  return config;
+}
+
+/// Only these get kernels that share rows, since warming compiles those for every such problem.
+bool may_be_latent(const Problem& problem) {
+  return !is_float32(problem) && problem.head_dim > 256 && problem.value_dim <= problem.head_dim &&
+         problem.kv_heads <= 4;
+}
+
+/// Turns `config` into a kernel whose values are the first columns of its keys. Shared memory's
+/// bandwidth is nearly the limit, so a warp sums as few parts of Q K^T as its registers allow.
+std::optional<Config> sharing_rows(Config config, const Problem& problem,
+                                   const DeviceLimits& limits, i64 rows) {
+  config.shares_rows = 1;
+  // Deterministic mode keeps the order of the sums, so that the bits are those for a copy of v.
+  if (!problem.deterministic) {
+    config.row_warps = X("ROW_WARPS", rows > 16 ? 2 : 1);
+    config.column_warps = Config::kFewestWarps;
+    config.slice_keys = X("KEYS", option_count(problem) > 1 ? 16 : 32);
+    config.key_warps =
+        std::min(X("KEY_WARPS", option_count(problem) == 0 ? 2 : 1), config.slice_keys / 16);
+    if (fragment_registers(config) > kFragmentRegisters) config.key_warps = 1;
+  }
+  config.refill = X("REFILL", config.row_warps > 1 ? 2 : 1);
+  const int bytes_in_flight = (config.warps() > Config::kFewestWarps ? 96 : 64) * 1024;
+  const int kv_bytes = config.slices() * config.stage_bytes();
+  config.stages = X("STAGES", 1 + std::min(ceil_div(bytes_in_flight, kv_bytes), 5));
+  while (config.shared_bytes() > limits.shared_bytes) {
+    if (--config.stages < 2) return {};
+  }
   return config;
 }
 
@@ -196,7 +231,8 @@ int blocks_per_sm(const Problem& problem, const Config& config, const IterationS
       problem.varlen() || problem.deterministic
           ? space.work_tiles <= partitions && space.total() <= kShortPartition * partitions
           : space.work_tiles <= 4 * partitions;
-  const bool two_fit = config.shared_bytes() <= limits.shared_bytes_each(2);
+  const bool two_fit = config.warps() == Config::kFewestWarps &&
+                       config.shared_bytes() <= limits.shared_bytes_each(2);
   const bool one_will_do =
       is_light && few_prologues && fills(partitions * head_ctas, limits.multiprocessors);
   return two_fit && !one_will_do ? 2 : 1;
@@ -259,19 +295,23 @@ void plan_combine(DecodeChoice& choice, const Problem& problem) {
       static_cast<int>(std::min<i64>(likely_work_tiles(problem, schedule), tasks));
   // The order of the sums follows from the lanes, so with fixed splits the lanes are fixed too.
   const int splits = schedule.fixed_split > 0 ? 8 : schedule.partitions / work_tiles + 1;
-  const int lanes = static_cast<int>(
+  int lanes = static_cast<int>(
       std::min(std::bit_ceil(ceil_div<u32>(splits, CombineConfig::kSplitsInFlight)), 32U));
+  if (choice.kernel.shares_rows != 0) lanes = X("LANES", lanes);
   const i64 quads = i64{schedule.queries} * problem.heads * choice.kernel.value_dim / 4;
   choice.combine = {.lanes = lanes, .float32 = is_float32(problem) ? 1 : 0};
   choice.tasks_per_warp = ceil_div(tasks, work_tiles);
+  if (choice.kernel.shares_rows != 0) choice.tasks_per_warp = X("TASKS", choice.tasks_per_warp);
   const i64 warps = ceil_div(quads * lanes, 32) * ceil_div(tasks, choice.tasks_per_warp);
   choice.combine_blocks = countable(ceil_div(warps * 32, CombineConfig::kThreads));
 }
 
 std::optional<DecodeChoice> plan_launch(const Problem& problem, const DeviceLimits& limits,
-                                        const Scope& scope) {
+                                        const Scope& scope, bool shares_rows) {
   const int group = problem.group();
-  auto kernel = kernel_for(problem, limits, i64{scope.queries} * group);
+  const i64 rows = i64{scope.queries} * group;
+  auto kernel = kernel_for(problem, limits, rows);
+  if (kernel && shares_rows) kernel = sharing_rows(*kernel, problem, limits, rows);
   if (!kernel) return {};
 
   // Rows that do not fit a CTA go, if they can, to further head tiles, whose CTAs read the same
@@ -297,6 +337,7 @@ std::optional<DecodeChoice> plan_launch(const Problem& problem, const DeviceLimi
     schedule.partitions =
         groups_to_fill(head_ctas, i64{2} * blocks * limits.multiprocessors, kIdle);
   }
+  if (shares_rows) schedule.partitions = X("PARTITIONS", schedule.partitions);
   if (problem.deterministic) {
     divide_by_own_length(schedule, space, ceil_div(scope.min_split_keys, kernel->keys()));
   } else if (problem.varlen() || !divide_by_work_tiles(schedule, space)) {
@@ -317,7 +358,9 @@ std::optional<DecodeChoice> plan_launch(const Problem& problem, const DeviceLimi
 
 }  // namespace
 
-std::vector<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits) {
+std::vector<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits,
+                                        bool shares_rows) {
+  if (shares_rows && !(may_be_latent(problem) && X("SHARED", 1) != 0)) return {};
   if (problem.training || problem.sequences() == 0 || problem.q.rows == 0 || problem.heads == 0) {
     return {};
   }
@@ -329,7 +372,7 @@ std::vector<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimi
   }
   std::vector<DecodeChoice> choices;
   for (const Scope& scope : scopes) {
-    const auto choice = plan_launch(problem, limits, scope);
+    const auto choice = plan_launch(problem, limits, scope, shares_rows);
     if (!choice) break;
     choices.push_back(*choice);
   }

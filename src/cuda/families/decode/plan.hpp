@@ -21,7 +21,9 @@ struct DecodeChoice {
 };
 
 /// Empty if the kernel does not take the problem. In deterministic mode there may be two launches,
-/// for sequences of different lengths.
-std::vector<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits);
+/// for sequences of different lengths. With `shares_rows` the kernels take the values from the
+/// first columns of the keys, which only those for latent heads can.
+std::vector<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits,
+                                        bool shares_rows = false);
 
 }  // namespace rapt::cuda::decode

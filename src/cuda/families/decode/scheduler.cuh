@@ -100,7 +100,7 @@ class StreamKScheduler {
   /// Overlays the pipelines, which are not yet in use.
   struct Scratch {
     Cursor found;
-    u32 totals[Config::kWarps];
+    u32 totals[kConfig.warps()];
   };
   static RAPT_INLINE Scratch& scratch() {
     return ptx::shared_object<Scratch>(ptx::dynamic_shared());

@@ -377,6 +377,8 @@ void add_caches(std::vector<std::string>& cases) {
   cross(cases, {"inference q=1 k=8192 kv_heads=4 page=16"},
         {"d=64 fp8", "d=72 fp16", "d=128", "d=128 fp8_cache", "d=256 fp8_cache", "d=576 dv=512",
          everything});
+  cross(cases, {"inference q=1 k=8192 heads=32 kv_heads=1 d=576 dv=512"},
+        {"page=64 seqlens", "fp8_cache", "mask dropout"});
   cross(cases, {"inference k=8192"},
         {"q=8 kv_heads=2 d=128", "q=1 kv_heads=1 d=192 dv=128 deterministic"});
   cross(cases, {"inference packed causal k=8192 page=16"},

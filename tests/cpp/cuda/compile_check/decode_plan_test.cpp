@@ -56,6 +56,43 @@ TEST(DecodePlan, FillsEveryCardWithOneSequence) {
   }
 }
 
+std::vector<DecodeChoice> sharing_rows(const std::string& space, const DeviceLimits& limits) {
+  return choose_decode(attention_problem("inference q=1 k=8192 " + space), limits,
+                       /*shares_rows=*/true);
+}
+
+TEST(DecodePlan, ReadsLatentRowsOnceFor32HeadsOnEveryCard) {
+  for (const auto& [card, limits] : cards()) {
+    for (const std::string head : {"d=576 dv=512", "d=576 dv=512 fp8_cache", "d=512 alibi"}) {
+      const auto choices = sharing_rows(head + " heads=32 kv_heads=1", limits);
+      ASSERT_EQ(choices.size(), 1) << card << ": " << head;
+      const Config& kernel = choices.front().kernel;
+      EXPECT_EQ(choices.front().schedule.heads, 32) << card << ": " << head;
+      EXPECT_EQ(kernel.stage_bytes(), kernel.k().bytes()) << card << ": " << head;
+      EXPECT_LE(kernel.shared_bytes(), limits.shared_bytes) << card << ": " << head;
+    }
+  }
+}
+
+TEST(DecodePlan, SharesRowsOnlyForFewWideKeyHeads) {
+  for (const char* space : {"d=256 kv_heads=1", "d=512 kv_heads=8", "d=320 dv=384 kv_heads=1",
+                            "d=320 kv_heads=1 fp32"}) {
+    EXPECT_THAT(sharing_rows(space, cards().at("sm_90a")), testing::IsEmpty()) << space;
+  }
+}
+
+TEST(DecodePlan, KeepsItsOrderOfSumsForSharedRowsWhenDeterministic) {
+  const auto order = [](const DecodeChoice& choice) {
+    const Config& kernel = choice.kernel;
+    return std::tuple(kernel.slices(), kernel.slice_keys, kernel.head_warps(),
+                      choice.schedule.heads, choice.schedule.fixed_split);
+  };
+  const std::string space = "d=576 dv=512 heads=32 kv_heads=1 deterministic";
+  const auto shared = sharing_rows(space, cards().at("sm_90a"));
+  ASSERT_EQ(shared.size(), 1);
+  EXPECT_EQ(order(shared.front()), order(chosen("q=1 k=8192 " + space)));
+}
+
 TEST(DecodePlan, TakesOneLaunchForAShortCache) {
   EXPECT_THAT(explain("inference q=1 k=128 page=16", cards().at("sm_90a")),
               testing::EndsWith("launches of forward: rapt_decode"));
