@@ -49,6 +49,7 @@ class Attend {
     u32 slice = ptx::warp();
     const int column_warp = divmod(slice, kConfig.column_warps);
     const int first_row = divmod(slice, kConfig.row_warps) * kWarpRows;
+    if (kConfig.shares_rows != 0 && kConfig.slices() == 1) slice = 0;  // Saves registers.
     const int rows = split.queries.size() * heads_;
     const Sequence& sequence = split.sequence;
 

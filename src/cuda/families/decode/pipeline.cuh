@@ -109,20 +109,26 @@ class KvPipeline {
     sync_slice();
   }
 
+  /// With shared rows there are no registers to keep what follows from the thread's index.
+  [[nodiscard]] RAPT_INLINE Loader loader() const {
+    return kConfig.shares_rows != 0 ? Loader{ptx::thread_here() % kThreads} : loader_;
+  }
+
   RAPT_INLINE void find_rows() {
-    rows_.find(loader_, params_.pages, split_.sequence.batch, next_key_, split_.keys);
+    rows_.find(loader(), params_.pages, split_.sequence.batch, next_key_, split_.keys);
     if (next_key_ < split_.keys.end) lookahead_.load(next_key_);
   }
 
   /// Rows count in 16-bit words here. This is the only cp.async with a hint for L2, and it
   /// compiles to a legal instruction only because of how `RowLoader::address` is written.
   RAPT_INLINE void copy(const auto& tile, const auto& rows) const {
-    rows.for_each(loader_, [&](int pass, const Element* row, bool exists) {
+    const Loader own = loader();
+    rows.for_each(own, [&](int pass, const Element* row, bool exists) {
       const auto* const words = reinterpret_cast<const u16*>(row);
       if constexpr (kConfig.read_once) {
-        tile.load_row(loader_, pass, words, exists, 0, ptx::EvictFirst{});
+        tile.load_row(own, pass, words, exists, 0, ptx::EvictFirst{});
       } else {
-        tile.load_row(loader_, pass, words, exists, 0);
+        tile.load_row(own, pass, words, exists, 0);
       }
     });
   }
