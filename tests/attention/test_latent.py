@@ -23,6 +23,7 @@ PREFILL = LATENT.but(sq=150, sk=333, causal=True)
         DECODE.but(h=16, cache_dtype=FP8, descale="b"),
         DECODE.but(h=16, deterministic=True, latent=None, page=None),
         DECODE.but(h=16, deterministic=True),
+        DECODE.but(h=32, mask="bk", pattern="blocks"),
         DECODE.but(h=24, d=320, dv=256, cache_dtype=FP8, descale="b"),
     ]
 )
