@@ -72,6 +72,7 @@ def test_training(case, device):
 @over(
     [
         DECODE.but(b=3, sk=200, k_side="used"),
+        DECODE.but(b=3, h=32, sk=200, k_side="used"),
         PREFILL.but(b=3, sq=9, sk=70, q_side="gaps", k_side="gaps"),
     ]
 )
