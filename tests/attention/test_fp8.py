@@ -169,6 +169,21 @@ def test_large_terms_that_cancel(case, device):
     require(dict(out=rapt.attention(**arguments)), accuracy.expect(for_reference(arguments), None))
 
 
+@over(
+    [ALL_FP8.but(b=5, h=16, hk=8, sq=700, causal=True)],
+    [{}, dict(window=(90, 0), sk=900), dict(dv=64), dict(q_side="packed", k_side="gaps")],
+)
+def test_large_terms_in_some_heads_of_many(case, gpu):
+    """Each CTA of both kernels meets work tiles that are the other kernel's."""
+    arguments = case.arguments(gpu)
+    for name, large in with_terms_that_cancel(arguments).items():
+        if name in ("q", "k"):
+            x = arguments[name].float()
+            heads = torch.arange(x.shape[-2], device=gpu) * case.hk // x.shape[-2] % 3 == 1
+            arguments[name] = torch.where(heads[:, None], large.float(), x).to(FP8)
+    require(dict(out=rapt.attention(**arguments)), accuracy.expect(for_reference(arguments), None))
+
+
 def test_large_terms_that_cancel_under_a_function_that_magnifies_them(device):
     arguments = with_terms_that_cancel(ALL_FP8.but(descale=None).arguments(device))
     out = rapt.attention(**arguments | dict(scale=2**-16), score_mod=lambda s, *_: s * 2**12)
@@ -230,7 +245,7 @@ def redone_heads(arguments):
     huge = arguments["q"].float()
     huge[:, -1] = 448
     same = rapt.attention(**arguments) == rapt.attention(**arguments | dict(q=huge.to(FP8)))
-    return (same[:, :-32].float().mean((1, 3)) > 0.98).nonzero().tolist()
+    return (same[:, :-64].float().mean((1, 3)) > 0.98).nonzero().tolist()
 
 
 @pytest.mark.parametrize("fills_range", [False, True])

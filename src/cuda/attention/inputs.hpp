@@ -121,6 +121,14 @@ class Inputs {
     return wide;
   }
 
+  /// The same inputs but for these, for kernels that run only if `guard` passes.
+  [[nodiscard]] Inputs replaced(const Strided (&qkv)[3], Guard guard) const {
+    Inputs other = *this;
+    for (int i = kQ; i <= kV; ++i) other.sources_.at(i).layout = other.aligned_.at(i) = qkv[i];
+    other.guard_ = guard;
+    return other;
+  }
+
   /// Copies the bias now, if this kernel will need a copy. Otherwise `bind` does, which would come
   /// between the kernel and a kernel that it could have overlapped.
   template <class Config>

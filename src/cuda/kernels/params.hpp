@@ -241,6 +241,12 @@ struct RowNorms {
   };
   Side q;
   Side k;
+  int exceeded;  ///< Becomes 1 once the bound is known to be over the limit, and then stays so.
+
+  /// Where a head's norms are among those of a call.
+  static constexpr u32 index(const Schedule& schedule, const Sequence& sequence, u32 kv_head) {
+    return kv_head * schedule.sequences + sequence.index;
+  }
 
   [[nodiscard]] constexpr float squared_bound() const {
     return max(q.weighted * k.plain, q.plain * k.weighted);
@@ -250,10 +256,9 @@ struct RowNorms {
 struct ForwardParams : MainloopParams {
   Schedule schedule;
   RowResults results;
-  /// By sequence and KV head. Given these, the portable kernel does only the heads over the limit.
-  RowNorms* norms = nullptr;
 
   // The rest is only for the kernel in hopper/forward.
+  const RowNorms* norms = nullptr;  ///< For fp8 queries: see fp8_fallback.hpp there.
   LastWave last_wave;
   KeyOrder order;
   bool concurrent = false;  ///< Earlier kernels may still be running: see launch/overlap.hpp.
@@ -264,10 +269,11 @@ struct ForwardParams : MainloopParams {
 
   void declare(auto& access) const {
     MainloopParams::declare(access);
-    access.reads(batch, norms);
+    access.reads(batch);
     access.writes(last_wave.results);
     // The kernel for short sequences writes other rows, and index_sequences publishes its table.
     access.shares(results, max_scores, status, schedule.table, schedule.table_size);
+    access.shares(norms);  // row_norms may still be setting `exceeded`.
     if (last_wave.sorted()) {
       access.after_wait(schedule.tile_counter, last_wave.order);
     } else {

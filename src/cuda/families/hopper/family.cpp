@@ -54,24 +54,10 @@ struct WidenedPass {
   }
 };
 
-/// The kernel can widen K and V itself, but is then much slower. Copies pay if they are read often,
-/// and are not mostly of unused slots.
-bool gains_by_wide_keys(const Problem& problem) {
-  constexpr int kFewestRows = 512;
-  const i64 queries = mean_rows(problem, problem.q);
-  return !problem.paging && queries * problem.group() >= kFewestRows &&
-         (!problem.k.has_used_lengths || 2 * queries >= mean_rows(problem, problem.k));
-}
-
 std::optional<ForwardOffer> widened_forward(const Request& request) {
-  Problem wide = request.problem;
-  wide.type = Scalar::bfloat16;
-  // A sequence's kernel must not depend on the rest of the batch.
-  if (!wide.deterministic && gains_by_wide_keys(wide)) wide.kv_type = wide.type;
-  auto config = forward_config(wide, request.limits, !request.taken);
-  if (!config) return {};
-  config->widened = wide.has_descale && !config->fp8_kv;
-  const ForwardPass pass(*config, {wide, request.limits, 1, false, request.taken});
+  const Problem wide = widened_problem(request.problem);
+  const ForwardPass pass(widened_config(wide, request.limits, !request.taken),
+                         {wide, request.limits, 1, false, request.taken});
   return ForwardOffer(cost_of(pass, wide), WidenedPass{wide, pass}, title);
 }
 

@@ -46,8 +46,7 @@ struct ForwardConfig : Tiling {
   // fp8 inputs are widened in shared memory, to the type of the scores.
   bool fp8_q = false;
   bool fp8_kv = false;
-  /// It follows Hopper's fp8 kernel, and does only the heads that `RowNorms` rules out for that.
-  bool redoes_fp8 = false;
+  u8 padding[1] = {};
 
   /// Of 16 queries, in each warp.
   [[nodiscard]] constexpr int fragments() const { return queries() / 16 / warps; }

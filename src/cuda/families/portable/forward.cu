@@ -231,29 +231,12 @@ class Forward {
   float out_[kFragments][kConfig.columns(kConfig.value_dim) / 2] = {};
 };
 
-/// Whether fp8 MMAs are too coarse for the work tile's sequence and KV head.
-RAPT_INLINE bool exceeds_fp8(const ForwardParams& params, const WorkTile& work_tile) {
-  const Sequence& sequence = work_tile.sequence;
-  if (sequence.index < 0) return false;
-  const u32 group = params.group;
-  const int kv_head = work_tile.head / group;
-  const RowNorms norms = params.norms[sequence.index * (params.schedule.heads / group) + kv_head];
-  const float bound = descale_at(params.descale[0], sequence.batch, kv_head) *
-                      descale_at(params.descale[1], sequence.batch, kv_head) *
-                      params.scores.rule.scale * __fsqrt_rn(norms.squared_bound());
-  return fabsf(bound) > RowNorms::kLimit;
-}
-
 constexpr auto kForward = RAPT_CONFIG(ForwardConfig);
 
 extern "C" __global__ void __launch_bounds__(kForward.threads(), 1)
     rapt_portable_forward(const __grid_constant__ ForwardParams params) {
   constexpr u32 kOffset = kForward.shared_map().work_tile;
-  if constexpr (kForward.redoes_fp8) {
-    for_each_work_tile<kOffset>(
-        params.schedule, [&](const WorkTile& work_tile) { return exceeds_fp8(params, work_tile); },
-        [&](const WorkTile& work_tile) { Forward<kForward>(params, work_tile).run(); });
-  } else if (const WorkTile* work_tile = fetch_work_tile<kOffset>(params)) {
+  if (const WorkTile* work_tile = fetch_work_tile<kOffset>(params)) {
     Forward<kForward>(params, *work_tile).run();
   }
 }

@@ -1,4 +1,4 @@
-// How a CTA finds its work tile, or its several.
+// How a CTA finds its work tile.
 #pragma once
 
 #include "cuda/families/portable/config.hpp"
@@ -29,30 +29,6 @@ RAPT_INLINE const WorkTile* fetch_work_tile(const Params& params) {
   if (ptx::warp() == 0) work_tile = found;
   __syncthreads();
   return &work_tile;
-}
-
-/// For a grid of any size. Calls `work(work_tile)` for each of the CTA's work tiles that is
-/// `wanted`. Few are, so the lanes of a warp each look at one.
-template <u32 kOffset, class Wanted, class Work>
-RAPT_INLINE void for_each_work_tile(const Schedule& schedule, Wanted wanted, Work work) {
-  ptx::follow_previous_kernel();
-  auto& work_tile = ptx::shared_object<WorkTile>(ptx::dynamic_shared() + kOffset);
-#pragma unroll 1
-  for (u32 index = blockIdx.x;;) {
-    WorkTile found{};  // Fields left unset would count as live through `work`, and spill.
-    const bool exists = find_work_tile(schedule, index + ptx::lane_here() * gridDim.x, found);
-    const int first = __ffs(ptx::ballot(exists && wanted(found))) - 1;
-    if (first < 0) {
-      if (ptx::any(!exists)) return;
-      index += ptx::kWarpThreads * gridDim.x;
-      continue;
-    }
-    index += (first + 1) * gridDim.x;
-    if (threadIdx.x == first) work_tile = found;
-    __syncthreads();
-    work(work_tile);
-    __syncthreads();
-  }
 }
 
 }  // namespace rapt::cuda::portable

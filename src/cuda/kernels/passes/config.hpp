@@ -166,32 +166,6 @@ struct IndexQueriesParams {
   }
 };
 
-struct RowNormsConfig {
-  static constexpr const char* kSource = "cuda/kernels/passes/row_norms.cu";
-  static constexpr const char* kEntry = "rapt_row_norms";
-  static constexpr int kWarps = 32;
-  static constexpr int kThreads = 32 * kWarps;
-  int vectors = 0;  ///< Of 16 bytes, in a row.
-  int paged = 0;
-};
-
-struct RowNormsParams {
-  Schedule schedule;  ///< Of tiles of queries, for each query head.
-  int tile_rows = 0;
-  int parts = 1;  ///< Warps that share a work tile.
-  int group = 1;
-  Strided q;
-  Strided k;
-  PageTable pages;
-  RowNorms* norms = nullptr;  ///< Zeros at first.
-
-  void declare(auto& access) const {
-    access.reads(schedule.table, schedule.table_size, q, k, pages);
-    access.writes(norms);
-    access.admits_overlap(true);
-  }
-};
-
 struct CombineSplitsConfig {
   static constexpr const char* kSource = "cuda/kernels/passes/combine_splits.cu";
   static constexpr const char* kEntry = "rapt_combine_splits";

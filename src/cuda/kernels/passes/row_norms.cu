@@ -1,21 +1,21 @@
 // Finds the `RowNorms` of fp8 queries and keys, which say where fp8 MMAs are too coarse.
 //
-// A warp takes a tile of queries, or a part of one, and a like share of the keys that its sequence
-// sees. Reading q and k at the speed of memory would add 2% to a long causal call. So this kernel
-// has few, large CTAs, and Hopper's forward kernel runs concurrently on the other SMs.
+// Reading q and k at the speed of memory would add 2% to a long causal call. So this kernel has
+// few, large CTAs, and Hopper's forward kernel runs concurrently on the other SMs.
 
-#include "cuda/kernels/passes/config.hpp"
+#include "cuda/kernels/passes/head_parts.cuh"
 #include "cuda/kernels/ptx/memory.cuh"
-#include "cuda/kernels/tiles/schedule.cuh"
+#include "rules/floats.hpp"
 
 namespace rapt::cuda {
 namespace {
 
 constexpr auto kConfig = RAPT_CONFIG(RowNormsConfig);
-constexpr int kRowLanes = kConfig.vectors > 8 ? 16 : kConfig.vectors > 4 ? 8 : 4;
+constexpr int kLaneVectors = 2;  // Of one row. They share its address, shuffles and limit.
+constexpr int kRowLanes = kConfig.vectors > 8 ? 8 : kConfig.vectors > 4 ? 4 : 2;
 constexpr int kRowsPerLoad = ptx::kWarpThreads / kRowLanes;
-constexpr int kLoads = 4;  // In flight, in each lane.
-static_assert(kConfig.vectors <= kRowLanes);
+constexpr int kLaneRows = 2;  // In flight.
+static_assert(kConfig.vectors <= kRowLanes * kLaneVectors);
 
 /// Within about 3%, except that a subnormal or zero counts as up to 2^-7 more than it is.
 RAPT_INLINE float sum_of_squares(const ptx::Words& bytes) {
@@ -50,9 +50,20 @@ RAPT_INLINE u32 count_small(const ptx::Words& bytes, float squared_norm) {
   return __popc(flags);
 }
 
-/// Over the lanes of a row, less the spare ones. Each of them gets the result.
-RAPT_INLINE float sum_over_row(float value) {
-  if (ptx::lane() % kRowLanes >= kConfig.vectors) value = 0;
+/// The `i`th of this lane's vectors. A spare one repeats the row's last, and counts for nothing.
+RAPT_INLINE int vector_of(int i) {
+  return i * kRowLanes + static_cast<u32>(ptx::lane()) % kRowLanes;
+}
+
+/// Of `term(i)` over all vectors of a row. Each of its lanes gets the result.
+template <class Term>
+RAPT_INLINE float sum_over_row(Term term) {
+  float value = 0;
+#pragma unroll
+  for (int i = 0; i < kLaneVectors; ++i) {
+    const float own = term(i);
+    if (vector_of(i) < kConfig.vectors) value = i == 0 ? own : value + own;
+  }
 #pragma unroll
   for (int lanes = 1; lanes < kRowLanes; lanes *= 2) value += ptx::shfl_xor(value, lanes);
   return value;
@@ -64,45 +75,64 @@ RAPT_INLINE void raise_to(float& largest, float value) {
   if (ptx::lane() == 0) atomicMax(reinterpret_cast<int*>(&largest), bits);
 }
 
-RAPT_INLINE Range part_of(Range rows, u32 part, u32 parts) {
-  const u32 size = ceil_div<u32>(rows.size(), parts);
-  const int begin = rows.begin + static_cast<int>(min<u64>(u64{part} * size, rows.size()));
-  return {begin, begin + min<int>(size, rows.end - begin)};
-}
-
 /// Raises `largest` to the squared norm of each of the rows, which start at `address(row)`.
 template <class Address>
 RAPT_INLINE void measure(Range rows, RowNorms::Side& largest, Address address) {
   if (rows.empty()) return;
-  const int vector = ptx::lane() % kRowLanes;
   // See `RowNorms`. A score's error grows as the root of its number of terms.
   const float vector_weight = 0.375F * __fsqrt_rn(16.0F * kConfig.vectors);
   // A vector counts as 16 times the cube of its share of small elements, which makes little of the
   // scattered ones in Gaussian rows. A count over 12 multiplies the norm by count / 12.
   constexpr float kCubeWeight = 1.0F / (16 * 16 * 12);
   float most = 0;
+  float most_in_vector = 0;
   float most_weighted = 0;
 #pragma unroll 1
-  for (int first = rows.begin; first < rows.end; first += kLoads * kRowsPerLoad) {
-    ptx::Words bytes[kLoads];
+  for (int first = rows.begin; first < rows.end; first += kLaneRows * kRowsPerLoad) {
+    ptx::Words bytes[kLaneRows][kLaneVectors];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      // Spare lanes repeat the last row, or the last vector.
-      const int row = min(first + i * kRowsPerLoad + ptx::lane() / kRowLanes, rows.end - 1);
-      bytes[i] = ptx::ld_global_v4(address(row) + 16 * min(vector, kConfig.vectors - 1));
+    for (int j = 0; j < kLaneRows; ++j) {
+      // Spare lanes repeat the last row.
+      const u8* const row =
+          address(min(first + j * kRowsPerLoad + ptx::lane() / kRowLanes, rows.end - 1));
+#pragma unroll
+      for (int i = 0; i < kLaneVectors; ++i) {
+        bytes[j][i] = ptx::ld_global_v4(row + 16 * min(vector_of(i), kConfig.vectors - 1));
+      }
     }
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const float part = sum_of_squares(bytes[i]);
-      const float sum = sum_over_row(part);
-      most = fmaxf(most, fmaxf(sum, part * vector_weight));
-      const auto small = static_cast<float>(count_small(bytes[i], sum));
-      const float cubes = sum_over_row(small * small * small);
+    for (const auto& row : bytes) {
+      const float sum = sum_over_row([&](int i) {
+        const float part = sum_of_squares(row[i]);
+        most_in_vector = fmaxf(most_in_vector, part);
+        return part;
+      });
+      const float cubes = sum_over_row([&](int i) {
+        const auto small = static_cast<float>(count_small(row[i], sum));
+        return small * small * small;
+      });
+      most = fmaxf(most, sum);
       most_weighted = fmaxf(most_weighted, sum * cubes * cubes);
     }
   }
+  most = fmaxf(most, most_in_vector * vector_weight);
   raise_to(largest.plain, most);
   raise_to(largest.weighted, fmaxf(most, most_weighted * (kCubeWeight * kCubeWeight)));
+}
+
+/// Marks the head if its norms so far exceed the limit. Lane 0 calls it after it has raised them.
+/// The fences of all warps have one order, so the warp with the last sees the final norms.
+RAPT_INLINE void judge(const RowNormsParams& params, RowNorms& norms, BatchIndex batch,
+                       int kv_head) {
+  const float factor = descale_at(params.descale[0], batch, kv_head) *
+                       descale_at(params.descale[1], batch, kv_head) * params.scale;
+  __threadfence();
+  const volatile RowNorms& shared = norms;
+  const RowNorms seen{{shared.q.plain, shared.q.weighted}, {shared.k.plain, shared.k.weighted}, 0};
+  if (fabsf(factor * __fsqrt_rn(seen.squared_bound())) > RowNorms::kLimit) {
+    atomicMax(&norms.exceeded, 1);
+    *params.any_exceeded = 1;
+  }
 }
 
 }  // namespace
@@ -110,35 +140,25 @@ RAPT_INLINE void measure(Range rows, RowNorms::Side& largest, Address address) {
 extern "C" __global__ void __launch_bounds__(RowNormsConfig::kThreads, 1)
     rapt_row_norms(const __grid_constant__ RowNormsParams params) {
   ptx::follow_previous_kernel();
-  const u32 parts = params.parts;
-  const u32 group = params.group;
-#pragma unroll 1
-  for (u32 index = ptx::warp() * gridDim.x + blockIdx.x;;
-       index += RowNormsConfig::kWarps * gridDim.x) {
-    WorkTile work_tile;
-    if (!find_work_tile(params.schedule, index / parts, work_tile)) return;
-    const auto& [sequence, head, tile] = work_tile;
-    if (sequence.index < 0) continue;
-    const int kv_head = head / group;
-    RowNorms& norms = params.norms[sequence.index * (params.schedule.heads / group) + kv_head];
+  for_each_part(params.parts, [&](const HeadPart& part) {
+    const Sequence& sequence = part.work_tile.sequence;
+    const int kv_head = part.kv_head();
+    RowNorms& norms = params.norms[part.norms_index()];
 
-    const Range all_queries{0, sequence.q_rows};
-    const Range queries = tile_range(tile, params.tile_rows).intersect(all_queries);
-    const u8* const q = params.q.at<u8>(params.q.offset(sequence.batch, head, sequence.q_start));
-    measure(part_of(queries, index % parts, parts), norms.q,
-            [&](int row) { return q + row * params.q.row; });
+    const u8* const q =
+        params.q.at<u8>(params.q.offset(sequence.batch, part.work_tile.head, sequence.q_start));
+    measure(part.queries(), norms.q, [&](int row) { return q + row * params.q.row; });
 
-    const Range seen = sequence.keys_of_any(all_queries);
-    if (seen.empty()) continue;
-    const u32 tiles = ceil_div<u32>(sequence.q_rows, params.tile_rows);
-    const Range keys = part_of(seen, tile * group + head % group, tiles * group);
+    const Range keys = part.share_of(sequence.keys_of_any({0, sequence.q_rows}));
     const u8* const k = params.k.at<u8>(params.k.offset(sequence.batch, kv_head, sequence.k_start));
-    measure(part_of(keys, index % parts, parts), norms.k, [&](int row) -> const u8* {
+    measure(keys, norms.k, [&](int row) -> const u8* {
       if (kConfig.paged == 0) return k + row * params.k.row;
       return params.k.at<u8>(
           params.pages.offset(params.k, sequence.batch, kv_head, sequence.k_start + row));
     });
-  }
+    if (ptx::lane() == 0) judge(params, norms, sequence.batch, kv_head);
+    __syncwarp();
+  });
 }
 
 }  // namespace rapt::cuda

@@ -2,7 +2,7 @@
 
 #include "cuda/kernels/passes/config.hpp"
 #include "cuda/kernels/passes/elements.cuh"
-#include "cuda/kernels/ptx/memory.cuh"
+#include "cuda/kernels/passes/widen_fp8.cuh"
 
 namespace rapt::cuda {
 
@@ -17,12 +17,7 @@ extern "C" __global__ void __launch_bounds__(WidenFp8Config::kThreads)
   if (row >= shape.matrices() * shape.rows) return;
   const uint2 bytes = *reinterpret_cast<const uint2*>(
       params.tensor.at<u8>(row_offset(params.tensor, shape, row) + column));
-  ptx::Words wide;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    wide.word[i] = ptx::widen_e4m3<Scalar::bfloat16>(i < 2 ? bytes.x : bytes.y, i % 2);
-  }
-  ptx::st_global_v4(params.wide + global_thread() * kColumns, wide);
+  ptx::st_global_v4(params.wide + global_thread() * kColumns, widen_eight(bytes));
 }
 
 }  // namespace rapt::cuda

@@ -221,6 +221,11 @@ TEST(AttentionPlan, DoesNotSizeTheTilesOfLongSequencesByTheShortOnes) {
   EXPECT_THAT(text, HasSubstr("\nbackward: tiles of 64 queries x 128 keys"));
 }
 
+TEST(AttentionPlan, RedoesFp8HeadsInHoppersKernel) {
+  EXPECT_THAT(explain("inference fp8 causal", cards().at("sm_90a")),
+              HasSubstr("(overlaps), rapt_widen_heads, rapt_hopper_forward"));
+}
+
 TEST(AttentionPlan, WidensFp8ThatItsGemmsCannotTake) {
   const DeviceLimits limits = cards().at("sm_90a");
   EXPECT_THAT(explain("inference fp8 causal", limits),

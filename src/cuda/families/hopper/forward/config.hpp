@@ -28,7 +28,7 @@ struct ForwardConfig {
   bool reads_lengths = false;  ///< See `find_work_tile_by_lengths`.
   bool splits_varlen = false;  ///< See `VarlenLoad`.
   bool widened = false;        ///< K and V were fp8 before an earlier kernel, and have descales.
-  u8 padding[1] = {};
+  bool redoes_fp8 = false;     ///< It does only the heads whose `RowNorms` exceed the limit.
 
   [[nodiscard]] constexpr bool fp8_gemms() const { return scores.type == Scalar::float8_e4m3; }
   /// K and V come by cp.async, since TMA cannot widen, and is slow for a few rows at a time.

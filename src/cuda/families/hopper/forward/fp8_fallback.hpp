@@ -1,61 +1,58 @@
-// The launches around the fp8 kernel that redo, in bfloat16, the heads that its MMAs are too coarse
-// for. The device decides from `RowNorms`, for each sequence and KV head on its own.
+// Runs fp8 queries in the bfloat16 kernel: whole calls, or the heads that fp8 MMAs are too coarse
+// for. The device finds those from `RowNorms`, for each sequence and KV head on its own.
+//
+//   row_norms             marks those heads, and notes whether there are any
+//   the fp8 kernel        runs concurrently, and leaves out the heads that are marked in time
+//   widen_heads           copies the marked heads to bfloat16
+//   the bfloat16 kernel   does the marked heads
+//
+// If there are none, the last two end after one load.
 #pragma once
 
-#include <algorithm>
-
-#include "cuda/families/portable/plan.hpp"
+#include "cuda/attention/tiled_forward.hpp"
+#include "cuda/families/hopper/forward/config.hpp"
+#include "cuda/kernels/passes/fp8_config.hpp"
 
 namespace rapt::cuda::hopper {
 
+/// With its queries in bfloat16, and its keys and values too if copies of those pay.
+Problem widened_problem(const Problem& problem);
+
+/// `forward_config` for such a problem.
+ForwardConfig widened_config(const Problem& wide, const DeviceLimits& limits, bool takes_all);
+
 class Fp8Fallback {
  public:
+  struct Buffers {
+    Schedule schedule;  ///< Of the bfloat16 kernel.
+    RowNorms* norms;
+    int* any_exceeded;
+  };
+
   explicit Fp8Fallback(const Request& request)
-      : pass_(portable::forward_pass(request)),
-        // The main kernel's last quarter of CTAs can start late: see `preassigned_blocks`.
-        measuring_blocks_(std::max(request.limits.multiprocessors / 4, 1)) {
-    pass_.kernel.redoes_fp8 = true;
-    // One wave, since it usually has nothing to do. An odd count spreads a head over more CTAs.
-    pass_.work.blocks = std::min(pass_.work.blocks, (pass_.grid.resident - 1) | 1);
-  }
+      : Fp8Fallback(request, widened_problem(request.problem)) {}
 
-  /// Comes before the main kernel's other launches. Returns the parameters for the next two steps.
-  [[nodiscard]] ForwardParams prepare(const ForwardCall& forward) const {
-    const i64 heads = i64{forward.problem.sequences()} * forward.problem.kv_heads;
-    ForwardParams params{};
-    params.norms = forward.call.take<RowNorms>(heads);
-    forward.call.clear(params.norms, heads * sizeof(RowNorms));
-    params.schedule = pass_.schedule(forward);
-    return params;
-  }
+  /// Comes before the fp8 kernel's other launches.
+  [[nodiscard]] Buffers prepare(const ForwardCall& forward) const;
 
-  /// Comes right before the main kernel, which overlaps it.
-  void measure(const ForwardCall& forward, const ForwardParams& params) const {
-    const Problem& problem = forward.problem;
-    const TiledWork& work = pass_.work;
-    if (work.work_tiles == 0) return;
-    const i64 warps = i64{measuring_blocks_} * RowNormsConfig::kWarps;
-    forward.call.launch(
-        RowNormsConfig{ceil_div(problem.head_dim, 16), problem.paging ? 1 : 0},
-        RowNormsParams{.schedule = params.schedule,
-                       .tile_rows = work.tile_rows,
-                       .parts = static_cast<int>(std::max<i64>(warps / work.work_tiles, 1)),
-                       .group = problem.group(),
-                       .q = forward.inputs.q(),
-                       .k = forward.inputs.k(),
-                       .pages = forward.operands.pages,
-                       .norms = params.norms},
-        measuring_blocks_);
-  }
+  /// Comes right before the fp8 kernel, which overlaps it, and takes the result as a parameter.
+  [[nodiscard]] const RowNorms* measure(const ForwardCall& forward, const Buffers& buffers) const;
 
-  /// Comes after the main kernel has written all its results.
-  void redo(const ForwardCall& forward, ForwardParams& params) const {
-    pass_.launch(forward, params);
-  }
+  /// Comes after the fp8 kernel has written all its results.
+  void redo(const ForwardCall& forward, const Buffers& buffers, KeyOrder order) const;
 
  private:
-  TiledForward<portable::ForwardConfig> pass_;
-  int measuring_blocks_;
+  Fp8Fallback(const Request& request, const Problem& wide);
+
+  /// For a kernel with `blocks` CTAs.
+  [[nodiscard]] HeadParts parts(const ForwardCall& forward, const Buffers& buffers, int blocks,
+                                int fewest) const;
+
+  TiledForward<ForwardConfig> pass_;
+  TiledWork rows_;  ///< The same tiles of queries, but each of one head.
+  int multiprocessors_;
+  bool
+      dynamic_;  ///< In place of that of `pass_`, which would launch a kernel to clear the counter.
 };
 
 }  // namespace rapt::cuda::hopper

@@ -41,7 +41,7 @@ struct ForwardPass : TiledForward<ForwardConfig> {
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): `Offer` knows the exact type.
   void launch(const ForwardCall& forward) const {
     Call& call = forward.call;
-    std::optional<ForwardParams> second;
+    std::optional<Fp8Fallback::Buffers> second;
     if (fallback) second = fallback->prepare(forward);
     ForwardParams params{};
     params.last_wave = last_wave;
@@ -57,10 +57,10 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     const int warps = work.tile_rows / LastWave::kWarpRows;
     params.last_wave.results =
         call.take<char>(i64{results} * warps * LastWave::warp_bytes(kernel.value_dim));
-    if (fallback && second) fallback->measure(forward, *second);
+    if (fallback && second) params.norms = fallback->measure(forward, *second);
     TiledForward::launch(forward, params);
     // fp8 is never split: see `ForwardConfig::splits`.
-    if (fallback && second) fallback->redo(forward, *second);
+    if (fallback && second) fallback->redo(forward, *second, order);
     if (results == 0) return;
     const int combine_warps = warps * ceil_div(kernel.value_dim, CombineSplitsConfig::kColumns);
     constexpr int kCombinersPerSm = 4;  // One wave, since a list is often empty.

@@ -87,11 +87,15 @@ class Scheduler {
     const u32 preassigned = sorted ? gridDim.x : preassigned_blocks(schedule);
     u32 index = blockIdx.x;
     // If the first work tile needs no global memory, it is found before the previous kernel ends.
-    if (kSparse || kConfig.descales() || kConfig.reads_lengths || schedule.table != nullptr ||
-        params_.scores.sinks.present || index >= preassigned) {
+    if (kSparse || kConfig.descales() || kConfig.reads_lengths || kConfig.redoes_fp8 ||
+        schedule.table != nullptr || params_.scores.sinks.present || index >= preassigned) {
       follow_previous_kernel(params_);
     }
-    if (index >= preassigned) index = next_work_index(schedule, preassigned);
+    if (kConfig.redoes_fp8 && ptx::any(!params_.guard.passes())) {
+      index = kPastAllWorkTiles;
+    } else if (index >= preassigned) {
+      index = next_work_index(schedule, preassigned);
+    }
 #pragma unroll 1
     while (true) {
       const Stage stage = shared_.work_pipeline.peek();
@@ -103,7 +107,7 @@ class Scheduler {
         stage.publish();
         return ptx::follow_previous_kernel();  // A concurrent predecessor has to end first.
       }
-      if (assign_rows(work_tile, found.head, found.tile)) {
+      if (assign_rows(work_tile, found.head, found.tile) && is_own(index, work_tile)) {
         describe_warps(work_tile);
         find_iterations(work_tile, tile_source<kScores>(params_.scores));
         shared_.work_pipeline.next().publish();
@@ -120,6 +124,22 @@ class Scheduler {
   }
 
  private:
+  static constexpr u32 kPastAllWorkTiles = 1U << 30;
+
+  /// Divides the heads between the fp8 kernel and the one that follows it. The first leaves out
+  /// those already known to exceed the limit, which in its first wave is not worth a load.
+  [[nodiscard]] RAPT_INLINE bool is_own(u32 index, const WorkDescriptor& work_tile) const {
+    if constexpr (!kFp8 && !kConfig.redoes_fp8) return true;
+    const Sequence& sequence = work_tile.sequence;
+    bool exceeded = false;
+    if (sequence.index >= 0 && (!kFp8 || index >= gridDim.x)) {
+      const volatile RowNorms& norms =
+          params_.norms[RowNorms::index(params_.schedule, sequence, work_tile.kv_head)];
+      exceeded = norms.exceeded != 0;
+    }
+    return ptx::any(exceeded) == kConfig.redoes_fp8;
+  }
+
   /// Sets the descriptor's `sequence` and `split`. `index` counts every split as a work tile.
   RAPT_INLINE bool find(u32 index, WorkDescriptor& work_tile, WorkTile& found) const {
     if constexpr (kConfig.splits_varlen) return find_in_split_table(index, work_tile, found);
