@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cases import FP8, FP16, Case, check, check_case, fitted, over, with_lengths
+from cases import FP8, FP16, Case, check, check_case, fitted, over, random_dout, run, with_lengths
 
 import rapt
 
@@ -78,3 +78,12 @@ def test_training(case, device):
 )
 def test_a_few_small_calls(case, device):
     check_case(fitted(case, device), device)
+
+
+@over([PREFILL.but(h=4, causal=False), PREFILL.but(h=16, sq=5)])
+def test_values_with_a_large_mean(case, device):
+    """dP and delta then nearly cancel, which takes the rounding residual of every column of O."""
+    arguments = fitted(case, device).but(latent=None, sk=1).arguments(device)
+    arguments["v"] = (arguments["v"].detach() + 8).requires_grad_()
+    results = run(arguments, random_dout(arguments))
+    assert results["dq"].abs().max() < 1e-3  # With one key it is 0.

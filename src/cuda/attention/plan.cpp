@@ -7,7 +7,8 @@
 
 // Each name is the namespace of a folder in cuda/families.
 #define RAPT_FAMILIES(each) \
-  each(decode) each(short_keys) each(hopper) each(wide) each(float32) each(portable) each(chosen)
+  each(decode) each(short_keys) each(hopper) each(latent) each(wide) each(float32) each(portable) \
+      each(chosen)
 
 namespace rapt::cuda {
 

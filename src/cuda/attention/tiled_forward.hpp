@@ -23,13 +23,17 @@ struct TiledForward {
     return Schedules(forward, short_limits).of_queries(work, {}, splits);
   }
 
-  /// `params` comes with its schedule.
-  void launch(const ForwardCall& forward, ForwardParams& params) const {
+  void bind(const ForwardCall& forward, ForwardParams& params) const {
     params.results = forward.results;
     params.max_scores = forward.operands.max_scores;
     params.batch = forward.operands.batch;
     params.status = forward.call.status();
     forward.inputs.bind(kernel, params);
+  }
+
+  /// `params` comes with its schedule.
+  void launch(const ForwardCall& forward, ForwardParams& params) const {
+    bind(forward, params);
     launch_blocks(forward.call, params);
   }
 

@@ -33,7 +33,7 @@ double cost_of(const ForwardPass& pass, const Problem& problem) {
   const bool beats_decode =
       pass.kernel.splits_varlen
           ? problem.q.rows > kWarpgroupRows && !problem.q.packed && !problem.q.has_used_lengths
-          : pass.last_wave.split() && problem.q.rows > kWarpgroupRows / 2;
+          : pass.splits.last_wave.split() && problem.q.rows > kWarpgroupRows / 2;
   return beats_decode ? kCost / 2 : kCost;
 }
 

@@ -28,7 +28,7 @@ struct Stage {
   RAPT_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(), phase); }
 
   // A warp arrives once, for all its lanes.
-  RAPT_INLINE void publish() const { arrive(full(), true); }
+  RAPT_INLINE void publish(bool condition = true) const { arrive(full(), condition); }
   RAPT_INLINE void release(bool condition = true) const { arrive(empty(), condition); }
 
  private:

@@ -20,10 +20,13 @@ class MappedRows {
 
   RAPT_INLINE MappedRows(const Source& tensor, int element_bytes, BatchIndex batch, int head,
                          int start, int rows)
+      : MappedRows(tensor, element_bytes, tensor.layout.offset(batch, head), start, rows) {}
+
+  /// `matrix` is the offset of the head's row 0.
+  RAPT_INLINE MappedRows(const Source& tensor, int element_bytes, i64 matrix, int start, int rows)
       : map_(tensor.map), place_{.first_row = Source::kRows - rows} {
     const u64 offset =
-        static_cast<u64>(tensor.layout.offset(batch, head) +
-                         static_cast<u64>(tensor.layout.row) * (start - place_.first_row)) *
+        static_cast<u64>(matrix + static_cast<u64>(tensor.layout.row) * (start - place_.first_row)) *
         element_bytes;
     place_.fine = static_cast<int>(offset >> Source::kFineShift) & (Source::kRows - 1);
     place_.coarse = static_cast<int>(offset >> Source::kCoarseShift);
@@ -149,6 +152,36 @@ RAPT_INLINE void gemm(float (&d)[kCount], const A& a, const B& b, bool add) {
   }
 }
 
+/// Where a lane gives its row to ldmatrix or stmatrix, for a warp's rows of a tile from `row` on.
+template <TileShape kShape>
+RAPT_INLINE u32 matrix_corner(int row) {
+  const int lane = ptx::lane_here();
+  return kShape.offset(row + matrix_lane_row(lane), matrix_lane_column(lane));
+}
+
+/// Writes a warp's packed fragment into a tile, from `row` on.
+template <TileShape kShape, int kWords>
+RAPT_INLINE void write_packed(const u32 (&pairs)[kWords], u32 tile, int row) {
+  const u32 corner = matrix_corner<kShape>(row);
+#pragma unroll
+  for (int i = 0; i < kWords; i += 4) {
+    ptx::stmatrix(tile + kShape.moved(corner, 0, 4 * i),
+                  {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
+  }
+}
+
+/// The reverse.
+template <TileShape kShape, int kWords>
+RAPT_INLINE void read_packed(u32 (&pairs)[kWords], u32 tile, int row) {
+  const u32 corner = matrix_corner<kShape>(row);
+#pragma unroll
+  for (int i = 0; i < kWords; i += 4) {
+    const ptx::Words block = ptx::ldmatrix(tile + kShape.moved(corner, 0, 4 * i));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) pairs[i + j] = block.word[j];
+  }
+}
+
 /// Writes a warp's `values` times `factor` into a tile, from `row` on.
 template <Scalar kType, TileShape kShape, int kCount>
 RAPT_INLINE void write_scaled(const float (&values)[kCount], float factor, u32 tile, int row) {
@@ -158,13 +191,7 @@ RAPT_INLINE void write_scaled(const float (&values)[kCount], float factor, u32 t
   for (int i = 0; i < kCount / 2; ++i) {
     pairs[i] = ptx::pack<kType>(values[2 * i] * factor, values[2 * i + 1] * factor);
   }
-  const int lane = ptx::lane_here();
-#pragma unroll
-  for (int i = 0; i < kWords; i += 4) {
-    ptx::stmatrix(
-        tile + kShape.offset(row + matrix_lane_row(lane), 4 * i + matrix_lane_column(lane)),
-        {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
-  }
+  write_packed<kShape>(pairs, tile, row);
 }
 
 }  // namespace rapt::cuda::hopper

@@ -1,4 +1,4 @@
-// The combine kernel of the Hopper forward kernel's split-KV. It adds up each work tile's splits in
+// The combine kernel of the Hopper forward kernels' split-KV. It adds up each work tile's splits in
 // order, and finishes the rows with that kernel's epilogue. A warp does 16 rows of 16 columns.
 
 #include "cuda/kernels/passes/config.hpp"
@@ -60,6 +60,7 @@ RAPT_INLINE void combine(const CombineSplitsParams& params, const Part& part, Sp
   };
   // A warp without rows combines unwritten memory and stores none of it: a test first is slower.
   RowTargets targets = split_at(0).targets();
+  targets.sink = split_at(0).stats().sink;  // Each row may be another head.
 
   CombinedRows combined;
 #pragma unroll 1
@@ -80,7 +81,7 @@ RAPT_INLINE void combine(const CombineSplitsParams& params, const Part& part, Sp
   }
   targets.out += column * bytes_of(kType);
   targets.residual += column;
-  RowWriter<kType>(params.results, targets, columns, combined, column == 0)
+  RowWriter<kType>(params.results, targets, columns, combined, column == 0, params.results.stats.row)
       .write(combined.out, Unstaged{});
 }
 

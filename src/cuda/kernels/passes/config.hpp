@@ -47,6 +47,8 @@ struct VarlenSplits {
   int blocks = 0;
   int kv_heads = 0;
   int group = 1;
+  int packed_rows = 64;  ///< Work tiles are packed from pieces of this many queries of one head.
+  int listed_keys = 0;   ///< If not 0, every query has this many keys.
 };
 
 /// CTA 0 makes the table of query tiles, and CTA 1, if launched, that of key tiles.

@@ -111,14 +111,17 @@ class Splitter {
   }
 
   /// Those that the last queries see. Unused and bad rows see none.
-  static RAPT_INLINE int keys_of(const Sequence& sequence) {
+  [[nodiscard]] RAPT_INLINE int keys_of(const Sequence& sequence) const {
+    if (params_.listed_keys > 0 && sequence.index >= 0 && sequence.q_rows > 0)
+      return params_.listed_keys;
     return sequence.keys_of_any({max(sequence.q_rows - kRows, 0), sequence.q_rows}).size();
   }
 
   /// As hopper/forward/scheduler.cuh packs them, over all KV heads.
   [[nodiscard]] RAPT_INLINE u32 work_tiles(const Sequence& sequence) const {
-    const u32 q_tiles = ceil_div<u32>(sequence.q_rows, kRows) * params_.group;
-    return ceil_div(q_tiles, static_cast<u32>(table_.tile_rows) / kRows) * params_.kv_heads;
+    const u32 rows = params_.packed_rows;
+    const u32 q_tiles = ceil_div<u32>(sequence.q_rows, rows) * params_.group;
+    return ceil_div(q_tiles, table_.tile_rows / rows) * params_.kv_heads;
   }
 
   const VarlenSplits& params_;

@@ -73,6 +73,10 @@ RAPT_INLINE void prefetch_l1(const void* pointer) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(pointer));
 }
 
+RAPT_INLINE void prefetch_l2(const void* pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
 /// Closes a group of this thread's copies, which may be empty.
 RAPT_INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -13,6 +13,7 @@ class SplitResult {
   struct alignas(16) Stats {
     float max;
     float sum;
+    float sink;
   };
 
   RAPT_INLINE SplitResult(const LastWave& last_wave, int value_dim, u32 index)
@@ -26,18 +27,21 @@ class SplitResult {
   /// Four registers of the normalised output: those of the `index`th eight columns.
   [[nodiscard]] RAPT_INLINE float4& quad(int index) const { return own<float4>(1 + index); }
 
+  /// `out` has the `columns` of the result, and perhaps some more that do not count.
   template <int kCount, class Softmax>
   RAPT_INLINE void write(const RowTargets& to, const float (&out)[kCount],
-                         const Softmax& softmax) const {
+                         const Softmax& softmax, Range columns = {0, 2 * kCount}) const {
     if (lane_ == 0) targets() = to;
     if (ptx::any(to.rows <= 0)) return;
     const RowTotals totals = softmax.totals_by_parity(lane_ % 2, to.scale_log2);
-    stats() = {totals.max, totals.sum};
+    stats() = {totals.max, totals.sum, to.sink};
     const float upper = ptx::shfl(totals.factor(), lane_ & ~1);
     const float lower = ptx::shfl(totals.factor(), lane_ | 1);
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4)
-      quad(i / 4) = {out[i] * upper, out[i + 1] * upper, out[i + 2] * lower, out[i + 3] * lower};
+    for (int i = 0; i < kCount; i += 4) {
+      if (2 * i >= columns.size()) continue;
+      quad(columns.begin / 8 + i / 4) = {out[i] * upper, out[i + 1] * upper, out[i + 2] * lower, out[i + 3] * lower};
+    }
   }
 
  private:

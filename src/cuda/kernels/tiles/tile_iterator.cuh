@@ -92,10 +92,12 @@ class KeyTiles {
                                                    tile_range(candidate, kKeys));
   }
 
+ protected:
+  Range candidates_;
+
  private:
   const ScoreParams& params_;
   const WorkTile& work_tile_;
-  Range candidates_;
 };
 
 /// The transpose, for backward: the query tiles of a tile of keys, for each head of its GQA group.

@@ -61,7 +61,8 @@ class RowWriter {
   /// Does everything that does not need O, so construct it while the last GEMM runs.
   template <class Softmax>
   RAPT_INLINE RowWriter(const RowResults& results, const RowTargets& targets, int columns,
-                        const Softmax& softmax, bool writes_statistics = true)
+                        const Softmax& softmax, bool writes_statistics = true,
+ i64 stats_stride = 1)
       : results_(results),
         out_(targets.out),
         residual_(targets.residual),
@@ -89,7 +90,7 @@ class RowWriter {
         ptx::st_global_if(writes, lse + 2 * results.lse.column, terms.log_sum);
       }
     }
-    ptx::st_global_v2_if(writes && results.stats.present, targets.stats + row, own.stats.shift,
+    ptx::st_global_v2_if(writes && results.stats.present, targets.stats + row * stats_stride, own.stats.shift,
                          own.stats.offset);
     // Keeps the compiler from sinking this work below the wait for O.
     asm volatile("" : "+l"(out_), "+r"(rows_), "+f"(factor_[0]), "+f"(factor_[1]));
@@ -104,18 +105,20 @@ class RowWriter {
                                         columns.begin),
                   columns.size(), softmax, columns.begin == 0) {}
 
+  /// `out` starts at `column`, a multiple of 16, of those that the constructor was given.
   template <int kCount, class Staging>
-  RAPT_INLINE void write(float (&out)[kCount], Staging staging) const {
+  RAPT_INLINE void write(float (&out)[kCount], Staging staging, int column = 0) const {
     if (ptx::any(rows_ <= 0)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) out[i] *= factor_[half_of(i)];
     constexpr int kBytes = bytes_of(kType);
-    store_fragment<kType>({out_, results_.out.row * kBytes, rows_, columns_ * kBytes}, staging, out,
+    const int columns = min(columns_ - column, 2 * kCount);
+    store_fragment<kType>({out_ + column * kBytes, results_.out.row * kBytes, rows_, columns * kBytes}, staging, out,
                           1);
     if (!results_.residual.present) return;
 
-    const RowSpan residual{residual_, static_cast<int>(results_.residual.row), rows_,
-                           round_up(columns_, kResidualGroup)};
+    const RowSpan residual{residual_ + column, static_cast<int>(results_.residual.row), rows_,
+                           round_up(columns, kResidualGroup)};
     store_residuals<kType>(residual, staging, out);
   }
 

@@ -157,8 +157,8 @@ TEST(AttentionPlan, GivesEveryCtaWorkWhenQueriesAreFew) {
       const std::string line = "batch=3 k=30000 " + heads + sizes;
       const auto forward = hopper_forward(line);
       EXPECT_GE(forward.work.blocks, 64) << line;
-      EXPECT_LE(forward.last_wave.work_tiles * forward.last_wave.splits, 3 * 132) << line;
-      EXPECT_FALSE(hopper_forward(line + " deterministic").last_wave.split()) << line;
+      EXPECT_LE(forward.splits.last_wave.work_tiles * forward.splits.last_wave.splits, 3 * 132) << line;
+      EXPECT_FALSE(hopper_forward(line + " deterministic").splits.last_wave.split()) << line;
     }
   }
 }
@@ -239,11 +239,11 @@ TEST(AttentionPlan, WidensFp8ThatItsGemmsCannotTake) {
 TEST(AttentionPlan, SortsOnlyDynamicallyScheduledWorkTiles) {
   for (int batch = 1; batch < 40; ++batch) {
     const auto forward = hopper_forward("d=64 q=1000 key_mask batch=" + std::to_string(batch));
-    if (!forward.last_wave.sorted()) continue;
-    EXPECT_GE(forward.last_wave.first, forward.work.blocks) << batch;
-    EXPECT_LE(forward.last_wave.work_tiles, SortLastWaveConfig::kMostSampled) << batch;
+    if (!forward.splits.last_wave.sorted()) continue;
+    EXPECT_GE(forward.splits.last_wave.first, forward.work.blocks) << batch;
+    EXPECT_LE(forward.splits.last_wave.work_tiles, SortLastWaveConfig::kMostSampled) << batch;
   }
-  EXPECT_TRUE(hopper_forward("d=64 q=1000 key_mask batch=40").last_wave.sorted());
+  EXPECT_TRUE(hopper_forward("d=64 q=1000 key_mask batch=40").splits.last_wave.sorted());
 }
 
 TEST(AttentionPlan, TakesOneLaunchForASmallVarlenBatch) {

@@ -1,10 +1,10 @@
 // The plan and launches of the Hopper forward kernel, with the kernels that even out its last wave.
 #pragma once
 
+#include "cuda/attention/split_kv.hpp"
 #include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/hopper/forward/config.hpp"
 #include "cuda/families/hopper/forward/fp8_fallback.hpp"
-#include "cuda/plan/last_wave.hpp"
 
 namespace rapt::cuda::hopper {
 
@@ -16,12 +16,13 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
 
 struct ForwardPass : TiledForward<ForwardConfig> {
   ForwardPass(const ForwardConfig& config, const Request& request)
-      : TiledForward(config, request, /*packs_gqa=*/true) {
+      : TiledForward(config, request, /*packs_gqa=*/true),
+ splits{.value_dim = config.value_dim, .tile_warps = work.tile_rows / LastWave::kWarpRows} {
     const Problem& problem = request.problem;
     if (config.fp8_gemms()) fallback.emplace(request);
-    if (config.splits()) last_wave = plan_last_wave(problem, request.limits, grid, work);
+    if (config.splits()) splits.last_wave = plan_last_wave(problem, request.limits, grid, work);
     if (config.splits_varlen)
-      varlen_splits = plan_varlen_splits(problem, request.limits, grid, work);
+      splits.varlen = plan_varlen_splits(problem, request.limits, grid, work);
     if (config.reads_lengths) {
       work.schedule.heads = problem.kv_heads;
       work.table_entries = 0;
@@ -43,51 +44,29 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     Call& call = forward.call;
     std::optional<Fp8Fallback::Buffers> second;
     if (fallback) second = fallback->prepare(forward);
+    const SplitKv own = splits.with_buffers(call);
     ForwardParams params{};
-    params.last_wave = last_wave;
+    params.last_wave = own.last_wave;
     params.order = order;
-    VarlenSplits splits = varlen_splits;
-    int results = last_wave.split() ? last_wave.work_tiles * last_wave.splits : 0;
-    if (kernel.splits_varlen) {
-      results = VarlenLoad::most_results(splits.blocks);
-      splits.list = {call.take<SplitTile>(results / 2), call.take<int>(1)};
-    }
-    params.schedule =
-        last_wave.sorted() ? sort_last_wave(forward, params.last_wave) : schedule(forward, splits);
-    const int warps = work.tile_rows / LastWave::kWarpRows;
-    params.last_wave.results =
-        call.take<char>(i64{results} * warps * LastWave::warp_bytes(kernel.value_dim));
+    params.schedule = own.last_wave.sorted() ? sort_last_wave(forward, params.last_wave)
+                                             : schedule(forward, own.varlen);
     if (fallback && second) params.norms = fallback->measure(forward, *second);
     TiledForward::launch(forward, params);
     // fp8 is never split: see `ForwardConfig::splits`.
     if (fallback && second) fallback->redo(forward, *second, order);
-    if (results == 0) return;
-    const int combine_warps = warps * ceil_div(kernel.value_dim, CombineSplitsConfig::kColumns);
-    constexpr int kCombinersPerSm = 4;  // One wave, since a list is often empty.
-    call.launch(
-        CombineSplitsConfig{forward.problem.type, kernel.splits_varlen},
-        CombineSplitsParams{params.last_wave, params.results, kernel.value_dim, warps, splits.list},
-        kernel.splits_varlen
-            ? kCombinersPerSm * splits.blocks
-            : ceil_div(last_wave.work_tiles * combine_warps, CombineSplitsConfig::kWarps));
+    own.combine(call, forward.problem.type, params.results);
   }
 
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void describe(std::ostream& text, const Problem& problem) const {
     TiledForward::describe(text, problem);
-    if (last_wave.split()) {
-      text << "; split-KV: " << last_wave.work_tiles << " work tile(s) split " << last_wave.splits
-           << " ways to fill the GPU";
-    } else if (kernel.splits_varlen) {
-      text << "; split-KV of the sequences that would leave SMs idle";
-    } else if (last_wave.sorted()) {
-      text << "; the last " << last_wave.work_tiles << " work tile(s) longest first";
-    }
+    splits.describe(text);
+    if (splits.last_wave.sorted())
+      text << "; the last " << splits.last_wave.work_tiles << " work tile(s) longest first";
     if (fallback) text << "; heads whose |q| |k| is too large for fp8 GEMMs are redone in bfloat16";
   }
 
-  LastWave last_wave{};          ///< Without its pointers.
-  VarlenSplits varlen_splits{};  ///< Likewise.
+  SplitKv splits;
   KeyOrder order;
   std::optional<Fp8Fallback> fallback;
 
@@ -98,7 +77,7 @@ struct ForwardPass : TiledForward<ForwardConfig> {
     Schedule result = work.schedule;
     result.shape = Schedules(forward).common_sequence();
     result.tile_counter = forward.call.take<int>(1);
-    sorted.order = forward.call.take<int>(last_wave.work_tiles);
+    sorted.order = forward.call.take<int>(sorted.work_tiles);
     const ScoreParams& scores = forward.inputs.scores();
     using enum SortLastWaveConfig::Lengths;
     forward.call.launch(SortLastWaveConfig{forward.problem.sparse_mask ? kOfRows : kSampled},

@@ -1,0 +1,324 @@
+// The feed: one warp says where the rows of each tile of keys lie, and other warps load them. So
+// the loaders know nothing of bands, masks, lists or page tables, and never wait for a lookup.
+#pragma once
+
+#include "cuda/families/latent/config.hpp"
+#include "cuda/kernels/hopper/tile.cuh"
+#include "cuda/kernels/mma_sync/operand.cuh"
+
+namespace rapt::cuda::hopper::latent {
+
+/// Above the `TileFlags`.
+enum FeedFlags : u32 {
+  kLastTile = 1U << kTileFlagBits,  ///< Of its work tile, which has at least one.
+  kBadEntry = 2U << kTileFlagBits,  ///< The list has one, so the results must be NaN.
+};
+
+struct alignas(16) TileHeader {
+  int first;  ///< The first key, unless they come from a list.
+  int rows;   ///< Those that hold keys. The rest are zeros.
+  u32 flags;
+};
+static_assert(sizeof(TileHeader) == kHeaderBytes);
+
+struct alignas(8) Place {
+  u32 page;  ///< 0 if there are no pages.
+  u32 row;
+};
+static_assert(sizeof(Place) == kPlaceBytes);
+
+/// A message of the feed. For TMA, it has room only for the first place.
+struct KeyTile {
+  TileHeader header;
+  Place places[kKeys];
+};
+
+/// One head of k or v.
+template <class Element, bool kPaged>
+class CachedHead {
+ public:
+  RAPT_INLINE CachedHead(const Source& cache, BatchIndex batch, int head)
+      : cache_(cache), origin_(cache.layout.offset(kPaged ? BatchIndex{} : batch, head)) {}
+
+  /// For `Gather::start`.
+  [[nodiscard]] RAPT_INLINE auto locator(const KeyTile& keys) const {
+    return [&, rows = keys.header.rows](int row, bool& exists) {
+      const Place place = keys.places[row];
+      exists = row < rows;
+      return cache_.layout.at<const Element>(start_of(place.page) + place.row * cache_.layout.row);
+    };
+  }
+
+  [[nodiscard]] RAPT_INLINE MappedRows mapped(const KeyTile& keys) const {
+    const Place place = keys.places[0];
+    return {cache_, 2, start_of(place.page), static_cast<int>(place.row), keys.header.rows};
+  }
+
+ private:
+  [[nodiscard]] RAPT_INLINE i64 start_of(u32 page) const {
+    return origin_ + (kPaged ? page * cache_.layout.inner : 0);
+  }
+
+  const Source& cache_;
+  i64 origin_;
+};
+
+/// Feeds one work tile: either `walk_tiles`, or any number of `add_list` and then `end_list`.
+/// `on_tile(keys)` is called with each tile that has been published.
+template <bool kPaged, bool kEveryRow, class FeedPipeline, class OnTile>
+class Feed {
+ public:
+  RAPT_INLINE Feed(FeedPipeline& pipeline, const PageTable& pages, const Sequence& sequence, OnTile on_tile)
+      : pipeline_(pipeline), pages_(pages), sequence_(sequence), on_tile_(on_tile) {
+    pipeline_.peek().wait_until_empty();
+  }
+
+  /// Feeds the tiles of a `TileIterator`, or one without keys if it has none.
+  RAPT_INLINE void walk_tiles(auto tiles) {
+    auto now = tiles.next();
+#pragma unroll 1
+    do {
+      const auto next = tiles.next();
+      const int first = now.tile * kKeys;
+      const int rows = now.flags == 0 ? 0 : min(sequence_.k_rows - first, kKeys);
+      publish<false>({first, rows, now.flags | (next.flags == 0 ? kLastTile : 0)});
+      now = next;
+    } while (now.flags != 0);
+  }
+
+  /// Packs into full tiles the keys within `window` that `query` sees among some slots of its list.
+  RAPT_INLINE void add_list(const KeyList& list, Range slots, int query, Range window) {
+    constexpr int kInFlight = kKeys / ptx::kWarpThreads;
+    window = window.intersect(sequence_.keys_of_all({query, query + 1}));
+#pragma unroll 1
+    for (int first = slots.begin; first < slots.end; first += kKeys) {
+      int keys[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        keys[i] = list.key(first + i * ptx::kWarpThreads + ptx::lane_here());
+#pragma unroll
+      for (const int key : keys) {
+        bad_ |= key == kBadKey;
+        append(key, window.contains(key));
+      }
+    }
+  }
+
+  RAPT_INLINE void end_list(int* status) {
+    const bool bad = ptx::any(bad_);
+    if (bad) *status = 1;
+    publish<true>({0, filled_, kLastTile | (filled_ < kKeys ? kPartialByBand : 0) | (bad ? kBadEntry : 0)});
+  }
+
+ private:
+  [[nodiscard]] RAPT_INLINE KeyTile& current() const {
+    return pipeline_.peek().template message<KeyTile>();
+  }
+
+  /// A full tile is published only once another key has come, which shows that it is not the last.
+  RAPT_INLINE void append(int key, bool wanted) {
+    const u32 lanes = ptx::ballot(wanted);
+    const int row = filled_ + __popc(lanes & ((1U << ptx::lane_here()) - 1));
+    filled_ += __popc(lanes);
+    if (wanted && row < kKeys) current().places[row].row = key;
+    if (filled_ <= kKeys) return;
+    publish<true>({0, kKeys, 0});
+    filled_ -= kKeys;
+    if (wanted && row >= kKeys) current().places[row - kKeys].row = key;
+  }
+
+  /// If `kListed`, the places hold the keys so far.
+  template <bool kListed>
+  RAPT_INLINE void publish(TileHeader header) {
+    constexpr int kOwn = kEveryRow ? kKeys / ptx::kWarpThreads : 1;
+    const auto row_of = [](int i) { return kEveryRow ? ptx::lane_here() + i * ptx::kWarpThreads : 0; };
+    KeyTile& tile = current();
+    __syncwarp();
+    Place places[kOwn];
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      u32 key = kListed ? tile.places[row_of(i)].row : header.first + row_of(i);
+      places[i] = {0, sequence_.k_start + key};
+      if constexpr (kPaged) {
+        places[i].row = divmod(key, pages_.page_size);
+        if (row_of(i) < header.rows) places[i].page = pages_.entry(sequence_.batch, key);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) tile.places[row_of(i)] = places[i];
+    tile.header = header;
+    pipeline_.next().publish();
+    on_tile_(tile);
+    if ((header.flags & kLastTile) == 0) pipeline_.peek().wait_until_empty();
+  }
+
+  FeedPipeline& pipeline_;
+  const PageTable& pages_;
+  const Sequence& sequence_;
+  OnTile on_tile_;
+  int filled_ = 0;  ///< The rows of the current tile.
+  bool bad_ = false;
+};
+
+/// Calls `action(keys)` for each tile that is fed for the current work tile.
+RAPT_INLINE void for_each_fed_tile(auto& pipeline, auto action) {
+  bool is_last = false;
+#pragma unroll 1
+  while (!is_last) {
+    const Stage stage = pipeline.next_full();
+    const KeyTile& keys = stage.message<KeyTile>();
+    is_last = ptx::any((keys.header.flags & kLastTile) != 0);
+    action(keys);
+    stage.release();
+  }
+}
+
+/// Calls `action(work)` for each message of a pipeline, up to that of `end_work`.
+template <class Work>
+RAPT_INLINE void for_each_work(auto& pipeline, auto action) {
+  for_each_message<Work>(pipeline, [&](const Work& work) {
+    if (ptx::any(work.kv_head < 0)) return false;
+    action(work);
+    return true;
+  });
+}
+
+template <class Work>
+RAPT_INLINE void end_work(const Stage& stage) {
+  stage.message<Work>().kv_head = -1;
+  stage.publish();
+}
+
+/// The stage becomes full once this warp's copies so far have arrived.
+RAPT_INLINE void publish_copies(const Stage& stage) {
+  ptx::cp_async_mbarrier_arrive(stage.full());
+  stage.publish();
+}
+
+/// Starts to bring a list into L2. A whole warp calls it.
+RAPT_INLINE void prefetch_list(const KeyList& list, Range slots) {
+  constexpr int kLineEntries = ptx::kLineBytes / 8;
+  const Range entries = slots.tiles(list.choice.block).intersect({0, list.choice.entries});
+  const Strided& indices = list.indices;
+#pragma unroll 1
+  for (int entry = entries.begin + ptx::lane_here() * kLineEntries; entry < entries.end;
+       entry += ptx::kWarpThreads * kLineEntries) {
+    ptx::prefetch_l2(indices.at<u8>((list.start + entry * indices.column) * bytes_of(indices.type)));
+  }
+}
+
+/// Some columns of 64 rows, which `kThreads` threads copy by cp.async. Rows have `kDim` columns.
+template <TileShape kTile, int kDim, int kThreads, class Element = u16>
+class Gather {
+ public:
+  RAPT_INLINE Gather(u32 tile, u32 thread) : tile_(tile), threads_{thread} {}
+
+  /// `locate(row, exists)` returns the address of a row's first column.
+  template <class Locate>
+  RAPT_INLINE void start(int column, Locate locate) const {
+    constexpr int kBytes = sizeof(Element);
+    // A batch finds all its rows first, since no load can move past a cp.async.
+    constexpr int kBatch = Threads::kPasses <= 6 ? Threads::kPasses : 4;
+    static_assert(Threads::kPasses % kBatch == 0);
+#pragma unroll 1
+    for (int first = 0; kTile.columns > 0 && first < Threads::kPasses; first += kBatch) {
+      bool exist[kBatch];
+      const u8* rows[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const bool may_be_surplus = kKeys % Threads::kPassRows != 0 && i == kBatch - 1;
+        const int row = threads_.row(first + i);
+        const Element* const own = locate(may_be_surplus ? min(row, kKeys - 1) : row, exist[i]) + threads_.column();
+        rows[i] = ptx::computed_once(__builtin_bit_cast(u8*, own));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (kKeys % Threads::kPassRows != 0 && !threads_.has_row(first + i)) continue;
+        // The swizzle repeats every 8 rows.
+        const u32 to = threads_.address(tile_, i) + first * Threads::kPassRows * kTile.span;
+#pragma unroll
+        for (int left = 0; left < kTile.columns; left += kTile.panel_columns()) {
+          const bool is_whole = column + left + kTile.panel_columns() <= kDim;
+          ptx::cp_async_or_zeros<8 * kBytes>(
+              to + kTile.plain_offset(0, left), rows[i] + (column + left) * kBytes,
+              exist[i] && (is_whole || column + left + threads_.column() < kDim));
+        }
+      }
+    }
+    __syncwarp();
+  }
+
+  /// Converts fp8 in place, once it has arrived.
+  template <Scalar kType>
+  RAPT_INLINE void widen() const {
+    portable::Operand<portable::OperandShape{.tile = kTile, .dim = kDim}>(tile_).template widen<kType>(threads_);
+  }
+
+ private:
+  using Threads = portable::RowLoader<kTile, kThreads>;
+
+  u32 tile_;
+  Threads threads_;
+};
+
+/// Which queries and heads the 64 rows of a CTA are. See `ForwardConfig::head_warps`.
+template <int kHeadWarps>
+struct TileRows {
+  int head;     ///< The first.
+  int query;    ///< The first.
+  int heads;    ///< From `head` to the end of its group.
+  int queries;  ///< From `query` to the end of its sequence.
+
+  /// The same from `row` on.
+  [[nodiscard]] RAPT_INLINE TileRows from(u32 row) const {
+    const int down = kHeadWarps == 0 ? row : row / (kWarpRows * max(kHeadWarps, 1));
+    const int across = kHeadWarps == 0 ? 0 : row % (kWarpRows * max(kHeadWarps, 1));
+    return {head + across, query + down, heads - across, queries - down};
+  }
+
+  [[nodiscard]] RAPT_INLINE bool exists() const { return heads > 0 && queries > 0; }
+  /// Of a warp's rows, as in `RowTargets::rows`.
+  [[nodiscard]] RAPT_INLINE int count() const {
+    return kHeadWarps == 0 ? queries : queries > 0 ? heads : 0;
+  }
+
+  /// For `Gather::start`, in q or a tensor like it.
+  [[nodiscard]] RAPT_INLINE auto locator(const Strided& tensor, const Sequence& sequence) const {
+    const u16* const origin = tensor.at<u16>(tensor.offset(sequence.batch, 0, sequence.q_start));
+    return [&, origin](int row, bool& exists) {
+      const TileRows own = from(row);
+      exists = own.exists();
+      return origin + u32(own.head) * tensor.head + u32(own.query) * tensor.row;
+    };
+  }
+};
+
+/// Starts to bring 64 rows of `kDim` columns into L2. A whole warp calls it.
+template <int kDim>
+RAPT_INLINE void prefetch_rows(auto locate) {
+#pragma unroll 1
+  for (int row = ptx::lane_here(); row < kWarpgroupRows; row += ptx::kWarpThreads) {
+    bool exists = false;
+    const auto* const first = locate(row, exists);
+#pragma unroll
+    for (int column = 0; exists && column < kDim; column += ptx::kLineBytes / sizeof(*first))
+      ptx::prefetch_l2(first + column);
+  }
+  __syncwarp();
+}
+
+/// `kCount` columns of a fragment, from `kFirst` on.
+template <int kFirst, int kCount>
+RAPT_INLINE auto& columns_of(auto& fragment) {
+  return reinterpret_cast<float (&)[kCount / 2]>(fragment[kFirst / 2]);
+}
+
+/// Hides the scores of a fragment that lie outside `columns`.
+RAPT_INLINE void keep_columns(float (&scores)[kKeys / 2], Range columns) {
+  const int first = lane_column(ptx::lane_here());
+#pragma unroll
+  for (int i = 0; i < kKeys / 2; ++i)
+    scores[i] = columns.contains(first + column_of(i)) ? scores[i] : -kInfinity;
+}
+
+}  // namespace rapt::cuda::hopper::latent
