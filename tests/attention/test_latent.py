@@ -87,3 +87,16 @@ def test_values_with_a_large_mean(case, device):
     arguments["v"] = (arguments["v"].detach() + 8).requires_grad_()
     results = run(arguments, random_dout(arguments))
     assert results["dq"].abs().max() < 1e-3  # With one key it is 0.
+
+
+@over(
+    [
+        PREFILL.but(h=64, sq=450, sk=200, inference=True),  # Each CTA takes several work tiles.
+        PREFILL.but(h=24, sq=3, sk=5000, sinks=True),  # The keys are split on the host,
+        PREFILL.but(h=40, b=3, sq=2, sk=5000, sinks=True, k_side="used"),  # and on the device.
+        LATENT.but(sq=300, sk=9000, chosen=200, causal=True),  # Backward takes lists in windows.
+        LATENT.but(h=64, sq=2, sk=2500, chosen=2048, sinks=True),  # Lists are split.
+    ]
+)
+def test_how_the_work_is_divided(case, gpu):
+    check_case(case, gpu)

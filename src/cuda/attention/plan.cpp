@@ -6,7 +6,7 @@
 #include "core/check.hpp"
 
 // Each name is the namespace of a folder in cuda/families.
-#define RAPT_FAMILIES(each) \
+#define RAPT_FAMILIES(each)                                                                       \
   each(decode) each(short_keys) each(hopper) each(latent) each(wide) each(float32) each(portable) \
       each(chosen)
 

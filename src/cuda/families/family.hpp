@@ -76,7 +76,7 @@ using BackwardOffer = Offer<BackwardCall>;
 /// Each function is pure, and returns nothing for a problem that the family does not take.
 struct Family {
   const char* name;
-  std::optional<ForwardOffer> (*forward)(const Request&);
+  std::optional<ForwardOffer> (*forward)(const Request&) = nullptr;
   std::optional<BackwardOffer> (*backward)(const Request&) = nullptr;
   bool takes_key_indices = false;  ///< Otherwise it is not asked about `Problem::chosen`.
 };

@@ -4,7 +4,7 @@
 // Each load has an mbarrier of its own, which is used once, and a count of the visits that have yet
 // to read it. There is no producer warp. Whoever finishes a load's last visit starts the next load,
 // into the stage that has become free, so a slow warp holds up only the stages that it still needs.
-// Loads start in order and every team visits in order, so the earliest unfinished tile can always
+// Loads start in order and every warp visits in order, so the earliest unfinished tile can always
 // go on.
 #pragma once
 
@@ -28,28 +28,23 @@ struct QueryHeads {
   }
 };
 
-/// A tile of keys in the list of one fragment. A team's visits ascend.
+/// A tile of keys in the list of one fragment. Its visits ascend.
 struct Visit {
   static constexpr u32 kEnd = 0xffff;  ///< Follows the last.
 
   u32 word;
 
-  static RAPT_INLINE Visit of(u32 place, bool is_partial, u32 fragment) {
-    return {8 * place + 4 * u32{is_partial} + fragment};
-  }
+  static RAPT_INLINE Visit of(u32 place, bool is_partial) { return {2 * place + u32{is_partial}}; }
   [[nodiscard]] RAPT_INLINE bool exists() const { return word != kEnd; }
-  [[nodiscard]] RAPT_INLINE u32 place() const { return word / 8; }  ///< In the union.
+  [[nodiscard]] RAPT_INLINE u32 place() const { return word / 2; }  ///< In the union.
   /// Whether the query sees only some of the keys.
-  [[nodiscard]] RAPT_INLINE bool is_partial() const { return (word & 4) != 0; }
-  [[nodiscard]] RAPT_INLINE u32 fragment() const { return word % 4; }  ///< Within the team.
+  [[nodiscard]] RAPT_INLINE bool is_partial() const { return word % 2 != 0; }
 };
 
 template <BlocksConfig kConfig>
 class BlockStream {
  public:
   static constexpr int kKeys = BlocksConfig::kKeys;
-  static constexpr int kTeamFragments = kConfig.team_warps * kConfig.fragments;
-  static_assert(kTeamFragments <= 4);
 
   explicit RAPT_INLINE BlockStream(const Params& params) : params_(params) {}
 
@@ -58,7 +53,7 @@ class BlockStream {
   RAPT_INLINE void start(const WorkTile& work_tile, auto meanwhile) const {
     State& own = state();
     for_each(BlocksConfig::kMapWords, [&](int i) { scratch().map[i] = 0; });
-    for_each(kConfig.all_fragments(), [&](int i) { own.bad[i] = false; });
+    for_each(kWarps, [&](int i) { own.bad[i] = false; });
     for_each(2 * kVisits, [&](int i) {
       ptx::mbarrier_init(barrier(i), 1);
       own.loads[i] = 0;
@@ -75,7 +70,7 @@ class BlockStream {
     if (threadIdx.x < ptx::kWarpThreads) number_union(work_tile.sequence);
     __syncthreads();
     for_each(kVisits, [&](int i) { place_visit(i); });
-    for_each(kTeams, [&](int team) { own.visits[team][kTeamVisits] = kEnd; });
+    for_each(kWarps, [&](int fragment) { own.visits[fragment][kConfig.list_tiles] = kEnd; });
     meanwhile();
     ptx::fence_proxy_async();
     __syncthreads();
@@ -86,8 +81,8 @@ class BlockStream {
     __syncwarp();
   }
 
-  static RAPT_INLINE Visit visit(int team, int index) {
-    return {ptx::uniform(u32{state().visits[team][index]})};
+  static RAPT_INLINE Visit visit(int fragment, int index) {
+    return {ptx::uniform(u32{state().visits[fragment][index]})};
   }
   static RAPT_INLINE int first_key(u32 place) { return state().tiles[place] * kKeys; }
   static RAPT_INLINE bool has_bad_entry(int fragment) { return state().bad[fragment]; }
@@ -98,13 +93,12 @@ class BlockStream {
     return address(state().loads[load] >> kStageShift);
   }
 
-  /// Each warp of a team calls it, when it has read the load for this many of the team's visits.
-  RAPT_INLINE void release(u32 load, u32 visits) const {
+  /// A warp calls it when it has read the load for one visit.
+  RAPT_INLINE void release(u32 load) const {
     __syncwarp();
     if (ptx::elect()) {
-      const u32 old =
-          ptx::atom_shared_add_ordered(ptx::shared_address(&state().loads[load]), -visits);
-      if (old % (1U << kStageShift) == visits)
+      const u32 old = ptx::atom_shared_add_ordered(ptx::shared_address(&state().loads[load]), -1U);
+      if (old % (1U << kStageShift) == 1)
         start_load(atomicAdd(&state().next_load, 1), old >> kStageShift);
     }
     __syncwarp();
@@ -112,8 +106,7 @@ class BlockStream {
 
  private:
   static constexpr int kVisits = kConfig.visits();
-  static constexpr int kTeams = kConfig.warps / kConfig.team_warps;
-  static constexpr int kTeamVisits = kVisits / kTeams;
+  static constexpr int kWarps = BlocksConfig::kWarps;
   static constexpr u32 kEnd = Visit::kEnd;
   static constexpr int kStageShift = 16;
   static constexpr auto kMap = kConfig.shared_map();
@@ -122,11 +115,11 @@ class BlockStream {
     u64 barriers[2 * kVisits];
     u32 loads[2 * kVisits];  ///< The reads that are still to come, and above those the stage.
     u16 tiles[kVisits];      ///< Of the union.
-    u16 visits[kTeams][kTeamVisits + 1];
+    u16 visits[kWarps][kConfig.list_tiles + 1];
     hopper::MappedRows::Place places[2];  ///< Of K and V.
     u32 load_count;
     u32 next_load;
-    bool bad[kConfig.all_fragments()];
+    bool bad[kWarps];
   };
   static_assert(sizeof(State) <= kMap.end - kMap.state);
 
@@ -189,26 +182,27 @@ class BlockStream {
     state().next_load = kConfig.stages;
   }
 
-  /// Sorts a visit among its team's, by counting those that come before it.
+  /// Sorts a visit among its fragment's, by counting those that come before it.
   static RAPT_INLINE void place_visit(int index) {
-    u32 team = index;
-    const int own = divmod(team, kTeamVisits);
+    u32 fragment = index;
+    const int own = divmod(fragment, kConfig.list_tiles);
     const u32 listed = scratch().tiles[index];
     const u32 tile = listed / 2;
     int rank = 0;
 #pragma unroll 8
-    for (int other = 0; other < kTeamVisits; ++other)
-      rank += int{scratch().tiles[team * kTeamVisits + other] < listed + u32{other < own}};
+    for (int other = 0; other < kConfig.list_tiles; ++other)
+      rank +=
+          int{scratch().tiles[fragment * kConfig.list_tiles + other] < listed + u32{other < own}};
     u32 visit = kEnd;
     if (listed != kEnd) {
       const u32 earlier = scratch().map[tile / 32] & ((1U << tile % 32) - 1);
       const u32 place = scratch().before[tile / 32] + __popc(earlier);
       state().tiles[place] = tile;
-      atomicAdd(&state().loads[2 * place], kConfig.team_warps);
-      atomicAdd(&state().loads[2 * place + 1], kConfig.team_warps);
-      visit = Visit::of(place, listed % 2 != 0, own / kConfig.list_tiles).word;
+      atomicAdd(&state().loads[2 * place], 1U);
+      atomicAdd(&state().loads[2 * place + 1], 1U);
+      visit = Visit::of(place, listed % 2 != 0).word;
     }
-    state().visits[team][rank] = visit;
+    state().visits[fragment][rank] = visit;
   }
 
   /// One thread calls it. Nothing else touches the load's word until its barrier has completed.

@@ -11,7 +11,6 @@
 #include "cuda/families/chosen/epilogue.cuh"
 #include "cuda/kernels/mma_sync/operand.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
-#include "cuda/kernels/ptx/wgmma.cuh"
 
 namespace rapt::cuda::chosen {
 namespace {
@@ -106,76 +105,12 @@ RAPT_INLINE void visit_tile(const Stream& stream, Visit visit, int fragment, Par
   const u32 load = 2 * visit.place();
   float scores[kKeys / 2] = {};
   gemm_qk(scores, fragment, Stream::wait(load));
-  stream.release(load, 1);
+  stream.release(load);
   if (visit.is_partial()) mask(scores, fragment, Stream::first_key(visit.place()));
   u32 probabilities[kKeys / 4];
   partial.softmax.next_tile(scores, probabilities, partial.out, scale_log2);
   gemm_pv(partial.out, probabilities, Stream::wait(load + 1));
-  stream.release(load + 1, 1);
-}
-
-RAPT_INLINE void walk_by_warps(const Stream& stream, Partial (&partials)[kConfig.fragments],
-                               float scale_log2) {
-  const int warp = ptx::warp();
-#pragma unroll 1
-  for (int index = 0;; ++index) {
-    const Visit visit = Stream::visit(warp, index);
-    if (!visit.exists()) break;
-#pragma unroll
-    for (int i = 0; i < kConfig.fragments; ++i) {
-      if (kConfig.fragments == 1 || visit.fragment() == i)
-        visit_tile(stream, visit, warp * kConfig.fragments + i, partials[i], scale_log2);
-    }
-  }
-}
-
-/// A warpgroup multiplies every tile that one of its four queries has, with zeros for the others.
-RAPT_INLINE void walk_by_warpgroups(const Stream& stream, Partial& partial, float scale_log2) {
-  using hopper::Operand;
-  using hopper::Over;
-  const int warp = ptx::warp();
-  const Operand<kConfig.q().tile, Over::columns> queries(q_address(), warp / 4 * 64);
-  int index = 0;
-#pragma unroll 1
-  for (Visit visit = Stream::visit(warp / 4, 0); visit.exists();) {
-    const u32 place = visit.place();
-    u32 members = 0;
-    bool is_partial = false;
-#pragma unroll 1
-    while (visit.place() == place && members >> visit.fragment() == 0) {
-      members |= 1U << visit.fragment();
-      is_partial |= visit.is_partial();
-      visit = Stream::visit(warp / 4, ++index);
-    }
-    float scores[kKeys / 2] = {};
-    const Operand<kConfig.k().tile, Over::columns> keys(ptx::uniform(Stream::wait(2 * place)));
-    ptx::pin(scores);
-    ptx::wgmma_fence();
-    hopper::gemm<kType, kDepth>(scores, queries, keys, false);
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(scores);
-    stream.release(2 * place, __popc(members));
-    if ((members >> warp % 4 & 1) != 0) {
-      if (is_partial) mask(scores, warp, Stream::first_key(place));
-      partial.softmax.exact_tile(scores, partial.out, scale_log2);
-    } else {
-#pragma unroll
-      for (float& score : scores) score = 0;
-    }
-    PackedFragment<kKeys> probabilities;
-    pack_fragment<kType>(scores, probabilities.pairs);
-    const Operand<kConfig.v().tile, Over::rows> values(ptx::uniform(Stream::wait(2 * place + 1)));
-    ptx::pin(probabilities.pairs);
-    ptx::pin(partial.out);
-    ptx::wgmma_fence();
-    hopper::gemm<kType, kKeys>(partial.out, probabilities, values, true);
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(partial.out);
-    ptx::pin(probabilities.pairs);
-    stream.release(2 * place + 1, __popc(members));
-  }
+  stream.release(load + 1);
 }
 
 RAPT_INLINE void write(const Params& params, const WorkTile& work_tile, int fragment,
@@ -219,23 +154,20 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
   WorkTile work_tile;
   if (!find_work_tile(params.schedule.tiles, blockIdx.x, work_tile)) return;
   if (threadIdx.x == 0) kept = work_tile;
-#pragma unroll 1
-  for (int i = 0; i < kConfig.fragments; ++i)
-    load_queries(params, work_tile, ptx::warp() * kConfig.fragments + i);
+  const int warp = ptx::warp();
+  load_queries(params, work_tile, warp);
   ptx::cp_async_commit();
   const Stream stream(params);
   stream.start(work_tile, [] { ptx::cp_async_wait<0>(); });
 
-  Partial partials[kConfig.fragments];
-  if constexpr (kConfig.team_warps == 1) {
-    walk_by_warps(stream, partials, params.scores.scale_log2);
-  } else {
-    walk_by_warpgroups(stream, partials[0], params.scores.scale_log2);
+  Partial partial;
+#pragma unroll 1
+  for (int index = 0;; ++index) {
+    const Visit visit = Stream::visit(warp, index);
+    if (!visit.exists()) break;
+    visit_tile(stream, visit, warp, partial, params.scores.scale_log2);
   }
-  const int warp = ptx::thread_here() / ptx::kWarpThreads;
-#pragma unroll
-  for (int i = 0; i < kConfig.fragments; ++i)
-    write(params, kept, warp * kConfig.fragments + i, partials[i]);
+  write(params, kept, ptx::thread_here() / ptx::kWarpThreads, partial);
 }
 
 }  // namespace rapt::cuda::chosen

@@ -54,26 +54,23 @@ struct BlocksConfig {
   static constexpr const char* kEntry = "rapt_chosen_blocks";
   static constexpr int kKeys = 64;       ///< In a tile.
   static constexpr int kMapWords = 256;  ///< With a bit for each tile of the sequence.
+  static constexpr int kWarps = 16;      ///< Each has one fragment: up to 16 heads of one query.
   static constexpr int kWorkTileBytes = 64;
 
   ScoreOptions scores;
   int head_dim = 0;
   int value_dim = 0;
   int list_tiles = 0;  ///< Tiles of keys in a list.
-  int warps = 0;
-  int fragments = 1;   ///< For each warp. Each is up to 16 heads of one query.
-  int team_warps = 1;  ///< That multiply together: 1 by mma.sync, or 4 by wgmma.
   int stages = 0;
 
-  [[nodiscard]] constexpr int threads() const { return 32 * warps; }
-  [[nodiscard]] constexpr int all_fragments() const { return warps * fragments; }
+  [[nodiscard]] static constexpr int threads() { return 32 * kWarps; }
   /// A visit is a tile of keys in the list of a fragment.
-  [[nodiscard]] constexpr int visits() const { return all_fragments() * list_tiles; }
+  [[nodiscard]] constexpr int visits() const { return kWarps * list_tiles; }
 
   [[nodiscard]] static constexpr portable::OperandShape operand(int rows, int dim) {
     return {TileShape::of(rows, round_up(dim, 32)), dim};
   }
-  [[nodiscard]] constexpr auto q() const { return operand(kTileHeads * all_fragments(), head_dim); }
+  [[nodiscard]] constexpr auto q() const { return operand(kTileHeads * kWarps, head_dim); }
   [[nodiscard]] constexpr auto k() const { return operand(kKeys, head_dim); }
   [[nodiscard]] constexpr auto v() const { return operand(kKeys, value_dim); }
   [[nodiscard]] constexpr int stage_bytes() const { return max(k().bytes(), v().bytes()); }
@@ -85,7 +82,7 @@ struct BlocksConfig {
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
     return {memory.bytes(q().bytes()),         memory.bytes(stages * stage_bytes()),
-            memory.bytes(kWorkTileBytes),      memory.bytes(all_fragments() * sizeof(Range)),
+            memory.bytes(kWorkTileBytes),      memory.bytes(kWarps * sizeof(Range)),
             memory.bytes(128 + 28 * visits()), memory.bytes(0)};
   }
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }

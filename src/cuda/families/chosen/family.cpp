@@ -3,7 +3,6 @@
 #include "cuda/attention/chosen_backward.hpp"
 #include "cuda/families/chosen/config.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
-#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::chosen {
 namespace {
@@ -81,6 +80,7 @@ struct ByBlocks {
     constexpr int kKeys = BlocksConfig::kKeys;
     constexpr int kMostListTiles = 64;
     constexpr int kFewestStages = 4;
+    constexpr int kMostStages = 16;
     const KeyChoice choice = problem.chosen.value_or(KeyChoice{});
     auto kernel = hopper::for_problem<BlocksConfig>(problem, kNoTiledBias);
     const bool is_simple = is_plain(kernel.scores) && !kernel.scores.scaled &&
@@ -88,24 +88,19 @@ struct ByBlocks {
     const bool has_blocks = choice.block % kKeys == 0 && choice.entries > 0 &&
                             choice.slots() <= kMostListTiles * kKeys &&
                             problem.k.rows <= BlocksConfig::kMapWords * 32 * kKeys;
-    const int variant = integer_setting("RAPT_X_CHOSEN", "variants", 1);
     if (!hopper::runs_on(limits) || !is_simple || !has_blocks || widest_head(problem) > 128 ||
-        head_tiles(problem) > 4 || has_few_rows(problem, problem.q) || variant == 0) {
+        head_tiles(problem) > 4 || has_few_rows(problem, problem.q)) {
       return {};
     }
     // The total length would choose the kernel, and so the bits of each sequence.
     if (problem.deterministic && problem.varlen()) return {};
     // Lists of similar lengths share a kernel.
     kernel.list_tiles = round_up(choice.slots() / kKeys, 8);
-    kernel.warps = variant == 2 || variant == 3 ? 8 : variant == 5 ? 12 : 16;
-    kernel.fragments = kernel.warps == 8 ? variant : 1;
-    kernel.team_warps = variant >= 4 ? 4 : 1;
-    kernel.stages = std::min((limits.shared_bytes - kernel.shared_bytes()) / kernel.stage_bytes(),
-                             integer_setting("RAPT_X_CHOSEN_STAGES", "stages", 16));
+    kernel.stages =
+        std::min((limits.shared_bytes - kernel.shared_bytes()) / kernel.stage_bytes(), kMostStages);
     if (kernel.stages < kFewestStages) return {};
-    ByBlocks pass{kernel,
-                  tile_side(problem, problem.q, kernel.all_fragments() / head_tiles(problem),
-                            problem.kv_heads)};
+    ByBlocks pass{kernel, tile_side(problem, problem.q, BlocksConfig::kWarps / head_tiles(problem),
+                                    problem.kv_heads)};
     pass.work.schedule.last_tile_first = true;
     return pass;
   }
@@ -120,7 +115,7 @@ struct ByBlocks {
 
   void describe(std::ostream& text, const Problem& /*problem*/) const {
     text << "\nforward: the blocks of " << work.tile_rows << " queries are loaded once, by TMA; "
-         << work.work_tiles << " CTA(s) of " << kernel.threads() << " threads and "
+         << work.work_tiles << " CTA(s) of " << BlocksConfig::threads() << " threads and "
          << kernel.shared_bytes() / 1024 << " KB";
   }
 

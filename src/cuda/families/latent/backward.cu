@@ -65,16 +65,17 @@ RAPT_INLINE void feed_query(const Params& params, Shared& shared, const Stage& s
   const KeyChoice choice{params.choice.entries, kConfig.index_block};
   const KeyList list(params.key_indices, choice, sequence, kv_head, work.rows.query);
   prefetch_list(list, {0, choice.slots()});
-  const auto nothing = [](const KeyTile&) {};
-  Feed<false, true, decltype(shared.feed_pipeline), decltype(nothing)> feed(shared.feed_pipeline, params.pages, sequence, nothing);
-  const u32 windows = sequence.k_rows <= kConfig.cached_keys ? 1 : kConfig.windows;
+  Feed<false, true, decltype(shared.feed_pipeline)> feed(shared.feed_pipeline, params.pages,
+                                                         sequence);
+  const u32 windows =
+      sequence.k_rows <= 8192 ? 1 : min(ceil_div(sequence.k_rows, kConfig.window), kConfig.windows);
   volatile u32& leader = *params.leading_window;
-  u32 window = ptx::uniform(leader) + (blockIdx.x == 0 ? 1 : kConfig.ahead);
+  u32 window = ptx::uniform(leader) + (blockIdx.x == 0 ? 1 : 0);
 #pragma unroll 1
   for (const u32 end = window + windows; window != end; ++window) {
     if (blockIdx.x == 0) leader = window;
-    feed.add_list(list, {0, choice.slots()}, work.rows.query,
-                  tile_range(window % windows, ceil_div<u32>(sequence.k_rows, windows)));
+    feed.add_list<4>(list, {0, choice.slots()}, work.rows.query,
+                     tile_range(window % windows, ceil_div<u32>(sequence.k_rows, windows)));
   }
   feed.end_list(params.status);
 }
@@ -93,7 +94,8 @@ RAPT_INLINE void schedule(const Params& params) {
       __syncwarp();
       feed_query(params, shared, stage);
     }
-    number = tiles.tile_counter != nullptr ? next_work_index(tiles, preassigned) : number + gridDim.x;
+    number =
+        tiles.tile_counter != nullptr ? next_work_index(tiles, preassigned) : number + gridDim.x;
   }
   end_work<Work>(shared.work_pipeline.next_empty());
 }
@@ -284,7 +286,8 @@ class Consumer {
     ptx::wgmma_fence();
     gemm<kType, kKeys>(dq, ds, operand<kBody, Over::rows>(kMap.k, kWhich * kHalf), true);
     if constexpr (kHasTail)
-      gemm<kType, kKeys>(dq_tail, ds, operand<kTail, Over::rows>(kMap.k_tail, kWhich * kTailHalf), true);
+      gemm<kType, kKeys>(dq_tail, ds, operand<kTail, Over::rows>(kMap.k_tail, kWhich * kTailHalf),
+                         true);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin(dq);
@@ -304,7 +307,12 @@ class Consumer {
         floats.at<float>(floats.offset(work.query.sequence.batch, work.kv_head) + column);
     ptx::wgmma_wait<0>();
     ptx::pin(terms);
-    keys.add(terms, origin, floats.row);
+    if constexpr (kConfig.piece < kColumns) {
+      keys.add(columns_of<0, 32>(terms), origin, floats.row);
+      keys.add(columns_of<32, 32>(terms), origin + 32, floats.row);
+    } else {
+      keys.add(terms, origin, floats.row);
+    }
   }
 
   RAPT_INLINE void add_to_keys(const Work& work, const Scatter& keys) const {
@@ -349,8 +357,8 @@ class Consumer {
     const Sequence& sequence = work.query.sequence;
     const Rows own = work.rows.from(row_);
     const i64 first = to.offset(sequence.batch, own.head, sequence.q_start + own.query) + column;
-    store_fragment<kType>({to.at<char>(2 * first), 2 * to.head, own.count(), 4 * kCount}, Unstaged{},
-                          dq, bad ? kNan : 1);
+    store_fragment<kType>({to.at<char>(2 * first), 2 * to.head, own.count(), 4 * kCount},
+                          Unstaged{}, dq, bad ? kNan : 1);
   }
 
   const Params& params_;

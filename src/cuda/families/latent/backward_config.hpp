@@ -10,7 +10,7 @@ namespace rapt::cuda::hopper::latent {
 struct BackwardConfig {
   static constexpr const char* kSource = "cuda/families/latent/backward.cu";
   static constexpr const char* kEntry = "rapt_latent_backward";
-  static constexpr Warpgroups groups{2, 40};
+  static constexpr Warpgroups groups{2, 56};
   static constexpr int kWorkStages = 2;
   static constexpr int kWorkBytes = 80;
   static constexpr int kFeedStages = 3;
@@ -19,9 +19,9 @@ struct BackwardConfig {
   ScoreOptions scores;
   int head_dim = 0;  ///< 512 or 576. The values are the first 512 columns of the keys.
   int index_block = 1;
-  int cached_keys = 0;
+  int window = 0;
   int windows = 16;
-  int ahead = 0;
+  int piece = 0;
 
   /// The columns of Q or K beyond the values, in a panel for each consumer.
   [[nodiscard]] constexpr TileShape tail_tile() const {

@@ -64,12 +64,11 @@ class CachedHead {
 };
 
 /// Feeds one work tile: either `walk_tiles`, or any number of `add_list` and then `end_list`.
-/// `on_tile(keys)` is called with each tile that has been published.
-template <bool kPaged, bool kEveryRow, class FeedPipeline, class OnTile>
+template <bool kPaged, bool kEveryRow, class FeedPipeline>
 class Feed {
  public:
-  RAPT_INLINE Feed(FeedPipeline& pipeline, const PageTable& pages, const Sequence& sequence, OnTile on_tile)
-      : pipeline_(pipeline), pages_(pages), sequence_(sequence), on_tile_(on_tile) {
+  RAPT_INLINE Feed(FeedPipeline& pipeline, const PageTable& pages, const Sequence& sequence)
+      : pipeline_(pipeline), pages_(pages), sequence_(sequence) {
     pipeline_.peek().wait_until_empty();
   }
 
@@ -87,19 +86,32 @@ class Feed {
   }
 
   /// Packs into full tiles the keys within `window` that `query` sees among some slots of its list.
+  /// Each lane has `kInFlight` loads under way at once.
+  template <int kInFlight>
   RAPT_INLINE void add_list(const KeyList& list, Range slots, int query, Range window) {
-    constexpr int kInFlight = kKeys / ptx::kWarpThreads;
+    const bool is_wide = list.indices.type == Scalar::int64;
     window = window.intersect(sequence_.keys_of_all({query, query + 1}));
 #pragma unroll 1
-    for (int first = slots.begin; first < slots.end; first += kKeys) {
-      int keys[kInFlight];
+    for (int first = slots.begin; first < slots.end; first += kInFlight * ptx::kWarpThreads) {
+      const auto slot_of = [&](int i) { return first + i * ptx::kWarpThreads + ptx::lane_here(); };
+      // As two words, since a branch on the type, or extending the sign, would wait for each load.
+      u32 words[kInFlight][2];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        keys[i] = list.key(first + i * ptx::kWarpThreads + ptx::lane_here());
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 index = static_cast<u32>(min(slot_of(i), slots.end - 1)) / list.choice.block;
+        const u32* const entry =
+            list.indices.at<u32>((list.start + index * list.indices.column) << int{is_wide});
+        words[i][0] = ptx::ld_global(entry);
+        words[i][1] = is_wide ? ptx::ld_global(entry + 1) : 0;
+      }
 #pragma unroll
-      for (const int key : keys) {
+      for (int i = 0; i < kInFlight; ++i) {
+        const i64 entry = is_wide ? static_cast<i64>(u64{words[i][1]} << 32 | words[i][0])
+                                  : static_cast<int>(words[i][0]);
+        const u32 slot = slot_of(i);
+        const int key = chosen_key(entry, slot % list.choice.block, list.choice.block, list.k_rows);
         bad_ |= key == kBadKey;
-        append(key, window.contains(key));
+        append(key, slot < slots.end && window.contains(key));
       }
     }
   }
@@ -107,7 +119,8 @@ class Feed {
   RAPT_INLINE void end_list(int* status) {
     const bool bad = ptx::any(bad_);
     if (bad) *status = 1;
-    publish<true>({0, filled_, kLastTile | (filled_ < kKeys ? kPartialByBand : 0) | (bad ? kBadEntry : 0)});
+    publish<true>(
+        {0, filled_, kLastTile | (filled_ < kKeys ? kPartialByBand : 0) | (bad ? kBadEntry : 0)});
   }
 
  private:
@@ -131,7 +144,9 @@ class Feed {
   template <bool kListed>
   RAPT_INLINE void publish(TileHeader header) {
     constexpr int kOwn = kEveryRow ? kKeys / ptx::kWarpThreads : 1;
-    const auto row_of = [](int i) { return kEveryRow ? ptx::lane_here() + i * ptx::kWarpThreads : 0; };
+    const auto row_of = [](int i) {
+      return kEveryRow ? ptx::lane_here() + i * ptx::kWarpThreads : 0;
+    };
     KeyTile& tile = current();
     __syncwarp();
     Place places[kOwn];
@@ -148,14 +163,12 @@ class Feed {
     for (int i = 0; i < kOwn; ++i) tile.places[row_of(i)] = places[i];
     tile.header = header;
     pipeline_.next().publish();
-    on_tile_(tile);
     if ((header.flags & kLastTile) == 0) pipeline_.peek().wait_until_empty();
   }
 
   FeedPipeline& pipeline_;
   const PageTable& pages_;
   const Sequence& sequence_;
-  OnTile on_tile_;
   int filled_ = 0;  ///< The rows of the current tile.
   bool bad_ = false;
 };
@@ -203,7 +216,8 @@ RAPT_INLINE void prefetch_list(const KeyList& list, Range slots) {
 #pragma unroll 1
   for (int entry = entries.begin + ptx::lane_here() * kLineEntries; entry < entries.end;
        entry += ptx::kWarpThreads * kLineEntries) {
-    ptx::prefetch_l2(indices.at<u8>((list.start + entry * indices.column) * bytes_of(indices.type)));
+    ptx::prefetch_l2(
+        indices.at<u8>((list.start + entry * indices.column) * bytes_of(indices.type)));
   }
 }
 
@@ -228,7 +242,8 @@ class Gather {
       for (int i = 0; i < kBatch; ++i) {
         const bool may_be_surplus = kKeys % Threads::kPassRows != 0 && i == kBatch - 1;
         const int row = threads_.row(first + i);
-        const Element* const own = locate(may_be_surplus ? min(row, kKeys - 1) : row, exist[i]) + threads_.column();
+        const Element* const own =
+            locate(may_be_surplus ? min(row, kKeys - 1) : row, exist[i]) + threads_.column();
         rows[i] = ptx::computed_once(__builtin_bit_cast(u8*, own));
       }
 #pragma unroll
@@ -251,7 +266,8 @@ class Gather {
   /// Converts fp8 in place, once it has arrived.
   template <Scalar kType>
   RAPT_INLINE void widen() const {
-    portable::Operand<portable::OperandShape{.tile = kTile, .dim = kDim}>(tile_).template widen<kType>(threads_);
+    portable::Operand<portable::OperandShape{.tile = kTile, .dim = kDim}>(tile_)
+        .template widen<kType>(threads_);
   }
 
  private:
@@ -310,7 +326,7 @@ RAPT_INLINE void prefetch_rows(auto locate) {
 /// `kCount` columns of a fragment, from `kFirst` on.
 template <int kFirst, int kCount>
 RAPT_INLINE auto& columns_of(auto& fragment) {
-  return reinterpret_cast<float (&)[kCount / 2]>(fragment[kFirst / 2]);
+  return reinterpret_cast<float(&)[kCount / 2]>(fragment[kFirst / 2]);
 }
 
 /// Hides the scores of a fragment that lie outside `columns`.

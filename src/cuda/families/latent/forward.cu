@@ -1,9 +1,10 @@
 // Attention forward on Hopper for heads of up to 576 and values of up to 512: wide heads, latent
 // attention (MLA), and lists of chosen keys.
 //
-// 64 rows of O take half of an SM's registers, so a work tile has 64 rows, and the warpgroups divide
-// the work by GEMM, not by rows. The rows are 64 queries of one head or, where many heads have one
-// key head, heads of up to four queries. With one query, any list of keys is a dense product.
+// 64 rows of O take half of an SM's registers, so a work tile has 64 rows, and the warpgroups
+// divide the work by GEMM, not by rows. The rows are 64 queries of one head or, where many heads
+// have one key head, heads of up to four queries. With one query, any list of keys is a dense
+// product.
 //
 //   Warps     File            Role
 //   0 to 2    loader.cuh      load Q, K and V
@@ -15,9 +16,6 @@
 // stages. The scorer holds the second summer back until its next Q K^T is nearly done, so that the
 // tensor cores have work during its softmax. The first summer starts earlier, and frees its stage
 // for the next load.
-//
-// Separate values double the bytes for each FLOP, which is more than L2 delivers. Two CTAs then
-// form a cluster, and TMA multicasts each tile to both.
 
 #include "cuda/families/latent/loader.cuh"
 #include "cuda/families/latent/scheduler.cuh"
@@ -28,7 +26,7 @@ namespace rapt::cuda::hopper::latent {
 namespace {
 
 RAPT_INLINE void set_up() {
-  constexpr int kRowReaders = 4 * kConfig.ctas();
+  constexpr int kRowReaders = 4;  // The scorer, or a summer.
   const Shared shared;
   shared.work_pipeline.initialise(1, kLoaderWarps + ForwardConfig::groups.consumer_warps());
   shared.feed_pipeline.initialise(1, kLoaderWarps);
@@ -39,14 +37,6 @@ RAPT_INLINE void set_up() {
     shared.v_pipeline(half).initialise(1, kRowReaders);
   shared.probability_pipeline.initialise(4, 8);
   shared.second_pipeline.initialise(4, 1);
-  if constexpr (kConfig.paired) ptx::fence_mbarrier_init();
-}
-
-/// In a pair, no CTA may use the other's barriers before they are set up, or after it has ended.
-RAPT_INLINE void within_pair(auto role) {
-  if constexpr (kConfig.paired) ptx::cluster_sync();
-  role();
-  if constexpr (kConfig.paired) ptx::cluster_sync();
 }
 
 RAPT_INLINE void produce(const LatentParams& params, int warp) {
@@ -66,8 +56,7 @@ RAPT_INLINE void consume(const LatentParams& params, int warp) {
 extern "C" __global__ void __launch_bounds__(ForwardConfig::threads(), 1)
     rapt_latent_forward(const __grid_constant__ LatentParams params) {
   run_roles<ForwardConfig::groups>(
-      set_up, [&](int warp) { within_pair([&] { produce(params, warp); }); },
-      [&](int warp) { within_pair([&] { consume(params, warp); }); });
+      set_up, [&](int warp) { produce(params, warp); }, [&](int warp) { consume(params, warp); });
 }
 
 }  // namespace rapt::cuda::hopper::latent

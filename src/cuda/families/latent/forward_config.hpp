@@ -13,7 +13,6 @@ struct ForwardConfig {
   static constexpr int kWorkStages = 2;
   static constexpr int kWorkBytes = 272;
   static constexpr int kSchedulerBytes = 16;
-  static constexpr int kProbabilityStages = 2;
 
   ScoreOptions scores;
   int head_dim = 0;
@@ -24,22 +23,16 @@ struct ForwardConfig {
   int key_stages = 0;    ///< Each holds half a tile.
   int value_stages = 0;  ///< For each half. 0 if the values are the keys' first columns.
   int tail_stages = 1;
-  u8 delay[2] = {};
-  bool chain = true;
-  bool late_fence = true;
+  int probability_stages = 2;
+  int delay = 0;
   bool paged = false;
   bool by_tma = false;
   bool fp8_kv = false;
   bool q_in_registers = false;  ///< Its first half is.
-  bool paired = false;          ///< Two CTAs of a cluster load each tile once for both.
-  bool prefetches = false;
-  u8 padding[2] = {};
 
   [[nodiscard]] constexpr bool gathers() const { return !by_tma; }
-  [[nodiscard]] constexpr int ctas() const { return paired ? 2 : 1; }
-  /// Of a work tile, which a pair of CTAs shares.
   [[nodiscard]] constexpr int queries() const {
-    return head_warps > 0 ? 4 / head_warps : kWarpgroupRows * ctas();
+    return head_warps > 0 ? 4 / head_warps : kWarpgroupRows;
   }
   [[nodiscard]] static constexpr int keys() { return kKeys; }
 
@@ -75,8 +68,8 @@ struct ForwardConfig {
             .k = memory.tiles(key_stages, k_tile()),
             .tail = memory.tiles(tail_stages, tail_tile()),
             .v = memory.tiles(2 * value_stages, v_tile()),
-            .probabilities = memory.tiles(kProbabilityStages, tile_of(kKeys)),
-            .factors = memory.bytes(kProbabilityStages * kWarpgroupRows * 4),
+            .probabilities = memory.tiles(probability_stages, tile_of(kKeys)),
+            .factors = memory.bytes(probability_stages * kWarpgroupRows * 4),
             .scheduler = memory.bytes(kSchedulerBytes),
             .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, kWorkBytes)),
             .feed_pipeline = memory.bytes(pipeline_bytes(feed_stages(), feed_bytes())),
@@ -84,8 +77,8 @@ struct ForwardConfig {
             .k_pipeline = memory.bytes(pipeline_bytes(key_stages, kHeaderBytes)),
             .tail_pipeline = memory.bytes(pipeline_bytes(tail_stages)),
             .v_pipelines = memory.bytes(2 * pipeline_bytes(value_stages)),
-            .probability_pipeline = memory.bytes(pipeline_bytes(kProbabilityStages, 8)),
-            .second_probability_pipeline = memory.bytes(pipeline_bytes(kProbabilityStages)),
+            .probability_pipeline = memory.bytes(pipeline_bytes(probability_stages, 8)),
+            .second_probability_pipeline = memory.bytes(pipeline_bytes(probability_stages)),
             .end = memory.bytes(0)};
   }
 

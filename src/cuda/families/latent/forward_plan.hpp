@@ -21,15 +21,15 @@ inline double fullness(int count, int size) {
 }
 
 /// See `ForwardConfig::head_warps`. Only plain scores can have heads for rows.
-inline int choose_head_warps(const Problem& problem, bool shares_rows) {
+inline int choose_head_warps(const Problem& problem) {
   if (option_count(problem) > 0) return 0;
   if (problem.chosen) return 4;
   const int group = problem.group();
   // A sequence's bits depend on its tiles, which must then not depend on the rest of the batch.
   const int queries = problem.deterministic ? kWarpgroupRows : mean_rows(problem, problem.q);
   int best = 0;
-  // Where they fill their tiles equally, queries can be paired, and heads waste less of a band.
-  double fullest = fullness(queries, kWarpgroupRows) * (shares_rows ? 0.99 : 1.01);
+  // Heads win a tie, since they waste less along the edge of a band.
+  double fullest = 0.99 * fullness(queries, kWarpgroupRows);
   for (const int warps : {4, 2, 1}) {
     const double full = fullness(group, kWarpHeads * warps) * fullness(queries, 4 / warps);
     if (full > fullest) std::tie(best, fullest) = std::pair(warps, full);
@@ -52,37 +52,25 @@ inline Problem as_scheduled(Problem problem, int head_warps) {
   return problem;
 }
 
-inline double likely_work_tiles(const Problem& scheduled, int queries) {
-  return 1.0 * scheduled.sequences() * scheduled.heads *
-         ceil_div(mean_rows(scheduled, scheduled.q), queries);
-}
-
 inline ForwardConfig forward_config(const Request& request, bool shares_rows) {
-  constexpr int kFewestPairedKeys = 2048;  // A pair is not persistent, so its prologue shows.
   const Problem& problem = request.problem;
   auto config = for_problem<ForwardConfig>(problem, kNoTiledBias);
-  config.head_warps = choose_head_warps(problem, shares_rows);
+  config.head_warps = choose_head_warps(problem);
   config.index_block = problem.chosen ? problem.chosen->block : 0;
   config.paged = problem.paging.has_value();
   config.fp8_kv = problem.kv_type == Scalar::float8_e4m3;
-  config.by_tma = !problem.chosen && !config.fp8_kv && !X("GATHER", 0) &&
+  config.by_tma = !problem.chosen && !config.fp8_kv &&
                   (!problem.paging || problem.paging->page_size % kKeys == 0);
-  config.q_in_registers = !is_heavy(config.scores) && config.head_dim >= config.half() && X("QREG", 1);
-  config.paired =
-      X("PAIR", 1) && !shares_rows && config.by_tma && config.head_warps == 0 && !problem.mask &&
-      !problem.deterministic && fullness(mean_rows(problem, problem.q), 2 * kWarpgroupRows) > 0.8 &&
-      band_reach(problem, 0, mean_rows(problem, problem.k)) >= kFewestPairedKeys &&
-      likely_work_tiles(problem, kWarpgroupRows) >= X("PAIRW", 3) * request.limits.multiprocessors;
-  config.delay[0] = X("DA", shares_rows ? 1 : 2);
-  config.delay[1] = X("DB", 3);
-  config.chain = X("CHAIN", 1);
-  config.late_fence = X("LF", 1);
-  config.prefetches = X("PREF", 0);
+  config.q_in_registers = !is_heavy(config.scores) && config.head_dim >= config.half();
+  config.delay = shares_rows ? X("DELAY", 0) : 0;
+  if (config.tail_tile().columns > 0 && X("PS", 1) == 1) {
+    config.probability_stages = 1;
+    config.tail_stages = 2;
+  }
   config.value_stages = shares_rows ? 0 : 1;
   config.key_stages = shares_rows ? 4 : 2;
-  deepen(config, &ForwardConfig::key_stages, X("KS", shares_rows ? 8 : 4), request.limits);
+  deepen(config, &ForwardConfig::key_stages, shares_rows ? 8 : 4, request.limits);
   if (!shares_rows) deepen(config, &ForwardConfig::value_stages, 2, request.limits);
-  deepen(config, &ForwardConfig::tail_stages, config.tail_tile().columns > 0 ? 2 : 1, request.limits);
   return config;
 }
 
@@ -106,9 +94,7 @@ class ForwardPass : public TiledForward<ForwardConfig> {
       if (kernel.head_warps > 0) tensor->row = tensor->head;
     }
     bind(forward, params);
-    const auto ctas = static_cast<unsigned>(kernel.ctas());
-    forward.call.launch(kernel, params,
-                        {.blocks = work.blocks * ctas, .cluster = ctas, .early = true});
+    forward.call.launch(kernel, params, work.blocks);
     splits.combine(forward.call, forward.problem.type, by_row);
   }
 
@@ -116,7 +102,6 @@ class ForwardPass : public TiledForward<ForwardConfig> {
   void describe(std::ostream& text, const Problem& problem) const {
     TiledForward::describe(text, problem);
     if (kernel.head_warps > 0) text << "; " << kWarpHeads * kernel.head_warps << " heads a query";
-    if (kernel.paired) text << "; clusters of two CTAs";
     splits_.describe(text);
   }
 
@@ -131,10 +116,7 @@ class ForwardPass : public TiledForward<ForwardConfig> {
     // Tiles of heads that read the same keys run at the same time.
     if (config.head_warps > 0 && work.schedule.together == 1)
       work.schedule.together = scheduled.group();
-    if (config.paired) {
-      grid.persistent = false;
-      divide_among_blocks(scheduled, grid, work);
-    } else if (may_split_by_lengths(scheduled, limits)) {
+    if (may_split_by_lengths(scheduled, limits)) {
       splits_.varlen = plan_varlen_splits(scheduled, limits, grid, work);
       splits_.varlen.packed_rows = work.tile_rows;
       splits_.varlen.listed_keys = scheduled.chosen ? scheduled.k.rows : 0;
@@ -146,8 +128,9 @@ class ForwardPass : public TiledForward<ForwardConfig> {
   /// That takes a further launch, whatever the lengths turn out to be.
   [[nodiscard]] bool may_split_by_lengths(const Problem& scheduled,
                                           const DeviceLimits& limits) const {
-    const double work_tiles = likely_work_tiles(scheduled, work.tile_rows);
-    return X("SPLIT", 1) && scheduled.varlen() && !scheduled.deterministic && !scheduled.mask && work_tiles > 0 &&
+    const double work_tiles = 1.0 * scheduled.sequences() * scheduled.heads *
+                              ceil_div(mean_rows(scheduled, scheduled.q), work.tile_rows);
+    return scheduled.varlen() && !scheduled.deterministic && !scheduled.mask && work_tiles > 0 &&
            band_reach(scheduled, 0, scheduled.k.rows) >= 2 * VarlenLoad::kFewestKeys &&
            (scheduled.q.has_used_lengths ||
             work_tiles <= SplitCosts::kMostSplitsPerBlock * limits.multiprocessors);

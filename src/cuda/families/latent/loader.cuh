@@ -15,7 +15,7 @@ class Part {
   RAPT_INLINE void start(const Head& head, const KeyTile& keys) const {
     if constexpr (kConfig.by_tma) {
       if (kWarps > 1 && ptx::warp() > 0) return stage_.publish();
-      load(head.mapped(keys));
+      fill<kTile>(stage_, tile_, head.mapped(keys), 0, kColumn);
     } else {
       gather().start(kColumn, head.locator(keys));
       if constexpr (kConfig.fp8_kv) return ptx::cp_async_commit();
@@ -37,22 +37,8 @@ class Part {
   static constexpr int kThreads = kWarps * ptx::kWarpThreads;
 
   [[nodiscard]] RAPT_INLINE auto gather() const {
-    return Gather<kTile, kDim, kThreads, CacheElement>(tile_,
-                                         kWarps == 1 ? ptx::lane_here() : ptx::thread_here());
-  }
-
-  /// The CTAs of a pair take the panels in turn.
-  RAPT_INLINE void load(const MappedRows& rows) const {
-    if constexpr (!kConfig.paired) return fill<kTile>(stage_, tile_, rows, 0, kColumn);
-    constexpr TileShape kPanel = tile_of(1);
-    in_one_lane([&] {
-      ptx::mbarrier_arrive_expect_tx(stage_.full(), kTile.bytes());
-#pragma unroll 1
-      for (int panel = rank_in_pair(); panel < kTile.panels(); panel += 2) {
-        rows.load<kPanel>(tile_ + panel * kPanel.bytes(), 0, stage_.full(),
-                          kColumn + panel * kPanel.columns, ptx::Multicast{0b11});
-      }
-    });
+    return Gather<kTile, kDim, kThreads, CacheElement>(
+        tile_, kWarps == 1 ? ptx::lane_here() : ptx::thread_here());
   }
 
   Stage stage_;
@@ -94,7 +80,8 @@ class Loader {
       const Head head(params_.v, work.work_tile.sequence.batch, work.kv_head);
       for_each_fed_tile(shared_.feed_pipeline, [&](const KeyTile& keys) {
         const Stage stage = pipeline.next_empty();
-        const Part<kConfig.value_dim, kWhich * kHalf, kHalf, 1> half(stage, shared_.v(stage, kWhich));
+        const Part<kConfig.value_dim, kWhich * kHalf, kHalf, 1> half(stage,
+                                                                     shared_.v(stage, kWhich));
         half.start(head, keys);
         half.template finish<0>();
       });

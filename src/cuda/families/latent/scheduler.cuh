@@ -31,7 +31,7 @@ class Scheduler {
 
   RAPT_INLINE void run() {
     const Schedule& schedule = params_.schedule;
-    u32 index = blockIdx.x < preassigned_blocks(schedule) ? blockIdx.x / kConfig.ctas() : next_index();
+    u32 index = blockIdx.x < preassigned_blocks(schedule) ? blockIdx.x : next_index();
 #pragma unroll 1
     while (true) {
       const Stage stage = shared_.work_pipeline.next_empty();
@@ -41,7 +41,7 @@ class Scheduler {
       describe(work);
       stage.publish();
       feed_keys(work, state().split);
-      index = schedule.tile_counter != nullptr ? next_index() : state().index + gridDim.x / kConfig.ctas();
+      index = schedule.tile_counter != nullptr ? next_index() : state().index + gridDim.x;
       __syncwarp();
     }
   }
@@ -83,7 +83,8 @@ class Scheduler {
       split = {tile, static_cast<u32>(entry.splits)};
       tile = divmod(split.own, entry.count / split.count);
       if (split.count > 1)
-        result = entry.first_result + (tile * schedule.heads + found.head) * split.count + split.own;
+        result =
+            entry.first_result + (tile * schedule.heads + found.head) * split.count + split.own;
     }
     work.split = result;
     state().split = split;
@@ -98,7 +99,7 @@ class Scheduler {
     const Sequence& sequence = work.work_tile.sequence;
     u32 kv_head = work.work_tile.head;
     const int first = divmod(kv_head, params_.head_tiles) * kTileHeads;
-    const int query = work.work_tile.tile * kConfig.queries() + rank_in_pair() * kWarpgroupRows;
+    const int query = work.work_tile.tile * kConfig.queries();
     const Rows rows{static_cast<int>(kv_head) * params_.group + first, query, params_.group - first,
                     sequence.q_rows - query};
     work.rows = rows;
@@ -118,25 +119,15 @@ class Scheduler {
 
   RAPT_INLINE void feed_keys(const Work& work, Split split) {
     const Sequence& sequence = work.work_tile.sequence;
-    const auto prefetch = [&](const KeyTile& keys) {
-      if constexpr (!kConfig.prefetches) {
-        return;
-      } else if constexpr (kConfig.by_tma) {
-        const MappedRows rows = Head(params_.k, sequence.batch, work.kv_head).mapped(keys);
-        in_one_lane([&] { rows.prefetch<tile_of(kConfig.head_dim)>(0); });
-      } else {
-        prefetch_rows<kConfig.head_dim>(Head(params_.k, sequence.batch, work.kv_head).locator(keys));
-      }
-    };
-    Feed<kConfig.paged, !kConfig.by_tma, decltype(shared_.feed_pipeline), decltype(prefetch)> feed(
-        shared_.feed_pipeline, params_.pages, sequence, prefetch);
+    Feed<kConfig.paged, !kConfig.by_tma, decltype(shared_.feed_pipeline)> feed(
+        shared_.feed_pipeline, params_.pages, sequence);
     if constexpr (kListed) {
       const KeyChoice choice{params_.entries, kConfig.index_block};
       const KeyList list(params_.key_indices, choice, sequence, work.kv_head, work.rows.query);
       const Range tiles = split.of(Range{0, sequence.index < 0 ? 0 : choice.slots()}.tiles(kKeys));
-      const Range slots{tiles.begin * kKeys, tiles.end * kKeys};
+      const Range slots{tiles.begin * kKeys, min(tiles.end * kKeys, choice.slots())};
       prefetch_list(list, slots);
-      feed.add_list(list, slots, work.rows.query, {0, kMaxRows});
+      feed.add_list<2>(list, slots, work.rows.query, {0, kMaxRows});
       feed.end_list(params_.status);
     } else {
       feed.walk_tiles(TileIterator<SplitTiles>(params_.scores, work.work_tile, split));

@@ -19,7 +19,6 @@ class Scorer {
   using Scores = float[kKeys / 2];
   using Queries = PackedFragment<kHalf>;
   using Rules = ScoreRules<kScores, kKeys, false>;
-  static constexpr int kAtOnce = 0;
 
   RAPT_INLINE void run_work_tile(const Work& work) {
     if constexpr (kConfig.fp8_kv) descale_ = work.descale(params_, 0) * work.descale(params_, 1);
@@ -42,8 +41,7 @@ class Scorer {
       pass_on(probabilities, {factors[0], factors[2]}, (tile.flags & kLastTile) != 0);
       has_previous = true;
     } while ((tile.flags & kLastTile) == 0);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) signal_previous(half, kConfig.delay[half] != kAtOnce);
+    start_both_summers();
     finish(work, softmax, max_scores);
   }
 
@@ -51,20 +49,18 @@ class Scorer {
     const Stage stage = shared_.k_pipeline.next_full();
     read_packed<kHalfTile>(queries.pairs, shared_.k(stage), warp_ * kWarpRows);
     ptx::fence_proxy_async();  // TMA may write here next.
-    release_rows(stage);
+    stage.release();
   }
 
-  RAPT_INLINE void signal_previous(int half, bool condition) const {
+  /// Lets a summer read the stage that was written last.
+  RAPT_INLINE void start_summer(int half, bool condition = true) const {
     const auto& pipeline = shared_.probability_pipeline;
     shared_.signal(pipeline.before(pipeline.peek()), half).publish(condition);
   }
 
-  template <int kPoint>
-  RAPT_INLINE void reach(bool has_previous) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (kConfig.delay[half] == kPoint) signal_previous(half, has_previous);
-    }
+  RAPT_INLINE void start_both_summers() const {
+    start_summer(0);
+    start_summer(1);
   }
 
   /// Issues the part of Q K^T that starts at `kColumn`, once its keys are in `stage`.
@@ -77,45 +73,42 @@ class Scorer {
     // What cp.async wrote, wgmma sees only after this fence.
     if constexpr (kBringsQueries || !kConfig.by_tma) ptx::fence_proxy_async();
     ptx::wgmma_fence();
-    const auto keys = operand<kTile, Over::columns>(tile);
+    const Operand<kTile, Over::columns> keys(tile);
     if constexpr (kColumn < kConfig.q_register_columns()) {
       gemm<kType, kDepth>(scores, queries, keys, false);
     } else {
       gemm<kType, kDepth>(
-          scores, operand<kQTile, Over::columns>(shared_.q(), kColumn - kConfig.q_register_columns()),
+          scores,
+          Operand<kQTile, Over::columns>(shared_.q(), 0, kColumn - kConfig.q_register_columns()),
           keys, kColumn > 0);
     }
-    if constexpr (!kConfig.chain || (!kSharesRows && kColumn == 0)) ptx::wgmma_commit();
+    ptx::wgmma_commit();
   }
 
-  /// S = Q K^T for the next tile.
+  /// S = Q K^T for the next tile. Meanwhile it starts the summers on the previous one.
   RAPT_INLINE TileHeader multiply(Scores& scores, Queries& queries, bool has_previous) {
     const Stage left = shared_.k_pipeline.next();
     const Stage right = shared_.k_pipeline.next();
     const Stage tail = shared_.tail_pipeline.next();
     if constexpr (kConfig.q_in_registers) ptx::pin(queries.pairs);
+    if (kConfig.delay == 1) start_summer(0, has_previous);
     issue<0, kHalfTile>(scores, queries, left, shared_.k(left));
-    reach<1>(has_previous);
-    const TileHeader header = left.message<TileHeader>();
+    if constexpr (kSharesRows && kConfig.delay != 1) start_summer(0, has_previous);
+    const TileHeader tile = left.message<TileHeader>();
     issue<kHalf, kHalfTile>(scores, queries, right, shared_.k(right));
-    const TileHeader tile{ptx::uniform(header.first), ptx::uniform(header.rows),
-                          ptx::uniform(header.flags)};
-    if constexpr (kConfig.chain && (!kSharesRows || !kHasTail)) ptx::wgmma_commit();
-    if constexpr (!kConfig.chain || !kSharesRows) ptx::wgmma_wait<1>();
-    reach<2>(has_previous);
-    if constexpr (!kSharesRows) release_rows(left);
-    if constexpr (kHasTail) {
-      issue<2 * kHalf, kTailTile>(scores, queries, tail, shared_.tail(tail));
-      if constexpr (kConfig.chain) ptx::wgmma_commit();
-      if constexpr (!kConfig.chain) ptx::wgmma_wait<1>();
+    if constexpr (!kSharesRows) {
+      ptx::wgmma_wait<1>();
+      start_summer(0, has_previous);
+      left.release();
     }
-    reach<3>(has_previous);
+    if (kConfig.delay == 2) start_summer(1, has_previous);
+    if constexpr (kHasTail) issue<2 * kHalf, kTailTile>(scores, queries, tail, shared_.tail(tail));
+    if (kConfig.delay != 2) start_summer(1, has_previous);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
     if constexpr (kConfig.q_in_registers) ptx::pin(queries.pairs);
-    reach<4>(has_previous);
-    if constexpr (!kSharesRows) release_rows(right);
-    if constexpr (kHasTail) release_rows(tail);
+    if constexpr (!kSharesRows) right.release();
+    if constexpr (kHasTail) tail.release();
     shared_.q_pipeline.at(0).release((tile.flags & kLastTile) != 0);
     return tile;
   }
@@ -158,8 +151,6 @@ class Scorer {
                                    warp_ * kWarpRows);
     shared_.own_factors(stage) = factors;
     stage.message<int>() = last;
-    if constexpr (!kConfig.late_fence) ptx::fence_proxy_async();
-    reach<kAtOnce>(true);
   }
 
   RAPT_INLINE void finish(const Work& work, const OnlineSoftmax<kType>& softmax,
@@ -174,8 +165,7 @@ class Scorer {
       totals.sink = sink_of(scores, rows.head + row);
     const Stage stage = shared_.probability_pipeline.next_empty();
     shared_.own_totals(stage) = totals;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) signal_previous(half, true);
+    start_both_summers();
 
 #pragma unroll
     for (int half = 0; kScores.max_scores && half < 2; ++half) {

@@ -34,8 +34,8 @@ using Rows = TileRows<kConfig.head_warps>;
 struct Work {
   WorkTile work_tile;  ///< As the schedule has it.
   Rows rows;
-  int kv_head;  ///< Negative if there is no more work.
-  int split;    ///< Its index among all splits; negative if it is not split.
+  int kv_head;            ///< Negative if there is no more work.
+  int split;              ///< Its index among all splits; negative if it is not split.
   RowTargets targets[4];  ///< Of each 16 rows.
 
   /// Of q, k or v.
@@ -68,11 +68,9 @@ struct Shared {
   Pipeline<kConfig.key_stages, kHeaderBytes> k_pipeline{base + kMap.k_pipeline};
   Pipeline<kConfig.tail_stages> tail_pipeline{base + kMap.tail_pipeline};
   /// Its message says whether the tile is the last.
-  Pipeline<ForwardConfig::kProbabilityStages, 8> probability_pipeline{base +
-                                                                      kMap.probability_pipeline};
+  Pipeline<kConfig.probability_stages, 8> probability_pipeline{base + kMap.probability_pipeline};
   /// Only for its full barriers, which tell the second half of P V when to start.
-  Pipeline<ForwardConfig::kProbabilityStages> second_pipeline{base +
-                                                              kMap.second_probability_pipeline};
+  Pipeline<kConfig.probability_stages> second_pipeline{base + kMap.second_probability_pipeline};
 
   Buffers<kMap.k, kHalfTile.bytes()> k{base};
   Buffers<kMap.tail, kTailTile.bytes()> tail{base};
@@ -98,21 +96,5 @@ struct Shared {
                                       ptx::thread_here() % ptx::kWarpgroupThreads * sizeof(Totals));
   }
 };
-
-RAPT_INLINE int rank_in_pair() { return blockIdx.x % kConfig.ctas(); }
-
-/// Releases a stage of K or V. In a pair, either CTA may refill it for both.
-RAPT_INLINE void release_rows(const Stage& stage, bool condition = true) {
-  if constexpr (!kConfig.paired) return stage.release(condition);
-  const int lane = ptx::lane_here();
-  __syncwarp();
-  ptx::mbarrier_arrive_in_cluster_if(condition && lane < 2, ptx::mapa(stage.empty(), lane % 2));
-}
-
-/// A tile for wgmma, whose descriptors have no room for the CTA's rank in an address.
-template <TileShape kShape, Over kOver>
-RAPT_INLINE Operand<kShape, kOver> operand(u32 tile, int column = 0) {
-  return Operand<kShape, kOver>(kConfig.paired ? tile & 0x3ffffU : tile, 0, column);
-}
 
 }  // namespace rapt::cuda::hopper::latent

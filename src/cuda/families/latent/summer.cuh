@@ -28,9 +28,9 @@ class Summer {
           for (int i = 0; i < kHalf / 2; ++i) out[i] *= half_of(i) == 0 ? factors.x : factors.y;
         }
         values = next_values();
-        if constexpr (kConfig.late_fence || (!kSharesRows && !kConfig.by_tma)) ptx::fence_proxy_async();
+        ptx::fence_proxy_async();  // For P, and V from cp.async. The scorer has no time for it.
         add_product(out, shared_.probabilities(stage), tile_of(values));
-        release_rows(values, !is_last);
+        values.release(!is_last);
         stage.release();
       }
       epilogue(work, out, values);
@@ -65,13 +65,13 @@ class Summer {
   /// In two pieces of columns, since ptxas refuses a wgmma of over 128 registers among 512 threads.
   RAPT_INLINE void add_product(Output& out, u32 probabilities, u32 values) const {
     constexpr int kFirst = min(kHalf, 128);
-    const auto a = operand<kProbabilityTile, Over::columns>(probabilities);
+    const Operand<kProbabilityTile, Over::columns> a(probabilities);
     ptx::pin(out);
     ptx::wgmma_fence();
-    gemm<kType, kKeys>(columns_of<0, kFirst>(out), a, operand<kHalfTile, Over::rows>(values), true);
+    gemm<kType, kKeys>(columns_of<0, kFirst>(out), a, Operand<kHalfTile, Over::rows>(values), true);
     if constexpr (kHalf > kFirst) {
       gemm<kType, kKeys>(columns_of<kFirst, kHalf - kFirst>(out), a,
-                         operand<kHalfTile, Over::rows>(values, kFirst), true);
+                         Operand<kHalfTile, Over::rows>(values, 0, kFirst), true);
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
@@ -95,14 +95,14 @@ class Summer {
       targets.residual += columns.begin;
       const RowWriter<kType> writer(params_.by_row, targets, columns.size(), totals, half() == 0,
                                     params_.by_row.stats.row);
-        // A narrow piece goes first, which frees the registers that whole lines need.
-        constexpr int kRest = kHalf - 32;
-        const u32 staging = tile_of(values) + warp_ % 4 * kStoreStaging.bytes();
-        writer.write(columns_of<kRest, kHalf - kRest>(out), staging, kRest);
-        writer.write(columns_of<0, kRest>(out), staging);
+      // A narrow piece goes first, which frees the registers that whole lines need.
+      constexpr int kRest = kHalf - 32;
+      const u32 staging = tile_of(values) + warp_ % 4 * kStoreStaging.bytes();
+      writer.write(columns_of<kRest, kHalf - kRest>(out), staging, kRest);
+      writer.write(columns_of<0, kRest>(out), staging);
     }
     ptx::fence_proxy_async();  // TMA may write here next.
-    release_rows(values);
+    values.release();
   }
 
   const LatentParams& params_;

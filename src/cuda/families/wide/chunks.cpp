@@ -4,7 +4,6 @@
 
 #include "cuda/families/portable/plan.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
-#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::wide {
 namespace {
@@ -33,13 +32,12 @@ int reach_in_tiles(const Problem& problem, int rows) {
 ChunkConfig config_for(const Request& request, int columns) {
   auto config = hopper::for_problem<ChunkConfig>(request.problem, kNoTiledBias);
   config.columns = columns;
-  hopper::deepen(config, &ChunkConfig::stages, integer_setting("RAPT_X_WIDE_STAGES", "stages", 6),
-                 request.limits);
+  hopper::deepen(config, &ChunkConfig::stages, 6, request.limits);
   return config;
 }
 
 ChunkGemmsConfig gemms_config(const Request& request) {
-  ChunkConfig config = config_for(request, integer_setting("RAPT_X_WIDE_COLUMNS", "columns", 256));
+  ChunkConfig config = config_for(request, 256);
   config.scores = ScoreOptions{.type = config.scores.type, .mask = config.scores.mask};
   return {{config}};
 }
@@ -110,9 +108,7 @@ ChunkedBackward::ChunkedBackward(const Request& request)
     : pass_(ChunkScoresConfig{{config_for(request, kSide)}}, request,
             [&](int /*which*/) { return portable::bias_gradient_config(request.problem, 1); }),
       gemms_(gemms_config(request)),
-      chunks_(request.problem, gemms_, request.limits.multiprocessors,
-              integer_setting("RAPT_X_WIDE_SLOTS", "slots", Chunks::kMostSlots),
-              integer_setting("RAPT_X_WIDE_WIDTH", "tiles", Chunks::kMostWidth)),
+      chunks_(request.problem, gemms_, request.limits.multiprocessors),
       blocks_(grid_of(gemms_, request.limits).resident) {
   pass_.work.blocks = std::min(chunks_.largest.slots(), blocks_);
 }

@@ -1,4 +1,4 @@
-// The configuration and shared-memory map of the kernels for wide heads.
+// The configuration and shared-memory map of the backward kernels with resident operands.
 // Host and device both include this file.
 #pragma once
 
@@ -6,17 +6,17 @@
 
 namespace rapt::cuda::hopper {
 
-/// Configures one of four kernels. A "qk" operand is Q or K, and a "dov" operand dO or V.
+/// Configures one of three kernels. A "qk" operand is Q or K, and a "dov" operand dO or V.
 struct WideConfig {
   static constexpr const char* kSource = "cuda/families/wide/kernel.cu";
   static constexpr const char* kEntry = "rapt_hopper_wide";
   static constexpr int kWorkStages = 2;
   static constexpr Warpgroups groups{2, 40};
 
-  enum class Result : int { out, dq, dk, dv };
+  enum class Result : int { dq, dk, dv };
 
   ScoreOptions scores;
-  Result result = Result::out;
+  Result result = Result::dq;
   int head_dim = 0;
   int value_dim = 0;
   int stream_rows = 0;  ///< In each streamed tile.

@@ -1,12 +1,10 @@
-// Hopper's kernels for 16-bit heads whose results one warpgroup cannot hold.
+// Hopper's backward kernels for 16-bit heads whose results one warpgroup cannot hold.
 
 #include "cuda/attention/tiled_backward.hpp"
-#include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/portable/plan.hpp"
 #include "cuda/families/wide/chunks.hpp"
 #include "cuda/families/wide/config.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
-#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::wide {
 namespace {
@@ -16,13 +14,13 @@ using Result = WideConfig::Result;
 
 constexpr double kCost = 0.7;
 constexpr double kChunkedCost = 0.3;
-constexpr int kWidestHead = 512;
-constexpr int kWidestKeys = 576;  ///< In backward.
+constexpr int kWidestValues = 512;
+constexpr int kWidestKeys = 576;
 
 bool takes(const Request& request) {
   const Problem& problem = request.problem;
-  return hopper::runs_on(request.limits) && request.terms == 1 && !problem.paging &&
-         problem.kv_type != Scalar::float8_e4m3 && !hopper::fits_one_warpgroup(problem);
+  return hopper::runs_on(request.limits) && request.terms == 1 &&
+         !hopper::fits_one_warpgroup(problem);
 }
 
 WideConfig config_for(const Request& request, Result result) {
@@ -31,7 +29,8 @@ WideConfig config_for(const Request& request, Result result) {
   // With two resident operands, shared memory has room to stream only half as many rows.
   config.stream_rows = config.needs_dp() || hopper::is_heavy(config.scores) ? 32 : 64;
   // The widest dQ leaves the options few registers.
-  if (result == Result::dq && config.head_dim > kWidestHead && option_count(request.problem) >= 2) {
+  if (result == Result::dq && config.head_dim > kWidestValues &&
+      option_count(request.problem) >= 2) {
     config.stream_rows = 16;
   }
   config.qk_stages = config.dov_stages = 1;
@@ -40,12 +39,6 @@ WideConfig config_for(const Request& request, Result result) {
     deepen(config, &WideConfig::dov_stages, most, request.limits);
   }
   return config;
-}
-
-std::optional<ForwardOffer> forward(const Request& request) {
-  if (!takes(request) || widest_head(request.problem) > kWidestHead) return {};
-  const TiledForward pass(config_for(request, Result::out), request);
-  return ForwardOffer(kCost, pass, hopper::title);
 }
 
 /// Chunks need lengths that the host knows, which a sequence with repeatable bits may not count on.
@@ -64,9 +57,8 @@ bool is_narrow(const Problem& problem) {
 std::optional<BackwardOffer> backward(const Request& request) {
   if (!takes(request)) return {};
   const Problem& problem = request.problem;
-  const bool stays_resident = problem.head_dim <= kWidestKeys && problem.value_dim <= kWidestHead;
-  if (can_chunk(problem) && !(stays_resident && is_narrow(problem)) &&
-      setting("RAPT_X_WIDE_OLD").empty()) {
+  const bool stays_resident = problem.head_dim <= kWidestKeys && problem.value_dim <= kWidestValues;
+  if (can_chunk(problem) && !(stays_resident && is_narrow(problem))) {
     return BackwardOffer(kChunkedCost, ChunkedBackward(request), hopper::title);
   }
   if (!stays_resident) return {};
@@ -81,6 +73,6 @@ std::optional<BackwardOffer> backward(const Request& request) {
 
 }  // namespace
 
-extern const Family kFamily{"wide", forward, backward};
+extern const Family kFamily{"wide", nullptr, backward};
 
 }  // namespace rapt::cuda::wide

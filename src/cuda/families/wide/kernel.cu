@@ -1,11 +1,10 @@
-// Attention on Hopper for head sizes up to 512, and in backward for Q and K up to 576.
-// FlashAttention's Q and K stop at 256.
+// Attention backward on Hopper for heads of up to 576 and values of up to 512, where the pass in
+// chunks.hpp cannot be used. FlashAttention's Q and K stop at 256.
 //
 // 64 rows of a result take half of an SM's registers, so a launch computes just one result, and a
 // work tile has 64 rows. Their operands stay resident in shared memory while the others stream by:
 //
 //   result   resident   streamed   accumulates
-//   O        Q          K, V       P V
 //   dQ       Q, dO      K, V       dS K
 //   dK       K, V       Q, dO      dS^T Q
 //   dV       K          Q, dO      P^T dO
@@ -22,7 +21,6 @@
 #include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"
-#include "cuda/kernels/tiles/write_rows.cuh"
 
 namespace rapt::cuda::hopper {
 namespace {
@@ -44,12 +42,6 @@ constexpr TileShape kLastOperand = kNeedsDp ? kQk : kDov;
 using Fragment = float[kRows / 2];
 using Accumulator = float[kLastOperand.columns / 2];
 using Rules = ScoreRules<kScores, kRows, kOwnsKeys>;
-
-template <Result>
-struct ParamsOf : BackwardParams {};
-template <>
-struct ParamsOf<Result::out> : ForwardParams {};
-using Params = ParamsOf<kResult>;
 
 struct Shared {
   u32 base = ptx::dynamic_shared();
@@ -76,9 +68,8 @@ RAPT_INLINE void load_halves(const MappedRows& rows, int row, u32 left, u32 righ
   rows.load<kShape>(right, row, barrier, kShape.columns);
 }
 
-/// This and `Consumer` are templates, since they name members that only one pass's `Params` has.
-template <class Params>
-RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stage& work_stage) {
+/// It is a template, since only one kind of iterator has `number`.
+RAPT_INLINE void load_work_tile(const auto& params, Shared& shared, const Stage& work_stage) {
   const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
   const Sequence& sequence = work_tile.sequence;
   auto tiles = [&] {
@@ -95,10 +86,7 @@ RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stag
 
   // Q or dO for a query head, and K or V for this work tile's KV head.
   const auto queries = [&](bool is_dout, int head) {
-    if constexpr (kResult != Result::out) {
-      if (is_dout) return query_rows(params.dout, sequence, head);
-    }
-    return query_rows(params.q, sequence, head);
+    return query_rows(is_dout ? params.dout : params.q, sequence, head);
   };
   const auto keys = [&](bool is_v) {
     const u32 kv_head =
@@ -142,47 +130,39 @@ RAPT_INLINE void load_work_tile(const Params& params, Shared& shared, const Stag
   }
 }
 
-/// Only for O.
-struct Softmax : OnlineSoftmax<kType> {
-  MaxScores<kScores> max_scores;
-};
+/// For dQ, loads the LSE and delta of the resident queries.
+RAPT_INLINE auto load_lse_delta(const BackwardParams& params, const WorkTile& work_tile, int row) {
+  if constexpr (kResult == Result::dq) {
+    return QueryPair(params.sums, work_tile.sequence, work_tile.head, row);
+  } else {
+    return nullptr;
+  }
+}
 
-template <class Params>
 class Consumer {
  public:
   /// `warp` counts from the first consumer warp.
-  RAPT_INLINE Consumer(const Params& params, int warp)
+  RAPT_INLINE Consumer(const BackwardParams& params, int warp)
       : params_(params), warp_(warp), dropout_key_(load_dropout_key<kScores>(params.scores)) {}
 
   RAPT_INLINE void run() {
     for_each_work_tile(shared_.work_pipeline, [&](const WorkTile& work_tile, int iterations) {
       Accumulator acc = {};
-      Softmax softmax;
       if (iterations > 0) {
-        const auto queries = load_lse_delta(work_tile);
+        const auto queries = load_lse_delta(params_, work_tile, first_row(work_tile));
         const Stage resident = shared_.resident_pipeline.next_full();
 #pragma unroll 1
         for (int left = iterations; left > 0; --left) {
-          run_iteration(work_tile, queries, resident, left == 1, softmax, acc);
+          run_iteration(work_tile, queries, resident, left == 1, acc);
         }
       }
-      epilogue(work_tile, softmax, acc);
+      epilogue(work_tile, acc);
     });
   }
 
  private:
-  /// For dQ, loads the LSE and delta of the resident queries.
-  [[nodiscard]] RAPT_INLINE auto load_lse_delta(const WorkTile& work_tile) const {
-    if constexpr (kResult == Result::dq) {
-      return QueryPair(params_.sums, work_tile.sequence, work_tile.head, first_row(work_tile));
-    } else {
-      return nullptr;
-    }
-  }
-
   RAPT_INLINE void run_iteration(const WorkTile& work_tile, const auto& queries,
-                                 const Stage& resident, bool last, Softmax& softmax,
-                                 Accumulator& acc) {
+                                 const Stage& resident, bool last, Accumulator& acc) {
     Fragment scores = {};
     Fragment dp = {};
     const Stage qk = shared_.qk_pipeline.next_full();
@@ -215,7 +195,7 @@ class Consumer {
     constexpr bool kReadsLse = kResult == Result::dv;  // It lies in the stage that is spent.
     if constexpr (!kReadsLse) spent.release();
     PackedFragment<kRows> p_or_ds;
-    elementwise(rules, queries, qk, scores, dp, softmax, acc, p_or_ds.pairs);
+    elementwise(rules, queries, qk, scores, dp, p_or_ds.pairs);
     if constexpr (kReadsLse) spent.release();
 
     if constexpr (!kNeedsDp) dov.wait_until_full();
@@ -246,15 +226,9 @@ class Consumer {
 
   /// Turns S and dP into the packed P or dS that the last GEMM takes.
   RAPT_INLINE void elementwise(const auto& rules, const auto& queries, const Stage& qk,
-                               Fragment& scores, Fragment& dp, Softmax& softmax, Accumulator& acc,
-                               u32 (&packed)[kRows / 4]) const {
+                               Fragment& scores, Fragment& dp, u32 (&packed)[kRows / 4]) const {
     const float scale_log2 = params_.scores.scale_log2;
-    if constexpr (kResult == Result::out) {
-      rules.apply(scores);
-      softmax.max_scores.add(scores);
-      softmax.next_tile(scores, packed, acc, scale_log2);
-      rules.drop(packed);
-    } else if constexpr (kResult == Result::dq) {
+    if constexpr (kResult == Result::dq) {
       queries.gradients(rules, scores, dp, scale_log2);
       pack_fragment<kType>(dp, packed);
     } else {
@@ -298,17 +272,11 @@ class Consumer {
     }
   }
 
-  RAPT_INLINE void epilogue(const WorkTile& work_tile, const Softmax& softmax,
-                            Accumulator& acc) const {
+  RAPT_INLINE void epilogue(const WorkTile& work_tile, Accumulator& acc) const {
     const Range columns = tile_range(half(), kLastOperand.columns)
                               .intersect({0, kNeedsDp ? kConfig.head_dim : kConfig.value_dim});
     const int row = first_row(work_tile);
-    if constexpr (kResult == Result::out) {
-      softmax.max_scores.write(params_.max_scores, params_.scores, work_tile.sequence,
-                               work_tile.head, row);
-      RowWriter<kType>(params_.results, params_.scores, work_tile, row, columns, softmax)
-          .write(acc, Unstaged{});
-    } else if constexpr (kResult == Result::dq) {
+    if constexpr (kResult == Result::dq) {
       write_dq<kType>(params_.sums, params_.scores, work_tile.sequence, work_tile.head, row,
                       columns, acc, Unstaged{});
     } else {
@@ -322,7 +290,7 @@ class Consumer {
     return work_tile.tile * kWarpgroupRows + warp_ % 4 * kWarpRows;
   }
 
-  const Params& params_;
+  const BackwardParams& params_;
   int warp_;
   u64 dropout_key_;
   Shared shared_;
@@ -331,7 +299,7 @@ class Consumer {
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(WideConfig::threads(), 1)
-    rapt_hopper_wide(const __grid_constant__ Params params) {
+    rapt_hopper_wide(const __grid_constant__ BackwardParams params) {
   run_roles<WideConfig::groups>(
       [&] {
         constexpr int kReaders = WideConfig::groups.consumer_warps();

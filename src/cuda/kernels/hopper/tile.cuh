@@ -25,9 +25,9 @@ class MappedRows {
   /// `matrix` is the offset of the head's row 0.
   RAPT_INLINE MappedRows(const Source& tensor, int element_bytes, i64 matrix, int start, int rows)
       : map_(tensor.map), place_{.first_row = Source::kRows - rows} {
-    const u64 offset =
-        static_cast<u64>(matrix + static_cast<u64>(tensor.layout.row) * (start - place_.first_row)) *
-        element_bytes;
+    const u64 offset = static_cast<u64>(matrix + static_cast<u64>(tensor.layout.row) *
+                                                     (start - place_.first_row)) *
+                       element_bytes;
     place_.fine = static_cast<int>(offset >> Source::kFineShift) & (Source::kRows - 1);
     place_.coarse = static_cast<int>(offset >> Source::kCoarseShift);
   }

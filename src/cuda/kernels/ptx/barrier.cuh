@@ -73,21 +73,6 @@ RAPT_INLINE void cluster_arrive_relaxed() {
 
 RAPT_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-/// Both halves, and earlier accesses are ordered before those that follow.
-RAPT_INLINE void cluster_sync() {
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
-  cluster_wait();
-}
-
-/// `barrier` comes from `mapa`.
-RAPT_INLINE void mbarrier_arrive_in_cluster_if(bool condition, u32 barrier) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
-          "r"(barrier),
-      "r"(static_cast<int>(condition))
-      : "memory");
-}
-
 /// The same shared address, in CTA `rank` of the cluster.
 RAPT_INLINE u32 mapa(u32 address, int rank) {
   u32 remote;

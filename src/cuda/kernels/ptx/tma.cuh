@@ -33,20 +33,6 @@ RAPT_INLINE void cp_async_bulk_tensor(u32 to, const TensorMap& map, int x, int y
       : "memory");
 }
 
-/// A bit for each CTA of the cluster that gets the box, at the same address and barrier.
-struct Multicast {
-  u16 ranks;
-};
-
-RAPT_INLINE void cp_async_bulk_tensor(u32 to, const TensorMap& map, int x, int y, int z, int w,
-                                      u32 barrier, Multicast multicast) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "h"(multicast.ranks)
-      : "memory");
-}
-
 /// Stores the part of a box that lies within the tensor.
 RAPT_INLINE void cp_async_bulk_tensor_store(const TensorMap& map, int x, int y, int z, int w,
                                             u32 from) {

@@ -29,8 +29,8 @@ class SplitResult {
 
   /// `out` has the `columns` of the result, and perhaps some more that do not count.
   template <int kCount, class Softmax>
-  RAPT_INLINE void write(const RowTargets& to, const float (&out)[kCount],
-                         const Softmax& softmax, Range columns = {0, 2 * kCount}) const {
+  RAPT_INLINE void write(const RowTargets& to, const float (&out)[kCount], const Softmax& softmax,
+                         Range columns = {0, 2 * kCount}) const {
     if (lane_ == 0) targets() = to;
     if (ptx::any(to.rows <= 0)) return;
     const RowTotals totals = softmax.totals_by_parity(lane_ % 2, to.scale_log2);
@@ -40,7 +40,8 @@ class SplitResult {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
       if (2 * i >= columns.size()) continue;
-      quad(columns.begin / 8 + i / 4) = {out[i] * upper, out[i + 1] * upper, out[i + 2] * lower, out[i + 3] * lower};
+      quad(columns.begin / 8 + i / 4) = {out[i] * upper, out[i + 1] * upper, out[i + 2] * lower,
+                                         out[i + 3] * lower};
     }
   }
 

@@ -61,8 +61,7 @@ class RowWriter {
   /// Does everything that does not need O, so construct it while the last GEMM runs.
   template <class Softmax>
   RAPT_INLINE RowWriter(const RowResults& results, const RowTargets& targets, int columns,
-                        const Softmax& softmax, bool writes_statistics = true,
- i64 stats_stride = 1)
+                        const Softmax& softmax, bool writes_statistics = true, i64 stats_stride = 1)
       : results_(results),
         out_(targets.out),
         residual_(targets.residual),
@@ -90,8 +89,8 @@ class RowWriter {
         ptx::st_global_if(writes, lse + 2 * results.lse.column, terms.log_sum);
       }
     }
-    ptx::st_global_v2_if(writes && results.stats.present, targets.stats + row * stats_stride, own.stats.shift,
-                         own.stats.offset);
+    ptx::st_global_v2_if(writes && results.stats.present, targets.stats + row * stats_stride,
+                         own.stats.shift, own.stats.offset);
     // Keeps the compiler from sinking this work below the wait for O.
     asm volatile("" : "+l"(out_), "+r"(rows_), "+f"(factor_[0]), "+f"(factor_[1]));
   }
@@ -113,8 +112,9 @@ class RowWriter {
     for (int i = 0; i < kCount; ++i) out[i] *= factor_[half_of(i)];
     constexpr int kBytes = bytes_of(kType);
     const int columns = min(columns_ - column, 2 * kCount);
-    store_fragment<kType>({out_ + column * kBytes, results_.out.row * kBytes, rows_, columns * kBytes}, staging, out,
-                          1);
+    store_fragment<kType>(
+        {out_ + column * kBytes, results_.out.row * kBytes, rows_, columns * kBytes}, staging, out,
+        1);
     if (!results_.residual.present) return;
 
     const RowSpan residual{residual_ + column, static_cast<int>(results_.residual.row), rows_,

@@ -157,7 +157,8 @@ TEST(AttentionPlan, GivesEveryCtaWorkWhenQueriesAreFew) {
       const std::string line = "batch=3 k=30000 " + heads + sizes;
       const auto forward = hopper_forward(line);
       EXPECT_GE(forward.work.blocks, 64) << line;
-      EXPECT_LE(forward.splits.last_wave.work_tiles * forward.splits.last_wave.splits, 3 * 132) << line;
+      EXPECT_LE(forward.splits.last_wave.work_tiles * forward.splits.last_wave.splits, 3 * 132)
+          << line;
       EXPECT_FALSE(hopper_forward(line + " deterministic").splits.last_wave.split()) << line;
     }
   }

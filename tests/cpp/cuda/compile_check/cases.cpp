@@ -377,6 +377,8 @@ void add_caches(std::vector<std::string>& cases) {
   cross(cases, {"inference q=1 k=8192 kv_heads=4 page=16"},
         {"d=64 fp8", "d=72 fp16", "d=128", "d=128 fp8_cache", "d=256 fp8_cache", "d=576 dv=512",
          everything});
+  cross(cases, {"inference q=4 k=8192 causal kv_heads=1 d=576 dv=512"},
+        {"page=64", "page=16 heads=32 max_scores"});
   cross(cases, {"inference q=1 k=8192 heads=32 kv_heads=1 d=576 dv=512"},
         {"page=64 seqlens", "fp8_cache", "mask dropout"});
   cross(cases, {"inference k=8192"},
@@ -401,6 +403,9 @@ void add_chosen(std::vector<std::string>& cases) {
         {"d=576 dv=512 kv_heads=1 deterministic", "d=256 fp16 packed causal", "fp32 d=72",
          "d=128 dropout mask bias key_bias dbias dbias2 alibi dalibi softcap sinks max_scores",
          "d=64 score_mod gates block_mask", "inference q=1 k=8192 kv_heads=1 d=256 page=16 fp8"});
+  cross(cases, {"chosen=2048 kv_heads=1 heads=64"},
+        {"d=576 dv=512", "d=512 fp16 packed max_scores index_block=4",
+         "d=576 dv=512 inference q=1 k=8192 page=64 fp8_cache descale"});
   cross(cases, {"chosen=16 index_block=64 causal heads=64 kv_heads=4"},
         {"d=128", "d=72 dv=64 fp16"});
 }

@@ -17,7 +17,7 @@ std::optional<ForwardConfig> forward_config(const Problem& problem, const Device
 struct ForwardPass : TiledForward<ForwardConfig> {
   ForwardPass(const ForwardConfig& config, const Request& request)
       : TiledForward(config, request, /*packs_gqa=*/true),
- splits{.value_dim = config.value_dim, .tile_warps = work.tile_rows / LastWave::kWarpRows} {
+        splits{.value_dim = config.value_dim, .tile_warps = work.tile_rows / LastWave::kWarpRows} {
     const Problem& problem = request.problem;
     if (config.fp8_gemms()) fallback.emplace(request);
     if (config.splits()) splits.last_wave = plan_last_wave(problem, request.limits, grid, work);
