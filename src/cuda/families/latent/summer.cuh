@@ -63,8 +63,8 @@ class Summer {
   }
 
   /// In two pieces of columns, since ptxas refuses a wgmma of over 128 registers among 512 threads.
+  template <int kFirst = min(kHalf, 128)>
   RAPT_INLINE void add_product(Output& out, u32 probabilities, u32 values) const {
-    constexpr int kFirst = min(kHalf, 128);
     const Operand<kProbabilityTile, Over::columns> a(probabilities);
     ptx::pin(out);
     ptx::wgmma_fence();
