@@ -18,13 +18,8 @@ struct Config {
   int value_dim = 0;
   int row_warps = 1;
   int column_warps = 1;
-  int key_warps = 1;    ///< In Q K^T, this many of the column warps divide the keys instead.
   int shares_rows = 0;  ///< The values are the first columns of the keys, and one tile holds both.
-  /// When a stage is loaded again. 0: once it has been read, after a barrier. 1: at the start of
-  /// the next iteration, which saves that barrier. 2: likewise, but odd row warps wait until its
-  /// end.
-  int refill = 0;
-  int slice_keys = 0;  ///< In one mainloop iteration.
+  int slice_keys = 0;   ///< In one mainloop iteration.
   int stages = 0;
   int float32_rows = 0;  ///< Only for float32, whose tiles have up to 16 rows: a power of two.
   bool fp8 = false;      ///< K and V.
@@ -49,14 +44,6 @@ struct Config {
   [[nodiscard]] constexpr int warp_columns(int dim) const {
     return warp_words(dim) * 2 / element_bytes();
   }
-  /// In Q K^T: the warps that divide the head, and each one's words of it and keys.
-  [[nodiscard]] constexpr int head_warps() const { return column_warps / key_warps; }
-  [[nodiscard]] constexpr int head_words() const {
-    return round_up(ceil_div(words(head_dim), head_warps()), 16);
-  }
-  [[nodiscard]] constexpr int head_columns() const { return head_words() * 2 / element_bytes(); }
-  [[nodiscard]] constexpr int warp_keys() const { return slice_keys / key_warps; }
-
   [[nodiscard]] constexpr TileShape padded(int dim) const {
     return TileShape::of(slice_keys, column_warps * warp_words(dim));
   }
@@ -69,7 +56,7 @@ struct Config {
   }
   /// Has every column that either GEMM reads, in the widest panels.
   [[nodiscard]] constexpr portable::OperandShape shared_operand() const {
-    const int columns = max(head_warps() * head_words(), padded(value_dim).columns);
+    const int columns = max(padded(head_dim).columns, padded(value_dim).columns);
     return {TileShape::of(slice_keys, round_up(columns, 64)), words(head_dim)};
   }
   [[nodiscard]] constexpr portable::OperandShape k() const {
@@ -104,7 +91,7 @@ struct Config {
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
     return {memory.bytes(slices() * max(stages * stage_bytes(), rows() * result_pitch())),
-            memory.bytes(column_warps > 1 ? warps() * 16 * warp_keys() * 4 : 0),
+            memory.bytes(column_warps > 1 ? warps() * 16 * slice_keys * 4 : 0),
             memory.bytes(warps() * kSequenceBytes), memory.bytes(warps() * float32_warp_bytes()),
             memory.bytes(0)};
   }

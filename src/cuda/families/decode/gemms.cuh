@@ -16,30 +16,28 @@
 namespace rapt::cuda::decode {
 
 /// Sums S over the warps that divide a row's columns. All add in the same order, and so get the
-/// same softmax. A warp gives the scores of its own keys, and gets those of all the slice's.
+/// same softmax.
 template <Config kConfig>
 RAPT_INLINE void sum_over_columns(float (&scores)[kConfig.slice_keys / 2], int column_warp) {
   constexpr int kKeys = kConfig.slice_keys;
   constexpr int kWarps = kConfig.column_warps;
   constexpr u32 kPartialScores = kConfig.shared_map().partial_scores;
-  constexpr int kOwnFours = kConfig.warp_keys() / 8;
-  using Fours = float4[kOwnFours][ptx::kWarpThreads];
+  using Fours = float4[kKeys / 8][ptx::kWarpThreads];
   const u32 group = threadIdx.x / (kWarps * ptx::kWarpThreads);
   Fours* const partials =
       &ptx::shared_object<Fours>(ptx::dynamic_shared() + kPartialScores) + group * kWarps;
 #pragma unroll
-  for (int i = 0; i < 4 * kOwnFours; i += 4) {
+  for (int i = 0; i < kKeys / 2; i += 4) {
     partials[column_warp][i / 4][ptx::lane()] = {scores[i], scores[i + 1], scores[i + 2],
                                                  scores[i + 3]};
   }
   ptx::bar_sync(1 + group, kWarps * ptx::kWarpThreads);
 #pragma unroll
   for (int i = 0; i < kKeys / 2; i += 4) {
-    const Fours* const terms = partials + i / 4 / kOwnFours * kConfig.head_warps();
-    float4 sum = terms[0][i / 4 % kOwnFours][ptx::lane()];
+    float4 sum = partials[0][i / 4][ptx::lane()];
 #pragma unroll
-    for (int warp = 1; warp < kConfig.head_warps(); ++warp) {
-      const float4 partial = terms[warp][i / 4 % kOwnFours][ptx::lane()];
+    for (int warp = 1; warp < kWarps; ++warp) {
+      const float4 partial = partials[warp][i / 4][ptx::lane()];
       sum = {sum.x + partial.x, sum.y + partial.y, sum.z + partial.z, sum.w + partial.w};
     }
     scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
@@ -60,10 +58,10 @@ class Gemms {
 
   /// Starts loading one of the lane's two rows of Q. One that does not exist is zeros.
   RAPT_INLINE void load_query(const Strided& q, int half, i64 offset, bool exists) {
-    const int column = head_warp() * 16 * kKBlocks + ptx::thread_here() % 4 * (kFp8 ? 4 : 2);
+    const int column = column_warp_ * 16 * kKBlocks + ptx::thread_here() % 4 * (kFp8 ? 4 : 2);
     const u8* const from = q.at<u8>((offset + column) * bytes_of(kQuery));
     const auto has = [&](int ahead) {
-      constexpr bool kUnpadded = kConfig.head_warps() * 16 * kKBlocks == kConfig.head_dim;
+      constexpr bool kUnpadded = kConfig.column_warps * 16 * kKBlocks == kConfig.head_dim;
       return exists && (kUnpadded || column + ahead < kConfig.head_dim);
     };
 #pragma unroll
@@ -103,12 +101,12 @@ class Gemms {
   }
 
   RAPT_INLINE void gemm_qk(float (&scores)[kKeys / 2], const auto& keys) const {
-    const auto blocks = keys.template blocks<portable::Quarters::across_first, false>(
-        key_warp() * kOwnKeys, head_warp() * kKeyWords);
+    const auto blocks =
+        keys.template blocks<portable::Quarters::across_first, false>(0, column_warp_ * kKeyWords);
 #pragma unroll
     for (int word = 0; word < kKeyWords; word += 16) {
 #pragma unroll
-      for (int key = 0; key < kOwnKeys; key += 16) {
+      for (int key = 0; key < kKeys; key += 16) {
         u32 block[1][4];
         blocks.read(block, key, word);
 #pragma unroll
@@ -124,7 +122,7 @@ class Gemms {
       }
     }
 #pragma unroll
-    for (int i = 0; kFp8 && i < kOwnKeys / 2; ++i) scores[i] *= row_scales_[half_of(i)];
+    for (int i = 0; kFp8 && i < kKeys / 2; ++i) scores[i] *= row_scales_[half_of(i)];
     if constexpr (kConfig.column_warps > 1) sum_over_columns<kConfig>(scores, column_warp_);
   }
 
@@ -186,19 +184,9 @@ class Gemms {
 
  private:
   static constexpr Scalar kQuery = kConfig.scores.type;
-  static constexpr int kOwnKeys = kConfig.warp_keys();
-  static_assert(kOwnKeys % 16 == 0);
-  static constexpr int kKeyWords = kConfig.head_words();
+  static constexpr int kKeyWords = kConfig.warp_words(kConfig.head_dim);
   static constexpr int kValueWords = kConfig.warp_words(kConfig.value_dim);
-  static constexpr int kKBlocks = kConfig.head_columns() / 16;
-
-  /// Which of the keys, and which part of the head, this warp has in Q K^T.
-  [[nodiscard]] RAPT_INLINE int key_warp() const {
-    return kConfig.key_warps == 1 ? 0 : static_cast<u32>(column_warp_) / kConfig.head_warps();
-  }
-  [[nodiscard]] RAPT_INLINE int head_warp() const {
-    return column_warp_ - key_warp() * kConfig.head_warps();
-  }
+  static constexpr int kKBlocks = kConfig.warp_columns(kConfig.head_dim) / 16;
 
   static RAPT_INLINE u32 widen(u32 four, int half) { return ptx::widen_e4m3<kElement>(four, half); }
 

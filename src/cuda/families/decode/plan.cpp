@@ -122,7 +122,7 @@ int fragment_registers(const Config& config) {
   const int columns = config.warp_columns(config.value_dim);
   // float32 holds the output and a tile's part of it.
   if (config.float32()) return 2 * config.rows() * ceil_div(columns, 32);
-  return config.head_columns() / 4 + columns / 2;
+  return config.warp_columns(config.head_dim) / 4 + columns / 2;
 }
 
 /// Gives a CTA as many of the `rows` as registers allow, and about 32 KB of K and V an iteration.
@@ -166,21 +166,16 @@ bool may_be_latent(const Problem& problem) {
          problem.kv_heads <= 4;
 }
 
-/// Turns `config` into a kernel whose values are the first columns of its keys. Shared memory's
-/// bandwidth is nearly the limit, so a warp sums as few parts of Q K^T as its registers allow.
+/// Turns `config` into a kernel whose values are the first columns of its keys.
 std::optional<Config> sharing_rows(Config config, const Problem& problem,
                                    const DeviceLimits& limits, i64 rows) {
   config.shares_rows = 1;
   // Deterministic mode keeps the order of the sums, so that the bits are those for a copy of v.
   if (!problem.deterministic) {
-    config.row_warps = X("ROW_WARPS", rows > 16 ? 2 : 1);
+    config.row_warps = rows > 16 ? 2 : 1;
     config.column_warps = Config::kFewestWarps;
-    config.slice_keys = X("KEYS", option_count(problem) > 1 ? 16 : 32);
-    config.key_warps =
-        std::min(X("KEY_WARPS", option_count(problem) == 0 ? 2 : 1), config.slice_keys / 16);
-    if (fragment_registers(config) > kFragmentRegisters) config.key_warps = 1;
+    config.slice_keys = option_count(problem) > 1 ? 16 : 32;
   }
-  config.refill = X("REFILL", config.row_warps > 1 ? 2 : 1);
   const int bytes_in_flight = (config.warps() > Config::kFewestWarps ? 96 : 64) * 1024;
   const int kv_bytes = config.slices() * config.stage_bytes();
   config.stages = X("STAGES", 1 + std::min(ceil_div(bytes_in_flight, kv_bytes), 5));
@@ -229,7 +224,8 @@ int blocks_per_sm(const Problem& problem, const Config& config, const IterationS
       config.row_warps == 1 && config.element_bytes() == 2 && is_plain(config.scores);
   const bool few_prologues =
       problem.varlen() || problem.deterministic
-          ? space.work_tiles <= partitions && space.total() <= kShortPartition * partitions
+          ? space.work_tiles <= partitions && ((config.shares_rows != 0 && X("ONE", 1)) ||
+                                               space.total() <= kShortPartition * partitions)
           : space.work_tiles <= 4 * partitions;
   const bool two_fit = config.warps() == Config::kFewestWarps &&
                        config.shared_bytes() <= limits.shared_bytes_each(2);
@@ -295,13 +291,11 @@ void plan_combine(DecodeChoice& choice, const Problem& problem) {
       static_cast<int>(std::min<i64>(likely_work_tiles(problem, schedule), tasks));
   // The order of the sums follows from the lanes, so with fixed splits the lanes are fixed too.
   const int splits = schedule.fixed_split > 0 ? 8 : schedule.partitions / work_tiles + 1;
-  int lanes = static_cast<int>(
+  const int lanes = static_cast<int>(
       std::min(std::bit_ceil(ceil_div<u32>(splits, CombineConfig::kSplitsInFlight)), 32U));
-  if (choice.kernel.shares_rows != 0) lanes = X("LANES", lanes);
   const i64 quads = i64{schedule.queries} * problem.heads * choice.kernel.value_dim / 4;
   choice.combine = {.lanes = lanes, .float32 = is_float32(problem) ? 1 : 0};
   choice.tasks_per_warp = ceil_div(tasks, work_tiles);
-  if (choice.kernel.shares_rows != 0) choice.tasks_per_warp = X("TASKS", choice.tasks_per_warp);
   const i64 warps = ceil_div(quads * lanes, 32) * ceil_div(tasks, choice.tasks_per_warp);
   choice.combine_blocks = countable(ceil_div(warps * 32, CombineConfig::kThreads));
 }
@@ -337,7 +331,10 @@ std::optional<DecodeChoice> plan_launch(const Problem& problem, const DeviceLimi
     schedule.partitions =
         groups_to_fill(head_ctas, i64{2} * blocks * limits.multiprocessors, kIdle);
   }
-  if (shares_rows) schedule.partitions = X("PARTITIONS", schedule.partitions);
+  // A split of such wide rows is dear. This spares those that sequences of equal length would get.
+  const i64 aligned = partitions / space.work_tiles * space.work_tiles;
+  if (shares_rows && fills(aligned, partitions) && X("ALIGN", 1))
+    schedule.partitions = static_cast<int>(aligned);
   if (problem.deterministic) {
     divide_by_own_length(schedule, space, ceil_div(scope.min_split_keys, kernel->keys()));
   } else if (problem.varlen() || !divide_by_work_tiles(schedule, space)) {
@@ -360,7 +357,7 @@ std::optional<DecodeChoice> plan_launch(const Problem& problem, const DeviceLimi
 
 std::vector<DecodeChoice> choose_decode(const Problem& problem, const DeviceLimits& limits,
                                         bool shares_rows) {
-  if (shares_rows && !(may_be_latent(problem) && X("SHARED", 1) != 0)) return {};
+  if (shares_rows && !may_be_latent(problem)) return {};
   if (problem.training || problem.sequences() == 0 || problem.q.rows == 0 || problem.heads == 0) {
     return {};
   }

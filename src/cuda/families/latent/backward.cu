@@ -10,7 +10,7 @@
 //
 // The next tile is gathered during the last step, which adds to float32 sums in global memory and
 // takes the longest. Those sums outgrow L2 on long sequences. So each list is taken in windows of
-// positions, and the CTAs, which start together, add to about the same window at any time.
+// positions, from the one that CTA 0 is in. All CTAs then add to about the same window at any time.
 
 #include "cuda/families/latent/backward_config.hpp"
 #include "cuda/families/latent/feed.cuh"
@@ -53,6 +53,14 @@ struct Shared {
   Pipeline<1> key_pipeline{base + kMap.key_pipeline};
 };
 
+/// The sums of two windows fit L2, unless that would take more passes over a list than there is
+/// time for.
+RAPT_INLINE u32 window_count(int keys) {
+  constexpr int kWindowKeys = 4096;
+  constexpr int kMostWindows = 16;
+  return keys <= 2 * kWindowKeys ? 1 : min(ceil_div(keys, kWindowKeys), int{kMostWindows});
+}
+
 RAPT_INLINE void feed_query(const Params& params, Shared& shared, const Stage& stage) {
   Work& work = stage.message<Work>();
   const Sequence& sequence = work.query.sequence;
@@ -67,15 +75,15 @@ RAPT_INLINE void feed_query(const Params& params, Shared& shared, const Stage& s
   prefetch_list(list, {0, choice.slots()});
   Feed<false, true, decltype(shared.feed_pipeline)> feed(shared.feed_pipeline, params.pages,
                                                          sequence);
-  const u32 windows =
-      sequence.k_rows <= 8192 ? 1 : min(ceil_div(sequence.k_rows, kConfig.window), kConfig.windows);
+  const u32 windows = window_count(sequence.k_rows);
   volatile u32& leader = *params.leading_window;
-  u32 window = ptx::uniform(leader) + (blockIdx.x == 0 ? 1 : 0);
+  u32 window = ptx::uniform(leader) % windows + (blockIdx.x == 0 ? 1 : 0);
 #pragma unroll 1
-  for (const u32 end = window + windows; window != end; ++window) {
+  for (u32 left = windows; left > 0; --left, ++window) {
+    if (window == windows) window = 0;
     if (blockIdx.x == 0) leader = window;
     feed.add_list<4>(list, {0, choice.slots()}, work.rows.query,
-                     tile_range(window % windows, ceil_div<u32>(sequence.k_rows, windows)));
+                     tile_range(window, ceil_div<u32>(sequence.k_rows, windows)));
   }
   feed.end_list(params.status);
 }
@@ -307,7 +315,7 @@ class Consumer {
         floats.at<float>(floats.offset(work.query.sequence.batch, work.kv_head) + column);
     ptx::wgmma_wait<0>();
     ptx::pin(terms);
-    if constexpr (kConfig.piece < kColumns) {
+    if constexpr (kColumns > 32) {
       keys.add(columns_of<0, 32>(terms), origin, floats.row);
       keys.add(columns_of<32, 32>(terms), origin + 32, floats.row);
     } else {

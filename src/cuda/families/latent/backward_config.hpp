@@ -19,9 +19,6 @@ struct BackwardConfig {
   ScoreOptions scores;
   int head_dim = 0;  ///< 512 or 576. The values are the first 512 columns of the keys.
   int index_block = 1;
-  int window = 0;
-  int windows = 16;
-  int piece = 0;
 
   /// The columns of Q or K beyond the values, in a panel for each consumer.
   [[nodiscard]] constexpr TileShape tail_tile() const {

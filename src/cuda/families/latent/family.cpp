@@ -20,7 +20,7 @@ constexpr double kCostOverDecode = 0.3;
 
 bool takes(const Request& request) {
   const Problem& problem = request.problem;
-  return X("LATENT", 1) && hopper::runs_on(request.limits) && bytes_of(problem.type) == 2 &&
+  return hopper::runs_on(request.limits) && bytes_of(problem.type) == 2 &&
          !hopper::fits_one_warpgroup(problem) && problem.head_dim <= hopper::latent::kWidestHead &&
          problem.value_dim <= hopper::latent::kWidestValue &&
          (!problem.chosen || option_count(problem) == 0);
@@ -71,10 +71,7 @@ std::optional<BackwardOffer> backward(const Request& request) {
   if (!apart) return {};
   const BackwardConfig config{.scores = score_options(problem, kNoTiledBias),
                               .head_dim = problem.head_dim,
-                              .index_block = problem.chosen->block,
-                              .window = X("WINDOW", 4) << 10,
-                              .windows = X("WINDOWS", 16),
-                              .piece = X("PIECE", 32)};
+                              .index_block = problem.chosen->block};
   return BackwardOffer(kCost,
                        ApartOrShared<BackwardOffer, BackwardPass>{*apart, {{config, request}}},
                        hopper::title);

@@ -13,6 +13,7 @@ struct ForwardConfig {
   static constexpr int kWorkStages = 2;
   static constexpr int kWorkBytes = 272;
   static constexpr int kSchedulerBytes = 16;
+  static constexpr int kProbabilityStages = 2;
 
   ScoreOptions scores;
   int head_dim = 0;
@@ -22,9 +23,6 @@ struct ForwardConfig {
   int index_block = 0;   ///< 0 without lists of keys.
   int key_stages = 0;    ///< Each holds half a tile.
   int value_stages = 0;  ///< For each half. 0 if the values are the keys' first columns.
-  int tail_stages = 1;
-  int probability_stages = 2;
-  int delay = 0;
   bool paged = false;
   bool by_tma = false;
   bool fp8_kv = false;
@@ -66,19 +64,19 @@ struct ForwardConfig {
     SharedCarver memory;
     return {.q = memory.tiles(1, q_tile()),
             .k = memory.tiles(key_stages, k_tile()),
-            .tail = memory.tiles(tail_stages, tail_tile()),
+            .tail = memory.tiles(1, tail_tile()),
             .v = memory.tiles(2 * value_stages, v_tile()),
-            .probabilities = memory.tiles(probability_stages, tile_of(kKeys)),
-            .factors = memory.bytes(probability_stages * kWarpgroupRows * 4),
+            .probabilities = memory.tiles(kProbabilityStages, tile_of(kKeys)),
+            .factors = memory.bytes(kProbabilityStages * kWarpgroupRows * 4),
             .scheduler = memory.bytes(kSchedulerBytes),
             .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, kWorkBytes)),
             .feed_pipeline = memory.bytes(pipeline_bytes(feed_stages(), feed_bytes())),
             .q_pipeline = memory.bytes(pipeline_bytes(1)),
             .k_pipeline = memory.bytes(pipeline_bytes(key_stages, kHeaderBytes)),
-            .tail_pipeline = memory.bytes(pipeline_bytes(tail_stages)),
+            .tail_pipeline = memory.bytes(pipeline_bytes(1)),
             .v_pipelines = memory.bytes(2 * pipeline_bytes(value_stages)),
-            .probability_pipeline = memory.bytes(pipeline_bytes(probability_stages, 8)),
-            .second_probability_pipeline = memory.bytes(pipeline_bytes(probability_stages)),
+            .probability_pipeline = memory.bytes(pipeline_bytes(kProbabilityStages, 8)),
+            .second_probability_pipeline = memory.bytes(pipeline_bytes(kProbabilityStages)),
             .end = memory.bytes(0)};
   }
 

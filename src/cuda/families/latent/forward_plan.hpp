@@ -7,9 +7,6 @@
 #include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/latent/forward_config.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
-#include "cuda/runtime/environment.hpp"
-
-#define X(name, otherwise) integer_setting("RAPT_X_" name, "", otherwise)
 
 namespace rapt::cuda::hopper::latent {
 
@@ -62,11 +59,6 @@ inline ForwardConfig forward_config(const Request& request, bool shares_rows) {
   config.by_tma = !problem.chosen && !config.fp8_kv &&
                   (!problem.paging || problem.paging->page_size % kKeys == 0);
   config.q_in_registers = !is_heavy(config.scores) && config.head_dim >= config.half();
-  config.delay = shares_rows ? X("DELAY", 0) : 0;
-  if (config.tail_tile().columns > 0 && X("PS", 1) == 1) {
-    config.probability_stages = 1;
-    config.tail_stages = 2;
-  }
   config.value_stages = shares_rows ? 0 : 1;
   config.key_stages = shares_rows ? 4 : 2;
   deepen(config, &ForwardConfig::key_stages, shares_rows ? 8 : 4, request.limits);

@@ -91,9 +91,8 @@ class Scorer {
     const Stage right = shared_.k_pipeline.next();
     const Stage tail = shared_.tail_pipeline.next();
     if constexpr (kConfig.q_in_registers) ptx::pin(queries.pairs);
-    if (kConfig.delay == 1) start_summer(0, has_previous);
     issue<0, kHalfTile>(scores, queries, left, shared_.k(left));
-    if constexpr (kSharesRows && kConfig.delay != 1) start_summer(0, has_previous);
+    if constexpr (kSharesRows) start_summer(0, has_previous);
     const TileHeader tile = left.message<TileHeader>();
     issue<kHalf, kHalfTile>(scores, queries, right, shared_.k(right));
     if constexpr (!kSharesRows) {
@@ -101,9 +100,8 @@ class Scorer {
       start_summer(0, has_previous);
       left.release();
     }
-    if (kConfig.delay == 2) start_summer(1, has_previous);
     if constexpr (kHasTail) issue<2 * kHalf, kTailTile>(scores, queries, tail, shared_.tail(tail));
-    if (kConfig.delay != 2) start_summer(1, has_previous);
+    start_summer(1, has_previous);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
     if constexpr (kConfig.q_in_registers) ptx::pin(queries.pairs);

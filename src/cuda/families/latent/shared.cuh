@@ -66,11 +66,13 @@ struct Shared {
   /// Only for its empty barrier. Q arrives with the first half tile of K that needs it.
   Pipeline<1> q_pipeline{base + kMap.q_pipeline};
   Pipeline<kConfig.key_stages, kHeaderBytes> k_pipeline{base + kMap.k_pipeline};
-  Pipeline<kConfig.tail_stages> tail_pipeline{base + kMap.tail_pipeline};
+  Pipeline<1> tail_pipeline{base + kMap.tail_pipeline};
   /// Its message says whether the tile is the last.
-  Pipeline<kConfig.probability_stages, 8> probability_pipeline{base + kMap.probability_pipeline};
+  Pipeline<ForwardConfig::kProbabilityStages, 8> probability_pipeline{base +
+                                                                      kMap.probability_pipeline};
   /// Only for its full barriers, which tell the second half of P V when to start.
-  Pipeline<kConfig.probability_stages> second_pipeline{base + kMap.second_probability_pipeline};
+  Pipeline<ForwardConfig::kProbabilityStages> second_pipeline{base +
+                                                              kMap.second_probability_pipeline};
 
   Buffers<kMap.k, kHalfTile.bytes()> k{base};
   Buffers<kMap.tail, kTailTile.bytes()> tail{base};

@@ -84,7 +84,7 @@ TEST(DecodePlan, SharesRowsOnlyForFewWideKeyHeads) {
 TEST(DecodePlan, KeepsItsOrderOfSumsForSharedRowsWhenDeterministic) {
   const auto order = [](const DecodeChoice& choice) {
     const Config& kernel = choice.kernel;
-    return std::tuple(kernel.slices(), kernel.slice_keys, kernel.head_warps(),
+    return std::tuple(kernel.slices(), kernel.slice_keys, kernel.column_warps,
                       choice.schedule.heads, choice.schedule.fixed_split);
   };
   const std::string space = "d=576 dv=512 heads=32 kv_heads=1 deterministic";
