@@ -77,3 +77,24 @@ def test_large_scores_of_wide_heads_on_the_cpu():
     for seed in range(12):
         case = CASE.but(d=224, h=4, sq=70, scale=3.0, seed=seed)
         check(case.arguments(torch.device("cpu")))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        CASE.but(d=224, scale=3.0).but(**options)
+        for options in (
+            dict(sq=2, sk=60),
+            dict(sq=1, sk=1500, h=4, hk=2),
+            dict(sq=5, sk=70, causal=True, bias="hqk", dropout_p=0.1),
+            dict(sq=3, sk=5, d=100, scale=1.0, sinks=True),
+            dict(sq=1, sk=200, chosen=40, bias="hqk"),
+            dict(sq=130, sk=8, h=1),
+        )
+    ],
+    ids=str,
+)
+def test_few_large_scores_on_the_cpu(case):
+    """Plain's error is often small by chance here, and a large score's rounding would show."""
+    for seed in range(30):
+        check(case.but(seed=seed).arguments(torch.device("cpu")))

@@ -12,8 +12,8 @@
 #include <cmath>
 
 #include "cpu/kernels/few_queries.hpp"
+#include "cpu/kernels/leading_scores.hpp"
 #include "cpu/kernels/residual.hpp"
-#include "cpu/kernels/softmax.hpp"
 #include "cpu/kernels/subnormals.hpp"
 #include "cpu/sparse_keys.hpp"
 #include "rules/lse.hpp"
@@ -295,30 +295,33 @@ class BackwardKernel {
       few::HeadRows nothing(rows_.k({}), 1);
       few::dot(rows_, {rows_.k(keys), 1}, tile.q, scores, buffers_.staging, nothing);
     } else {
-      score_gemms_.dot_for_scores(buffers_.k, tile.q, problem_, shape, scores);
+      score_gemms_.dot_for_scores(buffers_.k, tile.q, problem_, shape, scores, rows_.is_long());
     }
     tile.rules.score(scores, keys, &buffers_.derivatives);
+    const float* maxima = leading_.refine(tile.rules, keys, scores, tile.maximum);
     gemms_.dot(v_, tile.dout, problem_.value_dim, shape, dscores);
 
     if (problem_.dropout) {
-      probs_and_dscores<Precision::float32>(tile, shape, tile.rules.kept(*problem_.dropout, keys));
+      probs_and_dscores<Precision::float32>(tile, maxima, shape,
+                                            tile.rules.kept(*problem_.dropout, keys));
     } else if (gemms_.pairs()) {
-      probs_and_dscores<Precision::bfloat16>(tile, shape, AllSet{});
+      probs_and_dscores<Precision::bfloat16>(tile, maxima, shape, AllSet{});
     } else {
-      probs_and_dscores<Precision::float32>(tile, shape, AllSet{});
+      probs_and_dscores<Precision::float32>(tile, maxima, shape, AllSet{});
     }
   }
 
   /// From scores and dP to P and dS, in place. It overruns the keys to a multiple of `kInterleave`.
   template <Precision kPrecision, class Bits>
-  [[gnu::noinline, gnu::flatten]] void probs_and_dscores(const BackwardTile& tile, TileShape shape,
+  [[gnu::noinline, gnu::flatten]] void probs_and_dscores(const BackwardTile& tile,
+                                                         const float* maxima, TileShape shape,
                                                          const Bits& kept) const {
     const Matrix scores = buffers_.scores;
     const Matrix dscores = buffers_.dscores;
     const float to_log2 = tile.rules.unit() * kLog2E;
     const float keep_scale = keep_scale_;
     for (int lane = 0; lane < shape.lanes; lane += kLanes) {
-      const Floats maximum = load(tile.maximum + lane);
+      const Floats maximum = load(maxima + lane);
       const Floats inverse_sum = load(tile.inverse_sum + lane);
       const Floats delta = load(tile.delta + lane);
       for (int first = 0; first < shape.keys; first += kInterleave) {
@@ -365,6 +368,7 @@ class BackwardKernel {
   BackwardTile* tiles_;
   BackwardKeyBuffers buffers_;
   BlockRows rows_{call_, block_};
+  LeadingScores leading_{call_, rows_};
   SparseKeys sparse_{call_, block_};
   TileGemms score_gemms_{rows_.gemm_kind(), prefetcher_, buffers_.staging};
   /// The other four. They are in pairs only if that one is.

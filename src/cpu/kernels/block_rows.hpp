@@ -20,10 +20,16 @@ class BlockRows {
   BlockRows(const Call& call, const Block& block) : call_(call), block_(block) {}
 
   [[nodiscard]] const Sequence& sequence() const { return sequence_; }
+  [[nodiscard]] int kv_head() const { return block_.kv_head; }
   [[nodiscard]] ChosenKeys chosen() const { return block_.chosen; }
   /// Whether the GEMMs are those of few_queries.hpp.
   [[nodiscard]] bool few() const { return tiling_.few(); }
   [[nodiscard]] int queries_each() const { return static_cast<int>(tiling_.queries()); }
+  /// Of the sequence, for one key head.
+  [[nodiscard]] i64 queries() const { return tiling_.queries(); }
+  [[nodiscard]] bool is_long() const {
+    return min<i64>(queries(), sequence_.k_rows) > i64{2} * kTile;
+  }
   /// Of forward's GEMMs, and of the scores in backward.
   [[nodiscard]] GemmKind gemm_kind() const { return kind_unless(kScores); }
   [[nodiscard]] GemmKind gradient_gemm_kind() const { return kind_unless(kAllButScores); }

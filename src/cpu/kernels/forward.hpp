@@ -9,7 +9,7 @@
 
 #include "cpu/kernels/epilogue.hpp"
 #include "cpu/kernels/few_queries.hpp"
-#include "cpu/kernels/softmax.hpp"
+#include "cpu/kernels/leading_scores.hpp"
 #include "cpu/kernels/subnormals.hpp"
 #include "cpu/sparse_keys.hpp"
 
@@ -146,7 +146,7 @@ class ForwardKernel {
       const Range keys = tile.rules.visible(all_keys);
       if (keys.empty()) continue;
       const TileShape shape = tile.rules.shape(keys);
-      gemms_.dot_for_scores(buffers_.k, tile.q, problem_, shape, buffers_.scores);
+      gemms_.dot_for_scores(buffers_.k, tile.q, problem_, shape, buffers_.scores, rows_.is_long());
       softmax(tile, keys, buffers_.scores, nullptr);
       gemms_.add_over_keys(buffers_.scores, v_, problem_.value_dim, shape, out_of(tile),
                            std::exchange(tile.started, true));
@@ -217,11 +217,13 @@ class ForwardKernel {
     if (update_maximum(scores, shape, to_log2, tile.stats, factors) && tile.started) {
       gemms_.rescale(out_of(tile), shape.lanes, problem_.value_dim, factors);
     }
+    RowStats stats = tile.stats;
+    stats.maximum = leading_.refine(tile.rules, keys, scores, stats.maximum);
     const auto to_probs = [&](const auto& kept) {
       if (gemms_.pairs()) {
-        exponentiate<kHasPairs>(scores, shape, to_log2, tile.stats, kept, prefetcher_, queue);
+        exponentiate<kHasPairs>(scores, shape, to_log2, stats, kept, prefetcher_, queue);
       } else {
-        exponentiate<false>(scores, shape, to_log2, tile.stats, kept, prefetcher_, nullptr);
+        exponentiate<false>(scores, shape, to_log2, stats, kept, prefetcher_, nullptr);
       }
     };
     if (problem_.dropout) {
@@ -252,6 +254,7 @@ class ForwardKernel {
   ForwardTile* tiles_;
   KeyBuffers buffers_;
   BlockRows rows_{call_, block_};
+  LeadingScores leading_{call_, rows_};
   SparseKeys sparse_{call_, block_};
   TileGemms gemms_{rows_.gemm_kind(), prefetcher_, buffers_.staging};
   Matrix v_ = gemms_.over_keys(buffers_.v, problem_.value_dim);

@@ -33,6 +33,8 @@ struct Gemm {
   int columns = 0;   ///< Computed in whole vectors.
   int depth = 0;     ///< In elements, not words.
   bool add = false;  ///< Add to C instead of replacing it.
+  /// Each run of this many floats is summed on its own, and then added to C.
+  int segment = kMaxRows;
   // Terms whose key is past their query plus `diagonal` are masked, and may be left out.
   Axis key_axis = kRows;
   Axis query_axis = kColumns;
@@ -104,6 +106,7 @@ template <bool kPairs, int kVectors, int kRows = (2 * kVectors <= kStripVectors 
   Matrix c{gemm.c[row] + column, gemm.c.pitch};
   const int rows = gemm.rows;
   const int all_steps = ceil_div(gemm.depth, kWidth);
+  const int segment = kPairs ? kMaxRows : gemm.segment;
   // Seven or eight rows are better taken as 4 + 4 than as 6 + 4.
   constexpr int kFewer = kRows == kMinRows ? 0 : kMinRows;
   for (; rows - row > kFewer && (kRows != 6 || (rows - row + 1) >> 1 != 4); row += kRows) {
@@ -118,7 +121,13 @@ template <bool kPairs, int kVectors, int kRows = (2 * kVectors <= kStripVectors 
       b_part = b.from_row(part.begin);
       steps = part.size();
     }
-    micro_kernel<kPairs, kRows, kVectors>(a_part, b_part, c, steps, gemm.add);
+    for (bool add = gemm.add;; add = true) {
+      micro_kernel<kPairs, kRows, kVectors>(a_part, b_part, c, min(steps, segment), add);
+      if (kPairs || steps <= segment) break;
+      steps -= segment;
+      a_part.data += segment * a.step_pitch;
+      b_part = b_part.from_row(segment);
+    }
     a.data += kRows * a.row_pitch;
     c = c.from_row(kRows);
   }

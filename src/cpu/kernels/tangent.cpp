@@ -3,6 +3,7 @@
 #include "cpu/tangent.hpp"
 
 #include "cpu/kernels/epilogue.hpp"
+#include "cpu/kernels/leading_scores.hpp"
 #include "cpu/sparse_keys.hpp"
 
 namespace rapt::cpu {
@@ -66,7 +67,7 @@ class TangentKernel {
     const TileShape shape = tile.rules.shape(keys);
     const Matrix probs = buffers_.scores;
     const Matrix moved = buffers_.score_tangents;
-    gemms_.dot_for_scores(buffers_.k, tile.q, problem_, shape, probs);
+    gemms_.dot_for_scores(buffers_.k, tile.q, problem_, shape, probs, rows_.is_long());
     tile.rules.score(probs, keys, &buffers_.derivatives);
     differentiate_scores(tile, keys);
 
@@ -76,7 +77,9 @@ class TangentKernel {
       for (const Matrix sums : {out_of(tile), tile.out_tangent})
         gemms_.rescale(sums, shape.lanes, problem_.value_dim, factors);
     }
-    exponentiate<false>(probs, shape, to_log2, tile.stats, AllSet{}, prefetcher_, nullptr);
+    RowStats stats = tile.stats;
+    stats.maximum = leading_.refine(tile.rules, keys, probs, stats.maximum);
+    exponentiate<false>(probs, shape, to_log2, stats, AllSet{}, prefetcher_, nullptr);
     if (call_.moves_scores) update_means(tile, shape, factors);
 
     update(probs, shape.keys, shape.lanes,
@@ -212,6 +215,7 @@ class TangentKernel {
   const Block& block_;
   TangentKeyBuffers buffers_;
   BlockRows rows_{call_, block_};
+  LeadingScores leading_{call_, rows_};
   Prefetcher prefetcher_;
   TileGemms gemms_{GemmKind::floats, prefetcher_, buffers_.staging};
   Matrix v_ = gemms_.over_keys(buffers_.v, problem_.value_dim);

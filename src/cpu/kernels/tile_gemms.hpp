@@ -58,29 +58,27 @@ class TileGemms {
   }
 
   void dot(Matrix keys_along, Matrix panel, int columns, TileShape shape, Matrix tile,
-           bool add = false) const {
+           int segment = kMaxRows) const {
     multiply({.a = as_is(keys_along),
               .b = panel,
               .c = tile,
               .rows = shape.keys,
               .columns = shape.lanes,
               .depth = columns,
-              .add = add,
+              .segment = segment,
               .diagonal = shape.diagonal,
               .prefetcher = prefetcher_});
   }
 
   /// The `dot` of keys and queries. Softmax turns its absolute error into a relative one, which
   /// float32 results show. One running sum of D terms would be off by sqrt(D / 2) roundings of the
-  /// total, so for those it is summed in segments.
+  /// total, so for those it is summed in segments. Those of 64 are nearly free, and do for a tile
+  /// of a long sequence, whose largest error is among many.
   void dot_for_scores(Matrix keys_along, Matrix panel, const Problem& problem, TileShape shape,
-                      Matrix tile) const {
-    const int columns = problem.head_dim;
-    const int segment = problem.type == Scalar::float32 ? 32 : columns;
-    for (int first = 0; first < columns; first += segment) {
-      dot(keys_along.from_column(first), panel.from_row(first), min(segment, columns - first),
-          shape, tile, first > 0);
-    }
+                      Matrix tile, bool is_long = false) const {
+    const int segment = is_long ? 64 : 32;
+    dot(keys_along, panel, problem.head_dim, shape, tile,
+        problem.type == Scalar::float32 ? segment : kMaxRows);
   }
 
   // Reductions over keys: O += P V and dQ += dS K.

@@ -9,20 +9,11 @@
 #include <algorithm>
 
 #include "cpu/kernels/epilogue.hpp"
+#include "cpu/kernels/leading_scores.hpp"
 
 namespace rapt::cpu {
 namespace RAPT_ISA {
 namespace {
-
-using Doubles = double __attribute__((vector_size(sizeof(Floats))));
-using HalfFloats = float __attribute__((vector_size(sizeof(Floats) / 2)));
-constexpr int kHalf = kLanes / 2;
-
-/// GCC 12 takes several instructions for a `__builtin_convertvector` to this type.
-Doubles load_widened(const float* from) {
-  return [=]<int... kLane>(std::integer_sequence<int, kLane...>) { return Doubles{from[kLane]...}; }
-  (std::make_integer_sequence<int, kHalf>{});
-}
 
 /// `TileGemms::dot` in float64, less each lane's pivot. `spare` is as large as `keys`.
 [[gnu::noinline]] void exact_dots(Matrix keys, Matrix panel, int columns, const double* pivots,
@@ -39,13 +30,13 @@ Doubles load_widened(const float* from) {
       Doubles sums[2][kMinRows] = {};
       for (int column = 0; column < columns; ++column) {
         interleave<2>([&](int half) {
-          const Doubles queries = load_widened(panel[column] + lane + half * kHalf);
+          const Doubles queries = load_widened(panel[column] + lane + half * kHalfLanes);
           interleave<kMinRows>(
               [&](int i) { sums[half][i] += queries * read<double>(wide_key(i, column)); });
         });
       }
       interleave<2 * kMinRows>([&](int i) {
-        const int from = lane + i % 2 * kHalf;
+        const int from = lane + i % 2 * kHalfLanes;
         const Doubles dots = sums[i % 2][i / 2] - read<Doubles>(pivots + from);
         write(tile[first + i / 2] + from, __builtin_convertvector(dots, HalfFloats));
       });
