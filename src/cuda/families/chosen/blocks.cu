@@ -61,10 +61,7 @@ RAPT_INLINE void load_queries(const Params& params, const WorkTile& work_tile, i
 template <int kScores>
 RAPT_INLINE void mask(float (&scores)[kScores], int fragment, int first_key) {
   const Range seen = seen_by(fragment);
-  const int first = first_key + lane_column(ptx::lane_here());
-#pragma unroll
-  for (int i = 0; i < kScores; ++i)
-    scores[i] = seen.contains(first + column_of(i)) ? scores[i] : -kInfinity;
+  keep_columns(scores, {seen.begin - first_key, seen.end - first_key});
 }
 
 template <int kScores>

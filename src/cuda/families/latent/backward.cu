@@ -13,7 +13,7 @@
 // positions, from the one that CTA 0 is in. All CTAs then add to about the same window at any time.
 
 #include "cuda/families/latent/backward_config.hpp"
-#include "cuda/families/latent/feed.cuh"
+#include "cuda/families/latent/gather.cuh"
 #include "cuda/kernels/tiles/atomic_sum.cuh"
 #include "cuda/kernels/tiles/chosen_query.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
@@ -33,7 +33,6 @@ constexpr int kHalf = kBody.columns / 2;
 constexpr int kTailHalf = kTail.panel_columns();
 constexpr int kLoaderWarps = 3;
 
-using Params = BackwardParams;
 using Rows = TileRows<4>;
 
 struct Work {
@@ -61,7 +60,7 @@ RAPT_INLINE u32 window_count(int keys) {
   return keys <= 2 * kWindowKeys ? 1 : min(ceil_div(keys, kWindowKeys), int{kMostWindows});
 }
 
-RAPT_INLINE void feed_query(const Params& params, Shared& shared, const Stage& stage) {
+RAPT_INLINE void feed_query(const BackwardParams& params, Shared& shared, const Stage& stage) {
   Work& work = stage.message<Work>();
   const Sequence& sequence = work.query.sequence;
   u32 kv_head = work.query.head;
@@ -88,7 +87,7 @@ RAPT_INLINE void feed_query(const Params& params, Shared& shared, const Stage& s
   feed.end_list(params.status);
 }
 
-RAPT_INLINE void schedule(const Params& params) {
+RAPT_INLINE void schedule(const BackwardParams& params) {
   Shared shared;
   const Schedule& tiles = params.schedule.tiles;
   const u32 preassigned = preassigned_blocks(tiles);
@@ -108,7 +107,7 @@ RAPT_INLINE void schedule(const Params& params) {
   end_work<Work>(shared.work_pipeline.next_empty());
 }
 
-RAPT_INLINE void load(const Params& params) {
+RAPT_INLINE void load(const BackwardParams& params) {
   constexpr int kThreads = kLoaderWarps * ptx::kWarpThreads;
   using Body = Gather<kBody, kBody.columns, kThreads>;
   using Tail = Gather<kTail, kConfig.head_dim, kThreads>;
@@ -193,7 +192,8 @@ class Scatter {
 template <int kWhich>
 class Consumer {
  public:
-  RAPT_INLINE Consumer(const Params& params, int warp) : params_(params), row_(warp * kWarpRows) {}
+  RAPT_INLINE Consumer(const BackwardParams& params, int warp)
+      : params_(params), row_(warp * kWarpRows) {}
 
   RAPT_INLINE void run() {
     for_each_work<Work>(shared_.work_pipeline, [&](const Work& work) {
@@ -369,7 +369,7 @@ class Consumer {
                           Unstaged{}, dq, bad ? kNan : 1);
   }
 
-  const Params& params_;
+  const BackwardParams& params_;
   int row_;  ///< The warp's first.
   Shared shared_;
 };
@@ -377,7 +377,7 @@ class Consumer {
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(BackwardConfig::threads(), 1)
-    rapt_latent_backward(const __grid_constant__ Params params) {
+    rapt_latent_backward(const __grid_constant__ BackwardParams params) {
   run_roles<BackwardConfig::groups>(
       [] {
         constexpr int kConsumerWarps = BackwardConfig::groups.consumer_warps();

@@ -1,8 +1,8 @@
 // The forward kernel's shared memory, and the messages that its warps pass through it.
 #pragma once
 
-#include "cuda/families/latent/feed.cuh"
 #include "cuda/families/latent/forward_config.hpp"
+#include "cuda/families/latent/gather.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
 #include "rules/floats.hpp"
 

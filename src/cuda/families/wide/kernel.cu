@@ -214,13 +214,12 @@ class Consumer {
   template <int kColumn = 0, int kCount>
   static RAPT_INLINE void accumulate(float (&acc)[kCount], const PackedFragment<kRows>& p_or_ds,
                                      u32 tile) {
-    constexpr int kFirst = 64;
+    constexpr int kFirst = 128;
     if constexpr (kCount <= 128) {
       gemm<kType, kRows>(acc, p_or_ds, Operand<kLastOperand, Over::rows>(tile, 0, kColumn), true);
     } else {
-      accumulate(reinterpret_cast<float(&)[kFirst]>(acc[0]), p_or_ds, tile);
-      accumulate<2 * kFirst>(reinterpret_cast<float(&)[kCount - kFirst]>(acc[kFirst]), p_or_ds,
-                             tile);
+      accumulate(columns_of<0, kFirst>(acc), p_or_ds, tile);
+      accumulate<kFirst>(columns_of<kFirst, 2 * kCount - kFirst>(acc), p_or_ds, tile);
     }
   }
 

@@ -41,6 +41,21 @@ RAPT_INLINE float sum_down_column(float value) {
   return value;
 }
 
+/// `kCount` columns of a fragment, from `kFirst` on.
+template <int kFirst, int kCount>
+RAPT_INLINE auto& columns_of(auto& fragment) {
+  return reinterpret_cast<float(&)[kCount / 2]>(fragment[kFirst / 2]);
+}
+
+/// Hides the scores of a fragment that lie outside `columns`.
+template <int kCount>
+RAPT_INLINE void keep_columns(float (&scores)[kCount], Range columns) {
+  const int first = lane_column(ptx::lane_here());
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    scores[i] = columns.contains(first + column_of(i)) ? scores[i] : -kInfinity;
+}
+
 template <int kColumns>
 struct PackedFragment {
   u32 pairs[kColumns / 4];
