@@ -74,10 +74,18 @@ def test_training(case, device):
         DECODE.but(b=3, sk=200, k_side="used"),
         DECODE.but(b=3, h=32, sk=200, k_side="used"),
         PREFILL.but(b=3, sq=9, sk=70, q_side="gaps", k_side="gaps"),
+        PREFILL.but(b=2, sq=3, sk=130, k_side="used", page=64),
+        PREFILL.but(sq=3, sk=2100, inference=True),  # The keys are split on the host,
+        PREFILL.but(sq=3, sk=2100, page=16, latent=None),  # and on the device.
     ]
 )
 def test_a_few_small_calls(case, device):
     check_case(fitted(case, device), device)
+
+
+@over([PREFILL.but(sq=3)], [dict(sk=0), dict(sq=0, sk=5), dict(b=0), dict(sk=5, chosen=0)])
+def test_empty_tensors(case, device):
+    check_case(case, device)
 
 
 @over([PREFILL.but(h=4, causal=False), PREFILL.but(h=16, sq=5)])

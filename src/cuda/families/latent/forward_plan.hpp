@@ -56,7 +56,8 @@ inline ForwardConfig forward_config(const Request& request, bool shares_rows) {
   config.index_block = problem.chosen ? problem.chosen->block : 0;
   config.paged = problem.paging.has_value();
   config.fp8_kv = problem.kv_type == Scalar::float8_e4m3;
-  config.by_tma = !problem.chosen && !config.fp8_kv &&
+  // A work tile without keys still loads a tile of zeros, and an empty tensor has no tensor map.
+  config.by_tma = !problem.chosen && !config.fp8_kv && Shapes(problem).k.elements() > 0 &&
                   (!problem.paging || problem.paging->page_size % kKeys == 0);
   config.q_in_registers = !is_heavy(config.scores) && config.head_dim >= config.half();
   config.value_stages = shares_rows ? 0 : 1;
