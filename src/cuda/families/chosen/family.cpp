@@ -92,8 +92,8 @@ struct ByBlocks {
         head_tiles(problem) > 4 || has_few_rows(problem, problem.q)) {
       return {};
     }
-    // The total length would choose the kernel, and so the bits of each sequence.
-    if (problem.deterministic && problem.varlen()) return {};
+    // The longest sequence would choose the kernel, and so the bits of the others.
+    if (problem.deterministic) return {};
     // Lists of similar lengths share a kernel.
     kernel.list_tiles = round_up(choice.slots() / kKeys, 8);
     kernel.stages =

@@ -110,6 +110,12 @@ TEST(AttentionPlan, KeepsItsKernelsWhateverTheBatchWhenDeterministic) {
   }
 }
 
+TEST(AttentionPlan, GivesListsOneKernelWithOrWithoutLengthsWhenDeterministic) {
+  const DeviceLimits limits = cards().at("sm_90a");
+  const std::string line = "deterministic inference chosen=16 index_block=64 heads=64 kv_heads=4";
+  EXPECT_EQ(kernel_codes(line + " seqlens", limits), kernel_codes(line, limits));
+}
+
 TEST(AttentionPlan, SplitsBackwardOnlyToFillTheGpu) {
   const auto splits = HasSubstr("queries split");
   for (const auto& [card, limits] : all_limits()) {
