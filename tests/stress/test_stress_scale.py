@@ -4,7 +4,8 @@ import pytest
 import torch
 from cases import BF16, require, run
 
-from rapt import accuracy
+import rapt
+from rapt import _residual, accuracy
 
 pytestmark = pytest.mark.stress
 
@@ -33,6 +34,22 @@ def test_more_than_2_to_the_31_elements(device, subtests):
             results = {name: x[sample] for name, x in results.items()}
             arguments = {name: x[sample] for name, x in tensors.items()} | dict(causal=True)
             require(results, accuracy.expect(arguments, dout[sample] if training else None))
+
+
+@pytest.mark.usefixtures("much_memory")
+def test_heads_that_are_2_to_the_31_bytes_apart(device):
+    """With lists, the rows of a tile are heads. A residual has one byte for each element."""
+    length = 2**22 + 5 if device.type == "cuda" else 300
+    q = torch.randn(1, 2, length, 64, dtype=BF16, device=device)
+    k, v = (torch.randn(1, 1, 70, size, dtype=BF16, device=device) for size in (64, 512))
+    lists = torch.randint(70, (1, length, 1, 3), device=device)
+
+    def last_rows(first):
+        options = dict(key_indices=lists[:, first:], layout="bhsd", return_lse=True)
+        out, _ = rapt.attention(q[:, :, first:].contiguous(), k, v, **options)
+        return [x[:, :, -100:].clone() for x in (out, _residual.carried(out).view(out.shape))]
+
+    assert all(map(torch.equal, last_rows(0), last_rows(length - 100)))
 
 
 def test_a_million_causal_tokens(device):

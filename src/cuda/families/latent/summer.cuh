@@ -93,8 +93,8 @@ class Summer {
     } else {
       targets.out += columns.begin * bytes_of(kType);
       targets.residual += columns.begin;
-      const RowWriter<kType> writer(params_.by_row, targets, columns.size(), totals, half() == 0,
-                                    params_.by_row.stats.row);
+      const RowWriter<kType, i64> writer(params_.by_row, targets, columns.size(), totals,
+                                         half() == 0, params_.by_row.stats.row);
       // A narrow piece goes first, which frees the registers that whole lines need.
       constexpr int kRest = kHalf - 32;
       const u32 staging = tile_of(values) + warp_ % 4 * kStoreStaging.bytes();

@@ -81,8 +81,8 @@ RAPT_INLINE void combine(const CombineSplitsParams& params, const Part& part, Sp
   }
   targets.out += column * bytes_of(kType);
   targets.residual += column;
-  RowWriter<kType>(params.results, targets, columns, combined, column == 0,
-                   params.results.stats.row)
+  RowWriter<kType, i64>(params.results, targets, columns, combined, column == 0,
+                        params.results.stats.row)
       .write(combined.out, Unstaged{});
 }
 

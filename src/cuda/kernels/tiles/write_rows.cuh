@@ -55,7 +55,8 @@ RAPT_INLINE void store_residuals(const RowSpan& residual, Staging staging,
   });
 }
 
-template <Scalar kType>
+/// `Pitch` holds the bytes between the residual's rows, which can pass 2^31 if they are heads.
+template <Scalar kType, class Pitch = int>
 class RowWriter {
  public:
   /// Does everything that does not need O, so construct it while the last GEMM runs.
@@ -117,7 +118,7 @@ class RowWriter {
         1);
     if (!results_.residual.present) return;
 
-    const RowSpan residual{residual_ + column, static_cast<int>(results_.residual.row), rows_,
+    const RowSpan residual{residual_ + column, static_cast<Pitch>(results_.residual.row), rows_,
                            round_up(columns, kResidualGroup)};
     store_residuals<kType>(residual, staging, out);
   }
