@@ -112,6 +112,7 @@ def test_short_sequences(case, device):
         Case(sq=150, k_side="used", page=5, cache_dtype=FP8, descale="h"),
         Case(sq=150, d=128, causal=True, dtype=FP8, descale="bh"),
         Case(sq=150, d=40, k_side="used", page=16, dtype=FP8, scale=4.0),  # Redone in bfloat16.
+        Case(sq=260, d=40, h=4, dtype=FP8, scale=4.0),  # And from copies of the keys.
     ],
     [dict(b=4, hk=2, sk=700, inference=True)],
 )

@@ -70,6 +70,15 @@ def draw_lists(rng, variant):
     )
 
 
+def draw_wide(rng, variant, latent):
+    """The variant with heads over 256, and if `latent`, with values that are part of the keys."""
+    d = rng.choice([576, 576, 512, 8 * rng.randint(33, 72)])
+    dv = rng.choice([min(d, 512)] * 3 + [8 * rng.randint(1, min(d, 512) // 8)])
+    if not latent and rng.random() < 0.2:
+        d, dv = 8 * rng.randint(1, 32), 8 * rng.randint(33, 64)
+    return variant.but(d=d, dv=dv, latent="value_dim" if latent else None)
+
+
 def draw_shape(rng, case, sq, sk):
     hk = rng.randint(1, 2)
     packed = {case.q_side, case.k_side} & {"packed", "gaps"}

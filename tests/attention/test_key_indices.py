@@ -88,6 +88,8 @@ def test_blocks_of_keys(case, device):
         SMALL.but(sq=9, chosen=11, index_block=7, mask="bqk", bias="hqk", dropout_p=0.2),
         BLOCKS.but(h=16, hk=1, sk=200),
         SMALL.but(sq=9, k_side="used", deterministic=True),
+        SMALL.but(sq=1, chosen=300, inference=True),  # Lists are split.
+        LATENT.but(sq=1, chosen=1100, inference=True),
     ]
 )
 def test_a_few_small_calls(case, device):

@@ -234,9 +234,12 @@ def test_warming_refuses_a_mask(device):
 
 
 @pytest.mark.stress
-def test_a_warmed_server_loads_no_kernel(gpu):
-    pool = [normal(gpu, 512, 16, 2, 128) for _ in "kv"]
-    queries, table = normal(gpu, 2048, 8, 128), torch.randint(512, (64, 512), device=gpu)
+@pytest.mark.parametrize("latent", [False, True])
+def test_a_warmed_server_loads_no_kernel(latent, gpu):
+    heads, key_heads, size = (16, 1, 576) if latent else (8, 2, 128)
+    keys = normal(gpu, 512, 16, key_heads, size)
+    pool = [keys, keys[..., :512] if latent else torch.randn_like(keys)]
+    queries, table = normal(gpu, 2048, heads, size), torch.randint(512, (64, 512), device=gpu)
 
     def step(counts, lengths, pages):
         offsets = torch.cat([counts[:1] * 0, counts.cumsum(0)])
@@ -251,11 +254,12 @@ def test_a_warmed_server_loads_no_kernel(gpu):
         counts[0] += int(1400 ** torch.rand(())) * (index % 2)
         lengths = counts + (6000 ** torch.rand(len(counts))).long()
         q, options = step(counts, lengths, -(-int(lengths.max()) // 16))
-        out = rapt.attention(q, *pool, **options, out=torch.empty_like(q))
+        out = q.new_empty(len(q), heads, pool[1].shape[-1])
+        rapt.attention(q, *pool, **options, out=out)
         if index % 251 == 0:
             k, v = (x[table[0]].flatten(0, 1)[None, : lengths[0]].cpu().float() for x in pool)
-            expected = rapt.attention(q[None, : counts[0]].cpu().float(), k, v, causal=True)[0]
-            first = out[: counts[0]].cpu().float()
-            torch.testing.assert_close(first, expected, rtol=2**-7, atol=2**-6)
+            rows = slice(max(int(counts[0]) - 16, 0) if latent else 0, counts[0])
+            expected = rapt.attention(q[None, rows].cpu().float(), k, v, causal=True)[0]
+            torch.testing.assert_close(out[rows].cpu().float(), expected, rtol=2**-7, atol=2**-6)
     rapt.check_errors()
     assert system.kernel_counts().loaded == loaded

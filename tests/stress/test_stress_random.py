@@ -18,13 +18,15 @@ from cases import (
     FP32,
     check_tangents,
     check_weights,
+    fitted,
     for_reference,
     random_dlse,
     random_dout,
     random_tangents,
+    room_for_reference,
     run,
 )
-from draws import draw_cache, draw_layout, draw_lists, draw_shape, draw_variant
+from draws import SIDES, draw_cache, draw_layout, draw_lists, draw_shape, draw_variant, draw_wide
 from torch.utils._pytree import tree_map_only
 
 import rapt
@@ -34,13 +36,18 @@ pytestmark = pytest.mark.stress
 
 CPU = torch.device("cpu")
 MOST_SCORES_ON_CPU = 1_000_000
+MOST_WIDE_ROWS = 100_000  # The reference copies the keys for each head.
+WIDE_STEP = 16
 
 
 def pytest_generate_tests(metafunc):
     first = metafunc.config.getoption("stress_seed")
     seeds = range(first, first + (metafunc.config.getoption("stress") or 12))
-    is_attention = metafunc.function is test_an_option_set_in_many_shapes_and_layouts
-    metafunc.parametrize("seed", seeds if is_attention else seeds[::4])
+    steps = {
+        test_an_option_set_in_many_shapes_and_layouts: 1,
+        test_an_option_set_with_wide_heads: WIDE_STEP,
+    }
+    metafunc.parametrize("seed", seeds[:: steps.get(metafunc.function, 4)])
 
 
 def spread(rng, low, high):
@@ -116,6 +123,51 @@ def draw_set(seed, count, lists=False):
     return [draw_case() for _ in range(count)]
 
 
+def draw_wide_set(seed, count):
+    """The sets are few, so the main choices take turns."""
+    rng = random.Random(seed)
+    turn = seed // WIDE_STEP
+    kind = ["training", "decoding", "prefill"][turn % 3]
+    variant = draw_variant(rng, [BF16, FP16], chance=0.3 if turn % 7 >= 5 else 0).but(
+        q_side=rng.choice(["fixed"] * 2 + SIDES),
+        causal=rng.random() < 0.6,
+        sinks=rng.random() < 0.4,
+    )
+    if kind == "training" and turn % 4 == 0:  # Only these have their scores stored in backward.
+        variant = variant.but(q_side="fixed", k_side="fixed")
+    if kind != "training":
+        variant = variant.but(inference=True, page=[None, 16, 64][turn // 3 % 3])
+        if variant.page:
+            variant = variant.but(k_side="used")
+        if turn % 7 in (1, 4):
+            variant = variant.but(cache_dtype=FP8, descale=rng.choice([None, "1", "bh"]))
+    if turn % 2:
+        block = rng.choice([1, 1, 4, 64])
+        variant = variant.but(chosen=spread(rng, 20, 2048) // block + 1, index_block=block)
+    is_multi_head = turn % 8 in (0, 5)
+    variant = draw_wide(rng, variant, latent=not is_multi_head and turn % 9 != 7)
+    if kind == "training" and variant.chosen:  # These sizes have a backward kernel of their own.
+        variant = variant.but(d=576 if turn % 4 == 1 else 512, dv=512)
+    group = (
+        rng.randint(1, 2) if is_multi_head else rng.choice([8, 16, 64, 128, rng.randint(8, 128)])
+    )
+    longest_q = spread(rng, 1, 4) if kind == "decoding" else spread(rng, 95, 300)
+
+    def draw_case():
+        sq = spread(rng, math.ceil(0.7 * longest_q), longest_q)
+        case = draw_shape(rng, variant, sq, spread(rng, 60, 6000 if kind == "decoding" else 1500))
+        if case.q_offset == "each" and variant.q_side == variant.k_side == "fixed":
+            case = case.but(q_offset=None)  # It would take other kernels.
+        heads = case.hk if is_multi_head else 1
+        case = case.but(h=heads * group, hk=heads, b=spread(rng, 1, 6))
+        for fewer in (dict(outer=None), dict(b=min(case.b, 2)), dict(b=1)):
+            if (case.outer or 1) * case.b * case.h * (case.sq + case.sk) > MOST_WIDE_ROWS:
+                case = case.but(**fewer)
+        return case.but(sk=min(case.sk, MOST_WIDE_ROWS // case.h))
+
+    return [draw_case() for _ in range(count)]
+
+
 def draw_call(case):
     """The arguments, `dout` and `dlse`, on the CPU."""
     rng = random.Random(case.seed)
@@ -175,7 +227,10 @@ def check_all(cases, device):
 
     faults = []
     for i, case in enumerate(cases):
-        if scores_of(case) <= MOST_SCORES_ON_CPU:
+        if max(case.d, case.dv or 0) > 256:
+            with room_for_reference(calls[i][0], results[i]["out"]):
+                faults += faults_of(case, calls[i], results[i])
+        elif scores_of(case) <= MOST_SCORES_ON_CPU:
             faults += faults_of(case, host_calls[i], host_results[i])
         else:
             faults += faults_of(case, calls[i], results[i])
@@ -189,6 +244,11 @@ def test_an_option_set_in_many_shapes_and_layouts(seed, device, pytestconfig):
 
 def test_an_option_set_with_lists_of_keys(seed, device, pytestconfig):
     check_all(draw_set(seed, 15 if pytestconfig.getoption("stress") else 1, lists=True), device)
+
+
+def test_an_option_set_with_wide_heads(seed, device, pytestconfig):
+    cases = draw_wide_set(seed, 6 if pytestconfig.getoption("stress") else 1)
+    check_all([fitted(case, device) for case in cases], device)
 
 
 def test_the_weights_of_an_option_set(seed, device, pytestconfig):

@@ -40,6 +40,12 @@ TEST(WarmServing, CoversAPagedCache) {
   check_random_steps("packed page=16 batch=256 q=32 k=32768 heads=32 kv_heads=8");
 }
 
+TEST(WarmServing, CoversLatentHeads) {
+  const std::string latent = "packed page=64 batch=64 q=32 k=8192 d=576 dv=512 kv_heads=1 ";
+  for (const char* heads : {"heads=16", "heads=40", "heads=128 chosen=2048"})
+    check_random_steps(latent + heads);
+}
+
 TEST(WarmServing, CoversOtherCachesAndCards) {
   check_random_steps("packed page=64 batch=64 q=32 k=8192 heads=9 kv_heads=3 d=64 fp8_cache",
                      "sm_80");
