@@ -15,7 +15,7 @@ namespace {
 using hopper::latent::BackwardConfig;
 using hopper::latent::ForwardPass;
 
-constexpr double kCost = 0.65;
+constexpr double kCost = 0.7;
 constexpr double kCostOverDecode = 0.3;
 
 bool takes(const Request& request) {

@@ -73,8 +73,10 @@ class Attention {
     options_.training = draw.flag("training", 2);
     draw_heads();
     draw_positions();
-    draw_scores();
-    draw_mask();
+    if (!is_latent_ || draw_.one_in(3)) {  // Their fastest kernels take only plain scores.
+      draw_scores();
+      draw_mask();
+    }
     options_.alibi_gradient = options_.training && in_.alibi_slopes && draw_.one_in(2);
     options_.return_max_scores = draw_.flag("max_scores", 6);
     options_.keeps_residual = draw_.flag("residual", 4);
@@ -229,7 +231,7 @@ class Attention {
     }
     in_.k = draw_.input("k", kv_type, keys);
     keys[-1] = value_size;
-    const bool is_view = value_size <= size && draw_.flag("values_are_keys", is_latent_ ? 2 : 10);
+    const bool is_view = value_size <= size && (is_latent_ ? !draw_.one_in(4) : draw_.one_in(10));
     in_.v = is_view ? first_columns(in_.k, value_size) : draw_.input("v", kv_type, keys);
 
     const auto offsets = [&](const char* name, Count longest) {
