@@ -29,7 +29,8 @@ bool takes(const Request& request) {
 /// The decode kernel has fewer launches and more splits, but only 32 rows in a work tile.
 bool beats_decode(const Problem& problem) {
   const int heads = hopper::latent::choose_head_warps(problem) > 0 ? problem.group() : 1;
-  return !problem.deterministic && i64{heads} * mean_rows(problem, problem.q) > 32;
+  return !problem.deterministic && widest_head(problem) > 256 &&
+         i64{heads} * mean_rows(problem, problem.q) > 32;
 }
 
 std::optional<ForwardOffer> forward(const Request& request) {
