@@ -1,4 +1,4 @@
-"""Hopper's kernels for sequences whose keys fit one tile. Each test checks that they run."""
+"""The kernels for sequences whose keys fit one tile. Each test checks that they run."""
 
 import math
 
@@ -13,7 +13,6 @@ from cases import (
     check_uneven,
     for_reference,
     over,
-    plan_of,
     random_dlse,
     random_dout,
     require,
@@ -28,19 +27,20 @@ from rapt import accuracy
 PACKED = dict(q_side="packed", k_side="packed")
 
 
-@pytest.fixture
-def hopper(gpu):
-    plan_of(Case().arguments(gpu))
-    return gpu
+def require_plan(arguments, *phrases):
+    """The plan must have these phrases, or else both short kernels. Other GPUs than Hopper have
+    those kernels for fewer cases, and skip a case that has none of them."""
+    plan = rapt.explain(**arguments)
+    found = [phrase in plan for phrase in phrases or ("short forward", "short backward")]
+    if "Hopper" in plan:
+        assert all(found)
+    elif "short " not in plan or not any(found):
+        pytest.skip("this GPU leaves the case to the kernels for any length")
+    return arguments
 
 
 def reaching(case, device, *phrases):
-    """The case's arguments. Its plan must have these phrases, or else both short kernels."""
-    arguments = case.arguments(device)
-    plan = rapt.explain(**arguments)
-    for phrase in phrases or ("short forward", "short backward"):
-        assert phrase in plan
-    return arguments
+    return require_plan(case.arguments(device), *phrases)
 
 
 def check_short(case, device, *phrases):
@@ -53,8 +53,8 @@ def check_short(case, device, *phrases):
     [Case(sk=sk) for sk in (1, 31, 33, 64, 77, 97, 128, 129, 161, 197, 208)],
     [dict(b=3, sq=1), dict(b=2, h=3, sq=197)],
 )
-def test_every_size_of_tile(case, hopper):
-    check_short(case, hopper)
+def test_every_size_of_tile(case, gpu):
+    check_short(case, gpu)
 
 
 @pytest.mark.sanitize
@@ -72,9 +72,9 @@ def test_every_size_of_tile(case, hopper):
     ],
     [dict(b=2, h=4, hk=2, dlse=True)],
 )
-def test_head_sizes(case, hopper):
-    check_short(case.but(sq=60), hopper)
-    check_short(case.but(sq=70), hopper, "short backward")  # Some get the usual forward.
+def test_head_sizes(case, gpu):
+    check_short(case.but(sq=60), gpu)
+    check_short(case.but(sq=70), gpu, "short backward")  # Some get the usual forward.
 
 
 @over(
@@ -87,17 +87,17 @@ def test_head_sizes(case, hopper):
     ],
     [dict(b=3, sq=140)],
 )
-def test_options(case, hopper):
-    check_short(case, hopper)
+def test_options(case, gpu):
+    check_short(case, gpu)
 
 
 @over([Case(sk=100, softcap=5.0), Case(sk=60, sinks=True), Case(sk=250), Case(sk=90, bias="bk")])
-def test_forward_saves_for_a_backward_of_any_length(case, hopper):
-    check_short(case, hopper, "short forward", "\nbackward")
+def test_forward_saves_for_a_backward_of_any_length(case, gpu):
+    check_short(case, gpu, "short forward", "\nbackward")
 
 
-def test_backward_may_ask_for_a_gradient_that_forward_did_not_expect(hopper):
-    arguments = reaching(Case(sq=40, bias="k"), hopper, "short forward", "\nbackward")
+def test_backward_may_ask_for_a_gradient_that_forward_did_not_expect(gpu):
+    arguments = reaching(Case(sq=40, bias="k"), gpu, "short forward", "\nbackward")
     bias, dout = arguments["bias"].detach(), random_dout(arguments)
     others = {name: x.detach() if name in "qkv" else x for name, x in arguments.items()}
 
@@ -111,15 +111,16 @@ def test_backward_may_ask_for_a_gradient_that_forward_did_not_expect(hopper):
 @over(
     [Case(d=32, sq=49, b=5000, h=4), Case(sq=70, sk=120, b=1300, h=4, hk=2)],
 )
-def test_blocks_go_round_their_table_of_items(case, hopper):
-    check_short(case, hopper)
+def test_blocks_go_round_their_table_of_items(case, gpu):
+    check_short(case, gpu)
 
 
 @pytest.mark.sanitize
 @over([Case(sk=77, h=3), Case(d=36, dv=72, sk=100, h=6, hk=2, causal=True)], [dict(sq=1500)])
-def test_many_queries_are_split_among_blocks(case, hopper):
-    check_short(case, hopper, "short forward", "short backward", "queries split")
-    assert rapt.explain(**case.arguments(hopper)).count("queries split") == 2
+def test_many_queries_are_split_among_blocks(case, gpu):
+    check_short(case, gpu, "short forward", "short backward", "queries split")
+    plan = rapt.explain(**case.arguments(gpu))
+    assert "Hopper" not in plan or plan.count("queries split") == 2
 
 
 @pytest.mark.sanitize
@@ -133,8 +134,8 @@ def test_many_queries_are_split_among_blocks(case, hopper):
     ],
     [dict(sq=49)],
 )
-def test_a_bias_and_its_gradient_stay_in_registers(case, hopper):
-    check_short(case, hopper, "short forward", "short backward", "bias in registers")
+def test_a_bias_and_its_gradient_stay_in_registers(case, gpu):
+    check_short(case, gpu, "short forward", "short backward", "bias in registers")
 
 
 @pytest.mark.sanitize
@@ -148,8 +149,8 @@ def test_a_bias_and_its_gradient_stay_in_registers(case, hopper):
     ],
     [dict(h=4)],
 )
-def test_the_gradient_of_any_other_shared_bias_is_summed_in_l2(case, hopper):
-    check_short(case.but(b=1 if case.sq > 200 else 70), hopper, "summed in L2")
+def test_the_gradient_of_any_other_shared_bias_is_summed_in_l2(case, gpu):
+    check_short(case.but(b=1 if case.sq > 200 else 70), gpu, "summed in L2")
 
 
 @pytest.mark.sanitize
@@ -163,27 +164,26 @@ def test_the_gradient_of_any_other_shared_bias_is_summed_in_l2(case, hopper):
     ],
     [dict(b=70, h=8)],
 )
-def test_ragged_batches(case, hopper):
-    check_short(case, hopper)
+def test_ragged_batches(case, gpu):
+    check_short(case, gpu)
 
 
 @over([Case(b=70, h=4, sq=90, bias="bqk", **PACKED), Case(b=2, sq=150, bias="bhqk")])
-def test_a_bias_that_is_not_learned_need_not_be_shared(case, hopper):
-    arguments = case.arguments(hopper)
+def test_a_bias_that_is_not_learned_need_not_be_shared(case, gpu):
+    arguments = case.arguments(gpu)
     arguments["bias"].requires_grad_(False)
-    assert rapt.explain(**arguments).count("short ") == 2
-    check(arguments)
+    check(require_plan(arguments))
 
 
-def test_a_mixed_batch_keeps_its_sequences_apart(hopper):
+def test_a_mixed_batch_keeps_its_sequences_apart(gpu):
     """Long on either side, empty on either side, and NaN, among many that are short."""
     lengths = [(30, 30), (700, 20), (20, 700), (0, 9), (9, 0), (40, 40), *[(17, 25)] * 90]
-    offsets = torch.tensor([(0, 0), *lengths], device=hopper).cumsum(0)
+    offsets = torch.tensor([(0, 0), *lengths], device=gpu).cumsum(0)
     (q_start, k_start), (q_end, k_end), (sq, sk) = offsets[[5, 6, -1]].tolist()
-    arguments = Case(h=4, sq=sq, sk=sk).arguments(hopper)
+    arguments = Case(h=4, sq=sq, sk=sk).arguments(gpu)
     arguments |= {name: arguments[name].detach()[0].requires_grad_() for name in "qkv"}
     arguments["cu_seqlens_q"], arguments["cu_seqlens_k"] = offsets.T.contiguous()
-    assert "short backward" in rapt.explain(**arguments)
+    require_plan(arguments, "short backward")
     dout = random_dout(arguments)
     clean = check_uneven(arguments, dout)
 
@@ -211,8 +211,8 @@ def accuracy_of(results):
 
 
 @pytest.mark.parametrize("cut", [50, 150])
-def test_backward_from_merged_results(cut, hopper):
-    arguments = reaching(Case(b=2, sq=100, sk=200, causal=True, q_offset=100), hopper)
+def test_backward_from_merged_results(cut, gpu):
+    arguments = reaching(Case(b=2, sq=100, sk=200, causal=True, q_offset=100), gpu)
     dout, dlse = random_dout(arguments), random_dlse(arguments)
     with torch.no_grad():
         blocks = [
@@ -227,8 +227,8 @@ def test_backward_from_merged_results(cut, hopper):
 
 
 @over([Case(sk=90, dropout_p=0.3), Case(sk=197)], [dict(sq=70, scale=1.0)])
-def test_a_row_with_one_dominant_key_has_no_gradient(case, hopper):
-    arguments = reaching(case, hopper)
+def test_a_row_with_one_dominant_key_has_no_gradient(case, gpu):
+    arguments = reaching(case, gpu)
     arguments["q"].detach()[..., 0] = 64
     arguments["k"].detach()[:, -1, :, 0] = 64
     results = run(arguments, random_dout(arguments))
@@ -240,7 +240,7 @@ def test_a_row_with_one_dominant_key_has_no_gradient(case, hopper):
     [Case(deterministic=True), Case(k_side="used", d=40), Case(k_side="used", d=128)],
     [dict(b=2, sq=sq, sk=sk) for sq, sk in ((1, 33), (31, 2), (33, 1), (127, 129), (129, 127))],
 )
-def test_the_other_kernels_still_take_short_tails(case, hopper):
-    arguments = case.arguments(hopper)
+def test_the_other_kernels_still_take_short_tails(case, gpu):
+    arguments = case.arguments(gpu)
     assert "short" not in rapt.explain(**arguments)
     check(arguments)

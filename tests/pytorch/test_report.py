@@ -24,9 +24,7 @@ def train(x):
 
 def family_of(x):
     """What runs a few keys, with heads of 64."""
-    if x.is_cpu:
-        return "cpu"
-    return "short" if torch.cuda.get_device_capability()[0] == 9 else "portable"
+    return "cpu" if x.is_cpu else "short"
 
 
 @pytest.mark.parametrize("compiled", [False, True])

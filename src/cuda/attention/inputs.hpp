@@ -164,12 +164,13 @@ class Inputs {
       if constexpr (requires { params.dout; }) {
         map_source(call_, params.dout, terms_ * config.value_dim, config.dout_tile());
       }
-      for (int which = 0; which < 2; ++which) {
-        if (config.scores.bias[which].access == BiasAccess::tiled) {
-          params.bias = {.layout = aligned_bias(which)};
-          const int columns = problem_.bias.at(which).value_or(BiasSpec{}).shape.columns;
-          map_source(call_, params.bias, columns, config.bias_tile());
-        }
+    }
+    for (int which = 0; which < 2; ++which) {
+      if (config.scores.bias[which].access != BiasAccess::tiled) continue;
+      params.bias = {.layout = aligned_bias(which)};
+      if constexpr (requires { config.q_tile(); }) {
+        const int columns = problem_.bias.at(which).value_or(BiasSpec{}).shape.columns;
+        map_source(call_, params.bias, columns, config.bias_tile());
       }
     }
   }

@@ -6,11 +6,12 @@
 // Each warp owns 16 or 32 keys. An iteration has two halves, each after a CTA barrier. In the
 // first, a warp adds to its dK and dV and leaves its dS in shared memory. In the second the warps
 // divide dQ = dS K among them, while the next Q and dO load. Shared memory holds K, V, Q, dO, dS,
-// and the queries' LSE and delta. A head too wide for that is streamed in chunks, K and V included,
-// and each launch computes one chunk of the gradients' columns.
+// any tiled bias, and the queries' LSE and delta. A head too wide for that is streamed in chunks, K
+// and V included, and each launch computes one chunk of the gradients' columns.
 
 #include "cuda/families/portable/gemm.cuh"
 #include "cuda/families/portable/work_tile.cuh"
+#include "cuda/kernels/mma_sync/bias_tile.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "cuda/kernels/tiles/write_gradients.cuh"
@@ -58,6 +59,7 @@ class Backward {
   static constexpr int kKeys = kConfig.keys();
   static constexpr int kKeyColumns = kConfig.columns(kConfig.head_dim);
   static constexpr int kValueColumns = kConfig.columns(kConfig.value_dim);
+  static constexpr TileShape kBias = kConfig.bias();
   static constexpr bool kResident = kConfig.resident();
   static constexpr bool kDk = kConfig.computes_dk_dq;
   static constexpr bool kDv = kConfig.computes_dv;
@@ -139,14 +141,15 @@ class Backward {
                                            iteration.flags, dropout_key_);
       const Gradient gradient(rules, lse_delta(), ptx::uniform(lse_delta().summary.shifted) != 0,
                               query);
+      const BiasTile bias{kBias, bias_address(stage()), query, row(i)};
       Gemm::apply_row_scales(scores[i], k_, row(i), queries);
       if constexpr (kDk) {
         Gemm::apply_row_scales(dp[i], v_, row(i), douts);
-        gradient.probabilities(scores[i], dp[i], {}, params_.scores.scale_log2, [] {});
+        gradient.probabilities(scores[i], dp[i], bias, params_.scores.scale_log2, [] {});
         gradient.gradients(scores[i], dp[i]);
         store_ds(dp[i], ds[i], row(i), query);
       } else {
-        gradient.probabilities(scores[i], {}, params_.scores.scale_log2);
+        gradient.probabilities(scores[i], bias, params_.scores.scale_log2);
       }
       if constexpr (kDv && kConfig.terms == 1) {
         gradient.pack_kept(scores[i], p[i].terms[0].pairs);
@@ -239,7 +242,7 @@ class Backward {
       if (!order.last()) continue;
       write_dq<kType>(params_.sums, params_.scores, work_tile_.sequence, iteration.head,
                       iteration.tile * kQueries + first_row + i * kWarpRows, columns, dq[i],
-                      Unstaged{});
+                      staging<kConfig.lean>());
     }
   }
 
@@ -261,6 +264,10 @@ class Backward {
     const auto rows = Rows::queries(work_tile_.sequence, iteration.head, iteration.tile * kQueries);
     q(stage).template load<kThreads>(params_.q, rows, column, column == 0);
     dout(stage).template load<kThreads>(params_.dout, rows, column, column == 0);
+    const Sequence& sequence = work_tile_.sequence;
+    load_bias_tile<kBias, kThreads>(bias_address(stage), params_.bias.layout, sequence.batch,
+                                    iteration.head, {iteration.tile * kQueries, sequence.q_rows},
+                                    {work_tile_.tile * kKeys, sequence.k_rows});
     const u32 byte = 16 * ptx::thread_here();
     if (column == 0 && byte < sizeof(LseDeltaTile)) {
       ptx::cp_async<16>(
@@ -273,7 +280,7 @@ class Backward {
   RAPT_INLINE void store_dkv(int fragment, const float (&values)[kCount]) const {
     write_dkv<kType, kIsDk>(params_.sums, params_.scores, work_tile_, first_key(fragment),
                             own_columns(kIsDk ? kConfig.head_dim : kConfig.value_dim), values,
-                            Unstaged{});
+                            staging<kConfig.lean>());
   }
 
   template <int kCount>
@@ -291,6 +298,9 @@ class Backward {
   static RAPT_INLINE auto dout(int stage) {
     constexpr OperandShape kShape = kConfig.dout();
     return Operand<kShape>(ptx::dynamic_shared() + kMap.dout + stage * kShape.bytes());
+  }
+  static RAPT_INLINE u32 bias_address(int stage) {
+    return ptx::dynamic_shared() + kMap.bias + stage * kBias.bytes();
   }
   static RAPT_INLINE u32 lse_delta_address(int stage) {
     return ptx::dynamic_shared() + kMap.lse_delta + stage * sizeof(LseDeltaTile);
@@ -327,8 +337,14 @@ constexpr auto kBackward = RAPT_CONFIG(BackwardConfig);
 
 extern "C" __global__ void __launch_bounds__(kBackward.threads(), 1)
     rapt_portable_backward(const __grid_constant__ BackwardParams params) {
-  const WorkTile* work_tile = fetch_work_tile<kBackward.shared_map().work_tile>(params);
-  if (work_tile != nullptr) Backward<kBackward>(params, *work_tile).run();
+  constexpr u32 kOffset = kBackward.shared_map().work_tile;
+  if constexpr (kBackward.persistent) {
+    take_work_tiles<kOffset>(
+        params, [&](const WorkTile& work_tile) { Backward<kBackward>(params, work_tile).run(); });
+  } else {
+    const WorkTile* work_tile = fetch_work_tile<kOffset>(params);
+    if (work_tile != nullptr) Backward<kBackward>(params, *work_tile).run();
+  }
 }
 
 }  // namespace rapt::cuda::portable

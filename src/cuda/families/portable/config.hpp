@@ -36,6 +36,12 @@ struct Tiling {
   [[nodiscard]] constexpr OperandShape k() const { return operand(keys(), head_dim); }
   [[nodiscard]] constexpr OperandShape v() const { return operand(keys(), value_dim); }
   [[nodiscard]] constexpr OperandShape dout() const { return operand(queries(), value_dim); }
+  /// Empty unless a bias is tiled.
+  [[nodiscard]] constexpr TileShape bias() const {
+    const BiasOption tiled = scores.tiled_bias();
+    return TileShape::of(queries(), tiled.access == BiasAccess::tiled ? keys() : 0,
+                         bytes_of(tiled.type));
+  }
 };
 
 struct ForwardConfig : Tiling {
@@ -46,19 +52,28 @@ struct ForwardConfig : Tiling {
   // fp8 inputs are widened in shared memory, to the type of the scores.
   bool fp8_q = false;
   bool fp8_kv = false;
-  u8 padding[1] = {};
+  bool persistent = false;  ///< A CTA takes work tiles from the counter until none is left.
+  /// For whole heads of 16 bits, unpaged. Such iterations are short, so they keep the addresses of
+  /// K and V, and no warp skips Q K^T. The results are stored in whole sectors.
+  bool lean = false;
+  u8 padding[3] = {};
 
   /// Of 16 queries, in each warp.
   [[nodiscard]] constexpr int fragments() const { return queries() / 16 / warps; }
 
   struct SharedMap {
-    u32 q, k, v, work_tile, end;
+    u32 q, k, v, bias, work_tile, kv_addresses, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
-    return {memory.bytes(q().bytes()), memory.bytes(k().bytes()), memory.bytes(v().bytes()),
-            memory.bytes(kWorkTileBytes), memory.bytes(0)};
+    return {memory.bytes(q().bytes()),
+            memory.bytes(k().bytes()),
+            memory.bytes(v().bytes()),
+            memory.bytes(bias().bytes()),
+            memory.bytes(kWorkTileBytes),
+            memory.bytes(lean ? 2 * sizeof(void*) : 0),
+            memory.bytes(0)};
   }
   [[nodiscard]] constexpr int shared_bytes() const { return static_cast<int>(shared_map().end); }
 };
@@ -72,7 +87,10 @@ struct BackwardConfig : Tiling {
   bool computes_dk_dq = true;
   bool computes_dv = true;
   bool split = false;          ///< Split-Q: see `GradientSums::splits`.
-  bool double_buffer = false;  ///< For Q and dO. Otherwise they load during the previous dQ GEMM.
+  bool double_buffer = false;  ///< For Q, dO and the bias. Otherwise they load during the dQ GEMM.
+  bool persistent = false;     ///< As in forward.
+  bool lean = false;  ///< For whole heads of 16 bits: the results are stored in whole sectors.
+  u8 padding[2] = {};
 
   /// Of 16 keys, in each warp. Always 1 for float32.
   [[nodiscard]] constexpr int fragments() const { return keys() / 16 / warps; }
@@ -90,7 +108,7 @@ struct BackwardConfig : Tiling {
   }
 
   struct SharedMap {
-    u32 k, v, q, dout, ds, lse_delta, work_tile, end;
+    u32 k, v, q, dout, bias, ds, lse_delta, work_tile, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
@@ -99,6 +117,7 @@ struct BackwardConfig : Tiling {
             .v = memory.bytes(computes_dk_dq ? v().bytes() : 0),
             .q = memory.bytes(q_stages() * q().bytes()),
             .dout = memory.bytes(q_stages() * dout().bytes()),
+            .bias = memory.bytes(q_stages() * bias().bytes()),
             .ds = memory.bytes(computes_dk_dq
                                    ? ds().row_scales_offset() + (terms > 1 ? 2 * 4 * queries() : 0)
                                    : 0),
@@ -114,9 +133,10 @@ struct BiasGradientConfig : Tiling {
   static constexpr const char* kEntry = "rapt_portable_bias_gradient";
 
   int variable = kByBias;  ///< Or the index of the captured tensor to differentiate by.
+  int blocks_per_sm = 1;   ///< That its registers must leave room for.
 
   struct SharedMap {
-    u32 q, k, v, dout, slots, end;
+    u32 q, k, v, dout, bias, slots, end;
   };
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
@@ -126,6 +146,7 @@ struct BiasGradientConfig : Tiling {
             memory.bytes(k().bytes()),
             memory.bytes(v().bytes()),
             memory.bytes(dout().bytes()),
+            memory.bytes(bias().bytes()),
             memory.bytes(sums_slots ? warps * LookupSums::kWarpBytes : 0),
             memory.bytes(0)};
   }

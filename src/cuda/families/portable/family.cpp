@@ -9,6 +9,7 @@
 #include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/portable/plan.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
+#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::portable {
 namespace {
@@ -16,11 +17,36 @@ namespace {
 /// Whether nothing but the fragments themselves takes many registers.
 bool is_light(const Tiling& tiling) {
   const ScoreOptions& scores = tiling.scores;
+  const BiasAccess bias = scores.bias[0].access;
+  const bool has_light_bias = bias == BiasAccess::tiled && !scores.mask && !scores.dropout &&
+                              scores.bias[1].access == BiasAccess::none;
   return tiling.resident() && scores.program.is_identity() &&
-         scores.bias[0].access == BiasAccess::none && !(scores.mask && scores.dropout);
+         (bias == BiasAccess::none || has_light_bias) && !(scores.mask && scores.dropout);
 }
 
-ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits, int terms) {
+/// On Hopper these kernels get only float32, very wide heads and a few heads in fp8.
+bool may_tile_bias(const Request& request) {
+  return request.terms == 1 && !hopper::runs_on(request.limits) &&
+         integer_setting("RAPT_X_TILED_BIAS", "", 1) != 0;
+}
+
+bool may_be_lean(const Tiling& tiling, const Request& request) {
+  return tiling.terms == 1 && tiling.resident() && !hopper::runs_on(request.limits) &&
+         integer_setting("RAPT_X_LEAN", "", 1) != 0;
+}
+
+/// Sends the first bias that is a matrix through shared memory, if that has room.
+template <class Config>
+void tile_bias(Config& config, const Request& request) {
+  if (!may_tile_bias(request) || !config.resident()) return;
+  Config tiled = config;
+  const int which = first_matrix_bias(request.problem);
+  tiled.scores.bias[which] = score_options(request.problem, which).bias[which];
+  if (tiled.shared_bytes() <= request.limits.shared_bytes) config = tiled;
+}
+
+ForwardConfig forward_config(const Request& request) {
+  const auto& [problem, limits, terms, needs_lse, taken] = request;
   const bool few_queries = has_few_rows(problem, problem.q);
   const bool few_keys = has_few_rows(problem, problem.k);
   ForwardConfig config{};
@@ -34,6 +60,12 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
       config = {tiling(problem, terms, chunk, tiles), problem.paging.has_value(),
                 problem.type == Scalar::float8_e4m3, problem.kv_type == Scalar::float8_e4m3};
       config.scores.type = problem.out_type();
+      config.lean = may_be_lean(config, request) && !config.paged && !config.fp8_kv;
+      // A sequence's bits depend on its tiles, and whether a bias is a matrix on the whole batch.
+      if (!problem.deterministic) tile_bias(config, request);
+      // With 128 keys, a tile of the bias would leave no room for a second CTA on most cards.
+      if (config.bias().bytes() > 0 && tiles.keys > integer_setting("RAPT_X_BIAS_KEYS", "", 64))
+        continue;
       // A warp's 16 rows take two registers for every 4 columns of O or S. Options, streaming and
       // float32's terms multiply those of S.
       const bool light =
@@ -45,13 +77,16 @@ ForwardConfig forward_config(const Problem& problem, const DeviceLimits& limits,
           (few_keys && tiles.keys > 64) || (tiles.warps == 8 && is_banded(problem))) {
         continue;
       }
-      if (config.shared_bytes() <= limits.shared_bytes) return config;
+      if (config.shared_bytes() > limits.shared_bytes) continue;
+      tile_bias(config, request);
+      return config;
     }
   }
   return config;
 }
 
-BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits, int terms) {
+BackwardConfig backward_config(const Request& request) {
+  const auto& [problem, limits, terms, needs_lse, taken] = request;
   const bool few_keys = has_few_rows(problem, problem.k);
   BackwardConfig config{};
   for (const int chunk : {256, 128, 64, 32}) {
@@ -63,8 +98,14 @@ BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limit
       if (terms > 1 && !config.resident() && chunk % segment_depth(terms) != 0) continue;
       if (terms > 1 && config.chunk > 64 && (terms > 2 || warps < 8 || !is_light(config))) continue;
       if (config.shared_bytes() > limits.shared_bytes) continue;
+      config.lean = may_be_lean(config, request);
+      tile_bias(config, request);
 
-      if (terms == 1 && warps == 8 && config.chunk <= 64 && is_light(config)) {
+      // A tile of the bias may leave room for only one CTA, which then needs all its warps.
+      const bool is_alone =
+          config.bias().bytes() > 0 && (config.shared_bytes() > limits.shared_bytes_each(2) ||
+                                        integer_setting("RAPT_X_BIAS_8_WARPS", "", 0) != 0);
+      if (terms == 1 && warps == 8 && config.chunk <= 64 && is_light(config) && !is_alone) {
         // The same keys in half the warps, so that each read of Q or dO feeds twice the MMAs.
         config.warps = 4;
         config.passes = 2;
@@ -89,8 +130,46 @@ BackwardConfig dv_config(BackwardConfig config, const DeviceLimits& limits) {
   return config;
 }
 
-/// Says why no other family has the problem.
-auto title_for(const Request& request) {
+/// For the gradient of bias `which`, or with `kNoTiledBias` of something else.
+BiasGradientConfig gradient_config(const Request& request, int which) {
+  BiasGradientConfig config = bias_gradient_config(request.problem, request.terms);
+  if (!may_tile_bias(request)) return config;
+  config.scores = score_options(request.problem, which);
+  // Its iterations are short, and it takes three CTAs to hide their loads.
+  if (is_light(config) && config.bias().bytes() > 0)
+    config.blocks_per_sm = integer_setting("RAPT_X_DBIAS_BLOCKS", "", 3);
+  return config;
+}
+
+/// After the kernels for short sequences few work tiles are left, but the host cannot tell how few.
+/// A CTA for each that there might be would take longer than they do.
+template <class Pass>
+void persist_after_short(Pass& pass, const Request& request) {
+  if (!request.taken || request.taken->lengths.keys == 0) return;
+  pass.kernel.persistent = true;
+  pass.work.blocks = std::min(pass.work.blocks, grid_of(pass.kernel, request.limits).resident);
+  pass.work.dynamic = true;
+}
+
+std::optional<ForwardOffer> forward(const Request& request) {
+  auto pass = forward_pass(request);
+  persist_after_short(pass, request);
+  return ForwardOffer(1, pass, title_for(request));
+}
+
+std::optional<BackwardOffer> backward(const Request& request) {
+  TiledBackward<BackwardConfig, BiasGradientConfig> pass(
+      backward_config(request), request,
+      [&](int which) { return gradient_config(request, which); });
+  pass.column_blocks = pass.kernel.chunks();
+  persist_after_short(pass, request);
+  if (!pass.kernel.computes_dv) pass.dv_kernel = dv_config(pass.kernel, request.limits);
+  return BackwardOffer(1, pass, title_for(request));
+}
+
+}  // namespace
+
+std::function<std::string()> title_for(const Request& request) {
   const Problem& problem = request.problem;
   const bool cache = problem.paging || problem.kv_type == Scalar::float8_e4m3;
   return [limits = request.limits, cache, float32 = request.terms > 1] {
@@ -105,21 +184,6 @@ auto title_for(const Request& request) {
   };
 }
 
-std::optional<ForwardOffer> forward(const Request& request) {
-  return ForwardOffer(1, forward_pass(request), title_for(request));
-}
-
-std::optional<BackwardOffer> backward(const Request& request) {
-  TiledBackward<BackwardConfig, BiasGradientConfig> pass(
-      backward_config(request.problem, request.limits, request.terms), request,
-      [&](int /*which*/) { return bias_gradient_config(request.problem, request.terms); });
-  pass.column_blocks = pass.kernel.chunks();
-  if (!pass.kernel.computes_dv) pass.dv_kernel = dv_config(pass.kernel, request.limits);
-  return BackwardOffer(1, pass, title_for(request));
-}
-
-}  // namespace
-
 Tiling tiling(const Problem& problem, int terms, int largest_chunk, Tiles tiles) {
   return {.scores = score_options(problem, kNoTiledBias),
           .head_dim = padded_columns(problem.head_dim),
@@ -132,7 +196,7 @@ Tiling tiling(const Problem& problem, int terms, int largest_chunk, Tiles tiles)
 }
 
 TiledForward<ForwardConfig> forward_pass(const Request& request) {
-  TiledForward pass(forward_config(request.problem, request.limits, request.terms), request);
+  TiledForward pass(forward_config(request), request);
   pass.column_blocks = pass.kernel.chunks(pass.kernel.value_dim);
   return pass;
 }

@@ -5,12 +5,13 @@
 // queries and loops over the tiles of keys. With 32, every fragment of K or V that a warp reads
 // from shared memory feeds twice as many MMAs, which is what brings mma.sync near its limit.
 //
-// Shared memory holds Q and one tile each of K and V. V loads during Q K^T and the next K during
-// the softmax and P V, with a CTA barrier before each. A head too wide for that is streamed in
-// chunks, Q included, and then only the SM's other CTAs hide the loads.
+// Shared memory holds Q and one tile each of K, V and any tiled bias. V and the bias load during
+// Q K^T and the next K during the softmax and P V, with a CTA barrier before each. A head too wide
+// for that is streamed in chunks, Q included, and then only the SM's other CTAs hide the loads.
 
 #include "cuda/families/portable/gemm.cuh"
 #include "cuda/families/portable/work_tile.cuh"
+#include "cuda/kernels/mma_sync/bias_tile.cuh"
 #include "cuda/kernels/mma_sync/cache_rows.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
@@ -65,6 +66,7 @@ class Forward {
     Iteration iteration = tiles.next();
     if (kConfig.resident() && iteration.flags != 0) {
       load_queries(0);
+      if constexpr (kConfig.lean) keep_kv_addresses();
       load_keys(iteration, 0);
       widen<kConfig.fp8_q>(q_);
     }
@@ -101,7 +103,7 @@ class Forward {
                                        work_tile_.head, first_row(i), columns.begin);
       RowWriter<kScores.type>(params_.results, targets, columns.size(), softmax_[i],
                               columns.begin == 0)
-          .write(out_[i], Unstaged{});
+          .write(out_[i], staging<kConfig.lean>());
     }
   }
 
@@ -111,6 +113,7 @@ class Forward {
   static constexpr int kThreads = kConfig.threads();
   static constexpr int kFragments = kConfig.fragments();
   static constexpr int kKeys = kConfig.keys();
+  static constexpr TileShape kBias = kConfig.bias();
   using Gemm = WarpGemm<kScores.type, kConfig.terms>;
   using Probabilities = typename Gemm::template Registers<kKeys>;
 
@@ -122,7 +125,7 @@ class Forward {
                          .empty());
   }
 
-  /// S = Q K^T. It also starts loading the iteration's V.
+  /// S = Q K^T. It also starts loading the iteration's V and bias.
   RAPT_INLINE void gemm_qk(float (&scores)[kFragments][kKeys / 2], const Iteration& iteration,
                            bool visible) const {
 #pragma unroll 1
@@ -141,7 +144,8 @@ class Forward {
         if (column == 0) widen<kConfig.fp8_kv>(v_);
         finish_loads();
       }
-      if (!visible) continue;
+      // Without this branch, the scores' initial zeros take no instructions.
+      if (!kConfig.lean && !visible) continue;
       Gemm::template nt<kConfig.columns(kConfig.head_dim), false>(scores, q_, row(0), k_);
     }
 #pragma unroll
@@ -154,7 +158,7 @@ class Forward {
         params_.scores, work_tile_.sequence, work_tile_.head, first_row(fragment),
         iteration.tile * kKeys, iteration.flags, dropout_key_);
     if constexpr (kConfig.fp8_kv) scale_by(scores, descale(0) * descale(1));
-    rules.apply(scores);
+    rules.apply(scores, {kBias, ptx::dynamic_shared() + kMap.bias, row(fragment), 0});
     max_scores_[fragment].add(scores);
     const float scale_log2 = params_.scores.scale_log2;
     if constexpr (kConfig.terms == 1) {
@@ -178,13 +182,44 @@ class Forward {
                                                 column == 0);
   }
   RAPT_INLINE void load_keys(const Iteration& iteration, int column) const {
-    load_cached<kThreads, kConfig.paged, kConfig.fp8_kv>(k_, params_.k, params_.pages,
-                                                         key_rows(iteration), column, column == 0);
+    load_kv<0>(k_, params_.k, iteration, column, column == 0);
   }
   RAPT_INLINE void load_values(const Iteration& iteration) const {
     const int column = kConfig.resident() ? 0 : params_.column_block * kConfig.chunk;
-    load_cached<kThreads, kConfig.paged, kConfig.fp8_kv>(v_, params_.v, params_.pages,
-                                                         key_rows(iteration), column, true);
+    load_kv<1>(v_, params_.v, iteration, column, true);
+    const Sequence& sequence = work_tile_.sequence;
+    load_bias_tile<kBias, kThreads>(ptx::dynamic_shared() + kMap.bias, params_.bias.layout,
+                                    sequence.batch, work_tile_.head,
+                                    {work_tile_.tile * kConfig.queries(), sequence.q_rows},
+                                    {iteration.tile * kKeys, sequence.k_rows});
+  }
+
+  template <int kWhich, OperandShape kShape>
+  RAPT_INLINE void load_kv(const Operand<kShape>& to, const Source& source,
+                           const Iteration& iteration, int column, bool with_row_scales) const {
+    if constexpr (kConfig.lean) {
+      const int first = iteration.tile * kKeys;
+      const Source head{.layout = {.data = kv_address(kWhich), .row = source.layout.row}};
+      to.template load<kThreads>(head, {{}, 0, first, work_tile_.sequence.k_rows - first}, 0,
+                                 false);
+    } else {
+      load_cached<kThreads, kConfig.paged, kConfig.fp8_kv>(
+          to, source, params_.pages, key_rows(iteration), column, with_row_scales);
+    }
+  }
+
+  /// The first row of the work tile's K (0) or V (1).
+  static RAPT_INLINE void*& kv_address(int which) {
+    return ptx::shared_object<void*>(ptx::dynamic_shared() + kMap.kv_addresses + 8 * which);
+  }
+  RAPT_INLINE void keep_kv_addresses() const {
+    if (threadIdx.x < 2) {
+      const Strided& tensor = threadIdx.x == 0 ? params_.k.layout : params_.v.layout;
+      const Sequence& sequence = work_tile_.sequence;
+      kv_address(threadIdx.x) =
+          tensor.at<u16>(tensor.offset(sequence.batch, kv_head_, sequence.k_start));
+    }
+    __syncthreads();
   }
 
   /// If the operand is in fp8, waits for this thread's loads and converts them to 16 bits.
@@ -236,7 +271,10 @@ constexpr auto kForward = RAPT_CONFIG(ForwardConfig);
 extern "C" __global__ void __launch_bounds__(kForward.threads(), 1)
     rapt_portable_forward(const __grid_constant__ ForwardParams params) {
   constexpr u32 kOffset = kForward.shared_map().work_tile;
-  if (const WorkTile* work_tile = fetch_work_tile<kOffset>(params)) {
+  if constexpr (kForward.persistent) {
+    take_work_tiles<kOffset>(
+        params, [&](const WorkTile& work_tile) { Forward<kForward>(params, work_tile).run(); });
+  } else if (const WorkTile* work_tile = fetch_work_tile<kOffset>(params)) {
     Forward<kForward>(params, *work_tile).run();
   }
 }

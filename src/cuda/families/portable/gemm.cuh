@@ -104,7 +104,40 @@ struct WarpGemm {
         [&](Block& block, int k, int offset) { b_blocks.read(block, k, offset); });
   }
 
+  // These two have both operands in shared memory. They sum over the blocks of 16 that have any of
+  // the first `depth` indices, of at most `kDepth`. `row` and `column` are the first of the result.
+
+  template <int kDepth, int kCount, class A, class B>
+  static RAPT_INLINE void nn_up_to(int depth, float (&d)[1][kCount], const A& a, int row,
+                                   const B& b, int column) {
+    const auto a_blocks = a.template blocks<Quarters::down_first, false>(row);
+    add_up_to<kDepth>(
+        depth, d, [&](Block& block, int, int k) { a_blocks.read(block, 0, k); }, b, column);
+  }
+
+  template <int kDepth, int kFragments, int kCount, class A, class B>
+  static RAPT_INLINE void tn_up_to(int depth, float (&d)[kFragments][kCount], const A& a, int row,
+                                   const B& b, int column) {
+    const auto a_blocks = a.template blocks<Quarters::across_first, true>(0, row);
+    add_up_to<kDepth>(
+        depth, d,
+        [&](Block& block, int fragment, int k) { a_blocks.read(block, k, 16 * fragment); }, b,
+        column);
+  }
+
  private:
+  template <int kDepth, int kFragments, int kCount, class ReadA, class B>
+  static RAPT_INLINE void add_up_to(int depth, float (&d)[kFragments][kCount], ReadA read_a,
+                                    const B& b, int column) {
+    const auto b_blocks = b.template blocks<Quarters::down_first, true>(0, column);
+#pragma unroll
+    for (int first = 0; first < kDepth; first += 16) {
+      if (first > 0 && first >= depth) return;
+      add_segment<16, false>(d, first, read_a,
+                             [&](Block& block, int k, int n) { b_blocks.read(block, k, n); });
+    }
+  }
+
   template <int kDepth, bool kSwapped, int kFragments, int kCount, class ReadA, class ReadB>
   static RAPT_INLINE void add_segment(float (&d)[kFragments][kCount], int first_k, ReadA read_a,
                                       ReadB read_b) {

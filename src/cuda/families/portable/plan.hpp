@@ -12,6 +12,9 @@ struct Tiles {
   int keys;
 };
 
+/// For `Offer::title`. Says why no kernel of Hopper's has the problem.
+std::function<std::string()> title_for(const Request& request);
+
 Tiling tiling(const Problem& problem, int terms, int largest_chunk, Tiles tiles);
 
 TiledForward<ForwardConfig> forward_pass(const Request& request);

@@ -31,4 +31,14 @@ RAPT_INLINE const WorkTile* fetch_work_tile(const Params& params) {
   return &work_tile;
 }
 
+/// For a persistent CTA. Calls `work(work_tile)` until the counter has no work tile left.
+template <u32 kOffset, class Params, class Work>
+RAPT_INLINE void take_work_tiles(const Params& params, Work work) {
+#pragma unroll 1
+  while (const WorkTile* work_tile = fetch_work_tile<kOffset>(params)) {
+    work(*work_tile);
+    __syncthreads();
+  }
+}
+
 }  // namespace rapt::cuda::portable

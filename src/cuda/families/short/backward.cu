@@ -23,9 +23,6 @@ namespace rapt::cuda::short_keys {
 namespace {
 
 constexpr TileShape kScoreTile = kConfig.score_tile();
-static_assert(kConfig.scores.program.has_unit_derivative(), "a derivative would need registers");
-static_assert(kConfig.bias_sums == BiasSums::none || kChunk == kCount,
-              "a chunk that is skipped holds no dS");
 
 class Backward {
  public:
@@ -39,7 +36,7 @@ class Backward {
       Dk dk(warp_);
       Dv dv(warp_);
       const Sequence& sequence = work.first.sequence;
-      QueryTile tile{ptx::uniform(work.first.head), ptx::uniform(work.first.tile) * kWarpgroupRows};
+      QueryTile tile = work.first_queries();
       const int queries = ptx::uniform(sequence.q_rows);
       loader_.wait<kK>(number);
       loader_.wait<kV>(number);
@@ -49,13 +46,12 @@ class Backward {
         Scores ds = {};
         compute_p_and_ds(number, sequence, tile, ds);
         gradient_gemms(number, sequence, tile, left == 1, ds, dk, dv);
-        tile = tile.row + kWarpgroupRows < queries ? QueryTile{tile.head, tile.row + kWarpgroupRows}
-                                                   : QueryTile{tile.head + 1, 0};
+        tile = tile.next(queries);
       }
       store_dk_dv(work, dk, dv);
     });
     ptx::bulk_wait_group_read();
-    if constexpr (kConfig.bias_sums == BiasSums::in_registers) store_dbias();
+    if constexpr (kConfig.bias_sums == BiasSums::in_registers) store_dbias(params_, warp_, dbias_);
   }
 
  private:
@@ -94,14 +90,7 @@ class Backward {
 
     ptx::bulk_wait_group_read();  // The previous dK and dV have left the scratch tiles.
     __syncthreads();
-    const RowFactors rows[2] = {softmax.factors(0), softmax.factors(1)};
-    for_each_chunk(keys, [&](int first) {
-#pragma unroll
-      for (int j = 0; j < kChunk; ++j) {
-        const int i = first + j;
-        p[i] *= rows[half_of(i)].factor;
-        dp[i] = p[i] * (dp[i] - rows[half_of(i)].delta);
-      }
+    softmax.normalise(p, dp, [&](int first) {
       write_transposed<kScoreTile, 2 * kChunk>(
           ds_tile(), warp_.key() + 2 * first, warp_.row(),
           [&](int i) { return ptx::pack<kType>(dp[first + 2 * i], dp[first + 2 * i + 1]); });
@@ -232,20 +221,6 @@ class Backward {
           bias_sum_offset(warp_.key(), ptx::thread_here() % ptx::kWarpgroupThreads);
       const bool may_be_tiny = kType == Scalar::bfloat16 && are_all_tiny(__float_as_uint(ds[0]));
       add_atomically<4>(ds, may_be_tiny, [&](int i) { return own + bias_sum_offset(2 * i, 0); });
-    }
-  }
-
-  /// Writes the CTA's partial sum.
-  RAPT_INLINE void store_dbias() const {
-    const Sequence& shape = params_.schedule.shape;
-    float* const partial =
-        params_.bias_sums.at<float>(i64{blockIdx.x} * shape.q_rows * shape.k_rows);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int row = warp_.query(half_of(i));
-      const int column = warp_.key() + lane_column() + column_of(i);
-      ptx::st_global_if(row < shape.q_rows && column < shape.k_rows,
-                        partial + row * shape.k_rows + column, dbias_[i]);
     }
   }
 

@@ -26,8 +26,7 @@ struct GivenRow {
 
 /// Only backward has `scratch`, `dout`, `sums` and `given`.
 struct SharedMap {
-  static constexpr int kTableSize = 32;  ///< In work tiles: see loader.cuh.
-  static constexpr int kWorkTileBytes = 176;
+  static constexpr int kTableSize = 32;  ///< In work tiles: see work_table.cuh.
 
   u32 scratch, staging, q, dout, k, v, bias, table, sequences, barriers, sums, given, end;
 };
@@ -44,21 +43,28 @@ struct Tiling {
   int v_stages = 1;
   int q_stages = 1;
   bool varlen = false;
-  u8 padding[3] = {};
+  bool portable = false;  ///< With mma.sync and cp.async, and any four warps as a warpgroup.
+  u8 padding[2] = {};
 
   [[nodiscard]] static constexpr int queries() { return kWarpgroupRows; }
   [[nodiscard]] constexpr int keys() const { return tile_keys; }
   [[nodiscard]] constexpr int own_keys() const { return tile_keys / warpgroups; }
   [[nodiscard]] constexpr int threads() const { return 128 * warpgroups; }
 
-  [[nodiscard]] constexpr TileShape q_tile() const { return TileShape::of(queries(), head_dim); }
-  [[nodiscard]] constexpr TileShape k_tile() const { return TileShape::of(keys(), head_dim); }
-  [[nodiscard]] constexpr TileShape v_tile() const { return TileShape::of(keys(), value_dim); }
-  [[nodiscard]] constexpr TileShape dout_tile() const {
-    return TileShape::of(queries(), value_dim);
+  [[nodiscard]] constexpr int work_tile_bytes() const { return portable ? 64 : 176; }
+
+  /// If `portable`, the columns of every input's tile, so that dK and dV can share their code.
+  [[nodiscard]] constexpr int width() const { return round_up(max(head_dim, value_dim), 32); }
+  [[nodiscard]] constexpr TileShape tile(int rows, int dim) const {
+    return TileShape::of(rows, portable ? width() : dim);
   }
-  /// Backward has two. Each holds P or dS, and in the end dV or dK.
+  [[nodiscard]] constexpr TileShape q_tile() const { return tile(queries(), head_dim); }
+  [[nodiscard]] constexpr TileShape k_tile() const { return tile(keys(), head_dim); }
+  [[nodiscard]] constexpr TileShape v_tile() const { return tile(keys(), value_dim); }
+  [[nodiscard]] constexpr TileShape dout_tile() const { return tile(queries(), value_dim); }
+  /// Backward has two. Each holds P or dS, and on Hopper in the end dV or dK.
   [[nodiscard]] constexpr TileShape scratch_tile() const {
+    if (portable) return TileShape::of(queries(), round_up(keys(), 32));
     return TileShape::of(keys(), max(queries(), max(head_dim, value_dim)));
   }
   /// Each warpgroup has one.
@@ -80,13 +86,13 @@ struct Tiling {
   [[nodiscard]] constexpr SharedMap shared_map(bool backward) const {
     SharedCarver memory;
     return {.scratch = memory.tiles(backward ? 2 : 0, scratch_tile()),
-            .staging = memory.tiles(4, kStoreStaging),
+            .staging = memory.tiles(portable ? 0 : 4, kStoreStaging),
             .q = memory.tiles(q_stages, q_tile()),
             .dout = memory.tiles(backward ? q_stages : 0, dout_tile()),
             .k = memory.tiles(k_stages, k_tile()),
             .v = memory.tiles(v_stages, v_tile()),
             .bias = memory.tiles(warpgroups, bias_tile()),
-            .table = memory.bytes(SharedMap::kTableSize * SharedMap::kWorkTileBytes),
+            .table = memory.bytes(SharedMap::kTableSize * work_tile_bytes()),
             .sequences = memory.bytes(sizeof(Range)),
             .barriers = memory.bytes(8 * (q_stages + k_stages + v_stages + 1)),
             .sums = memory.bytes(warpgroups > 1 ? warpgroups * queries() * sizeof(RowSums) : 0),
@@ -100,10 +106,15 @@ struct ForwardConfig : Tiling {
   static constexpr const char* kEntry = "rapt_short_forward";
   static constexpr bool kBackward = false;
 
-  /// Padded so that no more than `blocks_per_sm` CTAs fit an SM. More would lower the bandwidth.
+  /// On Hopper, padded so that only `blocks_per_sm` CTAs fit an SM. More would lower the bandwidth.
   [[nodiscard]] constexpr int shared_bytes() const {
-    return max<int>(shared_map(kBackward).end, 228 * 1024 / (blocks_per_sm + 1));
+    return max<int>(shared_map(kBackward).end, portable ? 0 : 228 * 1024 / (blocks_per_sm + 1));
   }
+};
+
+struct PortableForwardConfig : ForwardConfig {
+  static constexpr const char* kSource = "cuda/families/short/portable_forward.cu";
+  static constexpr const char* kEntry = "rapt_portable_short_forward";
 };
 
 /// How the gradient of a bias is summed over the work tiles that share it.
@@ -115,6 +126,12 @@ enum class BiasSums : u8 {
 
 /// Where, in a query tile's sums in L2, a thread of a warpgroup has the four registers with `key`.
 constexpr int bias_sum_offset(int key, int thread) { return (key / 8 * 128 + thread) * 4; }
+
+/// A warp's tile of dK or dV.
+struct WarpShare {
+  int keys = 0;
+  int columns = 0;
+};
 
 struct BackwardConfig : Tiling {
   static constexpr const char* kSource = "cuda/families/short/backward.cu";
@@ -128,6 +145,23 @@ struct BackwardConfig : Tiling {
   /// P or dS, transposed: it has a row for each key.
   [[nodiscard]] constexpr TileShape score_tile() const { return TileShape::of(keys(), queries()); }
   [[nodiscard]] constexpr int shared_bytes() const { return shared_map(kBackward).end; }
+
+  /// If `portable`: the squarest of whole 16 x 16 blocks with which half of the warps cover a
+  /// gradient. It is empty if there is none.
+  [[nodiscard]] constexpr WarpShare key_gradient_share() const {
+    WarpShare best;
+    for (int down = 1, across = 2 * warpgroups; across > 0; down *= 2, across /= 2) {
+      if (keys() % (16 * down) != 0 || width() % (16 * across) != 0) continue;
+      const WarpShare share{keys() / down, width() / across};
+      if (best.keys == 0 || share.keys + share.columns <= best.keys + best.columns) best = share;
+    }
+    return best;
+  }
+};
+
+struct PortableBackwardConfig : BackwardConfig {
+  static constexpr const char* kSource = "cuda/families/short/portable_backward.cu";
+  static constexpr const char* kEntry = "rapt_portable_short_backward";
 };
 
 struct Params : MainloopParams {
@@ -165,6 +199,10 @@ struct KeyPartials {
 
   [[nodiscard]] constexpr float* partial(int split) const {
     return data + split * shape.elements();
+  }
+  [[nodiscard]] constexpr float* row(int split, const Sequence& sequence, int head, int key) const {
+    const i64 matrix = i64{sequence.index} * shape.heads + head;
+    return partial(split) + (matrix * shape.rows + key) * shape.columns;
   }
   [[nodiscard]] constexpr u32 vectors() const { return shape.elements() / 8; }
 };

@@ -1,6 +1,7 @@
-// Hopper's kernels for sequences whose keys all fit one tile.
+// The kernels for sequences whose keys all fit one tile.
 
 #include "cuda/attention/schedules.hpp"
+#include "cuda/families/portable/plan.hpp"
 #include "cuda/families/short/plan.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
 #include "cuda/plan/work.hpp"
@@ -42,6 +43,11 @@ void finish_bias_gradient(Call& call, const Problem& problem, const ShortPass<Ba
                    .shape = shape});
 }
 
+/// In place of a configuration, binds the inputs with no tensor maps.
+struct Unmapped {
+  const ScoreOptions& scores;
+};
+
 template <class Config>
 struct Pass : ShortPass<Config> {
   std::optional<LengthLimits> only;
@@ -50,7 +56,11 @@ struct Pass : ShortPass<Config> {
   template <class Params>
   [[nodiscard]] Params common_params(const ForwardCall& forward) const {
     Params params{};
-    forward.inputs.bind(this->kernel, params);
+    if (this->kernel.portable) {
+      forward.inputs.bind(Unmapped{this->kernel.scores}, params);
+    } else {
+      forward.inputs.bind(this->kernel, params);
+    }
     params.schedule = this->schedule;
     params.schedule.shape = Schedules(forward).common_sequence();
     params.grid = this->grid;
@@ -58,6 +68,12 @@ struct Pass : ShortPass<Config> {
     params.batch = forward.operands.batch;
     params.limits = only.value_or(LengthLimits{});
     return params;
+  }
+
+  template <class PortableConfig>
+  void launch_main(Call& call, auto& params) const {
+    if (!this->kernel.portable) return call.launch(this->kernel, params, this->grid.blocks());
+    call.launch(PortableConfig{this->kernel}, params, this->grid.blocks());
   }
 
   void launch(const ForwardCall& forward) const {
@@ -68,7 +84,7 @@ struct Pass : ShortPass<Config> {
       params.results.stats = {};
       params.results.residual = forward.operands.residual;
     }
-    forward.call.launch(this->kernel, params, this->grid.blocks());
+    launch_main<PortableForwardConfig>(forward.call, params);
   }
 
   void launch(const BackwardCall& backward) const {
@@ -93,11 +109,13 @@ struct Pass : ShortPass<Config> {
     } else {
       params.dk.layout = gradients.dk;
       params.dv.layout = gradients.dv;
+    }
+    if (!kernel.split && !kernel.portable) {
       map_source(call, params.dk, kernel.head_dim, kernel.k_tile());
       map_source(call, params.dv, kernel.value_dim, kernel.v_tile());
     }
     params.bias_sums = take_bias_sums(call, problem, *this);
-    call.launch(kernel, params, this->grid.blocks());
+    launch_main<PortableBackwardConfig>(call, params);
     if (kernel.split) {
       call.launch(SumSplitsConfig{problem.type},
                   SumSplitsParams{{params.dk_partials, params.dv_partials}, splits},
@@ -132,7 +150,8 @@ std::optional<AnOffer> offer_for(const Request& request) {
   const ShortChoice choice = choose_short(request.problem, request.limits);
   const auto& plan = choice.*kPass;
   if (!plan) return {};
-  AnOffer offer(0.5, Pass<decltype(plan->kernel)>{*plan, choice.only, choice.saves}, hopper::title);
+  AnOffer offer(0.5, Pass<decltype(plan->kernel)>{*plan, choice.only, choice.saves},
+                plan->kernel.portable ? portable::title_for(request) : hopper::title);
   if (choice.only) offer.only = {.lengths = *choice.only};
   offer.reads_saved = choice.saves;
   return offer;

@@ -4,6 +4,7 @@
 // N dimension, so a warpgroup can have any multiple of 8 of them, not only of 64.
 #pragma once
 
+#include "cuda/families/short/loader.cuh"
 #include "cuda/families/short/warp_tile.cuh"
 
 namespace rapt::cuda::short_keys {

@@ -1,16 +1,12 @@
-// The tile scheduler and the TMA pipelines of the kernels for short sequences.
-//
-// The schedule is static. Neighbouring CTAs read the heads of the same rows at about the same time,
-// which suits DRAM. Warp 0 looks up 16 work tiles at a time, a lane for each, and leaves their TMA
-// coordinates in a table in shared memory. That is cheap even for work tiles of one iteration.
+// The TMA pipelines of the kernels for short sequences on Hopper. The table of work tiles also has
+// their TMA coordinates.
 //
 // There is no producer warp. Q, dO, K, V and a tiled bias each have a pipeline, which one computing
 // warp fills. A stage has a full barrier but no empty barrier: the kernels synchronise the CTA in
 // every iteration anyway, and then refill the stages that they are done with.
 #pragma once
 
-#include "cuda/families/short/config.hpp"
-#include "cuda/families/short/varlen.cuh"
+#include "cuda/families/short/work_table.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
@@ -22,20 +18,10 @@ using hopper::Operand;
 using hopper::Over;
 using Place = hopper::MappedRows::Place;
 
-enum Tensor : int { kQ, kK, kV, kBias, kDout, kDk, kDv };
-
 /// The TMA coordinates of a work tile's next tile of one tensor.
 struct alignas(16) Transfer {
   Place place;
   int tiles;  ///< Still to be loaded.
-};
-
-/// A work tile: one load of K and V, and a tile of 64 queries in each iteration. After a head's
-/// last tile of queries comes the first of the next head.
-struct alignas(16) Work {
-  WorkTile first;  ///< The head and the tile of queries of iteration 0.
-  int split;       ///< Among the work tiles that have these keys.
-  int iterations;  ///< 0 after the CTA's last work tile.
 };
 
 struct ForwardWork : Work {
@@ -47,19 +33,20 @@ struct BackwardWork : Work {
   Transfer transfers[kDv + 1];
 };
 
-/// The same parameter, to be read only once `late` is known. ptxas 13.0 otherwise keeps the strides
-/// of every tensor in registers throughout, and spills.
-template <class Parameter>
-RAPT_INLINE const Parameter& reread(const Parameter& parameter, int late) {
-  return (&parameter)[ptx::zero_after(__int_as_float(late))];
-}
-
 /// Work tiles and iterations are each numbered from 0, in the order in which the CTA does them.
 template <auto kConfig, class Params, class Work>
-class Loader {
+class Loader : public WorkTable<kConfig, Params, Work, Loader<kConfig, Params, Work>> {
+  using Table = WorkTable<kConfig, Params, Work, Loader>;
+  using Table::base_;
+  using Table::params_;
+  using Table::warp_;
+  friend Table;
+
  public:
+  using Table::work_at;
+
   /// The whole CTA calls it. It starts the first loads.
-  explicit RAPT_INLINE Loader(const Params& params) : params_(params) {
+  explicit RAPT_INLINE Loader(const Params& params) : Table(params) {
     if (threadIdx.x == ptx::kWarpThreads) {
       for (u32 stage = 0; stage < kQStages; ++stage) {
         ptx::mbarrier_init(full<kQ>(stage), kConfig.kBackward ? 2 : 1);
@@ -73,15 +60,10 @@ class Loader {
     }
     if constexpr (kConfig.varlen) {
       ptx::follow_previous_kernel();
-      const u32 heads = params.schedule.heads;
-      const bool any = find_own_sequences(params.batch, params.grid, heads, sequences());
-      if (!any && threadIdx.x == 0) sequences() = {};
-      __syncwarp();
     } else if (params.scores.sinks.present) {
       ptx::wait_for_previous_kernel();  // Without sinks, a look-up reads no global memory.
     }
-    if (warp_ == 0) look_up(0, kTableSize);
-    __syncthreads();
+    Table::fill_table();
 
     if (blockIdx.x < params.prefetching_blocks) {
       // The previous kernel may still be writing these. A prefetch is safe, since writes go to L2.
@@ -106,22 +88,6 @@ class Loader {
   /// the first to run out of queries. dK and dV go with K and V, and the bias with V.
   [[nodiscard]] RAPT_INLINE bool issues(Tensor tensor) const {
     return warp_ == 4 * kConfig.warpgroups - 1 - (tensor > kV ? tensor - 1 : tensor);
-  }
-
-  [[nodiscard]] RAPT_INLINE Work& work_at(u32 number) const {
-    return ptx::shared_object<Work>(base_ + kMap.table + number % kTableSize * sizeof(Work));
-  }
-
-  /// Calls `visit(number, work)` for each work tile. It must synchronise the CTA at least once.
-  template <class Visit>
-  RAPT_INLINE void for_each_work_tile(Visit visit) {
-    constexpr u32 kHalf = kTableSize / 2;
-#pragma unroll 1
-    for (u32 number = 0; ptx::uniform(work_at(number).iterations) > 0; ++number) {
-      // All warps have reached the previous work tile, so the table's other half is free.
-      if (warp_ == 0 && number % kHalf == 1 && number > kHalf) look_up(number - 1 + kHalf, kHalf);
-      visit(number, work_at(number));
-    }
   }
 
   /// The tile of a work tile (K, V) or of an iteration (Q, dO), in shared memory.
@@ -169,16 +135,14 @@ class Loader {
   }
 
  private:
-  static constexpr SharedMap kMap = kConfig.shared_map(kConfig.kBackward);
-  static constexpr u32 kTableSize = SharedMap::kTableSize;
+  static constexpr SharedMap kMap = Table::kMap;
   static constexpr int kKStages = kConfig.k_stages;
   static constexpr int kVStages = kConfig.v_stages;
   static constexpr int kQStages = kConfig.q_stages;
   static constexpr TileShape kBiasTile = kConfig.bias_tile();
   static constexpr bool kTiledBias = kBiasTile.bytes() > 0;
   static constexpr int kMaxStages = max(max(kKStages, kVStages), kQStages);
-  static_assert(kMaxStages < kTableSize / 4, "loads must stay within the table");
-  static_assert(sizeof(Work) <= SharedMap::kWorkTileBytes);
+  static_assert(kMaxStages < Table::kTableSize / 4, "loads must stay within the table");
 
   struct Pipeline {
     TileShape tile;
@@ -197,60 +161,12 @@ class Loader {
     return kPipelines[tensor];
   }
 
-  /// One warp fills in `count` entries of the table, from `number` on.
-  RAPT_INLINE void look_up(u32 number, u32 count) const {
-    const u32 lane = ptx::lane_here();
-    if constexpr (!kConfig.varlen) {
-      const StaticSchedule& grid = params_.grid;
-      const i64 index = grid.first(blockIdx.x) + i64{number + lane} * grid.stride(blockIdx.x);
-      WorkTile first{params_.schedule.shape};
-      const bool exists =
-          find_work_tile(params_.schedule, index < grid.end(blockIdx.x) ? index : ~0U, first);
-      if (lane < count) complete(work_at(number + lane), first, exists);
-    } else {
-      // Each lane reads a sequence, and the short ones are compacted into the table.
-      Range left = sequences();
-#pragma unroll 1
-      for (u32 filled = 0; filled < count;) {
-        const bool exists = static_cast<int>(lane) < left.size();
-        const Sequence sequence = read_sequence(params_.batch, exists ? left.begin + lane : 0);
-        const bool listed = !exists || params_.limits.hold(sequence);
-        const u32 lanes = ptx::ballot(listed);
-        const u32 place = filled + __popc(lanes & ((1U << lane) - 1));
-        const int head = blockIdx.x % params_.schedule.heads;
-        if (listed && place < count) complete(work_at(number + place), {sequence, head, 0}, exists);
-        left.begin += __popc(ptx::ballot(place < count));
-        filled += __popc(lanes);
-      }
-      __syncwarp();
-      sequences() = left;
-    }
-    __syncwarp();
-  }
-
-  /// Fills in an entry from the schedule's head and tile. Backward sums dK and dV over the query
-  /// heads of a KV head, so its work tiles take them all.
   RAPT_INLINE void complete(Work& work, WorkTile first, bool exists) const {
     const Params& params = reread(params_, first.head);
     const Sequence& sequence = first.sequence;
-    const u32 heads = kConfig.kBackward ? params.group : 1;
-    const u32 query_tiles = ceil_div<u32>(sequence.q_rows, kWarpgroupRows);
     const int kv_head =
         kConfig.kBackward ? first.head : first.head / static_cast<u32>(params.group);
-    const u32 split = first.tile;
-    u32 iterations = query_tiles * heads;
-    first.head *= heads;
-    if (!kConfig.varlen && params.schedule.tiles > 1) {
-      const u32 each = iterations / params.schedule.tiles;
-      const u32 longer = iterations - each * params.schedule.tiles;
-      const u32 begin = split * each + min(split, longer);
-      iterations = each + (split < longer ? 1 : 0);
-      first.head += begin / query_tiles;
-      first.tile = begin % query_tiles;
-    }
-    work.first = first;
-    work.split = split;
-    work.iterations = iterations = exists ? iterations : 0;
+    const u32 iterations = Table::assign(work, params, first, exists);
 
     const auto of_queries = [&](Tensor tensor, const Source& source) {
       Place place = head_of(tensor, source, sequence, first.head);
@@ -329,10 +245,6 @@ class Loader {
     __syncwarp();
   }
 
-  /// In a varlen batch: the CTA's sequences that it has yet to look up.
-  [[nodiscard]] RAPT_INLINE Range& sequences() const {
-    return ptx::shared_object<Range>(base_ + kMap.sequences);
-  }
   [[nodiscard]] RAPT_INLINE u32 barrier(u32 index) const {
     return base_ + kMap.barriers + index * ptx::kBarrierBytes;
   }
@@ -342,9 +254,6 @@ class Loader {
     return barrier(kPipeline.first_barrier + number % kPipeline.stages);
   }
 
-  const Params& params_;
-  u32 base_ = ptx::dynamic_shared();
-  int warp_ = ptx::warp();
   u32 loading_ = 0;  ///< The work tile whose queries are loaded next.
 };
 

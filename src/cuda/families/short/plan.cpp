@@ -5,17 +5,23 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <vector>
 
 #include "cuda/plan/hopper_tiles.hpp"
 #include "cuda/plan/static_schedule.hpp"
+#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::short_keys {
 namespace {
 
 /// 208 is the most for which backward has the registers.
 constexpr std::array kTileKeys{32, 64, 96, 128, 160, 208, 256};
+/// With mma.sync the tiles that are no multiples of 32 suit only some problems.
+constexpr std::array kPortableTileKeys{32, 64, 96, 128, 160, 224};
+constexpr std::array kFinePortableTileKeys{32, 64, 80, 96, 128, 160, 208};
 constexpr int kWidestHead = 256;
+constexpr int kWidestPortableHead = 128;
 constexpr int kMaxRegisters = 255;
 
 bool has_rows(const std::optional<BiasSpec>& bias) { return bias && bias->shape.rows > 1; }
@@ -59,6 +65,7 @@ std::optional<BiasSums> bias_sums_for(const Tiling& tiling, const Problem& probl
   if (tiling.has_resident_bias() && std::ranges::all_of(gradients, follows_ctas)) {
     return BiasSums::in_registers;
   }
+  if (tiling.portable) return {};  // Few of these GPUs add more than one float at a time in L2.
   // The sums are whole matrices in fp32, so they have to be far fewer than those of the scores.
   constexpr int kMinReuse = 4;
   const Shape& bias = gradients.front();
@@ -79,6 +86,13 @@ int typical_keys(const Problem& problem) {
   return mean > kLongestMean ? kMaxRows : std::min({problem.k.rows, mean * 3 / 2, 128});
 }
 
+std::span<const int> tile_sizes(const Problem& problem, bool portable) {
+  if (!portable) return kTileKeys;
+  const bool fine = !problem.varlen() && !problem.mask && !problem.dropout &&
+                    round_up(widest_head(problem), 32) % 64 == 0;
+  return fine ? std::span<const int>(kFinePortableTileKeys) : kPortableTileKeys;
+}
+
 /// The registers that the options need, on top of the fragments.
 int option_registers(const Tiling& tiling) {
   const ScoreOptions& scores = tiling.scores;
@@ -96,11 +110,19 @@ int option_registers(const Tiling& tiling) {
 
 int registers_of(const ForwardConfig& config) {
   const int keys = config.keys();
-  return std::max(keys / 2, keys / 4 + config.value_dim / 2) + 44 + option_registers(config);
+  return std::max(keys / 2, keys / 4 + config.value_dim / 2) +
+         (config.portable ? integer_setting("RAPT_X_SHORT_FORWARD_REGISTERS", "", 56) : 44) +
+         option_registers(config);
 }
 
 int registers_of(const BackwardConfig& config) {
   const int keys = config.own_keys();
+  if (config.portable) {
+    const int width = config.width() / config.warpgroups;
+    return std::max(keys, width / 2) + config.keys() * width / 64 +
+           (config.bias_sums == BiasSums::in_registers ? keys / 2 : 0) + 44 +
+           option_registers(config);
+  }
   const int sums = ceil_div(config.head_dim, 64) + ceil_div(config.value_dim, 64) +
                    (config.bias_sums == BiasSums::in_registers ? 1 : 0);
   return std::max(keys, config.head_dim / 2) + sums * keys / 2 + 36 + option_registers(config);
@@ -116,17 +138,24 @@ bool fill_sm(Config& config, int max_blocks, const DeviceLimits& limits) {
   if (registers > kMaxRegisters) return false;
   config.blocks_per_sm = std::min(65536 / config.threads() / round_up(registers, 8), max_blocks);
   config.k_stages = config.v_stages = 1;
-  config.q_stages = Config::kBackward ? 2 : 1;
+  config.q_stages = Config::kBackward && !config.portable ? 2 : 1;
   while (!fits()) {
     if (--config.blocks_per_sm == 0) return false;
   }
-  // Forward has enough CTAs to hide its loads, and with more in flight the memory gets slower.
-  if (Config::kBackward || config.blocks_per_sm < 3) {
-    for (int* const stages : {&config.k_stages, &config.v_stages, &config.q_stages}) {
-      if (stages == &config.q_stages && Config::kBackward && config.warpgroups == 1) continue;
+  const auto deepen = [&](std::initializer_list<int*> pipelines) {
+    for (int* const stages : pipelines) {
       ++*stages;
       if (!fits()) --*stages;
     }
+  };
+  if (config.portable) {
+    if (Config::kBackward) deepen({&config.q_stages});
+    if (Config::kBackward && integer_setting("RAPT_X_SHORT_KV_STAGES", "", 2) == 2)
+      deepen({&config.k_stages, &config.v_stages});
+  } else if (Config::kBackward || config.blocks_per_sm < 3) {
+    // Forward has enough CTAs to hide its loads, and with more in flight the memory gets slower.
+    deepen({&config.k_stages, &config.v_stages});
+    if (!Config::kBackward || config.warpgroups > 1) deepen({&config.q_stages});
   }
   return true;
 }
@@ -202,6 +231,7 @@ std::optional<ShortPass<ForwardConfig>> plan_forward(const Tiling& tiling, const
   ForwardConfig config{tiling};
   // A CTA alone on its SM would leave the memory idle while it computes.
   if (!fill_sm(config, 6, limits) || config.blocks_per_sm < 2) return {};
+  if (config.portable && config.width() <= 64) return schedule_pass(config, problem, limits);
   // With many scores it takes three CTAs to beat the general kernel, if there is work for that.
   const bool has_several_tiles = mean_rows(problem, problem.q) > kWarpgroupRows;
   const i64 query_tiles =
@@ -235,16 +265,18 @@ std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, con
     if (has_bits && config.own_keys() % kBlockSide != 0) return {};
     if (!fill_sm(config, kMaxBlocks, limits)) return {};
   }
+  if (config.portable && config.key_gradient_share().keys == 0) return {};
   ShortPass<BackwardConfig> pass = schedule_pass(config, problem, limits);
   pass.kernel.split = pass.schedule.tiles > 1;
   return pass;
 }
 
-bool is_candidate(const Problem& problem, const DeviceLimits& limits) {
+bool is_candidate(const Problem& problem, bool portable) {
+  if (portable && integer_setting("RAPT_X_SHORT", "", 1) == 0) return false;
   // In deterministic mode a sequence's bits must not depend on the size of its tensors.
-  return hopper::runs_on(limits) && bytes_of(problem.type) == 2 &&
-         problem.kv_type == problem.type && !problem.paging && !problem.deterministic &&
-         widest_head(problem) <= kWidestHead &&
+  return bytes_of(problem.type) == 2 && problem.kv_type == problem.type && !problem.paging &&
+         !problem.deterministic &&
+         widest_head(problem) <= (portable ? kWidestPortableHead : kWidestHead) &&
          std::min({problem.sequences(), problem.heads, problem.q.rows, problem.k.rows,
                    problem.head_dim, problem.value_dim}) > 0;
 }
@@ -252,10 +284,13 @@ bool is_candidate(const Problem& problem, const DeviceLimits& limits) {
 }  // namespace
 
 ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
+  const bool portable = !hopper::runs_on(limits);
   // These kernels do not mask the queries past the end, where a custom function may give NaN.
-  if (!is_candidate(problem, limits) || problem.program.is_custom || problem.sparse_mask) return {};
-  const auto* const keys = std::ranges::lower_bound(kTileKeys, typical_keys(problem));
-  if (keys == kTileKeys.end()) return {};
+  if (!is_candidate(problem, portable) || problem.program.is_custom || problem.sparse_mask)
+    return {};
+  const std::span sizes = tile_sizes(problem, portable);
+  const auto keys = std::ranges::lower_bound(sizes, typical_keys(problem));
+  if (keys == sizes.end()) return {};
 
   ShortChoice choice;
   if (problem.varlen()) {
@@ -272,7 +307,8 @@ ShortChoice choose_short(const Problem& problem, const DeviceLimits& limits) {
       .head_dim = padded_columns(problem.head_dim),
       .value_dim = padded_columns(problem.value_dim),
       .tile_keys = *keys,
-      .varlen = problem.varlen()};
+      .varlen = problem.varlen(),
+      .portable = portable};
   if (tiling.has_resident_bias() && !resident) return {};
   choice.forward = plan_forward(tiling, problem, limits);
   if (!problem.training) return choice;

@@ -1,4 +1,4 @@
-// Recomputes the softmax in the backward kernel, from whole rows of scores.
+// Recomputes the softmax in the backward kernels, from whole rows of scores.
 //
 // Each warpgroup sums over its own keys. If there are two, they exchange their sums in shared
 // memory and combine them. They cannot use `Combiner`, whose factors are for a rounded row maximum.
@@ -6,6 +6,7 @@
 
 #include "cuda/families/short/warp_tile.cuh"
 #include "cuda/kernels/tiles/residual.cuh"
+#include "cuda/kernels/tiles/row_stats.cuh"
 
 namespace rapt::cuda::short_keys {
 
@@ -64,7 +65,7 @@ RAPT_INLINE void read_given_rows(const BackwardParams& params, const Sequence& s
   __syncwarp();
 }
 
-/// A lane's two rows. Call `exponentiate` and `sum_dp`, synchronise the CTA, then call `factors`.
+/// A lane's two rows. Call `exponentiate` and `sum_dp`, synchronise the CTA, then `normalise`.
 class RowSoftmax {
  public:
   /// `keys` are those that the sequence has from the warp's first on.
@@ -92,6 +93,22 @@ class RowSoftmax {
     }
   }
 
+  /// Leaves P in `p` and dS in `dp`. Calls `done(first register)` after each chunk.
+  template <class Done>
+  RAPT_INLINE void normalise(Scores& p, Scores& dp, Done done) const {
+    const RowFactors rows[2] = {factors(0), factors(1)};
+    for_each_chunk(keys_, [&](int first) {
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) {
+        const int i = first + j;
+        p[i] *= rows[half_of(i)].factor;
+        dp[i] = p[i] * (dp[i] - rows[half_of(i)].delta);
+      }
+      done(first);
+    });
+  }
+
+ private:
   [[nodiscard]] RAPT_INLINE RowFactors factors(int half) const {
     const RowSums& own = sums_[half];
     RowSums all = own;
@@ -120,7 +137,6 @@ class RowSoftmax {
     return all.sum == 0 ? RowFactors{0, 0} : row;
   }
 
- private:
   /// A row that sees nothing has no maximum to subtract.
   [[nodiscard]] RAPT_INLINE float exp_below(float score, float max) const {
     return ptx::ex2((score - (max == -kInfinity ? 0 : max)) * params_.scores.scale_log2);

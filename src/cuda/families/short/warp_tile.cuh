@@ -1,8 +1,8 @@
-// The backward kernel's configuration, and which of an iteration's scores a warp holds.
+// A backward kernel's configuration, and which of an iteration's scores a warp holds.
 #pragma once
 
-#include "cuda/families/short/loader.cuh"
 #include "cuda/families/short/scorer.cuh"
+#include "cuda/families/short/work_table.cuh"
 
 namespace rapt::cuda::short_keys {
 
@@ -16,14 +16,12 @@ inline constexpr int kCount = kKeys / 2;  ///< Of registers in a fragment.
 /// those past the last key are skipped.
 inline constexpr int kChunk = kConfig.varlen && kCount % 16 == 0 ? 16 : kCount;
 
+static_assert(kConfig.scores.program.has_unit_derivative(), "a derivative would need registers");
+static_assert(kConfig.bias_sums == BiasSums::none || kChunk == kCount,
+              "a chunk that is skipped holds no dS");
+
 /// May have more than `kCount` registers, to make whole blocks of mask bits.
 using Scores = Scorer<kTiling>::Scores;
-
-/// Where an iteration's queries lie.
-struct QueryTile {
-  int head;
-  int row;
-};
 
 /// The warpgroups divide the keys, and the warps of each divide the 64 queries.
 struct WarpTile {
@@ -55,6 +53,20 @@ RAPT_INLINE void for_each_register(int keys, Visit visit) {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) visit(first + i);
   });
+}
+
+/// Writes the CTA's partial sum, for `BiasSums::in_registers`.
+RAPT_INLINE void store_dbias(const BackwardParams& params, WarpTile warp,
+                             const float (&dbias)[kCount]) {
+  const Sequence& shape = params.schedule.shape;
+  float* const partial = params.bias_sums.at<float>(i64{blockIdx.x} * shape.q_rows * shape.k_rows);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int row = warp.query(half_of(i));
+    const int column = warp.key() + lane_column() + column_of(i);
+    ptx::st_global_if(row < shape.q_rows && column < shape.k_rows,
+                      partial + row * shape.k_rows + column, dbias[i]);
+  }
 }
 
 }  // namespace rapt::cuda::short_keys

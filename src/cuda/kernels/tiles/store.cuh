@@ -82,6 +82,52 @@ RAPT_INLINE void store_words(const RowSpan& to, Unstaged /*staging*/, Word word)
   }
 }
 
+/// The four lanes of a row transpose their words, so that each stores 16 bytes, and the row whole
+/// sectors. It needs neither shared memory nor stmatrix.
+struct ByShuffles {};
+
+template <int kWords, class Word>
+RAPT_INLINE void store_words(const RowSpan& to, ByShuffles /*staging*/, Word word) {
+  const int lane = ptx::lane_here();
+#pragma unroll
+  for (int first = 0; first < kWords; first += 4) {
+    // Of eight words, one store takes those of the upper row and the next those of the lower.
+    const bool one_row = first / 8 * 8 + 8 <= kWords;
+    const auto index = [&](int j) {
+      return one_row ? first / 8 * 8 + 2 * j + first / 4 % 2 : first + j;
+    };
+    ptx::Words chunk;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) chunk.word[j] = index(j) < kWords ? word(index(j)) : 0;
+#pragma unroll
+    for (int bit = 1; bit < 4; bit *= 2) {
+      const bool upper = (lane & bit) != 0;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if ((j & bit) != 0) continue;
+        const u32 low = chunk.word[j];
+        const u32 high = chunk.word[j + bit];
+        const u32 received = ptx::shfl_xor(upper ? low : high, bit);
+        chunk.word[j] = upper ? received : low;
+        chunk.word[j + bit] = upper ? high : received;
+      }
+    }
+    const int row = lane_row(lane) + 8 * (one_row ? first / 4 % 2 : lane % 2);
+    const int byte = 16 * (one_row ? first / 8 * 4 + lane % 4 : first / 2 + lane % 4 / 2);
+    ptx::st_global_v4_if(row < to.rows && byte < to.bytes, to.data + row * to.pitch + byte, chunk);
+  }
+}
+
+/// One of those two ways.
+template <bool kShuffles>
+constexpr auto staging() {
+  if constexpr (kShuffles) {
+    return ByShuffles{};
+  } else {
+    return Unstaged{};
+  }
+}
+
 /// Stores `values` times `factor`, rounded to `kType`.
 template <Scalar kType, class Staging, int kCount>
 RAPT_INLINE void store_fragment(const RowSpan& to, Staging staging, const float (&values)[kCount],

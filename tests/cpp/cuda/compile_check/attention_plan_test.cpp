@@ -83,6 +83,13 @@ TEST(AttentionPlan, FitsEveryCardAtEveryHeadSize) {
   }
 }
 
+TEST(AttentionPlan, TilesABiasWithoutTma) {
+  for (const char* card : {"sm_80", "sm_86"}) {
+    // Only a tiled bias needs a copy whose rows are aligned.
+    EXPECT_THAT(explain("d=64 q=1001 bias", cards().at(card)), HasSubstr("rapt_copy")) << card;
+  }
+}
+
 TEST(AttentionPlan, NamesTheLimitWhenNothingFits) {
   for (auto [card, limits] : all_limits()) {
     limits.shared_bytes = 1024;

@@ -40,7 +40,19 @@ TEST(ShortPlan, LeavesOtherProblemsAlone) {
     const ShortChoice choice = planned(std::string("batch=64 d=64 ") + line);
     EXPECT_FALSE(choice.forward || choice.backward) << line;
   }
-  EXPECT_FALSE(planned("batch=64 d=64 q=64", "sm_80").forward);
+  EXPECT_FALSE(planned("batch=64 d=256 q=32", "sm_80").forward);
+}
+
+TEST(ShortPlan, TakesOneLaunchEachWayWithoutWgmmaToo) {
+  for (const char* card : {"sm_80", "sm_86"}) {
+    for (const std::string line :
+         {"d=64 q=128", "d=64 q=77", "d=32 q=49 dropout", "d=32 q=197", "d=128 q=60 causal"}) {
+      const auto kernels = kernels_of("batch=64 " + line, cards().at(card));
+      ASSERT_EQ(kernels.size(), 2) << card << ": " << line;
+      EXPECT_STREQ(kernels[1].spec().entry, "rapt_portable_short_backward") << card << ": " << line;
+    }
+  }
+  EXPECT_TRUE(planned("batch=64 d=64 q=197", "sm_80").backward);
 }
 
 TEST(ShortPlan, SavesWheneverSomeBackwardWouldReadIt) {
