@@ -25,6 +25,7 @@ def entry(shape):
         "shortest=9 causal",
         "window=40 bias",
         "mask=padding dropout=0.1",
+        "mask=keys bias bias_dtype=float32",
         "mask=documents inference",
     ],
 )

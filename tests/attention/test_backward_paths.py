@@ -1,6 +1,8 @@
 """Paths of Hopper's backward pass that only large or wide problems take."""
 
-from cases import FP16, Case, check, over, plan_of, random_dout, require_same, run
+import pytest
+import torch
+from cases import FP16, FP32, Case, check, over, plan_of, random_dout, require_same, run
 
 MANY = dict(b=40, h=8, hk=4, sq=410, sk=570)
 
@@ -39,3 +41,49 @@ def test_huge_scores_in_some_tiles_of_queries(case, gpu):
     arguments = case.arguments(gpu)
     arguments["q"].detach()[:, [70, -1]] *= 100
     check(arguments)
+
+
+SHARED = Case(b=96, sq=300, sk=380, d=32, bias="hqk")
+SUMS_BIAS = "also sums a bias's gradient"
+
+
+@over(
+    [
+        SHARED,
+        SHARED.but(sq=333, sk=571, causal=True, bias_dtype=FP32),
+        SHARED.but(bias_dtype=FP32, mask="bk", layout="bhsd"),
+        SHARED.but(d=64, dtype=FP16),
+        SHARED.but(outer=2, b=25, h=4, hk=2, bias="oqk", mask="qk"),
+        SHARED.but(b=3, h=32, hk=1, bias="bqk", bias_dtype=FP32),  # The queries are split.
+        SHARED.but(bias="bk", bias2="hqk", dropout_p=0.1),
+    ]
+)
+def test_a_shared_bias_is_summed_in_the_main_kernel(case, gpu):
+    arguments = case.arguments(gpu)
+    assert SUMS_BIAS in plan_of(arguments)
+    assert SUMS_BIAS not in plan_of(arguments | dict(deterministic=True))
+    check(arguments)
+
+
+@pytest.mark.parametrize("d", [32, 64])
+def test_a_summed_bias_gradient_keeps_subnormal_terms(d, gpu):
+    """Every other sequence adds only zeros, which must not flush the sums either."""
+    arguments = SHARED.but(d=d, bias_dtype=FP32).arguments(gpu)
+    assert SUMS_BIAS in plan_of(arguments)
+    dout = (random_dout(arguments) * 8).round() / 8
+    dout[::2] = 0
+    usual = run(arguments, dout)["dbias"].double()
+    tiny = run(arguments, dout * 2.0**-122)["dbias"].double() * 2.0**122
+    torch.testing.assert_close(tiny, usual, rtol=0, atol=2**-9 * float(usual.abs().max()))
+
+
+@over(
+    [Case(d=32), Case(d=64, dtype=FP16, dropout_p=0.1), Case(d=64, b=48), Case(d=128, hk=1)],
+    [dict(sq=301, sk=376, bias="bhqk")],
+)
+def test_an_unshared_bias_gradient_is_stored_by_the_main_kernel(case, gpu):
+    arguments = case.arguments(gpu)
+    assert "also stores a bias's gradient" in plan_of(arguments)
+    check(arguments)
+    bias = arguments["bias"].detach().mT.contiguous().mT.requires_grad_()
+    check(arguments | dict(bias=bias))

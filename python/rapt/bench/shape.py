@@ -10,7 +10,8 @@ from torch import Tensor
 
 _DTYPES = ("bfloat16", "float16", "float32", "float8_e4m3fn")
 _CACHE_DTYPES = ("", "float8_e4m3fn")
-_MASKS = ("", "padding", "documents")
+_MASKS = ("", "padding", "documents", "keys")
+_BIAS_DTYPES = ("", "float32")
 
 
 def _spread(low: int, high: int, count: int) -> list[int]:
@@ -35,6 +36,7 @@ class AttentionShape:
     window: int = 0
     dropout: float = 0.0
     bias: bool = False
+    bias_dtype: str = ""
     mask: str = ""
     deterministic: bool = False
     inference: bool = False
@@ -45,7 +47,12 @@ class AttentionShape:
     first_key: float = 0.0
 
     def __post_init__(self) -> None:
-        for name, choices in (("dtype", _DTYPES), ("cache_dtype", _CACHE_DTYPES), ("mask", _MASKS)):
+        for name, choices in (
+            ("dtype", _DTYPES),
+            ("cache_dtype", _CACHE_DTYPES),
+            ("bias_dtype", _BIAS_DTYPES),
+            ("mask", _MASKS),
+        ):
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} is {value!r}, but must be one of {choices}")
         if self.shortest and (self.sk or self.bias or self.mask or self.shortest > self.s):
@@ -112,7 +119,9 @@ class AttentionShape:
         if self.dropout:
             made["dropout_p"] = self.dropout
         if self.bias:
-            made["bias"] = normal(1, self.h, self.s, self.sk).requires_grad_(not self.inference)
+            bias = normal(1, self.h, self.s, self.sk)
+            bias = bias.float() if self.bias_dtype else bias
+            made["bias"] = bias.requires_grad_(not self.inference)
         if self.mask:
             made["mask"] = self._mask(device)
         return made
@@ -137,6 +146,9 @@ class AttentionShape:
         if self.mask == "padding":
             lengths = _spread(self.sk // 8, self.sk, self.b)
             return keys < torch.tensor(lengths, device=device).view(-1, 1, 1, 1)
+        if self.mask == "keys":
+            draws = torch.rand(self.b, 1, 1, self.sk, generator=torch.Generator().manual_seed(0))
+            return (draws < 0.9).to(device)
         # One stream of documents, cut into the rows of the batch.
         count = self.b * self.sk
         lengths = _spread(64, 2048, count // 64 + 1)

@@ -9,6 +9,7 @@
 #include "cuda/attention/captured_gradients.hpp"
 #include "cuda/attention/key_tile_lists.hpp"
 #include "cuda/attention/schedules.hpp"
+#include "cuda/attention/summed_bias.hpp"
 #include "cuda/attention/table_gradients.hpp"
 #include "cuda/plan/backward.hpp"
 #include "cuda/plan/work.hpp"
@@ -40,8 +41,13 @@ struct TiledBackward : BackwardWork {
       const Grid own = grid_of(tiles, limits);
       return {plan_bias_gradient(problem, shape, tiles.queries(), tiles.keys(), own), tiles};
     };
+    if constexpr (requires { config.sums_bias; }) {
+      if (config.sums_bias) summed_bias = first_matrix_bias(problem);
+      if (config.stores_bias) stored_bias = first_matrix_bias(problem);
+    }
     for (int which = 0; which < 2; ++which) {
       const auto& spec = problem.bias.at(which);
+      if (summed_bias == which) continue;
       if (spec && spec->gradient) bias.at(which) = gradient_of(spec->shape, bias_config(which));
     }
     if (const int queries = most_refined_queries(problem); queries > 0) {
@@ -76,6 +82,8 @@ struct TiledBackward : BackwardWork {
     if (splits > 1) text << "; queries split " << splits << " ways to fill the GPU";
     if (late_tiles.blocks > 0) text << "; overlaps its preprocessing";
     if (sums_lookups()) text << "; also sums the tables' gradients";
+    if (summed_bias) text << "; also sums a bias's gradient";
+    if (stored_bias) text << "; also stores a bias's gradient, if its rows are aligned";
     if (problem.deterministic) text << "; sums are in a fixed order";
     for (const auto& each : bias) {
       if (each) describe_kernel(text, "bias gradient", each->kernel, each->blocks);
@@ -87,6 +95,8 @@ struct TiledBackward : BackwardWork {
   std::optional<Config> dv_kernel;  ///< With the same work tiles.
   std::optional<Config> dq_kernel;
   std::array<std::optional<BiasGradient>, 2> bias;
+  std::optional<int> summed_bias;  ///< The bias whose gradient `kernel` sums, and so not in `bias`.
+  std::optional<int> stored_bias;  ///< The one whose gradient it stores, if the layout suits.
   CapturedGradients<BiasConfig> captured;
   std::optional<BiasGradient> dscores;  ///< For `sums_of_ds`.
   LengthLimits short_limits;
@@ -132,7 +142,10 @@ class TiledBackward<Config, BiasConfig>::Launches {
     } else {
       launch_main(sums_, counters_++);
     }
+    summed_bias_.finish();
     for (int which = 0; which < 2; ++which) {
+      // A dry run cannot tell the layout.
+      if (plan_.stored_bias == which && stored_gradient().present && !call_.is_dry_run()) continue;
       if (const auto& bias = plan_.bias.at(which)) bias_gradient(*bias, gradients_.dbias.at(which));
     }
     plan_.captured.launch(
@@ -210,6 +223,12 @@ class TiledBackward<Config, BiasConfig>::Launches {
     return contiguous(sums, rows, Scalar::float32);
   }
 
+  [[nodiscard]] Strided stored_gradient() const {
+    if (!plan_.stored_bias) return {};
+    const Strided& gradient = gradients_.dbias.at(*plan_.stored_bias);
+    return gradient.type == problem_.type && has_aligned_rows(gradient) ? gradient : Strided{};
+  }
+
   void launch_main_kernels(const Schedule& keys) {
     launch_over_keys(plan_.kernel, keys);
     if (plan_.dv_kernel) launch_over_keys(*plan_.dv_kernel, keys);
@@ -223,6 +242,8 @@ class TiledBackward<Config, BiasConfig>::Launches {
   void launch_over_keys(const Config& config, const Schedule& schedule) {
     auto params = gradient_params<BackwardParams>(config);
     params.schedule = schedule;
+    params.bias_sums = summed_bias_.sums();
+    params.dbias = stored_gradient();
     params.index = lists_.index;
     params.last_wave = lists_.last_wave;
     params.sums.dkv.numbering = plan_.key_tiles;
@@ -302,6 +323,7 @@ class TiledBackward<Config, BiasConfig>::Launches {
   int counters_per_launch_ = 1 + static_cast<int>(split_tiles_);
   GradientSums sums_;
   TableGradients tables_{backward_};
+  SummedBias summed_bias_{backward_, plan_.summed_bias};
   KeyTileLists lists_;
   const Sequence* sequences_ = nullptr;
   int* counters_ = nullptr;  ///< Those that `prepare` clears and no launch has used yet.

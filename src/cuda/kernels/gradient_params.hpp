@@ -105,6 +105,49 @@ struct LookupSums {
   }
 };
 
+/// The gradient of a bias while a main kernel sums it: see hopper/backward/bias_adder.cuh. It is
+/// made of warps' fragments of dS^T, and padded to whole tiles of `kSide` queries and keys.
+struct BiasSums {
+  static constexpr int kSide = 64;
+  static constexpr int kKeys = 16;  ///< Of a fragment, which has `kSide` queries.
+  static constexpr int kFloats = kKeys * kSide;
+  static constexpr int kBytes = 4 * kFloats;
+
+  float* data = nullptr;
+  // Strides, in fragments. That of the queries is 1.
+  u32 outer = 0;
+  u32 inner = 0;
+  u32 head = 0;
+  u32 keys = 0;
+
+  [[nodiscard]] constexpr float* fragment(BatchIndex batch, u32 of_head, u32 key, u32 query) const {
+    const u32 matrix = batch.outer * outer + batch.inner * inner + of_head * head;
+    return data + u64{matrix + key / kKeys * keys + query / kSide} * kFloats;
+  }
+  /// Where in a fragment a lane has its four registers from the `i`th on.
+  static constexpr int place(int lane, int i) { return 32 * i + 4 * lane; }
+};
+
+struct RoundBiasSumsConfig {
+  static constexpr const char* kSource = "cuda/kernels/passes/round_bias_sums.cu";
+  static constexpr const char* kEntry = "rapt_round_bias_sums";
+  static constexpr int kThreads = 128;
+
+  int unused = 0;
+};
+
+struct RoundBiasSumsParams {
+  Guard guard;
+  BiasSums sums;
+  Strided gradient;
+  Shape shape;
+
+  void declare(auto& access) const {
+    access.reads(guard.word, sums.data);
+    access.writes(gradient);
+  }
+};
+
 /// How the gradient of one bias divides into work tiles: see tiles/bias_gradient.cuh.
 struct BiasGradientWork {
   Shape bias;
@@ -204,12 +247,14 @@ struct BackwardParams : GradientParams {
   QueryIndex index;
   LastWave last_wave;
   LookupSums lookups;
+  BiasSums bias_sums;
+  Strided dbias;  ///< For a kernel that stores it. Absent if its layout does not suit.
 
   void declare(auto& access) const {
     GradientParams::declare(access);
     lookups.declare(access);
     access.reads(schedule.table, schedule.table_size, index.words, last_wave.order);
-    access.writes(dk, dv);
+    access.writes(dk, dv, bias_sums.data, dbias);
     access.shares(dq, schedule.tile_counter);
   }
 };

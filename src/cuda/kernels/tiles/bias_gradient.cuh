@@ -4,7 +4,8 @@
 // backward kernel would need an atomic add for each score to do that. A kernel of its own instead
 // gives each tile of the bias to one CTA. That recomputes dS for each sequence and head that reads
 // the tile (its sharers), and sums it in registers: no atomics, no temporary of the scores' size,
-// and the same bits every time.
+// and the same bits every time. Where the atomics are faster, Hopper's main kernel does use them:
+// see hopper/backward/bias_adder.cuh.
 //
 // The gradient of a captured tensor is the same sum, with the score program's derivative as a
 // factor on each term. Its "bias" has one element for each sequence and head. Work tiles share out

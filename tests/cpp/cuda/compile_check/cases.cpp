@@ -108,6 +108,7 @@ AttentionInputs attention_inputs(Words& words) {
   if (words.has("bias")) inputs.bias = shaped(type, by_score);
   if (words.has("fp32_bias")) inputs.bias = shaped(DType::float32, by_score);
   if (words.has("shared_bias")) inputs.bias = shaped(type, {1, heads, queries, keys});
+  if (words.has("pair_bias")) inputs.bias = shaped(DType::float32, {1, heads, queries, keys});
   if (words.has("key_bias"))
     (inputs.bias ? inputs.second_bias : inputs.bias) = shaped(type, by_key);
   if (words.has("alibi")) inputs.alibi_slopes = shaped(DType::float32, {heads});
@@ -351,6 +352,10 @@ void add_attention(std::vector<std::string>& cases) {
          "q=1 k=8192 kv_heads=2 inference", "window seqlens q_offsets", "deterministic", "dropout",
          "mask", "key_mask", "bias", "shared_bias dbias", "fp32_bias dbias", "key_bias dbias",
          "alibi causal", "softcap sinks", "fp16 causal packed dropout", everything});
+  cross(cases, {"batch=384 heads=4 q=384 dbias"},
+        {"d=32 shared_bias", "d=32 pair_bias key_mask", "d=64 fp16 shared_bias q=1024",
+         "d=64 shared_bias dropout mask"});
+  cross(cases, {"bias dbias"}, {"d=32 fp16", "d=64", "d=128"});
   cross(cases, {"d=64", "d=128", "d=256"}, {"alibi dalibi causal"});
   cross(cases, {"d=64 q=64 batch=64"}, {"alibi dalibi"});
   cross(cases, {"score_mod"}, {"d=64", "d=128 causal", "inference q=1 k=8192 mask"});

@@ -71,6 +71,8 @@ class Attention {
   explicit Attention(Draw& draw) : draw_(draw), sizes_(draw_sizes(draw)) {
     options_.device = draw.device();
     options_.training = draw.flag("training", 2);
+    is_pair_ = options_.training && !draw.on_cpu() && draw.one_in(10);
+    if (is_pair_) sizes_ = {128, draw.between(257, 500), draw.between(257, 500)};
     draw_heads();
     draw_positions();
     if (!is_latent_ || draw_.one_in(3)) {  // Their fastest kernels take only plain scores.
@@ -207,6 +209,7 @@ class Attention {
     heads_ = kv_heads_ * (draw_.on_cpu() ? draw_.pick({1, 1, 3}) : draw_.pick({1, 1, 1, 4, 7}));
     Count size = draw_head_size(draw_);
     Count value_size = draw_.one_in(6) ? draw_head_size(draw_) : size;
+    if (is_pair_) size = value_size = draw_.pick({32, 64});
     is_latent_ = !draw_.on_cpu() && draw_.one_in(16);
     if (is_latent_) {
       kv_heads_ = 1;
@@ -299,9 +302,14 @@ class Attention {
     }
     if (draw_.one_in(rarity)) in_.sinks = draw_.input("sinks", draw_.float_type(), {heads_});
     // Short sequences have several ways of their own to sum a bias gradient.
-    if (draw_.one_in(sizes_.keys <= 128 ? 2 : std::min(rarity, 4))) {
+    if (!is_pair_ && draw_.one_in(sizes_.keys <= 128 ? 2 : std::min(rarity, 4))) {
       in_.bias = draw_bias("bias");
       options_.bias_gradient = options_.training && !draw_.one_in(4);
+    }
+    if (is_pair_) {
+      const Extents ones = batch_.rank() == 1 ? Extents{1, 1} : Extents{1, 1, 1};
+      in_.bias = draw_.input("bias", draw_.float_type(), join(ones, {sizes_.queries, sizes_.keys}));
+      options_.bias_gradient = true;
     }
     if (in_.bias && draw_.one_in(3)) {
       in_.second_bias = draw_bias("second_bias");
@@ -333,6 +341,7 @@ class Attention {
   Count heads_ = 0;
   Count kv_heads_ = 0;
   bool is_latent_ = false;  ///< One wide key head.
+  bool is_pair_ = false;    ///< Many sequences share a learnt bias.
   bool has_lists_ = false;
   rapt::AttentionInputs in_;
   rapt::AttentionOptions options_;

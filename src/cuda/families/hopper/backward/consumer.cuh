@@ -6,6 +6,7 @@
 // each other, and one's exponentials overlap the others' GEMMs without ping-pong barriers.
 #pragma once
 
+#include "cuda/families/hopper/backward/bias_store.cuh"
 #include "cuda/families/hopper/backward/dq_writer.cuh"
 #include "cuda/families/hopper/backward/scores.cuh"
 
@@ -36,6 +37,7 @@ class Consumer {
       }
     });
     wait_for_dkv_store();
+    BiasAdder::finish();
     if constexpr (kDk) stop_writers();
   }
 
@@ -113,12 +115,19 @@ class Consumer {
           wait_for_dkv_store();
           return staging(-1);
         };
+        BiasAdder bias_adder(params_.bias_sums, shared_.info(count), warp_, first);
         scores.gradients(stages, shared_.info(count), flags, p, ds, use_first, between,
-                         params_.lookups, memory);
+                         params_.lookups, memory, bias_adder);
         v_stage.release(left == 0);
         if constexpr (!kDv) stages.dout.release();
         if (!kEarlyDs && !kConfig.dp_halves) ds_stage.wait_until_empty();
         store_ds(ds.pairs, ds_stage, kLastPass);
+        const auto store_bias = [&] {
+          if constexpr (kConfig.stores_bias) {
+            store_bias_gradient(params_.dbias, shared_.info(count), shared_.ds(ds_stage), warp_,
+                                first, work_tile.sequence.k_rows);
+          }
+        };
 
         // The previous iteration's dQ goes first, so that it is sent while dK and dV run.
         if (kDqWithDkv && pending.flags.bits != 0) {
@@ -126,12 +135,16 @@ class Consumer {
           issue_dq(dq, pending, k_stage);
           issue_dkv(dkv, p, ds, stages, kLastPass);
           publish_ds(ds_stage);
+          bias_adder.send();
           wait_for_dq<1>(dq, pending);
           send_dq(work_tile, pending, dq);
+          store_bias();
           end_iteration();
         } else {
           issue_dkv(dkv, p, ds, stages, kLastPass);
           publish_ds(ds_stage);
+          bias_adder.send();
+          store_bias();
           end_iteration();
           if constexpr (!kDqWithDkv) add_dq(work_tile, pending, k_stage, false);
         }

@@ -4,6 +4,7 @@
 #include "cuda/families/hopper/backward/config.hpp"
 #include "cuda/plan/backward.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
+#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::hopper {
 
@@ -109,6 +110,70 @@ inline void deepen_pipelines(BackwardConfig& config, const DeviceLimits& limits)
   deepen(config, &BackwardConfig::kv_stages, 2, limits);
 }
 
+/// Whether the main kernel's dS makes the gradient of the tiled bias, and it has the registers to
+/// send it there. In a varlen batch it would miss elements beyond a sequence's end, or add NaN.
+inline bool can_send_ds(const BackwardConfig& config, const Problem& problem) {
+  const int which = first_matrix_bias(problem);
+  const bool room = config.groups.consumers == 3
+                        ? widest_head(problem) <= 48 || config.head_dim + config.value_dim == 128
+                        : config.groups.consumers == 2 && widest_head(problem) <= 128;
+  return room && config.scores.bias[which].access == BiasAccess::tiled &&
+         problem.bias.at(which).value_or(BiasSpec{}).gradient && !problem.deterministic &&
+         !problem.varlen() && !problem.sparse_mask && !config.sums_lookups &&
+         problem.program.before_bias.has_unit_derivative();
+}
+
+/// Whether the gradient is just the rounded dS, every tile of which the main kernel visits.
+inline bool can_store_bias(const Problem& problem) {
+  const BiasSpec bias = problem.bias.at(first_matrix_bias(problem)).value_or(BiasSpec{});
+  return bias.shape.matrices() == i64{problem.sequences()} * problem.heads &&
+         bias.type == problem.type && bias.shape.columns % 8 == 0 && !problem.mask &&
+         !is_banded(problem);
+}
+
+/// Whether atomic sums in the main kernel should beat a second pass over the scores by a tenth.
+/// Storing dS in 16 bits and summing it later never would: reading it takes as long as that pass.
+inline bool gains_by_summing_bias(const BackwardConfig& config, const Problem& problem,
+                                  const DeviceLimits& limits) {
+  const Shape bias = problem.bias.at(first_matrix_bias(problem)).value_or(BiasSpec{}).shape;
+  // The sums that concurrent CTAs add to must stay in L2.
+  const i64 live_matrices = shared_over_batch(problem) ? 1 : bias.heads;
+  if (live_matrices * bias.rows * bias.columns > limits.l2_bytes / 16) return false;
+
+  // Times are an H100's picoseconds for each score. Memory, and atomics in L2, take 3 bytes in one.
+  const bool wide_bias = config.scores.tiled_bias().type == Scalar::float32;
+  const double options = 0.2 * (option_count(problem) - 1 + int{wide_bias});
+  const double main_kernel = 0.8 + 0.013 * widest_head(problem) + options;
+  const double second_pass = 0.75 + options;
+  const double atomics = (4 + 4.0 * config.head_dim / config.keys()) / 3;  // With those of dQ.
+  const double extra_bytes = 12;  // For each element: to clear it, fetch it and round it.
+  const double visible = (is_triangular(problem) ? 0.5 : 1) *
+                         band_reach(problem, kWarpgroupRows, bias.columns) / bias.columns;
+  const double terms = visible * problem.sequences() * problem.heads;
+  if (terms <= 0) return false;
+  const double summing = 1.1 * std::max(main_kernel, atomics) +
+                         extra_bytes / 3 * static_cast<double>(bias.matrices()) / terms;
+  return summing < 0.9 * (main_kernel + second_pass);
+}
+
+/// Terms to be summed get buffers if that leaves room for two stages of queries.
+inline void choose_bias_output(BackwardConfig& config, const Problem& problem,
+                               const DeviceLimits& limits) {
+  if (!can_send_ds(config, problem) || setting("RAPT_X_DBIAS_OLD") == "1") return;
+  const bool direct = setting("RAPT_X_DBIAS_DIRECT") == "1";
+  config.stores_bias = can_store_bias(problem);
+  // With wider heads, the atomic sums of dQ already keep L2 busy.
+  config.sums_bias = !config.stores_bias && widest_head(problem) <= 64 &&
+                     (direct || gains_by_summing_bias(config, problem, limits));
+  if (!config.stores_bias && !config.sums_bias) return;
+  // At 32 registers the producers would spill, and consumers of narrow heads have some to spare.
+  if (config.groups.consumers == 3 && widest_head(problem) <= 48) config.groups = {3, 56};
+  BackwardConfig buffered = config;
+  buffered.buffers_bias = true;
+  buffered.q_stages = 2;
+  config.buffers_bias = config.sums_bias && !direct && fits(buffered, limits);
+}
+
 inline BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {
   auto config = for_problem<BackwardConfig>(problem, first_matrix_bias(problem));
   config.sums_lookups = sums_lookups(problem);
@@ -118,6 +183,7 @@ inline BackwardConfig backward_config(const Problem& problem, const DeviceLimits
   use_spare_registers(config, problem);
   if (!fits(config, limits)) config.buffers_dq = false;
   if (!fits(config, limits)) config.scores = score_options(problem, kNoTiledBias);
+  choose_bias_output(config, problem, limits);
   deepen_pipelines(config, limits);
   return config;
 }

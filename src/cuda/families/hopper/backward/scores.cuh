@@ -6,6 +6,7 @@
 // more wgmma at the end of each GEMM.
 #pragma once
 
+#include "cuda/families/hopper/backward/bias_adder.cuh"
 #include "cuda/families/hopper/backward/shared.cuh"
 #include "cuda/kernels/tiles/lookup_gradient.cuh"
 #include "cuda/kernels/tiles/score_gradient.cuh"
@@ -120,7 +121,8 @@ class Scores {
   template <class UseFirst, class Between, class Memory>
   RAPT_INLINE void gradients(const QueryStages& stages, const IterationInfo& info,
                              IterationFlags flags, Fragment& p, Fragment& ds, UseFirst use_first,
-                             Between between, const LookupSums& lookup_sums, Memory memory) const {
+                             Between between, const LookupSums& lookup_sums, Memory memory,
+                             BiasAdder& bias_adder) const {
     const ColumnAdder adder(halves_);
     float scores[kPasses][kPassQueries / 2] = {};
     auto& all_scores = reinterpret_cast<float(&)[kQueries / 2]>(scores);
@@ -160,8 +162,14 @@ class Scores {
       if (pass == 0) between();
       wait_for_dp();
       gradient.gradients(scores[pass], dp);
+      if constexpr (kConfig.sums_bias) {
+        // P is packed first, to free its registers.
+        gradient.pack_kept(scores[pass], p.pairs);
+        ptx::pin(p.pairs);
+        bias_adder.add(dp);
+      }
       if constexpr (!kConfig.sums_lookups) pack_fragment<kType>(dp, ds.pairs);
-      if constexpr (kDv) gradient.pack_kept(scores[pass], p.pairs);
+      if constexpr (kDv && !kConfig.sums_bias) gradient.pack_kept(scores[pass], p.pairs);
       if constexpr (kConfig.sums_lookups) {
         if constexpr (kDv) ptx::pin(p.pairs);
         const FragmentCorner corner{work_tile_.sequence.index, info.head, first_key_, info.query};
