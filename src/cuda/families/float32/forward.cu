@@ -5,12 +5,9 @@
 // each stage has a full and an empty barrier. There is no ping-pong: with three MMAs in place of
 // one, the consumers keep the tensor cores busy during each other's softmax without it. Tiles have
 // only 64 keys, since each GEMM needs two accumulators.
-//
-// Scores are summed exactly as in portable/gemm.cuh, whose backward pass must get the same bits.
 
 #include "cuda/families/float32/config.hpp"
-#include "cuda/kernels/hopper/tile.cuh"
-#include "cuda/kernels/tiles/register_operand.cuh"
+#include "cuda/families/float32/terms.cuh"
 #include "cuda/kernels/tiles/scores.cuh"
 #include "cuda/kernels/tiles/tile_iterator.cuh"
 #include "cuda/kernels/tiles/write_rows.cuh"
@@ -22,10 +19,7 @@ using Config = Float32ForwardConfig;
 constexpr auto kConfig = RAPT_CONFIG(Config);
 constexpr auto kMap = kConfig.shared_map();
 constexpr ScoreOptions kScores = kConfig.scores;
-constexpr int kTerms = Config::terms;
-constexpr Scalar kElement = kTermType<kTerms>;
 constexpr int kKeys = Config::keys();
-constexpr int kSegment = segment_depth(kTerms);
 constexpr TileShape kQTile = kConfig.q_tile();
 constexpr TileShape kKTile = kConfig.k_tile();
 constexpr TileShape kVTile = kConfig.v_tile();
@@ -53,14 +47,6 @@ struct Shared {
   }
 };
 
-/// Rows past the end of the sequence have the scale 0.
-RAPT_INLINE float row_scale_of(const Source& source, BatchIndex batch, int head, int start,
-                               int rows, int row) {
-  const float scale = *source.row_scales.at<float>(
-      source.row_scales.offset(batch, head, start + min(row, rows - 1)));
-  return row < rows ? scale : 0;
-}
-
 RAPT_INLINE void load_work_tile(const ForwardParams& params, Shared& shared,
                                 const Stage& work_stage) {
   const WorkTile& work_tile = work_stage.message<WorkTileMessage>().work_tile;
@@ -78,11 +64,8 @@ RAPT_INLINE void load_work_tile(const ForwardParams& params, Shared& shared,
   for (Iteration iteration = tiles.next(); iteration.flags != 0; iteration = tiles.next()) {
     const int key = iteration.tile * kKeys;
     const auto scales_of = [&](const Source& source) {
-      const auto scale = [&](int i) {
-        return row_scale_of(source, sequence.batch, kv_head, sequence.k_start, sequence.k_rows,
-                            key + 2 * ptx::lane() + i);
-      };
-      return float2{scale(0), scale(1)};
+      return lane_scales_of(source, sequence.batch, kv_head, sequence.k_start, sequence.k_rows,
+                            key);
     };
     const auto next_stage = [&](auto& pipeline, float2 scales) {
       const Stage stage = pipeline.next_empty();
@@ -100,55 +83,9 @@ RAPT_INLINE void load_work_tile(const ForwardParams& params, Shared& shared,
   }
 }
 
-/// Calls `use(i, value)` with each element of A B. `a(term)` and `b(term)` return the operands.
-template <int kDepth, int kColumns, class A, class B, class Use>
-RAPT_INLINE void gemm_of_terms(A a, B b, Use use) {
-  float large[kColumns / 2] = {};
-  float small[kColumns / 2] = {};
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int k = 0; k < kDepth / 16; ++k) {
-    multiply_step<kElement>(small, a(0), b(1), k, k > 0);
-    multiply_step<kElement>(small, a(1), b(0), k, true);
-  }
-  gemm<kElement, kDepth>(large, a(0), b(0), false);
-  ptx::wgmma_commit();
-  ptx::wgmma_wait<0>();
-  ptx::pin(large);
-  ptx::pin(small);
-#pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i) use(i, large[i] + small[i]);
-}
-
 using Scores = float[kKeys / 2];
 using Out = float[kConfig.value_dim / 2];
 using Probabilities = RegisterOperand<kScores.type, kTerms, kKeys>;
-
-/// S = Q K^T, one segment of the head at a time.
-template <int kFirst = 0>
-RAPT_INLINE void gemm_qk(const Shared& shared, const Stage& stage, int row, Scores& scores) {
-  gemm_of_terms<min(kConfig.head_dim - kFirst, kSegment), kKeys>(
-      [&](int term) { return Operand<kQTile, Over::columns>(shared.q(term), row, kFirst); },
-      [&](int term) { return Operand<kKTile, Over::columns>(shared.k(stage, term), 0, kFirst); },
-      [&](int i, float value) { scores[i] = kFirst == 0 ? value : scores[i] + value; });
-  constexpr int kNext = kFirst + kSegment;
-  if constexpr (kNext < kConfig.head_dim) gemm_qk<kNext>(shared, stage, row, scores);
-}
-
-/// O += P V, for 64 columns at a time, since their two accumulators need registers on top of O.
-template <int kFirst = 0>
-RAPT_INLINE void gemm_pv(const Shared& shared, const Stage& stage, Probabilities& p, Out& out) {
-  // This wait passes at once, but its branch keeps ptxas from overlapping two calls' accumulators.
-  if constexpr (kFirst > 0 && kScores.dropout) stage.wait_until_full();
-  for (int term = 0; term < kTerms; ++term) ptx::pin(p.terms[term].pairs);
-  gemm_of_terms<kKeys, min(kConfig.value_dim - kFirst, 64)>(
-      [&](int term) -> const auto& { return p.terms[term]; },
-      [&](int term) { return Operand<kVTile, Over::rows>(shared.v(stage, term), 0, kFirst); },
-      [&](int i, float value) {
-        out[kFirst / 2 + i] = fmaf(value, p.scale[half_of(i)], out[kFirst / 2 + i]);
-      });
-  if constexpr (kFirst + 64 < kConfig.value_dim) gemm_pv<kFirst + 64>(shared, stage, p, out);
-}
 
 /// `warp` counts from the first consumer warp.
 RAPT_INLINE void consume(const ForwardParams& params, int warp) {
@@ -175,7 +112,9 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
     for (int left = iterations; left > 0; --left) {
       const Stage k_stage = shared.k_pipeline.next_full();
       Scores scores = {};
-      gemm_qk(shared, k_stage, warp / 4 * kWarpgroupRows, scores);
+      gemm_nt<kQTile, kKTile, false>(
+          scores, [&](int term) { return shared.q(term); }, warp / 4 * kWarpgroupRows,
+          [&](int term) { return shared.k(k_stage, term); }, [] {});
       const TileMessage& keys = k_stage.message<TileMessage>();
       const Iteration iteration = keys.iteration;
       apply_row_scales(scores, q_scales, keys.row_scales);
@@ -192,7 +131,12 @@ RAPT_INLINE void consume(const ForwardParams& params, int warp) {
       const Stage v_stage = shared.v_pipeline.next_full();
       Probabilities p;
       p.set(scores, v_stage.message<TileMessage>().row_scales);
-      gemm_pv(shared, v_stage, p, out);
+      // The wait passes at once, but its branch keeps ptxas from overlapping the accumulators.
+      const auto between = [&] {
+        if constexpr (kScores.dropout) v_stage.wait_until_full();
+      };
+      add_product<kVTile>(
+          out, p, [&](int term) { return shared.v(v_stage, term); }, between);
       v_stage.release();
     }
     max_scores.write(params.max_scores, params.scores, sequence, work_tile.head, row);
