@@ -18,6 +18,7 @@ from rapt._attention import explain
 from rapt._call import autocast, autocast_dtype
 from rapt._operation import is_direct
 from rapt._pytorch_choice import opaque_copy
+from rapt._report import count_fallback
 from rapt._weights import with_weights
 
 _PARAMETERS = inspect.signature(F.multi_head_attention_forward).parameters
@@ -26,6 +27,10 @@ _DEFAULTS = {name: x.default for name, x in _PARAMETERS.items() if x.default is 
 _KNOWN = {"average_attn_weights", "is_causal", *_NAMES[: _NAMES.index("static_v") + 1]}
 _INPUTS = ("query", "key", "value")
 _MASKS = ("attn_mask", "key_padding_mask")
+# With weights, a call costs the host more than PyTorch's. A GPU's kernels make up for that once the
+# scores of all heads take this many bytes.
+LEAST_BYTES = 176 << 20
+TOO_SMALL = "it needs the weights, and is too small to gain"
 
 Call = dict[str, Any]
 # The output and the weights, or why PyTorch should run the call.
@@ -64,6 +69,20 @@ def _is_regular(call: Call) -> bool:
     )
 
 
+def _is_too_small(query: Tensor, heads: int, keys: int) -> bool:
+    if not query.is_cuda or is_compiling():
+        return False
+    return query.nbytes // query.shape[-1] * heads * keys < LEAST_BYTES
+
+
+def note_fallback(reason: str) -> None:
+    """Only a small call goes to PyTorch without a warning."""
+    if reason == TOO_SMALL:
+        count_fallback("attention", reason)
+    else:
+        _routing.notice(reason)
+
+
 def _refusal(call: Call) -> str:
     if call["static_k"] is not None or call["static_v"] is not None:
         return "it needs the weights of static_k or static_v"
@@ -76,6 +95,8 @@ def _refusal(call: Call) -> str:
     is_dense = all(isinstance(call[name], Tensor) and not call[name].is_nested for name in _INPUTS)
     if not (is_dense and _is_regular(call)):
         return _probe.REFUSED
+    if _is_too_small(call["query"], call["num_heads"], len(call["key"])):
+        return TOO_SMALL
     head = call["query"].detach()[..., : call["embed_dim_to_check"] // call["num_heads"]]
     return _routing.refusal(head, head, head, None, call["dropout_p"], direct)
 
@@ -160,6 +181,8 @@ def self_attention(
     x: Tensor, heads: int, parameters: list[Tensor], visible: Tensor | None, average: bool
 ) -> Outcome:
     """The module's fast path for inference, on (B, S, E)."""
+    if _is_too_small(x, heads, x.shape[1]):
+        return TOO_SMALL
     q, k, v = F.linear(x, *parameters[:2]).unflatten(-1, (3, heads, -1)).unbind(2)
     mask = None if visible is None else _sdpa.with_rank(visible, 4)
     if isinstance(outcome := _attend(q, k, v, average, {"mask": mask}), str):

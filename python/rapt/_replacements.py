@@ -40,7 +40,7 @@ def multi_head_attention_forward(*arguments: Any, **options: Any) -> tuple[Tenso
     if not isinstance(outcome := _multi_head.forward(arguments, options), str):
         return outcome
     results = _pytorch_multi_head(*arguments, **options)
-    notice(outcome)
+    _multi_head.note_fallback(outcome)
     return results
 
 
@@ -106,7 +106,7 @@ def _native_multi_head_attention(
             outcome = _multi_head.self_attention(query, heads, weights, visible, average)
             if not isinstance(outcome, str):
                 return outcome
-            notice(outcome)
+            _multi_head.note_fallback(outcome)
     return _PYTORCH_FUSED_ATTENTION(query, key, value, embed_dim, heads, *rest, **named)
 
 

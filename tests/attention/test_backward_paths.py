@@ -1,6 +1,5 @@
 """Paths of Hopper's backward pass that only large or wide problems take."""
 
-import pytest
 import torch
 from cases import FP16, FP32, Case, check, over, plan_of, random_dout, require_same, run
 
@@ -43,19 +42,17 @@ def test_huge_scores_in_some_tiles_of_queries(case, gpu):
     check(arguments)
 
 
-SHARED = Case(b=96, sq=300, sk=380, d=32, bias="hqk")
+SHARED = Case(b=96, sq=300, sk=380, d=32, bias="hqk", bias_dtype=FP32, mask="bk")
 SUMS_BIAS = "also sums a bias's gradient"
 
 
 @over(
     [
         SHARED,
-        SHARED.but(sq=333, sk=571, causal=True, bias_dtype=FP32),
-        SHARED.but(bias_dtype=FP32, mask="bk", layout="bhsd"),
-        SHARED.but(d=64, dtype=FP16),
-        SHARED.but(outer=2, b=25, h=4, hk=2, bias="oqk", mask="qk"),
-        SHARED.but(b=3, h=32, hk=1, bias="bqk", bias_dtype=FP32),  # The queries are split.
-        SHARED.but(bias="bk", bias2="hqk", dropout_p=0.1),
+        SHARED.but(sq=333, sk=571, causal=True, layout="bhsd"),
+        SHARED.but(outer=2, b=25, h=4, hk=2, bias="oqk", mask="qk", dtype=FP16),
+        SHARED.but(b=3, h=32, hk=1, bias="bqk"),  # The queries are split.
+        SHARED.but(bias="bk", bias2="hqk", bias_dtype=None, mask=None, dropout_p=0.1),
     ]
 )
 def test_a_shared_bias_is_summed_in_the_main_kernel(case, gpu):
@@ -65,10 +62,9 @@ def test_a_shared_bias_is_summed_in_the_main_kernel(case, gpu):
     check(arguments)
 
 
-@pytest.mark.parametrize("d", [32, 64])
-def test_a_summed_bias_gradient_keeps_subnormal_terms(d, gpu):
+def test_a_summed_bias_gradient_keeps_subnormal_terms(gpu):
     """Every other sequence adds only zeros, which must not flush the sums either."""
-    arguments = SHARED.but(d=d, bias_dtype=FP32).arguments(gpu)
+    arguments = SHARED.arguments(gpu)
     assert SUMS_BIAS in plan_of(arguments)
     dout = (random_dout(arguments) * 8).round() / 8
     dout[::2] = 0

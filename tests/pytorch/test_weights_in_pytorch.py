@@ -60,6 +60,11 @@ def test_transforms_and_second_derivatives():
 # nn.MultiheadAttention.
 
 
+@pytest.fixture(autouse=True)
+def _at_any_size(monkeypatch):
+    monkeypatch.setattr("rapt._multi_head.LEAST_BYTES", 0)
+
+
 def module_on(device, **options):
     return nn.MultiheadAttention(128, 2, device=device, dtype=dtype_for(device), **options)
 
@@ -114,6 +119,17 @@ def test_the_fast_path_returns_the_same(masks, device):
         options |= dict(attn_mask=future, average_attn_weights=False)
     with torch.no_grad():
         check_routed(lambda: module(x, x, x, **options))
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["fast_path", "training"])
+def test_a_small_call_on_a_gpu_stays_with_pytorch(training, gpu, monkeypatch):
+    module, x = module_on(gpu, batch_first=True).train(training), normal(gpu, 3, 9, 128)
+    scores_bytes = 3 * 2 * 9 * 9 * x.element_size()
+    for least, routed in ((scores_bytes + 1, 0), (scores_bytes, 1)):
+        monkeypatch.setattr("rapt._multi_head.LEAST_BYTES", least)
+        with torch.set_grad_enabled(training), rapt.enable(), counting_calls() as calls:
+            module(x, x, x)
+        assert len(calls) == routed
 
 
 def test_a_default_device_is_no_obstacle():

@@ -111,7 +111,6 @@ struct BiasSums {
   static constexpr int kSide = 64;
   static constexpr int kKeys = 16;  ///< Of a fragment, which has `kSide` queries.
   static constexpr int kFloats = kKeys * kSide;
-  static constexpr int kBytes = 4 * kFloats;
 
   float* data = nullptr;
   // Strides, in fragments. That of the queries is 1.

@@ -32,7 +32,7 @@ class KvPipeline {
     load(0);
     meanwhile();
 #pragma unroll 1
-    for (int stage = 1; stage < kConfig.stages; ++stage) load(stage);
+    for (int stage = 1; stage < kAhead; ++stage) load(stage);
   }
 
   /// The mainloop: calls `iteration(first_key, keys, values)` for each tile of the split.
@@ -41,13 +41,23 @@ class KvPipeline {
     int stage = 0;
 #pragma unroll 1
     for (int key = first_key_; key < split_.keys.end; key += kKeys) {
-      if (!kSparse || !ptx::any((empty_stages_ >> stage & 1) != 0)) {
-        ptx::cp_async_wait<kConfig.stages - 1>();
-        sync_slice();
-        iteration(key, keys(stage), values(stage));
-        sync_slice();
+      const bool has_tile = !kSparse || !ptx::any((empty_stages_ >> stage & 1) != 0);
+      if constexpr (kStaggers) {
+        // This barrier also shows that every warp has read the previous stage.
+        wait_for_stage();
+        const int previous = (stage == 0 ? kConfig.stages : stage) - 1;
+        const bool late = ptx::warp() / kConfig.column_warps % 2 == 1;
+        if (!late) load(previous);
+        if (has_tile) iteration(key, keys(stage), values(stage));
+        if (late) load(previous);
+      } else {
+        if (has_tile) {
+          wait_for_stage();
+          iteration(key, keys(stage), values(stage));
+          sync_slice();
+        }
+        load(stage);
       }
-      load(stage);
       stage = stage + 1 == kConfig.stages ? 0 : stage + 1;
     }
   }
@@ -58,6 +68,11 @@ class KvPipeline {
  private:
   static constexpr int kKeys = kConfig.keys();
   static constexpr int kThreads = ptx::kWarpThreads * kConfig.slice_warps();
+  /// With eight warps, one group of rows loads before its iteration and the other after. Then one's
+  /// softmax overlaps the other's ldmatrix.
+  static constexpr bool kStaggers = kConfig.warps() > Config::kFewestWarps;
+  /// The tiles that have been requested when an iteration begins, including its own.
+  static constexpr int kAhead = kConfig.stages - int{kStaggers};
   static constexpr bool kSparse = TileSource<kConfig.scores>::kSparse;
   using Loader = portable::RowLoader<kConfig.k().tile, kThreads>;
   using Rows = portable::CacheRows<Loader, kConfig.paged>;
@@ -89,6 +104,11 @@ class KvPipeline {
     } else {
       ptx::bar_sync(1 + slice_, kThreads);
     }
+  }
+
+  RAPT_INLINE void wait_for_stage() const {
+    ptx::cp_async_wait<kAhead - 1>();
+    sync_slice();
   }
 
   /// With shared rows there are no registers to keep what follows from the thread's index.

@@ -6,9 +6,6 @@
 
 #include "cuda/plan/scores.hpp"
 #include "cuda/plan/work.hpp"
-#include "cuda/runtime/environment.hpp"
-
-#define X(name, otherwise) integer_setting("RAPT_X_DECODE_" name, "", otherwise)
 
 namespace rapt::cuda::decode {
 namespace {
@@ -178,7 +175,7 @@ std::optional<Config> sharing_rows(Config config, const Problem& problem,
   }
   const int bytes_in_flight = (config.warps() > Config::kFewestWarps ? 96 : 64) * 1024;
   const int kv_bytes = config.slices() * config.stage_bytes();
-  config.stages = X("STAGES", 1 + std::min(ceil_div(bytes_in_flight, kv_bytes), 5));
+  config.stages = 1 + std::min(ceil_div(bytes_in_flight, kv_bytes), 5);
   while (config.shared_bytes() > limits.shared_bytes) {
     if (--config.stages < 2) return {};
   }
@@ -224,8 +221,7 @@ int blocks_per_sm(const Problem& problem, const Config& config, const IterationS
       config.row_warps == 1 && config.element_bytes() == 2 && is_plain(config.scores);
   const bool few_prologues =
       problem.varlen() || problem.deterministic
-          ? space.work_tiles <= partitions && ((config.shares_rows != 0 && X("ONE", 1)) ||
-                                               space.total() <= kShortPartition * partitions)
+          ? space.work_tiles <= partitions && space.total() <= kShortPartition * partitions
           : space.work_tiles <= 4 * partitions;
   const bool two_fit = config.warps() == Config::kFewestWarps &&
                        config.shared_bytes() <= limits.shared_bytes_each(2);
@@ -333,8 +329,7 @@ std::optional<DecodeChoice> plan_launch(const Problem& problem, const DeviceLimi
   }
   // A split of such wide rows is dear. This spares those that sequences of equal length would get.
   const i64 aligned = partitions / space.work_tiles * space.work_tiles;
-  if (shares_rows && fills(aligned, partitions) && X("ALIGN", 1))
-    schedule.partitions = static_cast<int>(aligned);
+  if (shares_rows && fills(aligned, partitions)) schedule.partitions = static_cast<int>(aligned);
   if (problem.deterministic) {
     divide_by_own_length(schedule, space, ceil_div(scope.min_split_keys, kernel->keys()));
   } else if (problem.varlen() || !divide_by_work_tiles(schedule, space)) {

@@ -1,7 +1,5 @@
 // Hopper's float32 kernels, for the scheme with float16 hi and lo terms.
 
-#include <cstdlib>
-
 #include "cuda/attention/tiled_backward.hpp"
 #include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/float32/config.hpp"
@@ -45,11 +43,9 @@ std::optional<BackwardOffer> backward(const Request& request) {
   // The scores and dP are in different warpgroups, so no derivative may come between them.
   if (!takes(request) || problem.program.is_custom || !problem.program.has_unit_derivative())
     return {};
-  if (std::getenv("RAPT_X_F32_OLD") != nullptr) return {};
   auto config = hopper::for_problem<Config>(problem, kNoTiledBias);
   config.groups = {2, 40};
   if (config.widest() <= 64 && is_plain(config.scores)) config.groups = {3, 32};
-  if (std::getenv("RAPT_X_F32_TWO") != nullptr) config.groups = {2, 40};
   deepen(config, &Config::score_stages, 2, request.limits);
   deepen(config, &Config::q_stages, 3, request.limits);
   deepen(config, &Config::kv_stages, 2, request.limits);

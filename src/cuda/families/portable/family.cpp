@@ -9,7 +9,6 @@
 #include "cuda/attention/tiled_forward.hpp"
 #include "cuda/families/portable/plan.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
-#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::portable {
 namespace {
@@ -26,13 +25,11 @@ bool is_light(const Tiling& tiling) {
 
 /// On Hopper these kernels get only float32, very wide heads and a few heads in fp8.
 bool may_tile_bias(const Request& request) {
-  return request.terms == 1 && !hopper::runs_on(request.limits) &&
-         integer_setting("RAPT_X_TILED_BIAS", "", 1) != 0;
+  return request.terms == 1 && !hopper::runs_on(request.limits);
 }
 
 bool may_be_lean(const Tiling& tiling, const Request& request) {
-  return tiling.terms == 1 && tiling.resident() && !hopper::runs_on(request.limits) &&
-         integer_setting("RAPT_X_LEAN", "", 1) != 0;
+  return tiling.terms == 1 && tiling.resident() && !hopper::runs_on(request.limits);
 }
 
 /// Sends the first bias that is a matrix through shared memory, if that has room.
@@ -64,8 +61,7 @@ ForwardConfig forward_config(const Request& request) {
       // A sequence's bits depend on its tiles, and whether a bias is a matrix on the whole batch.
       if (!problem.deterministic) tile_bias(config, request);
       // With 128 keys, a tile of the bias would leave no room for a second CTA on most cards.
-      if (config.bias().bytes() > 0 && tiles.keys > integer_setting("RAPT_X_BIAS_KEYS", "", 64))
-        continue;
+      if (config.bias().bytes() > 0 && tiles.keys > 64) continue;
       // A warp's 16 rows take two registers for every 4 columns of O or S. Options, streaming and
       // float32's terms multiply those of S.
       const bool light =
@@ -103,8 +99,7 @@ BackwardConfig backward_config(const Request& request) {
 
       // A tile of the bias may leave room for only one CTA, which then needs all its warps.
       const bool is_alone =
-          config.bias().bytes() > 0 && (config.shared_bytes() > limits.shared_bytes_each(2) ||
-                                        integer_setting("RAPT_X_BIAS_8_WARPS", "", 0) != 0);
+          config.bias().bytes() > 0 && config.shared_bytes() > limits.shared_bytes_each(2);
       if (terms == 1 && warps == 8 && config.chunk <= 64 && is_light(config) && !is_alone) {
         // The same keys in half the warps, so that each read of Q or dO feeds twice the MMAs.
         config.warps = 4;
@@ -136,8 +131,7 @@ BiasGradientConfig gradient_config(const Request& request, int which) {
   if (!may_tile_bias(request)) return config;
   config.scores = score_options(request.problem, which);
   // Its iterations are short, and it takes three CTAs to hide their loads.
-  if (is_light(config) && config.bias().bytes() > 0)
-    config.blocks_per_sm = integer_setting("RAPT_X_DBIAS_BLOCKS", "", 3);
+  if (is_light(config) && config.bias().bytes() > 0) config.blocks_per_sm = 3;
   return config;
 }
 

@@ -10,7 +10,6 @@
 
 #include "cuda/plan/hopper_tiles.hpp"
 #include "cuda/plan/static_schedule.hpp"
-#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::short_keys {
 namespace {
@@ -110,9 +109,7 @@ int option_registers(const Tiling& tiling) {
 
 int registers_of(const ForwardConfig& config) {
   const int keys = config.keys();
-  return std::max(keys / 2, keys / 4 + config.value_dim / 2) +
-         (config.portable ? integer_setting("RAPT_X_SHORT_FORWARD_REGISTERS", "", 56) : 44) +
-         option_registers(config);
+  return std::max(keys / 2, keys / 4 + config.value_dim / 2) + 44 + option_registers(config);
 }
 
 int registers_of(const BackwardConfig& config) {
@@ -150,8 +147,7 @@ bool fill_sm(Config& config, int max_blocks, const DeviceLimits& limits) {
   };
   if (config.portable) {
     if (Config::kBackward) deepen({&config.q_stages});
-    if (Config::kBackward && integer_setting("RAPT_X_SHORT_KV_STAGES", "", 2) == 2)
-      deepen({&config.k_stages, &config.v_stages});
+    if (Config::kBackward) deepen({&config.k_stages, &config.v_stages});
   } else if (Config::kBackward || config.blocks_per_sm < 3) {
     // Forward has enough CTAs to hide its loads, and with more in flight the memory gets slower.
     deepen({&config.k_stages, &config.v_stages});
@@ -272,7 +268,6 @@ std::optional<ShortPass<BackwardConfig>> plan_backward(const Tiling& tiling, con
 }
 
 bool is_candidate(const Problem& problem, bool portable) {
-  if (portable && integer_setting("RAPT_X_SHORT", "", 1) == 0) return false;
   // In deterministic mode a sequence's bits must not depend on the size of its tensors.
   return bytes_of(problem.type) == 2 && problem.kv_type == problem.type && !problem.paging &&
          !problem.deterministic &&

@@ -353,8 +353,7 @@ void add_attention(std::vector<std::string>& cases) {
          "mask", "key_mask", "bias", "shared_bias dbias", "fp32_bias dbias", "key_bias dbias",
          "alibi causal", "softcap sinks", "fp16 causal packed dropout", everything});
   cross(cases, {"batch=384 heads=4 q=384 dbias"},
-        {"d=32 shared_bias", "d=32 pair_bias key_mask", "d=64 fp16 shared_bias q=1024",
-         "d=64 shared_bias dropout mask"});
+        {"d=32 pair_bias key_mask", "d=48 fp16 shared_bias dropout mask"});
   cross(cases, {"bias dbias"}, {"d=32 fp16", "d=64", "d=128"});
   cross(cases, {"d=64", "d=128", "d=256"}, {"alibi dalibi causal"});
   cross(cases, {"d=64 q=64 batch=64"}, {"alibi dalibi"});

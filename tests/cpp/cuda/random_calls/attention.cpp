@@ -209,7 +209,7 @@ class Attention {
     heads_ = kv_heads_ * (draw_.on_cpu() ? draw_.pick({1, 1, 3}) : draw_.pick({1, 1, 1, 4, 7}));
     Count size = draw_head_size(draw_);
     Count value_size = draw_.one_in(6) ? draw_head_size(draw_) : size;
-    if (is_pair_) size = value_size = draw_.pick({32, 64});
+    if (is_pair_) size = value_size = draw_.pick({32, 32, 64});
     is_latent_ = !draw_.on_cpu() && draw_.one_in(16);
     if (is_latent_) {
       kv_heads_ = 1;
@@ -308,7 +308,7 @@ class Attention {
     }
     if (is_pair_) {
       const Extents ones = batch_.rank() == 1 ? Extents{1, 1} : Extents{1, 1, 1};
-      in_.bias = draw_.input("bias", draw_.float_type(), join(ones, {sizes_.queries, sizes_.keys}));
+      in_.bias = draw_.input("bias", DType::float32, join(ones, {sizes_.queries, sizes_.keys}));
       options_.bias_gradient = true;
     }
     if (in_.bias && draw_.one_in(3)) {

@@ -34,9 +34,8 @@ struct BackwardConfig {
   bool sums_lookups = false;   ///< Whether it adds to the gradients of a score function's tables.
   bool exact_lookups = false;  ///< Whether those are `ScatterSum::exact`.
   bool sums_bias = false;      ///< Whether it adds to the tiled bias's gradient: bias_adder.cuh.
-  bool buffers_bias = false;   ///< Whether those terms go through shared memory.
   bool stores_bias = false;    ///< Whether it stores that gradient instead: bias_store.cuh.
-  u8 padding = 0;
+  u8 padding[2] = {};
 
   [[nodiscard]] static constexpr int queries() { return kWarpgroupRows; }  ///< Per iteration.
   [[nodiscard]] constexpr int keys() const { return kWarpgroupRows * groups.consumers; }
@@ -89,7 +88,7 @@ struct BackwardConfig {
   }
 
   struct SharedMap {
-    u32 k, v, q, dout, bias, ds, dq, bias_terms, lse_operand, lse_delta, load_counts;
+    u32 k, v, q, dout, bias, ds, dq, lse_operand, lse_delta, load_counts;
     u32 work_pipeline, info_pipeline, k_pipeline, v_pipeline, q_pipeline, dout_pipeline,
         ds_pipeline, ready_pipeline, slice_pipeline;
     u32 end;
@@ -97,28 +96,26 @@ struct BackwardConfig {
 
   [[nodiscard]] constexpr SharedMap shared_map() const {
     SharedCarver memory;
-    return {
-        .k = memory.tiles(kv_stages, k_tile()),
-        .v = memory.tiles(computes_dk_dq ? kv_stages : 0, v_tile()),
-        .q = memory.tiles(q_stages, q_tile()),
-        .dout = memory.tiles(dout_with_q() ? q_stages : dout_stages, dout_tile()),
-        .bias = memory.tiles(q_stages, bias_tile()),
-        .ds = memory.tiles(ds_stages, ds_tile()),
-        .dq = memory.bytes(kDqBuffers * dq_buffer_bytes()),
-        .bias_terms = memory.bytes(buffers_bias ? groups.consumer_warps() * BiasSums::kBytes : 0),
-        .lse_operand = memory.bytes(q_stages * lse_operand_bytes()),
-        .lse_delta = memory.bytes(q_stages * sizeof(LseDeltaTile)),
-        .load_counts = memory.bytes(kIterationBytes),
-        .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, kWorkTileBytes)),
-        .info_pipeline = memory.bytes(pipeline_bytes(kInfoStages, kInfoBytes)),
-        .k_pipeline = memory.bytes(pipeline_bytes(kv_stages)),
-        .v_pipeline = memory.bytes(pipeline_bytes(kv_stages)),
-        .q_pipeline = memory.bytes(pipeline_bytes(q_stages)),
-        .dout_pipeline = memory.bytes(pipeline_bytes(dout_stages)),
-        .ds_pipeline = memory.bytes(pipeline_bytes(ds_stages)),
-        .ready_pipeline = memory.bytes(pipeline_bytes(kDqBuffers)),
-        .slice_pipeline = memory.bytes(pipeline_bytes(slice_stages())),
-        .end = memory.bytes(0)};
+    return {.k = memory.tiles(kv_stages, k_tile()),
+            .v = memory.tiles(computes_dk_dq ? kv_stages : 0, v_tile()),
+            .q = memory.tiles(q_stages, q_tile()),
+            .dout = memory.tiles(dout_with_q() ? q_stages : dout_stages, dout_tile()),
+            .bias = memory.tiles(q_stages, bias_tile()),
+            .ds = memory.tiles(ds_stages, ds_tile()),
+            .dq = memory.bytes(kDqBuffers * dq_buffer_bytes()),
+            .lse_operand = memory.bytes(q_stages * lse_operand_bytes()),
+            .lse_delta = memory.bytes(q_stages * sizeof(LseDeltaTile)),
+            .load_counts = memory.bytes(kIterationBytes),
+            .work_pipeline = memory.bytes(pipeline_bytes(kWorkStages, kWorkTileBytes)),
+            .info_pipeline = memory.bytes(pipeline_bytes(kInfoStages, kInfoBytes)),
+            .k_pipeline = memory.bytes(pipeline_bytes(kv_stages)),
+            .v_pipeline = memory.bytes(pipeline_bytes(kv_stages)),
+            .q_pipeline = memory.bytes(pipeline_bytes(q_stages)),
+            .dout_pipeline = memory.bytes(pipeline_bytes(dout_stages)),
+            .ds_pipeline = memory.bytes(pipeline_bytes(ds_stages)),
+            .ready_pipeline = memory.bytes(pipeline_bytes(kDqBuffers)),
+            .slice_pipeline = memory.bytes(pipeline_bytes(slice_stages())),
+            .end = memory.bytes(0)};
   }
 
   [[nodiscard]] constexpr int threads() const { return groups.threads(); }

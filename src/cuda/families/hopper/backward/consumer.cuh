@@ -37,7 +37,6 @@ class Consumer {
       }
     });
     wait_for_dkv_store();
-    BiasAdder::finish();
     if constexpr (kDk) stop_writers();
   }
 
@@ -115,9 +114,8 @@ class Consumer {
           wait_for_dkv_store();
           return staging(-1);
         };
-        BiasAdder bias_adder(params_.bias_sums, shared_.info(count), warp_, first);
         scores.gradients(stages, shared_.info(count), flags, p, ds, use_first, between,
-                         params_.lookups, memory, bias_adder);
+                         params_.lookups, memory, params_.bias_sums);
         v_stage.release(left == 0);
         if constexpr (!kDv) stages.dout.release();
         if (!kEarlyDs && !kConfig.dp_halves) ds_stage.wait_until_empty();
@@ -135,7 +133,6 @@ class Consumer {
           issue_dq(dq, pending, k_stage);
           issue_dkv(dkv, p, ds, stages, kLastPass);
           publish_ds(ds_stage);
-          bias_adder.send();
           wait_for_dq<1>(dq, pending);
           send_dq(work_tile, pending, dq);
           store_bias();
@@ -143,7 +140,6 @@ class Consumer {
         } else {
           issue_dkv(dkv, p, ds, stages, kLastPass);
           publish_ds(ds_stage);
-          bias_adder.send();
           store_bias();
           end_iteration();
           if constexpr (!kDqWithDkv) add_dq(work_tile, pending, k_stage, false);

@@ -4,7 +4,6 @@
 #include "cuda/families/hopper/backward/config.hpp"
 #include "cuda/plan/backward.hpp"
 #include "cuda/plan/hopper_tiles.hpp"
-#include "cuda/runtime/environment.hpp"
 
 namespace rapt::cuda::hopper {
 
@@ -131,7 +130,8 @@ inline bool can_store_bias(const Problem& problem) {
          !is_banded(problem);
 }
 
-/// Whether atomic sums in the main kernel should beat a second pass over the scores by a tenth.
+/// Whether atomic sums in the main kernel should beat a second pass over the scores. They do
+/// where options make that pass dear, as in triangle attention.
 /// Storing dS in 16 bits and summing it later never would: reading it takes as long as that pass.
 inline bool gains_by_summing_bias(const BackwardConfig& config, const Problem& problem,
                                   const DeviceLimits& limits) {
@@ -151,27 +151,21 @@ inline bool gains_by_summing_bias(const BackwardConfig& config, const Problem& p
                          band_reach(problem, kWarpgroupRows, bias.columns) / bias.columns;
   const double terms = visible * problem.sequences() * problem.heads;
   if (terms <= 0) return false;
-  const double summing = 1.1 * std::max(main_kernel, atomics) +
+  const double summing = 1.45 * std::max(main_kernel, atomics) +
                          extra_bytes / 3 * static_cast<double>(bias.matrices()) / terms;
-  return summing < 0.9 * (main_kernel + second_pass);
+  return summing < 0.95 * (main_kernel + second_pass);
 }
 
-/// Terms to be summed get buffers if that leaves room for two stages of queries.
 inline void choose_bias_output(BackwardConfig& config, const Problem& problem,
                                const DeviceLimits& limits) {
-  if (!can_send_ds(config, problem) || setting("RAPT_X_DBIAS_OLD") == "1") return;
-  const bool direct = setting("RAPT_X_DBIAS_DIRECT") == "1";
+  if (!can_send_ds(config, problem)) return;
   config.stores_bias = can_store_bias(problem);
   // With wider heads, the atomic sums of dQ already keep L2 busy.
-  config.sums_bias = !config.stores_bias && widest_head(problem) <= 64 &&
-                     (direct || gains_by_summing_bias(config, problem, limits));
+  config.sums_bias = !config.stores_bias && widest_head(problem) <= 48 &&
+                     gains_by_summing_bias(config, problem, limits);
   if (!config.stores_bias && !config.sums_bias) return;
   // At 32 registers the producers would spill, and consumers of narrow heads have some to spare.
   if (config.groups.consumers == 3 && widest_head(problem) <= 48) config.groups = {3, 56};
-  BackwardConfig buffered = config;
-  buffered.buffers_bias = true;
-  buffered.q_stages = 2;
-  config.buffers_bias = config.sums_bias && !direct && fits(buffered, limits);
 }
 
 inline BackwardConfig backward_config(const Problem& problem, const DeviceLimits& limits) {

@@ -122,7 +122,7 @@ class Scores {
   RAPT_INLINE void gradients(const QueryStages& stages, const IterationInfo& info,
                              IterationFlags flags, Fragment& p, Fragment& ds, UseFirst use_first,
                              Between between, const LookupSums& lookup_sums, Memory memory,
-                             BiasAdder& bias_adder) const {
+                             const BiasSums& bias_sums) const {
     const ColumnAdder adder(halves_);
     float scores[kPasses][kPassQueries / 2] = {};
     auto& all_scores = reinterpret_cast<float(&)[kQueries / 2]>(scores);
@@ -166,7 +166,7 @@ class Scores {
         // P is packed first, to free its registers.
         gradient.pack_kept(scores[pass], p.pairs);
         ptx::pin(p.pairs);
-        bias_adder.add(dp);
+        add_bias_gradient(bias_sums, info, first_key_, dp);
       }
       if constexpr (!kConfig.sums_lookups) pack_fragment<kType>(dp, ds.pairs);
       if constexpr (kDv && !kConfig.sums_bias) gradient.pack_kept(scores[pass], p.pairs);
