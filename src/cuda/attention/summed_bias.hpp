@@ -24,7 +24,7 @@ class SummedBias {
                         .inner = static_cast<u32>(strides.inner),
                         .head = static_cast<u32>(strides.head),
                         .keys = static_cast<u32>(strides.row)};
-    call_.clear(sums.data, count * BiasSums::kBytes);
+    call_.clear(sums.data, count * BiasSums::kFloats * sizeof(float));
     params_ = {backward.inputs.guard(), sums, backward.gradients.dbias.at(*which), shape};
     tiles_ = count / kFragmentsInTile;
   }
