@@ -8,11 +8,10 @@
 
 namespace rapt::cuda::hopper::latent {
 
-/// Above the `TileFlags`.
-enum FeedFlags : u32 {
-  kLastTile = 1U << kTileFlagBits,  ///< Of its work tile, which has at least one.
-  kBadEntry = 2U << kTileFlagBits,  ///< The list has one, so the results must be NaN.
-};
+// Flags above the `TileFlags`.
+inline constexpr u32 kLastTile = 1U
+                                 << kTileFlagBits;  ///< Of its work tile, which has at least one.
+inline constexpr u32 kBadEntry = 2U << kTileFlagBits;  ///< In the list, so the results must be NaN.
 
 struct alignas(16) TileHeader {
   int first;  ///< The first key, unless they come from a list.
