@@ -375,7 +375,7 @@ void add_attention(std::vector<std::string>& cases) {
   cross(cases, {"fp32"}, {"d=7", "d=128", "d=200 causal", "d=1024", "d=128 causal packed dropout"});
   cross(cases, {"fp32 d=64"}, {"", "q=64 batch=64", "batch=1 kv_heads=1 q=1024", everything});
   cross(cases, {"fp32"},
-        {"d=96 dv=32 mask alibi", "d=96 fp32_bias", "d=96 key_bias",
+        {"d=96 dv=32 mask alibi", "d=64 fp32_bias", "d=96 key_bias",
          "d=128 batch=1 kv_heads=1 q=1024"});
 }
 
