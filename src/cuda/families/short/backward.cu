@@ -220,7 +220,10 @@ class Backward {
           sums.at<float>(sums.offset(sequence.batch, tile.head, tile.row / kWarpgroupRows)) +
           bias_sum_offset(warp_.key(), ptx::thread_here() % ptx::kWarpgroupThreads);
       const bool may_be_tiny = kType == Scalar::bfloat16 && are_all_tiny(__float_as_uint(ds[0]));
-      add_atomically<4>(ds, may_be_tiny, [&](int i) { return own + bias_sum_offset(2 * i, 0); });
+      float terms[kCount];  // `ds` may have more registers, for which the sums have no room.
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) terms[i] = ds[i];
+      add_atomically<4>(terms, may_be_tiny, [&](int i) { return own + bias_sum_offset(2 * i, 0); });
     }
   }
 
