@@ -3,16 +3,14 @@
 Unless a case says otherwise, it is inference in bfloat16 with 32 query heads on 8 key heads of 128.
 """
 
-import argparse
-import fnmatch
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import torch
+from named_cases import parse_options
 from torch import Tensor
 
 import rapt
@@ -116,20 +114,11 @@ def microseconds(arguments: Arguments) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["*"], help="cases, with * as a wildcard")
-    parser.add_argument("--explain", action="store_true", help="also print each plan")
-    options = parser.parse_args()
-    names = [x for x in CASES if any(fnmatch.fnmatch(x, pattern) for pattern in options.names)]
-    if not names:
-        parser.error(f"{' '.join(options.names)} names none of {', '.join(CASES)}")
-    if not torch.cuda.is_available():
-        sys.exit("This needs a GPU, and PyTorch finds none.")
-
+    options = parse_options(__doc__, CASES)
     print(report.machine(DEVICE), flush=True)
-    with ThreadPoolExecutor(len(names)) as pool:
-        plans = list(pool.map(explain, names))
-    for name, plan in zip(names, plans, strict=True):
+    with ThreadPoolExecutor(len(options.names)) as pool:
+        plans = list(pool.map(explain, options.names))
+    for name, plan in zip(options.names, plans, strict=True):
         print(f"{name:28}{microseconds(CASES[name]()):9.1f} us", flush=True)
         if options.explain:
             print(plan, end="\n\n")

@@ -4,14 +4,12 @@ Each case is also checked on a few queries against the plain formula. FLOPs coun
 and five products in backward.
 """
 
-import argparse
-import fnmatch
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from named_cases import parse_options
 from torch import Tensor
 
 import rapt
@@ -126,18 +124,9 @@ def measure(case: Arguments) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["*"], help="cases, with * as a wildcard")
-    parser.add_argument("--explain", action="store_true", help="also print each plan")
-    options = parser.parse_args()
-    names = [x for x in CASES if any(fnmatch.fnmatch(x, pattern) for pattern in options.names)]
-    if not names:
-        parser.error(f"{' '.join(options.names)} names none of {', '.join(CASES)}")
-    if DEVICE.type != "cuda":
-        sys.exit("This needs a GPU, and PyTorch finds none.")
-
+    options = parse_options(__doc__, CASES)
     print(report.machine(DEVICE), flush=True)
-    for name in names:
+    for name in options.names:
         case = CASES[name]()
         time, flops = measure(case)
         rate = flops / time / 1e6
